@@ -1,0 +1,156 @@
+"""What a backend provides. `reference` defines the right results; the others are tested on it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.protocol.plan import Plan
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+class Heads(NamedTuple):
+    """The shape of a model's attention."""
+
+    num_query: int
+    num_kv: int
+    size: int
+
+
+class LayerCache(NamedTuple):
+    """One layer's share of the KV pool. Each is [pages, KV heads, page size, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Ops(Protocol):
+    """A layer's operations, attention aside. Activations are contiguous [tokens, width]."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`norm(x) @ weight.T + bias`, with the neighbours that a backend may fuse into it.
+
+        If `gated`, the product's halves (a, b) become silu(a) * b. `residual` is added last, and
+        may be overwritten with the result.
+        """
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Norms and rotates queries and keys, stores keys and values, and returns the queries.
+
+        `qkv` is [tokens, (query heads + 2 x KV heads) x head size]. `rotation` is float32
+        [tokens, head size]: cosines, then sines, for pairs (i, i + head size / 2). A negative
+        slot marks padding, and stores nothing. The result is [tokens, query heads, head size].
+        """
+
+
+class Attend(Protocol):
+    """Causal attention for one step, shared by all layers."""
+
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, scale: float, window: int | None = None
+    ) -> Tensor:
+        """[tokens, heads, head size] -> [tokens, heads x head size].
+
+        With a `window`, a token sees that many positions, its own included.
+        """
+
+
+class Attention(Protocol):
+    name: str
+    # Whether a graph that captured one `Attend` replays any later plan of the same `num_tokens`.
+    replayable: bool
+
+    def prepare(self, plan: Plan, num_tokens: int) -> Attend:
+        """Lays out a step whose tokens are padded to `num_tokens`. Ends the previous `Attend`."""
+
+
+# One draw of a token. Every field is 32 bits wide, so that an array of them uploads as int32.
+DRAW = np.dtype(
+    [
+        ("row", np.int32),  # of the `SamplerState`
+        ("noise_low", np.uint32),  # the two halves of the noise's key
+        ("noise_high", np.uint32),
+        ("top_k", np.int32),  # 0 keeps all
+        ("penalized", np.int32),  # whether the row's `seen` is in use
+        ("biased", np.int32),  # whether the row's `bias` is in use
+        ("temperature", np.float32),  # 0 is greedy, and then no filter is set
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("frequency_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("repetition_penalty", np.float32),
+    ]
+)
+
+NO_TOKEN = -1  # drawn when a row's scores hold NaN, or nothing finite
+
+
+class SamplerState(NamedTuple):
+    """A row for each running sequence."""
+
+    seen: Tensor  # int32 [rows, vocab]: 2 x uses in the output + 1 if the prompt has it
+    bias: Tensor  # float32 [rows, vocab]
+    last_token_ids: Tensor  # int32 [rows]: the latest draw, always a valid id
+
+
+class Sample(Protocol):
+    def __call__(
+        self, logits: Tensor, draws: np.ndarray, state: SamplerState, keep_scores: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Draws a token for each row of `logits`, and records it in `state.last_token_ids`.
+
+        Returns the int32 ids and, if `keep_scores`, the float32 logits after penalties, bias and
+        temperature.
+        """
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A model's input for one step. The tensors are int32 [tokens] unless noted."""
+
+    token_ids: Tensor
+    positions: Tensor
+    prompt_lens: Tensor  # of the token's sequence: some rope scalings depend on it
+    slots: Tensor
+    caches: list[LayerCache]  # by layer
+    attend: Attend
+    # [outputs] the tokens whose final state is wanted; None for all. Past the last layer's
+    # attention the others need no work.
+    output_indices: Tensor | None = None
+
+
+def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:
+    """Copies to the device, into the start of `out` if given, without waiting for queued work."""
+    source = torch.from_numpy(array)
+    if device.type == "cuda":
+        source = source.pin_memory()
+    if out is None:
+        return source.to(device, non_blocking=True)
+    return out[: len(source)].copy_(source, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Plain PyTorch. It defines what is right, and runs on any device."""

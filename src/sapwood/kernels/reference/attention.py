@@ -1,0 +1,71 @@
+"""Attention one sequence at a time, over a gathered copy of its pages. It ignores groups."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sapwood.kernels.interface import Attend, LayerCache, upload
+from sapwood.protocol.plan import Plan
+
+# Bounds the mask, and the scores where PyTorch has no fused kernel, whatever the context.
+_MAX_PAIRS = 1 << 22
+
+
+class _Slice(NamedTuple):
+    tokens: slice  # of the step
+    start: int  # the positions of those tokens
+    end: int
+    pages: Tensor
+
+
+class ReferenceAttention:
+    name = "torch_native"
+    replayable = False
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def prepare(self, plan: Plan, num_tokens: int) -> Attend:
+        pages = upload(plan.pages, self._device)
+        slices = []
+        columns = plan.token_offsets, plan.starts, plan.counts, plan.table_offsets
+        for offset, first, count, table in np.stack(columns, axis=1).tolist():
+            stride = max(1, _MAX_PAIRS // (first + count))
+            for done in range(0, count, stride):
+                stop = min(count, done + stride)
+                num_pages = -(-(first + stop) // plan.page_size)
+                tokens = slice(offset + done, offset + stop)
+                slices.append(
+                    _Slice(tokens, first + done, first + stop, pages[table : table + num_pages])
+                )
+        return partial(_attend, slices)
+
+
+def _attend(
+    slices: list[_Slice],
+    queries: Tensor,
+    cache: LayerCache,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
+    out = torch.zeros_like(queries)
+    for tokens, start, end, pages in slices:
+        # [1, KV heads, positions, head size]
+        keys, values = (x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :end] for x in cache)
+        positions = torch.arange(end, device=queries.device)
+        distances = positions[start:, None] - positions
+        visible = (distances >= 0) & (distances < (window or end))
+        mixed = F.scaled_dot_product_attention(
+            queries[None, tokens].transpose(1, 2),
+            keys,
+            values,
+            visible,
+            scale=scale,
+            enable_gqa=True,
+        )
+        out[tokens] = mixed[0].transpose(0, 1)
+    return out.flatten(1)

@@ -1,0 +1,46 @@
+"""Typed messages over a private socket pair. They are data only: nothing is unpickled."""
+
+import select
+import socket
+import struct
+from typing import Any
+
+import msgspec
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Channel:
+    """One end of the pair. One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._encoder = msgspec.msgpack.Encoder()
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        """Blocks while the other end is behind. Raises OSError once it has gone."""
+        body = self._encoder.encode(message)
+        self.connection.sendall(_LENGTH.pack(len(body)) + body)
+
+    def receive(self, expected: Any) -> Any:
+        """Waits for a message of the type `expected`. Raises EOFError once the sender has gone."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return msgspec.msgpack.decode(self._read(length), type=expected)
+
+    def has_message(self) -> bool:
+        return bool(self._poller.poll(0))
+
+    def _read(self, num_bytes: int) -> bytearray:
+        data = bytearray(num_bytes)
+        rest = memoryview(data)
+        while rest:
+            try:
+                num_read = self.connection.recv_into(rest)
+            except ConnectionResetError:
+                num_read = 0
+            if not num_read:
+                raise EOFError("the other end of the channel has closed")
+            rest = rest[num_read:]
+        return data

@@ -1,0 +1,126 @@
+"""What the engine and its worker say to each other."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sapwood.protocol.request import Request
+
+Finish = Literal["stop", "length", "abort", "error"]
+
+
+class TokenLogprobs(Struct, array_like=True):
+    """One position's logprobs. All are finite: an impossible token gets `LOGPROB_FLOOR`."""
+
+    logprob: float  # of the token that stands there
+    top_ids: list[int]  # best first
+    top_logprobs: list[float]
+    asked_logprobs: list[float]  # of `LogprobOptions.token_ids`, in that order
+
+
+LOGPROB_FLOOR = -9999.0
+
+
+class Event(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step did for one request. Its last event, and only that, has `finish`."""
+
+    request_id: int
+    token_ids: list[int]  # none, one or several; under "stop" the last is the stop token
+    num_cached: int  # prompt tokens that came from the cache when the request first ran
+    finish: Finish | None = None
+    logprobs: list[TokenLogprobs] | None = None  # one per entry of `token_ids`
+    # The next scored prompt tokens. All have arrived by the event with the first new token.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    num_preemptions: int = 0
+    error: str | None = None
+
+
+class WorkerInfo(Struct):
+    """What the worker found and chose as it started."""
+
+    architecture: str
+    model_type: str
+    vocab_size: int
+    eos_token_ids: list[int]  # from config.json and generation_config.json
+    generation_config: dict[str, Any]
+    context_length: int
+    max_total_tokens: int  # the KV pool
+    max_request_tokens: int  # prompt + output: the smaller of the two above
+    max_running_requests: int
+    device: str  # "cpu" or "cuda:0"
+    device_name: str
+    dtype: str
+    attention_backend: str
+    sampling_backend: str
+    cuda_graphs: bool
+    overlap: bool
+
+
+class Load(Struct):
+    """The scheduler's state. The three token counts are whole pages, and add up to the pool."""
+
+    num_running: int
+    num_waiting: int
+    used_tokens: int  # held by running requests
+    cached_tokens: int  # held by the cache alone, so evictable
+    free_tokens: int
+    num_steps: int
+
+
+class Profile(Struct):
+    """Where the device's time went, from its first kernel to its last."""
+
+    span_s: float
+    busy_s: float
+    kernels: list[tuple[str, int, float]]  # name, launches, seconds; longest first
+
+
+# From the engine. The first message on a channel is the `Settings`.
+
+
+class Submit(Struct, tag=True):
+    requests: list[Request]
+
+
+class Abort(Struct, tag=True):
+    """Each unfinished request gets a last event, "abort". Other ids are passed over."""
+
+    request_ids: list[int]
+
+
+class Call(Struct, tag=True):
+    """Gets one `Reply`, in the order asked, between two steps.
+
+    flush_cache -> bool (False, with nothing flushed, unless idle); load -> Load;
+    start_profile -> None; stop_profile -> Profile.
+    """
+
+    method: Literal["flush_cache", "load", "start_profile", "stop_profile"]
+
+
+Command = Submit | Abort | Call
+
+
+# From the worker. The first message is `Ready` or `Failed`.
+
+
+class Ready(Struct, tag=True):
+    info: WorkerInfo
+
+
+class Failed(Struct, tag=True):
+    """The worker cannot start or go on, and exits."""
+
+    message: str
+
+
+class Events(Struct, tag=True):
+    events: list[Event]
+
+
+class Reply(Struct, tag=True):
+    value: Any = None  # arrives as plain data: `msgspec.convert` restores its type
+    error: str | None = None
+
+
+Report = Ready | Failed | Events | Reply

@@ -1,0 +1,43 @@
+"""The one request that every API is translated to: checked, tokenized, for one sample."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to choose a token from the model's logits."""
+
+    temperature: float = 1.0  # exactly 0 for greedy
+    top_k: int = 0  # 0 keeps every token; otherwise below the vocabulary size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    # The noise is a function of (seed, sample_index, position, token id) and of nothing else.
+    seed: int = 0  # a signed 64-bit integer
+    sample_index: int = 0
+
+
+class LogprobOptions(Struct, frozen=True, omit_defaults=True):
+    """Which logprobs to report. Every generated token gets one."""
+
+    # Prompt tokens after this position are scored too. The one at it is not: it has no logprob.
+    prompt_start: int | None = None
+    num_top: int = 0
+    token_ids: list[int] = []
+    # Generated tokens are scored before penalties, bias and temperature, as prompts always are.
+    raw: bool = False
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """The worker trusts every field: the engine has checked them."""
+
+    id: int  # never reused
+    prompt: bytes  # array("i") of one or more token ids
+    max_new_tokens: int  # 0 only reads the prompt; with the prompt, at most `max_request_tokens`
+    min_new_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # EOS ids included; empty under `ignore_eos`
+    sampling: Sampling = Sampling()
+    logprobs: LogprobOptions | None = None
+    cache_salt: str = ""  # requests share cached prefixes only under the same salt
