@@ -195,7 +195,7 @@ class Settings:
 
     # SGLang's tuning knobs that mean nothing here
     page_size: int | None = _setting(None, "The kernels choose the page size.", no_effect=True)
-    cuda_graph_bs: list[int] | None = _setting(
+    cuda_graph_bs: list[int] | None = _setting(  # noqa: RUF009
         None,
         "Graph sizes follow from `--cuda-graph-max-bs`.",
         aliases=("cuda_graph_bs_decode",),
@@ -213,8 +213,8 @@ class Settings:
 
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
         given = _by_first_name({"model_path": model_path, **keywords})
-        if isinstance(given.get("json_model_override_args"), dict):
-            given["json_model_override_args"] = json.dumps(given["json_model_override_args"])
+        if "json_model_override_args" in given:
+            given["json_model_override_args"] = _overrides_text(given["json_model_override_args"])
         for option in options():
             value = option.check(given[option.name]) if option.name in given else option.default
             setattr(self, option.name, value)
@@ -223,7 +223,6 @@ class Settings:
             raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
         self.tokenizer_path = self.tokenizer_path or self.model_path
         self.served_model_name = self.served_model_name or self.model_path
-        _check_json_object("json_model_override_args", self.json_model_override_args)
         self._respell("disable_flashinfer", "attention_backend", "triton")
         self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
 
@@ -297,7 +296,8 @@ class Option:
 
     def _takes(self, value: Any) -> bool:
         rule = self.rule
-        if type(value) is not self.kind:  # exact, since True is an int
+        kind: Any = self.kind
+        if type(value) is not kind:  # exact, since True is an int
             return False
         if isinstance(value, list):
             return all(type(item) is int for item in value)
@@ -371,10 +371,14 @@ def _by_first_name(keywords: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _check_json_object(name: str, text: str) -> None:
+def _overrides_text(overrides: Any) -> str:
+    """A dict or its JSON, as JSON."""
+    problem = "json_model_override_args: must be a JSON object"
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name}: must be a JSON object ({error})") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{name}: must be a JSON object, not {text!r}")
+        text = overrides if isinstance(overrides, str) else json.dumps(overrides)
+        is_object = isinstance(json.loads(text), dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{problem} ({error})") from None
+    if not is_object:
+        raise ValueError(f"{problem}, not {text}")
+    return text
