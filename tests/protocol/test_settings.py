@@ -1,0 +1,117 @@
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from sapwood.protocol.settings import Settings, options
+
+
+def parse(line):
+    parser = argparse.ArgumentParser()
+    Settings.add_cli_args(parser)
+    return Settings.from_cli_args(parser.parse_args(line.split()))
+
+
+def test_flags_and_keywords_share_their_defaults():
+    settings = Settings(model_path="m")
+    assert parse("--model-path m") == settings
+    assert (settings.tokenizer_path, settings.served_model_name) == ("m", "m")
+    assert settings.url() == "http://127.0.0.1:30000"
+
+
+def test_none_means_the_default():
+    nones = {option.name: None for option in options()}
+    assert Settings(**{**nones, "model_path": "m"}) == Settings("m")
+
+
+def test_aliases_and_prefixes():
+    settings = parse("--model m --mem-frac 0.5 --schedule-heuristic fcfs --stream-output")
+    assert settings == Settings(
+        model="m", mem_fraction_static=0.5, schedule_heuristic="fcfs", stream_output=True
+    )
+    assert (settings.schedule_policy, settings.incremental_streaming_output) == ("fcfs", True)
+
+
+def test_values_are_kept_in_one_spelling():
+    settings = Settings(
+        Path("folder"),
+        dtype="half",
+        log_level="WARN",
+        mem_fraction_static=1,
+        json_model_override_args={"num_hidden_layers": 2},
+    )
+    assert (settings.model_path, settings.dtype) == ("folder", "float16")
+    assert settings.log_level == "warning"
+    assert isinstance(settings.mem_fraction_static, float)
+    assert json.loads(settings.json_model_override_args) == {"num_hidden_layers": 2}
+
+
+def test_url_brackets_an_ipv6_host():
+    assert Settings("m", host="::1", port=80).url() == "http://[::1]:80"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model_path", ""),
+        ("model_path", 3),
+        ("port", 65536),
+        ("port", "80"),
+        ("port", True),
+        ("dtype", "int8"),
+        ("mem_fraction_static", 0),
+        ("mem_fraction_static", 1.5),
+        ("mem_fraction_static", float("nan")),
+        ("schedule_conservativeness", float("inf")),
+        ("max_running_requests", 4097),
+        ("max_total_tokens", 0),
+        ("max_total_tokens", 2**64),
+        ("stream_interval", 1.0),
+        ("disable_radix_cache", "no"),
+        ("attention_backend", "tritton"),
+        ("json_model_override_args", "{"),
+        ("json_model_override_args", "[]"),
+        ("json_model_override_args", {"key": object()}),
+        ("cuda_graph_bs", ["1"]),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        Settings(**{"model_path": "m", name: value})
+
+
+def test_an_unknown_keyword_gets_a_suggestion():
+    with pytest.raises(ValueError, match="max_total_token: .*did you mean max_total_tokens"):
+        Settings("m", max_total_token=5)
+
+
+def test_contradictions_are_refused():
+    with pytest.raises(ValueError, match="^disable_flashinfer: "):
+        Settings("m", disable_flashinfer=True, attention_backend="flashinfer")
+    with pytest.raises(ValueError, match="^schedule_heuristic: "):
+        Settings("m", schedule_policy="lpm", schedule_heuristic="fcfs")
+
+
+@pytest.mark.parametrize(
+    ("flags", "meaning"),
+    [
+        ("--schedule-policy dfs-weight", {}),
+        ("--attention-backend fa3", {}),
+        ("--disable-flashinfer", {"attention_backend": "triton"}),
+        ("--disable-flashinfer-sampling", {"sampling_backend": "pytorch"}),
+        ("--page-size 1", {}),
+        ("--cuda-graph-bs 1 2 4", {}),
+        ("--disable-cuda-graph-padding", {}),
+        ("--torch-compile-max-bs 32", {}),
+        ("--max-num-reqs 8", {}),
+    ],
+)
+def test_a_replaced_flag_warns_once_however_it_is_copied(flags, meaning, caplog):
+    settings = parse(f"--model-path m {flags}")
+    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
+    assert settings == sent == dataclasses.replace(settings) == Settings("m", **meaning)
+    (warning,) = caplog.messages
+    assert warning.startswith(flags.split()[0])
