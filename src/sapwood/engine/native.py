@@ -1,0 +1,128 @@
+"""Shapes deltas as the replies of /generate and `Engine.generate`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+from sapwood.engine.core import Core
+from sapwood.engine.delta import Delta, Finish
+from sapwood.engine.job import Job, Prompt
+from sapwood.protocol.messages import TokenLogprobs
+
+Reply = dict[str, Any]
+
+
+@dataclass(slots=True)
+class _Sent:
+    """What a choice's stream has carried so far."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class NativeReplies:
+    """One job's replies. A streamed one repeats all that came before, unless set otherwise."""
+
+    def __init__(self, core: Core, job: Job) -> None:
+        self._job = job
+        self._tokenizer = core.tokenizer
+        self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
+        self._weight_version = core.weight_version
+        self._sent: dict[int, _Sent] = defaultdict(_Sent)
+
+    def whole(self, results: Iterable[Delta]) -> Reply | list[Reply]:
+        """The reply to a job that does not stream, from its choices in order."""
+        replies = [self.reply(delta) for delta in results]
+        return replies if self._job.is_batch else replies[0]
+
+    def reply(self, delta: Delta) -> Reply:
+        """Takes each of the job's deltas once, in the order received."""
+        prompt = self._job.prompt_of(delta.index)
+        text, token_ids = delta.text, delta.token_ids
+        logprobs = self._logprobs(prompt, delta) if prompt.logprobs else {}
+        if self._is_cumulative:
+            # New lists each time: the caller may keep or change earlier replies.
+            sent = self._sent[delta.index]
+            text = sent.text = sent.text + text
+            sent.token_ids += token_ids
+            token_ids = sent.token_ids.copy()
+            for key, entries in logprobs.items():
+                sent.logprobs.setdefault(key, []).extend(entries)
+                logprobs[key] = sent.logprobs[key].copy()
+
+        meta_info = {
+            "id": self._job.rid_of(delta.index),
+            "finish_reason": delta.finish and _finish_reason(delta.finish, prompt),
+            "prompt_tokens": delta.prompt_tokens,
+            "completion_tokens": delta.completion_tokens,
+            "cached_tokens": delta.cached_tokens,
+            "num_retractions": delta.num_preemptions,
+            "weight_version": self._weight_version,
+            **logprobs,
+        }
+        if delta.finish:
+            meta_info["e2e_latency"] = delta.latency_s
+            self._sent.pop(delta.index, None)
+        reply: Reply = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
+        if self._tokenizer is None:
+            del reply["text"]
+        if self._job.stream and self._job.is_batch:
+            reply["index"] = delta.index
+        return reply
+
+    def _logprobs(self, prompt: Prompt, delta: Delta) -> dict[str, list[Any]]:
+        input_ids: list[int] = []
+        input_scores: list[TokenLogprobs | None] = []
+        if delta.completion_tokens == len(delta.token_ids):  # the choice's first delta
+            # The first token listed has no score. An abort leaves later ones unscored and unlisted.
+            start = prompt.logprob_start
+            input_ids = prompt.token_ids[start : start + 1 + len(delta.prompt_logprobs)].tolist()
+            input_scores = [None, *delta.prompt_logprobs] if input_ids else []
+        return {
+            **self._columns("input", prompt, input_ids, input_scores),
+            **self._columns("output", prompt, delta.token_ids, [*delta.logprobs]),
+        }
+
+    def _columns(
+        self, side: str, prompt: Prompt, token_ids: list[int], scores: list[TokenLogprobs | None]
+    ) -> dict[str, list[Any]]:
+        assert prompt.logprobs
+        columns: dict[str, list[Any]] = {
+            f"{side}_token_logprobs": self._entries([s and s.logprob for s in scores], token_ids)
+        }
+        if prompt.logprobs.num_top:
+            columns[f"{side}_top_logprobs"] = [
+                s and self._entries(s.top_logprobs, s.top_ids) for s in scores
+            ]
+        if asked_ids := prompt.logprobs.token_ids:
+            columns[f"{side}_token_ids_logprobs"] = [
+                s and self._entries(s.asked_logprobs, asked_ids) for s in scores
+            ]
+        return columns
+
+    def _entries(self, logprobs: Iterable[float | None], token_ids: list[int]) -> list[list[Any]]:
+        tokenizer = self._tokenizer if self._job.text_in_logprobs else None
+        return [
+            [logprob, token_id, tokenizer.token_text(token_id) if tokenizer else None]
+            for logprob, token_id in zip(logprobs, token_ids, strict=True)
+        ]
+
+
+def _finish_reason(finish: Finish, prompt: Prompt) -> dict[str, Any]:
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.reason == "length":
+        return {"type": "length", "length": prompt.max_new_tokens}
+    error_types: dict[int | None, str] = {
+        HTTPStatus.BAD_REQUEST: "BadRequestError",
+        HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
+    }
+    return {
+        "type": "abort",
+        "message": finish.message,
+        "status_code": finish.status_code,
+        "err_type": error_types.get(finish.status_code),
+    }

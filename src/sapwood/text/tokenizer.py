@@ -1,0 +1,170 @@
+"""Text to token ids, and token ids to the bytes that they stand for."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from sapwood.protocol.errors import StartupError
+
+# What `Tokenizer.load` and `ChatTemplate.load` may read of a checkpoint.
+TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*.json",
+    "*.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
+}
+
+
+class _Spellings(dict[int, bytes]):
+    """Token id -> bytes, worked out on first use: a whole vocabulary would slow the start."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token_id: int) -> bytes:
+        spelling = self[token_id] = self._spell(token_id)
+        return spelling
+
+
+class Tokenizer:
+    """Follows the checkpoint's tokenizer.json to the letter. Any thread may use it."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+        """`config` is the content of tokenizer_config.json."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        # "bos_token" -> "<s>" and so on
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        _add_configured_tokens(backend, config)
+        self._added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(
+            {token_id for token_id, token in self._added.items() if token.special}
+            | self._ids_of(self.named_tokens.values())
+        )
+        self.eos_ids = self._ids_of([self.named_tokens.get("eos_token", ""), "<|eom_id|>"])
+
+        self._decoders = _decoder_types(backend)
+        if unknown := self._decoders & {"BPEDecoder", "CTC"}:
+            raise StartupError(
+                f"the tokenizer's decoder ({min(unknown)}) is not supported: "
+                "pass --skip-tokenizer-init and send token ids"
+            )
+        self._anchor = backend.encode("a", add_special_tokens=False).ids[-1:]
+        self._spellings = _Spellings(self._spell)
+        self._plain_spellings = _Spellings(
+            lambda token_id: b"" if token_id in self.special_ids else self._spellings[token_id]
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            config = read_json(folder / "special_tokens_map.json")
+            config |= read_json(folder / "tokenizer_config.json")
+            if (file := folder / "tokenizer.json").exists():
+                return cls(tokenizers.Tokenizer.from_file(str(file)), config)
+            return cls(*_convert(folder, config))
+        except StartupError:
+            raise
+        except Exception as error:  # tokenizers raises nothing narrower
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(
+                f"cannot load a tokenizer from {folder} ({reason}): "
+                "pass --tokenizer-path, or --skip-tokenizer-init and send token ids"
+            ) from error
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        """Other threads run meanwhile: unlike the library's `encode`, this releases the GIL."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        """A text from its beginning, such as a prompt. `Detokenizer` continues one."""
+        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        return self._spellings[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """The token on its own, with U+FFFD for part of a character."""
+        return self._spellings[token_id].decode(errors="replace")
+
+    def join_bytes(self, token_ids: Iterable[int], *, skip_special_tokens: bool) -> bytes:
+        spellings = self._plain_spellings if skip_special_tokens else self._spellings
+        return b"".join(map(spellings.__getitem__, token_ids))
+
+    def _ids_of(self, tokens: Iterable[str]) -> frozenset[int]:
+        token_ids = (self._backend.token_to_id(token) for token in tokens if token)
+        return frozenset(token_id for token_id in token_ids if token_id is not None)
+
+    def _spell(self, token_id: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token_id)
+        if piece is None:  # models pad their vocabulary past the tokenizer's
+            return b""
+        if "ByteLevel" in self._decoders:
+            if token_id in self._added or not _BYTE_OF_CHARACTER.keys() >= set(piece):
+                return piece.encode()
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if "ByteFallback" in self._decoders and (match := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        # Decoders drop the space that opens a text, so the token is decoded after another.
+        before = self.decode(self._anchor, skip_special_tokens=False)
+        both = self.decode([*self._anchor, token_id], skip_special_tokens=False)
+        return both.removeprefix(before).encode()
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in an optional file of a checkpoint."""
+    try:
+        content = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {file}: it must hold a JSON object")
+    return content
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Some checkpoints, Qwen2's among them, list added tokens that their tokenizer.json lacks."""
+    known = backend.get_added_tokens_decoder()
+    listed = {int(key): token for key, token in config.get("added_tokens_decoder", {}).items()}
+    for token_id in sorted(listed.keys() - known.keys()):
+        backend.add_tokens([tokenizers.AddedToken(**listed[token_id])])
+
+
+def _decoder_types(backend: tokenizers.Tokenizer) -> set[str]:
+    if backend.decoder is None:
+        return set()
+    decoder = json.loads(backend.decoder.__getstate__())
+    return {step["type"] for step in decoder.get("decoders", [decoder])}
+
+
+def _convert(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """Has transformers build the tokenizer from older kinds of file. That takes seconds."""
+    if not any([*folder.glob("*.model"), *folder.glob("vocab.json")]):
+        raise FileNotFoundError("it has no tokenizer.json, tokenizer.model or vocab.json")
+    from transformers import AutoTokenizer
+
+    converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return converted.backend_tokenizer, config | converted.special_tokens_map
