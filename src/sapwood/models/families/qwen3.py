@@ -1,0 +1,15 @@
+"""Qwen3: Qwen2 with a norm on each query and key in place of the biases."""
+
+from sapwood.models.families.base import Count, Extras
+from sapwood.models.families.qwen2 import Qwen2
+
+
+class Qwen3(Qwen2, kw_only=True):
+    model_type: str = "qwen3"
+    head_dim: Count | None = 128
+    attention_bias: bool = False
+
+    def extras(self) -> Extras:
+        return Extras(
+            qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True
+        )

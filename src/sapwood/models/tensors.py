@@ -1,0 +1,80 @@
+"""Opens a checkpoint's weight files. Tensors are mapped from disk, and read only when used."""
+
+import glob
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from sapwood.models.checkpoint import fetch, first_line, read_json
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+
+def open_tensors(settings: Settings) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in _find_files(settings):
+        shard = _open_file(path)
+        if repeated := shard.keys() & tensors.keys():
+            raise StartupError(f"{min(repeated)} is in {path} and in another shard too")
+        tensors |= shard
+    return tensors
+
+
+def _find_files(settings: Settings) -> list[Path]:
+    """Downloads one set of weights, and none of the other formats that a repository may hold."""
+    whole = "pytorch_model.bin" if settings.load_format == "pt" else "model.safetensors"
+    index = f"{whole}.index.json"
+
+    def fetch_files(*names: str) -> Path:
+        return fetch(
+            settings.model_path,
+            [glob.escape(name) for name in names],
+            revision=settings.revision,
+            download_dir=settings.download_dir,
+        )
+
+    folder = fetch_files(whole, index)
+    if (folder / whole).is_file():
+        return [folder / whole]
+    if not (folder / index).is_file():
+        raise StartupError(
+            f"{settings.model_path} has neither {whole} nor {index}: --load-format can be "
+            "safetensors, pt for pytorch_model.bin, or dummy for random weights"
+        )
+    shards = _shard_names(folder / index)
+    folder = fetch_files(*shards)
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise StartupError(f"{settings.model_path} lacks {shard}, which {index} lists")
+    return [folder / shard for shard in shards]
+
+
+def _open_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="pt") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # Only the zip container, PyTorch's default since 1.6, can be mapped.
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise StartupError(
+            f"{path} is damaged, or holds objects that could run code: use safetensors"
+        ) from error
+    except Exception as error:  # a damaged file can fail anywhere in either reader
+        raise StartupError(f"cannot read {path} ({first_line(error)}): fetch it again") from error
+    if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
+        raise StartupError(f"{path} must hold tensors by name, and nothing else")
+    return tensors
+
+
+def _shard_names(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in files.values()
+    ):
+        raise StartupError(f"the weight_map in {index} must map tensors to files in its folder")
+    return sorted(set(files.values()))
