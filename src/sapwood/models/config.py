@@ -122,7 +122,7 @@ def read_config(settings: Settings) -> ModelConfig:
 
 def _read_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
     """config.json with the user's overrides, and generation_config.json."""
-    overrides = _read_overrides(settings.json_model_override_args)
+    overrides = json.loads(settings.json_model_override_args)
     folder = fetch(
         settings.model_path,
         ["config.json", "generation_config.json"],
@@ -136,16 +136,6 @@ def _read_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
     raw = _one_spelling(read_json(folder / "config.json")) | _one_spelling(overrides)
     generation_file = folder / "generation_config.json"
     return raw, read_json(generation_file) if generation_file.is_file() else {}
-
-
-def _read_overrides(text: str) -> dict[str, Any]:
-    try:
-        overrides = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"--json-model-override-args is not valid JSON: {error}") from error
-    if not isinstance(overrides, dict):
-        raise StartupError("--json-model-override-args must be a JSON object")
-    return overrides
 
 
 def _one_spelling(raw: dict[str, Any]) -> dict[str, Any]:

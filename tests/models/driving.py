@@ -1,0 +1,107 @@
+"""Runs a decoder by hand, and transformers beside it."""
+
+import json
+import warnings
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from sapwood.kernels.interface import Batch, LayerCache
+from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.config import read_config
+from sapwood.models.loader import load_model
+from sapwood.protocol.plan import Plan, offsets_of
+from sapwood.protocol.settings import Settings
+
+CPU = torch.device("cpu")
+PAGE_SIZE = 16
+PAGES_PER_SEQUENCE = 8
+
+
+def load(model_path, dtype=torch.float32, ops=None, **keywords):
+    settings = Settings(model_path, **keywords)
+    return load_model(read_config(settings), settings, ops or ReferenceOps(), CPU, dtype)
+
+
+def edit_json(path, *, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in drop}))
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+class Sequences:
+    """A few sequences, each with pages of its own, that step through a model together."""
+
+    def __init__(self, model, prompt_lens):
+        self.model = model
+        self.prompt_lens = prompt_lens
+        self.num_computed = np.zeros(len(prompt_lens), np.int32)
+        self.pages = np.arange(PAGES_PER_SEQUENCE * len(prompt_lens), dtype=np.int32)
+        heads = model.config.heads
+        shape = 2, len(self.pages), heads.num_kv, PAGE_SIZE, heads.size
+        self.caches = [LayerCache(*model.embedding.new_zeros(shape)) for _ in model.layers]
+
+    def step(self, *chunks, outputs=None):
+        """Adds a chunk of token ids to each sequence, and returns logits."""
+        counts = np.array([len(chunk) for chunk in chunks], np.int32)
+        plan = Plan(
+            page_size=PAGE_SIZE,
+            token_ids=np.concatenate(chunks, dtype=np.int32),
+            rows=np.arange(len(chunks), dtype=np.int32),
+            starts=self.num_computed,
+            counts=counts,
+            prompt_lens=np.array(self.prompt_lens, np.int32),
+            pages=self.pages,
+            table_offsets=offsets_of(np.full_like(counts, PAGES_PER_SEQUENCE)),
+            groups=[],
+            copies=[],
+        )
+        batch = Batch(
+            token_ids=torch.from_numpy(plan.token_ids),
+            positions=torch.from_numpy(plan.positions),
+            prompt_lens=torch.from_numpy(plan.prompt_lens.repeat(counts)),
+            slots=torch.from_numpy(plan.slots),
+            caches=self.caches,
+            attend=ReferenceAttention(CPU).prepare(plan, len(plan.token_ids)),
+            output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),
+        )
+        self.num_computed = self.num_computed + counts
+        return self.model.logits(self.model.forward(batch))
+
+
+def our_logits(model, token_ids, prompt_len=None, chunk_size=11):
+    """In chunks that line up with neither pages nor the prompt's end."""
+    sequences = Sequences(model, [prompt_len or len(token_ids)])
+    starts = range(0, len(token_ids), chunk_size)
+    return torch.cat([sequences.step(token_ids[start : start + chunk_size]) for start in starts])
+
+
+@torch.no_grad()
+def their_logits(model_path, token_ids, prompt_len=None):
+    """As `generate` computes them on a fresh model: the prompt at once, then token by token."""
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32)
+    prompt_len = prompt_len or len(token_ids)
+    logits, cache = [], None
+    for chunk in [token_ids[:prompt_len], *([token] for token in token_ids[prompt_len:])]:
+        # Newer releases of transformers warn that the keyword will be renamed.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            output = model(torch.tensor([chunk]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits[0])
+    return torch.cat(logits)
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def assert_matches_transformers(folder, num_tokens=40, prompt_len=None):
+    token_ids = random_ids(num_tokens)
+    assert_same_logits(
+        our_logits(load(folder), token_ids, prompt_len), their_logits(folder, token_ids, prompt_len)
+    )

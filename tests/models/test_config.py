@@ -1,0 +1,173 @@
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from sapwood.models.config import read_config
+from sapwood.models.rope import Linear
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(fields, generation=None, **keywords):
+        fields = {"architectures": ["LlamaForCausalLM"]} | fields
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        if generation is not None:
+            (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        return read_config(Settings(tmp_path, **keywords))
+
+    return read
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"num_attention_heads": 64, "use_sliding_window": True}],
+    ids=["nothing stated", "derived values"],
+)
+def test_defaults_are_those_of_transformers(read, tmp_path, family, fields):
+    ours = read(fields | {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()})
+    theirs = AutoConfig.from_pretrained(tmp_path)
+    num_heads, num_layers = theirs.num_attention_heads, theirs.num_hidden_layers
+    head_size = getattr(theirs, "head_dim", theirs.hidden_size // num_heads)
+    window = getattr(theirs, "sliding_window", None)
+    layer_types = getattr(theirs, "layer_types", None) or ["sliding_attention"] * num_layers
+
+    assert ours.model_type == theirs.model_type
+    assert ours.vocab_size == theirs.vocab_size
+    assert ours.hidden_size == theirs.hidden_size
+    assert ours.intermediate_size == theirs.intermediate_size
+    assert ours.heads == (num_heads, theirs.num_key_value_heads, head_size)
+    assert ours.windows == [window if "sliding" in kind else None for kind in layer_types]
+    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.tied_embeddings == theirs.tie_word_embeddings
+    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.context_length == theirs.max_position_embeddings
+    assert ours.eos_token_ids == ([theirs.eos_token_id] if theirs.eos_token_id else [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"), [("llama-3.1-8b", 8_030_261_248), ("qwen3-0.6b", 596_049_920)]
+)
+def test_the_shipped_shapes(pytestconfig, shape, count):
+    config = read_config(Settings(pytestconfig.rootpath / "benchmarks" / "shapes" / shape))
+    assert (config.num_parameters, config.checkpoint_dtype) == (count, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation", "expected"),
+    [
+        ({"eos_token_id": 2}, {"eos_token_id": [2, 9]}, [2, 9]),
+        ({"eos_token_id": [5, 6]}, {"eos_token_id": 0}, [5, 6, 0]),
+        ({"eos_token_id": 7}, {"temperature": 0.6}, [7]),
+        ({}, {"eos_token_id": 9}, [9]),
+        ({"eos_token_id": None}, {}, []),
+        ({"eos_token_id": [-1, 4, 32000]}, {}, [4]),
+    ],
+)
+def test_eos_ids_come_from_both_files(read, in_config, in_generation, expected):
+    config = read(in_config, in_generation)
+    assert config.eos_token_ids == expected
+    assert config.generation_config == in_generation
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, 1000),
+        ({"max_sequence_length": 300, "seq_length": 400}, 300),
+        ({"rope_scaling": None}, 1000),
+        ({"rope_scaling": LINEAR}, 2000),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.5}}, 2500),
+        ({"rope_scaling": LINEAR | {"original_max_position_embeddings": 500}}, 1000),
+        ({"rope_scaling": YARN}, 4000),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 250}}, 1000),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 800}}, 3200),
+    ],
+)
+def test_context_length(read, fields, expected):
+    fields = fields | {"max_position_embeddings": 1000}
+    assert read(fields).context_length == expected
+    assert read(fields, context_length=expected).context_length == expected
+    assert read(fields, context_length=50).context_length == 50
+    with pytest.raises(StartupError, match=f"{expected + 1} is over the model's {expected}: .*-"):
+        read(fields, context_length=expected + 1)
+
+
+@pytest.mark.parametrize(
+    "in_file",
+    [
+        {"rope_theta": 500, "rope_scaling": LINEAR, "torch_dtype": "float16"},
+        {"rope_parameters": LINEAR | {"rope_theta": 500}, "dtype": "float16"},
+    ],
+)
+def test_an_override_takes_effect_whichever_spelling_the_file_has(read, in_file):
+    def overridden(**overrides):
+        return read(in_file, json_model_override_args=json.dumps(overrides))
+
+    rope = overridden(rope_theta=900).rope
+    assert (rope.rope_theta, rope.factor) == (900, 2)
+    for spelling in ("rope_scaling", "rope_parameters"):
+        rope = overridden(**{spelling: YARN}).rope
+        assert (rope.rope_theta, rope.factor) == (500, 4)
+        assert not isinstance(overridden(**{spelling: None}).rope, Linear)
+    for spelling in ("dtype", "torch_dtype"):
+        assert overridden(**{spelling: "bfloat16"}).checkpoint_dtype == "bfloat16"
+    assert overridden(num_hidden_layers=3).num_layers == 3
+
+
+QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*LlamaFor"),
+        ({"architectures": None}, "names no architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"is_causal": False}, "is_causal"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "spiral"}}, "rope_type 'spiral'.*yarn"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "rope_type 'spiral'"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be a JSON object"),
+        ({"rope_scaling": {"type": "linear"}}, "missing.*factor"),
+        ({"rope_scaling": {"factor": 2}}, "unknown.*factor"),
+        ({"rope_scaling": LINEAR | {"factor": 0}}, "factor"),
+        ({"rope_scaling": YARN | {"mrope_section": [1]}}, "mrope_section"),
+        ({"rope_scaling": LINEAR, "rope_parameters": YARN}, "differ on rope_type"),
+        ({"rope_parameters": {"full_attention": YARN}}, "full_attention"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}},
+            "short_factor.*64 entries",
+        ),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"head_dim": 33}, "head_dim"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        (QWEN | {"layer_types": ["linear_attention"]}, "layer_types"),
+        (QWEN | {"layer_types": ["full_attention"] * 2}, "layer_types has 2 entries"),
+        (QWEN | {"layer_types": ["sliding_attention"]}, "sliding_window is off"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(read, fields, message):
+    with pytest.raises(StartupError, match=message) as caught:
+        read(fields)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(None, "no config.json"), ("{", "cannot read"), ("[]", "JSON object")]
+)
+def test_an_unreadable_config(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        read_config(Settings(tmp_path))
