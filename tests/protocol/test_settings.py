@@ -84,14 +84,14 @@ def test_a_bad_value_is_refused_by_name(name, value):
 
 
 def test_an_unknown_keyword_gets_a_suggestion():
-    with pytest.raises(ValueError, match="max_total_token: .*did you mean max_total_tokens"):
+    with pytest.raises(ValueError, match=r"max_total_token: .*did you mean max_total_tokens"):
         Settings("m", max_total_token=5)
 
 
 def test_contradictions_are_refused():
-    with pytest.raises(ValueError, match="^disable_flashinfer: "):
+    with pytest.raises(ValueError, match=r"^disable_flashinfer: "):
         Settings("m", disable_flashinfer=True, attention_backend="flashinfer")
-    with pytest.raises(ValueError, match="^schedule_heuristic: "):
+    with pytest.raises(ValueError, match=r"^schedule_heuristic: "):
         Settings("m", schedule_policy="lpm", schedule_heuristic="fcfs")
 
 

@@ -1,6 +1,7 @@
 """The settings as a command line."""
 
 import argparse
+from collections.abc import Sequence
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings, flag_of, options
@@ -21,6 +22,12 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
     except ValueError as error:
         name, _, problem = str(error).partition(": ")
         raise StartupError(f"{flag_of(name)}: {problem}") from None
+
+
+def settings_from_argv(argv: Sequence[str]) -> Settings:
+    parser = argparse.ArgumentParser()
+    add_settings_flags(parser)
+    return settings_from_args(parser.parse_args(argv))
 
 
 def flags_table() -> str:

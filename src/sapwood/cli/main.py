@@ -1,0 +1,49 @@
+"""Picks the command, and turns a failure to start into one line."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from sapwood import __version__
+from sapwood.protocol.errors import StartupError, WorkerError
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+_COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "bench": "Measure speed, offline or against a server.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line: the usage that argparse would add is a screen long."""
+        self.exit(2, f"sapwood: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except (StartupError, WorkerError) as error:
+        print("sapwood:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _run(argv: list[str]) -> int:
+    """Imports the chosen command alone, so that none pays for another's libraries."""
+    parser = _Parser(prog="sapwood", description="A fast serving engine for language models.")
+    parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+
+    command = importlib.import_module(f"sapwood.cli.{name}")
+    parser = _Parser(prog=f"sapwood {name}", description=_COMMANDS[name])
+    command.add_arguments(parser)
+    status: int = command.run(parser.parse_args(argv[1:]))
+    return status

@@ -1,0 +1,17 @@
+"""`sapwood serve`."""
+
+import argparse
+
+from sapwood.cli.flags import add_settings_flags, settings_from_args
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from_args(args)
+    from sapwood.server.launch import launch_server  # not for --help or a bad flag
+
+    launch_server(settings)
+    return 0

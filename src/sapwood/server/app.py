@@ -1,0 +1,35 @@
+"""Gathers the routes into an ASGI application."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from sapwood.engine.core import Core
+from sapwood.server import control, health, native
+from sapwood.server.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.openai import chat, completions, models
+from sapwood.server.responses import json_response
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+def build_app(core: Core) -> FastAPI:
+    # The routes parse their own bodies, so a generated schema would say nothing. Redirects are
+    # off because Starlette builds them from the Host header.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for module in (native, completions, chat, health, control, models):
+        app.include_router(module.routes(core))
+    for kind in ANSWERED_ERRORS:
+        app.add_exception_handler(kind, _answer_error)
+    app.add_exception_handler(ClientDisconnect, _answer_nobody)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    problem = Problem.of(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return json_response(problem.body(request.scope["path"]), problem.status, headers)
+
+
+async def _answer_nobody(request: Request, error: Exception) -> Response:
+    return Response(status_code=_CLIENT_CLOSED_REQUEST)

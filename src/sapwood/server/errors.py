@@ -1,0 +1,46 @@
+"""Errors as HTTP replies, in the shape that the route's clients read."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, Self
+
+from starlette.exceptions import HTTPException
+
+from sapwood.protocol.errors import RequestError, WorkerError
+
+ANSWERED_ERRORS = (RequestError, WorkerError, HTTPException)
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: HTTPStatus
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        """Takes one of `ANSWERED_ERRORS`."""
+        if isinstance(error, RequestError):
+            return cls(HTTPStatus.BAD_REQUEST, str(error), error.field)
+        if isinstance(error, HTTPException):
+            return cls(HTTPStatus(error.status_code), error.detail)
+        return cls(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+
+    def body(self, path: str) -> dict[str, Any]:
+        if not path.startswith("/v1/"):
+            return {"error": {"message": self.message}}
+        fields = {
+            "message": self.message,
+            "type": _TYPES.get(self.status, "BadRequestError"),
+            "param": self.param,
+            "code": self.status.value,
+        }
+        # SGLang's clients read the flat keys, and OpenAI's the nested ones.
+        return {"object": "error", **fields, "error": fields}
+
+
+_TYPES = {
+    HTTPStatus.NOT_FOUND: "NotFoundError",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
+    HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
+}

@@ -1,0 +1,103 @@
+"""A server's life: claim the port, start the engine, warm up, serve, stop."""
+
+import dataclasses
+import importlib
+import logging
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+
+from sapwood.engine.core import Core
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.server.trial import warm_up
+
+
+def launch_server(server_args: Settings, pipe_finish_writer: Connection | None = None) -> None:
+    """Serves until SIGINT or SIGTERM. Raises StartupError.
+
+    `pipe_finish_writer` is sent "ready", or the traceback of what prevented that.
+    """
+    report = pipe_finish_writer.send if pipe_finish_writer else lambda _: None
+    try:
+        with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
+            _run(server_args, on_ready=lambda: report("ready"))
+    except Exception:
+        report(traceback.format_exc())
+        raise
+
+
+def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
+    start_s = time.monotonic()
+    _configure_logging(settings)
+    with _listen(settings.host, settings.port) as listener:
+        settings = dataclasses.replace(settings, port=listener.getsockname()[1])
+        # FastAPI takes half a second to import, and this thread is about to wait for the worker.
+        threading.Thread(target=importlib.import_module, args=["sapwood.server.http"]).start()
+        core = Core(settings)
+        try:
+            if not settings.skip_server.trial:
+                warm_up(core)
+            from sapwood.server.http import serve
+
+            def announce() -> None:
+                print(_banner(core, time.monotonic() - start_s), flush=True)
+                on_ready()
+
+            serve(core, listener, announce)
+        finally:
+            core.shutdown()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Only listening excludes a second server, so early clients wait in the backlog."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+        reason = str(error).partition(" (while")[0].rpartition("] ")[2]
+        raise StartupError(
+            f"cannot listen on port {port} of {host!r} ({reason}): change --port or --host"
+        ) from error
+
+
+def _banner(core: Core, elapsed_s: float) -> str:
+    info, settings = core.info, core.settings
+    graphs = ", CUDA graphs" if info.cuda_graphs else ""
+    return "\n".join(
+        [
+            f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
+            f"Device    {info.device} ({info.device_name})",
+            f"Backend   {info.attention_backend} attention, {info.sampling_backend} sampling{graphs}",
+            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} for a request",
+            f"Ready at {settings.url()} after {elapsed_s:.1f} s",
+        ]
+    )
+
+
+def _configure_logging(settings: Settings) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    levels = logging.getLevelNamesMapping()
+    http_level = levels[(settings.log_level_http or settings.log_level).upper()]
+    logging.getLogger("sapwood").setLevel(settings.log_level.upper())
+    logging.getLogger("uvicorn.access").setLevel(http_level)
+    # Below a warning, this logger only narrates starting and stopping.
+    logging.getLogger("uvicorn.error").setLevel(max(http_level, logging.WARNING))
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Gives both signals one way out, through the `finally` that stops the worker."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # signals belong to whoever owns the main thread
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,32 @@
+"""/generate. The engine checks its request and shapes its reply, as it does offline."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from sapwood.engine.core import Core
+from sapwood.engine.delta import Delta
+from sapwood.engine.job import Job
+from sapwood.engine.native import NativeReplies, Reply
+from sapwood.server.body import read_body
+from sapwood.server.responses import respond
+
+
+def routes(core: Core) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/generate", methods=["POST", "PUT"])
+    async def generate(request: Request) -> Response:
+        job = await asyncio.to_thread(core.prepare, await read_body(request))
+        return await respond(request, core, _GenerateReplies(core, job))
+
+    return router
+
+
+class _GenerateReplies(NativeReplies):
+    def __init__(self, core: Core, job: Job) -> None:
+        super().__init__(core, job)
+        self.job = job
+
+    def events(self, delta: Delta) -> tuple[Reply]:
+        return (self.reply(delta),)

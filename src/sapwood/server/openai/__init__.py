@@ -1,0 +1,1 @@
+"""The OpenAI-style routes. Each request is translated to a native one."""

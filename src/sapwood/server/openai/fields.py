@@ -1,0 +1,98 @@
+"""The request fields that completions and chat share, and those that neither can honour."""
+
+import logging
+from functools import lru_cache
+
+from sapwood.engine.core import Core
+from sapwood.protocol.errors import RequestError
+from sapwood.server.body import Body
+from sapwood.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+# Field -> the native sampling parameter that it becomes. The engine checks their values, and
+# refuses those of features that it lacks.
+_SAMPLING = {
+    **{
+        name: name
+        for name in (
+            *("n", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
+            *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+            *("stop", "stop_token_ids", "stop_regex", "no_stop_trim", "ignore_eos"),
+            *("skip_special_tokens", "spaces_between_special_tokens"),
+            *("regex", "ebnf", "json_schema", "custom_params"),
+        )
+    },
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+}
+# These go to the native request as they are.
+_TOP_LEVEL = (
+    *("stream", "rid", "priority", "cache_salt", "extra_key"),
+    *("lora_path", "session_params", "custom_logit_processor", "return_hidden_states"),
+)
+# These change nothing that is generated.
+_INERT = (
+    *("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"),
+    *("parallel_tool_calls", "separate_reasoning", "stream_reasoning"),
+)
+# Field -> its values that ask for nothing, beside null.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "store": (False,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "include_stop_str_in_output": (False,),
+    **dict.fromkeys(("audio", "web_search_options", "reasoning_effort", "verbosity"), ()),
+    **dict.fromkeys(("chat_template", "truncate_prompt_tokens", "prompt_logprobs"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words"), ()),
+}
+COMPLETION_FIELDS = frozenset({"prompt", "max_tokens", "logprobs", "echo"})
+CHAT_FIELDS = frozenset(
+    {"messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs"}
+    | {"chat_template_kwargs", "continue_final_message"}
+)
+_ROUTE_FIELDS = COMPLETION_FIELDS | CHAT_FIELDS
+_KNOWN = {"model", "stream_options", *_SAMPLING, *_TOP_LEVEL, *_INERT, *_UNSUPPORTED}
+
+# Native field -> the name under which the client sent it.
+CLIENT_NAMES = {native: name for name, native in _SAMPLING.items() if native != name}
+
+
+def native_request(body: Body, own_fields: frozenset[str]) -> Body:
+    """The native request, less what the route makes of `own_fields`."""
+    for name, value in body.items():
+        if value is None or name in own_fields:
+            continue
+        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+            raise RequestError(name, "not supported; leave it out")
+        if name in _ROUTE_FIELDS and value is not False:
+            raise RequestError(name, "not a field of this route; leave it out")
+    if unknown := body.keys() - _KNOWN - _ROUTE_FIELDS:
+        _warn_once(repr(sorted(unknown))[:200])
+
+    request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
+    request["sampling_params"] = {
+        native: body[name] for name, native in _SAMPLING.items() if body.get(name) is not None
+    }
+    return request
+
+
+def tokenizer_of(core: Core) -> Tokenizer:
+    if core.tokenizer is None:
+        raise RequestError("model", "served with --skip-tokenizer-init, so use /generate")
+    return core.tokenizer
+
+
+@lru_cache(maxsize=256)
+def _warn_once(names: str) -> None:
+    """Clients add fields for every server that they know, so a refusal would break them."""
+    logger.warning("Passing over unknown request fields: %s", names)

@@ -1,0 +1,35 @@
+"""/v1/models."""
+
+import time
+from http import HTTPStatus
+
+from fastapi import APIRouter, HTTPException, Response
+
+from sapwood.engine.core import Core
+from sapwood.server.responses import json_response
+
+
+def routes(core: Core) -> APIRouter:
+    router = APIRouter()
+    name = core.settings.served_model_name
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "sapwood",
+        "root": name,
+        "parent": None,
+        "max_model_len": core.info.max_request_tokens,
+    }
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @router.get("/v1/models/{model_id:path}")
+    async def retrieve_model(model_id: str) -> Response:
+        if model_id != name:
+            raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
+        return json_response(card)
+
+    return router

@@ -1,0 +1,98 @@
+"""What the replies of completions and chat share: the envelope, usage and the end of a choice."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from fastapi import HTTPException
+
+from sapwood.engine.core import Core
+from sapwood.engine.delta import Delta
+from sapwood.engine.job import Job
+from sapwood.server.body import Body, optional
+from sapwood.server.openai.fields import tokenizer_of
+
+Json = dict[str, Any]
+
+
+class OpenAIReplies(ABC):
+    whole_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def __init__(self, core: Core, job: Job, body: Body) -> None:
+        self.job = job
+        self._tokenizer = tokenizer_of(core)
+        self._envelope = {
+            "id": job.rid_of(0),
+            "object": self.event_object if job.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": optional(body, "model", str) or core.settings.served_model_name,
+        }
+        stream_options = optional(body, "stream_options", dict) or {}
+        self._ends_with_usage = optional(stream_options, "include_usage", bool)
+        self._repeats_usage = optional(stream_options, "continuous_usage_stats", bool)
+        self._reports_cache = core.settings.enable_cache_report
+        self._latest: dict[int, Delta] = {}  # of each choice that has begun
+        self._num_unfinished = job.num_choices
+
+    @abstractmethod
+    def _content(self, delta: Delta, is_first: bool) -> Json:
+        """The route's own keys of a choice: its text and logprobs."""
+
+    def _opening(self, index: int) -> Json | None:
+        """The choice that a stream sends before any of its content, if the route has one."""
+        return None
+
+    def whole(self, results: list[Delta]) -> Json:
+        self._latest = {delta.index: delta for delta in results}
+        choices = [self._choice(delta, is_first=True) for delta in results]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def events(self, delta: Delta) -> list[Json]:
+        is_first = delta.index not in self._latest
+        self._latest[delta.index] = delta
+        usage = self._usage() if self._repeats_usage else None
+        events = [{**self._envelope, "choices": [self._choice(delta, is_first)], "usage": usage}]
+        if is_first and (opening := self._opening(delta.index)):
+            events.insert(0, {**self._envelope, "choices": [opening], "usage": usage})
+        if delta.finish:
+            self._num_unfinished -= 1
+            if self._ends_with_usage and not self._num_unfinished:
+                events.append({**self._envelope, "choices": [], "usage": self._usage()})
+        return events
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        finish = delta.finish
+        if finish and finish.status_code:  # a choice has no place for the reason of a failure
+            raise HTTPException(finish.status_code, finish.message)
+        return {
+            "index": delta.index,
+            **self._content(delta, is_first),
+            "finish_reason": finish and finish.reason,
+            "matched_stop": finish and finish.matched,
+        }
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many samples it has."""
+        num_prompt = sum(len(prompt.token_ids) for prompt in self.job.prompts)
+        num_completion = sum(delta.completion_tokens for delta in self._latest.values())
+        usage: Json = {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_completion,
+            "total_tokens": num_prompt + num_completion,
+            "prompt_tokens_details": None,
+        }
+        if self._reports_cache:
+            # Later samples always hit what the first has computed, which is no saving to report.
+            firsts = (delta for delta in self._latest.values() if delta.index % self.job.n == 0)
+            num_cached = sum(delta.cached_tokens for delta in firsts)
+            usage["prompt_tokens_details"] = {"cached_tokens": num_cached}
+        return usage
+
+    def _token_name(self, token_id: int) -> str:
+        """Part of a character is spelled out as OpenAI does, so that no two such names collide."""
+        spelling = self._tokenizer.token_bytes(token_id)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -1,0 +1,32 @@
+"""The server's own requests, which show that the whole engine works."""
+
+from sapwood.engine.core import Core
+from sapwood.engine.delta import Delta
+from sapwood.engine.job import Job
+from sapwood.protocol.errors import StartupError, WorkerError
+
+_WARMUP_TOKENS = 8
+
+
+def trial_job(core: Core, num_tokens: int) -> Job:
+    """Works with any vocabulary and no tokenizer. A prompt of one token never hits the cache."""
+    params = {
+        "max_new_tokens": min(num_tokens, core.info.max_request_tokens - 1),
+        "temperature": 0,
+        "ignore_eos": True,
+    }
+    return core.prepare({"input_ids": [0], "sampling_params": params})
+
+
+def check_trial(result: Delta) -> None:
+    if result.finish and result.finish.status_code:
+        raise WorkerError(result.finish.message)
+
+
+def warm_up(core: Core) -> None:
+    try:
+        (result,) = core.submit(trial_job(core, _WARMUP_TOKENS)).results()
+        check_trial(result)
+    except WorkerError as error:
+        raise StartupError(f"the warm-up request failed: {error}") from error
+    core.flush_cache()  # the first user finds the cache as it would be without a warm-up

@@ -1,0 +1,1 @@
+"""SGLang's import paths. Everything here is defined elsewhere."""

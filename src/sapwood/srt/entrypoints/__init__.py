@@ -1,0 +1,1 @@
+"""Where later releases of SGLang keep the server."""

@@ -1,0 +1,3 @@
+from sapwood.server.launch import launch_server
+
+__all__ = ["launch_server"]
