@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 PENDING = -1  # stands for the token that the previous step sampled, which is still on the device
+MAX_GROUPS_PER_CHUNK = 4
 
 
 class Group(NamedTuple):

@@ -1,0 +1,213 @@
+"""The KV pool's pages, and the tree that remembers which tokens they hold.
+
+A page is in exactly one of three places: the free list, a node of the tree, or the private end of
+one sequence's `Lease`. The device runs steps in order, so a page may be given away as soon as no
+*later* step needs it, even while a step that uses it is still in flight.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
+
+_TOKEN_BYTES = array("i").itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One page. A page that is not full is a leaf, and is shared by copying only."""
+
+    key: bytes  # the namespace, then the page's tokens
+    page: int
+    parent: Node | None  # None for the root, and once evicted
+    written_in_step: int = -1
+    num_holders: int = 0
+    children: dict[bytes, Node] = field(default_factory=dict)
+    # Sorted, so that the child that agrees longest with any key is next to that key's place.
+    child_keys: list[bytes] = field(default_factory=list)
+
+
+class Lease:
+    """A sequence's tokens and the pages that hold them.
+
+    | full pages in the tree | `tail`, if published | private pages |
+    0                    len(path)                             len(pages)
+
+    A lease without pages holds nothing: its `path` is just the latest match.
+    """
+
+    __slots__ = ("namespace", "pages", "path", "tail", "tokens")
+
+    def __init__(self, tokens: array[int], shaped_by: bytes) -> None:
+        """`shaped_by` names everything but the tokens that the KV depends on."""
+        self.tokens = tokens
+        self.namespace = sha256(shaped_by).digest()
+        self.pages = array("i")
+        self.path: list[Node] = []
+        self.tail: Node | None = None
+
+    def key(self, start: int, end: int) -> bytes:
+        return self.namespace + self.tokens[start:end].tobytes()
+
+
+class PartialMatch(NamedTuple):
+    """How far a match goes into the page after its last full one."""
+
+    source: Node | None  # the page to copy
+    num_tokens: int
+    num_tokens_next_step: int  # counting pages that the step being planned has yet to write
+
+
+class RadixCache:
+    def __init__(self, num_pages: int, page_size: int, *, share: bool = True) -> None:
+        self.num_pages = num_pages
+        self.page_size = page_size
+        self.step = 0  # the one being planned
+        self.root = Node(b"", -1, None)
+        # Low pages go first, so that a pool in host memory is committed only as it fills.
+        self.free_pages = list(reversed(range(num_pages)))
+        # Nodes without holders, least recently used first. A child always precedes its parent,
+        # because whoever holds a node holds its ancestors, and lets go from the leaf upwards.
+        self.evictable: OrderedDict[Node, None] = OrderedDict()
+        self._share = share
+
+    @property
+    def num_available(self) -> int:
+        return len(self.free_pages) + len(self.evictable)
+
+    def match(self, lease: Lease, max_tokens: int) -> int:
+        """Updates a waiting lease's `path`, and returns its length in tokens."""
+        path, size = lease.path, self.page_size
+        while path and (path[-1].parent is None or len(path) * size > max_tokens):
+            path.pop()
+        node = path[-1] if path else self.root
+        for start in range(len(path) * size, max_tokens - size + 1, size):
+            child = node.children.get(lease.key(start, start + size))
+            if child is None:
+                break
+            path.append(node := child)
+        return len(path) * size
+
+    def match_partial(self, lease: Lease, max_tokens: int) -> PartialMatch:
+        """Continues `match` into the next page."""
+        parent = lease.path[-1] if lease.path else self.root
+        start = len(lease.path) * self.page_size
+        key = lease.key(start, min(start + self.page_size, max_tokens))
+        keys = parent.child_keys
+        place = bisect_left(keys, key)
+        source, best, best_next_step = None, 0, 0
+        for side in (range(place - 1, -1, -1), range(place, len(keys))):
+            for index in side:
+                length = (_common_bytes(key, keys[index]) - len(lease.namespace)) // _TOKEN_BYTES
+                if length <= best:
+                    break
+                best_next_step = max(best_next_step, length)
+                node = parent.children[keys[index]]
+                if node.written_in_step != self.step:
+                    source, best = node, length
+        return PartialMatch(source, best, best_next_step)
+
+    def acquire(self, lease: Lease, source: Node | None, num_pages: int, num_spare: int) -> bool:
+        """Takes the matched path and new pages up to `num_pages`, if `num_spare` would remain."""
+        num_taken = num_pages - sum(node.num_holders > 0 for node in lease.path)
+        if num_taken + num_spare > self.num_available:
+            return False
+        for node in lease.path:
+            self._hold(node)
+            lease.pages.append(node.page)
+        if source in self.evictable:
+            self.evictable.move_to_end(source)
+        return self.grow(lease, num_pages)
+
+    def grow(self, lease: Lease, num_pages: int) -> bool:
+        """Adds private pages up to `num_pages`, or none at all if there are too few."""
+        num_missing = num_pages - len(lease.pages)
+        if num_missing > self.num_available:
+            return False
+        for _ in range(num_missing):
+            lease.pages.append(self.free_pages.pop() if self.free_pages else self._evict())
+        return True
+
+    def publish(self, lease: Lease, num_written: int, num_planned: int) -> None:
+        """Offers the first `num_planned` tokens to others.
+
+        Earlier steps write `num_written` of them, and the step being planned the rest. Full pages
+        can be shared within that very step, which is how requests share a prefix in flight.
+        """
+        if not self._share:
+            return
+        if lease.tail is not None:
+            self._unlink(lease.tail)
+            lease.tail = None
+        for start in range(len(lease.path) * self.page_size, num_planned, self.page_size):
+            index, end = len(lease.path), min(start + self.page_size, num_planned)
+            parent = lease.path[-1] if lease.path else self.root
+            key = lease.key(start, end)
+            step = self.step if end > num_written else -1
+            if end - start < self.page_size:
+                if not _has_child_starting_with(parent, key):
+                    lease.tail = self._link(parent, key, lease.pages[index], step)
+            elif (twin := parent.children.get(key)) is None:
+                lease.path.append(self._link(parent, key, lease.pages[index], step))
+            elif end <= num_written:
+                self.free_pages.append(lease.pages[index])
+                lease.pages[index] = twin.page
+                lease.path.append(self._hold(twin))
+            else:
+                return  # this step writes our copy, so a later one trades it for the twin
+
+    def release(self, lease: Lease, num_written: int) -> None:
+        """Gives up every page. Those that hold the first `num_written` tokens stay cached."""
+        self.publish(lease, num_written, num_written)
+        nodes = lease.path if lease.tail is None else [*lease.path, lease.tail]
+        self.free_pages.extend(reversed(lease.pages[len(nodes) :]))
+        for node in reversed(nodes):
+            node.num_holders -= 1
+            if not node.num_holders:
+                self.evictable[node] = None
+        lease.pages, lease.path, lease.tail = array("i"), [], None
+
+    def flush(self) -> None:
+        """Forgets every page that nobody holds."""
+        while self.evictable:
+            self.free_pages.append(self._evict())
+        self.free_pages.sort(reverse=True)
+
+    def _hold(self, node: Node) -> Node:
+        if not node.num_holders:
+            del self.evictable[node]
+        node.num_holders += 1
+        return node
+
+    def _evict(self) -> int:
+        node, _ = self.evictable.popitem(last=False)
+        self._unlink(node)
+        return node.page
+
+    @staticmethod
+    def _link(parent: Node, key: bytes, page: int, step: int) -> Node:
+        node = parent.children[key] = Node(key, page, parent, step, num_holders=1)
+        insort(parent.child_keys, key)
+        return node
+
+    @staticmethod
+    def _unlink(node: Node) -> None:
+        parent, node.parent = node.parent, None
+        assert parent is not None and not node.children
+        del parent.children[node.key]
+        del parent.child_keys[bisect_left(parent.child_keys, node.key)]
+
+
+def _has_child_starting_with(parent: Node, key: bytes) -> bool:
+    place = bisect_left(parent.child_keys, key)
+    return place < len(parent.child_keys) and parent.child_keys[place].startswith(key)
+
+
+def _common_bytes(a: bytes, b: bytes) -> int:
+    length = min(len(a), len(b))
+    differing_bits = int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])
+    return length - (differing_bits.bit_length() + 7) // 8

@@ -1,0 +1,89 @@
+"""One step: its chunks as they are chosen, and then the `Plan` that the device runs."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood.protocol.plan import PENDING, Plan, offsets_of
+from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
+from sapwood.scheduler.sequence import Sequence
+
+
+class ScoredSpan(NamedTuple):
+    """Prompt positions in a step whose logits score the token after each."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    token_offset: int  # of `start` among the step's tokens
+
+
+class Step:
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []
+        self.starts: list[int] = []
+        self.ends: list[int] = []
+        self.token_ids = array("i")
+        self.copies: list[tuple[int, int]] = []
+        self.scored: list[ScoredSpan] = []
+
+    def add(self, sequence: Sequence, end: int) -> None:
+        """Adds the chunk from `sequence.num_computed` up to `end`, and counts it as computed."""
+        start = sequence.num_computed
+        if sequence.next_scored < (scored_end := min(end, sequence.prompt_len - 1)):
+            offset = len(self.token_ids) + sequence.next_scored - start
+            self.scored.append(ScoredSpan(sequence, sequence.next_scored, scored_end, offset))
+            sequence.next_scored = scored_end
+        if start == len(sequence.tokens):
+            self.token_ids.append(PENDING)
+        else:
+            self.token_ids.extend(sequence.tokens[start:end])
+        self.sequences.append(sequence)
+        self.starts.append(start)
+        self.ends.append(end)
+        sequence.num_computed = end
+
+    def completed_chunks(self) -> list[int]:
+        """The chunks that reach their sequence's end, once the previous step is committed.
+
+        That commit may have finished a sequence, or given it more tokens than this step expected:
+        then its logits here are not wanted.
+        """
+        return [
+            index
+            for index, (sequence, end) in enumerate(zip(self.sequences, self.ends, strict=True))
+            if end == len(sequence.tokens) and not sequence.finished
+        ]
+
+    def plan(self, page_size: int, *, group: bool) -> Plan:
+        sequences = self.sequences
+        rows, starts, ends, prompt_lens, table_lens = np.array(
+            [
+                [sequence.row for sequence in sequences],
+                self.starts,
+                self.ends,
+                [sequence.prompt_len for sequence in sequences],
+                [len(sequence.pages) for sequence in sequences],
+            ],
+            dtype=np.int32,
+        )
+        shared_tables = {
+            index: sequence.pages[: self.starts[index] // page_size]
+            for index, sequence in enumerate(sequences if group else ())
+            if sequence.path
+            and sequence.path[0].num_holders > 1
+            and self.ends[index] - self.starts[index] <= MAX_CHUNK_TOKENS
+        }
+        return Plan(
+            page_size=page_size,
+            token_ids=np.frombuffer(self.token_ids, dtype=np.int32),
+            rows=rows,
+            starts=starts,
+            counts=ends - starts,
+            prompt_lens=prompt_lens,
+            pages=np.frombuffer(bytearray().join([s.pages for s in sequences]), dtype=np.int32),
+            table_offsets=offsets_of(table_lens),
+            groups=find_groups(shared_tables, page_size),
+            copies=self.copies,
+        )

@@ -1,0 +1,147 @@
+"""Runs the scheduler against a pretend device whose KV slots remember the prefix they stand for."""
+
+import zlib
+from array import array
+from collections import Counter, defaultdict
+
+from sapwood.protocol.plan import PENDING
+from sapwood.protocol.request import Request
+from sapwood.scheduler.radix import RadixCache
+from sapwood.scheduler.scheduler import Policy, Scheduler
+from sapwood.scheduler.sequence import Sequence
+
+VOCAB = 4
+
+
+def next_tokens(salt, tokens, forcing):
+    """The pretend model: a sample, and at times tokens that are forced after it."""
+    noise = zlib.crc32(array("i", tokens).tobytes() + salt.encode())
+    count = 1 + (noise >> 8) % 6 if forcing and noise % 5 == 0 else 1
+    return [(noise >> (12 + 2 * i)) % VOCAB for i in range(count)]
+
+
+def expected_output(request, forcing):
+    prompt, output = list(array("i", request.prompt)), []
+    while len(output) < request.max_new_tokens:
+        for token in next_tokens(request.cache_salt, prompt + output, forcing):
+            output.append(token)
+            if token in request.stop_token_ids and len(output) > request.min_new_tokens:
+                return output, "stop"
+            if len(output) == request.max_new_tokens:
+                break
+    return output, "length"
+
+
+class Simulator:
+    def __init__(
+        self, num_pages=64, page_size=4, *, overlap=True, forcing=False, share=True, **policy
+    ):
+        policy = {"token_budget": 64, "max_running": 8} | policy
+        self.cache = RadixCache(num_pages, page_size, share=share)
+        self.scheduler = Scheduler(self.cache, Policy(**policy))
+        self.overlap, self.forcing = overlap, forcing
+        self.kv, self.last_tokens = {}, {}
+        self.in_flight = []
+        self.requests, self.plans, self.admitted = [], [], []
+        self.outputs, self.scored, self.last_events = defaultdict(list), defaultdict(list), {}
+
+    def add(self, prompt, max_new_tokens=1, **fields):
+        request = Request(
+            len(self.requests), array("i", prompt).tobytes(), max_new_tokens, **fields
+        )
+        self.requests.append(request)
+        self.scheduler.add(Sequence(request))
+        return request.id
+
+    def abort(self, request_id):
+        if sequence := self.scheduler.find(request_id):
+            self.record(self.scheduler.end(sequence, "abort"))
+
+    def step(self):
+        step = self.scheduler.plan()
+        contexts = self.forward(step) if step else []
+        self.commit()
+        for index in step.completed_chunks() if step else ():
+            sequence = step.sequences[index]
+            tokens = next_tokens(sequence.request.cache_salt, contexts[index], self.forcing)
+            self.last_tokens[sequence.row] = tokens[0]
+            self.in_flight.append((sequence, tokens if sequence.request.max_new_tokens else []))
+        if not self.overlap:
+            self.commit()
+        self.audit()
+
+    def drain(self):
+        for _ in range(20_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def forward(self, step):
+        size = self.cache.page_size
+        plan = step.plan(size, group=True)
+        self.plans.append(plan)
+        assert len(plan.token_ids) <= self.scheduler.policy.token_budget
+        assert len(set(plan.slots)) == len(plan.slots)
+        for source, target in plan.copies:
+            for place in range(size):
+                self.kv[target * size + place] = self.kv.get(source * size + place)
+        for span in step.scored:
+            assert plan.positions[span.token_offset] == span.start
+            self.scored[span.sequence.request.id] += range(span.start, span.end)
+        contexts = []
+        for index, sequence in enumerate(step.sequences):
+            if sequence.request.id not in self.admitted:
+                self.admitted.append(sequence.request.id)
+            context = list(sequence.tokens[: plan.starts[index]])
+            first = plan.token_offsets[index]
+            for token in range(first, first + plan.counts[index]):
+                token_id = int(plan.token_ids[token])
+                context.append(self.last_tokens[sequence.row] if token_id == PENDING else token_id)
+                self.kv[plan.slots[token]] = (sequence.request.cache_salt, tuple(context))
+            contexts.append(context)
+        for sequence, context, table in zip(
+            step.sequences, contexts, plan.table_offsets, strict=True
+        ):
+            for position in range(len(context)):
+                slot = plan.pages[table + position // size] * size + position % size
+                assert self.kv[slot] == (
+                    sequence.request.cache_salt,
+                    tuple(context[: position + 1]),
+                )
+        return contexts
+
+    def commit(self):
+        for sequence, tokens in self.in_flight:
+            if not sequence.finished:
+                self.record(self.scheduler.commit(sequence, tokens))
+        self.in_flight = []
+
+    def record(self, event):
+        assert event.request_id not in self.last_events
+        self.outputs[event.request_id] += event.token_ids
+        if event.finish:
+            self.last_events[event.request_id] = event
+
+    def audit(self):
+        """Every page is in exactly one place, and every count is the true one."""
+        cache, holders, private = self.cache, Counter(), []
+        for sequence in self.scheduler.running.values():
+            held = sequence.path + ([sequence.tail] if sequence.tail else [])
+            assert [node.page for node in held] == list(sequence.pages[: len(held)])
+            holders.update(held)
+            private += sequence.pages[len(held) :]
+        assert not any(sequence.pages for sequence in self.scheduler.waiting.values())
+        nodes = [cache.root]
+        for node in nodes:
+            assert node.child_keys == sorted(node.children)
+            nodes += node.children.values()
+        del nodes[0]
+        pages = [node.page for node in nodes] + private + cache.free_pages
+        assert sorted(pages) == list(range(cache.num_pages))
+        assert all(node.num_holders == holders[node] for node in nodes)
+        age = {node: index for index, node in enumerate(cache.evictable)}
+        assert set(age) == {node for node in nodes if not node.num_holders}
+        assert all(age[node] < age.get(node.parent, len(age)) for node in age)
+        rows = [sequence.row for sequence in self.scheduler.running.values()]
+        assert len(set(rows)) == len(rows) <= self.scheduler.policy.max_running
