@@ -20,6 +20,7 @@ class Dialect:
     names: Mapping[str, str] = field(default_factory=dict)
     raw_logprobs: bool = False  # score the output before penalties, bias and temperature
     allows_empty_prompt: bool = False  # only ever with max_new_tokens = 0
+    is_trusted: bool = False  # the caller spends its own memory, so a batch may be of any size
 
 
 NATIVE = Dialect(allows_empty_prompt=True)
@@ -38,6 +39,7 @@ class Params:
     stops: Stops | None
     no_stop_trim: bool
     skip_special_tokens: bool
+    stream_interval: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import Any
 
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta, Finish
+from sapwood.engine.info import WEIGHT_VERSION
 from sapwood.engine.job import Job, Prompt
 from sapwood.protocol.messages import TokenLogprobs
 
 Reply = dict[str, Any]
+
+_ERROR_TYPES: dict[int | None, str] = {400: "BadRequestError", 500: "InternalServerError"}
 
 
 @dataclass(slots=True)
@@ -30,7 +32,6 @@ class NativeReplies:
         self._job = job
         self._tokenizer = core.tokenizer
         self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
-        self._weight_version = core.weight_version
         self._sent: dict[int, _Sent] = defaultdict(_Sent)
 
     def whole(self, results: Iterable[Delta]) -> Reply | list[Reply]:
@@ -53,14 +54,14 @@ class NativeReplies:
                 sent.logprobs.setdefault(key, []).extend(entries)
                 logprobs[key] = sent.logprobs[key].copy()
 
-        meta_info = {
+        meta_info: dict[str, Any] = {
             "id": self._job.rid_of(delta.index),
             "finish_reason": delta.finish and _finish_reason(delta.finish, prompt),
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
-            "weight_version": self._weight_version,
+            "weight_version": WEIGHT_VERSION,
             **logprobs,
         }
         if delta.finish:
@@ -90,16 +91,17 @@ class NativeReplies:
         self, side: str, prompt: Prompt, token_ids: list[int], scores: list[TokenLogprobs | None]
     ) -> dict[str, list[Any]]:
         assert prompt.logprobs
+        logprobs = [score.logprob if score else None for score in scores]
         columns: dict[str, list[Any]] = {
-            f"{side}_token_logprobs": self._entries([s and s.logprob for s in scores], token_ids)
+            f"{side}_token_logprobs": self._entries(logprobs, token_ids)
         }
         if prompt.logprobs.num_top:
             columns[f"{side}_top_logprobs"] = [
-                s and self._entries(s.top_logprobs, s.top_ids) for s in scores
+                score and self._entries(score.top_logprobs, score.top_ids) for score in scores
             ]
         if asked_ids := prompt.logprobs.token_ids:
             columns[f"{side}_token_ids_logprobs"] = [
-                s and self._entries(s.asked_logprobs, asked_ids) for s in scores
+                score and self._entries(score.asked_logprobs, asked_ids) for score in scores
             ]
         return columns
 
@@ -116,13 +118,9 @@ def _finish_reason(finish: Finish, prompt: Prompt) -> dict[str, Any]:
         return {"type": "stop", "matched": finish.matched}
     if finish.reason == "length":
         return {"type": "length", "length": prompt.max_new_tokens}
-    error_types: dict[int | None, str] = {
-        HTTPStatus.BAD_REQUEST: "BadRequestError",
-        HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
-    }
     return {
         "type": "abort",
         "message": finish.message,
         "status_code": finish.status_code,
-        "err_type": error_types.get(finish.status_code),
+        "err_type": _ERROR_TYPES.get(finish.status_code),
     }

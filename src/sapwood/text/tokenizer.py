@@ -77,11 +77,11 @@ class Tokenizer:
         )
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, *, through_transformers: bool = False) -> Self:
         try:
             config = read_json(folder / "special_tokens_map.json")
             config |= read_json(folder / "tokenizer_config.json")
-            if (file := folder / "tokenizer.json").exists():
+            if (file := folder / "tokenizer.json").exists() and not through_transformers:
                 return cls(tokenizers.Tokenizer.from_file(str(file)), config)
             return cls(*_convert(folder, config))
         except StartupError:
@@ -161,8 +161,8 @@ def _decoder_types(backend: tokenizers.Tokenizer) -> set[str]:
 
 
 def _convert(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """Has transformers build the tokenizer from older kinds of file. That takes seconds."""
-    if not any([*folder.glob("*.model"), *folder.glob("vocab.json")]):
+    """Has transformers build the tokenizer. It reads older kinds of file, but takes seconds."""
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.json")):
         raise FileNotFoundError("it has no tokenizer.json, tokenizer.model or vocab.json")
     from transformers import AutoTokenizer
 

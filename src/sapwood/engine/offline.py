@@ -1,0 +1,167 @@
+"""`sapwood.Engine`: the engine as a library, with no HTTP."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Self
+
+from sapwood.engine import fields
+from sapwood.engine.checks import MAX_NAME_CHARACTERS
+from sapwood.engine.core import Core
+from sapwood.engine.generation import Generation
+from sapwood.engine.job import Dialect, Job
+from sapwood.engine.native import NativeReplies, Reply
+from sapwood.engine.progress import progress
+from sapwood.protocol.errors import RequestError
+from sapwood.protocol.messages import Profile
+from sapwood.protocol.settings import Settings
+
+_OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
+
+
+class Engine:
+    """Runs a model in a worker process. Any thread and any event loop may use it.
+
+    Takes the server's settings as keywords, or one `ServerArgs` as `server_args`. A bad request
+    raises ValueError, and leaves the engine as it was.
+    """
+
+    def __init__(
+        self, model_path: Any = None, *, server_args: Settings | None = None, **settings: Any
+    ) -> None:
+        if server_args is None:
+            server_args = Settings(model_path, **{"log_level": "error", **settings})
+        elif model_path is not None or settings or not isinstance(server_args, Settings):
+            raise ValueError("server_args: give one ServerArgs, or else keywords without it")
+        self._core = Core(server_args)
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None,
+        image_data: Any = None,
+        return_logprob: bool | list[bool] | None = False,
+        logprob_start_len: int | list[int] | None = None,
+        top_logprobs_num: int | list[int] | None = None,
+        token_ids_logprob: list[int] | list[list[int]] | None = None,
+        lora_path: Any = None,
+        custom_logit_processor: Any = None,
+        return_hidden_states: bool = False,
+        stream: bool = False,
+        *,
+        rid: str | list[str] | None = None,
+        return_text_in_logprobs: bool = False,
+        cache_salt: str | list[str] | None = None,
+        progress_bar: bool | None = None,
+    ) -> Any:
+        """Returns a dict of `text`, `output_ids` and `meta_info`, or a list of them for a batch.
+
+        With `stream`, returns an iterator of such dicts. Dropping it aborts the request.
+        """
+        job = self._prepare(locals())
+        generation, replies = self._core.submit(job), NativeReplies(self._core, job)
+        if job.stream:
+            return _stream(generation, replies)
+        done: dict[int, Reply] = {}
+        with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
+            for result in generation:
+                done[result.index] = replies.reply(result)
+                advance(result)
+        return _in_order(job, done)
+
+    async def async_generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None,
+        image_data: Any = None,
+        return_logprob: bool | list[bool] | None = False,
+        logprob_start_len: int | list[int] | None = None,
+        top_logprobs_num: int | list[int] | None = None,
+        token_ids_logprob: list[int] | list[list[int]] | None = None,
+        lora_path: Any = None,
+        custom_logit_processor: Any = None,
+        return_hidden_states: bool = False,
+        stream: bool = False,
+        *,
+        rid: str | list[str] | None = None,
+        return_text_in_logprobs: bool = False,
+        cache_salt: str | list[str] | None = None,
+        progress_bar: bool | None = None,
+    ) -> Any:
+        """As `generate`. With `stream`, the awaited value is an async iterator."""
+        job = await asyncio.to_thread(self._prepare, dict(locals()))
+        generation, replies = self._core.submit(job), NativeReplies(self._core, job)
+        if job.stream:
+            return _async_stream(generation, replies)
+        done: dict[int, Reply] = {}
+        with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
+            async for result in generation:
+                done[result.index] = replies.reply(result)
+                advance(result)
+        return _in_order(job, done)
+
+    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
+        """Ends the requests whose id starts with `rid`. They return what they have so far."""
+        if fields.flag("abort_all", abort_all):
+            self._core.abort("")
+        elif rid:
+            self._core.abort(fields.string("rid", rid, 2 * MAX_NAME_CHARACTERS))
+        else:
+            raise RequestError("rid", "give the start of a request's id, or abort_all=True")
+
+    def flush_cache(self) -> bool:
+        """Empties the prefix cache. Returns False, and does nothing, while requests run."""
+        return self._core.flush_cache()
+
+    def get_server_info(self) -> dict[str, Any]:
+        """The settings in force. `internal_states[0]` holds the scheduler's present load."""
+        return self._core.server_info()
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self._core.model_info()
+
+    def start_profile(self) -> None:
+        """Starts recording which kernels run."""
+        self._core.start_profile()
+
+    def stop_profile(self) -> Profile:
+        return self._core.stop_profile()
+
+    def shutdown(self) -> None:
+        """Stops the worker. Also happens at exit, and when the engine is collected."""
+        self._core.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _prepare(self, arguments: dict[str, Any]) -> Job:
+        """The arguments of `generate` are the fields of /generate, save for one name."""
+        fields.flag("progress_bar", arguments["progress_bar"])
+        return self._core.prepare(arguments | {"text": arguments["prompt"]}, _OFFLINE)
+
+
+def _shows_bar(job: Job, progress_bar: bool | None) -> bool:
+    if progress_bar is None:
+        return job.num_choices > 1 and sys.stderr is not None and sys.stderr.isatty()
+    return progress_bar
+
+
+def _in_order(job: Job, replies: dict[int, Reply]) -> Reply | list[Reply]:
+    return [replies[index] for index in range(job.num_choices)] if job.is_batch else replies[0]
+
+
+def _stream(generation: Generation, replies: NativeReplies) -> Iterator[Reply]:
+    with generation:
+        for delta in generation:
+            yield replies.reply(delta)
+
+
+async def _async_stream(generation: Generation, replies: NativeReplies) -> AsyncIterator[Reply]:
+    with generation:
+        async for delta in generation:
+            yield replies.reply(delta)

@@ -1,0 +1,96 @@
+"""Starts and stops the worker's process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import sapwood
+from sapwood.protocol.channel import Channel
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.messages import Failed, Ready, WorkerInfo
+from sapwood.protocol.settings import Settings
+
+_EXIT_GRACE_S = 5.0
+
+
+class WorkerProcess:
+    """The worker exits when its channel closes, so it cannot outlive this process."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Returns at once, while the worker loads the model."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps the current folder off the path: a file there cannot shadow a module.
+                [sys.executable, "-P", "-m", "sapwood.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_environment(),
+                start_new_session=True,  # Ctrl-C is the caller's to handle
+            )
+        ours.settimeout(None)  # whatever `socket.setdefaulttimeout` says
+        self.channel = Channel(ours)
+        self._parent_pid = os.getpid()
+        self._is_ready = False
+        with contextlib.suppress(OSError):  # `wait_until_ready` says what became of it
+            self.channel.send(settings)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a copy in a forked child, which must leave the worker alone."""
+        return os.getpid() != self._parent_pid
+
+    def wait_until_ready(self) -> WorkerInfo:
+        try:
+            report: Ready | Failed = self.channel.receive(Ready | Failed)
+        except EOFError:
+            raise StartupError(f"{self.describe_exit()} before it was ready") from None
+        if isinstance(report, Failed):
+            raise StartupError(report.message)
+        self._is_ready = True
+        return report.info
+
+    def describe_exit(self) -> str:
+        """Call once the channel has closed."""
+        status = self._reap()
+        if status == -signal.SIGKILL:
+            return "the worker was killed (SIGKILL, perhaps for want of memory)"
+        if status < 0:
+            return f"the worker was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"the worker exited with status {status}"
+
+    def stop(self) -> None:
+        """Also wakes the threads that wait on the channel."""
+        with contextlib.suppress(OSError):
+            self.channel.connection.shutdown(socket.SHUT_RDWR)
+        if not self._is_ready:  # while it loads, it does not watch the channel
+            self._process.kill()
+        self._reap()
+
+    def _reap(self) -> int:
+        try:
+            return self._process.wait(_EXIT_GRACE_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()
+
+
+def _environment() -> dict[str, str]:
+    """Makes the worker import this same Sapwood, even if it is not installed."""
+    environment = dict(os.environ)
+    root = Path(sapwood.__file__).resolve().parents[1]
+    if root.name not in (
+        "site-packages",
+        "dist-packages",
+    ):  # those must follow the standard library
+        paths = [str(root), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment

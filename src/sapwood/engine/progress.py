@@ -1,0 +1,38 @@
+"""The progress bar of a batch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from sapwood.engine.delta import Delta
+
+
+@contextmanager
+def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Delta], None]]:
+    """Gives a function to call with each choice as it finishes."""
+    if not is_shown:
+        yield lambda _: None
+        return
+
+    from rich import console, progress  # slow to import, and most calls show no bar
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("", total=num_choices)
+    num_tokens = 0
+
+    def advance(result: Delta) -> None:
+        nonlocal num_tokens
+        num_tokens += result.completion_tokens
+        rate = num_tokens / max(bar.tasks[0].elapsed or 0.0, 1e-3)
+        bar.update(task, advance=1, description=f"{num_tokens:,} tokens, {rate:,.0f}/s")
+
+    with bar:
+        yield advance
