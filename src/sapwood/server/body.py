@@ -2,7 +2,7 @@
 
 import asyncio
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from fastapi import HTTPException, Request
@@ -14,9 +14,6 @@ MAX_DEPTH = 64  # keeps all later code that walks a value far from Python's recu
 _QUICK_BYTES = 4 << 10  # such a body parses in less time than a thread takes to answer
 
 Body = dict[str, Any]
-T = TypeVar("T", bool, int, str, Body)
-
-_KIND_NAMES = {bool: "true or false", int: "an integer", str: "a string", dict: "an object"}
 
 
 async def read_body(request: Request) -> Body:
@@ -27,14 +24,6 @@ async def read_body(request: Request) -> Body:
         raw += chunk
         _check_size(len(raw))
     return _parse(raw) if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(_parse, raw)
-
-
-def optional(body: Body, name: str, kind: type[T]) -> T | None:
-    """A field that the server itself acts on. The engine checks those that are passed to it."""
-    value = body.get(name)
-    if value is not None and type(value) is not kind:  # exact, since True is an int
-        raise RequestError(name, f"must be {_KIND_NAMES[kind]}")
-    return value
 
 
 def _check_size(num_bytes: int) -> None:

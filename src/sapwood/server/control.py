@@ -6,12 +6,14 @@ FastAPI runs a plain `def` in a pool of its own, so one that waits never holds u
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import optional, read_body
+from sapwood.server.body import read_body
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
+_MAX_RID_CHARACTERS = 1024  # more than a request's own, which may gain suffixes
 
 
 def routes(core: Core) -> APIRouter:
@@ -38,11 +40,10 @@ def routes(core: Core) -> APIRouter:
     @router.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         body = await read_body(request)
-        rid_prefix = optional(body, "rid", str)
-        if optional(body, "abort_all", bool):
+        if fields.flag("abort_all", body.get("abort_all")):
             core.abort("")
-        elif rid_prefix:
-            core.abort(rid_prefix)
+        elif rid_prefix := body.get("rid"):
+            core.abort(fields.string("rid", rid_prefix, _MAX_RID_CHARACTERS))
         else:
             raise RequestError("rid", "give a request's id, or set abort_all")
         return Response()
@@ -51,11 +52,7 @@ def routes(core: Core) -> APIRouter:
 
 
 def _seconds(text: str) -> float:
-    refusal = RequestError("timeout", f"must be from 0 to {MAX_FLUSH_TIMEOUT_S} seconds")
     try:
-        seconds = float(text)
+        return fields.number("timeout", float(text), 0, MAX_FLUSH_TIMEOUT_S)
     except ValueError:
-        raise refusal from None
-    if not 0 <= seconds <= MAX_FLUSH_TIMEOUT_S:
-        raise refusal
-    return seconds
+        raise RequestError("timeout", f"must be from 0 to {MAX_FLUSH_TIMEOUT_S} seconds") from None

@@ -3,10 +3,12 @@
 import gc
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
 
 from sapwood.engine.core import Core
+from sapwood.protocol.errors import WorkerError
 from sapwood.server.app import build_app
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
@@ -45,5 +47,6 @@ class _Server(uvicorn.Server):
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._core.abort("")  # so that every client gets a well-formed end
+        with suppress(WorkerError):
+            self._core.abort("")  # so that every client gets a well-formed end
         await super().shutdown(sockets)

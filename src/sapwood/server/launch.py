@@ -41,7 +41,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
         threading.Thread(target=importlib.import_module, args=["sapwood.server.http"]).start()
         core = Core(settings)
         try:
-            if not settings.skip_server.trial:
+            if not settings.skip_server_warmup:
                 warm_up(core)
             from sapwood.server.http import serve
 
@@ -68,13 +68,13 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _banner(core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
-    graphs = ", CUDA graphs" if info.cuda_graphs else ""
+    backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
             f"Device    {info.device} ({info.device_name})",
-            f"Backend   {info.attention_backend} attention, {info.sampling_backend} sampling{graphs}",
-            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} for a request",
+            f"Backend   {backend}" + (", CUDA graphs" if info.cuda_graphs else ""),
+            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]
     )

@@ -4,12 +4,13 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
+from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Dialect, Job
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import TokenLogprobs
-from sapwood.server.body import Body, optional, read_body
+from sapwood.server.body import Body, read_body
 from sapwood.server.openai.echo import Echo
 from sapwood.server.openai.fields import (
     CLIENT_NAMES,
@@ -46,7 +47,7 @@ def routes(core: Core) -> APIRouter:
 
 def _prepare(core: Core, body: Body) -> "_CompletionReplies":
     tokenizer = tokenizer_of(core)
-    request = native_request(body, COMPLETION_FIELDS)
+    request = native_request(body, COMPLETION_FIELDS, id_prefix="cmpl-")
     prompt = body.get("prompt")
     if not isinstance(prompt, str | list) or prompt == []:
         raise RequestError("prompt", "must be text, token ids, or a list of either")
@@ -58,25 +59,26 @@ def _prepare(core: Core, body: Body) -> "_CompletionReplies":
     request["sampling_params"]["max_new_tokens"] = (
         _DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
     )
-    echo = optional(body, "echo", bool)
+    echo = fields.flag("echo", body.get("echo"))
     if body.get("logprobs") is not None and body["logprobs"] is not False:
         request["return_logprob"] = True
-        request["top_logprobs_num"] = optional(body, "logprobs", int)
+        request["top_logprobs_num"] = body["logprobs"]
         request["logprob_start_len"] = 0 if echo else -1
 
     job = core.prepare(request, _DIALECT)
     pairs = zip(job.prompts, prompts, strict=True)
     echoes = [Echo.of(checked, given, tokenizer) for checked, given in pairs] if echo else None
-    return _CompletionReplies(core, job, body, echoes)
+    return _CompletionReplies(core, job, body, request["rid"], echoes)
 
 
 class _CompletionReplies(OpenAIReplies):
     whole_object = event_object = "text_completion"
 
-    def __init__(self, core: Core, job: Job, body: Body, echoes: list[Echo] | None) -> None:
-        super().__init__(core, job, body)
+    def __init__(
+        self, core: Core, job: Job, body: Body, rid: object, echoes: list[Echo] | None
+    ) -> None:
+        super().__init__(core, job, body, rid)
         self._echoes = echoes  # one for each prompt
-        self._has_logprobs = job.prompts[0].logprobs is not None
 
     def _content(self, delta: Delta, is_first: bool) -> Json:
         echo = self._echoes[delta.index // self.job.n] if self._echoes else None

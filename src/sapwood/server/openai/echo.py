@@ -1,10 +1,10 @@
 """A prompt as `echo` repeats it: its text, and where each of its tokens begins."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Self
 
 from sapwood.engine.job import Prompt
+from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -30,7 +30,7 @@ class Echo:
         #   text         Oaks grow      start = 4
         spelled, offsets = _spell(token_ids, tokenizer, skips_special)
         start = spelled.rfind(text)
-        if start < 0:  # normalised or truncated, so offsets can only refer to what the model read
+        if start < 0:  # normalised or truncated: offsets can refer only to what the model read
             return cls(spelled, offsets)
         return cls(text, [min(max(offset - start, 0), len(text)) for offset in offsets])
 
@@ -39,11 +39,11 @@ def _spell(
     token_ids: list[int], tokenizer: Tokenizer, skips_special: bool
 ) -> tuple[str, list[int]]:
     """All the tokens of a split character get that character's offset."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=skips_special)
     pieces, offsets, length = [], [], 0
     for token_id in token_ids:
-        piece = decoder.decode(tokenizer.join_bytes([token_id], skip_special_tokens=skips_special))
+        piece = detokenizer.add([token_id])
         pieces.append(piece)
         offsets.append(length)
         length += len(piece)
-    return "".join(pieces) + decoder.decode(b"", final=True), offsets
+    return "".join(pieces) + detokenizer.flush(), offsets

@@ -1,6 +1,7 @@
 """The request fields that completions and chat share, and those that neither can honour."""
 
 import logging
+import secrets
 from functools import lru_cache
 
 from sapwood.engine.core import Core
@@ -67,19 +68,21 @@ _KNOWN = {"model", "stream_options", *_SAMPLING, *_TOP_LEVEL, *_INERT, *_UNSUPPO
 CLIENT_NAMES = {native: name for name, native in _SAMPLING.items() if native != name}
 
 
-def native_request(body: Body, own_fields: frozenset[str]) -> Body:
+def native_request(body: Body, own_fields: frozenset[str], id_prefix: str) -> Body:
     """The native request, less what the route makes of `own_fields`."""
     for name, value in body.items():
         if value is None or name in own_fields:
             continue
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            raise RequestError(name, "not supported; leave it out")
+            raise RequestError(name, "is not supported by this version of Sapwood: leave it out")
         if name in _ROUTE_FIELDS and value is not False:
-            raise RequestError(name, "not a field of this route; leave it out")
+            raise RequestError(name, "is not a field of this route: leave it out")
     if unknown := body.keys() - _KNOWN - _ROUTE_FIELDS:
         _warn_once(repr(sorted(unknown))[:200])
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
+    if request.get("rid") is None:
+        request["rid"] = id_prefix + secrets.token_hex(16)
     request["sampling_params"] = {
         native: body[name] for name, native in _SAMPLING.items() if body.get(name) is not None
     }
@@ -88,7 +91,7 @@ def native_request(body: Body, own_fields: frozenset[str]) -> Body:
 
 def tokenizer_of(core: Core) -> Tokenizer:
     if core.tokenizer is None:
-        raise RequestError("model", "served with --skip-tokenizer-init, so use /generate")
+        raise RequestError("model", "is served with --skip-tokenizer-init: use /generate")
     return core.tokenizer
 
 

@@ -6,31 +6,44 @@ from typing import Any, ClassVar
 
 from fastapi import HTTPException
 
+from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
-from sapwood.server.body import Body, optional
+from sapwood.protocol.errors import RequestError
+from sapwood.server.body import Body
 from sapwood.server.openai.fields import tokenizer_of
 
 Json = dict[str, Any]
+
+MAX_MODEL_CHARACTERS = 4096  # every event repeats the name
 
 
 class OpenAIReplies(ABC):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, core: Core, job: Job, body: Body) -> None:
+    def __init__(self, core: Core, job: Job, body: Body, rid: object) -> None:
+        model, stream_options = body.get("model"), body.get("stream_options")
+        model = core.settings.served_model_name if model is None else model
+        if not isinstance(stream_options, dict | None):
+            raise RequestError("stream_options", "must be an object")
+        stream_options = stream_options or {}
+
         self.job = job
         self._tokenizer = tokenizer_of(core)
         self._envelope = {
-            "id": job.rid_of(0),
+            # Every choice's id begins with a lone rid, so /abort_request finds them all by it.
+            "id": rid if isinstance(rid, str) else job.rid_of(0),
             "object": self.event_object if job.stream else self.whole_object,
             "created": int(time.time()),
-            "model": optional(body, "model", str) or core.settings.served_model_name,
+            "model": fields.string("model", model, MAX_MODEL_CHARACTERS),
         }
-        stream_options = optional(body, "stream_options", dict) or {}
-        self._ends_with_usage = optional(stream_options, "include_usage", bool)
-        self._repeats_usage = optional(stream_options, "continuous_usage_stats", bool)
+        self._ends_with_usage, self._repeats_usage = (
+            fields.flag(f"stream_options.{name}", stream_options.get(name))
+            for name in ("include_usage", "continuous_usage_stats")
+        )
+        self._has_logprobs = job.prompts[0].logprobs is not None
         self._reports_cache = core.settings.enable_cache_report
         self._latest: dict[int, Delta] = {}  # of each choice that has begun
         self._num_unfinished = job.num_choices
