@@ -1,0 +1,104 @@
+"""Times workloads through the public `Engine`, with every request submitted at once."""
+
+import gc
+import statistics
+import time
+from typing import Any
+
+from sapwood import Engine
+from sapwood.bench.ceilings import Ceilings
+from sapwood.bench.results import BenchError, DeviceUse, Kernel, OfflineResult, Skipped
+from sapwood.bench.roofline import roofline_s
+from sapwood.bench.workloads import Workload, build
+from sapwood.models.config import ModelConfig
+from sapwood.protocol.settings import Settings
+
+_NUM_TOP_KERNELS = 25
+
+
+def start_engine(settings: Settings) -> tuple[Engine, float]:
+    """Also returns the seconds from the start to the first reply."""
+    start = time.perf_counter()
+    engine = Engine(server_args=settings)
+    try:
+        _generate(engine, Workload([[0]], [2]))
+    except BaseException:
+        engine.shutdown()
+        raise
+    return engine, time.perf_counter() - start
+
+
+def measure(
+    engine: Engine,
+    name: str,
+    config: ModelConfig,
+    ceilings: Ceilings,
+    *,
+    runs: int = 3,
+    profile: bool = False,
+) -> OfflineResult | Skipped:
+    work = build(name, config.vocab_size)
+    limit = min(config.context_length, engine.get_server_info()["max_total_num_tokens"])
+    if work.longest > limit:
+        return Skipped.too_long(name, work.longest, limit)
+    runs_s = [time_run(engine, work) for _ in range(runs)]
+    seconds, least_s = statistics.median(runs_s), roofline_s(work, config, ceilings)
+    return OfflineResult(
+        workload=name,
+        input_tokens=work.input_tokens,
+        output_tokens=work.output_tokens,
+        seconds=seconds,
+        runs_s=runs_s,
+        output_tokens_per_s=work.output_tokens / seconds,
+        total_tokens_per_s=(work.input_tokens + work.output_tokens) / seconds,
+        roofline_s=least_s,
+        roofline_share=least_s / seconds,
+        profile=profile_run(engine, work) if profile else None,
+    )
+
+
+def time_run(engine: Engine, work: Workload) -> float:
+    """Seconds for the whole workload, from a cold cache."""
+    _reset(engine)
+    return _generate(engine, work)
+
+
+def profile_run(engine: Engine, work: Workload) -> DeviceUse:
+    _reset(engine)
+    engine.start_profile()
+    try:
+        _generate(engine, work)
+    finally:
+        profile = engine.stop_profile()
+    return DeviceUse(
+        span_s=profile.span_s,
+        idle_share=1 - profile.busy_s / profile.span_s if profile.span_s else None,
+        kernels=[Kernel(*kernel) for kernel in profile.kernels[:_NUM_TOP_KERNELS]],
+    )
+
+
+def _reset(engine: Engine) -> None:
+    gc.collect()  # so that one run does not pay for another's garbage
+    if not engine.flush_cache():
+        raise BenchError("the cache cannot be flushed while the engine has other requests")
+
+
+def _generate(engine: Engine, work: Workload) -> float:
+    common = {**work.sampling, "n": work.num_samples, "ignore_eos": True}
+    sampling = [common | {"max_new_tokens": count} for count in work.new_tokens]
+    start = time.perf_counter()
+    replies: Any = engine.generate(
+        input_ids=work.prompts, sampling_params=sampling, progress_bar=False
+    )
+    seconds = time.perf_counter() - start
+
+    expected = [count for count in work.new_tokens for _ in range(work.num_samples)]
+    if len(replies) != len(expected):
+        raise BenchError(f"the engine gave {len(replies)} replies, not {len(expected)}")
+    for reply, count in zip(replies, expected, strict=True):
+        if len(reply["output_ids"]) != count:
+            raise BenchError(
+                f"a reply has {len(reply['output_ids'])} tokens, not {count}: "
+                f"it ended with {reply['meta_info']['finish_reason']}"
+            )
+    return seconds

@@ -1,0 +1,78 @@
+"""Reads one streamed completion, keeping only when its tokens arrived and how many there were."""
+
+from collections import defaultdict
+from time import perf_counter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from sapwood.bench.http import ExchangeError, excerpt
+
+
+class _Choice(Struct, gc=False):
+    index: int = 0
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    completion_tokens: int | None = None
+
+
+class _Event(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.arrivals: dict[int, list[float]] = defaultdict(list)  # by choice: its events' times
+        self.reported_tokens: int | None = None  # from the server's `usage`
+        self._finish_reasons: dict[int, str] = {}
+        self._unfinished_line = b""
+
+    @property
+    def num_tokens(self) -> int:
+        return self.reported_tokens or sum(map(len, self.arrivals.values()))
+
+    def receive(self, data: bytes) -> None:
+        now = perf_counter()
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._read_event(line[5:], now)
+
+    def check(self, num_choices: int, tokens_each: int) -> None:
+        """Raises ExchangeError unless all that was asked for has come."""
+        if len(self._finish_reasons) != num_choices:
+            raise ExchangeError("the stream ended before every choice had a finish_reason")
+        for reason in self._finish_reasons.values():
+            if reason != "length":
+                hint = ": the server must honour ignore_eos" if reason == "stop" else ""
+                raise ExchangeError(f"finish_reason was {reason!r}, not 'length'{hint}")
+        if self.reported_tokens not in (None, num_choices * tokens_each):
+            raise ExchangeError("usage.completion_tokens differs from the tokens asked for")
+
+    def _read_event(self, data: bytes, now: float) -> None:
+        try:
+            event = _decode(data)
+        except ValueError:
+            if data.strip() in (b"[DONE]", b""):
+                return
+            raise ExchangeError(f"an event is not a completion: {excerpt(data)}") from None
+        if event.error is not None:
+            raise ExchangeError(f"an error in the stream: {excerpt(data)}")
+        if event.usage is not None:
+            self.reported_tokens = event.usage.completion_tokens
+        for choice in event.choices or ():
+            times = self.arrivals[choice.index]
+            if choice.finish_reason is not None:
+                self._finish_reasons[choice.index] = choice.finish_reason
+                if times and not choice.text:
+                    continue  # some servers send the reason in an event of its own
+            times.append(now)

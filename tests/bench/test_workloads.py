@@ -1,0 +1,98 @@
+"""Published figures compare with each other only while these numbers stay as they are."""
+
+from dataclasses import replace
+
+import pytest
+
+from sapwood.bench.ceilings import Ceilings
+from sapwood.bench.roofline import roofline_s
+from sapwood.bench.workloads import DEFAULT_NAMES, NAMES, Shared, Workload, build
+from sapwood.models.config import read_config
+from sapwood.protocol.settings import Settings
+
+H100 = Ceilings("H100", 3.2e12, 709e12)
+
+
+@pytest.fixture
+def shape(pytestconfig):
+    return lambda name: read_config(Settings(pytestconfig.rootpath / "benchmarks/shapes" / name))
+
+
+@pytest.mark.parametrize(
+    ("name", "num_prompts", "input_tokens", "output_tokens", "longest", "temperature"),
+    [
+        ("single", 1, 128, 512, 640, 0),
+        ("batch", 256, 144_831, 144_160, 2044, 0.6),
+        ("prefix", 256, 256 * 4160, 256 * 256, 4416, 0.6),
+        ("prefill", 32, 32 * 4096, 32, 4097, 0),
+        ("tree", 256, 256 * 3136, 256 * 128, 3264, 0.6),
+        ("n16", 16, 16 * 1024, 256 * 256, 1280, 0.6),
+        ("filtered", 256, 144_831, 144_160, 2044, 0.6),
+        ("3x20+5", 3, 60, 15, 25, 0.6),
+    ],
+)
+def test_sizes(name, num_prompts, input_tokens, output_tokens, longest, temperature):
+    work = build(name)
+    assert (len(work.prompts), work.input_tokens) == (num_prompts, input_tokens)
+    assert (work.output_tokens, work.longest) == (output_tokens, longest)
+    assert work.sampling["temperature"] == temperature
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("llama-3.1-8b", [2.40952803328, 13.2152672520365, 2.39754485794664, 2.77901951618419]),
+        ("qwen3-0.6b", [0.19774767104, 5.32784072723077, 0.646429948172636, 0.249677534657174]),
+    ],
+)
+def test_rooflines(shape, model, expected):
+    seconds = [roofline_s(build(name), shape(model), H100) for name in DEFAULT_NAMES]
+    assert seconds == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("vocab_size", [2, 256, 128_256])
+def test_a_seed_changes_only_the_ids_and_they_fit_the_vocabulary(vocab_size):
+    first, second = (build("batch", vocab_size, seed) for seed in (0, 1))
+    assert first.prompts != second.prompts
+    assert [*map(len, first.prompts), *first.new_tokens] == [
+        *map(len, second.prompts),
+        *second.new_tokens,
+    ]
+    assert max(map(max, first.prompts)) == min(vocab_size, 10_000) - 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_is_declared_shared_is_what_the_prompts_share(name):
+    work = build(name)
+    for end in (64, 2048, 3072, 3136, 4096):
+        heads = [tuple(prompt[:end]) for prompt in work.prompts if len(prompt) >= end]
+        repeats = sum(len(span.prompts) - 1 for span in work.shared if span.start < end <= span.end)
+        assert len(set(heads)) == len(heads) - repeats
+    for prompts, _, end in work.shared:
+        assert len({tuple(work.prompts[index][:end]) for index in prompts}) == 1
+
+
+def test_the_roofline_computes_and_reads_each_distinct_token_once(shape):
+    prompts = [[1, 2, 3, 4], [1, 2, 3, 5, 6], [1, 2, 7], [8, 9]]
+    spans = [Shared(range(3), 0, 2), Shared(range(2), 2, 3)]
+    work = Workload(prompts, [2, 4, 5, 6], num_samples=3, shared=spans)
+    config = shape("qwen3-0.6b")
+    layer_weights, head_weights, kv_bytes, pair_flops = 440_401_920, 155_582_464, 114_688, 229_376
+
+    def tokens_at(step):
+        """Each token, named by the path that leads to it."""
+        sequences = [
+            (*prompt, *[("sample", sample)] * step)
+            for prompt, new_tokens in zip(prompts, work.new_tokens, strict=True)
+            for sample in range(3)
+            if step < new_tokens
+        ]
+        return {path[: end + 1] for path in sequences for end in range(len(path))}
+
+    reads = 6 * 2 * (layer_weights + head_weights)
+    reads += sum(kv_bytes * len(tokens_at(step)) for step in range(1, 6))
+    assert roofline_s(work, config, Ceilings("", 1, 1e30)) == pytest.approx(reads, rel=1e-12)
+
+    flops = sum(2 * layer_weights + pair_flops * (len(path) - 0.5) for path in tokens_at(0))
+    prefill = replace(work, new_tokens=[1] * 4)
+    assert roofline_s(prefill, config, Ceilings("", 1e30, 1)) == pytest.approx(flops, rel=1e-12)
