@@ -38,7 +38,7 @@ def measure(
     profile: bool = False,
 ) -> OfflineResult | Skipped:
     work = build(name, config.vocab_size)
-    limit = min(config.context_length, engine.get_server_info()["max_total_num_tokens"])
+    limit = engine.get_server_info()["max_req_input_len"] + 1  # a prompt leaves room for a token
     if work.longest > limit:
         return Skipped.too_long(name, work.longest, limit)
     runs_s = [time_run(engine, work) for _ in range(runs)]

@@ -99,7 +99,9 @@ NAMES = tuple(_BUILDERS)
 def build(name: str, vocab_size: int = MAX_VOCAB_SIZE, seed: int = 0) -> Workload:
     """One of `NAMES`, or `uniform_name(...)`. The seed changes token ids, and never lengths."""
     generator = random.Random(f"{name}/{seed}")
-    ids = range(min(_NUM_SPECIAL, vocab_size // 2), min(vocab_size, MAX_VOCAB_SIZE))
+    ids = range(
+        _NUM_SPECIAL if vocab_size > 2 * _NUM_SPECIAL else 0, min(vocab_size, MAX_VOCAB_SIZE)
+    )
 
     def tokens(count: int) -> list[int]:
         return [generator.choice(ids) for _ in range(count)]
