@@ -1,0 +1,149 @@
+import json
+import random
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from sapwood.models.checkpoint import fetch
+from sapwood.protocol.errors import RequestError, StartupError
+from sapwood.text import sandbox
+from sapwood.text.chat import ChatTemplate
+from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from tests.text import samples
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+# Writes BOS itself, and uses each helper that published templates rely on.
+ELABORATE = """{{ bos_token }}
+{% set seen = namespace(turns=0) %}
+{% macro tag(role) %}[{{ role | upper }}{{ caller() if caller }}]{% endmacro %}
+{% for message in messages if message.role != 'tool' %}
+    {% if loop.index > 9 %}{% break %}{% endif %}
+    {% set seen.turns = seen.turns + 1 %}
+    {% set body | trim %} {{ message.content }} {% endset %}
+    {% if message.role == 'assistant' %}
+        {% generation %}{{ tag('bot') + body ~ eos_token }}{% endgeneration %}
+    {% else %}
+        {% call tag(message.role) %}{{ '-' * 2 }}{% endcall %}
+        {% filter lower %}{{ {'z': body, 'a': '<é>'} | tojson(indent=1) }}{% endfilter %}
+    {% endif %}
+    {% if loop.last %}{{ '%d turns' % seen.turns }}{% endif %}
+{% endfor %}
+{% if tools is not none %}{{ raise_exception('tools') }}{% endif %}
+{% if add_generation_prompt %}{{ strftime_now('%%') }}{{ mood | default('calm') }}{% endif %}
+"""
+
+
+def load(folder, file=None):
+    tokenizer = Tokenizer.load(folder)
+    return tokenizer, ChatTemplate.load(folder, tokenizer.named_tokens, file)
+
+
+def render(source, messages=HELLO, **options):
+    return ChatTemplate(source, samples.CONFIG).render(messages, **options)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    samples.byte_fallback().save(str(tmp_path / "tokenizer.json"))
+    config = {**samples.CONFIG, "chat_template": ELABORATE}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_chat_ids_equal_transformers(folder, smollm):
+    rng = random.Random(0)
+    for source in folder, fetch(smollm, TOKENIZER_FILES, revision=None, download_dir=None):
+        tokenizer, template = load(source)
+        oracle = PreTrainedTokenizerFast.from_pretrained(source)
+        for _ in range(40):
+            roles = rng.choices(["system", "user", "assistant"], k=rng.randint(1, 12))
+            messages = [{"role": role, "content": samples.random_text(rng, 6)} for role in roles]
+            variables = rng.choice([{}, {"mood": "glad"}])
+            text = template.render(messages, variables=variables)
+            expected = oracle.apply_chat_template(messages, add_generation_prompt=True, **variables)
+            assert tokenizer.encode([text], add_special_tokens=False) == [expected["input_ids"]]
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_every_text_part_is_used_in_order(role):
+    parts = [{"type": "text", "text": "one, "}, {"type": "text", "text": "two"}]
+    assert render("{{ messages[0].content }}", [{"role": role, "content": parts}]) == "one, two"
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_the_role():
+    messages = [{"role": "developer", "content": ""}]
+    assert render("{{ messages[0].role }}", messages) == "system"
+    assert render("{{ messages[0].role == 'developer' }}", messages) == "True"
+
+
+def test_the_final_message_can_be_continued():
+    source = "{% for each in messages %}{{ each.content | trim }}|{% endfor %}"
+    messages = [*HELLO, {"role": "assistant", "content": "hello "}]
+    assert render(source, messages, continue_final_message=True) == "hello|hello "
+    assert messages[-1]["content"] == "hello "
+    with pytest.raises(RequestError, match="continue_final_message"):
+        render(source, HELLO, continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ([], "messages"),
+        ("hello", "messages"),
+        (["hello"], "messages[0]"),
+        ([*HELLO, {"role": ["user"], "content": ""}], "messages[1].role"),
+        ([{"role": "user"}], "messages[0].content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
+        ([{"role": "user", "content": [{"type": "text", "text": 7}]}], "messages[0].content[0]"),
+    ],
+)
+def test_bad_messages_name_their_field(messages, field):
+    with pytest.raises(RequestError) as raised:
+        render("", messages)
+    assert raised.value.field == field
+
+
+@pytest.mark.parametrize("name", ["messages", "add_generation_prompt", "bos_token", "range"])
+def test_variables_cannot_replace_the_renderers_arguments(name):
+    with pytest.raises(RequestError, match=f"chat_template_kwargs: cannot set {name}"):
+        render("", variables={name: 1})
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ 'a'.ljust(10 ** 10) }}", "unsafe"),
+        ("{{ 'a' * 10 ** 10 }}", "longer than"),
+        ("{{ 9 ** 999999999 }}", "bits"),
+        ("{% set s = namespace(x='a') %}{% for _ in range(40) %}{% set s.x = s.x ~ s.x %}"
+         "{% endfor %}", "longer than"),
+        ("{% set s = 'a' * 1000000 %}{% for _ in range(999) %}{{ s }}{% endfor %}", "longer than"),
+        ("{% set r = range(99999) %}{% for _ in r %}{% for _ in r %}{% endfor %}{% endfor %}",
+         "ran for over"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}"
+         "{{ f(60) }}", "ran for over"),
+    ],
+)  # fmt: skip
+def test_a_template_is_kept_within_its_limits(source, reason, monkeypatch):
+    if reason == "ran for over":
+        monkeypatch.setattr(sandbox, "MAX_RENDER_S", 0.05)
+    with pytest.raises(RequestError, match=f"messages: .*{reason}"):
+        render(source)
+
+
+def test_a_template_file_beats_the_checkpoints(folder):
+    (folder / "chat_template.jinja").write_text("beside the config")
+    assert load(folder)[1].render(HELLO) == "beside the config"
+    (folder / "mine.jinja").write_text("{{ eos_token }}", encoding="utf-8-sig")
+    assert load(folder, str(folder / "mine.jinja"))[1].render(HELLO) == "</s>"
+
+
+@pytest.mark.parametrize("name", ["broken.jinja", "missing.jinja", "chatml"])
+def test_an_unusable_template_file_stops_the_start(folder, name):
+    (folder / "broken.jinja").write_text("{% for %}")
+    with pytest.raises(StartupError, match=name):
+        load(folder, str(folder / name))
