@@ -1,11 +1,14 @@
 import os
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this as it is imported, and then runs kernels on the CPU.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):
-    import torch
-
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -25,6 +25,14 @@ class Heads(NamedTuple):
     size: int
 
 
+class StepLimits(NamedTuple):
+    """The most that any step holds."""
+
+    max_tokens: int
+    max_chunks: int
+    max_table_pages: int  # in one chunk's page table
+
+
 class LayerCache(NamedTuple):
     """One layer's share of the KV pool. Each is [pages, KV heads, page size, head size]."""
 
@@ -84,19 +92,22 @@ class Attend(Protocol):
 
 class Attention(Protocol):
     name: str
-    # Whether a graph that captured one `Attend` replays any later plan of the same `num_tokens`.
-    replayable: bool
+    replayable: bool  # whether it can be captured in a graph
 
-    def prepare(self, plan: Plan, num_tokens: int) -> Attend:
-        """Lays out a step whose tokens are padded to `num_tokens`. Ends the previous `Attend`."""
+    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
+        """Lays out a step whose tokens are padded to `num_tokens`. Ends the previous `Attend`.
+
+        If `replayed`, a graph that captures the result serves every later plan of that size.
+        """
 
 
 # One draw of a token. Every field is 32 bits wide, so that an array of them uploads as int32.
 DRAW = np.dtype(
     [
         ("row", np.int32),  # of the `SamplerState`
-        ("noise_low", np.uint32),  # the two halves of the noise's key
-        ("noise_high", np.uint32),
+        ("position", np.int32),  # of the token to draw
+        ("key_low", np.int32),  # the two halves of the noise's key
+        ("key_high", np.int32),
         ("top_k", np.int32),  # 0 keeps all
         ("penalized", np.int32),  # whether the row's `seen` is in use
         ("biased", np.int32),  # whether the row's `bias` is in use

@@ -64,10 +64,12 @@ class Scheduler:
             self._retire(sequence)
         return event
 
-    def end(self, sequence: Sequence, finish: Finish) -> Event:
+    def end(self, sequence: Sequence, finish: Finish, error: str | None = None) -> Event:
         """Ends a request early, wherever it is."""
         self._retire(sequence)
-        return sequence.event([], finish)
+        event = sequence.event([], finish)
+        event.error = error
+        return event
 
     def load(self) -> Load:
         cache = self.cache

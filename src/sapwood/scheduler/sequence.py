@@ -1,6 +1,7 @@
 """A request as the scheduler sees it: tokens, of which some are computed."""
 
 from array import array
+from collections.abc import Callable
 
 from sapwood.protocol.messages import Event, Finish
 from sapwood.protocol.request import Request
@@ -28,9 +29,10 @@ class Sequence(Lease):
         "row",
     )
 
-    def __init__(self, request: Request, model_key: int = 0) -> None:
-        """`model_key` is whatever the model adds to the cache key for this request."""
-        super().__init__(array("i", request.prompt), f"{model_key}/{request.cache_salt}".encode())
+    def __init__(self, request: Request, length_key: Callable[[int], int] = lambda _: 0) -> None:
+        """`length_key` tells apart the prompt lengths for which the model's KV differs."""
+        tokens = array("i", request.prompt)
+        super().__init__(tokens, f"{length_key(len(tokens))}/{request.cache_salt}".encode())
         self.request = request
         self.prompt_len = len(self.tokens)
         self.max_len = self.prompt_len + request.max_new_tokens

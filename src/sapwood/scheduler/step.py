@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sapwood.protocol.plan import PENDING, Plan, offsets_of
+from sapwood.protocol.plan import PENDING, Ints, Plan, offsets_of
 from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
 from sapwood.scheduler.sequence import Sequence
 
@@ -55,6 +55,16 @@ class Step:
             for index, (sequence, end) in enumerate(zip(self.sequences, self.ends, strict=True))
             if end == len(sequence.tokens) and not sequence.finished
         ]
+
+    def output_indices(self, plan: Plan) -> Ints | None:
+        """The tokens whose logits may be wanted: each chunk's last, then the scored spans'.
+
+        None if that is simply every token.
+        """
+        if len(self.token_ids) == len(self.sequences) and not self.scored:
+            return None
+        scored = [np.arange(span.end - span.start) + span.token_offset for span in self.scored]
+        return np.concatenate([plan.token_offsets + plan.counts - 1, *scored], dtype=np.int32)
 
     def plan(self, page_size: int, *, group: bool) -> Plan:
         sequences = self.sequences

@@ -29,7 +29,7 @@ class ReferenceAttention:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def prepare(self, plan: Plan, num_tokens: int) -> Attend:
+    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         pages = upload(plan.pages, self._device)
         slices = []
         columns = plan.token_offsets, plan.starts, plan.counts, plan.table_offsets

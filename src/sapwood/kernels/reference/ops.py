@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.kernels.interface import LayerCache, Norm
+from sapwood.kernels.interface import LayerCache, Norm, Ops
 
 
 class ReferenceOps:
@@ -50,6 +50,16 @@ class ReferenceOps:
         cache.keys[pages, :, places] = _rotate(keys, rotation)[real]
         cache.values[pages, :, places] = values[real]
         return _rotate(queries, rotation)
+
+
+class CompiledOps(ReferenceOps):
+    """The same definitions through `torch.compile`. Another backend stores the KV."""
+
+    def __init__(self, other: Ops) -> None:
+        self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
+        self.rope_and_store = other.rope_and_store  # type: ignore[method-assign]
+        # A variant for each kind of layer, for one row and for many.
+        torch._dynamo.config.recompile_limit = 64
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

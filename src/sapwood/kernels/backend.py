@@ -1,0 +1,119 @@
+"""Chooses the kernels for a device, as the settings ask and as far as the machine allows."""
+
+import logging
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from sapwood.kernels.interface import Attention, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.reference import sampling
+from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.kernels.reference.ops import CompiledOps, ReferenceOps
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from sapwood.kernels.cuda.launch import Launcher
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    page_size: int
+    ops: Ops
+    attention: Callable[[StepLimits], Attention]
+    sample: Sample
+    sampling_name: str
+    # Inside this context the kernels compile, all at once, and do not run.
+    preparing: Callable[[], AbstractContextManager[None]] | None = None
+
+
+def choose_backend(
+    settings: Settings, heads: Heads, device: torch.device, dtype: torch.dtype
+) -> Backend:
+    reference = backend = reference_backend(device)
+    if device.type == "cuda":
+        _check_triton(device)
+        from sapwood.kernels.cuda.launch import Card, Launcher
+
+        backend = triton_backend(Launcher(Card.of(device)), heads, device, dtype)
+
+    attention = _usable("--attention-backend", settings.attention_backend, device)
+    if attention == "torch_native":
+        backend = replace(backend, attention=reference.attention)
+    elif attention == "flashinfer":
+        if dtype == torch.float32 or heads.size not in (64, 128, 256):
+            raise StartupError(
+                "--attention-backend flashinfer needs a 16-bit --dtype and heads of size 64, 128 "
+                "or 256: leave the flag out"
+            )
+        from sapwood.kernels.flashinfer import FlashInferAttention
+
+        backend = replace(backend, attention=lambda _: FlashInferAttention(heads, device))
+
+    sampler = _usable("--sampling-backend", settings.sampling_backend, device)
+    if sampler == "pytorch":
+        backend = replace(backend, sample=reference.sample, sampling_name=sampler)
+    elif sampler == "flashinfer":
+        from sapwood.kernels.flashinfer import sample
+
+        backend = replace(backend, sample=sample, sampling_name=sampler)
+
+    if settings.enable_torch_compile:
+        backend = replace(backend, ops=CompiledOps(backend.ops))
+    return backend
+
+
+def reference_backend(device: torch.device) -> Backend:
+    attention = ReferenceAttention(device)
+    return Backend(16, ReferenceOps(), lambda _: attention, sampling.sample, "pytorch")
+
+
+def triton_backend(
+    launch: "Launcher", heads: Heads, device: torch.device, dtype: torch.dtype
+) -> Backend:
+    from sapwood.kernels.cuda.attention import TritonAttention
+    from sapwood.kernels.cuda.ops import TritonOps
+    from sapwood.kernels.cuda.sampling import TritonSample
+
+    return Backend(
+        page_size=64,
+        ops=TritonOps(launch),
+        attention=lambda limits: TritonAttention(launch, heads, dtype, device, limits),
+        sample=TritonSample(launch),
+        sampling_name="triton",
+        preparing=launch.preparing,
+    )
+
+
+def _usable(flag: str, name: str | None, device: torch.device) -> str | None:
+    """The backend asked for, or None, with a warning, if it cannot run here."""
+    if name in ("triton", "flashinfer") and device.type != "cuda":
+        problem = "needs a GPU"
+    elif name == "flashinfer" and find_spec("flashinfer") is None:
+        problem = "is not installed (pip install flashinfer-python)"
+    else:
+        return name
+    logger.warning("%s %s %s: using Sapwood's own kernels", flag, name, problem)
+    return None
+
+
+def _check_triton(device: torch.device) -> None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise StartupError(f"{name} is older than sm_80, which Sapwood needs: use --device cpu")
+    if find_spec("triton") is None:
+        raise StartupError("the GPU kernels need Triton: pip install triton")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise StartupError("Triton needs a C compiler to launch GPU kernels: install gcc")
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise StartupError("Triton needs Python.h to launch GPU kernels: install python3-dev")

@@ -1,0 +1,111 @@
+"""Tree attention: lays a step out once, then launches the same three kernels in every layer."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sapwood.kernels.cuda import paged, tiles
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.shapes import TileShape, attention_shapes
+from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan
+
+# With this few rows in the whole step, launching the wide kernel costs more than it can save.
+_MAX_ROWS_WITHOUT_WIDE = 32
+
+
+class _Grids(NamedTuple):
+    num_tiles: list[int]  # narrow, wide
+    num_parts: int
+
+
+class TritonAttention:
+    name = "triton"
+    replayable = True
+
+    def __init__(
+        self,
+        launch: Launcher,
+        heads: Heads,
+        dtype: torch.dtype,
+        device: torch.device,
+        limits: StepLimits,
+    ) -> None:
+        self._launch = launch
+        self._heads = heads
+        self._group = heads.num_query // heads.num_kv
+        self._limits = limits
+        self._kinds = [self._kind(s) for s in attention_shapes(launch.card, heads, dtype.itemsize)]
+        # A token is in one strip of each of its spans.
+        max_listed = (MAX_GROUPS_PER_CHUNK + 1) * limits.max_tokens
+        max_tiles = max_listed + sum(kind.num_wanted for kind in self._kinds)
+        capacity = tiles.HEADER_INTS + tiles.TOKEN_INTS * limits.max_tokens + max_listed
+        capacity += limits.max_chunks * limits.max_table_pages + tiles.TILE_INTS * max_tiles
+        self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
+
+    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
+        narrow, wide = self._kinds
+        has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE
+        layout = tiles.lay_out(plan, num_tokens, narrow, wide if has_wide else None)
+        upload(layout.packed, self._layout.device, out=self._layout)
+        if not replayed:
+            return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts))
+        # Room for any plan's parts, and a program for each tile of a usual one.
+        num_parts = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
+        num_parts += sum(kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in self._kinds)
+        num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
+        num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
+        return partial(self._attend, _Grids([num_narrow, num_wide * has_wide], num_parts))
+
+    def _kind(self, shape: TileShape) -> tiles.TileKind:
+        num_programs = shape.programs_per_processor * self._launch.card.num_processors
+        num_wanted = max(1, num_programs // self._heads.num_kv)
+        return tiles.TileKind(shape, shape.block_rows // self._group, num_wanted)
+
+    def _attend(
+        self,
+        grids: _Grids,
+        queries: Tensor,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        num_tokens, num_heads, size = queries.shape
+        block_size = max(16, next_power_of_2(size))
+        out = queries.new_empty(num_tokens, num_heads * size)
+        parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
+        part_weights = parts.new_empty(len(parts), num_heads)
+        for wide in (1, 0):
+            if not grids.num_tiles[wide]:
+                continue
+            shape = self._kinds[wide].shape
+            blocks = [
+                TensorDescriptor.from_tensor(x.view(-1, size), [shape.block_keys, block_size])
+                if shape.bulk_copies
+                else None
+                for x in cache
+            ]
+            self._launch(
+                paged.attention_kernel,
+                (grids.num_tiles[wide] * self._heads.num_kv,),
+                *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
+                *(scale * math.log2(math.e), wide, window, self._heads.num_kv, self._group, size),
+                *(cache.keys.shape[2], shape.block_rows, shape.block_keys, block_size),
+                num_warps=shape.num_warps,
+                num_stages=shape.num_stages,
+            )
+        if grids.num_parts:
+            # Few tokens have many parts each, and many tokens few.
+            block_parts, block_heads = (16, 1) if num_tokens <= 16 else (4, 8)
+            self._launch(
+                paged.merge_kernel,
+                (num_tokens, -(-num_heads // block_heads)),
+                *(self._layout, parts, part_weights, out, num_heads, size),
+                *(block_parts, block_heads, block_size),
+            )
+        return out

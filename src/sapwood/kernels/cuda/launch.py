@@ -1,0 +1,100 @@
+"""Launches kernels on one card, and compiles them ahead of use.
+
+With dependent launch (sm_90 and later) a kernel starts while earlier ones still run. Until it has
+called `await_inputs`, it may read only weights and what the host uploaded, and may write nothing.
+At least one of its programs must call it, so that its end implies the end of all before it.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int  # 90 for sm_90
+    num_processors: int
+    shared_bytes: int  # that one program may use
+
+    @staticmethod
+    def of(device: torch.device) -> "Card":
+        found = torch.cuda.get_device_properties(device)
+        capability = 10 * found.major + found.minor
+        return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+    @property
+    def is_hopper_class(self) -> bool:
+        """Whether it has the copy engine, and the shared memory, that the largest tiles need."""
+        return self.capability >= 90 and self.shared_bytes >= 227 * 1024
+
+
+class Launcher:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.dependent = card.capability >= 90 and not INTERPRETED
+        self._compiling: list[Any] | None = None
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        options.update(DEPENDENT=self.dependent, launch_pdl=self.dependent)
+        if self._compiling is None:
+            kernel[grid](*args, **options)
+        else:
+            self._compiling.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    @contextmanager
+    def compiling(self) -> Iterator[list[Any]]:
+        """Inside, a launch runs nothing: it queues its variant for compiling, on every core.
+
+        The list holds the compiled kernels afterwards.
+        """
+        kernels: list[Any] = []
+        self._compiling = queued = []
+        try:
+            with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+                yield kernels
+        finally:
+            self._compiling = None
+        done = (k.result() if isinstance(k, triton.FutureKernel) else k for k in queued)
+        kernels.extend(dict.fromkeys(done))
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """`compiling`, and then loading, which builds a small C launcher for each kernel."""
+        with self.compiling() as kernels:
+            yield
+        device = torch.cuda.current_device()
+        with ThreadPoolExecutor(os.cpu_count(), "", torch.cuda.set_device, (device,)) as pool:
+            list(pool.map(lambda kernel: kernel.run, kernels))
+
+
+@triton.jit
+def release_dependents(DEPENDENT: tl.constexpr):
+    if DEPENDENT:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr):
+    """Lets the next kernel start, and waits for the previous one to finish."""
+    if DEPENDENT:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, DEPENDENT: tl.constexpr):
+    """Starts moving these 128-byte lines into L2. It reads no value, so it is safe at any time."""
+    if DEPENDENT:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )

@@ -1,0 +1,107 @@
+"""A layer's operations on a card: our products for few rows, cuBLAS for many."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import next_power_of_2
+
+from sapwood.kernels.cuda import pointwise, products, shapes
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.interface import LayerCache, Norm
+
+
+class TritonOps:
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        num_tokens, width = x.shape
+        out = torch.empty_like(x)
+        block = next_power_of_2(width)
+        self._launch(
+            pointwise.norm_kernel,
+            (num_tokens,),
+            *(x, norm.weight, out, norm.eps, width, block),
+            num_warps=min(16, max(1, block // 512)),
+        )
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        num_rows, in_width = x.shape
+        num_weight_rows = weight.shape[0]
+        out_width = num_weight_rows // 2 if gated else num_weight_rows
+        out = x.new_empty(num_rows, out_width) if residual is None else residual
+        if num_rows == 0:
+            return out
+        if num_rows == 1:
+            vector = shapes.vector_shape(num_weight_rows, in_width)
+            norm_weight, eps = norm or (None, 0.0)
+            self._launch(
+                products.vector_product_kernel,
+                (-(-num_weight_rows // vector.block_out),),
+                *(x, weight, bias, norm_weight, residual, out, eps, out_width, in_width, gated),
+                *(vector.block_out, vector.block_in),
+                num_warps=vector.num_warps,
+            )
+            return out
+        if norm is not None:
+            x = self.norm(x, norm)
+        shape = shapes.matrix_shape(self._launch.card, num_rows, num_weight_rows, in_width)
+        if shape is not None and x.itemsize == 2:
+            self._launch(
+                products.matrix_product_kernel,
+                (-(-num_rows // shape.block_rows) * -(-num_weight_rows // shape.block_out),),
+                *(x, weight, bias, residual, out, num_rows, out_width, in_width, gated),
+                *(shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
+                num_warps=shape.num_warps,
+                num_stages=shape.num_stages,
+            )
+            return out
+        if residual is not None and bias is None and not gated:
+            return residual.addmm_(x, weight.T)
+        y = F.linear(x, weight, bias)
+        if gated:
+            y = self._gate(y)
+        return y if residual is None else residual.add_(y)
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        _, num_kv, page_size, size = cache.keys.shape
+        num_tokens, num_heads = qkv.shape[0], qkv.shape[1] // size
+        queries = qkv.new_empty(num_tokens, num_heads - 2 * num_kv, size)
+        query_weight, query_eps = query_norm or (None, 0.0)
+        key_weight, key_eps = key_norm or (None, 0.0)
+        block_heads = 16
+        self._launch(
+            pointwise.rope_and_store_kernel,
+            (num_tokens * -(-num_heads // block_heads),),
+            *(qkv, rotation, slots, query_weight, key_weight, queries, *cache, query_eps, key_eps),
+            *(num_heads - 2 * num_kv, num_kv, size, page_size),
+            *(block_heads, next_power_of_2(size // 2)),
+        )
+        return queries
+
+    def _gate(self, x: Tensor) -> Tensor:
+        num_tokens, width = x.shape[0], x.shape[1] // 2
+        out = x.new_empty(num_tokens, width)
+        block = 1024
+        self._launch(
+            pointwise.gate_kernel, (num_tokens * -(-width // block),), x, out, width, block
+        )
+        return out

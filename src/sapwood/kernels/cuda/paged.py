@@ -1,0 +1,194 @@
+"""Attention over pages, for the tiles that `tiles.lay_out` packs, and the merge of their parts.
+
+Scores are kept in base 2. One source serves decoding, prompts and shared prefixes.
+"""
+
+import triton
+import triton.language as tl
+
+from sapwood.kernels.cuda import tiles
+from sapwood.kernels.cuda.launch import await_inputs
+
+HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
+TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
+TILE_INTS = tl.constexpr(tiles.TILE_INTS)
+# Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def attention_kernel(
+    layout_ptr,
+    queries_ptr,
+    keys_ptr,
+    values_ptr,
+    key_blocks,
+    value_blocks,
+    out_ptr,
+    parts_ptr,
+    part_weights_ptr,
+    scale,
+    WIDE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """A graph fixes the grid, so programs stride over however many tiles there are.
+
+    `key_blocks` and `value_blocks` are descriptors of the cache for the copy engine, or None.
+    """
+    num_tiles = tl.load(layout_ptr + 2 * WIDE)
+    tiles_ptr = layout_ptr + tl.load(layout_ptr + 2 * WIDE + 1)
+    for work in range(tl.program_id(0), num_tiles * NUM_KV, tl.num_programs(0)):
+        tile_ptr, kv_head = tiles_ptr + work // NUM_KV * TILE_INTS, work % NUM_KV
+        table_ptr = layout_ptr + tl.load(tile_ptr + 2)
+        start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
+        # Rows past the tile's tokens repeat its last one, and are not stored.
+        rows, num_members = tl.arange(0, BLOCK_ROWS), tl.load(tile_ptr + 1)
+        members = tl.minimum(rows // GROUP, num_members - 1)
+        tokens = tl.load(layout_ptr + tl.load(tile_ptr) + members)
+        heads = kv_head * GROUP + rows % GROUP
+        token_ptrs = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS
+        positions = tl.load(token_ptrs)
+        if WINDOW is not None:
+            start = tl.maximum(start, (tl.min(positions) - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS)
+        await_inputs(DEPENDENT)
+
+        dims = tl.arange(0, BLOCK_SIZE)[None, :]
+        places = (tokens.to(tl.int64) * (NUM_KV * GROUP) + heads)[:, None] * SIZE + dims
+        queries = tl.load(queries_ptr + places, dims < SIZE, 0.0)
+        state = (
+            tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
+            tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
+            tl.zeros((BLOCK_ROWS,), tl.float32),
+        )
+        query = queries, positions, scale
+        cache = keys_ptr, values_ptr, table_ptr, kv_head
+        if key_blocks is not None:
+            # | behind some rows' window | seen by every row | ahead of some rows |
+            clear_end = tl.minimum(end, tl.min(positions) + 1) // BLOCK_KEYS * BLOCK_KEYS
+            if WINDOW is not None:
+                clear = tl.cdiv(tl.max(positions) - WINDOW + 1, BLOCK_KEYS) * BLOCK_KEYS
+                clear = tl.maximum(start, tl.minimum(clear, clear_end))
+                state = _attend_masked(
+                    state, query, cache, start, clear, WINDOW, NUM_KV, SIZE, PAGE_SIZE, BLOCK_KEYS
+                )
+                start = clear
+            for first in range(start, clear_end, BLOCK_KEYS):
+                row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
+                scores = tl.dot(queries, key_blocks.load([row, 0]).T)
+                state = _accumulate(state, scores, scale, value_blocks.load([row, 0]))
+            start = tl.maximum(start, clear_end)
+        sums, peaks, totals = _attend_masked(
+            state, query, cache, start, end, WINDOW, NUM_KV, SIZE, PAGE_SIZE, BLOCK_KEYS
+        )
+
+        totals = tl.maximum(totals, 1e-30)  # a row may have seen none of this tile's keys
+        mixed = sums * (1 / totals)[:, None]
+        is_real, is_whole = rows // GROUP < num_members, tl.load(token_ptrs + 2) == 1
+        tl.store(out_ptr + places, mixed, (is_real & is_whole)[:, None] & (dims < SIZE))
+        is_part = is_real & ~is_whole
+        if tl.max(is_part.to(tl.int32)):
+            parts = tl.load(token_ptrs + 1) + tl.load(tile_ptr + 5)
+            parts = parts.to(tl.int64) * (NUM_KV * GROUP) + heads
+            part_ptrs = parts_ptr + parts[:, None] * SIZE + dims
+            tl.store(part_ptrs, mixed, is_part[:, None] & (dims < SIZE))
+            tl.store(part_weights_ptr + parts, peaks + tl.log2(totals), is_part)
+    if tl.program_id(0) == 0:
+        await_inputs(DEPENDENT)
+
+
+@triton.jit
+def _cache_row(table_ptr, position, kv_head, NUM_KV: tl.constexpr, PAGE_SIZE: tl.constexpr):
+    """In a layer's cache seen as [pages x KV heads x page size, head size]."""
+    page = tl.load(table_ptr + position // PAGE_SIZE)
+    return (page * NUM_KV + kv_head) * PAGE_SIZE + position % PAGE_SIZE
+
+
+@triton.jit
+def _attend_masked(
+    state,
+    query,
+    cache,
+    start,
+    end,
+    WINDOW: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+):
+    queries, positions, scale = query
+    keys_ptr, values_ptr, table_ptr, kv_head = cache
+    offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
+    for first in range(start, end, BLOCK_KEYS):
+        row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE).to(tl.int64)
+        places = offsets[:, None] * SIZE + dims
+        # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
+        written = (offsets[:, None] < end - first) & (dims < SIZE)
+        keys = tl.load(keys_ptr + row * SIZE + places, written, 0.0)
+        values = tl.load(values_ptr + row * SIZE + places, written, 0.0)
+        visible = offsets[None, :] <= (positions - first)[:, None]
+        if WINDOW is not None:
+            visible &= offsets[None, :] > (positions - first - WINDOW)[:, None]
+        scores = tl.dot(queries, keys.T, input_precision="ieee")
+        state = _accumulate(state, tl.where(visible, scores, -float("inf")), scale, values)
+    return state
+
+
+@triton.jit
+def _accumulate(state, scores, scale, values):
+    """One step of the online softmax."""
+    sums, peaks, totals = state
+    new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peaks[:, None])
+    decay = tl.exp2(peaks - new_peaks)
+    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    return sums, new_peaks, totals * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def merge_kernel(
+    layout_ptr,
+    parts_ptr,
+    part_weights_ptr,
+    out_ptr,
+    NUM_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """Joins some heads of one token by log-sum-exp. Padding has no parts, and is left as it is."""
+    token = tl.program_id(0)
+    token_ptr = layout_ptr + HEADER_INTS + token * TOKEN_INTS
+    first_part, num_parts = tl.load(token_ptr + 1).to(tl.int64), tl.load(token_ptr + 2)
+    if (num_parts > 1) | (token == 0):
+        await_inputs(DEPENDENT)
+    if num_parts > 1:
+        heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+        dims = tl.arange(0, BLOCK_SIZE)[None, :]
+        inside = (heads < NUM_HEADS) & (dims < SIZE)
+        sums = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
+        peaks = tl.full((BLOCK_HEADS, 1), NO_SCORE, tl.float32)
+        totals = tl.zeros((BLOCK_HEADS, 1), tl.float32)
+        for first in range(0, num_parts, BLOCK_PARTS):
+            indices = first + tl.arange(0, BLOCK_PARTS)[:, None, None]
+            parts = (first_part + indices) * NUM_HEADS + heads[None]
+            is_part = (indices < num_parts) & (heads < NUM_HEADS)[None]
+            log_weights = tl.load(part_weights_ptr + parts, is_part, -float("inf"))
+            mixed = tl.load(parts_ptr + parts * SIZE + dims[None], is_part & inside[None], 0.0)
+            new_peaks = tl.maximum(peaks, tl.max(log_weights, 0))
+            weights, decay = tl.exp2(log_weights - new_peaks[None]), tl.exp2(peaks - new_peaks)
+            sums = sums * decay + tl.sum(weights * mixed, 0)
+            totals = totals * decay + tl.sum(weights, 0)
+            peaks = new_peaks
+        places = (token.to(tl.int64) * NUM_HEADS + heads) * SIZE + dims
+        tl.store(out_ptr + places, sums / tl.maximum(totals, 1e-30), inside)

@@ -1,0 +1,141 @@
+"""Cuts a step's attention into tiles that fill the card, and packs them for one upload.
+
+A *span* is some tokens and a range of keys that they all read: a group's shared run, or a chunk's
+own remainder. A span is cut across its tokens to fit a tile, and along its keys to fill the card.
+A token that appears in several tiles gets a *part* from each, and its parts are merged.
+
+The packed array, in which every offset counts from the array's start:
+
+    header     for narrow, then wide tiles: how many, and their offset
+    tokens     for each token: its position, its first part, its number of parts
+    lists      token indices; a tile's tokens are a run of these
+    pages      the page tables
+    tiles      for each: list offset, tokens, table offset, first key, end key, which of its
+               tokens' parts it is
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood.kernels.cuda.shapes import TileShape
+from sapwood.protocol.plan import Ints, Plan, offsets_of, ranges
+
+HEADER_INTS = 4
+TOKEN_INTS = 3
+TILE_INTS = 6
+
+
+class TileKind(NamedTuple):
+    shape: TileShape
+    max_tokens: int  # in one tile
+    num_wanted: int  # this many tiles, each run for every KV head, fill the card
+
+
+class Layout(NamedTuple):
+    packed: Ints
+    num_tiles: list[int]  # narrow, wide
+    num_parts: int
+
+
+def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> Layout:
+    num_real, num_groups = len(plan.token_ids), len(plan.groups)
+    spans, lists, parents = _find_spans(plan)
+    firsts, counts, tables, key_starts, key_ends = spans
+
+    # Across tokens. In a chunk's own span, each strip stops at its last token's key.
+    is_wide = counts > (narrow.max_tokens if wide else num_real)
+    capacities = np.where(is_wide, (wide or narrow).max_tokens, narrow.max_tokens)
+    span, index = _enumerate(-(-counts // capacities))
+    num_before = index * capacities[span]
+    sizes = np.minimum(capacities[span], counts[span] - num_before)
+    num_after = (counts[span] - num_before - sizes) * (span >= num_groups)
+    ends, is_wide = key_ends[span] - num_after, is_wide[span]
+    lengths = -(-(ends - key_starts[span]) // plan.page_size)  # in pages
+
+    # Along keys, into nearly equal pieces.
+    max_lengths = _max_length(lengths[~is_wide], narrow, plan.page_size)
+    if wide:
+        max_wide = _max_length(lengths[is_wide], wide, plan.page_size)
+        max_lengths = np.where(is_wide, max_wide, max_lengths)
+    num_pieces = -(-lengths // max_lengths)
+    strip, piece = _enumerate(num_pieces)
+    bounds = (np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]) * plan.page_size
+    bounds = np.minimum(bounds + key_starts[span[strip]], ends[strip])
+
+    # A span's parts follow those of the groups above it. The extra last entry is "no group".
+    parts_before = np.zeros(len(counts), np.int32)
+    if num_groups:
+        parts_through = [0] * (num_groups + 1)
+        group_pieces = num_pieces[index == 0].tolist()
+        for group, parent in enumerate(parents[:num_groups].tolist()):
+            parts_through[group] = parts_through[parent] + group_pieces[group]
+        parts_before = np.array(parts_through)[parents]
+    own = span >= num_groups
+    token_parts = (parts_before[span] + num_pieces)[own].repeat(sizes[own])
+
+    tokens = np.zeros((num_tokens, TOKEN_INTS), np.int32)
+    stored_parts = token_parts * (token_parts > 1)
+    tokens[:num_real, 0] = plan.positions
+    tokens[:num_real, 1] = offsets_of(stored_parts)
+    tokens[:num_real, 2] = token_parts
+    lists_at = HEADER_INTS + tokens.size
+    pages_at = lists_at + len(lists)
+    tiles_at = pages_at + len(plan.pages)
+    tiles = np.array(
+        [
+            (lists_at + firsts[span] + num_before)[strip],
+            sizes[strip],
+            pages_at + tables[span[strip]],
+            *bounds,
+            parts_before[span[strip]] + piece,
+        ]
+    )
+    # Longest first, so that the short ones fill in at the end.
+    tiles = tiles.T[np.lexsort((bounds[0] - bounds[1], is_wide[strip]))]
+    num_wide = int(num_pieces[is_wide].sum())
+    num_narrow = len(tiles) - num_wide
+    header = num_narrow, tiles_at, num_wide, tiles_at + num_narrow * TILE_INTS
+    sections = header, tokens.ravel(), lists, plan.pages, tiles.ravel()
+    packed = np.concatenate(sections, dtype=np.int32)
+    return Layout(packed, [num_narrow, num_wide], int(stored_parts.sum()))
+
+
+def _find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
+    """The groups' spans and then the chunks', the lists of their tokens, and each span's parent.
+
+    A span is a column: its first token in the lists, tokens, page table, first key and end key.
+    Its parent is the group that reads the keys just before it, or -1.
+    """
+    key_starts = np.zeros_like(plan.starts)
+    parents = key_starts - 1
+    lists = [np.arange(len(plan.token_ids), dtype=np.int32)]
+    group_spans, group_parents, num_listed = [], [], len(lists[0])
+    for group, (member_list, first_page, end_page) in enumerate(plan.groups):
+        members, end_key = np.array(member_list), end_page * plan.page_size
+        lists.append(ranges(plan.token_offsets[members], plan.counts[members]))
+        table = plan.table_offsets[members[0]]
+        group_spans.append(
+            (num_listed, len(lists[-1]), table, first_page * plan.page_size, end_key)
+        )
+        group_parents.append(parents[members[0]])
+        key_starts[members], parents[members] = end_key, group
+        num_listed += len(lists[-1])
+    key_ends = plan.starts + plan.counts
+    spans = np.array([plan.token_offsets, plan.counts, plan.table_offsets, key_starts, key_ends])
+    if not plan.groups:
+        return spans, lists[0], parents
+    spans = np.hstack([np.array(group_spans).T, spans])
+    return spans, np.concatenate(lists), np.concatenate([group_parents, parents])
+
+
+def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(i, j) for every j below counts[i]."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _max_length(lengths: np.ndarray, kind: TileKind, page_size: int) -> int | np.ndarray:
+    """In pages. It cuts fewer than `kind.num_wanted` new tiles."""
+    fair_share = -(-int(lengths.sum()) // kind.num_wanted)
+    return max(fair_share, kind.shape.min_split_keys // page_size, 1)

@@ -1,0 +1,69 @@
+"""Finds the device, the dtype that suits it, and how much memory it has."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+
+class Memory(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+def choose_device(settings: Settings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError("--device cuda: PyTorch finds no GPU; check the driver and its build")
+    if settings.base_gpu_id >= (count := torch.cuda.device_count()):
+        raise StartupError(f"--base-gpu-id {settings.base_gpu_id}: the last GPU is {count - 1}")
+    return torch.device("cuda", settings.base_gpu_id)
+
+
+def choose_dtype(asked: str, checkpoint_dtype: str | None, device: torch.device) -> torch.dtype:
+    if asked != "auto":
+        return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(asked, torch.float32)
+    if device.type == "cuda":
+        return torch.bfloat16 if checkpoint_dtype == "bfloat16" else torch.float16
+    # Without bfloat16 instructions, PyTorch's 16-bit products are slower than its 32-bit ones.
+    flags = _read_table("/proc/cpuinfo", ":").get("flags", "").split()
+    return torch.bfloat16 if "avx512_bf16" in flags else torch.float32
+
+
+def name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return _read_table("/proc/cpuinfo", ":").get("model name", "CPU")
+
+
+def memory_of(device: torch.device) -> Memory:
+    if device.type == "cuda":
+        return Memory(*torch.cuda.mem_get_info(device))
+    free = total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if available := _read_table("/proc/meminfo", ":").get("MemAvailable"):
+        free = int(available.split()[0]) * 1024
+    # A container's limit, under cgroups 2 and 1. Cached files can be dropped, so do not count.
+    for folder, limit_file, used_key in (
+        ("/sys/fs/cgroup", "memory.max", "anon"),
+        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limit = int(Path(folder, limit_file).read_text())
+            used = int(_read_table(f"{folder}/memory.stat", " ").get(used_key, 0))
+            free, total = min(free, limit - used), min(total, limit)
+    return Memory(free, total)
+
+
+def _read_table(path: str, separator: str) -> dict[str, str]:
+    try:
+        lines = Path(path).read_text().splitlines()
+    except OSError:
+        return {}
+    pairs = (line.partition(separator) for line in lines)
+    return {key.strip(): value.strip() for key, _, value in pairs}

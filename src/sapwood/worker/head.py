@@ -1,0 +1,121 @@
+"""The second half of a step: from final states to tokens and logprobs on the host."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import NO_TOKEN, upload
+from sapwood.models.decoder import Decoder
+from sapwood.protocol.messages import TokenLogprobs
+from sapwood.scheduler.sequence import Sequence
+from sapwood.scheduler.step import ScoredSpan, Step
+from sapwood.worker.logprobs import Logprobs
+from sapwood.worker.sampler import Sampler
+
+# Prompts are scored in slices: 8,192 rows of 152,000 float32 logits would be 5 GB.
+SCORED_ROWS = 256
+
+
+@dataclass(slots=True)
+class Result:
+    """What a step gave one sequence."""
+
+    token_ids: list[int] | None = None  # None until its chunks reach its end
+    is_finite: bool = True
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+@dataclass
+class Outcome:
+    """A step's results, on their way from the device."""
+
+    read_only: list[Sequence]  # complete, and wanting no token
+    sampled: list[Sequence]
+    token_ids: Tensor | None = None
+    logprobs: tuple[list[Sequence], Logprobs] | None = None
+    prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
+    arrived: torch.cuda.Event | None = None
+
+    def wait(self) -> dict[Sequence, Result]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        token_ids = [] if self.token_ids is None else self.token_ids.tolist()
+        results = {
+            sequence: Result([token_id], token_id != NO_TOKEN)
+            for sequence, token_id in zip(self.sampled, token_ids, strict=True)
+        }
+        results.update((sequence, Result([])) for sequence in self.read_only)
+        if self.logprobs is not None:
+            sequences, logprobs = self.logprobs
+            for sequence, entry in zip(sequences, logprobs.read(), strict=True):
+                results[sequence].logprobs = [entry]
+        for sequence, logprobs in self.prompt_logprobs:
+            result, entries = results.setdefault(sequence, Result()), logprobs.read()
+            result.prompt_logprobs = (result.prompt_logprobs or []) + entries
+            result.is_finite &= not any(math.isnan(entry.logprob) for entry in entries)
+        return results
+
+
+class Head:
+    def __init__(self, model: Decoder, sampler: Sampler) -> None:
+        self._model = model
+        self._sampler = sampler
+
+    def launch(self, step: Step, hidden: Tensor) -> Outcome:
+        """`hidden` has the rows of `step.output_indices`."""
+        outcome = Outcome([], [])
+        chunks = []
+        for chunk in step.completed_chunks():
+            sequence = step.sequences[chunk]
+            if sequence.request.max_new_tokens:
+                outcome.sampled.append(sequence)
+                chunks.append(chunk)
+            else:
+                outcome.read_only.append(sequence)
+        if chunks:
+            self._sample(outcome, self._model.logits(_select(hidden, chunks)))
+        first = len(step.sequences)
+        for span in step.scored:
+            last = first + span.end - span.start
+            self._score(outcome, span, hidden[first:last])
+            first = last
+        if hidden.is_cuda:
+            outcome.arrived = torch.cuda.Event()
+            outcome.arrived.record()
+        return outcome
+
+    def _sample(self, outcome: Outcome, logits: Tensor) -> None:
+        sampled = outcome.sampled
+        options = {i: s.request.logprobs for i, s in enumerate(sampled) if s.request.logprobs}
+        is_raw = np.array([option.raw for option in options.values()], bool)
+        token_ids, scores = self._sampler.draw(logits, sampled, keep_scores=not is_raw.all())
+        outcome.token_ids = token_ids.to("cpu", non_blocking=True)
+        if not options:
+            return
+        rows = list(options)
+        logits = _select(logits, rows)
+        if scores is not None:
+            logits = torch.where(
+                upload(is_raw[:, None], logits.device), logits, _select(scores, rows)
+            )
+        logprobs = Logprobs(logits, _select(token_ids, rows), list(options.values()))
+        outcome.logprobs = [sampled[row] for row in rows], logprobs
+
+    def _score(self, outcome: Outcome, span: ScoredSpan, hidden: Tensor) -> None:
+        sequence, options = span.sequence, span.sequence.request.logprobs
+        assert options is not None
+        targets = upload(np.array(sequence.tokens[span.start + 1 : span.end + 1]), hidden.device)
+        for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
+            logprobs = Logprobs(self._model.logits(rows), ids, [options] * len(rows))
+            outcome.prompt_logprobs.append((sequence, logprobs))
+
+
+def _select(tensor: Tensor, rows: list[int]) -> Tensor:
+    """`rows` ascend, so they are often just the first ones, which need no copy."""
+    if rows[-1] == len(rows) - 1:
+        return tensor[: len(rows)]
+    return tensor.index_select(0, upload(np.array(rows), tensor.device))

@@ -1,0 +1,102 @@
+"""Keeps each running sequence's sampling state in its row, and draws tokens."""
+
+import struct
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import DRAW, Sample, SamplerState, upload
+from sapwood.scheduler.sequence import Sequence
+
+
+@dataclass(slots=True)
+class _Row:
+    """What a row's state was made from. It only ever reflects committed tokens."""
+
+    request_id: int = -1
+    num_counted: int | None = None  # tokens in `seen`, if the request has penalties
+    masks_stops: bool = False
+
+
+class Sampler:
+    def __init__(self, sample: Sample, vocab_size: int, last_token_ids: Tensor) -> None:
+        num_rows = len(last_token_ids)
+        self._sample = sample
+        self._device = last_token_ids.device
+        self._vocab_size = vocab_size
+        # A row is cleared when a request first needs it, so host memory is committed only then.
+        seen = last_token_ids.new_empty(num_rows, vocab_size)
+        self._state = SamplerState(
+            seen, torch.empty_like(seen, dtype=torch.float32), last_token_ids
+        )
+        self._draws = np.zeros(num_rows, DRAW)
+        self._rows = [_Row() for _ in range(num_rows)]
+
+    def draw(
+        self, logits: Tensor, sequences: list[Sequence], keep_scores: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The next token of each sequence, and, if asked, the scores that it was drawn from."""
+        new_uses: list[int] = []  # flat indices of `seen`
+        for sequence in sequences:
+            row, request = self._rows[sequence.row], sequence.request
+            if row.request_id != request.id:
+                row = self._rows[sequence.row] = self._assign(sequence)
+            if row.masks_stops and not _must_continue(sequence):
+                row.masks_stops = self._set_bias(sequence)
+            if row.num_counted is not None:
+                offset = sequence.row * self._vocab_size
+                new_uses += [offset + token for token in sequence.tokens[row.num_counted :]]
+                row.num_counted = len(sequence.tokens)
+        if new_uses:
+            indices = upload(np.array(new_uses), self._device)
+            twos = self._state.seen.new_full((len(new_uses),), 2)
+            self._state.seen.view(-1).index_add_(0, indices, twos)
+        draws = self._draws.take([sequence.row for sequence in sequences])
+        draws["position"] = [len(sequence.tokens) for sequence in sequences]
+        return self._sample(logits, draws, self._state, keep_scores)
+
+    def _assign(self, sequence: Sequence) -> _Row:
+        sampling = sequence.request.sampling
+        row = _Row(sequence.request.id, masks_stops=self._set_bias(sequence))
+        penalties = (
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+            sampling.repetition_penalty,
+        )
+        if penalties != (0, 0, 1):
+            row.num_counted = sequence.prompt_len
+            prompt = np.frombuffer(sequence.request.prompt, np.int32).astype(np.int64)
+            self._state.seen[sequence.row].zero_().index_fill_(0, upload(prompt, self._device), 1)
+        key = blake2b(struct.pack("<qq", sampling.seed, sampling.sample_index), digest_size=8)
+        is_random = sampling.temperature > 0
+        self._draws[sequence.row] = (
+            sequence.row,
+            0,
+            *struct.unpack("<ii", key.digest()),
+            sampling.top_k if is_random else 0,
+            row.num_counted is not None,
+            bool(sampling.logit_bias) or row.masks_stops,
+            sampling.temperature,
+            sampling.top_p if is_random else 1,
+            sampling.min_p if is_random else 0,
+            *penalties,
+        )
+        return row
+
+    def _set_bias(self, sequence: Sequence) -> bool:
+        """Writes the row's bias, if it needs one. Returns whether that masks the stop tokens."""
+        request = sequence.request
+        stops = request.stop_token_ids if _must_continue(sequence) else ()
+        if bias := request.sampling.logit_bias | dict.fromkeys(stops, -np.inf):
+            token_ids = upload(np.array(list(bias)), self._device)
+            values = upload(np.array(list(bias.values()), np.float32), self._device)
+            self._state.bias[sequence.row].zero_().index_copy_(0, token_ids, values)
+        self._draws["biased"][sequence.row] = bool(bias)
+        return bool(stops)
+
+
+def _must_continue(sequence: Sequence) -> bool:
+    return len(sequence.tokens) - sequence.prompt_len < sequence.request.min_new_tokens

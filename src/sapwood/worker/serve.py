@@ -1,0 +1,36 @@
+"""Takes the engine's commands between steps, and reports what each step did."""
+
+import gc
+from typing import NoReturn
+
+from sapwood.protocol.channel import Channel
+from sapwood.protocol.messages import Abort, Call, Command, Events, Reply, Submit
+from sapwood.worker.loop import Worker
+from sapwood.worker.profiler import Profiler
+
+
+def serve(worker: Worker, channel: Channel) -> NoReturn:
+    profiler = Profiler(worker.runner.device)
+    methods = {
+        "flush_cache": worker.flush_cache,
+        "load": worker.scheduler.load,
+        "start_profile": profiler.start,
+        "stop_profile": profiler.stop,
+    }
+    # A full collection would walk every object of the libraries, and stall many steps.
+    gc.freeze()
+    while True:
+        while worker.is_idle or channel.has_message():
+            match channel.receive(Command):
+                case Submit(requests):
+                    worker.submit(requests)
+                case Abort(request_ids):
+                    channel.send(Events(worker.abort(request_ids)))
+                case Call(method):
+                    try:
+                        reply = Reply(methods[method]())
+                    except ValueError as error:
+                        reply = Reply(error=str(error))
+                    channel.send(reply)
+        if events := worker.step():
+            channel.send(Events(events))

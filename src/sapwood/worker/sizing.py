@@ -1,0 +1,104 @@
+"""Derives the sizes that the settings leave open: a step, the KV pool and the graphs."""
+
+from typing import NamedTuple
+
+import torch
+
+from sapwood.models.config import ModelConfig
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.device import Memory
+from sapwood.worker.head import SCORED_ROWS
+
+GIB = 1 << 30
+# Keeps every slot and row of the pool within 32 bits, and its bookkeeping small.
+MAX_POOL_TOKENS = 1 << 23
+# Of the host's spare memory. The cache fills whatever it gets, and the machine has other uses.
+CPU_POOL_SHARE = 0.25
+
+
+class Sizes(NamedTuple):
+    token_budget: int
+    max_running: int
+    num_pages: int
+
+
+def choose_sizes(
+    settings: Settings,
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    page_size: int,
+    memory: Memory,
+) -> Sizes:
+    """`memory` is as it was before loading, so that a model too large is refused at once."""
+    on_gpu = device.type == "cuda"
+    max_running = settings.max_running_requests or (256 if on_gpu else 64)
+    budget = settings.chunked_prefill_size
+    if budget is None:
+        budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
+    budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
+
+    weight_bytes = config.num_parameters * dtype.itemsize
+    working_bytes = _working_bytes(config, dtype, budget, max_running) + (GIB if on_gpu else 0)
+    spare_bytes = memory.free_bytes - weight_bytes - working_bytes
+    page_bytes = 2 * config.num_layers * config.heads.num_kv * config.heads.size * page_size
+    page_bytes *= dtype.itemsize
+    if spare_bytes < page_bytes:
+        raise StartupError(
+            f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
+            f"running them {working_bytes / GIB:.1f}, but {memory.free_bytes / GIB:.1f} are free; "
+            "use a smaller model, or lower --chunked-prefill-size and --max-running-requests"
+        )
+    if (fraction := settings.mem_fraction_static) is not None:
+        spare_bytes = min(spare_bytes, int(fraction * memory.total_bytes) - weight_bytes)
+        if spare_bytes < page_bytes:
+            raise StartupError(
+                f"too little memory on {device}: --mem-fraction-static {fraction} allows "
+                f"{fraction * memory.total_bytes / GIB:.2f} GiB, and the weights alone need "
+                f"{weight_bytes / GIB:.2f}; raise it"
+            )
+    max_pages = min(spare_bytes // page_bytes, MAX_POOL_TOKENS // page_size)
+    if settings.max_total_tokens is not None:
+        num_pages = -(-settings.max_total_tokens // page_size)
+        if num_pages > max_pages:
+            raise StartupError(
+                f"too little memory on {device} for --max-total-tokens "
+                f"{settings.max_total_tokens}: at most {max_pages * page_size} fit"
+            )
+    elif on_gpu or fraction is not None:
+        num_pages = max_pages
+    else:
+        one_context = -(-config.context_length // page_size)
+        num_pages = min(max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE)))
+    return Sizes(min(budget, num_pages * page_size), max_running, num_pages)
+
+
+def _working_bytes(config: ModelConfig, dtype: torch.dtype, budget: int, max_running: int) -> int:
+    """A generous bound on all but weights and KV."""
+    heads = config.heads
+    query_width = heads.num_query * heads.size
+    token_width = 3 * config.intermediate_size + 4 * config.hidden_size + 4 * query_width
+    # Twice, since graphs keep memory of their own. Attention's parts are float32.
+    activations = budget * (2 * token_width * dtype.itemsize + 5 * query_width * 4)
+    # Each row's state, logits and scores, and the temporaries of logprobs or of a sort.
+    sampling = (48 * max_running + 12 * SCORED_ROWS) * config.vocab_size
+    return activations + sampling + config.context_length * heads.size * 4
+
+
+def step_sizes(max_tokens: int) -> list[int]:
+    """Token counts up to `max_tokens`, so close that padding to the next costs little."""
+    sizes, size = [], 1
+    while size < max_tokens:
+        sizes.append(size)
+        size += min(size, 16 if size < 64 else 32 if size < 256 else 64 if size < 512 else 128)
+    return [*sizes, max_tokens]
+
+
+def max_graph_tokens(settings: Settings, config: ModelConfig, sizes: Sizes) -> int:
+    """Beyond this a layer takes the device longer than launching it takes the host."""
+    if settings.cuda_graph_max_bs is not None:
+        return min(settings.cuda_graph_max_bs, sizes.token_budget)
+    layer_parameters = config.hidden_size * (3 * config.intermediate_size + 3 * config.hidden_size)
+    break_even = min(2048, int(1.2e11 / layer_parameters) // 128 * 128)
+    return min(max(break_even, sizes.max_running), sizes.token_budget)

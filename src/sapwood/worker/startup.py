@@ -1,0 +1,136 @@
+"""Builds a worker from the settings, and leaves nothing to compile while a user waits."""
+
+import logging
+import time
+from array import array
+
+import torch
+
+from sapwood.kernels.backend import Backend, choose_backend
+from sapwood.kernels.interface import StepLimits
+from sapwood.models.config import ModelConfig, read_config
+from sapwood.models.loader import load_model
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.messages import WorkerInfo
+from sapwood.protocol.request import LogprobOptions, Request, Sampling
+from sapwood.protocol.settings import Settings
+from sapwood.scheduler.radix import RadixCache
+from sapwood.scheduler.scheduler import Policy, Scheduler
+from sapwood.scheduler.sequence import Sequence
+from sapwood.scheduler.step import Step
+from sapwood.worker.device import choose_device, choose_dtype, memory_of, name_of
+from sapwood.worker.head import SCORED_ROWS, Head
+from sapwood.worker.loop import Worker
+from sapwood.worker.runner import Runner
+from sapwood.worker.sampler import Sampler
+from sapwood.worker.sizing import Sizes, choose_sizes, max_graph_tokens, step_sizes
+
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Worker, WorkerInfo]:
+    """`backend` replaces the one that the settings would choose."""
+    config = read_config(settings)
+    device = choose_device(settings)
+    dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+        backend = backend or choose_backend(settings, config.heads, device, dtype)
+        sizes = choose_sizes(settings, config, device, dtype, backend.page_size, memory_of(device))
+        worker = _assemble(settings, config, backend, sizes, device, dtype)
+        if device.type == "cuda" or settings.enable_torch_compile:
+            _warm_up(worker, settings, backend, sizes)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"too little memory on {device}: free some, or lower --mem-fraction-static"
+        ) from None
+    pool_tokens = sizes.num_pages * backend.page_size
+    return worker, WorkerInfo(
+        architecture=config.architecture,
+        model_type=config.model_type,
+        vocab_size=config.vocab_size,
+        eos_token_ids=config.eos_token_ids,
+        generation_config=config.generation_config,
+        context_length=config.context_length,
+        max_total_tokens=pool_tokens,
+        max_request_tokens=min(pool_tokens, config.context_length),
+        max_running_requests=sizes.max_running,
+        device=str(device),
+        device_name=name_of(device),
+        dtype=str(dtype).removeprefix("torch."),
+        attention_backend=worker.runner.attention.name,
+        sampling_backend=backend.sampling_name,
+        cuda_graphs=bool(worker.runner.graph_sizes),
+        overlap=worker.overlap,
+    )
+
+
+def _assemble(
+    settings: Settings,
+    config: ModelConfig,
+    backend: Backend,
+    sizes: Sizes,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Worker:
+    model = load_model(config, settings, backend.ops, device, dtype)
+    page_size, heads = backend.page_size, config.heads
+    pool_shape = config.num_layers, 2, sizes.num_pages, heads.num_kv, page_size, heads.size
+    max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
+    limits = StepLimits(sizes.token_budget, sizes.max_running, max_table_pages)
+    pool = torch.empty(pool_shape, dtype=dtype, device=device)
+    runner = Runner(model, backend.attention(limits), pool, limits)
+    policy = Policy(
+        sizes.token_budget,
+        sizes.max_running,
+        spare_pages_per_running=settings.schedule_conservativeness,
+        longest_prefix_first=settings.schedule_policy == "lpm",
+    )
+    cache = RadixCache(sizes.num_pages, page_size, share=not settings.disable_radix_cache)
+    return Worker(
+        Scheduler(cache, policy),
+        runner,
+        Head(model, Sampler(backend.sample, config.vocab_size, runner.last_token_ids)),
+        # A CPU computes as it is called, so overlap would only hold each token back a step.
+        overlap=device.type == "cuda" and not settings.disable_overlap_schedule,
+        group=not settings.disable_tree_attention,
+    )
+
+
+def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) -> None:
+    runner, started_s = worker.runner, time.perf_counter()
+    graph_sizes = step_sizes(max_graph_tokens(settings, runner.model.config, sizes))
+    if backend.preparing is not None:
+        logger.info("Preparing GPU kernels")
+        with backend.preparing():
+            rehearse(worker, sizes)
+    logger.debug("Kernels ready after %.1f s", time.perf_counter() - started_s)
+    # Now for real, which loads the libraries' kernels. Logprobs need tokens that were truly drawn.
+    rehearse(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
+    logger.debug("Rehearsed after %.1f s", time.perf_counter() - started_s)
+    if runner.device.type == "cuda":
+        if runner.attention.replayable and not settings.disable_cuda_graph:
+            runner.capture(graph_sizes)
+        torch.cuda.synchronize()
+    logger.debug("Warm after %.1f s", time.perf_counter() - started_s)
+
+
+def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
+    """Launches every variant of every kernel. Tile shapes change only past a power of two."""
+    runner = worker.runner
+    max_rows = max(SCORED_ROWS, sizes.max_running)
+    powers = (1 << bits for bits in range((sizes.token_budget - 1).bit_length()))
+    for size in (sizes.token_budget, *powers):
+        hidden = runner.rehearse(size)
+        if size < 2 * max_rows:
+            runner.model.logits(hidden[:max_rows])
+    # A made-up request, whose id is no real one's.
+    sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})
+    prompt = array("i", [0, 0]).tobytes()
+    sequence, step = Sequence(Request(-2, prompt, 1, sampling=sampling, logprobs=logprobs)), Step()
+    sequence.row = 0
+    step.add(sequence, 2)
+    worker.head.launch(step, hidden.new_zeros(2, hidden.shape[1]))
