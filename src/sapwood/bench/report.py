@@ -74,7 +74,7 @@ def _offline_cells(result: OfflineResult) -> dict[str, str]:
     }
     if result.profile:
         idle_share = result.profile.idle_share
-        cells["GPU idle"] = "-" if idle_share is None else f"{idle_share:.1%}"
+        cells["Device idle"] = "-" if idle_share is None else f"{idle_share:.1%}"
     return cells
 
 
