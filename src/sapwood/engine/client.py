@@ -20,7 +20,7 @@ from sapwood.engine.generation import Generation, Mailbox, Waiter
 from sapwood.engine.job import Job, Prompt
 from sapwood.engine.process import WorkerProcess
 from sapwood.engine.throughput import Throughput
-from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.errors import RequestError, WorkerError
 from sapwood.protocol.messages import Abort, Call, Command, Event, Events, Failed, Reply, Submit
 from sapwood.protocol.request import Request
 from sapwood.text.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class WorkerClient:
         # on a thread that holds the lock already.
         self._lock = threading.RLock()
         self._running: dict[int, tuple[Choice, Mailbox]] = {}
-        self._calls: deque[Future[Any]] = deque()  # in the order of their commands
+        self._calls: deque[Future[Reply]] = deque()  # in the order of their commands
         self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
         self._writer = threading.Thread(target=self._write, name="sapwood-writer", daemon=True)
         self._writer.start()
@@ -87,12 +87,15 @@ class WorkerClient:
         self._abort(id_ for id_, (choice, _) in running if choice.rid.startswith(rid_prefix))
 
     def call(self, call: Call) -> Any:
-        reply: Future[Any] = Future()
+        future: Future[Reply] = Future()
         with self._lock:
             self._check_alive()
-            self._calls.append(reply)
+            self._calls.append(future)
             self._commands.put(call)
-        return reply.result()
+        reply = future.result()
+        if reply.error is not None:  # asked at the wrong time: the worker is well
+            raise RequestError(call.method, reply.error)
+        return reply.value
 
     def close(self) -> None:
         if not self._process.is_inherited:
@@ -183,10 +186,8 @@ class WorkerClient:
                         return f"the worker failed: {report.message}"
                     if isinstance(report, Events):
                         self._deliver(report.events, waiters)
-                    elif report.error is None:
-                        self._calls.popleft().set_result(report.value)
                     else:
-                        self._calls.popleft().set_exception(WorkerError(report.error))
+                        self._calls.popleft().set_result(report)
                     if not waiters or not channel.has_message():
                         break
             finally:

@@ -35,7 +35,6 @@ class WorkerProcess:
         ours.settimeout(None)  # whatever `socket.setdefaulttimeout` says
         self.channel = Channel(ours)
         self._parent_pid = os.getpid()
-        self._is_ready = False
         with contextlib.suppress(OSError):  # `wait_until_ready` says what became of it
             self.channel.send(settings)
 
@@ -55,7 +54,6 @@ class WorkerProcess:
             raise StartupError(f"{self.describe_exit()} before it was ready") from None
         if isinstance(report, Failed):
             raise StartupError(report.message)
-        self._is_ready = True
         return report.info
 
     def describe_exit(self) -> str:
@@ -71,8 +69,6 @@ class WorkerProcess:
         """Also wakes the threads that wait on the channel."""
         with contextlib.suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_RDWR)
-        if not self._is_ready:  # while it loads, it does not watch the channel
-            self._process.kill()
         self._reap()
 
     def _reap(self) -> int:
