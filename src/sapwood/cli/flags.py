@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings, flag_of, options
+from sapwood.protocol.settings import Settings, flag_of
 
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,22 +28,3 @@ def settings_from_argv(argv: Sequence[str]) -> Settings:
     parser = argparse.ArgumentParser()
     add_settings_flags(parser)
     return settings_from_args(parser.parse_args(argv))
-
-
-def flags_table() -> str:
-    """The table of docs/flags.md."""
-    rows = ["| Flag | Takes | Default | Meaning |", "|---|---|---|---|"]
-    for option in options():
-        rule = option.rule
-        flags = ", ".join(f"`{flag}`" for flag in option.flags)
-        values = "" if option.kind is bool else option.values
-        is_blank = option.default is None or option.kind is bool
-        default = rule.unset or ("" if is_blank else f"`{option.default}`")
-        meaning = f"No effect, and warns. {rule.help}" if rule.no_effect else rule.help
-        if rule.synonyms:
-            meaning += "".join(f" `{old}` is `{new}`." for old, new in rule.synonyms.items())
-        if rule.absent:
-            names = ", ".join(f"`{name}`" for name in rule.absent)
-            meaning += f" These warn and mean the default: {names}."
-        rows.append(f"| {flags} | {values} | {default} | {meaning} |")
-    return "\n".join(rows) + "\n"

@@ -62,7 +62,9 @@ CHAT_FIELDS = frozenset(
     | {"chat_template_kwargs", "continue_final_message"}
 )
 _ROUTE_FIELDS = COMPLETION_FIELDS | CHAT_FIELDS
-_KNOWN = {"model", "stream_options", *_SAMPLING, *_TOP_LEVEL, *_INERT, *_UNSUPPORTED}
+KNOWN_FIELDS = _ROUTE_FIELDS.union(
+    ("model", "stream_options"), _SAMPLING, _TOP_LEVEL, _INERT, _UNSUPPORTED
+)
 
 # Native field -> the name under which the client sent it.
 CLIENT_NAMES = {native: name for name, native in _SAMPLING.items() if native != name}
@@ -77,7 +79,7 @@ def native_request(body: Body, own_fields: frozenset[str], id_prefix: str) -> Bo
             raise RequestError(name, "is not supported by this version of Sapwood: leave it out")
         if name in _ROUTE_FIELDS and value is not False:
             raise RequestError(name, "is not a field of this route: leave it out")
-    if unknown := body.keys() - _KNOWN - _ROUTE_FIELDS:
+    if unknown := body.keys() - KNOWN_FIELDS:
         _warn_once(repr(sorted(unknown))[:200])
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}

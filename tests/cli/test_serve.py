@@ -1,0 +1,71 @@
+"""Whatever prevents a start is told in one line, with a non-zero exit."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from sapwood import __version__
+from tests.checkpoints import tiny_checkpoint
+from tests.server.running import environment
+
+
+def sapwood(*arguments):
+    command = [sys.executable, "-m", "sapwood", *map(str, arguments)]
+    offline = environment() | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, capture_output=True, text=True, env=offline, timeout=180)
+
+
+def refusal(*arguments):
+    result = sapwood("serve", "--port", 0, "--device", "cpu", *arguments)
+    assert result.returncode > 0 and result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("sapwood: ")
+    return line
+
+
+def test_help_and_version():
+    assert "serve" in sapwood("--help").stdout
+    assert "--mem-fraction-static" in sapwood("serve", "--help").stdout
+    assert __version__ in sapwood("--version").stdout
+    assert sapwood().returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [
+        ([], "--model-path"),
+        (["a", "--model-path", "b"], "--model-path"),
+        (["a", "--no-such-flag"], "--no-such-flag"),
+        (["a", "--max-t", "many"], "--max-total-tokens"),
+        (["a", "--dtype", "int3"], "--dtype"),
+        (["a", "--port", "70000"], "--port"),
+    ],
+)
+def test_a_bad_flag(arguments, culprit):
+    assert culprit in refusal(*arguments)
+
+
+def test_a_busy_port_is_found_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        line = refusal("./no-such-model", "--port", port)
+    assert f"port {port}" in line and "in use" in line
+
+
+@pytest.mark.parametrize("name", ["./no-such-folder", "no-such-owner/no-such-model"])
+def test_a_missing_model(name):
+    assert name in refusal(name)
+
+
+def test_an_unknown_architecture(tmp_path):
+    config = {"architectures": ["OakForCausalLM"], "model_type": "oak"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "OakForCausalLM" in refusal(tmp_path, "--skip-tokenizer-init")
+
+
+def test_too_little_memory(tmp_path):
+    flags = ["--skip-tokenizer-init", "--mem-fraction-static", "1e-9"]
+    assert "memory" in refusal(tiny_checkpoint(tmp_path), *flags)

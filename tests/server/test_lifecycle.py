@@ -1,0 +1,112 @@
+"""Starting, stopping, and losing the worker. These tests find processes through Linux's /proc."""
+
+import multiprocessing
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from sapwood.protocol.errors import StartupError
+from sapwood.srt.entrypoints import http_server
+from sapwood.srt.server import launch_server
+from sapwood.srt.server_args import ServerArgs
+from tests.server.replies import CHAT, COMPLETIONS, PROMPTS, joined
+from tests.server.running import Server, events_of, read_chunks, wait_until
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs /proc")
+LONG = {"prompt": "Oak", "max_tokens": 8000, "ignore_eos": True}
+
+
+def status_of(pid):
+    """(state, parent's id), or None once the process has gone."""
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return None
+    return None if state == "Z" else (state, int(parent))
+
+
+def worker_of(server):
+    statuses = {int(path.name): status_of(path.name) for path in Path("/proc").glob("[0-9]*")}
+    children = (pid for pid, each in statuses.items() if each and each[1] == server.process.pid)
+    return next(children, None)
+
+
+def test_the_start_is_announced_and_torch_stays_in_the_worker(server):
+    for fact in "grove/tiny", "cpu", "torch_native", "8,192 tokens", f":{server.port}":
+        assert fact in server.output.partition(" after ")[0]
+    assert "libtorch" in Path(f"/proc/{worker_of(server)}/maps").read_text()
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_ctrl_c_ends_streams_and_leaves_nothing(model):
+    flags = ["--incremental-streaming-output", "--sampling-defaults", "openai"]
+    with Server(model, *flags, "--log-level-http", "warning") as server:
+        params = {"max_new_tokens": 9, "ignore_eos": True}
+        events = server.stream("/generate", text="Oak", sampling_params=params)
+        assert sum(len(event["output_ids"]) for event in events) == 9
+        chat = PROMPTS[CHAT] | {"seed": 1, "max_tokens": 8}
+        stated = server.post(CHAT, **chat, temperature=1, top_k=-1)
+        assert server.post(CHAT, **chat)["choices"] == stated["choices"]
+
+        worker = worker_of(server)
+        with server.send(COMPLETIONS, **LONG, stream=True) as connection:
+            server.wait_for(num_running=1)
+            os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
+            (choice,) = joined(events_of("".join(read_chunks(connection))))
+        assert choice["finish"] == "abort"
+        assert server.process.wait(30) == 0
+        assert status_of(worker) is None
+        assert server.output.splitlines()[-1].startswith("Ready at")
+
+
+def test_sigterm_stops_a_server_without_a_tokenizer(model):
+    flags = ["--skip-tokenizer-init", "--skip-server-warmup"]
+    with Server(model, *flags, command=["-m", "sapwood", "serve"]) as server:
+        assert server.load()["num_steps"] == 0
+        params = {"max_new_tokens": 1}
+        assert "text" not in server.post("/generate", input_ids=[5], sampling_params=params)
+        for path in CHAT, COMPLETIONS:
+            assert "--skip-tokenizer-init" in server.http.post(path, json=PROMPTS[path]).text
+        worker = worker_of(server)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert status_of(worker) is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_model_loads(model, number):
+    server = Server(model)
+    try:
+        worker = wait_until(lambda: worker_of(server))
+        wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
+        server.process.send_signal(number)
+        assert server.process.wait(30) == 0
+        assert (server.output, status_of(worker)) == ("", None)
+    finally:
+        server.stop()
+
+
+def test_a_dead_worker_is_reported_to_everyone(model):
+    with Server(model) as server:
+        with (
+            server.send(COMPLETIONS, **LONG, stream=True) as streaming,
+            server.send(COMPLETIONS, **LONG) as waiting,
+        ):
+            server.wait_for(num_running=2)
+            os.kill(worker_of(server), signal.SIGKILL)
+            assert events_of("".join(read_chunks(streaming)))[-1]["error"]["code"] == 503
+            assert waiting.recv(4096).startswith(b"HTTP/1.1 503")
+        for path in "/health", "/ping", "/ready", "/health_generate", "/flush_cache":
+            assert server.http.get(path).status_code == 503
+        assert server.http.post(COMPLETIONS, json=LONG | {"stream": True}).status_code == 503
+
+
+def test_launch_server_tells_its_pipe_why_it_failed():
+    assert http_server.launch_server is launch_server
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with socket.create_server(("127.0.0.1", 0)) as holder, pytest.raises(StartupError):
+        launch_server(ServerArgs(model_path="unread", port=holder.getsockname()[1]), writer)
+    assert "cannot listen" in reader.recv()
