@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from triton import next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import pointwise, products, shapes
 from sapwood.kernels.cuda.launch import Launcher
@@ -57,9 +58,20 @@ class TritonOps:
             x = self.norm(x, norm)
         shape = shapes.matrix_shape(self._launch.card, num_rows, num_weight_rows, in_width)
         if shape is not None and x.itemsize == 2:
+            blocks = [None, None]
+            if shape.bulk_copies:
+                halves = 2 if gated else 1
+                blocks = [
+                    TensorDescriptor.from_tensor(x, [shape.block_rows, shape.block_in]),
+                    TensorDescriptor.from_tensor(
+                        weight.view(halves, -1, in_width),
+                        [halves, shape.block_out // halves, shape.block_in],
+                    ),
+                ]
             self._launch(
                 products.matrix_product_kernel,
                 (-(-num_rows // shape.block_rows) * -(-num_weight_rows // shape.block_out),),
+                *blocks,
                 *(x, weight, bias, residual, out, num_rows, out_width, in_width, gated),
                 *(shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
                 num_warps=shape.num_warps,

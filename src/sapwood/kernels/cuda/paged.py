@@ -12,6 +12,7 @@ from sapwood.kernels.cuda.launch import await_inputs
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
 TILE_INTS = tl.constexpr(tiles.TILE_INTS)
+WHOLE = tl.constexpr(tiles.WHOLE)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 
@@ -45,23 +46,21 @@ def attention_kernel(
     """
     num_tiles = tl.load(layout_ptr + 2 * WIDE)
     tiles_ptr = layout_ptr + tl.load(layout_ptr + 2 * WIDE + 1)
-    for work in range(tl.program_id(0), num_tiles * NUM_KV, tl.num_programs(0)):
+    # The loop seldom repeats, and whatever was hoisted out of it would crowd the registers.
+    for work in tl.range(
+        tl.program_id(0), num_tiles * NUM_KV, tl.num_programs(0), disable_licm=True
+    ):
         tile_ptr, kv_head = tiles_ptr + work // NUM_KV * TILE_INTS, work % NUM_KV
         table_ptr = layout_ptr + tl.load(tile_ptr + 2)
         start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
-        # Rows past the tile's tokens repeat its last one, and are not stored.
-        rows, num_members = tl.arange(0, BLOCK_ROWS), tl.load(tile_ptr + 1)
-        members = tl.minimum(rows // GROUP, num_members - 1)
-        tokens = tl.load(layout_ptr + tl.load(tile_ptr) + members)
-        heads = kv_head * GROUP + rows % GROUP
-        token_ptrs = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS
-        positions = tl.load(token_ptrs)
+        tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
+        positions = tl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
         if WINDOW is not None:
             start = tl.maximum(start, (tl.min(positions) - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS)
         await_inputs(DEPENDENT)
 
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        places = (tokens.to(tl.int64) * (NUM_KV * GROUP) + heads)[:, None] * SIZE + dims
+        places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * SIZE + dims
         queries = tl.load(queries_ptr + places, dims < SIZE, 0.0)
         state = (
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
@@ -77,7 +76,18 @@ def attention_kernel(
                 clear = tl.cdiv(tl.max(positions) - WINDOW + 1, BLOCK_KEYS) * BLOCK_KEYS
                 clear = tl.maximum(start, tl.minimum(clear, clear_end))
                 state = _attend_masked(
-                    state, query, cache, start, clear, WINDOW, NUM_KV, SIZE, PAGE_SIZE, BLOCK_KEYS
+                    state,
+                    query,
+                    cache,
+                    key_blocks,
+                    value_blocks,
+                    start,
+                    clear,
+                    WINDOW,
+                    NUM_KV,
+                    SIZE,
+                    PAGE_SIZE,
+                    BLOCK_KEYS,
                 )
                 start = clear
             for first in range(start, clear_end, BLOCK_KEYS):
@@ -86,22 +96,46 @@ def attention_kernel(
                 state = _accumulate(state, scores, scale, value_blocks.load([row, 0]))
             start = tl.maximum(start, clear_end)
         sums, peaks, totals = _attend_masked(
-            state, query, cache, start, end, WINDOW, NUM_KV, SIZE, PAGE_SIZE, BLOCK_KEYS
+            state,
+            query,
+            cache,
+            key_blocks,
+            value_blocks,
+            start,
+            end,
+            WINDOW,
+            NUM_KV,
+            SIZE,
+            PAGE_SIZE,
+            BLOCK_KEYS,
         )
 
         totals = tl.maximum(totals, 1e-30)  # a row may have seen none of this tile's keys
         mixed = sums * (1 / totals)[:, None]
-        is_real, is_whole = rows // GROUP < num_members, tl.load(token_ptrs + 2) == 1
-        tl.store(out_ptr + places, mixed, (is_real & is_whole)[:, None] & (dims < SIZE))
-        is_part = is_real & ~is_whole
-        if tl.max(is_part.to(tl.int32)):
-            parts = tl.load(token_ptrs + 1) + tl.load(tile_ptr + 5)
-            parts = parts.to(tl.int64) * (NUM_KV * GROUP) + heads
-            part_ptrs = parts_ptr + parts[:, None] * SIZE + dims
-            tl.store(part_ptrs, mixed, is_part[:, None] & (dims < SIZE))
-            tl.store(part_weights_ptr + parts, peaks + tl.log2(totals), is_part)
+        tokens, heads, is_real = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
+        token_ptrs = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS
+        if tl.load(tile_ptr + 5) == WHOLE:
+            out_rows = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64)
+            tl.store(out_ptr + out_rows * SIZE + dims, mixed, is_real[:, None] & (dims < SIZE))
+        else:
+            parts = (tl.load(token_ptrs + 1) + tl.load(tile_ptr + 5)) * (NUM_KV * GROUP) + heads
+            part_ptrs = parts_ptr + parts[:, None].to(tl.int64) * SIZE + dims
+            tl.store(part_ptrs, mixed, is_real[:, None] & (dims < SIZE))
+            tl.store(part_weights_ptr + parts, peaks + tl.log2(totals), is_real)
     if tl.program_id(0) == 0:
         await_inputs(DEPENDENT)
+
+
+@triton.jit
+def _rows(layout_ptr, tile_ptr, kv_head, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+    """Each row's token and query head, and whether it is real: the rest repeat the last token.
+
+    Reading them again after the keys is cheaper than holding them in registers meanwhile.
+    """
+    rows, num_members = tl.arange(0, BLOCK_ROWS), tl.load(tile_ptr + 1)
+    members = tl.minimum(rows // GROUP, num_members - 1)
+    tokens = tl.load(layout_ptr + tl.load(tile_ptr) + members)
+    return tokens, kv_head * GROUP + rows % GROUP, rows // GROUP < num_members
 
 
 @triton.jit
@@ -116,6 +150,8 @@ def _attend_masked(
     state,
     query,
     cache,
+    key_blocks,
+    value_blocks,
     start,
     end,
     WINDOW: tl.constexpr,
@@ -128,12 +164,16 @@ def _attend_masked(
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE).to(tl.int64)
-        places = offsets[:, None] * SIZE + dims
+        row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
-        written = (offsets[:, None] < end - first) & (dims < SIZE)
-        keys = tl.load(keys_ptr + row * SIZE + places, written, 0.0)
-        values = tl.load(values_ptr + row * SIZE + places, written, 0.0)
+        written = offsets[:, None] < end - first
+        if key_blocks is None:
+            block, places = row.to(tl.int64) * SIZE, offsets[:, None] * SIZE + dims
+            keys = tl.load(keys_ptr + block + places, written & (dims < SIZE), 0.0)
+            values = tl.load(values_ptr + block + places, written & (dims < SIZE), 0.0)
+        else:
+            keys = key_blocks.load([row, 0])
+            values = tl.where(written, value_blocks.load([row, 0]), 0.0)
         visible = offsets[None, :] <= (positions - first)[:, None]
         if WINDOW is not None:
             visible &= offsets[None, :] > (positions - first - WINDOW)[:, None]

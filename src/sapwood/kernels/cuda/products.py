@@ -1,7 +1,7 @@
 """Products with few rows, which are bound by reading the weights, fused with their neighbours.
 
 Both kernels start fetching weights before their input exists, so that memory stays busy from one
-kernel to the next. A gated product takes weight rows in pairs: one of each half.
+kernel to the next. In a gated product a program takes the same rows of both halves of the weights.
 """
 
 import triton
@@ -54,6 +54,8 @@ def vector_product_kernel(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matrix_product_kernel(
+    x_blocks,
+    weight_blocks,
     x_ptr,
     weight_ptr,
     bias_ptr,
@@ -87,8 +89,13 @@ def matrix_product_kernel(
     swapped: tl.constexpr = BLOCK_ROWS < 64
     y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
     for start in range(0, in_width, BLOCK_IN):
-        weights = tl.load(weight_ptrs + start)
-        x = tl.load(x_ptrs + start, rows[:, None] < num_rows, 0.0)
+        if x_blocks is None:
+            weights = tl.load(weight_ptrs + start)
+            x = tl.load(x_ptrs + start, rows[:, None] < num_rows, 0.0)
+        else:
+            first = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
+            weights = weight_blocks.load([0, first, start]).reshape(BLOCK_OUT, BLOCK_IN)
+            x = x_blocks.load([tl.program_id(0) % num_row_blocks * BLOCK_ROWS, start])
         y = tl.dot(weights, x.T, y) if swapped else tl.dot(x, weights.T, y)
     if swapped:
         y = y.T
@@ -98,12 +105,10 @@ def matrix_product_kernel(
 @triton.jit
 def _weight_rows(out_block, out_width, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
     """Rows past the end repeat the last one, which saves a mask on every load."""
-    indices = out_block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    if GATED:
-        rows = tl.minimum(indices // 2, out_width - 1) + indices % 2 * out_width
-    else:
-        rows = tl.minimum(indices, out_width - 1)
-    return rows
+    indices = tl.arange(0, BLOCK_OUT)
+    share: tl.constexpr = BLOCK_OUT // 2 if GATED else BLOCK_OUT
+    rows = tl.minimum(out_block * share + indices % share, out_width - 1)
+    return rows + indices // share * out_width
 
 
 @triton.jit
@@ -115,7 +120,7 @@ def _finish(
         weight_rows = _weight_rows(out_block, out_width, GATED, y.shape[1])
         y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
         y = silu_times(gate, up)
     columns = out_block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     places = rows[:, None].to(tl.int64) * out_width + columns

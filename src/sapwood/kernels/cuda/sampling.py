@@ -19,7 +19,7 @@ from sapwood.kernels.reference import sampling as reference
 
 SEGMENT = tl.constexpr(256)  # tokens: what one warp reduces
 SEGMENTS_PER_PROGRAM = tl.constexpr(8)
-FIELDS = tl.constexpr(DRAW.names)
+FIELDS = tl.constexpr({name: index for index, name in enumerate(DRAW.names or ())})
 DRAW_INTS = tl.constexpr(len(DRAW))
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 POSITION_STRIDE = tl.constexpr(reference.POSITION_STRIDE)
@@ -219,7 +219,7 @@ def _is_filtered(draw):
 
 @triton.constexpr_function
 def _field_index(name):
-    return FIELDS.value.index(name)
+    return FIELDS.value[name]
 
 
 @triton.jit

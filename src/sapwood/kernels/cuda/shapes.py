@@ -21,6 +21,7 @@ class MatrixShape(NamedTuple):
     num_warps: int
     num_stages: int
     prefetch: int  # columns of its weights that a program asks for before its input is ready
+    bulk_copies: bool = False
 
 
 class TileShape(NamedTuple):

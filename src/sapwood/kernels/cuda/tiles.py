@@ -11,7 +11,7 @@ The packed array, in which every offset counts from the array's start:
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
     tiles      for each: list offset, tokens, table offset, first key, end key, which of its
-               tokens' parts it is
+               tokens' parts it is (or WHOLE)
 """
 
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from sapwood.protocol.plan import Ints, Plan, offsets_of, ranges
 HEADER_INTS = 4
 TOKEN_INTS = 3
 TILE_INTS = 6
+WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
 
 
 class TileKind(NamedTuple):
@@ -72,7 +73,9 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
             parts_through[group] = parts_through[parent] + group_pieces[group]
         parts_before = np.array(parts_through)[parents]
     own = span >= num_groups
-    token_parts = (parts_before[span] + num_pieces)[own].repeat(sizes[own])
+    parts_through_strip = parts_before[span] + num_pieces
+    is_whole = own & (parts_through_strip == 1)
+    token_parts = parts_through_strip[own].repeat(sizes[own])
 
     tokens = np.zeros((num_tokens, TOKEN_INTS), np.int32)
     stored_parts = token_parts * (token_parts > 1)
@@ -88,7 +91,7 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
             sizes[strip],
             pages_at + tables[span[strip]],
             *bounds,
-            parts_before[span[strip]] + piece,
+            np.where(is_whole[strip], WHOLE, parts_before[span[strip]] + piece),
         ]
     )
     # Longest first, so that the short ones fill in at the end.

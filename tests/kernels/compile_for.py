@@ -1,0 +1,54 @@
+"""`python -m tests.kernels.compile_for CAPABILITY SHARED_KIB CONFIG...`, which needs no GPU.
+
+Compiles all that a worker would at start-up, and prints each kernel's needs as a line of JSON.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sapwood.kernels.backend import triton_backend
+from sapwood.kernels.cuda.launch import Card, Launcher
+from sapwood.models.config import read_config
+from sapwood.protocol.settings import Settings
+from sapwood.worker.sizing import Sizes
+from sapwood.worker.startup import rehearse, start_worker
+
+
+class AbsentCard:
+    """As much of a Triton driver as compiling asks for."""
+
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def main(capability, shared_kib, *folders):
+    triton.runtime.driver.set_active(AbsentCard(int(capability)))
+    launch = Launcher(Card(int(capability), 132, int(shared_kib) * 1024))
+    for folder in folders:
+        settings = Settings(
+            folder,
+            load_format="dummy",
+            device="cpu",
+            dtype="bfloat16",
+            max_total_tokens=512,
+            max_running_requests=4,
+        )
+        heads = read_config(settings).heads
+        backend = triton_backend(launch, heads, torch.device("cpu"), torch.bfloat16)
+        worker, _ = start_worker(settings, backend)
+        with torch.inference_mode(), launch.compiling() as kernels:
+            rehearse(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
+        for kernel in kernels:
+            ptx = kernel.asm["ptx"]
+            features = [x for x in ("wgmma", "griddepcontrol", "cp.async.bulk") if x in ptx]
+            print(json.dumps([kernel.name, kernel.metadata.shared, features]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

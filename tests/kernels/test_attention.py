@@ -1,0 +1,157 @@
+import random as pyrandom
+from array import array
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launcher, random
+
+from sapwood.kernels.cuda import tiles  # isort: skip
+from sapwood.kernels.cuda.attention import TritonAttention
+from sapwood.kernels.cuda.shapes import TileShape
+from sapwood.kernels.interface import Heads, LayerCache, StepLimits
+from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan, offsets_of
+from sapwood.scheduler import groups
+
+PAGE = 64
+LIMITS = StepLimits(max_tokens=8192, max_chunks=64, max_table_pages=1024)
+
+
+@pytest.fixture(autouse=True)
+def eager_to_share(monkeypatch):
+    """Small trees then have groups at every depth."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(groups, "MIN_RUN_TOKENS", 1)
+    monkeypatch.setattr(groups, "MIN_SAVED_TOKENS", 1)
+
+
+def random_plan(rng, num_chunks, max_run_pages, chunk_sizes):
+    """A forest of shared pages, with a chunk at the end of each branch."""
+    pages, stems, tables, starts, counts = count(), [array("i")], [], [], []
+    for _ in range(num_chunks):
+        stem = rng.choice(stems)
+        stem = stem + array("i", [next(pages) for _ in range(rng.randint(0, max_run_pages))])
+        stems += [stem, stem]
+        starts.append(len(stem) * PAGE + rng.choice([0, PAGE - 1, rng.randrange(2 * PAGE)]))
+        counts.append(rng.choice(chunk_sizes))
+        num_own = -(-(starts[-1] + counts[-1]) // PAGE) - len(stem)
+        tables.append(stem + array("i", [next(pages) for _ in range(num_own)]))
+    shuffled = np.array(rng.sample(range(num_pages := next(pages)), num_pages), np.int32)
+    shared = {i: table[: starts[i] // PAGE] for i, table in enumerate(tables) if counts[i] <= 16}
+    starts, counts = np.array([starts, counts], np.int32)
+    return Plan(
+        page_size=PAGE,
+        token_ids=np.zeros(counts.sum(), np.int32),
+        rows=np.arange(num_chunks, dtype=np.int32),
+        starts=starts,
+        counts=counts,
+        prompt_lens=starts,
+        pages=shuffled[np.concatenate(tables)],
+        table_offsets=offsets_of(np.array([len(table) for table in tables], np.int32)),
+        groups=groups.find_groups(shared, PAGE),
+        copies=[],
+    )
+
+
+def fill(pool, plan):
+    """Random where the plan's sequences have written, and NaN everywhere else."""
+    lengths = np.zeros(pool.shape[1], np.int64)
+    for table, end in zip(plan.table_offsets, plan.starts + plan.counts, strict=True):
+        num_pages = -(-end // PAGE)
+        lengths[plan.pages[table : table + num_pages]] = end - PAGE * np.arange(num_pages)
+    unwritten = torch.arange(PAGE) >= torch.from_numpy(lengths)[:, None]
+    return pool.normal_().masked_fill_(unwritten[:, None, :, None].to(DEVICE), torch.nan)
+
+
+def check(got, plan, queries, pool, window):
+    num_tokens = len(plan.token_ids)
+    attend = ReferenceAttention(DEVICE).prepare(plan, num_tokens)
+    expected = attend(queries[:num_tokens].float(), LayerCache(*pool.float()), 0.11, window)
+    size = queries.shape[-1]
+    assert_rows_close(got[:num_tokens].reshape(-1, size), expected.view(-1, size))
+
+
+@pytest.mark.parametrize("seed", range(6 if ON_GPU else 2))
+@pytest.mark.parametrize(
+    ("heads", "dtype", "window", "capability"),
+    [
+        (Heads(8, 2, 128), HALF, None, 90),
+        (Heads(3, 1, 64), HALF, None, 90),
+        (Heads(7, 1, 64), HALF, 100, 90),
+        (Heads(2, 2, 80), HALF, 300, 90),
+        (Heads(2, 1, 256), HALF, None, 90),
+        (Heads(20, 1, 16), torch.float32, 7, 90),
+        (Heads(4, 1, 128), HALF, None, 80),
+    ],
+)
+def test_random_trees_of_decoding_and_prompts(heads, dtype, window, capability, seed):
+    rng = pyrandom.Random(f"{heads}{seed}")
+    if seed < 2:
+        plan = random_plan(rng, 6, 2, [1, 1, 3] if seed else [1, 1, 9, 70])
+    else:
+        plan = random_plan(
+            rng, rng.choice([1, 7, 40]), 40, [1, 1, 1, 4, 16, 17, 500][: seed * 2 - 3]
+        )
+    num_tokens = len(plan.token_ids) + seed
+    pool = fill(random(2, plan.pages.max() + 1, heads.num_kv, PAGE, heads.size, dtype=dtype), plan)
+    queries = random(num_tokens, heads.num_query, heads.size, dtype=dtype)
+    attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS)
+    attend = attention.prepare(plan, num_tokens, replayed=seed % 2 == 1)
+    check(attend(queries, LayerCache(*pool), 0.11, window), plan, queries, pool, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [8, 256])
+def test_one_graph_replays_any_tree(num_tokens):
+    rng, heads = pyrandom.Random(0), Heads(8, 2, 128)
+    pool = random(2, 1200, heads.num_kv, PAGE, heads.size, dtype=HALF)
+    queries = random(num_tokens, heads.num_query, heads.size, dtype=HALF)
+    attention = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS)
+    attend = attention.prepare(random_plan(rng, 1, 0, [1]), num_tokens, replayed=True)
+    attend(queries, LayerCache(*pool), 0.11)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend(queries, LayerCache(*pool), 0.11)
+    for _ in range(12):
+        num_chunks = rng.randint(1, min(num_tokens, 32))
+        plan = random_plan(rng, num_chunks, 30, [1, num_tokens // num_chunks])
+        fill(pool, plan)
+        attention.prepare(plan, num_tokens, replayed=True)
+        out.fill_(torch.nan)
+        graph.replay()
+        check(out, plan, queries, pool, None)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(seed):
+    rng = pyrandom.Random(seed)
+    plan = random_plan(rng, rng.randint(1, 40), 30, [1, 1, 1, 5, 16, 200][: rng.randint(1, 6)])
+    num_tokens = len(plan.token_ids)
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 50, 400]))
+    wide = tiles.TileKind(TileShape(128, 64, 4, 2, 2, 256), 32, rng.choice([1, 33]))
+    packed, num_tiles, num_parts = tiles.lay_out(
+        plan, num_tokens, narrow, wide if seed % 4 else None
+    )
+    tables = plan.table_offsets.repeat(plan.counts)
+    seen = [{} for _ in range(num_tokens)]
+    for list_at, size, table_at, start, end, part in packed[packed[1] :].reshape(
+        -1, tiles.TILE_INTS
+    ):
+        first, last = start // PAGE, -(-end // PAGE)
+        for token in packed[list_at : list_at + size]:
+            assert max(part, 0) not in seen[token]
+            seen[token][max(part, 0)] = (start, end)
+            own = plan.pages[tables[token] :][first:last]
+            assert np.array_equal(packed[table_at:][first:last], own)
+    tokens = packed[tiles.HEADER_INTS :][: num_tokens * tiles.TOKEN_INTS].reshape(num_tokens, -1)
+    for (position, _, expected_parts), parts in zip(tokens, seen, strict=True):
+        starts, ends = zip(*(parts[part] for part in range(expected_parts)), strict=True)
+        assert len(parts) == expected_parts
+        assert starts == (0, *ends[:-1]) and ends[-1] > position
+    max_spans = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
+    assert sum(num_tiles) <= max_spans + narrow.num_wanted + wide.num_wanted
+    assert num_parts <= max_spans + sum(
+        kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in (narrow, wide)
+    )

@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+from tests.kernels.harness import DEVICE, HALF, assert_rows_close, launcher, random
+
+from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
+from sapwood.kernels.interface import LayerCache, Norm
+from sapwood.kernels.reference.ops import ReferenceOps
+
+REFERENCE = ReferenceOps()
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make_norm(width, dtype):
+    return Norm(1 + random(width, dtype=dtype, scale=0.3), 1e-2)
+
+
+def widen(value):
+    if isinstance(value, Norm):
+        return Norm(value.weight.float(), value.eps)
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("width", [72, 576, 4096])
+def test_norm(width, dtype):
+    x, norm = random(3, width, dtype=dtype, scale=0.2), make_norm(width, dtype)
+    assert_rows_close(TritonOps(launcher()).norm(x, norm), REFERENCE.norm(x.float(), widen(norm)))
+
+
+@pytest.mark.parametrize(
+    "fused", ["", "norm bias", "norm gated", "residual", "bias gated residual"]
+)
+@pytest.mark.parametrize(
+    ("num_rows", "out_width", "in_width", "dtype", "capability"),
+    [
+        (1, 37, 72, torch.float32, 90),
+        (1, 42, 2500, HALF, 90),
+        (1, 64, 576, HALF, 80),
+        (2, 70, 576, HALF, 90),
+        (16, 96, 1024, HALF, 80),
+        (7, 40, 72, HALF, 90),
+        (29, 80, 512, HALF, 90),
+        (100, 144, 256, HALF, 90),
+        (300, 1100, 128, HALF, 90),
+        (5, 40, 64, torch.float32, 90),
+        *[pytest.param(n, 4096, 14336, HALF, 90, marks=gpu) for n in (1, 9, 50)],
+        *[pytest.param(n, 3072, 1024, HALF, 90, marks=gpu) for n in (1, 30, 130, 256, 3000)],
+        pytest.param(3, 2048, 4096, torch.float16, 90, marks=gpu),
+    ],
+)
+def test_linear(num_rows, out_width, in_width, dtype, capability, fused):
+    weight_rows = out_width * (2 if "gated" in fused else 1)
+    arguments = {
+        "x": random(num_rows, in_width, dtype=dtype),
+        "weight": random(weight_rows, in_width, dtype=dtype, scale=in_width**-0.5),
+        "bias": random(weight_rows, dtype=dtype) if "bias" in fused else None,
+        "norm": make_norm(in_width, dtype) if "norm" in fused else None,
+        "gated": "gated" in fused,
+        "residual": random(num_rows, out_width, dtype=dtype) if "residual" in fused else None,
+    }
+    expected = REFERENCE.linear(**{name: widen(value) for name, value in arguments.items()})
+    assert_rows_close(TritonOps(launcher(capability)).linear(**arguments), expected)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(
+    ("num_query", "num_kv", "size", "dtype"),
+    [(9, 3, 64, HALF), (32, 8, 128, HALF), (2, 2, 80, torch.float32), (4, 1, 256, HALF)],
+)
+def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, dtype, normed):
+    slots = torch.tensor([130, 0, -1, 63, 64], dtype=torch.int32, device=DEVICE)
+    qkv = random(len(slots), (num_query + 2 * num_kv) * size, dtype=dtype)
+    angles = random(len(slots), size // 2, dtype=torch.float32, scale=3)
+    rotation = torch.cat([angles.cos(), angles.sin()], 1)
+    norms = [make_norm(size, dtype) if normed else None for _ in "qk"]
+    pool = random(2, 3, num_kv, 64, size, dtype=dtype)
+    expected_pool = pool.float().clone()
+    expected = REFERENCE.rope_and_store(
+        qkv.float(), rotation, LayerCache(*expected_pool), slots, *map(widen, norms)
+    )
+    got = TritonOps(launcher()).rope_and_store(qkv, rotation, LayerCache(*pool), slots, *norms)
+    assert_rows_close(got, expected)
+    assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))

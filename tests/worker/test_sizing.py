@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from sapwood.models.config import read_config
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.device import Memory
+from sapwood.worker.profiler import summarize
+from sapwood.worker.sizing import GIB, choose_sizes, step_sizes
+
+LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
+TOKEN_BYTES = 128 * 1024
+
+
+def sizes_on(free_gib, **settings):
+    settings = Settings(LLAMA_8B, **settings)
+    memory = Memory(free_gib * GIB, free_gib * GIB)
+    return choose_sizes(
+        settings, read_config(settings), torch.device("cuda"), torch.bfloat16, 64, memory
+    )
+
+
+@pytest.mark.parametrize(("card_gib", "min_pool_gib"), [(79, 56), (23, 3)])
+def test_the_pool_takes_most_of_what_the_weights_leave(card_gib, min_pool_gib):
+    pool_gib = sizes_on(card_gib).num_pages * 64 * TOKEN_BYTES / GIB
+    assert min_pool_gib < pool_gib < card_gib - 15 - 2
+
+
+def test_a_fraction_bounds_weights_and_pool_together():
+    pool_gib = sizes_on(80, mem_fraction_static=0.5).num_pages * 64 * TOKEN_BYTES / GIB
+    assert pool_gib == pytest.approx(40 - 14.96, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "settings", "fix"),
+    [
+        (12, {}, "smaller model"),
+        (80, {"mem_fraction_static": 0.1}, "--mem-fraction-static"),
+        (80, {"max_total_tokens": 10**6}, "--max-total-tokens"),
+    ],
+)
+def test_too_little_memory_is_one_line_with_the_fix(free_gib, settings, fix):
+    with pytest.raises(StartupError, match=f"^too little memory.*{fix}.*$"):
+        sizes_on(free_gib, **settings)
+
+
+@pytest.mark.parametrize(
+    ("asked", "budget"), [(None, 8192), (100, 100), (-1, 16384), (10**6, 16384)]
+)
+def test_the_token_budget(asked, budget):
+    assert sizes_on(79, chunked_prefill_size=asked).token_budget == budget
+
+
+def test_graph_sizes_end_at_the_limit():
+    assert step_sizes(1) == [1]
+    assert step_sizes(100) == [1, 2, 4, 8, 16, 32, 48, 64, 96, 100]
+
+
+def test_a_profile_counts_overlapping_kernels_once():
+    profile = summarize([(0, 10, "a"), (5, 14, "b"), (6, 8, "b"), (18, 20, "a")])
+    assert (profile.span_s, profile.busy_s) == (20e-9, 16e-9)
+    assert profile.kernels == [("a", 2, 12e-9), ("b", 2, 4e-9)]
