@@ -3,17 +3,18 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
 from sapwood.server import control, health, native
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.openai import chat, completions, models
-from sapwood.server.responses import json_response
+from sapwood.server.responses import json_response, with_direct_send
 
 _CLIENT_CLOSED_REQUEST = 499
 
 
-def build_app(core: Core) -> FastAPI:
+def build_app(core: Core) -> ASGIApp:
     # The routes parse their own bodies, so a generated schema would say nothing. Redirects are
     # off because Starlette builds them from the Host header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -22,7 +23,7 @@ def build_app(core: Core) -> FastAPI:
     for kind in ANSWERED_ERRORS:
         app.add_exception_handler(kind, _answer_error)
     app.add_exception_handler(ClientDisconnect, _answer_nobody)
-    return app
+    return with_direct_send(app)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

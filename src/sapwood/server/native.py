@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
-from sapwood.engine.native import NativeReplies, Reply
+from sapwood.engine.native import NativeReplies
 from sapwood.server.body import read_body
-from sapwood.server.responses import respond
+from sapwood.server.responses import encode, respond
 
 
 def routes(core: Core) -> APIRouter:
@@ -28,5 +28,5 @@ class _GenerateReplies(NativeReplies):
         super().__init__(core, job)
         self.job = job
 
-    def events(self, delta: Delta) -> tuple[Reply]:
-        return (self.reply(delta),)
+    def events(self, delta: Delta) -> tuple[bytes]:
+        return (encode(self.reply(delta)),)

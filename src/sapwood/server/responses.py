@@ -1,14 +1,13 @@
 """Runs a job for a client and sends the outcome, as one JSON value or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
-from typing import Protocol
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
@@ -16,7 +15,10 @@ from sapwood.engine.generation import Generation
 from sapwood.engine.job import Job
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 
-_encode: Callable[[object], bytes] = msgspec.json.Encoder().encode
+T = TypeVar("T")
+
+encode: Callable[[object], bytes] = msgspec.json.Encoder().encode
+_DIRECT_SEND = "sapwood.direct_send"
 
 
 class Replies(Protocol):
@@ -28,22 +30,32 @@ class Replies(Protocol):
     def whole(self, results: list[Delta]) -> object:
         """The reply of a job that does not stream."""
 
-    def events(self, delta: Delta) -> Iterable[object]:
-        """What a stream sends for each delta, in the order received."""
+    def events(self, delta: Delta) -> Iterable[bytes]:
+        """The JSON that a stream sends for each delta, in the order received."""
 
 
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(_encode(content), status, headers, media_type="application/json")
+    return Response(encode(content), status, headers, media_type="application/json")
+
+
+def with_direct_send(app: ASGIApp) -> ASGIApp:
+    """Lets events bypass the three coroutines that Starlette wraps around the server's `send`."""
+
+    async def remember_send(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_DIRECT_SEND] = send
+        await app(scope, receive, send)
+
+    return remember_send
 
 
 async def respond(request: Request, core: Core, replies: Replies) -> Response:
     generation = core.submit(replies.job)
     if replies.job.stream:
         return _EventStream(generation, replies)
-    async with _while_connected(request.receive):
-        results = await generation.async_results()
+    with generation:
+        results = await _while_connected(request.receive, generation.async_results())
     if any(delta.logprobs or delta.prompt_logprobs for delta in results):
         # Thousands of positions take long enough to shape that other streams would notice.
         return json_response(await asyncio.to_thread(replies.whole, results))
@@ -68,12 +80,11 @@ class _EventStream(Response):
         with self._generation:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
-                async with _while_connected(receive):
-                    await self._relay(send)
+                await _while_connected(receive, self._relay(scope[_DIRECT_SEND]))
             except ClientDisconnect:
                 return
             except ANSWERED_ERRORS as error:
-                await send(_chunk(_encode(Problem.of(error).body(scope["path"]))))
+                await send(_chunk(encode(Problem.of(error).body(scope["path"]))))
         await send(_chunk(b"[DONE]"))
         await send({"type": "http.response.body"})
 
@@ -82,28 +93,30 @@ class _EventStream(Response):
         events_of = self._replies.events
         async for delta in self._generation:
             for event in events_of(delta):
-                await send(_chunk(_encode(event)))
+                await send(_chunk(event))
 
 
 def _chunk(data: bytes) -> Message:
     return {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": True}
 
 
-@asynccontextmanager
-async def _while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancels the block, and raises ClientDisconnect, as soon as the client leaves."""
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work, and raises ClientDisconnect, as soon as the client leaves.
 
-    async def expire_on_disconnect(deadline: asyncio.Timeout) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        deadline.reschedule(0)
-
+    The work has a task to itself. In the request's task, every token would wake it through the
+    twenty or so coroutines of routing and middleware that lie above.
+    """
+    working, leaving = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
     try:
-        async with asyncio.timeout(None) as deadline:
-            watcher = asyncio.create_task(expire_on_disconnect(deadline))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        raise ClientDisconnect from None
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from fastapi import HTTPException
+from msgspec.structs import replace
 
 from sapwood.engine import fields
 from sapwood.engine.core import Core
@@ -13,10 +14,12 @@ from sapwood.engine.job import Job
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
 from sapwood.server.openai.fields import tokenizer_of
+from sapwood.server.responses import encode
 
 Json = dict[str, Any]
 
 MAX_MODEL_CHARACTERS = 4096  # every event repeats the name
+_MARK = "<text>"
 
 
 class OpenAIReplies(ABC):
@@ -46,6 +49,7 @@ class OpenAIReplies(ABC):
         self._has_logprobs = job.prompts[0].logprobs is not None
         self._reports_cache = core.settings.enable_cache_report
         self._latest: dict[int, Delta] = {}  # of each choice that has begun
+        self._frames: dict[int, tuple[bytes, bytes]] = {}  # the JSON around each choice's text
         self._num_unfinished = job.num_choices
 
     @abstractmethod
@@ -61,18 +65,32 @@ class OpenAIReplies(ABC):
         choices = [self._choice(delta, is_first=True) for delta in results]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
-    def events(self, delta: Delta) -> list[Json]:
+    def events(self, delta: Delta) -> list[bytes]:
         is_first = delta.index not in self._latest
         self._latest[delta.index] = delta
-        usage = self._usage() if self._repeats_usage else None
-        events = [{**self._envelope, "choices": [self._choice(delta, is_first)], "usage": usage}]
+        if not (is_first or delta.finish or self._has_logprobs or self._repeats_usage):
+            before, after = self._frames.get(delta.index) or self._new_frame(delta)
+            return [before + encode(delta.text) + after]
+
+        events = [self._event([self._choice(delta, is_first)])]
         if is_first and (opening := self._opening(delta.index)):
-            events.insert(0, {**self._envelope, "choices": [opening], "usage": usage})
+            events.insert(0, self._event([opening]))
         if delta.finish:
             self._num_unfinished -= 1
             if self._ends_with_usage and not self._num_unfinished:
-                events.append({**self._envelope, "choices": [], "usage": self._usage()})
+                events.append(self._event([]))
         return events
+
+    def _event(self, choices: list[Json]) -> bytes:
+        usage = self._usage() if self._repeats_usage or not choices else None
+        return encode({**self._envelope, "choices": choices, "usage": usage})
+
+    def _new_frame(self, delta: Delta) -> tuple[bytes, bytes]:
+        """Most of a choice's events differ only in their text, so the rest is encoded once."""
+        event = self._event([self._choice(replace(delta, text=_MARK), is_first=False)])
+        before, _, after = event.rpartition(encode(_MARK))  # what the client wrote comes earlier
+        self._frames[delta.index] = before, after
+        return before, after
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
         finish = delta.finish
