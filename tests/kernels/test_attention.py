@@ -131,7 +131,7 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     num_tokens = len(plan.token_ids)
     narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 50, 400]))
     wide = tiles.TileKind(TileShape(128, 64, 4, 2, 2, 256), 32, rng.choice([1, 33]))
-    packed, num_tiles, num_parts = tiles.lay_out(
+    packed, num_tiles, num_parts, _ = tiles.lay_out(
         plan, num_tokens, narrow, wide if seed % 4 else None
     )
     tables = plan.table_offsets.repeat(plan.counts)

@@ -55,7 +55,7 @@ def test_the_token_budget(asked, budget):
 
 def test_graph_sizes_end_at_the_limit():
     assert step_sizes(1) == [1]
-    assert step_sizes(100) == [1, 2, 4, 8, 16, 32, 48, 64, 96, 100]
+    assert step_sizes(300) == [1, 2, 4, 8, 16, 32, 64, 128, 160, 192, 256, 300]
 
 
 def test_a_profile_counts_overlapping_kernels_once():

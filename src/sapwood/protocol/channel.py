@@ -16,6 +16,8 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._encoder = msgspec.msgpack.Encoder()
+        self._unread = bytearray()
+        self._landing = memoryview(bytearray(1 << 20))
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
@@ -30,17 +32,18 @@ class Channel:
         return msgspec.msgpack.decode(self._read(length), type=expected)
 
     def has_message(self) -> bool:
-        return bool(self._poller.poll(0))
+        return bool(self._unread or self._poller.poll(0))
 
     def _read(self, num_bytes: int) -> bytearray:
-        data = bytearray(num_bytes)
-        rest = memoryview(data)
-        while rest:
+        # Takes all that has arrived: beside a busy thread, each call can cost 5 ms of the GIL.
+        while len(self._unread) < num_bytes:
             try:
-                num_read = self.connection.recv_into(rest)
+                num_read = self.connection.recv_into(self._landing)
             except ConnectionResetError:
                 num_read = 0
             if not num_read:
                 raise EOFError("the other end of the channel has closed")
-            rest = rest[num_read:]
+            self._unread += self._landing[:num_read]
+        data = self._unread[:num_bytes]
+        del self._unread[:num_bytes]
         return data

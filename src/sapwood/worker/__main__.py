@@ -22,6 +22,9 @@ def main() -> None:
         settings: Settings = channel.receive(Settings)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sapwood").setLevel(settings.log_level.upper())
+        # OpenMP's threads spin for milliseconds by default, which stalls a CPU that others share.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
         # Imported late, so that the seconds that torch takes are watched too.
         from sapwood.worker.serve import serve
         from sapwood.worker.startup import start_worker

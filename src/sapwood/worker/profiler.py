@@ -1,5 +1,6 @@
 """Measures where the device's time goes, and how long it stands idle."""
 
+import warnings
 from collections import Counter, defaultdict
 
 import torch
@@ -18,7 +19,8 @@ class Profiler:
             raise ValueError("a profile is already being recorded: stop it first")
         activity = ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU
         self._recording = profile(activities=[activity])
-        self._recording.start()
+        with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
+            self._recording.start()
 
     def stop(self) -> Profile:
         recording, self._recording = self._recording, None

@@ -91,7 +91,8 @@ def step_sizes(max_tokens: int) -> list[int]:
     sizes, size = [], 1
     while size < max_tokens:
         sizes.append(size)
-        size += min(size, 16 if size < 64 else 32 if size < 256 else 64 if size < 512 else 128)
+        # Up to 128 rows a product is bound by reading its weights, so padding is nearly free.
+        size += size if size < 128 else 32 if size < 192 else 64 if size < 512 else 128
     return [*sizes, max_tokens]
 
 

@@ -115,17 +115,19 @@ def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes)
         if runner.attention.replayable and not settings.disable_cuda_graph:
             runner.capture(graph_sizes)
         torch.cuda.synchronize()
+        torch.set_num_threads(1)  # from now on the host only copies a few small arrays
     logger.debug("Warm after %.1f s", time.perf_counter() - started_s)
 
 
 def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
-    """Launches every variant of every kernel. Tile shapes change only past a power of two."""
+    """Launches every variant of every kernel. Sizes between powers of two share theirs."""
     runner = worker.runner
     max_rows = max(SCORED_ROWS, sizes.max_running)
-    powers = (1 << bits for bits in range((sizes.token_budget - 1).bit_length()))
-    for size in (sizes.token_budget, *powers):
+    powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
+    between = [power + 1 for power in powers if power < sizes.token_budget]
+    for size in sorted({*powers, *between, sizes.token_budget}, reverse=True):
         hidden = runner.rehearse(size)
-        if size < 2 * max_rows:
+        if size <= 2 * max_rows:
             runner.model.logits(hidden[:max_rows])
     # A made-up request, whose id is no real one's.
     sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.shapes import TileShape, attention_shapes
+from sapwood.kernels.cuda.shapes import TileShape, attention_shapes, merge_shape
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan
 
@@ -47,11 +47,27 @@ class TritonAttention:
         capacity = tiles.HEADER_INTS + tiles.TOKEN_INTS * limits.max_tokens + max_listed
         capacity += limits.max_chunks * limits.max_table_pages + tiles.TILE_INTS * max_tiles
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._last: tuple[object, tiles.Layout] | None = None
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         narrow, wide = self._kinds
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE
-        layout = tiles.lay_out(plan, num_tokens, narrow, wide if has_wide else None)
+        # While the same few sequences decode, only their positions change for a page at a time.
+        outline = (
+            num_tokens,
+            plan.groups,
+            plan.pages.tobytes(),
+            plan.table_offsets.tobytes(),
+            (plan.positions // plan.page_size).tobytes(),
+            plan.counts.tobytes(),
+        )
+        if self._last is None or self._last[0] != outline:
+            self._last = (
+                outline,
+                tiles.lay_out(plan, num_tokens, narrow, wide if has_wide else None),
+            )
+        layout = self._last[1]
+        layout.positions[:] = plan.positions
         upload(layout.packed, self._layout.device, out=self._layout)
         if not replayed:
             return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts))
@@ -79,7 +95,7 @@ class TritonAttention:
         block_size = max(16, next_power_of_2(size))
         out = queries.new_empty(num_tokens, num_heads * size)
         parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
-        part_weights = parts.new_empty(len(parts), num_heads)
+        part_weights = parts.new_empty(len(parts), num_heads, paged.WEIGHT_COPIES.value)
         for wide in (1, 0):
             if not grids.num_tiles[wide]:
                 continue
@@ -100,8 +116,7 @@ class TritonAttention:
                 num_stages=shape.num_stages,
             )
         if grids.num_parts:
-            # Few tokens have many parts each, and many tokens few.
-            block_parts, block_heads = (16, 1) if num_tokens <= 16 else (4, 8)
+            block_parts, block_heads = merge_shape(num_tokens)
             self._launch(
                 paged.merge_kernel,
                 (num_tokens, -(-num_heads // block_heads)),

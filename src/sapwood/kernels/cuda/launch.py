@@ -78,17 +78,19 @@ class Launcher:
 
 
 @triton.jit
-def release_dependents(DEPENDENT: tl.constexpr):
-    if DEPENDENT:
-        gdc_launch_dependents()
-
-
-@triton.jit
 def await_inputs(DEPENDENT: tl.constexpr):
     """Lets the next kernel start, and waits for the previous one to finish."""
     if DEPENDENT:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def await_inputs_for_both(DEPENDENT: tl.constexpr):
+    """Waits first, so the next kernel starts with these inputs ready, and can run alongside."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

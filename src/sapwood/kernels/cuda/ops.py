@@ -37,47 +37,14 @@ class TritonOps:
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        num_rows, in_width = x.shape
-        num_weight_rows = weight.shape[0]
-        out_width = num_weight_rows // 2 if gated else num_weight_rows
-        out = x.new_empty(num_rows, out_width) if residual is None else residual
-        if num_rows == 0:
-            return out
+        (num_rows, in_width), num_weight_rows = x.shape, weight.shape[0]
         if num_rows == 1:
-            vector = shapes.vector_shape(num_weight_rows, in_width)
-            norm_weight, eps = norm or (None, 0.0)
-            self._launch(
-                products.vector_product_kernel,
-                (-(-num_weight_rows // vector.block_out),),
-                *(x, weight, bias, norm_weight, residual, out, eps, out_width, in_width, gated),
-                *(vector.block_out, vector.block_in),
-                num_warps=vector.num_warps,
-            )
-            return out
+            return self._vector_product(x, weight, bias, norm, gated, residual)
         if norm is not None:
             x = self.norm(x, norm)
-        shape = shapes.matrix_shape(self._launch.card, num_rows, num_weight_rows, in_width)
+        shape = shapes.matrix_shape(self._launch.card, num_rows, num_weight_rows, in_width, gated)
         if shape is not None and x.itemsize == 2:
-            blocks = [None, None]
-            if shape.bulk_copies:
-                halves = 2 if gated else 1
-                blocks = [
-                    TensorDescriptor.from_tensor(x, [shape.block_rows, shape.block_in]),
-                    TensorDescriptor.from_tensor(
-                        weight.view(halves, -1, in_width),
-                        [halves, shape.block_out // halves, shape.block_in],
-                    ),
-                ]
-            self._launch(
-                products.matrix_product_kernel,
-                (-(-num_rows // shape.block_rows) * -(-num_weight_rows // shape.block_out),),
-                *blocks,
-                *(x, weight, bias, residual, out, num_rows, out_width, in_width, gated),
-                *(shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
-                num_warps=shape.num_warps,
-                num_stages=shape.num_stages,
-            )
-            return out
+            return self._matrix_product(shape, x, weight, bias, gated, residual)
         if residual is not None and bias is None and not gated:
             return residual.addmm_(x, weight.T)
         y = F.linear(x, weight, bias)
@@ -108,6 +75,54 @@ class TritonOps:
             *(block_heads, next_power_of_2(size // 2)),
         )
         return queries
+
+    def _vector_product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> Tensor:
+        num_weight_rows, in_width = weight.shape
+        out_width = num_weight_rows // (1 + gated)
+        out = x.new_empty(1, out_width) if residual is None else residual
+        shape = shapes.vector_shape(in_width, norm is not None, gated)
+        norm_weight, eps = norm or (None, 0.0)
+        self._launch(
+            products.vector_product_kernel,
+            (-(-num_weight_rows // shape.block_out),),
+            *(x, weight, bias, norm_weight, residual, out, eps, out_width, in_width, gated),
+            *(shape.block_out, shape.block_in),
+            num_warps=shape.num_warps,
+        )
+        return out
+
+    def _matrix_product(
+        self,
+        shape: shapes.MatrixShape,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> Tensor:
+        num_rows, in_width = x.shape
+        halves = weight.view(1 + gated, -1, in_width)
+        out_width, block_width = halves.shape[1], shape.block_out // (1 + gated)
+        out = x.new_empty(num_rows, out_width) if residual is None else residual
+        self._launch(
+            products.matrix_product_kernel,
+            (-(-num_rows // shape.block_rows) * -(-out_width // block_width),),
+            TensorDescriptor.from_tensor(x, [shape.block_rows, shape.block_in]),
+            TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
+            *(weight, bias, residual, out, num_rows, out_width, in_width, gated),
+            *(shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
+        )
+        return out
 
     def _gate(self, x: Tensor) -> Tensor:
         num_tokens, width = x.shape[0], x.shape[1] // 2

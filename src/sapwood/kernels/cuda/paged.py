@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda import tiles
-from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
 
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
 TILE_INTS = tl.constexpr(tiles.TILE_INTS)
 WHOLE = tl.constexpr(tiles.WHOLE)
+# A part's log weight fills 16 bytes, so that a thread loads it just as it loads four values.
+# Otherwise Triton lays the two out differently, and passes every weight through shared memory.
+WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 
@@ -42,9 +45,12 @@ def attention_kernel(
 ):
     """A graph fixes the grid, so programs stride over however many tiles there are.
 
+    Wide tiles are bound by arithmetic and narrow ones by memory, so they run side by side: the
+    wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
     `key_blocks` and `value_blocks` are descriptors of the cache for the copy engine, or None.
     """
     num_tiles = tl.load(layout_ptr + 2 * WIDE)
+    num_wide_tiles = tl.load(layout_ptr + 2)
     tiles_ptr = layout_ptr + tl.load(layout_ptr + 2 * WIDE + 1)
     # The loop seldom repeats, and whatever was hoisted out of it would crowd the registers.
     for work in tl.range(
@@ -55,13 +61,17 @@ def attention_kernel(
         start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
         tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
         positions = tl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
+        end = tl.minimum(end, tl.max(positions) + 1)
         if WINDOW is not None:
             start = tl.maximum(start, (tl.min(positions) - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS)
-        await_inputs(DEPENDENT)
+        if WIDE:
+            await_inputs_for_both(DEPENDENT)
+        elif num_wide_tiles == 0:
+            await_inputs(DEPENDENT)
 
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * SIZE + dims
-        queries = tl.load(queries_ptr + places, dims < SIZE, 0.0)
+        queries = tl.load(queries_ptr + places, dims < SIZE, 0.0, cache_modifier=".cg")
         state = (
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
@@ -121,7 +131,10 @@ def attention_kernel(
             parts = (tl.load(token_ptrs + 1) + tl.load(tile_ptr + 5)) * (NUM_KV * GROUP) + heads
             part_ptrs = parts_ptr + parts[:, None].to(tl.int64) * SIZE + dims
             tl.store(part_ptrs, mixed, is_real[:, None] & (dims < SIZE))
-            tl.store(part_weights_ptr + parts, peaks + tl.log2(totals), is_real)
+            copies = parts[:, None] * WEIGHT_COPIES + tl.arange(0, WEIGHT_COPIES)[None, :]
+            tl.store(
+                part_weights_ptr + copies, (peaks + tl.log2(totals))[:, None], is_real[:, None]
+            )
     if tl.program_id(0) == 0:
         await_inputs(DEPENDENT)
 
@@ -169,8 +182,9 @@ def _attend_masked(
         written = offsets[:, None] < end - first
         if key_blocks is None:
             block, places = row.to(tl.int64) * SIZE, offsets[:, None] * SIZE + dims
-            keys = tl.load(keys_ptr + block + places, written & (dims < SIZE), 0.0)
-            values = tl.load(values_ptr + block + places, written & (dims < SIZE), 0.0)
+            inside = written & (dims < SIZE)
+            keys = tl.load(keys_ptr + block + places, inside, 0.0, cache_modifier=".cg")
+            values = tl.load(values_ptr + block + places, inside, 0.0, cache_modifier=".cg")
         else:
             keys = key_blocks.load([row, 0])
             values = tl.where(written, value_blocks.load([row, 0]), 0.0)
@@ -217,18 +231,22 @@ def merge_kernel(
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         inside = (heads < NUM_HEADS) & (dims < SIZE)
         sums = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
-        peaks = tl.full((BLOCK_HEADS, 1), NO_SCORE, tl.float32)
-        totals = tl.zeros((BLOCK_HEADS, 1), tl.float32)
+        peaks = tl.full((BLOCK_HEADS, BLOCK_SIZE), NO_SCORE, tl.float32)
+        totals = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
+        # Every value has the shape of the sums, so no thread ever waits for another.
         for first in range(0, num_parts, BLOCK_PARTS):
-            indices = first + tl.arange(0, BLOCK_PARTS)[:, None, None]
-            parts = (first_part + indices) * NUM_HEADS + heads[None]
-            is_part = (indices < num_parts) & (heads < NUM_HEADS)[None]
-            log_weights = tl.load(part_weights_ptr + parts, is_part, -float("inf"))
-            mixed = tl.load(parts_ptr + parts * SIZE + dims[None], is_part & inside[None], 0.0)
-            new_peaks = tl.maximum(peaks, tl.max(log_weights, 0))
-            weights, decay = tl.exp2(log_weights - new_peaks[None]), tl.exp2(peaks - new_peaks)
-            sums = sums * decay + tl.sum(weights * mixed, 0)
-            totals = totals * decay + tl.sum(weights, 0)
-            peaks = new_peaks
+            log_weights, mixed, new_peaks = (), (), peaks
+            for i in tl.static_range(BLOCK_PARTS):
+                rows = (first_part + first + i) * NUM_HEADS + heads
+                is_part = inside & (first + i < num_parts)
+                weight_ptrs = part_weights_ptr + rows * WEIGHT_COPIES + dims % WEIGHT_COPIES
+                log_weights += (tl.load(weight_ptrs, is_part, -float("inf")),)
+                mixed += (tl.load(parts_ptr + rows * SIZE + dims, is_part, 0.0),)
+                new_peaks = tl.maximum(new_peaks, log_weights[i])
+            decay = tl.exp2(peaks - new_peaks)
+            sums, totals, peaks = sums * decay, totals * decay, new_peaks
+            for i in tl.static_range(BLOCK_PARTS):
+                weights = tl.exp2(log_weights[i] - peaks)
+                sums, totals = sums + weights * mixed[i], totals + weights
         places = (token.to(tl.int64) * NUM_HEADS + heads) * SIZE + dims
         tl.store(out_ptr + places, sums / tl.maximum(totals, 1e-30), inside)

@@ -30,7 +30,9 @@ def vector_product_kernel(
     """One row. The norm's scale is a scalar, so it is applied to the sums."""
     weight_rows = _weight_rows(tl.program_id(0), out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH
-    sums = tl.zeros((BLOCK_OUT, BLOCK_IN), tl.float32)
+    outputs = _outputs(tl.program_id(0), GATED, BLOCK_OUT)
+    # A thread holds 8 neighbouring columns. Adding those up at once saves it registers.
+    sums = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
     squares = tl.zeros((1, BLOCK_IN), tl.float32)
     for start in tl.static_range(0, IN_WIDTH, BLOCK_IN):
         columns = start + tl.arange(0, BLOCK_IN)[None, :]
@@ -40,23 +42,26 @@ def vector_product_kernel(
             norm_weight = tl.load(norm_ptr + columns, inside, 0.0)
         if start == 0:
             await_inputs(DEPENDENT)
+            if residual_ptr is not None:
+                residual = tl.load(residual_ptr + outputs, outputs < out_width)
         x = tl.load(x_ptr + columns, inside, 0.0).to(tl.float32)
         if norm_ptr is not None:
             squares += x * x
             x *= norm_weight.to(tl.float32)
-        sums += weights.to(tl.float32) * x
+        sums += tl.sum((weights.to(tl.float32) * x).reshape(BLOCK_OUT, BLOCK_IN // 8, 8), 2)
     y = tl.sum(sums, 1)[None, :]
     if norm_ptr is not None:
         y *= tl.rsqrt(tl.sum(squares) / IN_WIDTH + eps)
-    rows = tl.zeros((1,), tl.int32)
-    _finish(y, rows, 1, tl.program_id(0), bias_ptr, residual_ptr, out_ptr, out_width, GATED)
+    y = _add_bias_and_gate(y, bias_ptr, weight_rows, GATED)
+    if residual_ptr is not None:
+        y += residual.to(tl.float32)
+    tl.store(out_ptr + outputs, y, outputs < out_width)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matrix_product_kernel(
     x_blocks,
     weight_blocks,
-    x_ptr,
     weight_ptr,
     bias_ptr,
     residual_ptr,
@@ -71,35 +76,42 @@ def matrix_product_kernel(
     PREFETCH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """`in_width` is a multiple of BLOCK_IN. Programs that share weights are neighbours."""
+    """The copy engine reads both operands, and pads them with zeros.
+
+    `weight_blocks` describes [halves, out_width, in_width]. Programs that share weights are
+    neighbours, so each weight leaves memory once.
+    """
     num_row_blocks = tl.cdiv(num_rows, BLOCK_ROWS)
     out_block = tl.program_id(0) // num_row_blocks
-    rows = tl.program_id(0) % num_row_blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    first_row = tl.program_id(0) % num_row_blocks * BLOCK_ROWS
+    first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
     weight_rows = _weight_rows(out_block, out_width, GATED, BLOCK_OUT)
-    weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * in_width
     if PREFETCH:
-        lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, in_width - 1)
-        prefetch(weight_ptrs + lines[None, :], DEPENDENT)
+        lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, in_width - 1)[None, :]
+        prefetch(weight_ptr + weight_rows[:, None].to(tl.int64) * in_width + lines, DEPENDENT)
     await_inputs(DEPENDENT)
 
-    columns = tl.arange(0, BLOCK_IN)[None, :]
-    weight_ptrs += columns
-    x_ptrs = x_ptr + rows[:, None].to(tl.int64) * in_width + columns
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
     y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
     for start in range(0, in_width, BLOCK_IN):
-        if x_blocks is None:
-            weights = tl.load(weight_ptrs + start)
-            x = tl.load(x_ptrs + start, rows[:, None] < num_rows, 0.0)
-        else:
-            first = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
-            weights = weight_blocks.load([0, first, start]).reshape(BLOCK_OUT, BLOCK_IN)
-            x = x_blocks.load([tl.program_id(0) % num_row_blocks * BLOCK_ROWS, start])
+        weights = weight_blocks.load([0, first_output, start]).reshape(BLOCK_OUT, BLOCK_IN)
+        x = x_blocks.load([first_row, start])
         y = tl.dot(weights, x.T, y) if swapped else tl.dot(x, weights.T, y)
-    if swapped:
-        y = y.T
-    _finish(y, rows, num_rows, out_block, bias_ptr, residual_ptr, out_ptr, out_width, GATED)
+    y = _add_bias_and_gate(y.T if swapped else y, bias_ptr, weight_rows, GATED)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    outputs = _outputs(out_block, GATED, BLOCK_OUT)
+    places = rows.to(tl.int64) * out_width + outputs
+    inside = (rows < num_rows) & (outputs < out_width)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + places, inside).to(tl.float32)
+    tl.store(out_ptr + places, y, inside)
+
+
+@triton.jit
+def _outputs(out_block, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
+    share: tl.constexpr = BLOCK_OUT // 2 if GATED else BLOCK_OUT
+    return out_block * share + tl.arange(0, share)[None, :]
 
 
 @triton.jit
@@ -112,19 +124,11 @@ def _weight_rows(out_block, out_width, GATED: tl.constexpr, BLOCK_OUT: tl.conste
 
 
 @triton.jit
-def _finish(
-    y, rows, num_rows, out_block, bias_ptr, residual_ptr, out_ptr, out_width, GATED: tl.constexpr
-):
-    """Adds the bias, gates, adds the residual and stores. `y` is [rows, weight rows]."""
+def _add_bias_and_gate(y, bias_ptr, weight_rows, GATED: tl.constexpr):
+    """[rows, weight rows] -> [rows, outputs]"""
     if bias_ptr is not None:
-        weight_rows = _weight_rows(out_block, out_width, GATED, y.shape[1])
         y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
         y = silu_times(gate, up)
-    columns = out_block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    places = rows[:, None].to(tl.int64) * out_width + columns
-    inside = (rows[:, None] < num_rows) & (columns < out_width)
-    if residual_ptr is not None:
-        y += tl.load(residual_ptr + places, inside).to(tl.float32)
-    tl.store(out_ptr + places, y, inside)
+    return y

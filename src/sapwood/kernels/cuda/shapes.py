@@ -21,7 +21,6 @@ class MatrixShape(NamedTuple):
     num_warps: int
     num_stages: int
     prefetch: int  # columns of its weights that a program asks for before its input is ready
-    bulk_copies: bool = False
 
 
 class TileShape(NamedTuple):
@@ -36,16 +35,50 @@ class TileShape(NamedTuple):
     bulk_copies: bool = False  # blocks that need no mask go through the copy engine
 
 
-def vector_shape(out_width: int, in_width: int) -> VectorShape:
-    block_in = min(2048, next_power_of_2(in_width))
-    return VectorShape(max(2, 4096 // block_in), block_in, 4)
+def vector_shape(in_width: int, normed: bool, gated: bool) -> VectorShape:
+    if in_width <= 1024:
+        return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
+    if normed or in_width < 4096:
+        return VectorShape(2, min(4096, next_power_of_2(in_width)), 4)
+    return VectorShape(4, 2048, 8)
 
 
-def matrix_shape(card: Card, num_rows: int, out_width: int, in_width: int) -> MatrixShape | None:
-    """None where cuBLAS is the faster."""
-    if num_rows > 16 or in_width % 64:
+# By area. Each keeps a processor's shared memory full of loads in flight.
+_MATRIX_SHAPES = (
+    MatrixShape(64, 16, 256, 4, 4, 512),
+    MatrixShape(64, 32, 256, 4, 4, 512),
+    MatrixShape(128, 32, 128, 4, 5, 512),
+    MatrixShape(64, 64, 128, 4, 6, 512),
+    MatrixShape(128, 64, 128, 4, 4, 0),
+    MatrixShape(128, 128, 64, 8, 6, 0),
+)
+_LARGEST_MATRIX_SHAPES = {
+    64: MatrixShape(64, 128, 128, 4, 4, 512),
+    128: MatrixShape(128, 128, 64, 4, 3, 0),
+    256: MatrixShape(128, 256, 64, 8, 4, 0),
+}
+
+
+def matrix_shape(
+    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool
+) -> MatrixShape | None:
+    """None where cuBLAS is the faster, even with a separate pass for the gate."""
+    if not card.is_hopper_class or in_width % 8:
         return None
-    return MatrixShape(16, 32, min(256, in_width & -in_width), 4, 4, 1024)
+    rows = next_power_of_2(num_rows)
+    is_large = num_weight_rows * in_width >= 1 << 24
+    if rows > (256 if gated or not is_large else 128):
+        return MatrixShape(128, 256, 64, 8, 3, 0) if gated and in_width <= 2048 else None
+    if rows <= 32:
+        return MatrixShape(max(16, rows), 64, 256, 4, 4, 1024)
+    if num_rows > 64 and num_rows != rows:
+        return None  # the copy engine is slow to pad a large tile
+    # The smallest tile that needs no second wave.
+    for shape in _MATRIX_SHAPES:
+        num_programs = rows // shape.block_rows * -(-num_weight_rows // shape.block_out)
+        if 0 < num_programs <= card.num_processors:
+            return shape
+    return _LARGEST_MATRIX_SHAPES[rows]
 
 
 def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileShape, TileShape]:
@@ -56,6 +89,11 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
         narrow = TileShape(min_rows, 32, 4, 2, 2, 64)
         return narrow, TileShape(max(32, min_rows), 32, 4, 2, 2, 256)
     if head_bytes > 256:
-        return TileShape(min_rows, 32, 4, 3, 3, 64), TileShape(128, 64, 8, 2, 1, 256, True)
-    narrow = TileShape(min_rows, 64, 4, 3, 3, 64)
+        return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, True)
+    narrow = TileShape(min_rows, 64, 4, 2, 4, 64)
     return narrow, TileShape(128, 64, 4, 2, 2, 256, card.is_hopper_class)
+
+
+def merge_shape(num_tokens: int) -> tuple[int, int]:
+    """Parts and heads to a program. Few tokens have many parts each, and many tokens few."""
+    return (16, 1) if num_tokens <= 16 else (4, 8)

@@ -10,7 +10,7 @@ The packed array, in which every offset counts from the array's start:
     tokens     for each token: its position, its first part, its number of parts
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
-    tiles      for each: list offset, tokens, table offset, first key, end key, which of its
+    tiles      for each: list offset, tokens, table offset, first key, end key (whole pages), which of its
                tokens' parts it is (or WHOLE)
 """
 
@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     packed: Ints
     num_tiles: list[int]  # narrow, wide
     num_parts: int
+    positions: Ints  # a view of `packed`: nothing else depends on a token's place in its page
 
 
 def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> Layout:
@@ -62,7 +63,7 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     num_pieces = -(-lengths // max_lengths)
     strip, piece = _enumerate(num_pieces)
     bounds = (np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]) * plan.page_size
-    bounds = np.minimum(bounds + key_starts[span[strip]], ends[strip])
+    bounds += key_starts[span[strip]]
 
     # A span's parts follow those of the groups above it. The extra last entry is "no group".
     parts_before = np.zeros(len(counts), np.int32)
@@ -101,7 +102,8 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     header = num_narrow, tiles_at, num_wide, tiles_at + num_narrow * TILE_INTS
     sections = header, tokens.ravel(), lists, plan.pages, tiles.ravel()
     packed = np.concatenate(sections, dtype=np.int32)
-    return Layout(packed, [num_narrow, num_wide], int(stored_parts.sum()))
+    positions = packed[HEADER_INTS::TOKEN_INTS][:num_real]
+    return Layout(packed, [num_narrow, num_wide], int(stored_parts.sum()), positions)
 
 
 def _find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
