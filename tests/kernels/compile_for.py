@@ -44,6 +44,10 @@ def main(capability, shared_kib, *folders):
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
             rehearse(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
+        with torch.inference_mode(), launch.compiling() as needed:
+            for size in range(1, 513):
+                worker.runner.model.logits(worker.runner.rehearse(size)[:256])
+        assert set(needed) <= set(kernels), "a step would compile a kernel while a user waits"
         for kernel in kernels:
             ptx = kernel.asm["ptx"]
             features = [x for x in ("wgmma", "griddepcontrol", "cp.async.bulk") if x in ptx]

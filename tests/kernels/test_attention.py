@@ -155,3 +155,15 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     assert num_parts <= max_spans + sum(
         kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in (narrow, wide)
     )
+
+
+@pytest.mark.gpu
+def test_flashinfer_reads_the_same_pages():
+    pytest.importorskip("flashinfer")
+    from sapwood.kernels.flashinfer import FlashInferAttention
+
+    heads, plan = Heads(9, 3, 64), random_plan(pyrandom.Random(0), 12, 5, [1, 1, 9, 200])
+    pool = fill(random(2, plan.pages.max() + 1, heads.num_kv, PAGE, heads.size, dtype=HALF), plan)
+    queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
+    attend = FlashInferAttention(heads, DEVICE).prepare(plan, len(queries))
+    check(attend(queries, LayerCache(*pool), 0.11), plan, queries, pool, None)

@@ -18,7 +18,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (89, 99), (80, 163)])
-def test_every_kernel_compiles_and_fits_the_card(capability, shared_kib, tmp_path):
+def test_start_up_compiles_every_kernel_and_each_fits_the_card(capability, shared_kib, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1}
     folders = [
         tiny_checkpoint(tmp_path / "qwen3", "qwen3", head_dim=128, **sizes),
@@ -39,7 +39,7 @@ def test_every_kernel_compiles_and_fits_the_card(capability, shared_kib, tmp_pat
         check=True,
     )
     names, shared_bytes, features = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
-    assert set(names) == KERNELS
+    assert set(names) == KERNELS - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024
     if capability == 90:
         assert all("griddepcontrol" in used for used in features)

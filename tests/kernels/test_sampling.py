@@ -111,3 +111,15 @@ def test_a_row_without_finite_scores_fails_alone(sample):
     token_ids, _ = sample(logits, draws, state, False)
     assert token_ids.tolist() == [NO_TOKEN] * 4 + [9, 11]
     assert all(0 <= token_id < 300 for token_id in state.last_token_ids.tolist())
+
+
+@pytest.mark.gpu
+def test_flashinfers_filters_keep_the_same_tokens():
+    pytest.importorskip("flashinfer")
+    from sapwood.kernels.flashinfer import sample
+
+    torch.manual_seed(0)
+    filters = {"top_k": [0, 5, 40, 0], "top_p": [0.8, 1, 0.5, 1], "min_p": [0, 0, 0, 0.1]}
+    draws = make_draws(64, position=range(64), **{name: 16 * v for name, v in filters.items()})
+    arguments = random(64, 5000, dtype=torch.float32, scale=2), draws, make_state(64, 5000), False
+    assert sample(*arguments)[0].tolist() == reference(*arguments)[0].tolist()

@@ -149,7 +149,7 @@ def test_the_triton_backend_runs_each_family(family, config, tmp_path):
     backend = triton_backend(launcher(), heads, DEVICE, torch.float32)
     prompt = random.Random(0).choices(range(256), k=70)
     options = {"sampling": Sampling(0, repetition_penalty=1.3), "logprobs": LogprobOptions(66, 2)}
-    requests = [make_request(id, prompt + [id], 2 + id, **options) for id in range(2)]
+    requests = [make_request(id, [*prompt, id], 2 + id, **options) for id in range(2)]
     results = run(make_worker(folder, backend=backend, chunked_prefill_size=72), requests)
     for request, events in zip(requests, results, strict=True):
         check_request(Oracle(folder), request, events)

@@ -1,6 +1,7 @@
 """In float32, greedy ids and logprobs are transformers', on whichever device is found."""
 
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -70,6 +71,11 @@ def test_chunked_and_after_preemption(smollm, oracle, prompts):
         {},
         {"disable_cuda_graph": True, "disable_overlap_schedule": True, "disable_radix_cache": True},
         {"attention_backend": "torch_native", "sampling_backend": "pytorch"},
+        {"enable_torch_compile": True, "disable_tree_attention": True},
+        pytest.param(
+            {"attention_backend": "flashinfer", "sampling_backend": "flashinfer"},
+            marks=pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer"),
+        ),
     ],
 )
 def test_bfloat16_is_as_near_to_the_truth_as_transformers_bfloat16(smollm, switches):
@@ -81,6 +87,8 @@ def test_bfloat16_is_as_near_to_the_truth_as_transformers_bfloat16(smollm, switc
         model_path=smollm, dtype="bfloat16", max_total_tokens=32768, **switches
     ) as engine:
         replies = engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
+        info = engine.get_server_info()
+    assert all(info[name] == value for name, value in switches.items())
     our_errors, their_errors, regrets = [], [], []
     for prompt, reply in zip(prompts, replies, strict=True):
         output = reply["output_ids"]

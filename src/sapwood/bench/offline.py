@@ -53,7 +53,7 @@ def measure(
         total_tokens_per_s=(work.input_tokens + work.output_tokens) / seconds,
         roofline_s=least_s,
         roofline_share=least_s / seconds,
-        profile=profile_run(engine, work) if profile else None,
+        profile=profile_run(engine, work, seconds) if profile else None,
     )
 
 
@@ -63,16 +63,18 @@ def time_run(engine: Engine, work: Workload) -> float:
     return _generate(engine, work)
 
 
-def profile_run(engine: Engine, work: Workload) -> DeviceUse:
+def profile_run(engine: Engine, work: Workload, plain_s: float) -> DeviceUse:
+    """The profiler slows the host, so the span is capped at the time of a run without it."""
     _reset(engine)
     engine.start_profile()
     try:
         _generate(engine, work)
     finally:
         profile = engine.stop_profile()
+    span_s = max(profile.busy_s, min(profile.span_s, plain_s))
     return DeviceUse(
-        span_s=profile.span_s,
-        idle_share=1 - profile.busy_s / profile.span_s if profile.span_s else None,
+        span_s=span_s,
+        idle_share=1 - profile.busy_s / span_s if span_s else None,
         kernels=[Kernel(*kernel) for kernel in profile.kernels[:_NUM_TOP_KERNELS]],
     )
 

@@ -19,7 +19,9 @@ class FlashInferAttention:
     name = "flashinfer"
     replayable = False
 
-    def __init__(self, heads: Heads, device: torch.device) -> None:
+    def __init__(self, heads: Heads, device: torch.device, generation: str = "fa2") -> None:
+        """The "fa2" kernels suit decoding as well as prompts, and compile sooner than "fa3"."""
+        self._generation = generation
         self._heads = heads
         self._workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[float, int | None], Any] = {}
@@ -49,7 +51,7 @@ class FlashInferAttention:
     def _plan(self, plan: Plan, dtype: torch.dtype, scale: float, window: int | None) -> None:
         if (scale, window) not in self._wrappers:
             self._wrappers[scale, window] = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-                self._workspace, "HND"
+                self._workspace, "HND", backend=self._generation
             )
         full_pages, last_places = np.divmod(plan.starts + plan.counts - 1, plan.page_size)
         pages = plan.pages[ranges(plan.table_offsets, full_pages + 1)]
@@ -74,7 +76,7 @@ def _bounds(counts: np.ndarray) -> Tensor:
 
 def _kept(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Unlike Sapwood's own filters, these keep every token that ties with the last one kept."""
-    probs = scores.softmax(-1).nan_to_num()
+    probs = scores.softmax(-1).nan_to_num(1 / scores.shape[1])
     limits = torch.where(top_k > 0, top_k, scores.shape[1])
     kept: Tensor = flashinfer.sampling.top_k_renorm_probs(probs, limits.flatten()) > 0
     kept &= flashinfer.sampling.top_p_renorm_probs(probs, top_p.flatten().contiguous()) > 0

@@ -65,10 +65,12 @@ class Plan:
 
 def offsets_of(counts: Ints) -> Ints:
     """Where each run begins when runs of these lengths are laid end to end."""
-    return counts.cumsum(dtype=np.int32) - counts
+    offsets: Ints = counts.cumsum(dtype=np.int32) - counts
+    return offsets
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """range(start, start + count) for each pair, end to end."""
     shifts = (starts - offsets_of(counts)).repeat(counts)
-    return shifts + np.arange(len(shifts), dtype=np.int32)
+    values: Ints = shifts + np.arange(len(shifts), dtype=np.int32)
+    return values

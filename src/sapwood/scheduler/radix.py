@@ -119,7 +119,7 @@ class RadixCache:
         for node in lease.path:
             self._hold(node)
             lease.pages.append(node.page)
-        if source in self.evictable:
+        if source is not None and source in self.evictable:
             self.evictable.move_to_end(source)
         return self.grow(lease, num_pages)
 

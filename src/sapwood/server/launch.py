@@ -69,11 +69,12 @@ def _listen(host: str, port: int) -> socket.socket:
 def _banner(core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
+    backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
             f"Device    {info.device} ({info.device_name})",
-            f"Backend   {backend}" + (", CUDA graphs" if info.cuda_graphs else ""),
+            f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 
 import torch
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile
 
 from sapwood.protocol.messages import Profile
@@ -27,8 +28,8 @@ class Profiler:
         if recording is None:
             raise ValueError("no profile is being recorded: start one first")
         recording.stop()
-        assert recording.profiler is not None
-        kind = torch.autograd.DeviceType.CUDA if self._on_gpu else torch.autograd.DeviceType.CPU
+        assert recording.profiler is not None and recording.profiler.kineto_results is not None
+        kind = DeviceType.CUDA if self._on_gpu else DeviceType.CPU
         # The raw events: `recording.events()` takes minutes over a long run.
         events = recording.profiler.kineto_results.events()
         return summarize(

@@ -28,7 +28,7 @@ class Card:
 
     @staticmethod
     def of(device: torch.device) -> "Card":
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         capability = 10 * found.major + found.minor
         return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
@@ -58,7 +58,8 @@ class Launcher:
         The list holds the compiled kernels afterwards.
         """
         kernels: list[Any] = []
-        self._compiling = queued = []
+        queued: list[Any] = []
+        self._compiling = queued
         try:
             with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
                 yield kernels
@@ -78,7 +79,7 @@ class Launcher:
 
 
 @triton.jit
-def await_inputs(DEPENDENT: tl.constexpr):
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
     """Lets the next kernel start, and waits for the previous one to finish."""
     if DEPENDENT:
         gdc_launch_dependents()
@@ -86,7 +87,7 @@ def await_inputs(DEPENDENT: tl.constexpr):
 
 
 @triton.jit
-def await_inputs_for_both(DEPENDENT: tl.constexpr):
+def await_inputs_for_both(DEPENDENT: tl.constexpr) -> None:
     """Waits first, so the next kernel starts with these inputs ready, and can run alongside."""
     if DEPENDENT:
         gdc_wait()
@@ -94,7 +95,7 @@ def await_inputs_for_both(DEPENDENT: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers, DEPENDENT: tl.constexpr):
+def prefetch(pointers: tl.tensor, DEPENDENT: tl.constexpr) -> None:
     """Starts moving these 128-byte lines into L2. It reads no value, so it is safe at any time."""
     if DEPENDENT:
         tl.inline_asm_elementwise(

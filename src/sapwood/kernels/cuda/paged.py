@@ -3,6 +3,8 @@
 Scores are kept in base 2. One source serves decoding, prompts and shared prefixes.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -19,19 +21,23 @@ WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 
+Tensors = tuple[tl.tensor, ...]
+Softmax = Tensors  # for each row: weighted sum of values, highest score, total weight
+Blocks: TypeAlias = tl.tensor_descriptor | None  # half of the cache, for the copy engine
+
 
 @triton.jit
 def attention_kernel(
-    layout_ptr,
-    queries_ptr,
-    keys_ptr,
-    values_ptr,
-    key_blocks,
-    value_blocks,
-    out_ptr,
-    parts_ptr,
-    part_weights_ptr,
-    scale,
+    layout_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    key_blocks: Blocks,
+    value_blocks: Blocks,
+    out_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    part_weights_ptr: tl.tensor,
+    scale: tl.tensor,
     WIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_KV: tl.constexpr,
@@ -42,12 +48,11 @@ def attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     """A graph fixes the grid, so programs stride over however many tiles there are.
 
     Wide tiles are bound by arithmetic and narrow ones by memory, so they run side by side: the
     wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
-    `key_blocks` and `value_blocks` are descriptors of the cache for the copy engine, or None.
     """
     num_tiles = tl.load(layout_ptr + 2 * WIDE)
     num_wide_tiles = tl.load(layout_ptr + 2)
@@ -140,7 +145,13 @@ def attention_kernel(
 
 
 @triton.jit
-def _rows(layout_ptr, tile_ptr, kv_head, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+def _rows(
+    layout_ptr: tl.tensor,
+    tile_ptr: tl.tensor,
+    kv_head: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> Tensors:
     """Each row's token and query head, and whether it is real: the rest repeat the last token.
 
     Reading them again after the keys is cheaper than holding them in registers meanwhile.
@@ -152,7 +163,13 @@ def _rows(layout_ptr, tile_ptr, kv_head, GROUP: tl.constexpr, BLOCK_ROWS: tl.con
 
 
 @triton.jit
-def _cache_row(table_ptr, position, kv_head, NUM_KV: tl.constexpr, PAGE_SIZE: tl.constexpr):
+def _cache_row(
+    table_ptr: tl.tensor,
+    position: tl.tensor,
+    kv_head: tl.tensor,
+    NUM_KV: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
     """In a layer's cache seen as [pages x KV heads x page size, head size]."""
     page = tl.load(table_ptr + position // PAGE_SIZE)
     return (page * NUM_KV + kv_head) * PAGE_SIZE + position % PAGE_SIZE
@@ -160,19 +177,19 @@ def _cache_row(table_ptr, position, kv_head, NUM_KV: tl.constexpr, PAGE_SIZE: tl
 
 @triton.jit
 def _attend_masked(
-    state,
-    query,
-    cache,
-    key_blocks,
-    value_blocks,
-    start,
-    end,
+    state: Softmax,
+    query: Tensors,
+    cache: Tensors,
+    key_blocks: Blocks,
+    value_blocks: Blocks,
+    start: tl.tensor,
+    end: tl.tensor,
     WINDOW: tl.constexpr,
     NUM_KV: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-):
+) -> Softmax:
     queries, positions, scale = query
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
@@ -197,7 +214,7 @@ def _attend_masked(
 
 
 @triton.jit
-def _accumulate(state, scores, scale, values):
+def _accumulate(state: Softmax, scores: tl.tensor, scale: tl.tensor, values: tl.tensor) -> Softmax:
     """One step of the online softmax."""
     sums, peaks, totals = state
     new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
@@ -209,17 +226,17 @@ def _accumulate(state, scores, scale, values):
 
 @triton.jit
 def merge_kernel(
-    layout_ptr,
-    parts_ptr,
-    part_weights_ptr,
-    out_ptr,
+    layout_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    part_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     NUM_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     """Joins some heads of one token by log-sum-exp. Padding has no parts, and is left as it is."""
     token = tl.program_id(0)
     token_ptr = layout_ptr + HEADER_INTS + token * TOKEN_INTS
@@ -235,7 +252,9 @@ def merge_kernel(
         totals = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
         # Every value has the shape of the sums, so no thread ever waits for another.
         for first in range(0, num_parts, BLOCK_PARTS):
-            log_weights, mixed, new_peaks = (), (), peaks
+            log_weights: Tensors = ()
+            mixed: Tensors = ()
+            new_peaks = peaks
             for i in tl.static_range(BLOCK_PARTS):
                 rows = (first_part + first + i) * NUM_HEADS + heads
                 is_part = inside & (first + i < num_parts)

@@ -7,20 +7,20 @@ from sapwood.kernels.cuda.launch import await_inputs
 
 
 @triton.jit
-def silu_times(gate, up):
+def silu_times(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
 def norm_kernel(
-    x_ptr,
-    weight_ptr,
-    out_ptr,
-    eps,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -31,7 +31,13 @@ def norm_kernel(
 
 
 @triton.jit
-def gate_kernel(x_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr):
+def gate_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
     num_blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // num_blocks).to(tl.int64)
     columns = tl.program_id(0) % num_blocks * BLOCK + tl.arange(0, BLOCK)
@@ -44,16 +50,16 @@ def gate_kernel(x_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPEND
 
 @triton.jit
 def rope_and_store_kernel(
-    qkv_ptr,
-    rotation_ptr,
-    slots_ptr,
-    query_norm_ptr,
-    key_norm_ptr,
-    queries_ptr,
-    keys_ptr,
-    values_ptr,
-    query_eps,
-    key_eps,
+    qkv_ptr: tl.tensor,
+    rotation_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor | None,
+    key_norm_ptr: tl.tensor | None,
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    query_eps: tl.tensor,
+    key_eps: tl.tensor,
     NUM_QUERY: tl.constexpr,
     NUM_KV: tl.constexpr,
     SIZE: tl.constexpr,
@@ -61,7 +67,7 @@ def rope_and_store_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     """A program takes some of one token's heads, be they queries, keys or values."""
     half: tl.constexpr = SIZE // 2
     num_heads: tl.constexpr = NUM_QUERY + 2 * NUM_KV
@@ -103,7 +109,9 @@ def rope_and_store_kernel(
 
 
 @triton.jit
-def _load_halves(pointer, places, half: tl.constexpr, mask):
+def _load_halves(
+    pointer: tl.tensor | None, places: tl.tensor, half: tl.constexpr, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     if pointer is None:
         low, high = 1.0, 1.0
     else:
@@ -113,6 +121,8 @@ def _load_halves(pointer, places, half: tl.constexpr, mask):
 
 
 @triton.jit
-def _store_halves(pointers, half: tl.constexpr, low, high, mask):
+def _store_halves(
+    pointers: tl.tensor, half: tl.constexpr, low: tl.tensor, high: tl.tensor, mask: tl.tensor
+) -> None:
     tl.store(pointers, low, mask)
     tl.store(pointers + half, high, mask)

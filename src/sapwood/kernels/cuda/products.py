@@ -13,20 +13,20 @@ from sapwood.kernels.cuda.pointwise import silu_times
 
 @triton.jit
 def vector_product_kernel(
-    x_ptr,
-    weight_ptr,
-    bias_ptr,
-    norm_ptr,
-    residual_ptr,
-    out_ptr,
-    eps,
-    out_width,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    norm_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    out_width: tl.tensor,
     IN_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     """One row. The norm's scale is a scalar, so it is applied to the sums."""
     weight_rows = _weight_rows(tl.program_id(0), out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH
@@ -60,22 +60,22 @@ def vector_product_kernel(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matrix_product_kernel(
-    x_blocks,
-    weight_blocks,
-    weight_ptr,
-    bias_ptr,
-    residual_ptr,
-    out_ptr,
-    num_rows,
-    out_width,
-    in_width,
+    x_blocks: tl.tensor_descriptor,
+    weight_blocks: tl.tensor_descriptor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    out_width: tl.tensor,
+    in_width: tl.tensor,
     GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     PREFETCH: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     """The copy engine reads both operands, and pads them with zeros.
 
     `weight_blocks` describes [halves, out_width, in_width]. Programs that share weights are
@@ -109,13 +109,15 @@ def matrix_product_kernel(
 
 
 @triton.jit
-def _outputs(out_block, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
+def _outputs(out_block: tl.tensor, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr) -> tl.tensor:
     share: tl.constexpr = BLOCK_OUT // 2 if GATED else BLOCK_OUT
     return out_block * share + tl.arange(0, share)[None, :]
 
 
 @triton.jit
-def _weight_rows(out_block, out_width, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
+def _weight_rows(
+    out_block: tl.tensor, out_width: tl.tensor, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr
+) -> tl.tensor:
     """Rows past the end repeat the last one, which saves a mask on every load."""
     indices = tl.arange(0, BLOCK_OUT)
     share: tl.constexpr = BLOCK_OUT // 2 if GATED else BLOCK_OUT
@@ -124,7 +126,9 @@ def _weight_rows(out_block, out_width, GATED: tl.constexpr, BLOCK_OUT: tl.conste
 
 
 @triton.jit
-def _add_bias_and_gate(y, bias_ptr, weight_rows, GATED: tl.constexpr):
+def _add_bias_and_gate(
+    y: tl.tensor, bias_ptr: tl.tensor | None, weight_rows: tl.tensor, GATED: tl.constexpr
+) -> tl.tensor:
     """[rows, weight rows] -> [rows, outputs]"""
     if bias_ptr is not None:
         y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]

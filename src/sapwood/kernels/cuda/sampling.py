@@ -20,7 +20,7 @@ from sapwood.kernels.reference import sampling as reference
 SEGMENT = tl.constexpr(256)  # tokens: what one warp reduces
 SEGMENTS_PER_PROGRAM = tl.constexpr(8)
 FIELDS = tl.constexpr({name: index for index, name in enumerate(DRAW.names or ())})
-DRAW_INTS = tl.constexpr(len(DRAW))
+DRAW_INTS = tl.constexpr(DRAW.itemsize // 4)
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 POSITION_STRIDE = tl.constexpr(reference.POSITION_STRIDE)
 MIX_FIRST = tl.constexpr(reference.MIX_FIRST)
@@ -61,17 +61,17 @@ class TritonSample:
 
 @triton.jit(do_not_specialize=["keep_scores"])
 def _score_kernel(
-    draws_ptr,
-    logits_ptr,
-    seen_ptr,
-    bias_ptr,
-    scores_ptr,
-    summaries_ptr,
-    keep_scores,
+    draws_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    summaries_ptr: tl.tensor,
+    keep_scores: tl.tensor,
     VOCAB: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(1).to(tl.int64)
     draw = draws_ptr + index * DRAW_INTS
     segments = tl.program_id(0) * SEGMENTS_PER_PROGRAM + tl.arange(0, SEGMENTS_PER_PROGRAM)
@@ -111,17 +111,17 @@ def _score_kernel(
 
 @triton.jit
 def _pick_kernel(
-    draws_ptr,
-    scores_ptr,
-    summaries_ptr,
-    token_ids_ptr,
-    last_token_ids_ptr,
+    draws_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    summaries_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    last_token_ids_ptr: tl.tensor,
     VOCAB: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     BLOCK_SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0).to(tl.int64)
     draw = draws_ptr + index * DRAW_INTS
     row, is_filtered = _int(draw, "row"), _is_filtered(draw)
@@ -144,7 +144,15 @@ def _pick_kernel(
 
 
 @triton.jit
-def _filter(draw, scores_ptr, token, peaks, masses, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _filter(
+    draw: tl.tensor,
+    scores_ptr: tl.tensor,
+    token: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     """The best draw among the tokens that the filters keep, given the best among all."""
     top_k, top_p = _int(draw, "top_k"), _float(draw, "top_p")
     peak = tl.max(peaks)
@@ -184,7 +192,7 @@ def _filter(draw, scores_ptr, token, peaks, masses, VOCAB: tl.constexpr, BLOCK: 
 
 
 @triton.jit
-def _gumbel(draw, ids):
+def _gumbel(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """`reference._gumbel`, bit for bit up to the logarithms."""
     key_high = _int(draw, "key_high") + _int(draw, "position") * POSITION_STRIDE
     bits = _mix(_mix(ids ^ _int(draw, "key_low")) + key_high)
@@ -194,14 +202,14 @@ def _gumbel(draw, ids):
 
 
 @triton.jit
-def _mix(bits):
+def _mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ ((bits >> 16) & 0xFFFF)) * MIX_FIRST
     bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * MIX_SECOND
     return bits ^ ((bits >> 16) & 0xFFFF)
 
 
 @triton.jit
-def _fast_log(x):
+def _fast_log(x: tl.tensor) -> tl.tensor:
     """One instruction, where `tl.log` takes about twenty."""
     if INTERPRETED:
         log2 = tl.log2(x)
@@ -213,20 +221,20 @@ def _fast_log(x):
 
 
 @triton.jit
-def _is_filtered(draw):
+def _is_filtered(draw: tl.tensor) -> tl.tensor:
     return (_int(draw, "top_k") > 0) | (_float(draw, "top_p") < 1) | (_float(draw, "min_p") > 0)
 
 
 @triton.constexpr_function
-def _field_index(name):
+def _field_index(name: str) -> tl.constexpr:
     return FIELDS.value[name]
 
 
 @triton.jit
-def _int(draw, NAME: tl.constexpr):
+def _int(draw: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return tl.load(draw + _field_index(NAME))
 
 
 @triton.jit
-def _float(draw, NAME: tl.constexpr):
+def _float(draw: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return _int(draw, NAME).to(tl.float32, bitcast=True)

@@ -10,8 +10,8 @@ The packed array, in which every offset counts from the array's start:
     tokens     for each token: its position, its first part, its number of parts
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
-    tiles      for each: list offset, tokens, table offset, first key, end key (whole pages), which of its
-               tokens' parts it is (or WHOLE)
+    tiles      for each: list offset, tokens, table offset, first key and end key (both at page
+               bounds), and which of its tokens' parts it is (or WHOLE)
 """
 
 from typing import NamedTuple

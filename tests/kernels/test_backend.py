@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from sapwood.kernels.backend import choose_backend
+from sapwood.kernels.interface import Heads, Norm, StepLimits
+from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.protocol.settings import Settings
+
+
+def backend_on(device, **switches):
+    return choose_backend(
+        Settings("any", **switches), Heads(4, 2, 64), torch.device(device), torch.float32
+    )
+
+
+@pytest.mark.parametrize("name", ["triton", "flashinfer"])
+def test_a_gpu_backend_on_a_cpu_gives_way_with_a_warning(name, caplog):
+    backend = backend_on("cpu", attention_backend=name, sampling_backend=name)
+    assert name not in (backend.attention(StepLimits(8, 2, 2)).name, backend.sampling_name)
+    assert f"--attention-backend {name} needs a GPU" in caplog.text
+    assert f"--sampling-backend {name} needs a GPU" in caplog.text
+
+
+@pytest.mark.gpu
+def test_flashinfer_that_is_not_installed_gives_way_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(
+        "sapwood.kernels.backend.find_spec", lambda name: None if name == "flashinfer" else name
+    )
+    backend = backend_on("cuda", attention_backend="flashinfer", sampling_backend="flashinfer")
+    assert backend.attention(StepLimits(8, 2, 2)).name == backend.sampling_name == "triton"
+    assert "flashinfer is not installed" in caplog.text
+
+
+def test_torch_compile_compiles_the_same_arithmetic():
+    torch.manual_seed(0)
+    x, weight, norm = torch.randn(3, 16), torch.randn(24, 16), Norm(torch.randn(16), 1e-5)
+    counters = torch._dynamo.utils.counters["stats"]
+    num_graphs = counters["unique_graphs"]
+    got = backend_on("cpu", enable_torch_compile=True).ops.linear(x, weight, norm=norm, gated=True)
+    assert counters["unique_graphs"] > num_graphs
+    torch.testing.assert_close(got, ReferenceOps().linear(x, weight, norm=norm, gated=True))
