@@ -94,7 +94,7 @@ def test_a_short_reply_spoils_the_measurement(engine, monkeypatch):
 def test_a_profile_gives_the_idle_share(engine, monkeypatch):
     monkeypatch.setattr(engine, "start_profile", lambda: None)
     monkeypatch.setattr(engine, "stop_profile", lambda: Profile(2.0, 1.5, [("attend", 7, 1.5)]))
-    use = offline.profile_run(engine, build("1x8+2", vocab_size=256))
+    use = offline.profile_run(engine, build("1x8+2", vocab_size=256), plain_s=60)
     assert (use.idle_share, use.kernels[0].launches) == (0.25, 7)
 
 

@@ -3,8 +3,6 @@
 Scores are kept in base 2. One source serves decoding, prompts and shared prefixes.
 """
 
-from typing import TypeAlias
-
 import triton
 import triton.language as tl
 
@@ -21,10 +19,6 @@ WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 
-Tensors = tuple[tl.tensor, ...]
-Softmax = Tensors  # for each row: weighted sum of values, highest score, total weight
-Blocks: TypeAlias = tl.tensor_descriptor | None  # half of the cache, for the copy engine
-
 
 @triton.jit
 def attention_kernel(
@@ -32,8 +26,8 @@ def attention_kernel(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
-    key_blocks: Blocks,
-    value_blocks: Blocks,
+    key_blocks: tl.tensor_descriptor | None,
+    value_blocks: tl.tensor_descriptor | None,
     out_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     part_weights_ptr: tl.tensor,
@@ -53,6 +47,7 @@ def attention_kernel(
 
     Wide tiles are bound by arithmetic and narrow ones by memory, so they run side by side: the
     wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
+    `key_blocks` and `value_blocks` describe the cache to the copy engine, where that is used.
     """
     num_tiles = tl.load(layout_ptr + 2 * WIDE)
     num_wide_tiles = tl.load(layout_ptr + 2)
@@ -77,14 +72,14 @@ def attention_kernel(
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * SIZE + dims
         queries = tl.load(queries_ptr + places, dims < SIZE, 0.0, cache_modifier=".cg")
-        state = (
+        state = (  # for each row: weighted sum of values, highest score, total weight
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
             tl.zeros((BLOCK_ROWS,), tl.float32),
         )
         query = queries, positions, scale
         cache = keys_ptr, values_ptr, table_ptr, kv_head
-        if key_blocks is not None:
+        if key_blocks is not None and value_blocks is not None:
             # | behind some rows' window | seen by every row | ahead of some rows |
             clear_end = tl.minimum(end, tl.min(positions) + 1) // BLOCK_KEYS * BLOCK_KEYS
             if WINDOW is not None:
@@ -151,7 +146,7 @@ def _rows(
     kv_head: tl.tensor,
     GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-) -> Tensors:
+) -> tl.tuple:
     """Each row's token and query head, and whether it is real: the rest repeat the last token.
 
     Reading them again after the keys is cheaper than holding them in registers meanwhile.
@@ -177,11 +172,11 @@ def _cache_row(
 
 @triton.jit
 def _attend_masked(
-    state: Softmax,
-    query: Tensors,
-    cache: Tensors,
-    key_blocks: Blocks,
-    value_blocks: Blocks,
+    state: tl.tuple,
+    query: tl.tuple,
+    cache: tl.tuple,
+    key_blocks: tl.tensor_descriptor | None,
+    value_blocks: tl.tensor_descriptor | None,
     start: tl.tensor,
     end: tl.tensor,
     WINDOW: tl.constexpr,
@@ -189,7 +184,7 @@ def _attend_masked(
     SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-) -> Softmax:
+) -> tl.tuple:
     queries, positions, scale = query
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
@@ -197,7 +192,7 @@ def _attend_masked(
         row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
         written = offsets[:, None] < end - first
-        if key_blocks is None:
+        if key_blocks is None or value_blocks is None:
             block, places = row.to(tl.int64) * SIZE, offsets[:, None] * SIZE + dims
             inside = written & (dims < SIZE)
             keys = tl.load(keys_ptr + block + places, inside, 0.0, cache_modifier=".cg")
@@ -214,7 +209,9 @@ def _attend_masked(
 
 
 @triton.jit
-def _accumulate(state: Softmax, scores: tl.tensor, scale: tl.tensor, values: tl.tensor) -> Softmax:
+def _accumulate(
+    state: tl.tuple, scores: tl.tensor, scale: tl.tensor, values: tl.tensor
+) -> tl.tuple:
     """One step of the online softmax."""
     sums, peaks, totals = state
     new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
@@ -252,8 +249,8 @@ def merge_kernel(
         totals = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
         # Every value has the shape of the sums, so no thread ever waits for another.
         for first in range(0, num_parts, BLOCK_PARTS):
-            log_weights: Tensors = ()
-            mixed: Tensors = ()
+            log_weights: tl.tuple = ()
+            mixed: tl.tuple = ()
             new_peaks = peaks
             for i in tl.static_range(BLOCK_PARTS):
                 rows = (first_part + first + i) * NUM_HEADS + heads
