@@ -114,6 +114,7 @@ class TritonAttention:
                 *(cache.keys.shape[2], shape.block_rows, shape.block_keys, block_size),
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,
+                maxnreg=shape.max_registers,
             )
         if grids.num_parts:
             block_parts, block_heads = merge_shape(num_tokens)

@@ -33,6 +33,7 @@ class TileShape(NamedTuple):
     programs_per_processor: int  # keys are split until there is this much to run
     min_split_keys: int
     bulk_copies: bool = False  # blocks that need no mask go through the copy engine
+    max_registers: int | None = None  # of a thread, so that more programs fit a processor
 
 
 def vector_shape(in_width: int, normed: bool, gated: bool) -> VectorShape:
@@ -90,7 +91,7 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
         return narrow, TileShape(max(32, min_rows), 32, 4, 2, 2, 256)
     if head_bytes > 256:
         return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, True)
-    narrow = TileShape(min_rows, 64, 4, 2, 4, 64)
+    narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=128 if min_rows == 16 else None)
     return narrow, TileShape(128, 64, 4, 2, 2, 256, card.is_hopper_class)
 
 
