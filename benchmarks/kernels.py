@@ -48,6 +48,7 @@ def randn(*shape: int) -> Tensor:
 def time_us(calls: list[Callable[[], object]]) -> float:
     for call in calls:
         call()
+    calls = calls * -(-16 // len(calls))  # enough that launching the graph does not count
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for call in calls:
             call()

@@ -80,7 +80,7 @@ class TritonAttention:
 
     def _kind(self, shape: TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
-        num_wanted = max(1, int(num_programs) // self._heads.num_kv)
+        num_wanted = max(1, num_programs // self._heads.num_kv)
         return tiles.TileKind(shape, shape.block_rows // self._group, num_wanted)
 
     def _attend(

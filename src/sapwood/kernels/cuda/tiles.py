@@ -58,6 +58,9 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     # Along keys, into nearly equal pieces.
     max_lengths = _max_length(lengths[~is_wide], narrow, plan.page_size)
     if wide:
+        if not is_wide.all():
+            # Narrow tiles run alongside, and get half of each processor.
+            wide = wide._replace(num_wanted=-(-wide.num_wanted // 2))
         max_wide = _max_length(lengths[is_wide], wide, plan.page_size)
         max_lengths = np.where(is_wide, max_wide, max_lengths)
     num_pieces = -(-lengths // max_lengths)
