@@ -5,10 +5,11 @@ import msgspec
 import numpy as np
 import pytest
 
+from sapwood.engine import encoding
 from sapwood.engine.job import Dialect
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import LogprobOptions, Sampling
-from tests.engine.jobs import VOCAB_SIZE, job_of
+from tests.engine.jobs import TOKENIZER, VOCAB_SIZE, job_of
 from tests.text.samples import EOS
 
 BAD_PARAMS = {
@@ -35,6 +36,7 @@ BAD_PARAMS = {
     "regex": ["[a-z]+"],
     "json_schema": ["{}"],
     "custom_params": [{"a": 1}],
+    "beam_width": [2],
 }
 BAD_FIELDS = {
     "input_ids": [
@@ -43,7 +45,7 @@ BAD_FIELDS = {
     ],
     "text": ["too"],
     "sampling_params": [5, [{}], {"temprature": 0}, {5: 1}],
-    "rid": [5, ["a"], "x" * 257, "\udfff"],
+    "rid": [5, "", ["a"], "x" * 257, "\udfff"],
     "cache_salt": [5, "x" * 257],
     "stream": ["yes"],
     "return_logprob": [1],
@@ -57,7 +59,7 @@ BAD_FIELDS = {
     "session_params": [{"id": "a"}],
     "return_hidden_states": [True],
     "custom_logit_processor": ["{}"],
-    "priority": [0, 5],
+    "priority": [-1, 5, True, [0, 1]],
 }
 
 
@@ -110,8 +112,10 @@ def test_any_value_in_any_field_is_refused_or_can_be_sent():
 
 def test_null_and_empty_mean_the_default():
     params = dict.fromkeys(BAD_PARAMS) | {"stop": [], "regex": "", "max_new_tokens": 128}
+    params["beam_width"] = 1
     body = dict.fromkeys(BAD_FIELDS) | {"input_ids": [5], "sampling_params": params}
     body |= {"image_data": [], "lora_path": [None], "return_hidden_states": False, "novel": 1}
+    body["priority"] = 0
     assert job_of(body).prompts[0].params == job_of({"input_ids": [5]}).prompts[0].params
 
 
@@ -191,6 +195,57 @@ def test_totals_are_limited_unless_the_caller_is_trusted(body, field):
     info = {"max_request_tokens": 100_000}
     assert refusal(body, info=info).field == field
     assert job_of(body, Dialect(is_trusted=True), info=info).prompts
+
+
+@pytest.mark.parametrize("field", ["logit_bias", "stop_token_ids", "token_ids_logprob"])
+def test_a_list_of_ids_counts_once_for_each_choice(field):
+    ids = range(VOCAB_SIZE)
+    params = {"n": 1024, "max_new_tokens": 0}
+    body = {"input_ids": [[5]] * 16, "sampling_params": params, "return_logprob": True}
+    assert job_of(body).num_choices == 16_384
+    holder = body if field == "token_ids_logprob" else params
+    holder[field] = dict.fromkeys(ids, 1) if field == "logit_bias" else list(ids)
+    assert refusal(body).field == field
+    assert job_of(body, Dialect(is_trusted=True)).num_choices == 16_384
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The characters in each call of the tokenizer, which is given about 1,000 at once."""
+    sizes, encode = [], TOKENIZER.encode
+
+    def counting(texts, **options):
+        sizes.append(sum(map(len, texts)))
+        return encode(texts, **options)
+
+    monkeypatch.setattr(encoding, "CHARACTERS_AT_ONCE", 1000)
+    monkeypatch.setattr(TOKENIZER, "encode", counting)
+    return sizes
+
+
+def test_a_huge_text_is_refused_or_cut_without_being_read_whole(tokenized):
+    text = "oak and ash " * 10_000
+    error = refusal({"text": ["oak", text]})
+    assert "over 400 tokens" in str(error) and "holds 200" in str(error) and "item 1" in str(error)
+    (cut,) = job_of({"text": text}, allow_auto_truncate=True).prompts
+    assert max(tokenized) <= 4000
+    (whole,) = job_of({"text": text}, info={"max_request_tokens": 10**6}).prompts
+    assert whole.token_ids.tolist() == TOKENIZER.encode([text])[0]
+    assert cut.token_ids.tolist() == whole.token_ids[:199].tolist()
+
+
+def test_a_batch_is_tokenized_in_groups_and_only_up_to_its_first_fault(tokenized):
+    texts = [f"oak {index}" for index in range(1000)]
+    assert "item 1 " in str(refusal({"text": ["oak", "", *texts]}))
+    assert len(tokenized) == 1
+    prompts = job_of({"text": texts}).prompts
+    assert max(tokenized) < 1010
+    assert [prompt.token_ids.tolist() for prompt in prompts] == TOKENIZER.encode(texts)
+
+
+def test_text_beyond_the_models_vocabulary_points_at_the_tokenizer():
+    error = refusal({"text": "oak"}, info={"vocab_size": 10})
+    assert error.field == "text" and "--tokenizer-path" in error.problem
 
 
 def test_without_a_tokenizer_whatever_needs_text_is_refused():

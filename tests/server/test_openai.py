@@ -102,6 +102,7 @@ def test_chat_reads_the_templates_text_after_one_bos(server, tokenizer, fields, 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "u"}
     idle |= {"best_of": 1, "lora_path": None, "regex": "", "stop": [], "echo": False, "seed": None}
+    idle |= {"priority": 0, "modalities": ["text"], "return_routed_experts": False}
     reply = server.post(CHAT, messages=MESSAGES, max_tokens=9, max_completion_tokens=1, **idle)
     assert reply["usage"]["completion_tokens"] == 1
 

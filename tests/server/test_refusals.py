@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from sapwood.server.body import MAX_BODY_BYTES, MAX_DEPTH
+from sapwood.server.connection import MAX_HEAD_BYTES
 from sapwood.server.openai.fields import KNOWN_FIELDS
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import strict_json
@@ -22,6 +23,8 @@ SHARED = [
     *[("regex", "a+"), ("ebnf", "root ::= 'a'"), ("json_schema", "{}"), ("guided_json", {})],
     *[("response_format", {"type": "json_object"}), ("session_params", {"id": "a"})],
     *[("tools", [{"type": "function"}]), ("tool_choice", "required")],
+    *[("priority", 1), ("session_id", "a"), ("return_routed_experts", True), ("input_ids", [5])],
+    *[("image_data", "abcd"), ("structural_tag", "{}"), ("model", "grove/tiny:oak"), ("rid", "")],
 ]
 OWN = {
     COMPLETIONS: [
@@ -130,6 +133,11 @@ def test_an_undeclared_size_is_counted(server):
     assert str(MAX_BODY_BYTES) in problem(server.http.post(CHAT, content=chunks), 413)["message"]
 
 
+def test_large_headers(server):
+    response = server.http.get("/health", headers={"Padding": "x" * MAX_HEAD_BYTES})
+    assert problem(response, 431)["message"].startswith("headers: ")
+
+
 def test_a_client_that_leaves_inside_its_body(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
@@ -138,10 +146,10 @@ def test_a_client_that_leaves_inside_its_body(server):
 
 
 def test_unknown_routes_and_methods(server):
-    problem(server.http.get("/v1/oaks"), 404)
+    assert problem(server.http.get("/v1/oaks"), 404)["message"].startswith("GET /v1/oaks: ")
     problem(server.http.get("/generate/"), 404)
     response = server.http.get(CHAT)
-    problem(response, 405)
+    assert problem(response, 405)["message"].startswith(f"GET {CHAT}: ")
     assert response.headers["allow"] == "POST"
 
 

@@ -4,11 +4,13 @@ import random
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from sapwood.engine.text_files import load_text
 from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import RequestError, StartupError
+from sapwood.protocol.settings import Settings
 from sapwood.text import sandbox
 from sapwood.text.chat import ChatTemplate
-from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from sapwood.text.tokenizer import TOKENIZER_FILES
 from tests.text import samples
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -35,8 +37,7 @@ ELABORATE = """{{ bos_token }}
 
 
 def load(folder, file=None):
-    tokenizer = Tokenizer.load(folder)
-    return tokenizer, ChatTemplate.load(folder, tokenizer.named_tokens, file)
+    return load_text(Settings(folder, chat_template=file))
 
 
 def render(source, messages=HELLO, **options):
@@ -133,6 +134,31 @@ def test_a_template_is_kept_within_its_limits(source, reason, monkeypatch):
         monkeypatch.setattr(sandbox, "MAX_RENDER_S", 0.05)
     with pytest.raises(RequestError, match=f"messages: .*{reason}"):
         render(source)
+
+
+@pytest.mark.parametrize("key", ["tool_calls", "function_call"])
+def test_calls_are_refused_unless_the_template_reads_them(key):
+    messages = [{"role": "assistant", key: ["fell"]}]
+    assert render(f"{{{{ messages[0].{key}[0] }}}}", messages) == "fell"
+    assert render("plain", [{"role": "assistant", key: []}]) == "plain"
+    with pytest.raises(RequestError) as raised:
+        render("plain", messages)
+    assert raised.value.field == f"messages[0].{key}"
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.json"])
+def test_templates_in_json_files(folder, file):
+    def template_of(source):
+        (folder / file).write_text(json.dumps({"chat_template": source}))
+        return load(folder)[1]
+
+    (folder / "tokenizer_config.json").write_text("{}")
+    named = [{"name": name, "template": name} for name in ("tool_use", "default")]
+    assert template_of(named).render(HELLO) == "default"
+    assert template_of(named[:1]) is None
+    for malformed in 5, ["default"], [{"name": "default", "template": 5}]:
+        with pytest.raises(StartupError, match="chat_template"):
+            template_of(malformed)
 
 
 def test_a_template_file_beats_the_checkpoints(folder):

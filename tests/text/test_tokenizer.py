@@ -5,11 +5,16 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from sapwood.engine.text_files import tokenizer_config
 from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import StartupError
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
 from tests.text import samples
+
+
+def load(folder):
+    return Tokenizer.load(folder, tokenizer_config(folder))
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +31,14 @@ def test_ids_follow_the_file(smollm_folder):
     rng = random.Random(0)
     texts = ["", "    42", "<|im_start|>user", *(samples.random_text(rng, 30) for _ in range(50))]
     expected = PreTrainedTokenizerFast.from_pretrained(smollm_folder)(texts).input_ids
-    assert Tokenizer.load(smollm_folder).encode(texts) == expected
+    assert load(smollm_folder).encode(texts) == expected
 
 
 @pytest.mark.parametrize("skip", [True, False])
 def test_any_byte_level_ids_stream_as_they_decode_whole(smollm_folder, skip):
     rng = random.Random(1)
     small = samples.wrapped(samples.byte_level())
-    for tokenizer, vocab_size in (small, 330), (Tokenizer.load(smollm_folder), 49152):
+    for tokenizer, vocab_size in (small, 330), (load(smollm_folder), 49152):
         for _ in range(300):
             ids = [rng.randrange(rng.choice([300, vocab_size])) for _ in range(20)]
             pieces = streamed(tokenizer, samples.random_chunks(rng, ids), skip)
@@ -87,7 +92,7 @@ def test_the_files_own_truncation_is_turned_off(tmp_path):
     backend = tokenizers.Tokenizer.from_str(samples.byte_level().to_str())
     backend.enable_truncation(3)
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert len(Tokenizer.load(tmp_path).encode(["🦉🦉"])[0]) == 8
+    assert len(load(tmp_path).encode(["🦉🦉"])[0]) == 8
 
 
 def test_tokens_listed_only_in_the_config_are_added(tmp_path):
@@ -98,7 +103,7 @@ def test_tokens_listed_only_in_the_config_are_added(tmp_path):
         "added_tokens_decoder": {new_id: {"content": "<|eom_id|>", "special": True}},
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer.load(tmp_path)
+    tokenizer = load(tmp_path)
     assert tokenizer.encode(["<|eom_id|>"]) == [[new_id]]
     assert tokenizer.eos_ids == {samples.EOS, new_id}
     assert new_id in tokenizer.special_ids
@@ -108,7 +113,7 @@ def test_older_files_load_through_transformers(tmp_path):
     samples.byte_level().model.save(str(tmp_path))
     config = {"tokenizer_class": "GPT2Tokenizer", "unk_token": "<unk>", **samples.CONFIG}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer.load(tmp_path)
+    tokenizer = load(tmp_path)
     (ids,) = tokenizer.encode(["red 森🌲"])
     assert ids == samples.byte_level().encode("red 森🌲").ids
     assert "".join(streamed(tokenizer, [[*ids, samples.EOS]])) == "red 森🌲"
@@ -118,4 +123,4 @@ def test_older_files_load_through_transformers(tmp_path):
 def test_a_missing_or_broken_tokenizer_is_one_line(tmp_path, file):
     (tmp_path / file).write_text("{")
     with pytest.raises(StartupError, match=r"\Acannot [^\n]*\Z"):
-        Tokenizer.load(tmp_path)
+        load(tmp_path)

@@ -21,6 +21,11 @@ from sapwood.protocol.settings import Settings, flag_of, options
 _UNIFORM_SIZES = {"num_requests": 256, "input_len": 512, "output_len": 256}
 _OFFLINE_ONLY = ("runs", "profile")
 _ONLINE_ONLY = ("rate", "concurrency", "api_key", "vocab_size", "request_timeout")
+# Settings that only a server reads. SGLang's load generator takes the first two in place of --url.
+_SERVER_ONLY = (
+    *("host", "port", "served_model_name", "log_level_http"),
+    *("enable_cache_report", "sampling_defaults", "skip_server_warmup"),
+)
 _DEFAULT_RUNS = 3
 _DEFAULT_TIMEOUT_S = 3600.0
 
@@ -145,15 +150,15 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
 
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
-    if args.url is None:
-        unused, problem = [name for name in _ONLINE_ONLY if getattr(args, name)], "needs --url"
-    else:
-        unused = [name for name in _OFFLINE_ONLY if getattr(args, name)] + [
-            option.name
-            for option in options()
-            if option.name != "model_path" and getattr(args, option.name) != option.default
-        ]
+    changed = [option.name for option in options() if getattr(args, option.name) != option.default]
+    if args.url is not None:
+        unused = [name for name in _OFFLINE_ONLY if getattr(args, name)]
+        unused += [name for name in changed if name != "model_path"]
         problem = "has no effect with --url: drop it"
+    elif unused := [name for name in changed if name in _SERVER_ONLY]:
+        problem = "is a server's flag, and bench starts none: drop it, or name a server with --url"
+    else:
+        unused, problem = [name for name in _ONLINE_ONLY if getattr(args, name)], "needs --url"
     if unused:
         raise StartupError(f"{flag_of(unused[0])} {problem}")
 

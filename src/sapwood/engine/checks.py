@@ -2,11 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from sapwood.engine import fields
+from sapwood.engine.encoding import encode_lazily, overlong_start
 from sapwood.engine.fields import INT64_MAX
 from sapwood.engine.job import Dialect, Job, Params, Prompt, TokenIds
 from sapwood.engine.params import check_params
@@ -25,9 +26,10 @@ MAX_NAME_CHARACTERS = 256  # in a rid or a cache salt
 MAX_CHOICES = 16_384
 MAX_TOTAL_PROMPT_TOKENS = 1 << 26
 MAX_TOTAL_LOGPROBS = 1 << 25
+MAX_TOTAL_LISTED_IDS = 1 << 22  # the worker holds a copy of each list for each choice
 MAX_PATTERN_LISTS = 64  # each item with sampling parameters of its own has its own matching time
 
-_UNSUPPORTED = (
+UNSUPPORTED_FIELDS = (
     *("input_embeds", "image_data", "video_data", "audio_data", "modalities", "lora_path"),
     *("custom_logit_processor", "return_hidden_states", "return_routed_experts"),
     *("session_params", "session_id", "priority"),
@@ -37,6 +39,14 @@ _PER_ITEM = (
     *("sampling_params", "rid", "cache_salt", "extra_key"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
 )
+NATIVE_FIELDS = frozenset(
+    {"text", "input_ids", "stream", "return_text_in_logprobs", *_PER_ITEM, *UNSUPPORTED_FIELDS}
+)
+_LISTS_OF_IDS: dict[str, Callable[[Prompt], int]] = {
+    "logit_bias": lambda prompt: len(prompt.params.sampling.logit_bias),
+    "stop_token_ids": lambda prompt: len(prompt.params.stop_token_ids),
+    "token_ids_logprob": lambda prompt: len(prompt.logprobs.token_ids) if prompt.logprobs else 0,
+}
 
 
 class Checker:
@@ -48,9 +58,12 @@ class Checker:
         self._tokenizer = tokenizer
         eos_ids = {*info.eos_token_ids, *(tokenizer.eos_ids if tokenizer else ())}
         self._eos_ids = frozenset(each for each in eos_ids if 0 <= each < info.vocab_size)
+        is_pool = info.max_request_tokens < info.context_length
+        holder = "the KV cache (--max-total-tokens)" if is_pool else "the model's context"
+        self._capacity = f"{holder} holds {info.max_request_tokens}"
 
     def job(self, body: Mapping[str, Any], dialect: Dialect) -> Job:
-        fields.refuse_if_set(body, _UNSUPPORTED)
+        fields.refuse_if_set(body, UNSUPPORTED_FIELDS)
         stream = fields.flag("stream", body.get("stream"))
         name = "return_text_in_logprobs"
         if text_in_logprobs := fields.flag(name, body.get(name)):
@@ -62,13 +75,12 @@ class Checker:
         params = self._all_params(items, is_list, dialect)
         n = params[0].n
         _check_total("n", len(inputs) * n, MAX_CHOICES, "choices", dialect)
-        if source == "text":
-            inputs = self.encode(source, inputs)
+        all_ids = self.encode(source, inputs) if source == "text" else iter(inputs)
 
         prompts = []
         for index, item in enumerate(items):
             with _naming_item(index, is_list):
-                ids = fields.token_ids(source, inputs[index], self._info.vocab_size)
+                ids = fields.token_ids(source, next(all_ids), self._info.vocab_size)
                 prompts.append(self._prompt(source, ids, params[index], item, dialect))
         if len({prompt.rids[0] for prompt in prompts}) < len(prompts):
             raise RequestError("rid", "must differ between the items of a batch")
@@ -76,16 +88,32 @@ class Checker:
         _check_total(source, num_tokens, MAX_TOTAL_PROMPT_TOKENS, "prompt tokens", dialect)
         num_logprobs = n * sum(map(_most_logprobs, prompts))
         _check_total("top_logprobs_num", num_logprobs, MAX_TOTAL_LOGPROBS, "logprobs", dialect)
+        for name, count in _LISTS_OF_IDS.items():
+            _check_total(name, n * sum(map(count, prompts)), MAX_TOTAL_LISTED_IDS, "ids", dialect)
         return Job(prompts, n, is_list or n > 1, stream, text_in_logprobs)
 
     def encode(
         self, name: str, texts: list[Any], *, add_special_tokens: bool = True
-    ) -> list[list[int]]:
+    ) -> Iterator[list[int]]:
         tokenizer = self._require_tokenizer(name)
+        checked = []
         for index, text in enumerate(texts):
             with _naming_item(index, len(texts) > 1):
-                fields.string(name, text, MAX_PROMPT_CHARACTERS)
-        return tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+                text = fields.string(name, text, MAX_PROMPT_CHARACTERS)
+                start = overlong_start(tokenizer, text, self._info.max_request_tokens)
+                if start and not self._settings.allow_auto_truncate:
+                    raise self._too_long(name, f"over {2 * self._info.max_request_tokens}")
+                checked.append(start or text)
+        encoded = encode_lazily(tokenizer, checked, add_special_tokens=add_special_tokens)
+        return (self._in_vocabulary(name, ids) for ids in encoded)
+
+    def _in_vocabulary(self, name: str, ids: list[int]) -> list[int]:
+        if (highest := max(ids, default=0)) >= self._info.vocab_size:
+            problem = (
+                f"holds token {highest}, but the model has only {self._info.vocab_size} tokens"
+            )
+            raise RequestError(name, f"{problem}: remove it, or check --tokenizer-path")
+        return ids
 
     def _require_tokenizer(self, name: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -131,6 +159,8 @@ class Checker:
         ids, max_new_tokens = self._fit(source, ids, params)
         logprobs, logprob_start = self._logprobs(item, len(ids), dialect)
         rid = secrets.token_hex(16) if item["rid"] is None else _name("rid", item["rid"])
+        if not rid:
+            raise RequestError("rid", "is empty: give an id, or leave it out")
         salts = [_name(name, item[name]) for name in ("cache_salt", "extra_key")]
         return Prompt(
             rids=[rid] if params.n == 1 else [f"{rid}_{sample}" for sample in range(params.n)],
@@ -146,15 +176,10 @@ class Checker:
     def _fit(self, source: str, ids: TokenIds, params: Params) -> tuple[TokenIds, int]:
         """The prompt and its most new tokens, which together fit a request."""
         limit = self._info.max_request_tokens
-        is_pool = limit < self._info.context_length
-        holder = "the KV cache (--max-total-tokens)" if is_pool else "the model's context"
         if self._settings.allow_auto_truncate:
             ids = ids[: limit - 1]
         elif len(ids) >= limit:
-            raise RequestError(
-                source,
-                f"has {len(ids)} tokens, but {holder} holds {limit}, output included: shorten it",
-            )
+            raise self._too_long(source, len(ids))
 
         room = limit - len(ids)
         wanted = room if params.max_new_tokens is None else params.max_new_tokens
@@ -163,9 +188,13 @@ class Checker:
                 raise RequestError(
                     name,
                     f"{len(ids)} prompt tokens and {count} new ones make {len(ids) + count}, "
-                    f"but {holder} holds {limit}: ask for at most {room}, or shorten the prompt",
+                    f"but {self._capacity}: ask for at most {room}, or shorten the prompt",
                 )
         return ids, min(wanted, room)
+
+    def _too_long(self, source: str, count: int | str) -> RequestError:
+        problem = f"has {count} tokens, but {self._capacity}, output included: shorten it"
+        return RequestError(source, problem)
 
     def _logprobs(
         self, item: dict[str, Any], num_tokens: int, dialect: Dialect
@@ -191,7 +220,7 @@ def _inputs(body: Mapping[str, Any]) -> tuple[str, list[Any], bool]:
     """The field that holds the prompts, the prompts, and whether they came as a list."""
     text, ids = body.get("text"), body.get("input_ids")
     if (text is None) == (ids is None):
-        raise RequestError("text", "give exactly one prompt field: text or input_ids")
+        raise RequestError("text", "give either this field or input_ids, and not both")
     if text is None:
         is_list = _is_nested(ids)
         return "input_ids", [*body["input_ids"]] if is_list else [ids], is_list
@@ -229,7 +258,7 @@ def _items(body: Mapping[str, Any], count: int, is_list: bool) -> list[dict[str,
             is_column = len(value) > 0 and (value[0] is None or _is_nested(value))
         if is_column and len(value) != count:
             raise RequestError(name, f"has {len(value)} values for {count} prompts")
-        if name == "rid" and is_list and isinstance(value, str):
+        if name == "rid" and is_list and isinstance(value, str) and value:
             columns.append([f"{value}_{index}" for index in range(count)])
         else:
             columns.append(value if is_column else [value] * count)

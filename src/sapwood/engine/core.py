@@ -16,20 +16,20 @@ from typing import Any
 
 import msgspec
 
-from sapwood.engine.checks import Checker
+from sapwood.engine import fields
+from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker
 from sapwood.engine.client import WorkerClient
 from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
 from sapwood.engine.job import NATIVE, Dialect, Job
 from sapwood.engine.process import WorkerProcess
-from sapwood.models.checkpoint import fetch
+from sapwood.engine.text_files import load_text
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
-from sapwood.text.chat import ChatTemplate
-from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
 _FLUSH_RETRY_S = 0.02
+_MAX_RID_CHARACTERS = 2 * MAX_NAME_CHARACTERS  # a request's own may gain suffixes
 
 
 class Core:
@@ -40,7 +40,7 @@ class Core:
         self.settings = settings
         process = WorkerProcess(settings)
         try:
-            self.tokenizer, self._chat_template = _load_text(settings)  # while the worker loads
+            self.tokenizer, self._chat_template = load_text(settings)  # while the worker loads
             self.info = process.wait_until_ready()
         except BaseException:
             process.stop()
@@ -78,7 +78,7 @@ class Core:
         text = self._chat_template.render(
             messages, variables=template_kwargs, continue_final_message=continue_final_message
         )
-        return self._checker.encode("messages", [text], add_special_tokens=False)[0]
+        return next(self._checker.encode("messages", [text], add_special_tokens=False))
 
     def submit(self, job: Job) -> Generation:
         """Starts the job. Iterate over the result, or take `results()` / `async_results()`."""
@@ -87,6 +87,15 @@ class Core:
     def abort(self, rid_prefix: str) -> None:
         """Ends, with the reason "abort", every choice whose id starts so. "" ends them all."""
         self._client.abort(rid_prefix)
+
+    def abort_request(self, rid: object, abort_all: object) -> None:
+        """`abort`, for a caller's unchecked values. An empty `rid` never ends everything."""
+        if fields.flag("abort_all", abort_all):
+            self.abort("")
+        elif rid:
+            self.abort(fields.string("rid", rid, _MAX_RID_CHARACTERS))
+        else:
+            raise RequestError("rid", "give the start of a request's id, or set abort_all")
 
     def flush_cache(self, timeout_s: float = 0.0) -> bool:
         """Empties the prefix cache, unless requests are still running after `timeout_s`."""
@@ -118,17 +127,3 @@ class Core:
     def shutdown(self) -> None:
         """Stops the worker. Happens by itself at exit, and when the core is collected."""
         self._close()
-
-
-def _load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None]:
-    if settings.skip_tokenizer_init:
-        return None, None
-    folder = fetch(
-        settings.tokenizer_path,
-        TOKENIZER_FILES,
-        # A revision names a commit of the model's repository, and of no other.
-        revision=settings.revision if settings.tokenizer_path == settings.model_path else None,
-        download_dir=settings.download_dir,
-    )
-    tokenizer = Tokenizer.load(folder, through_transformers=settings.tokenizer_mode == "slow")
-    return tokenizer, ChatTemplate.load(folder, tokenizer.named_tokens, settings.chat_template)

@@ -12,6 +12,7 @@ from sapwood.engine.job import TokenIds
 from sapwood.protocol.errors import RequestError
 
 INT64_MAX = 2**63 - 1
+_IDLE_NUMBERS = {"priority": 0, "beam_width": 1}  # values that ask nothing of a missing feature
 
 
 def shown(value: object) -> str:
@@ -119,12 +120,20 @@ def _as_integers(value: Any) -> NDArray[np.integer[Any]] | None:
 
 
 def refuse_if_set(fields: Mapping[str, Any], names: Iterable[str]) -> None:
-    """Clients send the fields of features they do not use, as null, empty or false."""
+    """Clients send the fields of features they do not use, as null, empty, false or the default."""
     for name in names:
         value = fields.get(name)
-        if not all(map(_is_unset, value if isinstance(value, list) else [value])):
-            raise RequestError(name, "is not supported by this version of Sapwood: leave it out")
+        if not all(
+            _is_unset(name, each) for each in (value if isinstance(value, list) else [value])
+        ):
+            raise unsupported(name)
 
 
-def _is_unset(value: object) -> bool:
+def unsupported(name: str) -> RequestError:
+    return RequestError(name, "is not supported by this version of Sapwood: leave it out")
+
+
+def _is_unset(name: str, value: object) -> bool:
+    if type(value) is int:
+        return value == _IDLE_NUMBERS.get(name)
     return value is None or value is False or (isinstance(value, str | list | dict) and not value)

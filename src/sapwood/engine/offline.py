@@ -6,13 +6,11 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
 from sapwood.engine import fields
-from sapwood.engine.checks import MAX_NAME_CHARACTERS
 from sapwood.engine.core import Core
 from sapwood.engine.generation import Generation
 from sapwood.engine.job import Dialect, Job
 from sapwood.engine.native import NativeReplies, Reply
 from sapwood.engine.progress import progress
-from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
 
@@ -104,12 +102,7 @@ class Engine:
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """Ends the requests whose id starts with `rid`. They return what they have so far."""
-        if fields.flag("abort_all", abort_all):
-            self._core.abort("")
-        elif rid:
-            self._core.abort(fields.string("rid", rid, 2 * MAX_NAME_CHARACTERS))
-        else:
-            raise RequestError("rid", "give the start of a request's id, or abort_all=True")
+        self._core.abort_request(rid, abort_all)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and does nothing, while requests run."""

@@ -28,6 +28,9 @@ def build_app(core: Core) -> ASGIApp:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     problem = Problem.of(error)
+    if problem.message == problem.status.phrase:  # all that the router says of a wrong route
+        route = f"{request.method} {request.scope['path']:.100}"
+        problem = Problem(problem.status, f"{route}: this version of Sapwood has no such route")
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response(problem.body(request.scope["path"]), problem.status, headers)
 

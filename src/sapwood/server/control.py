@@ -13,7 +13,6 @@ from sapwood.server.body import read_body
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
-_MAX_RID_CHARACTERS = 1024  # more than a request's own, which may gain suffixes
 
 
 def routes(core: Core) -> APIRouter:
@@ -40,12 +39,7 @@ def routes(core: Core) -> APIRouter:
     @router.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         body = await read_body(request)
-        if fields.flag("abort_all", body.get("abort_all")):
-            core.abort("")
-        elif rid_prefix := body.get("rid"):
-            core.abort(fields.string("rid", rid_prefix, _MAX_RID_CHARACTERS))
-        else:
-            raise RequestError("rid", "give a request's id, or set abort_all")
+        core.abort_request(body.get("rid"), body.get("abort_all"))
         return Response()
 
     return router

@@ -10,6 +10,7 @@ import uvicorn
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
 from sapwood.server.app import build_app
+from sapwood.server.connection import Connection
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
 # never send a request down one that is just being closed.
@@ -22,7 +23,7 @@ def serve(core: Core, listener: socket.socket, on_ready: Callable[[], None]) -> 
     """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped."""
     config = uvicorn.Config(
         build_app(core),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

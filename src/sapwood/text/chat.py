@@ -9,7 +9,6 @@ import jinja2
 
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.text.sandbox import RESERVED_NAMES, Template
-from sapwood.text.tokenizer import read_json
 
 MAX_MESSAGES = 16_384
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -23,14 +22,21 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         # Many templates drop, without a word, a message whose role they do not know.
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._unread_calls = [key for key in ("tool_calls", "function_call") if key not in source]
 
     @classmethod
-    def load(cls, folder: Path, named_tokens: Mapping[str, str], file: str | None) -> Self | None:
+    def load(
+        cls,
+        folder: Path,
+        config: Mapping[str, Any],
+        named_tokens: Mapping[str, str],
+        file: str | None,
+    ) -> Self | None:
         """The template in `file`, or else the checkpoint's own if it has one."""
         try:
-            source = _read_file(Path(file)) if file else _checkpoint_source(folder)
+            source = _read_file(Path(file)) if file else _checkpoint_source(folder, config)
             return None if source is None else cls(source, named_tokens)
-        except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
             raise StartupError(
                 f"cannot load the chat template of {file or folder} ({error}): "
                 "pass a .jinja file as --chat-template"
@@ -83,6 +89,9 @@ class ChatTemplate:
                 raise RequestError(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
             if role == "developer" and not self._knows_developer:
                 role = "system"
+            if key := next(filter(message.get, self._unread_calls), None):
+                problem = "this model's chat template would drop it: write the call as content"
+                raise RequestError(f"{where}.{key}", problem)
             if content is None and role == "assistant":
                 content = ""
             # Templates test whether a key is there, and clients send null for "not there".
@@ -112,13 +121,14 @@ def _read_file(file: Path) -> str:
     return file.read_text(encoding="utf-8-sig")
 
 
-def _checkpoint_source(folder: Path) -> str | None:
+def _checkpoint_source(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return _read_file(file)
-    for name in "tokenizer_config.json", "chat_template.json":
-        source = read_json(folder / name).get("chat_template")
-        if isinstance(source, list):  # several, by name
-            source = {each["name"]: each["template"] for each in source}.get("default")
-        if isinstance(source, str):
-            return source
-    return None
+    source = config.get("chat_template")
+    if isinstance(source, list) and all(isinstance(each, dict) for each in source):
+        source = next(
+            (each.get("template") for each in source if each.get("name") == "default"), None
+        )
+    if not isinstance(source, str | None):
+        raise ValueError("chat_template is neither a string nor a list of named templates")
+    return source

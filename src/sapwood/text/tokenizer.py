@@ -10,7 +10,7 @@ import tokenizers
 
 from sapwood.protocol.errors import StartupError
 
-# What `Tokenizer.load` and `ChatTemplate.load` may read of a checkpoint.
+# What a tokenizer and its chat template may need of a checkpoint.
 TOKENIZER_FILES = [
     "config.json",
     "tokenizer*.json",
@@ -77,10 +77,10 @@ class Tokenizer:
         )
 
     @classmethod
-    def load(cls, folder: Path, *, through_transformers: bool = False) -> Self:
+    def load(
+        cls, folder: Path, config: dict[str, Any], *, through_transformers: bool = False
+    ) -> Self:
         try:
-            config = read_json(folder / "special_tokens_map.json")
-            config |= read_json(folder / "tokenizer_config.json")
             if (file := folder / "tokenizer.json").exists() and not through_transformers:
                 return cls(tokenizers.Tokenizer.from_file(str(file)), config)
             return cls(*_convert(folder, config))
@@ -132,17 +132,6 @@ class Tokenizer:
         before = self.decode(self._anchor, skip_special_tokens=False)
         both = self.decode([*self._anchor, token_id], skip_special_tokens=False)
         return both.removeprefix(before).encode()
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in an optional file of a checkpoint."""
-    try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"cannot read {file}: it must hold a JSON object")
-    return content
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:

@@ -1,15 +1,14 @@
 """The request fields that completions and chat share, and those that neither can honour."""
 
-import logging
 import secrets
-from functools import lru_cache
 
+from sapwood.engine.checks import UNSUPPORTED_FIELDS
 from sapwood.engine.core import Core
+from sapwood.engine.fields import unsupported
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
+from sapwood.server.unknown import warn_of_unknown
 from sapwood.text.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 # Field -> the native sampling parameter that it becomes. The engine checks their values, and
 # refuses those of features that it lacks.
@@ -21,7 +20,7 @@ _SAMPLING = {
             *("frequency_penalty", "presence_penalty", "repetition_penalty"),
             *("stop", "stop_token_ids", "stop_regex", "no_stop_trim", "ignore_eos"),
             *("skip_special_tokens", "spaces_between_special_tokens"),
-            *("regex", "ebnf", "json_schema", "custom_params"),
+            *("regex", "ebnf", "json_schema", "structural_tag", "custom_params"),
         )
     },
     "min_tokens": "min_new_tokens",
@@ -29,8 +28,8 @@ _SAMPLING = {
 }
 # These go to the native request as they are.
 _TOP_LEVEL = (
-    *("stream", "rid", "priority", "cache_salt", "extra_key"),
-    *("lora_path", "session_params", "custom_logit_processor", "return_hidden_states"),
+    *("stream", "rid", "cache_salt", "extra_key"),
+    *(name for name in UNSUPPORTED_FIELDS if name != "modalities"),  # OpenAI's means another thing
 )
 # These change nothing that is generated.
 _INERT = (
@@ -54,7 +53,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "web_search_options", "reasoning_effort", "verbosity"), ()),
     **dict.fromkeys(("chat_template", "truncate_prompt_tokens", "prompt_logprobs"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words"), ()),
+    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words", "input_ids"), ()),
 }
 COMPLETION_FIELDS = frozenset({"prompt", "max_tokens", "logprobs", "echo"})
 CHAT_FIELDS = frozenset(
@@ -76,11 +75,10 @@ def native_request(body: Body, own_fields: frozenset[str], id_prefix: str) -> Bo
         if value is None or name in own_fields:
             continue
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            raise RequestError(name, "is not supported by this version of Sapwood: leave it out")
+            raise unsupported(name)
         if name in _ROUTE_FIELDS and value is not False:
             raise RequestError(name, "is not a field of this route: leave it out")
-    if unknown := body.keys() - KNOWN_FIELDS:
-        _warn_once(repr(sorted(unknown))[:200])
+    warn_of_unknown(body, KNOWN_FIELDS)
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
     if request.get("rid") is None:
@@ -95,9 +93,3 @@ def tokenizer_of(core: Core) -> Tokenizer:
     if core.tokenizer is None:
         raise RequestError("model", "is served with --skip-tokenizer-init: use /generate")
     return core.tokenizer
-
-
-@lru_cache(maxsize=256)
-def _warn_once(names: str) -> None:
-    """Clients add fields for every server that they know, so a refusal would break them."""
-    logger.warning("Passing over unknown request fields: %s", names)

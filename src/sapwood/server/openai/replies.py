@@ -29,6 +29,11 @@ class OpenAIReplies(ABC):
     def __init__(self, core: Core, job: Job, body: Body, rid: object) -> None:
         model, stream_options = body.get("model"), body.get("stream_options")
         model = core.settings.served_model_name if model is None else model
+        if isinstance(model, str) and model.startswith(f"{core.settings.served_model_name}:"):
+            raise RequestError(
+                "model",
+                "names an adapter, which is not supported: end it before the colon",
+            )
         if not isinstance(stream_options, dict | None):
             raise RequestError("stream_options", "must be an object")
         stream_options = stream_options or {}
