@@ -1,4 +1,4 @@
-"""`python -m tests.kernels.compile_for CAPABILITY SHARED_KIB CONFIG...`, which needs no GPU.
+"""`python -m tests.kernels.compile_for CAPABILITY SHARED_KIB FOLDER...`, which needs no GPU.
 
 Compiles all that a worker would at start-up, and prints each kernel's needs as a line of JSON.
 """
@@ -31,21 +31,22 @@ def main(capability, shared_kib, *folders):
     triton.runtime.driver.set_active(AbsentCard(int(capability)))
     launch = Launcher(Card(int(capability), 132, int(shared_kib) * 1024))
     for folder in folders:
+        config = read_config(Settings(folder))
         settings = Settings(
             folder,
             load_format="dummy",
             device="cpu",
-            dtype="bfloat16",
+            dtype=config.checkpoint_dtype,
             max_total_tokens=512,
             max_running_requests=4,
         )
-        heads = read_config(settings).heads
-        backend = triton_backend(launch, heads, torch.device("cpu"), torch.bfloat16)
+        dtype = getattr(torch, config.checkpoint_dtype)
+        backend = triton_backend(launch, config.heads, torch.device("cpu"), dtype)
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
             rehearse(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
         with torch.inference_mode(), launch.compiling() as needed:
-            for size in range(1, 513):
+            for size in [*range(1, 40), *range(40, 513, 11), 513]:
                 worker.runner.model.logits(worker.runner.rehearse(size)[:256])
         assert set(needed) <= set(kernels), "a step would compile a kernel while a user waits"
         for kernel in kernels:

@@ -13,7 +13,7 @@ from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.shapes import TileShape
 from sapwood.kernels.interface import Heads, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan, offsets_of
+from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import groups
 
 PAGE = 64
@@ -82,6 +82,7 @@ def check(got, plan, queries, pool, window):
         (Heads(3, 1, 64), HALF, None, 90),
         (Heads(7, 1, 64), HALF, 100, 90),
         (Heads(2, 2, 80), HALF, 300, 90),
+        (Heads(2, 1, 100), HALF, None, 90),
         (Heads(2, 1, 256), HALF, None, 90),
         (Heads(20, 1, 16), torch.float32, 7, 90),
         (Heads(4, 1, 128), HALF, None, 80),
@@ -131,9 +132,7 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     num_tokens = len(plan.token_ids)
     narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 50, 400]))
     wide = tiles.TileKind(TileShape(128, 64, 4, 2, 2, 256), 32, rng.choice([1, 33]))
-    packed, num_tiles, num_parts, _ = tiles.lay_out(
-        plan, num_tokens, narrow, wide if seed % 4 else None
-    )
+    packed, _, num_parts, _ = tiles.lay_out(plan, num_tokens, narrow, wide if seed % 4 else None)
     tables = plan.table_offsets.repeat(plan.counts)
     seen = [{} for _ in range(num_tokens)]
     for list_at, size, table_at, start, end, part in packed[packed[1] :].reshape(
@@ -150,11 +149,8 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
         starts, ends = zip(*(parts[part] for part in range(expected_parts)), strict=True)
         assert len(parts) == expected_parts
         assert starts == (0, *ends[:-1]) and ends[-1] > position
-    max_spans = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
-    assert sum(num_tiles) <= max_spans + narrow.num_wanted + wide.num_wanted
-    assert num_parts <= max_spans + sum(
-        kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in (narrow, wide)
-    )
+    assert len(packed) <= tiles.max_packed_ints(num_tokens, len(plan.pages), [narrow, wide])
+    assert num_parts <= tiles.max_parts(num_tokens, [narrow, wide])
 
 
 @pytest.mark.gpu

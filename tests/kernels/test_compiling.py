@@ -6,10 +6,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import tiny_checkpoint
-
 pytest.importorskip("triton")
 
+COMMON = {
+    "architectures": ["MistralForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "sliding_window": None,
+}
+USUAL = {"head_dim": 128, "architectures": ["Qwen3ForCausalLM"]}
+WIDE_HEADS = {"head_dim": 256, "sliding_window": 99}
+UNALIGNED = {"head_dim": 20}
+WIDEST = {"head_dim": 256, "dtype": "float32"}
 KERNELS = {
     *("norm_kernel", "gate_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
@@ -17,13 +30,22 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (89, 99), (80, 163)])
-def test_start_up_compiles_every_kernel_and_each_fits_the_card(capability, shared_kib, tmp_path):
-    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1}
-    folders = [
-        tiny_checkpoint(tmp_path / "qwen3", "qwen3", head_dim=128, **sizes),
-        tiny_checkpoint(tmp_path / "mistral", "mistral", head_dim=256, sliding_window=99, **sizes),
-    ]
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "models"),
+    [
+        (90, 227, [USUAL, WIDE_HEADS, UNALIGNED]),
+        (89, 99, [USUAL, WIDE_HEADS, WIDEST]),
+        (80, 163, [USUAL]),
+    ],
+)
+def test_start_up_compiles_every_kernel_and_each_fits_the_card(
+    capability, shared_kib, models, tmp_path
+):
+    folders = []
+    for index, fields in enumerate(models):
+        folders.append(tmp_path / str(index))
+        folders[-1].mkdir()
+        (folders[-1] / "config.json").write_text(json.dumps(COMMON | fields))
     result = subprocess.run(
         [
             sys.executable,

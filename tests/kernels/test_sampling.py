@@ -97,7 +97,8 @@ def test_a_long_tail_is_drawn_as_often_as_its_mass():
     logits = torch.full((count, vocab_size), -math.log(vocab_size - 1), device=DEVICE)
     logits[:, 0] = 0
     draws = make_draws(count, row=0, position=np.arange(count))
-    token_ids, _ = reference(logits, draws, make_state(1, vocab_size), False)
+    sample = TritonSample(launcher()) if ON_GPU else reference
+    token_ids, _ = sample(logits, draws, make_state(1, vocab_size), False)
     assert abs((token_ids > 0).sum() - count / 2) < 4 * math.sqrt(count / 4)
     assert len(token_ids.unique()) > (token_ids > 0).sum() - 4
 

@@ -4,6 +4,7 @@ import pytest
 
 from sapwood.protocol.request import LogprobOptions
 from sapwood.scheduler.scheduler import MAX_OVERTAKES
+from sapwood.scheduler.sequence import LOGPROBS_PER_TOKEN
 from tests.scheduler.simulator import VOCAB, Simulator, expected_output
 
 
@@ -163,3 +164,24 @@ def test_tokens_after_a_stop_or_the_limit_are_dropped():
     runs_out = sim.scheduler.find(sim.add([1], 2, stop_token_ids=frozenset([0])))
     event = sim.scheduler.commit(runs_out, [2, 3, 0])
     assert (event.token_ids, event.finish) == ([2, 3], "length")
+
+
+def test_preemptions_do_not_keep_a_cold_request_waiting():
+    rng = random.Random(0)
+    sim = Simulator(num_pages=24, page_size=2, spare_pages_per_running=0)
+    sim.add([1] * 4)
+    sim.drain()
+    cold = sim.add([2] * 4)
+    while cold not in sim.admitted:
+        while len(sim.scheduler.waiting) < 12:
+            sim.add([1] * 4 + rng.choices(range(VOCAB), k=2), rng.randint(6, 20))
+        sim.step()
+        assert len(sim.admitted) <= MAX_OVERTAKES + 1 + sim.scheduler.policy.max_running
+    assert any(event.num_preemptions for event in sim.last_events.values())
+
+
+def test_a_prompt_that_wants_many_logprobs_takes_smaller_chunks():
+    sim = Simulator(token_budget=100)
+    sim.add([1] * 25, logprobs=LogprobOptions(prompt_start=0, num_top=9 * LOGPROBS_PER_TOKEN))
+    sim.drain()
+    assert [len(plan.token_ids) for plan in sim.plans] == [10, 10, 5]

@@ -89,6 +89,8 @@ def test_bfloat16_is_as_near_to_the_truth_as_transformers_bfloat16(smollm, switc
         replies = engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
         info = engine.get_server_info()
     assert all(info[name] == value for name, value in switches.items())
+    if not switches:
+        assert info["cuda_graphs"] and info["overlap"]
     our_errors, their_errors, regrets = [], [], []
     for prompt, reply in zip(prompts, replies, strict=True):
         output = reply["output_ids"]

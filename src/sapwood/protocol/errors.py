@@ -9,6 +9,10 @@ class RequestError(ValueError):
         self.field = field
         self.problem = problem
 
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        """So that it can come back from a user's process pool."""
+        return type(self), (self.field, self.problem)
+
 
 class StartupError(RuntimeError):
     """Sapwood cannot start. The message is one line that says why, and what to change."""

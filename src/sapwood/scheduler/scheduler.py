@@ -46,7 +46,7 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, if there is work. At most one earlier step may be uncommitted."""
         self.cache.step += 1
-        step = Step()
+        step = Step(self.policy.token_budget)
         num_running = len(self.running)
         self._continue_running(step)
         # After a preemption there is no room, and its victim may still have a token in flight.
@@ -83,13 +83,13 @@ class Scheduler:
         )
 
     def _continue_running(self, step: Step) -> None:
-        page_size, budget = self.cache.page_size, self.policy.token_budget
+        page_size = self.cache.page_size
         for sequence in list(self.running.values()):
-            if sequence.row < 0 or len(step.token_ids) == budget:
+            if sequence.row < 0 or step.room <= 0:
                 return  # preemption takes the youngest, so the rest have gone too
             start, num_known = sequence.num_computed, len(sequence.tokens)
             if start < num_known:
-                end = min(num_known, start + budget - len(step.token_ids))
+                end = step.reach(sequence)
             elif start + 1 < sequence.max_len:
                 end = start + 1
             else:
@@ -112,7 +112,7 @@ class Scheduler:
 
     def _admit_waiting(self, step: Step) -> None:
         candidates = self._candidates()
-        while self._free_rows and (room := self.policy.token_budget - len(step.token_ids)):
+        while self._free_rows and step.room > 0:
             sequence = next(candidates, None)
             if sequence is None:
                 return
@@ -128,17 +128,17 @@ class Scheduler:
             if partial.source is not None:
                 step.copies.append((partial.source.page, sequence.pages[len(sequence.path)]))
             self._start_running(sequence, num_matched + partial.num_tokens)
-            self._compute(step, sequence, min(len(sequence.tokens), sequence.num_computed + room))
+            self._compute(step, sequence, step.reach(sequence))
 
     def _candidates(self) -> Iterator[Sequence]:
-        """Waiting sequences, in the order in which to admit them."""
+        """Waiting sequences, in the order in which to admit them. Preempted ones come first."""
         window = list(islice(self.waiting.values(), QUEUE_WINDOW))
         if self.policy.longest_prefix_first:
-            window.sort(key=lambda sequence: -self.cache.match(sequence, sequence.max_cached))
+            window.sort(key=lambda s: (not s.num_preemptions, -self.cache.match(s, s.max_cached)))
         for sequence in window:
-            if self._num_overtakes >= MAX_OVERTAKES:
-                yield self._oldest_waiting()
-                if self._num_overtakes:
+            if self._num_overtakes >= MAX_OVERTAKES and not sequence.num_preemptions:
+                yield (oldest := self._oldest_unstarted())
+                if oldest.row < 0:
                     return  # it waits for a page of this step, and nobody else may pass it
             if sequence.row < 0:
                 yield sequence
@@ -151,13 +151,13 @@ class Scheduler:
             self.cache.publish(sequence, start, min(end, num_known))
 
     def _start_running(self, sequence: Sequence, num_cached: int) -> None:
-        is_oldest = sequence is self._oldest_waiting()
-        self._num_overtakes = 0 if is_oldest else self._num_overtakes + 1
+        if not sequence.num_preemptions:
+            is_oldest = sequence is self._oldest_unstarted()
+            self._num_overtakes = 0 if is_oldest else self._num_overtakes + 1
+            sequence.num_cached = num_cached
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         sequence.row = self._free_rows.pop()
         sequence.num_computed = num_cached
-        if not sequence.num_preemptions:
-            sequence.num_cached = num_cached
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
@@ -172,8 +172,8 @@ class Scheduler:
             del self.waiting[sequence.request.id]
         sequence.finished = True
 
-    def _oldest_waiting(self) -> Sequence:
-        return next(iter(self.waiting.values()))
+    def _oldest_unstarted(self) -> Sequence:
+        return next(s for s in self.waiting.values() if not s.num_preemptions)
 
     def _pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.cache.page_size)

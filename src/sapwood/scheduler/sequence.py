@@ -7,6 +7,8 @@ from sapwood.protocol.messages import Event, Finish
 from sapwood.protocol.request import Request
 from sapwood.scheduler.radix import Lease
 
+LOGPROBS_PER_TOKEN = 32
+
 
 class Sequence(Lease):
     """
@@ -50,6 +52,14 @@ class Sequence(Lease):
         """A position whose logits are wanted must be computed, whatever the cache holds."""
         scoring = self.next_scored < self.prompt_len - 1
         return self.next_scored if scoring else len(self.tokens) - 1
+
+    @property
+    def token_cost(self) -> int:
+        """In a step's budget. A prompt token that brings many logprobs back counts as several."""
+        options = self.request.logprobs
+        if options is None or self.next_scored >= self.prompt_len - 1:
+            return 1
+        return 1 + (options.num_top + len(options.token_ids)) // LOGPROBS_PER_TOKEN
 
     def extend(self, token_ids: list[int]) -> Event:
         """Appends tokens up to the first that ends the request. The event has those it kept."""

@@ -20,7 +20,8 @@ class ScoredSpan(NamedTuple):
 
 
 class Step:
-    def __init__(self) -> None:
+    def __init__(self, token_budget: int) -> None:
+        self.room = token_budget
         self.sequences: list[Sequence] = []
         self.starts: list[int] = []
         self.ends: list[int] = []
@@ -28,9 +29,15 @@ class Step:
         self.copies: list[tuple[int, int]] = []
         self.scored: list[ScoredSpan] = []
 
+    def reach(self, sequence: Sequence) -> int:
+        """How far into its known tokens the room that is left takes a sequence."""
+        num_tokens = max(1, self.room // sequence.token_cost)
+        return min(len(sequence.tokens), sequence.num_computed + num_tokens)
+
     def add(self, sequence: Sequence, end: int) -> None:
         """Adds the chunk from `sequence.num_computed` up to `end`, and counts it as computed."""
         start = sequence.num_computed
+        self.room -= (end - start) * sequence.token_cost
         if sequence.next_scored < (scored_end := min(end, sequence.prompt_len - 1)):
             offset = len(self.token_ids) + sequence.next_scored - start
             self.scored.append(ScoredSpan(sequence, sequence.next_scored, scored_end, offset))

@@ -21,7 +21,9 @@ def main() -> None:
     try:
         settings: Settings = channel.receive(Settings)
         logging.basicConfig(format="%(message)s")
-        logging.getLogger("sapwood").setLevel(settings.log_level.upper())
+        # A warning at start-up says that something asked for is not in effect, so it always shows.
+        level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+        logging.getLogger("sapwood").setLevel(min(level, logging.WARNING))
         # OpenMP's threads spin for milliseconds by default, which stalls a CPU that others share.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
@@ -30,6 +32,7 @@ def main() -> None:
         from sapwood.worker.startup import start_worker
 
         worker, info = start_worker(settings)
+        logging.getLogger("sapwood").setLevel(level)
         channel.send(Ready(info))
         serve(worker, channel)
     except (EOFError, BrokenPipeError):

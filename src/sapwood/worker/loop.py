@@ -78,6 +78,8 @@ class Worker:
                 continue  # aborted since
             if not result.is_finite:
                 events.append(self.scheduler.end(sequence, "error", _NOT_FINITE))
+                # 0 x NaN is NaN, so it may have spoiled earlier tokens of its chunk, too.
+                self.scheduler.cache.flush()
                 continue
             if result.token_ids is None:
                 event = sequence.event([])

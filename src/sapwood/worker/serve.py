@@ -29,7 +29,7 @@ def serve(worker: Worker, channel: Channel) -> NoReturn:
                 case Call(method):
                     try:
                         reply = Reply(methods[method]())
-                    except ValueError as error:
+                    except (ValueError, RuntimeError) as error:  # out of turn, or no profiler
                         reply = Reply(error=str(error))
                     channel.send(reply)
         if events := worker.step():

@@ -22,6 +22,11 @@ class Sizes(NamedTuple):
     max_running: int
     num_pages: int
 
+    @property
+    def max_rows(self) -> int:
+        """Of any product. The last token of a step can be both scored and a chunk's end."""
+        return self.token_budget + 1
+
 
 def choose_sizes(
     settings: Settings,

@@ -80,7 +80,7 @@ def _assemble(
     page_size, heads = backend.page_size, config.heads
     pool_shape = config.num_layers, 2, sizes.num_pages, heads.num_kv, page_size, heads.size
     max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
-    limits = StepLimits(sizes.token_budget, sizes.max_running, max_table_pages)
+    limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
     pool = torch.empty(pool_shape, dtype=dtype, device=device)
     runner = Runner(model, backend.attention(limits), pool, limits)
     policy = Policy(
@@ -124,15 +124,15 @@ def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = Non
     runner = worker.runner
     max_rows = max(SCORED_ROWS, sizes.max_running)
     powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
-    between = [power + 1 for power in powers if power < sizes.token_budget]
-    for size in sorted({*powers, *between, sizes.token_budget}, reverse=True):
+    between = [power + 1 for power in powers]
+    for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
         hidden = runner.rehearse(size)
         if size <= 2 * max_rows:
             runner.model.logits(hidden[:max_rows])
     # A made-up request, whose id is no real one's.
     sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})
     prompt = array("i", [0, 0]).tobytes()
-    sequence, step = Sequence(Request(-2, prompt, 1, sampling=sampling, logprobs=logprobs)), Step()
+    sequence, step = Sequence(Request(-2, prompt, 1, sampling=sampling, logprobs=logprobs)), Step(2)
     sequence.row = 0
     step.add(sequence, 2)
     worker.head.launch(step, hidden.new_zeros(2, hidden.shape[1]))

@@ -13,7 +13,7 @@ from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.shapes import TileShape, attention_shapes, merge_shape
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan
+from sapwood.protocol.plan import Plan
 
 # With this few rows in the whole step, launching the wide kernel costs more than it can save.
 _MAX_ROWS_WITHOUT_WIDE = 32
@@ -41,11 +41,8 @@ class TritonAttention:
         self._group = heads.num_query // heads.num_kv
         self._limits = limits
         self._kinds = [self._kind(s) for s in attention_shapes(launch.card, heads, dtype.itemsize)]
-        # A token is in one strip of each of its spans.
-        max_listed = (MAX_GROUPS_PER_CHUNK + 1) * limits.max_tokens
-        max_tiles = max_listed + sum(kind.num_wanted for kind in self._kinds)
-        capacity = tiles.HEADER_INTS + tiles.TOKEN_INTS * limits.max_tokens + max_listed
-        capacity += limits.max_chunks * limits.max_table_pages + tiles.TILE_INTS * max_tiles
+        max_pages = limits.max_chunks * limits.max_table_pages
+        capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._last: tuple[object, tiles.Layout] | None = None
 
@@ -72,8 +69,7 @@ class TritonAttention:
         if not replayed:
             return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts))
         # Room for any plan's parts, and a program for each tile of a usual one.
-        num_parts = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
-        num_parts += sum(kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in self._kinds)
+        num_parts = tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
         return partial(self._attend, _Grids([num_narrow, num_wide * has_wide], num_parts))

@@ -87,12 +87,14 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
     min_rows = max(16, next_power_of_2(heads.num_query // heads.num_kv))
     head_bytes = next_power_of_2(heads.size) * item_bytes
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
-        narrow = TileShape(min_rows, 32, 4, 2, 2, 64)
-        return narrow, TileShape(max(32, min_rows), 32, 4, 2, 2, 256)
+        block_keys = 32 if head_bytes <= 512 else 16
+        narrow = TileShape(min_rows, block_keys, 4, 2, 2, 64)
+        return narrow, TileShape(max(32, min_rows), block_keys, 4, 2, 2, 256)
+    bulk_copies = card.is_hopper_class and heads.size * item_bytes % 16 == 0
     if head_bytes > 256:
-        return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, True)
+        return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, bulk_copies)
     narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=128 if min_rows == 16 else None)
-    return narrow, TileShape(128, 64, 4, 2, 2, 256, card.is_hopper_class)
+    return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies)
 
 
 def merge_shape(num_tokens: int) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.kernels.cuda.shapes import TileShape
-from sapwood.protocol.plan import Ints, Plan, offsets_of, ranges
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of, ranges
 
 HEADER_INTS = 4
 TOKEN_INTS = 3
@@ -107,6 +107,18 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     packed = np.concatenate(sections, dtype=np.int32)
     positions = packed[HEADER_INTS::TOKEN_INTS][:num_real]
     return Layout(packed, [num_narrow, num_wide], int(stored_parts.sum()), positions)
+
+
+def max_parts(num_tokens: int, kinds: list[TileKind]) -> int:
+    """A token has a part for each of its spans, and one more for each cut along their keys."""
+    num_cut = sum(kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in kinds)
+    return (MAX_GROUPS_PER_CHUNK + 1) * num_tokens + num_cut
+
+
+def max_packed_ints(num_tokens: int, num_pages: int, kinds: list[TileKind]) -> int:
+    num_listed = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
+    num_tiles = num_listed + sum(kind.num_wanted for kind in kinds)
+    return HEADER_INTS + TOKEN_INTS * num_tokens + num_listed + num_pages + TILE_INTS * num_tiles
 
 
 def _find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
