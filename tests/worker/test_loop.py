@@ -127,7 +127,7 @@ def test_each_request_of_a_mixed_crowded_batch_gets_what_it_gets_alone(tiny):
     requests = random_requests(random.Random(0), 24)
     lone = make_worker(tiny, overlap=False, disable_radix_cache=True, max_running_requests=1)
     crowded = make_worker(
-        tiny, max_total_tokens=320, chunked_prefill_size=19, schedule_conservativeness=0
+        tiny, max_total_tokens=192, chunked_prefill_size=19, schedule_conservativeness=0
     )
     oracle, results = Oracle(tiny), run(crowded, requests)
     for request, alone, together in zip(requests, run(lone, requests), results, strict=True):

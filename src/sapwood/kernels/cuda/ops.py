@@ -38,8 +38,8 @@ class TritonOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         (num_rows, in_width), num_weight_rows = x.shape, weight.shape[0]
-        if num_rows == 1:
-            return self._vector_product(x, weight, bias, norm, gated, residual)
+        if vector := shapes.vector_shape(num_rows, in_width, norm is not None, gated):
+            return self._vector_product(vector, x, weight, bias, norm, gated, residual)
         if norm is not None:
             x = self.norm(x, norm)
         shape = shapes.matrix_shape(self._launch.card, num_rows, num_weight_rows, in_width, gated)
@@ -78,6 +78,7 @@ class TritonOps:
 
     def _vector_product(
         self,
+        shape: shapes.VectorShape,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -87,14 +88,13 @@ class TritonOps:
     ) -> Tensor:
         num_weight_rows, in_width = weight.shape
         out_width = num_weight_rows // (1 + gated)
-        out = x.new_empty(1, out_width) if residual is None else residual
-        shape = shapes.vector_shape(in_width, norm is not None, gated)
+        out = x.new_empty(len(x), out_width) if residual is None else residual
         norm_weight, eps = norm or (None, 0.0)
         self._launch(
             products.vector_product_kernel,
             (-(-num_weight_rows // shape.block_out),),
-            *(x, weight, bias, norm_weight, residual, out, eps, out_width, in_width, gated),
-            *(shape.block_out, shape.block_in),
+            *(x, weight, bias, norm_weight, residual, out, eps, out_width),
+            *(len(x), in_width, gated, shape.block_out, shape.block_in),
             num_warps=shape.num_warps,
         )
         return out

@@ -21,19 +21,21 @@ def vector_product_kernel(
     out_ptr: tl.tensor,
     eps: tl.tensor,
     out_width: tl.tensor,
+    NUM_ROWS: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One row. The norm's scale is a scalar, so it is applied to the sums."""
+    """One or two rows, without the matrix units. A norm's scale is applied to the sums."""
     weight_rows = _weight_rows(tl.program_id(0), out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH
     outputs = _outputs(tl.program_id(0), GATED, BLOCK_OUT)
     # A thread holds 8 neighbouring columns. Adding those up at once saves it registers.
-    sums = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
-    squares = tl.zeros((1, BLOCK_IN), tl.float32)
+    sums = (tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
+    squares = (tl.zeros((1, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
+    residuals: tl.tuple = ()
     for start in tl.static_range(0, IN_WIDTH, BLOCK_IN):
         columns = start + tl.arange(0, BLOCK_IN)[None, :]
         inside = columns < IN_WIDTH
@@ -43,19 +45,24 @@ def vector_product_kernel(
         if start == 0:
             await_inputs(DEPENDENT)
             if residual_ptr is not None:
-                residual = tl.load(residual_ptr + outputs, outputs < out_width)
-        x = tl.load(x_ptr + columns, inside, 0.0).to(tl.float32)
+                for row in tl.static_range(NUM_ROWS):
+                    places = row * out_width + outputs
+                    residuals += (tl.load(residual_ptr + places, outputs < out_width),)
+        # Each row in turn is taken from the front of the tuples, and put back at their end.
+        for row in tl.static_range(NUM_ROWS):
+            x = tl.load(x_ptr + row * IN_WIDTH + columns, inside, 0.0).to(tl.float32)
+            if norm_ptr is not None:
+                squares = squares[1:] + (squares[0] + _sum_eights(x * x),)  # noqa: RUF005
+                x *= norm_weight.to(tl.float32)
+            sums = sums[1:] + (sums[0] + _sum_eights(weights.to(tl.float32) * x),)  # noqa: RUF005
+    for row in tl.static_range(NUM_ROWS):
+        y = tl.sum(sums[row], 1)[None, :]
         if norm_ptr is not None:
-            squares += x * x
-            x *= norm_weight.to(tl.float32)
-        sums += tl.sum((weights.to(tl.float32) * x).reshape(BLOCK_OUT, BLOCK_IN // 8, 8), 2)
-    y = tl.sum(sums, 1)[None, :]
-    if norm_ptr is not None:
-        y *= tl.rsqrt(tl.sum(squares) / IN_WIDTH + eps)
-    y = _add_bias_and_gate(y, bias_ptr, weight_rows, GATED)
-    if residual_ptr is not None:
-        y += residual.to(tl.float32)
-    tl.store(out_ptr + outputs, y, outputs < out_width)
+            y *= tl.rsqrt(tl.sum(squares[row]) / IN_WIDTH + eps)
+        y = _add_bias_and_gate(y, bias_ptr, weight_rows, GATED)
+        if residual_ptr is not None:
+            y += residuals[row].to(tl.float32)
+        tl.store(out_ptr + row * out_width + outputs, y, outputs < out_width)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -106,6 +113,11 @@ def matrix_product_kernel(
     if residual_ptr is not None:
         y += tl.load(residual_ptr + places, inside).to(tl.float32)
     tl.store(out_ptr + places, y, inside)
+
+
+@triton.jit
+def _sum_eights(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 8), 2)
 
 
 @triton.jit

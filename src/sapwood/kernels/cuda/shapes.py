@@ -36,9 +36,14 @@ class TileShape(NamedTuple):
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
 
 
-def vector_shape(in_width: int, normed: bool, gated: bool) -> VectorShape:
+def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape | None:
+    """None where there are rows enough for the matrix units."""
+    if num_rows > 2:
+        return None
     if in_width <= 1024:
         return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
+    if num_rows == 2:
+        return VectorShape(4, 2048, 4)
     if normed or in_width < 4096:
         return VectorShape(2, min(4096, next_power_of_2(in_width)), 4)
     return VectorShape(4, 2048, 8)
