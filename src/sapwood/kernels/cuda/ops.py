@@ -112,13 +112,15 @@ class TritonOps:
         halves = weight.view(1 + gated, -1, in_width)
         out_width, block_width = halves.shape[1], shape.block_out // (1 + gated)
         out = x.new_empty(num_rows, out_width) if residual is None else residual
+        num_tiles = -(-num_rows // shape.block_rows) * -(-out_width // block_width)
         self._launch(
             products.matrix_product_kernel,
-            (-(-num_rows // shape.block_rows) * -(-out_width // block_width),),
+            (min(num_tiles, self._launch.card.num_processors) if shape.persistent else num_tiles,),
             TensorDescriptor.from_tensor(x, [shape.block_rows, shape.block_in]),
             TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
             *(weight, bias, residual, out, num_rows, out_width, in_width, gated),
             *(shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
+            *(shape.band, shape.persistent),
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
         )

@@ -81,23 +81,62 @@ def matrix_product_kernel(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     PREFETCH: tl.constexpr,
+    BAND: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The copy engine reads both operands, and pads them with zeros.
 
-    `weight_blocks` describes [halves, out_width, in_width]. Programs that share weights are
-    neighbours, so each weight leaves memory once.
+    `weight_blocks` describes [halves, out_width, in_width]. A PERSISTENT program takes many tiles,
+    and loads the next while it stores the last.
     """
     num_row_blocks = tl.cdiv(num_rows, BLOCK_ROWS)
-    out_block = tl.program_id(0) // num_row_blocks
-    first_row = tl.program_id(0) % num_row_blocks * BLOCK_ROWS
-    first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
-    weight_rows = _weight_rows(out_block, out_width, GATED, BLOCK_OUT)
+    num_out_blocks = tl.cdiv(out_width, BLOCK_OUT // 2 if GATED else BLOCK_OUT)
+    place = _place_of(tl.program_id(0), num_row_blocks, num_out_blocks, BAND)
     if PREFETCH:
+        weight_rows = _weight_rows(place[1], out_width, GATED, BLOCK_OUT)
         lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, in_width - 1)[None, :]
         prefetch(weight_ptr + weight_rows[:, None].to(tl.int64) * in_width + lines, DEPENDENT)
     await_inputs(DEPENDENT)
 
+    operands = x_blocks, weight_blocks, out_ptr, num_rows, out_width, in_width
+    if PERSISTENT:
+        num_tiles = num_row_blocks * num_out_blocks
+        for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+            place = _place_of(tile, num_row_blocks, num_out_blocks, BAND)
+            _multiply_tile(
+                place, operands, bias_ptr, residual_ptr, GATED, BLOCK_ROWS, BLOCK_OUT, BLOCK_IN
+            )
+    else:
+        _multiply_tile(
+            place, operands, bias_ptr, residual_ptr, GATED, BLOCK_ROWS, BLOCK_OUT, BLOCK_IN
+        )
+
+
+@triton.jit
+def _place_of(
+    tile: tl.tensor, num_row_blocks: tl.tensor, num_out_blocks: tl.tensor, BAND: tl.constexpr
+) -> tl.tuple:
+    """Its row block and output block. A band of row blocks stays in L2 while the weights pass."""
+    first = tile // (BAND * num_out_blocks) * BAND
+    height, index = tl.minimum(BAND, num_row_blocks - first), tile % (BAND * num_out_blocks)
+    return first + index % height, index // height
+
+
+@triton.jit
+def _multiply_tile(
+    place: tl.tuple,
+    operands: tl.tuple,
+    bias_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
+    GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+) -> None:
+    x_blocks, weight_blocks, out_ptr, num_rows, out_width, in_width = operands
+    first_row, out_block = place[0] * BLOCK_ROWS, place[1]
+    first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
     y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
@@ -105,6 +144,7 @@ def matrix_product_kernel(
         weights = weight_blocks.load([0, first_output, start]).reshape(BLOCK_OUT, BLOCK_IN)
         x = x_blocks.load([first_row, start])
         y = tl.dot(weights, x.T, y) if swapped else tl.dot(x, weights.T, y)
+    weight_rows = _weight_rows(out_block, out_width, GATED, BLOCK_OUT)
     y = _add_bias_and_gate(y.T if swapped else y, bias_ptr, weight_rows, GATED)
     rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
     outputs = _outputs(out_block, GATED, BLOCK_OUT)

@@ -21,6 +21,8 @@ class MatrixShape(NamedTuple):
     num_warps: int
     num_stages: int
     prefetch: int  # columns of its weights that a program asks for before its input is ready
+    band: int = 16  # row blocks that are worked on together
+    persistent: bool = False
 
 
 class TileShape(NamedTuple):
@@ -63,6 +65,8 @@ _LARGEST_MATRIX_SHAPES = {
     128: MatrixShape(128, 128, 64, 4, 3, 0),
     256: MatrixShape(128, 256, 64, 8, 4, 0),
 }
+_SHORT_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, 16, True)
+_LONG_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 4, 0, 16, False)
 
 
 def matrix_shape(
@@ -74,7 +78,9 @@ def matrix_shape(
     rows = next_power_of_2(num_rows)
     is_large = num_weight_rows * in_width >= 1 << 24
     if rows > (256 if gated or not is_large else 128):
-        return MatrixShape(128, 256, 64, 8, 3, 0) if gated and in_width <= 2048 else None
+        if gated and in_width <= 2048:
+            return _SHORT_GATED_SHAPE
+        return _LONG_GATED_SHAPE if gated and rows > 2048 else None
     if rows <= 32:
         return MatrixShape(max(16, rows), 64, 256, 4, 4, 1024)
     if num_rows > 64 and num_rows != rows:

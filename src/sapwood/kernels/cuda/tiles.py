@@ -25,6 +25,9 @@ HEADER_INTS = 4
 TOKEN_INTS = 3
 TILE_INTS = 6
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
+# A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
+# so its keys leave memory once and reach the others from L2.
+MAX_NARROW_STRIPS = 2
 
 
 class TileKind(NamedTuple):
@@ -46,7 +49,7 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     firsts, counts, tables, key_starts, key_ends = spans
 
     # Across tokens. In a chunk's own span, each strip stops at its last token's key.
-    is_wide = counts > (narrow.max_tokens if wide else num_real)
+    is_wide = counts > (MAX_NARROW_STRIPS * narrow.max_tokens if wide else num_real)
     capacities = np.where(is_wide, (wide or narrow).max_tokens, narrow.max_tokens)
     span, index = _enumerate(-(-counts // capacities))
     num_before = index * capacities[span]
