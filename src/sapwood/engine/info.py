@@ -17,7 +17,7 @@ _PUBLIC_SETTINGS = """
     schedule_policy schedule_conservativeness stream_interval incremental_streaming_output
     random_seed log_level log_level_http enable_cache_report allow_auto_truncate sampling_defaults
     skip_server_warmup disable_radix_cache disable_tree_attention disable_overlap_schedule
-    disable_cuda_graph cuda_graph_max_bs enable_torch_compile
+    disable_cuda_graph cuda_graph_max_bs enable_torch_compile quantization torchao_config
 """
 
 

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sapwood.kernels.cpu import extension
+from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Attention, Heads, Ops, Sample, StepLimits
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
@@ -21,6 +23,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
+    from sapwood.kernels.cpu._native import Kernels
     from sapwood.kernels.cuda.launch import Launcher
 
 logger = logging.getLogger(__name__)
@@ -40,12 +43,26 @@ class Backend:
 def choose_backend(
     settings: Settings, heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> Backend:
+    _check_quantization(settings, device)
     reference = backend = reference_backend(device)
     if device.type == "cuda":
         _check_triton(device)
         from sapwood.kernels.cuda.launch import Card, Launcher
 
         backend = triton_backend(Launcher(Card.of(device)), heads, device, dtype)
+    elif uses_cpu_kernels(settings):
+        from sapwood.kernels.cpu._native import Kernels, levels
+
+        # PyTorch is left with small jobs, after each of which its threads would spin on our cores.
+        torch.set_num_threads(1)
+        backend = cpu_backend(Kernels(levels()[-1], count_threads()), heads, settings.int8_scheme)
+    else:
+        torch.set_num_threads(min(torch.get_num_threads(), count_threads()))
+        if not _asks_for_pytorch(settings):
+            logger.warning(
+                "The CPU kernels are not built, so the slower PyTorch backend is in use: %s",
+                extension.HOW_TO_BUILD,
+            )
 
     attention = _usable("--attention-backend", settings.attention_backend, device)
     if attention == "torch_native":
@@ -73,9 +90,30 @@ def choose_backend(
     return backend
 
 
+def uses_cpu_kernels(settings: Settings) -> bool:
+    """Whether a model on the CPU would run on the C++ extension."""
+    return extension.is_built() and not _asks_for_pytorch(settings)
+
+
 def reference_backend(device: torch.device) -> Backend:
     attention = ReferenceAttention(device)
     return Backend(16, ReferenceOps(), lambda _: attention, sampling.sample, "pytorch")
+
+
+def cpu_backend(kernels: "Kernels", heads: Heads, scheme: str | None = None) -> Backend:
+    from sapwood.kernels.cpu._native import MAX_HEAD_SIZE, PAGE_SIZE
+    from sapwood.kernels.cpu.attention import CpuAttention
+    from sapwood.kernels.cpu.ops import CpuOps
+    from sapwood.kernels.cpu.sampling import CpuSample
+
+    if heads.size > MAX_HEAD_SIZE:
+        raise StartupError(
+            f"head_dim is {heads.size}, and the CPU kernels take at most {MAX_HEAD_SIZE}: "
+            "use --attention-backend torch_native"
+        )
+    attention = CpuAttention(kernels, heads)
+    ops, sample = CpuOps(kernels, scheme), CpuSample(kernels)
+    return Backend(PAGE_SIZE, ops, lambda _: attention, sample, attention.name)
 
 
 def triton_backend(
@@ -93,6 +131,26 @@ def triton_backend(
         sampling_name="triton",
         preparing=launch.preparing,
     )
+
+
+def _asks_for_pytorch(settings: Settings) -> str | None:
+    """The flag, if any. On a CPU it moves the whole layer, whose kernels share their layouts."""
+    if settings.attention_backend == "torch_native":
+        return "--attention-backend torch_native"
+    return "--enable-torch-compile" if settings.enable_torch_compile else None
+
+
+def _check_quantization(settings: Settings, device: torch.device) -> None:
+    if settings.int8_scheme is None:
+        return
+    flag = "--quantization" if settings.quantization else "--torchao-config"
+    asked = f"{flag} {settings.int8_scheme}"
+    if device.type != "cpu":
+        raise StartupError(f"{asked} runs only on the CPU: leave it out, or use --device cpu")
+    if other := _asks_for_pytorch(settings):
+        raise StartupError(f"{asked} needs the CPU kernels, which {other} turns off: drop one")
+    if not extension.is_built():
+        raise StartupError(f"{asked} needs the CPU kernels: {extension.HOW_TO_BUILD}")
 
 
 def _usable(flag: str, name: str | None, device: torch.device) -> str | None:

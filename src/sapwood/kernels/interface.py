@@ -1,13 +1,16 @@
 """What a backend provides. `reference` defines the right results; the others are tested on it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.protocol.plan import Plan
+
+# What a backend's `pack` returns, and only that backend can read.
+Matrix: TypeAlias = Any
 
 
 class Norm(NamedTuple):
@@ -34,7 +37,10 @@ class StepLimits(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's share of the KV pool. Each is [pages, KV heads, page size, head size]."""
+    """One layer's share of the KV pool. Each is [pages, KV heads, page size, head size].
+
+    A backend may order one head's page as it likes.
+    """
 
     keys: Tensor
     values: Tensor
@@ -43,12 +49,18 @@ class LayerCache(NamedTuple):
 class Ops(Protocol):
     """A layer's operations, attention aside. Activations are contiguous [tokens, width]."""
 
+    def pack(self, weight: Tensor, *, gated: bool = False) -> Matrix:
+        """[outputs, inputs] as `linear` and `embed` take it. It may be `weight` itself."""
+
+    def embed(self, weight: Matrix, token_ids: Tensor) -> Tensor:
+        """Those rows, in the dtype that the backend gives activations."""
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,

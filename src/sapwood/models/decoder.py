@@ -4,59 +4,76 @@ It is made of plain objects rather than `nn.Module`s, whose calls and attribute 
 host time than a small model's kernels take to run.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Batch, LayerCache, Norm, Ops
+from sapwood.kernels.interface import Batch, LayerCache, Matrix, Norm, Ops
 from sapwood.models.config import ModelConfig
+from sapwood.models.rope import Rotate
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Matrix
     bias: Tensor | None
 
 
 class Weights:
-    """Allocates a model's tensors, unfilled, and keeps them by their names in a checkpoint.
+    """Makes a model's tensors one at a time, so that only one is ever held both plain and packed.
 
-    Each part of a fused matrix is a view of its rows, so loading writes every value once, in place.
+    `fill` writes a tensor, given its name in a checkpoint. Each part of a fused matrix is a view
+    of its rows, so every value is written once, in place.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.by_name: dict[str, Tensor] = {}
+    def __init__(
+        self,
+        ops: Ops,
+        device: torch.device,
+        dtype: torch.dtype,
+        fill: Callable[[str, Tensor], object],
+    ) -> None:
+        self.ops = ops
         self._device = device
         self._dtype = dtype
+        self._fill = fill
 
     def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
         rows = list(rows_by_name.values())
         whole = torch.empty(sum(rows), *columns, device=self._device, dtype=self._dtype)
-        self.by_name.update(zip(rows_by_name, whole.split(rows), strict=True))
+        for name, part in zip(rows_by_name, whole.split(rows), strict=True):
+            self._fill(name, part)
         return whole
 
-    def linear(self, prefix: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
-        """The projections named by the keywords, fused in that order."""
+    def matrix(self, rows_by_name: dict[str, int], inputs: int, *, gated: bool = False) -> Matrix:
+        return self.ops.pack(self.stack(rows_by_name, inputs), gated=gated)
+
+    def linear(
+        self, prefix: str, inputs: int, has_bias: bool, *, gated: bool = False, **outputs: int
+    ) -> Linear:
+        """The projections named by the other keywords, fused in that order."""
         weights = {f"{prefix}.{name}.weight": rows for name, rows in outputs.items()}
         biases = {f"{prefix}.{name}.bias": rows for name, rows in outputs.items()}
-        return Linear(self.stack(weights, inputs), self.stack(biases) if has_bias else None)
+        matrix = self.matrix(weights, inputs, gated=gated)
+        return Linear(matrix, self.stack(biases) if has_bias else None)
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.stack({f"{name}.weight": width}), eps)
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, index: int, ops: Ops, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, index: int, weights: Weights) -> None:
         hidden, inner, eps = config.hidden_size, config.intermediate_size, config.norm_eps
         heads, extras = config.heads, config.extras
         query_width, kv_width = heads.num_query * heads.size, heads.num_kv * heads.size
         name = f"model.layers.{index}"
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
 
-        self.ops = ops
+        self.ops = weights.ops
         self.scale: float = heads.size**-0.5
         self.window = config.windows[index]
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, eps)
@@ -69,7 +86,7 @@ class Layer:
             self.key_norm = weights.norm(f"{attention}.k_norm", heads.size, eps)
         self.output = weights.linear(attention, query_width, extras.output_bias, o_proj=hidden)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, eps)
-        self.gate_up = weights.linear(mlp, hidden, extras.mlp_bias, gate_proj=inner, up_proj=inner)
+        self.gate_up = weights.linear(mlp, hidden, extras.mlp_bias, gated=True, gate_proj=inner, up_proj=inner)
         self.down = weights.linear(mlp, inner, extras.mlp_bias, down_proj=hidden)
 
     def attend(self, x: Tensor, rotation: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
@@ -88,26 +105,22 @@ class Layer:
 
 
 class Decoder:
-    """A causal language model. Its weights hold nothing until `loader` fills them."""
+    """A causal language model. `loader` builds one from a checkpoint."""
 
-    def __init__(
-        self, config: ModelConfig, ops: Ops, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        weights = Weights(device, dtype)
+    def __init__(self, config: ModelConfig, weights: Weights, rotate: Rotate) -> None:
         vocab, hidden = config.vocab_size, config.hidden_size
         self.config = config
-        self.ops = ops
-        self.rotate = config.rope.prepare(config.context_length, device)
-        self.embedding = weights.stack({EMBEDDING: vocab}, hidden)
-        self.layers = [Layer(config, index, ops, weights) for index in range(config.num_layers)]
+        self.ops = weights.ops
+        self.rotate = rotate
+        self.embedding = weights.matrix({EMBEDDING: vocab}, hidden)
+        self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
         self.norm = weights.norm("model.norm", hidden, config.norm_eps)
         tied = config.tied_embeddings
-        self.head = self.embedding if tied else weights.stack({HEAD: vocab}, hidden)
-        self.weights = weights.by_name
+        self.head = self.embedding if tied else weights.matrix({HEAD: vocab}, hidden)
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
-        x = self.embedding.index_select(0, batch.token_ids)
+        x = self.ops.embed(self.embedding, batch.token_ids)
         rotation = self.rotate(batch.positions, batch.prompt_lens)
         last, wanted = self.layers[-1], batch.output_indices
         for layer, cache in zip(self.layers, batch.caches, strict=True):

@@ -1,8 +1,9 @@
-"""Fills a decoder's weights, from a checkpoint that matches it exactly or with random values."""
+"""Builds a decoder, from a checkpoint that matches it exactly or with random values."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -10,8 +11,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 from torch import Tensor
 
 from sapwood.kernels.interface import Ops
+from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
-from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.decoder import EMBEDDING, HEAD, Decoder, Weights
 from sapwood.models.tensors import open_tensors
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -27,9 +29,8 @@ def load_model(
     config: ModelConfig, settings: Settings, ops: Ops, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     if settings.load_format == "dummy":
-        model = _allocate(config, ops, device, dtype)
-        _randomize(model.weights, device)
-        return model
+        fill = partial(_randomize, torch.Generator(device).manual_seed(0))
+        return _build(config, ops, device, dtype, fill, "Making random weights")
 
     stored = {name: x for name, x in open_tensors(settings).items() if not name.endswith(_DERIVED)}
     if config.tied_embeddings and not _tie(stored):
@@ -37,22 +38,49 @@ def load_model(
             "tie_word_embeddings is set, but %s differs from the embeddings: using both", HEAD
         )
         config = replace(config, tied_embeddings=False)
-    model = _allocate(config, ops, device, dtype)
-    _check(stored, model.weights)
-    for name, weight in _with_progress(model.weights, "Loading weights"):
+    _check(stored, weight_shapes(config))
+
+    def copy(name: str, weight: Tensor) -> None:
         weight.copy_(stored.pop(name))  # a file is unmapped once its last tensor is dropped
-    return model
+
+    return _build(config, ops, device, dtype, copy, "Loading weights")
 
 
-def _allocate(config: ModelConfig, ops: Ops, device: torch.device, dtype: torch.dtype) -> Decoder:
+def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    """What a checkpoint must hold. Building a model on the meta device allocates nothing."""
+    tensors: dict[str, Tensor] = {}
+    weights = Weights(ReferenceOps(), torch.device("meta"), torch.float32, tensors.__setitem__)
+    Decoder(config, weights, rotate=lambda positions, _: positions)
+    return {name: x.shape for name, x in tensors.items()}
+
+
+def _build(
+    config: ModelConfig,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    fill: Callable[[str, Tensor], None],
+    label: str,
+) -> Decoder:
+    total_bytes, console = config.num_parameters * dtype.itemsize, Console(stderr=True)
+    columns = label, BarColumn(), DownloadColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = progress.add_task(label, total=total_bytes)
+
+    def fill_and_count(name: str, weight: Tensor) -> None:
+        fill(name, weight)
+        progress.advance(task, weight.nbytes)
+
     try:
-        return Decoder(config, ops, device, dtype)
-    except RuntimeError as error:
-        # The CPU's allocator has no error class of its own.
+        with progress:
+            rotate = config.rope.prepare(config.context_length, device)
+            return Decoder(config, Weights(ops, device, dtype, fill_and_count), rotate)
+    except (RuntimeError, OSError) as error:
+        # The CPU's allocators have no error class of their own.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise StartupError(
-            f"the weights need {config.num_parameters * dtype.itemsize / 2**30:.1f} GiB, "
+            f"the weights need {total_bytes / 2**30:.1f} GiB, "
             f"more than {device} has free: free some memory, or choose a smaller model"
         ) from error
 
@@ -66,8 +94,8 @@ def _tie(stored: dict[str, Tensor]) -> bool:
     return True
 
 
-def _check(stored: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
-    missing = [name for name in weights if name not in stored]
+def _check(stored: dict[str, Tensor], shapes: dict[str, torch.Size]) -> None:
+    missing = [name for name in shapes if name not in stored]
     if missing == [HEAD]:
         raise StartupError(
             f"the checkpoint has no {HEAD}, and tie_word_embeddings is false: if the model is "
@@ -75,13 +103,13 @@ def _check(stored: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
         )
     if missing:
         raise StartupError(f"the checkpoint lacks {_some(missing)}, which its config calls for")
-    if unused := [name for name in stored if name not in weights]:
+    if unused := [name for name in stored if name not in shapes]:
         raise StartupError(f"the checkpoint holds {_some(unused)}, which its config has no use for")
-    for name, weight in weights.items():
-        if stored[name].shape != weight.shape:
+    for name, shape in shapes.items():
+        if stored[name].shape != shape:
             raise StartupError(
                 f"{name} is {list(stored[name].shape)} in the checkpoint, "
-                f"but its config calls for {list(weight.shape)}"
+                f"but its config calls for {list(shape)}"
             )
         if stored[name].dtype not in _PLAIN_DTYPES:
             raise StartupError(
@@ -93,26 +121,12 @@ def _some(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
 
 
-def _randomize(weights: dict[str, Tensor], device: torch.device) -> None:
+def _randomize(generator: torch.Generator, name: str, weight: Tensor) -> None:
     """Every matrix keeps the variance of its input, so logits have a deviation near 1.
 
     Zeros would flatter a benchmark: a GPU draws less power on them, and so runs faster.
     """
-    generator = torch.Generator(device).manual_seed(0)
-    for name, weight in _with_progress(weights, "Making random weights"):
-        if weight.ndim == 2:
-            weight.normal_(0, weight.shape[1] ** -0.5, generator=generator)
-        else:
-            weight.normal_(0 if name.endswith(".bias") else 1, 0.05, generator=generator)
-
-
-def _with_progress(weights: dict[str, Tensor], label: str) -> Iterator[tuple[str, Tensor]]:
-    console = Console(stderr=True)
-    columns = label, BarColumn(), DownloadColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(label, total=sum(x.nbytes for x in weights.values()))
-        for name, weight in weights.items():
-            yield name, weight
-            progress.advance(task, weight.nbytes)
+    if weight.ndim == 2:
+        weight.normal_(0, weight.shape[1] ** -0.5, generator=generator)
+    else:
+        weight.normal_(0 if name.endswith(".bias") else 1, 0.05, generator=generator)

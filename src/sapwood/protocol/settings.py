@@ -72,6 +72,19 @@ class Settings:
         choices=("auto", "float16", "bfloat16", "float32"),
         synonyms={"half": "float16", "float": "float32"},
     )
+    quantization: str | None = _setting(
+        None,
+        "Quantise the weights as they load. CPU only.",
+        unset="none",
+        choices=("w8a8_int8",),
+    )
+    torchao_config: str | None = _setting(
+        None,
+        "The same, by torchao's names: `int8dq` is `w8a8_int8`, and `int8wo` keeps activations "
+        "at 16 bits. CPU only.",
+        unset="none",
+        choices=("int8dq", "int8wo"),
+    )
     context_length: int | None = _setting(
         None, "The most tokens in a prompt and its output.", unset="the model's", at_least=2
     )
@@ -215,16 +228,25 @@ class Settings:
         given = _by_first_name({"model_path": model_path, **keywords})
         if "json_model_override_args" in given:
             given["json_model_override_args"] = _overrides_text(given["json_model_override_args"])
+        if given.get("torchao_config") == "":  # SGLang's default
+            del given["torchao_config"]
         for option in options():
             value = option.check(given[option.name]) if option.name in given else option.default
             setattr(self, option.name, value)
 
         if not self.model_path:
             raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
+        if self.quantization and self.torchao_config:
+            raise ValueError("torchao_config: quantization is given too; drop one")
         self.tokenizer_path = self.tokenizer_path or self.model_path
         self.served_model_name = self.served_model_name or self.model_path
         self._respell("disable_flashinfer", "attention_backend", "triton")
         self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
+
+    @property
+    def int8_scheme(self) -> str | None:
+        """How the weights are quantised, whichever setting says so."""
+        return self.quantization or self.torchao_config
 
     def _respell(self, switch: str, name: str, value: str) -> None:
         """Turns an old switch into the setting that replaced it."""

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from sapwood.kernels.backend import uses_cpu_kernels
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+
+_HALF_DTYPES: dict[str | None, torch.dtype] = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 class Memory(NamedTuple):
@@ -26,11 +29,15 @@ def choose_device(settings: Settings) -> torch.device:
     return torch.device("cuda", settings.base_gpu_id)
 
 
-def choose_dtype(asked: str, checkpoint_dtype: str | None, device: torch.device) -> torch.dtype:
-    if asked != "auto":
-        return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(asked, torch.float32)
+def choose_dtype(
+    settings: Settings, checkpoint_dtype: str | None, device: torch.device
+) -> torch.dtype:
+    if settings.dtype != "auto":
+        return _HALF_DTYPES.get(settings.dtype, torch.float32)
     if device.type == "cuda":
         return torch.bfloat16 if checkpoint_dtype == "bfloat16" else torch.float16
+    if uses_cpu_kernels(settings):
+        return _HALF_DTYPES.get(checkpoint_dtype, torch.float32)
     # Without bfloat16 instructions, PyTorch's 16-bit products are slower than its 32-bit ones.
     flags = _read_table("/proc/cpuinfo", ":").get("flags", "").split()
     return torch.bfloat16 if "avx512_bf16" in flags else torch.float32

@@ -44,8 +44,9 @@ def choose_sizes(
         budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
-    weight_bytes = config.num_parameters * dtype.itemsize
-    working_bytes = _working_bytes(config, dtype, budget, max_running) + (GIB if on_gpu else 0)
+    weight_bytes = config.num_parameters * (1 if settings.int8_scheme else dtype.itemsize)
+    working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
+    working_bytes += GIB if on_gpu else 0
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
     page_bytes = 2 * config.num_layers * config.heads.num_kv * config.heads.size * page_size
     page_bytes *= dtype.itemsize
@@ -80,7 +81,7 @@ def choose_sizes(
 
 
 def _working_bytes(config: ModelConfig, dtype: torch.dtype, budget: int, max_running: int) -> int:
-    """A generous bound on all but weights and KV."""
+    """A generous bound on all but weights and KV. `dtype` is the activations'."""
     heads = config.heads
     query_width = heads.num_query * heads.size
     token_width = 3 * config.intermediate_size + 4 * config.hidden_size + 4 * query_width

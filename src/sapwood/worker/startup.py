@@ -33,7 +33,7 @@ def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Wo
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
     device = choose_device(settings)
-    dtype = choose_dtype(settings.dtype, config.checkpoint_dtype, device)
+    dtype = choose_dtype(settings, config.checkpoint_dtype, device)
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -15,6 +15,12 @@ class TritonOps:
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
 
+    def pack(self, weight: Tensor, *, gated: bool = False) -> Tensor:
+        return weight
+
+    def embed(self, weight: Tensor, token_ids: Tensor) -> Tensor:
+        return weight.index_select(0, token_ids)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         num_tokens, width = x.shape
         out = torch.empty_like(x)

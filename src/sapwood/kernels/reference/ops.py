@@ -8,6 +8,12 @@ from sapwood.kernels.interface import LayerCache, Norm, Ops
 
 
 class ReferenceOps:
+    def pack(self, weight: Tensor, *, gated: bool = False) -> Tensor:
+        return weight
+
+    def embed(self, weight: Tensor, token_ids: Tensor) -> Tensor:
+        return weight.index_select(0, token_ids)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
         scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)

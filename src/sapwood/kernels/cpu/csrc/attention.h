@@ -1,0 +1,215 @@
+// Attention over spans of pages, with a running softmax.
+//
+// A task is one span and one KV head. Its rows are the span's readers times the query heads of
+// that KV head. Keys come a block at a time, and every tile of rows uses a block while it is in
+// cache, so a prefix that many sequences share is read from memory once. Each row leaves a part,
+// and a second pass merges each token's parts.
+#pragma once
+
+#include <limits>
+
+#include "pages.h"
+#include "tile.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kBlockKeys = 8 * kPageSize;
+constexpr int kMergeTaskTokens = 4;
+// Finite, so that a row which has seen no key yet computes 0 rather than NaN.
+constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
+// One query head's progress through a span. Scores are scaled so that weights are powers of 2.
+struct Part {
+  Part() = default;
+  Part(const Cache& cache, const Attention& step, size_t index, int head)
+      : peak(step.parts + (index * cache.num_query_heads + head) * (cache.head_size + 2)),
+        total(peak + 1),
+        mix(peak + 2) {}
+
+  float* peak;   // the largest score so far
+  float* total;  // of the weights, 2^(score - peak)
+  float* mix;    // [head size] the values, weighted
+};
+
+struct Row {
+  const float* query;
+  int begin, end;  // the positions that it sees
+  Part part;
+};
+
+// A tile of rows against a block of keys.
+template <class T>
+class Block {
+ public:
+  using KeyDot = HeadPages<T>::KeyDot;
+  using ValueDot = HeadPages<T>::ValueDot;
+  static constexpr int kTileRows = ValueDot::kTileRows;
+
+  // `table` starts at position `begin`, and has `num_pages` pages that the span will read.
+  Block(const HeadPages<T>& pages, const int32_t* table, int num_pages, int begin, int end)
+      : pages_(pages), table_(table), num_pages_(num_pages), begin_(begin), num_keys_(end - begin) {}
+
+  void attend(const Row* rows, int num_rows, float scale) {
+    for (int row = 0; row < num_rows; ++row) {
+      for (int i = 0; i < pages_.size; i += kLanes) {
+        const Floats query = load_floats(rows[row].query + i, pages_.size - i);
+        store_floats(input_at<KeyDot>(queries_ + row, i), query);
+      }
+    }
+    with_rows<kTileRows>(num_rows, [&]<int Rows>() { score<Rows>(); });
+    for (int row = 0; row < num_rows; ++row) weigh(rows[row], row, scale);
+    with_rows<kTileRows>(num_rows, [&]<int Rows>() { mix<Rows>(rows); });
+    for (int row = 0; row < num_rows; ++row) mix_leftover_columns(rows[row], row);
+  }
+
+ private:
+  float* score_at(int row, int key) { return input_at<ValueDot>(scores_ + row, key); }
+  int page_of(int key) const { return table_[min(key / kPageSize, num_pages_ - 1)]; }
+
+  template <int Rows>
+  [[gnu::noinline]] void score() {
+    const int size = pages_.size;
+    for (int key = 0; key < num_keys_; key += kPanelWidth) {
+      const int offset = key % kPageSize * size;
+      Prefetch prefetch{pages_.keys(page_of(key + kPageSize)) + offset};
+      Floats sums[Rows][2] = {};
+      multiply<KeyDot>(sums, queries_, size / KeyDot::kDepth, pages_.keys(page_of(key)) + offset,
+                       KeyDot::kStepWeights, prefetch);
+      for_each_sum<Rows>([&](int row, int half) {
+        store(score_at(row, key + half * kLanes), sums[row][half]);
+      });
+    }
+  }
+
+  // Turns a row's scores into weights, and notes how much its earlier weights must shrink.
+  void weigh(const Row& row, int index, float scale) {
+    const int begin = row.begin - begin_, end = min(row.end - begin_, num_keys_);
+    Floats peaks = splat(-INFINITY);
+    for (int key = 0; key < num_keys_; key += kLanes) {
+      Floats scores = load<Floats>(score_at(index, key));
+      if (key < begin || key + kLanes > end) {  // slots not yet written may hold anything
+        const Ints keys = lane_numbers() + key;
+        scores = (keys >= begin) & (keys < end) ? scores : splat(-INFINITY);
+        store(score_at(index, key), scores);
+      }
+      peaks = max(peaks, scores);
+    }
+    const float peak = max(*row.part.peak, max_of(peaks) * scale);
+    Floats totals{};
+    for (int key = 0; key < num_keys_; key += kLanes) {
+      const Floats weights = exp2(load<Floats>(score_at(index, key)) * scale - peak);
+      store(score_at(index, key), weights);
+      totals += weights;
+    }
+    shrink_[index] = exp2(splat(*row.part.peak - peak))[0];
+    *row.part.peak = peak;
+    *row.part.total = *row.part.total * shrink_[index] + sum_of(totals);
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void mix(const Row* rows) {
+    for (int column = 0; column < pages_.whole_columns; column += kPanelWidth) {
+      const auto mix_at = [&](int row, int half) { return rows[row].part.mix + column + half * kLanes; };
+      Floats sums[Rows][2];
+      for_each_sum<Rows>([&](int row, int half) {
+        sums[row][half] = load<Floats>(mix_at(row, half)) * shrink_[row];
+      });
+      for (int key = 0; key < num_keys_; key += kPageSize) {
+        // Each pass over the columns fetches its share of the next block's values.
+        Prefetch prefetch{pages_.values(page_of(key + kBlockKeys)) + column * kPageSize};
+        multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows, min(kPageSize, num_keys_ - key),
+                           pages_.values(page_of(key)) + column, pages_.size, prefetch);
+      }
+      for_each_sum<Rows>([&](int row, int half) { store(mix_at(row, half), sums[row][half]); });
+    }
+  }
+
+  void mix_leftover_columns(const Row& row, int index) {
+    const int size = pages_.size;
+    for (int column = pages_.whole_columns; column < size; column += kLanes) {
+      Floats sum = load_floats(row.part.mix + column, size - column) * shrink_[index];
+      for (int key = 0; key < num_keys_; ++key) {
+        const T* value = pages_.values(page_of(key)) + key % kPageSize * size;
+        sum += *score_at(index, key) * load_floats(value + column, size - column);
+      }
+      store_floats(row.part.mix + column, sum, size - column);
+    }
+  }
+
+  const HeadPages<T>& pages_;
+  const int32_t* table_;
+  int num_pages_, begin_, num_keys_;
+  Line queries_[kMaxHeadSize / kLineSteps * kTileRows];
+  Line scores_[kBlockKeys / kLineSteps * kTileRows];
+  float shrink_[kTileRows];
+};
+
+template <class T>
+void attend_span(const Cache& cache, const Attention& step, const Span& span, int kv_head) {
+  constexpr int kTileRows = Block<T>::kTileRows;
+  const HeadPages<T> pages(cache, kv_head);
+  const int group = cache.num_query_heads / cache.num_kv_heads, num_rows = span.num_readers * group;
+  const auto row_at = [&](int index) {
+    const Reader& reader = step.readers[span.first_reader + index / group];
+    const int head = kv_head * group + index % group, end = reader.position + 1;
+    const float* query = step.queries + (size_t(reader.token) * cache.num_query_heads + head) * pages.size;
+    return Row{query, end - step.window, end, Part(cache, step, reader.part, head)};
+  };
+
+  int first_seen = span.end;
+  for (int index = 0; index < num_rows; ++index) {
+    const Row row = row_at(index);
+    *row.part.peak = kNoPeak, *row.part.total = 0;
+    std::memset(row.part.mix, 0, pages.size * sizeof(float));
+    first_seen = min(first_seen, row.begin);
+  }
+  // Blocks start at the same positions whatever the other rows see.
+  const int skipped = max(0, first_seen - span.begin) / kBlockKeys * kBlockKeys;
+  for (int begin = span.begin + skipped; begin < span.end; begin += kBlockKeys) {
+    const int32_t* table = step.pages + span.table_offset + begin / kPageSize;
+    for (int first = 0; first < num_rows; first += kTileRows) {
+      const int count = min(kTileRows, num_rows - first);
+      Row rows[kTileRows];
+      for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
+      const int end = min(min(begin + kBlockKeys, span.end), rows[count - 1].end);
+      if (end <= begin) continue;
+      Block<T> block(pages, table, ceil_div(span.end - begin, kPageSize), begin, end);
+      block.attend(rows, count, step.scale * kLog2E);
+    }
+  }
+}
+
+void merge_parts(const Cache& cache, const Attention& step, size_t token, int head) {
+  const int size = cache.head_size, first = step.first_parts[token], end = step.first_parts[token + 1];
+  float peak = kNoPeak, total = 0;
+  for (int i = first; i < end; ++i) peak = max(peak, *Part(cache, step, i, head).peak);
+  Floats mix[kMaxHeadSize / kLanes];
+  for (int j = 0; j < size; j += kLanes) mix[j / kLanes] = Floats{};
+  for (int i = first; i < end; ++i) {
+    const Part part(cache, step, i, head);
+    const float share = exp2(splat(*part.peak - peak))[0];
+    total += share * *part.total;
+    for (int j = 0; j < size; j += kLanes) mix[j / kLanes] += share * load_floats(part.mix + j, size - j);
+  }
+  float* out = step.out + (token * cache.num_query_heads + head) * size;
+  for (int j = 0; j < size; j += kLanes) store_floats(out + j, mix[j / kLanes] * (1 / total), size - j);
+}
+
+void attend(Pool& pool, const Cache& cache, const Attention& step) {
+  with_type(cache.type, [&]<class T>(T) {
+    // Head by head, so that a thread's next span of a prompt finds most of its keys in cache.
+    pool.run(cache.num_kv_heads * step.num_spans, [&](int task) {
+      attend_span<T>(cache, step, step.spans[task % step.num_spans], task / step.num_spans);
+    });
+  });
+  pool.run(ceil_div(step.tokens, kMergeTaskTokens), [&](int task) {
+    const int first = task * kMergeTaskTokens, end = min(step.tokens, first + kMergeTaskTokens);
+    for (int token = first; token < end; ++token) {
+      for (int head = 0; head < cache.num_query_heads; ++head) merge_parts(cache, step, token, head);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace sapwood

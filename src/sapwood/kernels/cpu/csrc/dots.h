@@ -1,0 +1,125 @@
+// The ways to multiply: one small struct for each pair of weight and activation types.
+//
+// A matrix is cut into panels of two vectors' worth of outputs. A step takes one 32-bit word of a
+// row's activations, which holds `kDepth` inputs, and multiplies it into both vectors:
+//
+//   Weight, Input    the stored types
+//   kDepth           inputs in a step
+//   kGroup           inputs that share an activation scale; 0 for floats, which have none
+//   place(in, out)   where a weight lies in its panel
+//   load(w, half)    the step's weights for one of the two vectors
+//   add(sum, x, w)   the step itself
+#pragma once
+
+#include "simd.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kPanelWidth = 2 * kLanes;
+
+template <class W, class In, class S, int Group = 0>
+struct Dot {
+  using Weight = W;
+  using Input = In;
+  using Sum = S;
+  static constexpr int kDepth = 4 / sizeof(In);
+  static constexpr int kGroup = Group;
+  static constexpr int kStepWeights = kDepth * kPanelWidth;
+  // Two sums for each row, and a few operands, fill the registers.
+  static constexpr int kTileRows = SAPWOOD_VECTOR_BITS == 512 ? 12 : 6;
+
+  static constexpr int place(int input, int output) {
+    return input / kDepth * kStepWeights + output * kDepth + input % kDepth;
+  }
+};
+
+// Float32 arithmetic on weights of any float type.
+template <class T>
+struct FloatDot : Dot<T, float, Floats> {
+  INLINE static Floats load(const T* w, int half) { return load_floats(w + half * kLanes); }
+  INLINE static Floats add(Floats sum, Bits x, Floats w) { return sum + Floats(x) * w; }
+};
+
+// Each word holds a weight of both vectors, so that widening costs one shift or one mask.
+template <>
+struct FloatDot<BFloat> : Dot<BFloat, float, Floats> {
+  static constexpr int place(int input, int output) {
+    return input * kPanelWidth + output % kLanes * 2 + output / kLanes;
+  }
+  INLINE static Floats load(const BFloat* w, int half) {
+    const Bits words = sapwood::load<Bits>(w);
+    return Floats(half ? words & 0xFFFF0000 : words << 16);
+  }
+  INLINE static Floats add(Floats sum, Bits x, Floats w) { return sum + Floats(x) * w; }
+};
+
+// Int8 weights widened to meet 16-bit activations. A group's sum just fits: 512 x 127 x 32767.
+struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
+  static constexpr int kWeightOffset = 0;
+
+  INLINE static Ints load(const int8_t* w, int half) {
+    w += half * 2 * kLanes;
+#if SAPWOOD_VECTOR_BITS == 512
+    return Ints(_mm512_cvtepi8_epi16(sapwood::load<__m256i>(w)));
+#elif SAPWOOD_VECTOR_BITS == 256
+    return Ints(_mm256_cvtepi8_epi16(sapwood::load<__m128i>(w)));
+#else
+    using Wide = Vector<int16_t, 2 * kLanes>;
+    return Ints(__builtin_convertvector(sapwood::load<Vector<int8_t, 2 * kLanes>>(w), Wide));
+#endif
+  }
+
+  INLINE static Ints add(Ints sum, Bits x, Ints w) {
+#if SAPWOOD_VECTOR_BITS == 512
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(x), __m512i(w)));
+#elif SAPWOOD_VECTOR_BITS == 256
+    sum += Ints(_mm256_madd_epi16(__m256i(x), __m256i(w)));
+    asm("" : "+x"(sum));  // or the compiler regroups the additions, and runs out of registers
+    return sum;
+#else
+    const auto low = [](auto pairs) { return Ints(Bits(pairs) << 16) >> 16; };
+    return sum + low(x) * low(w) + (Ints(x) >> 16) * (w >> 16);
+#endif
+  }
+};
+
+#if SAPWOOD_VECTOR_BITS == 512
+
+struct BFloatDot : Dot<BFloat, BFloat, Floats> {
+  INLINE static Bits load(const BFloat* w, int half) {
+    return sapwood::load<Bits>(w + half * 2 * kLanes);
+  }
+  INLINE static Floats add(Floats sum, Bits x, Bits w) {
+    return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
+  }
+};
+
+// The instruction wants one side unsigned, so weights are stored 128 too high. Groups are small
+// because a few of a model's activations are far larger than the rest.
+struct Int8Dot : Dot<uint8_t, int8_t, Ints, 64> {
+  static constexpr int kWeightOffset = 128;
+
+  INLINE static Bits load(const uint8_t* w, int half) {
+    return sapwood::load<Bits>(w + half * 4 * kLanes);
+  }
+  INLINE static Ints add(Ints sum, Bits x, Bits w) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+  }
+};
+
+#else
+
+using BFloatDot = FloatDot<BFloat>;
+// Without VNNI, a product of bytes that cannot saturate takes as many instructions as one of
+// 16-bit words. Rounding the activations further would lose accuracy and gain nothing.
+using Int8Dot = Int16Dot;
+
+#endif
+
+// The fastest way to multiply by floats of type `T`.
+template <class T>
+using DotFor = std::conditional_t<std::is_same_v<T, BFloat>, BFloatDot, FloatDot<T>>;
+
+}  // namespace
+}  // namespace sapwood

@@ -1,0 +1,30 @@
+// Compiled once for each level, with SAPWOOD_LEVEL as its name and its instructions allowed.
+//
+// The kernels have internal linkage, so that the linker cannot give one level another's copy.
+#include "level.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "packing.h"
+#include "rope.h"
+#include "sampling.h"
+
+#define QUOTED(name) #name
+#define NAME_OF(macro) QUOTED(macro)
+
+namespace sapwood {
+
+const Level SAPWOOD_LEVEL = {
+    .name = NAME_OF(SAPWOOD_LEVEL),
+    .matrix_bytes = matrix_bytes,
+    .scratch_bytes = scratch_bytes,
+    .pack = pack,
+    .embed = embed,
+    .norm = norm,
+    .linear = linear,
+    .rope_and_store = rope_and_store,
+    .attend = attend,
+    .sample = sample,
+};
+
+}  // namespace sapwood

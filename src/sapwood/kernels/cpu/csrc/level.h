@@ -1,0 +1,128 @@
+// What every instruction-set level provides, and the arguments that it takes.
+//
+// Activations are contiguous float32 rows. Nothing here owns memory or checks a shape: the Python
+// side does both.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pool.h"
+
+namespace sapwood {
+
+constexpr int kPageSize = 32;
+constexpr int kMaxHeadSize = 1024;
+
+enum class Type { float32, float16, bfloat16 };
+
+// How a matrix is kept. Both int8 formats have a scale for each output.
+enum class Format { float32, float16, bfloat16, int8_weights, int8_dynamic };
+
+// Numbers in the model's own type. `data` is null if there are none.
+struct Values {
+  const void* data;
+  Type type;
+};
+
+struct Norm {
+  Values weight;
+  float eps;
+};
+
+struct Matrix {
+  Format format;
+  int outputs;  // after gating: a gated matrix has twice as many rows
+  int inputs;
+  bool gated;
+  void* data;  // `Level::matrix_bytes` long, aligned to 64
+};
+
+struct Product {
+  const float* x;  // [rows, inputs]
+  int rows;
+  Norm norm;
+  Values bias;
+  float* out;  // [rows, outputs]
+  bool adds;   // to what `out` holds
+  void* scratch;  // `Level::scratch_bytes` long, aligned to 64
+};
+
+// One layer's keys and values: [pages, KV heads, kPageSize x head size], in an order of our own.
+struct Cache {
+  void* keys;
+  void* values;
+  Type type;
+  int num_query_heads, num_kv_heads, head_size;
+};
+
+struct Rope {
+  const float* qkv;       // [tokens, query heads + 2 x KV heads, head size]
+  const float* rotation;  // [tokens, head size]
+  const int32_t* slots;   // [tokens]
+  int tokens;
+  Norm query_norm, key_norm;
+  float* queries;  // [tokens, query heads, head size]
+};
+
+// A token that reads a span, and the part in which it leaves the result.
+struct Reader {
+  int32_t token, position, part;
+};
+
+// Positions of one page table, and the readers that attend to them together, by rising position
+// unless all of them lie beyond it. `begin` starts a page.
+struct Span {
+  int32_t first_reader, num_readers, table_offset, begin, end;
+};
+
+struct Attention {
+  const Span* spans;
+  int num_spans;
+  const Reader* readers;
+  const int32_t* pages;
+  const int32_t* first_parts;  // [tokens + 1]
+  int tokens;
+  const float* queries;  // [tokens, query heads, head size]
+  float scale;
+  int window;
+  float* parts;  // [parts, query heads, head size + 2]
+  float* out;    // as `queries`
+};
+
+// `DRAW` of interface.py.
+struct Draw {
+  int32_t row, position;
+  uint32_t key_low, key_high;
+  int32_t top_k, penalized, biased;
+  float temperature, top_p, min_p, frequency_penalty, presence_penalty, repetition_penalty;
+};
+
+struct Sampling {
+  const float* logits;  // [draws, vocab]
+  const Draw* draws;
+  int num_draws, vocab_size;
+  const int32_t* seen;  // these three are `SamplerState`
+  const float* bias;
+  int32_t* last_token_ids;
+  float* scores;       // [draws, vocab]
+  int32_t* token_ids;  // [draws]
+};
+
+// Packed matrices and caches belong to the level that wrote them.
+struct Level {
+  const char* name;
+  size_t (*matrix_bytes)(const Matrix&);
+  size_t (*scratch_bytes)(const Matrix&, int rows);
+  void (*pack)(Pool&, const Matrix&, Values source);
+  void (*embed)(Pool&, const Matrix&, const int32_t* ids, int count, float* out);
+  void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out);
+  void (*linear)(Pool&, const Matrix&, const Product&);
+  void (*rope_and_store)(Pool&, const Cache&, const Rope&);
+  void (*attend)(Pool&, const Cache&, const Attention&);
+  void (*sample)(Pool&, const Sampling&);
+};
+
+extern const Level portable, avx2, avx512, amx;
+
+}  // namespace sapwood

@@ -1,0 +1,46 @@
+// How one KV head's keys and values lie in a page: as the weights of attention's two products.
+#pragma once
+
+#include "dots.h"
+
+namespace sapwood {
+namespace {
+
+// Keys are whole panels, with a token for each output. Values are a row for each token, cut into
+// steps of one panel's width; the columns left over follow in their own order.
+template <class T>
+struct HeadPages {
+  using KeyDot = DotFor<T>;
+  using ValueDot = FloatDot<T>;
+
+  HeadPages(const Cache& cache, int head)
+      : size(cache.head_size),
+        whole_columns(size / kPanelWidth * kPanelWidth),
+        page_stride(size_t(cache.num_kv_heads) * kPageSize * size),
+        first_keys(static_cast<T*>(cache.keys) + head * kPageSize * size),
+        first_values(static_cast<T*>(cache.values) + head * kPageSize * size) {}
+
+  T* keys(int page) const { return first_keys + page * page_stride; }
+  T* values(int page) const { return first_values + page * page_stride; }
+
+  void store_key(int slot, const T* key) const {
+    const int place = slot % kPageSize, column = place % kPanelWidth;
+    T* panel = keys(slot / kPageSize) + (place - column) * size;
+    for (int i = 0; i < size; ++i) panel[KeyDot::place(i, column)] = key[i];
+  }
+
+  void store_value(int slot, const T* value) const {
+    T* row = values(slot / kPageSize) + slot % kPageSize * size;
+    for (int first = 0; first < whole_columns; first += kPanelWidth) {
+      for (int i = 0; i < kPanelWidth; ++i) row[first + ValueDot::place(0, i)] = value[first + i];
+    }
+    for (int i = whole_columns; i < size; ++i) row[i] = value[i];
+  }
+
+  int size, whole_columns;
+  size_t page_stride;
+  T *first_keys, *first_values;
+};
+
+}  // namespace
+}  // namespace sapwood

@@ -1,0 +1,163 @@
+// Vectors as wide as the level's registers, and the 16-bit floats that they load.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "level.h"
+
+#if SAPWOOD_VECTOR_BITS > 128
+#include <immintrin.h>
+#endif
+
+#define INLINE [[gnu::always_inline]] inline
+
+namespace sapwood {
+namespace {
+
+constexpr int kLanes = SAPWOOD_VECTOR_BITS / 32;
+
+template <class T, int Count = kLanes>
+using Vector [[gnu::vector_size(Count * sizeof(T))]] = T;
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Bits = Vector<uint32_t>;
+
+template <class T> constexpr T min(T a, T b) { return a < b ? a : b; }
+template <class T> constexpr T max(T a, T b) { return a > b ? a : b; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+template <class V>
+INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Combines a vector's lanes by halves.
+template <class V, class Combine>
+INLINE auto reduce(V v, Combine combine) {
+  using Lane = std::remove_cvref_t<decltype(v[0])>;
+  constexpr int half = sizeof(V) / sizeof(Lane) / 2;
+  if constexpr (half == 1) {
+    return combine(v[0], v[1]);
+  } else {
+    Vector<Lane, half> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return reduce(combine(halves[0], halves[1]), combine);
+  }
+}
+
+INLINE auto sum_of(auto v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
+INLINE auto max_of(auto v) { return reduce(v, [](auto a, auto b) { return max(a, b); }); }
+INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
+
+// Adding this leaves the nearest integer in a float's low bits, for magnitudes under 2^22.
+constexpr float kRounder = 0x1.8p23f;
+
+INLINE Ints nearest(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x within two roundings, for x up to 127. It is 0 from -127 down, and keeps NaN.
+INLINE Floats exp2(Floats x) {
+  x = max(splat(-127), x);
+  const Floats shifted = x + kRounder, f = x - (shifted - kRounder);
+  Floats series = splat(1.54035304e-4f);  // ln(2)^n / n!, from n = 6 down
+  for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, .240226507f, .693147181f, 1.f}) {
+    series = series * f + term;
+  }
+  return series * Floats((Bits(shifted) + 127) << 23);
+}
+
+// The 16-bit floats. Narrowing rounds to the nearest, and ties to even.
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+using Shorts = Vector<uint16_t>;
+
+INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
+INLINE void store_floats(float* to, Floats x) { store(to, x); }
+
+INLINE Floats load_floats(const BFloat* from) {
+  return Floats(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+}
+
+INLINE void store_floats(BFloat* to, Floats x) {
+  const Bits bits = Bits(x), rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  store(to, __builtin_convertvector(x == x ? rounded : Bits{} + 0x7FC0, Shorts));
+}
+
+INLINE Floats load_floats(const Half* from) {
+#if SAPWOOD_VECTOR_BITS == 512
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif SAPWOOD_VECTOR_BITS == 256
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  const Bits bits = __builtin_convertvector(load<Shorts>(from), Bits), size = bits & 0x7FFF;
+  const Bits finite = Bits(Floats(size << 13) * 0x1p112f);  // moves the exponent's bias
+  return Floats((size < 0x7C00 ? finite : finite | 0x7F800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE void store_floats(Half* to, Floats x) {
+#if SAPWOOD_VECTOR_BITS == 512
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif SAPWOOD_VECTOR_BITS == 256
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Floats size = min(splat(0x1p16f), abs(x));  // which becomes infinity
+  const Bits bits = Bits(size);
+  const Bits normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Bits narrow = size < 0x1p-14f ? Bits(nearest(size * 0x1p24f)) : normal;
+  const Bits sign = Bits(x) >> 16 & 0x8000;
+  store(to, __builtin_convertvector(x == x ? narrow | sign : Bits{} + 0x7E00, Shorts));
+#endif
+}
+
+// These touch no more than `count` elements. Lanes beyond them load as zero.
+
+template <class T>
+INLINE Floats load_floats(const T* from, int count) {
+  if (count >= kLanes) [[likely]] return load_floats(from);
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load_floats(padded);
+}
+
+template <class T>
+INLINE void store_floats(T* to, Floats x, int count) {
+  if (count >= kLanes) [[likely]] return store_floats(to, x);
+  T padded[kLanes];
+  store_floats(padded, x);
+  if (count > 0) std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls `use` with a value of the C++ type that `type` names.
+INLINE auto with_type(Type type, auto use) {
+  if (type == Type::bfloat16) return use(BFloat{});
+  if (type == Type::float16) return use(Half{});
+  return use(float{});
+}
+
+INLINE Floats load_floats(Values from, size_t at, int count) {
+  return with_type(from.type, [&]<class T>(T) {
+    return load_floats(static_cast<const T*>(from.data) + at, count);
+  });
+}
+
+}  // namespace
+}  // namespace sapwood

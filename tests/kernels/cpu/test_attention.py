@@ -1,0 +1,147 @@
+"""Only the kernels know how a page is ordered, so storing and attending are tested together."""
+
+import random
+from array import array
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("sapwood.kernels.cpu._native")
+
+from sapwood.kernels.cpu._native import PAGE_SIZE
+from sapwood.kernels.cpu.attention import CpuAttention
+from sapwood.kernels.cpu.ops import CpuOps
+from sapwood.kernels.cpu.spans import lay_out
+from sapwood.kernels.interface import Heads, LayerCache, Norm
+from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.protocol.plan import Plan, offsets_of
+from sapwood.scheduler import groups
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def eager_to_share(monkeypatch):
+    monkeypatch.setattr(groups, "MIN_RUN_TOKENS", 1)
+    monkeypatch.setattr(groups, "MIN_SAVED_TOKENS", 1)
+
+
+def make_plan(tables, starts, counts):
+    shared = {
+        chunk: array("i", table[: starts[chunk] // PAGE_SIZE])
+        for chunk, table in enumerate(tables)
+        if counts[chunk] <= groups.MAX_CHUNK_TOKENS
+    }
+    starts, counts = np.array([starts, counts], np.int32)
+    return Plan(
+        page_size=PAGE_SIZE,
+        token_ids=np.zeros(counts.sum(), np.int32),
+        rows=np.arange(len(tables), dtype=np.int32),
+        starts=starts,
+        counts=counts,
+        prompt_lens=starts,
+        pages=np.concatenate(tables, dtype=np.int32),
+        table_offsets=offsets_of(np.array([len(table) for table in tables], np.int32)),
+        groups=groups.find_groups(shared, PAGE_SIZE),
+        copies=[],
+    )
+
+
+def random_tree(rng, counts):
+    """Each sequence continues some earlier one's whole pages."""
+    pages, stems, tables, starts = count(), [[]], [], []
+    for size in counts:
+        stem = rng.choice(stems[-2:]) + [next(pages) for _ in range(rng.choice([0, 1, 9]))]
+        stems.append(stem)
+        own = rng.choice([0, PAGE_SIZE - 1, rng.randrange(2 * PAGE_SIZE)])
+        starts.append(len(stem) * PAGE_SIZE + own)
+        tables.append(stem + [next(pages) for _ in range(-(-(own + size) // PAGE_SIZE))])
+    order = rng.sample(range(num_pages := next(pages)), num_pages)
+    return make_plan([[order[page] for page in table] for table in tables], starts, counts)
+
+
+def written_slots(plan):
+    slots = {
+        plan.pages[table + position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+        for table, end in zip(plan.table_offsets, plan.starts + plan.counts, strict=True)
+        for position in range(end)
+    }
+    return torch.tensor(sorted(slots), dtype=torch.int32)
+
+
+def empty_cache(num_pages, heads, dtype):
+    shape = num_pages, heads.num_kv, PAGE_SIZE, heads.size
+    return LayerCache(*(torch.full(shape, torch.nan, dtype=dtype) for _ in "kv"))
+
+
+def random_rotation(num_tokens, size):
+    angles = 3 * torch.randn(num_tokens, size // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "window", "counts"),
+    [
+        (Heads(6, 2, 64), None, [1, 1, 3, 1, 16, 16, 2]),
+        (Heads(3, 1, 64), None, [1, 70, 1]),
+        (Heads(2, 2, 80), 300, [1, 1, 9, 40]),
+        (Heads(13, 1, 6), 7, [1, 5, 1, 33]),
+        (Heads(1, 1, 256), 1, [2, 1]),
+        (Heads(4, 2, 38), 100, [1] * 9),
+    ],
+)
+def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
+    plan = random_tree(random.Random(str(heads)), counts)
+    slots, num_tokens = written_slots(plan), sum(counts)
+    qkv = torch.randn(len(slots), (heads.num_query + 2 * heads.num_kv) * heads.size)
+    # Quarter turns, and numbers that the cache holds exactly: both sides then see the same keys.
+    qkv, turns = qkv.to(dtype).float(), torch.randint(2, (len(slots), heads.size // 2)).float()
+    rotation = torch.cat([turns, 1 - turns], 1)
+    ours, theirs = (empty_cache(plan.pages.max() + 1, heads, t) for t in (dtype, torch.float32))
+    CpuOps(kernels).rope_and_store(qkv, rotation, ours, slots)
+    ReferenceOps().rope_and_store(qkv, rotation, theirs, slots)
+
+    queries = torch.randn(num_tokens, heads.num_query, heads.size).to(dtype).float()
+    got = CpuAttention(kernels, heads).prepare(plan, num_tokens)(queries, ours, 0.3, window)
+    reference = ReferenceAttention(torch.device("cpu")).prepare(plan, num_tokens)
+    torch.testing.assert_close(got, reference(queries, theirs, 0.3, window), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 80), Heads(3, 1, 6)])
+def test_rope_and_store_touches_only_its_slots(kernels, heads, normed):
+    slots = torch.tensor([70, 0, -1, 31, 32, *range(2, 9)], dtype=torch.int32)
+    qkv = torch.randn(len(slots), (heads.num_query + 2 * heads.num_kv) * heads.size)
+    rotation = random_rotation(len(slots), heads.size)
+    norms = [Norm(1 + 0.3 * torch.randn(heads.size), 1e-2) if normed else None for _ in "qk"]
+    ours, theirs = (empty_cache(4, heads, torch.float32) for _ in range(2))
+    torch.testing.assert_close(
+        CpuOps(kernels).rope_and_store(qkv, rotation, ours, slots, *norms),
+        ReferenceOps().rope_and_store(qkv, rotation, theirs, slots, *norms),
+    )
+    for got, expected in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(*(x.flatten(2).sort()[0] for x in (got, expected)), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_the_cache_rounds_as_pytorch_does(kernels, dtype):
+    heads = Heads(1, 1, 128)
+    values = torch.randn(PAGE_SIZE, 128) * torch.logspace(-10, 6, 128)
+    ties = [1 + odd * torch.finfo(dtype).eps / 2 for odd in (1, 3)]
+    values[0, :8] = torch.tensor([*ties, 65519, 65520, 2**-25, 3 * 2**-25, -torch.inf, torch.nan])
+    cache, slots = empty_cache(1, heads, dtype), torch.arange(PAGE_SIZE, dtype=torch.int32)
+    CpuOps(kernels).rope_and_store(values.repeat(1, 3), random_rotation(32, 128), cache, slots)
+    got, expected = cache.values[0, 0].sort()[0], values.to(dtype).sort()[0]
+    torch.testing.assert_close(got, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("num_wanted", [1, 40])
+def test_a_shared_prefix_is_read_once(num_wanted):
+    prefix = list(range(32))
+    plan = make_plan([[*prefix, 32 + i] for i in range(16)], [32 * PAGE_SIZE + 4] * 16, [1] * 16)
+    *_, begins, ends = lay_out(plan, num_wanted).spans.T
+    assert (ends - begins).sum() == 32 * PAGE_SIZE + 16 * 5

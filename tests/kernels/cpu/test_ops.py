@@ -1,0 +1,134 @@
+import pytest
+import torch
+
+pytest.importorskip("sapwood.kernels.cpu._native")
+
+from sapwood.kernels.cpu.ops import CpuOps
+from sapwood.kernels.interface import Norm
+from sapwood.kernels.reference.ops import ReferenceOps
+
+REFERENCE = ReferenceOps()
+FORMATS = [
+    (torch.float32, None),
+    (torch.float16, None),
+    (torch.bfloat16, None),
+    (torch.bfloat16, "int8wo"),
+    (torch.float32, "int8dq"),
+]
+
+
+def tolerance(kernels, dtype, scheme):
+    """Of a row's error to its norm. The reference has the same weights, so only activations err."""
+    is_wide = kernels.level in ("avx512", "amx")
+    if scheme:
+        return 2e-2 if scheme == "int8dq" and is_wide else 1e-4  # rounded to 8 bits, or to 16
+    return 6e-3 if dtype == torch.bfloat16 and is_wide else 1e-5
+
+
+def as_stored(weight, scheme):
+    weight = weight.float()
+    if scheme is None:
+        return weight
+    scales = weight.abs().amax(1, keepdim=True) / 127
+    return (weight / scales).round() * scales
+
+
+def assert_rows_close(got, expected, limit):
+    assert got.shape == expected.shape
+    assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
+
+
+def make_norm(width, dtype):
+    return Norm((1 + 0.3 * torch.randn(width)).to(dtype), 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [3, 72, 577])
+def test_norm(kernels, width, dtype):
+    x, norm = 0.2 * torch.randn(5, width), make_norm(width, dtype)
+    assert_rows_close(CpuOps(kernels).norm(x, norm), REFERENCE.norm(x, norm), 1e-6)
+
+
+@pytest.mark.parametrize("fused", ["", "norm bias", "norm gated", "bias gated residual"])
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+@pytest.mark.parametrize(
+    ("num_rows", "outputs", "inputs"),
+    [(1, 37, 71), (2, 64, 1100), (17, 99, 576), (35, 48, 5), (530, 41, 33)],
+)
+def test_linear(kernels, num_rows, outputs, inputs, dtype, scheme, fused):
+    gated = "gated" in fused
+    weight = (torch.randn(outputs * (1 + gated), inputs) * inputs**-0.5).to(dtype)
+    x = torch.randn(num_rows, inputs)
+    bias = torch.randn(len(weight)).to(dtype) if "bias" in fused else None
+    options = {
+        "norm": make_norm(inputs, dtype) if "norm" in fused else None,
+        "gated": gated,
+        "residual": torch.randn(num_rows, outputs) if "residual" in fused else None,
+    }
+    wide_bias = None if bias is None else bias.float()
+    expected = REFERENCE.linear(x, as_stored(weight, scheme), wide_bias, **options)
+    ops = CpuOps(kernels, scheme)
+    got = ops.linear(x, ops.pack(weight, gated=gated), bias, **options)
+    # A gate multiplies two products, whose errors add.
+    assert_rows_close(got, expected, tolerance(kernels, dtype, scheme) * (1 + gated))
+
+
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+def test_a_rows_result_has_the_same_bits_in_any_company(kernels, dtype, scheme):
+    ops, x = CpuOps(kernels, scheme), torch.randn(33, 600)
+    weight, norm = ops.pack(torch.randn(40, 600).to(dtype), gated=True), make_norm(600, dtype)
+    whole = ops.linear(x, weight, norm=norm, gated=True)
+    for count in (*range(14), 16, 17):
+        part = ops.linear(x[33 - count :], weight, norm=norm, gated=True)
+        assert torch.equal(part, whole[33 - count :])
+
+
+@pytest.mark.parametrize("scheme", ["int8wo", "int8dq"])
+def test_the_largest_integers_neither_saturate_nor_overflow(kernels, scheme):
+    ops, signs = CpuOps(kernels, scheme), torch.tensor([[1.0], [-1.0]])
+    got = ops.linear(signs.repeat(1, 4096), ops.pack(signs.repeat(1, 4096)))
+    torch.testing.assert_close(got, 4096 * signs * signs.T)
+
+
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+def test_zeros_stay_zero_and_a_fault_stays_in_its_row(kernels, dtype, scheme):
+    ops, x, weight = CpuOps(kernels, scheme), torch.randn(4, 70), torch.randn(9, 70).to(dtype)
+    x[0], x[1, 69], x[2, 3], weight[8] = 0, torch.nan, torch.inf, 0
+    got = ops.linear(x, ops.pack(weight))
+    assert not got[0].any() and got[3, 8] == 0
+    assert got.isfinite().sum(1).tolist() == [9, 0, 0, 9]
+
+
+def test_a_gate_far_from_zero(kernels):
+    ops, gates = CpuOps(kernels), torch.tensor([-1e30, -200, -80, -10, 0, 10, 200, 1e30])
+    weight = torch.cat([gates, torch.ones(8)])[:, None]
+    got = ops.linear(torch.ones(1, 1), ops.pack(weight, gated=True), gated=True)
+    torch.testing.assert_close(got[0], torch.nn.functional.silu(gates))
+
+
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+def test_embeddings_are_the_stored_rows(kernels, dtype, scheme):
+    ops, weight = CpuOps(kernels, scheme), torch.randn(67, 75).to(dtype)
+    packed, ids = ops.pack(weight), torch.randperm(67, dtype=torch.int32)
+    assert torch.equal(ops.embed(packed, ids), as_stored(weight, scheme)[ids])
+    for id in -1, 67:
+        with pytest.raises(IndexError, match="token id"):
+            ops.embed(packed, torch.tensor([id], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_number_survives_packing(kernels, dtype):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    ops = CpuOps(kernels)
+    got = ops.embed(ops.pack(numbers), torch.arange(256, dtype=torch.int32))
+    torch.testing.assert_close(got, numbers.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_tensor_that_the_kernels_would_misread_is_refused(kernels):
+    ops = CpuOps(kernels)
+    weight = ops.pack(torch.randn(8, 6))
+    for x in torch.randn(2, 5), torch.randn(2, 6).half(), torch.randn(6, 2).T:
+        with pytest.raises(ValueError, match=r"contiguous torch.float32 tensor of shape \[2, 6\]"):
+            ops.linear(x, weight)
+    with pytest.raises(ValueError, match="packed with gated=False"):
+        ops.linear(torch.randn(2, 6), weight, gated=True)
