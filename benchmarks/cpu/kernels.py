@@ -61,7 +61,9 @@ def show(label: str, cells: list[str]) -> None:
     print(f"{label:<22}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
 
 
-def show_product(label: str, product: Callable, layers: list, dtype: torch.dtype, size: int) -> None:
+def show_product(
+    label: str, product: Callable, layers: list, dtype: torch.dtype, size: int
+) -> None:
     """`dtype` is the activations', and `size` the bytes in a weight."""
 
     def run_layer(inputs: list[torch.Tensor], weights: list) -> None:

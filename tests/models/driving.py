@@ -11,7 +11,7 @@ from sapwood.kernels.interface import Batch, LayerCache
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
-from sapwood.models.loader import load_model
+from sapwood.models.loader import load_model, weight_shapes
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.protocol.settings import Settings
 
@@ -23,6 +23,20 @@ PAGES_PER_SEQUENCE = 8
 def load(model_path, dtype=torch.float32, ops=None, **keywords):
     settings = Settings(model_path, **keywords)
     return load_model(read_config(settings), settings, ops or ReferenceOps(), CPU, dtype)
+
+
+def weights_of(model):
+    """Every tensor by its name in a checkpoint, cut from the reference's unpacked matrices."""
+    whole = [model.embedding]
+    for layer in model.layers:
+        norms = [norm.weight for norm in (layer.query_norm, layer.key_norm) if norm]
+        whole += [layer.attention_norm.weight, *layer.qkv, *norms, *layer.output]
+        whole += [layer.mlp_norm.weight, *layer.gate_up, *layer.down]
+    whole += [model.norm.weight, None if model.head is model.embedding else model.head]
+    shapes = weight_shapes(model.config)
+    flat = torch.cat([x.flatten() for x in whole if x is not None])
+    parts = flat.split([shape.numel() for shape in shapes.values()])
+    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
 def edit_json(path, *, drop=(), **changes):

@@ -15,6 +15,7 @@ from tests.models.driving import (
     our_logits,
     random_ids,
     their_logits,
+    weights_of,
 )
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 7}
@@ -42,7 +43,7 @@ def test_logits_and_size_match_transformers(tmp_path, family, fields):
     folder = tiny_checkpoint(tmp_path, family, **fields)
     assert_matches_transformers(folder, prompt_len=36)
     model = load(folder)
-    assert model.config.num_parameters == sum(x.numel() for x in model.weights.values())
+    assert model.config.num_parameters == sum(x.numel() for x in weights_of(model).values())
 
 
 @pytest.mark.parametrize(

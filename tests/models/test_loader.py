@@ -17,6 +17,7 @@ from tests.models.driving import (
     load,
     our_logits,
     random_ids,
+    weights_of,
 )
 
 NORM = "model.norm.weight"
@@ -47,7 +48,7 @@ def rewrite(folder, changes):
 
 
 def assert_holds(model, expected):
-    torch.testing.assert_close(model.weights, expected, atol=0, rtol=0)
+    torch.testing.assert_close(weights_of(model), expected, atol=0, rtol=0)
 
 
 def assert_refused(folder, message, **keywords):
@@ -164,6 +165,6 @@ def test_dummy_weights_are_seeded_and_keep_a_deep_model_in_range(tmp_path, famil
     )
     model = load(tmp_path, dtype, load_format="dummy")
 
-    assert_holds(load(tmp_path, dtype, load_format="dummy"), model.weights)
-    assert all(weight.std() > 0 for weight in model.weights.values())
+    assert_holds(load(tmp_path, dtype, load_format="dummy"), weights_of(model))
+    assert all(weight.std() > 0 for weight in weights_of(model).values())
     assert 0.7 < our_logits(model, random_ids(11)).float().std() < 1.4

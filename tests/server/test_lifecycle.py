@@ -35,7 +35,7 @@ def worker_of(server):
 
 
 def test_the_start_is_announced_and_torch_stays_in_the_worker(server):
-    for fact in "grove/tiny", "cpu", "torch_native", "8,192 tokens", f":{server.port}":
+    for fact in "grove/tiny", "cpu", " attention, ", "8,192 tokens", f":{server.port}":
         assert fact in server.output.partition(" after ")[0]
     assert "libtorch" in Path(f"/proc/{worker_of(server)}/maps").read_text()
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()

@@ -7,9 +7,11 @@ from collections import defaultdict
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from sapwood.kernels.backend import triton_backend
 from sapwood.models.config import read_config
+from sapwood.models.decoder import EMBEDDING
 from sapwood.protocol.messages import LOGPROB_FLOOR
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
@@ -182,10 +184,11 @@ def test_a_length_dependent_rope_shares_no_kv_across_lengths(tmp_path):
         assert event.num_cached == (19 if length == 20 else 0)
 
 
-def test_logits_that_are_not_finite_end_that_request_only(tiny):
-    worker = make_worker(tiny)
-    with torch.inference_mode():
-        worker.runner.model.embedding[200] = math.nan
+def test_logits_that_are_not_finite_end_that_request_only(tiny, tmp_path):
+    weights = load_file(tiny_checkpoint(tmp_path) / "model.safetensors")
+    weights[EMBEDDING] = weights[EMBEDDING].index_fill(0, torch.tensor(200), math.nan)
+    save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "model.safetensors")
+    worker = make_worker(tmp_path)
     greedy = Sampling(0, logit_bias={200: -100})
     sampled, scored, healthy = run(
         worker,

@@ -86,7 +86,9 @@ class Layer:
             self.key_norm = weights.norm(f"{attention}.k_norm", heads.size, eps)
         self.output = weights.linear(attention, query_width, extras.output_bias, o_proj=hidden)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, eps)
-        self.gate_up = weights.linear(mlp, hidden, extras.mlp_bias, gated=True, gate_proj=inner, up_proj=inner)
+        self.gate_up = weights.linear(
+            mlp, hidden, extras.mlp_bias, gated=True, gate_proj=inner, up_proj=inner
+        )
         self.down = weights.linear(mlp, inner, extras.mlp_bias, down_proj=hidden)
 
     def attend(self, x: Tensor, rotation: Tensor, cache: LayerCache, batch: Batch) -> Tensor:

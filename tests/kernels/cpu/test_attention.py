@@ -124,7 +124,9 @@ def test_rope_and_store_touches_only_its_slots(kernels, heads, normed):
         ReferenceOps().rope_and_store(qkv, rotation, theirs, slots, *norms),
     )
     for got, expected in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(*(x.flatten(2).sort()[0] for x in (got, expected)), equal_nan=True)
+        torch.testing.assert_close(
+            *(x.flatten(2).sort()[0] for x in (got, expected)), equal_nan=True
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

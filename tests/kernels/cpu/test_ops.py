@@ -19,10 +19,9 @@ FORMATS = [
 
 def tolerance(kernels, dtype, scheme):
     """Of a row's error to its norm. The reference has the same weights, so only activations err."""
-    is_wide = kernels.level in ("avx512", "amx")
-    if scheme:
-        return 2e-2 if scheme == "int8dq" and is_wide else 1e-4  # rounded to 8 bits, or to 16
-    return 6e-3 if dtype == torch.bfloat16 and is_wide else 1e-5
+    if scheme:  # rounded to 8 bits, or to 16
+        return 2e-2 if scheme == "int8dq" and kernels.level != "portable" else 1e-4
+    return 6e-3 if dtype == torch.bfloat16 and kernels.level in ("avx512", "amx") else 1e-5
 
 
 def as_stored(weight, scheme):
@@ -86,8 +85,13 @@ def test_a_rows_result_has_the_same_bits_in_any_company(kernels, dtype, scheme):
 @pytest.mark.parametrize("scheme", ["int8wo", "int8dq"])
 def test_the_largest_integers_neither_saturate_nor_overflow(kernels, scheme):
     ops, signs = CpuOps(kernels, scheme), torch.tensor([[1.0], [-1.0]])
-    got = ops.linear(signs.repeat(1, 4096), ops.pack(signs.repeat(1, 4096)))
-    torch.testing.assert_close(got, 4096 * signs * signs.T)
+    x = signs.repeat(1, 4096)
+    # The activations all round alike, and weights too small to saturate anything show to what.
+    faint = torch.full((1, 4096), 1 / 127)
+    faint[0, 0] = 1
+    rounded = ops.linear(x[:1], ops.pack(faint)) / faint.sum()
+    assert 1 <= rounded.round(decimals=5) < 1.04
+    torch.testing.assert_close(ops.linear(x, ops.pack(x)), 4096 * rounded * signs * signs.T)
 
 
 @pytest.mark.parametrize(("dtype", "scheme"), FORMATS)

@@ -1,12 +1,10 @@
 // Bfloat16 products on Intel's matrix unit, whose operands are laid out as AVX-512's already are.
 #pragma once
 
-#include "tile.h"
+#include "groups.h"
 
 namespace sapwood {
 namespace {
-
-struct GroupScale;
 
 // Registers 0 to 3 hold the sums, 4 and 5 a line of 16 rows each, and 6 and 7 a panel's two halves.
 struct AmxDot : BFloatDot {
@@ -20,8 +18,8 @@ struct alignas(64) AmxShapes {
 };
 
 // Rows past the last hold whatever the scratch space did, and nobody reads their sums.
-void multiply_tile(AmxDot, int rows, Floats (*out)[2], Line* x, GroupScale*, const BFloat* w,
-                   int inputs, Prefetch prefetch) {
+void multiply_tile(AmxDot, int rows, Floats (*out)[2], Line* x, GroupScale<AmxDot>*,
+                   const BFloat* w, int inputs, Prefetch prefetch) {
   // Another library may have reshaped this thread's registers, and asking is cheaper than setting.
   static constexpr AmxShapes shapes;
   AmxShapes current;

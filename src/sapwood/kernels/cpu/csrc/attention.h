@@ -48,7 +48,11 @@ class Block {
 
   // `table` starts at position `begin`, and has `num_pages` pages that the span will read.
   Block(const HeadPages<T>& pages, const int32_t* table, int num_pages, int begin, int end)
-      : pages_(pages), table_(table), num_pages_(num_pages), begin_(begin), num_keys_(end - begin) {}
+      : pages_(pages),
+        table_(table),
+        num_pages_(num_pages),
+        begin_(begin),
+        num_keys_(end - begin) {}
 
   void attend(const Row* rows, int num_rows, float scale) {
     for (int row = 0; row < num_rows; ++row) {
@@ -58,7 +62,8 @@ class Block {
       }
     }
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { score<Rows>(); });
-    for (int row = 0; row < num_rows; ++row) weigh(rows[row], row, scale);
+    for (int row = 0; row < num_rows; ++row) mask(rows[row], row);
+    weigh(rows, num_rows, scale);
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { mix<Rows>(rows); });
     for (int row = 0; row < num_rows; ++row) mix_leftover_columns(rows[row], row);
   }
@@ -76,41 +81,59 @@ class Block {
       Floats sums[Rows][2] = {};
       multiply<KeyDot>(sums, queries_, size / KeyDot::kDepth, pages_.keys(page_of(key)) + offset,
                        KeyDot::kStepWeights, prefetch);
-      for_each_sum<Rows>([&](int row, int half) {
-        store(score_at(row, key + half * kLanes), sums[row][half]);
-      });
+      for_each_sum<Rows>(
+          [&](int row, int half) { store(score_at(row, key + half * kLanes), sums[row][half]); });
     }
   }
 
-  // Turns a row's scores into weights, and notes how much its earlier weights must shrink.
-  void weigh(const Row& row, int index, float scale) {
-    const int begin = row.begin - begin_, end = min(row.end - begin_, num_keys_);
-    Floats peaks = splat(-INFINITY);
-    for (int key = 0; key < num_keys_; key += kLanes) {
-      Floats scores = load<Floats>(score_at(index, key));
-      if (key < begin || key + kLanes > end) {  // slots not yet written may hold anything
-        const Ints keys = lane_numbers() + key;
-        scores = (keys >= begin) & (keys < end) ? scores : splat(-INFINITY);
-        store(score_at(index, key), scores);
+  // Calls `visit` with each vector of a row's scores, which it may change.
+  INLINE void for_each_score(int row, auto visit) {
+    Line* line = scores_ + row;
+    for (int left = num_keys_; left > 0; left -= kLineSteps, line += kTileRows) {
+      for (int i = 0; i < kLineSteps / kLanes; ++i) {
+        Floats scores = load<Floats>(line->bytes + i * sizeof scores);
+        visit(scores, i);
+        store(line->bytes + i * sizeof scores, scores);
       }
-      peaks = max(peaks, scores);
     }
-    const float peak = max(*row.part.peak, max_of(peaks) * scale);
-    Floats totals{};
-    for (int key = 0; key < num_keys_; key += kLanes) {
-      const Floats weights = exp2(load<Floats>(score_at(index, key)) * scale - peak);
-      store(score_at(index, key), weights);
-      totals += weights;
+  }
+
+  // Hides what a row must not see, which includes the slots that nobody has written yet.
+  void mask(const Row& row, int index) {
+    const int padded = ceil_div(num_keys_, kLineSteps) * kLineSteps;
+    const int begin = min(row.begin - begin_, padded), end = min(row.end - begin_, num_keys_);
+    for (int key = 0; key < begin; ++key) *score_at(index, key) = -INFINITY;
+    for (int key = max(end, 0); key < padded; ++key) *score_at(index, key) = -INFINITY;
+  }
+
+  // Turns scores into weights, and notes how much each row's earlier weights must shrink.
+  void weigh(const Row* rows, int num_rows, float scale) {
+    float peaks[kTileRows];
+    for (int row = 0; row < num_rows; ++row) {
+      Floats largest[kLineSteps / kLanes];
+      for (Floats& each : largest) each = splat(-INFINITY);
+      for_each_score(row, [&](Floats scores, int i) { largest[i] = max(largest[i], scores); });
+      for (Floats each : largest) largest[0] = max(largest[0], each);
+      peaks[row] = max(*rows[row].part.peak, max_of(largest[0]) * scale);
     }
-    shrink_[index] = exp2(splat(*row.part.peak - peak))[0];
-    *row.part.peak = peak;
-    *row.part.total = *row.part.total * shrink_[index] + sum_of(totals);
+    for (int row = 0; row < num_rows; ++row) {
+      const Part& part = rows[row].part;
+      const float peak = peaks[row];
+      Floats totals{};
+      for_each_score(row,
+                     [&](Floats& scores, int) { totals += scores = exp2(scores * scale - peak); });
+      shrink_[row] = exp2(splat(*part.peak - peak))[0];
+      *part.peak = peak;
+      *part.total = *part.total * shrink_[row] + sum_of(totals);
+    }
   }
 
   template <int Rows>
   [[gnu::noinline]] void mix(const Row* rows) {
     for (int column = 0; column < pages_.whole_columns; column += kPanelWidth) {
-      const auto mix_at = [&](int row, int half) { return rows[row].part.mix + column + half * kLanes; };
+      const auto mix_at = [&](int row, int half) {
+        return rows[row].part.mix + column + half * kLanes;
+      };
       Floats sums[Rows][2];
       for_each_sum<Rows>([&](int row, int half) {
         sums[row][half] = load<Floats>(mix_at(row, half)) * shrink_[row];
@@ -118,8 +141,9 @@ class Block {
       for (int key = 0; key < num_keys_; key += kPageSize) {
         // Each pass over the columns fetches its share of the next block's values.
         Prefetch prefetch{pages_.values(page_of(key + kBlockKeys)) + column * kPageSize};
-        multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows, min(kPageSize, num_keys_ - key),
-                           pages_.values(page_of(key)) + column, pages_.size, prefetch);
+        multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows,
+                           min(kPageSize, num_keys_ - key), pages_.values(page_of(key)) + column,
+                           pages_.size, prefetch);
       }
       for_each_sum<Rows>([&](int row, int half) { store(mix_at(row, half), sums[row][half]); });
     }
@@ -153,7 +177,8 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
   const auto row_at = [&](int index) {
     const Reader& reader = step.readers[span.first_reader + index / group];
     const int head = kv_head * group + index % group, end = reader.position + 1;
-    const float* query = step.queries + (size_t(reader.token) * cache.num_query_heads + head) * pages.size;
+    const float* query =
+        step.queries + (size_t(reader.token) * cache.num_query_heads + head) * pages.size;
     return Row{query, end - step.window, end, Part(cache, step, reader.part, head)};
   };
 
@@ -181,7 +206,8 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
 }
 
 void merge_parts(const Cache& cache, const Attention& step, size_t token, int head) {
-  const int size = cache.head_size, first = step.first_parts[token], end = step.first_parts[token + 1];
+  const int size = cache.head_size, first = step.first_parts[token],
+            end = step.first_parts[token + 1];
   float peak = kNoPeak, total = 0;
   for (int i = first; i < end; ++i) peak = max(peak, *Part(cache, step, i, head).peak);
   Floats mix[kMaxHeadSize / kLanes];
@@ -190,10 +216,12 @@ void merge_parts(const Cache& cache, const Attention& step, size_t token, int he
     const Part part(cache, step, i, head);
     const float share = exp2(splat(*part.peak - peak))[0];
     total += share * *part.total;
-    for (int j = 0; j < size; j += kLanes) mix[j / kLanes] += share * load_floats(part.mix + j, size - j);
+    for (int j = 0; j < size; j += kLanes)
+      mix[j / kLanes] += share * load_floats(part.mix + j, size - j);
   }
   float* out = step.out + (token * cache.num_query_heads + head) * size;
-  for (int j = 0; j < size; j += kLanes) store_floats(out + j, mix[j / kLanes] * (1 / total), size - j);
+  for (int j = 0; j < size; j += kLanes)
+    store_floats(out + j, mix[j / kLanes] * (1 / total), size - j);
 }
 
 void attend(Pool& pool, const Cache& cache, const Attention& step) {
@@ -206,7 +234,8 @@ void attend(Pool& pool, const Cache& cache, const Attention& step) {
   pool.run(ceil_div(step.tokens, kMergeTaskTokens), [&](int task) {
     const int first = task * kMergeTaskTokens, end = min(step.tokens, first + kMergeTaskTokens);
     for (int token = first; token < end; ++token) {
-      for (int head = 0; head < cache.num_query_heads; ++head) merge_parts(cache, step, token, head);
+      for (int head = 0; head < cache.num_query_heads; ++head)
+        merge_parts(cache, step, token, head);
     }
   });
 }

@@ -34,11 +34,21 @@ struct Dot {
   }
 };
 
+INLINE Floats multiply_add(Floats sum, Floats x, Floats w) {
+#if SAPWOOD_VECTOR_BITS == 256
+  // A tile needs all 16 registers. Left to choose, the compiler moves sums about and spills some.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+  return sum;
+#else
+  return sum + x * w;
+#endif
+}
+
 // Float32 arithmetic on weights of any float type.
 template <class T>
 struct FloatDot : Dot<T, float, Floats> {
   INLINE static Floats load(const T* w, int half) { return load_floats(w + half * kLanes); }
-  INLINE static Floats add(Floats sum, Bits x, Floats w) { return sum + Floats(x) * w; }
+  INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };
 
 // Each word holds a weight of both vectors, so that widening costs one shift or one mask.
@@ -51,7 +61,7 @@ struct FloatDot<BFloat> : Dot<BFloat, float, Floats> {
     const Bits words = sapwood::load<Bits>(w);
     return Floats(half ? words & 0xFFFF0000 : words << 16);
   }
-  INLINE static Floats add(Floats sum, Bits x, Floats w) { return sum + Floats(x) * w; }
+  INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };
 
 // Int8 weights widened to meet 16-bit activations. A group's sum just fits: 512 x 127 x 32767.
@@ -108,11 +118,20 @@ struct Int8Dot : Dot<uint8_t, int8_t, Ints, 64> {
   }
 };
 
+#elif SAPWOOD_VECTOR_BITS == 256
+
+using BFloatDot = FloatDot<BFloat>;
+
+// Stored as for AVX-512, but multiplied four steps at a time: see groups.h.
+struct Int8Dot : Dot<uint8_t, int8_t, Ints, 512> {
+  static constexpr int kWeightOffset = 128;
+};
+
 #else
 
 using BFloatDot = FloatDot<BFloat>;
-// Without VNNI, a product of bytes that cannot saturate takes as many instructions as one of
-// 16-bit words. Rounding the activations further would lose accuracy and gain nothing.
+// Plain C++ multiplies bytes no faster than 16-bit words, so coarser activations would gain
+// nothing.
 using Int8Dot = Int16Dot;
 
 #endif

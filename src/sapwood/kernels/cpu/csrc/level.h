@@ -43,8 +43,8 @@ struct Product {
   int rows;
   Norm norm;
   Values bias;
-  float* out;  // [rows, outputs]
-  bool adds;   // to what `out` holds
+  float* out;     // [rows, outputs]
+  bool adds;      // to what `out` holds
   void* scratch;  // `Level::scratch_bytes` long, aligned to 64
 };
 

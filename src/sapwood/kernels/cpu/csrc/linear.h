@@ -4,8 +4,6 @@
 // block of tiles. The block stays in the second-level cache while the panels stream past it.
 #pragma once
 
-#include <limits>
-
 #include "norm.h"
 #include "packing.h"
 
@@ -19,12 +17,6 @@ constexpr int kMaxBlockTiles = 16;
 // How far ahead a single tile asks for weights: about the latency of memory times its rate.
 constexpr int kStreamAheadBytes = 2048;
 
-// What turns a group's integer sum into a float: (sum + offset) x scale.
-struct GroupScale {
-  float scale;
-  int32_t offset;
-};
-
 // The scratch space: | tile 0 | tile 1 | ... | [tiles][groups][D::kTileRows] of GroupScale |
 template <class D>
 struct Tiles {
@@ -34,10 +26,12 @@ struct Tiles {
         scales_each(D::kGroup ? ceil_div(panels.inputs, max(D::kGroup, 1)) * D::kTileRows : 0),
         start(static_cast<Line*>(scratch)) {}
 
-  size_t bytes_each() const { return lines_each * sizeof(Line) + scales_each * sizeof(GroupScale); }
+  size_t bytes_each() const {
+    return lines_each * sizeof(Line) + scales_each * sizeof(GroupScale<D>);
+  }
   Line* lines(size_t tile) const { return start + tile * lines_each; }
-  GroupScale* scales(size_t tile) const {
-    return reinterpret_cast<GroupScale*>(lines(count)) + tile * scales_each;
+  GroupScale<D>* scales(size_t tile) const {
+    return reinterpret_cast<GroupScale<D>*>(lines(count)) + tile * scales_each;
   }
 
   int count, lines_each, scales_each;
@@ -52,21 +46,13 @@ size_t scratch_bytes(const Matrix& matrix, int rows) {
 }
 
 template <class D>
-void convert_row(const NormedRow& x, int inputs, Line* row, GroupScale* scales) {
+void convert_row(const NormedRow& x, int inputs, Line* row, GroupScale<D>* scales) {
   if constexpr (D::kGroup) {
-    constexpr int limit = std::numeric_limits<typename D::Input>::max();
     for (int first = 0; first < inputs; first += D::kGroup, scales += D::kTileRows) {
       const int count = min(D::kGroup, inputs - first);
       Floats group[D::kGroup / kLanes];
-      const float scale =
-          scale_for(count, limit, [&](int i) { return group[i / kLanes] = x.at(first + i); });
-      Ints total{};
-      for (int i = 0; i < count; i += kLanes) {
-        const Ints rounded = nearest(group[i / kLanes] * (1 / scale));
-        store(input_at<D>(row, first + i), __builtin_convertvector(rounded, Vector<typename D::Input>));
-        total += rounded;
-      }
-      *scales = {scale, -D::kWeightOffset * sum_of(total)};
+      for (int i = 0; i < count; i += kLanes) group[i / kLanes] = x.at(first + i);
+      round_group(group, count, row + first / kLineInputs<D> * D::kTileRows, *scales);
     }
   } else {
     for (int i = 0; i < inputs; i += kLanes) store_floats(input_at<D>(row, i), x.at(i));
@@ -75,7 +61,7 @@ void convert_row(const NormedRow& x, int inputs, Line* row, GroupScale* scales) 
 
 // A tile times a panel, short of the weights' own scales.
 template <class D, int Rows>
-[[gnu::noinline]] void multiply_panel(Floats (*out)[2], const Line* x, const GroupScale* scales,
+[[gnu::noinline]] void multiply_panel(Floats (*out)[2], const Line* x, const GroupScale<D>* scales,
                                       const typename D::Weight* w, int inputs, Prefetch prefetch) {
   typename D::Sum sums[Rows][2];
   if constexpr (D::kGroup) {
@@ -85,7 +71,7 @@ template <class D, int Rows>
         sums[row][half] = Ints{} + (D::kWeightOffset ? scales[row].offset : 0);
       });
       const int lines = min(D::kGroup, inputs) / kLineInputs<D>;
-      multiply<D>(sums, x, lines * kLineSteps, w, D::kStepWeights, prefetch);
+      multiply_group<D>(sums, x, scales, lines, w, prefetch);
       for_each_sum<Rows>([&](int row, int half) {
         out[row][half] += __builtin_convertvector(sums[row][half], Floats) * scales[row].scale;
       });
@@ -154,7 +140,8 @@ void linear_with(Pool& pool, const Matrix& matrix, const Product& product) {
   const int num_blocks = ceil_div(tiles.count, min(max(fitting, kMinBlockTiles), kMaxBlockTiles));
   pool.run(num_blocks * panels.count, [&](int task) {
     const int block = task / panels.count, panel = task % panels.count;
-    const int first = block * tiles.count / num_blocks, end = (block + 1) * tiles.count / num_blocks;
+    const int first = block * tiles.count / num_blocks,
+              end = (block + 1) * tiles.count / num_blocks;
     const auto* w = panels.weights(panel);
     // Several tiles each fetch a share of the next panel, so that memory is busy all the time.
     const int stride = ceil_div(kLineBytes, end - first);

@@ -131,16 +131,16 @@ NB_MODULE(_native, m) {
       .value("bfloat16", Format::bfloat16)
       .value("int8_weights", Format::int8_weights)
       .value("int8_dynamic", Format::int8_dynamic);
-  nb::class_<Matrix>(m, "Matrix").def(
-      "__init__", [](Matrix* self, Format format, int outputs, int inputs, bool gated) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, bool gated) {
         new (self) Matrix{format, outputs, inputs, gated, nullptr};
       });
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("level", [](const Kernels& self) { return self.level.name; })
       .def_prop_ro("num_threads", [](const Kernels& self) { return self.pool.num_threads(); })
-      .def("matrix_bytes",
-           [](const Kernels& self, const Matrix& matrix) { return self.level.matrix_bytes(matrix); })
+      .def("matrix_bytes", [](const Kernels& self,
+                              const Matrix& matrix) { return self.level.matrix_bytes(matrix); })
       .def("pack", &Kernels::pack)
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)

@@ -1,7 +1,7 @@
 // How a matrix lies in memory: writing it, and reading rows back as embeddings.
 #pragma once
 
-#include "tile.h"
+#include "groups.h"
 
 #ifdef SAPWOOD_AMX
 #include "amx.h"
@@ -59,20 +59,13 @@ size_t matrix_bytes(const Matrix& matrix) {
   return with_dot(matrix.format, [&]<class D>(D) { return Panels<D>(matrix).bytes(); });
 }
 
-// The scale that takes the largest of some values to `limit`. It is NaN unless all are finite, so
-// that rounding cannot hide a fault.
-INLINE float scale_for(int count, int limit, auto vector_at) {
-  Ints largest{};  // as integers, NaN and infinity rank above every number
-  for (int i = 0; i < count; i += kLanes) largest = max(largest, Ints(abs(vector_at(i))));
-  const float size = std::bit_cast<float>(max_of(largest));
-  return std::isfinite(size) ? max(size / limit, 0x1p-126f) : NAN;
-}
-
 template <class D>
 void pack_column(const Panels<D>& panels, int panel, int column, Values source) {
   using Weight = D::Weight;
   const int row = panels.source_row(panel, column), width = row < 0 ? 0 : panels.matrix.inputs;
-  const auto vector_at = [&](int i) { return load_floats(source, size_t(row) * width + i, width - i); };
+  const auto vector_at = [&](int i) {
+    return load_floats(source, size_t(row) * width + i, width - i);
+  };
   float scale = 1;
   if constexpr (D::kGroup) panels.scales(panel)[column] = scale = scale_for(width, 127, vector_at);
   for (int i = 0; i < panels.inputs; i += kLanes) {
@@ -94,7 +87,8 @@ void pack(Pool& pool, const Matrix& matrix, Values source) {
   with_dot(matrix.format, [&]<class D>(D) {
     const Panels<D> panels(matrix);
     pool.run(panels.count, [&](int panel) {
-      for (int column = 0; column < kPanelWidth; ++column) pack_column(panels, panel, column, source);
+      for (int column = 0; column < kPanelWidth; ++column)
+        pack_column(panels, panel, column, source);
     });
   });
 }

@@ -38,7 +38,8 @@ void rope_token(const Cache& cache, const Rope& rope, size_t token) {
     T narrow[kMaxHeadSize];
     rotate(key, size, rope.key_norm, rotation, narrow);
     pages.store_key(slot, narrow);
-    for (int i = 0; i < size; i += kLanes) store_floats(narrow + i, load_floats(value + i, size - i));
+    for (int i = 0; i < size; i += kLanes)
+      store_floats(narrow + i, load_floats(value + i, size - i));
     pages.store_value(slot, narrow);
   }
 }

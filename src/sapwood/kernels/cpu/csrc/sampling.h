@@ -118,7 +118,8 @@ void adjust(const Sampling& job, const Draw& draw, const float* logits, float* s
   for (int i = 0; draw.penalized && i < vocab; ++i) {
     if (!seen[i]) continue;
     const int uses = seen[i] >> 1;
-    const float score = scores[i] - draw.frequency_penalty * uses - draw.presence_penalty * (uses > 0);
+    const float score =
+        scores[i] - draw.frequency_penalty * uses - draw.presence_penalty * (uses > 0);
     scores[i] = score > 0 ? score / draw.repetition_penalty : score * draw.repetition_penalty;
   }
   if (draw.biased) {

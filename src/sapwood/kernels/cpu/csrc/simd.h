@@ -24,8 +24,17 @@ using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Bits = Vector<uint32_t>;
 
-template <class T> constexpr T min(T a, T b) { return a < b ? a : b; }
-template <class T> constexpr T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+#if SAPWOOD_VECTOR_BITS == 256
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // GCC compares, then blends
+#endif
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 template <class V>
@@ -41,6 +50,8 @@ INLINE void store(void* to, V v) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Bits broadcast(const void* word) { return Bits(splat(load<float>(word))); }
 
 INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -61,8 +72,12 @@ INLINE auto reduce(V v, Combine combine) {
   }
 }
 
-INLINE auto sum_of(auto v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
-INLINE auto max_of(auto v) { return reduce(v, [](auto a, auto b) { return max(a, b); }); }
+INLINE auto sum_of(auto v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+INLINE auto max_of(auto v) {
+  return reduce(v, [](auto a, auto b) { return max(a, b); });
+}
 INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
 
 // Adding this leaves the nearest integer in a float's low bits, for magnitudes under 2^22.
@@ -76,10 +91,11 @@ constexpr float kLog2E = 1.44269504f;
 INLINE Floats exp2(Floats x) {
   x = max(splat(-127), x);
   const Floats shifted = x + kRounder, f = x - (shifted - kRounder);
-  Floats series = splat(1.54035304e-4f);  // ln(2)^n / n!, from n = 6 down
-  for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, .240226507f, .693147181f, 1.f}) {
-    series = series * f + term;
-  }
+  // The terms are ln(2)^n / n!, in pairs so that few steps wait for one another.
+  const Floats square = f * f;
+  const Floats high = 9.61812911e-3f + 1.33335581e-3f * f + 1.54035304e-4f * square;
+  const Floats series =
+      1 + 0.693147181f * f + (0.240226507f + 5.55041087e-2f * f + high * square) * square;
   return series * Floats((Bits(shifted) + 127) << 23);
 }
 
@@ -132,7 +148,8 @@ INLINE void store_floats(Half* to, Floats x) {
 
 template <class T>
 INLINE Floats load_floats(const T* from, int count) {
-  if (count >= kLanes) [[likely]] return load_floats(from);
+  if (count >= kLanes) [[likely]]
+    return load_floats(from);
   T padded[kLanes] = {};
   if (count > 0) std::memcpy(padded, from, count * sizeof(T));
   return load_floats(padded);
@@ -140,7 +157,8 @@ INLINE Floats load_floats(const T* from, int count) {
 
 template <class T>
 INLINE void store_floats(T* to, Floats x, int count) {
-  if (count >= kLanes) [[likely]] return store_floats(to, x);
+  if (count >= kLanes) [[likely]]
+    return store_floats(to, x);
   T padded[kLanes];
   store_floats(padded, x);
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));

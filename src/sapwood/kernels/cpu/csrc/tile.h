@@ -42,7 +42,7 @@ INLINE void multiply_step(typename D::Sum (&sums)[Rows][2], const Line* x, int s
   const auto low = D::load(w, 0), high = D::load(w, 1);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) {
-    const Bits inputs = Bits{} + load<uint32_t>(x[row].bytes + 4 * step);
+    const Bits inputs = broadcast(x[row].bytes + 4 * step);
     sums[row][0] = D::add(sums[row][0], inputs, low);
     sums[row][1] = D::add(sums[row][1], inputs, high);
   }

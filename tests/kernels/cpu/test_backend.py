@@ -1,0 +1,127 @@
+"""Choosing the CPU's backend, and whole models on it."""
+
+import pytest
+import torch
+
+pytest.importorskip("sapwood.kernels.cpu._native")
+
+from sapwood.kernels.backend import choose_backend, cpu_backend, reference_backend
+from sapwood.kernels.cpu import extension
+from sapwood.kernels.cpu._native import Kernels, levels
+from sapwood.kernels.interface import Heads
+from sapwood.models.config import read_config
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.request import LogprobOptions
+from sapwood.protocol.settings import Settings
+from sapwood.worker.startup import start_worker
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import edit_json, random_ids
+from tests.worker.oracle import real_prompts
+from tests.worker.test_loop import joined, make_request, make_worker, run
+
+CPU = torch.device("cpu")
+BEST = f"cpu_{levels()[-1]}"
+
+
+def prompt_logprobs(model, prompts, backend=None, **settings):
+    worker = make_worker(model, backend=backend, device="cpu", overlap=False, **settings)
+    options = LogprobOptions(prompt_start=0)
+    requests = [make_request(id, ids, 0, logprobs=options) for id, ids in enumerate(prompts)]
+    entries = [joined(events, "prompt_logprobs") for events in run(worker, requests)]
+    return torch.tensor([entry.logprob for each in entries for entry in each])
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"mlp_bias": True, "intermediate_size": 75, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 40}),
+        ("qwen2", {"vocab_size": 259}),
+        ("qwen3", {"head_dim": 24}),
+    ],
+)
+def test_each_family_equals_the_reference(kernels, tmp_path, family, config):
+    folder, prompts = tiny_checkpoint(tmp_path, family, **config), [random_ids(300), [5, 6, 7]]
+    ours = cpu_backend(kernels, read_config(Settings(folder)).heads)
+    torch.testing.assert_close(
+        prompt_logprobs(folder, prompts, ours, chunked_prefill_size=77),
+        prompt_logprobs(folder, prompts, reference_backend(CPU)),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_quantisation_keeps_a_real_models_perplexity(smollm):
+    from pydoc_data.topics import topics
+
+    from transformers import PreTrainedTokenizerFast
+
+    encode = PreTrainedTokenizerFast.from_pretrained(smollm).encode
+    prompts = [encode(topics[name])[:512] for name in ("assignment", "naming", "execmodel", "try")]
+    prompts.append(real_prompts(smollm, repeats=1)[0])
+    exact, half, *quantized = (
+        prompt_logprobs(smollm, prompts, **settings)
+        for settings in (
+            {"dtype": "float32"},
+            {"dtype": "bfloat16"},
+            {"dtype": "bfloat16", "torchao_config": "int8wo"},
+            {"dtype": "bfloat16", "quantization": "w8a8_int8"},
+        )
+    )
+    assert (exact - half).mean().exp() == pytest.approx(1, abs=0.005)
+    for logprobs in quantized:
+        assert not torch.equal(logprobs, half)
+        assert (half - logprobs).mean().exp() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ("float16", BEST, BEST)),
+        ({"dtype": "float32", "sampling_backend": "pytorch"}, ("float32", BEST, "pytorch")),
+        (
+            {"dtype": "float32", "attention_backend": "torch_native"},
+            ("float32", "torch_native", "pytorch"),
+        ),
+    ],
+)
+def test_what_a_cpu_gets(tmp_path, caplog, settings, expected):
+    edit_json(tiny_checkpoint(tmp_path) / "config.json", dtype="float16")
+    worker, info = start_worker(Settings(tmp_path, device="cpu", **settings))
+    assert (info.dtype, info.attention_backend, info.sampling_backend) == expected
+    (events,) = run(worker, [make_request(0, [5, 6, 7], 4)])
+    assert len(joined(events, "token_ids")) == 4 and "slower" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "is_built", "message"),
+    [
+        ({"quantization": "w8a8_int8"}, "cuda", True, "--quantization w8a8_int8 runs only on"),
+        ({"torchao_config": "int8wo"}, "cpu", False, "--torchao-config int8wo needs .* compiler"),
+        ({"torchao_config": "int8dq", "enable_torch_compile": True}, "cpu", True, "torch-compile"),
+        ({}, "cpu", True, "head_dim is 2048"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(monkeypatch, settings, device, is_built, message):
+    monkeypatch.setattr(extension, "is_built", lambda: is_built)
+    with pytest.raises(StartupError, match=message):
+        choose_backend(Settings("m", **settings), Heads(1, 1, 2048), torch.device(device), None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantization": "awq"}, "quantization: must be one of w8a8_int8, not 'awq'"),
+        ({"torchao_config": "int4wo-128"}, "torchao_config: .* not 'int4wo-128'"),
+        ({"quantization": "w8a8_int8", "torchao_config": "int8wo"}, "drop one"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Settings("m", **settings)
+    assert Settings("m", torchao_config="").int8_scheme is None
+
+
+def test_a_level_that_the_machine_lacks_is_refused():
+    with pytest.raises(ValueError, match="cannot run sve"):
+        Kernels("sve", 1)
