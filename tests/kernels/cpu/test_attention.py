@@ -111,6 +111,17 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
     torch.testing.assert_close(got, reference(queries, theirs, 0.3, window), atol=2e-5, rtol=0)
 
 
+def test_a_span_that_begins_after_some_of_its_readers(kernels):
+    heads, plan = Heads(2, 1, 16), make_plan([list(range(9))], [231], [46])
+    assert 256 in lay_out(plan, 12).spans[:, 3]
+    cache, slots = empty_cache(9, heads, torch.float32), written_slots(plan)
+    qkv = torch.arange(len(slots)).float()[:, None].repeat(1, 4 * 16)
+    CpuOps(kernels).rope_and_store(qkv, random_rotation(len(slots), 16), cache, slots)
+    got = CpuAttention(kernels, heads).prepare(plan, 46)(torch.zeros(46, 2, 16), cache, 1.0)
+    # With equal scores, each token gets the mean of the positions up to its own.
+    torch.testing.assert_close(got, torch.arange(231, 277)[:, None].expand_as(got) / 2)
+
+
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 80), Heads(3, 1, 6)])
 def test_rope_and_store_touches_only_its_slots(kernels, heads, normed):

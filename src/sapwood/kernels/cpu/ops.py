@@ -36,6 +36,7 @@ class CpuOps:
         self._kernels = kernels
         self._scheme = scheme
         self._arena = Arena()
+        self._last_packed: Matrix | None = None
 
     def pack(self, weight: Tensor, *, gated: bool = False) -> Packed:
         rows, inputs = weight.shape
@@ -43,7 +44,9 @@ class CpuOps:
         format = _QUANTIZED_FORMATS[self._scheme] if self._scheme else _FLOAT_FORMATS[weight.dtype]
         matrix = Matrix(format, outputs, inputs, gated)
         storage = self._arena.take(self._kernels.matrix_bytes(matrix))
-        self._kernels.pack(matrix, storage.data_ptr(), values_of(weight, rows, inputs))
+        source = values_of(weight, rows, inputs)
+        self._kernels.pack(matrix, storage.data_ptr(), source, self._last_packed)
+        self._last_packed = matrix
         return Packed(matrix, storage, outputs, inputs, gated)
 
     def embed(self, weight: Packed, token_ids: Tensor) -> Tensor:

@@ -179,7 +179,7 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
     const int head = kv_head * group + index % group, end = reader.position + 1;
     const float* query =
         step.queries + (size_t(reader.token) * cache.num_query_heads + head) * pages.size;
-    return Row{query, end - step.window, end, Part(cache, step, reader.part, head)};
+    return Row{query, max(0, end - step.window), end, Part(cache, step, reader.part, head)};
   };
 
   int first_seen = span.end;

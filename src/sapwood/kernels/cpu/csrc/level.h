@@ -36,6 +36,9 @@ struct Matrix {
   int inputs;
   bool gated;
   void* data;  // `Level::matrix_bytes` long, aligned to 64
+  // The matrix that was packed next, which a model also tends to use next. It may be gone.
+  const void* next_data = nullptr;
+  size_t next_bytes = 0;
 };
 
 struct Product {

@@ -54,8 +54,12 @@ class Kernels {
  public:
   Kernels(const std::string& name, int num_threads) : level(level_named(name)), pool(num_threads) {}
 
-  void pack(Matrix& matrix, Address storage, ValuesArgument source) {
+  void pack(Matrix& matrix, Address storage, ValuesArgument source, Matrix* previous) {
     matrix.data = At{storage};
+    if (previous) {
+      previous->next_data = matrix.data;
+      previous->next_bytes = level.matrix_bytes(matrix);
+    }
     level.pack(pool, matrix, values_of(source));
   }
 
@@ -75,6 +79,7 @@ class Kernels {
               Address out, bool adds) {
     const size_t lines = level.scratch_bytes(matrix, rows) / sizeof(CacheLine) + 1;
     if (scratch_.size() < lines) scratch_ = std::vector<CacheLine>(lines);
+    pool.expect(matrix.next_data, matrix.next_bytes);
     level.linear(pool, matrix,
                  {At{x}, rows, norm_of(norm), values_of(bias), At{out}, adds, scratch_.data()});
   }
@@ -141,7 +146,7 @@ NB_MODULE(_native, m) {
       .def_prop_ro("num_threads", [](const Kernels& self) { return self.pool.num_threads(); })
       .def("matrix_bytes", [](const Kernels& self,
                               const Matrix& matrix) { return self.level.matrix_bytes(matrix); })
-      .def("pack", &Kernels::pack)
+      .def("pack", &Kernels::pack, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)
       .def("linear", &Kernels::linear)

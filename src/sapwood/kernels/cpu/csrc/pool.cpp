@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace sapwood {
@@ -12,6 +13,9 @@ using namespace std::chrono_literals;
 constexpr auto kHelperSpin = 1ms;
 // A task that takes longer has probably lost its core, and the caller's may as well be free for it.
 constexpr auto kCallerSpin = 200us;
+
+// Half of a small second-level cache.
+constexpr size_t kMaxFetchedBytes = 256 << 10;
 
 void relax() {
 #if defined(__x86_64__)
@@ -72,6 +76,21 @@ void Pool::help(int thread) {
     await_change(num_jobs_, seen, kHelperSpin);
     seen = num_jobs_;
     work(thread);
+    fetch_expected(thread, seen);
+  }
+}
+
+void Pool::expect(const void* memory, size_t num_bytes) {
+  expected_address_.store(reinterpret_cast<uintptr_t>(memory), std::memory_order_relaxed);
+  expected_bytes_.store(num_bytes, std::memory_order_relaxed);
+}
+
+void Pool::fetch_expected(int thread, int job) const {
+  const size_t share = expected_bytes_ / num_threads();
+  const uintptr_t begin = expected_address_ + thread * share;
+  const uintptr_t end = begin + std::min(share, kMaxFetchedBytes);
+  for (uintptr_t line = begin; line < end && num_jobs_ == job; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
   }
 }
 

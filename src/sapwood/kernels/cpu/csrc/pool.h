@@ -24,6 +24,10 @@ class Pool {
     dispatch(count, &task, [](const void* t, int index) { (*static_cast<const Task*>(t))(index); });
   }
 
+  // Says which memory a coming job's tasks will read in order. While the caller is busy with other
+  // things, each helper fetches the start of its share.
+  void expect(const void* memory, size_t num_bytes);
+
  private:
   using Call = void (*)(const void* task, int index);
   struct Range {
@@ -36,6 +40,7 @@ class Pool {
   void dispatch(int count, const void* task, Call call);
   void help(int thread);
   void work(int thread);
+  void fetch_expected(int thread, int job) const;
 
   std::vector<Run> runs_;  // by thread; the caller's is first
   std::vector<std::thread> helpers_;
@@ -44,6 +49,7 @@ class Pool {
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> num_jobs_{0};
+  std::atomic<uintptr_t> expected_address_{0}, expected_bytes_{0};  // only ever a hint
   alignas(64) std::atomic<int> num_unfinished_{0};
 };
 
