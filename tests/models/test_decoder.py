@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sapwood.kernels.interface import Batch
+from sapwood.kernels.reference.ops import ReferenceOps
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,
@@ -89,7 +90,7 @@ class CountCalls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-class IdleOps:
+class IdleOps(ReferenceOps):
     def linear(self, x, *args, **options):
         return x
 

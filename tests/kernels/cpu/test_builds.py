@@ -38,7 +38,8 @@ def needs(*programs):
 @needs("cmake", "g++")
 @pytest.mark.skipif(platform.system() != "Linux" or "avx2" not in levels(), reason="needs AVX2")
 def test_every_level_under_address_sanitizer(tmp_path):
-    flags = f"-std=c++20 -O1 -fsanitize=address -Wno-psabi -include {HERE / 'emulated.h'} -mf16c"
+    # Unoptimised, since unrolling the emulated tiles takes minutes.
+    flags = f"-std=c++20 -O0 -fsanitize=address -Wno-psabi -include {HERE / 'emulated.h'} -mf16c"
     run(
         *("cmake", "-S", ROOT, "-B", tmp_path, f"-DPython_EXECUTABLE={sys.executable}"),
         *("-DCMAKE_CXX_COMPILER=g++", f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=None"),

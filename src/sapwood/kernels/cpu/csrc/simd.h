@@ -11,7 +11,11 @@
 #include <immintrin.h>
 #endif
 
+#ifdef __OPTIMIZE__
 #define INLINE [[gnu::always_inline]] inline
+#else
+#define INLINE inline
+#endif
 
 namespace sapwood {
 namespace {
