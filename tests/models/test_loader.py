@@ -152,7 +152,9 @@ def test_pytorch_files_hold_tensors_only(folder, content, message):
 def test_too_little_memory(folder):
     # More than any address space holds, so nothing is really allocated.
     overrides = {"vocab_size": 2**52}
-    assert_refused(folder, "weights need .* GiB", load_format="dummy", json_model_override_args=overrides)
+    assert_refused(
+        folder, "weights need .* GiB", load_format="dummy", json_model_override_args=overrides
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

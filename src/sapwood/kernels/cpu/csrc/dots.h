@@ -59,7 +59,15 @@ struct FloatDot<BFloat> : Dot<BFloat, float, Floats> {
   }
   INLINE static Floats load(const BFloat* w, int half) {
     const Bits words = sapwood::load<Bits>(w);
-    return Floats(half ? words & 0xFFFF0000 : words << 16);
+    if (half == 0) return Floats(words << 16);
+    static constexpr Bits kMask = Bits{} + 0xFFFF0000;
+#if SAPWOOD_VECTOR_BITS == 256
+    Floats high;  // no register can be spared for the mask
+    asm("vpand %2, %1, %0" : "=x"(high) : "x"(words), "m"(kMask));
+    return high;
+#else
+    return Floats(words & kMask);
+#endif
   }
   INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };

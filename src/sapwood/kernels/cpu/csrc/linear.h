@@ -15,7 +15,7 @@ constexpr int kBlockBytes = 256 << 10;
 constexpr int kMinBlockTiles = 4;
 constexpr int kMaxBlockTiles = 16;
 // How far ahead a single tile asks for weights: about the latency of memory times its rate.
-constexpr int kStreamAheadBytes = 2048;
+constexpr int kStreamAheadBytes = 1024;
 
 // The scratch space: | tile 0 | tile 1 | ... | [tiles][groups][D::kTileRows] of GroupScale |
 template <class D>
