@@ -68,7 +68,7 @@ class Settings:
     download_dir: str | None = _setting(None, "Where downloads go.", unset="the hub's cache")
     dtype: str = _setting(
         "auto",
-        "The type of weights and activations.",
+        "The type of weights and the KV cache, and on a GPU of activations.",
         choices=("auto", "float16", "bfloat16", "float32"),
         synonyms={"half": "float16", "float": "float32"},
     )

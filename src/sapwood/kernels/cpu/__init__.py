@@ -1,1 +1,1 @@
-"""Sapwood's own CPU kernels. All but `extension` and `threads` need the C++ in csrc/ built."""
+"""Sapwood's own CPU kernels. Ask `extension` whether csrc/ is built before importing them."""

@@ -1,4 +1,4 @@
-"""Turns tensors into the addresses that the extension takes. It checks nothing itself."""
+"""Checks tensors and turns them into addresses, which the extension takes on trust."""
 
 import torch
 from torch import Tensor
