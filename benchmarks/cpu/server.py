@@ -1,6 +1,6 @@
 """A server's start-up, memory, idle load, and time per token at two lengths of context. Linux only.
 
-Usage: python benchmarks/cpu/server.py [MODEL] [flags of `sapwood serve` ...]
+Usage: python benchmarks/cpu/server.py [--model MODEL] [flags of `sapwood serve` ...]
 
 The model should be on disk already.
 """
@@ -98,7 +98,7 @@ def report_context(server: Server, length: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure a server on the CPU.")
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     args, flags = parser.parse_known_args()
     start_s, server = time.perf_counter(), Server(args.model, flags)
     try:
