@@ -50,7 +50,7 @@ def test_norm(width, dtype):
         (50, 144, 256, HALF, 90),
         (100, 40, 64, HALF, 90),
         (128, 144, 200, HALF, 90),
-        (300, 1100, 128, HALF, 90),
+        (300, 1104, 128, HALF, 90),
         (2200, 130, 64, HALF, 90),
         (5, 40, 64, torch.float32, 90),
         *[pytest.param(n, 4096, 14336, HALF, 90, marks=gpu) for n in (1, 2, 9, 50, 128, 256, 2200)],

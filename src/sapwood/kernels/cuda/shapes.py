@@ -65,8 +65,8 @@ _LARGEST_MATRIX_SHAPES = {
     128: MatrixShape(128, 128, 64, 4, 3, 0),
     256: MatrixShape(128, 256, 64, 8, 4, 0),
 }
-_SHORT_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, 16, True)
-_LONG_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 4, 0, 16, False)
+_SHORT_GATED_SHAPE = MatrixShape(256, 128, 64, 8, 4, 0, band=16, persistent=True)
+_LONG_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, band=8, persistent=True)
 
 
 def matrix_shape(
@@ -78,7 +78,8 @@ def matrix_shape(
     rows = next_power_of_2(num_rows)
     is_large = num_weight_rows * in_width >= 1 << 24
     if rows > (256 if gated or not is_large else 128):
-        if gated and in_width <= 2048:
+        # Storing unaligned rows takes more shared memory than the short shape leaves.
+        if gated and in_width <= 2048 and num_weight_rows % 32 == 0:
             return _SHORT_GATED_SHAPE
         return _LONG_GATED_SHAPE if gated and rows > 2048 else None
     if rows <= 32:
