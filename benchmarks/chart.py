@@ -38,7 +38,7 @@ def panel(left: int, model: str, seconds: dict[str, list[float]]) -> list[str]:
         for row, (engine, times) in enumerate(seconds.items()):
             y, width = top + row * BAR_HEIGHT, LONGEST_BAR * times[index] / slowest
             parts.append(bar(left + 70, y, width, COLOURS[engine]))
-            parts.append(text(left + 75 + width, y + 11, f"{times[index]:.3g}"))
+            parts.append(text(left + 75 + width, y + 11, f"{times[index]:g}"))
     return parts
 
 
