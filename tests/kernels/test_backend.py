@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from sapwood.kernels.backend import choose_backend
+from sapwood.kernels.cpu import extension
 from sapwood.kernels.interface import Heads, Norm, StepLimits
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.protocol.settings import Settings
@@ -39,3 +40,12 @@ def test_torch_compile_compiles_the_same_arithmetic():
     got = backend_on("cpu", enable_torch_compile=True).ops.linear(x, weight, norm=norm, gated=True)
     assert counters["unique_graphs"] > num_graphs
     torch.testing.assert_close(got, ReferenceOps().linear(x, weight, norm=norm, gated=True))
+
+
+def test_a_cpu_extension_that_cannot_load_counts_as_missing(monkeypatch, caplog):
+    def refuse(name):
+        raise ImportError("GLIBCXX_3.4.30 not found")
+
+    monkeypatch.setattr(extension, "import_module", refuse)
+    assert not extension.is_built.__wrapped__()
+    assert "GLIBCXX_3.4.30" in caplog.text

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <system_error>
 
 namespace sapwood {
 namespace {
@@ -41,8 +42,12 @@ void await_change(const std::atomic<int>& value, int old, std::chrono::microseco
 }  // namespace
 
 Pool::Pool(int num_threads) : runs_(num_threads) {
-  for (int thread = 1; thread < num_threads; ++thread) {
-    helpers_.emplace_back(&Pool::help, this, thread);
+  try {
+    for (int thread = 1; thread < num_threads; ++thread) {
+      helpers_.emplace_back(&Pool::help, this, thread);
+    }
+  } catch (const std::system_error&) {
+    // Under a limit on processes, the threads that did start take the others' tasks.
   }
 }
 
