@@ -122,13 +122,13 @@ def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes)
 def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
     """Launches every variant of every kernel. Sizes between powers of two share theirs."""
     runner = worker.runner
-    max_rows = max(SCORED_ROWS, sizes.max_running)
+    max_logit_rows = max(SCORED_ROWS, sizes.max_running)
     powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
     between = [power + 1 for power in powers]
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
         hidden = runner.rehearse(size)
-        if size <= 2 * max_rows:
-            runner.model.logits(hidden[:max_rows])
+        if size <= 2 * max_logit_rows:
+            runner.model.logits(hidden[:max_logit_rows])
     # A made-up request, whose id is no real one's.
     sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})
     prompt = array("i", [0, 0]).tobytes()
