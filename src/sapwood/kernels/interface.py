@@ -159,7 +159,7 @@ class Batch:
     """A model's input for one step. The tensors are int32 [tokens] unless noted."""
 
     token_ids: Tensor
-    positions: Tensor
+    positions: Tensor  # for rope only; [3, tokens] where a prompt's images have axes of their own
     prompt_lens: Tensor  # of the token's sequence: some rope scalings depend on it
     slots: Tensor
     caches: list[LayerCache]  # by layer
@@ -167,6 +167,8 @@ class Batch:
     # [outputs] the tokens whose final state is wanted; None for all. Past the last layer's
     # attention the others need no work.
     output_indices: Tensor | None = None
+    # (int64 indices, [indices, hidden]): inputs that stand in place of those tokens' embeddings.
+    features: tuple[Tensor, Tensor] | None = None
 
 
 def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:

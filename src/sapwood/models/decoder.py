@@ -123,6 +123,9 @@ class Decoder:
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
         x = self.ops.embed(self.embedding, batch.token_ids)
+        if batch.features is not None:
+            indices, features = batch.features
+            x.index_copy_(0, indices, features.to(x.dtype))
         rotation = self.rotate(batch.positions, batch.prompt_lens)
         last, wanted = self.layers[-1], batch.output_indices
         for layer, cache in zip(self.layers, batch.caches, strict=True):

@@ -1,5 +1,8 @@
 """The one request that every API is translated to: checked, tokenized, for one sample."""
 
+from typing import Self
+
+import numpy as np
 from msgspec import Struct
 
 
@@ -28,6 +31,32 @@ class LogprobOptions(Struct, frozen=True, omit_defaults=True):
     token_ids: list[int] = []
     # Generated tokens are scored before penalties, bias and temperature, as prompts always are.
     raw: bool = False
+
+
+class Array(Struct, frozen=True, array_like=True):
+    """A numpy array in a message."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        return cls(array.dtype.name, array.shape, array.tobytes())
+
+    def numpy(self) -> np.ndarray:
+        """A copy, since PyTorch wants memory that it may write."""
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()
+
+
+class Span(Struct, frozen=True):
+    """Prompt positions whose input is not a token's embedding, but is made from `inputs`."""
+
+    start: int
+    length: int
+    digest: bytes  # SHA-256 of all that shapes the features: equal digests share the cache
+    # {"embeddings": [length, hidden]} is taken as it is. Anything else is for the model's tower.
+    inputs: dict[str, Array]
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
