@@ -68,10 +68,10 @@ def choose_backend(
     if attention == "torch_native":
         backend = replace(backend, attention=reference.attention)
     elif attention == "flashinfer":
-        if dtype == torch.float32 or heads.size not in (64, 128, 256):
+        if dtype == torch.float32 or heads.size not in (64, 128, 256) or heads.latent:
             raise StartupError(
                 "--attention-backend flashinfer needs a 16-bit --dtype and heads of size 64, 128 "
-                "or 256: leave the flag out"
+                "or 256, without latent attention: leave the flag out"
             )
         from sapwood.kernels.flashinfer import FlashInferAttention
 

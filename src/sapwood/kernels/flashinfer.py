@@ -13,6 +13,7 @@ from sapwood.kernels.reference import sampling
 from sapwood.protocol.plan import Plan, ranges
 
 _WORKSPACE_BYTES = 256 << 20
+_Options = tuple[float, int | None, float | None]  # scale, window, soft cap
 
 
 class FlashInferAttention:
@@ -24,7 +25,7 @@ class FlashInferAttention:
         self._generation = generation
         self._heads = heads
         self._workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._wrappers: dict[tuple[float, int | None], Any] = {}
+        self._wrappers: dict[_Options, Any] = {}
         self._plan_uploaded = torch.cuda.Event()
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
@@ -35,36 +36,40 @@ class FlashInferAttention:
     def _attend(
         self,
         plan: Plan,
-        planned: set[tuple[float, int | None]],
+        planned: set[_Options],
         queries: Tensor,
         cache: LayerCache,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
-        if (scale, window) not in planned:
-            self._plan(plan, queries.dtype, scale, window)
-            planned.add((scale, window))
+        options = scale, window, soft_cap
+        if options not in planned:
+            self._plan(plan, queries.dtype, options)
+            planned.add(options)
         out, real = torch.empty_like(queries), slice(len(plan.token_ids))
-        self._wrappers[scale, window].run(queries[real], tuple(cache), out=out[real])
+        self._wrappers[options].run(queries[real], tuple(cache), out=out[real])
         return out.flatten(1)
 
-    def _plan(self, plan: Plan, dtype: torch.dtype, scale: float, window: int | None) -> None:
-        if (scale, window) not in self._wrappers:
-            self._wrappers[scale, window] = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+    def _plan(self, plan: Plan, dtype: torch.dtype, options: _Options) -> None:
+        scale, window, soft_cap = options
+        if options not in self._wrappers:
+            self._wrappers[options] = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._workspace, "HND", backend=self._generation
             )
         full_pages, last_places = np.divmod(plan.starts + plan.counts - 1, plan.page_size)
         pages = plan.pages[ranges(plan.table_offsets, full_pages + 1)]
-        self._wrappers[scale, window].plan(
+        self._wrappers[options].plan(
             _bounds(plan.counts),
             _bounds(full_pages + 1),
             upload(pages, self._workspace.device),
             torch.from_numpy(last_places + 1),
-            *self._heads,
+            *self._heads[:3],
             plan.page_size,
             causal=True,
             sm_scale=scale,
             window_left=(window or 0) - 1,
+            logits_soft_cap=soft_cap,
             q_data_type=dtype,
         )
         self._plan_uploaded.record()

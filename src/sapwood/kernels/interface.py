@@ -1,7 +1,7 @@
 """What a backend provides. `reference` defines the right results; the others are tested on it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -12,20 +12,63 @@ from sapwood.protocol.plan import Plan
 # What a backend's `pack` returns, and only that backend can read.
 Matrix: TypeAlias = Any
 
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+
 
 class Norm(NamedTuple):
-    """An RMS norm over the last dimension."""
+    """An RMS norm over the last dimension or, if `centered`, a layer norm."""
 
-    weight: Tensor
+    weight: Tensor  # in the model's dtype, or float32 where that would round it (Gemma's 1 + w)
     eps: float
+    bias: Tensor | None = None
+    centered: bool = False
 
 
 class Heads(NamedTuple):
-    """The shape of a model's attention."""
+    """The shape of a model's attention, and so of its cache.
+
+    Latent attention has one KV head. Its value is the token's latent, and its key is the latent
+    followed by a rotary part, so `size` is the sum of the two.
+    """
 
     num_query: int
     num_kv: int
-    size: int
+    size: int  # of a query or a key
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def stored_sizes(self) -> tuple[int, int]:
+        """Of one head in `LayerCache.keys` and `.values`. A latent is stored once, as the value."""
+        return self.size - self.latent, self.value_size
+
+
+class Routing(NamedTuple):
+    """How a token's router logits choose its experts, and weigh them."""
+
+    num_chosen: int
+    sigmoid: bool = False  # whether scores are that of each logit, rather than the softmax of all
+    renormalize: bool = False  # the chosen scores, to a sum of 1
+    scale: float = 1.0  # of the weights, after that
+    bias: Tensor | None = None  # float32 [experts], added to the scores for choosing only
+    # Experts are chosen only from the best of these equal runs. A run is worth the sum of its
+    # `num_group_scores` (1 or 2) highest scores.
+    num_groups: int = 1
+    num_chosen_groups: int = 1
+    num_group_scores: int = 1
+
+
+class Experts(NamedTuple):
+    """A mixture of gated MLPs without biases."""
+
+    router: Matrix  # [experts, hidden], packed `exact`
+    gate_up: Matrix  # [experts, 2 x inner, hidden], packed `gated`
+    down: Matrix  # [experts, hidden, inner]
+    routing: Routing
+    activation: Activation = "silu"
 
 
 class StepLimits(NamedTuple):
@@ -37,7 +80,7 @@ class StepLimits(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's share of the KV pool. Each is [pages, KV heads, page size, head size].
+    """One layer's share of the KV pool. Each is [pages, KV heads, page size, stored size].
 
     A backend may order one head's page as it likes.
     """
@@ -49,13 +92,17 @@ class LayerCache(NamedTuple):
 class Ops(Protocol):
     """A layer's operations, attention aside. Activations are contiguous [tokens, width]."""
 
-    def pack(self, weight: Tensor, *, gated: bool = False) -> Matrix:
-        """[outputs, inputs] as `linear` and `embed` take it. It may be `weight` itself."""
+    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Matrix:
+        """[outputs, inputs], or a stack of such, as the rest take it. It may be `weight` itself.
+
+        An `exact` matrix is never quantised.
+        """
 
     def embed(self, weight: Matrix, token_ids: Tensor) -> Tensor:
         """Those rows, in the dtype that the backend gives activations."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """`residual` is added last, here and below, and may be overwritten with the result."""
 
     def linear(
         self,
@@ -65,18 +112,36 @@ class Ops(Protocol):
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: Activation | None = None,
+        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`norm(x) @ weight.T + bias`, with the neighbours that a backend may fuse into it.
+        """`activation(norm(x) @ weight.T + bias) * scale`: neighbours that a backend may fuse.
 
-        If `gated`, the product's halves (a, b) become silu(a) * b. `residual` is added last, and
-        may be overwritten with the result.
+        If `gated`, the product's halves (a, b) become activation(a) * b, by default with silu.
+        """
+
+    def linear_by_head(self, x: Tensor, weights: Matrix) -> Tensor:
+        """[tokens, heads x inputs] -> [tokens, heads x outputs], for [heads, outputs, inputs]."""
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
+        """The weighted sum of each token's experts, on `norm(x)`. `residual` may be `x`.
+
+        A negative slot marks padding, whose result may be anything, and need cost nothing.
         """
 
     def rope_and_store(
         self,
         qkv: Tensor,
-        rotation: Tensor,
+        rotation: Tensor | None,
         cache: LayerCache,
         slots: Tensor,
         query_norm: Norm | None = None,
@@ -85,8 +150,26 @@ class Ops(Protocol):
         """Norms and rotates queries and keys, stores keys and values, and returns the queries.
 
         `qkv` is [tokens, (query heads + 2 x KV heads) x head size]. `rotation` is float32
-        [tokens, head size]: cosines, then sines, for pairs (i, i + head size / 2). A negative
-        slot marks padding, and stores nothing. The result is [tokens, query heads, head size].
+        [tokens, r]: cosines, then sines, for pairs (i, i + r / 2) of a head's first r numbers. The
+        norms have no bias, and a weight of [head size] or [heads, head size]. A negative slot
+        marks padding, and stores nothing. The result is [tokens, query heads, head size].
+        """
+
+    def absorb_and_store(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        norm: Norm,
+        key_weights: Matrix,
+    ) -> Tensor:
+        """`rope_and_store` for latent attention, with a latent of c numbers and r rotary ones.
+
+        `latents` is [tokens, c + r]: c are normed (RMS), r are rotated, and both are stored.
+        `queries` is [tokens, heads x (n + r)]: n are taken into the latent's space by
+        `key_weights`, [heads, c, n], and r are rotated. The result is [tokens, heads, c + r].
         """
 
 
@@ -94,11 +177,17 @@ class Attend(Protocol):
     """Causal attention for one step, shared by all layers."""
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
-        """[tokens, heads, head size] -> [tokens, heads x head size].
+        """[tokens, heads, head size] -> [tokens, heads x value size].
 
-        With a `window`, a token sees that many positions, its own included.
+        With a `window`, a token sees that many positions, its own included. With a `soft_cap`,
+        a scaled score s becomes soft_cap * tanh(s / soft_cap).
         """
 
 

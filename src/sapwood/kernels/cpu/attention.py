@@ -41,8 +41,14 @@ class _Step:
         self._layout = layout  # which `_plan` points into
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
+        assert soft_cap is None
         num_tokens, num_query, size = self._shape
         out = queries.new_empty((num_tokens, num_query * size))
         self._kernels.attend(

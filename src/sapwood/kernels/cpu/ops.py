@@ -38,7 +38,7 @@ class CpuOps:
         self._arena = Arena()
         self._last_packed: Matrix | None = None
 
-    def pack(self, weight: Tensor, *, gated: bool = False) -> Packed:
+    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Packed:
         rows, inputs = weight.shape
         outputs = rows // 2 if gated else rows
         format = _QUANTIZED_FORMATS[self._scheme] if self._scheme else _FLOAT_FORMATS[weight.dtype]
@@ -70,8 +70,11 @@ class CpuOps:
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: str | None = None,
+        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
+        assert activation in (None, "silu") and scale == 1
         matrix, _, outputs, inputs, packed_gated = weight
         if gated != packed_gated:
             raise ValueError(f"gated: this matrix was packed with gated={packed_gated}")

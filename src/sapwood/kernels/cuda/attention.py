@@ -86,7 +86,9 @@ class TritonAttention:
         cache: LayerCache,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
+        assert soft_cap is None
         num_tokens, num_heads, size = queries.shape
         block_size = max(16, next_power_of_2(size))
         out = queries.new_empty(num_tokens, num_heads * size)

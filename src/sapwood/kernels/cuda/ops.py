@@ -15,7 +15,7 @@ class TritonOps:
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
 
-    def pack(self, weight: Tensor, *, gated: bool = False) -> Tensor:
+    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Tensor:
         return weight
 
     def embed(self, weight: Tensor, token_ids: Tensor) -> Tensor:
@@ -41,8 +41,11 @@ class TritonOps:
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: str | None = None,
+        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
+        assert activation in (None, "silu") and scale == 1
         (num_rows, in_width), num_weight_rows = x.shape, weight.shape[0]
         if vector := shapes.vector_shape(num_rows, in_width, norm is not None, gated):
             return self._vector_product(vector, x, weight, bias, norm, gated, residual)

@@ -51,21 +51,28 @@ def _attend(
     cache: LayerCache,
     scale: float,
     window: int | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
-    out = torch.zeros_like(queries)
+    out = queries.new_zeros(*queries.shape[:2], cache.values.shape[-1])
     for tokens, start, end, pages in slices:
         # [1, KV heads, positions, head size]
         keys, values = (x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :end] for x in cache)
+        if keys.shape[-1] < queries.shape[-1]:  # the rest of each key is its latent
+            keys = torch.cat([values, keys], dim=-1)
         positions = torch.arange(end, device=queries.device)
         distances = positions[start:, None] - positions
         visible = (distances >= 0) & (distances < (window or end))
-        mixed = F.scaled_dot_product_attention(
-            queries[None, tokens].transpose(1, 2),
-            keys,
-            values,
-            visible,
-            scale=scale,
-            enable_gqa=True,
-        )
-        out[tokens] = mixed[0].transpose(0, 1)
+        own = queries[None, tokens].transpose(1, 2)
+        if soft_cap is None and keys.shape == values.shape:
+            mixed = F.scaled_dot_product_attention(
+                own, keys, values, visible, scale=scale, enable_gqa=True
+            )[0]
+        else:
+            own = own[0].unflatten(0, (keys.shape[1], -1))  # by KV head
+            scores = torch.einsum("kgtd,kpd->kgtp", own.float(), keys[0].float()) * scale
+            if soft_cap is not None:
+                scores = soft_cap * (scores / soft_cap).tanh()
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype)
+            mixed = torch.einsum("kgtp,kpd->kgtd", weights, values[0]).flatten(0, 1)
+        out[tokens] = mixed.transpose(0, 1)
     return out.flatten(1)
