@@ -113,10 +113,9 @@ class Ops(Protocol):
         norm: Norm | None = None,
         gated: bool = False,
         activation: Activation | None = None,
-        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`activation(norm(x) @ weight.T + bias) * scale`: neighbours that a backend may fuse.
+        """`activation(norm(x) @ weight.T + bias)`, with the neighbours that a backend may fuse.
 
         If `gated`, the product's halves (a, b) become activation(a) * b, by default with silu.
         """
@@ -170,6 +169,7 @@ class Ops(Protocol):
         `latents` is [tokens, c + r]: c are normed (RMS), r are rotated, and both are stored.
         `queries` is [tokens, heads x (n + r)]: n are taken into the latent's space by
         `key_weights`, [heads, c, n], and r are rotated. The result is [tokens, heads, c + r].
+        Either input may be some columns of a wider tensor.
         """
 
 

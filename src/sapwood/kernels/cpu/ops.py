@@ -71,10 +71,9 @@ class CpuOps:
         norm: Norm | None = None,
         gated: bool = False,
         activation: str | None = None,
-        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        assert activation in (None, "silu") and scale == 1
+        assert activation in (None, "silu")
         matrix, _, outputs, inputs, packed_gated = weight
         if gated != packed_gated:
             raise ValueError(f"gated: this matrix was packed with gated={packed_gated}")

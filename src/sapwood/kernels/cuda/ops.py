@@ -42,10 +42,9 @@ class TritonOps:
         norm: Norm | None = None,
         gated: bool = False,
         activation: str | None = None,
-        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        assert activation in (None, "silu") and scale == 1
+        assert activation in (None, "silu")
         (num_rows, in_width), num_weight_rows = x.shape, weight.shape[0]
         if vector := shapes.vector_shape(num_rows, in_width, norm is not None, gated):
             return self._vector_product(vector, x, weight, bias, norm, gated, residual)

@@ -42,7 +42,6 @@ class ReferenceOps:
         norm: Norm | None = None,
         gated: bool = False,
         activation: Activation | None = None,
-        scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
         y = F.linear(x if norm is None else self.norm(x, norm), weight, bias)
@@ -51,8 +50,6 @@ class ReferenceOps:
             y = _ACTIVATIONS[activation or "silu"](gate) * up
         elif activation is not None:
             y = _ACTIVATIONS[activation](y)
-        if scale != 1:
-            y = y * scale
         return y if residual is None else y + residual
 
     def linear_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
