@@ -2,19 +2,17 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.config_files import convert, read_config_files
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Count, Extras, Family
 from sapwood.models.rope import Rope, read_rope
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-
-T = TypeVar("T")
 
 # Settings that would change the logits, and the values that the decoder implements.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -79,11 +77,11 @@ class _Common(msgspec.Struct):
 
 
 def read_config(settings: Settings) -> ModelConfig:
-    raw, generation_config = _read_files(settings)
-    common = _convert(raw, _Common)
+    raw, generation_config = read_config_files(settings)
+    common = convert(raw, _Common)
     architecture = _architecture(common.architectures or [])
     _refuse_unimplemented(raw)
-    family = _convert(raw, FAMILIES[architecture])
+    family = convert(raw, FAMILIES[architecture])
     heads = _heads(family)
     rope = read_rope(_rope_parameters(raw), heads.size, family.max_position_embeddings)
     own_length = rope.context_length(common.stated_length or family.max_position_embeddings)
@@ -93,7 +91,7 @@ def read_config(settings: Settings) -> ModelConfig:
             "it, or set rope_scaling or max_position_embeddings with --json-model-override-args"
         )
     eos_token_ids = _ids(common.eos_token_id) + _ids(
-        _convert(generation_config, _Common, "generation_config.json").eos_token_id
+        convert(generation_config, _Common, "generation_config.json").eos_token_id
     )
     return ModelConfig(
         architecture=architecture,
@@ -118,49 +116,6 @@ def read_config(settings: Settings) -> ModelConfig:
         ],
         generation_config=generation_config,
     )
-
-
-def _read_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """config.json with the user's overrides, and generation_config.json."""
-    overrides = json.loads(settings.json_model_override_args)
-    folder = fetch(
-        settings.model_path,
-        ["config.json", "generation_config.json"],
-        revision=settings.revision,
-        download_dir=settings.download_dir,
-    )
-    if not (folder / "config.json").is_file():
-        raise StartupError(
-            f"{settings.model_path} has no config.json: give a model in the transformers format"
-        )
-    raw = _one_spelling(read_json(folder / "config.json")) | _one_spelling(overrides)
-    generation_file = folder / "generation_config.json"
-    return raw, read_json(generation_file) if generation_file.is_file() else {}
-
-
-def _one_spelling(raw: dict[str, Any]) -> dict[str, Any]:
-    """Leaves `dtype`, `rope_theta` and `rope_scaling`, of the spellings that configs use.
-
-    An override in either spelling then replaces the base or the scaling, and keeps the other.
-    """
-    raw = dict(raw)
-    if "torch_dtype" in raw:
-        raw["dtype"] = raw.get("dtype") or raw["torch_dtype"]
-    spellings = [key for key in ("rope_parameters", "rope_scaling") if key in raw]
-    scaling: dict[str, Any] = {}
-    for spelling in spellings:
-        given = raw.pop(spelling) or {}
-        if not isinstance(given, dict):
-            raise StartupError(f"the model's {spelling} must be a JSON object")
-        given = dict(given)
-        if "type" in given:
-            given.setdefault("rope_type", given.pop("type"))
-        for key, value in given.items():
-            if scaling.setdefault(key, value) != value:
-                raise StartupError(f"the model's rope_parameters and rope_scaling differ on {key}")
-    if (theta := scaling.pop("rope_theta", None)) is not None:
-        raw["rope_theta"] = theta
-    return raw | {"rope_scaling": scaling} if spellings else raw
 
 
 def _rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
@@ -209,10 +164,3 @@ def _heads(family: Family) -> Heads:
 
 def _ids(value: int | list[int] | None) -> list[int]:
     return [value] if isinstance(value, int) else value or []
-
-
-def _convert(raw: dict[str, Any], schema: type[T], file: str = "config.json") -> T:
-    try:
-        return msgspec.convert(raw, schema, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"the model's {file} cannot be used: {error}") from error

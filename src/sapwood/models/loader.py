@@ -14,6 +14,7 @@ from sapwood.kernels.interface import Ops
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder, Weights
+from sapwood.models.resident import MappedFiles
 from sapwood.models.tensors import open_tensors
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -40,8 +41,11 @@ def load_model(
         config = replace(config, tied_embeddings=False)
     _check(stored, weight_shapes(config))
 
+    files = MappedFiles()
+
     def copy(name: str, weight: Tensor) -> None:
-        weight.copy_(stored.pop(name))  # a file is unmapped once its last tensor is dropped
+        weight.copy_(source := stored.pop(name))
+        files.release(source)
 
     return _build(config, ops, device, dtype, copy, "Loading weights")
 

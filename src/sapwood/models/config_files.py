@@ -1,0 +1,62 @@
+"""A model's JSON files as plain data, in one spelling. Loads no torch."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+from sapwood.models.checkpoint import fetch, read_json
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+T = TypeVar("T")
+
+
+def read_config_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json with the user's overrides, and generation_config.json."""
+    overrides = json.loads(settings.json_model_override_args)
+    folder = fetch(
+        settings.model_path,
+        ["config.json", "generation_config.json"],
+        revision=settings.revision,
+        download_dir=settings.download_dir,
+    )
+    if not (folder / "config.json").is_file():
+        raise StartupError(
+            f"{settings.model_path} has no config.json: give a model in the transformers format"
+        )
+    raw = one_spelling(read_json(folder / "config.json")) | one_spelling(overrides)
+    generation_file = folder / "generation_config.json"
+    return raw, read_json(generation_file) if generation_file.is_file() else {}
+
+
+def one_spelling(raw: dict[str, Any]) -> dict[str, Any]:
+    """Leaves `dtype`, `rope_theta` and `rope_scaling`, of the spellings that configs use.
+
+    An override in either spelling then replaces the base or the scaling, and keeps the other.
+    """
+    raw = dict(raw)
+    if "torch_dtype" in raw:
+        raw["dtype"] = raw.get("dtype") or raw["torch_dtype"]
+    spellings = [key for key in ("rope_parameters", "rope_scaling") if key in raw]
+    scaling: dict[str, Any] = {}
+    for spelling in spellings:
+        given = raw.pop(spelling) or {}
+        if not isinstance(given, dict):
+            raise StartupError(f"the model's {spelling} must be a JSON object")
+        given = dict(given)
+        if "type" in given:
+            given.setdefault("rope_type", given.pop("type"))
+        for key, value in given.items():
+            if scaling.setdefault(key, value) != value:
+                raise StartupError(f"the model's rope_parameters and rope_scaling differ on {key}")
+    if (theta := scaling.pop("rope_theta", None)) is not None:
+        raw["rope_theta"] = theta
+    return raw | {"rope_scaling": scaling} if spellings else raw
+
+
+def convert(raw: dict[str, Any], schema: type[T], file: str = "config.json") -> T:
+    try:
+        return msgspec.convert(raw, schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the model's {file} cannot be used: {error}") from error

@@ -1,0 +1,34 @@
+"""Keeps a mapped checkpoint from staying in memory beside the weights that are copied out of it."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+
+class MappedFiles:
+    """The files that this process has mapped now. Without Linux's list of them, it knows none."""
+
+    def __init__(self) -> None:
+        self._ranges: list[range] = []
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                addresses, _, _, _, inode = line.split()[:5]
+                if int(inode):
+                    self._ranges.append(range(*(int(x, 16) for x in addresses.split(b"-"))))
+        self._madvise = ctypes.CDLL(None).madvise
+        self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def release(self, x: Tensor) -> None:
+        """Unmaps the pages of a tensor that was never written. Reading it again brings them back.
+
+        One that is not in a file is left alone, since its memory would come back as zeros.
+        """
+        start = x.data_ptr()
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        end = start + (last + 1) * x.itemsize
+        if any(start in mapped and end <= mapped.stop for mapped in self._ranges):
+            start -= start % mmap.PAGESIZE
+            self._madvise(start, end - start, mmap.MADV_DONTNEED)
