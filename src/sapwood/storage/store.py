@@ -1,0 +1,21 @@
+"""All that one folder holds."""
+
+from pathlib import Path
+
+from sapwood.storage.batches import Batches
+from sapwood.storage.files import Files
+from sapwood.storage.folder import Folder
+from sapwood.storage.responses import Responses
+
+
+class Store:
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        """Responses pile up unasked, so they get a budget of their own and crowd out no file."""
+        self._folder = Folder(path)
+        self.responses = Responses(self._folder, max_bytes // 4)
+        self.files = Files(self._folder, max_bytes - max_bytes // 4)
+        self.batches = Batches(self._folder, self.files)
+
+    def close(self) -> None:
+        """Gives up this server's batches to any other."""
+        self._folder.close()
