@@ -45,8 +45,10 @@ class Server:
 
     def __init__(self, model, *flags, command=("-m", "sapwood.launch_server")):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._storage = tempfile.TemporaryDirectory()
+        defaults = ["--port", "0", "--file-storage-path", self._storage.name, *SMALL]
         self.process = subprocess.Popen(
-            [sys.executable, *command, "--model-path", str(model), "--port", "0", *SMALL, *flags],
+            [sys.executable, *command, "--model-path", str(model), *defaults, *map(str, flags)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=environment(),
@@ -76,6 +78,7 @@ class Server:
             self.process.wait(30)
         finally:
             self.process.kill()
+            self._storage.cleanup()
 
     @property
     def output(self):

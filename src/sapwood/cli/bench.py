@@ -25,6 +25,8 @@ _ONLINE_ONLY = ("rate", "concurrency", "api_key", "vocab_size", "request_timeout
 _SERVER_ONLY = (
     *("host", "port", "served_model_name", "log_level_http"),
     *("enable_cache_report", "sampling_defaults", "skip_server_warmup"),
+    *("admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins", "max_body_mb"),
+    *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
 )
 _DEFAULT_RUNS = 3
 _DEFAULT_TIMEOUT_S = 3600.0
@@ -48,11 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     offline.add_argument("--profile", action="store_true", help="Add a run under the profiler.")
 
     online = parser.add_argument_group("against a server")
-    online.add_argument("--url", help="An OpenAI-compatible server. MODEL is then optional.")
+    online.add_argument(
+        "--url", help="An OpenAI-compatible server. MODEL and --api-key are for it."
+    )
     pace = online.add_mutually_exclusive_group()
     pace.add_argument("--rate", type=_positive(float), metavar="X", help="Requests a second.")
     pace.add_argument("--concurrency", **count, help="Requests in flight. [all at once]")
-    online.add_argument("--api-key", metavar="KEY", help="Sent as a bearer token.")
     online.add_argument(
         "--vocab-size", **count, help=f"Token ids stay below this. [{workloads.MAX_VOCAB_SIZE}]"
     )
@@ -153,7 +156,7 @@ def _refuse_unused_flags(args: argparse.Namespace) -> None:
     changed = [option.name for option in options() if getattr(args, option.name) != option.default]
     if args.url is not None:
         unused = [name for name in _OFFLINE_ONLY if getattr(args, name)]
-        unused += [name for name in changed if name != "model_path"]
+        unused += [name for name in changed if name not in ("model_path", "api_key")]
         problem = "has no effect with --url: drop it"
     elif unused := [name for name in changed if name in _SERVER_ONLY]:
         problem = "is a server's flag, and bench starts none: drop it, or name a server with --url"

@@ -1,6 +1,8 @@
 """Writes docs/flags.md from the declarations of the settings."""
 
-from sapwood.protocol.settings import Option, options
+import inspect
+
+from sapwood.protocol.settings import Option, groups
 
 _INTRODUCTION = """\
 # Flags
@@ -10,24 +12,25 @@ _INTRODUCTION = """\
 `sapwood serve MODEL` and `python -m sapwood.launch_server` take these flags, and any unambiguous
 prefix of one (`--mem-frac`). Each is also a keyword of `Engine` and `ServerArgs`, spelled with
 underscores (`mem_fraction_static=0.8`), where None means the default. A flag that takes no value
-is a switch, off by default.
-
-| Flag | Takes | Default | Meaning |
-|---|---|---|---|
+is a switch, off by default. `--config FILE` reads flags [from YAML](operating.md#a-config-file).
 """
+_HEADER = "| Flag | Takes | Default | Meaning |\n|---|---|---|---|\n"
 
 
 def flags_page() -> str:
-    return _INTRODUCTION + "".join(map(_row, options()))
+    return _INTRODUCTION + "".join(
+        f"\n## {inspect.cleandoc(description)}\n\n{_HEADER}{''.join(map(_row, members))}"
+        for description, members in groups()
+    )
 
 
 def _row(option: Option) -> str:
     rule = option.rule
     flags = ", ".join(f"`{flag}`" for flag in option.flags)
     values = "" if option.kind is bool else option.values
-    is_blank = option.default is None or option.kind is bool
+    is_blank = option.default in (None, ()) or option.kind is bool
     default = rule.unset or ("" if is_blank else f"`{option.default}`")
-    meaning = f"No effect, and warns. {rule.help}" if rule.no_effect else rule.help
+    meaning = f"Sapwood {rule.help}." if rule.unbuilt else rule.help
     meaning += "".join(f" `{old}` means `{new}`." for old, new in rule.synonyms.items())
     if rule.absent:
         names = ", ".join(f"`{name}`" for name in rule.absent)

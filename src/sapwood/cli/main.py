@@ -13,6 +13,8 @@ from sapwood.protocol.errors import StartupError, WorkerError
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
     "serve": "Serve a model over HTTP.",
+    "generate": "Run a file of requests offline, and resume if interrupted.",
+    "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
 }
 

@@ -6,7 +6,7 @@ import msgspec
 
 from sapwood import __version__
 from sapwood.protocol.messages import Load, WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import Settings, options
 
 WEIGHT_VERSION = "default"
 
@@ -18,13 +18,21 @@ _PUBLIC_SETTINGS = """
     random_seed log_level log_level_http enable_cache_report allow_auto_truncate sampling_defaults
     skip_server_warmup disable_radix_cache disable_tree_attention disable_overlap_schedule
     disable_cuda_graph cuda_graph_max_bs enable_torch_compile quantization torchao_config
+    model_impl is_embedding weight_version enable_multimodal enable_mla watchdog_timeout
+    shutdown_timeout max_body_mb max_queued_requests enable_priority_scheduling
+    preferred_sampling_params default_chat_template_kwargs tool_call_parser reasoning_parser
+    grammar_backend constrained_json_whitespace_pattern disable_regex_jump_forward
+    enable_custom_logit_processor enable_return_hidden_states log_requests log_requests_level
+    decode_log_interval enable_metrics disable_flashinfer disable_flashinfer_sampling
+    max_storage_gb max_image_pixels video_frames
 """
 
 
 def server_info(
     settings: Settings, info: WorkerInfo, load: Load, tokens_per_s: float
 ) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in _PUBLIC_SETTINGS.split()} | {
+    constant = [option.name for option in options() if option.rule.no_effect or option.rule.unbuilt]
+    return {name: getattr(settings, name) for name in _PUBLIC_SETTINGS.split() + constant} | {
         # These give what the worker chose, rather than "auto".
         "context_length": info.context_length,
         "max_running_requests": info.max_running_requests,
@@ -50,13 +58,13 @@ def model_info(settings: Settings, info: WorkerInfo) -> dict[str, Any]:
         "tokenizer_path": settings.tokenizer_path,
         "served_model_name": settings.served_model_name,
         "is_generation": True,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": settings.weight_version,
         "model_type": info.model_type,
         "architectures": [info.architecture],
         "vocab_size": info.vocab_size,
         "has_image_understanding": False,
         "has_audio_understanding": False,
-        "preferred_sampling_params": None,
-        "reasoning_parser": None,
-        "tool_call_parser": None,
+        "preferred_sampling_params": settings.preferred_sampling_params,
+        "reasoning_parser": settings.reasoning_parser,
+        "tool_call_parser": settings.tool_call_parser,
     }

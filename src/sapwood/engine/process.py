@@ -36,7 +36,7 @@ class WorkerProcess:
         self.channel = Channel(ours)
         self._parent_pid = os.getpid()
         with contextlib.suppress(OSError):  # `wait_until_ready` says what became of it
-            self.channel.send(settings)
+            self.channel.send(settings.without_secrets())
 
     @property
     def pid(self) -> int:

@@ -18,6 +18,7 @@ def build_app(core: Core) -> ASGIApp:
     # The routes parse their own bodies, so a generated schema would say nothing. Redirects are
     # off because Starlette builds them from the Host header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.max_body_mb = core.settings.max_body_mb
     for module in (native, completions, chat, health, control, models):
         app.include_router(module.routes(core))
     for kind in ANSWERED_ERRORS:

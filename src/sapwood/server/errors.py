@@ -27,6 +27,10 @@ class Problem:
         return cls(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
     def body(self, path: str) -> dict[str, Any]:
+        if path.startswith("/v1/messages"):
+            other = "api_error" if self.status >= 500 else "invalid_request_error"
+            error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
+            return {"type": "error", "error": error}
         if not path.startswith("/v1/"):
             return {"error": {"message": self.message}}
         fields = {
@@ -39,7 +43,16 @@ class Problem:
         return {"object": "error", **fields, "error": fields}
 
 
+_ANTHROPIC_TYPES = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
 _TYPES = {
+    HTTPStatus.TOO_MANY_REQUESTS: "RateLimitError",
     HTTPStatus.NOT_FOUND: "NotFoundError",
     HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
     HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",

@@ -18,6 +18,11 @@ from sapwood.server.errors import ANSWERED_ERRORS, Problem
 T = TypeVar("T")
 
 encode: Callable[[object], bytes] = msgspec.json.Encoder().encode
+EVENT_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+)
 _DIRECT_SEND = "sapwood.direct_send"
 
 
@@ -55,7 +60,7 @@ async def respond(request: Request, core: Core, replies: Replies) -> Response:
     if replies.job.stream:
         return _EventStream(generation, replies)
     with generation:
-        results = await _while_connected(request.receive, generation.async_results())
+        results = await while_connected(request.receive, generation.async_results())
     if any(delta.logprobs or delta.prompt_logprobs for delta in results):
         # Thousands of positions take long enough to shape that other streams would notice.
         return json_response(await asyncio.to_thread(replies.whole, results))
@@ -70,17 +75,13 @@ class _EventStream(Response):
         self._replies = replies
         self.background = None
         self.status_code = 200
-        self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx holds events back
-        ]
+        self.raw_headers = list(EVENT_STREAM_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
-                await _while_connected(receive, self._relay(scope[_DIRECT_SEND]))
+                await while_connected(receive, self._relay(scope[_DIRECT_SEND]))
             except ClientDisconnect:
                 return
             except ANSWERED_ERRORS as error:
@@ -100,7 +101,7 @@ def _chunk(data: bytes) -> Message:
     return {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": True}
 
 
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """Cancels the work, and raises ClientDisconnect, as soon as the client leaves.
 
     The work has a task to itself. In the request's task, every token would wake it through the

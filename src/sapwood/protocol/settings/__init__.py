@@ -1,0 +1,123 @@
+"""Every setting is declared once, for its keyword, its flag, its checks and the manual."""
+
+import argparse
+import copy
+import difflib
+import json
+import logging
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, Self
+
+from sapwood.protocol.settings.declared import (
+    Access,
+    Kernels,
+    Model,
+    Requests,
+    Scheduling,
+    Server,
+    Watching,
+)
+from sapwood.protocol.settings.foreign import Knobs, Unbuilt
+from sapwood.protocol.settings.option import Option, flag_of, json_object
+
+__all__ = ["Option", "Settings", "by_first_name", "flag_of", "groups", "options"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(init=False)
+class Settings(Knobs, Unbuilt, Kernels, Watching, Requests, Scheduling, Access, Server, Model):
+    """How to load and serve a model. SGLang calls this `ServerArgs`.
+
+    A keyword of None means the default. Only `__init__` checks and warns, so a copy that is
+    decoded from a message is silent. A dataclass takes the fields of its last base first.
+    """
+
+    def __init__(self, model_path: Any = None, **keywords: Any) -> None:
+        given = by_first_name({"model_path": model_path, **keywords})
+        if (name := "json_model_override_args") in given:
+            given[name] = json.dumps(json_object(name, given[name]))
+        if given.get("torchao_config") == "":  # SGLang's default
+            del given["torchao_config"]
+        for option in options():
+            value = option.check(given[option.name]) if option.name in given else option.default
+            setattr(self, option.name, value)
+
+        if not self.model_path:
+            raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
+        if self.quantization and self.torchao_config:
+            raise ValueError("torchao_config: quantization is given too; drop one")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_certfile: a private key needs its certificate")
+        self.tokenizer_path = self.tokenizer_path or self.model_path
+        self.served_model_name = self.served_model_name or self.model_path
+        self._respell("disable_flashinfer", "attention_backend", "triton")
+        self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
+
+    @property
+    def int8_scheme(self) -> str | None:
+        """How the weights are quantised, whichever setting says so."""
+        return self.quantization or self.torchao_config
+
+    def _respell(self, switch: str, name: str, value: str) -> None:
+        """Turns an old switch into the setting that replaced it."""
+        if not getattr(self, switch):
+            return
+        if getattr(self, name) not in (None, value):
+            raise ValueError(f"{switch}: contradicts {name}={getattr(self, name)!r}; drop one")
+        logger.warning("%s is an old spelling of %s %s", flag_of(switch), flag_of(name), value)
+        setattr(self, name, value)
+        setattr(self, switch, False)
+
+    def without_secrets(self) -> Self:
+        public = copy.copy(self)
+        for option in options():
+            if option.rule.secret:
+                setattr(public, option.name, None)
+        return public
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> None:
+        for description, members in groups():
+            group = parser.add_argument_group(description.partition("\n")[0].lower())
+            for option in members:
+                option.add_flag(group)
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return cls(**{option.name: getattr(args, option.name) for option in options()})
+
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
+
+
+@cache
+def groups() -> list[tuple[str, list[Option]]]:
+    """Each with its description, whose first line is a title."""
+    bases = reversed(Settings.__bases__)
+    return [(base.__doc__ or "", [Option.of(each) for each in fields(base)]) for base in bases]
+
+
+def options() -> list[Option]:
+    return [option for _, members in groups() for option in members]
+
+
+def by_first_name(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Resolves aliases, and drops the keywords that ask for the default."""
+    first_names = {
+        name: option.name for option in options() for name in (option.name, *option.rule.aliases)
+    }
+    given: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name not in first_names:
+            closest = difflib.get_close_matches(name, first_names, n=1)
+            hint = f"; did you mean {closest[0]}?" if closest else ""
+            raise ValueError(f"{name}: no such setting{hint}")
+        if value is None:
+            continue
+        if first_names[name] in given:
+            raise ValueError(f"{name}: another name for the same setting is given too; drop one")
+        given[first_names[name]] = value
+    return given

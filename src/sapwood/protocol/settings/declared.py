@@ -1,0 +1,304 @@
+"""The settings that take effect, in the groups that the manual shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.protocol.settings.option import setting
+
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+_OTHER_ATTENTION_BACKENDS = (
+    *("fa3", "fa4", "flashmla", "cutlass_mla", "trtllm_mla", "trtllm_mha", "flex_attention"),
+    *("dual_chunk_flash_attn", "nsa", "aiter", "wave", "intel_amx", "intel_xpu", "ascend"),
+)
+
+
+@dataclass(init=False, repr=False)
+class Model:
+    """The model"""
+
+    model_path: str = setting(
+        "", "A checkpoint folder or a Hugging Face hub id.", unset="required", aliases=("model",)
+    )
+    tokenizer_path: str = setting("", "Where the tokenizer is.", unset="the model path")
+    served_model_name: str = setting("", "The name that the API reports.", unset="the model path")
+    tokenizer_mode: str = setting(
+        "auto", "`slow` loads the tokenizer through transformers.", choices=("auto", "slow")
+    )
+    skip_tokenizer_init: bool = setting(False, "Load no tokenizer: token ids in, token ids out.")
+    load_format: str = setting(
+        "auto",
+        "Which weight files to read. `dummy` draws random weights.",
+        choices=("auto", "safetensors", "pt", "dummy"),
+        absent=("npcache", "layered"),
+    )
+    trust_remote_code: bool = setting(False, "Never needed: code in a model folder does not run.")
+    revision: str | None = setting(None, "A branch, tag or commit on the hub.", unset="main")
+    download_dir: str | None = setting(None, "Where downloads go.", unset="the hub's cache")
+    dtype: str = setting(
+        "auto",
+        "The type of weights and the KV cache, and on a GPU of activations.",
+        choices=("auto", "float16", "bfloat16", "float32"),
+        synonyms={"half": "float16", "float": "float32"},
+    )
+    quantization: str | None = setting(
+        None,
+        "Quantise the weights as they load. CPU only.",
+        unset="none",
+        choices=("w8a8_int8",),
+    )
+    torchao_config: str | None = setting(
+        None,
+        "The same, by torchao's names: `int8dq` is `w8a8_int8`, and `int8wo` keeps activations "
+        "at 16 bits. CPU only.",
+        unset="none",
+        choices=("int8dq", "int8wo"),
+    )
+    context_length: int | None = setting(
+        None, "The most tokens in a prompt and its output.", unset="the model's", at_least=2
+    )
+    json_model_override_args: str = setting("{}", "A JSON object merged into the model's config.")
+    device: str = setting("auto", "Where the model runs.", choices=("auto", "cuda", "cpu"))
+    base_gpu_id: int = setting(0, "Which GPU to use.", at_least=0)
+    chat_template: str | None = setting(
+        None, "A template's name, or a `.jinja` or `.json` file.", unset="the tokenizer's"
+    )
+    model_impl: str = setting(
+        "auto",
+        "Whose code computes the model. `auto` takes transformers' if Sapwood has none.",
+        choices=("auto", "sapwood", "transformers"),
+        synonyms={"sglang": "sapwood"},
+    )
+    is_embedding: bool = setting(False, "Serve a model that generates as one that embeds.")
+    weight_version: str = setting("default", "A label for the weights, which replies carry.")
+    enable_multimodal: bool = setting(False, "Never needed: a model that can see takes images.")
+    video_frames: int | None = setting(
+        None,
+        "How many frames are taken from a video.",
+        unset="the model's",
+        at_least=1,
+        at_most=768,
+    )
+    enable_mla: bool = setting(False, "Never needed: latent attention keeps a latent KV cache.")
+
+
+@dataclass(init=False, repr=False)
+class Server:
+    """The server"""
+
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(30000, "0 takes any free port.", at_least=0, at_most=65535)
+    skip_server_warmup: bool = setting(False, "Start serving without a trial request.")
+    file_storage_path: str = setting(
+        "sapwood_storage",
+        "The folder of uploaded files, batches and stored responses. Made when first needed.",
+        aliases=("file_storage_pth",),
+    )
+    max_storage_gb: float = setting(
+        16.0,
+        "The most that folder may hold: a quarter for stored responses, the rest for files.",
+        above=0,
+    )
+    watchdog_timeout: float = setting(
+        300.0, "Seconds without a sign of life after which the worker is replaced.", above=0
+    )
+    shutdown_timeout: float = setting(
+        25.0, "Seconds that requests get to finish after SIGTERM.", at_least=0
+    )
+
+
+@dataclass(init=False, repr=False)
+class Access:
+    """Access and limits"""
+
+    api_key: str | None = setting(None, "The key that clients must send.", secret=True)
+    admin_api_key: str | None = setting(
+        None, "The key for management routes.", unset="`--api-key`", secret=True
+    )
+    ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.")
+    ssl_keyfile: str | None = setting(None, "Its private key.", unset="in the certificate's file")
+    allowed_origins: tuple[str, ...] = setting(
+        (), "Web origins whose pages may call the server (CORS). `*` is any.", unset="none"
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Hosts that images and videos may be fetched from. `*` is any public one.", unset="none"
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "A folder whose images and videos requests may name.", unset="none"
+    )
+    max_image_pixels: int = setting(
+        50_000_000, "The most pixels in an image or a video's frame, before resizing.", at_least=1
+    )
+    max_body_mb: int = setting(64, "The largest request body, in MiB.", at_least=1, at_most=4096)
+    max_queued_requests: int = setting(
+        16384, "The most requests that wait for their turn. More get a 429.", at_least=0
+    )
+
+
+@dataclass(init=False, repr=False)
+class Scheduling:
+    """Memory and scheduling"""
+
+    mem_fraction_static: float | None = setting(
+        None,
+        "The share of memory for weights and the KV cache.",
+        unset="automatic",
+        above=0,
+        at_most=1,
+    )
+    max_running_requests: int | None = setting(
+        None,
+        "The most requests that run at once. Others wait.",
+        unset="256 on a GPU, 64 on a CPU",
+        at_least=1,
+        at_most=4096,
+    )
+    max_total_tokens: int | None = setting(
+        None, "The size of the KV cache, in tokens.", unset="automatic", at_least=1
+    )
+    chunked_prefill_size: int | None = setting(
+        None,
+        "A step's token budget, shared by prompts and outputs. 0 or less: `--max-prefill-tokens`.",
+        unset="automatic",
+    )
+    max_prefill_tokens: int = setting(16384, "A cap on a step's token budget.", at_least=1)
+    enable_mixed_chunk: bool = setting(False, "Never needed: prompts and outputs share steps.")
+    schedule_policy: str = setting(
+        "lpm",
+        "Which waiting request runs next: that with the longest cached prefix, or the oldest.",
+        aliases=("schedule_heuristic",),
+        choices=("lpm", "fcfs"),
+        absent=("random", "dfs-weight"),
+    )
+    schedule_conservativeness: float = setting(
+        1.0, "Spare pages kept for each running request before another is admitted.", at_least=0
+    )
+    enable_priority_scheduling: bool = setting(False, "Honour a request's `priority`.")
+
+
+@dataclass(init=False, repr=False)
+class Requests:
+    """Requests and replies"""
+
+    stream_interval: int = setting(1, "The fewest tokens in a streamed event.", at_least=1)
+    incremental_streaming_output: bool = setting(
+        False,
+        "Native streams carry only what is new, rather than all so far.",
+        aliases=("stream_output",),
+    )
+    random_seed: int | None = setting(
+        None,
+        "Seeds the requests that bring no seed.",
+        unset="random",
+        at_least=-(2**63),
+        at_most=2**63 - 1,
+    )
+    enable_cache_report: bool = setting(False, "Report cached tokens in OpenAI-style `usage`.")
+    allow_auto_truncate: bool = setting(
+        False, "Cut a request that is too long, rather than refuse it."
+    )
+    sampling_defaults: str = setting(
+        "model",
+        "Whose sampling defaults apply: those of the model's generation config, or OpenAI's.",
+        choices=("model", "openai"),
+    )
+    preferred_sampling_params: dict[str, Any] | None = setting(  # noqa: RUF009
+        None, "Sampling parameters for requests that leave them out."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
+        None, "Variables for the chat template. A request's own replace them one by one."
+    )
+    tool_call_parser: str | None = setting(
+        None, "The format of the model's tool calls.", unset="from the chat template"
+    )
+    reasoning_parser: str | None = setting(
+        None, "The format of the model's reasoning.", unset="from the chat template"
+    )
+    grammar_backend: str = setting(
+        "llguidance",
+        "What enforces regexes, schemas and grammars.",
+        choices=("llguidance",),
+        absent=("xgrammar", "outlines"),
+    )
+    constrained_json_whitespace_pattern: str | None = setting(
+        None, "A regex for the gaps between the tokens of constrained JSON."
+    )
+    disable_regex_jump_forward: bool = setting(
+        False, "Generate the text that a constraint forces one token at a time."
+    )
+    enable_custom_logit_processor: bool = setting(False, "Let requests choose a logit processor.")
+    custom_logit_processors: tuple[str, ...] = setting(
+        (), "The processors to offer, each `module:Class` or `name=module:Class`.", unset="none"
+    )
+    enable_return_hidden_states: bool = setting(False, "Let requests ask for hidden states.")
+
+
+@dataclass(init=False, repr=False)
+class Watching:
+    """Logs and metrics"""
+
+    log_level: str = setting(
+        "info",
+        "The least severe messages shown.",
+        choices=_LOG_LEVELS,
+        synonyms={"warn": "warning"},
+    )
+    log_level_http: str | None = setting(
+        None,
+        "The same for the HTTP server. At `info` it logs a line for each request.",
+        unset="`--log-level`",
+        choices=_LOG_LEVELS,
+        synonyms={"warn": "warning"},
+    )
+    log_requests: bool = setting(False, "Log each request as it arrives and as it ends.")
+    log_requests_level: int = setting(
+        0,
+        "What such a line holds. 0: sizes and parameters. 1: also the text, clipped. 2 and 3: all.",
+        at_least=0,
+        at_most=3,
+    )
+    decode_log_interval: int = setting(
+        40, "The fewest steps between throughput lines, which are also 5 s apart.", at_least=1
+    )
+    enable_metrics: bool = setting(False, "Serve Prometheus metrics at `/metrics`.")
+    profile_dir: str | None = setting(
+        None, "The folder in which `/stop_profile` writes traces.", unset="none are written"
+    )
+
+
+@dataclass(init=False, repr=False)
+class Kernels:
+    """Kernels and fast paths"""
+
+    attention_backend: str | None = setting(
+        None,
+        "Which attention kernels run.",
+        unset="the best for the device",
+        choices=("triton", "torch_native", "flashinfer"),
+        absent=_OTHER_ATTENTION_BACKENDS,
+    )
+    sampling_backend: str | None = setting(
+        None,
+        "Which sampling kernels run.",
+        unset="the best for the device",
+        choices=("triton", "pytorch", "flashinfer"),
+    )
+    disable_flashinfer: bool = setting(False, "Old spelling of `--attention-backend triton`.")
+    disable_flashinfer_sampling: bool = setting(
+        False, "Old spelling of `--sampling-backend pytorch`."
+    )
+    disable_radix_cache: bool = setting(False, "Never reuse a prefix.")
+    disable_tree_attention: bool = setting(
+        False, "Read shared pages once for each sequence, rather than once for each step."
+    )
+    disable_overlap_schedule: bool = setting(
+        False, "Plan a step only after the one before it has finished."
+    )
+    disable_cuda_graph: bool = setting(False, "Launch kernels one by one.")
+    cuda_graph_max_bs: int | None = setting(
+        None,
+        "The most tokens in a step that replays a CUDA graph.",
+        unset="automatic",
+        aliases=("cuda_graph_max_bs_decode",),
+        at_least=1,
+    )
+    enable_torch_compile: bool = setting(False, "Use `torch.compile`.")

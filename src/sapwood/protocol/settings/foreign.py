@@ -1,0 +1,119 @@
+"""SGLang's settings that do nothing here. They parse, so that its command lines carry over."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.protocol.settings.option import setting
+
+# Each completes "this version of Sapwood ...".
+_DEVICES = "runs on one device"
+_ADAPTERS = "has no LoRA adapters"
+_DRAFTS = "has no speculative decoding"
+_KV_TYPES = "keeps the KV cache in the model's dtype"
+
+_ONE_DEVICE = "A model runs on one device."
+_OWN_TILES = "The kernels choose their own tiles and precision."
+_DENSE = "Attention reads every token."
+_NO_DUMPS = "No tensors are written."
+_ONE_TIER = "The KV cache lives on the device alone."
+
+
+def _unbuilt(default: Any, lack: str, *aliases: str) -> Any:
+    return setting(default, lack, aliases=aliases, unbuilt=True)
+
+
+def _knob(default: Any, reason: str, *aliases: str) -> Any:
+    return setting(default, reason, aliases=aliases, no_effect=True)
+
+
+@dataclass(init=False, repr=False)
+class Unbuilt:
+    """Features that Sapwood lacks
+
+    These take only their defaults. Any other value stops the start, and is named.
+    """
+
+    tp_size: int = _unbuilt(1, _DEVICES, "tensor_parallel_size")
+    dp_size: int = _unbuilt(1, _DEVICES, "data_parallel_size")
+    ep_size: int = _unbuilt(1, _DEVICES, "expert_parallel_size")
+    pp_size: int = _unbuilt(1, _DEVICES, "pipeline_parallel_size")
+    nnodes: int = _unbuilt(1, _DEVICES)
+    node_rank: int = _unbuilt(0, _DEVICES)
+    cpu_offload_gb: float = _unbuilt(0.0, "keeps all weights on the device")
+    kv_cache_dtype: str = _unbuilt("auto", _KV_TYPES)
+    quantization_param_path: str | None = _unbuilt(None, _KV_TYPES)
+    enable_lora: bool = _unbuilt(False, _ADAPTERS)
+    lora_paths: tuple[str, ...] = _unbuilt((), _ADAPTERS)
+    lora_target_modules: tuple[str, ...] = _unbuilt((), _ADAPTERS)
+    max_lora_rank: int | None = _unbuilt(None, _ADAPTERS)
+    max_loras_per_batch: int = _unbuilt(8, _ADAPTERS)
+    max_loaded_loras: int | None = _unbuilt(None, _ADAPTERS)
+    speculative_algorithm: str | None = _unbuilt(None, _DRAFTS)
+    speculative_draft_model_path: str | None = _unbuilt(None, _DRAFTS)
+    speculative_num_steps: int = _unbuilt(5, _DRAFTS)
+    speculative_eagle_topk: int = _unbuilt(4, _DRAFTS)
+    speculative_num_draft_tokens: int = _unbuilt(8, _DRAFTS)
+    speculative_accept_threshold_single: float = _unbuilt(1.0, _DRAFTS)
+    speculative_accept_threshold_acc: float = _unbuilt(1.0, _DRAFTS)
+    speculative_token_map: str | None = _unbuilt(None, _DRAFTS)
+    enable_deterministic_inference: bool = _unbuilt(False, "has no batch-invariant mode")
+
+
+@dataclass(init=False, repr=False)
+class Knobs:
+    """Tuning knobs without effect
+
+    These are accepted. One that is not at its default gets a warning.
+    """
+
+    page_size: int | None = _knob(None, "The kernels choose the page size.")
+    max_num_reqs: int | None = _knob(None, "`--max-running-requests` is the one cap on requests.")
+    cuda_graph_bs: tuple[int, ...] = _knob(
+        (), "Graph sizes follow from `--cuda-graph-max-bs`.", "cuda_graph_bs_decode"
+    )
+    disable_cuda_graph_padding: bool = _knob(
+        False, "A step replays the smallest graph that holds it."
+    )
+    torch_compile_max_bs: int | None = _knob(None, "Compiling does not depend on the batch size.")
+    num_continuous_decode_steps: int = _knob(1, "Planning overlaps with the step before.")
+    radix_eviction_policy: str = _knob("lru", "The least recently used pages go first.")
+    enable_hierarchical_cache: bool = _knob(False, _ONE_TIER)
+    hicache_ratio: float | None = _knob(None, _ONE_TIER)
+    hicache_size: int | None = _knob(None, _ONE_TIER)
+    enable_memory_saver: bool = _knob(False, "Memory is held until the engine stops.")
+
+    load_balance_method: str = _knob("round_robin", _ONE_DEVICE)
+    dist_init_addr: str | None = _knob(None, _ONE_DEVICE, "nccl_init_addr")
+    dist_timeout: int | None = _knob(None, _ONE_DEVICE)
+    gpu_id_step: int = _knob(1, _ONE_DEVICE)
+    disable_custom_all_reduce: bool = _knob(False, _ONE_DEVICE)
+    enable_p2p_check: bool = _knob(False, _ONE_DEVICE)
+    enable_nccl_nvls: bool = _knob(False, _ONE_DEVICE)
+    enable_dp_attention: bool = _knob(False, _ONE_DEVICE)
+    enable_ep_moe: bool = _knob(False, _ONE_DEVICE)
+    additional_ports: tuple[int, ...] = _knob((), "The server opens one port.")
+    lora_backend: str = _knob("triton", "There are no adapters.")
+
+    triton_attention_reduce_in_fp32: bool = _knob(False, _OWN_TILES, "attention_reduce_in_fp32")
+    triton_attention_num_kv_splits: int = _knob(8, _OWN_TILES)
+    disable_mla: bool = _knob(False, "Latent attention always keeps a latent KV cache.")
+    enable_flashinfer_mla: bool = _knob(False, "`--attention-backend` chooses the kernels.")
+    flashinfer_mla_disable_ragged: bool = _knob(False, "`--attention-backend` chooses the kernels.")
+    enable_double_sparsity: bool = _knob(False, _DENSE)
+    ds_channel_config_path: str | None = _knob(None, _DENSE)
+    ds_heavy_channel_num: int = _knob(32, _DENSE)
+    ds_heavy_token_num: int = _knob(256, _DENSE)
+    ds_heavy_channel_type: str = _knob("qk", _DENSE)
+    ds_sparse_decode_threshold: int = _knob(4096, _DENSE)
+
+    efficient_weight_load: bool = _knob(False, "Weights are always quantised as they load.")
+    delete_ckpt_after_loading: bool = _knob(False, "No checkpoint is ever deleted.")
+    disable_disk_cache: bool = _knob(
+        False, "No grammar is cached on disk.", "disable_outlines_disk_cache"
+    )
+    warmups: str | None = _knob(None, "The server warms up with one request of its own.")
+    show_time_cost: bool = _knob(False, "`/start_profile` shows where the time goes.")
+    enable_nan_detection: bool = _knob(False, "Logits are always checked.")
+    debug_tensor_dump_output_folder: str | None = _knob(None, _NO_DUMPS)
+    debug_tensor_dump_input_file: str | None = _knob(None, _NO_DUMPS)
+    debug_tensor_dump_inject: str | None = _knob(None, _NO_DUMPS)
