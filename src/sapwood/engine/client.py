@@ -7,7 +7,7 @@ import logging
 import random
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -18,6 +18,7 @@ from sapwood.engine.choice import Choice
 from sapwood.engine.delta import Finish
 from sapwood.engine.generation import Generation, Mailbox, Waiter
 from sapwood.engine.job import Job, Prompt
+from sapwood.engine.observer import Observer
 from sapwood.engine.process import WorkerProcess
 from sapwood.engine.throughput import Throughput
 from sapwood.protocol.errors import RequestError, WorkerError
@@ -36,10 +37,16 @@ class WorkerClient:
     """One thread writes, since the worker reads only between steps. Another never stops reading."""
 
     def __init__(
-        self, process: WorkerProcess, tokenizer: Tokenizer | None, random_seed: int | None
+        self,
+        process: WorkerProcess,
+        tokenizer: Tokenizer | None,
+        random_seed: int | None,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self.failure: str | None = None
         self.throughput = Throughput()
+        self.num_reports = 0
+        self._observers = observers
         self._process = process
         self._tokenizer = tokenizer
         self._seeds = random.Random(None if random_seed is None else random_seed % 2**64)
@@ -52,7 +59,12 @@ class WorkerClient:
         self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
         self._writer = threading.Thread(target=self._write, name="sapwood-writer", daemon=True)
         self._writer.start()
-        threading.Thread(target=self._read, name="sapwood-reader", daemon=True).start()
+        self._reader = threading.Thread(target=self._read, name="sapwood-reader", daemon=True)
+        self._reader.start()
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._running)
 
     def submit(self, job: Job, owner: object) -> Generation:
         """The generation keeps `owner` alive."""
@@ -71,10 +83,10 @@ class WorkerClient:
                 else:
                     _finish_empty(choices, mailbox)
                 if len(batch) >= _REQUESTS_PER_SUBMIT:
-                    self._send(batch, mailbox)
+                    self._send(job, batch, mailbox)
                     batch = []
             if batch:
-                self._send(batch, mailbox)
+                self._send(job, batch, mailbox)
         except BaseException:  # such as Ctrl-C halfway through a large job
             generation.close()
             raise
@@ -86,13 +98,16 @@ class WorkerClient:
             running = self._running.copy().items()
         self._abort(id_ for id_, (choice, _) in running if choice.rid.startswith(rid_prefix))
 
-    def call(self, call: Call) -> Any:
+    def ask(self, call: Call) -> Future[Reply]:
         future: Future[Reply] = Future()
         with self._lock:
             self._check_alive()
             self._calls.append(future)
             self._commands.put(call)
-        reply = future.result()
+        return future
+
+    def call(self, call: Call) -> Any:
+        reply = self.ask(call).result()
         if reply.error is not None:  # asked at the wrong time: the worker is well
             raise RequestError(call.method, reply.error)
         return reply.value
@@ -101,6 +116,16 @@ class WorkerClient:
         if not self._process.is_inherited:
             self._set_failure("the engine has been shut down")
             self._process.stop()
+
+    def kill(self, reason: str) -> None:
+        if self._set_failure(reason):
+            logger.error("%s", reason)
+        self._process.kill()
+
+    def wait_until_gone(self, timeout_s: float | None = None) -> bool:
+        """Returns whether the worker has ended, and everyone who waited on it has been told."""
+        self._reader.join(timeout_s)
+        return not self._reader.is_alive()
 
     def _check_alive(self) -> None:
         if self.failure:
@@ -133,11 +158,14 @@ class WorkerClient:
             for sample in range(params.n)
         ]
 
-    def _send(self, batch: list[tuple[Request, Choice]], mailbox: Mailbox) -> None:
+    def _send(self, job: Job, batch: list[tuple[Request, Choice]], mailbox: Mailbox) -> None:
         with self._lock:
             self._check_alive()
             if not self._running:
                 self.throughput.restart()
+            for observer in self._observers:
+                for request, choice in batch:
+                    observer.began(request.id, job, choice.index)
             self._running.update({request.id: (choice, mailbox) for request, choice in batch})
             self._commands.put(Submit([request for request, _ in batch]))
 
@@ -182,6 +210,7 @@ class WorkerClient:
                 # When behind, catch up before waking anyone: callers then get fewer, longer deltas.
                 for _ in range(_MAX_REPORTS_PER_WAKE):
                     report: Events | Reply | Failed = channel.receive(_REPORT)
+                    self.num_reports += 1
                     if isinstance(report, Failed):
                         return f"the worker failed: {report.message}"
                     if isinstance(report, Events):
@@ -195,6 +224,8 @@ class WorkerClient:
 
     def _deliver(self, events: list[Event], waiters: list[Waiter]) -> None:
         self.throughput.count(sum([len(event.token_ids) for event in events]))
+        for observer in self._observers:
+            observer.stepped(events)
         for event in events:
             entry = self._running.get(event.request_id)
             if entry is None:  # it ran on past a stop string
@@ -205,6 +236,8 @@ class WorkerClient:
                     continue
                 if choice.finish:
                     del self._running[event.request_id]
+                    for observer in self._observers:
+                        observer.ended(event.request_id, choice.finish)
                     if not event.finish:  # queued before the caller can ask for a flush
                         self._commands.put(Abort([event.request_id]))
                 if waiter := mailbox.post(choice):
@@ -212,6 +245,8 @@ class WorkerClient:
 
     def _fail_everything(self, reason: str) -> None:
         mailboxes = {mailbox for _, mailbox in self._running.values()}
+        for observer, request_id in itertools.product(self._observers, self._running):
+            observer.ended(request_id, Finish("abort", message=reason, status_code=503))
         self._running.clear()
         _wake([waiter for mailbox in mailboxes if (waiter := mailbox.fail(reason))])
         while self._calls:

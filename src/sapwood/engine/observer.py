@@ -1,0 +1,20 @@
+"""How metrics and logs learn what requests do."""
+
+from typing import Protocol
+
+from sapwood.engine.delta import Finish
+from sapwood.engine.job import Job
+from sapwood.protocol.messages import Event
+
+
+class Observer(Protocol):
+    """Called on any thread, and on every token's path: so it must be quick, and never raise."""
+
+    def began(self, request_id: int, job: Job, index: int) -> None:
+        """The job's choice `index` is about to be sent to the worker."""
+
+    def stepped(self, events: list[Event]) -> None:
+        """One step's events, before their effect. Some may be of requests that have ended."""
+
+    def ended(self, request_id: int, finish: Finish) -> None:
+        """Once for each request that began."""
