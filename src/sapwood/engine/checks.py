@@ -40,7 +40,8 @@ _PER_ITEM = (
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
 )
 NATIVE_FIELDS = frozenset(
-    {"text", "input_ids", "stream", "return_text_in_logprobs", *_PER_ITEM, *UNSUPPORTED_FIELDS}
+    {"text", "input_ids", "stream", "return_text_in_logprobs", "add_special_tokens"}
+    | {*_PER_ITEM, *UNSUPPORTED_FIELDS}
 )
 _LISTS_OF_IDS: dict[str, Callable[[Prompt], int]] = {
     "logit_bias": lambda prompt: len(prompt.params.sampling.logit_bias),
@@ -75,7 +76,10 @@ class Checker:
         params = self._all_params(items, is_list, dialect)
         n = params[0].n
         _check_total("n", len(inputs) * n, MAX_CHOICES, "choices", dialect)
-        all_ids = self.encode(source, inputs) if source == "text" else iter(inputs)
+        adds_special = fields.flag("add_special_tokens", body.get("add_special_tokens"), True)
+        all_ids = iter(inputs)
+        if source == "text":
+            all_ids = self.encode(source, inputs, add_special_tokens=adds_special)
 
         prompts = []
         for index, item in enumerate(items):

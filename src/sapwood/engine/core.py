@@ -40,7 +40,7 @@ class Core:
         self.settings = settings
         process = WorkerProcess(settings)
         try:
-            self.tokenizer, self._chat_template = load_text(settings)  # while the worker loads
+            self.tokenizer, self.chat_template = load_text(settings)  # while the worker loads
             self.info = process.wait_until_ready()
         except BaseException:
             process.stop()
@@ -48,6 +48,7 @@ class Core:
             raise
         self.worker_pid = process.pid
         self._checker = Checker(settings, self.info, self.tokenizer)
+        self.encode = self._checker.encode
         self._client = WorkerClient(process, self.tokenizer, settings.random_seed)
         self._close = weakref.finalize(self, self._client.close)
 
@@ -73,9 +74,9 @@ class Core:
         """Checks OpenAI-style messages (plain dicts) and renders them, for use as `input_ids`."""
         if self.tokenizer is None:
             raise RequestError("messages", "need a tokenizer: start without --skip-tokenizer-init")
-        if self._chat_template is None:
+        if self.chat_template is None:
             raise RequestError("messages", "this model has no chat template: pass --chat-template")
-        text = self._chat_template.render(
+        text = self.chat_template.render(
             messages, variables=template_kwargs, continue_final_message=continue_final_message
         )
         return next(self._checker.encode("messages", [text], add_special_tokens=False))

@@ -51,6 +51,7 @@ class Engine:
         rid: str | list[str] | None = None,
         return_text_in_logprobs: bool = False,
         cache_salt: str | list[str] | None = None,
+        add_special_tokens: bool = True,
         progress_bar: bool | None = None,
     ) -> Any:
         """Returns a dict of `text`, `output_ids` and `meta_info`, or a list of them for a batch.
@@ -86,6 +87,7 @@ class Engine:
         rid: str | list[str] | None = None,
         return_text_in_logprobs: bool = False,
         cache_salt: str | list[str] | None = None,
+        add_special_tokens: bool = True,
         progress_bar: bool | None = None,
     ) -> Any:
         """As `generate`. With `stream`, the awaited value is an async iterator."""
