@@ -18,11 +18,11 @@ import msgspec
 
 from sapwood.engine import fields
 from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker
-from sapwood.engine.client import WorkerClient
 from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
 from sapwood.engine.job import NATIVE, Dialect, Job
 from sapwood.engine.process import WorkerProcess
+from sapwood.engine.supervisor import Supervisor
 from sapwood.engine.text_files import load_text
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call, Load, Profile
@@ -46,16 +46,24 @@ class Core:
             process.stop()
             process.channel.connection.close()
             raise
-        self.worker_pid = process.pid
         self._checker = Checker(settings, self.info, self.tokenizer)
+<<<<<<< ours
         self.encode = self._checker.encode
         self._client = WorkerClient(process, self.tokenizer, settings.random_seed)
         self._close = weakref.finalize(self, self._client.close)
+=======
+        self.supervisor = Supervisor(settings, process, self.info, self.tokenizer)
+        self._close = weakref.finalize(self, self.supervisor.close)
+
+    @property
+    def worker_pid(self) -> int:
+        return self.supervisor.pid
+>>>>>>> theirs
 
     @property
     def failure(self) -> str | None:
         """Why the worker is gone, or None while it serves."""
-        return self._client.failure
+        return self.supervisor.failure
 
     def prepare(self, body: Mapping[str, Any], dialect: Dialect = NATIVE) -> Job:
         """Checks and tokenizes the body of a native request. Its values may be anything."""
@@ -83,11 +91,11 @@ class Core:
 
     def submit(self, job: Job) -> Generation:
         """Starts the job. Iterate over the result, or take `results()` / `async_results()`."""
-        return self._client.submit(job, owner=self)
+        return self.supervisor.submit(job, owner=self)
 
     def abort(self, rid_prefix: str) -> None:
         """Ends, with the reason "abort", every choice whose id starts so. "" ends them all."""
-        self._client.abort(rid_prefix)
+        self.supervisor.abort(rid_prefix)
 
     def abort_request(self, rid: object, abort_all: object) -> None:
         """`abort`, for a caller's unchecked values. An empty `rid` never ends everything."""
@@ -101,25 +109,25 @@ class Core:
     def flush_cache(self, timeout_s: float = 0.0) -> bool:
         """Empties the prefix cache, unless requests are still running after `timeout_s`."""
         deadline_s = time.monotonic() + timeout_s
-        while not self._client.call(Call("flush_cache")):
+        while not self.supervisor.call(Call("flush_cache")):
             if not time.monotonic() < deadline_s:
                 return False
             time.sleep(_FLUSH_RETRY_S)
         return True
 
     def load(self) -> Load:
-        return msgspec.convert(self._client.call(Call("load")), Load)
+        return msgspec.convert(self.supervisor.call(Call("load")), Load)
 
     def start_profile(self) -> None:
-        self._client.call(Call("start_profile"))
+        self.supervisor.call(Call("start_profile"))
 
     def stop_profile(self) -> Profile:
-        return msgspec.convert(self._client.call(Call("stop_profile")), Profile)
+        return msgspec.convert(self.supervisor.call(Call("stop_profile")), Profile)
 
     def server_info(self) -> dict[str, Any]:
         """The reply of /get_server_info."""
-        tokens_per_s = self._client.throughput.tokens_per_s
-        return server_info(self.settings, self.info, self.load(), tokens_per_s)
+        worker = self.supervisor
+        return server_info(self.settings, worker.info, self.load(), worker.tokens_per_s)
 
     def model_info(self) -> dict[str, Any]:
         """The reply of /get_model_info. Does not block."""
