@@ -47,18 +47,13 @@ class Core:
             process.channel.connection.close()
             raise
         self._checker = Checker(settings, self.info, self.tokenizer)
-<<<<<<< ours
         self.encode = self._checker.encode
-        self._client = WorkerClient(process, self.tokenizer, settings.random_seed)
-        self._close = weakref.finalize(self, self._client.close)
-=======
         self.supervisor = Supervisor(settings, process, self.info, self.tokenizer)
         self._close = weakref.finalize(self, self.supervisor.close)
 
     @property
     def worker_pid(self) -> int:
         return self.supervisor.pid
->>>>>>> theirs
 
     @property
     def failure(self) -> str | None:
