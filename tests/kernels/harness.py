@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from sapwood.kernels.cuda.launch import Card, Launcher
+from sapwood.kernels.interface import Norm
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -23,6 +24,17 @@ def launcher(capability=90):
 
 def random(*shape, dtype, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def make_norm(width, dtype):
+    return Norm(1 + random(width, dtype=dtype, scale=0.3), 1e-2)
+
+
+def widen(value):
+    """A float32 copy of a tensor, or of a named tuple's."""
+    if isinstance(value, tuple):
+        return value._make(map(widen, value))
+    return value.to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def assert_rows_close(got, expected):

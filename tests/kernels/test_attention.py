@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launcher, random
+from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launcher, random, widen
 
 from sapwood.kernels.cuda import tiles  # isort: skip
 from sapwood.kernels.cuda.attention import TritonAttention
@@ -16,6 +16,7 @@ from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import groups
 
+gpu = pytest.mark.gpu
 PAGE = 64
 LIMITS = StepLimits(max_tokens=8192, max_chunks=64, max_table_pages=1024)
 
@@ -56,39 +57,53 @@ def random_plan(rng, num_chunks, max_run_pages, chunk_sizes):
     )
 
 
-def fill(pool, plan):
+def make_cache(num_pages, heads, dtype):
+    shape = num_pages, heads.num_kv, PAGE
+    return LayerCache(*(random(*shape, size, dtype=dtype) for size in heads.stored_sizes))
+
+
+def fill(cache, plan):
     """Random where the plan's sequences have written, and NaN everywhere else."""
-    lengths = np.zeros(pool.shape[1], np.int64)
+    lengths = np.zeros(len(cache.keys), np.int64)
     for table, end in zip(plan.table_offsets, plan.starts + plan.counts, strict=True):
         num_pages = -(-end // PAGE)
         lengths[plan.pages[table : table + num_pages]] = end - PAGE * np.arange(num_pages)
     unwritten = torch.arange(PAGE) >= torch.from_numpy(lengths)[:, None]
-    return pool.normal_().masked_fill_(unwritten[:, None, :, None].to(DEVICE), torch.nan)
+    for half in cache:
+        half.normal_().masked_fill_(unwritten[:, None, :, None].to(DEVICE), torch.nan)
+    return cache
 
 
-def check(got, plan, queries, pool, window):
+def check(got, plan, queries, cache, *options):
     num_tokens = len(plan.token_ids)
     attend = ReferenceAttention(DEVICE).prepare(plan, num_tokens)
-    expected = attend(queries[:num_tokens].float(), LayerCache(*pool.float()), 0.11, window)
-    size = queries.shape[-1]
+    expected = attend(queries[:num_tokens].float(), widen(cache), 0.11, *options)
+    size = cache.values.shape[-1]
     assert_rows_close(got[:num_tokens].reshape(-1, size), expected.view(-1, size))
 
 
 @pytest.mark.parametrize("seed", range(6 if ON_GPU else 2))
 @pytest.mark.parametrize(
-    ("heads", "dtype", "window", "capability"),
+    ("heads", "dtype", "window", "soft_cap", "capability"),
     [
-        (Heads(8, 2, 128), HALF, None, 90),
-        (Heads(3, 1, 64), HALF, None, 90),
-        (Heads(7, 1, 64), HALF, 100, 90),
-        (Heads(2, 2, 80), HALF, 300, 90),
-        (Heads(2, 1, 100), HALF, None, 90),
-        (Heads(2, 1, 256), HALF, None, 90),
-        (Heads(20, 1, 16), torch.float32, 7, 90),
-        (Heads(4, 1, 128), HALF, None, 80),
+        (Heads(8, 2, 128), HALF, None, None, 90),
+        (Heads(3, 1, 64), HALF, None, None, 90),
+        (Heads(7, 1, 64), HALF, 100, None, 90),
+        (Heads(2, 2, 80), HALF, 300, 1.5, 90),
+        (Heads(2, 1, 100), HALF, None, None, 90),
+        (Heads(2, 1, 256), HALF, None, 2.0, 90),
+        (Heads(20, 1, 16), torch.float32, 7, 0.5, 90),
+        (Heads(4, 1, 128), HALF, None, None, 80),
+        (Heads(4, 1, 30, latent=24), HALF, None, None, 90),
+        pytest.param(Heads(2, 2, 96), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 80, marks=gpu),
+        pytest.param(Heads(16, 1, 576, latent=512), torch.float32, 99, 2.0, 90, marks=gpu),
+        pytest.param(Heads(128, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(40, 1, 288, latent=256), HALF, None, None, 90, marks=gpu),
     ],
 )
-def test_random_trees_of_decoding_and_prompts(heads, dtype, window, capability, seed):
+def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, capability, seed):
     rng = pyrandom.Random(f"{heads}{seed}")
     if seed < 2:
         plan = random_plan(rng, 6, 2, [1, 1, 3] if seed else [1, 1, 9, 70])
@@ -97,32 +112,41 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, capability, 
             rng, rng.choice([1, 7, 40]), 40, [1, 1, 1, 4, 16, 17, 500][: seed * 2 - 3]
         )
     num_tokens = len(plan.token_ids) + seed
-    pool = fill(random(2, plan.pages.max() + 1, heads.num_kv, PAGE, heads.size, dtype=dtype), plan)
+    cache = fill(make_cache(plan.pages.max() + 1, heads, dtype), plan)
     queries = random(num_tokens, heads.num_query, heads.size, dtype=dtype)
     attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS)
     attend = attention.prepare(plan, num_tokens, replayed=seed % 2 == 1)
-    check(attend(queries, LayerCache(*pool), 0.11, window), plan, queries, pool, window)
+    check(attend(queries, cache, 0.11, window, soft_cap), plan, queries, cache, window, soft_cap)
 
 
-@pytest.mark.gpu
+def test_more_heads_on_one_latent_than_a_tile_holds():
+    heads, plan = Heads(80, 1, 24, latent=16), random_plan(pyrandom.Random(1), 3, 1, [1, 2])
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
+    queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
+    attend = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS).prepare(plan, len(queries))
+    check(attend(queries, cache, 0.11), plan, queries, cache)
+
+
+@gpu
 @pytest.mark.parametrize("num_tokens", [8, 256])
-def test_one_graph_replays_any_tree(num_tokens):
-    rng, heads = pyrandom.Random(0), Heads(8, 2, 128)
-    pool = random(2, 1200, heads.num_kv, PAGE, heads.size, dtype=HALF)
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(16, 1, 576, latent=512)])
+def test_one_graph_replays_any_tree(heads, num_tokens):
+    rng = pyrandom.Random(0)
+    cache = make_cache(1200, heads, HALF)
     queries = random(num_tokens, heads.num_query, heads.size, dtype=HALF)
     attention = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS)
     attend = attention.prepare(random_plan(rng, 1, 0, [1]), num_tokens, replayed=True)
-    attend(queries, LayerCache(*pool), 0.11)
+    attend(queries, cache, 0.11)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = attend(queries, LayerCache(*pool), 0.11)
+        out = attend(queries, cache, 0.11)
     for _ in range(12):
         num_chunks = rng.randint(1, min(num_tokens, 32))
         plan = random_plan(rng, num_chunks, 30, [1, num_tokens // num_chunks])
-        fill(pool, plan)
+        fill(cache, plan)
         attention.prepare(plan, num_tokens, replayed=True)
         out.fill_(torch.nan)
         graph.replay()
-        check(out, plan, queries, pool, None)
+        check(out, plan, queries, cache)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -153,13 +177,13 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     assert num_parts <= tiles.max_parts(num_tokens, [narrow, wide])
 
 
-@pytest.mark.gpu
+@gpu
 def test_flashinfer_reads_the_same_pages():
     pytest.importorskip("flashinfer")
     from sapwood.kernels.flashinfer import FlashInferAttention
 
     heads, plan = Heads(9, 3, 64), random_plan(pyrandom.Random(0), 12, 5, [1, 1, 9, 200])
-    pool = fill(random(2, plan.pages.max() + 1, heads.num_kv, PAGE, heads.size, dtype=HALF), plan)
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
     attend = FlashInferAttention(heads, DEVICE).prepare(plan, len(queries))
-    check(attend(queries, LayerCache(*pool), 0.11), plan, queries, pool, None)
+    check(attend(queries, cache, 0.11), plan, queries, cache)

@@ -24,7 +24,7 @@ WIDE_HEADS = {"head_dim": 256, "sliding_window": 99}
 UNALIGNED = {"head_dim": 20}
 WIDEST = {"head_dim": 256, "dtype": "float32"}
 KERNELS = {
-    *("norm_kernel", "gate_kernel", "rope_and_store_kernel"),
+    *("norm_kernel", "activation_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
     *("attention_kernel", "merge_kernel", "_score_kernel", "_pick_kernel"),
 }

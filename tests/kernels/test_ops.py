@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from tests.kernels.harness import DEVICE, HALF, assert_rows_close, launcher, random
+from tests.kernels.harness import (
+    DEVICE,
+    HALF,
+    assert_rows_close,
+    launcher,
+    make_norm,
+    random,
+    widen,
+)
 
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
 from sapwood.kernels.interface import LayerCache, Norm
@@ -16,14 +24,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-def make_norm(width, dtype):
-    return Norm(1 + random(width, dtype=dtype, scale=0.3), 1e-2)
-
-
-def widen(value):
-    if isinstance(value, Norm):
-        return Norm(value.weight.float(), value.eps)
-    return value.float() if isinstance(value, torch.Tensor) else value
+def random_rotation(num_tokens, size):
+    angles = random(num_tokens, size // 2, dtype=torch.float32, scale=3)
+    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
@@ -31,6 +34,33 @@ def widen(value):
 def test_norm(width, dtype):
     x, norm = random(3, width, dtype=dtype, scale=0.2), make_norm(width, dtype)
     assert_rows_close(TritonOps(launcher()).norm(x, norm), REFERENCE.norm(x.float(), widen(norm)))
+
+
+@pytest.mark.parametrize("weight_dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm_with_a_bias_and_a_residual(centered, weight_dtype):
+    x, residual = 3 + random(3, 72, dtype=HALF), random(3, 72, dtype=HALF)
+    norm = make_norm(72, weight_dtype)._replace(bias=random(72, dtype=HALF), centered=centered)
+    expected = REFERENCE.norm(x.float(), widen(norm), residual.float())
+    assert_rows_close(TritonOps(launcher()).norm(x, norm, residual), expected)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("num_rows", "dtype"), [(1, torch.float32), (5, torch.float32), (5, HALF), (64, HALF)]
+)
+def test_activations_after_a_layer_norm(num_rows, dtype, gated, activation):
+    arguments = {
+        "x": 1 + random(num_rows, 72, dtype=dtype),
+        "weight": random(48, 72, dtype=dtype, scale=0.2),
+        "bias": random(48, dtype=dtype),
+        "norm": make_norm(72, dtype)._replace(bias=random(72, dtype=dtype), centered=True),
+        "gated": gated,
+        "activation": activation,
+    }
+    expected = REFERENCE.linear(**{name: widen(value) for name, value in arguments.items()})
+    assert_rows_close(TritonOps(launcher()).linear(**arguments), expected)
 
 
 @pytest.mark.parametrize(
@@ -72,17 +102,27 @@ def test_linear(num_rows, out_width, in_width, dtype, capability, fused):
     assert_rows_close(TritonOps(launcher(capability)).linear(**arguments), expected)
 
 
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("normed", ["", "rms", "layer by head"])
 @pytest.mark.parametrize(
-    ("num_query", "num_kv", "size", "dtype"),
-    [(9, 3, 64, HALF), (32, 8, 128, HALF), (2, 2, 80, torch.float32), (4, 1, 256, HALF)],
+    ("num_query", "num_kv", "size", "rotary", "dtype"),
+    [
+        (9, 3, 64, 64, HALF),
+        (32, 8, 128, 128, HALF),
+        (2, 2, 80, 80, torch.float32),
+        (4, 1, 256, 256, HALF),
+        (4, 2, 80, 20, torch.float32),
+        (3, 3, 96, 0, HALF),
+    ],
 )
-def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, dtype, normed):
+def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, rotary, dtype, normed):
     slots = torch.tensor([130, 0, -1, 63, 64], dtype=torch.int32, device=DEVICE)
     qkv = random(len(slots), (num_query + 2 * num_kv) * size, dtype=dtype)
-    angles = random(len(slots), size // 2, dtype=torch.float32, scale=3)
-    rotation = torch.cat([angles.cos(), angles.sin()], 1)
+    rotation = random_rotation(len(slots), rotary) if rotary else None
     norms = [make_norm(size, dtype) if normed else None for _ in "qk"]
+    if normed == "layer by head":
+        norms = [
+            Norm(random(n, size, dtype=dtype), 1e-2, centered=True) for n in (num_query, num_kv)
+        ]
     pool = random(2, 3, num_kv, 64, size, dtype=dtype)
     expected_pool = pool.float().clone()
     expected = REFERENCE.rope_and_store(
@@ -91,3 +131,32 @@ def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, dtype, n
     got = TritonOps(launcher()).rope_and_store(qkv, rotation, LayerCache(*pool), slots, *norms)
     assert_rows_close(got, expected)
     assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))
+
+
+@pytest.mark.parametrize(
+    ("num_heads", "plain", "latent", "rotary", "dtype"),
+    [(16, 128, 512, 64, HALF), (40, 64, 256, 32, HALF), (3, 10, 24, 6, torch.float32)],
+)
+def test_absorbing_from_columns_of_one_product(num_heads, plain, latent, rotary, dtype):
+    slots = torch.tensor([130, 0, -1, 63, 64], dtype=torch.int32, device=DEVICE)
+    widths = [num_heads * (plain + rotary), latent + rotary]
+    inputs = random(len(slots), sum(widths), dtype=dtype).split(widths, dim=1)
+    cache = LayerCache(*(random(3, 1, 64, size, dtype=dtype) for size in (rotary, latent)))
+    weights, expected_cache = random(num_heads, latent, plain, dtype=dtype, scale=0.1), widen(cache)
+    rotation, norm, ops = (
+        random_rotation(5, rotary),
+        make_norm(latent, dtype),
+        TritonOps(launcher()),
+    )
+    expected = REFERENCE.absorb_and_store(
+        *map(widen, inputs), rotation, expected_cache, slots, widen(norm), weights.float()
+    )
+    assert_rows_close(
+        ops.absorb_and_store(*inputs, rotation, cache, slots, norm, weights), expected
+    )
+    for got, wanted in zip(cache, expected_cache, strict=True):
+        assert_rows_close(got.flatten(0, 2), wanted.flatten(0, 2))
+    x = random(5, num_heads * plain, dtype=dtype)
+    assert_rows_close(
+        ops.linear_by_head(x, weights), REFERENCE.linear_by_head(*map(widen, (x, weights)))
+    )

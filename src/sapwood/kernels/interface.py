@@ -150,8 +150,9 @@ class Ops(Protocol):
 
         `qkv` is [tokens, (query heads + 2 x KV heads) x head size]. `rotation` is float32
         [tokens, r]: cosines, then sines, for pairs (i, i + r / 2) of a head's first r numbers. The
-        norms have no bias, and a weight of [head size] or [heads, head size]. A negative slot
-        marks padding, and stores nothing. The result is [tokens, query heads, head size].
+        norms are of one kind, with no bias, and a weight of [head size] or [heads, head size]. A
+        negative slot marks padding, and stores nothing. The result is [tokens, query heads, head
+        size].
         """
 
     def absorb_and_store(

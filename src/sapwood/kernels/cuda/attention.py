@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.shapes import TileShape, attention_shapes, merge_shape
+from sapwood.kernels.cuda.shapes import TileShape, attention_shapes, merge_shape, query_group
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
 
@@ -38,7 +38,8 @@ class TritonAttention:
     ) -> None:
         self._launch = launch
         self._heads = heads
-        self._group = heads.num_query // heads.num_kv
+        self._group = query_group(heads)
+        self._num_groups = heads.num_query // self._group
         self._limits = limits
         self._kinds = [self._kind(s) for s in attention_shapes(launch.card, heads, dtype.itemsize)]
         max_pages = limits.max_chunks * limits.max_table_pages
@@ -76,7 +77,7 @@ class TritonAttention:
 
     def _kind(self, shape: TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
-        num_wanted = max(1, num_programs // self._heads.num_kv)
+        num_wanted = max(1, num_programs // self._num_groups)
         return tiles.TileKind(shape, shape.block_rows // self._group, num_wanted)
 
     def _attend(
@@ -88,8 +89,9 @@ class TritonAttention:
         window: int | None = None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        assert soft_cap is None
-        num_tokens, num_heads, size = queries.shape
+        (num_tokens, num_heads, _), size = queries.shape, self._heads.value_size
+        rotary_size = self._heads.size - size
+        cap = None if soft_cap is None else soft_cap / scale
         block_size = max(16, next_power_of_2(size))
         out = queries.new_empty(num_tokens, num_heads * size)
         parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
@@ -106,16 +108,17 @@ class TritonAttention:
             ]
             self._launch(
                 paged.attention_kernel,
-                (grids.num_tiles[wide] * self._heads.num_kv,),
+                (grids.num_tiles[wide] * self._num_groups,),
                 *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
-                *(scale * math.log2(math.e), wide, window, self._heads.num_kv, self._group, size),
-                *(cache.keys.shape[2], shape.block_rows, shape.block_keys, block_size),
+                *(scale * math.log2(math.e), cap, wide, window, self._num_groups, self._group),
+                *(size, rotary_size, cache.keys.shape[2], shape.block_rows, shape.block_keys),
+                *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,
                 maxnreg=shape.max_registers,
             )
         if grids.num_parts:
-            block_parts, block_heads = merge_shape(num_tokens)
+            block_parts, block_heads = merge_shape(num_tokens, size)
             self._launch(
                 paged.merge_kernel,
                 (num_tokens, -(-num_heads // block_heads)),

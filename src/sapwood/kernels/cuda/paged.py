@@ -32,15 +32,18 @@ def attention_kernel(
     parts_ptr: tl.tensor,
     part_weights_ptr: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor | None,
     WIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_ROTARY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A graph fixes the grid, so programs stride over however many tiles there are.
@@ -48,6 +51,10 @@ def attention_kernel(
     Wide tiles are bound by arithmetic and narrow ones by memory, so they run side by side: the
     wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
     `key_blocks` and `value_blocks` describe the cache to the copy engine, where that is used.
+    `cap` is the soft cap of scores before they are scaled.
+
+    With ROTARY, a key is its value, the latent, and that many numbers more. The cache then has
+    one head, and NUM_KV counts the groups of query heads that each read it.
     """
     num_tiles = tl.load(layout_ptr + 2 * WIDE)
     num_wide_tiles = tl.load(layout_ptr + 2)
@@ -70,8 +77,8 @@ def attention_kernel(
             await_inputs(DEPENDENT)
 
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * SIZE + dims
-        queries = tl.load(queries_ptr + places, dims < SIZE, 0.0, cache_modifier=".cg")
+        places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
+        queries = tl.load(queries_ptr + places + dims, dims < SIZE, 0.0, cache_modifier=".cg")
         state = (  # for each row: weighted sum of values, highest score, total weight
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
@@ -88,6 +95,7 @@ def attention_kernel(
                 state = _attend_masked(
                     state,
                     query,
+                    cap,
                     cache,
                     key_blocks,
                     value_blocks,
@@ -102,24 +110,46 @@ def attention_kernel(
                 start = clear
             for first in range(start, clear_end, BLOCK_KEYS):
                 row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
-                scores = tl.dot(queries, key_blocks.load([row, 0]).T)
+                scores = _capped(tl.dot(queries, key_blocks.load([row, 0]).T), cap)
                 state = _accumulate(state, scores, scale, value_blocks.load([row, 0]))
             start = tl.maximum(start, clear_end)
-        sums, peaks, totals = _attend_masked(
-            state,
-            query,
-            cache,
-            key_blocks,
-            value_blocks,
-            start,
-            end,
-            WINDOW,
-            NUM_KV,
-            SIZE,
-            PAGE_SIZE,
-            BLOCK_KEYS,
-        )
+        if ROTARY:
+            ends = tl.arange(0, BLOCK_ROTARY)[None, :]
+            rotary = tl.load(
+                queries_ptr + places + SIZE + ends, ends < ROTARY, 0.0, cache_modifier=".cg"
+            )
+            state = _attend_latent(
+                state,
+                query,
+                rotary,
+                cap,
+                cache,
+                start,
+                end,
+                WINDOW,
+                SIZE,
+                ROTARY,
+                PAGE_SIZE,
+                BLOCK_KEYS,
+            )
+        else:
+            state = _attend_masked(
+                state,
+                query,
+                cap,
+                cache,
+                key_blocks,
+                value_blocks,
+                start,
+                end,
+                WINDOW,
+                NUM_KV,
+                SIZE,
+                PAGE_SIZE,
+                BLOCK_KEYS,
+            )
 
+        sums, peaks, totals = state
         totals = tl.maximum(totals, 1e-30)  # a row may have seen none of this tile's keys
         mixed = sums * (1 / totals)[:, None]
         tokens, heads, is_real = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
@@ -174,6 +204,7 @@ def _cache_row(
 def _attend_masked(
     state: tl.tuple,
     query: tl.tuple,
+    cap: tl.tensor | None,
     cache: tl.tuple,
     key_blocks: tl.tensor_descriptor | None,
     value_blocks: tl.tensor_descriptor | None,
@@ -200,24 +231,87 @@ def _attend_masked(
         else:
             keys = key_blocks.load([row, 0])
             values = tl.where(written, value_blocks.load([row, 0]), 0.0)
-        visible = offsets[None, :] <= (positions - first)[:, None]
-        if WINDOW is not None:
-            visible &= offsets[None, :] > (positions - first - WINDOW)[:, None]
-        scores = tl.dot(queries, keys.T, input_precision="ieee")
-        state = _accumulate(state, tl.where(visible, scores, -float("inf")), scale, values)
+        scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
+        state = _accumulate(state, _masked(scores, positions - first, WINDOW), scale, values)
     return state
 
 
 @triton.jit
+def _attend_latent(
+    state: tl.tuple,
+    query: tl.tuple,
+    rotary_queries: tl.tensor,
+    cap: tl.tensor | None,
+    cache: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    WINDOW: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Each block of latents is loaded once, and serves both products."""
+    queries, positions, scale = query
+    keys_ptr, values_ptr, table_ptr, _ = cache
+    offsets, dims = tl.arange(0, BLOCK_KEYS)[:, None], tl.arange(0, queries.shape[1])[None, :]
+    rotary_dims = tl.arange(0, rotary_queries.shape[1])[None, :]
+    # The matrix units want 64 rows on the left, so with fewer queries the latents go there.
+    swapped: tl.constexpr = queries.shape[0] < 64 and BLOCK_KEYS >= 64
+    for first in range(start, end, BLOCK_KEYS):
+        row, written = (
+            _cache_row(table_ptr, first, 0, 1, PAGE_SIZE).to(tl.int64),
+            offsets < end - first,
+        )
+        latent_ptrs = values_ptr + row * SIZE + (offsets * SIZE + dims)
+        key_ptrs = keys_ptr + row * ROTARY + (offsets * ROTARY + rotary_dims)
+        latents = tl.load(latent_ptrs, written & (dims < SIZE), 0.0, cache_modifier=".cg")
+        keys = tl.load(key_ptrs, written & (rotary_dims < ROTARY), 0.0, cache_modifier=".cg")
+        if swapped:
+            scores = tl.dot(latents, queries.T, tl.dot(keys, rotary_queries.T)).T
+        else:
+            scores = tl.dot(rotary_queries, keys.T, input_precision="ieee")
+            scores = tl.dot(queries, latents.T, scores, input_precision="ieee")
+        scores = _masked(_capped(scores, cap), positions - first, WINDOW)
+        state = _accumulate(state, scores, scale, latents, swapped)
+    return state
+
+
+@triton.jit
+def _capped(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
+    if cap is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
+        scores = 2 * cap * tl.sigmoid(scores * (2 / cap)) - cap
+    return scores
+
+
+@triton.jit
+def _masked(scores: tl.tensor, places: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """`places` is each row's position, counted from the block's first key."""
+    offsets = tl.arange(0, scores.shape[1])[None, :]
+    visible = offsets <= places[:, None]
+    if WINDOW is not None:
+        visible &= offsets > (places - WINDOW)[:, None]
+    return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
 def _accumulate(
-    state: tl.tuple, scores: tl.tensor, scale: tl.tensor, values: tl.tensor
+    state: tl.tuple,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+    SWAPPED: tl.constexpr = False,
 ) -> tl.tuple:
     """One step of the online softmax."""
     sums, peaks, totals = state
     new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peaks[:, None])
     decay = tl.exp2(peaks - new_peaks)
-    sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+    if SWAPPED:
+        sums = tl.dot(values.T, weights.to(values.dtype).T, sums.T * decay[None, :]).T
+    else:
+        sums *= decay[:, None]
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
     return sums, new_peaks, totals * decay + tl.sum(weights, 1)
 
 

@@ -1,4 +1,4 @@
-"""The kernels that make one pass over each token: norm, gate, and rope with the KV store."""
+"""The kernels that make one pass over each token: norm, activation, and rope with the KV store."""
 
 import triton
 import triton.language as tl
@@ -7,16 +7,25 @@ from sapwood.kernels.cuda.launch import await_inputs
 
 
 @triton.jit
-def silu_times(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(0.7071067812 * x)
+    return x
 
 
 @triton.jit
 def norm_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     eps: tl.tensor,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -27,13 +36,22 @@ def norm_kernel(
     weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
     await_inputs(DEPENDENT)
     x = tl.load(x_ptr + places, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + columns, inside).to(tl.float32)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + places, inside).to(tl.float32)
+    tl.store(out_ptr + places, y, inside)
 
 
 @triton.jit
-def gate_kernel(
+def activation_kernel(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -42,16 +60,17 @@ def gate_kernel(
     token = (tl.program_id(0) // num_blocks).to(tl.int64)
     columns = tl.program_id(0) % num_blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    x_ptrs = x_ptr + token * (2 * WIDTH if GATED else WIDTH) + columns
     await_inputs(DEPENDENT)
-    gate = tl.load(x_ptr + token * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(x_ptr + (token * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, silu_times(gate, up), inside)
+    x = tl.load(x_ptrs, inside).to(tl.float32)
+    up = tl.load(x_ptrs + WIDTH, inside).to(tl.float32) if GATED else 1.0
+    tl.store(out_ptr + token * WIDTH + columns, activate(x, ACTIVATION) * up, inside)
 
 
 @triton.jit
 def rope_and_store_kernel(
     qkv_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
+    rotation_ptr: tl.tensor | None,
     slots_ptr: tl.tensor,
     query_norm_ptr: tl.tensor | None,
     key_norm_ptr: tl.tensor | None,
@@ -60,32 +79,49 @@ def rope_and_store_kernel(
     values_ptr: tl.tensor,
     query_eps: tl.tensor,
     key_eps: tl.tensor,
+    NORMS_CENTERED: tl.constexpr,
+    NORMS_BY_HEAD: tl.constexpr,
     NUM_QUERY: tl.constexpr,
     NUM_KV: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program takes some of one token's heads, be they queries, keys or values."""
-    half: tl.constexpr = SIZE // 2
+    """A program takes some of one token's heads, be they queries, keys or values.
+
+    A head is held as pairs (`dims`, `dims + gap`): first those that turn, then the rest.
+    """
     num_heads: tl.constexpr = NUM_QUERY + 2 * NUM_KV
     num_blocks: tl.constexpr = (num_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
     token = (tl.program_id(0) // num_blocks).to(tl.int64)
     heads = tl.program_id(0) % num_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_HALF)[None, :]
-    is_dim = dims < half
+    is_dim, turns = dims < SIZE // 2, dims < ROTARY // 2
+    if ROTARY == SIZE or ROTARY == 0:
+        gap: tl.constexpr = SIZE // 2
+    else:
+        gap = tl.where(turns, ROTARY // 2, (SIZE - ROTARY) // 2)
+        dims = tl.where(turns, dims, dims + ROTARY // 2)
     inside = (heads < num_heads) & is_dim
     is_query, is_value = heads < NUM_QUERY, heads >= NUM_QUERY + NUM_KV
     is_key = ~is_query & ~is_value
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    query_low, query_high = _load_halves(query_norm_ptr, dims, half, is_dim)
-    key_low, key_high = _load_halves(key_norm_ptr, dims, half, is_dim)
+    query_dims, key_dims = dims, dims
+    if NORMS_BY_HEAD:
+        query_dims += heads % NUM_QUERY * SIZE
+        key_dims += heads % NUM_KV * SIZE
+    query_low, query_high = _load_halves(query_norm_ptr, query_dims, gap, is_dim)
+    key_low, key_high = _load_halves(key_norm_ptr, key_dims, gap, is_dim)
     await_inputs(DEPENDENT)
 
-    low, high = _load_halves(qkv_ptr, (token * num_heads + heads) * SIZE + dims, half, inside)
-    cos, sin = _load_halves(rotation_ptr, token * SIZE + dims, half, is_dim)
+    low, high = _load_halves(qkv_ptr, (token * num_heads + heads) * SIZE + dims, gap, inside)
+    cos, sin = _load_halves(rotation_ptr, token * ROTARY + dims, ROTARY // 2, turns)
+    if NORMS_CENTERED:
+        mean = tl.where(is_dim & ~is_value, tl.sum(low + high, 1, keep_dims=True) / SIZE, 0.0)
+        low, high = low - mean, high - mean
     mean_square = tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE
     if query_norm_ptr is not None:
         scale = tl.rsqrt(mean_square + query_eps)
@@ -95,34 +131,83 @@ def rope_and_store_kernel(
         scale = tl.rsqrt(mean_square + key_eps)
         low = tl.where(is_key, low * scale * key_low, low)
         high = tl.where(is_key, high * scale * key_high, high)
+    stays = is_value if ROTARY == SIZE else is_value | ~turns
     low, high = (
-        tl.where(is_value, low, low * cos - high * sin),
-        tl.where(is_value, high, high * cos + low * sin),
+        tl.where(stays, low, low * cos - high * sin),
+        tl.where(stays, high, high * cos + low * sin),
     )
 
     page_head = slot // PAGE_SIZE * NUM_KV + (heads - NUM_QUERY) % NUM_KV
     cached = (page_head * PAGE_SIZE + slot % PAGE_SIZE) * SIZE + dims
     queried = (token * NUM_QUERY + heads) * SIZE + dims
-    _store_halves(queries_ptr + queried, half, low, high, inside & is_query)
-    _store_halves(keys_ptr + cached, half, low, high, inside & is_key & (slot >= 0))
-    _store_halves(values_ptr + cached, half, low, high, inside & is_value & (slot >= 0))
+    _store_halves(queries_ptr + queried, gap, low, high, inside & is_query)
+    _store_halves(keys_ptr + cached, gap, low, high, inside & is_key & (slot >= 0))
+    _store_halves(values_ptr + cached, gap, low, high, inside & is_value & (slot >= 0))
+
+
+@triton.jit
+def store_latent_kernel(
+    queries_ptr: tl.tensor,
+    latents_ptr: tl.tensor,
+    rotation_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    eps: tl.tensor,
+    queries_stride: tl.tensor,
+    latents_stride: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    PLAIN: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Stores a token's normed latent and turned key, and turns the end of each of its queries."""
+    half: tl.constexpr = ROTARY // 2
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    columns = tl.arange(0, BLOCK_LATENT)
+    is_dim, is_column = dims < half, columns < LATENT
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    weight = tl.load(norm_ptr + columns, is_column).to(tl.float32)
+    await_inputs(DEPENDENT)
+
+    cos, sin = _load_halves(rotation_ptr, token * ROTARY + dims, half, is_dim)
+    inside = (heads < NUM_HEADS) & is_dim
+    places = token * queries_stride + heads * (PLAIN + ROTARY) + PLAIN + dims
+    low, high = _load_halves(queries_ptr, places, half, inside)
+    out_ptrs = out_ptr + (token * NUM_HEADS + heads) * (LATENT + ROTARY) + LATENT + dims
+    _store_halves(out_ptrs, half, low * cos - high * sin, high * cos + low * sin, inside)
+    if slot >= 0:
+        latents_ptr += token * latents_stride
+        x = tl.load(latents_ptr + columns, is_column, 0.0).to(tl.float32)
+        normed = x * tl.rsqrt(tl.sum(x * x) / LATENT + eps) * weight
+        tl.store(values_ptr + slot * LATENT + columns, normed, is_column)
+        a, b = _load_halves(latents_ptr, LATENT + dims, half, is_dim)
+        key_ptrs = keys_ptr + slot * ROTARY + dims
+        _store_halves(key_ptrs, half, a * cos - b * sin, b * cos + a * sin, is_dim)
 
 
 @triton.jit
 def _load_halves(
-    pointer: tl.tensor | None, places: tl.tensor, half: tl.constexpr, mask: tl.tensor
+    pointer: tl.tensor | None, places: tl.tensor, gap: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     if pointer is None:
         low, high = 1.0, 1.0
     else:
         low = tl.load(pointer + places, mask, 0.0).to(tl.float32)
-        high = tl.load(pointer + places + half, mask, 0.0).to(tl.float32)
+        high = tl.load(pointer + places + gap, mask, 0.0).to(tl.float32)
     return low, high
 
 
 @triton.jit
 def _store_halves(
-    pointers: tl.tensor, half: tl.constexpr, low: tl.tensor, high: tl.tensor, mask: tl.tensor
+    pointers: tl.tensor, gap: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor
 ) -> None:
     tl.store(pointers, low, mask)
-    tl.store(pointers + half, high, mask)
+    tl.store(pointers + gap, high, mask)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.launch import await_inputs, prefetch
-from sapwood.kernels.cuda.pointwise import silu_times
+from sapwood.kernels.cuda.pointwise import activate
 
 
 @triton.jit
@@ -24,14 +24,15 @@ def vector_product_kernel(
     NUM_ROWS: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One or two rows, without the matrix units. A norm's scale is applied to the sums."""
-    weight_rows = _weight_rows(tl.program_id(0), out_width, GATED, BLOCK_OUT)
+    weight_rows = weight_rows_of(tl.program_id(0), out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH
-    outputs = _outputs(tl.program_id(0), GATED, BLOCK_OUT)
+    outputs = outputs_of(tl.program_id(0), GATED, BLOCK_OUT)
     # A thread holds 8 neighbouring columns. Adding those up at once saves it registers.
     sums = (tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
     squares = (tl.zeros((1, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
@@ -52,14 +53,14 @@ def vector_product_kernel(
         for row in tl.static_range(NUM_ROWS):
             x = tl.load(x_ptr + row * IN_WIDTH + columns, inside, 0.0).to(tl.float32)
             if norm_ptr is not None:
-                squares = squares[1:] + (squares[0] + _sum_eights(x * x),)  # noqa: RUF005
+                squares = squares[1:] + (squares[0] + sum_eights(x * x),)  # noqa: RUF005
                 x *= norm_weight.to(tl.float32)
-            sums = sums[1:] + (sums[0] + _sum_eights(weights.to(tl.float32) * x),)  # noqa: RUF005
+            sums = sums[1:] + (sums[0] + sum_eights(weights.to(tl.float32) * x),)  # noqa: RUF005
     for row in tl.static_range(NUM_ROWS):
         y = tl.sum(sums[row], 1)[None, :]
         if norm_ptr is not None:
             y *= tl.rsqrt(tl.sum(squares[row]) / IN_WIDTH + eps)
-        y = _add_bias_and_gate(y, bias_ptr, weight_rows, GATED)
+        y = activate_product(y, bias_ptr, weight_rows, GATED, ACTIVATION)
         if residual_ptr is not None:
             y += residuals[row].to(tl.float32)
         tl.store(out_ptr + row * out_width + outputs, y, outputs < out_width)
@@ -77,6 +78,7 @@ def matrix_product_kernel(
     out_width: tl.tensor,
     in_width: tl.tensor,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -94,7 +96,7 @@ def matrix_product_kernel(
     num_out_blocks = tl.cdiv(out_width, BLOCK_OUT // 2 if GATED else BLOCK_OUT)
     place = _place_of(tl.program_id(0), num_row_blocks, num_out_blocks, BAND)
     if PREFETCH:
-        weight_rows = _weight_rows(place[1], out_width, GATED, BLOCK_OUT)
+        weight_rows = weight_rows_of(place[1], out_width, GATED, BLOCK_OUT)
         lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, in_width - 1)[None, :]
         prefetch(weight_ptr + weight_rows[:, None].to(tl.int64) * in_width + lines, DEPENDENT)
     await_inputs(DEPENDENT)
@@ -105,11 +107,27 @@ def matrix_product_kernel(
         for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
             place = _place_of(tile, num_row_blocks, num_out_blocks, BAND)
             _multiply_tile(
-                place, operands, bias_ptr, residual_ptr, GATED, BLOCK_ROWS, BLOCK_OUT, BLOCK_IN
+                place,
+                operands,
+                bias_ptr,
+                residual_ptr,
+                GATED,
+                ACTIVATION,
+                BLOCK_ROWS,
+                BLOCK_OUT,
+                BLOCK_IN,
             )
     else:
         _multiply_tile(
-            place, operands, bias_ptr, residual_ptr, GATED, BLOCK_ROWS, BLOCK_OUT, BLOCK_IN
+            place,
+            operands,
+            bias_ptr,
+            residual_ptr,
+            GATED,
+            ACTIVATION,
+            BLOCK_ROWS,
+            BLOCK_OUT,
+            BLOCK_IN,
         )
 
 
@@ -130,6 +148,7 @@ def _multiply_tile(
     bias_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -144,10 +163,10 @@ def _multiply_tile(
         weights = weight_blocks.load([0, first_output, start]).reshape(BLOCK_OUT, BLOCK_IN)
         x = x_blocks.load([first_row, start])
         y = tl.dot(weights, x.T, y) if swapped else tl.dot(x, weights.T, y)
-    weight_rows = _weight_rows(out_block, out_width, GATED, BLOCK_OUT)
-    y = _add_bias_and_gate(y.T if swapped else y, bias_ptr, weight_rows, GATED)
+    weight_rows = weight_rows_of(out_block, out_width, GATED, BLOCK_OUT)
+    y = activate_product(y.T if swapped else y, bias_ptr, weight_rows, GATED, ACTIVATION)
     rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    outputs = _outputs(out_block, GATED, BLOCK_OUT)
+    outputs = outputs_of(out_block, GATED, BLOCK_OUT)
     places = rows.to(tl.int64) * out_width + outputs
     inside = (rows < num_rows) & (outputs < out_width)
     if residual_ptr is not None:
@@ -156,18 +175,18 @@ def _multiply_tile(
 
 
 @triton.jit
-def _sum_eights(x: tl.tensor) -> tl.tensor:
+def sum_eights(x: tl.tensor) -> tl.tensor:
     return tl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 8), 2)
 
 
 @triton.jit
-def _outputs(out_block: tl.tensor, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr) -> tl.tensor:
+def outputs_of(out_block: tl.tensor, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr) -> tl.tensor:
     share: tl.constexpr = BLOCK_OUT // 2 if GATED else BLOCK_OUT
     return out_block * share + tl.arange(0, share)[None, :]
 
 
 @triton.jit
-def _weight_rows(
+def weight_rows_of(
     out_block: tl.tensor, out_width: tl.tensor, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr
 ) -> tl.tensor:
     """Rows past the end repeat the last one, which saves a mask on every load."""
@@ -178,13 +197,19 @@ def _weight_rows(
 
 
 @triton.jit
-def _add_bias_and_gate(
-    y: tl.tensor, bias_ptr: tl.tensor | None, weight_rows: tl.tensor, GATED: tl.constexpr
+def activate_product(
+    y: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    weight_rows: tl.tensor,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
     """[rows, weight rows] -> [rows, outputs]"""
     if bias_ptr is not None:
         y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
-        y = silu_times(gate, up)
+        y = activate(gate, ACTIVATION) * up
+    else:
+        y = activate(y, ACTIVATION)
     return y

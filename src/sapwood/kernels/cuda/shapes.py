@@ -7,6 +7,8 @@ from triton import next_power_of_2
 from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.interface import Heads
 
+MAX_VECTOR_ROWS = 2
+
 
 class VectorShape(NamedTuple):
     block_out: int
@@ -25,6 +27,17 @@ class MatrixShape(NamedTuple):
     persistent: bool = False
 
 
+class ListedShape(NamedTuple):
+    """Of the product of an expert and the pairs on its list."""
+
+    block_rows: int
+    block_out: int
+    block_in: int
+    num_warps: int
+    num_stages: int
+    bulk_copies: bool = False  # the weights go through the copy engine
+
+
 class TileShape(NamedTuple):
     """Of attention. A tile's rows are tokens x the query heads of one KV head."""
 
@@ -40,7 +53,7 @@ class TileShape(NamedTuple):
 
 def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape | None:
     """None where there are rows enough for the matrix units."""
-    if num_rows > 2:
+    if num_rows > MAX_VECTOR_ROWS:
         return None
     if in_width <= 1024:
         return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
@@ -94,9 +107,48 @@ def matrix_shape(
     return _LARGEST_MATRIX_SHAPES[rows]
 
 
+def pair_shapes(width: int, inner_width: int, num_chosen: int) -> tuple[VectorShape, VectorShape]:
+    """Of an expert's two products with one token. The second holds a block of every expert."""
+    gate_up = VectorShape(4, min(2048, max(256, next_power_of_2(width))), 4)
+    block_in = min(next_power_of_2(inner_width), 8192 // next_power_of_2(num_chosen))
+    return gate_up, VectorShape(2, max(256, block_in), 4)
+
+
+def router_shape(num_tokens: int, item_bytes: int) -> tuple[int, int, int]:
+    """Tokens, experts and inputs to a block."""
+    return (16, 16, 512 // item_bytes) if num_tokens <= 1024 else (64, 64, 128 // item_bytes)
+
+
+def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int) -> ListedShape:
+    """A block has room for twice an expert's usual pairs, so that few experts are read twice."""
+    block_rows = min(128, max(16, next_power_of_2(int(2 * usual_pairs))))
+    if item_bytes == 4:
+        return ListedShape(min(32, block_rows), 64, 32, 4, 2)
+    if not card.is_hopper_class or in_width % 8:
+        return ListedShape(min(64, block_rows), 128, 64, 4, 3)
+    if block_rows <= 32:
+        return ListedShape(block_rows, 64, 128, 4, 4, True)
+    if block_rows == 64:
+        return ListedShape(64, 128, 64, 4, 4, True)
+    return ListedShape(128, 256, 64, 8, 4, True)
+
+
+def query_group(heads: Heads) -> int:
+    """The query heads that a tile takes together: those of one KV head, if their sums fit."""
+    group = heads.num_query // heads.num_kv
+    if not heads.latent:
+        return group
+    return max(size for size in range(1, 33) if group % size == 0)
+
+
 def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileShape, TileShape]:
     """The narrow shape, which streams keys past a few rows, and the wide one, which multiplies."""
-    min_rows = max(16, next_power_of_2(heads.num_query // heads.num_kv))
+    min_rows = max(16, next_power_of_2(query_group(heads)))
+    if heads.latent:
+        if item_bytes == 4 or not card.is_hopper_class:
+            shape = TileShape(min_rows, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
+            return shape, shape._replace(block_rows=max(min_rows, 64 // item_bytes))
+        return TileShape(min_rows, 64, 4, 3, 1, 64), TileShape(64, 32, 8, 3, 1, 256)
     head_bytes = next_power_of_2(heads.size) * item_bytes
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
         block_keys = 32 if head_bytes <= 512 else 16
@@ -109,6 +161,6 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies)
 
 
-def merge_shape(num_tokens: int) -> tuple[int, int]:
+def merge_shape(num_tokens: int, size: int) -> tuple[int, int]:
     """Parts and heads to a program. Few tokens have many parts each, and many tokens few."""
-    return (16, 1) if num_tokens <= 16 else (4, 8)
+    return (16, 1) if num_tokens <= 16 else (4, 8 if size <= 256 else 2)

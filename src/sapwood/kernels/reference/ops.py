@@ -116,7 +116,9 @@ class CompiledOps(ReferenceOps):
 
     def __init__(self, other: Ops) -> None:
         self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
+        self.experts = other.experts  # type: ignore[method-assign]
         self.rope_and_store = other.rope_and_store  # type: ignore[method-assign]
+        self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign, assignment]
         # A variant for each kind of layer, for one row and for many.
         torch._dynamo.config.recompile_limit = 64
 

@@ -1,0 +1,191 @@
+"""The products of chosen experts: pair by pair for a token or two, and by expert for more.
+
+Grids depend only on the number of tokens, so a graph serves any routing.
+"""
+
+import triton
+import triton.language as tl
+
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
+from sapwood.kernels.cuda.products import (
+    activate_product,
+    outputs_of,
+    sum_eights,
+    vector_product_kernel,
+    weight_rows_of,
+)
+
+
+@triton.jit
+def pair_gate_up_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    norm_ptr: tl.tensor | None,
+    chosen_ptr: tl.tensor,
+    inner_ptr: tl.tensor,
+    eps: tl.tensor,
+    inner_width: tl.tensor,
+    WIDTH: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """It waits before it lets `pair_down_kernel` start, which may then read the choices at once."""
+    pair = tl.program_id(1)
+    await_inputs_for_both(DEPENDENT)
+    expert = tl.load(chosen_ptr + pair).to(tl.int64)
+    vector_product_kernel(
+        x_ptr=x_ptr + pair // NUM_CHOSEN * WIDTH,
+        weight_ptr=weight_ptr + expert * 2 * inner_width * WIDTH,
+        bias_ptr=None,
+        norm_ptr=norm_ptr,
+        residual_ptr=None,
+        out_ptr=inner_ptr + pair * inner_width,
+        eps=eps,
+        out_width=inner_width,
+        NUM_ROWS=1,
+        IN_WIDTH=WIDTH,
+        GATED=True,
+        ACTIVATION=ACTIVATION,
+        BLOCK_OUT=BLOCK_OUT,
+        BLOCK_IN=BLOCK_IN,
+        DEPENDENT=False,
+    )
+
+
+@triton.jit
+def pair_down_kernel(
+    inner_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    residual_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER_WIDTH: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A program sums a few of a token's outputs over all of its experts."""
+    first_pair = tl.program_id(1) * NUM_CHOSEN
+    weight_rows = weight_rows_of(tl.program_id(0), WIDTH, False, BLOCK_OUT)[:, None]
+    weight_ptrs: tl.tuple = ()
+    for rank in tl.static_range(NUM_CHOSEN):
+        # Past L1, which only a wait makes current.
+        expert = tl.load(chosen_ptr + first_pair + rank, cache_modifier=".cg").to(tl.int64)
+        weight_ptrs += (weight_ptr + (expert * WIDTH + weight_rows) * INNER_WIDTH,)
+    sums = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
+    for start in tl.static_range(0, INNER_WIDTH, BLOCK_IN):
+        columns = start + tl.arange(0, BLOCK_IN)[None, :]
+        inside = columns < INNER_WIDTH
+        weights: tl.tuple = ()
+        for rank in tl.static_range(NUM_CHOSEN):
+            places = weight_ptrs[rank] + columns
+            weights += (tl.load(places, inside, 0.0, eviction_policy="evict_first"),)
+        if start == 0:
+            await_inputs(DEPENDENT)
+        for rank in tl.static_range(NUM_CHOSEN):
+            x = tl.load(inner_ptr + (first_pair + rank) * INNER_WIDTH + columns, inside, 0.0)
+            products = sum_eights(weights[rank].to(tl.float32) * x.to(tl.float32))
+            sums += products * tl.load(shares_ptr + first_pair + rank)
+    y, outputs = tl.sum(sums, 1)[None, :], outputs_of(tl.program_id(0), False, BLOCK_OUT)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + tl.program_id(1) * WIDTH + outputs, outputs < WIDTH)
+    tl.store(out_ptr + tl.program_id(1) * WIDTH + outputs, y, outputs < WIDTH)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def listed_product_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_blocks: tl.tensor_descriptor | None,
+    counts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    IN_WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A program takes a block of one expert's list, and writes some outputs of those pairs.
+
+    With an ACTIVATION the product is gated. `weight_blocks` describes [experts x halves, outputs,
+    inputs] to the copy engine, where that is used. Programs beyond the last list do nothing.
+    """
+    gated: tl.constexpr = ACTIVATION is not None
+    halves: tl.constexpr = 2 if gated else 1
+    num_out_blocks: tl.constexpr = (halves * OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
+    row_block, out_block = tl.program_id(0) // num_out_blocks, tl.program_id(0) % num_out_blocks
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    await_inputs(DEPENDENT)
+    num_blocks = tl.cdiv(tl.load(counts_ptr + experts, experts < NUM_EXPERTS, 0), BLOCK_ROWS)
+    is_before = tl.cumsum(num_blocks) <= row_block
+    expert = tl.sum(is_before.to(tl.int32))
+    if expert < NUM_EXPERTS:
+        first = (row_block - tl.sum(tl.where(is_before, num_blocks, 0))) * BLOCK_ROWS
+        places, count = first + tl.arange(0, BLOCK_ROWS)[:, None], tl.load(counts_ptr + expert)
+        is_listed = places < count
+        pairs = tl.load(lists_ptr + expert * num_tokens + places, is_listed, 0).to(tl.int64)
+        weight_rows = weight_rows_of(out_block, OUT_WIDTH, gated, BLOCK_OUT)
+        columns = tl.arange(0, BLOCK_IN)[None, :]
+        x_ptrs = x_ptr + pairs // PAIRS_PER_ROW * IN_WIDTH + columns
+        weight_ptrs = weight_ptr + expert.to(tl.int64) * halves * OUT_WIDTH * IN_WIDTH
+        weight_ptrs += weight_rows[:, None] * IN_WIDTH + columns
+        # The matrix units want 64 rows on the left, so with fewer the weights go there.
+        swapped: tl.constexpr = BLOCK_ROWS < 64
+        y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
+        for start in range(0, IN_WIDTH, BLOCK_IN):
+            inside = columns < IN_WIDTH - (start if IN_WIDTH % BLOCK_IN else 0)
+            x = tl.load(x_ptrs + start, is_listed & inside, 0.0)
+            if weight_blocks is None:
+                weights = tl.load(weight_ptrs + start, inside, 0.0)
+            else:
+                corner = [expert * halves, out_block * (BLOCK_OUT // halves), start]
+                weights = weight_blocks.load(corner).reshape(BLOCK_OUT, BLOCK_IN)
+            if swapped:
+                y = tl.dot(weights, x.T, y, input_precision="ieee")
+            else:
+                y = tl.dot(x, weights.T, y, input_precision="ieee")
+        y = activate_product(y.T if swapped else y, None, weight_rows, gated, ACTIVATION)
+        outputs = outputs_of(out_block, gated, BLOCK_OUT)
+        tl.store(out_ptr + pairs * OUT_WIDTH + outputs, y, is_listed & (outputs < OUT_WIDTH))
+
+
+@triton.jit(do_not_specialize=["has_slots"])
+def sum_pairs_kernel(
+    pairs_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    residual_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    has_slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Adds up each token's pairs, in a fixed order. Those of padding were never written."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    is_real = tl.load(slots_ptr + token, has_slots != 0, 0) >= 0
+    await_inputs(DEPENDENT)
+    y = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(NUM_CHOSEN):
+        pair = token * NUM_CHOSEN + rank
+        share = tl.load(shares_ptr + pair, is_real, 0.0)
+        y += share * tl.load(pairs_ptr + pair * WIDTH + columns, inside & is_real, 0.0)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + token * WIDTH + columns, inside)
+    tl.store(out_ptr + token * WIDTH + columns, y, inside)

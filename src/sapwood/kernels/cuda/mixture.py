@@ -1,0 +1,120 @@
+"""Launches a mixture of experts. The host never learns the routing, so it never waits for it."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sapwood.kernels.cuda import experts as kernels
+from sapwood.kernels.cuda import routing, shapes
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.interface import Activation, Experts, Norm
+
+
+def mix_by_pair(
+    launch: Launcher,
+    x: Tensor,
+    logits: Tensor,
+    experts: Experts,
+    norm: Norm | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """For a token or two, whose experts are seldom the same. `norm` is an RMS norm."""
+    num_tokens, (_, width, inner_width) = len(x), experts.down.shape
+    num_chosen = experts.routing.num_chosen
+    chosen, shares = _route(launch, logits, experts)
+    inner = x.new_empty(len(chosen), inner_width)
+    norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    up, down = shapes.pair_shapes(width, inner_width, num_chosen)
+    launch(
+        kernels.pair_gate_up_kernel,
+        (cdiv(2 * inner_width, up.block_out), len(chosen)),
+        *(x, experts.gate_up, norm_weight, chosen, inner, eps, inner_width, width, num_chosen),
+        *(experts.activation, up.block_out, up.block_in),
+        num_warps=up.num_warps,
+    )
+    out = torch.empty_like(x) if residual is None else residual
+    launch(
+        kernels.pair_down_kernel,
+        (cdiv(width, down.block_out), num_tokens),
+        *(inner, experts.down, chosen, shares, residual, out, width, inner_width, num_chosen),
+        *(down.block_out, down.block_in),
+        num_warps=down.num_warps,
+    )
+    return out
+
+
+def mix_by_expert(
+    launch: Launcher, x: Tensor, experts: Experts, residual: Tensor | None, slots: Tensor | None
+) -> Tensor:
+    """Lists each expert's pairs, so that its weights are read once for a block of them."""
+    num_tokens, (num_experts, width, _) = len(x), experts.down.shape
+    num_chosen = experts.routing.num_chosen
+    logits = x.new_empty(num_tokens, num_experts, dtype=torch.float32)
+    counts = x.new_empty(num_experts, dtype=torch.int32)
+    lists = counts.new_empty(num_experts, num_tokens)
+    block_tokens, block_experts, block_in = shapes.router_shape(num_tokens, x.itemsize)
+    launch(
+        routing.router_kernel,
+        (cdiv(num_tokens, block_tokens), cdiv(num_experts, block_experts)),
+        *(x, experts.router, logits, counts, num_tokens, num_experts, width),
+        *(block_tokens, block_experts, block_in),
+        num_stages=4,
+    )
+    chosen, shares = _route(launch, logits, experts, slots, counts, lists)
+
+    def multiply(x: Tensor, weight: Tensor, activation: Activation | None) -> Tensor:
+        num_halves, in_width = 2 if activation else 1, x.shape[1]
+        halves = weight.view(num_experts * num_halves, -1, in_width)
+        usual_pairs = next_power_of_2(num_tokens) * num_chosen / num_experts
+        shape = shapes.listed_shape(launch.card, usual_pairs, in_width, x.itemsize)
+        block = [num_halves, shape.block_out // num_halves, shape.block_in]
+        blocks = TensorDescriptor.from_tensor(halves, block) if shape.bulk_copies else None
+        # Each list's last block may be nearly empty.
+        num_row_blocks = min(len(chosen), len(chosen) // shape.block_rows + num_experts)
+        out = x.new_empty(len(chosen), halves.shape[1])
+        launch(
+            kernels.listed_product_kernel,
+            (num_row_blocks * cdiv(weight.shape[1], shape.block_out),),
+            *(x, weight, blocks, counts, lists, out, num_tokens, num_experts),
+            *(len(chosen) // len(x), out.shape[1], in_width, activation),
+            *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
+        )
+        return out
+
+    pairs = multiply(multiply(x, experts.gate_up, experts.activation), experts.down, None)
+    out, block = torch.empty_like(x) if residual is None else residual, 1024
+    launch(
+        kernels.sum_pairs_kernel,
+        (num_tokens, cdiv(width, block)),
+        *(pairs, shares, chosen if slots is None else slots, residual, out, int(slots is not None)),
+        *(width, num_chosen, block),
+    )
+    return out
+
+
+def _route(
+    launch: Launcher,
+    logits: Tensor,
+    experts: Experts,
+    slots: Tensor | None = None,
+    counts: Tensor | None = None,
+    lists: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each pair's expert and share."""
+    (num_tokens, num_experts), rule = logits.shape, experts.routing
+    shares = logits.new_empty(num_tokens * rule.num_chosen)
+    chosen = torch.empty_like(shares, dtype=torch.int32)
+    launch(
+        routing.route_kernel,
+        (num_tokens,),
+        # A stand-in for missing slots is never read, and None would be another variant to compile.
+        *(logits, rule.bias, chosen if slots is None else slots, chosen, shares, counts, lists),
+        *(int(slots is not None), float(rule.scale), num_experts, rule.num_chosen, rule.sigmoid),
+        *(rule.renormalize, rule.num_groups, rule.num_chosen_groups, rule.num_group_scores),
+        *(max(32, next_power_of_2(num_experts)), next_power_of_2(rule.num_groups)),
+        num_warps=1,
+    )
+    return chosen, shares

@@ -1,0 +1,103 @@
+import pytest
+import torch
+
+from tests.kernels.harness import DEVICE, HALF, TOLERANCES, launcher, make_norm, random, widen
+
+from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
+from sapwood.kernels.interface import Experts, Routing
+from sapwood.kernels.reference.ops import ReferenceOps, route
+
+REFERENCE = ReferenceOps()
+gpu = pytest.mark.gpu
+ROUTINGS = {
+    "mixtral": (8, Routing(2, renormalize=True)),
+    "qwen2": (6, Routing(3)),
+    "deepseek2": (15, Routing(3, scale=16, num_groups=5, num_chosen_groups=2)),
+    "deepseek3": (12, Routing(4, True, True, 2.5, None, 4, 2, num_group_scores=2)),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make_experts(count, routing, width, inner, dtype):
+    if routing.sigmoid:  # low enough that many a chosen expert's merit is negative
+        routing = routing._replace(bias=random(count, dtype=torch.float32, scale=0.3) - 0.8)
+    shapes = (count, width), (count, 2 * inner, width), (count, width, inner)
+    return Experts(*(random(*s, dtype=dtype, scale=s[-1] ** -0.5) for s in shapes), routing)
+
+
+def check(got, expected):
+    """Two products in a row, with 16 bits between them, err twice as much as one."""
+    errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 2 * TOLERANCES[got.dtype]
+
+
+def test_the_reference_routes_by_groups_and_chooses_by_bias():
+    scores = torch.tensor([[0.9, 0.1, 0.6, 0.5, 0.2, 0.3]])
+    routing = Routing(2, sigmoid=True, num_groups=3, num_chosen_groups=1)
+    assert route(scores.logit(), routing)[0].tolist() == [[0, 1]]
+    routing = routing._replace(num_group_scores=2)
+    assert route(scores.logit(), routing)[0].tolist() == [[2, 3]]
+    routing = routing._replace(bias=torch.tensor([0, 0, 0, 0, 1.0, 0]), renormalize=True, scale=2)
+    chosen, weights = route(scores.logit(), routing)
+    assert chosen.tolist() == [[4, 5]]
+    torch.testing.assert_close(weights, torch.tensor([[0.8, 1.2]]))
+
+
+@pytest.mark.parametrize("family", ROUTINGS)
+@pytest.mark.parametrize("num_tokens", [1, 2, 7])
+def test_each_way_to_route(family, num_tokens):
+    experts = make_experts(*ROUTINGS[family], 24, 6, torch.float32)
+    x, norm = random(num_tokens, 24, dtype=torch.float32), make_norm(24, torch.float32)
+    expected = REFERENCE.experts(x, experts, norm=norm, residual=x)
+    check(TritonOps(launcher()).experts(x, experts, norm=norm, residual=x), expected)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "count", "num_chosen", "width", "inner", "capability"),
+    [
+        (1, 4, 2, 40, 12, 90),
+        (5, 8, 2, 200, 72, 90),
+        (20, 4, 2, 72, 20, 90),
+        (40, 3, 1, 72, 40, 80),
+        (70, 2, 2, 72, 136, 90),
+        *[pytest.param(n, 128, 8, 2048, 768, 90, marks=gpu) for n in (1, 2, 3, 200, 500, 3000)],
+        *[pytest.param(n, 8, 2, 4096, 14336, 90, marks=gpu) for n in (1, 40, 600)],
+        *[pytest.param(n, 60, 4, 2048, 1408, 80, marks=gpu) for n in (2, 9, 1100)],
+    ],
+)
+def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capability):
+    experts = make_experts(count, Routing(num_chosen), width, inner, HALF)
+    experts, x = experts._replace(activation="gelu_tanh"), random(num_tokens, width, dtype=HALF)
+    expected = REFERENCE.experts(x.float(), widen(experts))
+    check(TritonOps(launcher(capability)).experts(x, experts), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("family", ["qwen2", "deepseek3"])
+@pytest.mark.parametrize("slots", [[0, 1], [0, 1, 2, -1, -1]])
+def test_faults_and_padding_stay_in_their_rows(slots, family):
+    experts, x = make_experts(*ROUTINGS[family], 24, 8, HALF), random(len(slots), 24, dtype=HALF)
+    x[1], x[3:] = torch.nan, torch.inf
+    slots = torch.tensor(slots, dtype=torch.int32, device=DEVICE)
+    got = TritonOps(launcher()).experts(x, experts, slots=slots)
+    check(got[:3:2], REFERENCE.experts(x[:3:2].float(), widen(experts)))
+    assert got[1].isnan().all() and not got[3:].any()
+
+
+@gpu
+@pytest.mark.parametrize("num_tokens", [1, 64])
+def test_one_graph_replays_any_routing_with_the_same_bits(num_tokens):
+    experts = make_experts(256, Routing(8, True, True, 2.5, None, 8, 4, 2), 512, 256, HALF)
+    ops, x = TritonOps(launcher()), random(num_tokens, 512, dtype=HALF)
+    ops.experts(x, experts)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = [ops.experts(x, experts) for _ in range(3)]
+    for trial in range(8):
+        x.copy_(random(num_tokens if trial else 1, 512, dtype=HALF))  # first, all choose alike
+        graph.replay()
+        check(outs[0], REFERENCE.experts(x.float(), widen(experts)))
+        assert torch.equal(outs[0], outs[1]) and torch.equal(outs[0], outs[2])
