@@ -1,6 +1,8 @@
 """Times Sapwood's GPU kernels beside cuBLAS, cuDNN and FlashInfer, on Llama-3.1-8B's shapes.
 
-    python benchmarks/kernels.py [--flashinfer fa2,fa3]
+    python benchmarks/kernels.py [--flashinfer fa2,fa3] [--only products,attention,latent,experts]
+
+Latent attention has DeepSeek-V2-Lite's shape, and the experts have Qwen3-30B-A3B's.
 
 Each figure is microseconds a call: the median of five replays of a CUDA graph that makes the call
 on enough different copies of the data to defeat the L2 cache.
@@ -22,12 +24,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
-from sapwood.kernels.interface import Attention, Heads, LayerCache, StepLimits
+from sapwood.kernels.interface import (
+    Attention,
+    Experts,
+    Heads,
+    LayerCache,
+    Norm,
+    Routing,
+    StepLimits,
+)
+from sapwood.kernels.reference.ops import route
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
 
 DEVICE = torch.device("cuda")
 HEADS = Heads(32, 8, 128)
+LATENT_HEADS = Heads(16, 1, 512 + 64, latent=512)
+LIMITS = StepLimits(max_tokens=8192, max_chunks=256, max_table_pages=512)
 PAGE_SIZE = 64
 LAYER_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 # Each sequence's length, the tokens it computes, and the leading tokens that all share.
@@ -96,20 +109,56 @@ def make_plan(lengths: list[int], count: int, num_shared: int) -> Plan:
     )
 
 
+def make_caches(plan: Plan, heads: Heads) -> list[LayerCache]:
+    shape = int(plan.pages.max()) + 1, heads.num_kv, PAGE_SIZE
+    num_copies = int(np.clip(1e9 / (2 * np.prod(shape) * sum(heads.stored_sizes)), 2, 64))
+    return [
+        LayerCache(*(randn(*shape, size) for size in heads.stored_sizes)) for _ in range(num_copies)
+    ]
+
+
 def attention(backends: dict[str, Attention]) -> None:
     for case, (lengths, count, num_shared) in ATTENTION_CASES.items():
         plan = make_plan(lengths, count, num_shared)
-        shape = 2, int(plan.pages.max()) + 1, HEADS.num_kv, PAGE_SIZE, HEADS.size
-        num_copies = int(np.clip(1e9 / (2 * np.prod(shape)), 2, 64))
-        caches = [LayerCache(*randn(*shape)) for _ in range(num_copies)]
+        caches = make_caches(plan, HEADS)
         queries = randn(len(plan.token_ids), HEADS.num_query, HEADS.size)
         row = {}
         for name, backend in backends.items():
             attend = backend.prepare(plan, len(queries))
             row[name] = time_us([partial(attend, queries, c, HEADS.size**-0.5) for c in caches])
         if len(set(lengths)) == 1 and not num_shared:
-            row["cuDNN"] = cudnn_us(len(lengths), lengths[0], count, num_copies)
+            row["cuDNN"] = cudnn_us(len(lengths), lengths[0], count, len(caches))
         show(case, row)
+
+
+def latent_attention(launch: Launcher, heads: Heads = LATENT_HEADS) -> None:
+    """The rate counts each cached token once, however many sequences share it."""
+    backend = TritonAttention(launch, heads, torch.bfloat16, DEVICE, LIMITS)
+    for case, (lengths, count, num_shared) in ATTENTION_CASES.items():
+        plan = make_plan(lengths, count, num_shared)
+        queries = randn(len(plan.token_ids), heads.num_query, heads.size)
+        attend = backend.prepare(plan, len(queries), replayed=count == 1)
+        us = time_us([partial(attend, queries, c, 0.07) for c in make_caches(plan, heads)])
+        num_bytes = 2 * heads.size * (sum(lengths) - num_shared * (len(lengths) - 1))
+        show(f"latent: {case}", {"Sapwood": us, "GB/s": num_bytes / us / 1e3})
+
+
+def experts(launch: Launcher) -> None:
+    """Norm, routing, both products and the sum. The rate counts each chosen expert once."""
+    ops, norm, routing = TritonOps(launch), Norm(randn(2048), 1e-6), Routing(8, renormalize=True)
+    shapes = (128, 2048), (128, 2 * 768, 2048), (128, 2048, 768)
+    layers = [Experts(*(randn(*s) * s[-1] ** -0.5 for s in shapes), routing) for _ in range(4)]
+    expert_size = 3 * 768 * 2048
+    for num_rows in 1, 2, 8, 64, 256, 1024, 8192:
+        x = randn(num_rows, 2048)
+        us = time_us([partial(ops.experts, x, layer, norm=norm) for layer in layers])
+        logits = (F.linear(ops.norm(x, norm).float(), layer.router.float()) for layer in layers)
+        num_read = statistics.mean(len(route(each, routing)[0].unique()) for each in logits)
+        rates = {
+            "GB/s": 2 * expert_size * num_read / us / 1e3,
+            "TFLOP/s": 2 * expert_size * routing.num_chosen * num_rows / us / 1e6,
+        }
+        show(f"a layer's experts, {num_rows} rows", {"Sapwood": us} | rates)
 
 
 def cudnn_us(num_sequences: int, length: int, count: int, num_copies: int) -> float:
@@ -122,25 +171,31 @@ def cudnn_us(num_sequences: int, length: int, count: int, num_copies: int) -> fl
 
 
 def show(case: str, row: dict[str, float]) -> None:
-    print(f"{case:40}", *(f"{name} {us:.1f}" for name, us in row.items()), sep="   ", flush=True)
+    print(f"{case:44}", *(f"{name} {us:.1f}" for name, us in row.items()), sep="   ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the GPU kernels beside other libraries'.")
     parser.add_argument("--flashinfer", default="", help="its kernels to time: fa2, fa3 or both")
-    generations = filter(None, parser.parse_args().flashinfer.split(","))
+    parser.add_argument("--only", default="products,attention,latent,experts", help="the parts")
+    args = parser.parse_args()
     launch = Launcher(Card.of(DEVICE))
-    limits = StepLimits(max_tokens=8192, max_chunks=256, max_table_pages=512)
     backends: dict[str, Attention] = {
-        "Sapwood": TritonAttention(launch, HEADS, torch.bfloat16, DEVICE, limits)
+        "Sapwood": TritonAttention(launch, HEADS, torch.bfloat16, DEVICE, LIMITS)
     }
-    for generation in generations:
+    for generation in filter(None, args.flashinfer.split(",")):
         from sapwood.kernels.flashinfer import FlashInferAttention
 
         backends[f"FlashInfer {generation}"] = FlashInferAttention(HEADS, DEVICE, generation)
     print(torch.cuda.get_device_name())
-    products(launch)
-    attention(backends)
+    parts = {
+        "products": partial(products, launch),
+        "attention": partial(attention, backends),
+        "latent": partial(latent_attention, launch),
+        "experts": partial(experts, launch),
+    }
+    for name in args.only.split(","):
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -77,8 +77,8 @@ def attention_kernel(
             await_inputs(DEPENDENT)
 
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
-        queries = tl.load(queries_ptr + places + dims, dims < SIZE, 0.0, cache_modifier=".cg")
+        firsts = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
+        queries = tl.load(queries_ptr + (firsts + dims), dims < SIZE, 0.0, cache_modifier=".cg")
         state = (  # for each row: weighted sum of values, highest score, total weight
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
@@ -116,7 +116,7 @@ def attention_kernel(
         if ROTARY:
             ends = tl.arange(0, BLOCK_ROTARY)[None, :]
             rotary = tl.load(
-                queries_ptr + places + SIZE + ends, ends < ROTARY, 0.0, cache_modifier=".cg"
+                queries_ptr + firsts + SIZE + ends, ends < ROTARY, 0.0, cache_modifier=".cg"
             )
             state = _attend_latent(
                 state,
