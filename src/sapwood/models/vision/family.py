@@ -1,0 +1,149 @@
+"""What the vision families have in common."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+
+from sapwood.models.config_files import convert, one_spelling
+from sapwood.protocol.clip import Clip, Modality
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.request import Span
+from sapwood.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sapwood.models.vision.towers.layers import Stacker, Tensors
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+TOWER = "tower."  # starts the name of each of a tower's tensors
+# What a checkpoint may hold beyond the layer whose features are taken, or for another layout.
+_SPARE = re.compile(
+    r"tower\.(newline|vit\.(encoder\.layers|post_layernorm|head|embeddings\.position_ids)\b.*)"
+)
+_LANGUAGE_MODELS = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gemma": "GemmaForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+}
+
+
+class Features(NamedTuple):
+    """A run of positions that one call of the tower fills."""
+
+    length: int
+    inputs: dict[str, np.ndarray]
+    # [3, length] time, row and column, from the image's first position. None counts on as text.
+    positions: np.ndarray | None = None
+
+
+class Tower(Protocol):
+    working_values: int  # a bound on how many activations `encode` holds at once
+
+    def encode(self, span: Span) -> "Tensor":
+        """[span.length, the language model's hidden size]"""
+
+
+class Vision(ABC):
+    """A family, made from config.json and the settings. Any thread may use it."""
+
+    text_config: dict[str, Any]  # the language model's own config.json
+    placeholders: dict[str, int]  # the token for an "image", and for a "video" if there is one
+    # The image placeholder's text, where a checkpoint's tokenizer may lack it.
+    image_text: ClassVar[str | None] = None
+    writes_text: ClassVar[bool] = False  # whether `lay_out` yields any
+    num_video_frames = 16  # taken from a video file
+    # The start of a tensor's name in a checkpoint, and its start here. The first match counts.
+    renames: ClassVar[Mapping[str, str]]
+
+    @property
+    def text_width(self) -> int:
+        """The language model's hidden size. Configs leave out only the default, a 7B model's."""
+        return convert(self.text_config.get("hidden_size", 4096), int)
+
+    def modality(self, asked: Modality, num_images: int) -> Modality:
+        """How an image is treated, in a prompt that has that many."""
+        return asked
+
+    @abstractmethod
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features | str]:
+        """What replaces a placeholder. Lazy, so that a caller can stop once it is too long."""
+
+    @abstractmethod
+    def _tower(self, tensors: "Tensors") -> Tower: ...
+
+    def build_tower(self, weights: "Stacker") -> Tower:
+        from sapwood.models.vision.towers.layers import Tensors
+
+        return self._tower(Tensors(weights))
+
+    def memory_bytes(self, itemsize: int) -> int:
+        """The tower's weights and working memory. `itemsize` is that of an activation."""
+        tower, sizes = self._outline()
+        return (sum(sizes.values()) + tower.working_values) * itemsize
+
+    def arrange(self, stored: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+        """A checkpoint's tensors, under the names by which the decoder and the tower ask."""
+        _, wanted = self._outline()
+        arranged = {}
+        for name, tensor in self._complete(renamed(stored, self.renames), wanted).items():
+            if name in wanted:
+                # A convolution whose stride is its size is a product with each patch.
+                arranged[name] = tensor.flatten(1) if tensor.ndim > 2 else tensor
+            elif not _SPARE.fullmatch(name):
+                arranged[name] = tensor
+        return arranged
+
+    def _complete(
+        self, tensors: dict[str, "Tensor"], wanted: Mapping[str, int]
+    ) -> dict[str, "Tensor"]:
+        """Adds those that the family keeps outside its checkpoint."""
+        return tensors
+
+    def _outline(self) -> tuple[Tower, dict[str, int]]:
+        """A tower without values, and the size of each tensor that it asks for."""
+        from sapwood.models.vision.towers.layers import Outline
+
+        outline = Outline()
+        return self.build_tower(outline), outline.sizes
+
+
+def renamed(tensors: Mapping[str, T], renames: Mapping[str, str]) -> dict[str, T]:
+    def rename(name: str) -> str:
+        old = next(filter(name.startswith, renames), None)
+        return name if old is None else renames[old] + name.removeprefix(old)
+
+    return {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def language_model(config: dict[str, Any], model_type: str) -> dict[str, Any]:
+    """`config`, as that of a text model of this type."""
+    if model_type not in _LANGUAGE_MODELS:
+        raise StartupError(
+            f"the model's text_config is of type {model_type}, which is not supported with "
+            f"images; Sapwood has {', '.join(_LANGUAGE_MODELS)}"
+        )
+    return config | {"architectures": [_LANGUAGE_MODELS[model_type]], "model_type": model_type}
+
+
+def nested_text_config(raw: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """`text_config`, with what is said of it outside, and the user's overrides at the top level."""
+    text = one_spelling(convert(raw.get("text_config") or {}, dict[str, Any]))
+    for key in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):
+        if raw.get(key) and not text.get(key):
+            text[key] = raw[key]
+    overrides = one_spelling(json.loads(settings.json_model_override_args))
+    overrides.pop("model_type", None)
+    return text | overrides

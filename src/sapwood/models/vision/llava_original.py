@@ -1,0 +1,178 @@
+"""LLaVA as its authors save it: a language model's flat config, which names a separate tower."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.config_files import convert
+from sapwood.models.vision.family import Count, Features, TokenId, language_model, renamed
+from sapwood.models.vision.pixels import PREPROCESSOR_FILES, Size, read_preprocessor
+from sapwood.models.vision.tiles import Recipe, Tiled, max_tiles_of
+from sapwood.models.vision.vit import read_vit
+from sapwood.protocol.clip import Clip
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_VIT = "tower.vit."
+
+
+class _Config(Struct, kw_only=True):
+    mm_vision_tower: str
+    mm_vision_select_layer: int = -2
+    mm_vision_select_feature: Literal["patch", "cls_patch"] = "patch"
+    mm_projector_type: Literal["mlp2x_gelu"] = "mlp2x_gelu"
+    mm_patch_merge_type: Literal["flat", "spatial", "spatial_unpad"] = "flat"
+    mm_use_im_start_end: bool = False
+    mm_resampler_type: Literal["spatial_pool"] | None = None
+    image_aspect_ratio: str | None = None
+    image_grid_pinpoints: list[tuple[Count, Count]] | str | None = None  # widths and heights
+    image_token_index: TokenId | None = None
+
+    def __post_init__(self) -> None:
+        if self.mm_use_im_start_end:
+            raise ValueError("`mm_use_im_start_end` is not supported")
+
+
+class _VideoConfig(Struct, kw_only=True):
+    num_frames: Count = 16
+    mm_spatial_pool_stride: Count = 2
+    mm_spatial_pool_mode: Literal["average"] = "average"
+
+
+class LlavaLlama(Tiled):
+    model_type: ClassVar = "llama"
+    default_image_token: ClassVar = 32000
+    image_text: ClassVar = "<image>"
+    renames: ClassVar = {
+        "model.vision_tower.vision_tower.vision_model.": _VIT,
+        "model.vision_tower.vision_tower.": _VIT,
+        "model.mm_projector.0.": "tower.projector.linear_1.",
+        "model.mm_projector.2.": "tower.projector.linear_2.",
+        "model.vision_resampler.mm_projector.0.": "tower.projector.linear_1.",
+        "model.vision_resampler.mm_projector.2.": "tower.projector.linear_2.",
+        "model.image_newline": "tower.newline",
+    }
+
+    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+        config = convert(raw, _Config)
+        self.text_config = language_model(raw, self.model_type)
+        self.placeholders = {"image": config.image_token_index or self.default_image_token}
+        self._settings = _tower_settings(settings, config.mm_vision_tower)
+        folder = _tower_folder(self._settings)
+        tower = read_json(folder / "config.json")
+        # A whole CLIP or SigLIP model has a text half too.
+        own = convert(tower.get("vision_config", tower), dict[str, Any])
+        vit = read_vit(own, str(tower.get("model_type")))
+
+        aspect = config.image_aspect_ratio or "square"
+        cuts = aspect == "anyres" or max_tiles_of(aspect) is not None
+        if not cuts and aspect not in ("square", "pad"):
+            raise StartupError(
+                f"the model's image_aspect_ratio {aspect!r} is not supported; "
+                "Sapwood has square, pad, anyres and anyres_max_K"
+            )
+        self.recipe = Recipe(
+            vit=vit,
+            preprocessor=read_preprocessor(raw, settings, folder),
+            depths=[vit.depth(config.mm_vision_select_layer)],
+            drops_first=config.mm_vision_select_feature == "patch" and vit.has_class_token,
+            pads=aspect == "pad",
+            canvases=_canvases(config.image_grid_pinpoints, vit.image_size) if cuts else None,
+            stitches=cuts and config.mm_patch_merge_type != "flat",
+            unpads=config.mm_patch_merge_type == "spatial_unpad",
+            max_tiles=max_tiles_of(aspect),
+        )
+
+    def _complete(
+        self, tensors: dict[str, "Tensor"], wanted: Mapping[str, int]
+    ) -> dict[str, "Tensor"]:
+        missing = {name for name in wanted if name.startswith(_VIT)} - tensors.keys()
+        if not missing:
+            return tensors
+        stored = renamed(_open_tower(self._settings), {"vision_model.": _VIT, "": _VIT})
+        return tensors | {name: stored[name] for name in missing & stored.keys()}
+
+
+class LlavaMistral(LlavaLlama):
+    model_type: ClassVar = "mistral"
+
+
+class LlavaQwen(LlavaLlama):
+    model_type: ClassVar = "qwen2"
+    default_image_token: ClassVar = 151646
+    num_video_frames = 32
+
+
+class LlavaVid(LlavaLlama):
+    """A video is always `num_frames` frames, pooled, with no newlines."""
+
+    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+        super().__init__(raw, settings)
+        config = convert(raw, _VideoConfig)
+        self.num_video_frames = config.num_frames
+        stride = config.mm_spatial_pool_stride
+        self.recipe = replace(self.recipe, pool_stride=stride, canvases=None, unpads=False)
+
+    def _video(self, clip: Clip) -> Iterator[Features]:
+        count = self.num_video_frames if clip.num_frames > 1 else 1
+        chosen = np.linspace(0, clip.num_frames - 1, min(count, clip.num_frames)).astype(int)
+        uses = np.bincount(chosen)
+        uses[-1] += count - len(chosen)
+        for frame, num_uses in zip(clip.frames, uses, strict=False):
+            if num_uses:
+                yield from [self._tile(frame, False)] * num_uses
+
+
+def _canvases(pinpoints: list[Size] | str | None, tile: int) -> list[Size]:
+    if isinstance(pinpoints, list):
+        return pinpoints
+    if not (corners := re.findall(r"\(([1-9]\d?)x([1-9]\d?)\)", pinpoints or "")):
+        raise StartupError(
+            "the model's image_grid_pinpoints must be a list of sizes, or like (1x1),...,(6x6)"
+        )
+    columns, rows = (
+        range(int(first), int(last) + 1)
+        for first, last in zip(corners[0], corners[-1], strict=True)
+    )
+    return [(tile * x, tile * y) for x in columns for y in rows]
+
+
+def _tower_settings(settings: Settings, name: str) -> Settings:
+    """Those that would load the tower as a model. It may be a folder inside the model's own."""
+    inside = Path(settings.model_path).expanduser() / name
+    tower = copy.copy(settings)
+    tower.model_path, tower.revision = str(inside) if inside.is_dir() else name, None
+    return tower
+
+
+def _tower_folder(tower: Settings) -> Path:
+    files = ["config.json", *PREPROCESSOR_FILES]
+    try:
+        return fetch(tower.model_path, files, revision=None, download_dir=tower.download_dir)
+    except StartupError as error:
+        hint = "set mm_vision_tower with --json-model-override-args"
+        raise StartupError(f"cannot find the model's vision tower ({error}); {hint}") from error
+
+
+def _open_tower(tower: Settings) -> dict[str, "Tensor"]:
+    """`--load-format pt` allows a pickled tower, and does not demand one."""
+    from sapwood.models.tensors import open_tensors
+
+    safe = copy.copy(tower)
+    safe.load_format = "safetensors"
+    try:
+        return open_tensors(safe)
+    except StartupError:
+        if tower.load_format != "pt":
+            raise
+    return open_tensors(tower)

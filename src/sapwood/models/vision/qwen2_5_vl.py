@@ -1,0 +1,145 @@
+"""Qwen2.5-VL: an image keeps its shape, and its tokens have positions in time, rows and columns."""
+
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from sapwood.models.config_files import convert
+from sapwood.models.vision.family import (
+    Count,
+    Features,
+    TokenId,
+    Tower,
+    Vision,
+    language_model,
+    nested_text_config,
+)
+from sapwood.models.vision.pixels import Positive, Size, read_preprocessor
+from sapwood.models.vision.vit import Activation
+from sapwood.protocol.clip import Clip, Modality
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from sapwood.models.vision.towers.layers import Tensors
+
+# As Qwen samples video: two frames a second, of at most this many tokens for each pair.
+_DEFAULT_INTERVAL_S = 0.5
+_MAX_FRAME_TOKENS = 768
+# Where they differ from Qwen2's.
+_TEXT_DEFAULTS = {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_window_layers": 80,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "eos_token_id": 151645,
+}
+
+
+class _Rope(Struct):
+    rope_type: Literal["axial", "default"] = "axial"
+    rope_theta: Positive = 10_000.0
+
+
+class WindowedVit(Struct, kw_only=True):
+    depth: Count = 32
+    hidden_size: Count = 3584
+    intermediate_size: Count = 3420
+    hidden_act: Activation = "silu"
+    num_heads: Count = 16
+    patch_size: Count = 14
+    temporal_patch_size: Count = 2  # the frames in a patch
+    spatial_merge_size: Count = 2  # a token joins a square of patches with this side
+    window_size: Count = 112  # in pixels
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    tokens_per_second: Positive = 4
+    rope_parameters: _Rope | None = None
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % (4 * self.num_heads):
+            raise ValueError("the tower's `hidden_size` must be a multiple of 4 x `num_heads`")
+        if self.window_size < self.token_pixels:
+            raise ValueError("the tower's `window_size` is smaller than one token")
+
+    @property
+    def token_pixels(self) -> int:
+        """The side of the square that one token stands for."""
+        return self.patch_size * self.spatial_merge_size
+
+    @property
+    def rope_theta(self) -> float:
+        return (self.rope_parameters or _Rope()).rope_theta
+
+
+class _Config(Struct, kw_only=True):
+    vision_config: WindowedVit
+    image_token_id: TokenId = 151655
+    video_token_id: TokenId = 151656
+
+
+class Qwen25VL(Vision):
+    num_video_frames = 32
+    renames: ClassVar = {
+        "visual.": "tower.",
+        "model.visual.": "tower.",
+        "model.language_model.": "model.",
+    }
+
+    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+        config = convert(raw, _Config)
+        text = nested_text_config(raw, settings) if raw.get("text_config") else raw
+        # An override that stretches the context need not repeat the axes.
+        scaling = {"mrope_section": [16, 24, 24]} | text.get("rope_scaling", {})
+        text = _TEXT_DEFAULTS | text | {"rope_scaling": scaling}
+        self.text_config = language_model(text, "qwen2")
+        self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}
+        self.vit = config.vision_config
+        self.preprocessor = preprocessor = read_preprocessor(raw, settings)
+        self._min_pixels = preprocessor.min_pixels or preprocessor.edges.shortest_edge or 56 * 56
+        self._max_pixels = preprocessor.max_pixels or preprocessor.edges.longest_edge or 1003520
+        if self._min_pixels > self._max_pixels:
+            raise StartupError("the model's image processor has min_pixels above max_pixels")
+
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features]:
+        vit, max_pixels = self.vit, self._max_pixels
+        if modality == "video":
+            max_pixels = min(max_pixels, _MAX_FRAME_TOKENS * vit.token_pixels**2)
+        frames = (
+            np.asarray(self.preprocessor.resize(frame, self._scaled(frame.size, max_pixels)))
+            for frame in clip.frames
+        )
+        patch_s = vit.temporal_patch_size * (clip.interval_s or _DEFAULT_INTERVAL_S)
+        for index in count():
+            if not (group := list(islice(frames, vit.temporal_patch_size))):
+                return
+            rows, columns = (each // vit.token_pixels for each in group[0].shape[:2])
+            positions = np.indices((1, rows, columns), np.int32).reshape(3, -1)
+            # Time never outruns the tokens, so every position lies within the model's context.
+            positions[0] = int(index * min(patch_s * vit.tokens_per_second, rows * columns))
+            yield Features(rows * columns, {"pixels": np.stack(group)}, positions)
+
+    def _scaled(self, size: Size, max_pixels: int) -> Size:
+        """The nearest size in whole tokens whose area is within bounds."""
+        unit, area = self.vit.token_pixels, size[0] * size[1]
+        columns, rows = (round(each / unit) for each in size)
+        if columns * rows * unit**2 > max_pixels:
+            excess = math.sqrt(area / max_pixels)
+            columns, rows = (max(1, math.floor(each / excess / unit)) for each in size)
+        elif columns * rows * unit**2 < self._min_pixels:
+            lack = math.sqrt(self._min_pixels / area)
+            columns, rows = (math.ceil(each * lack / unit) for each in size)
+        return columns * unit, rows * unit
+
+    def _tower(self, tensors: "Tensors") -> Tower:
+        from sapwood.models.vision.towers.qwen2_5_vl import QwenTower
+
+        return QwenTower(self.vit, self.preprocessor, self._max_pixels, self.text_width, tensors)

@@ -1,0 +1,1 @@
+"""The vision families' towers, in plain PyTorch."""

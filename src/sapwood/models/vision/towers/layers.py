@@ -1,0 +1,114 @@
+"""The parts that towers are made of. Like the decoder's, they are plain objects."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sapwood.kernels.interface import upload
+from sapwood.models.vision.family import TOWER
+from sapwood.models.vision.pixels import Preprocessor
+from sapwood.models.vision.vit import Activation
+from sapwood.protocol.request import Span
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
+# Not cuDNN's, which plans anew for each shape.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Stacker(Protocol):
+    def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
+        """Those tensors of a checkpoint, one after another."""
+
+
+class Outline:
+    """A `Stacker` that notes what is asked of it, and allocates nothing."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+
+    def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
+        self.sizes |= {name: rows * math.prod(columns) for name, rows in rows_by_name.items()}
+        return torch.empty(sum(rows_by_name.values()), *columns, device="meta")
+
+
+class Dense(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Tensors:
+    """Makes a tower's parts, by their names in a checkpoint."""
+
+    def __init__(self, weights: Stacker) -> None:
+        self._weights = weights
+
+    def stack(self, names: list[str], rows: int, *columns: int) -> Tensor:
+        whole = self._weights.stack({TOWER + name: rows for name in names}, *columns)
+        # On most CPUs, PyTorch's 16-bit products are many times slower.
+        return whole.float() if whole.device.type == "cpu" else whole
+
+    def dense(self, inputs: int, outputs: int, *names: str, has_bias: bool = True) -> Dense:
+        """The projections of those names, fused in that order."""
+        weight = self.stack([f"{name}.weight" for name in names], outputs, inputs)
+        bias = self.stack([f"{name}.bias" for name in names], outputs) if has_bias else None
+        return Dense(weight, bias)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Callable[[Tensor], Tensor]:
+        weight, bias = (self.stack([f"{name}.{part}"], width) for part in ("weight", "bias"))
+        return lambda x: F.layer_norm(x, (width,), weight, bias, eps)
+
+    def rms_norm(self, name: str, width: int, eps: float) -> Callable[[Tensor], Tensor]:
+        weight = self.stack([f"{name}.weight"], width)
+        return lambda x: F.rms_norm(x, (width,), weight, eps)
+
+
+class Pixels:
+    """Brings a span's 8-bit pixels to the device and dtype of `like`, normalised."""
+
+    def __init__(self, preprocessor: Preprocessor, like: Tensor) -> None:
+        self._like = like
+        self._scale = preprocessor.rescale_factor if preprocessor.do_rescale else 1.0
+        moments = preprocessor.image_mean, preprocessor.image_std
+        moments = moments if preprocessor.do_normalize else ((0, 0, 0), (1, 1, 1))
+        self._mean, self._std = torch.tensor(moments, dtype=torch.float32, device=like.device)
+
+    def __call__(self, span: Span) -> Tensor:
+        """[..., height, width, 3]"""
+        x = upload(span.inputs["pixels"].numpy(), self._like.device).float()
+        return x.mul_(self._scale).sub_(self._mean).div_(self._std).to(self._like.dtype)
+
+
+def squares(x: Tensor, side: int) -> Tensor:
+    """[..., height, width, C] -> [..., rows, columns, side, side, C], less any remainder."""
+    rows, columns = x.shape[-3] // side, x.shape[-2] // side
+    x = x[..., : rows * side, : columns * side, :]
+    return x.unflatten(-2, (columns, side)).unflatten(-4, (rows, side)).transpose(-4, -3)
+
+
+def stitched(x: Tensor) -> Tensor:
+    """Undoes `squares`."""
+    return x.transpose(-4, -3).flatten(-5, -4).flatten(-3, -2)
+
+
+def attend(qkv: Tensor, num_heads: int, key_mask: Tensor | None = None) -> Tensor:
+    """[batch, tokens, 3 x width] -> [batch, tokens, width]. `key_mask` is [batch, tokens]."""
+    queries, keys, values = qkv.unflatten(2, (3, num_heads, -1)).permute(2, 0, 3, 1, 4)
+    mask = None if key_mask is None else key_mask[:, None, None]
+    with sdpa_kernel(_ATTENTION_KERNELS):
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+    return attended.transpose(1, 2).flatten(2)
