@@ -51,7 +51,10 @@ class Media:
         self.placeholders = vision.placeholders  # "image", and perhaps "video" -> a token's id
         self._kinds = {token_id: kind for kind, token_id in self.placeholders.items()}
         if tokenizer and vision.image_text:
-            self._kinds[tokenizer.special_id(vision.image_text)] = "image"
+            # Such a config seldom states its id, and the default may be a word of this vocabulary.
+            own_id, stated = tokenizer.special_id(vision.image_text), self.placeholders["image"]
+            is_word = bool(tokenizer.join_bytes([stated], skip_special_tokens=True))
+            self._kinds = dict.fromkeys([own_id] if is_word else [stated, own_id], "image")
 
     @classmethod
     def load(cls, settings: Settings, tokenizer: Tokenizer | None) -> Self | None:

@@ -77,7 +77,7 @@ def _clip(decoder: "subprocess.Popen[bytes]", data: bytes, max_pixels: int, admi
     output = decoder.stdout
     failure = MediaError(
         f"is a video that cannot be decoded within {TIMEOUT_S:.0f} s and {max_pixels} pixels a "
-        "frame: send a whole, shorter or smaller one, in H.264, H.265, VP8, VP9, AV1, MPEG-4 or MJPEG"
+        "frame: send a whole, shorter or smaller one, in H.264, H.265, VP8, VP9, AV1 or MPEG-4"
     )
     with suppress(BrokenPipeError), decoder.stdin:
         decoder.stdin.write(data)
