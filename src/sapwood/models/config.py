@@ -2,22 +2,29 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.config_files import convert, read_config_files
+from sapwood.models.config_files import convert, one_spelling, read_config_files
+from sapwood.models.design import Design
 from sapwood.models.families import FAMILIES
-from sapwood.models.families.base import Count, Extras, Family
-from sapwood.models.rope import Rope, read_rope
+from sapwood.models.families.base import Count, Family, Implemented
+from sapwood.models.pooling import ROLES, Role, Task, read_labels, refuse_other_pooling
+from sapwood.models.rope import Rope
+from sapwood.models.vision import read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
+if TYPE_CHECKING:
+    from sapwood.models.vision.family import Vision
+
 # Settings that would change the logits, and the values that the decoder implements.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
+_IMPLEMENTED: Implemented = {
     "is_causal": (True,),
+    "use_bidirectional_attention": (None, False),
+    "add_cross_attention": (False,),
     "quantization_config": (None, {}),
     "per_layer_config": (None, {}),
 }
@@ -27,41 +34,74 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 class ModelConfig:
     architecture: str
     model_type: str
+    family: Family
+    vision: "Vision | None"
+    role: Role
+    labels: list[str]  # of a classifier's scores
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     num_layers: int
     heads: Heads
-    extras: Extras
+    design: Design
     windows: list[int | None]  # by layer
+    score_scales: list[float]  # by layer
     norm_eps: float
     tied_embeddings: bool
     rope: Rope
+    local_rope: Rope | None  # for the layers with a window, if theirs is another
     context_length: int
     checkpoint_dtype: str | None  # such as "bfloat16"
     eos_token_ids: list[int]
     generation_config: dict[str, Any]
 
     @property
+    def task(self) -> Task:
+        return self.role.task
+
+    @property
+    def has_own_head(self) -> bool:
+        return self.task == "generate" and not self.tied_embeddings
+
+    @property
     def num_parameters(self) -> int:
-        hidden, inner, extras = self.hidden_size, self.intermediate_size, self.extras
-        query_width = self.heads.num_query * self.heads.size
-        qkv_width = query_width + 2 * self.heads.num_kv * self.heads.size
-        layer = (
-            qkv_width * (hidden + extras.qkv_bias)
-            + hidden * (query_width + extras.output_bias)
-            + 2 * inner * (hidden + extras.mlp_bias)
-            + hidden * (inner + extras.mlp_bias)
-            + 2 * (hidden + self.heads.size * extras.head_norms)
-        )
-        embeddings = self.vocab_size * hidden * (1 if self.tied_embeddings else 2)
-        return self.num_layers * layer + embeddings + hidden
+        """Of the language model's matrices. Its norms and biases are too small to matter."""
+        rows = self.vocab_size * (1 + self.has_own_head) + self.design.learned_positions
+        return rows * self.hidden_size + sum(self.family.count_parameters())
+
+    def layer_parameters(self, num_tokens: Any = 1) -> Any:
+        """Those that a step of so many tokens, a number or an array, is expected to read."""
+        (always, routed), mixture = self.family.count_parameters(), self.design.mixture
+        if mixture is None:
+            return always
+        idle = (1 - mixture.routing.num_chosen / mixture.num_experts) ** num_tokens
+        return always + routed * (1 - idle)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.num_layers * self.heads.num_kv * sum(self.heads.stored_sizes)
+
+    @property
+    def pair_flops(self) -> int:
+        """For one token to see another, in all layers."""
+        heads = self.heads
+        return 2 * self.num_layers * heads.num_query * (heads.size + heads.value_size)
+
+    @property
+    def mlp_values_per_token(self) -> int:
+        """A bound on the activations that a token has inside any layer's MLP."""
+        dense, mixture = 3 * self.intermediate_size, self.design.mixture
+        if mixture is None:
+            return dense
+        each = 3 * mixture.width + 2 * self.hidden_size
+        return max(dense, mixture.routing.num_chosen * each + 3 * mixture.shared_width)
 
 
 class _Common(msgspec.Struct):
     """The keys that mean the same in every family."""
 
     architectures: list[str] | None = None
+    model_type: str | None = None
     dtype: str | None = None
     max_sequence_length: Count | None = None
     seq_length: Count | None = None
@@ -78,34 +118,47 @@ class _Common(msgspec.Struct):
 
 def read_config(settings: Settings) -> ModelConfig:
     raw, generation_config = read_config_files(settings)
-    common = convert(raw, _Common)
-    architecture = _architecture(common.architectures or [])
-    _refuse_unimplemented(raw)
-    family = convert(raw, FAMILIES[architecture])
-    heads = _heads(family)
-    rope = read_rope(_rope_parameters(raw), heads.size, family.max_position_embeddings)
+    outer = convert(raw, _Common)
+    if vision := read_vision(raw, settings):
+        raw = one_spelling(vision.text_config)
+    architecture, family, role = _choose_family(raw)
+    if settings.is_embedding and role.task == "generate":
+        role = Role("embed")
+    if role.task == "embed":
+        refuse_other_pooling(settings)
+    common, heads, design = convert(raw, _Common), family.heads(), family.design()
+    if design.mixture:
+        design.mixture.check()
+    rope, local_rope = family.ropes()
+    eos_token_ids = _ids(common.eos_token_id) + _ids(
+        convert(generation_config, _Common, "generation_config.json").eos_token_id
+    )
     own_length = rope.context_length(common.stated_length or family.max_position_embeddings)
+    own_length = min(own_length, design.learned_positions or own_length)
     if settings.context_length is not None and settings.context_length > own_length:
         raise StartupError(
             f"--context-length {settings.context_length} is over the model's {own_length}: lower "
             "it, or set rope_scaling or max_position_embeddings with --json-model-override-args"
         )
-    eos_token_ids = _ids(common.eos_token_id) + _ids(
-        convert(generation_config, _Common, "generation_config.json").eos_token_id
-    )
     return ModelConfig(
-        architecture=architecture,
-        model_type=family.model_type,
+        architecture=outer.architectures[0] if vision and outer.architectures else architecture,
+        model_type=outer.model_type or family.model_type,
+        family=family,
+        vision=vision,
+        role=role,
+        labels=read_labels(raw, role),
         vocab_size=family.vocab_size,
         hidden_size=family.hidden_size,
-        intermediate_size=family.intermediate_size,
+        intermediate_size=family.mlp_width(),
         num_layers=family.num_hidden_layers,
         heads=heads,
-        extras=family.extras(),
+        design=design,
         windows=family.windows(),
+        score_scales=family.score_scales(),
         norm_eps=family.rms_norm_eps,
         tied_embeddings=family.tie_word_embeddings,
         rope=rope,
+        local_rope=local_rope,
         context_length=settings.context_length or own_length,
         checkpoint_dtype=common.dtype,
         # An id outside the vocabulary is never sampled, and must not be used as an index.
@@ -118,20 +171,14 @@ def read_config(settings: Settings) -> ModelConfig:
     )
 
 
-def _rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
-    parameters: dict[str, Any] = dict(raw.get("rope_scaling", {}))
-    for key in ("rope_theta", "partial_rotary_factor"):
-        parameters.setdefault(key, raw.get(key))
-    # Phi-3's convention, which transformers follows for every family.
-    if trained_length := raw.get("original_max_position_embeddings"):
-        parameters["original_max_position_embeddings"] = trained_length
-    return parameters
-
-
-def _architecture(names: list[str]) -> str:
+def _choose_family(raw: dict[str, Any]) -> tuple[str, Family, Role]:
+    names = convert(raw, _Common).architectures or []
     for name in names:
-        if name in FAMILIES:
-            return name
+        for ending, role in ROLES.items():
+            if name.endswith(ending) and (schema := FAMILIES.get(name.removesuffix(ending))):
+                fields = schema.respell(raw)
+                _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
+                return name, convert(fields, schema), role
     problem = (
         f"the architecture {', '.join(names)} is not supported"
         if names
@@ -141,25 +188,11 @@ def _architecture(names: list[str]) -> str:
     raise StartupError(f"{problem}; Sapwood runs {', '.join(FAMILIES)}")
 
 
-def _refuse_unimplemented(raw: dict[str, Any]) -> None:
-    for key, values in _IMPLEMENTED.items():
+def _refuse_unimplemented(raw: dict[str, Any], implemented: Implemented) -> None:
+    for key, values in implemented.items():
         if key in raw and raw[key] not in values:
             needed = "without it" if values[0] is None else f"with {json.dumps(values[0])}"
             raise StartupError(f"the model's {key} is not supported: use a model {needed}")
-
-
-def _heads(family: Family) -> Heads:
-    num_query = family.num_attention_heads
-    num_kv = family.num_key_value_heads or num_query
-    size = family.head_dim or family.hidden_size // num_query
-    if num_query % num_kv:
-        raise StartupError(
-            f"the model's num_attention_heads ({num_query}) is not a multiple of "
-            f"its num_key_value_heads ({num_kv})"
-        )
-    if size % 2 or size < 4:
-        raise StartupError(f"the model's head_dim ({size}) must be even, and at least 4")
-    return Heads(num_query, num_kv, size)
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

@@ -4,139 +4,130 @@ It is made of plain objects rather than `nn.Module`s, whose calls and attribute 
 host time than a small model's kernels take to run.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Batch, LayerCache, Matrix, Norm, Ops
+from sapwood.kernels.interface import Batch, Norm
+from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.config import ModelConfig
+from sapwood.models.mlp import MixtureMlp, Mlp
+from sapwood.models.pooling import build_pool
 from sapwood.models.rope import Rotate
+from sapwood.models.weights import Weights
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-class Linear(NamedTuple):
-    weight: Matrix
-    bias: Tensor | None
-
-
-class Weights:
-    """Makes a model's tensors one at a time, so that only one is ever held both plain and packed.
-
-    `fill` writes a tensor, given its name in a checkpoint. Each part of a fused matrix is a view
-    of its rows, so every value is written once, in place.
-    """
-
-    def __init__(
-        self,
-        ops: Ops,
-        device: torch.device,
-        dtype: torch.dtype,
-        fill: Callable[[str, Tensor], object],
-    ) -> None:
-        self.ops = ops
-        self._device = device
-        self._dtype = dtype
-        self._fill = fill
-
-    def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
-        rows = list(rows_by_name.values())
-        whole = torch.empty(sum(rows), *columns, device=self._device, dtype=self._dtype)
-        for name, part in zip(rows_by_name, whole.split(rows), strict=True):
-            self._fill(name, part)
-        return whole
-
-    def matrix(self, rows_by_name: dict[str, int], inputs: int, *, gated: bool = False) -> Matrix:
-        return self.ops.pack(self.stack(rows_by_name, inputs), gated=gated)
-
-    def linear(
-        self, prefix: str, inputs: int, has_bias: bool, *, gated: bool = False, **outputs: int
-    ) -> Linear:
-        """The projections named by the other keywords, fused in that order."""
-        weights = {f"{prefix}.{name}.weight": rows for name, rows in outputs.items()}
-        biases = {f"{prefix}.{name}.bias": rows for name, rows in outputs.items()}
-        matrix = self.matrix(weights, inputs, gated=gated)
-        return Linear(matrix, self.stack(biases) if has_bias else None)
-
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.stack({f"{name}.weight": width}), eps)
-
-
 class Layer:
     def __init__(self, config: ModelConfig, index: int, weights: Weights) -> None:
-        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.norm_eps
-        heads, extras = config.heads, config.extras
-        query_width, kv_width = heads.num_query * heads.size, heads.num_kv * heads.size
-        name = f"model.layers.{index}"
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        design, name = config.design, f"model.layers.{index}"
+
+        def norm(part: str) -> Norm:
+            return _residual_norm(config, f"{name}.{part}_layernorm", weights)
 
         self.ops = weights.ops
-        self.scale: float = heads.size**-0.5
-        self.window = config.windows[index]
-        self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, eps)
-        self.qkv = weights.linear(
-            attention, hidden, extras.qkv_bias, q_proj=query_width, k_proj=kv_width, v_proj=kv_width
+        self.parallel = design.parallel
+        self.is_local = config.local_rope is not None and config.windows[index] is not None
+        input_norm = norm("input")
+        self.attention = (
+            LatentAttention(config, design.latent, index, input_norm, weights)
+            if design.latent
+            else Attention(config, index, input_norm, weights)
         )
-        self.query_norm = self.key_norm = None
-        if extras.head_norms:
-            self.query_norm = weights.norm(f"{attention}.q_norm", heads.size, eps)
-            self.key_norm = weights.norm(f"{attention}.k_norm", heads.size, eps)
-        self.output = weights.linear(attention, query_width, extras.output_bias, o_proj=hidden)
-        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, eps)
-        self.gate_up = weights.linear(
-            mlp, hidden, extras.mlp_bias, gated=True, gate_proj=inner, up_proj=inner
+        self.output = weights.linear(
+            f"{name}.self_attn", self.attention.width, design.output_bias, o_proj=config.hidden_size
         )
-        self.down = weights.linear(mlp, inner, extras.mlp_bias, down_proj=hidden)
+        self.post_norms = None
+        if design.post_norms:
+            self.post_norms = norm("post_attention"), norm("post_feedforward")
+            mlp_norm = norm("pre_feedforward")
+        else:
+            mlp_norm = input_norm if design.parallel else norm("post_attention")
+        self.mlp = (
+            MixtureMlp(config, design.mixture, f"{name}.mlp", mlp_norm, weights)
+            if design.mixture and index in design.mixture.layers
+            else Mlp(config, f"{name}.mlp", config.intermediate_size, mlp_norm, weights)
+        )
 
-    def attend(self, x: Tensor, rotation: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        """The half in which tokens see each other: [tokens, hidden] -> [tokens, query width]."""
-        qkv = self.ops.linear(x, *self.qkv, norm=self.attention_norm)
-        queries = self.ops.rope_and_store(
-            qkv, rotation, cache, batch.slots, self.query_norm, self.key_norm
-        )
-        return batch.attend(queries, cache, self.scale, self.window)
-
-    def update(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The half in which each token is alone. It may overwrite `x`."""
+    def update(self, x: Tensor, attended: Tensor, slots: Tensor | None) -> Tensor:
+        """All that follows attention. It may overwrite `x`."""
+        if self.post_norms is not None:
+            x = self.ops.norm(self.ops.linear(attended, *self.output), self.post_norms[0], x)
+            return self.ops.norm(self.mlp.apply(x, None, slots), self.post_norms[1], x)
+        if self.parallel:
+            return self.ops.linear(attended, *self.output, residual=self.mlp.apply(x, x, slots))
         x = self.ops.linear(attended, *self.output, residual=x)
-        inner = self.ops.linear(x, *self.gate_up, norm=self.mlp_norm, gated=True)
-        return self.ops.linear(inner, *self.down, residual=x)
+        return self.mlp.apply(x, x, slots)
 
 
 class Decoder:
     """A causal language model. `loader` builds one from a checkpoint."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, rotate: Rotate) -> None:
+    replayable = True  # whether a CUDA graph can capture `forward`
+
+    def __init__(self, config: ModelConfig, weights: Weights, rotates: list[Rotate]) -> None:
+        """`rotates` are those of `config.rope` and of any `config.local_rope`."""
         vocab, hidden = config.vocab_size, config.hidden_size
         self.config = config
         self.ops = weights.ops
-        self.rotate = rotate
+        self.rotates = rotates
         self.embedding = weights.matrix({EMBEDDING: vocab}, hidden)
+        self.positions = None
+        if rows := config.design.learned_positions:
+            table = {"model.embed_positions.weight": rows}
+            self.positions = weights.matrix(table, hidden, exact=True)
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
-        self.norm = weights.norm("model.norm", hidden, config.norm_eps)
-        tied = config.tied_embeddings
-        self.head = self.embedding if tied else weights.matrix({HEAD: vocab}, hidden)
+        self.norm = _residual_norm(config, "model.norm", weights)
+        self.head = weights.matrix({HEAD: vocab}, hidden) if config.has_own_head else self.embedding
+        self._pool = build_pool(config.role, hidden, len(config.labels), weights)
+        self.tower = config.vision.build_tower(weights) if config.vision else None
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
-        x = self.ops.embed(self.embedding, batch.token_ids)
+        x, slots = self._embed(batch), batch.slots
+        rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
+        last, wanted = self.layers[-1], batch.output_indices
+        for layer, cache in zip(self.layers, batch.caches, strict=True):
+            attended = layer.attention.attend(x, rotations[layer.is_local], cache, batch)
+            if layer is last and wanted is not None:
+                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
+                return layer.update(x, attended, None) if len(wanted) else x
+            x = layer.update(x, attended, slots)
+        return x
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] from `forward` -> the same after the final norm."""
+        return self.ops.norm(hidden, self.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] from `forward` -> [rows, vocab], for a model that generates."""
+        logits, design = self.ops.linear(hidden, self.head, norm=self.norm), self.config.design
+        if design.logit_scale != 1:
+            logits.mul_(design.logit_scale)
+        if design.logit_cap is not None:
+            logits.div_(design.logit_cap).tanh_().mul_(design.logit_cap)
+        return logits
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        """Last tokens' rows from `forward` -> float32 embeddings of length 1, or labels' scores."""
+        return self._pool(self.final_states(hidden).float())
+
+    def _embed(self, batch: Batch) -> Tensor:
+        x, design = self.ops.embed(self.embedding, batch.token_ids), self.config.design
+        if design.embedding_scale != 1:
+            x.mul_(design.embedding_scale)
         if batch.features is not None:
             indices, features = batch.features
             x.index_copy_(0, indices, features.to(x.dtype))
-        rotation = self.rotate(batch.positions, batch.prompt_lens)
-        last, wanted = self.layers[-1], batch.output_indices
-        for layer, cache in zip(self.layers, batch.caches, strict=True):
-            attended = layer.attend(x, rotation, cache, batch)
-            if layer is last and wanted is not None:
-                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
-                if not len(wanted):
-                    break
-            x = layer.update(x, attended)
-        return x
+        if self.positions is not None:
+            x.add_(self.ops.embed(self.positions, batch.positions))
+        return x if design.residual_scale == 1 else x.div_(design.residual_scale)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] from `forward` -> [rows, vocab]"""
-        return self.ops.linear(hidden, self.head, norm=self.norm)
+
+def _residual_norm(config: ModelConfig, name: str, weights: Weights) -> Norm:
+    """Rather than scale all that the layers add, the decoder divides what it starts from.
+
+    Only these norms read the sum, and with their epsilon divided too they give the same result.
+    """
+    eps = config.norm_eps / config.design.residual_scale**2
+    return weights.norm(name, config.hidden_size, eps, config.design.norm)

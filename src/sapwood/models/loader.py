@@ -1,6 +1,7 @@
 """Builds a decoder, from a checkpoint that matches it exactly or with random values."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,9 +14,10 @@ from torch import Tensor
 from sapwood.kernels.interface import Ops
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
-from sapwood.models.decoder import EMBEDDING, HEAD, Decoder, Weights
+from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.resident import MappedFiles
 from sapwood.models.tensors import open_tensors
+from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -23,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# How names start in a checkpoint that was saved without a head.
+_BARE = ("embed_tokens.", "embed_positions.", "layers.", "norm.")
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -33,15 +37,16 @@ def load_model(
         fill = partial(_randomize, torch.Generator(device).manual_seed(0))
         return _build(config, ops, device, dtype, fill, "Making random weights")
 
-    stored = {name: x for name, x in open_tensors(settings).items() if not name.endswith(_DERIVED)}
-    if config.tied_embeddings and not _tie(stored):
+    stored = _arrange(open_tensors(settings), config)
+    files = MappedFiles()
+    if config.task != "generate" and EMBEDDING in stored:
+        stored.pop(HEAD, None)
+    if config.tied_embeddings and not _tie(stored, files):
         logger.warning(
             "tie_word_embeddings is set, but %s differs from the embeddings: using both", HEAD
         )
         config = replace(config, tied_embeddings=False)
     _check(stored, weight_shapes(config))
-
-    files = MappedFiles()
 
     def copy(name: str, weight: Tensor) -> None:
         weight.copy_(source := stored.pop(name))
@@ -54,7 +59,7 @@ def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
     """What a checkpoint must hold. Building a model on the meta device allocates nothing."""
     tensors: dict[str, Tensor] = {}
     weights = Weights(ReferenceOps(), torch.device("meta"), torch.float32, tensors.__setitem__)
-    Decoder(config, weights, rotate=lambda positions, _: positions)
+    Decoder(config, weights, rotates=[])
     return {name: x.shape for name, x in tensors.items()}
 
 
@@ -77,8 +82,9 @@ def _build(
 
     try:
         with progress:
-            rotate = config.rope.prepare(config.context_length, device)
-            return Decoder(config, Weights(ops, device, dtype, fill_and_count), rotate)
+            ropes = filter(None, (config.rope, config.local_rope))
+            rotates = [rope.prepare(config.context_length, device) for rope in ropes]
+            return Decoder(config, Weights(ops, device, dtype, fill_and_count), rotates)
     except (RuntimeError, OSError) as error:
         # The CPU's allocators have no error class of their own.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
@@ -89,11 +95,41 @@ def _build(
         ) from error
 
 
-def _tie(stored: dict[str, Tensor]) -> bool:
+def _arrange(stored: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """Gives tensors the decoder's names, whichever way the model was saved."""
+    stored = {name: x for name, x in stored.items() if not name.endswith(_DERIVED)}
+    if config.vision:
+        stored = config.vision.arrange(stored)
+    arranged = {}
+    for name, x in config.family.arrange(stored).items():
+        if name.startswith(_BARE):
+            name = f"model.{name}"
+        if name in arranged:
+            raise StartupError(f"the checkpoint holds {name} under two names")
+        arranged |= _by_expert(name, x)
+    return arranged
+
+
+def _by_expert(name: str, x: Tensor) -> dict[str, Tensor]:
+    """transformers can save a layer's experts as one tensor."""
+    prefix, _, fused = name.rpartition(".experts.")
+    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(fused)
+    if parts is None or x.ndim != 3:
+        return {name: x}
+    return {
+        f"{prefix}.experts.{index}.{part}.weight": rows
+        for index, expert in enumerate(x)
+        for part, rows in zip(parts, expert.tensor_split(len(parts)), strict=True)
+    }
+
+
+def _tie(stored: dict[str, Tensor], files: MappedFiles) -> bool:
     """Leaves one copy of the tied matrix, under the embedding's name, unless two copies differ."""
-    if HEAD in stored:
-        if EMBEDDING in stored and not torch.equal(stored[HEAD], stored[EMBEDDING]):
+    if HEAD in stored and EMBEDDING in stored:
+        if not torch.equal(stored[HEAD], stored[EMBEDDING]):
             return False
+        files.release(stored[HEAD])
+    if HEAD in stored:
         stored.setdefault(EMBEDDING, stored.pop(HEAD))
     return True
 
@@ -130,7 +166,7 @@ def _randomize(generator: torch.Generator, name: str, weight: Tensor) -> None:
 
     Zeros would flatter a benchmark: a GPU draws less power on them, and so runs faster.
     """
-    if weight.ndim == 2:
-        weight.normal_(0, weight.shape[1] ** -0.5, generator=generator)
+    if weight.ndim > 1:
+        weight.normal_(0, math.prod(weight.shape[1:]) ** -0.5, generator=generator)
     else:
-        weight.normal_(0 if name.endswith(".bias") else 1, 0.05, generator=generator)
+        weight.normal_(0 if name.endswith("bias") else 1, 0.05, generator=generator)

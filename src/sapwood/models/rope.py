@@ -18,19 +18,22 @@ from sapwood.protocol.errors import StartupError
 
 Positive = Annotated[float, Meta(gt=0)]
 Length = Annotated[int, Meta(gt=1)]
+Pairs = Annotated[int, Meta(ge=0)]
 
 # (positions, prompt lengths) -> float32 [tokens, head size]: cosines, then sines. It never waits
 # for the device, so a CUDA graph can capture it.
-Rotate = Callable[[Tensor, Tensor], Tensor]
+Rotate = Callable[[Tensor, Tensor], Tensor | None]
 
 
 class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """No scaling. The fields after `head_size` are named as in config.json."""
 
-    head_size: int
+    head_size: int  # or the size of the part that is rotated
     max_position_embeddings: int
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     original_max_position_embeddings: Length | None = None
+    # How many pairs, in turn, follow each axis of positions that come as [3, tokens].
+    mrope_section: tuple[Pairs, Pairs, Pairs] | None = None
 
     @property
     def trained_length(self) -> int:
@@ -55,14 +58,37 @@ class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     def amplitude(self) -> float:
         return 1.0
 
+    def latent_sharpness(self) -> float:
+        """A factor on the scores of latent attention, where `amplitude` reaches only a part."""
+        return 1.0
+
     def prepare(self, context_length: int, device: torch.device) -> Rotate:
         positions = torch.arange(context_length, device=device)
         table = self.rotation(positions, self.frequencies().to(device))
-        return lambda positions, prompt_lens: table.index_select(0, positions)
+        if self.mrope_section is None:
+            return lambda positions, prompt_lens: table.index_select(0, positions)
+        by_pair = [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
+        axes = torch.tensor(2 * by_pair, device=device)
+
+        def rotate(positions: Tensor, prompt_lens: Tensor) -> Tensor:
+            rows = table.index_select(0, positions.flatten())
+            if positions.ndim == 1:
+                return rows
+            by_axis = rows.view(3, -1, self.head_size)
+            return by_axis.gather(0, axes.expand_as(by_axis[:1]))[0]
+
+        return rotate
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         angles = positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude())
+
+
+class NoRope(Rope, kw_only=True, frozen=True):
+    """For a model that knows positions in some other way."""
+
+    def prepare(self, context_length: int, device: torch.device) -> Rotate:
+        return lambda positions, prompt_lens: None
 
 
 class Linear(Rope, kw_only=True, frozen=True):
@@ -131,6 +157,9 @@ class Yarn(Rope, kw_only=True, frozen=True):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
+    def latent_sharpness(self) -> float:
+        return (1 + 0.1 * math.log(max(self.stretch, 1)) * self.mscale_all_dim) ** 2
+
     def _pair_that_turns(self, times: float) -> float:
         period = self.trained_length / times
         return self.head_size / 2 * math.log(period / math.tau, self.rope_theta)
@@ -193,6 +222,7 @@ class LongRope(Rope, kw_only=True, frozen=True):
 
 _TYPES: dict[str, type[Rope]] = {
     "default": Rope,
+    "mrope": Rope,
     "linear": Linear,
     "dynamic": Dynamic,
     "llama3": Llama3,
@@ -201,21 +231,36 @@ _TYPES: dict[str, type[Rope]] = {
 }
 
 
-def read_rope(parameters: dict[str, Any], head_size: int, max_position_embeddings: int) -> Rope:
-    """`parameters` is a config's `rope_parameters`. A key that its type lacks is refused."""
+def read_rope(
+    parameters: dict[str, Any], head_size: int, max_position_embeddings: int, *, partial: bool = False
+) -> Rope:
+    """`parameters` is a config's `rope_parameters`. A key that its type lacks is refused.
+
+    Only if `partial` may they leave a part of each head alone.
+    """
     fields = {key: value for key, value in parameters.items() if value is not None}
     name = fields.pop("rope_type", "default")
     if not isinstance(name, str) or name not in _TYPES:
         raise StartupError(
             f"the model's rope_type {name!r} is not supported; Sapwood has {', '.join(_TYPES)}"
         )
-    if (share := fields.pop("partial_rotary_factor", 1)) != 1:
-        raise StartupError(f"the model's partial_rotary_factor {share} is not supported, only 1")
-    fields |= {"head_size": head_size, "max_position_embeddings": max_position_embeddings}
+    share = fields.pop("partial_rotary_factor", 1)
+    if share != 1 and not (partial and isinstance(share, float) and 0 < share < 1):
+        raise StartupError(f"the model's partial_rotary_factor {share} is not supported: use 1")
+    if (size := int(head_size * share)) % 2 or size < 4:
+        raise StartupError(f"the model rotates {size} numbers of a head: it must be 4, 6, 8...")
+    fields |= {"head_size": size, "max_position_embeddings": max_position_embeddings}
     try:
-        return msgspec.convert(fields, _TYPES[name], strict=False)
+        rope = msgspec.convert(fields, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the model's {name} rope settings cannot be used: {error}") from error
+    sections = rope.mrope_section
+    if sections and (2 * sum(sections) != size or isinstance(rope, Dynamic | LongRope)):
+        raise StartupError(
+            f"the model's mrope_section must add up to {size // 2}, "
+            "and cannot go with dynamic or longrope scaling"
+        )
+    return rope
 
 
 def _lengths(positions: Tensor, prompt_lens: Tensor) -> Tensor:

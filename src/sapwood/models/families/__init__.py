@@ -1,16 +1,46 @@
 """A family is the schema of its config.json, and how it differs from the shared decoder."""
 
 from sapwood.models.families.base import Family
+from sapwood.models.families.deepseek_v2 import DeepseekV2
+from sapwood.models.families.deepseek_v3 import DeepseekV3
+from sapwood.models.families.gemma import Gemma
+from sapwood.models.families.gemma2 import Gemma2
+from sapwood.models.families.gemma3 import Gemma3
+from sapwood.models.families.gpt2 import Gpt2
 from sapwood.models.families.llama import Llama
+from sapwood.models.families.minicpm import MiniCpm
+from sapwood.models.families.minicpm3 import MiniCpm3
 from sapwood.models.families.mistral import Mistral
+from sapwood.models.families.mixtral import Mixtral
+from sapwood.models.families.phi3 import Phi3
 from sapwood.models.families.qwen2 import Qwen2
+from sapwood.models.families.qwen2_moe import Qwen2Moe
 from sapwood.models.families.qwen3 import Qwen3
+from sapwood.models.families.qwen3_moe import Qwen3Moe
+from sapwood.models.families.stablelm import StableLm
+from sapwood.models.families.xverse import Xverse
 
-# By the config's `architectures`.
+# By the start of a name in the config's `architectures`. Its ending picks the head.
 FAMILIES: dict[str, type[Family]] = {
-    "LlamaForCausalLM": Llama,
-    "TorchNativeLlamaForCausalLM": Llama,
-    "MistralForCausalLM": Mistral,
-    "Qwen2ForCausalLM": Qwen2,
-    "Qwen3ForCausalLM": Qwen3,
+    "DeepseekV2": DeepseekV2,
+    "DeepseekV3": DeepseekV3,
+    "Gemma": Gemma,
+    "Gemma2": Gemma2,
+    "Gemma3": Gemma3,
+    "Gemma3Text": Gemma3,
+    "GPT2": Gpt2,
+    "Llama": Llama,
+    "MiniCPM": MiniCpm,
+    "MiniCPM3": MiniCpm3,
+    "Mistral": Mistral,
+    "Mixtral": Mixtral,
+    "Phi3": Phi3,
+    "Qwen2": Qwen2,
+    "Qwen2Moe": Qwen2Moe,
+    "Qwen3": Qwen3,
+    "Qwen3Moe": Qwen3Moe,
+    "StableLm": StableLm,
+    "TorchNativeLlama": Llama,
+    "Xverse": Xverse,
+    "XverseMoe": Xverse,
 }

@@ -1,25 +1,41 @@
 """What the families have in common. Fields and their defaults are those of config.json."""
 
-from typing import Annotated, Literal, NamedTuple
+import re
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Meta, Struct
+from torch import Tensor
 
+from sapwood.kernels.interface import Activation, Heads
+from sapwood.models.design import Design
+from sapwood.models.rope import Rope, read_rope
 from sapwood.protocol.errors import StartupError
 
 Count = Annotated[int, Meta(gt=0)]
+Amount = Annotated[int, Meta(ge=0)]
+Epsilon = Annotated[float, Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]
+Stored: TypeAlias = dict[str, Tensor]
+Implemented: TypeAlias = dict[str, tuple[object, ...]]
 
-
-class Extras(NamedTuple):
-    """The optional weights that a family's layers have."""
-
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # on each query and key, before it is rotated
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 class Family(Struct, kw_only=True):
+    # The family's own names for some of the keys below.
+    aliases: ClassVar[dict[str, str]] = {}
+    # Keys that would change the logits, and the values of each that the decoder implements.
+    implemented: ClassVar[Implemented] = {}
+    # Patterns in the checkpoint's tensor names, and what the decoder calls them.
+    renames: ClassVar[dict[str, str]] = {}
+    rotates_part: ClassVar[bool] = False  # whether it takes a `partial_rotary_factor`
+
     model_type: str
     vocab_size: Count = 32000
     hidden_size: Count = 4096
@@ -28,13 +44,69 @@ class Family(Struct, kw_only=True):
     num_attention_heads: Count = 32
     num_key_value_heads: Count | None = None  # None: as many as query heads
     head_dim: Count | None = None  # None: the query heads divide the hidden size between them
-    max_position_embeddings: Count = 2048
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    hidden_act: str = "silu"
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2
+    max_position_embeddings: Count = 2048
+    original_max_position_embeddings: Count | None = None
+    rope_theta: float | None = None
+    rope_scaling: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    partial_rotary_factor: float | None = None
 
-    def extras(self) -> Extras:
-        return Extras()
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """config.json, with this class's names for its keys."""
+        return {ours: raw[own] for own, ours in cls.aliases.items() if own in raw} | raw
+
+    def arrange(self, stored: Stored) -> Stored:
+        """A checkpoint's tensors under Llama's names and in its shapes, as views."""
+        for pattern, name in self.renames.items():
+            renamed = {re.sub(pattern, name, key): x for key, x in stored.items()}
+            if len(renamed) < len(stored):
+                raise StartupError(f"the checkpoint holds a tensor twice, once as {pattern}")
+            stored = renamed
+        return stored
+
+    def design(self) -> Design:
+        if self.hidden_act not in _ACTIVATIONS:
+            raise StartupError(
+                f"the model's hidden_act {self.hidden_act!r} is not supported: "
+                "try --model-impl transformers"
+            )
+        return Design(activation=_ACTIVATIONS[self.hidden_act])
+
+    def mlp_width(self) -> int:
+        return self.intermediate_size
+
+    def heads(self) -> Heads:
+        num_query = self.num_attention_heads
+        num_kv = self.num_key_value_heads or num_query
+        size = self.head_dim or self.hidden_size // num_query
+        if num_query % num_kv:
+            raise StartupError(
+                f"the model's num_attention_heads ({num_query}) is not a multiple of "
+                f"its num_key_value_heads ({num_kv})"
+            )
+        if size % 2 or size < 4:
+            raise StartupError(f"the model's head_dim ({size}) must be even, and at least 4")
+        return Heads(num_query, num_kv, size)
+
+    def score_scales(self) -> list[float]:
+        """For each layer, the factor on the products of queries and keys."""
+        return [self.heads().size ** -0.5] * self.num_hidden_layers
+
+    def ropes(self) -> tuple[Rope, Rope | None]:
+        """The model's, and another if its layers with a window have their own."""
+        return self.read_rope(self.rope_scaling, self.rope_theta), None
+
+    def read_rope(self, scaling: dict[str, Any], theta: float | None) -> Rope:
+        given = {"rope_theta": theta, "partial_rotary_factor": self.partial_rotary_factor} | scaling
+        # Phi-3's convention, which transformers follows for every family.
+        if self.original_max_position_embeddings:
+            given["original_max_position_embeddings"] = self.original_max_position_embeddings
+        size, _ = self.heads().stored_sizes
+        return read_rope(given, size, self.max_position_embeddings, partial=self.rotates_part)
 
     def windows(self) -> list[int | None]:
         """For each layer, the positions that a token sees, its own included. None is all."""
@@ -51,3 +123,34 @@ class Family(Struct, kw_only=True):
                 "the model's layer_types has sliding_attention, but its sliding_window is off"
             )
         return [window if kind == "sliding_attention" else None for kind in layer_types]
+
+    def count_parameters(self) -> tuple[int, int]:
+        """Of the layers' matrices: those that every token uses, and the routed experts'."""
+        hidden, heads, design = self.hidden_size, self.heads(), self.design()
+        attention = 2 * hidden * (heads.num_query + heads.num_kv) * heads.size
+        if design.latent:
+            rank, query_rank, plain, rotary, value, _ = design.latent
+            queries = heads.num_query * (plain + rotary)
+            attention = query_rank * (hidden + queries) if query_rank else hidden * queries
+            attention += hidden * (rank + rotary)
+            attention += heads.num_query * (rank * (plain + value) + value * hidden)
+        dense = (2 + design.gated) * hidden * self.mlp_width()
+        always = self.num_hidden_layers * (attention + dense)
+        if (mixture := design.mixture) is None:
+            return always, 0
+        shared = hidden * (mixture.num_experts + 3 * mixture.shared_width + mixture.shared_gate)
+        routed = mixture.num_experts * 3 * hidden * mixture.width
+        return always + len(mixture.layers) * (shared - dense), len(mixture.layers) * routed
+
+
+def split_rows(stored: Stored, fused: str, **rows: int) -> Stored:
+    """Cuts each projection called `fused` into the keywords'. The last takes what is left."""
+    starts = [sum(list(rows.values())[:index]) for index in range(1, len(rows))]
+    result = {}
+    for name, x in stored.items():
+        if f".{fused}." in name and x.ndim:
+            for part, view in zip(rows, x.tensor_split(starts), strict=True):
+                result[name.replace(f".{fused}.", f".{part}.")] = view
+        else:
+            result[name] = x
+    return result

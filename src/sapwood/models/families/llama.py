@@ -1,6 +1,7 @@
 """Llama: the shared decoder as it is, with biases if the config asks for them."""
 
-from sapwood.models.families.base import Extras, Family
+from sapwood.models.design import Design
+from sapwood.models.families.base import Family
 
 
 class Llama(Family, kw_only=True):
@@ -8,7 +9,6 @@ class Llama(Family, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def extras(self) -> Extras:
-        return Extras(
-            qkv_bias=self.attention_bias, output_bias=self.attention_bias, mlp_bias=self.mlp_bias
-        )
+    def design(self) -> Design:
+        bias = self.attention_bias
+        return super().design()._replace(qkv_bias=bias, output_bias=bias, mlp_bias=self.mlp_bias)

@@ -1,6 +1,7 @@
 """Qwen3: Qwen2 with a norm on each query and key in place of the biases."""
 
-from sapwood.models.families.base import Count, Extras
+from sapwood.models.design import Design
+from sapwood.models.families.base import Count
 from sapwood.models.families.qwen2 import Qwen2
 
 
@@ -9,7 +10,6 @@ class Qwen3(Qwen2, kw_only=True):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
-    def extras(self) -> Extras:
-        return Extras(
-            qkv_bias=self.attention_bias, output_bias=self.attention_bias, head_norms=True
-        )
+    def design(self) -> Design:
+        bias = self.attention_bias
+        return super().design()._replace(qkv_bias=bias, output_bias=bias, head_norms=True)
