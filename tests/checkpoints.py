@@ -16,10 +16,13 @@ _TOKENIZER_FILES = [
 ]
 
 
-def tiny_checkpoint(folder, family="llama", *, tokenizer_from=None, **config_overrides) -> Path:
+def tiny_checkpoint(
+    folder, family="llama", *, tokenizer_from=None, auto=AutoModelForCausalLM, **config_overrides
+) -> Path:
     """Saves a seeded two-layer float32 model of the `model_type` given as `family`.
 
     Without `tokenizer_from`, a hub id or a folder, it has 256 tokens, no tokenizer and EOS id 2.
+    `auto` is the class of transformers that picks its head.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,16 +41,17 @@ def tiny_checkpoint(folder, family="llama", *, tokenizer_from=None, **config_ove
     if tokenizer_from is not None:
         fields |= _copy_tokenizer(str(tokenizer_from), folder)
     config = AutoConfig.for_model(family, **fields | config_overrides)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto.from_config(config, dtype=torch.float32)
 
     # transformers starts with tiny matrices, zero biases and unit norms, which would hide mistakes.
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim == 2:
-                weight.normal_(0, 1.5 * weight.shape[1] ** -0.5, generator=generator)
+        biases = [(name, x) for name, x in model.named_buffers() if name.endswith("_bias")]
+        for name, weight in [*model.named_parameters(), *biases]:
+            if weight.ndim > 1:
+                weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5, generator=generator)
             else:
-                weight.normal_(0 if name.endswith(".bias") else 1, 0.3, generator=generator)
+                weight.normal_(0 if name.endswith("bias") else 1, 0.3, generator=generator)
     model.save_pretrained(folder)
     return folder
 

@@ -2,16 +2,19 @@
 
 import json
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sapwood.kernels.interface import Batch, LayerCache
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
-from sapwood.models.loader import load_model, weight_shapes
+from sapwood.models.loader import load_model
+from sapwood.models.weights import Weights
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.protocol.settings import Settings
 
@@ -25,18 +28,26 @@ def load(model_path, dtype=torch.float32, ops=None, **keywords):
     return load_model(read_config(settings), settings, ops or ReferenceOps(), CPU, dtype)
 
 
-def weights_of(model):
-    """Every tensor by its name in a checkpoint, cut from the reference's unpacked matrices."""
-    whole = [model.embedding]
-    for layer in model.layers:
-        norms = [norm.weight for norm in (layer.query_norm, layer.key_norm) if norm]
-        whole += [layer.attention_norm.weight, *layer.qkv, *norms, *layer.output]
-        whole += [layer.mlp_norm.weight, *layer.gate_up, *layer.down]
-    whole += [model.norm.weight, None if model.head is model.embedding else model.head]
-    shapes = weight_shapes(model.config)
-    flat = torch.cat([x.flatten() for x in whole if x is not None])
-    parts = flat.split([shape.numel() for shape in shapes.values()])
-    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+def loaded_weights(model_path, dtype=torch.float32, **keywords):
+    """Every tensor that loading makes, by its name in a checkpoint."""
+    tensors, stack = {}, Weights.stack
+
+    def record(weights, rows_by_name, *columns, **options):
+        whole = stack(weights, rows_by_name, *columns, **options)
+        tensors.update(zip(rows_by_name, whole.split(list(rows_by_name.values())), strict=True))
+        return whole
+
+    with mock.patch.object(Weights, "stack", record):
+        load(model_path, dtype, **keywords)
+    return tensors
+
+
+def stored(folder):
+    return {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+
+
+def store(folder, tensors):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def edit_json(path, *, drop=(), **changes):
@@ -51,17 +62,23 @@ def random_ids(count, seed=0):
 class Sequences:
     """A few sequences, each with pages of its own, that step through a model together."""
 
-    def __init__(self, model, prompt_lens):
+    def __init__(self, model, prompt_lens, dtype=torch.float32):
         self.model = model
         self.prompt_lens = prompt_lens
         self.num_computed = np.zeros(len(prompt_lens), np.int32)
         self.pages = np.arange(PAGES_PER_SEQUENCE * len(prompt_lens), dtype=np.int32)
         heads = model.config.heads
-        shape = 2, len(self.pages), heads.num_kv, PAGE_SIZE, heads.size
-        self.caches = [LayerCache(*model.embedding.new_zeros(shape)) for _ in model.layers]
+        shapes = [(len(self.pages), heads.num_kv, PAGE_SIZE, size) for size in heads.stored_sizes]
+        self.caches = [
+            LayerCache(*(torch.zeros(shape, dtype=dtype) for shape in shapes))
+            for _ in range(model.config.num_layers)
+        ]
 
     def step(self, *chunks, outputs=None):
-        """Adds a chunk of token ids to each sequence, and returns logits."""
+        return self.model.logits(self.forward(*chunks, outputs=outputs))
+
+    def forward(self, *chunks, outputs=None):
+        """Adds a chunk of token ids to each sequence."""
         counts = np.array([len(chunk) for chunk in chunks], np.int32)
         plan = Plan(
             page_size=PAGE_SIZE,
@@ -85,20 +102,25 @@ class Sequences:
             output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),
         )
         self.num_computed = self.num_computed + counts
-        return self.model.logits(self.model.forward(batch))
+        return self.model.forward(batch)
 
 
-def our_logits(model, token_ids, prompt_len=None, chunk_size=11):
+def our_logits(model, token_ids, prompt_len=None, chunk_size=11, dtype=torch.float32):
     """In chunks that line up with neither pages nor the prompt's end."""
-    sequences = Sequences(model, [prompt_len or len(token_ids)])
+    sequences = Sequences(model, [prompt_len or len(token_ids)], dtype)
     starts = range(0, len(token_ids), chunk_size)
     return torch.cat([sequences.step(token_ids[start : start + chunk_size]) for start in starts])
+
+
+def their_model(model_path, auto=AutoModelForCausalLM):
+    # The other implementations of attention leave out a soft cap.
+    return auto.from_pretrained(model_path, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()
 def their_logits(model_path, token_ids, prompt_len=None):
     """As `generate` computes them on a fresh model: the prompt at once, then token by token."""
-    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32)
+    model = their_model(model_path)
     prompt_len = prompt_len or len(token_ids)
     logits, cache = [], None
     for chunk in [token_ids[:prompt_len], *([token] for token in token_ids[prompt_len:])]:

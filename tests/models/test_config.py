@@ -129,7 +129,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
     [
         ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*LlamaFor"),
         ({"architectures": None}, "names no architectures"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

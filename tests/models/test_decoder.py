@@ -16,35 +16,8 @@ from tests.models.driving import (
     our_logits,
     random_ids,
     their_logits,
-    weights_of,
 )
-
-WINDOWED = {"use_sliding_window": True, "sliding_window": 7}
-FIRST_SLIDES = ["sliding_attention", "full_attention"]
-VARIANTS = {
-    "llama": ("llama", {}),
-    "llama with attention biases": ("llama", {"attention_bias": True}),
-    "llama with MLP biases": ("llama", {"mlp_bias": True}),
-    "llama with wide heads": ("llama", {"head_dim": 32, "num_key_value_heads": 1}),
-    "llama with a large epsilon": ("llama", {"rms_norm_eps": 0.1, "num_key_value_heads": 4}),
-    "llama tied": ("llama", {"tie_word_embeddings": True}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "mistral with a window": ("mistral", {"sliding_window": 7}),
-    "qwen2": ("qwen2", {}),
-    "qwen2 with later windows": ("qwen2", WINDOWED | {"max_window_layers": 1}),
-    "qwen2 with layer types": ("qwen2", WINDOWED | {"layer_types": FIRST_SLIDES}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3 with biases": ("qwen3", {"attention_bias": True}),
-    "qwen3 with layer types": ("qwen3", WINDOWED | {"layer_types": FIRST_SLIDES}),
-}
-
-
-@pytest.mark.parametrize(("family", "fields"), VARIANTS.values(), ids=VARIANTS)
-def test_logits_and_size_match_transformers(tmp_path, family, fields):
-    folder = tiny_checkpoint(tmp_path, family, **fields)
-    assert_matches_transformers(folder, prompt_len=36)
-    model = load(folder)
-    assert model.config.num_parameters == sum(x.numel() for x in weights_of(model).values())
+from tests.models.variants import FIRST_SLIDES, WINDOWED
 
 
 @pytest.mark.parametrize(
@@ -53,6 +26,14 @@ def test_logits_and_size_match_transformers(tmp_path, family, fields):
         ("mistral", {"sliding_window": 7, "layer_types": FIRST_SLIDES}),
         ("qwen2", WINDOWED | {"max_window_layers": 1, "layer_types": None}),
         ("qwen3", {"sliding_window": 7, "max_window_layers": 0, "layer_types": None}),
+        ("gemma", {"hidden_act": "gelu"}),
+        ("gemma2", {"sliding_window": 7, "layer_types": None}),
+        (
+            "gemma3_text",
+            {"sliding_window": 7, "layer_types": None, "sliding_window_pattern": 2}
+            | {"rope_parameters": None, "rope_theta": 900, "rope_local_base_freq": 30}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
         ("llama", {"architectures": ["TorchNativeLlamaForCausalLM"]}),
     ],
 )

@@ -4,7 +4,6 @@ from fractions import Fraction
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sapwood.models import tensors
@@ -15,9 +14,11 @@ from tests.models.driving import (
     assert_matches_transformers,
     edit_json,
     load,
+    loaded_weights,
     our_logits,
     random_ids,
-    weights_of,
+    store,
+    stored,
 )
 
 NORM = "model.norm.weight"
@@ -37,18 +38,14 @@ def sharded(folder, tmp_path):
     return tmp_path / "sharded"
 
 
-def stored(folder):
-    return {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
-
-
 def rewrite(folder, changes):
     """None removes a tensor."""
     kept = {name: x for name, x in (stored(folder) | changes).items() if x is not None}
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    store(folder, kept)
 
 
-def assert_holds(model, expected):
-    torch.testing.assert_close(weights_of(model), expected, atol=0, rtol=0)
+def assert_holds(weights, expected):
+    torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 
 
 def assert_refused(folder, message, **keywords):
@@ -59,7 +56,7 @@ def assert_refused(folder, message, **keywords):
 
 def test_weights_are_converted_to_the_chosen_dtype(folder):
     expected = {name: x.bfloat16() for name, x in stored(folder).items()}
-    assert_holds(load(folder, torch.bfloat16), expected)
+    assert_holds(loaded_weights(folder, torch.bfloat16), expected)
 
 
 def test_only_the_shards_in_the_index_are_fetched(folder, sharded, monkeypatch):
@@ -68,7 +65,7 @@ def test_only_the_shards_in_the_index_are_fetched(folder, sharded, monkeypatch):
     asked = set()
     monkeypatch.setattr(tensors, "fetch", lambda _, names, **__: asked.update(names) or sharded)
 
-    assert_holds(load(sharded), stored(folder))
+    assert_holds(loaded_weights(sharded), stored(folder))
     assert len(shards) > 3
     assert asked == shards | {"model.safetensors", INDEX}
 
@@ -123,7 +120,7 @@ def test_a_checkpoint_must_match_its_config(folder, changes, message):
 def test_stored_rope_tables_are_passed_over(folder):
     expected = stored(folder)
     rewrite(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
-    assert_holds(load(folder), expected)
+    assert_holds(loaded_weights(folder), expected)
 
 
 def test_a_download_that_was_cut_short(folder):
@@ -138,7 +135,7 @@ def test_pytorch_files_load_only_on_request(folder, zipped):
     torch.save(expected, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     (folder / "model.safetensors").unlink()
     assert_refused(folder, "neither model.safetensors .* --load-format")
-    assert_holds(load(folder, load_format="pt"), expected)
+    assert_holds(loaded_weights(folder, load_format="pt"), expected)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +163,8 @@ def test_dummy_weights_are_seeded_and_keep_a_deep_model_in_range(tmp_path, famil
         tmp_path / "config.json", num_hidden_layers=40, layer_types=None, tie_word_embeddings=tied
     )
     model = load(tmp_path, dtype, load_format="dummy")
+    weights = loaded_weights(tmp_path, dtype, load_format="dummy")
 
-    assert_holds(load(tmp_path, dtype, load_format="dummy"), weights_of(model))
-    assert all(weight.std() > 0 for weight in weights_of(model).values())
-    assert 0.7 < our_logits(model, random_ids(11)).float().std() < 1.4
+    assert_holds(loaded_weights(tmp_path, dtype, load_format="dummy"), weights)
+    assert all(weight.std() > 0 for weight in weights.values())
+    assert 0.7 < our_logits(model, random_ids(11), dtype=dtype).float().std() < 1.4

@@ -1,0 +1,63 @@
+"""Each family against transformers: by hand on the reference, and in a worker on the others."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from sapwood.kernels.backend import triton_backend
+from sapwood.kernels.cpu.extension import is_built
+from sapwood.models.config import read_config
+from sapwood.models.loader import weight_shapes
+from sapwood.protocol.settings import Settings
+from tests.models.driving import assert_same_logits, load, our_logits, random_ids, their_logits
+from tests.models.serving import PROMPT, logprob_errors
+from tests.models.variants import FAMILIES, VARIANTS
+
+# Between them they use all that the decoder asks of a backend.
+INTERPRETED = ["gemma2", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3"]
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    return cache(lambda name: VARIANTS[name](tmp_path_factory.mktemp("family")))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_and_size_match_transformers(build, name):
+    (ours, oracle), token_ids = build(name), random_ids(40)
+    model = load(ours)
+    assert_same_logits(our_logits(model, token_ids, 37), their_logits(oracle, token_ids, 37))
+    matrices = [shape for shape in weight_shapes(model.config).values() if len(shape) == 2]
+    assert model.config.num_parameters == sum(shape.numel() for shape in matrices)
+
+
+@pytest.mark.skipif(not is_built(), reason="needs the CPU kernels")
+@pytest.mark.parametrize("name", VARIANTS)
+def test_on_the_cpu_kernels(build, name):
+    assert logprob_errors(*build(name), device="cpu").max() < 3e-4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
+@pytest.mark.parametrize("name", INTERPRETED)
+def test_in_tritons_interpreter(build, name):
+    from tests.kernels.harness import DEVICE, launcher
+
+    ours, oracle = build(name)
+    backend = triton_backend(launcher(), read_config(Settings(ours)).heads, DEVICE, torch.float32)
+    errors = logprob_errors(ours, oracle, [PROMPT[:9]], 2, backend=backend, device="cpu")
+    assert errors.max() < 3e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_on_a_gpu(build, name):
+    assert logprob_errors(*build(name), device="cuda", graphs=True).max() < 3e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "qwen3_moe", "deepseek_v3"])
+def test_on_a_gpu_in_16_bits(build, name):
+    """The median, since rounding may give a token another expert. Wrong maths gives about 1."""
+    errors = logprob_errors(*build(name), device="cuda", graphs=True, dtype="bfloat16")
+    assert errors.median() < 0.06
