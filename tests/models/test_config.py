@@ -1,15 +1,20 @@
 import json
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from transformers import AutoConfig
 
 from sapwood.models.config import read_config
+from sapwood.models.families import FAMILIES
+from sapwood.models.loader import weight_shapes
 from sapwood.models.rope import Linear
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
+DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"]}
 
 
 @pytest.fixture
@@ -24,31 +29,33 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+SHIPPED = [stem for stem in FAMILIES if not stem.startswith(("Xverse", "TorchNative"))]
+SHIPPED.remove("MiniCPM")
+
+
+@pytest.mark.parametrize("stem", SHIPPED)
 @pytest.mark.parametrize(
     "fields",
     [{}, {"num_attention_heads": 64, "use_sliding_window": True}],
     ids=["nothing stated", "derived values"],
 )
-def test_defaults_are_those_of_transformers(read, tmp_path, family, fields):
-    ours = read(fields | {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()})
+def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
+    """A file that states nothing reads as the one in which transformers has spelt everything out."""
+    schema = FAMILIES[stem]
+    stated = {"architectures": [f"{stem}ForCausalLM"], "num_experts_per_tok": 2} | fields
+    if stem != "DeepseekV2":  # for which transformers has no default
+        del stated["num_experts_per_tok"]
+    if stem.startswith("Gemma") and fields:
+        stated["num_attention_heads"] = 16
+    model_type = next(f.default for f in structs.fields(schema) if f.name == "model_type")
+    ours = read(stated | {"model_type": model_type})
     theirs = AutoConfig.from_pretrained(tmp_path)
-    num_heads, num_layers = theirs.num_attention_heads, theirs.num_hidden_layers
-    head_size = getattr(theirs, "head_dim", theirs.hidden_size // num_heads)
-    window = getattr(theirs, "sliding_window", None)
-    layer_types = getattr(theirs, "layer_types", None) or ["sliding_attention"] * num_layers
+    spelt_out = read(json.loads(theirs.to_json_string(use_diff=False)))
 
-    assert ours.model_type == theirs.model_type
-    assert ours.vocab_size == theirs.vocab_size
-    assert ours.hidden_size == theirs.hidden_size
-    assert ours.intermediate_size == theirs.intermediate_size
-    assert ours.heads == (num_heads, theirs.num_key_value_heads, head_size)
-    assert ours.windows == [window if "sliding" in kind else None for kind in layer_types]
-    assert ours.norm_eps == theirs.rms_norm_eps
+    assert replace(ours, family=None) == replace(spelt_out, family=None)
     assert ours.tied_embeddings == theirs.tie_word_embeddings
-    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert (ours.hidden_size, ours.num_layers) == (theirs.hidden_size, theirs.num_hidden_layers)
     assert ours.context_length == theirs.max_position_embeddings
-    assert ours.eos_token_ids == ([theirs.eos_token_id] if theirs.eos_token_id else [])
 
 
 @pytest.mark.parametrize(
@@ -56,7 +63,22 @@ def test_defaults_are_those_of_transformers(read, tmp_path, family, fields):
 )
 def test_the_shipped_shapes(pytestconfig, shape, count):
     config = read_config(Settings(pytestconfig.rootpath / "benchmarks" / "shapes" / shape))
-    assert (config.num_parameters, config.checkpoint_dtype) == (count, "bfloat16")
+    assert sum(shape.numel() for shape in weight_shapes(config).values()) == count
+    assert config.num_parameters == pytest.approx(count, rel=2e-4)
+    assert config.checkpoint_dtype == "bfloat16"
+
+
+def test_a_step_reads_only_the_experts_that_it_chooses(read):
+    config = read({"architectures": ["MixtralForCausalLM"]})
+    tables = 2 * config.vocab_size * config.hidden_size
+    # Mixtral 8x7B's published sizes.
+    assert config.num_parameters == pytest.approx(46.7e9, rel=2e-3)
+    assert config.layer_parameters(1) + tables == pytest.approx(12.9e9, rel=2e-3)
+    assert config.layer_parameters(999) + tables == pytest.approx(config.num_parameters)
+
+
+def test_latent_attention_caches_only_the_latent(read):
+    assert read(DEEPSEEK).kv_values_per_token == 61 * (512 + 64)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +149,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*LlamaFor"),
+        ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*Llama"),
         ({"architectures": None}, "names no architectures"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
@@ -152,6 +174,14 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"head_dim": 33}, "head_dim"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
+        (DEEPSEEK | {"n_group": 7}, "n_group"),
+        (DEEPSEEK | {"topk_group": 9}, "topk_group"),
+        (DEEPSEEK | {"num_experts_per_tok": 129}, "129 experts, but only 128"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func"),
+        (DEEPSEEK | {"qk_rope_head_dim": 7}, "rotates 7"),
+        ({"architectures": ["MiniCPMForCausalLM"], "num_experts": 8}, "num_experts"),
+        ({"architectures": ["XverseForCausalLM"], "num_experts": 8}, "moe_top_k"),
+        ({"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True}, "bidirect"),
         (QWEN | {"layer_types": ["linear_attention"]}, "layer_types"),
         (QWEN | {"layer_types": ["full_attention"] * 2}, "layer_types has 2 entries"),
         (QWEN | {"layer_types": ["sliding_attention"]}, "sliding_window is off"),

@@ -151,9 +151,14 @@ VARIANTS = FAMILIES | {
         "gpt2", **UNGROUPED, n_inner=80, scale_attn_by_inverse_layer_idx=True
     ),
     "qwen2_moe with a dense layer": shipped(
-        "qwen2_moe", **QWEN_MOE | WINDOWED, decoder_sparse_step=2, shared_expert_intermediate_size=48
+        "qwen2_moe",
+        **QWEN_MOE | WINDOWED,
+        decoder_sparse_step=2,
+        shared_expert_intermediate_size=48,
     ),
-    "qwen3_moe with a dense layer": shipped("qwen3_moe", **QWEN_MOE | WINDOWED, mlp_only_layers=[1]),
+    "qwen3_moe with a dense layer": shipped(
+        "qwen3_moe", **QWEN_MOE | WINDOWED, mlp_only_layers=[1]
+    ),
     "xverse with experts": partial(xverse_moe, architecture="XverseForCausalLM", normalized=True),
     "deepseek_v2 with groups": shipped(
         "deepseek_v2", **DEEPSEEK, topk_method="group_limited_greedy"

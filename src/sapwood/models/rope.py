@@ -232,7 +232,11 @@ _TYPES: dict[str, type[Rope]] = {
 
 
 def read_rope(
-    parameters: dict[str, Any], head_size: int, max_position_embeddings: int, *, partial: bool = False
+    parameters: dict[str, Any],
+    head_size: int,
+    max_position_embeddings: int,
+    *,
+    partial: bool = False,
 ) -> Rope:
     """`parameters` is a config's `rope_parameters`. A key that its type lacks is refused.
 

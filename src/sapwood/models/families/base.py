@@ -51,7 +51,7 @@ class Family(Struct, kw_only=True):
     max_position_embeddings: Count = 2048
     original_max_position_embeddings: Count | None = None
     rope_theta: float | None = None
-    rope_scaling: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    rope_scaling: dict[str, Any] = {}
     partial_rotary_factor: float | None = None
 
     @classmethod

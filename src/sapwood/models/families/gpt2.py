@@ -64,7 +64,9 @@ class Gpt2(Family, kw_only=True):
         return self.n_inner or 4 * self.hidden_size
 
     def score_scales(self) -> list[float]:
-        scales = super().score_scales() if self.scale_attn_weights else [1.0] * self.num_hidden_layers
+        scales = (
+            super().score_scales() if self.scale_attn_weights else [1.0] * self.num_hidden_layers
+        )
         if self.scale_attn_by_inverse_layer_idx:
             return [scale / number for number, scale in enumerate(scales, 1)]
         return scales
