@@ -40,7 +40,7 @@ SHIPPED.remove("MiniCPM")
     ids=["nothing stated", "derived values"],
 )
 def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
-    """A file that states nothing reads as the one in which transformers has spelt everything out."""
+    """A file that states nothing reads like one in which transformers has spelt it all out."""
     schema = FAMILIES[stem]
     stated = {"architectures": [f"{stem}ForCausalLM"], "num_experts_per_tok": 2} | fields
     if stem != "DeepseekV2":  # for which transformers has no default

@@ -1,4 +1,4 @@
-"""A tiny checkpoint of each family, in each of its forms, and a model of transformers that equals it."""
+"""A tiny checkpoint of each form of each family, and a model of transformers that equals it."""
 
 import shutil
 from functools import partial
