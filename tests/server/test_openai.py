@@ -70,10 +70,10 @@ def parts(*texts):
             {
                 "messages": [
                     {"role": role, "content": parts(role[:2], role[2:])}
-                    for role in ("system", "user", "assistant", "tool")
+                    for role in ("system", "user", "assistant")
                 ]
             },
-            "[system] system\n[user] user\n[assistant] assistant\n[tool] tool\n[assistant]",
+            "[system] system\n[user] user\n[assistant] assistant\n[assistant]",
         ),
         (
             {"messages": MESSAGES, "chat_template_kwargs": {"mood": ", calm"}},

@@ -1,12 +1,24 @@
 """Finds and reads a checkpoint's tokenizer and chat template."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from sapwood.models.checkpoint import fetch, read_json
+from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.chat import ChatTemplate
+from sapwood.text.layouts import LAYOUTS, Layout
+from sapwood.text.reasoning import REASONING_FORMATS, REASONING_SIGNS
 from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from sapwood.text.tools.formats import TOOL_FORMATS, TOOL_SIGNS
+
+_JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+
+Fields = dict[str, Any]  # of a ChatTemplate
 
 
 def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None]:
@@ -22,17 +34,107 @@ def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None
     config = tokenizer_config(folder)
     is_slow = settings.tokenizer_mode == "slow"
     tokenizer = Tokenizer.load(folder, config, through_transformers=is_slow)
-    template = ChatTemplate.load(folder, config, tokenizer.named_tokens, settings.chat_template)
-    return tokenizer, template
+    return tokenizer, _chat_template(settings, folder, config, tokenizer)
 
 
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, with what some checkpoints keep in files beside it."""
+    """tokenizer_config.json, with what some checkpoints keep in a file beside it."""
+    return _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
 
-    def read(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
 
-    config = read("special_tokens_map.json") | read("tokenizer_config.json")
-    if config.get("chat_template") is None:
-        config["chat_template"] = read("chat_template.json").get("chat_template")
-    return config
+def _chat_template(
+    settings: Settings, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer
+) -> ChatTemplate | None:
+    given = settings.chat_template
+    try:
+        fields = _given_template(given) if given else _own_template(folder, config)
+        source = fields.get("tool_source") or fields.get("source") or ""
+        parsers = {
+            "tool_call_parser": _parser(
+                "--tool-call-parser", settings.tool_call_parser, TOOL_FORMATS, TOOL_SIGNS, source
+            ),
+            "reasoning_parser": _parser(
+                "--reasoning-parser",
+                settings.reasoning_parser,
+                REASONING_FORMATS,
+                REASONING_SIGNS,
+                source,
+            ),
+        }
+        if fields.get("source") is None:
+            return None
+        defaults = settings.default_chat_template_kwargs or {}
+        fields |= parsers
+        return ChatTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
+    except RequestError as error:
+        raise StartupError(str(error)) from None
+    except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
+        raise StartupError(
+            f"cannot load the chat template of {given or folder} ({error}): pass as "
+            f"--chat-template a .jinja file, a .json file or one of {', '.join(LAYOUTS)}"
+        ) from error
+
+
+def _parser(
+    flag: str,
+    given: str | None,
+    names: Collection[str],
+    signs: Mapping[str, tuple[str, ...]],
+    source: str,
+) -> str | None:
+    if given in (None, "auto"):
+        found = (name for name, marks in signs.items() if all(mark in source for mark in marks))
+        return next(found, None)
+    if given != "none" and given not in names:
+        raise StartupError(f"{flag} must be auto, none or one of {', '.join(names)}")
+    return None if given == "none" else given
+
+
+def _given_template(name: str) -> Fields:
+    file = Path(name).expanduser()
+    if name in LAYOUTS:
+        return _of_layout(LAYOUTS[name])
+    if file.suffix in _JINJA_SUFFIXES:
+        return {"source": file.read_text(encoding="utf-8-sig")}
+    if file.suffix != ".json":
+        raise ValueError("no template has that name")
+    content = read_json(file)
+    if "chat_template" in content:
+        return _of_config(content)
+    return _of_layout(Layout.from_json(content))
+
+
+def _own_template(folder: Path, config: Mapping[str, Any]) -> Fields:
+    """A processor's template comes first: unlike its tokenizer's, it knows of images."""
+    configs = [*(_read(folder / name) for name in _PROCESSOR_FILES), config]
+    if (file := folder / "chat_template.jinja").exists():
+        fields: Fields = {"source": file.read_text(encoding="utf-8-sig")}
+    else:
+        fields = _of_config(next((each for each in configs if each.get("chat_template")), {}))
+    has_processor = "processor_class" in config or any(configs[:-1])
+    return fields | {"leaves_bos_to_tokenizer": has_processor}
+
+
+def _of_config(config: Mapping[str, Any]) -> Fields:
+    sources = config.get("chat_template")
+    if isinstance(sources, list) and all(isinstance(each, dict) for each in sources):
+        named = {str(each.get("name")): each.get("template") for each in sources}
+        fields = {"source": named.get("default"), "tool_source": named.get("tool_use")}
+    else:
+        fields = {"source": sources}
+    if not all(isinstance(source, str | None) for source in fields.values()):
+        raise ValueError("chat_template is neither a string nor a list of named templates")
+    return fields
+
+
+def _of_layout(layout: Layout) -> Fields:
+    return {
+        "source": layout.source,
+        "stop": layout.stop,
+        "media_text": layout.media_text,
+        "leaves_bos_to_tokenizer": True,
+    }
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}

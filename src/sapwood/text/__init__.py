@@ -1,1 +1,1 @@
-"""Text in and out: tokenizers, chat templates, detokenizing and stop strings."""
+"""Text in and out: tokenizers, chat templates, stop strings, tool calls and reasoning."""

@@ -1,72 +1,90 @@
-"""Checks chat messages and lays them out with a chat template."""
+"""Lays chat messages out with a chat template, in the form that the template reads."""
 
+import json
 import secrets
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
-import jinja2
-
-from sapwood.protocol.errors import RequestError, StartupError
+from sapwood.protocol.errors import RequestError
+from sapwood.text.messages import MediaPart, Turn, checked_turns
 from sapwood.text.sandbox import RESERVED_NAMES, Template
+from sapwood.text.tools import history
+from sapwood.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat
 
-MAX_MESSAGES = 16_384
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_PROBE = "sapwood_probe"
+_ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 
 
+@dataclass
 class ChatTemplate:
-    """Its text already holds BOS where the model wants one: encode it with no special tokens."""
+    """Its fields are plain data. Raises jinja2.TemplateSyntaxError."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._template = Template(source)
-        self._named_tokens = named_tokens
-        # Many templates drop, without a word, a message whose role they do not know.
-        self._knows_developer = "'developer'" in source or '"developer"' in source
-        self._unread_calls = [key for key in ("tool_calls", "function_call") if key not in source]
+    source: str
+    named_tokens: Mapping[str, str]
+    tool_source: str | None = None  # serves requests with tools, where a checkpoint has two
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of its variables
+    stop: Sequence[str] = ()  # strings that end a turn
+    leaves_bos_to_tokenizer: bool = False
+    media_text: str = "<image>\n"  # stands for an image or a video, if the source reads only text
+
+    def __post_init__(self) -> None:
+        self._template = Template(self.source)
+        self._tool_template = Template(self.tool_source) if self.tool_source else self._template
+        self.variables = self._template.variables | self._tool_template.variables
+        self._checked_variables("--default-chat-template-kwargs", self.defaults)
+
+    def published(self) -> dict[str, Any]:
+        """JSON from which a client can make the same template."""
+        return asdict(self)
 
     @classmethod
-    def load(
-        cls,
-        folder: Path,
-        config: Mapping[str, Any],
-        named_tokens: Mapping[str, str],
-        file: str | None,
-    ) -> Self | None:
-        """The template in `file`, or else the checkpoint's own if it has one."""
-        try:
-            source = _read_file(Path(file)) if file else _checkpoint_source(folder, config)
-            return None if source is None else cls(source, named_tokens)
-        except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
-            raise StartupError(
-                f"cannot load the chat template of {file or folder} ({error}): "
-                "pass a .jinja file as --chat-template"
-            ) from error
+    def from_published(cls, published: Mapping[str, Any]) -> Self:
+        return cls(**published)
 
-    def render(
-        self, messages: object, *, variables: object = None, continue_final_message: bool = False
+    @property
+    def tool_format(self) -> ToolFormat:
+        """With no format of its own, the model is told to use one that most have met."""
+        return TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
+
+    @cached_property
+    def without_tool_format(self) -> Self:
+        return replace(self, tool_call_parser=None)
+
+    def wants_special_tokens(self, text: str) -> bool:
+        """Whether the tokenizer should add its own to a rendered text, which must have one BOS."""
+        bos = self.named_tokens.get("bos_token")
+        return self.leaves_bos_to_tokenizer and not (bos and text.startswith(bos))
+
+    def render(self, messages: object, **options: Any) -> str:
+        """`lay_out`, for messages that are still to be checked."""
+        return self.lay_out(checked_turns(messages), **options)
+
+    def lay_out(
+        self,
+        turns: list[Turn],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: object = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> str:
         """Ends with the opening of the assistant's turn, or inside the last message if asked."""
-        turns = self._checked(messages)
+        variables = {**self.defaults, **self._checked_variables("chat_template_kwargs", variables)}
         end_mark = secrets.token_hex(16)
         if continue_final_message:
-            if turns[-1]["role"] != "assistant":
-                raise RequestError("continue_final_message", "needs a final assistant message")
-            turns[-1]["content"] += end_mark
-
-        arguments = {
-            **self._named_tokens,
-            "messages": turns,
-            "tools": None,
-            "documents": None,
-            "add_generation_prompt": not continue_final_message,
-        }
-        variables = {} if variables is None else variables
-        if not isinstance(variables, dict) or not all(isinstance(key, str) for key in variables):
-            raise RequestError("chat_template_kwargs", "must be an object")
-        if taken := variables.keys() & (arguments.keys() | RESERVED_NAMES):
-            raise RequestError("chat_template_kwargs", f"cannot set {min(taken)}")
+            last = turns[-1]
+            if last["role"] != "assistant" or "tool_calls" in last:
+                problem = "needs a final assistant message, with no tool calls"
+                raise RequestError("continue_final_message", problem)
+            turns = [*turns[:-1], last | {"content": [*last["content"], end_mark]}]
+        variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         try:
-            text = self._template.render(variables | arguments)
+            turns, tools = self._with_tools(turns, tools)
+            text = self._run(list(map(self._message, turns)), tools, variables)
         except Exception as error:  # a template can raise anything
             raise RequestError("messages", f"the chat template failed: {error!s:.300}") from None
 
@@ -76,59 +94,102 @@ class ChatTemplate:
                 raise RequestError("continue_final_message", "the template drops that message")
         return text
 
-    def _checked(self, messages: object) -> list[dict[str, Any]]:
-        if not isinstance(messages, list) or not 1 <= len(messages) <= MAX_MESSAGES:
-            raise RequestError("messages", f"must be a list of 1 to {MAX_MESSAGES} messages")
-        turns = []
-        for index, message in enumerate(messages):
-            where = f"messages[{index}]"
-            if not isinstance(message, dict):
-                raise RequestError(where, "must be an object with a role and content")
-            role, content = message.get("role"), message.get("content")
-            if role not in _ROLES:
-                raise RequestError(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-            if role == "developer" and not self._knows_developer:
-                role = "system"
-            if key := next(filter(message.get, self._unread_calls), None):
-                problem = "this model's chat template would drop it: write the call as content"
-                raise RequestError(f"{where}.{key}", problem)
-            if content is None and role == "assistant":
-                content = ""
-            # Templates test whether a key is there, and clients send null for "not there".
-            turn = {key: value for key, value in message.items() if value is not None}
-            turns.append(turn | {"role": role, "content": _text_of(content, f"{where}.content")})
-        return turns
+    def _checked_variables(self, name: str, variables: object) -> dict[str, Any]:
+        variables = {} if variables is None else variables
+        if not isinstance(variables, dict) or not all(isinstance(key, str) for key in variables):
+            raise RequestError(name, "must be an object")
+        if taken := variables.keys() & (_ARGUMENTS | RESERVED_NAMES | self.named_tokens.keys()):
+            raise RequestError(name, f"cannot set {min(taken)}")
+        return variables
 
+    def _with_tools(
+        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]]
+    ) -> tuple[list[Turn], Sequence[Mapping[str, Any]]]:
+        """What the template would drop, tools or calls, is written into the turns."""
+        source = self.tool_source if tools and self.tool_source else self.source
+        has_format = self.tool_call_parser is not None
+        if has_format and "tool_calls" in source:
+            turns = history.with_ids(turns, self.tool_format)
+        else:
+            turns = history.as_plain_turns(turns, self.tool_format)
+        if tools and not (has_format and "tools" in self._tool_template.variables):
+            role = "system" if self._prints({"role": "system", "content": [_PROBE]}) else "user"
+            return history.with_description(turns, tools, self.tool_format, role), ()
+        return turns, tools
 
-def _text_of(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RequestError(where, "must be a string or a list of text parts")
-    for index, part in enumerate(content):
-        is_text = isinstance(part, dict) and part.get("type") == "text"
-        if not is_text or not isinstance(part.get("text"), str):
-            raise RequestError(
-                f"{where}[{index}]",
-                'only text parts are supported: {"type": "text", "text": "..."}',
-            )
-    return "".join(part["text"] for part in content)
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        message = turn | {"content": self._content(turn["content"])}
+        # Many templates drop, without a word, a message whose role they do not know.
+        is_known = "'developer'" in self.source or '"developer"' in self.source
+        if turn["role"] == "developer" and not is_known:
+            message["role"] = "system"
+        if "tool_calls" in turn and self._wants_json_arguments:
+            message["tool_calls"] = list(map(_with_json_arguments, turn["tool_calls"]))
+        return message
 
+    def _content(self, parts: list[str | MediaPart]) -> str | list[dict[str, str]]:
+        has_media = any(isinstance(part, MediaPart) for part in parts)
+        if self._reads_only_parts or (has_media and self._reads_media):
+            return [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+                for part in parts
+            ]
+        return "".join(part if isinstance(part, str) else self.media_text for part in parts)
 
-def _read_file(file: Path) -> str:
-    if file.suffix not in (".jinja", ".jinja2", ".j2"):
-        raise OSError("named and JSON templates are not supported")
-    return file.read_text(encoding="utf-8-sig")
+    def _run(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+    ) -> str:
+        template = self._tool_template if tools else self._template
+        arguments = {"messages": messages, "tools": list(tools) or None, "documents": None}
+        return template.render({**variables, **self.named_tokens, **arguments})
 
+    # What a template reads is found by trying it.
 
-def _checkpoint_source(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return _read_file(file)
-    source = config.get("chat_template")
-    if isinstance(source, list) and all(isinstance(each, dict) for each in source):
-        source = next(
-            (each.get("template") for each in source if each.get("name") == "default"), None
+    def _trial(self, *messages: dict[str, Any]) -> str:
+        try:
+            return self._run(list(messages), (), self.defaults)
+        except Exception:
+            return ""
+
+    def _prints(self, turn: Turn) -> bool:
+        question = {"role": "user", "content": ["?"]}
+        return _PROBE in self._trial(self._message(turn), self._message(question))
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        as_text, as_parts = (
+            _PROBE in self._trial({"role": "user", "content": content})
+            for content in (_PROBE, [{"type": "text", "text": _PROBE}])
         )
-    if not isinstance(source, str | None):
-        raise ValueError("chat_template is neither a string nor a list of named templates")
-    return source
+        return as_parts and not as_text
+
+    @cached_property
+    def _reads_media(self) -> bool:
+        text = {"type": "text", "text": _PROBE}
+        without, with_image = (
+            self._trial({"role": "user", "content": content})
+            for content in ([text], [{"type": "image"}, text])
+        )
+        return _PROBE in with_image and with_image != without and repr(text) not in with_image
+
+    @cached_property
+    def _wants_json_arguments(self) -> bool:
+        """Most templates take an object. Some join the arguments to other text."""
+        call = {"id": "0" * 9, "function": {"name": "f", "arguments": {_PROBE: 1}}}
+        question, answer = (
+            self._message({"role": role, "content": [""]}) for role in ("user", "assistant")
+        )
+        as_object, as_json = (
+            self._trial(question, answer | {"tool_calls": [each | {"type": "function"}]})
+            for each in (call, _with_json_arguments(call))
+        )
+        is_garbled = _PROBE not in as_object or repr(_PROBE) in as_object
+        return is_garbled and f'"{_PROBE}"' in as_json
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

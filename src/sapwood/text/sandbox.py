@@ -27,6 +27,7 @@ class Template:
     def __init__(self, source: str) -> None:
         """Raises jinja2.TemplateSyntaxError."""
         tree = _Guard().visit(_SANDBOX.parse(source))
+        self.variables = frozenset(node.name for node in tree.find_all(nodes.Name))
         tree.set_environment(_SANDBOX)
         self._template = _SANDBOX.from_string(tree)
 

@@ -20,6 +20,7 @@ TOKENIZER_FILES = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "processor_config.json",
 ]
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -101,6 +102,28 @@ class Tokenizer:
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
         """A text from its beginning, such as a prompt. `Detokenizer` continues one."""
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def to_json(self) -> str:
+        """The tokenizer as a tokenizer.json."""
+        return str(self._backend.to_str())
+
+    def special_id(self, text: str) -> int:
+        """The id of a special token, which is added if the tokenizer lacks it. For start-up."""
+        self._backend.add_special_tokens([text])
+        (token_id,) = self._ids_of([text])
+        self._added = self._backend.get_added_tokens_decoder()
+        self.special_ids |= {token_id}
+        return token_id
+
+    def cut_at_added_tokens(self, text: str) -> list[str | int]:
+        """The ids of the added tokens in a short text, and the text between them."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        pieces: list[str | int] = []
+        for token_id in encoding.ids:
+            if token_id in self._added:
+                before, _, text = text.partition(self._added[token_id].content)
+                pieces += [before, token_id]
+        return [piece for piece in (*pieces, text) if piece != ""]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

@@ -1,59 +1,113 @@
 """/v1/chat/completions."""
 
 import asyncio
+from collections.abc import Mapping
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
 from sapwood.engine import fields
+from sapwood.engine.chat import ChatPrompt, chat_prompt, template_of
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
 from sapwood.engine.job import Dialect
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
-from sapwood.server.openai.fields import CHAT_FIELDS, CLIENT_NAMES, native_request
-from sapwood.server.openai.replies import Json, OpenAIReplies
+from sapwood.server.description import described
+from sapwood.server.openai import shapes
+from sapwood.server.openai.chat_replies import ChatReplies
+from sapwood.server.openai.constraints import Demands, demands_of
+from sapwood.server.openai.fields import CHAT_FIELDS, client_names, native_request, tokenizer_of
 from sapwood.server.responses import respond
+from sapwood.text.chat import ChatTemplate
+from sapwood.text.reasoning import REASONING_FORMATS
+from sapwood.text.tools.formats import JSON_ARRAY
+from sapwood.text.turn import TurnFormat
 
-_NAMES = {**CLIENT_NAMES, "input_ids": "messages", "top_logprobs_num": "top_logprobs"}
+_NAMES = {
+    **dict.fromkeys(("input_ids", "image_data", "video_data", "modalities"), "messages"),
+    "top_logprobs_num": "top_logprobs",
+}
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
 
 
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/chat/completions")
+    @described("Writes the assistant's next message.", **shapes.CHAT)
     async def chat(request: Request) -> Response:
-        replies = await asyncio.to_thread(_prepare, core, await read_body(request))
+        replies = await asyncio.to_thread(prepare_chat, core, await read_body(request))
         return await respond(request, core, replies)
 
     return router
 
 
-def _prepare(core: Core, body: Body) -> "_ChatReplies":
-    request = native_request(body, CHAT_FIELDS, id_prefix="chatcmpl-")
-    # Clients that serve old and new servers alike send both names, and then the newer counts.
-    has_newer = body.get("max_completion_tokens") is not None
-    limit_name = "max_completion_tokens" if has_newer else "max_tokens"
-    request["sampling_params"] = {
-        **_default_sampling(core),
-        **request["sampling_params"],
-        "max_new_tokens": body.get(limit_name),  # None: all the room that is left
-    }
+def prepare_chat(core: Core, body: Body, names: Mapping[str, str] | None = None) -> ChatReplies:
+    """Checks and tokenizes a body. Blocks. `names` renames its fields in errors, for other APIs."""
+    try:
+        return _prepare(core, body)
+    except RequestError as error:
+        root = error.field.partition("[")[0].partition(".")[0]
+        raise RequestError((names or {}).get(root, error.field), error.problem) from None
+
+
+def prompt_of(core: Core, body: Body) -> tuple[ChatPrompt, Demands]:
+    template = template_of(core)
+    demands = demands_of(body, template.tool_format)
+    continues = fields.flag("continue_final_message", body.get("continue_final_message"))
+    prompt = chat_prompt(
+        core,
+        body.get("messages"),
+        tools=demands.tools,
+        variables=_variables(body, template),
+        continue_final_message=continues,
+        template=template.without_tool_format if demands.needs_common_format else template,
+    )
+    return prompt, demands
+
+
+def _prepare(core: Core, body: Body) -> ChatReplies:
+    template, tokenizer = template_of(core), tokenizer_of(core)
+    request = native_request(core, body, CHAT_FIELDS, id_prefix="chatcmpl-")
     request["return_logprob"] = fields.flag("logprobs", body.get("logprobs"))
     request["top_logprobs_num"] = body.get("top_logprobs")
     if request["top_logprobs_num"] and not request["return_logprob"]:
         raise RequestError("top_logprobs", "needs logprobs to be true")
-    continues = fields.flag("continue_final_message", body.get("continue_final_message"))
-    request["input_ids"] = core.chat_prompt(
-        body.get("messages"),
-        template_kwargs=body.get("chat_template_kwargs"),
-        continue_final_message=continues,
+    prompt, demands = prompt_of(core, body)
+    request |= {"input_ids": prompt.token_ids, **prompt.media}
+
+    params = {"max_new_tokens": None, **_model_defaults(core), **request["sampling_params"]}
+    # Clients that serve old and new servers alike send both names, and then the newer counts.
+    has_newer = body.get("max_completion_tokens") is not None
+    limit_name = "max_completion_tokens" if has_newer else "max_tokens"
+    if body.get(limit_name) is not None:
+        params["max_new_tokens"] = body[limit_name]
+    if template.stop:
+        params["stop"] = _with_stops(params.get("stop"), list(template.stop))
+    if demands.constraint:
+        params |= demands.constraint.params
+
+    reasoning = REASONING_FORMATS.get(template.reasoning_parser or "")
+    phase = reasoning.phase_after(prompt.text, prompt.begun_turn) if reasoning else "past"
+    if phase == "inside" and body.get("reasoning_effort") == "none":
+        raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
+    sends = _sends_reasoning(body)
+    # An array of calls is read from the answer's first character, so that has to be found.
+    splits = sends != "as_text" or (demands.calling and demands.calling.layout is JSON_ARRAY)
+    turn_format = TurnFormat(reasoning if splits else None, phase, demands.calling, sends)
+    if turn_format.needs_special_tokens(tokenizer):
+        params["skip_special_tokens"] = False
+
+    dialect = Dialect(
+        names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
+        raw_logprobs=True,
     )
-    dialect = Dialect(names={**_NAMES, "max_new_tokens": limit_name}, raw_logprobs=True)
-    return _ChatReplies(core, core.prepare(request, dialect), body, request["rid"])
+    job = core.prepare(request | {"sampling_params": params}, dialect)
+    return ChatReplies(core, job, body, request["rid"], turn_format)
 
 
-def _default_sampling(core: Core) -> Body:
+def _model_defaults(core: Core) -> Body:
     if core.settings.sampling_defaults == "openai":
         return {}
     config = core.info.generation_config
@@ -63,32 +117,29 @@ def _default_sampling(core: Core) -> Body:
     return defaults
 
 
-class _ChatReplies(OpenAIReplies):
-    whole_object = "chat.completion"
-    event_object = "chat.completion.chunk"
+def _with_stops(given: object, stops: list[str]) -> object:
+    given = [given] if given and isinstance(given, str) else given or []
+    return given + stops if isinstance(given, list) else given  # the engine refuses the rest
 
-    def _opening(self, index: int) -> Json:
-        delta = {"role": "assistant", "content": ""}
-        ending = {"finish_reason": None, "matched_stop": None}
-        return {"index": index, "delta": delta, "logprobs": None, **ending}
 
-    def _content(self, delta: Delta, is_first: bool) -> Json:
-        logprobs = {"content": self._logprobs(delta)} if self._has_logprobs else None
-        if self.job.stream:
-            return {"delta": {"content": delta.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": delta.text}, "logprobs": logprobs}
+def _sends_reasoning(body: Body) -> Literal["early", "whole", "as_text"]:
+    separates, streams = (
+        fields.flag(name, body.get(name), True)
+        for name in ("separate_reasoning", "stream_reasoning")
+    )
+    if not separates:
+        return "as_text"
+    return "early" if streams else "whole"
 
-    def _logprobs(self, delta: Delta) -> list[Json]:
-        return [
-            {
-                **self._entry(token_id, score.logprob),
-                "top_logprobs": list(map(self._entry, score.top_ids, score.top_logprobs)),
-            }
-            for token_id, score in zip(delta.token_ids, delta.logprobs, strict=True)
-        ]
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        """A special token that the text skips has no bytes, so that the bytes join to the text."""
-        skips_special = self.job.prompts[0].params.skip_special_tokens
-        spelling = self._tokenizer.join_bytes([token_id], skip_special_tokens=skips_special)
-        return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(spelling)}
+def _variables(body: Body, template: ChatTemplate) -> object:
+    """`chat_template_kwargs`, over what `reasoning_effort` means to this template."""
+    given, effort = body.get("chat_template_kwargs"), body.get("reasoning_effort")
+    if effort is None or not isinstance(given, dict | None):
+        return given
+    if effort not in shapes.EFFORTS:
+        raise RequestError("reasoning_effort", f"must be one of {', '.join(shapes.EFFORTS)}")
+    variables: Body = dict.fromkeys(template.variables & _THINKING_SWITCHES, effort != "none")
+    if "reasoning_effort" in template.variables:
+        variables["reasoning_effort"] = effort
+    return variables | (given or {})

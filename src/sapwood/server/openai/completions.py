@@ -11,67 +11,72 @@ from sapwood.engine.job import Dialect, Job
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.server.body import Body, read_body
+from sapwood.server.description import described
+from sapwood.server.openai import shapes
+from sapwood.server.openai.constraints import constraint_of
 from sapwood.server.openai.echo import Echo
 from sapwood.server.openai.fields import (
-    CLIENT_NAMES,
     COMPLETION_FIELDS,
+    client_names,
     native_request,
     tokenizer_of,
 )
-from sapwood.server.openai.replies import Json, OpenAIReplies
+from sapwood.server.openai.replies import Json, OpenAIReplies, end_of
 from sapwood.server.responses import respond
+from sapwood.text.parts import End
 
 _DEFAULT_MAX_TOKENS = 16
-_DIALECT = Dialect(
-    names={
-        **CLIENT_NAMES,
-        "text": "prompt",
-        "input_ids": "prompt",
-        "max_new_tokens": "max_tokens",
-        "top_logprobs_num": "logprobs",
-    },
-    raw_logprobs=True,
-)
+_NAMES = {
+    "text": "prompt",
+    "input_ids": "prompt",
+    "max_new_tokens": "max_tokens",
+    "top_logprobs_num": "logprobs",
+}
 
 
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/completions")
+    @described("Continues a prompt, or a list of them.", **shapes.COMPLETIONS)
     async def complete(request: Request) -> Response:
-        replies = await asyncio.to_thread(_prepare, core, await read_body(request))
+        replies = await asyncio.to_thread(prepare_completion, core, await read_body(request))
         return await respond(request, core, replies)
 
     return router
 
 
-def _prepare(core: Core, body: Body) -> "_CompletionReplies":
+def prepare_completion(core: Core, body: Body) -> "CompletionReplies":
+    """Checks and tokenizes a body. Blocks."""
     tokenizer = tokenizer_of(core)
-    request = native_request(body, COMPLETION_FIELDS, id_prefix="cmpl-")
+    request = native_request(core, body, COMPLETION_FIELDS, id_prefix="cmpl-")
     prompt = body.get("prompt")
     if not isinstance(prompt, str | list) or prompt == []:
         raise RequestError("prompt", "must be text, token ids, or a list of either")
     is_list = isinstance(prompt, list) and isinstance(prompt[0], str | list)
     prompts = prompt if is_list else [prompt]
     request["text" if isinstance(prompts[0], str) else "input_ids"] = prompt
+    request |= {name: body.get(name) for name in ("image_data", "video_data")}
 
-    max_tokens = body.get("max_tokens")
-    request["sampling_params"]["max_new_tokens"] = (
-        _DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
-    )
+    params = request["sampling_params"]
+    params.setdefault("max_new_tokens", _DEFAULT_MAX_TOKENS)
+    if body.get("max_tokens") is not None:
+        params["max_new_tokens"] = body["max_tokens"]
+    if constraint := constraint_of(body):
+        params |= constraint.params
     echo = fields.flag("echo", body.get("echo"))
     if body.get("logprobs") is not None and body["logprobs"] is not False:
         request["return_logprob"] = True
         request["top_logprobs_num"] = body["logprobs"]
         request["logprob_start_len"] = 0 if echo else -1
 
-    job = core.prepare(request, _DIALECT)
+    job = core.prepare(request, Dialect(client_names(constraint) | _NAMES, raw_logprobs=True))
     pairs = zip(job.prompts, prompts, strict=True)
     echoes = [Echo.of(checked, given, tokenizer) for checked, given in pairs] if echo else None
-    return _CompletionReplies(core, job, body, request["rid"], echoes)
+    return CompletionReplies(core, job, body, request["rid"], echoes)
 
 
-class _CompletionReplies(OpenAIReplies):
+class CompletionReplies(OpenAIReplies):
     whole_object = event_object = "text_completion"
 
     def __init__(
@@ -80,12 +85,14 @@ class _CompletionReplies(OpenAIReplies):
         super().__init__(core, job, body, rid)
         self._echoes = echoes  # one for each prompt
 
-    def _content(self, delta: Delta, is_first: bool) -> Json:
+    def _contents(self, delta: Delta, is_first: bool) -> tuple[list[Json], End | None]:
+        end = end_of(delta)
         echo = self._echoes[delta.index // self.job.n] if self._echoes else None
-        return {
+        content = {
             "text": echo.text + delta.text if echo and is_first else delta.text,
             "logprobs": self._logprobs(delta, echo, is_first) if self._has_logprobs else None,
         }
+        return [content], end
 
     def _logprobs(self, delta: Delta, echo: Echo | None, is_first: bool) -> Json:
         token_ids, offsets = delta.token_ids, delta.text_offsets

@@ -2,13 +2,15 @@
 
 import secrets
 
-from sapwood.engine.checks import UNSUPPORTED_FIELDS
+from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.engine.fields import unsupported
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
+from sapwood.server.openai.constraints import Constraint
 from sapwood.server.unknown import warn_of_unknown
 from sapwood.text.tokenizer import Tokenizer
+
+MAX_MODEL_CHARACTERS = 4096  # every event repeats the name
 
 # Field -> the native sampling parameter that it becomes. The engine checks their values, and
 # refuses those of features that it lacks.
@@ -28,21 +30,18 @@ _SAMPLING = {
 }
 # These go to the native request as they are.
 _TOP_LEVEL = (
-    *("stream", "rid", "cache_salt", "extra_key"),
-    *(name for name in UNSUPPORTED_FIELDS if name != "modalities"),  # OpenAI's means another thing
+    *("stream", "rid", "cache_salt", "extra_key", "priority", "session_params", "session_id"),
+    *("custom_logit_processor", "return_hidden_states", "return_routed_experts", "lora_path"),
 )
 # These change nothing that is generated.
 _INERT = (
-    *("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"),
-    *("parallel_tool_calls", "separate_reasoning", "stream_reasoning"),
+    *("user", "metadata", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention"),
 )
 # Field -> its values that ask for nothing, beside null.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -50,43 +49,60 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "include_stop_str_in_output": (False,),
-    **dict.fromkeys(("audio", "web_search_options", "reasoning_effort", "verbosity"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "verbosity", "input_embeds", "audio_data"), ()),
     **dict.fromkeys(("chat_template", "truncate_prompt_tokens", "prompt_logprobs"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words", "input_ids"), ()),
 }
-COMPLETION_FIELDS = frozenset({"prompt", "max_tokens", "logprobs", "echo"})
+COMPLETION_FIELDS = frozenset(
+    {"prompt", "max_tokens", "logprobs", "echo", "image_data", "video_data"}
+)
 CHAT_FIELDS = frozenset(
     {"messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs"}
-    | {"chat_template_kwargs", "continue_final_message"}
+    | {"chat_template_kwargs", "continue_final_message", "tools", "tool_choice"}
+    | {"parallel_tool_calls", "reasoning_effort", "separate_reasoning", "stream_reasoning"}
 )
 _ROUTE_FIELDS = COMPLETION_FIELDS | CHAT_FIELDS
 KNOWN_FIELDS = _ROUTE_FIELDS.union(
-    ("model", "stream_options"), _SAMPLING, _TOP_LEVEL, _INERT, _UNSUPPORTED
+    ("model", "stream_options", "response_format"), _SAMPLING, _TOP_LEVEL, _INERT, _UNSUPPORTED
 )
 
-# Native field -> the name under which the client sent it.
-CLIENT_NAMES = {native: name for name, native in _SAMPLING.items() if native != name}
+
+def client_names(constraint: Constraint | None) -> dict[str, str]:
+    """Native field -> the name under which the client sent it."""
+    names = {native: name for name, native in _SAMPLING.items() if native != name}
+    return names | ({constraint.parameter: constraint.origin} if constraint else {})
 
 
-def native_request(body: Body, own_fields: frozenset[str], id_prefix: str) -> Body:
+def native_request(core: Core, body: Body, own_fields: frozenset[str], id_prefix: str) -> Body:
     """The native request, less what the route makes of `own_fields`."""
     for name, value in body.items():
         if value is None or name in own_fields:
             continue
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            raise unsupported(name)
-        if name in _ROUTE_FIELDS and value is not False:
+            raise fields.unsupported(name)
+        if name in _ROUTE_FIELDS and value not in (False, [], "none"):
             raise RequestError(name, "is not a field of this route: leave it out")
     warn_of_unknown(body, KNOWN_FIELDS)
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
     if request.get("rid") is None:
         request["rid"] = id_prefix + secrets.token_hex(16)
-    request["sampling_params"] = {
+    request["sampling_params"] = (core.settings.preferred_sampling_params or {}) | {
         native: body[name] for name, native in _SAMPLING.items() if body.get(name) is not None
     }
     return request
+
+
+def model_name(core: Core, body: Body) -> str:
+    """What the reply calls the model."""
+    served = core.settings.served_model_name
+    given = served if body.get("model") is None else body["model"]
+    name = fields.string("model", given, MAX_MODEL_CHARACTERS)
+    if name.startswith(f"{served}:"):
+        problem = "names an adapter, which is not supported: end it before the colon"
+        raise RequestError("model", problem)
+    return name
 
 
 def tokenizer_of(core: Core) -> Tokenizer:

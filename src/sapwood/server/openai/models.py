@@ -6,7 +6,14 @@ from http import HTTPStatus
 from fastapi import APIRouter, HTTPException, Response
 
 from sapwood.engine.core import Core
+from sapwood.server.description import described
 from sapwood.server.responses import json_response
+
+_CARD = {
+    **dict.fromkeys(("id!", "owned_by!", "root!", "parent"), str),
+    **dict.fromkeys(("created!", "max_model_len!"), int),
+    "object!": "model",
+}
 
 
 def routes(core: Core) -> APIRouter:
@@ -23,10 +30,12 @@ def routes(core: Core) -> APIRouter:
     }
 
     @router.get("/v1/models")
+    @described("Lists the served model.", reply={"object!": "list", "data!": [_CARD]})
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
     @router.get("/v1/models/{model_id:path}")
+    @described("Describes the served model.", reply=_CARD)
     async def retrieve_model(model_id: str) -> Response:
         if model_id != name:
             raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")

@@ -13,12 +13,12 @@ from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
-from sapwood.server.openai.fields import tokenizer_of
+from sapwood.server.openai.fields import model_name, tokenizer_of
 from sapwood.server.responses import encode
+from sapwood.text.parts import End
 
 Json = dict[str, Any]
 
-MAX_MODEL_CHARACTERS = 4096  # every event repeats the name
 _MARK = "<text>"
 
 
@@ -27,13 +27,7 @@ class OpenAIReplies(ABC):
     event_object: ClassVar[str]
 
     def __init__(self, core: Core, job: Job, body: Body, rid: object) -> None:
-        model, stream_options = body.get("model"), body.get("stream_options")
-        model = core.settings.served_model_name if model is None else model
-        if isinstance(model, str) and model.startswith(f"{core.settings.served_model_name}:"):
-            raise RequestError(
-                "model",
-                "names an adapter, which is not supported: end it before the colon",
-            )
+        stream_options = body.get("stream_options")
         if not isinstance(stream_options, dict | None):
             raise RequestError("stream_options", "must be an object")
         stream_options = stream_options or {}
@@ -45,41 +39,51 @@ class OpenAIReplies(ABC):
             "id": rid if isinstance(rid, str) else job.rid_of(0),
             "object": self.event_object if job.stream else self.whole_object,
             "created": int(time.time()),
-            "model": fields.string("model", model, MAX_MODEL_CHARACTERS),
+            "model": model_name(core, body),
         }
         self._ends_with_usage, self._repeats_usage = (
             fields.flag(f"stream_options.{name}", stream_options.get(name))
             for name in ("include_usage", "continuous_usage_stats")
         )
         self._has_logprobs = job.prompts[0].logprobs is not None
+        self._is_plain = True  # a delta's text goes to the client as it is
         self._reports_cache = core.settings.enable_cache_report
         self._latest: dict[int, Delta] = {}  # of each choice that has begun
         self._frames: dict[int, tuple[bytes, bytes]] = {}  # the JSON around each choice's text
         self._num_unfinished = job.num_choices
 
     @abstractmethod
-    def _content(self, delta: Delta, is_first: bool) -> Json:
-        """The route's own keys of a choice: its text and logprobs."""
+    def _contents(self, delta: Delta, is_first: bool) -> tuple[list[Json], End | None]:
+        """The route's own keys of the choice, for each event that it needs, and its end.
 
-    def _opening(self, index: int) -> Json | None:
-        """The choice that a stream sends before any of its content, if the route has one."""
+        A whole reply, and plain text, need exactly one.
+        """
+
+    def _opening(self) -> Json | None:
+        """What a stream sends before any of a choice's content, if the route has such a thing."""
         return None
+
+    def _num_reasoning_tokens(self) -> int:
+        return 0
 
     def whole(self, results: list[Delta]) -> Json:
         self._latest = {delta.index: delta for delta in results}
-        choices = [self._choice(delta, is_first=True) for delta in results]
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+        choices = [choice for delta in results for choice in self._choices(delta, is_first=True)]
+        return {**self._envelope, "choices": choices, "usage": self.usage()}
 
     def events(self, delta: Delta) -> list[bytes]:
         is_first = delta.index not in self._latest
         self._latest[delta.index] = delta
-        if not (is_first or delta.finish or self._has_logprobs or self._repeats_usage):
+        if self._is_plain and not (
+            is_first or delta.finish or self._has_logprobs or self._repeats_usage
+        ):
             before, after = self._frames.get(delta.index) or self._new_frame(delta)
             return [before + encode(delta.text) + after]
 
-        events = [self._event([self._choice(delta, is_first)])]
-        if is_first and (opening := self._opening(delta.index)):
-            events.insert(0, self._event([opening]))
+        choices = self._choices(delta, is_first)
+        if is_first and (opening := self._opening()):
+            choices.insert(0, _choice(delta.index, opening))
+        events = [self._event([choice]) for choice in choices]
         if delta.finish:
             self._num_unfinished -= 1
             if self._ends_with_usage and not self._num_unfinished:
@@ -87,36 +91,35 @@ class OpenAIReplies(ABC):
         return events
 
     def _event(self, choices: list[Json]) -> bytes:
-        usage = self._usage() if self._repeats_usage or not choices else None
+        usage = self.usage() if self._repeats_usage or not choices else None
         return encode({**self._envelope, "choices": choices, "usage": usage})
 
     def _new_frame(self, delta: Delta) -> tuple[bytes, bytes]:
         """Most of a choice's events differ only in their text, so the rest is encoded once."""
-        event = self._event([self._choice(replace(delta, text=_MARK), is_first=False)])
+        event = self._event(self._choices(replace(delta, text=_MARK), is_first=False))
         before, _, after = event.rpartition(encode(_MARK))  # what the client wrote comes earlier
         self._frames[delta.index] = before, after
         return before, after
 
-    def _choice(self, delta: Delta, is_first: bool) -> Json:
-        finish = delta.finish
-        if finish and finish.status_code:  # a choice has no place for the reason of a failure
-            raise HTTPException(finish.status_code, finish.message)
-        return {
-            "index": delta.index,
-            **self._content(delta, is_first),
-            "finish_reason": finish and finish.reason,
-            "matched_stop": finish and finish.matched,
-        }
+    def _choices(self, delta: Delta, is_first: bool) -> list[Json]:
+        contents, end = self._contents(delta, is_first)
+        choices = [_choice(delta.index, content) for content in contents]
+        if end:
+            choices[-1] |= {"finish_reason": end.reason, "matched_stop": end.matched}
+        return choices
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         """A prompt counts once, however many samples it has."""
         num_prompt = sum(len(prompt.token_ids) for prompt in self.job.prompts)
         num_completion = sum(delta.completion_tokens for delta in self._latest.values())
+        num_reasoning = self._num_reasoning_tokens()
         usage: Json = {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_completion,
             "total_tokens": num_prompt + num_completion,
+            "reasoning_tokens": num_reasoning,  # where SGLang's clients look
             "prompt_tokens_details": None,
+            "completion_tokens_details": {"reasoning_tokens": num_reasoning},
         }
         if self._reports_cache:
             # Later samples always hit what the first has computed, which is no saving to report.
@@ -132,3 +135,14 @@ class OpenAIReplies(ABC):
             return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def end_of(delta: Delta) -> End | None:
+    finish = delta.finish
+    if finish and finish.status_code:  # a choice has no place for the reason of a failure
+        raise HTTPException(finish.status_code, finish.message)
+    return finish and End(finish.reason, finish.matched)
+
+
+def _choice(index: int, content: Json) -> Json:
+    return {"index": index, **content, "finish_reason": None, "matched_stop": None}

@@ -1,0 +1,131 @@
+"""The one incremental parser. A format is data: states, and the markers that lead between them.
+
+    text ──<tool_call>──> name ──\\n──> arguments ──</tool_call>──> text
+
+What it finds does not depend on how the text is cut, and its time is linear in the text's length.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+Holds = Literal[
+    "text",
+    "reasoning",
+    "gap",  # markup outside any call
+    "call",  # markup inside a call
+    "name",
+    "arguments",  # all of them, as JSON
+    "key",
+    "value",  # of that key, as bare text
+    "literal",  # of that key, in Python's syntax
+]
+
+_OPENERS, _CLOSERS, _QUOTES = "{[(", "}])", "\"'"
+_IN_STRING = {quote: re.compile(rf"\\.?|{quote}", re.DOTALL) for quote in _QUOTES}
+
+
+@dataclass(frozen=True)
+class State:
+    holds: Holds  # what the text read in this state is
+    moves: Mapping[str, str] = field(default_factory=dict)  # marker -> the next state's name
+    nests: bool = False  # a marker inside brackets or quotes is no marker
+    otherwise: str | None = None  # entered at anything but a marker or white space
+
+    @cached_property
+    def notable(self) -> re.Pattern[str]:
+        """Finds the next character that may change anything."""
+        if self.otherwise:
+            return re.compile(r"\S")
+        characters = "".join(marker[0] for marker in self.moves)
+        characters += _OPENERS + _CLOSERS + _QUOTES if self.nests else ""
+        return re.compile(f"[{re.escape(characters)}]" if characters else r"(?!)")
+
+
+States = Mapping[str, State]  # reading begins in the first
+
+
+def markers_of(states: States) -> set[str]:
+    return {marker for state in states.values() for marker in state.moves}
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    marker: str
+    left: State
+    entered: State
+
+
+class Scanner:
+    """Reads one text. No marker of a state may begin with another of the same state."""
+
+    def __init__(self, states: States, start: str | None = None) -> None:
+        self._states = states
+        self.state = states[start or next(iter(states))]
+        self._held = ""  # may be the start of a marker, or of an escape
+        self._depth = 0
+        self._quote = ""
+
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._depth or self._quote)
+
+    def add(self, text: str, *, is_last: bool = False) -> Iterator[str | Move]:
+        """Yields the moves and, between them, text. When text is yielded, `state` is its state."""
+        text, start = self._held + text, 0
+        while True:
+            end, marker, target = self._next_move(text, start, is_last)
+            if end > start:
+                yield text[start:end]
+            if target is None:
+                self._held = text[end:]
+                return
+            left, self.state, start = self.state, self._states[target], end + len(marker)
+            yield Move(marker, left, self.state)
+
+    def _next_move(self, text: str, at: int, is_last: bool) -> tuple[int, str, str | None]:
+        """Where, by which marker and to which state. With no state: how far the text is settled."""
+        state = self.state
+        while match := (_IN_STRING[self._quote] if self._quote else state.notable).search(text, at):
+            found, place, at = match[0], match.start(), match.end()
+            if self._quote:
+                if found == "\\" and not is_last:
+                    return place, "", None
+                self._quote = "" if found == self._quote else self._quote
+                continue
+            for marker, target in () if self._depth else state.moves.items():
+                ahead = text[place : place + len(marker)]
+                if ahead == marker:
+                    return place, marker, target
+                if marker.startswith(ahead) and not is_last:
+                    return place, "", None
+            if state.otherwise:
+                return place, "", state.otherwise
+            if state.nests and found in _QUOTES:
+                self._quote = found
+            elif state.nests:
+                self._depth = max(self._depth + (found in _OPENERS) - (found in _CLOSERS), 0)
+        return len(text), "", None
+
+
+class Trimmer:
+    """Drops the white space around a text, once markup has shown that it is only layout."""
+
+    def __init__(self, *, trims: bool = False) -> None:
+        self.trims = trims
+        self._has_begun = False
+        self._spaces = ""
+
+    def add(self, text: str) -> str:
+        body = text.rstrip()
+        if not body:
+            self._spaces += text
+            return ""
+        settled, self._spaces = self._spaces + body, text[len(body) :]
+        is_start, self._has_begun = not self._has_begun, True
+        return settled.lstrip() if is_start and self.trims else settled
+
+    def flush(self) -> str:
+        return "" if self.trims else self._spaces

@@ -1,0 +1,139 @@
+"""Splits a model's reasoning from its answer. Imports only the standard library."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from sapwood.protocol.errors import RequestError
+from sapwood.text.markup import Move, Scanner, State, States, Trimmer
+from sapwood.text.parts import Message, Reasoning, Text
+
+# Where an output begins: free to open its reasoning, inside it, or past it.
+Phase = Literal["free", "inside", "past"]
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opening: str
+    closing: str
+    begins: Phase = "free"  # when the prompt does not say
+    after_closing: str = ""  # what must follow the closing; by default, a little white space
+    answer_opening: str = ""
+    answer: States = field(default_factory=lambda: {"past": State("text")})
+
+    @cached_property
+    def states(self) -> States:
+        opens = {self.opening: "reasoning"}
+        return {
+            "free": State("text", opens, otherwise="past"),
+            "inside": State("reasoning", opens, otherwise="reasoning"),
+            "reasoning": State("reasoning", {self.closing: "past"}),
+            **self.answer,
+        }
+
+    def phase_after(self, prompt: str, begun_turn: str = "") -> Phase:
+        """`begun_turn` is the text of a message that the output continues."""
+        if begun_turn.strip():
+            before = self.phase_after(prompt.removesuffix(begun_turn))
+            scanner = Scanner(self.states, before)
+            list(scanner.add(begun_turn, is_last=True))
+            is_open = self.opening in begun_turn or before != self.begins
+            return "inside" if is_open and scanner.state.holds == "reasoning" else "past"
+        end = prompt.rstrip()
+        if end.endswith(self.opening):
+            return "inside"
+        return "past" if end.endswith(self.closing) else self.begins
+
+    def preamble(self, phase: Phase, pieces_of: Callable[[str], list[str | int]]) -> str:
+        """A Lark grammar of all that may come before the answer.
+
+        `pieces_of` cuts a marker into text and the ids of added tokens, which no text matches.
+        """
+        if phase == "past":
+            return ""
+
+        def spelled(marker: str) -> str:
+            return " ".join(
+                f"<[{piece}]>" if isinstance(piece, int) else json.dumps(piece)
+                for piece in pieces_of(marker)
+            )
+
+        is_token = isinstance(pieces_of(self.closing)[0], int)
+        thought = f"thought{'' if is_token else '[lazy]'}: /(?s:.*)/ {spelled(self.closing)}"
+        opening = spelled(self.opening)
+        rest = "thought " + (spelled(self.after_closing) or r"/\s{0,4}/")
+        if phase == "free":
+            reasoning = f'("\\n"? {opening} {rest})?'
+        else:  # the model may repeat the opening, which as text is part of any thought
+            reasoning = f"({opening})? {rest}" if is_token else rest
+        return f"start: {reasoning} {spelled(self.answer_opening)}\n{thought}"
+
+
+_THINK = ReasoningFormat("<think>", "</think>")
+_ALWAYS = ReasoningFormat("<think>", "</think>", begins="inside")
+_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+_HEADERS = (_FINAL, "<|channel|>commentary<|message|>", "<|start|>assistant", "<|end|>")
+_HARMONY = ReasoningFormat(
+    _ANALYSIS,
+    "<|end|>",
+    after_closing="<|start|>assistant",
+    answer_opening=_FINAL,
+    answer={"past": State("text", {_ANALYSIS: "reasoning", **dict.fromkeys(_HEADERS, "past")})},
+)
+
+REASONING_FORMATS = {
+    **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3"), _ALWAYS),
+    **dict.fromkeys(("qwen3", "glm45", "deepseek-v3"), _THINK),
+    "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
+    "gpt-oss": _HARMONY,
+}
+# The first format whose signs are all in a chat template is the model's.
+REASONING_SIGNS = {
+    "gpt-oss": ("<|channel|>", "analysis"),
+    "kimi": ("◁think▷",),
+    # A template that opens the reasoning shows it in each prompt, so these two serve those too.
+    "deepseek-v3": ("</think>", "<｜Assistant｜>"),
+    "qwen3": ("</think>",),
+}
+
+
+def reasoning_format(name: object) -> ReasoningFormat:
+    if not isinstance(name, str) or name not in REASONING_FORMATS:
+        raise RequestError("reasoning_parser", f"must be one of {', '.join(REASONING_FORMATS)}")
+    return REASONING_FORMATS[name]
+
+
+class ReasoningReader:
+    """Reads one output. An output with no markup comes back exactly."""
+
+    def __init__(self, layout: ReasoningFormat, phase: Phase) -> None:
+        self._scanner = Scanner(layout.states, phase)
+        self._reasoning, self._answer = Trimmer(trims=True), Trimmer()
+        self.has_reasoned = False
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._scanner.state.holds == "reasoning"
+
+    def add(self, text: str, *, is_last: bool = False) -> Iterator[Reasoning | Text]:
+        for piece in self._scanner.add(text, is_last=is_last):
+            if isinstance(piece, Move):
+                self._answer.trims |= bool(piece.marker)
+                self.has_reasoned |= piece.left.holds == "reasoning"
+            elif self.is_reasoning:
+                if settled := self._reasoning.add(piece):
+                    yield Reasoning(settled)
+            elif settled := self._answer.add(piece):
+                yield Text(settled)
+        if is_last and (spaces := self._answer.flush()):
+            yield Text(spaces)
+
+
+def split_reasoning(text: str, parser_name: object, prompt: str = "") -> tuple[str, str]:
+    """The reasoning and the answer of a whole output. Its prompt may have opened the reasoning."""
+    layout = reasoning_format(parser_name)
+    reader = ReasoningReader(layout, layout.phase_after(prompt))
+    message = Message.of(reader.add(text, is_last=True))
+    return message.reasoning, message.text

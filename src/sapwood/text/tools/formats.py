@@ -1,0 +1,269 @@
+"""How each family of models writes its tool calls."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.protocol.errors import RequestError
+from sapwood.text.markup import State, States
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    states: States
+    # How calls are written. $NAME, $ARGUMENTS, $KEY and $VALUE stand for those.
+    call: str
+    around: tuple[str, str] = ("", "")
+    between: str = "\n"
+    pair: str | None = None  # one argument, where they are not one JSON object
+    pair_separator: str = ""
+    # Markers that are ordinary text too. What they open is text, unless it calls a declared tool.
+    unsure: tuple[str, ...] = ()
+    # The one kind of id that the family's chat template takes.
+    call_id: str | None = None
+    # What every call begins with. From there, a grammar can hold it to its schema.
+    trigger: str | None = None
+
+    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+        written = (
+            self.call.replace("$NAME", name).replace("$ARGUMENTS", self._arguments(arguments))
+            for name, arguments in calls
+        )
+        return self.between.join(written).join(self.around)
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        if self.pair is None:
+            return json.dumps(arguments, ensure_ascii=False)
+        is_python = any(state.holds == "literal" for state in self.states.values())
+        return self.pair_separator.join(
+            self.pair.replace("$KEY", key).replace("$VALUE", repr(v) if is_python else _bare(v))
+            for key, v in arguments.items()
+        )
+
+
+def _bare(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _json_call(then: str) -> States:
+    """From after the brace of {"name": ..., "arguments": ...}, with its keys in any order."""
+    ends = {",": "members", "}": then}
+    keys = {'"name"': "to_name", '"arguments"': "to_arguments", '"parameters"': "to_arguments"}
+    return {
+        "members": State("call", {**keys, ":": "other", "}": then}, nests=True),
+        "other": State("call", ends, nests=True),
+        "to_name": State("call", {'"': "name", **ends}),
+        "name": State("name", {'"': "members"}),
+        "to_arguments": State("call", {":": "arguments"}),
+        "arguments": State("arguments", ends, nests=True),
+    }
+
+
+def _section(begin: str, end: str, call_begin: str, call: States) -> States:
+    return {
+        "text": State("text", {begin: "gap", call_begin: next(iter(call))}),
+        "gap": State("gap", {call_begin: next(iter(call)), end: "text"}),
+        **call,
+    }
+
+
+_JSON_CALL = '{"name": "$NAME", "arguments": $ARGUMENTS}'
+_ARRAY = {"array": State("gap", {"{": "members", "]": "text"}), **_json_call("array")}
+
+# What a grammar makes any model write when a call is forced.
+JSON_ARRAY = ToolFormat(
+    {"start": State("text", {"[": "array"}, otherwise="text"), "text": State("text"), **_ARRAY},
+    call=_JSON_CALL,
+    around=("[", "]"),
+    between=", ",
+    unsure=("[",),
+)
+
+HERMES = ToolFormat(
+    {
+        "text": State("text", {"<tool_call>": "gap"}),
+        "gap": State("gap", {"{": "members", "</tool_call>": "text"}),
+        **_json_call("gap"),
+        # A model may leave out the last brace.
+        "arguments": State("arguments", {",": "members", "}": "gap", "</tool_call>": "text"}, True),
+    },
+    call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+    trigger="<tool_call>",
+)
+
+_MISTRAL = ToolFormat(
+    {
+        "text": State("text", {"[TOOL_CALLS]": "gap"}),
+        # Later models write [TOOL_CALLS]name[ARGS]{...} for each call.
+        "gap": State("gap", {"[": "array"}, otherwise="bare_name"),
+        "bare_name": State("name", {"[ARGS]": "bare_arguments", "[CALL_ID]": "id"}),
+        "id": State("call", {"[ARGS]": "bare_arguments"}),
+        "bare_arguments": State("arguments", {"[TOOL_CALLS]": "gap"}, nests=True),
+        **_ARRAY,
+    },
+    call=_JSON_CALL,
+    around=("[TOOL_CALLS] [", "]"),
+    between=", ",
+    call_id="{index:09d}",
+    trigger="[TOOL_CALLS]",
+)
+
+_LLAMA3 = ToolFormat(
+    {
+        # Llama 3 leaves the tag out when it calls a tool that is not built in.
+        "start": State("text", {"{": "members"}, otherwise="text"),
+        "text": State("text", {"<|python_tag|>": "gap"}),
+        "gap": State("gap", {"{": "members", ";": "gap", ",": "gap"}, otherwise="text"),
+        **_json_call("gap"),
+    },
+    call='{"name": "$NAME", "parameters": $ARGUMENTS}',
+    around=("<|python_tag|>", ""),
+    between="; ",
+    unsure=("{",),
+)
+
+_PYTHONIC = ToolFormat(
+    {
+        "text": State("text", {"[": "name", "<|python_start|>": "text", "<|python_end|>": "text"}),
+        "name": State("name", {"(": "key", "]": "text"}),
+        "key": State("key", {"=": "literal", ")": "gap", "]": "text"}),
+        "literal": State("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
+        "gap": State("gap", {",": "name", "]": "text"}, otherwise="text"),
+    },
+    call="$NAME($ARGUMENTS)",
+    around=("[", "]"),
+    between=", ",
+    pair="$KEY=$VALUE",
+    pair_separator=", ",
+    unsure=("[",),
+)
+
+_QWEN3_CODER = ToolFormat(
+    {
+        "text": State("text", {"<tool_call>": "gap"}),
+        "gap": State("gap", {"<function=": "name", "</tool_call>": "text"}),
+        "name": State("name", {">": "body"}),
+        "body": State("call", {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}),
+        "key": State("key", {">": "value"}),
+        "value": State("value", {"</parameter>": "body"}),
+    },
+    call="<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
+    pair="<parameter=$KEY>\n$VALUE\n</parameter>\n",
+)
+
+_GLM_NEXT = {"<arg_key>": "key", "</tool_call>": "text"}
+_GLM = ToolFormat(
+    {
+        "text": State("text", {"<tool_call>": "name"}),
+        "name": State("name", _GLM_NEXT),
+        "key": State("key", {"</arg_key>": "to_value"}),
+        "to_value": State("call", {"<arg_value>": "value"}),
+        "value": State("value", {"</arg_value>": "body"}),
+        "body": State("call", _GLM_NEXT),
+    },
+    call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
+    pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",
+)
+
+_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_V31 = ToolFormat(
+    _section(
+        *_CALLS,
+        _BEGIN,
+        {
+            "name": State("name", {_SEPARATOR: "arguments"}),
+            "arguments": State("arguments", {_END: "gap"}, nests=True),
+        },
+    ),
+    call=f"{_BEGIN}$NAME{_SEPARATOR}$ARGUMENTS{_END}",
+    around=_CALLS,
+    trigger=_CALLS[0],
+    between="",
+)
+_DEEPSEEK_V3 = ToolFormat(
+    _section(
+        *_CALLS,
+        _BEGIN,
+        {
+            "kind": State("call", {_SEPARATOR: "name"}),
+            "name": State("name", {"```json": "arguments", _END: "gap"}),
+            "arguments": State("arguments", {"```": "gap", _END: "gap"}, nests=True),
+        },
+    ),
+    call=f"{_BEGIN}function{_SEPARATOR}$NAME\n```json\n$ARGUMENTS\n```{_END}",
+    around=_CALLS,
+    trigger=_CALLS[0],
+)
+
+_KIMI_CALLS = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
+_KIMI_K2 = ToolFormat(
+    _section(
+        *_KIMI_CALLS,
+        "<|tool_call_begin|>",
+        {
+            "prefix": State("call", {"functions.": "name"}, otherwise="name"),
+            "name": State("name", {":": "number", _KIMI_ARGUMENTS: "arguments"}),
+            "number": State("call", {_KIMI_ARGUMENTS: "arguments"}),
+            "arguments": State("arguments", {"<|tool_call_end|>": "gap"}, nests=True),
+        },
+    ),
+    call=f"<|tool_call_begin|>functions.$NAME:0{_KIMI_ARGUMENTS}$ARGUMENTS<|tool_call_end|>",
+    around=_KIMI_CALLS,
+    trigger=_KIMI_CALLS[0],
+    between="",
+    call_id="functions.{name}:{index}",
+)
+
+_RECIPIENT = "<|channel|>commentary to=functions."
+_GPT_OSS = ToolFormat(
+    {
+        # The recipient follows the channel, or else the role.
+        "text": State(
+            "text", {_RECIPIENT: "name", "to=functions.": "name", "<|start|>assistant": "text"}
+        ),
+        "name": State(
+            "name",
+            dict.fromkeys((" ", "<|constrain|>", "<|channel|>"), "header")
+            | {"<|message|>": "arguments"},
+        ),
+        "header": State("call", {"<|message|>": "arguments"}),
+        "arguments": State("arguments", {"<|call|>": "text"}, nests=True),
+    },
+    call=f"{_RECIPIENT}$NAME<|constrain|>json<|message|>$ARGUMENTS<|call|>",
+    between="<|start|>assistant",
+)
+
+TOOL_FORMATS = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25"), HERMES),
+    "mistral": _MISTRAL,
+    "llama3": _LLAMA3,
+    "pythonic": _PYTHONIC,
+    "qwen3_coder": _QWEN3_CODER,
+    **dict.fromkeys(("glm", "glm45"), _GLM),
+    "deepseekv31": _DEEPSEEK_V31,
+    "deepseekv3": _DEEPSEEK_V3,
+    "kimi_k2": _KIMI_K2,
+    "gpt-oss": _GPT_OSS,
+}
+# The first format whose signs are all in a chat template is the model's.
+TOOL_SIGNS = {
+    "gpt-oss": ("<|channel|>", "functions."),
+    "kimi_k2": (_KIMI_CALLS[0],),
+    "deepseekv3": (_BEGIN, "```json"),
+    "deepseekv31": (_BEGIN,),
+    "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),
+    "glm45": ("<tool_call>", "<arg_key>"),
+    "hermes": ("<tool_call>",),
+    "mistral": ("[TOOL_CALLS]",),
+    "pythonic": ("<|python_start|>",),
+    "llama3": ("<|start_header_id|>", '"parameters"'),
+}
+
+
+def tool_format(name: object) -> ToolFormat:
+    if not isinstance(name, str) or name not in TOOL_FORMATS:
+        raise RequestError("tool_call_parser", f"must be one of {', '.join(TOOL_FORMATS)}")
+    return TOOL_FORMATS[name]

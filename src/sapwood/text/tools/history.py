@@ -1,0 +1,68 @@
+"""Writes tools, and a conversation's earlier calls, so that a chat template can show them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from sapwood.text.messages import Turn, text_of
+from sapwood.text.tools.formats import ToolFormat
+
+
+def with_ids(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
+    """Renames the calls, and their results, where the template takes one kind of id."""
+    if layout.call_id is None:
+        return turns
+    renamed, ids, index = [], dict[str, str](), 0
+    for turn in map(dict, turns):
+        if "tool_calls" in turn:
+            turn["tool_calls"] = list(map(dict, turn["tool_calls"]))
+        for call in turn.get("tool_calls", ()):
+            new_id = layout.call_id.format(name=call["function"]["name"], index=index)
+            ids[call["id"]], call["id"], index = new_id, new_id, index + 1
+        if turn.get("tool_call_id") in ids:
+            turn["tool_call_id"] = ids[turn["tool_call_id"]]
+        renamed.append(turn)
+    return renamed
+
+
+def as_plain_turns(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
+    """Calls become the assistant's text. A run of results becomes one turn of the user's."""
+    plain: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (
+                ["\n", "<tool_response>\n", *t["content"], "\n</tool_response>"] for t in run
+            )
+            plain.append({"role": "user", "content": [p for each in results for p in each][1:]})
+        else:
+            plain += (_calls_as_text(turn, layout) for turn in run)
+    return plain
+
+
+def with_description(
+    turns: list[Turn], tools: Sequence[Mapping[str, Any]], layout: ToolFormat, role: str
+) -> list[Turn]:
+    """Tells the model of its tools in the first turn, which is given that `role` if need be."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = layout.write([("function_name", {"argument_name": "value"})])
+    description = (
+        f"You can call these functions:\n{listing}\n\n"
+        f"To call one, write:\n{example}\n"
+        "You will then be given its result. If no function helps, answer in plain words."
+    )
+    first, *rest = turns
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": [*first["content"], f"\n\n{description}"]}, *rest]
+    if first["role"] == role:
+        return [first | {"content": [f"{description}\n\n", *first["content"]]}, *rest]
+    return [{"role": role, "content": [description]}, *turns]
+
+
+def _calls_as_text(turn: Turn, layout: ToolFormat) -> Turn:
+    if "tool_calls" not in turn:
+        return turn
+    functions = (call["function"] for call in turn["tool_calls"])
+    calls = layout.write((function["name"], function["arguments"]) for function in functions)
+    content = [*turn["content"], f"\n{calls}" if text_of(turn) else calls]
+    return {key: turn[key] for key in turn.keys() - {"tool_calls"}} | {"content": content}

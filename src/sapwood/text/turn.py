@@ -1,0 +1,109 @@
+"""Reads an assistant's turn as it is generated: its reasoning first, and then its calls."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Literal
+
+from sapwood.text.markup import markers_of
+from sapwood.text.parts import End, Part, Reasoning, Text
+from sapwood.text.reasoning import Phase, ReasoningFormat, ReasoningReader
+from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.reader import CallReader
+
+
+@dataclass(frozen=True)
+class Calling:
+    """The calls that a turn may make."""
+
+    layout: ToolFormat
+    schemas: dict[str, dict[str, Any]]
+    max_calls: int | None = None
+    is_forced: bool = False  # so that anything else is the start of a call that was cut short
+
+
+@dataclass(frozen=True)
+class TurnFormat:
+    """What to expect of each of a request's outputs."""
+
+    reasoning: ReasoningFormat | None = None
+    phase: Phase = "past"
+    calling: Calling | None = None
+    # "early": as it comes. "whole": at its end. "as_text": as part of the answer.
+    sends_reasoning: Literal["early", "whole", "as_text"] = "early"
+
+    @property
+    def is_plain(self) -> bool:
+        return self.reasoning is None and self.calling is None
+
+    def needs_special_tokens(self, tokenizer: Tokenizer) -> bool:
+        layouts = self.reasoning, self.calling and self.calling.layout
+        markers = [marker for each in layouts if each for marker in markers_of(each.states)]
+        return not tokenizer.special_ids.isdisjoint(
+            tokenizer.cut_at_added_tokens(" ".join(markers))
+        )
+
+
+class TurnReader:
+    """Reads one output. Its parts, joined, do not depend on how the output was cut."""
+
+    def __init__(self, layout: TurnFormat, tokenizer: Tokenizer) -> None:
+        self._layout, self._tokenizer = layout, tokenizer
+        calling = layout.calling
+        self._reasoning = layout.reasoning and ReasoningReader(layout.reasoning, layout.phase)
+        self._calls = calling and CallReader(calling.layout, calling.schemas, calling.max_calls)
+        self._held: list[str] = []  # reasoning, under "whole"
+        self._token_ids: list[int] = []  # until the reasoning is known to be over
+        self._is_counting = layout.reasoning is not None
+        self.num_reasoning_tokens = 0  # its markers included
+
+    def add(self, text: str, token_ids: Iterable[int], end: End | None = None) -> list[Part]:
+        is_last = end is not None
+        pieces = self._reasoning.add(text, is_last=is_last) if self._reasoning else [Text(text)]
+        parts: list[Part] = []
+        for piece in pieces:
+            parts += (
+                self._thought(piece) if isinstance(piece, Reasoning) else self._said(piece.text)
+            )
+        if self._is_counting:
+            self._count(token_ids)
+        if end is None:
+            return parts
+
+        parts += self._said("", is_last=True, is_cut=end.reason != "stop")
+        if self._calls and self._calls.num_calls and not self._calls.has_broken_call:
+            end = End("tool_calls") if end.reason == "stop" else end
+        return [*parts, end]
+
+    def _thought(self, piece: Reasoning) -> list[Part]:
+        if self._layout.sends_reasoning == "whole":
+            self._held.append(piece.text)
+            return []
+        return [Text(piece.text) if self._layout.sends_reasoning == "as_text" else piece]
+
+    def _said(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> Iterator[Part]:
+        if self._held:
+            yield Reasoning("".join(self._held))
+            self._held.clear()
+        if self._calls and self._layout.calling:
+            for part in self._calls.add(text, is_last=is_last, is_cut=is_cut):
+                if not (self._layout.calling.is_forced and isinstance(part, Text)):
+                    yield part
+        elif text:
+            yield Text(text)
+
+    def _count(self, token_ids: Iterable[int]) -> None:
+        assert self._reasoning and self._layout.reasoning
+        self._token_ids += token_ids
+        if self._reasoning.is_reasoning:
+            self.num_reasoning_tokens = len(self._token_ids)
+        elif self._reasoning.has_reasoned:
+            self._is_counting = False
+            spellings = list(map(self._tokenizer.token_bytes, self._token_ids))
+            before, closing, _ = b"".join(spellings).partition(
+                self._layout.reasoning.closing.encode()
+            )
+            ends = list(accumulate(map(len, spellings)))
+            self.num_reasoning_tokens = bisect_left(ends, len(before + closing)) + 1
