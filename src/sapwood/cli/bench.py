@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import dataclasses
 import math
-import resource
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from sapwood.bench import workloads
 from sapwood.bench.report import Report
 from sapwood.bench.results import BenchError, Skipped
 from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings, flag_of, options
 
@@ -132,7 +132,7 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
     except ValueError as error:
         raise StartupError(f"--url: {error}") from error
     report = Report(args.json, names)
-    _allow_many_sockets()
+    allow_many_sockets()
     pace = {"rate": args.rate, "concurrency": args.concurrency}
     failures = []
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
@@ -187,13 +187,6 @@ def _is_only_a_shape(settings: Settings) -> bool:
         and folder.is_dir()
         and [path.name for path in folder.glob("[!.]*")] == ["config.json"]
     )
-
-
-def _allow_many_sockets() -> None:
-    """Each request in flight holds one. Past the limit, requests fail and say why."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _positive(kind: type[float]) -> Callable[[str], float]:

@@ -3,6 +3,7 @@
 import argparse
 
 from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.sockets import allow_many_sockets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,5 +14,6 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_from_args(args)
     from sapwood.server.launch import launch_server  # not for --help or a bad flag
 
+    allow_many_sockets()
     launch_server(settings)
     return 0

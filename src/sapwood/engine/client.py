@@ -100,6 +100,7 @@ class WorkerClient:
 
     def ask(self, call: Call) -> Future[Reply]:
         future: Future[Reply] = Future()
+        future.set_running_or_notify_cancel()  # the answer will come, wanted or not
         with self._lock:
             self._check_alive()
             self._calls.append(future)

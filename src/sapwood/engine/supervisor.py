@@ -1,5 +1,6 @@
 """Watches the worker. For a server it also replaces a lost one, and bounds the queue."""
 
+import asyncio
 import logging
 import threading
 import time
@@ -48,10 +49,10 @@ class Supervisor:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.info = info  # the current worker's
-        self.latest_load: Load | None = None  # a look old, and never waited for
         self.num_restarts = 0
         self.observers: list[Observer] = []
         self.standing_calls: list[Call] = []  # a replacement gets these before any request
+        self._latest_load: Load | None = None
         self._settings = settings
         self._tokenizer = tokenizer
         self._start_limit_s = max(settings.watchdog_timeout, _START_MARGIN * process.age_s, 60)
@@ -106,6 +107,15 @@ class Supervisor:
     def call(self, call: Call) -> Any:
         return self._client.call(call)
 
+    async def recent_load(self, wait_s: float) -> Load | None:
+        """The load now. If the worker takes longer, the last one seen; None if it has gone."""
+        with suppress(WorkerError, TimeoutError):
+            answer = await asyncio.wait_for(
+                asyncio.wrap_future(self._client.ask(Call("load"))), wait_s
+            )
+            return msgspec.convert(answer.value, Load)
+        return self._latest_load
+
     def close(self) -> None:
         if self._process.is_inherited:
             return
@@ -124,7 +134,7 @@ class Supervisor:
             with suppress(WorkerError):
                 self._watch(self._client)
             self._client.wait_until_gone()  # and its memory is free again
-            self.latest_load = None
+            self._latest_load = None
             if self._final_failure or not self._on_give_up:
                 return
             num_failures = 1 + (num_failures if time.monotonic() - began_s < _STEADY_S else 0)
@@ -148,8 +158,8 @@ class Supervisor:
         num_reports, num_silent_looks = 0, 0
         while not client.wait_until_gone(look_s):
             if answer and answer.done():
-                self.latest_load = msgspec.convert(answer.result().value, Load)
-                log.look(self.latest_load, client.throughput.num_tokens)
+                self._latest_load = msgspec.convert(answer.result().value, Load)
+                log.look(self._latest_load, client.throughput.num_tokens)
                 answer = None
             # Looks are counted, not seconds: time in which we too were suspended is no hang.
             num_silent_looks = num_silent_looks + 1 if client.num_reports == num_reports else 0

@@ -1,30 +1,81 @@
 """Gathers the routes into an ASGI application."""
 
-from fastapi import FastAPI, Request, Response
+import asyncio
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
-from sapwood.server import control, health, native
+from sapwood.server import control, health, manual, native, profiling
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.guard import Guard
+from sapwood.server.intake import Intake
 from sapwood.server.openai import chat, completions, models
-from sapwood.server.responses import json_response, with_direct_send
+from sapwood.server.request_log import RequestLog
+from sapwood.server.responses import problem_response, with_direct_send
 
 _CLIENT_CLOSED_REQUEST = 499
+_ROUTE_MODULES = (native, completions, chat, models, health, control, profiling)
 
 
-def build_app(core: Core) -> ASGIApp:
-    # The routes parse their own bodies, so a generated schema would say nothing. Redirects are
-    # off because Starlette builds them from the Host header.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.state.max_body_mb = core.settings.max_body_mb
-    for module in (native, completions, chat, health, control, models):
-        app.include_router(module.routes(core))
-    for kind in ANSWERED_ERRORS:
-        app.add_exception_handler(kind, _answer_error)
-    app.add_exception_handler(ClientDisconnect, _answer_nobody)
-    return with_direct_send(app)
+class Application:
+    def __init__(self, core: Core) -> None:
+        settings = core.settings
+        self._intake = Intake(settings.max_body_mb)
+        self._routes: list[APIRoute] = []
+        # The routes parse their own bodies, so FastAPI's own schema would say nothing. Redirects
+        # are off because Starlette builds them from the Host header.
+        self._app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self._app.state.intake = self._intake
+        for kind in ANSWERED_ERRORS:
+            self._app.add_exception_handler(kind, _answer_error)
+        self._app.add_exception_handler(ClientDisconnect, _answer_nobody)
+        self._app.add_exception_handler(Exception, _answer_fault)
+
+        for module in _ROUTE_MODULES:
+            self._include(module.routes(core))
+        self._include(self._alias("/invocations", "/v1/chat/completions"))  # SageMaker's name
+        self._include(manual.routes(settings, self._routes))
+        request_log = RequestLog(core)
+        self._include(request_log.routes())
+        core.supervisor.observers.append(request_log)
+
+        app: ASGIApp = self._app
+        if settings.enable_metrics:
+            from sapwood.server.metrics import Metrics  # its library takes time and memory
+
+            metrics = Metrics(core)
+            self._include(metrics.routes())
+            core.supervisor.observers.append(metrics)
+            app = metrics.timing(app)
+        app = Guard(app, core, self._routes)
+        if origins := settings.allowed_origins:  # never with credentials: keys travel in headers
+            anything = ["*"]
+            app = CORSMiddleware(app, origins, anything, anything, expose_headers=["Retry-After"])
+        self.asgi = with_direct_send(app)
+
+    async def start(self) -> None:
+        asyncio.get_running_loop().set_default_executor(self._intake)
+
+    async def stop(self) -> None:
+        """Ends the work that no client waits for."""
+
+    def _include(self, router: APIRouter) -> None:
+        self._app.include_router(router)
+        for route in router.routes:
+            assert isinstance(route, APIRoute), "the guard and the manual must see every route"
+            self._routes.append(route)
+
+    def _alias(self, path: str, original_path: str) -> APIRouter:
+        router = APIRouter()
+        for route in self._routes:
+            if route.path == original_path:
+                router.add_api_route(path, route.endpoint, methods=list(route.methods or ()))
+        return router
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
@@ -32,8 +83,15 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     if problem.message == problem.status.phrase:  # all that the router says of a wrong route
         route = f"{request.method} {request.scope['path']:.100}"
         problem = Problem(problem.status, f"{route}: this version of Sapwood has no such route")
-    headers = error.headers if isinstance(error, HTTPException) else None
-    return json_response(problem.body(request.scope["path"]), problem.status, headers)
+    response = problem_response(problem, request.scope["path"])
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+async def _answer_fault(request: Request, error: Exception) -> Response:
+    """Starlette raises the error again afterwards, so that the log has it."""
+    return problem_response(Problem.fault(), request.scope["path"])
 
 
 async def _answer_nobody(request: Request, error: Exception) -> Response:

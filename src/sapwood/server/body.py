@@ -9,9 +9,13 @@ import msgspec
 from fastapi import HTTPException, Request
 
 from sapwood.protocol.errors import RequestError
+from sapwood.server.intake import Intake
 
 MAX_DEPTH = 64  # keeps all later code that walks a value far from Python's recursion limit
+MAX_PARTS = 1 << 21  # strings, lists and objects: each takes some twenty times its bytes, parsed
+MAX_SILENCE_S = 75
 _QUICK_BYTES = 4 << 10  # such a body parses in less time than a thread takes to answer
+_PIECE_BYTES = 1 << 18  # other threads get the GIL between pieces
 
 Body = dict[str, Any]
 
@@ -28,22 +32,26 @@ async def read_body(request: Request, *, may_be_empty: bool = False) -> Body:
 
 async def chunks(request: Request) -> AsyncIterator[bytes]:
     """The body as it arrives, up to --max-body-mb."""
-    limit_mb = request.app.state.max_body_mb
-    _check_size(int(request.headers.get("content-length", 0)), limit_mb)
-    num_bytes = 0
-    async for chunk in request.stream():
+    intake: Intake = request.app.state.intake
+    intake.check_size(int(request.headers.get("content-length", 0)))
+    stream, num_bytes = request.stream(), 0
+    while True:
+        try:
+            async with asyncio.timeout(MAX_SILENCE_S):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            message = f"body: nothing more arrived for {MAX_SILENCE_S} s"
+            raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, message) from None
+        if chunk is None:
+            return
         num_bytes += len(chunk)
-        _check_size(num_bytes, limit_mb)
+        intake.hold(num_bytes)
         yield chunk
 
 
-def _check_size(num_bytes: int, limit_mb: int) -> None:
-    if num_bytes > limit_mb << 20:
-        message = f"body: larger than the limit of {limit_mb << 20} bytes (--max-body-mb)"
-        raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
-
-
 def parse(raw: bytes | bytearray) -> Body:
+    if len(raw) > 2 * MAX_PARTS and _has_too_many_parts(raw):
+        raise RequestError("body", f"holds more than {MAX_PARTS} strings, lists and objects")
     too_deep = RequestError("body", f"nested more than {MAX_DEPTH} levels deep")
     try:
         body = msgspec.json.decode(raw)
@@ -57,6 +65,22 @@ def parse(raw: bytes | bytearray) -> Body:
     if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _depth(body) > MAX_DEPTH:
         raise too_deep
     return body
+
+
+def _has_too_many_parts(raw: bytes | bytearray) -> bool:
+    """Counts without building anything. Brackets within strings are text."""
+    num_quotes = num_brackets = 0
+    carried = b""  # a backslash whose partner begins the next piece
+    for start in range(0, len(raw), _PIECE_BYTES):
+        piece = (carried + raw[start : start + _PIECE_BYTES]).replace(b"\\\\", b"  ")
+        carried = b"\\" * piece.endswith(b"\\")
+        runs = piece.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(runs[num_quotes % 2 :: 2])
+        num_quotes += len(runs) - 1
+        num_brackets += outside.count(b"[") + outside.count(b"{")
+        if num_quotes // 2 + num_brackets > MAX_PARTS:
+            return True
+    return False
 
 
 def _depth(body: Body) -> int:

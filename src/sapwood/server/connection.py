@@ -83,4 +83,5 @@ class Connection(HttpToolsProtocol):
         )
         # Closing with input unread would reset the connection, and lose the reply. The client
         # closes it, or else the keep-alive timer does.
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # not under TLS
+            self.transport.write_eof()

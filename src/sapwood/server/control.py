@@ -1,4 +1,4 @@
-"""The routes that describe the server, flush its cache and abort requests.
+"""The routes that describe the server, change it, flush its cache and abort requests.
 
 FastAPI runs a plain `def` in a pool of its own, so one that waits never holds up tokenizing.
 """
@@ -9,10 +9,39 @@ from fastapi.responses import PlainTextResponse
 from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.settings import options
 from sapwood.server.body import read_body
+from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
+_CHANGEABLE = {
+    "max_queued_requests": noted(int, minimum=0),
+    "speculative_accept_threshold_single": noted(float, "Only 1, without speculative decoding."),
+    "speculative_accept_threshold_acc": noted(float, "Only 1, without speculative decoding."),
+}
+_MODEL_INFO = {
+    **dict.fromkeys(["model_path!", "tokenizer_path!", "served_model_name!"], str),
+    **dict.fromkeys(["weight_version!", "model_type!", "reasoning_parser"], str),
+    "tool_call_parser": str,
+    "architectures!": [str],
+    "vocab_size!": int,
+    "preferred_sampling_params": dict,
+    **dict.fromkeys(["is_generation!", "has_image_understanding!"], bool),
+    "has_audio_understanding!": bool,
+}
+_LOAD = {
+    **dict.fromkeys(["num_running!", "num_waiting!", "num_steps!"], int),
+    **dict.fromkeys(["used_tokens!", "cached_tokens!", "free_tokens!"], int),
+}
+_SERVER_INFO = {
+    "status!": "ready",
+    "version!": str,
+    "max_total_num_tokens!": int,
+    "max_req_input_len!": int,
+    "last_gen_throughput!": float,
+    "internal_states!": [_LOAD],
+}
 
 
 def routes(core: Core) -> APIRouter:
@@ -20,27 +49,56 @@ def routes(core: Core) -> APIRouter:
 
     @router.get("/get_model_info")
     @router.get("/model_info")
+    @described("The model's paths, name and architecture.", reply=_MODEL_INFO)
     async def model_info() -> Response:
         return json_response(core.model_info())
 
+    @router.get("/get_server_args")
     @router.get("/get_server_info")
     @router.get("/server_info")
-    @router.get("/get_server_args")
+    @described("The load, beside every setting that is no secret.", reply=_SERVER_INFO)
     def server_info() -> Response:
         return json_response(core.server_info())
 
     @router.api_route("/flush_cache", methods=["GET", "POST"])
+    @described(
+        "Empties the prefix cache. 400, with nothing flushed, if requests are running.",
+        query={"timeout": noted(float, "Seconds to wait.", minimum=0, maximum=MAX_FLUSH_TIMEOUT_S)},
+        reply=str,
+        reply_type="text/plain",
+        management=True,
+    )
     def flush_cache(timeout: str = "0") -> Response:
-        if core.flush_cache(_seconds(timeout)):
-            return PlainTextResponse("The cache is empty.\n")
-        problem = "Nothing was flushed: requests are running. ?timeout=SECONDS waits for them.\n"
-        return PlainTextResponse(problem, 400)
+        if not core.flush_cache(_seconds(timeout)):
+            problem = "requests are running, so nothing was flushed: ?timeout=SECONDS waits for them"
+            raise RequestError("flush_cache", problem)
+        return PlainTextResponse("The cache is empty.\n")
 
     @router.post("/abort_request")
+    @described(
+        "Ends the requests whose id starts with `rid`, or all of them.",
+        body={"rid": str, "abort_all": bool},
+        example={"rid": "oak"},
+        management=True,
+    )
     async def abort_request(request: Request) -> Response:
         body = await read_body(request)
         core.abort_request(body.get("rid"), body.get("abort_all"))
         return Response()
+
+    @router.api_route("/set_internal_state", methods=["POST", "PUT"])
+    @described(
+        "Changes settings of the running server: all those given, or none.",
+        body={"server_args!": _CHANGEABLE},
+        example={"server_args": {"speculative_accept_threshold_acc": 1}},
+        reply={"updated!": bool, "server_args!": _CHANGEABLE},
+        management=True,
+    )
+    async def set_internal_state(request: Request) -> Response:
+        for name, value in _changes((await read_body(request)).get("server_args")).items():
+            setattr(core.settings, name, value)
+        current = {name: getattr(core.settings, name) for name in _CHANGEABLE}
+        return json_response({"updated": True, "server_args": current})
 
     return router
 
@@ -50,3 +108,13 @@ def _seconds(text: str) -> float:
         return fields.number("timeout", float(text), 0, MAX_FLUSH_TIMEOUT_S)
     except ValueError:
         raise RequestError("timeout", f"must be from 0 to {MAX_FLUSH_TIMEOUT_S} seconds") from None
+
+
+def _changes(given: object) -> dict[str, object]:
+    if not isinstance(given, dict) or not given.keys() <= _CHANGEABLE.keys():
+        raise RequestError("server_args", f"must be an object of some of {', '.join(_CHANGEABLE)}")
+    changed = [option for option in options() if given.get(option.name) is not None]
+    try:
+        return {option.name: option.check(given[option.name]) for option in changed}
+    except ValueError as error:
+        raise RequestError("server_args", f"{error!s:.200}") from None

@@ -41,13 +41,14 @@ class Description:
     summary: str
     body: Shape = None
     body_type: str = JSON
+    may_be_empty: bool = False  # the body
     example: Mapping[str, Any] | None = None  # a body that works
     query: Mapping[str, Shape] = field(default_factory=dict)
     reply: Shape = None  # None: an empty reply
     reply_type: str = JSON
     events: Shape = None  # the data of each server-sent event, if the route can stream
     management: bool = False  # needs --admin-api-key, where there is one
-    keyless: bool = False  # for probes, and for pages that are the same on every server
+    keyless: bool = False  # for probes and scrapers
 
 
 @dataclass(frozen=True)

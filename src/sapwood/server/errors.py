@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from starlette.exceptions import HTTPException
 
+from sapwood.engine.supervisor import QueueFullError
 from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.server.description import Shape
 
 ANSWERED_ERRORS = (RequestError, WorkerError, HTTPException)
 
@@ -24,14 +26,20 @@ class Problem:
             return cls(HTTPStatus.BAD_REQUEST, str(error), error.field)
         if isinstance(error, HTTPException):
             return cls(HTTPStatus(error.status_code), error.detail)
+        if isinstance(error, QueueFullError):
+            return cls(HTTPStatus.TOO_MANY_REQUESTS, str(error))
         return cls(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
+    @classmethod
+    def fault(cls) -> Self:
+        return cls(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed: its log has the cause")
+
     def body(self, path: str) -> dict[str, Any]:
-        if path.startswith("/v1/messages"):
+        if is_anthropic(path):
             other = "api_error" if self.status >= 500 else "invalid_request_error"
             error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
             return {"type": "error", "error": error}
-        if not path.startswith("/v1/"):
+        if not _is_openai(path):
             return {"error": {"message": self.message}}
         fields = {
             "message": self.message,
@@ -41,6 +49,23 @@ class Problem:
         }
         # SGLang's clients read the flat keys, and OpenAI's the nested ones.
         return {"object": "error", **fields, "error": fields}
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+def _is_openai(path: str) -> bool:
+    return path.startswith("/v1/") or path == "/invocations"
+
+
+def error_shape(path: str) -> Shape:
+    if is_anthropic(path):
+        return {"type!": "error", "error!": {"type!": str, "message!": str}}
+    if not _is_openai(path):
+        return {"error!": ({"message!": str}, "Unauthorized")}
+    fields = {"message!": str, "type!": str, "param!": (str, None), "code!": int}
+    return {"object!": "error", **fields, "error!": fields}, {"error!": "Unauthorized"}
 
 
 _ANTHROPIC_TYPES = {

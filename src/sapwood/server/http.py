@@ -1,53 +1,95 @@
 """Runs the application on uvicorn."""
 
+import asyncio
 import gc
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
-from sapwood.server.app import build_app
+from sapwood.server.app import Application
 from sapwood.server.connection import Connection
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
 # never send a request down one that is just being closed.
 _KEEP_ALIVE_S = 75
-_SHUTDOWN_GRACE_S = 5  # for clients to read their last events
+_LAST_WORDS_S = 2  # for the worker to confirm aborts, and again for clients to read them
 _BACKLOG = 4096
 
 
 def serve(core: Core, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped."""
-    config = uvicorn.Config(
-        build_app(core),
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        proxy_headers=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
-    )
-    _Server(config, core, on_ready).run([listener])
+    """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped.
+
+    Raises WorkerError if no worker can be kept alive.
+    """
+    server = _Server(core, on_ready)
+    core.supervisor.keep_serving(server.give_up)
+    server.run([listener])
+    if server.failure:
+        raise WorkerError(server.failure)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, core: Core, on_ready: Callable[[], None]) -> None:
-        super().__init__(config)
+    def __init__(self, core: Core, on_ready: Callable[[], None]) -> None:
+        self.failure: str | None = None
         self._core = core
         self._on_ready = on_ready
+        self._application = Application(core)
+        self._is_hurried = False
+        config = uvicorn.Config(
+            self._application.asgi,
+            interface="asgi3",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_certfile=core.settings.ssl_certfile,
+            ssl_keyfile=core.settings.ssl_keyfile,
+        )
+        super().__init__(config)
+
+    def give_up(self, reason: str) -> None:
+        self.failure, self.should_exit, self._is_hurried = reason, True, True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only a first SIGTERM waits for requests."""
+        self._is_hurried = self.should_exit or sig != signal.SIGTERM
+        super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._application.start()
         await super().startup(sockets)
         gc.freeze()  # or each full collection walks every imported module, and pauses all streams
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn closes the port and the idle connections, and waits for the others."""
+        ending = asyncio.create_task(self._end_requests())
+        await asyncio.gather(self._application.stop(), super().shutdown(sockets))
+        ending.cancel()
+        self._core.shutdown()  # frees any thread that waits on it, which the loop would wait for
+
+    async def _end_requests(self) -> None:
+        """Each means is harsher than the one before."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._core.settings.shutdown_timeout):
+                while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
+                    await asyncio.sleep(0.05)
         with suppress(WorkerError):
             self._core.abort("")  # so that every client gets a well-formed end
-        await super().shutdown(sockets)
+        await asyncio.sleep(_LAST_WORDS_S)
+        await asyncio.to_thread(self._core.shutdown)
+        await asyncio.sleep(_LAST_WORDS_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(_LAST_WORDS_S)
+        self.force_exit = True

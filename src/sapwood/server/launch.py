@@ -19,7 +19,7 @@ from sapwood.server.trial import warm_up
 
 
 def launch_server(server_args: Settings, pipe_finish_writer: Connection | None = None) -> None:
-    """Serves until SIGINT or SIGTERM. Raises StartupError.
+    """Serves until SIGINT or SIGTERM. Raises StartupError, or WorkerError for a lost worker.
 
     `pipe_finish_writer` is sent "ready", or the traceback of what prevented that.
     """
@@ -35,6 +35,7 @@ def launch_server(server_args: Settings, pipe_finish_writer: Connection | None =
 def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
+    _check_certificate(settings)
     with _listen(settings.host, settings.port) as listener:
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
         # FastAPI takes half a second to import, and this thread is about to wait for the worker.
@@ -66,6 +67,22 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
+def _check_certificate(settings: Settings) -> None:
+    """uvicorn would find a fault only after the model has loaded, or ask for a password."""
+    if not settings.ssl_certfile:
+        return
+    import ssl
+
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            "--ssl-certfile and --ssl-keyfile must name a PEM certificate and its unencrypted "
+            f"private key ({error})"
+        ) from error
+
+
 def _banner(core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
@@ -87,8 +104,18 @@ def _configure_logging(settings: Settings) -> None:
     http_level = levels[(settings.log_level_http or settings.log_level).upper()]
     logging.getLogger("sapwood").setLevel(settings.log_level.upper())
     logging.getLogger("uvicorn.access").setLevel(http_level)
+    logging.getLogger("uvicorn.access").addFilter(_drop_query)
     # Below a warning, this logger only narrates starting and stopping.
     logging.getLogger("uvicorn.error").setLevel(max(http_level, logging.WARNING))
+
+
+def _drop_query(record: logging.LogRecord) -> bool:
+    """Some clients put their key there."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            each.partition("?")[0] if isinstance(each, str) else each for each in record.args
+        )
+    return True
 
 
 @contextmanager

@@ -23,6 +23,7 @@ EVENT_STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
+_RETRY_AFTER_S = 1
 _DIRECT_SEND = "sapwood.direct_send"
 
 
@@ -43,6 +44,12 @@ def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(content), status, headers, media_type="application/json")
+
+
+def problem_response(problem: Problem, path: str) -> Response:
+    is_temporary = problem.status in (429, 503)
+    headers = {"Retry-After": str(_RETRY_AFTER_S)} if is_temporary else None
+    return json_response(problem.body(path), problem.status, headers)
 
 
 def with_direct_send(app: ASGIApp) -> ASGIApp:

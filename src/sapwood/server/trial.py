@@ -15,7 +15,7 @@ def trial_job(core: Core, num_tokens: int) -> Job:
         "temperature": 0,
         "ignore_eos": True,
     }
-    return core.prepare({"input_ids": [0], "sampling_params": params})
+    return core.prepare({"input_ids": [0], "sampling_params": params, "log_metrics": False})
 
 
 def check_trial(result: Delta) -> None:

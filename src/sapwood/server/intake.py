@@ -1,0 +1,56 @@
+"""Keeps requests with large bodies from using up the memory and the threads that others need."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from fastapi import HTTPException
+
+T = TypeVar("T")
+
+LARGE_BYTES = 256 << 10
+MAX_FULL_BODIES = 16  # as much memory as that many bodies of the largest size
+_NUM_THREADS = 64  # some wait, for the worker or for a download; each starts when first needed
+
+
+class Intake(ThreadPoolExecutor):
+    """The event loop's executor, behind `asyncio.to_thread`. Large requests get a narrow lane.
+
+    A request is known by its task, which the HTTP server makes for it alone.
+    """
+
+    def __init__(self, max_body_mb: int) -> None:
+        super().__init__(_NUM_THREADS, "sapwood")
+        self._narrow_lane = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "sapwood-large")
+        self._max_body_bytes = max_body_mb << 20
+        self._large: dict[asyncio.Task[Any] | None, int] = {}  # their bytes so far
+
+    def check_size(self, num_bytes: int) -> None:
+        """Whether the current request's body may grow to that size."""
+        if num_bytes > self._max_body_bytes:
+            message = f"body: larger than the limit of {self._max_body_bytes} bytes (--max-body-mb)"
+            raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+        if num_bytes > LARGE_BYTES:
+            others_bytes = sum(self._large.values()) - self._large.get(asyncio.current_task(), 0)
+            if others_bytes + num_bytes > MAX_FULL_BODIES * self._max_body_bytes:
+                message = "body: too many large requests are under way: try again shortly"
+                raise HTTPException(HTTPStatus.TOO_MANY_REQUESTS, message)
+
+    def hold(self, num_bytes: int) -> None:
+        """Counts what has arrived of the current request's body, until that request ends."""
+        self.check_size(num_bytes)
+        if num_bytes > LARGE_BYTES and (task := asyncio.current_task()):
+            if task not in self._large:
+                task.add_done_callback(self._large.pop)
+            self._large[task] = num_bytes
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        lane = self._narrow_lane if asyncio.current_task() in self._large else super()
+        return lane.submit(fn, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._narrow_lane.shutdown(wait, cancel_futures=True)
+        super().shutdown(wait, cancel_futures=cancel_futures)
