@@ -13,7 +13,7 @@ from typing import Any
 from sapwood.bench import workloads
 from sapwood.bench.report import Report
 from sapwood.bench.results import BenchError, Skipped
-from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.flags import add_settings_flags, given_settings, settings_from_args
 from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings, flag_of, options
@@ -127,8 +127,9 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
     from sapwood.bench import online
     from sapwood.bench.http import Endpoint
 
+    given, timeout_s = given_settings(args), args.request_timeout or _DEFAULT_TIMEOUT_S
     try:
-        endpoint = Endpoint(args.url, args.api_key, args.request_timeout or _DEFAULT_TIMEOUT_S)
+        endpoint = Endpoint(args.url, given.get("api_key"), timeout_s)
     except ValueError as error:
         raise StartupError(f"--url: {error}") from error
     report = Report(args.json, names)
@@ -136,7 +137,7 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
     pace = {"rate": args.rate, "concurrency": args.concurrency}
     failures = []
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        model = runner.run(online.find_model(endpoint, args.model or args.model_path or None))
+        model = runner.run(online.find_model(endpoint, given.get("model_path") or None))
         report.describe(
             f"Model     {model.id!r} at {args.url}", model=model.id, url=args.url, **pace
         )
@@ -153,7 +154,8 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
 
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
-    changed = [option.name for option in options() if getattr(args, option.name) != option.default]
+    given = given_settings(args)
+    changed = [each.name for each in options() if given.get(each.name) not in (None, each.default)]
     if args.url is not None:
         unused = [name for name in _OFFLINE_ONLY if getattr(args, name)]
         unused += [name for name in changed if name not in ("model_path", "api_key")]

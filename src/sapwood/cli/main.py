@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One line: the usage that argparse would add is a screen long."""
+        message = re.sub(r"(--[\w-]+)=\S+", r"\1", message)  # the value may be a key
         self.exit(2, f"sapwood: {message} (see {self.prog} --help)\n")
 
 
@@ -45,7 +47,10 @@ def _run(argv: list[str]) -> int:
     name = parser.parse_args(argv[:1]).command
 
     command = importlib.import_module(f"sapwood.cli.{name}")
-    parser = _Parser(prog=f"sapwood {name}", description=_COMMANDS[name])
+    parser = _Parser(f"sapwood {name}", "%(prog)s [MODEL] [flags]", _COMMANDS[name])
     command.add_arguments(parser)
-    status: int = command.run(parser.parse_args(argv[1:]))
+    args, unknown = parser.parse_known_args(argv[1:])
+    if unknown:  # only the first is shown: the value of a misspelt flag may be a key
+        parser.error(f"unrecognized argument: {unknown[0]}")
+    status: int = command.run(args)
     return status

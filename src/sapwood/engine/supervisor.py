@@ -65,7 +65,10 @@ class Supervisor:
 
     def keep_serving(self, on_give_up: Callable[[str], None]) -> None:
         """From now on a lost worker is replaced, and a full queue refuses jobs."""
-        self._on_give_up = on_give_up
+        with self._lock:
+            self._on_give_up = on_give_up
+            if self._final_failure:
+                on_give_up(self._final_failure)
 
     @property
     def failure(self) -> str | None:
@@ -135,8 +138,10 @@ class Supervisor:
                 self._watch(self._client)
             self._client.wait_until_gone()  # and its memory is free again
             self._latest_load = None
-            if self._final_failure or not self._on_give_up:
-                return
+            with self._lock:
+                if self._final_failure or not self._on_give_up:
+                    self._final_failure = self.failure
+                    return
             num_failures = 1 + (num_failures if time.monotonic() - began_s < _STEADY_S else 0)
             reason = self._client.failure
             while num_failures < MAX_FAILURES_IN_A_ROW and (reason := self._replace()):

@@ -1,6 +1,8 @@
-"""/generate. The engine checks its request and shapes its reply, as it does offline."""
+"""/generate and its kin. The engine checks a request and shapes its reply, as it does offline."""
 
 import asyncio
+import os
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,24 +11,72 @@ from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
 from sapwood.engine.native import NativeReplies
-from sapwood.server.body import read_body
+from sapwood.protocol.errors import RequestError
+from sapwood.server.body import Body, read_body
+from sapwood.server.description import described, noted
+from sapwood.server.native_shapes import CHOICE, GENERATE_BODY
 from sapwood.server.responses import encode, respond
 from sapwood.server.unknown import warn_of_unknown
 
-_KNOWN_FIELDS = NATIVE_FIELDS | {"log_metrics"}  # which cannot change the output
+_INSTANCE = {"text": str, "input_ids": [int], "input_embeds": [[float]], "image_data": object}
 
 
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
+    async def prepare(body: Body) -> Job:
+        warn_of_unknown(body, NATIVE_FIELDS)
+        return await asyncio.to_thread(core.prepare, body)
+
     @router.api_route("/generate", methods=["POST", "PUT"])
+    @described(
+        "Generates, in SGLang's format. A batch, or n above 1, gets a list.",
+        body=GENERATE_BODY,
+        example={"text": "Oaks grow", "sampling_params": {"max_new_tokens": 8}},
+        reply=(CHOICE, [CHOICE]),
+        events=CHOICE,
+    )
     async def generate(request: Request) -> Response:
-        body = await read_body(request)
-        warn_of_unknown(body, _KNOWN_FIELDS)
-        job = await asyncio.to_thread(core.prepare, body)
+        job = await prepare(await read_body(request))
         return await respond(request, core, _GenerateReplies(core, job))
 
+    @router.post("/" + os.environ.get("AIP_PREDICT_ROUTE", "vertex_generate").removeprefix("/"))
+    @described(
+        "Generates, in Vertex AI's format.",
+        body={"instances!": [_INSTANCE], "parameters": noted(dict, "Other fields of /generate.")},
+        example={
+            "instances": [{"text": "Oaks grow"}],
+            "parameters": {"sampling_params": {"max_new_tokens": 8}},
+        },
+        reply={"predictions!": [CHOICE]},
+    )
+    async def vertex_generate(request: Request) -> Response:
+        job = await prepare(_from_vertex(await read_body(request)))
+        return await respond(request, core, _Predictions(core, job))
+
+    @router.post("/concate_and_append_request")
+    @described("Does nothing. SGLang's client calls it after a join, which the cache makes cheap.")
+    async def concate_and_append_request() -> Response:
+        return Response()
+
     return router
+
+
+def _from_vertex(body: Body) -> Body:
+    instances, parameters = body.get("instances"), body.get("parameters")
+    if not isinstance(instances, list) or {type(each) for each in instances} != {dict}:
+        raise RequestError("instances", "must be a list of one or more objects")
+    if not isinstance(parameters, dict | None):
+        raise RequestError("parameters", "must be an object")
+    if parameters and parameters.get("stream"):
+        raise RequestError("stream", "this route cannot stream: use /generate")
+    names = set().union(*instances)
+    warn_of_unknown(dict.fromkeys(names), _INSTANCE.keys())
+    columns = {name: [each.get(name) for each in instances] for name in names & _INSTANCE.keys()}
+    given = {name: column for name, column in columns.items() if column.count(None) < len(column)}
+    if not given.keys() - {"image_data"}:
+        raise RequestError("instances", "each needs text, input_ids or input_embeds")
+    return (parameters or {}) | given
 
 
 class _GenerateReplies(NativeReplies):
@@ -36,3 +86,8 @@ class _GenerateReplies(NativeReplies):
 
     def events(self, delta: Delta) -> tuple[bytes]:
         return (encode(self.reply(delta)),)
+
+
+class _Predictions(_GenerateReplies):
+    def whole(self, results: Any) -> dict[str, Any]:
+        return {"predictions": [self.reply(delta) for delta in results]}
