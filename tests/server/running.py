@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 import sapwood
 
@@ -57,13 +58,13 @@ class Server:
 
     def __enter__(self):
         try:
-            self.port = int(wait_until(self._announced_port, timeout_s=180))
+            self.url, port = wait_until(self._announcement, timeout_s=180).groups()
         except BaseException:
             self.stop()
             raise
-        url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.port = int(port)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
 
     def __exit__(self, *_):
@@ -84,10 +85,9 @@ class Server:
     def output(self):
         return Path(self._log.name).read_text()
 
-    def _announced_port(self):
+    def _announcement(self):
         assert self.process.poll() is None, self.output
-        match = re.search(r"Ready at http://127\.0\.0\.1:(\d+) ", self.output)
-        return match and match[1]
+        return re.search(r"Ready at (https?://127\.0\.0\.1:(\d+)) ", self.output)
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)
@@ -110,6 +110,16 @@ class Server:
 
     def load(self):
         return self.http.get("/server_info").json()["internal_states"][0]
+
+    def metrics(self):
+        """Those with no label but the model's, without their prefix."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return {
+            each.name.removeprefix("sglang:"): each.value
+            for each in samples
+            if each.labels.keys() == {"model_name"}
+        }
 
     def wait_for(self, num_running, num_waiting=0):
         def reached():

@@ -34,6 +34,11 @@ def worker_of(server):
     return next(children, None)
 
 
+def is_closed(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
 def test_the_start_is_announced_and_torch_stays_in_the_worker(server):
     for fact in "grove/tiny", "cpu", " attention, ", "8,192 tokens", f":{server.port}":
         assert fact in server.output.partition(" after ")[0]
@@ -62,7 +67,7 @@ def test_ctrl_c_ends_streams_and_leaves_nothing(model):
         assert server.output.splitlines()[-1].startswith("Ready at")
 
 
-def test_sigterm_stops_a_server_without_a_tokenizer(model):
+def test_sigterm_drains_a_server_without_a_tokenizer(model):
     flags = ["--skip-tokenizer-init", "--skip-server-warmup"]
     with Server(model, *flags, command=["-m", "sapwood", "serve"]) as server:
         assert server.load()["num_steps"] == 0
@@ -71,7 +76,16 @@ def test_sigterm_stops_a_server_without_a_tokenizer(model):
         for path in CHAT, COMPLETIONS:
             assert "--skip-tokenizer-init" in server.http.post(path, json=PROMPTS[path]).text
         worker = worker_of(server)
-        server.process.terminate()
+        params = {"max_new_tokens": 300, "ignore_eos": True}
+        body = {"input_ids": [5], "sampling_params": params, "stream": True}
+        os.kill(worker, signal.SIGSTOP)  # so that the request is sure to be running
+        with server.send("/generate", **body) as connection:
+            connection.recv(1, socket.MSG_PEEK)
+            server.process.terminate()
+            wait_until(lambda: is_closed(server.port))
+            os.kill(worker, signal.SIGCONT)
+            last = events_of("".join(read_chunks(connection)))[-1]
+        assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 300}
         assert server.process.wait(30) == 0
         assert status_of(worker) is None
 
@@ -89,19 +103,56 @@ def test_a_signal_while_the_model_loads(model, number):
         server.stop()
 
 
-def test_a_dead_worker_is_reported_to_everyone(model):
-    with Server(model) as server:
+def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
+    def lose_worker(number):
         with (
             server.send(COMPLETIONS, **LONG, stream=True) as streaming,
             server.send(COMPLETIONS, **LONG) as waiting,
         ):
             server.wait_for(num_running=2)
-            os.kill(worker_of(server), signal.SIGKILL)
-            assert events_of("".join(read_chunks(streaming)))[-1]["error"]["code"] == 503
-            assert waiting.recv(4096).startswith(b"HTTP/1.1 503")
+            os.kill(worker := worker_of(server), number)
+            error = events_of("".join(read_chunks(streaming)))[-1]["error"]
+            assert error["code"] == 503 and waiting.recv(4096).startswith(b"HTTP/1.1 503")
+        wait_until(lambda: status_of(worker) is None)
+        return error["message"]
+
+    link = tmp_path / "model"
+    link.symlink_to(model)
+    greedy = {"text": "Oak", "sampling_params": {"temperature": 0, "max_new_tokens": 4}}
+    with Server(link, "--watchdog-timeout", 4, "--enable-metrics") as server:
+        answer = server.post("/generate", **greedy)["output_ids"]
+        assert "--watchdog-timeout" in lose_worker(signal.SIGSTOP)
         for path in "/health", "/ping", "/ready", "/health_generate", "/flush_cache":
-            assert server.http.get(path).status_code == 503
+            response = server.http.get(path)
+            assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert server.http.post(COMPLETIONS, json=LONG | {"stream": True}).status_code == 503
+        assert server.metrics()["num_aborted_requests_total"] == 2
+
+        wait_until(lambda: server.http.get("/health").status_code == 200, timeout_s=180)
+        assert server.post("/generate", **greedy)["output_ids"] == answer
+        assert server.metrics()["worker_restarts_total"] == 1
+
+        link.unlink()
+        assert "SIGKILL" in lose_worker(signal.SIGKILL)
+        assert server.process.wait(180) == 1
+        assert server.output.splitlines()[-1].startswith("sapwood: gave up after 4 failures")
+
+
+def test_killing_the_server_ends_even_a_stuck_worker(model):
+    server = Server(model)
+    try:
+        worker = wait_until(lambda: worker_of(server))
+        wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
+        os.kill(worker, signal.SIGSTOP)
+        wait_until(lambda: status_of(worker)[0] == "T")
+        server.process.kill()
+        try:
+            wait_until(lambda: status_of(worker) is None, timeout_s=20)
+        except AssertionError:
+            os.kill(worker, signal.SIGKILL)
+            raise
+    finally:
+        server.stop()
 
 
 def test_launch_server_tells_its_pipe_why_it_failed():

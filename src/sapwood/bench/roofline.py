@@ -15,13 +15,12 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
     A step's matrix products and its attention each take as long as the tighter ceiling demands.
     Whatever sequences share is computed once, and read once in each step.
     """
-    heads, layers, hidden = config.heads, config.num_layers, config.hidden_size
-    attention_rows = 2 * (heads.num_query + heads.num_kv) * heads.size
-    layer_weights = layers * hidden * (attention_rows + 3 * config.intermediate_size)
-    weights = layer_weights + config.vocab_size * hidden
-    weights_s = _VALUE_BYTES * weights / ceilings.bytes_per_s
-    token_read_s = _VALUE_BYTES * 2 * layers * heads.num_kv * heads.size / ceilings.bytes_per_s
-    pair_s = 4 * layers * heads.num_query * heads.size / ceilings.flops  # one token sees another
+    layer_weights = config.layer_parameters(1)  # those that one token uses
+    head_weights = config.vocab_size * config.hidden_size
+    weights = layer_weights + head_weights
+    value_read_s = _VALUE_BYTES / ceilings.bytes_per_s
+    token_read_s = config.kv_values_per_token * value_read_s
+    pair_s = config.pair_flops / ceilings.flops  # one token sees another
 
     lengths = np.array([len(prompt) for prompt in work.prompts])
     steps = np.arange(1, max(work.new_tokens))[:, None]
@@ -36,8 +35,10 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
         tokens_read -= (live[:, prompts].sum(1) - 1).clip(min=0) * (end - start)
 
     prefill_s = 2 * layer_weights * tokens_computed / ceilings.flops + pairs * pair_s
+    prefill_read_s = (config.layer_parameters(tokens_computed) + head_weights) * value_read_s
     rows = work.num_samples * live.sum(1)
     tokens_seen = work.num_samples * (live * (lengths + steps)).sum(1)
+    weights_s = (config.layer_parameters(rows) + head_weights) * value_read_s
     products_s = np.maximum(weights_s, 2 * weights * rows / ceilings.flops)
     attention_s = np.maximum(tokens_read * token_read_s, tokens_seen * pair_s)
-    return float(max(prefill_s, weights_s) + products_s.sum() + attention_s.sum())
+    return float(max(prefill_s, prefill_read_s) + products_s.sum() + attention_s.sum())

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
-from sapwood.engine.delta import Delta
+
+class Finished(Protocol):
+    @property
+    def completion_tokens(self) -> int: ...
 
 
 @contextmanager
-def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Delta], None]]:
+def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Finished], None]]:
     """Gives a function to call with each choice as it finishes."""
     if not is_shown:
         yield lambda _: None
@@ -28,7 +32,7 @@ def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Delta], Non
     task = bar.add_task("", total=num_choices)
     num_tokens = 0
 
-    def advance(result: Delta) -> None:
+    def advance(result: Finished) -> None:
         nonlocal num_tokens
         num_tokens += result.completion_tokens
         rate = num_tokens / max(bar.tasks[0].elapsed or 0.0, 1e-3)

@@ -64,6 +64,9 @@ class Application:
     async def stop(self) -> None:
         """Ends the work that no client waits for."""
 
+    async def close(self) -> None:
+        """Call once no request runs."""
+
     def _include(self, router: APIRouter) -> None:
         self._app.include_router(router)
         for route in router.routes:

@@ -19,6 +19,7 @@ from sapwood.server.connection import Connection
 # never send a request down one that is just being closed.
 _KEEP_ALIVE_S = 75
 _LAST_WORDS_S = 2  # for the worker to confirm aborts, and again for clients to read them
+_POLL_S = 0.05
 _BACKLOG = 4096
 
 
@@ -75,7 +76,10 @@ class _Server(uvicorn.Server):
         """uvicorn closes the port and the idle connections, and waits for the others."""
         ending = asyncio.create_task(self._end_requests())
         await asyncio.gather(self._application.stop(), super().shutdown(sockets))
+        while self._core.supervisor.num_unfinished and not self.force_exit:  # with no connection
+            await asyncio.sleep(_POLL_S)
         ending.cancel()
+        await self._application.close()
         self._core.shutdown()  # frees any thread that waits on it, which the loop would wait for
 
     async def _end_requests(self) -> None:
@@ -83,7 +87,7 @@ class _Server(uvicorn.Server):
         with suppress(TimeoutError):
             async with asyncio.timeout(self._core.settings.shutdown_timeout):
                 while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
-                    await asyncio.sleep(0.05)
+                    await asyncio.sleep(_POLL_S)
         with suppress(WorkerError):
             self._core.abort("")  # so that every client gets a well-formed end
         await asyncio.sleep(_LAST_WORDS_S)
