@@ -23,7 +23,9 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise ValueError(f"larger than the limit of {MAX_CONFIG_BYTES} bytes")
     try:
         nodes = _nodes(yaml.compose(decode_text(raw), yaml.SafeLoader))
-        return {each.name: _value(each, nodes[each.name]) for each in options() if each.name in nodes}
+        return {
+            each.name: _value(each, nodes[each.name]) for each in options() if each.name in nodes
+        }
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(f"{line}not valid YAML") from None

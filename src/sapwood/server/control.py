@@ -70,7 +70,9 @@ def routes(core: Core) -> APIRouter:
     )
     def flush_cache(timeout: str = "0") -> Response:
         if not core.flush_cache(_seconds(timeout)):
-            problem = "requests are running, so nothing was flushed: ?timeout=SECONDS waits for them"
+            problem = (
+                "requests are running, so nothing was flushed: ?timeout=SECONDS waits for them"
+            )
             raise RequestError("flush_cache", problem)
         return PlainTextResponse("The cache is empty.\n")
 

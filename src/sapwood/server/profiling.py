@@ -36,7 +36,9 @@ def routes(core: Core) -> APIRouter:
     recorder = _Recorder(core)
 
     @router.api_route("/start_profile", methods=["GET", "POST"])
-    @described("Starts recording where the worker's time goes.", body=_BODY, may_be_empty=True, **_PLAIN)
+    @described(
+        "Starts recording where the worker's time goes.", body=_BODY, may_be_empty=True, **_PLAIN
+    )
     async def start_profile(request: Request) -> Response:
         await recorder.start(await read_body(request, may_be_empty=True))
         return PlainTextResponse("Profiling has started.\n")
