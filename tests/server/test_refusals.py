@@ -11,6 +11,7 @@ from sapwood.server.openai.fields import KNOWN_FIELDS
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import strict_json
 
+MAX_BODY_BYTES = 64 << 20
 VOCAB_SIZE = 49152
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 SHARED = [

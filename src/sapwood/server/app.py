@@ -14,12 +14,15 @@ from sapwood.server import control, health, manual, native, profiling
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.guard import Guard
 from sapwood.server.intake import Intake
-from sapwood.server.openai import chat, completions, models
+from sapwood.server.openai import chat, completions, models, parsing, score, tokens
 from sapwood.server.request_log import RequestLog
 from sapwood.server.responses import problem_response, with_direct_send
 
 _CLIENT_CLOSED_REQUEST = 499
-_ROUTE_MODULES = (native, completions, chat, models, health, control, profiling)
+_ROUTE_MODULES = (
+    *(native, completions, chat, models, tokens, score, parsing),
+    *(health, control, profiling),
+)
 
 
 class Application:

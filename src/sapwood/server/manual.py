@@ -59,7 +59,7 @@ def _page(api: Any) -> str:
     info = api["info"]
     return (
         f"{_HEAD}<h1>Sapwood {info['version']}</h1><p>{escape(info['description'])} "
-        'Fields in bold are always there. For programs: <a href="openapi.json">openapi.json</a>.</p>'
+        'Bold fields are always there. For programs: <a href="openapi.json">openapi.json</a>.</p>'
         + "\n".join(
             f"<details><summary>{' · '.join(titles)}<br>{entry}</details>"
             for entry, titles in names.items()

@@ -208,10 +208,14 @@ class Requests:
         None, "Variables for the chat template. A request's own replace them one by one."
     )
     tool_call_parser: str | None = setting(
-        None, "The format of the model's tool calls.", unset="from the chat template"
+        None,
+        "The format of the model's tool calls, `auto` or `none`.",
+        unset="from the chat template",
     )
     reasoning_parser: str | None = setting(
-        None, "The format of the model's reasoning.", unset="from the chat template"
+        None,
+        "The format of the model's reasoning, `auto` or `none`.",
+        unset="from the chat template",
     )
     grammar_backend: str = setting(
         "llguidance",
