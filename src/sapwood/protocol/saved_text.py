@@ -16,10 +16,11 @@ codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, error.end))  # t
 
 
 def open_text(file: BinaryIO) -> io.TextIOWrapper:
-    """Wraps a seekable file. Every line end reads as "\\n", and bad bytes as `UNDECODABLE`.
+    """Reads a seekable file from its start: any line end as "\\n", bad bytes as `UNDECODABLE`.
 
     Without a byte order mark, UTF-16 is told by the zero byte in its first character.
     """
+    file.seek(0)
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     return io.TextIOWrapper(file, encoding, _MARK_ERRORS)

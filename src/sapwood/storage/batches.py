@@ -91,8 +91,9 @@ class Batches:
         with self._folder.transaction() as connection:
             return _find(connection, batch_id)
 
-    def page(self, after: str | None, limit: int) -> list[Batch]:
-        query = "SELECT batch FROM batches WHERE ? IS NULL OR id < ? ORDER BY id DESC LIMIT ?"
+    def page(self, after: str | None, limit: int, ascends: bool) -> list[Batch]:
+        query = f"""SELECT batch FROM batches WHERE ? IS NULL OR id {">" if ascends else "<"} ?
+            ORDER BY id {"ASC" if ascends else "DESC"} LIMIT ?"""
         with self._folder.transaction() as connection:
             return [_decode(each) for (each,) in connection.execute(query, [after, after, limit])]
 
@@ -157,6 +158,8 @@ class Batches:
     def finish(self, batch_id: str, failure: BatchError | None = None) -> Batch:
         """Turns the results so far into files. No call of `add_result` may be under way."""
         batch = self.get(batch_id)
+        if batch.is_finished:
+            return batch
         counts = batch.request_counts
         with ExitStack() as stack:
             output, errors = (

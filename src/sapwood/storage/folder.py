@@ -1,9 +1,9 @@
 """The folder and its database, and which of the servers that use them are alive.
 
-    store.sqlite3     all but the contents of files
-    files/<file id>
-    servers/<owner>   locked by a server for its life, so that even a SIGKILL shows at once
-    incoming/<owner>  what that server is still writing
+store.sqlite3     all but the contents of files
+files/<file id>
+servers/<owner>   locked by a server for its life, so that even a SIGKILL shows at once
+incoming/<owner>  what that server is still writing
 """
 
 import fcntl

@@ -14,6 +14,7 @@ CREATE TABLE files (
     purpose TEXT NOT NULL,
     num_bytes INTEGER NOT NULL
 );
+CREATE INDEX expiring_files ON files (expires_at) WHERE expires_at IS NOT NULL;
 CREATE TABLE batches (
     id TEXT PRIMARY KEY,
     model TEXT NOT NULL,
@@ -39,7 +40,7 @@ CREATE TABLE responses (
     num_bytes INTEGER NOT NULL,
     response BLOB NOT NULL,
     input_items BLOB NOT NULL,
-    events BLOB NOT NULL
+    events BLOB -- null unless it can be streamed again
 );
 CREATE TABLE usage (budget TEXT PRIMARY KEY, num_bytes INTEGER NOT NULL);
 INSERT INTO usage VALUES ('files', 0), ('responses', 0);

@@ -16,6 +16,10 @@ class Store:
         self.files = Files(self._folder, max_bytes - max_bytes // 4)
         self.batches = Batches(self._folder, self.files)
 
+    def purge(self) -> None:
+        self.files.purge()
+        self.responses.purge()
+
     def close(self) -> None:
         """Gives up this server's batches to any other."""
         self._folder.close()

@@ -1,0 +1,1 @@
+"""The routes whose data outlives a request: files, batches and Responses."""

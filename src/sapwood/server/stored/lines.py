@@ -1,0 +1,109 @@
+"""Reads a file of requests, one JSON object a line. A bad line spoils no other."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import BinaryIO
+
+from sapwood.engine import fields
+from sapwood.protocol.errors import RequestError
+from sapwood.protocol.saved_text import UNDECODABLE, open_text
+from sapwood.server.body import Body, parse
+
+MAX_CUSTOM_ID_CHARACTERS = 512
+_BLANK = " \t\n\ufeff"  # files that were joined keep a byte order mark in the middle
+
+# A line that is only a body goes to the route of the first of these fields that it has.
+_URLS = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+    "text": "/generate",
+    "input_ids": "/generate",
+}
+
+
+@dataclass
+class Line:
+    number: int  # as an editor shows it
+    id: str  # of its result: the same however the file was saved, and wherever the line moves
+    custom_id: str | None = None
+    url: str = ""
+    body: Body = field(default_factory=dict)
+    error: RequestError | None = None
+
+
+def read_texts(file: BinaryIO, max_characters: int) -> Iterator[str]:
+    """Every line, stripped. Of one that is too long, only enough to show that."""
+    text = open_text(file)
+    try:
+        pieces = iter(partial(text.readline, max_characters + 1), "")
+        for piece in pieces:
+            if len(piece.removesuffix("\n")) <= max_characters:
+                yield piece.strip(_BLANK)
+            else:
+                yield piece
+                next((rest for rest in pieces if rest.endswith("\n")), None)
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the caller's file
+
+
+def read_lines(
+    file: BinaryIO, max_characters: int, id_salt: str, endpoint: str | None
+) -> Iterator[Line]:
+    """Without an `endpoint`, lines may go to any route, lack a `custom_id`, or be a body alone."""
+    copies: Counter[bytes] = Counter()
+    first_uses: dict[str, int] = {}
+    for number, text in zip(count(1), read_texts(file, max_characters)):
+        if not text:
+            continue
+        raw = text.encode(errors="replace")
+        digest = hashlib.sha256(raw).digest()
+        copies[digest] += 1
+        identity = hashlib.sha256(digest + f"{copies[digest]} {id_salt!a}".encode())
+        line = Line(number, f"batch_req_{identity.hexdigest()[:32]}")
+        try:
+            if len(text) > max_characters:
+                limit = f"the limit of {max_characters} characters (--max-body-mb)"
+                raise RequestError("request", f"longer than {limit}")
+            if UNDECODABLE in text:
+                raise RequestError("request", "not valid text: save the file as UTF-8")
+            _fill(line, _parse(raw), endpoint, first_uses)
+        except RequestError as error:
+            line.error = error
+        yield line
+
+
+def _parse(raw: bytes) -> Body:
+    try:
+        return parse(raw)
+    except RequestError as error:
+        raise RequestError("request", error.problem) from None
+
+
+def _fill(line: Line, request: Body, endpoint: str | None, first_uses: dict[str, int]) -> None:
+    if (custom_id := request.pop("custom_id", None)) is not None or endpoint:
+        line.custom_id = fields.string("custom_id", custom_id, MAX_CUSTOM_ID_CHARACTERS)
+        first = first_uses.setdefault(line.custom_id, line.number)
+        if first != line.number:
+            raise RequestError("custom_id", f"is that of line {first}: give each line its own")
+    if not (endpoint or request.keys() & {"method", "url", "body"}):
+        request = {"body": request}
+
+    if request.get("method") not in (None, "POST"):
+        raise RequestError("method", f"must be POST, not {fields.shown(request['method'])}")
+    body = request.get("body")
+    if not isinstance(body, dict):
+        raise RequestError("body", f"must be an object, not {fields.shown(body)}")
+    if fields.flag("stream", body.get("stream")):
+        raise RequestError("stream", "a batch cannot stream: leave it out")
+    url = request.get("url") or endpoint or next((_URLS[k] for k in _URLS if k in body), None)
+    if url is None:
+        raise RequestError("body", f"needs one of the fields {', '.join(_URLS)}")
+    if endpoint and url != endpoint:
+        raise RequestError("url", f"must be the batch's {endpoint}, not {fields.shown(url)}")
+    line.url, line.body = fields.string("url", url, 256), body

@@ -1,0 +1,71 @@
+"""Runs a file of requests without a server."""
+
+import asyncio
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from sapwood.engine.core import Core
+from sapwood.engine.progress import progress
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.server.stored.lines import Line, read_lines
+from sapwood.server.stored.runner import Result, Runner
+from sapwood.storage.output import Output
+
+_MAX_SHOWN_ERRORS = 10
+_QUEUE_FACTOR = 4  # the scheduler orders what waits by shared prefix, so let it see ahead
+
+
+def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool) -> None:
+    """Raises StartupError for a file that it must not use, before the model is loaded."""
+    if target.is_file() and target.samefile(source):
+        raise StartupError("--output: is the input file: name another")
+    with source.open("rb") as given:
+        file: BinaryIO = given if given.seekable() else io.BytesIO(given.read())
+        # The model's name is part of each id, so one model never resumes another's output.
+        name = settings.served_model_name
+        lines = partial(read_lines, file, settings.max_body_mb << 20, name, None)
+        ids = [line.id for line in lines()]
+        if not ids:
+            raise StartupError("--input: the file has no requests")
+        with closing(Output(target, ids, overwrites)) as output:
+            num_kept = len(output)
+            errors: dict[int, str] = {}
+            if num_left := len(ids) - num_kept:
+                left = (line for line in lines() if line.id not in output)
+                errors = _answer(settings, left, num_left, output)
+            output.sort()
+
+    for number in sorted(errors)[:_MAX_SHOWN_ERRORS]:
+        print(errors[number], file=sys.stderr)
+    counts = f"{len(ids) - len(errors):,} of {len(ids):,} requests answered"
+    counts += f" ({num_kept:,} by an earlier run)" * bool(num_kept)
+    counts += f", {len(errors):,} failed" * bool(errors)
+    print(f"{counts}: {target}", file=sys.stderr)
+
+
+def _answer(
+    settings: Settings, lines: Iterator[Line], count: int, output: Output
+) -> dict[int, str]:
+    """Returns the message for each line that failed."""
+    errors = {}
+    core = Core(settings)
+    try:
+        with progress(count, is_shown=True) as advance:
+
+            async def keep(result: Result) -> None:
+                output.add(result.line.id, result.record)
+                advance(result)
+                if result.problem:
+                    errors[result.line.number] = result.problem.message
+
+            runner = Runner(core, _QUEUE_FACTOR * core.info.max_running_requests)
+            asyncio.run(runner.run(lines, keep))
+    finally:
+        core.shutdown()
+    return errors

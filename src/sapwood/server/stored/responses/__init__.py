@@ -1,0 +1,1 @@
+"""OpenAI's Responses API. Each request is translated to a chat request."""

@@ -1,0 +1,139 @@
+"""A conversation's items: as a client may write them, as they are stored, and as chat messages."""
+
+from sapwood.engine.fields import shown
+from sapwood.protocol.errors import RequestError
+from sapwood.server.stored.access import Json
+from sapwood.storage.folder import new_id
+
+MAX_ITEMS = 10_000
+_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+
+
+def items_of(given: object) -> list[Json]:
+    """Checks `input`, and spells out each item in full."""
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    if not isinstance(given, list) or len(given) > MAX_ITEMS:
+        raise RequestError("input", f"must be a string, or a list of at most {MAX_ITEMS} items")
+    return [_item(f"input[{place}]", item) for place, item in enumerate(given)]
+
+
+def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
+    """One turn of the assistant's is several items: its reasoning, its text and its calls."""
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    turn: Json = {}  # the assistant's, while it lasts
+    for item in items:
+        kind, role = item["type"], _ROLES.get(item.get("role", ""))
+        if kind == "function_call" and item["status"] == "incomplete":
+            continue  # an earlier response was cut short in its arguments
+        if kind == "function_call_output":
+            turn, content = {}, _chat_content(item["output"])
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content})
+        elif kind == "message" and role != "assistant":
+            turn, content = {}, _chat_content(item["content"])
+            is_second_system = role == "system" and [m["role"] for m in messages] == ["system"]
+            if is_second_system and isinstance(content, str):  # many templates allow only one
+                messages[0]["content"] += f"\n\n{content}"
+            else:
+                messages.append({"role": role, "content": content})
+        else:
+            if not turn or (
+                kind != "function_call" and turn["content"] and "tool_calls" not in turn
+            ):
+                turn = {"role": "assistant", "content": ""}
+                messages.append(turn)
+            _add_to_turn(turn, item)
+    return messages
+
+
+def _add_to_turn(turn: Json, item: Json) -> None:
+    if item["type"] == "function_call":
+        function = {"name": item["name"], "arguments": item["arguments"]}
+        call = {"id": item["call_id"], "type": "function", "function": function}
+        turn.setdefault("tool_calls", []).append(call)
+    elif item["type"] == "reasoning":
+        text = "".join(part["text"] for part in item["content"] or item["summary"])
+        turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+    else:
+        turn["content"] += "".join(part["text"] for part in item["content"])
+
+
+def _chat_content(content: str | list[Json]) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    if len(content) == 1 and "text" in content[0]:
+        return str(content[0]["text"])
+    return [
+        {"type": "text", "text": part["text"]}
+        if "text" in part
+        else {"type": "image_url", "image_url": {"url": part["image_url"]}}
+        for part in content
+    ]
+
+
+def _item(name: str, given: object) -> Json:
+    if not isinstance(given, dict):
+        raise RequestError(name, f"must be an object, not {shown(given)}")
+    kind = given.get("type") or "message"
+    item: Json
+    match kind, given:
+        case "message", {"role": str(role), "content": content} if role in _ROLES:
+            prefix, item = (
+                "msg_",
+                {"role": role, "content": _parts(f"{name}.content", content, role)},
+            )
+        case "message", _:
+            raise RequestError(name, f"needs content, and a role among {', '.join(_ROLES)}")
+        case "function_call", {"call_id": str(), "name": str(), "arguments": str()}:
+            prefix, item = "fc_", {key: given[key] for key in ("call_id", "name", "arguments")}
+        case "function_call", _:
+            raise RequestError(name, "needs call_id, name and arguments, each a string")
+        case "function_call_output", {"call_id": str(call_id), "output": output}:
+            if not isinstance(output, str):
+                output = _parts(f"{name}.output", output, "tool")
+            prefix, item = "fco_", {"call_id": call_id, "output": output}
+        case "function_call_output", _:
+            raise RequestError(name, "needs call_id and output")
+        case "reasoning", _:
+            summary = _texts(f"{name}.summary", given.get("summary"), "summary_text")
+            content = _texts(f"{name}.content", given.get("content"), "reasoning_text")
+            prefix, item = "rs_", {"summary": summary, "content": content}
+        case _:
+            kinds = "message, function_call, function_call_output or reasoning"
+            raise RequestError(f"{name}.type", f"must be {kinds}, not {shown(kind)}")
+    status = "incomplete" if given.get("status") == "incomplete" else "completed"
+    return {"id": new_id(prefix), "type": kind, "status": status, **item}
+
+
+def _parts(name: str, content: object, role: str) -> list[Json]:
+    if isinstance(content, str):
+        content = [{"type": "input_text", "text": content}]
+    if not isinstance(content, list) or len(content) > MAX_ITEMS:
+        raise RequestError(name, f"must be a string, or a list of at most {MAX_ITEMS} parts")
+    parts = [_part(f"{name}[{place}]", part, role) for place, part in enumerate(content)]
+    if _ROLES.get(role) == "system":
+        return [{"type": "input_text", "text": "".join(part["text"] for part in parts)}]
+    return parts
+
+
+def _part(name: str, part: object, role: str) -> Json:
+    match part:
+        case {"type": "input_text" | "output_text" | "text", "text": str(text)} | {
+            "type": "refusal",
+            "refusal": str(text),
+        }:
+            if role == "assistant":
+                return {"type": "output_text", "text": text, "annotations": []}
+            return {"type": "input_text", "text": text}
+        case {"type": "input_image", "image_url": str(url)} if role in ("user", "tool"):
+            return {"type": "input_image", "image_url": url, "detail": "auto"}
+    raise RequestError(name, "must be text, or (from a user or a tool) an input_image by image_url")
+
+
+def _texts(name: str, parts: object, kind: str) -> list[Json]:
+    parts = [] if parts is None else parts
+    if not isinstance(parts, list) or not all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+    ):
+        raise RequestError(name, f"must be a list of {kind} parts")
+    return [{"type": kind, "text": part["text"]} for part in parts]

@@ -1,0 +1,172 @@
+"""Builds a response from the parts of a chat turn, and tells each step as an event.
+
+A reply that is not streamed is built the same way, so the two cannot differ.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from http import HTTPStatus
+
+from sapwood.engine.delta import Delta
+from sapwood.engine.generation import Generation
+from sapwood.server.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.named_events import named_event
+from sapwood.server.openai.chat import ChatReplies
+from sapwood.server.stored.access import Json
+from sapwood.storage.folder import new_id, now
+from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
+
+_ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
+_TEXT_EVENTS = {
+    "reasoning": "response.reasoning_text",
+    "message": "response.output_text",
+    "function_call": "response.function_call_arguments",
+}
+
+
+class Output:
+    def __init__(
+        self, chat: ChatReplies, response: Json, input_items: list[Json], reports_cache: bool
+    ) -> None:
+        self.job = chat.job
+        self.response = response
+        self.input_items = input_items
+        self._chat = chat
+        self._reports_cache = reports_cache
+        self._item: Json | None = None  # the one that is being written
+        self._pieces: list[str] = []  # of its text
+        self._logprobs: list[Json] = []  # since the last message ended
+        self._num_sent_logprobs = 0
+        self._num_events = 0
+
+    def whole(self, results: list[Delta]) -> Json:
+        for delta in results:
+            for _ in self._advance(delta):
+                pass
+        return self.response
+
+    async def events(
+        self, generation: Generation, keep: Callable[[bytes], Awaitable[None]]
+    ) -> AsyncGenerator[bytes, None]:
+        """`keep` gets the last event before the client does, who may go on from it at once."""
+        with generation:
+            for kind in ("response.created", "response.in_progress"):
+                yield self._numbered({"type": kind, "response": self.response})
+            try:
+                async for delta in generation:
+                    for event in self._advance(delta):
+                        yield self._numbered(event)
+            except ANSWERED_ERRORS as error:
+                self._fail(Problem.of(error))
+        try:
+            await keep(last := self._last_event())
+        except ANSWERED_ERRORS as error:
+            self._fail(Problem.of(error))
+            last = self._last_event()
+        yield last
+
+    def _numbered(self, event: Json) -> bytes:
+        self._num_events += 1
+        return named_event(event | {"sequence_number": self._num_events - 1})
+
+    def _last_event(self) -> bytes:
+        event = {"type": f"response.{self.response['status']}", "response": self.response}
+        return named_event(event | {"sequence_number": self._num_events})
+
+    def _advance(self, delta: Delta) -> Iterator[Json]:
+        """Each event must be encoded before the next is asked for: they share the item."""
+        self._logprobs += self._chat.logprobs(delta) if delta.logprobs else ()
+        for part in self._chat.parts(delta):
+            match part:
+                case Reasoning(text):
+                    yield from self._write("reasoning", text)
+                case Text(text):
+                    yield from self._write("message", text)
+                case CallStart(_, call_id, name):
+                    yield from self._open("function_call", call_id=call_id, name=name, arguments="")
+                case Arguments(_, text):
+                    yield from self._write("function_call", text)
+                case End(reason):
+                    is_cut = reason in ("length", "abort")
+                    if not self.response["output"] and not is_cut:
+                        yield from self._open("message", role="assistant", content=[])
+                    yield from self._close("incomplete" if is_cut else "completed")
+                    self._finish(reason, delta)
+
+    def _open(self, kind: str, **fields: object) -> Iterator[Json]:
+        yield from self._close("completed")
+        item: Json = {"id": new_id(_ID_PREFIXES[kind]), "type": kind, "status": "in_progress"}
+        item |= fields
+        self._item, self._pieces = item, []
+        self.response["output"].append(item)
+        yield self._of_item("added", item)
+        if kind != "function_call":
+            part: Json = {"type": "reasoning_text", "text": ""}
+            if kind == "message":
+                part |= {"type": "output_text", "annotations": [], "logprobs": []}
+            item["content"].append(part)
+            yield {"type": "response.content_part.added", **self._place(item), "part": part}
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        if self._item is None or self._item["type"] != kind:
+            fields = {"role": "assistant"} if kind == "message" else {"summary": []}
+            yield from self._open(kind, **fields, content=[])
+        self._pieces.append(text)
+        place = self._place(self.response["output"][-1])
+        event = {"type": f"{_TEXT_EVENTS[kind]}.delta", **place, "delta": text}
+        if kind == "message":
+            event["logprobs"] = self._logprobs[self._num_sent_logprobs :]
+            self._num_sent_logprobs = len(self._logprobs)
+        yield event
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if (item := self._item) is None:
+            return
+        self._item, text, place = None, "".join(self._pieces), self._place(item)
+        done = {"type": f"{_TEXT_EVENTS[item['type']]}.done", **place}
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            yield done | {"name": item["name"], "arguments": text}
+        else:
+            written: Json = {"text": text}
+            if item["type"] == "message":
+                written["logprobs"], self._logprobs = self._logprobs, []
+                self._num_sent_logprobs = 0
+            item["content"][0] |= written
+            yield done | written
+            yield {"type": "response.content_part.done", **place, "part": item["content"][0]}
+        item["status"] = status
+        yield self._of_item("done", item)
+
+    def _of_item(self, step: str, item: Json) -> Json:
+        index = len(self.response["output"]) - 1
+        return {"type": f"response.output_item.{step}", "output_index": index, "item": item}
+
+    def _place(self, item: Json) -> Json:
+        place = {"item_id": item["id"], "output_index": len(self.response["output"]) - 1}
+        return place if item["type"] == "function_call" else place | {"content_index": 0}
+
+    def _finish(self, reason: str, delta: Delta) -> None:
+        usage = self._chat.usage()
+        self.response["usage"] = {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": {
+                "cached_tokens": delta.cached_tokens if self._reports_cache else 0,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": usage["reasoning_tokens"]},
+            "total_tokens": usage["total_tokens"],
+        }
+        if reason == "abort":
+            self._fail(Problem(HTTPStatus.SERVICE_UNAVAILABLE, "the request was aborted"))
+        elif reason == "length":
+            details = {"reason": "max_output_tokens"}
+            self.response |= {"status": "incomplete", "incomplete_details": details}
+        else:
+            self.response |= {"status": "completed", "completed_at": now()}
+
+    def _fail(self, problem: Problem) -> None:
+        for _ in self._close("incomplete"):
+            pass
+        code = "invalid_prompt" if problem.status == HTTPStatus.BAD_REQUEST else "server_error"
+        self.response |= {"status": "failed", "error": {"code": code, "message": problem.message}}

@@ -1,0 +1,119 @@
+"""/v1/responses."""
+
+import asyncio
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from sapwood.engine import fields
+from sapwood.engine.core import Core
+from sapwood.protocol.errors import RequestError
+from sapwood.server.body import read_body
+from sapwood.server.description import described, noted
+from sapwood.server.named_events import NamedEvents
+from sapwood.server.responses import json_response, while_connected
+from sapwood.server.stored.access import Json, Page, as_number, in_store, page_query, page_shape
+from sapwood.server.stored.responses import shapes
+from sapwood.server.stored.responses.background import Background
+from sapwood.server.stored.responses.output import Output
+from sapwood.server.stored.responses.request import prepare_response
+from sapwood.storage.responses import Responses
+
+_DEFAULT_PAGE, _MAX_PAGE = 20, 100
+
+
+def routes(core: Core, responses: Responses, background: Background) -> APIRouter:
+    router = APIRouter()
+
+    async def keep(output: Output, _last_event: bytes = b"") -> None:
+        if output.response["store"]:
+            await in_store(responses.add, output.response, output.input_items)
+
+    @router.post("/v1/responses")
+    @described(
+        "OpenAI's Responses: answers a conversation, and stores the answer unless told not to.",
+        body=shapes.REQUEST,
+        example={"input": "Name a tree.", "max_output_tokens": 8},
+        reply=shapes.RESPONSE,
+        events=shapes.EVENT,
+    )
+    async def create_response(request: Request) -> Response:
+        body = await read_body(request)
+        history = await _history(responses, body.get("previous_response_id"))
+        output = await asyncio.to_thread(prepare_response, core, body, history)
+        generation, response = core.submit(output.job), output.response
+        if response["background"]:
+            await background.start(output, generation)
+            if output.job.stream:
+                return NamedEvents(background.events(response["id"], 0))
+            return json_response(response)
+        if output.job.stream:
+            return NamedEvents(output.events(generation, partial(keep, output)))
+        with generation:
+            results = await while_connected(request.receive, generation.async_results())
+        await asyncio.to_thread(output.whole, results)
+        await keep(output)
+        return json_response(response)
+
+    @router.get("/v1/responses/{response_id}")
+    @described(
+        "Fetches a stored response, or streams a background one's events again.",
+        query={"stream": bool, "starting_after": noted(int, "A sequence number.", minimum=0)},
+        reply=shapes.RESPONSE,
+        events=shapes.EVENT,
+    )
+    async def retrieve_response(request: Request, response_id: str) -> Response:
+        response, query = await in_store(responses.get, response_id), request.query_params
+        if query.get("stream", "false").lower() not in ("true", "1"):
+            return json_response(response)
+        after = as_number(query.get("starting_after"))
+        first = 1 + fields.integer("starting_after", after, 0, fields.INT64_MAX, default=-1)
+        if await in_store(responses.events, response_id) is None:
+            problem = "only a response made with background and stream can be streamed again"
+            raise RequestError("stream", f"{problem}, and not once it is cancelled or cut off")
+        return NamedEvents(background.events(response_id, first))
+
+    @router.post("/v1/responses/{response_id}/cancel")
+    @described("Stops a background response.", reply=shapes.RESPONSE)
+    async def cancel_response(response_id: str) -> Response:
+        response = await in_store(responses.cancel, response_id)
+        if not response["background"]:
+            raise RequestError("response_id", "only a background response can be cancelled")
+        background.wake()
+        return json_response(response)
+
+    @router.delete("/v1/responses/{response_id}")
+    @described(
+        "Deletes a stored response.", reply={"id!": str, "object!": "response", "deleted!": bool}
+    )
+    async def delete_response(response_id: str) -> Response:
+        await in_store(responses.delete, response_id)
+        background.wake()
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    @router.get("/v1/responses/{response_id}/input_items")
+    @described(
+        "Lists the conversation that a response answered, newest first.",
+        query={**page_query(_MAX_PAGE), "order": ("asc", "desc")},
+        reply=page_shape(shapes.ITEM),
+    )
+    async def list_input_items(request: Request, response_id: str) -> Response:
+        page = Page(request, _DEFAULT_PAGE, _MAX_PAGE)
+        items = await in_store(responses.input_items, response_id)
+        items = items if page.ascends else items[::-1]
+        ids = [None, *(item["id"] for item in items)]
+        if page.after not in ids:
+            raise RequestError("after", "is not the id of one of this response's items")
+        return json_response(page.of(items[ids.index(page.after) :]))
+
+    return router
+
+
+async def _history(responses: Responses, previous_id: object) -> list[Json]:
+    if previous_id is None:
+        return []
+    previous_id = fields.string("previous_response_id", previous_id, 256)
+    previous = await in_store(responses.get, previous_id)
+    if previous["status"] == "in_progress":
+        raise RequestError("previous_response_id", "is still in progress: wait for its end")
+    return [*await in_store(responses.input_items, previous_id), *previous["output"]]

@@ -1,0 +1,188 @@
+"""Answers the lines of a batch, for the server and for `sapwood generate` alike."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
+from typing import Protocol, TypeVar
+
+from fastapi import HTTPException
+
+from sapwood.engine.core import Core
+from sapwood.engine.delta import Delta
+from sapwood.engine.fields import shown
+from sapwood.engine.generation import Generation
+from sapwood.engine.job import Job
+from sapwood.engine.native import NativeReplies
+from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.server.body import Body
+from sapwood.server.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.openai.chat import prepare_chat
+from sapwood.server.openai.completions import prepare_completion
+from sapwood.server.responses import encode
+from sapwood.server.stored.lines import Line
+from sapwood.server.stored.responses.request import prepare_unstored
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_ATTEMPTS = 3  # fewer than the deaths of a worker that stop a server
+_RETRY_S = 0.25
+
+
+class Prepared(Protocol):
+    @property
+    def job(self) -> Job: ...
+
+    def whole(self, results: list[Delta]) -> object: ...
+
+
+class _Native(NativeReplies):
+    def __init__(self, core: Core, body: Body) -> None:
+        self.job = core.prepare(body)
+        super().__init__(core, self.job)
+
+
+ENDPOINTS: dict[str, Callable[[Core, Body], Prepared]] = {
+    "/v1/chat/completions": prepare_chat,
+    "/v1/completions": prepare_completion,
+    "/v1/responses": prepare_unstored,
+    "/generate": _Native,
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    line: Line
+    record: bytes  # a line of the output, with its newline
+    problem: Problem | None = None  # its message names the line
+    completion_tokens: int = 0
+
+
+class Runner:
+    """All the files that it runs at once share `max_choices` places in the engine."""
+
+    def __init__(self, core: Core, max_choices: int) -> None:
+        self._core = core
+        self._places = _Places(max_choices)
+
+    async def run(self, lines: Iterator[Line], keep: Callable[[Result], Awaitable[None]]) -> None:
+        """Calls `keep` once for each line, as it ends. Raises WorkerError if the engine is gone."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while line := await asyncio.to_thread(next, lines, None):
+                    # One line is prepared at a time, and none far ahead of its turn.
+                    has_begun = asyncio.Event()
+                    tasks.create_task(self._settle(line, has_begun, keep))
+                    await has_begun.wait()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _settle(
+        self, line: Line, has_begun: asyncio.Event, keep: Callable[[Result], Awaitable[None]]
+    ) -> None:
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            try:
+                # The last attempt runs alone, so that no other line can be what kills the worker.
+                result = await self._answer(line, has_begun, is_alone=attempt == MAX_ATTEMPTS)
+                break
+            except ANSWERED_ERRORS as error:
+                if isinstance(error, WorkerError) and self._core.supervisor.is_gone:
+                    raise
+                problem = Problem.of(error)
+            except Exception:
+                logger.exception("Failed on line %d of a batch", line.number)
+                problem = Problem(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed")
+            result = _failure(line, problem)
+            if problem.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                break
+        await keep(result)
+        has_begun.set()
+
+    async def _answer(self, line: Line, has_begun: asyncio.Event, is_alone: bool) -> Result:
+        if line.error:
+            raise line.error
+        if line.url not in ENDPOINTS:
+            raise RequestError("url", f"must be {' or '.join(ENDPOINTS)}, not {shown(line.url)}")
+        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body)
+        prepared = await self._when_taken(prepare)
+
+        async def submit() -> Generation:
+            return self._core.submit(prepared.job)
+
+        async with self._places.held(self._places.total if is_alone else prepared.job.num_choices):
+            has_begun.set()
+            results = await (await self._when_taken(submit)).async_results()
+        for finish in (delta.finish for delta in results):
+            if finish and finish.reason == "abort":  # a cut reply is no result
+                raise HTTPException(finish.status_code or 503, finish.message or "was aborted")
+        if any(delta.logprobs or delta.prompt_logprobs for delta in results):
+            body = await asyncio.to_thread(prepared.whole, results)
+        else:
+            body = prepared.whole(results)
+        num_tokens = sum(delta.completion_tokens for delta in results)
+        return Result(line, _record(line, HTTPStatus.OK, body), None, num_tokens)
+
+    async def _when_taken(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Waits out a full queue or a worker's restart, neither of which is the line's fault."""
+        while True:
+            try:
+                return await step()
+            except WorkerError:
+                if self._core.supervisor.is_gone:
+                    raise
+            await asyncio.sleep(_RETRY_S)
+
+
+def _failure(line: Line, problem: Problem) -> Result:
+    problem = Problem(problem.status, f"line {line.number}: {problem.message}", problem.param)
+    error = {
+        "code": error_code(problem),
+        "message": problem.message,
+        "param": problem.param,
+        "line": line.number,
+    }
+    body = problem.body("/v1/batches")
+    return Result(line, _record(line, problem.status, body, error), problem)
+
+
+def error_code(problem: Problem) -> str:
+    is_ours = problem.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return "server_error" if is_ours else "invalid_request"
+
+
+def _record(line: Line, status: HTTPStatus, body: object, error: object = None) -> bytes:
+    response = {"status_code": status.value, "request_id": line.id, "body": body}
+    record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+    # JSON allows these raw, but `str.splitlines` would cut a record at them.
+    encoded = encode(record)
+    for separator in "\x85\u2028\u2029":
+        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return encoded + b"\n"
+
+
+class _Places:
+    """A semaphore that is taken several places at a time, first come first served."""
+
+    def __init__(self, total: int) -> None:
+        self.total = self._num_free = total
+        self._turn = asyncio.Lock()
+        self._has_grown = asyncio.Event()
+
+    @asynccontextmanager
+    async def held(self, count: int) -> AsyncIterator[None]:
+        count = min(count, self.total)
+        async with self._turn:
+            while self._num_free < count:
+                self._has_grown.clear()
+                await self._has_grown.wait()
+            self._num_free -= count
+        try:
+            yield
+        finally:
+            self._num_free += count
+            self._has_grown.set()

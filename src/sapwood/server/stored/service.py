@@ -1,0 +1,78 @@
+"""A server's store: its routes, and the work that goes on between requests."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from fastapi import APIRouter
+
+from sapwood.engine.core import Core
+from sapwood.protocol.errors import StartupError
+from sapwood.server.stored import batches, files
+from sapwood.server.stored.batch_work import BatchWork
+from sapwood.server.stored.responses import routes as responses
+from sapwood.server.stored.responses.background import Background
+from sapwood.storage.errors import StorageError
+from sapwood.storage.store import Store
+
+logger = logging.getLogger(__name__)
+
+_LOOK_S = 1.0  # how soon what another server on the folder did, or its death, is noticed
+
+
+class Stored:
+    def __init__(self, core: Core) -> None:
+        settings = core.settings
+        path = Path(settings.file_storage_path).expanduser().absolute()
+        self._core = core
+        self._store = Store(path, int(settings.max_storage_gb * 2**30))
+        self._has_news = asyncio.Event()
+        self._batches = BatchWork(core, self._store.batches, self._has_news.set)
+        self._background = Background(self._store.responses, self._has_news.set)
+        self._looking: asyncio.Task[None] | None = None
+
+    def routers(self) -> list[APIRouter]:
+        return [
+            files.routes(self._store.files),
+            batches.routes(self._store, self._batches, self._core.settings.served_model_name),
+            responses.routes(self._core, self._store.responses, self._background),
+        ]
+
+    async def start(self) -> None:
+        """Resumes unfinished batches. Raises StartupError if the folder cannot be used."""
+        try:
+            await self._look()
+        except StorageError as error:
+            raise StartupError(str(error)) from error
+        self._looking = asyncio.create_task(self._keep_looking())
+
+    async def stop(self) -> None:
+        """Batches stop at once, to resume at the next start. The routes go on working."""
+        if self._looking:
+            self._looking.cancel()
+            await asyncio.wait([self._looking])
+        await self._batches.stop()
+
+    async def close(self) -> None:
+        """Call once no request is left."""
+        await self._background.stop()
+        self._store.close()
+
+    async def _keep_looking(self) -> None:
+        complaint = None
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_S):
+                    await self._has_news.wait()
+            self._has_news.clear()
+            try:
+                await self._look()
+            except StorageError as error:
+                if complaint != (complaint := str(error)):
+                    logger.error("%s", complaint)
+
+    async def _look(self) -> None:
+        await self._batches.look()
+        await self._background.look()
+        await asyncio.to_thread(self._store.purge)
