@@ -13,7 +13,7 @@ from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Count, Family, Implemented
 from sapwood.models.pooling import ROLES, Role, Task, read_labels, refuse_other_pooling
 from sapwood.models.rope import Rope
-from sapwood.models.vision import read_vision
+from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -120,8 +120,10 @@ def read_config(settings: Settings) -> ModelConfig:
     raw, generation_config = read_config_files(settings)
     outer = convert(raw, _Common)
     if vision := read_vision(raw, settings):
+        if settings.model_impl == "transformers":
+            raise StartupError("--model-impl transformers runs text models only: leave it out")
         raw = one_spelling(vision.text_config)
-    architecture, family, role = _choose_family(raw)
+    architecture, family, role = _choose_family(raw, settings)
     if settings.is_embedding and role.task == "generate":
         role = Role("embed")
     if role.task == "embed":
@@ -171,21 +173,31 @@ def read_config(settings: Settings) -> ModelConfig:
     )
 
 
-def _choose_family(raw: dict[str, Any]) -> tuple[str, Family, Role]:
-    names = convert(raw, _Common).architectures or []
-    for name in names:
+def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family, Role]:
+    names = convert(raw, _Common).architectures
+    if not names:
+        raise StartupError(
+            "the model's config.json names no architectures: set them with "
+            "--json-model-override-args"
+        )
+    for name in names if settings.model_impl != "transformers" else ():
         for ending, role in ROLES.items():
             if name.endswith(ending) and (schema := FAMILIES.get(name.removesuffix(ending))):
                 fields = schema.respell(raw)
                 _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
                 return name, convert(fields, schema), role
-    problem = (
-        f"the architecture {', '.join(names)} is not supported"
-        if names
-        else "the model's config.json names no architectures: set them with "
-        "--json-model-override-args"
+    for name in names if settings.model_impl != "sapwood" else ():
+        from sapwood.models.fallback.probe import read_foreign
+
+        _refuse_unimplemented(raw, _IMPLEMENTED)
+        if family := read_foreign(name, read_config_files(settings, for_transformers=True)[0]):
+            return name, family, Role("generate")
+    own = f"Sapwood has the families {', '.join([*FAMILIES, *VISION_FAMILIES])}"
+    theirs = "transformers ships no causal language model of that name and model_type"
+    reason = {"auto": f"{theirs}, and {own}", "sapwood": own, "transformers": theirs}
+    raise StartupError(
+        f"the architecture {', '.join(names)} is not supported: {reason[settings.model_impl]}"
     )
-    raise StartupError(f"{problem}; Sapwood runs {', '.join(FAMILIES)}")
 
 
 def _refuse_unimplemented(raw: dict[str, Any], implemented: Implemented) -> None:

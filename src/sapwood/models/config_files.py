@@ -12,8 +12,14 @@ from sapwood.protocol.settings import Settings
 T = TypeVar("T")
 
 
-def read_config_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """config.json with the user's overrides, and generation_config.json."""
+def read_config_files(
+    settings: Settings, *, for_transformers: bool = False
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json with the user's overrides, and generation_config.json.
+
+    Some of transformers' models read the spellings of rope differently, so for it the file keeps
+    its own, unless an override must be merged with it.
+    """
     overrides = json.loads(settings.json_model_override_args)
     folder = fetch(
         settings.model_path,
@@ -25,7 +31,11 @@ def read_config_files(settings: Settings) -> tuple[dict[str, Any], dict[str, Any
         raise StartupError(
             f"{settings.model_path} has no config.json: give a model in the transformers format"
         )
-    raw = one_spelling(read_json(folder / "config.json")) | one_spelling(overrides)
+    written = read_json(folder / "config.json")
+    if for_transformers and not any(key.startswith("rope_") for key in overrides):
+        raw = written | overrides
+    else:
+        raw = one_spelling(written) | one_spelling(overrides)
     generation_file = folder / "generation_config.json"
     return raw, read_json(generation_file) if generation_file.is_file() else {}
 

@@ -16,7 +16,7 @@ from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.resident import MappedFiles
-from sapwood.models.tensors import open_tensors
+from sapwood.models.tensors import check_names, open_tensors
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -33,6 +33,10 @@ _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def load_model(
     config: ModelConfig, settings: Settings, ops: Ops, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
+    if config.family.is_foreign:
+        from sapwood.models.fallback.decoder import load_foreign
+
+        return load_foreign(config, settings, ops, device, dtype)
     if settings.load_format == "dummy":
         fill = partial(_randomize, torch.Generator(device).manual_seed(0))
         return _build(config, ops, device, dtype, fill, "Making random weights")
@@ -141,10 +145,7 @@ def _check(stored: dict[str, Tensor], shapes: dict[str, torch.Size]) -> None:
             f"the checkpoint has no {HEAD}, and tie_word_embeddings is false: if the model is "
             "tied, set that with --json-model-override-args"
         )
-    if missing:
-        raise StartupError(f"the checkpoint lacks {_some(missing)}, which its config calls for")
-    if unused := [name for name in stored if name not in shapes]:
-        raise StartupError(f"the checkpoint holds {_some(unused)}, which its config has no use for")
+    check_names(missing, [name for name in stored if name not in shapes])
     for name, shape in shapes.items():
         if stored[name].shape != shape:
             raise StartupError(
@@ -155,10 +156,6 @@ def _check(stored: dict[str, Tensor], shapes: dict[str, torch.Size]) -> None:
             raise StartupError(
                 f"{name} is stored as {stored[name].dtype}: use an unquantised checkpoint"
             )
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
 
 
 def _randomize(generator: torch.Generator, name: str, weight: Tensor) -> None:

@@ -24,6 +24,16 @@ def open_tensors(settings: Settings) -> dict[str, Tensor]:
     return tensors
 
 
+def check_names(missing: list[str], unused: list[str]) -> None:
+    def some(names: list[str]) -> str:
+        return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
+
+    if missing:
+        raise StartupError(f"the checkpoint lacks {some(missing)}, which its config calls for")
+    if unused:
+        raise StartupError(f"the checkpoint holds {some(unused)}, which its config has no use for")
+
+
 def _find_files(settings: Settings) -> list[Path]:
     """Downloads one set of weights, and none of the other formats that a repository may hold."""
     whole = "pytorch_model.bin" if settings.load_format == "pt" else "model.safetensors"

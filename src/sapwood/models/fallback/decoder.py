@@ -1,0 +1,133 @@
+"""A model of transformers behind the decoder's methods.
+
+A step is one row of tokens to it. Only attention looks across that row, and attention is ours.
+"""
+
+import logging
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sapwood.kernels.interface import Batch, Ops
+from sapwood.models.checkpoint import first_line
+from sapwood.models.config import ModelConfig
+from sapwood.models.decoder import Decoder
+from sapwood.models.fallback.probe import ATTENTION, Foreign
+from sapwood.models.tensors import check_names, open_tensors
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class _Linear(nn.Module):
+    """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
+
+    def __init__(self, linear: nn.Linear, ops: Ops, device: torch.device, exact: bool) -> None:
+        super().__init__()
+        self._ops = ops
+        self._matrix = ops.pack(linear.weight.detach().to(device).contiguous(), exact=exact)
+        self.bias = linear.bias
+        self.weight = nn.Parameter(linear.weight.new_empty(0))  # some models ask for its dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype).contiguous()
+        return self._ops.linear(rows, self._matrix, self.bias).view(*x.shape[:-1], -1)
+
+
+class ForeignDecoder(Decoder):
+    def __init__(self, config: ModelConfig, family: Foreign, model: Any, ops: Ops) -> None:
+        self.config = config
+        self.ops = ops
+        self.tower = None
+        # transformers' mixtures may wait for the device to learn which experts were chosen.
+        self.replayable = not any("expert" in name for name, _ in model.named_parameters())
+        self._pool = F.normalize
+        self._looks = family.looks
+        self._model = model
+        self._embedding = model.get_input_embeddings()
+        # The trunk is run here. To the model it now hands back what it is given, so that calling
+        # the model applies just the head, with whatever scale or cap it has.
+        trunk = model.get_decoder()
+        self._run_trunk = trunk.forward
+        trunk.forward = lambda *_, inputs_embeds, **__: family.trunk_output(inputs_embeds)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Unlike the shared decoder's, these states have been through the final norm."""
+        layers = zip(self._looks, batch.caches, strict=True)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
+            (heads, *scores), cache = next(layers)
+            value_size = values.shape[-1]
+            if value_size < heads.size:
+                values = F.pad(values, (0, heads.size - value_size))
+            qkv = torch.cat([x[0].transpose(0, 1) for x in (queries, keys, values)], dim=1)
+            qkv = qkv.flatten(1).to(self._embedding.weight.dtype).contiguous()
+            stored = self.ops.rope_and_store(qkv, None, cache, batch.slots)
+            mixed = batch.attend(stored, cache, *scores)
+            return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
+
+        with self._embedding.register_forward_hook(partial(_put_features, batch)):
+            states: Tensor = self._run_trunk(
+                input_ids=batch.token_ids[None].long(),
+                position_ids=batch.positions[None].long(),
+                use_cache=False,
+                sapwood_attend=attend,
+            )[0][0]
+        wanted = batch.output_indices
+        return states if wanted is None else states.index_select(0, wanted)
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._model(inputs_embeds=hidden[None]).logits[0]
+        return logits[:, : self.config.vocab_size].contiguous()
+
+
+def _put_features(batch: Batch, module: nn.Module, inputs: object, embeddings: Tensor) -> None:
+    if batch.features is not None:
+        indices, features = batch.features
+        embeddings.view(-1, embeddings.shape[-1]).index_copy_(0, indices, features.to(embeddings))
+
+
+def load_foreign(
+    config: ModelConfig, settings: Settings, ops: Ops, device: torch.device, dtype: torch.dtype
+) -> Decoder:
+    family = config.family
+    assert isinstance(family, Foreign)
+    logger.info("Running %s with transformers' code, on Sapwood's attention", config.architecture)
+    model = _load(family, settings, dtype).eval().requires_grad_(False)
+    for name in family.linear_names:
+        if (linear := model.get_submodule(name)).weight.dtype == dtype:
+            is_router = name.endswith((".gate", ".router"))
+            model.set_submodule(name, _Linear(linear, ops, device, is_router))
+    model.to(device)
+    row, index = torch.zeros(1, 64, dtype=dtype, device=device), torch.zeros(1, dtype=torch.int32)
+    if ops.embed(ops.pack(row, exact=True), index.to(device)).dtype != dtype:
+        model.float()  # the backend keeps activations wider than weights
+    return ForeignDecoder(config, family, model.requires_grad_(False), ops)
+
+
+def _load(family: Foreign, settings: Settings, dtype: torch.dtype) -> Any:
+    """transformers is given tensors, not the folder, so it can find no code there."""
+    source, options = deepcopy(family.source), {"attn_implementation": ATTENTION, "dtype": dtype}
+    if settings.load_format == "dummy":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return family.model_class._from_config(source, **options)
+    stored = open_tensors(settings)
+    try:
+        model, report = family.model_class.from_pretrained(
+            None, config=source, state_dict=stored, output_loading_info=True, **options
+        )
+    except (RuntimeError, ValueError) as error:
+        raise StartupError(
+            f"the checkpoint does not match its config: {first_line(error)}"
+        ) from error
+    check_names(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    return model
