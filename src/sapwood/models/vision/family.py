@@ -63,7 +63,6 @@ class Vision(ABC):
     placeholders: dict[str, int]  # the token for an "image", and for a "video" if there is one
     # The image placeholder's text, where a checkpoint's tokenizer may lack it.
     image_text: ClassVar[str | None] = None
-    writes_text: ClassVar[bool] = False  # whether `lay_out` yields any
     num_video_frames = 16  # taken from a video file
     # The start of a tensor's name in a checkpoint, and its start here. The first match counts.
     renames: ClassVar[Mapping[str, str]]

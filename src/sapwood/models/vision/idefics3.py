@@ -44,7 +44,6 @@ class _Config(Struct, kw_only=True):
 
 
 class Idefics3(Vision):
-    writes_text: ClassVar = True
     renames: ClassVar = {
         "model.text_model.": "model.",
         "model.vision_model.": "tower.vit.",
