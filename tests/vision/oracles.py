@@ -170,9 +170,10 @@ class Original:
         vocab_size, vit = self.image_id, self.model.config.vision_config
         self.model.lm_head = torch.nn.Linear(64, vocab_size, bias=False).requires_grad_(False)
         self.model.lm_head.weight.normal_(0, 0.2, generator=torch.Generator().manual_seed(1))
+        prefix = "model.vision_tower.vision_tower."
         names = {
             r"model\.language_model\.": "model.",
-            r"model\.vision_tower\.(vision_model\.)?": "model.vision_tower.vision_tower.vision_model.",
+            r"model\.vision_tower\.(vision_model\.)?": f"{prefix}vision_model.",
             r"model\.multi_modal_projector\.linear_1": f"{self.projector}.0",
             r"model\.multi_modal_projector\.linear_2": f"{self.projector}.2",
         }
@@ -184,7 +185,6 @@ class Original:
 
         # The tower's own files differ from the checkpoint's copy, wherever it has one.
         (tower := self.folder / "tower").mkdir()
-        prefix = "model.vision_tower.vision_tower."
         own = {name.removeprefix(prefix): x for name, x in tensors.items() if prefix in name}
         for name in own:
             if self.options.get("stores", "") in name:

@@ -36,7 +36,7 @@ class Expanded(NamedTuple):
 
 class _Item(NamedTuple):
     field: str
-    index: int
+    number: int
     content: object
     modality: Modality
 
@@ -91,7 +91,7 @@ class Media:
             try:
                 self._add(prompt, item, int(token_ids[place]), max_tokens, reader)
             except MediaError as error:
-                raise RequestError(item.field, f"entry {item.index} {error}") from None
+                raise RequestError(item.field, f"entry {item.number} {error}") from None
             done = place + 1
         prompt.add_text(token_ids[done:])
         return prompt.finish()

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sapwood.protocol.clip import Clip
 from sapwood.text.media import MediaError
@@ -59,7 +59,7 @@ def _decoding() -> Iterator[None]:
         raise
     except Image.DecompressionBombError:
         raise MediaError("has too many pixels: resize it") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise MediaError(f"is not an image in one of the formats {', '.join(FORMATS)}") from None
     except Exception:  # a damaged file can fail anywhere in a decoder
         raise MediaError("is a damaged image, or one cut short: send the whole file") from None

@@ -97,7 +97,7 @@ def squares(x: Tensor, side: int) -> Tensor:
     """[..., height, width, C] -> [..., rows, columns, side, side, C], less any remainder."""
     rows, columns = x.shape[-3] // side, x.shape[-2] // side
     x = x[..., : rows * side, : columns * side, :]
-    return x.unflatten(-2, (columns, side)).unflatten(-4, (rows, side)).transpose(-4, -3)
+    return x.view(*x.shape[:-3], rows, side, columns, side, -1).transpose(-4, -3)
 
 
 def stitched(x: Tensor) -> Tensor:
