@@ -1,8 +1,10 @@
+import os
 from collections import Counter
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoTokenizer
 
 from sapwood.kernels.interface import Batch
 from sapwood.kernels.reference.ops import ReferenceOps
@@ -47,6 +49,18 @@ def test_real_weights_match_transformers(smollm):
     assert_same_logits(
         our_logits(load(smollm), token_ids, chunk_size=24).log_softmax(1),
         their_logits(smollm, token_ids).log_softmax(1),
+    )
+
+
+def test_real_gpt2_matches_transformers():
+    """Its checkpoint is older than transformers' own way of saving one."""
+    name = os.environ.get("SAPWOOD_TEST_GPT2", "openai-community/gpt2")
+    token_ids = AutoTokenizer.from_pretrained(name).encode("The sapwood of a tree carries water up")
+    torch.testing.assert_close(
+        our_logits(load(name), token_ids, chunk_size=5).log_softmax(1),
+        their_logits(name, token_ids).log_softmax(1),
+        atol=5e-4,
+        rtol=0,
     )
 
 

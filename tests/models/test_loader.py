@@ -1,14 +1,20 @@
 import json
+import re
 import shutil
+import sys
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from sapwood.models import tensors
+from sapwood.models.checkpoint import read_json
 from sapwood.models.decoder import EMBEDDING, HEAD
+from sapwood.models.resident import MappedFiles
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     assert_matches_transformers,
@@ -19,7 +25,9 @@ from tests.models.driving import (
     random_ids,
     store,
     stored,
+    their_model,
 )
+from tests.models.variants import FAMILIES
 
 NORM = "model.norm.weight"
 KEYS = "model.layers.1.self_attn.k_proj.weight"
@@ -121,6 +129,49 @@ def test_stored_rope_tables_are_passed_over(folder):
     expected = stored(folder)
     rewrite(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
     assert_holds(loaded_weights(folder), expected)
+
+
+def test_experts_may_be_stored_as_one_tensor(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "mixtral")
+    expected = loaded_weights(folder)
+    store(folder, their_model(folder).state_dict())
+    assert "model.layers.0.mlp.experts.gate_up_proj" in stored(folder)
+    assert_holds(loaded_weights(folder), expected)
+
+
+def test_deepseeks_draft_layer_is_passed_over(tmp_path):
+    folder, _ = FAMILIES["deepseek_v3"](tmp_path)
+    rewrite(folder, {"model.layers.2.enorm.weight": torch.ones(64)})
+    load(folder)
+    assert_refused(
+        folder, "holds .*enorm", json_model_override_args={"num_nextn_predict_layers": 0}
+    )
+
+
+def test_of_a_gemma_3_that_can_see_the_language_model_is_loaded(tmp_path):
+    folder, _ = FAMILIES["gemma3"](tmp_path)
+    expected, text = our_logits(load(folder), [5] * 20), read_json(folder / "config.json")
+    renamed = {f"language_model.{name}": x for name, x in stored(folder).items()}
+    store(folder, renamed | {"vision_tower.vision_model.head.bias": torch.ones(3)})
+    outer = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    (folder / "config.json").write_text(json.dumps(outer))
+    assert torch.equal(our_logits(load(folder), [5] * 20), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_copied_tensor_leaves_memory_but_keeps_its_values(tmp_path):
+    def mapped_kib():
+        return int(re.search(r"RssFile:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    store(tmp_path, {"x": torch.ones(4 << 20)})
+    in_file, in_memory = tensors.open_tensors(Settings(tmp_path))["x"], torch.ones(4 << 20)
+    files = MappedFiles()
+    assert in_file.all()
+    before = mapped_kib()
+    files.release(in_file)
+    files.release(in_memory)
+    assert before - mapped_kib() > 15_000
+    assert in_file.all() and in_memory.all()
 
 
 def test_a_download_that_was_cut_short(folder):

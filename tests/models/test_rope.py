@@ -114,6 +114,18 @@ def test_rotating_never_reads_a_value_on_the_host(name):
     assert (rotation.shape, rotation.dtype) == ((5, 16), torch.float32)
 
 
+def test_each_section_of_pairs_follows_its_own_axis():
+    plain = read_rope({}, 16, LIMIT).prepare(64, CPU)
+    rotate = read_rope({"rope_type": "mrope", "mrope_section": [1, 3, 4]}, 16, LIMIT).prepare(
+        64, CPU
+    )
+    positions = torch.randperm(15, dtype=torch.int32).view(3, 5)
+    time, row, column = (plain(axis, None).view(5, 2, 8) for axis in positions)
+    expected = torch.cat([time[..., :1], row[..., 1:4], column[..., 4:]], dim=2).flatten(1)
+    assert torch.equal(rotate(positions, None), expected)
+    assert torch.equal(rotate(positions[0], None), time.flatten(1))
+
+
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "qwen3-0.6b"])
 def test_the_far_end_of_a_real_context(pytestconfig, shape):
     folder = pytestconfig.rootpath / "benchmarks" / "shapes" / shape

@@ -190,7 +190,7 @@ def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family
         from sapwood.models.fallback.probe import read_foreign
 
         _refuse_unimplemented(raw, _IMPLEMENTED)
-        if family := read_foreign(name, read_config_files(settings, for_transformers=True)[0]):
+        if family := read_foreign(name, settings):
             return name, family, Role("generate")
     own = f"Sapwood has the families {', '.join([*FAMILIES, *VISION_FAMILIES])}"
     theirs = "transformers ships no causal language model of that name and model_type"

@@ -4,7 +4,6 @@ A step is one row of tokens to it. Only attention looks across that row, and att
 """
 
 import logging
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sapwood.kernels.interface import Batch, Ops
-from sapwood.models.checkpoint import first_line
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.probe import ATTENTION, Foreign
-from sapwood.models.tensors import check_names, open_tensors
-from sapwood.protocol.errors import StartupError
+from sapwood.models.fallback.source import load_source
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -101,7 +98,7 @@ def load_foreign(
     family = config.family
     assert isinstance(family, Foreign)
     logger.info("Running %s with transformers' code, on Sapwood's attention", config.architecture)
-    model = _load(family, settings, dtype).eval().requires_grad_(False)
+    model = load_source(family.model_class, family.source, settings, ATTENTION, dtype)
     for name in family.linear_names:
         if (linear := model.get_submodule(name)).weight.dtype == dtype:
             is_router = name.endswith((".gate", ".router"))
@@ -111,23 +108,3 @@ def load_foreign(
     if ops.embed(ops.pack(row, exact=True), index.to(device)).dtype != dtype:
         model.float()  # the backend keeps activations wider than weights
     return ForeignDecoder(config, family, model.requires_grad_(False), ops)
-
-
-def _load(family: Foreign, settings: Settings, dtype: torch.dtype) -> Any:
-    """transformers is given tensors, not the folder, so it can find no code there."""
-    source, options = deepcopy(family.source), {"attn_implementation": ATTENTION, "dtype": dtype}
-    if settings.load_format == "dummy":
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return family.model_class._from_config(source, **options)
-    stored = open_tensors(settings)
-    try:
-        model, report = family.model_class.from_pretrained(
-            None, config=source, state_dict=stored, output_loading_info=True, **options
-        )
-    except (RuntimeError, ValueError) as error:
-        raise StartupError(
-            f"the checkpoint does not match its config: {first_line(error)}"
-        ) from error
-    check_names(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
-    return model

@@ -7,23 +7,18 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AttentionInterface,
-    AttentionMaskInterface,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.checkpoint import first_line
+from sapwood.models.fallback.source import read_source
 from sapwood.models.families.base import Family
 from sapwood.models.rope import NoRope, Rope
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
 
 # The names of our attention among transformers'. Only the probe's has masks.
 ATTENTION, _PROBE = "sapwood", "sapwood_probe"
-# Keys with which a config could have transformers fetch and run code.
-_NEVER_PASSED = ("_", "auto_map", "attn_implementation", "experts_implementation")
 _RECURRENT = {"conv", "hybrid", "linear_attention", "mamba", "recurrent"}
 _NUM_TOKENS = 3
 
@@ -68,18 +63,14 @@ class Foreign(Family, kw_only=True):
         return self.layer_parameters, 0
 
 
-def read_foreign(architecture: str, raw: dict[str, Any]) -> Foreign | None:
+def read_foreign(architecture: str, settings: Settings) -> Foreign | None:
     """None unless transformers ships a causal language model of that name."""
-    model_type = raw.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        return None
-    schema = CONFIG_MAPPING[model_type]
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(schema, None)
+    source = read_source(settings)
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)
     if model_class is None or model_class.__name__ != architecture:
         return None
     try:
-        fields = {key: value for key, value in raw.items() if not key.startswith(_NEVER_PASSED)}
-        return _probe(model_class, schema.from_dict(deepcopy(fields)))
+        return _probe(model_class, source)
     except Exception as error:  # the model's own code can fail in any way
         reason = str(error) if isinstance(error, StartupError) else first_line(error)
         raise StartupError(
@@ -187,7 +178,12 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Each call of the model brings its own `sapwood_attend`, so no batch is global."""
     if (attend := options.pop("sapwood_attend", None)) is None:

@@ -1,0 +1,115 @@
+"""`sapwood check`."""
+
+import argparse
+import random
+from itertools import cycle, islice
+from typing import Any
+
+from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+_TEXT = (
+    "A tree grows outwards. Each spring a thin layer under the bark adds new wood, which carries "
+    "water from the roots to the leaves for some years, and then hardens into heartwood. Counting "
+    "the rings gives the tree's age: 48 rings, at 3.5 mm each, make a trunk about 34 cm across.\n\n"
+    "def age(rings):\n    return sum(1 for ring in rings if ring.width > 0)\n\n"
+    "Der Wald ist still. 森の木は毎年少しずつ太くなる。Question: why are some rings wider? Answer:"
+)
+_NUM_NEW, _NUM_TOP = 16, 5
+# Of the mean difference. Both sides round in 16 bits, each in its own way.
+_TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
+_QUANTIZED_TOLERANCE = 0.3
+_GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", help="The text to score. Default: prose, sums and code.")
+    parser.add_argument(
+        "--prompt-tokens",
+        type=int,
+        metavar="N",
+        help="Repeat or cut the prompt to this length, for instance to pass a sliding window.",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="NATS",
+        help="The largest mean difference that passes. Default: by dtype.",
+    )
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from_args(args)
+    if args.prompt_tokens is not None and args.prompt_tokens < 2:
+        raise StartupError("--prompt-tokens: must be at least 2")
+    if args.tolerance is not None and not args.tolerance >= 0:
+        raise StartupError("--tolerance: must be at least 0")
+    if settings.load_format == "dummy":
+        raise StartupError("--load-format dummy: there are no weights to compare; leave it out")
+
+    # These load torch and transformers, which --help and a bad flag do without.
+    from sapwood.engine.offline import Engine
+    from sapwood.models.config import read_config
+    from sapwood.models.fallback.judge import Judge
+
+    config = read_config(settings)
+    if config.task != "generate":
+        raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
+    judge, prompt = Judge(settings), _prompt(args, settings, config.vocab_size)
+    with Engine(server_args=settings) as engine:
+        info = engine.get_server_info()
+        token_ids, tops = _score(engine, prompt)
+    # Only now, so that the two never need the device's memory at once.
+    device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
+    differences, same_best = judge.compare(token_ids, tops, info["dtype"], device)
+
+    tolerance = _QUANTIZED_TOLERANCE if settings.int8_scheme else _TOLERANCES[info["dtype"]]
+    tolerance = tolerance if args.tolerance is None else args.tolerance
+    print(f"{config.architecture} in {info['dtype']} on {info['device_name']}")
+    print(f"The {_NUM_TOP} highest logprobs at each position, against transformers':")
+    passed = True
+    for name, rows in ("prompt", slice(-_NUM_NEW)), ("decode", slice(-_NUM_NEW, None)):
+        part, same = differences[rows], same_best[rows]
+        print(
+            f"  {name}  mean difference {part.mean():.5f}, largest {part.max():.5f}, "
+            f"same best token {same.sum()} of {len(same)}"
+        )
+        passed &= bool(part.mean() <= tolerance)
+    print(f"{'Passed' if passed else 'Failed'}: the tolerance for each mean is {tolerance}")
+    return 0 if passed else 1
+
+
+def _prompt(args: argparse.Namespace, settings: Settings, vocab_size: int) -> list[int]:
+    from sapwood.engine.text_files import load_text
+
+    tokenizer, _ = load_text(settings)
+    if tokenizer is not None:
+        (token_ids,) = tokenizer.encode([_TEXT if args.prompt is None else args.prompt])
+    elif args.prompt is None:
+        token_ids = random.Random(0).choices(range(vocab_size), k=args.prompt_tokens or 100)
+    else:
+        raise StartupError("--prompt needs a tokenizer: drop it or --skip-tokenizer-init")
+    if len(token_ids) < 2:
+        raise StartupError("--prompt: must be at least 2 tokens long")
+    return list(islice(cycle(token_ids), args.prompt_tokens or len(token_ids)))
+
+
+def _score(engine: Any, prompt: list[int]) -> tuple[list[int], list[list[Any]]]:
+    """The prompt with a reply, and the top entries for each token but the first."""
+    try:
+        reply = engine.generate(
+            input_ids=prompt,
+            sampling_params=_GREEDY | {"max_new_tokens": _NUM_NEW, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=_NUM_TOP,
+        )
+    except ValueError as error:
+        raise StartupError(f"the prompt cannot be scored ({error}): see --prompt-tokens") from None
+    meta = reply["meta_info"]
+    tops = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
+    if len(tops) != len(prompt) - 1 + _NUM_NEW:
+        raise StartupError("the prompt leaves no room for a reply: lower --prompt-tokens")
+    return prompt + reply["output_ids"], tops

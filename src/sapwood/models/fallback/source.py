@@ -1,0 +1,58 @@
+"""Builds a model of transformers. It is given data, never the folder, so it finds no code there."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING
+
+from sapwood.models.checkpoint import first_line
+from sapwood.models.config_files import read_config_files
+from sapwood.models.tensors import check_names, open_tensors
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+# Keys with which a config could have transformers fetch and run code.
+_NEVER_PASSED = ("_", "auto_map", "attn_implementation", "experts_implementation")
+
+
+def read_source(settings: Settings) -> Any:
+    """The config as transformers holds it, or None if transformers lacks its `model_type`."""
+    raw, _ = read_config_files(settings, for_transformers=True)
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        return None
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(_without_code(raw))
+    except Exception as error:  # each config class checks in its own way
+        reason = " ".join(str(error).split())
+        raise StartupError(f"transformers cannot use the model's config.json: {reason}") from error
+
+
+def load_source(
+    model_class: Any, source: Any, settings: Settings, attention: str, dtype: torch.dtype
+) -> Any:
+    """On the CPU, and ready to run."""
+    source, options = deepcopy(source), {"attn_implementation": attention, "dtype": dtype}
+    if settings.load_format == "dummy":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return model_class._from_config(source, **options).eval()
+    stored = open_tensors(settings)
+    try:
+        model, report = model_class.from_pretrained(
+            None, config=source, state_dict=stored, output_loading_info=True, **options
+        )
+    except (RuntimeError, ValueError) as error:
+        reason = first_line(error)
+        raise StartupError(f"transformers cannot load the checkpoint: {reason}") from error
+    check_names(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    return model
+
+
+def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if not key.startswith(_NEVER_PASSED)
+    }

@@ -1,0 +1,40 @@
+import pytest
+
+from sapwood.cli.main import main
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import edit_json
+from tests.models.variants import FAMILIES
+
+FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--dtype", "float32"]
+
+
+def test_a_model_that_agrees_passes(tmp_path, capsys):
+    folder, _ = FAMILIES["gemma2"](tmp_path)
+    assert main(["check", str(folder), "--prompt-tokens", "30", *FLAGS]) == 0
+    report = capsys.readouterr().out
+    assert "29 of 29" in report and "16 of 16" in report and "Passed" in report
+
+
+def test_a_model_that_differs_fails(tmp_path, capsys):
+    """Sapwood goes by the architecture, and so applies a window that Llama's code does not."""
+    folder = tiny_checkpoint(tmp_path)
+    edit_json(folder / "config.json", architectures=["MistralForCausalLM"], sliding_window=7)
+    assert main(["check", str(folder), *FLAGS]) == 1
+    assert "Failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "message"),
+    [
+        ("xverse", [], "transformers does not ship"),
+        ("llama", ["--is-embedding"], "no logprobs"),
+        ("llama", ["--load-format", "dummy"], "no weights"),
+        ("llama", ["--prompt-tokens", "1"], "at least 2"),
+        ("llama", ["--tolerance", "nan"], "at least 0"),
+        ("llama", ["--prompt", "Oaks"], "needs a tokenizer"),
+    ],
+)
+def test_what_cannot_be_checked_gets_one_line(tmp_path, capsys, family, flags, message):
+    folder, _ = FAMILIES[family](tmp_path)
+    assert main(["check", str(folder), *FLAGS, *flags]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
