@@ -42,6 +42,7 @@ def logprob_errors(
     model, errors = their_model(oracle), []
     for id, prompt in enumerate(prompts):
         own = events[id]
+        assert own[-1].error is None, own[-1].error
         assert (max(event.num_cached for event in own) >= 64) == (id > 0)
         token_ids = torch.tensor(prompt + [token for event in own for token in event.token_ids])
         entries = [x for event in own for x in event.prompt_logprobs or ()]
