@@ -42,6 +42,7 @@ def test_help_and_version():
         (["a", "--max-t", "many"], "--max-total-tokens"),
         (["a", "--dtype", "int3"], "--dtype"),
         (["a", "--port", "70000"], "--port"),
+        (["a", "--ssl-certfile", __file__], "--ssl-certfile"),
     ],
 )
 def test_a_bad_flag(arguments, culprit):

@@ -107,6 +107,8 @@ def test_contradictions_are_refused():
         ("--disable-cuda-graph-padding", {}),
         ("--torch-compile-max-bs 32", {}),
         ("--max-num-reqs 8", {}),
+        ("--grammar-backend xgrammar", {}),
+        ("--additional-ports 1 2", {}),
     ],
 )
 def test_a_replaced_flag_warns_once_however_it_is_copied(flags, meaning, caplog):
@@ -115,3 +117,37 @@ def test_a_replaced_flag_warns_once_however_it_is_copied(flags, meaning, caplog)
     assert settings == sent == dataclasses.replace(settings) == Settings("m", **meaning)
     (warning,) = caplog.messages
     assert warning.startswith(flags.split()[0])
+
+
+def test_a_lacking_feature_may_be_asked_for_nothing(caplog):
+    flags = "--tp 1 --dp 1 --ep-size 1 --nnodes 1 --kv-cache-dtype auto --lora-paths"
+    assert parse(f"--model m {flags} --cpu-offload-gb 0 --gpu-id-step 1") == Settings("m")
+    assert Settings("m", tensor_parallel_size=1, lora_paths=[]) == Settings("m")
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--tp 2", "tp_size"),
+        ("--tp 0", "tp_size"),
+        ("--lora-paths a=b", "lora_paths"),
+        ("--speculative-algorithm EAGLE", "speculative_algorithm"),
+        ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype"),
+        ("--enable-deterministic-inference", "enable_deterministic_inference"),
+        ("--quantization awq", "quantization"),
+    ],
+)
+def test_a_lacking_feature_is_refused_by_name(flags, name):
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        parse(f"--model m {flags}")
+
+
+def test_keys_are_not_shown():
+    settings = Settings("m", api_key="SECRET", admin_api_key="SECRET2")
+    assert "SECRET" not in repr(settings)
+    assert b"SECRET" not in msgspec.msgpack.encode(settings.without_secrets())
+    assert settings.api_key == "SECRET"
+    for key in "", "SECRET\n", "SECRET å":
+        with pytest.raises(ValueError, match=r"^api_key: .* without spaces$"):
+            Settings("m", api_key=key)

@@ -157,3 +157,18 @@ def read_chunks(connection):
         while size := int(reader.readline(), 16):
             chunks.append(reader.read(size + 2)[:-2].decode())
     return chunks
+
+
+def status_of(pid):
+    """(state, parent's id), or None once the process has gone."""
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return None
+    return None if state == "Z" else (state, int(parent))
+
+
+def worker_of(server):
+    statuses = {int(path.name): status_of(path.name) for path in Path("/proc").glob("[0-9]*")}
+    children = (pid for pid, each in statuses.items() if each and each[1] == server.process.pid)
+    return next(children, None)

@@ -13,25 +13,10 @@ from sapwood.srt.entrypoints import http_server
 from sapwood.srt.server import launch_server
 from sapwood.srt.server_args import ServerArgs
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS, joined
-from tests.server.running import Server, events_of, read_chunks, wait_until
+from tests.server.running import Server, events_of, read_chunks, status_of, wait_until, worker_of
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs /proc")
 LONG = {"prompt": "Oak", "max_tokens": 8000, "ignore_eos": True}
-
-
-def status_of(pid):
-    """(state, parent's id), or None once the process has gone."""
-    try:
-        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
-    except OSError:
-        return None
-    return None if state == "Z" else (state, int(parent))
-
-
-def worker_of(server):
-    statuses = {int(path.name): status_of(path.name) for path in Path("/proc").glob("[0-9]*")}
-    children = (pid for pid, each in statuses.items() if each and each[1] == server.process.pid)
-    return next(children, None)
 
 
 def is_closed(port):
