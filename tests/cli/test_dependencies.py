@@ -1,4 +1,4 @@
-"""`pip install` brings every library that the source imports."""
+"""`pip install`, with an extra where one is offered, brings every library that the source imports."""
 
 import ast
 import re
@@ -7,7 +7,13 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-ON_A_GPU_ONLY = {"triton", "flashinfer"}  # PyTorch's CUDA build brings one; the other is an extra
+BROUGHT_BY_OTHERS = {"triton"}  # by PyTorch's CUDA build
+PACKAGES = {
+    "PIL": "pillow",
+    "flashinfer": "flashinfer_python",
+    "google": "google_genai",
+    "yaml": "pyyaml",
+}
 
 
 def test_every_imported_library_is_declared():
@@ -19,6 +25,10 @@ def test_every_imported_library_is_declared():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
     libraries = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    offered = [each for name in extras.keys() - {"test", "lint"} for each in extras[name]]
+    required = project["dependencies"] + offered
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in required}
-    assert libraries - declared == {"sapwood", *ON_A_GPU_ONLY}
+    packages = {PACKAGES.get(name, name) for name in libraries}
+    assert packages - declared == {"sapwood", *BROUGHT_BY_OTHERS}

@@ -11,16 +11,18 @@ from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
 from sapwood.server import control, health, manual, native, profiling
+from sapwood.server.anthropic import messages
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.guard import Guard
 from sapwood.server.intake import Intake
 from sapwood.server.openai import chat, completions, models, parsing, score, tokens
 from sapwood.server.request_log import RequestLog
 from sapwood.server.responses import problem_response, with_direct_send
+from sapwood.server.stored.service import Stored
 
 _CLIENT_CLOSED_REQUEST = 499
 _ROUTE_MODULES = (
-    *(native, completions, chat, models, tokens, score, parsing),
+    *(native, completions, chat, models, tokens, score, parsing, messages),
     *(health, control, profiling),
 )
 
@@ -29,6 +31,7 @@ class Application:
     def __init__(self, core: Core) -> None:
         settings = core.settings
         self._intake = Intake(settings.max_body_mb)
+        self._stored = Stored(core)
         self._routes: list[APIRoute] = []
         # The routes parse their own bodies, so FastAPI's own schema would say nothing. Redirects
         # are off because Starlette builds them from the Host header.
@@ -41,6 +44,8 @@ class Application:
 
         for module in _ROUTE_MODULES:
             self._include(module.routes(core))
+        for router in self._stored.routers():
+            self._include(router)
         self._include(self._alias("/invocations", "/v1/chat/completions"))  # SageMaker's name
         self._include(manual.routes(settings, self._routes))
         request_log = RequestLog(core)
@@ -63,12 +68,15 @@ class Application:
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(self._intake)
+        await self._stored.start()
 
     async def stop(self) -> None:
         """Ends the work that no client waits for."""
+        await self._stored.stop()
 
     async def close(self) -> None:
         """Call once no request runs."""
+        await self._stored.close()
 
     def _include(self, router: APIRouter) -> None:
         self._app.include_router(router)
