@@ -1,6 +1,9 @@
 """The guard on URLs. Names go to a stub, and nothing connects but to this file's own server."""
 
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -142,6 +145,28 @@ def test_bad_answers(path, message, num_requests, fetch, site):
 def test_a_trickle_is_cut_off(path, fetch):
     with pytest.raises(MediaError, match="took over"):
         fetch("http://local.test:{port}/" + path, timeout_s=0.2)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_checks_the_certificate_against_the_name(fetch, site, tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=oak"
+    make += " -addext subjectAltName=DNS:local.test -keyout key.pem -out cert.pem"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    serving = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    serving.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+
+    def accept():
+        connection, address = site.socket.accept()
+        return serving.wrap_socket(connection, server_side=True), address
+
+    monkeypatch.setattr(site, "get_request", accept)
+    with pytest.raises(MediaError, match="SSLCertVerificationError"):
+        fetch("https://local.test:{port}/oak")
+    trusting = ssl.create_default_context(cafile=tmp_path / "cert.pem")
+    monkeypatch.setattr("sapwood.text.media.fetch._tls", lambda: trusting)
+    assert fetch("https://local.test:{port}/oak") == b"oak"
+    with pytest.raises(MediaError, match="SSLCertVerificationError"):
+        fetch("https://other.test:{port}/oak", ["other.test", LOOPBACK])
 
 
 def test_a_public_host_is_allowed_by_name_or_by_star():

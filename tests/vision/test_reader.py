@@ -101,7 +101,7 @@ def test_exif_rotation(format, orientation, turns):
         ("not base64!", "not valid base64"),
         ("森", "not valid base64"),
         ("data:image/png,abc", "without base64"),
-        (7, "not a int"),
+        (7, "not int"),
         ("video:", "whole PNG files"),
         ("video:" + base64.b64encode(PNG + b"x").decode(), "whole PNG files"),
         (as_pngs([IMAGE, noise(8, 12)]), "different sizes"),
@@ -122,10 +122,11 @@ def test_refusals(item, message):
         (png_that_claims(8000, 8000), "8000x8000, but --max-image-pixels"),
         (png_that_claims(60_000, 60_000), "too many pixels"),
         (png_that_claims(1, 201), "200 times"),
+        (file_of(IMAGE, "JPEG", progressive=True) + b"\xff\xda" * 1000, "over 1000 scans"),
         ("video:" + base64.b64encode(PNG * 769).decode(), "over 768 frames"),
         ("video:" + base64.b64encode(png_that_claims(7000, 7000) * 50).decode(), "over .* pixels"),
     ],
-    ids=["pixels", "bomb", "strip", "frames", "total"],
+    ids=["pixels", "bomb", "strip", "scans", "frames", "total"],
 )
 def test_sizes_are_refused_before_decoding(item, message, no_decoding):
     with pytest.raises(MediaError, match=message):

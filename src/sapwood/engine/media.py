@@ -4,7 +4,6 @@ A text model imports neither a decoder of images nor a vision family, and no mod
 """
 
 import hashlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self, get_args
 
 import numpy as np
@@ -131,23 +130,20 @@ class Media:
         # The original LLaVA's placeholder has no embedding, nor a logit for a penalty to act on.
         filler = token_id if self._vision.image_text is None else 0
         prompt.start_item()
-        for piece in self._pieces(item, reader):
-            if isinstance(piece, str):
-                prompt.add_text(self._encode(piece))
-            else:
-                reader.keep(sum(each.nbytes for each in piece.inputs.values()))
-                prompt.add_features(piece, filler)
-            if prompt.num_features > max_tokens:
-                raise MediaError(
-                    f"brings the prompt to at least {prompt.length} tokens, but at most "
-                    f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
-                )
-
-    def _pieces(self, item: _Item, reader: "Reader") -> Iterator["Features | str"]:
         max_frames = self._settings.video_frames or self._vision.num_video_frames
         as_video = item.modality == "video"
         with reader.open(item.content, max_frames, as_video=as_video) as (clip, is_video):
-            yield from self._vision.lay_out(clip, "video" if is_video else item.modality)
+            for piece in self._vision.lay_out(clip, "video" if is_video else item.modality):
+                if isinstance(piece, str):
+                    prompt.add_text(self._encode(piece))
+                    continue
+                reader.keep(sum(each.nbytes for each in piece.inputs.values()))
+                prompt.add_features(piece, filler)
+                if prompt.num_features > max_tokens:
+                    raise MediaError(
+                        f"brings the prompt to at least {prompt.length} tokens, but at most "
+                        f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
+                    )
 
     def _encode(self, text: str) -> TokenIds:
         if self._tokenizer is None:

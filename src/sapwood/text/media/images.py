@@ -15,6 +15,7 @@ MAX_FRAMES = 768
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK = struct.Struct(">I4s")  # length and type; the data and a 4-byte checksum follow
 _MAX_PNG_CHUNKS = 1 << 18
+_MAX_JPEG_SCANS = 1000  # each may be a few bytes, and yet is a pass over every pixel
 
 # Given a width, a height and a count of frames, raises MediaError unless they may be decoded.
 Admit = Callable[[int, int, int], None]
@@ -48,7 +49,10 @@ def read_pngs(data: bytes, admit: Admit) -> Clip:
 
 
 def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=FORMATS)
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_JPEG_SCANS:
+        raise MediaError(f"is a progressive JPEG of over {_MAX_JPEG_SCANS} scans: save it again")
+    return image
 
 
 @contextmanager

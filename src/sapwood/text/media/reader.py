@@ -29,8 +29,9 @@ MAX_TOTAL_PIXELS = 1 << 31
 MAX_TOTAL_RESIZED_BYTES = 1 << 30
 MAX_TOTAL_S = 180.0
 
-# An image may take 1 GB while it is decoded and resized.
-_DECODERS = threading.BoundedSemaphore(4)
+# An image may take 1 GB while it is decoded and resized. Videos are slow, so they queue apart.
+_IMAGE_DECODERS = threading.BoundedSemaphore(4)
+_VIDEO_DECODERS = threading.BoundedSemaphore(2)
 
 
 class Reader:
@@ -51,14 +52,15 @@ class Reader:
         with self._timed():
             source = item if isinstance(item, Image) else self._bytes(item)
         container = container_of(source) if isinstance(source, bytes) else None
-        with _DECODERS, self._timed():
-            if isinstance(source, bytes) and is_frames:
+        if isinstance(source, bytes) and is_frames:
+            with _VIDEO_DECODERS, self._timed():
                 yield read_pngs(source, self._admit), True
-            elif isinstance(source, bytes) and container and (as_video or container != "gif"):
-                max_pixels = self._settings.max_image_pixels
-                with open_video(source, max_frames, max_pixels, self._admit) as clip:
-                    yield clip, True
-            else:
+        elif isinstance(source, bytes) and container and (as_video or container != "gif"):
+            limits = max_frames, self._settings.max_image_pixels, self._admit
+            with _VIDEO_DECODERS, self._timed(), open_video(source, *limits) as clip:
+                yield clip, True
+        else:
+            with _IMAGE_DECODERS, self._timed():
                 yield Clip(iter([read_image(source, self._admit)]), 1), False
 
     def keep(self, num_bytes: int) -> None:
@@ -73,7 +75,7 @@ class Reader:
         elif isinstance(item, str):
             data = self._named(item)
         else:
-            raise MediaError(f"must be a string, such as a data URL, not a {type(item).__name__}")
+            raise MediaError(f"must be a string, such as a data URL, not {type(item).__name__}")
         if len(data) > MAX_FILE_BYTES:
             raise MediaError(f"is over {MAX_FILE_BYTES >> 20} MiB: send a smaller file")
         self._spend(len(data), MAX_TOTAL_FILE_BYTES, "bytes of media files")
