@@ -77,6 +77,17 @@ def test_a_step_reads_only_the_experts_that_it_chooses(read):
     assert config.layer_parameters(999) + tables == pytest.approx(config.num_parameters)
 
 
+def test_gemma_2_stays_out_of_float16(read):
+    config = read({"architectures": ["Gemma2ForCausalLM"], "torch_dtype": "float32"})
+    assert config.checkpoint_dtype == "bfloat16"
+
+
+def test_gte_qwen2_embeds_causally_with_a_warning(read, caplog):
+    fields = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "is_causal": False}
+    assert read(fields, is_embedding=True).task == "embed"
+    assert "is_causal is false" in caplog.text
+
+
 def test_latent_attention_caches_only_the_latent(read):
     assert read(DEEPSEEK).kv_values_per_token == 61 * (512 + 64)
 

@@ -1,6 +1,7 @@
 """Reads config.json, without transformers. What Sapwood cannot compute is refused by name."""
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.family import Vision
+
+logger = logging.getLogger(__name__)
 
 # Settings that would change the logits, and the values that the decoder implements.
 _IMPLEMENTED: Implemented = {
@@ -123,6 +126,10 @@ def read_config(settings: Settings) -> ModelConfig:
         if settings.model_impl == "transformers":
             raise StartupError("--model-impl transformers runs text models only: leave it out")
         raw = one_spelling(vision.text_config)
+    if settings.is_embedding and raw.get("model_type") == "qwen2" and raw.get("is_causal") is False:
+        # gte-Qwen2. Indexes built with SGLang hold its causal embeddings.
+        logger.warning("The model's is_causal is false, but its embeddings here are causal")
+        raw["is_causal"] = True
     architecture, family, role = _choose_family(raw, settings)
     if settings.is_embedding and role.task == "generate":
         role = Role("embed")
@@ -162,7 +169,7 @@ def read_config(settings: Settings) -> ModelConfig:
         rope=rope,
         local_rope=local_rope,
         context_length=settings.context_length or own_length,
-        checkpoint_dtype=common.dtype,
+        checkpoint_dtype=family.trained_dtype or common.dtype,
         # An id outside the vocabulary is never sampled, and must not be used as an index.
         eos_token_ids=[
             token_id

@@ -104,7 +104,7 @@ def _arrange(stored: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor
     stored = {name: x for name, x in stored.items() if not name.endswith(_DERIVED)}
     if config.vision:
         stored = config.vision.arrange(stored)
-    arranged = {}
+    arranged: dict[str, Tensor] = {}
     for name, x in config.family.arrange(stored).items():
         if name.startswith(_BARE):
             name = f"model.{name}"

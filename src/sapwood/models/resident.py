@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from bisect import bisect
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ class MappedFiles:
     """The files that this process has mapped now. Without Linux's list of them, it knows none."""
 
     def __init__(self) -> None:
-        self._ranges: list[range] = []
+        self._ranges: list[range] = []  # ascending
         with suppress(OSError):
             for line in Path("/proc/self/maps").read_bytes().splitlines():
                 addresses, _, _, _, inode = line.split()[:5]
@@ -29,6 +30,7 @@ class MappedFiles:
         start = x.data_ptr()
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         end = start + (last + 1) * x.itemsize
-        if any(start in mapped and end <= mapped.stop for mapped in self._ranges):
+        count = bisect(self._ranges, start, key=lambda mapped: mapped.start)
+        if count and end <= self._ranges[count - 1].stop:
             start -= start % mmap.PAGESIZE
             self._madvise(start, end - start, mmap.MADV_DONTNEED)

@@ -58,14 +58,14 @@ class ForeignDecoder(Decoder):
         layers = zip(self._looks, batch.caches, strict=True)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
-            (heads, *scores), cache = next(layers)
+            (heads, scale, window, soft_cap), cache = next(layers)
             value_size = values.shape[-1]
             if value_size < heads.size:
                 values = F.pad(values, (0, heads.size - value_size))
             qkv = torch.cat([x[0].transpose(0, 1) for x in (queries, keys, values)], dim=1)
             qkv = qkv.flatten(1).to(self._embedding.weight.dtype).contiguous()
             stored = self.ops.rope_and_store(qkv, None, cache, batch.slots)
-            mixed = batch.attend(stored, cache, *scores)
+            mixed = batch.attend(stored, cache, scale, window, soft_cap)
             return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
 
         with self._embedding.register_forward_hook(partial(_put_features, batch)):

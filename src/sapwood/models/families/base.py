@@ -35,6 +35,8 @@ class Family(Struct, kw_only=True):
     # Patterns in the checkpoint's tensor names, and what the decoder calls them.
     renames: ClassVar[dict[str, str]] = {}
     rotates_part: ClassVar[bool] = False  # whether it takes a `partial_rotary_factor`
+    # The dtype that it was trained in, where a float32 checkpoint would overflow in float16.
+    trained_dtype: ClassVar[str | None] = None
     is_foreign: ClassVar[bool] = False  # whether transformers' code runs it, not the decoder
 
     model_type: str

@@ -1,6 +1,6 @@
 """Gemma 2: Gemma with norms after each half too, two soft caps, and a window on even layers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from sapwood.models.design import Design
 from sapwood.models.families.base import Count, LayerType
@@ -9,6 +9,8 @@ from sapwood.models.rope import Positive
 
 
 class Gemma2(Gemma, kw_only=True):
+    trained_dtype: ClassVar[str | None] = "bfloat16"
+
     model_type: str = "gemma2"
     hidden_size: Count = 2304
     intermediate_size: Count = 9216
