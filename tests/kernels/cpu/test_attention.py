@@ -73,8 +73,8 @@ def written_slots(plan):
 
 
 def empty_cache(num_pages, heads, dtype):
-    shape = num_pages, heads.num_kv, PAGE_SIZE, heads.size
-    return LayerCache(*(torch.full(shape, torch.nan, dtype=dtype) for _ in "kv"))
+    shapes = ((num_pages, heads.num_kv, PAGE_SIZE, size) for size in heads.stored_sizes)
+    return LayerCache(*(torch.full(shape, torch.nan, dtype=dtype) for shape in shapes))
 
 
 def random_rotation(num_tokens, size):
@@ -106,9 +106,46 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
     ReferenceOps().rope_and_store(qkv, rotation, theirs, slots)
 
     queries = torch.randn(num_tokens, heads.num_query, heads.size).to(dtype).float()
-    got = CpuAttention(kernels, heads).prepare(plan, num_tokens)(queries, ours, 0.3, window)
+    attend = CpuAttention(kernels, heads).prepare(plan, num_tokens)
     reference = ReferenceAttention(torch.device("cpu")).prepare(plan, num_tokens)
-    torch.testing.assert_close(got, reference(queries, theirs, 0.3, window), atol=2e-5, rtol=0)
+    # As in Gemma 2, one step serves layers with a window and without.
+    for options in [(window, None), (None, 2.0)] if window == 100 else [(window, None)]:
+        got, expected = (
+            attend(queries, ours, 0.3, *options),
+            reference(queries, theirs, 0.3, *options),
+        )
+        torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_heads", "latent", "rotary"), [(2, 512, 64), (13, 44, 6)])
+def test_latent_attention(kernels, num_heads, latent, rotary, dtype):
+    heads, plan = (
+        Heads(num_heads, 1, latent + rotary, latent),
+        random_tree(random.Random(3), [1, 9, 1]),
+    )
+    slots = torch.cat([written_slots(plan), torch.tensor([-1], dtype=torch.int32)])
+    widths = [num_heads * (10 + rotary), heads.size]
+    queries, latents = torch.randn(len(slots), sum(widths)).to(dtype).float().split(widths, dim=1)
+    # Numbers that the cache holds exactly even when normed and turned.
+    latents[:, :latent], turns = (
+        latents[:, :latent].sign(),
+        torch.randint(2, (len(slots), rotary // 2)),
+    )
+    inputs, norm = (
+        (queries, latents, torch.cat([turns, 1.0 - turns], 1)),
+        Norm(torch.randn(latent).to(dtype).float(), 0.0),
+    )
+    ours, theirs = (empty_cache(plan.pages.max() + 1, heads, t) for t in (dtype, torch.float32))
+    ops, weights = CpuOps(kernels), torch.randn(num_heads, latent, 10)
+    torch.testing.assert_close(
+        ops.absorb_and_store(*inputs, ours, slots, norm, ops.pack(weights)),
+        ReferenceOps().absorb_and_store(*inputs, theirs, slots, norm, weights),
+    )
+    queries = torch.randn(11, num_heads, heads.size).to(dtype).float()
+    got = CpuAttention(kernels, heads).prepare(plan, 11)(queries, ours, 0.1)
+    expected = ReferenceAttention(torch.device("cpu")).prepare(plan, 11)(queries, theirs, 0.1)
+    torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
 
 
 def test_a_span_that_begins_after_some_of_its_readers(kernels):
@@ -122,13 +159,18 @@ def test_a_span_that_begins_after_some_of_its_readers(kernels):
     torch.testing.assert_close(got, torch.arange(231, 277)[:, None].expand_as(got) / 2)
 
 
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 80), Heads(3, 1, 6)])
-def test_rope_and_store_touches_only_its_slots(kernels, heads, normed):
+@pytest.mark.parametrize("normed", ["", "rms", "layer by head"])
+@pytest.mark.parametrize(
+    ("heads", "rotary"),
+    [(Heads(9, 3, 64), 64), (Heads(2, 2, 80), 20), (Heads(3, 1, 6), 6), (Heads(2, 1, 96), 0)],
+)
+def test_rope_and_store_touches_only_its_slots(kernels, heads, rotary, normed):
     slots = torch.tensor([70, 0, -1, 31, 32, *range(2, 9)], dtype=torch.int32)
     qkv = torch.randn(len(slots), (heads.num_query + 2 * heads.num_kv) * heads.size)
-    rotation = random_rotation(len(slots), heads.size)
+    rotation = random_rotation(len(slots), rotary) if rotary else None
     norms = [Norm(1 + 0.3 * torch.randn(heads.size), 1e-2) if normed else None for _ in "qk"]
+    if normed == "layer by head":
+        norms = [Norm(torch.randn(n, heads.size), 1e-2, centered=True) for n in heads[:2]]
     ours, theirs = (empty_cache(4, heads, torch.float32) for _ in range(2))
     torch.testing.assert_close(
         CpuOps(kernels).rope_and_store(qkv, rotation, ours, slots, *norms),
@@ -158,3 +200,10 @@ def test_a_shared_prefix_is_read_once(num_wanted):
     plan = make_plan([[*prefix, 32 + i] for i in range(16)], [32 * PAGE_SIZE + 4] * 16, [1] * 16)
     *_, begins, ends = lay_out(plan, num_wanted).spans.T
     assert (ends - begins).sum() == 32 * PAGE_SIZE + 16 * 5
+
+
+def test_only_a_windows_pages_are_shared_out():
+    plan = make_plan([list(range(256))], [256 * PAGE_SIZE - 1], [1])
+    *_, begins, ends = lay_out(plan, 4, window=1024).spans.T
+    assert begins[0] == 256 * PAGE_SIZE - 1024 and len(begins) == 4
+    assert (ends - begins).sum() == 1024

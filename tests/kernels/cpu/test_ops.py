@@ -4,7 +4,7 @@ import torch
 pytest.importorskip("sapwood.kernels.cpu._native")
 
 from sapwood.kernels.cpu.ops import CpuOps
-from sapwood.kernels.interface import Norm
+from sapwood.kernels.interface import Experts, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 
 REFERENCE = ReferenceOps()
@@ -28,7 +28,7 @@ def as_stored(weight, scheme):
     weight = weight.float()
     if scheme is None:
         return weight
-    scales = weight.abs().amax(1, keepdim=True) / 127
+    scales = weight.abs().amax(-1, keepdim=True) / 127
     return (weight / scales).round() * scales
 
 
@@ -46,6 +46,16 @@ def make_norm(width, dtype):
 def test_norm(kernels, width, dtype):
     x, norm = 0.2 * torch.randn(5, width), make_norm(width, dtype)
     assert_rows_close(CpuOps(kernels).norm(x, norm), REFERENCE.norm(x, norm), 1e-6)
+
+
+@pytest.mark.parametrize("width", [3, 577])
+def test_a_layer_norm_with_a_bias_and_a_residual(kernels, width):
+    x, residual = 3 + torch.randn(5, width), torch.randn(5, width)
+    norm = make_norm(width, torch.float32)._replace(bias=torch.randn(width).half(), centered=True)
+    expected, ops = REFERENCE.norm(x, norm, residual), CpuOps(kernels)
+    assert_rows_close(ops.norm(x, norm, residual.clone()), expected, 1e-5)
+    fused = ops.linear(x, ops.pack(torch.eye(width)), norm=norm, residual=residual)
+    assert_rows_close(fused, expected, 1e-5)
 
 
 @pytest.mark.parametrize("fused", ["", "norm bias", "norm gated", "bias gated residual"])
@@ -103,11 +113,54 @@ def test_zeros_stay_zero_and_a_fault_stays_in_its_row(kernels, dtype, scheme):
     assert got.isfinite().sum(1).tolist() == [9, 0, 0, 9]
 
 
-def test_a_gate_far_from_zero(kernels):
-    ops, gates = CpuOps(kernels), torch.tensor([-1e30, -200, -80, -10, 0, 10, 200, 1e30])
-    weight = torch.cat([gates, torch.ones(8)])[:, None]
-    got = ops.linear(torch.ones(1, 1), ops.pack(weight, gated=True), gated=True)
-    torch.testing.assert_close(got[0], torch.nn.functional.silu(gates))
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_near_zero_and_far_from_it(kernels, gated, activation):
+    far = torch.tensor([-1e30, -200, -80, -10, 10, 200, 1e30])
+    gates, ops, x = torch.cat([far, torch.linspace(-6, 6, 97)]), CpuOps(kernels), torch.ones(1, 1)
+    weight = (torch.cat([gates, torch.rand_like(gates)]) if gated else gates)[:, None]
+    got = ops.linear(x, ops.pack(weight, gated=gated), gated=gated, activation=activation)
+    expected = REFERENCE.linear(x.double(), weight.double(), gated=gated, activation=activation)
+    torch.testing.assert_close(got, expected.float(), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+@pytest.mark.parametrize(
+    ("num_rows", "count", "routing"),
+    [
+        (1, 8, Routing(2, renormalize=True)),
+        (150, 3, Routing(2)),
+        (9, 15, Routing(3, scale=16, num_groups=5, num_chosen_groups=2)),
+        (9, 12, Routing(4, True, True, 2.5, torch.linspace(-1, -0.5, 12), 4, 2, 2)),
+    ],
+)
+def test_experts(kernels, num_rows, count, routing, dtype, scheme):
+    shapes = (count, 70), (count, 2 * 37, 70), (count, 70, 37)
+    router, gate_up, down = ((torch.randn(s) * s[-1] ** -0.5).to(dtype) for s in shapes)
+    stored = router.float(), as_stored(gate_up, scheme), as_stored(down, scheme)
+    ops, x, norm = CpuOps(kernels, scheme), torch.randn(num_rows + 1, 70), make_norm(70, dtype)
+    packed = ops.pack(router, exact=True), ops.pack(gate_up, gated=True), ops.pack(down)
+    expected = REFERENCE.experts(x[1:], Experts(*stored, routing, "gelu"), norm=norm)
+    x[0], experts = torch.nan, Experts(*packed, routing, "gelu")
+    got = ops.experts(x, experts, norm=norm)
+    assert got[0].isnan().all()
+    # The errors of a gate's two products and of the third add.
+    assert_rows_close(got[1:], expected, 3 * tolerance(kernels, dtype, scheme))
+    assert torch.equal(ops.experts(x[-1:], experts, norm=norm), got[-1:])
+    expected = x[1:] + ops.experts(x[1:], experts)
+    torch.testing.assert_close(ops.experts(x[1:], experts, residual=x[1:]), expected)
+
+
+@pytest.mark.parametrize(("dtype", "scheme"), FORMATS)
+def test_linear_by_head(kernels, dtype, scheme):
+    ops, x, weights = (
+        CpuOps(kernels, scheme),
+        torch.randn(14, 3 * 70),
+        torch.randn(3, 37, 70).to(dtype),
+    )
+    expected = REFERENCE.linear_by_head(x, as_stored(weights, scheme))
+    got = ops.linear_by_head(x, ops.pack(weights))
+    assert_rows_close(got, expected, tolerance(kernels, dtype, scheme))
 
 
 @pytest.mark.parametrize(("dtype", "scheme"), FORMATS)

@@ -18,14 +18,24 @@ class Format(Enum):
     int8_weights = 3
     int8_dynamic = 4
 
+class Activation(Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
+
 _Values: TypeAlias = tuple[int, Type]
-_Norm: TypeAlias = tuple[int, Type, float]
-_Cache: TypeAlias = tuple[int, int, Type, int, int, int]
+_Norm: TypeAlias = tuple[_Values, float, _Values, bool]
+_Cache: TypeAlias = tuple[int, int, Type, int, int, int, int]
+_Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int]
+_Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and heads
 
 def levels() -> list[str]: ...
 
 class Matrix:
-    def __init__(self, format: Format, outputs: int, inputs: int, gated: bool, /) -> None: ...
+    def __init__(
+        self, format: Format, outputs: int, inputs: int, gated: bool, count: int, /
+    ) -> None: ...
 
 class Kernels:
     def __init__(self, level: str, num_threads: int, /) -> None: ...
@@ -33,14 +43,53 @@ class Kernels:
     def level(self) -> str: ...
     @property
     def num_threads(self) -> int: ...
-    def matrix_bytes(self, matrix: Matrix, /) -> int: ...
+    def stack_bytes(self, matrix: Matrix, /) -> int: ...
     def pack(
-        self, matrix: Matrix, storage: int, source: _Values, previous: Matrix | None, /
+        self, matrix: Matrix, storage: int, sources: list[_Values], previous: Matrix | None, /
     ) -> None: ...
     def embed(self, matrix: Matrix, ids: int, count: int, out: int, /) -> None: ...
-    def norm(self, x: int, rows: int, width: int, norm: _Norm, out: int, /) -> None: ...
+    def norm(self, x: int, rows: int, width: int, norm: _Norm, out: int, adds: bool, /) -> None: ...
     def linear(
-        self, matrix: Matrix, x: int, rows: int, norm: _Norm, bias: _Values, out: int, adds: bool, /
+        self,
+        matrix: Matrix,
+        x: int,
+        rows: int,
+        norm: _Norm,
+        bias: _Values,
+        activation: Activation,
+        out: int,
+        adds: bool,
+        /,
+    ) -> None: ...
+    def linear_by_head(self, stack: Matrix, x: _Heads, rows: int, out: _Heads, /) -> None: ...
+    def experts(
+        self,
+        gate_up: Matrix,
+        down: Matrix,
+        routing: _Routing,
+        activation: Activation,
+        x: int,
+        logits: int,
+        rows: int,
+        inner: int,
+        results: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def store_latent(
+        self,
+        cache: _Cache,
+        queries: int,
+        latents: int,
+        rotation: int,
+        slots: int,
+        queries_stride: int,
+        latents_stride: int,
+        tokens: int,
+        plain_size: int,
+        norm: _Norm,
+        out: int,
+        /,
     ) -> None: ...
     def rope_and_store(
         self,
@@ -49,8 +98,10 @@ class Kernels:
         rotation: int,
         slots: int,
         tokens: int,
+        rotary_size: int,
         query_norm: _Norm,
         key_norm: _Norm,
+        norms_by_head: bool,
         queries: int,
         /,
     ) -> None: ...
@@ -66,6 +117,7 @@ class Kernels:
         parts: int,
         queries: int,
         scale: float,
+        soft_cap: float,
         window: int,
         out: int,
         /,

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu._native import PAGE_SIZE, Type
-from sapwood.kernels.interface import LayerCache, Norm
+from sapwood.kernels.interface import LayerCache, Norm, Routing
+
+_Values = tuple[int, Type]
 
 _TYPES = {torch.float32: Type.float32, torch.float16: Type.float16, torch.bfloat16: Type.bfloat16}
 _NO_VALUES = 0, Type.float32
-_NO_NORM = 0, Type.float32, 0.0
+_NO_NORM = _NO_VALUES, 0.0, _NO_VALUES, False
 
 
 def address(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
@@ -20,18 +22,40 @@ def address(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float3
     return x.data_ptr()
 
 
-def values_of(x: Tensor | None, *shape: int) -> tuple[int, Type]:
+def values_of(x: Tensor | None, *shape: int) -> _Values:
     """Weights, which may be of any float type."""
     return _NO_VALUES if x is None else (address(x, shape, x.dtype), _TYPES[x.dtype])
 
 
-def norm_of(norm: Norm | None, width: int) -> tuple[int, Type, float]:
-    return _NO_NORM if norm is None else (*values_of(norm.weight, width), norm.eps)
+def strided(x: Tensor, *shape: int) -> tuple[int, ...]:
+    """The address and outer strides of activations whose rows need not follow one another."""
+    if x.dtype is not torch.float32 or x.shape != shape or x.stride(-1) != 1:
+        raise ValueError(
+            f"the CPU kernels need contiguous float32 rows in the shape {list(shape)}, not "
+            f"{x.dtype} of shape {list(x.shape)} and strides {list(x.stride())}"
+        )
+    return x.data_ptr(), *x.stride()[:-1]
 
 
-def cache_of(cache: LayerCache, num_query: int) -> tuple[int, int, Type, int, int, int]:
+def norm_of(norm: Norm | None, *shape: int) -> tuple[_Values, float, _Values, bool]:
+    if norm is None:
+        return _NO_NORM
+    return values_of(norm.weight, *shape), norm.eps, values_of(norm.bias, *shape), norm.centered
+
+
+def routing_of(
+    rule: Routing, num_experts: int
+) -> tuple[int, bool, bool, float, int, int, int, int]:
+    bias = 0 if rule.bias is None else address(rule.bias, (num_experts,))
+    groups = rule.num_groups, rule.num_chosen_groups, rule.num_group_scores
+    return rule.num_chosen, rule.sigmoid, rule.renormalize, rule.scale, bias, *groups
+
+
+def cache_of(
+    cache: LayerCache, num_query: int, latent: int = 0
+) -> tuple[int, int, Type, int, int, int, int]:
     keys, values = cache
     (num_pages, num_kv, _, size), dtype = keys.shape, keys.dtype
-    shape = num_pages, num_kv, PAGE_SIZE, size
-    addresses = address(keys, shape, dtype), address(values, shape, dtype)
-    return *addresses, _TYPES[dtype], num_query, num_kv, size
+    keys_at = address(keys, (num_pages, num_kv, PAGE_SIZE, size), dtype)
+    values_at = address(values, (num_pages, num_kv, PAGE_SIZE, latent or size), dtype)
+    return keys_at, values_at, _TYPES[dtype], num_query, num_kv, latent + size, latent

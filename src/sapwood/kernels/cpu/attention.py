@@ -1,4 +1,6 @@
-"""Tree attention: lays a step out once, for every layer to use."""
+"""Tree attention: lays a step out once for each window, for every such layer to use."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +15,12 @@ _TASKS_PER_THREAD = 4  # so that the threads finish close together
 _NO_WINDOW = 2**31 - 1
 
 
+class _Work(NamedTuple):
+    arguments: tuple[int, int, int, int, int, int, int]
+    layout: Layout  # the arguments point into these two
+    parts: Tensor
+
+
 class CpuAttention:
     replayable = False
 
@@ -23,22 +31,15 @@ class CpuAttention:
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        num_spans = -(-_TASKS_PER_THREAD * self._kernels.num_threads // self._heads.num_kv)
-        return _Step(self._kernels, self._heads, lay_out(plan, num_spans))
+        return _Step(self._kernels, self._heads, plan)
 
 
 class _Step:
-    def __init__(self, kernels: Kernels, heads: Heads, layout: Layout) -> None:
-        spans, readers, pages, first_parts = (array.ctypes.data for array in layout)
-        num_tokens = len(layout.first_parts) - 1
-        parts = torch.empty(
-            len(layout.readers), heads.num_query, heads.size + 2, dtype=torch.float32
-        )
+    def __init__(self, kernels: Kernels, heads: Heads, plan: Plan) -> None:
         self._kernels = kernels
-        self._shape = num_tokens, heads.num_query, heads.size
-        self._plan = spans, len(layout.spans), readers, pages, first_parts, num_tokens
-        self._parts = parts
-        self._layout = layout  # which `_plan` points into
+        self._heads = heads
+        self._plan = plan
+        self._work_by_window: dict[int | None, _Work] = {}
 
     def __call__(
         self,
@@ -48,16 +49,27 @@ class _Step:
         window: int | None = None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        assert soft_cap is None
-        num_tokens, num_query, size = self._shape
-        out = queries.new_empty((num_tokens, num_query * size))
+        num_tokens, heads = len(self._plan.token_ids), self._heads
+        work = self._work_by_window.get(window) or self._lay_out(window)
+        out = queries.new_empty((num_tokens, heads.num_query * heads.value_size))
         self._kernels.attend(
-            cache_of(cache, num_query),
-            *self._plan,
-            self._parts.data_ptr(),
-            address(queries, self._shape),
+            cache_of(cache, heads.num_query, heads.latent),
+            *work.arguments,
+            address(queries, (num_tokens, heads.num_query, heads.size)),
             scale,
+            soft_cap or 0.0,
             min(window or _NO_WINDOW, _NO_WINDOW),
             out.data_ptr(),
         )
         return out
+
+    def _lay_out(self, window: int | None) -> _Work:
+        heads, num_tokens = self._heads, len(self._plan.token_ids)
+        num_spans = -(-_TASKS_PER_THREAD * self._kernels.num_threads // heads.num_kv)
+        layout = lay_out(self._plan, num_spans, window)
+        shape = len(layout.readers), heads.num_query, heads.value_size + 2
+        parts = torch.empty(shape, dtype=torch.float32)
+        spans, readers, pages, first_parts = (array.ctypes.data for array in layout)
+        arguments = spans, len(layout.spans), readers, pages, first_parts, num_tokens
+        work = self._work_by_window[window] = _Work((*arguments, parts.data_ptr()), layout, parts)
+        return work

@@ -29,9 +29,11 @@ class Layout(NamedTuple):
     first_parts: Ints  # [tokens + 1]
 
 
-def lay_out(plan: Plan, num_wanted: int) -> Layout:
+def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
     """Cuts long spans further, until there are about `num_wanted` of similar cost."""
     whole = _find_spans(plan)
+    if window is not None:
+        whole = _within(window, whole, plan)
     share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_wanted + 1
     spans = [piece for span in whole for piece in _cut(span, share, plan.page_size)]
 
@@ -65,6 +67,17 @@ def _find_spans(plan: Plan) -> list[_Span]:
             strip = readers[first : first + _MAX_READERS]
             spans.append(_Span(strip, table, begin, start + first + len(strip)))
     return spans
+
+
+def _within(window: int, spans: list[_Span], plan: Plan) -> list[_Span]:
+    """Drops the pages that none of a span's readers sees, so that the rest is shared out evenly."""
+    positions, trimmed = plan.positions.tolist(), []
+    for span in spans:
+        first_seen = min(positions[token] for token in span.tokens) - window + 1
+        begin = max(span.begin, first_seen - first_seen % plan.page_size)
+        if begin < span.end:
+            trimmed.append(span._replace(begin=begin))
+    return trimmed
 
 
 def _cut(span: _Span, max_pairs: int, page_size: int) -> list[_Span]:

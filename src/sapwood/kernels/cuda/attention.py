@@ -38,7 +38,7 @@ class TritonAttention:
     ) -> None:
         self._launch = launch
         self._heads = heads
-        self._group = query_group(heads)
+        self._group = query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
         self._kinds = [self._kind(s) for s in attention_shapes(launch.card, heads, dtype.itemsize)]

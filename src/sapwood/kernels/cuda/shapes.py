@@ -111,7 +111,7 @@ def pair_shapes(width: int, inner_width: int, num_chosen: int) -> tuple[VectorSh
     """Of an expert's two products with one token. The second holds a block of every expert."""
     gate_up = VectorShape(4, min(2048, max(256, next_power_of_2(width))), 4)
     block_in = min(next_power_of_2(inner_width), 8192 // next_power_of_2(num_chosen))
-    return gate_up, VectorShape(2, max(256, block_in), 4)
+    return gate_up, VectorShape(4, max(256, block_in), 4)
 
 
 def router_shape(num_tokens: int, item_bytes: int) -> tuple[int, int, int]:
@@ -127,28 +127,32 @@ def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int)
     if not card.is_hopper_class or in_width % 8:
         return ListedShape(min(64, block_rows), 128, 64, 4, 3)
     if block_rows <= 32:
-        return ListedShape(block_rows, 64, 128, 4, 4, True)
+        return ListedShape(block_rows, 64, 128, 4, 4)
     if block_rows == 64:
-        return ListedShape(64, 128, 64, 4, 4, True)
+        return ListedShape(64, 128, 64, 4, 3, True)
+    if in_width <= 1024:  # two programs to a processor, so that one stores while the other loads
+        return ListedShape(128, 128, 64, 8, 3, True)
     return ListedShape(128, 256, 64, 8, 4, True)
 
 
-def query_group(heads: Heads) -> int:
+def query_group(card: Card, heads: Heads, item_bytes: int) -> int:
     """The query heads that a tile takes together: those of one KV head, if their sums fit."""
     group = heads.num_query // heads.num_kv
     if not heads.latent:
         return group
-    return max(size for size in range(1, 33) if group % size == 0)
+    limit = 64 if card.is_hopper_class and item_bytes == 2 else 16
+    return max(size for size in range(1, limit + 1) if group % size == 0)
 
 
 def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileShape, TileShape]:
     """The narrow shape, which streams keys past a few rows, and the wide one, which multiplies."""
-    min_rows = max(16, next_power_of_2(query_group(heads)))
+    min_rows = max(16, next_power_of_2(query_group(card, heads, item_bytes)))
     if heads.latent:
         if item_bytes == 4 or not card.is_hopper_class:
-            shape = TileShape(min_rows, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
-            return shape, shape._replace(block_rows=max(min_rows, 64 // item_bytes))
-        return TileShape(min_rows, 64, 4, 3, 1, 64), TileShape(64, 32, 8, 3, 1, 256)
+            shape = TileShape(16, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
+            return shape, shape._replace(block_rows=64 // item_bytes)
+        narrow = TileShape(min_rows, 64, 4 if min_rows < 64 else 8, 2, 1, 64)
+        return narrow, TileShape(64 if heads.latent > 256 else 128, 64, 8, 2, 1, 256)
     head_bytes = next_power_of_2(heads.size) * item_bytes
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
         block_keys = 32 if head_bytes <= 512 else 16

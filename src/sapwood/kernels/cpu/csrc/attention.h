@@ -8,6 +8,7 @@
 
 #include <limits>
 
+#include "activation.h"
 #include "pages.h"
 #include "tile.h"
 
@@ -23,13 +24,13 @@ constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 struct Part {
   Part() = default;
   Part(const Cache& cache, const Attention& step, size_t index, int head)
-      : peak(step.parts + (index * cache.num_query_heads + head) * (cache.head_size + 2)),
+      : peak(step.parts + (index * cache.num_query_heads + head) * (cache.value_size + 2)),
         total(peak + 1),
         mix(peak + 2) {}
 
   float* peak;   // the largest score so far
   float* total;  // of the weights, 2^(score - peak)
-  float* mix;    // [head size] the values, weighted
+  float* mix;    // [value size] the values, weighted
 };
 
 struct Row {
@@ -54,16 +55,19 @@ class Block {
         begin_(begin),
         num_keys_(end - begin) {}
 
-  void attend(const Row* rows, int num_rows, float scale) {
+  void attend(const Row* rows, int num_rows, const Attention& step) {
     for (int row = 0; row < num_rows; ++row) {
-      for (int i = 0; i < pages_.size; i += kLanes) {
-        const Floats query = load_floats(rows[row].query + i, pages_.size - i);
+      for (int i = 0; i < pages_.key_size; i += kLanes) {
+        const Floats query = load_floats(rows[row].query + pages_.latent + i, pages_.key_size - i);
         store_floats(input_at<KeyDot>(queries_ + row, i), query);
       }
     }
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { score<Rows>(); });
+    if (pages_.latent)
+      with_rows<kTileRows>(num_rows, [&]<int Rows>() { score_latents<Rows>(rows); });
+    if (step.soft_cap) cap(num_rows, step.soft_cap / step.scale);
     for (int row = 0; row < num_rows; ++row) mask(rows[row], row);
-    weigh(rows, num_rows, scale);
+    weigh(rows, num_rows, step.scale * kLog2E);
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { mix<Rows>(rows); });
     for (int row = 0; row < num_rows; ++row) mix_leftover_columns(rows[row], row);
   }
@@ -74,7 +78,7 @@ class Block {
 
   template <int Rows>
   [[gnu::noinline]] void score() {
-    const int size = pages_.size;
+    const int size = pages_.key_size;
     for (int key = 0; key < num_keys_; key += kPanelWidth) {
       const int offset = key % kPageSize * size;
       Prefetch prefetch{pages_.keys(page_of(key + kPageSize)) + offset};
@@ -83,6 +87,51 @@ class Block {
                        KeyDot::kStepWeights, prefetch);
       for_each_sum<Rows>(
           [&](int row, int half) { store(score_at(row, key + half * kLanes), sums[row][half]); });
+    }
+  }
+
+  // Latents lie as values do, a row for each token, so their share of a score is summed across
+  // lanes. Two tokens go together. The second may be unwritten, and is then masked.
+  template <int Rows>
+  [[gnu::noinline]] void score_latents(const Row* rows) {
+    const int size = pages_.latent;
+    for (int key = 0; key < num_keys_; key += 2) {
+      const int offset = key % kPageSize * size;
+      const T* latents = pages_.values(page_of(key)) + offset;
+      Prefetch prefetch{pages_.values(page_of(key + kPageSize)) + offset, kLanes * sizeof(T) * 2};
+      Floats sums[Rows][2] = {};
+      for (int column = 0; column < pages_.whole_columns; column += kPanelWidth) {
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half) {
+          prefetch.next();
+          const Floats both[] = {ValueDot::load(latents + column, half),
+                                 ValueDot::load(latents + size + column, half)};
+          for_each_sum<Rows>([&](int row, int i) {
+            sums[row][i] += load_floats(rows[row].query + column + half * kLanes) * both[i];
+          });
+        }
+      }
+      for_each_sum<Rows>([&](int row, int i) { *score_at(row, key + i) += sum_of(sums[row][i]); });
+      for (int i = 0; i < 2 * Rows; ++i) {
+        score_leftover_columns(rows[i / 2], i / 2, key + i % 2, latents + i % 2 * size);
+      }
+    }
+  }
+
+  INLINE void score_leftover_columns(const Row& row, int index, int key, const T* latent) {
+    for (int column = pages_.whole_columns; column < pages_.latent; column += kLanes) {
+      const int count = pages_.latent - column;
+      *score_at(index, key) +=
+          sum_of(load_floats(row.query + column, count) * load_floats(latent + column, count));
+    }
+  }
+
+  // limit x tanh(score / limit)
+  void cap(int num_rows, float limit) {
+    for (int row = 0; row < num_rows; ++row) {
+      for_each_score(row, [&](Floats& scores, int) {
+        scores = times_sigmoid(splat(2 * limit), scores * (2 / limit)) - limit;
+      });
     }
   }
 
@@ -143,14 +192,14 @@ class Block {
         Prefetch prefetch{pages_.values(page_of(key + kBlockKeys)) + column * kPageSize};
         multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows,
                            min(kPageSize, num_keys_ - key), pages_.values(page_of(key)) + column,
-                           pages_.size, prefetch);
+                           pages_.value_size, prefetch);
       }
       for_each_sum<Rows>([&](int row, int half) { store(mix_at(row, half), sums[row][half]); });
     }
   }
 
   void mix_leftover_columns(const Row& row, int index) {
-    const int size = pages_.size;
+    const int size = pages_.value_size;
     for (int column = pages_.whole_columns; column < size; column += kLanes) {
       Floats sum = load_floats(row.part.mix + column, size - column) * shrink_[index];
       for (int key = 0; key < num_keys_; ++key) {
@@ -178,20 +227,16 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
     const Reader& reader = step.readers[span.first_reader + index / group];
     const int head = kv_head * group + index % group, end = reader.position + 1;
     const float* query =
-        step.queries + (size_t(reader.token) * cache.num_query_heads + head) * pages.size;
+        step.queries + (size_t(reader.token) * cache.num_query_heads + head) * cache.head_size;
     return Row{query, max(0, end - step.window), end, Part(cache, step, reader.part, head)};
   };
 
-  int first_seen = span.end;
   for (int index = 0; index < num_rows; ++index) {
     const Row row = row_at(index);
     *row.part.peak = kNoPeak, *row.part.total = 0;
-    std::memset(row.part.mix, 0, pages.size * sizeof(float));
-    first_seen = min(first_seen, row.begin);
+    std::memset(row.part.mix, 0, pages.value_size * sizeof(float));
   }
-  // Blocks start at the same positions whatever the other rows see.
-  const int skipped = max(0, first_seen - span.begin) / kBlockKeys * kBlockKeys;
-  for (int begin = span.begin + skipped; begin < span.end; begin += kBlockKeys) {
+  for (int begin = span.begin; begin < span.end; begin += kBlockKeys) {
     const int32_t* table = step.pages + span.table_offset + begin / kPageSize;
     for (int first = 0; first < num_rows; first += kTileRows) {
       const int count = min(kTileRows, num_rows - first);
@@ -200,13 +245,13 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
       const int end = min(min(begin + kBlockKeys, span.end), rows[count - 1].end);
       if (end <= begin) continue;
       Block<T> block(pages, table, ceil_div(span.end - begin, kPageSize), begin, end);
-      block.attend(rows, count, step.scale * kLog2E);
+      block.attend(rows, count, step);
     }
   }
 }
 
 void merge_parts(const Cache& cache, const Attention& step, size_t token, int head) {
-  const int size = cache.head_size, first = step.first_parts[token],
+  const int size = cache.value_size, first = step.first_parts[token],
             end = step.first_parts[token + 1];
   float peak = kNoPeak, total = 0;
   for (int i = first; i < end; ++i) peak = max(peak, *Part(cache, step, i, head).peak);

@@ -22,7 +22,8 @@ const Level SAPWOOD_LEVEL = {
     .embed = embed,
     .norm = norm,
     .linear = linear,
-    .rope_and_store = rope_and_store,
+    .rope_and_store = rope_and_store<Rope>,
+    .store_latent = rope_and_store<LatentRope>,
     .attend = attend,
     .sample = sample,
 };

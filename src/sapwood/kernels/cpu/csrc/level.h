@@ -1,7 +1,7 @@
 // What every instruction-set level provides, and the arguments that it takes.
 //
-// Activations are contiguous float32 rows. Nothing here owns memory or checks a shape: the Python
-// side does both.
+// Activations are float32 rows, contiguous unless a stride is given. Nothing here owns memory or
+// checks a shape: the Python side does both.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,8 @@ enum class Type { float32, float16, bfloat16 };
 // How a matrix is kept. Both int8 formats have a scale for each output.
 enum class Format { float32, float16, bfloat16, int8_weights, int8_dynamic };
 
+enum class Activation { none, silu, gelu, gelu_tanh };
+
 // Numbers in the model's own type. `data` is null if there are none.
 struct Values {
   const void* data;
@@ -28,44 +30,67 @@ struct Values {
 struct Norm {
   Values weight;
   float eps;
+  Values bias;
+  bool centered;
 };
 
+// One matrix, or the first of a stack whose members follow one another.
 struct Matrix {
   Format format;
   int outputs;  // after gating: a gated matrix has twice as many rows
   int inputs;
   bool gated;
-  void* data;  // `Level::matrix_bytes` long, aligned to 64
+  int count;   // in the stack
+  void* data;  // `Level::matrix_bytes` for each, which keeps them aligned to 64
   // The matrix that was packed next, which a model also tends to use next. It may be gone.
   const void* next_data = nullptr;
   size_t next_bytes = 0;
 };
 
 struct Product {
-  const float* x;  // [rows, inputs]
+  Matrix matrix;
   int rows;
-  Norm norm;
-  Values bias;
-  float* out;     // [rows, outputs]
-  bool adds;      // to what `out` holds
-  void* scratch;  // `Level::scratch_bytes` long, aligned to 64
+  const float* x;  // [rows, inputs]
+  size_t x_stride;
+  float* out;  // [rows, outputs]
+  size_t out_stride;
+  const int32_t* x_rows = nullptr;  // the rows of `x` to take, if not its first
+  Norm norm = {};
+  Values bias = {};
+  Activation activation = Activation::none;  // a gated matrix needs one
+  bool adds = false;                         // to what `out` holds
+  void* scratch = nullptr;                   // `Level::scratch_bytes` long, aligned to 64
 };
 
-// One layer's keys and values: [pages, KV heads, kPageSize x head size], in an order of our own.
+// One layer's keys and values: [pages, KV heads, kPageSize x stored size], in an order of our own.
 struct Cache {
   void* keys;
   void* values;
   Type type;
-  int num_query_heads, num_kv_heads, head_size;
+  int num_query_heads, num_kv_heads;
+  int head_size, value_size;  // as in `Heads` of interface.py
+  int latent;                 // the start of a key that is its value, and is stored only there
 };
 
 struct Rope {
   const float* qkv;       // [tokens, query heads + 2 x KV heads, head size]
-  const float* rotation;  // [tokens, head size]
+  const float* rotation;  // [tokens, rotary size]
   const int32_t* slots;   // [tokens]
-  int tokens;
+  int tokens, rotary_size;
   Norm query_norm, key_norm;
+  bool norms_by_head;
   float* queries;  // [tokens, query heads, head size]
+};
+
+struct LatentRope {
+  const float* queries;   // [tokens, heads x (plain size + rotary size)]
+  const float* latents;   // [tokens, latent + rotary size]
+  const float* rotation;  // [tokens, rotary size]
+  const int32_t* slots;   // [tokens]
+  size_t queries_stride, latents_stride;
+  int tokens, plain_size;
+  Norm norm;
+  float* out;  // [tokens, heads, head size], of which only each head's rotary end is written
 };
 
 // A token that reads a span, and the part in which it leaves the result.
@@ -86,11 +111,11 @@ struct Attention {
   const int32_t* pages;
   const int32_t* first_parts;  // [tokens + 1]
   int tokens;
-  const float* queries;  // [tokens, query heads, head size]
-  float scale;
+  const float* queries;   // [tokens, query heads, head size]
+  float scale, soft_cap;  // a cap of 0 is none
   int window;
-  float* parts;  // [parts, query heads, head size + 2]
-  float* out;    // as `queries`
+  float* parts;  // [parts, query heads, value size + 2]
+  float* out;    // [tokens, query heads, value size]
 };
 
 // `DRAW` of interface.py.
@@ -119,9 +144,10 @@ struct Level {
   size_t (*scratch_bytes)(const Matrix&, int rows);
   void (*pack)(Pool&, const Matrix&, Values source);
   void (*embed)(Pool&, const Matrix&, const int32_t* ids, int count, float* out);
-  void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out);
-  void (*linear)(Pool&, const Matrix&, const Product&);
+  void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out, bool adds);
+  void (*linear)(Pool&, const Product*, int count);  // of matrices in one format
   void (*rope_and_store)(Pool&, const Cache&, const Rope&);
+  void (*store_latent)(Pool&, const Cache&, const LatentRope&);
   void (*attend)(Pool&, const Cache&, const Attention&);
   void (*sample)(Pool&, const Sampling&);
 };

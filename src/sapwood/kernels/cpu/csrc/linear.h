@@ -1,9 +1,13 @@
-// A linear layer, with the norm before it and the bias, gate and residual after it.
+// A linear layer, with the norm before it and the bias, activation and residual after it.
 //
 // First the rows are normed and converted into tiles. Then each task takes one panel through a
 // block of tiles. The block stays in the second-level cache while the panels stream past it.
+// Several products, such as a layer's experts, share out their tasks together.
 #pragma once
 
+#include <algorithm>
+
+#include "activation.h"
 #include "norm.h"
 #include "packing.h"
 
@@ -41,7 +45,7 @@ struct Tiles {
 size_t scratch_bytes(const Matrix& matrix, int rows) {
   return with_dot(matrix.format, [&]<class D>(D) {
     const Tiles<D> tiles(Panels<D>(matrix), rows, nullptr);
-    return tiles.count * tiles.bytes_each();
+    return whole_lines(tiles.count * tiles.bytes_each());
   });
 }
 
@@ -108,15 +112,19 @@ class Finish {
   }
 
   void write(size_t row, const Floats (&sums)[2]) const {
-    const Floats a = sums[0] * scale_[0] + bias_[0], b = sums[1] * scale_[1] + bias_[1];
-    if (gated_) return write(row, first_, a * b / (1 + exp2(min(splat(127), a * -kLog2E))));
+    Floats a = sums[0] * scale_[0] + bias_[0], b = sums[1] * scale_[1] + bias_[1];
+    const Activation activation = product_.activation;
+    if (gated_) return write(row, first_, activate(activation, a, b));
+    if (activation != Activation::none) {
+      a = activate(activation, a, splat(1)), b = activate(activation, b, splat(1));
+    }
     write(row, first_, a);
     write(row, first_ + kLanes, b);
   }
 
  private:
   INLINE void write(size_t row, int output, Floats y) const {
-    float* out = product_.out + row * width_ + output;
+    float* out = product_.out + row * product_.out_stride + output;
     store_floats(out, product_.adds ? y + load_floats(out, width_ - output) : y, width_ - output);
   }
 
@@ -126,40 +134,76 @@ class Finish {
   Floats scale_[2], bias_[2] = {};
 };
 
+// One product's tasks.
 template <class D>
-void linear_with(Pool& pool, const Matrix& matrix, const Product& product) {
-  const Panels<D> panels(matrix);
-  const Tiles<D> tiles(panels, product.rows, product.scratch);
-  pool.run(product.rows, [&](size_t row) {
-    const NormedRow x(product.x + row * matrix.inputs, matrix.inputs, product.norm);
-    const int tile = row / D::kTileRows, place = row % D::kTileRows;
-    convert_row<D>(x, panels.inputs, tiles.lines(tile) + place, tiles.scales(tile) + place);
-  });
+class Linear {
+ public:
+  explicit Linear(const Product& product)
+      : product_(product), panels_(product.matrix), tiles_(panels_, product.rows, product.scratch) {
+    const int fitting = kBlockBytes / tiles_.bytes_each();
+    num_blocks_ = ceil_div(tiles_.count, min(max(fitting, kMinBlockTiles), kMaxBlockTiles));
+  }
 
-  const int fitting = kBlockBytes / tiles.bytes_each();
-  const int num_blocks = ceil_div(tiles.count, min(max(fitting, kMinBlockTiles), kMaxBlockTiles));
-  pool.run(num_blocks * panels.count, [&](int task) {
-    const int block = task / panels.count, panel = task % panels.count;
-    const int first = block * tiles.count / num_blocks,
-              end = (block + 1) * tiles.count / num_blocks;
-    const auto* w = panels.weights(panel);
+  int num_rows() const { return product_.rows; }
+  int num_tasks() const { return num_blocks_ * panels_.count; }
+
+  void convert(int row) const {
+    const size_t source = product_.x_rows ? product_.x_rows[row] : row;
+    const NormedRow x(product_.x + source * product_.x_stride, product_.matrix.inputs,
+                      product_.norm);
+    const int tile = row / D::kTileRows, place = row % D::kTileRows;
+    convert_row<D>(x, panels_.inputs, tiles_.lines(tile) + place, tiles_.scales(tile) + place);
+  }
+
+  void multiply(int task) const {
+    const int block = task / panels_.count, panel = task % panels_.count;
+    const int first = block * tiles_.count / num_blocks_,
+              end = (block + 1) * tiles_.count / num_blocks_;
+    const auto* w = panels_.weights(panel);
     // Several tiles each fetch a share of the next panel, so that memory is busy all the time.
     const int stride = ceil_div(kLineBytes, end - first);
     const auto* ahead = reinterpret_cast<const std::byte*>(w);
-    ahead += end - first == 1 ? kStreamAheadBytes : panels.bytes_each();
-    const Finish finish(panels, panel, product);
-    for (int tile = first; tile < end; ++tile, ahead += panels.bytes_each() / kLineBytes * stride) {
-      const int rows = min(D::kTileRows, product.rows - tile * D::kTileRows);
+    ahead += end - first == 1 ? kStreamAheadBytes : panels_.bytes_each();
+    const Finish finish(panels_, panel, product_);
+    for (int tile = first; tile < end; ++tile) {
+      const int rows = min(D::kTileRows, product_.rows - tile * D::kTileRows);
       Floats sums[D::kTileRows][2];
-      multiply_tile(D{}, rows, +sums, tiles.lines(tile), tiles.scales(tile), w, panels.inputs,
+      multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                     Prefetch{ahead, stride});
       for (int row = 0; row < rows; ++row) finish.write(tile * D::kTileRows + row, sums[row]);
+      ahead += panels_.bytes_each() / kLineBytes * stride;
     }
+  }
+
+ private:
+  const Product& product_;
+  Panels<D> panels_;
+  Tiles<D> tiles_;
+  int num_blocks_;
+};
+
+// Calls `task(owner, i)` for each `i` below `count_of(owner)`, as one job for all the owners.
+template <class Owner>
+void run_all(Pool& pool, const std::vector<Owner>& owners, auto count_of, auto task) {
+  if (owners.size() == 1) return pool.run(count_of(owners[0]), [&](int i) { task(owners[0], i); });
+  std::vector<int> firsts{0};
+  for (const Owner& owner : owners) firsts.push_back(firsts.back() + count_of(owner));
+  pool.run(firsts.back(), [&](int i) {
+    const int owner = std::upper_bound(firsts.begin(), firsts.end(), i) - firsts.begin() - 1;
+    task(owners[owner], i - firsts[owner]);
   });
 }
 
-void linear(Pool& pool, const Matrix& matrix, const Product& product) {
-  with_dot(matrix.format, [&]<class D>(D) { linear_with<D>(pool, matrix, product); });
+void linear(Pool& pool, const Product* products, int count) {
+  with_dot(products->matrix.format, [&]<class D>(D) {
+    const std::vector<Linear<D>> all(products, products + count);
+    run_all(
+        pool, all, [](auto& one) { return one.num_rows(); },
+        [](auto& one, int row) { one.convert(row); });
+    run_all(
+        pool, all, [](auto& one) { return one.num_tasks(); },
+        [](auto& one, int i) { one.multiply(i); });
+  });
 }
 
 }  // namespace

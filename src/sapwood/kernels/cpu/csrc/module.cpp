@@ -6,7 +6,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <span>
+
 #include "detect.h"
+#include "routing.h"
 
 namespace nb = nanobind;
 using namespace sapwood;
@@ -25,8 +28,10 @@ struct At {
 
 using Address = uintptr_t;
 using ValuesArgument = std::tuple<Address, Type>;
-using NormArgument = std::tuple<Address, Type, float>;
-using CacheArgument = std::tuple<Address, Address, Type, int, int, int>;
+using NormArgument = std::tuple<ValuesArgument, float, ValuesArgument, bool>;
+using CacheArgument = std::tuple<Address, Address, Type, int, int, int, int>;
+using RoutingArgument = std::tuple<int, bool, bool, float, Address, int, int, int>;
+using HeadsArgument = std::tuple<Address, size_t, size_t>;  // and the strides of tokens and heads
 
 Values values_of(const ValuesArgument& argument) {
   const auto [data, type] = argument;
@@ -34,13 +39,19 @@ Values values_of(const ValuesArgument& argument) {
 }
 
 Norm norm_of(const NormArgument& argument) {
-  const auto [weight, type, eps] = argument;
-  return {{At{weight}, type}, eps};
+  const auto [weight, eps, bias, centered] = argument;
+  return {values_of(weight), eps, values_of(bias), centered};
 }
 
 Cache cache_of(const CacheArgument& argument) {
-  const auto [keys, values, type, num_query_heads, num_kv_heads, head_size] = argument;
-  return {At{keys}, At{values}, type, num_query_heads, num_kv_heads, head_size};
+  const auto [keys, values, type, num_query_heads, num_kv_heads, head_size, latent] = argument;
+  const int value_size = latent ? latent : head_size;
+  return {At{keys}, At{values}, type, num_query_heads, num_kv_heads, head_size, value_size, latent};
+}
+
+Routing routing_of(const RoutingArgument& argument) {
+  const auto [chosen, sigmoid, renormalize, scale, bias, groups, chosen_groups, scores] = argument;
+  return {chosen, sigmoid, renormalize, scale, At{bias}, groups, chosen_groups, scores};
 }
 
 const Level& level_named(const std::string& name) {
@@ -54,13 +65,19 @@ class Kernels {
  public:
   Kernels(const std::string& name, int num_threads) : level(level_named(name)), pool(num_threads) {}
 
-  void pack(Matrix& matrix, Address storage, ValuesArgument source, Matrix* previous) {
+  size_t stack_bytes(const Matrix& matrix) const {
+    return matrix.count * level.matrix_bytes(matrix);
+  }
+
+  void pack(Matrix& matrix, Address storage, std::vector<ValuesArgument> sources,
+            Matrix* previous) {
     matrix.data = At{storage};
     if (previous) {
       previous->next_data = matrix.data;
       previous->next_bytes = level.matrix_bytes(matrix);
     }
-    level.pack(pool, matrix, values_of(source));
+    for (int i = 0; i < matrix.count; ++i)
+      level.pack(pool, member(matrix, i), values_of(sources.at(i)));
   }
 
   void embed(const Matrix& matrix, Address ids, int count, Address out) {
@@ -71,32 +88,80 @@ class Kernels {
     level.embed(pool, matrix, rows, count, At{out});
   }
 
-  void norm(Address x, int rows, int width, NormArgument norm, Address out) {
-    level.norm(pool, At{x}, rows, width, norm_of(norm), At{out});
+  void norm(Address x, int rows, int width, NormArgument norm, Address out, bool adds) {
+    level.norm(pool, At{x}, rows, width, norm_of(norm), At{out}, adds);
   }
 
   void linear(const Matrix& matrix, Address x, int rows, NormArgument norm, ValuesArgument bias,
-              Address out, bool adds) {
-    const size_t lines = level.scratch_bytes(matrix, rows) / sizeof(CacheLine) + 1;
-    if (scratch_.size() < lines) scratch_ = std::vector<CacheLine>(lines);
-    pool.expect(matrix.next_data, matrix.next_bytes);
-    level.linear(pool, matrix,
-                 {At{x}, rows, norm_of(norm), values_of(bias), At{out}, adds, scratch_.data()});
+              Activation activation, Address out, bool adds) {
+    Product product{matrix, rows, At{x}, size_t(matrix.inputs), At{out}, size_t(matrix.outputs)};
+    product.norm = norm_of(norm), product.bias = values_of(bias);
+    product.activation = activation, product.adds = adds;
+    multiply({&product, 1});
+  }
+
+  void linear_by_head(const Matrix& stack, HeadsArgument x, int rows, HeadsArgument out) {
+    const auto [x_at, x_stride, x_head_stride] = x;
+    const auto [out_at, out_stride, out_head_stride] = out;
+    std::vector<Product> products;
+    for (int head = 0; head < stack.count; ++head) {
+      products.push_back({member(stack, head), rows, At{x_at}, x_stride, At{out_at}, out_stride});
+      products.back().x += head * x_head_stride, products.back().out += head * out_head_stride;
+    }
+    multiply(products);
+  }
+
+  // `inner` and `results` have a row for each pair, in which each expert's pairs lie together.
+  void experts(const Matrix& gate_up, const Matrix& down, RoutingArgument rule,
+               Activation activation, Address x, Address logits, int rows, Address inner,
+               Address results, Address out) {
+    const Routing routing = routing_of(rule);
+    const Choices choices(pool, routing, At{logits}, rows, down.count);
+    const size_t width = down.outputs, inner_width = down.inputs;
+    float *const all_inner = At{inner}, *const all_results = At{results}, *const sums = At{out};
+    std::vector<Product> gate_ups, downs;
+    for (int expert = 0; expert < down.count; ++expert) {
+      const int first = choices.firsts[expert], count = choices.firsts[expert + 1] - first;
+      if (!count) continue;
+      float *const own_inner = all_inner + first * inner_width, *const own =
+                                                                    all_results + first * width;
+      gate_ups.push_back({member(gate_up, expert), count, At{x}, width, own_inner, inner_width});
+      gate_ups.back().x_rows = &choices.tokens[first], gate_ups.back().activation = activation;
+      downs.push_back({member(down, expert), count, own_inner, inner_width, own, width});
+    }
+    multiply(gate_ups);
+    multiply(downs);
+    pool.run(rows, [&](int row) {
+      for (int pair = row * routing.num_chosen; pair < (row + 1) * routing.num_chosen; ++pair) {
+        const float *result = all_results + choices.places[pair] * width,
+                    share = choices.shares[pair];
+        for (size_t i = 0; i < width; ++i) sums[row * width + i] += share * result[i];
+      }
+    });
   }
 
   void rope_and_store(CacheArgument cache, Address qkv, Address rotation, Address slots, int tokens,
-                      NormArgument query_norm, NormArgument key_norm, Address queries) {
+                      int rotary_size, NormArgument query_norm, NormArgument key_norm,
+                      bool norms_by_head, Address queries) {
     level.rope_and_store(pool, cache_of(cache),
-                         {At{qkv}, At{rotation}, At{slots}, tokens, norm_of(query_norm),
-                          norm_of(key_norm), At{queries}});
+                         {At{qkv}, At{rotation}, At{slots}, tokens, rotary_size,
+                          norm_of(query_norm), norm_of(key_norm), norms_by_head, At{queries}});
+  }
+
+  void store_latent(CacheArgument cache, Address queries, Address latents, Address rotation,
+                    Address slots, size_t queries_stride, size_t latents_stride, int tokens,
+                    int plain_size, NormArgument norm, Address out) {
+    level.store_latent(pool, cache_of(cache),
+                       {At{queries}, At{latents}, At{rotation}, At{slots}, queries_stride,
+                        latents_stride, tokens, plain_size, norm_of(norm), At{out}});
   }
 
   void attend(CacheArgument cache, Address spans, int num_spans, Address readers, Address pages,
               Address first_parts, int tokens, Address parts, Address queries, float scale,
-              int window, Address out) {
+              float soft_cap, int window, Address out) {
     level.attend(pool, cache_of(cache),
                  {At{spans}, num_spans, At{readers}, At{pages}, At{first_parts}, tokens,
-                  At{queries}, scale, window, At{parts}, At{out}});
+                  At{queries}, scale, soft_cap, window, At{parts}, At{out}});
   }
 
   void sample(Address logits, Address draws, int num_draws, int vocab_size, Address seen,
@@ -112,6 +177,27 @@ class Kernels {
   struct alignas(64) CacheLine {
     std::byte bytes[64];
   };
+
+  Matrix member(Matrix stack, size_t index) const {
+    stack.data = static_cast<std::byte*>(stack.data) + index * level.matrix_bytes(stack);
+    return stack;
+  }
+
+  // Gives each product its scratch space, and runs them all.
+  void multiply(std::span<Product> products) {
+    if (products.empty()) return;
+    const auto lines_of = [&](const Product& product) {
+      return level.scratch_bytes(product.matrix, product.rows) / sizeof(CacheLine);
+    };
+    size_t lines = 0;
+    for (const Product& product : products) lines += lines_of(product);
+    if (scratch_.size() < lines) scratch_ = std::vector<CacheLine>(lines);
+    CacheLine* next = scratch_.data();
+    for (Product& product : products) product.scratch = next, next += lines_of(product);
+    pool.expect(products[0].matrix.next_data, products[0].matrix.next_bytes);
+    level.linear(pool, products.data(), products.size());
+  }
+
   std::vector<CacheLine> scratch_;
 };
 
@@ -136,21 +222,29 @@ NB_MODULE(_native, m) {
       .value("bfloat16", Format::bfloat16)
       .value("int8_weights", Format::int8_weights)
       .value("int8_dynamic", Format::int8_dynamic);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, bool gated) {
-        new (self) Matrix{format, outputs, inputs, gated, nullptr};
-      });
+      .def("__init__",
+           [](Matrix* self, Format format, int outputs, int inputs, bool gated, int count) {
+             new (self) Matrix{format, outputs, inputs, gated, count, nullptr};
+           });
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("level", [](const Kernels& self) { return self.level.name; })
       .def_prop_ro("num_threads", [](const Kernels& self) { return self.pool.num_threads(); })
-      .def("matrix_bytes", [](const Kernels& self,
-                              const Matrix& matrix) { return self.level.matrix_bytes(matrix); })
+      .def("stack_bytes", &Kernels::stack_bytes)
       .def("pack", &Kernels::pack, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)
       .def("linear", &Kernels::linear)
+      .def("linear_by_head", &Kernels::linear_by_head)
+      .def("experts", &Kernels::experts)
       .def("rope_and_store", &Kernels::rope_and_store)
+      .def("store_latent", &Kernels::store_latent)
       .def("attend", &Kernels::attend)
       .def("sample", &Kernels::sample);
 }

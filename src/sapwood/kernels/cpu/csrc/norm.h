@@ -1,4 +1,4 @@
-// The RMS norm, applied as a row is read.
+// The RMS norm and the layer norm, applied as a row is read.
 #pragma once
 
 #include "simd.h"
@@ -8,12 +8,18 @@ namespace {
 
 class NormedRow {
  public:
-  // A norm without a weight leaves the row as it is.
-  NormedRow(const float* x, int width, const Norm& norm) : x_(x), width_(width), norm_(norm) {
+  // A norm without a weight leaves the row as it is. Its weights start at `first_weight`.
+  NormedRow(const float* x, int width, const Norm& norm, int first_weight = 0)
+      : x_(x), width_(width), first_weight_(first_weight), norm_(norm) {
     if (!norm.weight.data) return;
+    if (norm.centered) {
+      Floats sums{};
+      for (int i = 0; i < width; i += kLanes) sums += load_floats(x + i, width - i);
+      mean_ = sum_of(sums) / width;
+    }
     Floats squares{};
     for (int i = 0; i < width; i += kLanes) {
-      const Floats v = load_floats(x + i, width - i);
+      const Floats v = deviations(i);
       squares += v * v;
     }
     factor_ = 1 / std::sqrt(sum_of(squares) / width + norm.eps);
@@ -21,22 +27,32 @@ class NormedRow {
 
   // The vector that starts at `i`, with zeros past the row's end.
   INLINE Floats at(int i) const {
-    const Floats v = load_floats(x_ + i, width_ - i);
-    return norm_.weight.data ? v * factor_ * load_floats(norm_.weight, i, width_ - i) : v;
+    const Floats v = deviations(i);
+    if (!norm_.weight.data) return v;
+    const Floats y = v * factor_ * load_floats(norm_.weight, first_weight_ + i, width_ - i);
+    return norm_.bias.data ? y + load_floats(norm_.bias, i, width_ - i) : y;
   }
 
  private:
+  INLINE Floats deviations(int i) const {
+    const Floats v = load_floats(x_ + i, width_ - i);
+    if (!norm_.centered) return v;
+    return lane_numbers() < width_ - i ? v - mean_ : v;
+  }
+
   const float* x_;
-  int width_;
+  int width_, first_weight_;
   Norm norm_;
-  float factor_ = 1;
+  float mean_ = 0, factor_ = 1;
 };
 
-void norm(Pool& pool, const float* x, int rows, int width, const Norm& norm, float* out) {
+void norm(Pool& pool, const float* x, int rows, int width, const Norm& norm, float* out,
+          bool adds) {
   pool.run(rows, [&](size_t row) {
     const NormedRow normed(x + row * width, width, norm);
     for (int i = 0; i < width; i += kLanes) {
-      store_floats(out + row * width + i, normed.at(i), width - i);
+      float* to = out + row * width + i;
+      store_floats(to, adds ? normed.at(i) + load_floats(to, width - i) : normed.at(i), width - i);
     }
   });
 }

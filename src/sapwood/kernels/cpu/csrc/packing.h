@@ -56,7 +56,8 @@ struct Panels {
 };
 
 size_t matrix_bytes(const Matrix& matrix) {
-  return with_dot(matrix.format, [&]<class D>(D) { return Panels<D>(matrix).bytes(); });
+  return whole_lines(
+      with_dot(matrix.format, [&]<class D>(D) { return Panels<D>(matrix).bytes(); }));
 }
 
 template <class D>

@@ -14,31 +14,33 @@ struct HeadPages {
   using ValueDot = FloatDot<T>;
 
   HeadPages(const Cache& cache, int head)
-      : size(cache.head_size),
-        whole_columns(size / kPanelWidth * kPanelWidth),
-        page_stride(size_t(cache.num_kv_heads) * kPageSize * size),
-        first_keys(static_cast<T*>(cache.keys) + head * kPageSize * size),
-        first_values(static_cast<T*>(cache.values) + head * kPageSize * size) {}
+      : latent(cache.latent),
+        key_size(cache.head_size - latent),
+        value_size(cache.value_size),
+        whole_columns(value_size / kPanelWidth * kPanelWidth),
+        page_rows(cache.num_kv_heads * kPageSize),
+        first_keys(static_cast<T*>(cache.keys) + head * kPageSize * key_size),
+        first_values(static_cast<T*>(cache.values) + head * kPageSize * value_size) {}
 
-  T* keys(int page) const { return first_keys + page * page_stride; }
-  T* values(int page) const { return first_values + page * page_stride; }
+  T* keys(int page) const { return first_keys + page * page_rows * key_size; }
+  T* values(int page) const { return first_values + page * page_rows * value_size; }
 
   void store_key(int slot, const T* key) const {
     const int place = slot % kPageSize, column = place % kPanelWidth;
-    T* panel = keys(slot / kPageSize) + (place - column) * size;
-    for (int i = 0; i < size; ++i) panel[KeyDot::place(i, column)] = key[i];
+    T* panel = keys(slot / kPageSize) + (place - column) * key_size;
+    for (int i = 0; i < key_size; ++i) panel[KeyDot::place(i, column)] = key[i];
   }
 
   void store_value(int slot, const T* value) const {
-    T* row = values(slot / kPageSize) + slot % kPageSize * size;
+    T* row = values(slot / kPageSize) + slot % kPageSize * value_size;
     for (int first = 0; first < whole_columns; first += kPanelWidth) {
       for (int i = 0; i < kPanelWidth; ++i) row[first + ValueDot::place(0, i)] = value[first + i];
     }
-    for (int i = whole_columns; i < size; ++i) row[i] = value[i];
+    for (int i = whole_columns; i < value_size; ++i) row[i] = value[i];
   }
 
-  int size, whole_columns;
-  size_t page_stride;
+  int latent, key_size, value_size, whole_columns;  // the key's size leaves out the latent
+  size_t page_rows;
   T *first_keys, *first_values;
 };
 

@@ -9,6 +9,8 @@ namespace {
 constexpr int kLineBytes = 64;
 constexpr int kLineSteps = 16;
 
+constexpr size_t whole_lines(size_t bytes) { return bytes + -bytes % kLineBytes; }
+
 // A cache line of one row's activations. A tile is [lines][D::kTileRows] of these, so that the
 // loop reaches every row at a fixed offset from one pointer.
 struct alignas(kLineBytes) Line {
