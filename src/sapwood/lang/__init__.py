@@ -1,0 +1,1 @@
+"""The language: programs that prompt a model. Loads no torch."""

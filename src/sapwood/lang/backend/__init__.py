@@ -1,0 +1,1 @@
+"""What programs run on. A vendor's SDK is imported when its backend is made."""
