@@ -24,8 +24,9 @@ Fields = dict[str, Any]  # of a ChatTemplate
 def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None]:
     if settings.skip_tokenizer_init:
         return None, None
+    file = Path(settings.tokenizer_path).expanduser()
     folder = fetch(
-        settings.tokenizer_path,
+        str(file.absolute().parent) if file.is_file() else settings.tokenizer_path,
         TOKENIZER_FILES,
         # A revision names a commit of the model's repository, and of no other.
         revision=settings.revision if settings.tokenizer_path == settings.model_path else None,
@@ -33,13 +34,18 @@ def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None
     )
     config = tokenizer_config(folder)
     is_slow = settings.tokenizer_mode == "slow"
-    tokenizer = Tokenizer.load(folder, config, through_transformers=is_slow)
+    tokenizer = Tokenizer.load(
+        file if file.is_file() else folder, config, through_transformers=is_slow
+    )
     return tokenizer, _chat_template(settings, folder, config, tokenizer)
 
 
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, with what some checkpoints keep in a file beside it."""
-    return _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    """tokenizer_config.json, with what some checkpoints keep in files beside it."""
+    config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    added = _read(folder / "added_tokens.json")
+    listed = {token_id: {"content": text, "normalized": False} for text, token_id in added.items()}
+    return {"added_tokens_decoder": listed} | config
 
 
 def _chat_template(

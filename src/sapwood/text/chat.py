@@ -2,10 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from itertools import groupby
+from typing import Any, Literal, Self
 
 from sapwood.protocol.errors import RequestError
 from sapwood.text.messages import MediaPart, Turn, checked_turns
@@ -14,6 +15,14 @@ from sapwood.text.tools import history
 from sapwood.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat
 
 _PROBE = "sapwood_probe"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 _ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 
 
@@ -106,9 +115,8 @@ class ChatTemplate:
         self, turns: list[Turn], tools: Sequence[Mapping[str, Any]]
     ) -> tuple[list[Turn], Sequence[Mapping[str, Any]]]:
         """What the template would drop, tools or calls, is written into the turns."""
-        source = self.tool_source if tools and self.tool_source else self.source
         has_format = self.tool_call_parser is not None
-        if has_format and "tool_calls" in source:
+        if has_format and self._reads_arguments and (tools or not self.tool_source):
             turns = history.with_ids(turns, self.tool_format)
         else:
             turns = history.as_plain_turns(turns, self.tool_format)
@@ -123,17 +131,14 @@ class ChatTemplate:
         is_known = "'developer'" in self.source or '"developer"' in self.source
         if turn["role"] == "developer" and not is_known:
             message["role"] = "system"
-        if "tool_calls" in turn and self._wants_json_arguments:
+        if "tool_calls" in turn and self._reads_arguments == "json":
             message["tool_calls"] = list(map(_with_json_arguments, turn["tool_calls"]))
         return message
 
     def _content(self, parts: list[str | MediaPart]) -> str | list[dict[str, str]]:
         has_media = any(isinstance(part, MediaPart) for part in parts)
         if self._reads_only_parts or (has_media and self._reads_media):
-            return [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-                for part in parts
-            ]
+            return list(_as_parts(parts))
         return "".join(part if isinstance(part, str) else self.media_text for part in parts)
 
     def _run(
@@ -148,9 +153,9 @@ class ChatTemplate:
 
     # What a template reads is found by trying it.
 
-    def _trial(self, *messages: dict[str, Any]) -> str:
+    def _trial(self, *messages: dict[str, Any], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         try:
-            return self._run(list(messages), (), self.defaults)
+            return self._run(list(messages), tools, self.defaults)
         except Exception:
             return ""
 
@@ -173,21 +178,33 @@ class ChatTemplate:
             self._trial({"role": "user", "content": content})
             for content in ([text], [{"type": "image"}, text])
         )
-        return _PROBE in with_image and with_image != without and repr(text) not in with_image
+        is_dumped = repr(text) in with_image or json.dumps(text) in with_image
+        return _PROBE in with_image and with_image != without and not is_dumped
 
     @cached_property
-    def _wants_json_arguments(self) -> bool:
-        """Most templates take an object. Some join the arguments to other text."""
-        call = {"id": "0" * 9, "function": {"name": "f", "arguments": {_PROBE: 1}}}
+    def _reads_arguments(self) -> Literal["object", "json"] | None:
+        """Most templates take an object. Some join the arguments to other text, or drop calls."""
+        function = {"name": "f", "arguments": {_PROBE: 1}}
+        call = {"id": "0" * 9, "type": "function", "function": function}
         question, answer = (
             self._message({"role": role, "content": [""]}) for role in ("user", "assistant")
         )
         as_object, as_json = (
-            self._trial(question, answer | {"tool_calls": [each | {"type": "function"}]})
+            self._trial(question, answer | {"tool_calls": [each]}, tools=[_PROBE_TOOL])
             for each in (call, _with_json_arguments(call))
         )
-        is_garbled = _PROBE not in as_object or repr(_PROBE) in as_object
-        return is_garbled and f'"{_PROBE}"' in as_json
+        if _PROBE in as_object and repr(_PROBE) not in as_object:
+            return "object"
+        return "json" if _PROBE in as_json else None
+
+
+def _as_parts(parts: list[str | MediaPart]) -> Iterator[dict[str, str]]:
+    """Neighbouring texts are joined, since some templates read only a message's first."""
+    for is_text, run in groupby(parts or [""], lambda part: isinstance(part, str)):
+        if is_text:
+            yield {"type": "text", "text": "".join(map(str, run))}
+        else:
+            yield from ({"type": part.kind} for part in run if isinstance(part, MediaPart))
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

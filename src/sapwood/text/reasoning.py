@@ -35,16 +35,11 @@ class ReasoningFormat:
 
     def phase_after(self, prompt: str, begun_turn: str = "") -> Phase:
         """`begun_turn` is the text of a message that the output continues."""
-        if begun_turn.strip():
-            before = self.phase_after(prompt.removesuffix(begun_turn))
-            scanner = Scanner(self.states, before)
-            list(scanner.add(begun_turn, is_last=True))
-            is_open = self.opening in begun_turn or before != self.begins
-            return "inside" if is_open and scanner.state.holds == "reasoning" else "past"
-        end = prompt.rstrip()
-        if end.endswith(self.opening):
-            return "inside"
-        return "past" if end.endswith(self.closing) else self.begins
+        before = prompt.removesuffix(begun_turn).rstrip()
+        is_open = before.endswith(self.opening) or begun_turn.lstrip().startswith(self.opening)
+        if is_open:
+            return "past" if self.closing in begun_turn else "inside"
+        return "past" if before.endswith(self.closing) or begun_turn.strip() else self.begins
 
     def preamble(self, phase: Phase, pieces_of: Callable[[str], list[str | int]]) -> str:
         """A Lark grammar of all that may come before the answer.
@@ -94,8 +89,8 @@ REASONING_SIGNS = {
     "gpt-oss": ("<|channel|>", "analysis"),
     "kimi": ("◁think▷",),
     # A template that opens the reasoning shows it in each prompt, so these two serve those too.
-    "deepseek-v3": ("</think>", "<｜Assistant｜>"),
-    "qwen3": ("</think>",),
+    "deepseek-v3": ("think>", "<｜Assistant｜>"),
+    "qwen3": ("think>",),
 }
 
 
@@ -121,7 +116,7 @@ class ReasoningReader:
         for piece in self._scanner.add(text, is_last=is_last):
             if isinstance(piece, Move):
                 self._answer.trims |= bool(piece.marker)
-                self.has_reasoned |= piece.left.holds == "reasoning"
+                self.has_reasoned |= piece.left.holds == "reasoning" and not self.is_reasoning
             elif self.is_reasoning:
                 if settled := self._reasoning.add(piece):
                     yield Reasoning(settled)

@@ -9,12 +9,16 @@ from typing import Any, Self
 import tokenizers
 
 from sapwood.protocol.errors import StartupError
+from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
+from sapwood.text.vocabularies.sentencepiece import from_sentencepiece
+from sapwood.text.vocabularies.tiktoken import from_tiktoken
 
 # What a tokenizer and its chat template may need of a checkpoint.
 TOKENIZER_FILES = [
     "config.json",
     "tokenizer*.json",
     "*.model",
+    "*.tok.json",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
@@ -23,13 +27,8 @@ TOKENIZER_FILES = [
     "processor_config.json",
 ]
 
+_OWN_FILES = ("tokenizer.json", "*.tok.json", "tokenizer.model")  # need no transformers
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 up.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
-}
 
 
 class _Spellings(dict[int, bytes]):
@@ -79,18 +78,22 @@ class Tokenizer:
 
     @classmethod
     def load(
-        cls, folder: Path, config: dict[str, Any], *, through_transformers: bool = False
+        cls, path: Path, config: dict[str, Any], *, through_transformers: bool = False
     ) -> Self:
+        """`path` is a checkpoint's folder, or a tokenizer's own file."""
         try:
-            if (file := folder / "tokenizer.json").exists() and not through_transformers:
-                return cls(tokenizers.Tokenizer.from_file(str(file)), config)
-            return cls(*_convert(folder, config))
+            found = (file for name in _OWN_FILES for file in sorted(path.glob(name)))
+            file = path if path.is_file() else None if through_transformers else next(found, None)
+            if file is None:
+                return cls(*_convert(path, config))
+            backend, names = _read(file, config)
+            return cls(backend, names | {key: v for key, v in config.items() if v is not None})
         except StartupError:
             raise
         except Exception as error:  # tokenizers raises nothing narrower
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(
-                f"cannot load a tokenizer from {folder} ({reason}): "
+                f"cannot load a tokenizer from {path} ({reason}): "
                 "pass --tokenizer-path, or --skip-tokenizer-init and send token ids"
             ) from error
 
@@ -146,9 +149,9 @@ class Tokenizer:
         if piece is None:  # models pad their vocabulary past the tokenizer's
             return b""
         if "ByteLevel" in self._decoders:
-            if token_id in self._added or not _BYTE_OF_CHARACTER.keys() >= set(piece):
+            if token_id in self._added or not BYTE_OF_CHARACTER.keys() >= set(piece):
                 return piece.encode()
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
         if "ByteFallback" in self._decoders and (match := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         # Decoders drop the space that opens a text, so the token is decoded after another.
@@ -170,6 +173,19 @@ def _decoder_types(backend: tokenizers.Tokenizer) -> set[str]:
         return set()
     decoder = json.loads(backend.decoder.__getstate__())
     return {step["type"] for step in decoder.get("decoders", [decoder])}
+
+
+def _read(file: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """The tokenizer, and those names of special tokens that its file gives."""
+    data = file.read_bytes()
+    if file.suffix != ".json":
+        try:
+            return from_sentencepiece(data, config)
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError(f"{file.name} is no SentencePiece model") from None
+    if file.name != "tokenizer.json" and "regular_tokens" in (content := json.loads(data)):
+        return from_tiktoken(content)
+    return tokenizers.Tokenizer.from_buffer(data), {}
 
 
 def _convert(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:

@@ -97,9 +97,7 @@ class TurnReader:
     def _count(self, token_ids: Iterable[int]) -> None:
         assert self._reasoning and self._layout.reasoning
         self._token_ids += token_ids
-        if self._reasoning.is_reasoning:
-            self.num_reasoning_tokens = len(self._token_ids)
-        elif self._reasoning.has_reasoned:
+        if self._reasoning.has_reasoned:
             self._is_counting = False
             spellings = list(map(self._tokenizer.token_bytes, self._token_ids))
             before, closing, _ = b"".join(spellings).partition(
@@ -107,3 +105,5 @@ class TurnReader:
             )
             ends = list(accumulate(map(len, spellings)))
             self.num_reasoning_tokens = bisect_left(ends, len(before + closing)) + 1
+        elif self._reasoning.is_reasoning:
+            self.num_reasoning_tokens = len(self._token_ids)

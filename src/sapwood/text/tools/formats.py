@@ -99,7 +99,7 @@ _MISTRAL = ToolFormat(
         "gap": State("gap", {"[": "array"}, otherwise="bare_name"),
         "bare_name": State("name", {"[ARGS]": "bare_arguments", "[CALL_ID]": "id"}),
         "id": State("call", {"[ARGS]": "bare_arguments"}),
-        "bare_arguments": State("arguments", {"[TOOL_CALLS]": "gap"}, nests=True),
+        "bare_arguments": State("arguments", {"[TOOL_CALLS]": "gap", "</s>": "text"}, nests=True),
         **_ARRAY,
     },
     call=_JSON_CALL,

@@ -3,6 +3,7 @@
 import ast
 import json
 import secrets
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,10 @@ from sapwood.text.tools.formats import ToolFormat
 _MAX_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
 _OUTSIDE = ("text", "gap")
 _WORDS = {"true": True, "false": False, "null": None}
+
+# Python would warn of each odd escape in a model's literals.
+_SOURCE = "<model output>"
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 Found = Iterator[Text | CallStart | Arguments]
 
@@ -170,7 +175,7 @@ def _literal(text: str) -> Any:
     if len(text) > _MAX_LITERAL_CHARACTERS:
         return text
     try:
-        tree = _JsonWords().visit(ast.parse(text, mode="eval"))
+        tree = _JsonWords().visit(ast.parse(text, _SOURCE, mode="eval"))
         # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
         return msgspec.json.decode(_json(ast.literal_eval(tree)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError):

@@ -1,0 +1,199 @@
+"""Tool calls in every format, whole and in any chunking."""
+
+import json
+import random
+
+import pytest
+
+from sapwood.protocol.errors import RequestError
+from sapwood.text.markup import markers_of
+from sapwood.text.parts import Arguments, CallStart, Message
+from sapwood.text.reasoning import REASONING_FORMATS
+from sapwood.text.tools.declared import Tools
+from sapwood.text.tools.formats import JSON_ARRAY, TOOL_FORMATS
+from sapwood.text.tools.reader import CallReader
+from tests.text.samples import random_chunks
+
+TYPES = {"kind": "string", "count": "integer", "tags": "array", "wet": "boolean"}
+SCHEMAS = {
+    "plant": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}},
+    "rest": {},
+}
+LAYOUTS = {**TOOL_FORMATS, "array": JSON_ARRAY}
+PLANT = '{"kind": "oak; [ash]", "count": 2}'
+BOTH = [("plant", json.loads(PLANT)), ("rest", {})]
+
+# Each is "Sure.", and then the calls of BOTH with one of an undeclared function between them.
+OUTPUTS = {
+    "hermes": f'Sure.\n<tool_call>\n{{"name": "plant", "arguments": {PLANT}}}\n</tool_call>\n'
+    '<tool_call>{"name":"fell","arguments":{"a":1}}</tool_call><tool_call>{"name": "rest"}'
+    "</tool_call>",
+    "mistral": f'Sure.[TOOL_CALLS] [{{"arguments": {PLANT}, "name": "plant", "id": "name"}}, '
+    '{"name": "fell", "arguments": {}}, {"name": "rest", "arguments": {}}]',
+    "llama3": f'Sure.<|python_tag|>{{"type": "function", "name": "plant", "parameters": {PLANT}}};'
+    '{"name": "fell", "parameters": {}}; {"name": "rest", "parameters": {}}',
+    "pythonic": "Sure. [plant(kind='oak; [ash]', count=2), fell(a=[1, 2]), rest()]",
+    "qwen3_coder": "Sure.\n\n<tool_call>\n<function=plant>\n<parameter=kind>\noak; [ash]\n"
+    "</parameter>\n<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>\n<tool_call>"
+    "<function=fell></function></tool_call><tool_call>\n<function=rest>\n</function>\n</tool_call>",
+    "glm45": "Sure.\n<tool_call>plant\n<arg_key>kind</arg_key>\n<arg_value>oak; [ash]</arg_value>\n"
+    "<arg_key>count</arg_key><arg_value>2</arg_value>\n</tool_call>\n<tool_call>fell\n</tool_call>"
+    "<tool_call>rest</tool_call>",
+    "deepseekv31": f"Sure.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>plant<｜tool▁sep｜>{PLANT}"
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>fell<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+    "<｜tool▁call▁begin｜>rest<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseekv3": "Sure.<｜tool▁calls▁begin｜>"
+    + "\n".join(
+        f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{text}\n```<｜tool▁call▁end｜>"
+        for name, text in [("plant", PLANT), ("fell", "{}"), ("rest", "{}")]
+    )
+    + "<｜tool▁calls▁end｜>",
+    "kimi_k2": "Sure.<|tool_calls_section_begin|>"
+    + "".join(
+        f"<|tool_call_begin|>functions.{name}<|tool_call_argument_begin|>{text}<|tool_call_end|>"
+        for name, text in [("plant:0", PLANT), ("fell:1", "{}"), ("rest:2", "{}")]
+    )
+    + "<|tool_calls_section_end|>",
+    "gpt-oss": "Sure.<|channel|>commentary to=functions.plant <|constrain|>json<|message|>"
+    f"{PLANT}<|call|><|channel|>commentary to=functions.fell<|constrain|>json<|message|>{{}}"
+    "<|call|><|start|>assistant to=functions.rest<|channel|>commentary json<|message|>{}",
+}
+
+
+def parts_of(name, chunks, **options):
+    reader = CallReader(LAYOUTS[name], SCHEMAS, options.pop("max_calls", None))
+    parts = [part for chunk in chunks for part in reader.add(chunk)]
+    return [*parts, *reader.add("", is_last=True, **options)]
+
+
+def read(name, *chunks, **options):
+    message = Message.of(parts_of(name, chunks, **options))
+    return message.text, [(call.name, call.arguments) for call in message.calls]
+
+
+def parsed(name, *chunks, **options):
+    text, calls = read(name, *chunks, **options)
+    return text, [(function, json.loads(arguments)) for function, arguments in calls]
+
+
+def test_every_format_has_a_sample():
+    assert {id(TOOL_FORMATS[name]) for name in OUTPUTS} == set(map(id, TOOL_FORMATS.values()))
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_sample_is_read_whole_and_by_the_character(name):
+    assert parsed(name, OUTPUTS[name]) == parsed(name, *OUTPUTS[name]) == ("Sure.", BOTH)
+    assert parsed(name, OUTPUTS[name], max_calls=1) == ("Sure.", BOTH[:1])
+    starts = [part for part in parts_of(name, [OUTPUTS[name]]) if isinstance(part, CallStart)]
+    assert [start.index for start in starts] == [0, 1] and starts[0].id != starts[1].id
+
+
+@pytest.mark.parametrize("name", [*OUTPUTS, "array"])
+def test_what_a_format_writes_it_reads_back(name):
+    rng = random.Random(0)
+    layout = LAYOUTS[name]
+    bits = [*"\"'\\{}[](),;=\n 森🌲", "12", "null", "```", "oak"]
+    if layout.pair is None or name == "pythonic":  # bare text has no way to escape a marker
+        bits += sorted(markers_of(layout.states))
+
+    def text():
+        return "".join(rng.choices(bits, k=rng.randrange(6)))
+
+    for _ in range(100):
+        values = {"kind": text(), "count": -3, "tags": [text(), {"a": None}], "wet": True}
+        calls = [
+            ("plant", dict(rng.sample(sorted(values.items()), rng.randrange(5))))
+            for _ in range(rng.randint(1, 3))
+        ]
+        assert parsed(name, *random_chunks(rng, layout.write(calls))) == ("", calls)
+
+
+@pytest.mark.parametrize("name", [*OUTPUTS, "array"])
+def test_any_chunking_of_any_text_reads_like_the_whole(name):
+    rng = random.Random(1)
+    markers = sorted(markers_of(LAYOUTS[name].states))
+    bits = [*markers * 2, *(marker[:-1] for marker in markers), *"\"'\\{}[]:, \n", "plant", "rest"]
+    sample = OUTPUTS.get(name) or JSON_ARRAY.write(BOTH)
+    for _ in range(300):
+        pieces = random_chunks(rng, sample)[: rng.randrange(len(sample))]
+        for bit in rng.choices(bits, k=rng.randrange(12)):
+            pieces.insert(rng.randint(0, len(pieces)), bit)
+        text, is_cut = "".join(pieces), rng.random() < 0.5
+        chunks = random_chunks(rng, text)
+        assert read(name, *chunks, is_cut=is_cut) == read(name, text, is_cut=is_cut), text
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_call_cut_short_leaves_no_markup_in_the_text(name):
+    output = OUTPUTS[name]
+    for end in range(output.index("oak"), output.index("count") + 5):
+        text, calls = read(name, output[:end], is_cut=True)
+        assert text == "Sure."
+        assert all(PLANT.startswith(arguments) for _, arguments in calls)
+
+
+def test_arguments_are_sent_as_they_come():
+    reader = CallReader(TOOL_FORMATS["hermes"], SCHEMAS)
+    start, arguments = reader.add('<tool_call>{"name": "plant", "arguments": {"kind": "o')
+    assert (start.name, arguments) == ("plant", Arguments(0, '{"kind": "o'))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *[(name, " An oak <tool & [ash\n") for name in [*OUTPUTS, "array"]],
+        ("pythonic", "See [a link](here), [1, 2], [plant] and [fell(a=1)]. [It's (so"),
+        ("llama3", ' {"name": "Bob", "parameters": {}} is no call'),
+        ("array", '[{"name": "Bob"}, 3]\n'),
+    ],
+)
+def test_text_without_calls_comes_back_exactly(name, text):
+    assert read(name, *text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("llama3", f'{{"name": "plant", "parameters": {PLANT}}}', BOTH[:1]),
+        ("mistral", f"[TOOL_CALLS]plant[ARGS]{PLANT}[TOOL_CALLS]rest[CALL_ID]a[ARGS]{{}}", BOTH),
+        ("hermes", f'<tool_call>{{"name": "plant", "arguments": {json.dumps(PLANT)}}}', BOTH[:1]),
+        ("hermes", f'<tool_call>{{"name": "plant", "arguments": {PLANT}</tool_call>', BOTH[:1]),
+        ("pythonic", "[fell(), rest()]", BOTH[1:]),
+        ("pythonic", "[rest(a=true, b=(1, None))]", [("rest", {"a": True, "b": [1, None]})]),
+        # Parsed, never evaluated. What is no JSON value stays text.
+        ("pythonic", "[rest(a=exit(), b=1e999)]", [("rest", {"a": "exit()", "b": "1e999"})]),
+    ],
+)
+def test_other_spellings(name, text, expected):
+    assert parsed(name, text) == ("", expected)
+
+
+def test_reasoning_and_tool_markers_never_begin_with_one_another():
+    for layout in [*LAYOUTS.values(), *REASONING_FORMATS.values()]:
+        for state in layout.states.values():
+            assert not [(a, b) for a in state.moves for b in state.moves if a != b == a[: len(b)]]
+            assert {*state.moves.values(), state.otherwise} <= {*layout.states, None}
+
+
+def tool(**function):
+    return {"type": "function", "function": {"name": "plant", **function}}
+
+
+@pytest.mark.parametrize(
+    ("tools", "field"),
+    [
+        ("plant", "tools"),
+        ([tool()] * 1025, "tools"),
+        ([{"type": "function"}], "tools[0]"),
+        ([tool() | {"type": "web_search"}], "tools[0].type"),
+        ([tool(name='a"b')], "tools[0].function.name"),
+        ([tool(), tool()], "tools[1].function.name"),
+        ([tool(parameters=[])], "tools[0].function.parameters"),
+        ([tool(parameters={"type": "string"})], "tools[0].function.parameters"),
+        ([tool(strict="yes")], "tools[0].function.strict"),
+    ],
+)
+def test_bad_tools_name_their_field(tools, field):
+    with pytest.raises(RequestError) as raised:
+        Tools.of(tools)
+    assert raised.value.field == field
