@@ -17,7 +17,6 @@ _OWN_FIELDS = {
 }
 _LACKING = ("container", "mcp_servers", "logprobs", "top_logprobs")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_EFFORTS = {"xhigh": "high", "max": "high"}
 
 
 def chat_body(body: Body) -> Body:
@@ -207,7 +206,6 @@ def _format(given: object) -> Body:
 
 def _thinking(thinking: object, effort: object) -> Body:
     """With no word on it, the model does as its template says."""
-    effort = _EFFORTS.get(effort, effort) if isinstance(effort, str) else effort
     match thinking:
         case None:
             return {"reasoning_effort": effort}

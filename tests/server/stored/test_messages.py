@@ -1,0 +1,177 @@
+import uuid
+
+import anthropic
+import pytest
+from anthropic.types import Message
+
+from sapwood.server.anthropic.request import chat_body
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"kind": {"enum": ["oak"]}},
+    "required": ["kind"],
+    "additionalProperties": False,
+}
+TOOLS = [{"name": "plant", "description": "Plants a tree.", "input_schema": SCHEMA}]
+ASK = {"model": "m", "max_tokens": 99, "messages": [{"role": "user", "content": "Plant one."}]}
+
+
+@pytest.fixture
+def api(talker):
+    return talker.anthropic.messages
+
+
+def both_ways(api, **request):
+    """The plain reply, having checked that the stream adds up to it."""
+    plain = Message.model_validate(api.create(**ASK | request).to_dict())
+    with api.stream(**ASK | request) as stream:
+        kinds = [event.type for event in stream]
+        streamed = stream.get_final_message()
+    assert (kinds[0], kinds[-2:]) == ("message_start", ["message_delta", "message_stop"])
+    assert kinds.count("content_block_start") == kinds.count("content_block_stop")
+
+    def gist(message):
+        names = {"type", "text", "thinking", "signature", "name", "input"}
+        blocks = [block.model_dump(include=names) for block in message.content]
+        usage = message.usage
+        counts = usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens
+        return blocks, counts, message.stop_reason, message.stop_sequence
+
+    assert gist(streamed) == gist(plain)
+    return plain
+
+
+def test_text(api, says):
+    message = both_ways(api, extra_body=says("text"))
+    assert [block.text for block in message.content] == ["Planting 森 now."]
+    assert (message.model, message.stop_reason, message.usage.output_tokens) == ("m", "end_turn", 3)
+
+
+def test_a_stop_sequence(api, says):
+    message = both_ways(api, stop_sequences=["森 n"], extra_body=says("text"))
+    assert message.content[0].text == "Planting "
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "森 n")
+
+
+def test_thinking_text_and_calls(api, says):
+    thinking, script = {"type": "adaptive"}, says("thought", "text", "oak", "ash")
+    message = both_ways(api, tools=TOOLS, thinking=thinking, extra_body=script)
+    thought, text, *calls = message.content
+    assert (thought.thinking, text.text) == ("Old trees…", "Planting 森 now.")
+    assert [call.input for call in calls] == [{"kind": "oak"}, {"kind": "ash"}]
+    assert message.stop_reason == "tool_use" and calls[0].id != calls[1].id
+
+
+def test_a_call_cut_short(api, says):
+    message = both_ways(api, tools=TOOLS, max_tokens=1, extra_body=says("oak"))
+    assert (message.stop_reason, [block.input for block in message.content]) == ("max_tokens", [{}])
+
+
+def test_constraints(api):
+    for choice in ({"type": "tool", "name": "plant"}, {"type": "any"}):
+        choice["disable_parallel_tool_use"] = True
+        (call,) = api.create(**ASK, tools=TOOLS, tool_choice=choice).content
+        assert (call.name, call.input) == ("plant", {"kind": "oak"})
+    output_config = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    (block,) = api.create(**ASK, output_config=output_config).content
+    assert "".join(block.text.split()) == '{"kind":"oak"}'
+
+
+def test_a_conversation_gets_the_prompt_that_chat_would_give_it(talker, api, says):
+    first = api.create(**ASK, tools=TOOLS, extra_body=says("thought", "text", "oak"))
+    call, salt = first.content[-1], {"cache_salt": uuid.uuid4().hex}
+    function = {"name": "plant", "description": "Plants a tree.", "parameters": SCHEMA}
+    chat = talker.post(
+        "/v1/chat/completions",
+        messages=[
+            {"role": "system", "content": "Be kind.\n\nBe brief."},
+            *ASK["messages"],
+            {
+                "role": "assistant",
+                "reasoning_content": "Old trees…",
+                "content": "Planting 森 now.",
+                "tool_calls": [
+                    {"id": call.id, "function": {"name": "plant", "arguments": call.input}}
+                ],
+            },
+            {"role": "tool", "tool_call_id": call.id, "content": "Error: Frost"},
+            {"role": "user", "content": "Well?"},
+        ],
+        tools=[{"type": "function", "function": function}],
+        reasoning_effort="none",
+        max_tokens=1,
+        **salt,
+    )
+
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "Frost", "is_error": True}
+    prompt = {
+        "model": "m",
+        "system": [{"type": "text", "text": text} for text in ("Be kind.", "Be brief.")],
+        "messages": [
+            *ASK["messages"],
+            {"role": "assistant", "content": first.content},
+            {"role": "user", "content": [result]},
+            {"role": "user", "content": "Well?"},
+        ],
+        "tools": TOOLS,
+        "thinking": {"type": "disabled"},
+    }
+    usage = api.create(**prompt, max_tokens=1, extra_body=salt).usage
+    num_tokens = chat["usage"]["prompt_tokens"]
+    assert (usage.cache_read_input_tokens, usage.input_tokens) == (num_tokens - 1, 1)
+    assert api.count_tokens(**prompt).input_tokens == num_tokens
+
+
+def test_a_prompt_too_long_is_counted_but_not_answered(api):
+    messages = [{"role": "user", "content": " oak" * 9000}]
+    assert api.count_tokens(model="m", messages=messages).input_tokens > 9000
+    with pytest.raises(anthropic.BadRequestError, match="messages"):
+        api.create(**ASK | {"messages": messages}, stream=True)
+
+
+def test_images_and_a_begun_answer_are_translated():
+    sources = [
+        {"type": "base64", "media_type": "image/png", "data": "AAAA"},
+        {"type": "url", "url": "data:image/png;base64,AAAA"},
+    ]
+    content = [{"type": "image", "source": source} for source in sources]
+    begun = {"role": "assistant", "content": "It is"}
+    body = chat_body({"messages": [{"role": "user", "content": content}, begun]})
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    assert body["messages"] == [{"role": "user", "content": [part, part]}, begun]
+    assert body["continue_final_message"]
+
+
+def test_an_abort_is_an_error_event(talker, api):
+    stream = api.create(**ASK | {"max_tokens": 7000}, stream=True, extra_body={"ignore_eos": True})
+    talker.http.post("/abort_request", json={"rid": next(stream).message.id})
+    with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
+        list(stream)
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"max_tokens": None}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0]"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "messages[0].content[0]",
+        ),
+        ({"system": 5}, "system"),
+        ({"stop_sequences": [5]}, "stop_sequences"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
+        ({"tool_choice": "auto"}, "tool_choice"),
+        ({"thinking": {"type": "deep"}}, "thinking"),
+        ({"output_config": {"effort": "utmost"}}, "output_config.effort"),
+        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ({"temperature": -1}, "temperature"),
+    ],
+)
+def test_refusals_have_anthropics_shape(talker_server, change, field):
+    response = talker_server.http.post("/v1/messages", json=ASK | change)
+    body = response.json()
+    assert (response.status_code, body["type"]) == (400, "error")
+    assert body["error"]["type"] == "invalid_request_error"
+    assert body["error"]["message"].startswith(f"{field}: ")
