@@ -12,7 +12,7 @@ from typing import BinaryIO
 UNDECODABLE = "\udfff"
 _MARK_ERRORS = "sapwood.mark"
 
-codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, error.end))
 
 
 def open_text(file: BinaryIO) -> io.TextIOWrapper:

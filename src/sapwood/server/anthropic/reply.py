@@ -15,7 +15,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.server.body import parse
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.named_events import named_event
-from sapwood.server.openai.chat import ChatReplies
+from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ from sapwood.engine.delta import Delta
 from sapwood.engine.generation import Generation
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.named_events import named_event
-from sapwood.server.openai.chat import ChatReplies
+from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.stored.access import Json
 from sapwood.storage.folder import new_id, now
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
@@ -108,7 +108,7 @@ class Output:
 
     def _write(self, kind: str, text: str) -> Iterator[Json]:
         if self._item is None or self._item["type"] != kind:
-            fields = {"role": "assistant"} if kind == "message" else {"summary": []}
+            fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield from self._open(kind, **fields, content=[])
         self._pieces.append(text)
         place = self._place(self.response["output"][-1])

@@ -130,8 +130,8 @@ def _chat_format(given: object) -> Json:
     match given:
         case {"type": "text" | "json_object" as kind}:
             return {"type": kind}
-        case {"type": "json_schema", "schema": dict(), **rest}:
-            return {"type": "json_schema", "json_schema": {**rest, "schema": given["schema"]}}
+        case {"type": "json_schema", "schema": dict(schema), **rest}:
+            return {"type": "json_schema", "json_schema": {**rest, "schema": schema}}
     raise RequestError(
         "text.format", "must be of type text, json_object, or json_schema with schema"
     )
@@ -140,7 +140,7 @@ def _chat_format(given: object) -> Json:
 def _chat_tools(tools: object, choice: object) -> tuple[list[Json], object]:
     if not isinstance(tools, list):
         raise RequestError("tools", f"must be a list, not {fields.shown(tools)}")
-    functions = []
+    functions: list[Json] = []
     for place, tool in enumerate(tools):
         match tool:
             case {"type": "function", "name": str()}:
