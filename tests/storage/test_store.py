@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -66,6 +67,14 @@ def test_nothing_is_made_until_something_is_stored(open_store, folder):
     file = open_store().files.add([b"a"], "a", "batch")
     assert store.files.get(file.id) == file
     assert not folder.stat().st_mode & 0o077
+
+
+def test_the_folder_may_be_removed_under_a_server(open_store, folder):
+    store = open_store()
+    store.files.add([b"old"], "a", "batch")
+    shutil.rmtree(folder)
+    new = store.files.add([b"new"], "b", "batch")
+    assert open_store().files.page(None, 5, False, None) == [new]
 
 
 def test_a_store_of_version_1_opens(open_store, folder):

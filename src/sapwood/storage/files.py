@@ -9,7 +9,7 @@ from typing import BinaryIO
 from msgspec import Struct, structs
 
 from sapwood.storage.errors import FullError, NotFoundError
-from sapwood.storage.folder import Folder, new_id, now, storage_errors, used_bytes
+from sapwood.storage.folder import Folder, descriptor_of, new_id, now, storage_errors, used_bytes
 from sapwood.storage.schema import ROW_BYTES
 
 # To delete a file is to let it expire. Its content stays for as long as a batch still reads it.
@@ -117,3 +117,5 @@ class Files:
     def publish(self, connection: Connection, file: File) -> None:
         connection.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", structs.astuple(file))
         (self._folder.incoming / file.id).rename(self._folder.files / file.id)
+        with descriptor_of(self._folder.files) as descriptor:
+            os.fsync(descriptor)  # or a power cut could keep the row and undo the rename

@@ -54,7 +54,7 @@ class Folder:
         self._path = path
         self._database = path / "store.sqlite3"
         self._servers = path / "servers"
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._cleanup = ExitStack()
 
@@ -62,6 +62,8 @@ class Folder:
     def transaction(self, *, creates: bool = False) -> Iterator[sqlite3.Connection]:
         """Excludes every other thread and server. A store that is yet to be made reads as empty."""
         with self._lock, storage_errors():
+            if self._connection and not (self._servers / self.owner).exists():
+                self.close()  # the operator has emptied the folder
             if self._connection is None and (creates or self._database.exists()):
                 self._connection = self._open()
             with self._connection or self._empty as connection:
@@ -95,7 +97,8 @@ class Folder:
 
     def _open(self) -> sqlite3.Connection:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with ExitStack() as cleanup, _locked(self._path):
+        with ExitStack() as cleanup, descriptor_of(self._path) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # one server at a time makes or sweeps a store
             self._database.touch(0o600)  # it holds prompts, and SQLite's default is public
             connection = cleanup.enter_context(closing(_connect(self._database)))
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -155,10 +158,9 @@ def _ids_in(folder: Path) -> set[str]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def descriptor_of(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)

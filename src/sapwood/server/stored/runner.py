@@ -96,7 +96,7 @@ class Runner:
                 problem = Problem.of(error)
             except Exception:
                 logger.exception("Failed on line %d of a batch", line.number)
-                problem = Problem(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed")
+                problem = Problem.fault()
             result = _failure(line, problem)
             if problem.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                 break

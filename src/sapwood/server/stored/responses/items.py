@@ -1,5 +1,7 @@
 """A conversation's items: as a client may write them, as they are stored, and as chat messages."""
 
+from itertools import groupby, takewhile
+
 from sapwood.engine.fields import shown
 from sapwood.protocol.errors import RequestError
 from sapwood.server.stored.access import Json
@@ -19,43 +21,50 @@ def items_of(given: object) -> list[Json]:
 
 
 def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
-    """One turn of the assistant's is several items: its reasoning, its text and its calls."""
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    turn: Json = {}  # the assistant's, while it lasts
-    for item in items:
-        kind, role = item["type"], _ROLES.get(item.get("role", ""))
-        if kind == "function_call" and item["status"] == "incomplete":
-            continue  # an earlier response was cut short in its arguments
-        if kind == "function_call_output":
-            turn, content = {}, _chat_content(item["output"])
-            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content})
-        elif kind == "message" and role != "assistant":
-            turn, content = {}, _chat_content(item["content"])
-            is_second_system = role == "system" and [m["role"] for m in messages] == ["system"]
-            if is_second_system and isinstance(content, str):  # many templates allow only one
-                messages[0]["content"] += f"\n\n{content}"
-            else:
-                messages.append({"role": role, "content": content})
+    # A call is incomplete where an earlier response was cut short in its arguments.
+    items = [x for x in items if (x["type"], x["status"]) != ("function_call", "incomplete")]
+    opening = list(takewhile(lambda item: _role(item) == "system", items))
+    # Many templates allow only one system message.
+    system = "\n\n".join(filter(None, [instructions, *(_text([item]) for item in opening)]))
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    for role, run in groupby(items[len(opening) :], _role):
+        if role == "assistant":
+            messages.append(_assistant_turn(list(run)))
+        elif role == "tool":
+            messages += (
+                {"role": role, "tool_call_id": x["call_id"], "content": _chat_content(x["output"])}
+                for x in run
+            )
         else:
-            if not turn or (
-                kind != "function_call" and turn["content"] and "tool_calls" not in turn
-            ):
-                turn = {"role": "assistant", "content": ""}
-                messages.append(turn)
-            _add_to_turn(turn, item)
+            messages += ({"role": role, "content": _chat_content(x["content"])} for x in run)
     return messages
 
 
-def _add_to_turn(turn: Json, item: Json) -> None:
-    if item["type"] == "function_call":
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        call = {"id": item["call_id"], "type": "function", "function": function}
-        turn.setdefault("tool_calls", []).append(call)
-    elif item["type"] == "reasoning":
-        text = "".join(part["text"] for part in item["content"] or item["summary"])
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-    else:
-        turn["content"] += "".join(part["text"] for part in item["content"])
+def _role(item: Json) -> str:
+    if item["type"] == "function_call_output":
+        return "tool"
+    return _ROLES[item.get("role", "assistant")]
+
+
+def _assistant_turn(items: list[Json]) -> Json:
+    """One turn is several items: its reasoning, its text and its calls."""
+    thoughts, messages, calls = (
+        [item for item in items if item["type"] == kind]
+        for kind in ("reasoning", "message", "function_call")
+    )
+    return {
+        "role": "assistant",
+        "reasoning_content": _text(thoughts) or None,
+        "content": _text(messages),
+        "tool_calls": [
+            {"id": call["call_id"], "function": {key: call[key] for key in ("name", "arguments")}}
+            for call in calls
+        ],
+    }
+
+
+def _text(items: list[Json]) -> str:
+    return "".join(part["text"] for x in items for part in x["content"] or x.get("summary", ()))
 
 
 def _chat_content(content: str | list[Json]) -> str | list[Json]:

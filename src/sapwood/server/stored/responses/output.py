@@ -3,6 +3,7 @@
 A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from http import HTTPStatus
 
@@ -14,6 +15,8 @@ from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.stored.access import Json
 from sapwood.storage.folder import new_id, now
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
+
+logger = logging.getLogger(__name__)
 
 _ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
 _TEXT_EVENTS = {
@@ -57,6 +60,9 @@ class Output:
                         yield self._numbered(event)
             except ANSWERED_ERRORS as error:
                 self._fail(Problem.of(error))
+            except Exception:  # or a background response would stay in progress for ever
+                logger.exception("Failed on a response")
+                self._fail(Problem.fault())
         try:
             await keep(last := self._last_event())
         except ANSWERED_ERRORS as error:

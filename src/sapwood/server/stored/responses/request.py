@@ -156,6 +156,6 @@ def _chat_tools(tools: object, choice: object) -> tuple[list[Json], object]:
         case {"type": "function", "name": str(name)}:
             return functions, {"type": "function", "function": {"name": name}}
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(allowed)}:
-            names = [each.get("name") for each in allowed if isinstance(each, dict)]
+            names = {str(each.get("name")) for each in allowed if isinstance(each, dict)}
             return [each for each in functions if each["function"]["name"] in names], mode
     raise RequestError("tool_choice", "must be auto, none, required, a function or allowed_tools")
