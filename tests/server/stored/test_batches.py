@@ -120,7 +120,9 @@ def test_a_batch_leaves_room_for_clients_and_keeps_its_results_when_cancelled(se
 
 
 def test_an_aborted_line_is_tried_again_and_never_passes_for_an_answer(server):
-    batch = start(server, [request("doomed", rid="doomed", **ENDLESS), request("fine")])
+    batch = start(
+        server, [request("doomed", rid="doomed", max_tokens=7000, ignore_eos=True), request("fine")]
+    )
     for _ in range(MAX_ATTEMPTS - 1):
         wait_until(lambda: server.load()["num_running"])
         server.http.post("/abort_request", json={"rid": "doomed"})

@@ -137,7 +137,9 @@ def _part(name: str, block: object) -> Body:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
-            heads = [str(rest[key]) for key in ("title", "context") if isinstance(rest.get(key), str)]
+            heads = [
+                str(rest[key]) for key in ("title", "context") if isinstance(rest.get(key), str)
+            ]
             return {"type": "text", "text": "\n\n".join([*heads, text, ""])}
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image_url", "image_url": {"url": url}}
