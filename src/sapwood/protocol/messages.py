@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from sapwood.protocol.request import Request
 
-Finish = Literal["stop", "length", "abort", "error"]
+# "complete": nothing can follow in its grammar. "refused" is the request's fault, "error" ours.
+Finish = Literal["stop", "complete", "length", "abort", "refused", "error"]
+Task = Literal["generate", "embed", "classify"]
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -33,6 +35,8 @@ class Event(Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_logprobs: list[TokenLogprobs] | None = None
     num_preemptions: int = 0
     error: str | None = None
+    # float32 rows: the next positions' final states, or the one result of a model that pools.
+    states: bytes = b""
 
 
 class WorkerInfo(Struct):
@@ -54,6 +58,10 @@ class WorkerInfo(Struct):
     sampling_backend: str
     cuda_graphs: bool
     overlap: bool
+    hidden_size: int = 0
+    task: Task = "generate"
+    labels: list[str] = []  # of a classifier's scores
+    logit_processors: list[str] = []
 
 
 class Load(Struct):
@@ -65,6 +73,7 @@ class Load(Struct):
     cached_tokens: int  # held by the cache alone, so evictable
     free_tokens: int
     num_steps: int
+    num_encoded_spans: int = 0  # images and frames that the tower has worked on
 
 
 class Profile(Struct):
@@ -82,6 +91,14 @@ class Submit(Struct, tag=True):
     requests: list[Request]
 
 
+class Vocabulary(Struct, tag=True):
+    """What grammars need to know of the tokenizer. Sent before the first request that has one."""
+
+    tokenizer_json: str
+    size: int  # the model's or the tokenizer's, whichever is larger
+    eos_ids: list[int]
+
+
 class Abort(Struct, tag=True):
     """Each unfinished request gets a last event, "abort". Other ids are passed over."""
 
@@ -92,13 +109,15 @@ class Call(Struct, tag=True):
     """Gets one `Reply`, in the order asked, between two steps.
 
     flush_cache -> bool (False, with nothing flushed, unless idle); load -> Load;
-    start_profile -> None; stop_profile -> Profile.
+    start_profile(with_host) -> None; stop_profile(trace_path) -> Profile;
+    pause(mode) -> None; resume -> None.
     """
 
-    method: Literal["flush_cache", "load", "start_profile", "stop_profile"]
+    method: Literal["flush_cache", "load", "start_profile", "stop_profile", "pause", "resume"]
+    arguments: tuple[Any, ...] = ()
 
 
-Command = Submit | Abort | Call
+Command = Submit | Vocabulary | Abort | Call
 
 
 # From the worker. The first message is `Ready` or `Failed`.

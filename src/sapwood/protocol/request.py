@@ -70,3 +70,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobOptions | None = None
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
+    priority: int = 0  # a higher one is admitted first, and preempts a lower
+    spans: tuple[Span, ...] = ()  # in order
+    rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.
+    grammar: str = ""  # llguidance's, and vetted. The worker has been sent the `Vocabulary`.
+    processor: str = ""  # one of `WorkerInfo.logit_processors`
+    custom_params: str = "{}"  # for it, as JSON
+    wants_states: bool = False  # the final state at every position

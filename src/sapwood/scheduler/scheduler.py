@@ -1,21 +1,18 @@
 """One rule: a sequence has tokens, some computed, and each step spends a budget on the gaps."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from sapwood.protocol.messages import Event, Finish, Load
+from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 
-# Only the oldest waiting requests compete on cached prefix, which bounds a step's host time.
-QUEUE_WINDOW = 512
-# The oldest waiting request goes next once this many others have gone before it.
-MAX_OVERTAKES = 64
 # A request waits one step for a partly filled page if copying it would save this many tokens.
 MIN_TOKENS_TO_WAIT_FOR = 16
+# The most waiting requests that one step makes room for.
+MAX_PREEMPTORS = 16
 
 
 @dataclass(frozen=True)
@@ -30,15 +27,14 @@ class Scheduler:
     def __init__(self, cache: RadixCache, policy: Policy) -> None:
         self.cache = cache
         self.policy = policy
-        # Both by request id, oldest first.
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.waiting = Queue(self._num_matched if policy.longest_prefix_first else None)
+        # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(policy.max_running)))
-        self._num_overtakes = 0
         self._num_steps = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.request.id] = sequence
+        self.waiting.add(sequence)
 
     def find(self, request_id: int) -> Sequence | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
@@ -48,6 +44,7 @@ class Scheduler:
         self.cache.step += 1
         step = Step(self.policy.token_budget)
         num_running = len(self.running)
+        self._yield_to_priority()
         self._continue_running(step)
         # After a preemption there is no room, and its victim may still have a token in flight.
         if len(self.running) == num_running:
@@ -57,9 +54,9 @@ class Scheduler:
         self._num_steps += 1
         return step
 
-    def commit(self, sequence: Sequence, token_ids: list[int]) -> Event:
+    def commit(self, sequence: Sequence, token_ids: list[int], finish: Finish | None = None) -> Event:
         """Records the outcome of a completed chunk: its sample, then any tokens that follow."""
-        event = sequence.extend(token_ids)
+        event = sequence.extend(token_ids, finish)
         if event.finish:
             self._retire(sequence)
         return event
@@ -70,6 +67,14 @@ class Scheduler:
         event = sequence.event([], finish)
         event.error = error
         return event
+
+    def preempt_last(self) -> Sequence:
+        """It will be computed again, from whatever of it the cache still holds."""
+        sequence = next(reversed(self.running.values()))
+        self._stop_running(sequence)
+        sequence.num_preemptions += 1
+        self.waiting.add(sequence)
+        return sequence
 
     def load(self) -> Load:
         cache = self.cache
@@ -82,11 +87,31 @@ class Scheduler:
             num_steps=self._num_steps,
         )
 
+    def _yield_to_priority(self) -> None:
+        """Frees rows and pages for the waiting sequences that outrank running ones."""
+        num_pages = 0
+        for num_rows, first in enumerate(list(islice(self.waiting, MAX_PREEMPTORS)), 1):
+            if not self._outranks_last(first):
+                return
+            self._num_matched(first)
+            num_shared = sum(node.num_holders > 0 for node in first.path)
+            num_pages += self._pages_for(len(first.tokens)) - num_shared
+            while self._outranks_last(first) and (
+                num_rows > len(self._free_rows)
+                or num_pages + self._num_spare(len(self.running) + num_rows - 1)
+                > self.cache.num_available
+            ):
+                self.preempt_last()
+
+    def _outranks_last(self, sequence: Sequence) -> bool:
+        last = next(reversed(self.running.values()), sequence)
+        return sequence.request.priority > last.request.priority
+
     def _continue_running(self, step: Step) -> None:
         page_size = self.cache.page_size
         for sequence in list(self.running.values()):
             if sequence.row < 0 or step.room <= 0:
-                return  # preemption takes the youngest, so the rest have gone too
+                return  # preemption takes the last, so the rest have gone too
             start, num_known = sequence.num_computed, len(sequence.tokens)
             if start < num_known:
                 end = step.reach(sequence)
@@ -99,49 +124,31 @@ class Scheduler:
             self._compute(step, sequence, end)
 
     def _make_room(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Preempts the youngest sequences until this one fits, or is itself the youngest."""
+        """Preempts the last sequences until this one fits, or is itself the last."""
         while not self.cache.grow(sequence, self._pages_for(num_tokens)):
-            youngest = next(reversed(self.running.values()))
-            self._stop_running(youngest)
-            youngest.num_preemptions += 1
-            self.add(youngest)
-            self.waiting.move_to_end(youngest.request.id, last=False)
-            if youngest is sequence:
+            if self.preempt_last() is sequence:
                 return False
         return True
 
     def _admit_waiting(self, step: Step) -> None:
-        candidates = self._candidates()
+        candidates = self.waiting.candidates()
         while self._free_rows and step.room > 0:
             sequence = next(candidates, None)
             if sequence is None:
                 return
-            num_matched = self.cache.match(sequence, sequence.max_cached)
+            num_matched = self._num_matched(sequence)
             partial = self.cache.match_partial(sequence, sequence.max_cached)
             if partial.num_tokens_next_step - partial.num_tokens >= MIN_TOKENS_TO_WAIT_FOR:
                 continue
             # All of its tokens get pages now, so that a long prompt cannot stall halfway.
             num_pages = self._pages_for(len(sequence.tokens))
-            num_spare = round(self.policy.spare_pages_per_running * len(self.running))
+            num_spare = self._num_spare(len(self.running))
             if not self.cache.acquire(sequence, partial.source, num_pages, num_spare):
                 return  # letting smaller requests past would starve this one
             if partial.source is not None:
                 step.copies.append((partial.source.page, sequence.pages[len(sequence.path)]))
             self._start_running(sequence, num_matched + partial.num_tokens)
             self._compute(step, sequence, step.reach(sequence))
-
-    def _candidates(self) -> Iterator[Sequence]:
-        """Waiting sequences, in the order in which to admit them. Preempted ones come first."""
-        window = list(islice(self.waiting.values(), QUEUE_WINDOW))
-        if self.policy.longest_prefix_first:
-            window.sort(key=lambda s: (not s.num_preemptions, -self.cache.match(s, s.max_cached)))
-        for sequence in window:
-            if self._num_overtakes >= MAX_OVERTAKES and not sequence.num_preemptions:
-                yield (oldest := self._oldest_unstarted())
-                if oldest.row < 0:
-                    return  # it waits for a page of this step, and nobody else may pass it
-            if sequence.row < 0:
-                yield sequence
 
     def _compute(self, step: Step, sequence: Sequence, end: int) -> None:
         start, num_known = sequence.num_computed, len(sequence.tokens)
@@ -152,10 +159,13 @@ class Scheduler:
 
     def _start_running(self, sequence: Sequence, num_cached: int) -> None:
         if not sequence.num_preemptions:
-            is_oldest = sequence is self._oldest_unstarted()
-            self._num_overtakes = 0 if is_oldest else self._num_overtakes + 1
-            sequence.num_cached = num_cached
-        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+            sequence.num_cached = min(num_cached, sequence.prompt_len)  # forced tokens hit too
+        self.waiting.admit(sequence)
+        is_out_of_order = self._outranks_last(sequence)
+        self.running[sequence.request.id] = sequence
+        if is_out_of_order:
+            ranked = sorted(self.running.values(), key=lambda each: -each.request.priority)
+            self.running = {each.request.id: each for each in ranked}
         sequence.row = self._free_rows.pop()
         sequence.num_computed = num_cached
 
@@ -169,11 +179,14 @@ class Scheduler:
         if sequence.row >= 0:
             self._stop_running(sequence)
         else:
-            del self.waiting[sequence.request.id]
+            self.waiting.remove(sequence)
         sequence.finished = True
 
-    def _oldest_unstarted(self) -> Sequence:
-        return next(s for s in self.waiting.values() if not s.num_preemptions)
+    def _num_matched(self, sequence: Sequence) -> int:
+        return self.cache.match(sequence, sequence.max_cached)
+
+    def _num_spare(self, num_running: int) -> int:
+        return round(self.policy.spare_pages_per_running * num_running)
 
     def _pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.cache.page_size)

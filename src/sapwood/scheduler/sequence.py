@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from sapwood.protocol.messages import Event, Finish
 from sapwood.protocol.request import Request
+from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.radix import Lease
 
 LOGPROBS_PER_TOKEN = 32
+TOKENS_PER_STATE = 4
 
 
 class Sequence(Lease):
@@ -28,12 +30,24 @@ class Sequence(Lease):
         "num_preemptions",
         "prompt_len",
         "request",
+        "rope_positions",
+        "rope_shift",
         "row",
+        "stop_token_ids",
     )
 
-    def __init__(self, request: Request, length_key: Callable[[int], int] = lambda _: 0) -> None:
+    def __init__(
+        self,
+        request: Request,
+        length_key: Callable[[int], int] = lambda _: 0,
+        aliases: Aliases | None = None,
+    ) -> None:
         """`length_key` tells apart the prompt lengths for which the model's KV differs."""
         tokens = array("i", request.prompt)
+        for span in request.spans:
+            assert aliases is not None
+            alias = array("i", [aliases.of(span.digest)])
+            tokens[span.start : span.start + span.length] = alias * span.length
         super().__init__(tokens, f"{length_key(len(tokens))}/{request.cache_salt}".encode())
         self.request = request
         self.prompt_len = len(self.tokens)
@@ -43,9 +57,19 @@ class Sequence(Lease):
         self.num_cached = 0
         self.num_preemptions = 0
         self.finished = False
-        # The next position whose logits score the prompt token after it; past the prompt if none.
+        # Under a grammar, only its guide can tell whether such a token ends the output.
+        self.stop_token_ids = frozenset() if request.grammar else request.stop_token_ids
+        self.rope_positions = given = request.rope_positions and request.rope_positions.numpy()
+        self.rope_shift = 0 if given is None else int(given.max()) + 1 - self.prompt_len
+        # The next prompt position whose final state is wanted, to report it or to score the token
+        # after it; past the prompt if none.
         start = request.logprobs.prompt_start if request.logprobs else None
-        self.next_scored = self.prompt_len if start is None else start
+        self.next_scored = 0 if request.wants_states else self.prompt_len if start is None else start
+
+    @property
+    def must_continue(self) -> bool:
+        """Whether the next token is too early to be a stop token."""
+        return len(self.tokens) - self.prompt_len < self.request.min_new_tokens
 
     @property
     def max_cached(self) -> int:
@@ -55,23 +79,26 @@ class Sequence(Lease):
 
     @property
     def token_cost(self) -> int:
-        """In a step's budget. A prompt token that brings many logprobs back counts as several."""
-        options = self.request.logprobs
-        if options is None or self.next_scored >= self.prompt_len - 1:
+        """In a step's budget. A prompt token that brings much back counts as several."""
+        if self.next_scored >= self.prompt_len - 1:
             return 1
-        return 1 + (options.num_top + len(options.token_ids)) // LOGPROBS_PER_TOKEN
+        options = self.request.logprobs
+        num_logprobs = options.num_top + len(options.token_ids) if options else 0
+        return 1 + num_logprobs // LOGPROBS_PER_TOKEN + TOKENS_PER_STATE * self.request.wants_states
 
-    def extend(self, token_ids: list[int]) -> Event:
-        """Appends tokens up to the first that ends the request. The event has those it kept."""
+    def extend(self, token_ids: list[int], finish: Finish | None = None) -> Event:
+        """Appends tokens up to the first that ends the request. The event has those it kept.
+
+        `finish` is how the last of them ends it, if that is known already.
+        """
         for count, token_id in enumerate(token_ids, 1):
+            is_stop = token_id in self.stop_token_ids and not self.must_continue
             self.tokens.append(token_id)
-            length = len(self.tokens)
-            may_stop = length > self.prompt_len + self.request.min_new_tokens
-            if may_stop and token_id in self.request.stop_token_ids:
+            if is_stop:
                 return self.event(token_ids[:count], "stop")
-            if length == self.max_len:
+            if len(self.tokens) == self.max_len and not (finish and count == len(token_ids)):
                 return self.event(token_ids[:count], "length")
-        return self.event(token_ids, None if self.request.max_new_tokens else "length")
+        return self.event(token_ids, finish if self.request.max_new_tokens else "length")
 
     def event(self, token_ids: list[int], finish: Finish | None = None) -> Event:
         return Event(

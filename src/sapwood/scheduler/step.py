@@ -11,7 +11,7 @@ from sapwood.scheduler.sequence import Sequence
 
 
 class ScoredSpan(NamedTuple):
-    """Prompt positions in a step whose logits score the token after each."""
+    """Prompt positions in a step whose final states are wanted, mostly to score the next token."""
 
     sequence: Sequence
     start: int

@@ -27,6 +27,8 @@ class Result:
     is_finite: bool = True
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
+    states: bytes = b""
+    problem: str | None = None  # of its logit processor
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Outcome:
     token_ids: Tensor | None = None
     logprobs: tuple[list[Sequence], Logprobs] | None = None
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
+    states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
+    problems: dict[Sequence, str] = field(default_factory=dict)
     arrived: torch.cuda.Event | None = None
 
     def wait(self) -> dict[Sequence, Result]:
@@ -57,20 +61,33 @@ class Outcome:
             result, entries = results.setdefault(sequence, Result()), logprobs.read()
             result.prompt_logprobs = (result.prompt_logprobs or []) + entries
             result.is_finite &= not any(math.isnan(entry.logprob) for entry in entries)
+        for sequence, states in self.states:
+            result = results.setdefault(sequence, Result())
+            result.states += states.numpy().tobytes()
+            result.is_finite &= bool(states.isfinite().all())
+        for sequence, problem in self.problems.items():
+            results[sequence].problem = problem
         return results
 
 
 class Head:
     def __init__(self, model: Decoder, sampler: Sampler) -> None:
         self._model = model
-        self._sampler = sampler
+        self.sampler = sampler
 
     def launch(self, step: Step, hidden: Tensor) -> Outcome:
         """`hidden` has the rows of `step.output_indices`."""
         outcome = Outcome([], [])
-        chunks = []
-        for chunk in step.completed_chunks():
+        first = len(step.sequences)
+        for span in step.scored:
+            last = first + span.end - span.start
+            self._score(outcome, span, hidden[first:last])
+            first = last
+        completed, chunks = step.completed_chunks(), []
+        for chunk in completed:
             sequence = step.sequences[chunk]
+            if sequence.request.wants_states:
+                self._keep_states(outcome, sequence, hidden[chunk : chunk + 1])
             if sequence.request.max_new_tokens:
                 outcome.sampled.append(sequence)
                 chunks.append(chunk)
@@ -78,11 +95,9 @@ class Head:
                 outcome.read_only.append(sequence)
         if chunks:
             self._sample(outcome, self._model.logits(_select(hidden, chunks)))
-        first = len(step.sequences)
-        for span in step.scored:
-            last = first + span.end - span.start
-            self._score(outcome, span, hidden[first:last])
-            first = last
+        elif completed and self._model.config.task != "generate":
+            pooled = self._model.pool(_select(hidden, completed)).to("cpu", non_blocking=True)
+            outcome.states += zip(outcome.read_only, pooled, strict=True)
         if hidden.is_cuda:
             outcome.arrived = torch.cuda.Event()
             outcome.arrived.record()
@@ -92,7 +107,7 @@ class Head:
         sampled = outcome.sampled
         options = {i: s.request.logprobs for i, s in enumerate(sampled) if s.request.logprobs}
         is_raw = np.array([option.raw for option in options.values()], bool)
-        token_ids, scores = self._sampler.draw(logits, sampled, keep_scores=not is_raw.all())
+        token_ids, scores, outcome.problems = self.sampler.draw(logits, sampled, not is_raw.all())
         outcome.token_ids = token_ids.to("cpu", non_blocking=True)
         if not options:
             return
@@ -107,11 +122,21 @@ class Head:
 
     def _score(self, outcome: Outcome, span: ScoredSpan, hidden: Tensor) -> None:
         sequence, options = span.sequence, span.sequence.request.logprobs
-        assert options is not None
-        targets = upload(np.array(sequence.tokens[span.start + 1 : span.end + 1]), hidden.device)
+        if sequence.request.wants_states:
+            self._keep_states(outcome, sequence, hidden)
+        if options is None or options.prompt_start is None or options.prompt_start >= span.end:
+            return
+        start = max(span.start, options.prompt_start)
+        prompt = np.frombuffer(sequence.request.prompt, np.int32)  # which has no aliases
+        targets = upload(prompt[start + 1 : span.end + 1].copy(), hidden.device)
+        hidden = hidden[start - span.start :]
         for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
             logprobs = Logprobs(self._model.logits(rows), ids, [options] * len(rows))
             outcome.prompt_logprobs.append((sequence, logprobs))
+
+    def _keep_states(self, outcome: Outcome, sequence: Sequence, hidden: Tensor) -> None:
+        states = self._model.final_states(hidden).float()
+        outcome.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:

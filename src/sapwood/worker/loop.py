@@ -8,20 +8,26 @@ device always has work queued while the host thinks:
 """
 
 import logging
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Literal
 
 import torch
 
-from sapwood.protocol.messages import Event
+from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
+from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.scheduler import Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.worker.head import Head, Outcome
+from sapwood.worker.features import Features
+from sapwood.worker.guides import Advance, Compiled
+from sapwood.worker.head import Head, Outcome, Result
 from sapwood.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 _NOT_FINITE = "the model's logits are not finite; if the dtype is float16, use bfloat16"
+_COMPILE_WAIT_S = 0.001  # with nothing else to do, between looks for commands
 
 
 class Worker:
@@ -31,62 +37,122 @@ class Worker:
         self.scheduler = scheduler
         self.runner = runner
         self.head = head
+        self.guides = head.sampler.guides
         self.overlap = overlap
         self._group = group
+        self._aliases = Aliases()
+        self._features = Features(runner.model, runner.device)
+        self._compiling: dict[int, tuple[Sequence, Future[Compiled]]] = {}  # by request id
         self._in_flight: Outcome | None = None
+        self._is_paused = False
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        """Whether only a command can give it anything to do."""
+        has_work = self.scheduler.running or self.scheduler.waiting or self._compiling
+        return not self._in_flight and (self._is_paused or not has_work)
 
     def submit(self, requests: list[Request]) -> None:
         rope = self.runner.model.config.rope
         for request in requests:
-            self.scheduler.add(Sequence(request, rope.cache_key))
+            sequence = Sequence(request, rope.cache_key, self._aliases)
+            if request.grammar:
+                self._compiling[request.id] = sequence, self.guides.prepare(sequence)
+            else:
+                self.scheduler.add(sequence)
 
     def abort(self, request_ids: list[int]) -> list[Event]:
+        for request_id in self._compiling.keys() & request_ids:
+            self.scheduler.add(self._compiling.pop(request_id)[0])
         found = map(self.scheduler.find, request_ids)
-        return [self.scheduler.end(sequence, "abort") for sequence in found if sequence]
+        return self._report([self.scheduler.end(each, "abort") for each in found if each])
+
+    def pause(self, mode: Literal["in_place", "retract"]) -> None:
+        """Plans no more steps. Retracted requests give up their pages, and wait again."""
+        self._is_paused = True
+        while mode == "retract" and self.scheduler.running:
+            self.scheduler.preempt_last()
+
+    def resume(self) -> None:
+        self._is_paused = False
+
+    def load(self) -> Load:
+        load = self.scheduler.load()
+        load.num_waiting += len(self._compiling)
+        load.num_encoded_spans = self._features.num_encoded
+        return load
 
     def flush_cache(self) -> bool:
-        if self.scheduler.running or self.scheduler.waiting:
+        load = self.load()
+        if load.num_running or (load.num_waiting and not self._is_paused):
             return False
         self.scheduler.cache.flush()
+        self._features.clear()
         return True
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
-        step = self.scheduler.plan()
-        if step is None:
-            return self._commit()
-        events = []
+        events = self._admit_compiled() if self._compiling else []
+        if self._is_paused or (step := self.scheduler.plan()) is None:
+            return self._report(events + self._commit())
         try:
             plan = step.plan(self.scheduler.cache.page_size, group=self._group)
-            hidden = self.runner.forward(plan, step.output_indices(plan))
+            spans = self._features.of_step(step, plan)
+            hidden = self.runner.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
             self._in_flight = self.head.launch(step, hidden)
         except Exception as error:
-            return events + self._commit() + self._abandon(step, error)
-        return events if self.overlap else self._commit()
+            return self._report(events + self._commit() + self._abandon(step, error))
+        return self._report(events if self.overlap else events + self._commit())
+
+    def _admit_compiled(self) -> list[Event]:
+        """What a grammar forces at its start is computed along with the prompt."""
+        if not (self.scheduler.running or self.scheduler.waiting or self._in_flight):
+            futures = {future for _, future in self._compiling.values()}
+            wait(futures, _COMPILE_WAIT_S, FIRST_COMPLETED)
+        events = []
+        for sequence in [each for each, future in self._compiling.values() if future.done()]:
+            del self._compiling[sequence.request.id]
+            self.scheduler.add(sequence)
+            opening = self.guides.opening(sequence)
+            if opening.token_ids or opening.finish:
+                events.append(self._advance(sequence, opening))
+        return events
 
     def _commit(self) -> list[Event]:
         """Waits for the step in flight, and gives each sequence what it produced."""
         outcome, self._in_flight = self._in_flight, None
-        events = []
-        for sequence, result in outcome.wait().items() if outcome else ():
-            if sequence.finished:
-                continue  # aborted since
-            if not result.is_finite:
-                events.append(self.scheduler.end(sequence, "error", _NOT_FINITE))
-                # 0 x NaN is NaN, so it may have spoiled earlier tokens of its chunk, too.
-                self.scheduler.cache.flush()
-                continue
-            if result.token_ids is None:
-                event = sequence.event([])
-            else:
-                event = self.scheduler.commit(sequence, result.token_ids)
-            event.logprobs, event.prompt_logprobs = result.logprobs, result.prompt_logprobs
-            events.append(event)
+        results = outcome.wait().items() if outcome else ()
+        # A finished one has been aborted since.
+        return [self._give(each, result) for each, result in results if not each.finished]
+
+    def _give(self, sequence: Sequence, result: Result) -> Event:
+        if not result.is_finite:
+            event = self.scheduler.end(sequence, "error", _NOT_FINITE)
+            # 0 x NaN is NaN, so it may have spoiled earlier tokens of its chunk, too.
+            self.scheduler.cache.flush()
+            return event
+        if result.problem:
+            return self.scheduler.end(sequence, "refused", result.problem)
+        if result.token_ids is None:
+            event = sequence.event([])
+        elif sequence.request.grammar:
+            event = self._advance(sequence, self.guides.advance(sequence, *result.token_ids))
+        else:
+            event = self.scheduler.commit(sequence, result.token_ids)
+        event.logprobs = result.logprobs if event.token_ids else None
+        event.prompt_logprobs, event.states = result.prompt_logprobs, result.states
+        return event
+
+    def _advance(self, sequence: Sequence, advance: Advance) -> Event:
+        if advance.problem:
+            return self.scheduler.end(sequence, "refused", f"the constraint {advance.problem}")
+        return self.scheduler.commit(sequence, advance.token_ids, advance.finish)
+
+    def _report(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if event.finish:
+                self.guides.forget(event.request_id)
         return events
 
     def _abandon(self, step: Step, error: Exception) -> list[Event]:

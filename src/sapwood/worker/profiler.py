@@ -15,19 +15,23 @@ class Profiler:
         self._on_gpu = device.type == "cuda"
         self._recording: profile | None = None
 
-    def start(self) -> None:
+    def start(self, with_host: bool = False) -> None:
         if self._recording is not None:
             raise ValueError("a profile is already being recorded: stop it first")
-        activity = ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU
-        self._recording = profile(activities=[activity])
+        activities = [ProfilerActivity.CUDA] if self._on_gpu else []
+        if with_host or not self._on_gpu:
+            activities.append(ProfilerActivity.CPU)
+        self._recording = profile(activities=activities)
         with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
             self._recording.start()
 
-    def stop(self) -> Profile:
+    def stop(self, trace_path: str | None = None) -> Profile:
         recording, self._recording = self._recording, None
         if recording is None:
             raise ValueError("no profile is being recorded: start one first")
         recording.stop()
+        if trace_path:
+            recording.export_chrome_trace(trace_path)
         assert recording.profiler is not None and recording.profiler.kineto_results is not None
         kind = DeviceType.CUDA if self._on_gpu else DeviceType.CPU
         # The raw events: `recording.events()` takes minutes over a long run.

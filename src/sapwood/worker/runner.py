@@ -1,6 +1,7 @@
 """Runs a `Plan` through the model: by replaying a CUDA graph if one is large enough."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Attend, Attention, Batch, LayerCache, StepLimits, upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import PENDING, Ints, Plan
+from sapwood.worker.features import SpanInputs
 
 _NUM_INPUTS = 5  # for each token: its id, where to find that, its position, prompt length and slot
 _PAGES_PER_COPY = 16  # bounds the temporary
@@ -22,16 +24,16 @@ class _Graph(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, attention: Attention, pool: Tensor, limits: StepLimits
+        self, model: Decoder, attention: Attention, pool: LayerCache, limits: StepLimits
     ) -> None:
-        """`pool` is [layers, keys and values, pages, KV heads, page size, head size]."""
+        """`pool` has every layer's cache, stacked."""
         self.model = model
         self.attention = attention
-        self.device = pool.device
+        self.device = pool.keys.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self._graphs: list[_Graph] = []
         self._pool = pool
-        self._caches = [LayerCache(*layer) for layer in pool]
+        self._caches = [LayerCache(*layer) for layer in zip(*pool, strict=True)]
         # | each row's last sample | the step's inputs |, so that one gather finds any token's id.
         self._inputs_at = _aligned(limits.max_chunks)
         capacity = self._inputs_at + _NUM_INPUTS * _aligned(limits.max_tokens)
@@ -39,22 +41,27 @@ class Runner:
         self._inputs = self._buffer[self._inputs_at :]
         self.last_token_ids = self._buffer[: limits.max_chunks]
 
-    def forward(self, plan: Plan, output_indices: Ints | None) -> Tensor:
+    def forward(self, plan: Plan, output_indices: Ints | None, spans: SpanInputs | None = None) -> Tensor:
         """The final states of those tokens, or of all. They last until the next call."""
         self._copy_pages(plan.copies)
         num_tokens = len(plan.token_ids)
         wanted = None if output_indices is None else upload(output_indices, self.device)
         index = bisect_left(self.graph_sizes, num_tokens)
-        if index == len(self.graph_sizes):
-            return self._run(num_tokens, self._stage(plan, num_tokens, replayed=False), wanted)
-        self._stage(plan, self.graph_sizes[index], replayed=True)
+        positions, features = spans or (plan.positions, None)
+        if index == len(self.graph_sizes) or features:  # no graph has a place for features
+            attend = self._stage(plan, plan.positions, num_tokens, replayed=False)
+            batch = replace(self._batch(num_tokens, attend), output_indices=wanted)
+            if spans:
+                batch = replace(batch, positions=upload(positions, self.device), features=features)
+            return self.model.forward(batch)
+        self._stage(plan, positions, self.graph_sizes[index], replayed=True)
         graph, hidden = self._graphs[index]
         graph.replay()
         return hidden[:num_tokens] if wanted is None else hidden.index_select(0, wanted)
 
     def rehearse(self, num_tokens: int) -> Tensor:
         """Launches every kernel that a step of this size might. It spoils page 0."""
-        return self._run(num_tokens, self._stage_padding(num_tokens))
+        return self.model.forward(self._batch(num_tokens, self._stage_padding(num_tokens)))
 
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
@@ -63,21 +70,21 @@ class Runner:
         for size in sorted(sizes, reverse=True):
             attend, graph = self._stage_padding(size), torch.cuda.CUDAGraph()
             graph.capture_begin(memory)
-            hidden = self._run(size, attend)
+            hidden = self.model.forward(self._batch(size, attend))
             graph.capture_end()
             graph.replay()  # the first replay also uploads the graph
             self.graph_sizes.insert(0, size)
             self._graphs.insert(0, _Graph(graph, hidden))
 
-    def _stage(self, plan: Plan, size: int, *, replayed: bool) -> Attend:
+    def _stage(self, plan: Plan, rope_positions: Ints, size: int, *, replayed: bool) -> Attend:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
         inputs = np.zeros((_NUM_INPUTS, _aligned(size)), np.int32)
         token_ids, sources, positions, prompt_lens, slots = inputs[:, :num_tokens]
-        token_ids[:] = plan.token_ids
+        token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
-        sources[:] = np.where(token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
-        positions[:] = plan.positions
+        sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
+        positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
         slots[:] = plan.slots
         inputs[-1, num_tokens:] = -1
@@ -86,22 +93,21 @@ class Runner:
 
     def _stage_padding(self, size: int) -> Attend:
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
-        one_token = Plan(self._pool.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
-        return self._stage(one_token, size, replayed=True)
+        one_token = Plan(self._pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
+        return self._stage(one_token, zero, size, replayed=True)
 
-    def _run(self, size: int, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+    def _batch(self, size: int, attend: Attend) -> Batch:
         inputs = self._inputs[: _NUM_INPUTS * _aligned(size)].view(_NUM_INPUTS, -1)
         _, sources, positions, prompt_lens, slots = inputs[:, :size]
         token_ids = self._buffer.index_select(0, sources)
-        return self.model.forward(
-            Batch(token_ids, positions, prompt_lens, slots, self._caches, attend, wanted)
-        )
+        return Batch(token_ids, positions, prompt_lens, slots, self._caches, attend)
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
         for first in range(0, len(copies), _PAGES_PER_COPY):
             pairs = np.array(copies[first : first + _PAGES_PER_COPY]).T.copy()
             sources, targets = upload(pairs, self.device)
-            self._pool[:, :, targets] = self._pool[:, :, sources]
+            for half in self._pool:
+                half[:, targets] = half[:, sources]
 
 
 def _aligned(num_ints: int) -> int:

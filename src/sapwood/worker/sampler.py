@@ -3,6 +3,7 @@
 import struct
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from sapwood.kernels.interface import DRAW, Sample, SamplerState, upload
 from sapwood.scheduler.sequence import Sequence
+from sapwood.worker.guides import Guides
+from sapwood.worker.processors.base import CustomLogitProcessor
+from sapwood.worker.processors.running import run_processors
 
 
 @dataclass(slots=True)
@@ -21,9 +25,25 @@ class _Row:
     masks_stops: bool = False
 
 
+class Drawn(NamedTuple):
+    token_ids: Tensor
+    scores: Tensor | None  # what they were drawn from, if that was asked for
+    problems: dict[Sequence, str]  # of those whose processor failed
+
+
 class Sampler:
-    def __init__(self, sample: Sample, vocab_size: int, last_token_ids: Tensor) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        vocab_size: int,
+        last_token_ids: Tensor,
+        guides: Guides,
+        processors: dict[str, CustomLogitProcessor],
+    ) -> None:
         num_rows = len(last_token_ids)
+        self.guides = guides
+        self.processors = processors
+        self._bit_values = upload(1 << np.arange(8, dtype=np.uint8), last_token_ids.device)
         self._sample = sample
         self._device = last_token_ids.device
         self._vocab_size = vocab_size
@@ -35,16 +55,39 @@ class Sampler:
         self._draws = np.zeros(num_rows, DRAW)
         self._rows = [_Row() for _ in range(num_rows)]
 
-    def draw(
-        self, logits: Tensor, sequences: list[Sequence], keep_scores: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The next token of each sequence, and, if asked, the scores that it was drawn from."""
+    def draw(self, logits: Tensor, sequences: list[Sequence], keep_scores: bool) -> Drawn:
+        """The next token of each sequence. `logits` is left as it is."""
+        draws = self._update_rows(sequences)
+        if guided := [index for index, each in enumerate(sequences) if each.request.grammar]:
+            logits = self._mask(logits, guided, [sequences[index] for index in guided])
+        problems = {}
+        if self.processors and any(each.request.processor for each in sequences):
+            # A greedy draw gives the scores after penalties and bias, but before temperature.
+            greedy = draws.copy()
+            greedy[["temperature", "top_k", "top_p", "min_p"]] = 0, 0, 1, 0
+            _, scores = self._sample(logits, greedy, self._state, True)
+            assert scores is not None
+            logits = scores.clone() if scores is logits else scores
+            problems = run_processors(self.processors, logits, sequences)
+            draws[["penalized", "biased"]] = 0, 0
+        return Drawn(*self._sample(logits, draws, self._state, keep_scores), problems)
+
+    def _mask(self, logits: Tensor, indices: list[int], guided: list[Sequence]) -> Tensor:
+        masks = upload(self.guides.masks(guided).view(np.uint8), self._device)
+        if len(indices) < len(logits):
+            all_masks = masks.new_full((len(logits), masks.shape[1]), 0xFF)
+            masks = all_masks.index_copy_(0, upload(np.array(indices), self._device), masks)
+        is_allowed = (masks[:, :, None] & self._bit_values).flatten(1).bool()
+        return torch.where(is_allowed[:, : self._vocab_size], logits, -torch.inf)
+
+    def _update_rows(self, sequences: list[Sequence]) -> np.ndarray:
+        """Brings their state up to date with the tokens committed, and returns their draws."""
         new_uses: list[int] = []  # flat indices of `seen`
         for sequence in sequences:
             row, request = self._rows[sequence.row], sequence.request
             if row.request_id != request.id:
                 row = self._rows[sequence.row] = self._assign(sequence)
-            if row.masks_stops and not _must_continue(sequence):
+            if row.masks_stops and not sequence.must_continue:
                 row.masks_stops = self._set_bias(sequence)
             if row.num_counted is not None:
                 offset = sequence.row * self._vocab_size
@@ -56,11 +99,11 @@ class Sampler:
             self._state.seen.view(-1).index_add_(0, indices, twos)
         draws = self._draws.take([sequence.row for sequence in sequences])
         draws["position"] = [len(sequence.tokens) for sequence in sequences]
-        return self._sample(logits, draws, self._state, keep_scores)
+        return draws
 
     def _assign(self, sequence: Sequence) -> _Row:
         sampling = sequence.request.sampling
-        row = _Row(sequence.request.id, masks_stops=self._set_bias(sequence))
+        row = _Row(sequence.request.id)
         penalties = (
             sampling.frequency_penalty,
             sampling.presence_penalty,
@@ -68,7 +111,8 @@ class Sampler:
         )
         if penalties != (0, 0, 1):
             row.num_counted = sequence.prompt_len
-            prompt = np.frombuffer(sequence.request.prompt, np.int32).astype(np.int64)
+            prompt = np.array(sequence.tokens[: sequence.prompt_len], np.int64)
+            prompt = prompt[prompt >= 0]  # a span holds no tokens
             self._state.seen[sequence.row].zero_().index_fill_(0, upload(prompt, self._device), 1)
         key = blake2b(struct.pack("<qq", sampling.seed, sampling.sample_index), digest_size=8)
         is_random = sampling.temperature > 0
@@ -78,25 +122,21 @@ class Sampler:
             *struct.unpack("<ii", key.digest()),
             sampling.top_k if is_random else 0,
             row.num_counted is not None,
-            bool(sampling.logit_bias) or row.masks_stops,
+            False,
             sampling.temperature,
             sampling.top_p if is_random else 1,
             sampling.min_p if is_random else 0,
             *penalties,
         )
+        row.masks_stops = self._set_bias(sequence)
         return row
 
     def _set_bias(self, sequence: Sequence) -> bool:
         """Writes the row's bias, if it needs one. Returns whether that masks the stop tokens."""
-        request = sequence.request
-        stops = request.stop_token_ids if _must_continue(sequence) else ()
-        if bias := request.sampling.logit_bias | dict.fromkeys(stops, -np.inf):
+        stops = sequence.stop_token_ids if sequence.must_continue else ()
+        if bias := sequence.request.sampling.logit_bias | dict.fromkeys(stops, -np.inf):
             token_ids = upload(np.array(list(bias)), self._device)
             values = upload(np.array(list(bias.values()), np.float32), self._device)
             self._state.bias[sequence.row].zero_().index_copy_(0, token_ids, values)
         self._draws["biased"][sequence.row] = bool(bias)
         return bool(stops)
-
-
-def _must_continue(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.prompt_len < sequence.request.min_new_tokens

@@ -1,19 +1,22 @@
 """Takes the engine's commands between steps, and reports what each step did."""
 
 import gc
+from collections.abc import Callable
 from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.messages import Abort, Call, Command, Events, Reply, Submit
+from sapwood.protocol.messages import Abort, Call, Command, Events, Reply, Submit, Vocabulary
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
 
 
 def serve(worker: Worker, channel: Channel) -> NoReturn:
     profiler = Profiler(worker.runner.device)
-    methods = {
+    methods: dict[str, Callable[..., object]] = {
         "flush_cache": worker.flush_cache,
-        "load": worker.scheduler.load,
+        "load": worker.load,
+        "pause": worker.pause,
+        "resume": worker.resume,
         "start_profile": profiler.start,
         "stop_profile": profiler.stop,
     }
@@ -24,12 +27,14 @@ def serve(worker: Worker, channel: Channel) -> NoReturn:
             match channel.receive(Command):
                 case Submit(requests):
                     worker.submit(requests)
+                case Vocabulary() as vocabulary:
+                    worker.guides.learn(vocabulary)
                 case Abort(request_ids):
                     channel.send(Events(worker.abort(request_ids)))
-                case Call(method):
+                case Call(method, arguments):
                     try:
-                        reply = Reply(methods[method]())
-                    except (ValueError, RuntimeError) as error:  # out of turn, or no profiler
+                        reply = Reply(methods[method](*arguments))
+                    except (ValueError, RuntimeError, OSError) as error:  # the profiler's
                         reply = Reply(error=str(error))
                     channel.send(reply)
         if events := worker.step():

@@ -48,7 +48,7 @@ def choose_sizes(
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
     working_bytes += GIB if on_gpu else 0
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
-    page_bytes = 2 * config.num_layers * config.heads.num_kv * config.heads.size * page_size
+    page_bytes = config.num_layers * config.heads.num_kv * sum(config.heads.stored_sizes) * page_size
     page_bytes *= dtype.itemsize
     if spare_bytes < page_bytes:
         raise StartupError(

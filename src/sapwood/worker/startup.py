@@ -7,7 +7,7 @@ from array import array
 import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
-from sapwood.kernels.interface import StepLimits
+from sapwood.kernels.interface import LayerCache, StepLimits
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
@@ -19,8 +19,10 @@ from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.worker.device import choose_device, choose_dtype, memory_of, name_of
+from sapwood.worker.guides import Guides
 from sapwood.worker.head import SCORED_ROWS, Head
 from sapwood.worker.loop import Worker
+from sapwood.worker.processors.registry import load_processors
 from sapwood.worker.runner import Runner
 from sapwood.worker.sampler import Sampler
 from sapwood.worker.sizing import Sizes, choose_sizes, max_graph_tokens, step_sizes
@@ -65,6 +67,10 @@ def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Wo
         sampling_backend=backend.sampling_name,
         cuda_graphs=bool(worker.runner.graph_sizes),
         overlap=worker.overlap,
+        hidden_size=config.hidden_size,
+        task=config.task,
+        labels=config.labels,
+        logit_processors=list(worker.head.sampler.processors),
     )
 
 
@@ -76,12 +82,13 @@ def _assemble(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Worker:
+    processors = load_processors(settings)
     model = load_model(config, settings, backend.ops, device, dtype)
     page_size, heads = backend.page_size, config.heads
-    pool_shape = config.num_layers, 2, sizes.num_pages, heads.num_kv, page_size, heads.size
+    pool_shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
     max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
     limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
-    pool = torch.empty(pool_shape, dtype=dtype, device=device)
+    pool = LayerCache(*(torch.empty(*pool_shape, size, dtype=dtype, device=device) for size in heads.stored_sizes))
     runner = Runner(model, backend.attention(limits), pool, limits)
     policy = Policy(
         sizes.token_budget,
@@ -90,10 +97,12 @@ def _assemble(
         longest_prefix_first=settings.schedule_policy == "lpm",
     )
     cache = RadixCache(sizes.num_pages, page_size, share=not settings.disable_radix_cache)
+    guides = Guides(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
+    sampler = Sampler(backend.sample, config.vocab_size, runner.last_token_ids, guides, processors)
     return Worker(
         Scheduler(cache, policy),
         runner,
-        Head(model, Sampler(backend.sample, config.vocab_size, runner.last_token_ids)),
+        Head(model, sampler),
         # A CPU computes as it is called, so overlap would only hold each token back a step.
         overlap=device.type == "cuda" and not settings.disable_overlap_schedule,
         group=not settings.disable_tree_attention,
@@ -122,17 +131,24 @@ def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes)
 def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
     """Launches every variant of every kernel. Sizes between powers of two share theirs."""
     runner = worker.runner
+    generates = runner.model.config.task == "generate"
+    finish = runner.model.logits if generates else runner.model.pool
     max_logit_rows = max(SCORED_ROWS, sizes.max_running)
     powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
     between = [power + 1 for power in powers]
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
         hidden = runner.rehearse(size)
         if size <= 2 * max_logit_rows:
-            runner.model.logits(hidden[:max_logit_rows])
+            finish(hidden[:max_logit_rows])
+    if not generates:
+        return
     # A made-up request, whose id is no real one's.
     sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})
-    prompt = array("i", [0, 0]).tobytes()
-    sequence, step = Sequence(Request(-2, prompt, 1, sampling=sampling, logprobs=logprobs)), Step(2)
+    request = Request(-2, array("i", [0, 0]).tobytes(), 1, sampling=sampling, logprobs=logprobs)
+    sequence, step = Sequence(request), Step(2)
     sequence.row = 0
     step.add(sequence, 2)
     worker.head.launch(step, hidden.new_zeros(2, hidden.shape[1]))
+    if worker.head.sampler.processors:  # after which the logits are float32
+        logits = hidden.new_zeros(1, runner.model.config.vocab_size, dtype=torch.float32)
+        worker.head.sampler.draw(logits, [sequence], keep_scores=False)

@@ -1,0 +1,120 @@
+"""Has each new constraint vetted in another process, and remembers those that pass."""
+
+import socket
+import subprocess
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from functools import cached_property
+
+from sapwood.engine.process import spawn
+from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
+from sapwood.protocol.channel import Channel
+from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.messages import Vocabulary
+from sapwood.text.tokenizer import Tokenizer
+
+MAX_CACHED = 1024
+MAX_CACHED_CHARACTERS = 1 << 25
+MAX_AT_ONCE = 8
+
+
+class Grammars:
+    """Any thread may use it. The vetting process starts with the first constraint."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_ids: frozenset[int],
+        whitespace_pattern: str | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+        self._whitespace_pattern = whitespace_pattern
+        self._cache: OrderedDict[Constraint, Future[str]] = OrderedDict()  # oldest use first
+        self._num_characters = 0
+        self._cache_lock = threading.Lock()
+        self._turns = threading.Semaphore(MAX_AT_ONCE)
+        self._vetter: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._vetter_lock = threading.Lock()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = self._tokenizer
+        # An EOS that is also ordinary text stays text for llguidance, and the worker masks it.
+        eos_ids = sorted(self._eos_ids & tokenizer.special_ids or self._eos_ids)
+        return Vocabulary(tokenizer.to_json(), max(self._vocab_size, tokenizer.size), eos_ids)
+
+    def compile(self, constraint: Constraint) -> str:
+        """Blocks. Requests that bring the same new constraint together share one trial."""
+        ours: Future[str] = Future()
+        with self._cache_lock:
+            future = self._cache.setdefault(constraint, ours)
+            self._cache.move_to_end(constraint)
+            if future is ours:
+                self._num_characters += len(constraint.text)
+            while len(self._cache) > MAX_CACHED or self._num_characters > MAX_CACHED_CHARACTERS:
+                self._forget(next(iter(self._cache)))
+        if future is ours:
+            try:
+                ours.set_result(self._vet(constraint))
+            except BaseException as error:
+                ours.set_exception(error)
+                with self._cache_lock:
+                    self._forget(constraint)
+        return future.result()
+
+    def close(self) -> None:
+        if vetter := self._vetter:
+            self._vetter = None
+            process, control = vetter
+            control.close()
+            process.kill()
+            process.wait()
+
+    def _forget(self, constraint: Constraint) -> None:
+        if self._cache.pop(constraint, None):
+            self._num_characters -= len(constraint.text)
+
+    def _vet(self, constraint: Constraint) -> str:
+        with self._turns, self._connect(constraint.kind) as connection:
+            channel = Channel(connection)
+            try:
+                channel.send(constraint)
+                verdict: Verdict = channel.receive(Verdict)
+            except (EOFError, OSError):
+                budget = f"{COMPILE_BUDGET_S:g} s and {COMPILE_MEMORY_BYTES >> 20} MiB"
+                problem = f"is too complex or too deeply nested to compile within {budget}"
+                verdict = Verdict(problem=f"{problem}: simplify it")
+        if verdict.problem:
+            raise RequestError(constraint.kind, verdict.problem)
+        return verdict.grammar
+
+    def _connect(self, field: str) -> socket.socket:
+        """To a new child of the vetting process."""
+        with self._vetter_lock:
+            try:
+                if self._vetter is None or self._vetter[0].poll() is not None:
+                    self.close()
+                    self._vetter = self._start(field)
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    socket.send_fds(self._vetter[1], [b"."], [theirs.fileno()])
+            except (EOFError, OSError) as error:
+                raise WorkerError(f"cannot compile grammars just now ({error})") from error
+        ours.settimeout(None)
+        return ours
+
+    def _start(self, field: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        process, channel = spawn("sapwood.grammar")
+        try:
+            channel.send((self.vocabulary, self._whitespace_pattern))
+            if problem := channel.receive(str | None):
+                raise RequestError(field, f"cannot be used with this tokenizer ({problem})")
+        except BaseException:
+            channel.connection.close()
+            process.wait()
+            raise
+        return process, channel.connection

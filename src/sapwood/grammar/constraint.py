@@ -1,0 +1,22 @@
+"""What a request asks its output to match, and what becomes of that."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Kind = Literal["regex", "json_schema", "ebnf", "structural_tag"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+COMPILE_BUDGET_S = 3.0  # of processor time, so that a busy machine refuses no more than an idle one
+COMPILE_MEMORY_BYTES = 1 << 30
+
+
+class Constraint(Struct, frozen=True):
+    kind: Kind
+    text: str
+    preamble: str = ""  # a Lark grammar that the output matches first, such as a model's reasoning
+
+
+class Verdict(Struct):
+    grammar: str = ""  # as llguidance takes it
+    problem: str | None = None

@@ -1,0 +1,30 @@
+"""Makes matchers, the same way in the worker and where grammars are vetted."""
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from sapwood.protocol.messages import Vocabulary
+
+# A lexer state takes up to 2 kB. Verbose errors would quote the whole grammar and the output.
+_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+_MAX_PROBLEM_CHARACTERS = 300
+
+
+def load_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    eos_ids = vocabulary.eos_ids or None
+    return LLTokenizer(vocabulary.tokenizer_json, n_vocab=vocabulary.size, eos_token=eos_ids)
+
+
+def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiles without the GIL. A matcher never raises: ask `problem_of`."""
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+def problem_of(matcher: LLMatcher) -> str | None:
+    if not matcher.is_error():
+        return None
+    error = matcher.get_error().removesuffix("<non-verbose/>")
+    if error.startswith("NoExtension"):
+        return "is unsatisfiable: no text can continue it"
+    # A syntax error goes on to quote the translated source, which the user never wrote.
+    lines = [line.strip() for line in error.splitlines() if not line.startswith(" ")]
+    return " ".join(lines)[:_MAX_PROBLEM_CHARACTERS].strip()

@@ -1,0 +1,15 @@
+from sapwood.worker.processors.base import CustomLogitProcessor
+from sapwood.worker.processors.builtin import (
+    DeepSeekR1ThinkingBudgetLogitProcessor,
+    DisallowedTokensLogitsProcessor,
+    Glm4MoeThinkingBudgetLogitProcessor,
+    Qwen3ThinkingBudgetLogitProcessor,
+)
+
+__all__ = [
+    "CustomLogitProcessor",
+    "DeepSeekR1ThinkingBudgetLogitProcessor",
+    "DisallowedTokensLogitsProcessor",
+    "Glm4MoeThinkingBudgetLogitProcessor",
+    "Qwen3ThinkingBudgetLogitProcessor",
+]

@@ -1,0 +1,77 @@
+"""The inputs of a step that are not tokens: images, video, and embeddings given as they are."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import upload
+from sapwood.models.decoder import Decoder
+from sapwood.protocol.plan import Ints, Plan
+from sapwood.protocol.request import Span
+from sapwood.scheduler.step import Step
+
+CACHE_BYTES = 1 << 28
+
+
+class SpanInputs(NamedTuple):
+    positions: Ints  # for rope: [tokens], or [3, tokens] only beside `features`
+    features: tuple[Tensor, Tensor] | None  # as in `Batch`
+
+
+class Features:
+    """Encodes a span when a chunk first reaches it, and keeps the latest for the chunks to come."""
+
+    def __init__(self, model: Decoder, device: torch.device) -> None:
+        self.num_encoded = 0  # by the tower
+        self._model = model
+        self._device = device
+        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, oldest use first
+        self._num_bytes = 0
+
+    def of_step(self, step: Step, plan: Plan) -> SpanInputs | None:
+        chunks = [chunk for chunk, each in enumerate(step.sequences) if each.request.spans]
+        if not chunks:
+            return None
+        positions, has_axes = np.tile(plan.positions, (3, 1)), False
+        indices, rows = [], []
+        for chunk in chunks:
+            sequence, start, end = step.sequences[chunk], step.starts[chunk], step.ends[chunk]
+            shift = int(plan.token_offsets[chunk]) - start  # from a position to its place
+            if (given := sequence.rope_positions) is not None:
+                has_axes = True
+                own = positions[:, start + shift : end + shift]
+                own += sequence.rope_shift
+                in_prompt = given[:, start:end]
+                own[:, : in_prompt.shape[1]] = in_prompt
+            for span in sequence.request.spans if start < sequence.prompt_len else ():
+                first, last = max(start, span.start), min(end, span.start + span.length)
+                if first < last:
+                    indices.append(np.arange(first + shift, last + shift))
+                    rows.append(self._of_span(span)[first - span.start : last - span.start])
+        if not rows:  # the axes differ only within a span
+            return SpanInputs(positions[0], None)
+        features = upload(np.concatenate(indices), self._device), torch.cat(rows)
+        return SpanInputs(positions if has_axes else positions[0], features)
+
+    def clear(self) -> None:
+        self._cache.clear()
+        self._num_bytes = 0
+
+    def _of_span(self, span: Span) -> Tensor:
+        if span.digest in self._cache:
+            self._cache.move_to_end(span.digest)
+            return self._cache[span.digest]
+        if "embeddings" in span.inputs:
+            features = upload(span.inputs["embeddings"].numpy(), self._device)
+        else:
+            assert self._model.tower is not None
+            features = self._model.tower.encode(span)
+            self.num_encoded += 1
+        self._num_bytes += features.nbytes
+        while self._cache and self._num_bytes > CACHE_BYTES:
+            self._num_bytes -= self._cache.popitem(last=False)[1].nbytes
+        self._cache[span.digest] = features
+        return features

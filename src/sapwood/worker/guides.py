@@ -1,0 +1,187 @@
+"""Holds requests to their grammars: a mask before each sample, and the forced tokens after it."""
+
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
+from sapwood.protocol.messages import Finish, Vocabulary
+from sapwood.scheduler.sequence import Sequence
+
+Masks = NDArray[np.int32]  # [rows, words]: bit i of a row is set if token i is allowed
+
+MAX_COMPILED = 128
+# Every request waits for a step's masks. One may take this long on average, and fall this far behind.
+ALLOWANCE_S = 0.005
+MAX_DEBT_S = 0.5
+
+_MIN_PARALLEL_ROWS = 16
+_MAX_THREADS = 8
+_SLOW_BATCH_S = 0.05
+_WARY_STEPS = 3
+
+
+class Advance(NamedTuple):
+    token_ids: list[int]
+    finish: Finish | None = None
+    problem: str | None = None  # under "refused"
+
+
+class Compiled(NamedTuple):
+    matcher: LLMatcher  # at the start. Only ever copied.
+    opening: Advance  # what the grammar forces before any sample
+
+
+class _Guide:
+    __slots__ = ("debt_s", "matcher", "problem")
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.matcher = matcher
+        self.debt_s = 0.0
+        self.problem: str | None = None
+
+    def charge(self, spent_s: float) -> None:
+        self.debt_s = max(0.0, self.debt_s + spent_s - ALLOWANCE_S)
+        if self.debt_s > MAX_DEBT_S:
+            self.problem = "is too slow to match: make it simpler, or less ambiguous"
+
+
+class Guides:
+    def __init__(self, vocab_size: int, *, jumps: bool) -> None:
+        self._vocab_size = vocab_size
+        self._jumps = jumps
+        self._compiler = ThreadPoolExecutor(2, "sapwood-grammar")
+        self._loading: Future[LLTokenizer] = Future()
+        self._compile = lru_cache(MAX_COMPILED)(self._start_compiling)
+        # By request id. A request gets its own matcher only once it runs, and keeps it if preempted.
+        self._compiled: dict[int, Future[Compiled]] = {}
+        self._guides: dict[int, _Guide] = {}
+        self._num_wary_steps = 0
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        self._loading = self._compiler.submit(load_tokenizer, vocabulary)
+
+    def prepare(self, sequence: Sequence) -> Future[Compiled]:
+        """The sequence may run once this is done, and `opening` has been applied."""
+        future = self._compiled[sequence.request.id] = self._compile(sequence.request.grammar)
+        return future
+
+    def opening(self, sequence: Sequence) -> Advance:
+        opening = self._compiled[sequence.request.id].result().opening
+        return opening if opening.problem or self._may_jump(sequence) else Advance([])
+
+    def forget(self, request_id: int) -> None:
+        if self._compiled.pop(request_id, None):
+            self._guides.pop(request_id, None)
+
+    def masks(self, sequences: list[Sequence]) -> Masks:
+        """No row is empty. That of a failed matcher allows some token, and `advance` refuses it."""
+        guides = [self._guides.get(s.request.id) or self._begin(s) for s in sequences]
+        masks = np.empty((len(guides), -(-self._tokenizer.vocab_size // 32)), np.int32)
+        self._fill(masks, guides)
+        is_plain = self._tokenizer.vocab_size == self._vocab_size
+        for index, sequence in enumerate(sequences):
+            request = sequence.request
+            if not is_plain or request.min_new_tokens or request.stop_token_ids != self._eos_ids:
+                self._set_stops(masks[index], sequence, guides[index])
+        return masks
+
+    def advance(self, sequence: Sequence, token_id: int) -> Advance:
+        """Takes a sample, and adds the tokens that must follow it."""
+        guide = self._guides[sequence.request.id]
+        matcher, is_stop = guide.matcher, token_id in sequence.request.stop_token_ids
+        if guide.problem:
+            return Advance([], "refused", guide.problem)
+        if (is_stop or token_id in self._eos_ids) and matcher.is_accepting():
+            return Advance([token_id], "stop" if is_stop else "complete")
+        started_s = time.thread_time()
+        matcher.consume_token(token_id)
+        forced = self._jump(matcher) if self._may_jump(sequence) else []
+        if (spent_s := time.thread_time() - started_s) > ALLOWANCE_S:
+            guide.charge(spent_s)
+        return _advance(matcher, [token_id, *forced])
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return self._loading.result()
+
+    @cached_property
+    def _eos_ids(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.eos_tokens)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+
+    def _start_compiling(self, grammar: str) -> Future[Compiled]:
+        def compile_grammar() -> Compiled:
+            matcher = new_matcher(self._loading.result(), grammar)
+            matcher.compute_bitmask()  # the slowest one, and every copy inherits its work
+            opened = matcher.deep_copy()
+            return Compiled(matcher, _advance(opened, self._jump(opened)))
+
+        return self._compiler.submit(compile_grammar)
+
+    def _may_jump(self, sequence: Sequence) -> bool:
+        """A forced token has no logits, and these need them at every position."""
+        request = sequence.request
+        return self._jumps and not (request.logprobs or request.processor or request.wants_states)
+
+    def _jump(self, matcher: LLMatcher) -> list[int]:
+        if forced := matcher.compute_ff_tokens():
+            forced = list(takewhile(self._vocab_size.__gt__, forced))
+            matcher.consume_tokens(forced)
+        return forced
+
+    def _begin(self, sequence: Sequence) -> _Guide:
+        request_id = sequence.request.id
+        matcher = self._compiled[request_id].result().matcher.deep_copy()
+        if opening := sequence.tokens[sequence.prompt_len :]:
+            matcher.consume_tokens(opening.tolist())
+        guide = self._guides[request_id] = _Guide(matcher)
+        return guide
+
+    def _fill(self, masks: Masks, guides: list[_Guide]) -> None:
+        """Masks made together cannot be timed apart, so a slow batch is taken apart for a while."""
+        together = [(g.matcher, row) for row, g in enumerate(guides) if not g.debt_s]
+        is_parallel = len(together) >= _MIN_PARALLEL_ROWS and not self._num_wary_steps
+        self._num_wary_steps = max(0, self._num_wary_steps - 1)
+        if is_parallel:
+            started_s = time.perf_counter()
+            fill_next_token_bitmask_par(self._executor, together, masks)
+            if time.perf_counter() - started_s > _SLOW_BATCH_S:
+                self._num_wary_steps = _WARY_STEPS
+        for row, guide in enumerate(guides):
+            if guide.debt_s or not is_parallel:
+                started_s = time.thread_time()
+                fill_next_token_bitmask(guide.matcher, masks, row)
+                guide.charge(time.thread_time() - started_s)
+
+    def _set_stops(self, mask: NDArray[np.int32], sequence: Sequence, guide: _Guide) -> None:
+        """The matcher lets the model's EOS ids end a match. A request may have other ideas."""
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        allowed[self._vocab_size :] = 0
+        stop_ids, is_matched = list(sequence.request.stop_token_ids), guide.matcher.is_accepting()
+        wanted = allowed.copy()
+        wanted[list(self._eos_ids)] = 0
+        wanted[stop_ids] = is_matched and not sequence.must_continue
+        if not wanted.any():  # the grammar leaves no choice, and has the last word
+            wanted = allowed
+        if not wanted.any():
+            wanted[0], guide.problem = 1, "calls for a token that the model does not have"
+        mask[:] = np.packbits(wanted, bitorder="little").view(np.int32)
+
+
+def _advance(matcher: LLMatcher, token_ids: list[int]) -> Advance:
+    if not matcher.is_stopped():
+        return Advance(token_ids)
+    problem = problem_of(matcher)
+    return Advance([], "refused", problem) if problem else Advance(token_ids, "complete")

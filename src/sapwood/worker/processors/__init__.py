@@ -1,0 +1,1 @@
+"""Custom logit processors: the operator's code, which requests choose by name."""
