@@ -27,6 +27,7 @@ class Choice:
         self.rid = job.rid_of(index)
         self.finish: Finish | None = None
         self._params = params
+        self._turn = prompt.turns[index % job.n] if prompt.turns else None
         self._streams = job.stream
         self._has_logprobs = prompt.logprobs is not None
         self._tokenizer = tokenizer
@@ -53,6 +54,13 @@ class Choice:
         self._text_offsets: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
+        self._states: list[bytes] = []
+
+        # These need nothing of the worker.
+        if prompt.lost_turn:
+            self.end(Finish("abort", message=prompt.lost_turn, status_code=400))
+        elif not self._num_prompt_tokens:
+            self.end(Finish("length"))
 
     def add(self, event: Event) -> bool:
         """Returns whether a delta is due. Takes no event after the finish."""
@@ -60,6 +68,9 @@ class Choice:
         self._num_preemptions = max(self._num_preemptions, event.num_preemptions)
         if event.prompt_logprobs:
             self._prompt_logprobs += event.prompt_logprobs
+        if event.states:
+            self._states.append(event.states)
+        num_before = len(self._token_ids)
         self._hides_last_token = event.finish == "stop" and not self._params.no_stop_trim
         if self._decodes_each_token:
             self._add_each_token(event)
@@ -67,6 +78,11 @@ class Choice:
             self._token_ids += event.token_ids
             if event.logprobs:
                 self._logprobs += event.logprobs
+        if self._turn:
+            self._turn.output_ids += self._token_ids[num_before:]
+            self._turn.is_finished = self.finish is not None
+            if self._turn.is_replaced and not (self.finish or event.finish):
+                self.end(Finish("abort", message="a later request in its session replaced it"))
         if event.finish and not self.finish:
             self.end(_finish_of(event))
         if self.finish:
@@ -77,6 +93,8 @@ class Choice:
 
     def end(self, finish: Finish) -> None:
         self.finish = finish
+        if self._turn:
+            self._turn.is_finished = True
         self._latency_s = time.perf_counter() - self._submitted_s
 
     def take(self) -> Delta:
@@ -95,7 +113,9 @@ class Choice:
             logprobs=self._logprobs,
             text_offsets=self._text_offsets,
             prompt_logprobs=self._prompt_logprobs,
+            states=b"".join(self._states),
         )
+        self._states.clear()
         self._token_ids, self._text_offsets = [], []
         self._logprobs, self._prompt_logprobs = [], []
         return delta
@@ -153,8 +173,12 @@ class Choice:
 def _finish_of(event: Event) -> Finish:
     if event.finish == "stop":
         return Finish("stop", event.token_ids[-1])
+    if event.finish == "complete":
+        return Finish("stop")
     if event.finish == "length":
         return Finish("length")
     if event.finish == "abort":
         return Finish("abort", message="the request was aborted")
-    return Finish("abort", message=event.error, status_code=500)
+    return Finish(
+        "abort", message=event.error, status_code=400 if event.finish == "refused" else 500
+    )

@@ -12,6 +12,7 @@ loop calls them through `asyncio.to_thread`.
 import time
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -20,13 +21,18 @@ from sapwood.engine import fields
 from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker
 from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
-from sapwood.engine.job import NATIVE, Dialect, Job
+from sapwood.engine.job import BACKGROUND, NATIVE, Dialect, Job
+from sapwood.engine.media import Media
 from sapwood.engine.process import WorkerProcess
+from sapwood.engine.reading import PromptReader
+from sapwood.engine.sessions import Sessions
 from sapwood.engine.supervisor import Supervisor
 from sapwood.engine.text_files import load_text
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
+
+PAUSE_MODES = ("abort", "retract", "in_place")
 
 _FLUSH_RETRY_S = 0.02
 _MAX_RID_CHARACTERS = 2 * MAX_NAME_CHARACTERS  # a request's own may gain suffixes
@@ -38,18 +44,21 @@ class Core:
     def __init__(self, settings: Settings) -> None:
         """Returns once the worker is ready. Raises StartupError."""
         self.settings = settings
+        self.sessions = Sessions()
         process = WorkerProcess(settings)
         try:
             self.tokenizer, self.chat_template = load_text(settings)  # while the worker loads
+            self.media = Media.load(settings, self.tokenizer)
             self.info = process.wait_until_ready()
+            reader = PromptReader(settings, self.info, self.tokenizer, self.media)
+            self._checker = Checker(settings, self.info, self.tokenizer, reader, self.sessions)
         except BaseException:
             process.stop()
             process.channel.connection.close()
             raise
-        self._checker = Checker(settings, self.info, self.tokenizer)
-        self.encode = self._checker.encode
+        self.encode = reader.encode
         self.supervisor = Supervisor(settings, process, self.info, self.tokenizer)
-        self._close = weakref.finalize(self, self.supervisor.close)
+        self._close = weakref.finalize(self, _close, self.supervisor, self._checker)
 
     @property
     def worker_pid(self) -> int:
@@ -67,26 +76,18 @@ class Core:
         except RequestError as error:
             raise RequestError(dialect.names.get(error.field, error.field), error.problem) from None
 
-    def chat_prompt(
-        self,
-        messages: object,
-        *,
-        template_kwargs: object = None,
-        continue_final_message: bool = False,
-    ) -> list[int]:
-        """Checks OpenAI-style messages (plain dicts) and renders them, for use as `input_ids`."""
-        if self.tokenizer is None:
-            raise RequestError("messages", "need a tokenizer: start without --skip-tokenizer-init")
-        if self.chat_template is None:
-            raise RequestError("messages", "this model has no chat template: pass --chat-template")
-        text = self.chat_template.render(
-            messages, variables=template_kwargs, continue_final_message=continue_final_message
-        )
-        return next(self._checker.encode("messages", [text], add_special_tokens=False))
+    def submit(self, job: Job, *, background: bool = False) -> Generation:
+        """Starts the job. Iterate over the result, or take `results()` / `async_results()`.
 
-    def submit(self, job: Job) -> Generation:
-        """Starts the job. Iterate over the result, or take `results()` / `async_results()`."""
-        return self.supervisor.submit(job, owner=self)
+        In the `background` it runs only on what other requests leave.
+        """
+        if background:
+            prompts = [replace(prompt, priority=BACKGROUND) for prompt in job.prompts]
+            job = replace(job, prompts=prompts)
+        generation = self.supervisor.submit(job, owner=self)
+        if turns := [turn for prompt in job.prompts for turn in prompt.turns]:
+            self.sessions.add(turns)
+        return generation
 
     def abort(self, rid_prefix: str) -> None:
         """Ends, with the reason "abort", every choice whose id starts so. "" ends them all."""
@@ -101,6 +102,25 @@ class Core:
         else:
             raise RequestError("rid", "give the start of a request's id, or set abort_all")
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.supervisor.standing_calls)
+
+    def pause_generation(self, mode: object = None) -> None:
+        """Holds all requests, once it has aborted them, or sent them back to wait, or neither."""
+        mode = "abort" if mode is None else mode
+        if mode not in PAUSE_MODES:
+            raise RequestError("mode", f"must be one of {', '.join(PAUSE_MODES)}")
+        if mode == "abort":
+            self.abort("")
+        call = Call("pause", (mode == "retract",))
+        self.supervisor.standing_calls = [call]
+        self.supervisor.call(call)
+
+    def continue_generation(self) -> None:
+        self.supervisor.standing_calls = []
+        self.supervisor.call(Call("resume"))
+
     def flush_cache(self, timeout_s: float = 0.0) -> bool:
         """Empties the prefix cache, unless requests are still running after `timeout_s`."""
         deadline_s = time.monotonic() + timeout_s
@@ -113,11 +133,11 @@ class Core:
     def load(self) -> Load:
         return msgspec.convert(self.supervisor.call(Call("load")), Load)
 
-    def start_profile(self) -> None:
-        self.supervisor.call(Call("start_profile"))
+    def start_profile(self, with_host: bool = False) -> None:
+        self.supervisor.call(Call("start_profile", (with_host,)))
 
-    def stop_profile(self) -> Profile:
-        return msgspec.convert(self.supervisor.call(Call("stop_profile")), Profile)
+    def stop_profile(self, trace_path: str | None = None) -> Profile:
+        return msgspec.convert(self.supervisor.call(Call("stop_profile", (trace_path,))), Profile)
 
     def server_info(self) -> dict[str, Any]:
         """The reply of /get_server_info."""
@@ -126,8 +146,21 @@ class Core:
 
     def model_info(self) -> dict[str, Any]:
         """The reply of /get_model_info. Does not block."""
-        return model_info(self.settings, self.info)
+        template = self.chat_template
+        return model_info(self.settings, self.info) | {
+            "is_generation": self.info.task == "generate",
+            "has_image_understanding": self.media is not None,
+            "chat_template": template and template.published(),
+            "tool_call_parser": template and template.tool_call_parser,
+            "reasoning_parser": template and template.reasoning_parser,
+        }
 
     def shutdown(self) -> None:
         """Stops the worker. Happens by itself at exit, and when the core is collected."""
         self._close()
+
+
+def _close(supervisor: Supervisor, checker: Checker) -> None:
+    supervisor.close()
+    if checker.grammars:
+        checker.grammars.close()

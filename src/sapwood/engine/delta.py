@@ -11,7 +11,8 @@ class Finish(Struct, frozen=True):
     """Why a choice ended."""
 
     reason: Literal["stop", "length", "abort"]
-    matched: int | str | None = None  # under "stop": the token id, or the text that matched
+    # Under "stop": the token id or the text that matched, or None if a grammar is complete.
+    matched: int | str | None = None
     message: str | None = None  # under "abort"
     # Under "abort", when the choice failed: 400 by the request's fault, 500 by ours.
     status_code: int | None = None
@@ -38,3 +39,6 @@ class Delta(Struct, gc=False):
     text_offsets: list[int]  # where each token begins in the choice's whole text, in characters
     # All on the first delta: the prompt's tokens after the one at `Prompt.logprob_start`.
     prompt_logprobs: list[TokenLogprobs]
+    # float32 rows. If asked for, the final state at each position that has been read, the prompt's
+    # first. From a model that pools, its one vector.
+    states: bytes = b""

@@ -1,5 +1,6 @@
 """Checks single values of a request. They come from JSON or Python, so they may be anything."""
 
+import json
 import struct
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sapwood.engine.job import TokenIds
+from sapwood.engine.context import TokenIds
 from sapwood.protocol.errors import RequestError
 
 INT64_MAX = 2**63 - 1
-_IDLE_NUMBERS = {"priority": 0, "beam_width": 1}  # values that ask nothing of a missing feature
+_IDLE_NUMBERS = {"beam_width": 1}  # values that ask nothing of a missing feature
 
 
 def shown(value: object) -> str:
@@ -89,6 +90,15 @@ def strings(name: str, value: object, max_count: int, max_characters: int) -> li
     return checked
 
 
+def json_text(name: str, value: object, max_characters: int) -> str:
+    try:
+        return string(name, json.dumps(value, allow_nan=False), max_characters)
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError(name, "must hold only what JSON can") from None
+
+
 def is_list(value: object) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
@@ -123,17 +133,15 @@ def refuse_if_set(fields: Mapping[str, Any], names: Iterable[str]) -> None:
     """Clients send the fields of features they do not use, as null, empty, false or the default."""
     for name in names:
         value = fields.get(name)
-        if not all(
-            _is_unset(name, each) for each in (value if isinstance(value, list) else [value])
-        ):
+        if is_set(value) and not (type(value) is int and value == _IDLE_NUMBERS.get(name)):
             raise unsupported(name)
+
+
+def is_set(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(is_set, value))
+    return not (value is None or value is False or (isinstance(value, str | dict) and not value))
 
 
 def unsupported(name: str) -> RequestError:
     return RequestError(name, "is not supported by this version of Sapwood: leave it out")
-
-
-def _is_unset(name: str, value: object) -> bool:
-    if type(value) is int:
-        return value == _IDLE_NUMBERS.get(name)
-    return value is None or value is False or (isinstance(value, str | list | dict) and not value)

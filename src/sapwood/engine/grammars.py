@@ -2,12 +2,13 @@
 
 import socket
 import subprocess
+import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
 from functools import cached_property
 
-from sapwood.engine.process import spawn
+from sapwood.engine.process import child_environment
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import RequestError, WorkerError
@@ -45,7 +46,8 @@ class Grammars:
         tokenizer = self._tokenizer
         # An EOS that is also ordinary text stays text for llguidance, and the worker masks it.
         eos_ids = sorted(self._eos_ids & tokenizer.special_ids or self._eos_ids)
-        return Vocabulary(tokenizer.to_json(), max(self._vocab_size, tokenizer.size), eos_ids)
+        size = max(self._vocab_size, tokenizer.size)
+        return Vocabulary(tokenizer.to_json(), size, eos_ids)
 
     def compile(self, constraint: Constraint) -> str:
         """Blocks. Requests that bring the same new constraint together share one trial."""
@@ -108,7 +110,18 @@ class Grammars:
         return ours
 
     def _start(self, field: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        process, channel = spawn("sapwood.grammar")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "sapwood.grammar", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=child_environment()
+                | {"OMP_NUM_THREADS": "1"},  # it forks, so it has no threads
+                start_new_session=True,
+            )
+        ours.settimeout(None)
+        channel = Channel(ours)
         try:
             channel.send((self.vocabulary, self._whitespace_pattern))
             if problem := channel.receive(str | None):

@@ -1,15 +1,20 @@
 """A call to generate, checked and tokenized: nothing in it can be refused any more."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
-from sapwood.protocol.request import LogprobOptions, Sampling
+from sapwood.engine.context import Context
+from sapwood.engine.context import TokenIds as TokenIds
+from sapwood.engine.sessions import Turn
+from sapwood.grammar.constraint import Constraint
+from sapwood.protocol.messages import Vocabulary
+from sapwood.protocol.request import Array, LogprobOptions, Request, Sampling
 from sapwood.text.stops import Stops
 
-TokenIds = NDArray[np.int32]
+MAX_PRIORITY = 2**62
+BACKGROUND = -MAX_PRIORITY - 1  # a priority below any that a request can ask for
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Dialect:
     raw_logprobs: bool = False  # score the output before penalties, bias and temperature
     allows_empty_prompt: bool = False  # only ever with max_new_tokens = 0
     is_trusted: bool = False  # the caller spends its own memory, so a batch may be of any size
+    pools: bool = False  # it asks for embeddings or scores, and so of a model that gives them
+    preamble: str = ""  # see `Constraint`
 
 
 NATIVE = Dialect(allows_empty_prompt=True)
@@ -40,6 +47,8 @@ class Params:
     no_stop_trim: bool
     skip_special_tokens: bool
     stream_interval: int
+    constraint: Constraint | None
+    custom_params: str | None  # as JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +56,49 @@ class Prompt:
     """One item of a batch."""
 
     rids: list[str]  # one for each of its samples
-    token_ids: TokenIds
+    context: Context
     params: Params
     max_new_tokens: int  # these two fit beside this prompt, unlike those in `params`
     min_new_tokens: int
     logprobs: LogprobOptions | None
     logprob_start: int  # the first position that a reply lists; len(token_ids) for none
     cache_salt: str
+    priority: int = 0
+    grammar: str = ""
+    processor: str = ""
+    wants_states: bool = False
+    turns: tuple[Turn, ...] = ()  # in a session, one for each of its samples
+    lost_turn: str | None = None  # why it cannot continue its session, and is aborted instead
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self.context.token_ids
+
+    def requests(self, ids: Iterator[int], seed: int) -> list[Request]:
+        """One for each sample."""
+        context, params = self.context, self.params
+        token_bytes = context.token_ids.tobytes()
+        positions = None if context.rope_positions is None else Array.of(context.rope_positions)
+        return [
+            Request(
+                id=next(ids),
+                prompt=token_bytes,
+                max_new_tokens=self.max_new_tokens,
+                min_new_tokens=self.min_new_tokens,
+                stop_token_ids=params.stop_token_ids,
+                sampling=replace(params.sampling, seed=seed, sample_index=sample),
+                logprobs=self.logprobs,
+                cache_salt=self.cache_salt,
+                priority=self.priority,
+                spans=context.spans,
+                rope_positions=positions,
+                grammar=self.grammar,
+                processor=self.processor,
+                custom_params=params.custom_params or "{}",
+                wants_states=self.wants_states,
+            )
+            for sample in range(params.n)
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +110,8 @@ class Job:
     is_batch: bool  # several choices, or a list of one prompt: the native reply is a list
     stream: bool
     text_in_logprobs: bool
+    log_metrics: bool = True
+    vocabulary: Vocabulary | None = None  # if a prompt has a grammar
 
     @property
     def num_choices(self) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta, Finish
-from sapwood.engine.info import WEIGHT_VERSION
 from sapwood.engine.job import Job, Prompt
 from sapwood.protocol.messages import TokenLogprobs
 
@@ -22,7 +23,7 @@ class _Sent:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: dict[str, list[Any]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
 
 
 class NativeReplies:
@@ -31,6 +32,8 @@ class NativeReplies:
     def __init__(self, core: Core, job: Job) -> None:
         self._job = job
         self._tokenizer = core.tokenizer
+        self._hidden_size = core.info.hidden_size
+        self._weight_version = core.settings.weight_version
         self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
         self._sent: dict[int, _Sent] = defaultdict(_Sent)
 
@@ -43,16 +46,18 @@ class NativeReplies:
         """Takes each of the job's deltas once, in the order received."""
         prompt = self._job.prompt_of(delta.index)
         text, token_ids = delta.text, delta.token_ids
-        logprobs = self._logprobs(prompt, delta) if prompt.logprobs else {}
+        columns = self._logprobs(prompt, delta) if prompt.logprobs else {}
+        if prompt.wants_states:
+            columns["hidden_states"] = hidden_states(delta, self._hidden_size)
         if self._is_cumulative:
             # New lists each time: the caller may keep or change earlier replies.
             sent = self._sent[delta.index]
             text = sent.text = sent.text + text
             sent.token_ids += token_ids
             token_ids = sent.token_ids.copy()
-            for key, entries in logprobs.items():
-                sent.logprobs.setdefault(key, []).extend(entries)
-                logprobs[key] = sent.logprobs[key].copy()
+            for key, entries in columns.items():
+                sent.columns.setdefault(key, []).extend(entries)
+                columns[key] = sent.columns[key].copy()
 
         meta_info: dict[str, Any] = {
             "id": self._job.rid_of(delta.index),
@@ -61,8 +66,8 @@ class NativeReplies:
             "completion_tokens": delta.completion_tokens,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
-            "weight_version": WEIGHT_VERSION,
-            **logprobs,
+            "weight_version": self._weight_version,
+            **columns,
         }
         if delta.finish:
             meta_info["e2e_latency"] = delta.latency_s
@@ -111,6 +116,14 @@ class NativeReplies:
             [logprob, token_id, tokenizer.token_text(token_id) if tokenizer else None]
             for logprob, token_id in zip(logprobs, token_ids, strict=True)
         ]
+
+
+def hidden_states(delta: Delta, hidden_size: int) -> list[Any]:
+    """A choice's first delta starts with the prompt's matrix. Then comes a vector for each step."""
+    rows: list[Any] = np.frombuffer(delta.states, np.float32).reshape(-1, hidden_size).tolist()
+    if rows and delta.completion_tokens == len(delta.token_ids):
+        return [rows[: delta.prompt_tokens], *rows[delta.prompt_tokens :]]
+    return rows
 
 
 def _finish_reason(finish: Finish, prompt: Prompt) -> dict[str, Any]:

@@ -10,11 +10,16 @@ from sapwood.engine.core import Core
 from sapwood.engine.generation import Generation
 from sapwood.engine.job import Dialect, Job
 from sapwood.engine.native import NativeReplies, Reply
+from sapwood.engine.pooling import Reranking, encoded
 from sapwood.engine.progress import progress
+from sapwood.engine.score import Scoring
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
+from sapwood.worker.processors.base import defined_processors
+from sapwood.worker.processors.registry import as_entries
 
 _OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
+_POOLING = Dialect({"text": "prompt"}, is_trusted=True, pools=True)
 
 
 class Engine:
@@ -27,11 +32,14 @@ class Engine:
     def __init__(
         self, model_path: Any = None, *, server_args: Settings | None = None, **settings: Any
     ) -> None:
-        if server_args is None:
-            server_args = Settings(model_path, **{"log_level": "error", **settings})
-        elif model_path is not None or settings or not isinstance(server_args, Settings):
-            raise ValueError("server_args: give one ServerArgs, or else keywords without it")
-        self._core = Core(server_args)
+        if server_args is not None:
+            if model_path is not None or settings or not isinstance(server_args, Settings):
+                raise ValueError("server_args: give one ServerArgs, or else keywords without it")
+            self._core = Core(server_args)
+            return
+        with as_entries(_processors(settings)) as entries:
+            given = {"log_level": "error", **settings, "custom_logit_processors": entries}
+            self._core = Core(Settings(model_path, **given))
 
     def generate(
         self,
@@ -52,6 +60,11 @@ class Engine:
         return_text_in_logprobs: bool = False,
         cache_salt: str | list[str] | None = None,
         add_special_tokens: bool = True,
+        input_embeds: Any = None,
+        video_data: Any = None,
+        modalities: Any = None,
+        session_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        priority: int | list[int] | None = None,
         progress_bar: bool | None = None,
     ) -> Any:
         """Returns a dict of `text`, `output_ids` and `meta_info`, or a list of them for a batch.
@@ -88,6 +101,11 @@ class Engine:
         return_text_in_logprobs: bool = False,
         cache_salt: str | list[str] | None = None,
         add_special_tokens: bool = True,
+        input_embeds: Any = None,
+        video_data: Any = None,
+        modalities: Any = None,
+        session_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        priority: int | list[int] | None = None,
         progress_bar: bool | None = None,
     ) -> Any:
         """As `generate`. With `stream`, the awaited value is an async iterator."""
@@ -101,6 +119,47 @@ class Engine:
                 done[result.index] = replies.reply(result)
                 advance(result)
         return _in_order(job, done)
+
+    def encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
+        """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives its scores."""
+        job = self._core.prepare({"text": prompt, "image_data": image_data}, _POOLING)
+        return encoded(job, self._core.submit(job).results())
+
+    async def async_encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
+        body = {"text": prompt, "image_data": image_data}
+        job = await asyncio.to_thread(self._core.prepare, body, _POOLING)
+        return encoded(job, await self._core.submit(job).async_results())
+
+    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Reply]:
+        """The documents, best first, each with its `score` and its `index` in the list given."""
+        reranking = Reranking(self._core, locals(), is_trusted=True)
+        return reranking.whole(self._core.submit(reranking.job).results())
+
+    def score(
+        self,
+        query: str | list[int],
+        items: str | list[str] | list[list[int]],
+        label_token_ids: list[int],
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """For each item, each label's probability of following the query and the item."""
+        scoring = Scoring(self._core, locals(), is_trusted=True)
+        return scoring.scores(self._core.submit(scoring.job).results())
+
+    def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
+        """Returns the id for `session_params`. As in SGLang, the capacity has no effect."""
+        return self._core.sessions.open(session_id)
+
+    def close_session(self, session_id: str) -> None:
+        self._core.sessions.close(session_id)
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Holds generation. Running requests are aborted, `retract`ed or kept `in_place`."""
+        self._core.pause_generation(mode)
+
+    def continue_generation(self) -> None:
+        self._core.continue_generation()
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """Ends the requests whose id starts with `rid`. They return what they have so far."""
@@ -138,6 +197,14 @@ class Engine:
         """The arguments of `generate` are the fields of /generate, save for one name."""
         fields.flag("progress_bar", arguments["progress_bar"])
         return self._core.prepare(arguments | {"text": arguments["prompt"]}, _OFFLINE)
+
+
+def _processors(settings: dict[str, Any]) -> list[Any]:
+    """SGLang's programs name none, and only turn the feature on: they get those defined so far."""
+    given = settings.get("custom_logit_processors")
+    if given is None and settings.get("enable_custom_logit_processor"):
+        return [each for each in defined_processors() if not each.__module__.startswith("sapwood.")]
+    return [] if given is None else [*given] if isinstance(given, list | tuple) else [given]
 
 
 def _shows_bar(job: Job, progress_bar: bool | None) -> bool:

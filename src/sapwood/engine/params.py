@@ -8,6 +8,7 @@ from typing import Any
 from sapwood.engine import fields
 from sapwood.engine.fields import INT64_MAX
 from sapwood.engine.job import Params
+from sapwood.grammar.constraint import KINDS, Constraint
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import Sampling
 from sapwood.text.stops import Stops
@@ -19,6 +20,8 @@ MAX_STOP_PATTERNS = 8
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIAS = 1e9
+MAX_CONSTRAINT_CHARACTERS = 1 << 20
+MAX_CUSTOM_CHARACTERS = 1 << 20
 
 _GREEDY_BELOW = 1e-6
 # Past these two the distribution no longer changes, but float32 would overflow.
@@ -29,17 +32,19 @@ _SUPPORTED = (
     *("n", "max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "sampling_seed"),
     *("stop", "stop_regex", "stop_token_ids", "ignore_eos", "no_stop_trim", "stream_interval"),
-    *("skip_special_tokens", "spaces_between_special_tokens"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "custom_params", *KINDS),
 )
-_UNSUPPORTED = (
-    *("regex", "json_schema", "ebnf", "structural_tag"),
-    *("custom_params", "beam_width", "watermark"),
-)
+_UNSUPPORTED = ("beam_width", "watermark")
 _KNOWN = frozenset({*_SUPPORTED, *_UNSUPPORTED})
 
 
 def check_params(
-    given: object, *, vocab_size: int, eos_ids: frozenset[int], stream_interval: int
+    given: object,
+    *,
+    vocab_size: int,
+    eos_ids: frozenset[int],
+    stream_interval: int,
+    preamble: str = "",
 ) -> Params:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
@@ -82,7 +87,28 @@ def check_params(
         no_stop_trim=flag("no_stop_trim"),
         skip_special_tokens=flag("skip_special_tokens", True),
         stream_interval=integer("stream_interval", 1, INT64_MAX, stream_interval),
+        constraint=_constraint(given, preamble),
+        custom_params=_custom_params(given.get("custom_params")),
     )
+
+
+def _constraint(given: Mapping[str, Any], preamble: str) -> Constraint | None:
+    kinds = [
+        kind for kind in KINDS if not isinstance(given.get(kind), str | None) or given.get(kind)
+    ]
+    if len(kinds) > 1:
+        raise RequestError(kinds[1], f"cannot be combined with {kinds[0]}: give one constraint")
+    for kind in kinds:
+        is_object = isinstance(given[kind], Mapping) and kind in ("json_schema", "structural_tag")
+        check = fields.json_text if is_object else fields.string
+        return Constraint(kind, check(kind, given[kind], MAX_CONSTRAINT_CHARACTERS), preamble)
+    return None
+
+
+def _custom_params(given: object) -> str | None:
+    if not isinstance(given, Mapping | None):
+        raise RequestError("custom_params", f"must be an object, not {fields.shown(given)}")
+    return fields.json_text("custom_params", given, MAX_CUSTOM_CHARACTERS) if given else None
 
 
 def _sampling(given: Mapping[str, Any], vocab_size: int) -> Sampling:

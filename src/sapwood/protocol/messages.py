@@ -110,7 +110,7 @@ class Call(Struct, tag=True):
 
     flush_cache -> bool (False, with nothing flushed, unless idle); load -> Load;
     start_profile(with_host) -> None; stop_profile(trace_path) -> Profile;
-    pause(mode) -> None; resume -> None.
+    pause(retract) -> None; resume -> None.
     """
 
     method: Literal["flush_cache", "load", "start_profile", "stop_profile", "pause", "resume"]

@@ -54,7 +54,9 @@ class Scheduler:
         self._num_steps += 1
         return step
 
-    def commit(self, sequence: Sequence, token_ids: list[int], finish: Finish | None = None) -> Event:
+    def commit(
+        self, sequence: Sequence, token_ids: list[int], finish: Finish | None = None
+    ) -> Event:
         """Records the outcome of a completed chunk: its sample, then any tokens that follow."""
         event = sequence.extend(token_ids, finish)
         if event.finish:

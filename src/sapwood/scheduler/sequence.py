@@ -64,7 +64,9 @@ class Sequence(Lease):
         # The next prompt position whose final state is wanted, to report it or to score the token
         # after it; past the prompt if none.
         start = request.logprobs.prompt_start if request.logprobs else None
-        self.next_scored = 0 if request.wants_states else self.prompt_len if start is None else start
+        self.next_scored = (
+            0 if request.wants_states else self.prompt_len if start is None else start
+        )
 
     @property
     def must_continue(self) -> bool:

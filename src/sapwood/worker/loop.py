@@ -9,7 +9,6 @@ device always has work queued while the host thinks:
 
 import logging
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Literal
 
 import torch
 
@@ -67,10 +66,10 @@ class Worker:
         found = map(self.scheduler.find, request_ids)
         return self._report([self.scheduler.end(each, "abort") for each in found if each])
 
-    def pause(self, mode: Literal["in_place", "retract"]) -> None:
+    def pause(self, retract: bool) -> None:
         """Plans no more steps. Retracted requests give up their pages, and wait again."""
         self._is_paused = True
-        while mode == "retract" and self.scheduler.running:
+        while retract and self.scheduler.running:
             self.scheduler.preempt_last()
 
     def resume(self) -> None:

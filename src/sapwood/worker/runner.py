@@ -41,7 +41,9 @@ class Runner:
         self._inputs = self._buffer[self._inputs_at :]
         self.last_token_ids = self._buffer[: limits.max_chunks]
 
-    def forward(self, plan: Plan, output_indices: Ints | None, spans: SpanInputs | None = None) -> Tensor:
+    def forward(
+        self, plan: Plan, output_indices: Ints | None, spans: SpanInputs | None = None
+    ) -> Tensor:
         """The final states of those tokens, or of all. They last until the next call."""
         self._copy_pages(plan.copies)
         num_tokens = len(plan.token_ids)

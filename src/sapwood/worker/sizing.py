@@ -8,6 +8,7 @@ from sapwood.models.config import ModelConfig
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.device import Memory
+from sapwood.worker.features import CACHE_BYTES
 from sapwood.worker.head import SCORED_ROWS
 
 GIB = 1 << 30
@@ -47,9 +48,10 @@ def choose_sizes(
     weight_bytes = config.num_parameters * (1 if settings.int8_scheme else dtype.itemsize)
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
     working_bytes += GIB if on_gpu else 0
+    if config.vision:
+        working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
-    page_bytes = config.num_layers * config.heads.num_kv * sum(config.heads.stored_sizes) * page_size
-    page_bytes *= dtype.itemsize
+    page_bytes = config.kv_values_per_token * page_size * dtype.itemsize
     if spare_bytes < page_bytes:
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
@@ -84,7 +86,7 @@ def _working_bytes(config: ModelConfig, dtype: torch.dtype, budget: int, max_run
     """A generous bound on all but weights and KV. `dtype` is the activations'."""
     heads = config.heads
     query_width = heads.num_query * heads.size
-    token_width = 3 * config.intermediate_size + 4 * config.hidden_size + 4 * query_width
+    token_width = config.mlp_values_per_token + 4 * config.hidden_size + 4 * query_width
     # Twice, since graphs keep memory of their own. Attention's parts are float32.
     activations = budget * (2 * token_width * dtype.itemsize + 5 * query_width * 4)
     # Each row's state, logits and scores, and the temporaries of logprobs or of a sort.
@@ -106,6 +108,6 @@ def max_graph_tokens(settings: Settings, config: ModelConfig, sizes: Sizes) -> i
     """Beyond this a layer takes the device longer than launching it takes the host."""
     if settings.cuda_graph_max_bs is not None:
         return min(settings.cuda_graph_max_bs, sizes.token_budget)
-    layer_parameters = config.hidden_size * (3 * config.intermediate_size + 3 * config.hidden_size)
+    layer_parameters = config.layer_parameters(1) / config.num_layers
     break_even = min(2048, int(1.2e11 / layer_parameters) // 128 * 128)
     return min(max(break_even, sizes.max_running), sizes.token_budget)

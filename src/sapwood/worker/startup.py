@@ -88,7 +88,9 @@ def _assemble(
     pool_shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
     max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
     limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
-    pool = LayerCache(*(torch.empty(*pool_shape, size, dtype=dtype, device=device) for size in heads.stored_sizes))
+    pool = LayerCache(
+        *(torch.empty(*pool_shape, size, dtype=dtype, device=device) for size in heads.stored_sizes)
+    )
     runner = Runner(model, backend.attention(limits), pool, limits)
     policy = Policy(
         sizes.token_budget,
@@ -121,7 +123,11 @@ def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes)
     rehearse(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
     logger.debug("Rehearsed after %.1f s", time.perf_counter() - started_s)
     if runner.device.type == "cuda":
-        if runner.attention.replayable and not settings.disable_cuda_graph:
+        if (
+            runner.attention.replayable
+            and runner.model.replayable
+            and not settings.disable_cuda_graph
+        ):
             runner.capture(graph_sizes)
         torch.cuda.synchronize()
         torch.set_num_threads(1)  # from now on the host only copies a few small arrays
