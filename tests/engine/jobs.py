@@ -4,6 +4,8 @@ import msgspec
 
 from sapwood.engine.checks import Checker
 from sapwood.engine.job import NATIVE
+from sapwood.engine.reading import PromptReader
+from sapwood.engine.sessions import Sessions
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings
 from tests.text import samples
@@ -33,4 +35,6 @@ _INFO = WorkerInfo(
 
 def job_of(body, dialect=NATIVE, *, tokenizer=TOKENIZER, info=None, **settings):
     info = msgspec.structs.replace(_INFO, **info or {})
-    return Checker(Settings("model", **settings), info, tokenizer).job(body, dialect)
+    settings = Settings("model", **settings)
+    reader = PromptReader(settings, info, tokenizer, None)
+    return Checker(settings, info, tokenizer, reader, Sessions()).job(body, dialect)

@@ -131,7 +131,7 @@ class Simulator:
             assert [node.page for node in held] == list(sequence.pages[: len(held)])
             holders.update(held)
             private += sequence.pages[len(held) :]
-        assert not any(sequence.pages for sequence in self.scheduler.waiting.values())
+        assert not any(sequence.pages for sequence in self.scheduler.waiting)
         nodes = [cache.root]
         for node in nodes:
             assert node.child_keys == sorted(node.children)

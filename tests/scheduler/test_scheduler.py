@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sapwood.protocol.request import LogprobOptions
-from sapwood.scheduler.scheduler import MAX_OVERTAKES
+from sapwood.scheduler.queue import MAX_OVERTAKES
 from sapwood.scheduler.sequence import LOGPROBS_PER_TOKEN
 from tests.scheduler.simulator import VOCAB, Simulator, expected_output
 

@@ -248,13 +248,14 @@ class Checker:
                 raise self._reader.too_long(source, len(context))
             context = context.cut(limit - 1, source)
 
-        room = limit - len(context)
+        length = len(context)
+        room = limit - length
         wanted = room if params.max_new_tokens is None else params.max_new_tokens
         for name, count in ("max_new_tokens", wanted), ("min_new_tokens", params.min_new_tokens):
             if count > room and not truncates:
                 raise RequestError(
                     name,
-                    f"{len(context)} prompt tokens and {count} new ones make {len(context) + count}, "
+                    f"{length} prompt tokens and {count} new ones make {length + count}, "
                     f"but {self._reader.capacity}: ask for at most {room}, or shorten the prompt",
                 )
         return context, min(wanted, room)

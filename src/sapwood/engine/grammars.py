@@ -8,7 +8,7 @@ from collections import OrderedDict
 from concurrent.futures import Future
 from functools import cached_property
 
-from sapwood.engine.process import child_environment
+from sapwood.engine import process as processes
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import RequestError, WorkerError
@@ -46,8 +46,7 @@ class Grammars:
         tokenizer = self._tokenizer
         # An EOS that is also ordinary text stays text for llguidance, and the worker masks it.
         eos_ids = sorted(self._eos_ids & tokenizer.special_ids or self._eos_ids)
-        size = max(self._vocab_size, tokenizer.size)
-        return Vocabulary(tokenizer.to_json(), size, eos_ids)
+        return Vocabulary(tokenizer.to_json(), self._vocab_size, eos_ids)
 
     def compile(self, constraint: Constraint) -> str:
         """Blocks. Requests that bring the same new constraint together share one trial."""
@@ -116,7 +115,7 @@ class Grammars:
                 [sys.executable, "-P", "-m", "sapwood.grammar", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=child_environment()
+                env=processes.child_environment()
                 | {"OMP_NUM_THREADS": "1"},  # it forks, so it has no threads
                 start_new_session=True,
             )

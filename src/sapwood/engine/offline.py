@@ -121,7 +121,7 @@ class Engine:
         return _in_order(job, done)
 
     def encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
-        """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives its scores."""
+        """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
         job = self._core.prepare({"text": prompt, "image_data": image_data}, _POOLING)
         return encoded(job, self._core.submit(job).results())
 

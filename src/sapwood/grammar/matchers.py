@@ -10,8 +10,11 @@ _MAX_PROBLEM_CHARACTERS = 300
 
 
 def load_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    eos_ids = vocabulary.eos_ids or None
-    return LLTokenizer(vocabulary.tokenizer_json, n_vocab=vocabulary.size, eos_token=eos_ids)
+    source, eos_ids = vocabulary.tokenizer_json, vocabulary.eos_ids or None
+    try:
+        return LLTokenizer(source, n_vocab=vocabulary.size, eos_token=eos_ids)
+    except ValueError:  # the tokenizer may have tokens that the model lacks
+        return LLTokenizer(source, eos_token=eos_ids)
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

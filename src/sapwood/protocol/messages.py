@@ -95,7 +95,7 @@ class Vocabulary(Struct, tag=True):
     """What grammars need to know of the tokenizer. Sent before the first request that has one."""
 
     tokenizer_json: str
-    size: int  # the model's or the tokenizer's, whichever is larger
+    size: int  # the model's
     eos_ids: list[int]
 
 

@@ -19,7 +19,7 @@ from sapwood.scheduler.sequence import Sequence
 Masks = NDArray[np.int32]  # [rows, words]: bit i of a row is set if token i is allowed
 
 MAX_COMPILED = 128
-# Every request waits for a step's masks. One may take this long on average, and fall this far behind.
+# Every request waits for a step's masks. Each may take this long, or run up this debt.
 ALLOWANCE_S = 0.005
 MAX_DEBT_S = 0.5
 
@@ -61,7 +61,7 @@ class Guides:
         self._compiler = ThreadPoolExecutor(2, "sapwood-grammar")
         self._loading: Future[LLTokenizer] = Future()
         self._compile = lru_cache(MAX_COMPILED)(self._start_compiling)
-        # By request id. A request gets its own matcher only once it runs, and keeps it if preempted.
+        # By request id. A request gets a matcher only once it runs, and keeps it if preempted.
         self._compiled: dict[int, Future[Compiled]] = {}
         self._guides: dict[int, _Guide] = {}
         self._num_wary_steps = 0

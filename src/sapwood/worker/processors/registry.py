@@ -1,4 +1,4 @@
-"""Loads the processors that the settings name, as `[name=]module:Class` or `[name=]file.py:Class`."""
+"""Loads the processors in the settings: `[name=]module:Class` or `[name=]file.py:Class`."""
 
 import importlib
 import runpy
