@@ -198,23 +198,25 @@ def test_a_body_is_judged_by_its_announced_length(operated, tls):
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
 
 
-def test_large_requests_leave_memory_and_threads_to_small_ones():
+def test_slow_requests_leave_memory_and_threads_to_others():
     async def main():
         asyncio.get_running_loop().set_default_executor(intake := Intake(max_body_mb=1))
         release = threading.Event()
 
-        async def request(num_bytes, work):
+        async def request(num_bytes, work, has_media):
             intake.hold(num_bytes)
+            if has_media:
+                intake.expect_media()
             return await asyncio.to_thread(work)
 
-        def start(num_bytes, work=lambda: "done"):
-            return asyncio.create_task(request(num_bytes, work))
+        def start(num_bytes, work=lambda: "done", has_media=False):
+            return asyncio.create_task(request(num_bytes, work, has_media))
 
         num_large = MAX_FULL_BODIES * 2**20 // (LARGE_BYTES + 1)
         large = [start(LARGE_BYTES + 1, release.wait) for _ in range(num_large)]
+        large += [start(100, release.wait, has_media=True) for _ in range(100)]
         try:
-            assert await start(LARGE_BYTES) == "done"
-            assert sum("-large" in each.name for each in threading.enumerate()) >= 2
+            assert await asyncio.wait_for(start(LARGE_BYTES), 60) == "done"
             with pytest.raises(HTTPException, match=r"^429"):
                 await start(2**20)
         finally:

@@ -1,6 +1,7 @@
 """Reads a request's JSON, within limits."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
@@ -16,6 +17,8 @@ MAX_PARTS = 1 << 21  # strings, lists and objects: each takes some twenty times 
 MAX_SILENCE_S = 75
 _QUICK_BYTES = 4 << 10  # such a body parses in less time than a thread takes to answer
 _PIECE_BYTES = 1 << 18  # other threads get the GIL between pieces
+# A guess, in every API's spelling, that decides only which threads do a request's work.
+_MEDIA = re.compile(rb'"(?:image|video)(?:"|_(?:data|url)"\s*:\s*(?:"[^"]|\{|\[[^\]]))')
 
 Body = dict[str, Any]
 
@@ -27,7 +30,14 @@ async def read_body(request: Request, *, may_be_empty: bool = False) -> Body:
         raw += chunk
     if not raw and may_be_empty:
         return {}
-    return parse(raw) if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(parse, raw)
+
+    def read() -> tuple[Body, bool]:
+        return parse(raw), bool(_MEDIA.search(raw))
+
+    body, has_media = read() if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(read)
+    if has_media:
+        request.app.state.intake.expect_media()
+    return body
 
 
 async def chunks(request: Request) -> AsyncIterator[bytes]:

@@ -1,4 +1,4 @@
-"""Keeps requests with large bodies from using up the memory and the threads that others need."""
+"""Keeps requests with large bodies or media from using up the memory and the threads that others need."""
 
 import asyncio
 import os
@@ -13,11 +13,12 @@ T = TypeVar("T")
 
 LARGE_BYTES = 256 << 10
 MAX_FULL_BODIES = 16  # as much memory as that many bodies of the largest size
-_NUM_THREADS = 64  # some wait, for the worker or for a download; each starts when first needed
+_NUM_THREADS = 64  # some only wait; each starts when first needed
+_NUM_MEDIA_THREADS = 16  # a download or a video can hold one for many seconds
 
 
 class Intake(ThreadPoolExecutor):
-    """The event loop's executor, behind `asyncio.to_thread`. Large requests get a narrow lane.
+    """The event loop's executor, behind `asyncio.to_thread`. Slow kinds of request get lanes.
 
     A request is known by its task, which the HTTP server makes for it alone.
     """
@@ -25,6 +26,8 @@ class Intake(ThreadPoolExecutor):
     def __init__(self, max_body_mb: int) -> None:
         super().__init__(_NUM_THREADS, "sapwood")
         self._narrow_lane = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "sapwood-large")
+        self._media_lane = ThreadPoolExecutor(_NUM_MEDIA_THREADS, "sapwood-media")
+        self._with_media: set[asyncio.Task[Any]] = set()
         self._max_body_bytes = max_body_mb << 20
         self._large: dict[asyncio.Task[Any] | None, int] = {}  # their bytes so far
 
@@ -47,10 +50,19 @@ class Intake(ThreadPoolExecutor):
                 task.add_done_callback(self._large.pop)
             self._large[task] = num_bytes
 
+    def expect_media(self) -> None:
+        if task := asyncio.current_task():
+            self._with_media.add(task)
+            task.add_done_callback(self._with_media.discard)
+
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        lane = self._narrow_lane if asyncio.current_task() in self._large else super()
+        task = asyncio.current_task()
+        if task in self._with_media:
+            return self._media_lane.submit(fn, *args, **kwargs)
+        lane = self._narrow_lane if task in self._large else super()
         return lane.submit(fn, *args, **kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._narrow_lane.shutdown(wait, cancel_futures=True)
+        for lane in self._narrow_lane, self._media_lane:
+            lane.shutdown(wait, cancel_futures=True)
         super().shutdown(wait, cancel_futures=cancel_futures)
