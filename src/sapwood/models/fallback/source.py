@@ -1,10 +1,12 @@
 """Builds a model of transformers. It is given data, never the folder, so it finds no code there."""
 
+import sys
 from copy import deepcopy
 from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING
+from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.config_files import read_config_files
@@ -38,6 +40,8 @@ def load_source(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return model_class._from_config(source, **options).eval()
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     stored = open_tensors(settings)
     try:
         model, report = model_class.from_pretrained(
