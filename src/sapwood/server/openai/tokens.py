@@ -21,6 +21,7 @@ from sapwood.server.unknown import warn_of_unknown
 MAX_CHARACTERS = 1 << 21  # in all of a request's texts, which need not fit the model's context
 MAX_TOKENS = 1 << 21
 
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _IDS = ([int], [[int]])
 _TOKENIZE = {
     "model": str,
@@ -55,10 +56,20 @@ def routes(core: Core) -> APIRouter:
         "Gives the text of token ids, or of a list of lists of them.",
         body=_DETOKENIZE,
         example={"tokens": [5, 6]},
-        reply={"text!": (str, [str])},
+        reply=dict.fromkeys(("text!", "prompt!"), (str, [str])),
     )
     async def detokenize(request: Request) -> Response:
         return await answer(request, _detokenize)
+
+    @router.get("/tokenizer_info")
+    @described(
+        "Gives the special tokens and the chat template, for clients that load no tokenizer.",
+        reply=dict.fromkeys((*_NAMED_TOKENS, "chat_template"), str),
+    )
+    async def tokenizer_info() -> Response:
+        named, template = tokenizer_of(core).named_tokens, core.chat_template
+        info = {name: named.get(name) for name in _NAMED_TOKENS}
+        return json_response(info | {"chat_template": template and template.source})
 
     return router
 
@@ -100,4 +111,5 @@ def _detokenize(core: Core, body: Body) -> Body:
     if sum(map(len, all_ids)) > MAX_TOKENS:
         raise RequestError("tokens", f"has over {MAX_TOKENS} token ids in all: split it")
     texts = [tokenizer.decode(ids.tolist(), skip_special_tokens=skips) for ids in all_ids]
-    return {"text": texts if is_list else texts[0]}
+    # SGLang's clients read the first name, and vLLM's the second.
+    return dict.fromkeys(("text", "prompt"), texts if is_list else texts[0])
