@@ -10,7 +10,8 @@ from tests.server.running import Server
 TEMPLATE = """\
 {% if tools %}[tools] {{ tools | tojson }}{% endif %}
 {% for message in messages %}
-[{{ message.role }} {{ message.tool_call_id }}] {{ message.reasoning_content }}|{{ message.content }}
+[{{ message.role }} {{ message.tool_call_id }}] {{ message.reasoning_content }}
+{{ message.content }}
 {% for call in message.tool_calls or [] %}
 <tool_call>{{ call.function | tojson }}</tool_call>
 {% endfor %}

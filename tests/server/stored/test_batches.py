@@ -119,6 +119,15 @@ def test_a_batch_leaves_room_for_clients_and_keeps_its_results_when_cancelled(se
     assert batch.request_counts.completed == len(kept) < len(lines)
 
 
+def test_a_client_overtakes_a_line_that_fills_the_engine(server):
+    batch = start(server, [request("crowd", n=12, **ENDLESS)])
+    server.wait_for(num_running=4, num_waiting=8)
+    server.post(URL, prompt="Me first", max_tokens=2)
+    assert server.load()["num_waiting"] >= 4  # in its turn, it would have left none waiting
+    server.openai.batches.cancel(batch.id)
+    assert ended(server, batch.id).output_file_id is None
+
+
 def test_an_aborted_line_is_tried_again_and_never_passes_for_an_answer(server):
     batch = start(
         server, [request("doomed", rid="doomed", max_tokens=7000, ignore_eos=True), request("fine")]

@@ -12,9 +12,8 @@ import pytest
 
 from sapwood.cli.main import main
 from sapwood.storage.schema import FORMAT_VERSION
-from tests.server.running import SMALL, Server, environment, wait_until
+from tests.server.running import SMALL, Server, environment, wait_until, worker_of
 from tests.server.stored.batching import URL, ended, records, request, start, when
-from tests.server.test_lifecycle import worker_of
 from tests.storage import version_1
 
 IDS = [str(place) for place in range(100)]

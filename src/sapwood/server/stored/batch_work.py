@@ -29,7 +29,7 @@ class BatchWork:
         self.wake = wake
         self._settings = core.settings
         self._batches = batches
-        # The rest of the places stay free, so that a client's request never queues behind a batch.
+        # Clients go first anyway. With places left free, they seldom need to preempt a line.
         self._runner = Runner(core, max(1, core.info.max_running_requests * 3 // 4))
         self._runs: dict[str, _Run] = {}
 

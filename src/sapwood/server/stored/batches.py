@@ -95,7 +95,7 @@ def _new_batch(body: Body, model: str) -> Batch:
     warn_of_unknown(body, {name.removesuffix("!") for name in _REQUEST})
     endpoint, window = body.get("endpoint"), body.get("completion_window")
     if endpoint not in tuple(ENDPOINTS):
-        problem = f"must be {' or '.join(ENDPOINTS)}, not {fields.shown(endpoint)}"
+        problem = f"must be one of {', '.join(ENDPOINTS)}, not {fields.shown(endpoint)}"
         raise RequestError("endpoint", problem)
     window = "24h" if window is None else fields.string("completion_window", window, 16)
     if not re.fullmatch(_WINDOW, window):

@@ -22,6 +22,7 @@ from sapwood.server.body import Body
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.openai.chat import prepare_chat
 from sapwood.server.openai.completions import prepare_completion
+from sapwood.server.pooling import prepare_embeddings
 from sapwood.server.responses import encode
 from sapwood.server.stored.lines import Line
 from sapwood.server.stored.responses.request import prepare_unstored
@@ -51,6 +52,7 @@ ENDPOINTS: dict[str, Callable[[Core, Body], Prepared]] = {
     "/v1/chat/completions": prepare_chat,
     "/v1/completions": prepare_completion,
     "/v1/responses": prepare_unstored,
+    "/v1/embeddings": prepare_embeddings,
     "/generate": _Native,
 }
 
@@ -107,12 +109,13 @@ class Runner:
         if line.error:
             raise line.error
         if line.url not in ENDPOINTS:
-            raise RequestError("url", f"must be {' or '.join(ENDPOINTS)}, not {shown(line.url)}")
+            problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(line.url)}"
+            raise RequestError("url", problem)
         prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body)
         prepared = await self._when_taken(prepare)
 
         async def submit() -> Generation:
-            return self._core.submit(prepared.job)
+            return self._core.submit(prepared.job, background=True)
 
         async with self._places.held(self._places.total if is_alone else prepared.job.num_choices):
             has_begun.set()
@@ -120,12 +123,11 @@ class Runner:
         for finish in (delta.finish for delta in results):
             if finish and finish.reason == "abort":  # a cut reply is no result
                 raise HTTPException(finish.status_code or 503, finish.message or "was aborted")
-        if any(delta.logprobs or delta.prompt_logprobs for delta in results):
-            body = await asyncio.to_thread(prepared.whole, results)
-        else:
-            body = prepared.whole(results)
+        record = await asyncio.to_thread(
+            lambda: _record(line, HTTPStatus.OK, prepared.whole(results))
+        )
         num_tokens = sum(delta.completion_tokens for delta in results)
-        return Result(line, _record(line, HTTPStatus.OK, body), None, num_tokens)
+        return Result(line, record, None, num_tokens)
 
     async def _when_taken(self, step: Callable[[], Awaitable[T]]) -> T:
         """Waits out a full queue or a worker's restart, neither of which is the line's fault."""
