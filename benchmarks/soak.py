@@ -210,7 +210,7 @@ def canary(http: httpx.Client) -> list[int]:
 
 
 def process_ids(pid: int) -> list[int]:
-    """The server's, and then its worker's."""
+    """The server's, its worker's, and that of the process that vets grammars."""
     children = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         try:
@@ -228,12 +228,14 @@ def resident_mb(pids: list[int]) -> float:
 
 def soak(http: httpx.Client, pid: int, num_requests: int, seed: int) -> list[str]:
     """Returns what went wrong."""
-    pids, answer, num_warm = process_ids(pid), canary(http), int(num_requests * WARM_SHARE)
+    answer, num_warm = canary(http), int(num_requests * WARM_SHARE)
+    http.post("/generate", json=constrained(random.Random(seed))[1]).raise_for_status()
+    pids = process_ids(pid)
     faults = send_all(http, range(num_warm), seed)
     before_mb = resident_mb(pids)
     faults += send_all(http, range(num_warm, num_requests), seed)
     if process_ids(pid) != pids:
-        return [*faults, "the worker was lost"]
+        return [*faults, "a process was lost"]
     after_mb = resident_mb(pids)
     print(f"Resident memory went from {before_mb:.0f} MB to {after_mb:.0f} MB")
     if after_mb > before_mb * (1 + MAX_GROWTH):

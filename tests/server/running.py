@@ -1,5 +1,6 @@
 """A real server in its own process, and the means to talk to it."""
 
+import contextlib
 import json
 import os
 import re
@@ -168,7 +169,14 @@ def status_of(pid):
     return None if state == "Z" else (state, int(parent))
 
 
-def worker_of(server):
+def children_of(server):
     statuses = {int(path.name): status_of(path.name) for path in Path("/proc").glob("[0-9]*")}
-    children = (pid for pid, each in statuses.items() if each and each[1] == server.process.pid)
-    return next(children, None)
+    return [pid for pid, each in statuses.items() if each and each[1] == server.process.pid]
+
+
+def worker_of(server):
+    for pid in children_of(server):
+        with contextlib.suppress(OSError):
+            if "sapwood.worker" in Path(f"/proc/{pid}/cmdline").read_text():
+                return pid
+    return None

@@ -13,7 +13,15 @@ from sapwood.srt.entrypoints import http_server
 from sapwood.srt.server import launch_server
 from sapwood.srt.server_args import ServerArgs
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS, joined
-from tests.server.running import Server, events_of, read_chunks, status_of, wait_until, worker_of
+from tests.server.running import (
+    Server,
+    children_of,
+    events_of,
+    read_chunks,
+    status_of,
+    wait_until,
+    worker_of,
+)
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs /proc")
 LONG = {"prompt": "Oak", "max_tokens": 8000, "ignore_eos": True}
@@ -103,7 +111,7 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
 
     link = tmp_path / "model"
     link.symlink_to(model)
-    greedy = {"text": "Oak", "sampling_params": {"temperature": 0, "max_new_tokens": 4}}
+    greedy = {"text": "Oak", "sampling_params": {"temperature": 0, "regex": "[a-z]{9}"}}
     with Server(link, "--watchdog-timeout", 4, "--enable-metrics") as server:
         answer = server.post("/generate", **greedy)["output_ids"]
         assert "--watchdog-timeout" in lose_worker(signal.SIGSTOP)
@@ -123,21 +131,19 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
         assert server.output.splitlines()[-1].startswith("sapwood: gave up after 4 failures")
 
 
-def test_killing_the_server_ends_even_a_stuck_worker(model):
-    server = Server(model)
-    try:
-        worker = wait_until(lambda: worker_of(server))
-        wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
+def test_killing_the_server_leaves_no_process_even_if_the_worker_is_stuck(model):
+    with Server(model) as server:
+        server.post("/generate", text="Oak", sampling_params={"regex": "a+", "max_new_tokens": 1})
+        worker, children = worker_of(server), children_of(server)
+        assert len(children) == 2  # the other vets grammars
         os.kill(worker, signal.SIGSTOP)
         wait_until(lambda: status_of(worker)[0] == "T")
         server.process.kill()
         try:
-            wait_until(lambda: status_of(worker) is None, timeout_s=20)
-        except AssertionError:
-            os.kill(worker, signal.SIGKILL)
-            raise
-    finally:
-        server.stop()
+            wait_until(lambda: not any(map(status_of, children)), timeout_s=20)
+        finally:
+            for pid in filter(status_of, children):
+                os.kill(pid, signal.SIGKILL)
 
 
 def test_launch_server_tells_its_pipe_why_it_failed():

@@ -18,7 +18,7 @@ import pytest
 from fastapi import HTTPException
 
 from sapwood.protocol.settings import options
-from sapwood.server.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake
+from sapwood.server.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake, lane_of
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import Server, environment, wait_until, worker_of
 
@@ -124,7 +124,7 @@ def test_a_setting_is_withheld_until_someone_decides_that_it_is_no_secret(operat
     response = operated.http.get("/server_info")
     assert {option.name for option in options()} - response.json().keys() == {
         *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
-        *("allowed_media_domains", "allowed_local_media_path", "custom_logit_processors"),
+        *("allowed_media_domains", "allowed_local_media_path"),
         *("download_dir", "file_storage_path", "profile_dir"),
     }
     assert KEY not in response.text and ADMIN_KEY not in response.text
@@ -203,20 +203,22 @@ def test_slow_requests_leave_memory_and_threads_to_others():
         asyncio.get_running_loop().set_default_executor(intake := Intake(max_body_mb=1))
         release = threading.Event()
 
-        async def request(num_bytes, work, has_media):
+        async def request(num_bytes, work, body):
             intake.hold(num_bytes)
-            if has_media:
-                intake.expect_media()
+            intake.assign(lane_of(json.dumps(body).encode()))
             return await asyncio.to_thread(work)
 
-        def start(num_bytes, work=lambda: "done", has_media=False):
-            return asyncio.create_task(request(num_bytes, work, has_media))
+        def start(num_bytes, work=lambda: "done", **body):
+            return asyncio.create_task(request(num_bytes, work, body))
 
         num_large = MAX_FULL_BODIES * 2**20 // (LARGE_BYTES + 1)
         large = [start(LARGE_BYTES + 1, release.wait) for _ in range(num_large)]
-        large += [start(100, release.wait, has_media=True) for _ in range(100)]
+        for body in {"image_data": ["a"]}, {"sampling_params": {"regex": "a"}}:
+            large += [start(100, release.wait, **body) for _ in range(100)]
         try:
-            assert await asyncio.wait_for(start(LARGE_BYTES), 60) == "done"
+            assert (
+                await asyncio.wait_for(start(LARGE_BYTES, image_data=None, regex=""), 60) == "done"
+            )
             with pytest.raises(HTTPException, match=r"^429"):
                 await start(2**20)
         finally:

@@ -12,12 +12,10 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-import msgspec
-
 from sapwood.engine.choice import Choice
 from sapwood.engine.delta import Finish
 from sapwood.engine.generation import Generation, Mailbox, Waiter
-from sapwood.engine.job import Job, Prompt
+from sapwood.engine.job import BACKGROUND, Job, Prompt
 from sapwood.engine.observer import Observer
 from sapwood.engine.process import WorkerProcess
 from sapwood.engine.throughput import Throughput
@@ -51,10 +49,12 @@ class WorkerClient:
         self._tokenizer = tokenizer
         self._seeds = random.Random(None if random_seed is None else random_seed % 2**64)
         self._request_ids = itertools.count()
-        # Nothing is added to the next two once `failure` is set. A finalizer may fail the client
+        self._has_sent_vocabulary = False
+        # Nothing is added to the next three once `failure` is set. A finalizer may fail the client
         # on a thread that holds the lock already.
         self._lock = threading.RLock()
         self._running: dict[int, tuple[Choice, Mailbox]] = {}
+        self._background: set[int] = set()  # those of them that give way to all others
         self._calls: deque[Future[Reply]] = deque()  # in the order of their commands
         self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
         self._writer = threading.Thread(target=self._write, name="sapwood-writer", daemon=True)
@@ -66,6 +66,10 @@ class WorkerClient:
     def num_unfinished(self) -> int:
         return len(self._running)
 
+    @property
+    def num_background(self) -> int:
+        return len(self._background)
+
     def submit(self, job: Job, owner: object) -> Generation:
         """The generation keeps `owner` alive."""
         self._check_alive()
@@ -76,12 +80,12 @@ class WorkerClient:
             batch: list[tuple[Request, Choice]] = []
             for place, prompt in enumerate(job.prompts):
                 choices = [Choice(job, place * job.n + j, self._tokenizer) for j in range(job.n)]
-                if len(prompt.token_ids):
+                if not choices[0].finish:
                     requests = self._requests(prompt)
                     request_ids += (request.id for request in requests)
                     batch += zip(requests, choices, strict=True)
                 else:
-                    _finish_empty(choices, mailbox)
+                    _post_finished(choices, mailbox)
                 if len(batch) >= _REQUESTS_PER_SUBMIT:
                     self._send(job, batch, mailbox)
                     batch = []
@@ -142,22 +146,10 @@ class WorkerClient:
         return is_first
 
     def _requests(self, prompt: Prompt) -> list[Request]:
-        params = prompt.params
-        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        token_bytes = prompt.token_ids.tobytes()
-        return [
-            Request(
-                id=next(self._request_ids),
-                prompt=token_bytes,
-                max_new_tokens=prompt.max_new_tokens,
-                min_new_tokens=prompt.min_new_tokens,
-                stop_token_ids=params.stop_token_ids,
-                sampling=msgspec.structs.replace(params.sampling, seed=seed, sample_index=sample),
-                logprobs=prompt.logprobs,
-                cache_salt=prompt.cache_salt,
-            )
-            for sample in range(params.n)
-        ]
+        seed = prompt.params.seed
+        return prompt.requests(
+            self._request_ids, self._seeds.getrandbits(63) if seed is None else seed
+        )
 
     def _send(self, job: Job, batch: list[tuple[Request, Choice]], mailbox: Mailbox) -> None:
         with self._lock:
@@ -168,6 +160,11 @@ class WorkerClient:
                 for request, choice in batch:
                     observer.began(request.id, job, choice.index)
             self._running.update({request.id: (choice, mailbox) for request, choice in batch})
+            if job.prompts[0].priority == BACKGROUND:
+                self._background.update(request.id for request, _ in batch)
+            if job.vocabulary and not self._has_sent_vocabulary:
+                self._commands.put(job.vocabulary)
+                self._has_sent_vocabulary = True
             self._commands.put(Submit([request for request, _ in batch]))
 
     def _abort(self, request_ids: Iterable[int]) -> None:
@@ -237,6 +234,7 @@ class WorkerClient:
                     continue
                 if choice.finish:
                     del self._running[event.request_id]
+                    self._background.discard(event.request_id)
                     for observer in self._observers:
                         observer.ended(event.request_id, choice.finish)
                     if not event.finish:  # queued before the caller can ask for a flush
@@ -249,16 +247,15 @@ class WorkerClient:
         for observer, request_id in itertools.product(self._observers, self._running):
             observer.ended(request_id, Finish("abort", message=reason, status_code=503))
         self._running.clear()
+        self._background.clear()
         _wake([waiter for mailbox in mailboxes if (waiter := mailbox.fail(reason))])
         while self._calls:
             self._calls.popleft().set_exception(WorkerError(reason))
 
 
-def _finish_empty(choices: list[Choice], mailbox: Mailbox) -> None:
-    """With no prompt and no new tokens, there is nothing to ask of the worker."""
+def _post_finished(choices: list[Choice], mailbox: Mailbox) -> None:
     with mailbox.lock:
         for choice in choices:
-            choice.end(Finish("length"))
             mailbox.post(choice)
 
 

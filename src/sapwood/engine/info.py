@@ -8,8 +8,6 @@ from sapwood import __version__
 from sapwood.protocol.messages import Load, WorkerInfo
 from sapwood.protocol.settings import Settings, options
 
-WEIGHT_VERSION = "default"
-
 _PUBLIC_SETTINGS = """
     model_path tokenizer_path served_model_name tokenizer_mode skip_tokenizer_init load_format
     trust_remote_code revision json_model_override_args base_gpu_id chat_template host port
@@ -43,6 +41,7 @@ def server_info(
         "sampling_backend": info.sampling_backend,
         "cuda_graphs": info.cuda_graphs,
         "overlap": info.overlap,
+        "custom_logit_processors": info.logit_processors,  # their names, and not their files
         "status": "ready",
         "version": __version__,
         "max_total_num_tokens": info.max_total_tokens,
@@ -57,14 +56,10 @@ def model_info(settings: Settings, info: WorkerInfo) -> dict[str, Any]:
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path,
         "served_model_name": settings.served_model_name,
-        "is_generation": True,
         "weight_version": settings.weight_version,
         "model_type": info.model_type,
         "architectures": [info.architecture],
         "vocab_size": info.vocab_size,
-        "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": settings.preferred_sampling_params,
-        "reasoning_parser": settings.reasoning_parser,
-        "tool_call_parser": settings.tool_call_parser,
     }

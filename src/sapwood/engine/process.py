@@ -38,7 +38,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "sapwood.worker", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), their_lifeline],
-                env=_environment(),
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
             _kill_on_hangup(their_lifeline, self._process.pid)
@@ -115,7 +115,7 @@ def _kill_on_hangup(pipe: int, pid: int) -> None:
             fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """Makes the worker import this same Sapwood, even if it is not installed."""
     environment = dict(os.environ)
     root = Path(sapwood.__file__).resolve().parents[1]

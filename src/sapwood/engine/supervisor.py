@@ -95,7 +95,8 @@ class Supervisor:
     def check_room(self) -> None:
         """A job is taken whole if there is any room, so that no size of job is refused for ever."""
         max_queued = self._settings.max_queued_requests
-        if self._on_give_up and self.num_unfinished >= self.info.max_running_requests + max_queued:
+        num_ahead = self._client.num_unfinished - self._client.num_background
+        if self._on_give_up and num_ahead >= self.info.max_running_requests + max_queued:
             raise QueueFullError(
                 f"the queue is full (--max-queued-requests is {max_queued}): try again shortly"
             )

@@ -1,7 +1,6 @@
 """Reads a request's JSON, within limits."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
@@ -10,15 +9,13 @@ import msgspec
 from fastapi import HTTPException, Request
 
 from sapwood.protocol.errors import RequestError
-from sapwood.server.intake import Intake
+from sapwood.server.intake import Intake, lane_of
 
 MAX_DEPTH = 64  # keeps all later code that walks a value far from Python's recursion limit
 MAX_PARTS = 1 << 21  # strings, lists and objects: each takes some twenty times its bytes, parsed
 MAX_SILENCE_S = 75
 _QUICK_BYTES = 4 << 10  # such a body parses in less time than a thread takes to answer
 _PIECE_BYTES = 1 << 18  # other threads get the GIL between pieces
-# A guess, in every API's spelling, that decides only which threads do a request's work.
-_MEDIA = re.compile(rb'"(?:image|video)(?:"|_(?:data|url)"\s*:\s*(?:"[^"]|\{|\[[^\]]))')
 
 Body = dict[str, Any]
 
@@ -31,12 +28,11 @@ async def read_body(request: Request, *, may_be_empty: bool = False) -> Body:
     if not raw and may_be_empty:
         return {}
 
-    def read() -> tuple[Body, bool]:
-        return parse(raw), bool(_MEDIA.search(raw))
+    def read() -> tuple[Body, str | None]:
+        return parse(raw), lane_of(raw)
 
-    body, has_media = read() if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(read)
-    if has_media:
-        request.app.state.intake.expect_media()
+    body, lane = read() if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(read)
+    request.app.state.intake.assign(lane)
     return body
 
 

@@ -24,6 +24,7 @@ _MODEL_INFO = {
     **dict.fromkeys(["model_path!", "tokenizer_path!", "served_model_name!"], str),
     **dict.fromkeys(["weight_version!", "model_type!", "reasoning_parser"], str),
     "tool_call_parser": str,
+    "chat_template": object,
     "architectures!": [str],
     "vocab_size!": int,
     "preferred_sampling_params": dict,

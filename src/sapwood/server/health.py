@@ -45,10 +45,6 @@ def _check_worker(core: Core) -> None:
         raise WorkerError("the worker is not running")
 
 
-def _is_paused(core: Core) -> bool:
-    return bool(core.supervisor.standing_calls)
-
-
 async def _see_progress(core: Core) -> None:
     """Waits for one token. Behind a long queue, others' steps are proof enough."""
     before = await core.supervisor.recent_load(_STALL_S)
@@ -56,9 +52,9 @@ async def _see_progress(core: Core) -> None:
     async def others_advance() -> bool:
         _check_worker(core)
         load = await core.supervisor.recent_load(_STALL_S)
-        return _is_paused(core) or bool(before and load and load.num_steps > before.num_steps)
+        return core.is_paused or bool(before and load and load.num_steps > before.num_steps)
 
-    if _is_paused(core):
+    if core.is_paused:
         return
     with suppress(QueueFullError), core.submit(trial_job(core, num_tokens=1)) as generation:
         while True:

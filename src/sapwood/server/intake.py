@@ -1,11 +1,13 @@
-"""Keeps requests with large bodies or media from using up the memory and the threads that others need."""
+"""Keeps slow kinds of request from using up the memory and the threads that others need."""
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from fastapi import HTTPException
 
@@ -14,7 +16,21 @@ T = TypeVar("T")
 LARGE_BYTES = 256 << 10
 MAX_FULL_BODIES = 16  # as much memory as that many bodies of the largest size
 _NUM_THREADS = 64  # some only wait; each starts when first needed
-_NUM_MEDIA_THREADS = 16  # a download or a video can hold one for many seconds
+_LANE_THREADS = {"large": max(2, (os.cpu_count() or 1) // 2), "media": 16, "grammar": 32}
+# Guesses, in every API's spelling, at requests that wait for a download, a decoder or a compiler.
+_IS_SET = rb'"\s*:\s*(?:"[^"]|\{|\[[^\]])'
+_MEDIA = re.compile(rb'"(?:image|video)(?:"|_(?:data|url)%b)' % _IS_SET)
+_GRAMMAR = re.compile(
+    rb'"(?:regex|(?:json_)?schema|ebnf|structural_tag|structures|tools)' + _IS_SET
+)
+
+
+def lane_of(body: bytes | bytearray) -> str | None:
+    if _MEDIA.search(body):
+        return "media"
+    if len(body) > LARGE_BYTES:
+        return "large"
+    return "grammar" if _GRAMMAR.search(body) else None
 
 
 class Intake(ThreadPoolExecutor):
@@ -25,9 +41,11 @@ class Intake(ThreadPoolExecutor):
 
     def __init__(self, max_body_mb: int) -> None:
         super().__init__(_NUM_THREADS, "sapwood")
-        self._narrow_lane = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2), "sapwood-large")
-        self._media_lane = ThreadPoolExecutor(_NUM_MEDIA_THREADS, "sapwood-media")
-        self._with_media: set[asyncio.Task[Any]] = set()
+        self._lanes = {
+            name: ThreadPoolExecutor(count, f"sapwood-{name}")
+            for name, count in _LANE_THREADS.items()
+        }
+        self._lane_names: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
         self._max_body_bytes = max_body_mb << 20
         self._large: dict[asyncio.Task[Any] | None, int] = {}  # their bytes so far
 
@@ -48,21 +66,21 @@ class Intake(ThreadPoolExecutor):
         if num_bytes > LARGE_BYTES and (task := asyncio.current_task()):
             if task not in self._large:
                 task.add_done_callback(self._large.pop)
+                self.assign("large")
             self._large[task] = num_bytes
 
-    def expect_media(self) -> None:
-        if task := asyncio.current_task():
-            self._with_media.add(task)
-            task.add_done_callback(self._with_media.discard)
+    def assign(self, lane: str | None) -> None:
+        """Chooses the threads of the current request."""
+        if lane and (task := asyncio.current_task()):
+            self._lane_names[task] = lane
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         task = asyncio.current_task()
-        if task in self._with_media:
-            return self._media_lane.submit(fn, *args, **kwargs)
-        lane = self._narrow_lane if task in self._large else super()
-        return lane.submit(fn, *args, **kwargs)
+        if task and (name := self._lane_names.get(task)):
+            return self._lanes[name].submit(fn, *args, **kwargs)
+        return super().submit(fn, *args, **kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for lane in self._narrow_lane, self._media_lane:
+        for lane in self._lanes.values():
             lane.shutdown(wait, cancel_futures=True)
         super().shutdown(wait, cancel_futures=cancel_futures)

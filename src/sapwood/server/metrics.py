@@ -67,6 +67,7 @@ class _Histogram:
 class _Progress:
     began_s: float
     num_prompt_tokens: int
+    num_cached: int = 0
     num_tokens: int = 0
     first_token_s: float = 0.0
     last_token_s: float = 0.0
@@ -116,33 +117,27 @@ class Metrics(Collector):
             self._unfinished[request_id] = _Progress(time.perf_counter(), num_prompt_tokens)
 
     def stepped(self, events: list[Event]) -> None:
-        now_s = time.perf_counter()
+        now_s, num_tokens = time.perf_counter(), 0
         waits: dict[float, int] = defaultdict(int)  # a step's requests mostly share one
         with self._lock:
             for event in events:
                 progress = self._unfinished.get(event.request_id)
                 if progress is None:
                     continue
-                count = len(event.token_ids)
-                if not progress.num_tokens:
-                    self._first(progress, event, now_s)
-                elif count:
+                progress.num_cached = event.num_cached
+                if not (count := len(event.token_ids)):
+                    continue
+                if progress.num_tokens:
                     waits[(now_s - progress.last_token_s) / count] += count
-                if count:
-                    progress.num_tokens += count
-                    progress.last_token_s = now_s
+                else:
+                    progress.first_token_s = now_s
+                    self._histograms["time_to_first_token"].add(now_s - progress.began_s)
+                progress.num_tokens += count
+                progress.last_token_s = now_s
+                num_tokens += count
+            self._counts["generation_tokens"] += num_tokens
             for wait_s, count in waits.items():
                 self._histograms["inter_token_latency"].add(wait_s, count)
-                self._counts["generation_tokens"] += count
-
-    def _first(self, progress: _Progress, event: Event, now_s: float) -> None:
-        if event.token_ids:
-            progress.first_token_s = now_s
-            self._histograms["time_to_first_token"].add(now_s - progress.began_s)
-            self._counts["generation_tokens"] += len(event.token_ids)
-        if event.token_ids or event.finish in ("stop", "length"):  # the prompt has been read
-            self._counts["prompt_tokens"] += progress.num_prompt_tokens
-            self._counts["cached_tokens"] += event.num_cached
 
     def ended(self, request_id: int, finish: Finish) -> None:
         progress = self._unfinished.pop(request_id, None)
@@ -150,6 +145,9 @@ class Metrics(Collector):
             return
         with self._lock:
             self._counts["num_requests"] += 1
+            if progress.num_tokens or finish.reason != "abort":  # else its prompt was never read
+                self._counts["prompt_tokens"] += progress.num_prompt_tokens
+                self._counts["cached_tokens"] += progress.num_cached
             if finish.reason == "abort":
                 self._counts["num_aborted_requests"] += 1
                 return

@@ -25,7 +25,7 @@ def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
     async def prepare(body: Body) -> Job:
-        warn_of_unknown(body, NATIVE_FIELDS | {"log_metrics"})
+        warn_of_unknown(body, NATIVE_FIELDS)
         return await asyncio.to_thread(core.prepare, body)
 
     @router.api_route("/generate", methods=["POST", "PUT"])

@@ -45,6 +45,7 @@ GENERATE_BODY = {
     "image_data": noted(_MEDIA, "Data URLs or base64; URLs and paths where they are allowed."),
     "video_data": _MEDIA,
     "modalities": [str],
+    "add_special_tokens": noted(bool, "False tokenizes `text` without adding BOS."),
     "stream": bool,
     "rid": _per_item(str, "The request's id."),
     "return_logprob": _per_item(bool),

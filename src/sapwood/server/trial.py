@@ -2,7 +2,7 @@
 
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
-from sapwood.engine.job import Job
+from sapwood.engine.job import Dialect, Job
 from sapwood.protocol.errors import StartupError, WorkerError
 
 _WARMUP_TOKENS = 8
@@ -12,10 +12,13 @@ def trial_job(core: Core, num_tokens: int) -> Job:
     """Works with any vocabulary and no tokenizer. A prompt of one token never hits the cache."""
     params = {
         "max_new_tokens": min(num_tokens, core.info.max_request_tokens - 1),
+        "n": 1,  # these three whatever --preferred-sampling-params says
+        "min_new_tokens": 0,
         "temperature": 0,
         "ignore_eos": True,
     }
-    return core.prepare({"input_ids": [0], "sampling_params": params, "log_metrics": False})
+    body = {"input_ids": [0], "sampling_params": params, "log_metrics": False}
+    return core.prepare(body, Dialect(pools=core.info.task != "generate"))
 
 
 def check_trial(result: Delta) -> None:

@@ -229,9 +229,11 @@ class Requests:
     disable_regex_jump_forward: bool = setting(
         False, "Generate the text that a constraint forces one token at a time."
     )
-    enable_custom_logit_processor: bool = setting(False, "Let requests choose a logit processor.")
+    enable_custom_logit_processor: bool = setting(False, "Offer the built-in logit processors.")
     custom_logit_processors: tuple[str, ...] = setting(
-        (), "The processors to offer, each `module:Class` or `name=module:Class`.", unset="none"
+        (),
+        "Others to offer: `module:Class` or `file.py:Class`, after `name=` if wanted.",
+        unset="none",
     )
     enable_return_hidden_states: bool = setting(False, "Let requests ask for hidden states.")
 
