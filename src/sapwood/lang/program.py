@@ -51,8 +51,16 @@ class Program:
         use_thread: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """Returns the state. Keywords such as `temperature` are defaults for every gen."""
-        defaults = {name: kwargs.pop(name) for name in RUN_DEFAULTS & kwargs.keys()}
+        """Returns the state.
+
+        Keywords such as `temperature` are defaults for every gen, unless the body requires them.
+        """
+        unfilled = [name for name in self.arg_names if name not in self.bind_arguments][len(args) :]
+        parameters = self._signature.parameters
+        required = {
+            name for name in unfilled if parameters[name].default is inspect.Parameter.empty
+        }
+        defaults = {name: kwargs.pop(name) for name in (RUN_DEFAULTS & kwargs.keys()) - required}
         body = self._body(args, kwargs)
         if (graph := current_graph.get()) is not None:
             keywords = {"backend": backend, "num_api_spec_tokens": self.num_api_spec_tokens}
@@ -179,7 +187,7 @@ class CompiledProgram:
 
         def start(keywords: dict[str, Any]) -> Any:
             empty = Program(lambda s: None, keywords.pop("num_api_spec_tokens"))
-            return empty.run(**keywords | {"backend": keywords["backend"] or backend})
+            return empty.run(backend=keywords.pop("backend") or backend, **keywords)
 
         @functools.wraps(original.func)  # which gives it the same signature
         def body(s: State, *args: Any, **kwargs: Any) -> Any:

@@ -102,14 +102,14 @@ class StateGroup(Generic[S]):
         self, added: Expr | str | Sequence[Expr | str] | Callable[[int], Expr | str]
     ) -> Self:
         """Takes one expression for all, a list of one for each, or a function of the index."""
+        exprs: list[Any]
         if callable(added):
-            added = [*map(added, range(len(self)))]
-        elif not isinstance(added, list | tuple):
-            added = [added] * len(self)  # type: ignore[assignment]
-        assert isinstance(added, list | tuple)
-        if len(added) != len(self):
-            raise ValueError(f"cannot append {len(added)} expressions to {len(self)} forks")
-        for state, expr in zip(self.states, added, strict=True):
+            exprs = [*map(added, range(len(self)))]
+        else:
+            exprs = [*added] if isinstance(added, list | tuple) else [added] * len(self)
+        if len(exprs) != len(self):
+            raise ValueError(f"cannot append {len(exprs)} expressions to {len(self)} forks")
+        for state, expr in zip(self.states, exprs, strict=True):
             state += expr
         return self
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from sapwood.engine.process import _environment as child_environment
+from sapwood.engine.process import child_environment
 from sapwood.lang.backend.native import Json
 from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
 from sapwood.protocol.channel import Channel
@@ -38,8 +38,11 @@ class Runtime:
         *,
         log_level: str = "error",
         launch_timeout: float = 300,
+        model_override_args: Json | None = None,
         **server_args: Any,
     ) -> None:
+        if model_override_args is not None:
+            server_args = dict(**server_args, json_model_override_args=model_override_args)
         settings = self.server_args = Settings(model_path, log_level=log_level, **server_args)
         settings.port = free_port(settings.host, settings.port)
         self.url = settings.url()
