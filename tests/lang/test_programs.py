@@ -92,6 +92,11 @@ def test_gen_overrides_the_runs_defaults_and_loses_nothing():
     assert third.logprob_start_len is third.top_logprobs_num is None
 
 
+def test_a_required_parameter_may_share_a_defaults_name():
+    Scripted()
+    assert run(lambda s, n, stop=None: (n, stop), n=3, stop="x").ret_value == (3, None)
+
+
 def test_several_samples_are_a_list():
     Scripted(lambda _: "a")
     state = say(sgl.gen("x", n=2))
