@@ -67,6 +67,15 @@ def choose_backend(
     attention = _usable("--attention-backend", settings.attention_backend, device)
     if attention == "torch_native":
         backend = replace(backend, attention=reference.attention)
+    elif (
+        device.type == "cuda"
+        and heads.latent
+        and (heads.latent > 512 or heads.stored_sizes[0] > 64)
+    ):
+        raise StartupError(
+            "the GPU kernels take a kv_lora_rank of at most 512 and a qk_rope_head_dim of at most "
+            "64: use --attention-backend torch_native"
+        )
     elif attention == "flashinfer":
         if dtype == torch.float32 or heads.size not in (64, 128, 256) or heads.latent:
             raise StartupError(

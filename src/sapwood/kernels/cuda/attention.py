@@ -118,11 +118,12 @@ class TritonAttention:
                 maxnreg=shape.max_registers,
             )
         if grids.num_parts:
-            block_parts, block_heads = merge_shape(num_tokens, size)
+            block_parts, block_heads, num_warps = merge_shape(num_tokens, size)
             self._launch(
                 paged.merge_kernel,
                 (num_tokens, -(-num_heads // block_heads)),
                 *(self._layout, parts, part_weights, out, num_heads, size),
                 *(block_parts, block_heads, block_size),
+                num_warps=num_warps,
             )
         return out

@@ -102,7 +102,6 @@ def pair_down_kernel(
 def listed_product_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    weight_blocks: tl.tensor_descriptor | None,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -120,8 +119,7 @@ def listed_product_kernel(
 ) -> None:
     """A program takes a block of one expert's list, and writes some outputs of those pairs.
 
-    With an ACTIVATION the product is gated. `weight_blocks` describes [experts x halves, outputs,
-    inputs] to the copy engine, where that is used. Programs beyond the last list do nothing.
+    With an ACTIVATION the product is gated. Programs beyond the last list do nothing.
     """
     gated: tl.constexpr = ACTIVATION is not None
     halves: tl.constexpr = 2 if gated else 1
@@ -148,11 +146,7 @@ def listed_product_kernel(
         for start in range(0, IN_WIDTH, BLOCK_IN):
             inside = columns < IN_WIDTH - (start if IN_WIDTH % BLOCK_IN else 0)
             x = tl.load(x_ptrs + start, is_listed & inside, 0.0)
-            if weight_blocks is None:
-                weights = tl.load(weight_ptrs + start, inside, 0.0)
-            else:
-                corner = [expert * halves, out_block * (BLOCK_OUT // halves), start]
-                weights = weight_blocks.load(corner).reshape(BLOCK_OUT, BLOCK_IN)
+            weights = tl.load(weight_ptrs + start, inside, 0.0)
             if swapped:
                 y = tl.dot(weights, x.T, y, input_precision="ieee")
             else:

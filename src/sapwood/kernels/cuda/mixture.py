@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import experts as kernels
 from sapwood.kernels.cuda import routing, shapes
@@ -64,20 +63,18 @@ def mix_by_expert(
     chosen, shares = _route(launch, logits, experts, slots, counts, lists)
 
     def multiply(x: Tensor, weight: Tensor, activation: Activation | None) -> Tensor:
-        num_halves, in_width = 2 if activation else 1, x.shape[1]
-        halves = weight.view(num_experts * num_halves, -1, in_width)
+        _, num_weight_rows, in_width = weight.shape
+        out_width = num_weight_rows // 2 if activation else num_weight_rows
         usual_pairs = next_power_of_2(num_tokens) * num_chosen / num_experts
         shape = shapes.listed_shape(launch.card, usual_pairs, in_width, x.itemsize)
-        block = [num_halves, shape.block_out // num_halves, shape.block_in]
-        blocks = TensorDescriptor.from_tensor(halves, block) if shape.bulk_copies else None
         # Each list's last block may be nearly empty.
         num_row_blocks = min(len(chosen), len(chosen) // shape.block_rows + num_experts)
-        out = x.new_empty(len(chosen), halves.shape[1])
+        out = x.new_empty(len(chosen), out_width)
         launch(
             kernels.listed_product_kernel,
-            (num_row_blocks * cdiv(weight.shape[1], shape.block_out),),
-            *(x, weight, blocks, counts, lists, out, num_tokens, num_experts),
-            *(len(chosen) // len(x), out.shape[1], in_width, activation),
+            (num_row_blocks * cdiv(num_weight_rows, shape.block_out),),
+            *(x, weight, counts, lists, out, num_tokens, num_experts),
+            *(len(chosen) // len(x), out_width, in_width, activation),
             *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,

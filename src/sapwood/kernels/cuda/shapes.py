@@ -35,7 +35,6 @@ class ListedShape(NamedTuple):
     block_in: int
     num_warps: int
     num_stages: int
-    bulk_copies: bool = False  # the weights go through the copy engine
 
 
 class TileShape(NamedTuple):
@@ -124,15 +123,15 @@ def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int)
     block_rows = min(128, max(16, next_power_of_2(int(2 * usual_pairs))))
     if item_bytes == 4:
         return ListedShape(min(32, block_rows), 64, 32, 4, 2)
-    if not card.is_hopper_class or in_width % 8:
+    if not card.is_hopper_class:
         return ListedShape(min(64, block_rows), 128, 64, 4, 3)
     if block_rows <= 32:
         return ListedShape(block_rows, 64, 128, 4, 4)
     if block_rows == 64:
-        return ListedShape(64, 128, 64, 4, 3, True)
+        return ListedShape(64, 128, 64, 4, 3)
     if in_width <= 1024:  # two programs to a processor, so that one stores while the other loads
-        return ListedShape(128, 128, 64, 8, 3, True)
-    return ListedShape(128, 256, 64, 8, 4, True)
+        return ListedShape(128, 128, 64, 8, 3)
+    return ListedShape(128, 256, 64, 8, 4)
 
 
 def query_group(card: Card, heads: Heads, item_bytes: int) -> int:
@@ -165,6 +164,8 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies)
 
 
-def merge_shape(num_tokens: int, size: int) -> tuple[int, int]:
-    """Parts and heads to a program. Few tokens have many parts each, and many tokens few."""
-    return (16, 1) if num_tokens <= 16 else (4, 8 if size <= 256 else 2)
+def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int]:
+    """Parts, heads and warps to a program. Few tokens have many parts each, and many tokens few."""
+    if size > 256:
+        return (32, 1, 8) if num_tokens <= 16 else (4, 2, 4)
+    return (16, 1, 4) if num_tokens <= 16 else (4, 8, 4)

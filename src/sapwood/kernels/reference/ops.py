@@ -118,7 +118,7 @@ class CompiledOps(ReferenceOps):
         self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
         self.experts = other.experts  # type: ignore[method-assign]
         self.rope_and_store = other.rope_and_store  # type: ignore[method-assign]
-        self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign, assignment]
+        self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign]
         # A variant for each kind of layer, for one row and for many.
         torch._dynamo.config.recompile_limit = 64
 
