@@ -77,6 +77,11 @@ def test_a_step_reads_only_the_experts_that_it_chooses(read):
     assert config.layer_parameters(999) + tables == pytest.approx(config.num_parameters)
 
 
+def test_the_first_gemmas_mean_the_approximate_gelu(read):
+    config = read({"architectures": ["GemmaForCausalLM"], "hidden_act": "gelu"})
+    assert config.design.activation == "gelu_tanh"
+
+
 def test_gemma_2_stays_out_of_float16(read):
     config = read({"architectures": ["Gemma2ForCausalLM"], "torch_dtype": "float32"})
     assert config.checkpoint_dtype == "bfloat16"

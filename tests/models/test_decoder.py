@@ -28,7 +28,6 @@ from tests.models.variants import FIRST_SLIDES, WINDOWED
         ("mistral", {"sliding_window": 7, "layer_types": FIRST_SLIDES}),
         ("qwen2", WINDOWED | {"max_window_layers": 1, "layer_types": None}),
         ("qwen3", {"sliding_window": 7, "max_window_layers": 0, "layer_types": None}),
-        ("gemma", {"hidden_act": "gelu"}),
         ("gemma2", {"sliding_window": 7, "layer_types": None}),
         (
             "gemma3_text",

@@ -14,8 +14,8 @@ from tests.models.driving import assert_same_logits, load, our_logits, random_id
 from tests.models.serving import PROMPT, logprob_errors
 from tests.models.variants import FAMILIES, VARIANTS
 
-# The interpreter is slow, so it runs one step of three families that have little in common.
-INTERPRETED = ["gemma2", "gpt2", "deepseek_v3"]
+# The interpreter is slow, so it runs one step of a few families that have little in common.
+INTERPRETED = ["gemma2", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3"]
 
 
 @pytest.fixture(scope="module")
