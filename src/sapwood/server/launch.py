@@ -36,10 +36,9 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
     _check_certificate(settings)
-    with _listen(settings.host, settings.port) as listener:
+    # FastAPI takes half a second to import, and this thread is about to wait for the worker.
+    with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
-        # FastAPI takes half a second to import, and this thread is about to wait for the worker.
-        threading.Thread(target=importlib.import_module, args=["sapwood.server.http"]).start()
         core = Core(settings)
         try:
             if not settings.skip_server_warmup:
@@ -53,6 +52,16 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
             serve(core, listener, announce)
         finally:
             core.shutdown()
+
+
+@contextmanager
+def _importing(module: str) -> Iterator[None]:
+    thread = threading.Thread(target=importlib.import_module, args=[module])
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()  # some imports fail once the interpreter has begun to exit
 
 
 def _listen(host: str, port: int) -> socket.socket:

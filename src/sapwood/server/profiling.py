@@ -78,7 +78,9 @@ class _Recorder:
             stopper, trace, self._stopper, self._trace = self._stopper, self._trace, None, None
             if stopper and stopper is not asyncio.current_task():
                 stopper.cancel()
-            profile = await asyncio.to_thread(self._core.stop_profile, trace and str(trace))
+            profile = await asyncio.to_thread(
+                self._core.stop_profile, str(trace) if trace else None
+            )
         return _summary(profile) + (f"The trace is {trace.name}\n" if trace else "")
 
     async def _stop_later(self, first_step: int, num_steps: int) -> None:
