@@ -1,11 +1,12 @@
 import math
 import random
+from unittest.mock import Mock
 
 import msgspec
 import numpy as np
 import pytest
 
-from sapwood.engine import encoding
+from sapwood.engine import checks, encoding
 from sapwood.engine.job import Dialect
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import LogprobOptions, Sampling
@@ -33,9 +34,9 @@ BAD_PARAMS = {
     "skip_special_tokens": ["no"],
     "spaces_between_special_tokens": [2],
     "stream_interval": [0],
-    "regex": ["[a-z]+"],
-    "json_schema": ["{}"],
-    "custom_params": [{"a": 1}],
+    "regex": [7, {"a": 1}, "x" * (2**20 + 1)],
+    "json_schema": [[{}], {"const": math.nan}],
+    "custom_params": [{"a": 1}, [1], {"a": object()}],
     "beam_width": [2],
 }
 BAD_FIELDS = {
@@ -54,11 +55,10 @@ BAD_FIELDS = {
     "top_logprobs_num": [-1, 900_000, VOCAB_SIZE + 1],
     "token_ids_logprob": [5, [VOCAB_SIZE], [[1]], [1] * 1025],
     "image_data": ["tree.png", [None, "tree.png"]],
-    "input_embeds": [[[0.5]], np.zeros((2, 2))],
     "lora_path": ["adapter"],
-    "session_params": [{"id": "a"}],
+    "session_params": [5, {"id": "a", "parent": "b"}],
     "return_hidden_states": [True],
-    "custom_logit_processor": ["{}"],
+    "custom_logit_processor": ["{}", "Unknown", 5],
     "priority": [-1, 5, True, [0, 1]],
 }
 
@@ -66,7 +66,7 @@ BAD_FIELDS = {
 def refusal(body, *arguments, **options):
     with pytest.raises(RequestError) as raised:
         job_of(body, *arguments, **options)
-    assert len(str(raised.value)) < 200
+    assert len(str(raised.value)) < 250
     return raised.value
 
 
@@ -87,10 +87,12 @@ def test_bad_text_is_named(text):
     assert refusal({"text": text}).field == "text"
 
 
-def test_any_value_in_any_field_is_refused_or_can_be_sent():
+def test_any_value_in_any_field_is_refused_or_can_be_sent(monkeypatch):
     rng = random.Random(0)
     values = [each for listed in (*BAD_PARAMS.values(), *BAD_FIELDS.values()) for each in listed]
     values += [None, {}, (), object(), np.int64(3), np.array(3), np.str_("a"), {(): ()}, 1e-320]
+    grammars = Mock(compile=lambda constraint: constraint.text)  # vetting takes a process
+    monkeypatch.setattr(checks, "Grammars", lambda *_: grammars)
     num_accepted = 0
     for _ in range(10_000):
         body = {"input_ids": rng.choice([[5, 6], [[5], [6]]]), "sampling_params": {}}

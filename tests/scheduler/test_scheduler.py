@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sapwood.protocol.request import LogprobOptions
-from sapwood.scheduler.queue import MAX_OVERTAKES
+from sapwood.scheduler.queue import MAX_OVERTAKES, QUEUE_WINDOW
 from sapwood.scheduler.sequence import LOGPROBS_PER_TOKEN
 from tests.scheduler.simulator import VOCAB, Simulator, expected_output
 
@@ -38,6 +38,7 @@ def random_traffic(seed):
                 stop_token_ids=frozenset(rng.choice([[], [0]])),
                 cache_salt=rng.choice(["", "", "", "tenant"]),
                 logprobs=scored,
+                priority=rng.choice([0, 0, 1, -1]) if seed % 2 else 0,
             )
             histories.append(prompt + expected_output(sim.requests[request_id], sim.forcing)[0])
         if sim.requests and rng.random() < 0.15:
@@ -185,3 +186,15 @@ def test_a_prompt_that_wants_many_logprobs_takes_smaller_chunks():
     sim.add([1] * 25, logprobs=LogprobOptions(prompt_start=0, num_top=9 * LOGPROBS_PER_TOKEN))
     sim.drain()
     assert [len(plan.token_ids) for plan in sim.plans] == [10, 10, 5]
+
+
+@pytest.mark.parametrize("scarce", [{"max_running": 2}, {"num_pages": 12}], ids=["rows", "pages"])
+def test_a_higher_priority_passes_any_queue_and_preempts(scarce):
+    sim = Simulator(**scarce)
+    for index in range(2 * QUEUE_WINDOW):
+        sim.add([index % VOCAB] * 12, 30, cache_salt=str(index))
+    sim.step()
+    urgent = sim.add([1] * 20, 2, priority=1)
+    for _ in range(5):
+        sim.step()
+    assert list(sim.last_events) == [urgent]

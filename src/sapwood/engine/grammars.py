@@ -8,7 +8,7 @@ from collections import OrderedDict
 from concurrent.futures import Future
 from functools import cached_property
 
-from sapwood.engine import process as processes
+from sapwood.engine.process import child_environment
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import RequestError, WorkerError
@@ -115,7 +115,7 @@ class Grammars:
                 [sys.executable, "-P", "-m", "sapwood.grammar", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=processes.child_environment()
+                env=child_environment()
                 | {"OMP_NUM_THREADS": "1"},  # it forks, so it has no threads
                 start_new_session=True,
             )

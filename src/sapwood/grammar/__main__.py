@@ -20,7 +20,13 @@ from pathlib import Path
 from llguidance import LLMatcher
 
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
-from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
+from sapwood.grammar.matchers import (
+    TOO_MUCH_FORCED,
+    TOO_SLOW,
+    load_tokenizer,
+    new_matcher,
+    problem_of,
+)
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Vocabulary
@@ -62,7 +68,7 @@ def _try_out(matcher: LLMatcher) -> str | None:
     num_forced = 0
     while forced := matcher.compute_ff_tokens():
         if (num_forced := num_forced + len(forced)) > _MAX_FORCED_TOKENS:
-            return f"starts with over {_MAX_FORCED_TOKENS} forced tokens: does a rule never end?"
+            return TOO_MUCH_FORCED
         matcher.consume_tokens(forced)
     if not matcher.is_stopped():
         matcher.compute_bitmask()
@@ -76,7 +82,7 @@ def _try_out(matcher: LLMatcher) -> str | None:
         after = biases.find(200, rng.randrange(len(biases)))
         matcher.consume_token(after if after >= 0 else max(0, biases.rfind(200)))
         if time.process_time() > deadline_s:
-            return "is too slow to match: make it simpler, or less ambiguous"
+            return TOO_SLOW
     return None
 
 

@@ -1,8 +1,13 @@
 """Makes matchers, the same way in the worker and where grammars are vetted."""
 
+import re
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sapwood.protocol.messages import Vocabulary
+
+TOO_MUCH_FORCED = "forces too much text at once: does a rule never end?"
+TOO_SLOW = "is too slow to match: make it simpler, or less ambiguous"
 
 # A lexer state takes up to 2 kB. Verbose errors would quote the whole grammar and the output.
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
@@ -28,6 +33,9 @@ def problem_of(matcher: LLMatcher) -> str | None:
     error = matcher.get_error().removesuffix("<non-verbose/>")
     if error.startswith("NoExtension"):
         return "is unsatisfiable: no text can continue it"
-    # A syntax error goes on to quote the translated source, which the user never wrote.
+    if "ff_tokens" in error:
+        return TOO_MUCH_FORCED
+    # A syntax error quotes the translated source, which the user never wrote, and at any length.
+    error = re.sub(r'^at .*?: invalid regex ".*" \(in regex\): ', "", error)
     lines = [line.strip() for line in error.splitlines() if not line.startswith(" ")]
     return " ".join(lines)[:_MAX_PROBLEM_CHARACTERS].strip()

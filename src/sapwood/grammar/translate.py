@@ -1,10 +1,11 @@
 """Writes each kind of constraint as an llguidance grammar. Raises ValueError."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from sapwood.grammar.closing import close_objects
 from sapwood.grammar.constraint import Constraint
@@ -68,8 +69,9 @@ def _parse(text: str) -> object:
 
 
 def _ebnf_to_lark(text: str) -> str:
+    is_lark = re.search(r"(?m)^[ \t]*start[ \t]*:(?!:=)", text)
     try:
-        return any_to_lark(text)
+        return text if is_lark else gbnf_to_lark(text)
     except RecursionError:
         raise
     except Exception as error:  # the converter raises nothing narrower

@@ -12,7 +12,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
+from sapwood.grammar.matchers import TOO_SLOW, load_tokenizer, new_matcher, problem_of
 from sapwood.protocol.messages import Finish, Vocabulary
 from sapwood.scheduler.sequence import Sequence
 
@@ -51,7 +51,7 @@ class _Guide:
     def charge(self, spent_s: float) -> None:
         self.debt_s = max(0.0, self.debt_s + spent_s - ALLOWANCE_S)
         if self.debt_s > MAX_DEBT_S:
-            self.problem = "is too slow to match: make it simpler, or less ambiguous"
+            self.problem = TOO_SLOW
 
 
 class Guides:
