@@ -38,6 +38,8 @@ def chat_prompt(
     """Checks OpenAI-style messages, as plain dicts, and lays them out. Blocks."""
     template = template or template_of(core)
     turns = checked_turns(messages)
+    if core.media and "video" not in core.media.placeholders:
+        turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
     text = template.lay_out(
         turns, tools=tools, variables=variables, continue_final_message=continue_final_message
     )
@@ -45,6 +47,13 @@ def chat_prompt(
     (token_ids,) = core.encode("messages", [text], add_special_tokens=adds)
     begun_turn = text_of(turns[-1]) if continue_final_message else ""
     return ChatPrompt(text, token_ids, _media(turns), begun_turn)
+
+
+def _as_image(part: str | MediaPart) -> str | MediaPart:
+    """Where one placeholder serves both kinds, one list has to keep their order."""
+    if isinstance(part, MediaPart) and part.kind == "video":
+        return MediaPart("image", part.url, "video")
+    return part
 
 
 def _media(turns: list[Turn]) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ from sapwood.engine import fields
 from sapwood.engine.chat import ChatPrompt, chat_prompt, template_of
 from sapwood.engine.core import Core
 from sapwood.engine.job import Dialect
+from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
@@ -99,9 +100,13 @@ def _prepare(core: Core, body: Body) -> ChatReplies:
     if turn_format.needs_special_tokens(tokenizer):
         params["skip_special_tokens"] = False
 
+    has_grammar = any(params.get(kind) for kind in KINDS)
+    cut = tokenizer.cut_at_added_tokens
+    preamble = reasoning.preamble(phase, cut) if reasoning and has_grammar else ""
     dialect = Dialect(
         names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
         raw_logprobs=True,
+        preamble=preamble,
     )
     job = core.prepare(request | {"sampling_params": params}, dialect)
     return ChatReplies(core, job, body, request["rid"], turn_format)

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.engine import fields
+from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
 from sapwood.text.tools.declared import Schema, Tools
 from sapwood.text.tools.formats import HERMES, JSON_ARRAY, ToolFormat
 from sapwood.text.turn import Calling
-
-_GRAMMARS = ("regex", "json_schema", "ebnf", "structural_tag")
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Constraint:
     @property
     def params(self) -> Body:
         text = json.dumps(self.value) if isinstance(self.value, dict) else self.value
-        return {**dict.fromkeys(_GRAMMARS), self.parameter: text}
+        return {**dict.fromkeys(KINDS, ""), self.parameter: text}  # in place of a preferred one
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Demands:
 
 
 def constraint_of(body: Body) -> Constraint | None:
-    given = [Constraint(name, name, body[name]) for name in _GRAMMARS if _is_set(body.get(name))]
+    given = [Constraint(name, name, body[name]) for name in KINDS if _is_set(body.get(name))]
     if constraint := _response_format(body.get("response_format")):
         given.append(constraint)
     if len(given) > 1:

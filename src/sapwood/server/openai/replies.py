@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
 from fastapi import HTTPException
 from msgspec.structs import replace
 
@@ -46,7 +47,12 @@ class OpenAIReplies(ABC):
             for name in ("include_usage", "continuous_usage_stats")
         )
         self._has_logprobs = job.prompts[0].logprobs is not None
-        self._is_plain = True  # a delta's text goes to the client as it is
+        # Whether a delta's text is all that its event holds.
+        self._is_plain = not (
+            self._has_logprobs or self._repeats_usage or job.prompts[0].wants_states
+        )
+        self._hidden_size = core.info.hidden_size
+        self._states: dict[int, list[float]] = {}  # at each choice's last position so far
         self._reports_cache = core.settings.enable_cache_report
         self._latest: dict[int, Delta] = {}  # of each choice that has begun
         self._frames: dict[int, tuple[bytes, bytes]] = {}  # the JSON around each choice's text
@@ -74,9 +80,7 @@ class OpenAIReplies(ABC):
     def events(self, delta: Delta) -> list[bytes]:
         is_first = delta.index not in self._latest
         self._latest[delta.index] = delta
-        if self._is_plain and not (
-            is_first or delta.finish or self._has_logprobs or self._repeats_usage
-        ):
+        if self._is_plain and not (is_first or delta.finish):
             before, after = self._frames.get(delta.index) or self._new_frame(delta)
             return [before + encode(delta.text) + after]
 
@@ -104,6 +108,11 @@ class OpenAIReplies(ABC):
     def _choices(self, delta: Delta, is_first: bool) -> list[Json]:
         contents, end = self._contents(delta, is_first)
         choices = [_choice(delta.index, content) for content in contents]
+        if delta.states:
+            rows = np.frombuffer(delta.states, np.float32)
+            self._states[delta.index] = rows[-self._hidden_size :].tolist()
+        if end and delta.index in self._states:
+            choices[-1].get("delta", choices[-1])["hidden_states"] = self._states.pop(delta.index)
         if end:
             choices[-1] |= {"finish_reason": end.reason, "matched_stop": end.matched}
         return choices

@@ -5,7 +5,6 @@ from typing import Any
 from sapwood.server.description import noted
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-TEXT_OR_IDS = (str, [int], [str], [[int]])
 
 _SCHEMA = noted(dict, "A JSON Schema.")
 _RESPONSE_FORMAT = (
@@ -82,6 +81,7 @@ def _reply(kind: str, content: dict[str, Any]) -> dict[str, Any]:
         **content,
         "finish_reason": ("stop", "length", "tool_calls", "abort"),
         "matched_stop": (int, str),
+        "hidden_states": [float],
     }
     envelope = {"id!": str, "object!": kind, "created!": int, "model!": str}
     return {**envelope, "choices!": [choice], "usage": USAGE}
@@ -110,7 +110,10 @@ CHAT: dict[str, Any] = {
     ),
     "events": _reply(
         "chat.completion.chunk",
-        {"delta!": {**_SAID, "tool_calls": [_CALL_CHANGE]}, "logprobs": _CHAT_LOGPROBS},
+        {
+            "delta!": {**_SAID, "tool_calls": [_CALL_CHANGE], "hidden_states": [float]},
+            "logprobs": _CHAT_LOGPROBS,
+        },
     ),
 }
 
@@ -122,7 +125,13 @@ _LOGPROBS = {
 }
 _COMPLETION = _reply("text_completion", {"text!": str, "logprobs": _LOGPROBS})
 COMPLETIONS: dict[str, Any] = {
-    "body": {"prompt!": TEXT_OR_IDS, **_SHARED, "echo": bool, "logprobs": int},
+    "body": {
+        "prompt!": (str, [int], [str], [[int]]),
+        **_SHARED,
+        **dict.fromkeys(("image_data", "video_data"), noted(object, "As on /generate.")),
+        "echo": bool,
+        "logprobs": int,
+    },
     "example": {"prompt": "Oaks grow", "max_tokens": 8},
     "reply": _COMPLETION,
     "events": _COMPLETION,
