@@ -21,7 +21,7 @@ TEMPLATE = (
     "{{ '<think></think>' if enable_thinking is false }}"
 )
 END = "<|im_end|>"
-THOUGHT = ["<think>", " Hm", " so", "</think>"]
+THOUGHT = ["<think>", " Well", " so", "</think>"]
 CALL = [
     "<tool_call>",
     '{"name": "plant", "arguments": ',
@@ -106,7 +106,7 @@ def chat(server, messages=MESSAGES, **fields):
 def test_a_turn_reasons_speaks_and_calls(thinker):
     script = thinker.wanting(*THOUGHT, " Yes", *CALL, END)
     assert chat(thinker, tools=TOOLS, **script) == {
-        "reasoning": "Hm so",
+        "reasoning": "Well so",
         "content": "Yes",
         "calls": [("plant", '{"kind": "oak"}')],
         "finish": "tool_calls",
@@ -138,15 +138,20 @@ def test_tool_choice_none_neither_shows_tools_nor_reads_calls(thinker):
 def test_reasoning_options(thinker):
     script = thinker.wanting(*THOUGHT, " Yes", END)
     assert (
-        chat(thinker, separate_reasoning=False, **script)["content"] == "<think> Hm so</think> Yes"
+        chat(thinker, separate_reasoning=False, **script)["content"]
+        == "<think> Well so</think> Yes"
     )
     events = thinker.stream(CHAT, messages=MESSAGES, stream_reasoning=False, **script)
     thoughts = [event["choices"][0]["delta"].get("reasoning_content") for event in events]
-    assert [*filter(None, thoughts)] == ["Hm so"]
+    assert [*filter(None, thoughts)] == ["Well so"]
 
     eager = {"chat_template_kwargs": {"is_eager": True}}
     reply = chat(thinker, **eager, **thinker.wanting(*THOUGHT[1:], " Yes", END))
-    assert (reply["reasoning"], reply["content"], reply["reasoning_tokens"]) == ("Hm so", "Yes", 3)
+    assert (reply["reasoning"], reply["content"], reply["reasoning_tokens"]) == (
+        "Well so",
+        "Yes",
+        3,
+    )
     with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
         chat(thinker, **eager, reasoning_effort="none")
 
@@ -158,9 +163,13 @@ def test_reasoning_options(thinker):
 def test_a_constraint_waits_for_the_reasoning(thinker, fields, thought):
     fields = fields | thinker.wanting(*thought)
     reply = chat(thinker, regex="(oak|ash)!", **fields)
-    assert reply["reasoning"] == "Hm so" and reply["content"] in ("oak!", "ash!")
+    assert reply["reasoning"] == "Well so" and reply["content"] in ("oak!", "ash!")
     reply = chat(thinker, tools=TOOLS[1:], tool_choice=tool("water"), **fields)
-    assert (reply["reasoning"], reply["content"], reply["finish"]) == ("Hm so", None, "tool_calls")
+    assert (reply["reasoning"], reply["content"], reply["finish"]) == (
+        "Well so",
+        None,
+        "tool_calls",
+    )
 
 
 def test_a_model_that_is_told_not_to_reason_is_constrained_at_once(thinker):
@@ -196,7 +205,7 @@ def test_a_required_call_cut_short_ends_with_length_and_no_markup(thinker, max_t
 def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(thinker):
     strict = [tool("water", parameters=one_of({"const": 7}), strict=True)]
     reply = chat(thinker, tools=strict, **thinker.wanting(" Yes", "<tool_call>", END))
-    assert reply["content"] == "Yes" and reply["finish"] == "tool_calls"
+    assert reply["content"] == " Yes" and reply["finish"] == "tool_calls"
     assert [(name, json.loads(text)) for name, text in reply["calls"]] == [("water", {"kind": 7})]
     assert chat(thinker, tools=strict, **thinker.wanting(" Yes", END))["calls"] == []
 

@@ -116,16 +116,16 @@ class Trimmer:
     def __init__(self, *, trims: bool = False) -> None:
         self.trims = trims
         self._has_begun = False
-        self._spaces = ""
+        self._spaces: list[str] = []
 
     def add(self, text: str) -> str:
         body = text.rstrip()
         if not body:
-            self._spaces += text
+            self._spaces.append(text)
             return ""
-        settled, self._spaces = self._spaces + body, text[len(body) :]
+        settled, self._spaces = "".join(self._spaces) + body, [text[len(body) :]]
         is_start, self._has_begun = not self._has_begun, True
         return settled.lstrip() if is_start and self.trims else settled
 
     def flush(self) -> str:
-        return "" if self.trims else self._spaces
+        return "" if self.trims else "".join(self._spaces)

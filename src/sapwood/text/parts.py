@@ -1,5 +1,6 @@
 """What an assistant's turn is made of, in no API's shape. Text is never empty."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -56,15 +57,17 @@ class Message:
 
     @classmethod
     def of(cls, parts: Iterable[Part]) -> Self:
-        message = cls()
+        reasoning, text, starts = list[str](), list[str](), list[CallStart]()
+        arguments: dict[int, list[str]] = defaultdict(list)
         for part in parts:
             match part:
-                case Reasoning(text):
-                    message.reasoning += text
-                case Text(text):
-                    message.text += text
-                case CallStart(_, call_id, name):
-                    message.calls.append(Call(call_id, name))
-                case Arguments(index, text):
-                    message.calls[index].arguments += text
-        return message
+                case Reasoning():
+                    reasoning.append(part.text)
+                case Text():
+                    text.append(part.text)
+                case CallStart():
+                    starts.append(part)
+                case Arguments():
+                    arguments[part.index].append(part.text)
+        calls = [Call(each.id, each.name, "".join(arguments[each.index])) for each in starts]
+        return cls("".join(reasoning), "".join(text), calls)

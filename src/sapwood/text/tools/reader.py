@@ -5,6 +5,7 @@ import json
 import secrets
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from sapwood.text.markup import Move, Scanner, Trimmer
 from sapwood.text.parts import Arguments, CallStart, Text
 from sapwood.text.tools.formats import ToolFormat
 
-_MAX_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
+_MAX_LITERAL_CHARACTERS = 1 << 18  # Python's parser takes hundreds of bytes for each
 _OUTSIDE = ("text", "gap")
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -168,18 +169,19 @@ def _types(schema: object) -> set[str]:
 
 def _literal(text: str) -> Any:
     """The value of JSON or of a Python literal. Anything else stays text."""
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        pass
+    for parse in msgspec.json.decode, _python_literal:
+        with suppress(
+            ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError
+        ):
+            # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
+            return msgspec.json.decode(_json(parse(text)))
+    return text
+
+
+def _python_literal(text: str) -> Any:
     if len(text) > _MAX_LITERAL_CHARACTERS:
         return text
-    try:
-        tree = _JsonWords().visit(ast.parse(text, _SOURCE, mode="eval"))
-        # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
-        return msgspec.json.decode(_json(ast.literal_eval(tree)))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError):
-        return text
+    return ast.literal_eval(_JsonWords().visit(ast.parse(text, _SOURCE, mode="eval")))
 
 
 class _JsonWords(ast.NodeTransformer):
