@@ -18,7 +18,7 @@ TEMPLATE = (
     "{{ tools | tojson if tools }}{% for message in messages %}{{ message.content }}"
     "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}{% endfor %}{{ '<think>' if is_eager }}"
-    "{{ '<think></think>' if enable_thinking is false }}"
+    "{{ '<think></think>' if enable_thinking is false and not is_eager }}"
 )
 END = "<|im_end|>"
 THOUGHT = ["<think>", " Well", " so", "</think>"]
@@ -217,6 +217,8 @@ def test_tools_and_a_response_format_leave_the_model_both(thinker):
     called, answered = (chat(thinker, **fields, **thinker.wanting(first)) for first in "[{")
     assert (called["content"], len(called["calls"])) == (None, 1)
     assert json.loads(answered["content"])["kind"] in KIND["enum"] and not answered["calls"]
+    tokens = thinker.post("/v1/tokenize", messages=MESSAGES, **fields)["tokens"]
+    assert '[{"name": "function_name"' in thinker.post("/v1/detokenize", tokens=tokens)["text"]
 
 
 def test_response_formats(thinker):

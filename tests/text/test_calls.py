@@ -108,6 +108,7 @@ def test_what_a_format_writes_it_reads_back(name):
         assert parsed(name, *random_chunks(rng, layout.write(calls))) == ("", calls)
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape")  # pytest undoes the reader's own filter
 @pytest.mark.parametrize("name", [*OUTPUTS, "array"])
 def test_any_chunking_of_any_text_reads_like_the_whole(name):
     rng = random.Random(1)
@@ -173,6 +174,14 @@ def test_reasoning_and_tool_markers_never_begin_with_one_another():
         for state in layout.states.values():
             assert not [(a, b) for a in state.moves for b in state.moves if a != b == a[: len(b)]]
             assert {*state.moves.values(), state.otherwise} <= {*layout.states, None}
+
+
+@pytest.mark.parametrize("name", [name for name in OUTPUTS if TOOL_FORMATS[name].trigger])
+def test_what_a_strict_tools_grammar_writes_is_read_back(name):
+    tag = Tools.of([tool(strict=True)]).structural_tag(TOOL_FORMATS[name])
+    ((structure,), (trigger,)) = tag["structures"], tag["triggers"]
+    assert structure["begin"].startswith(trigger)
+    assert parsed(name, (structure["begin"] + PLANT + structure["end"]) * 2) == ("", BOTH[:1] * 2)
 
 
 def tool(**function):

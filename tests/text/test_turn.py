@@ -4,7 +4,9 @@ import random
 import subprocess
 import sys
 
+import llguidance
 import pytest
+import tokenizers
 
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.markup import markers_of
@@ -56,6 +58,37 @@ def test_a_whole_text_is_split(names, text, expected):
 )
 def test_the_prompt_says_where_the_output_begins(layout, prompt, begun_turn, phase):
     assert layout.phase_after(prompt + begun_turn, begun_turn) == phase
+
+
+@pytest.mark.parametrize("added", [[], ["<think>", "</think>", "<|channel|>", "<|end|>"]])
+@pytest.mark.parametrize(
+    ("layout", "phase", "text", "is_admitted"),
+    [
+        (QWEN3, "free", "", True),
+        (QWEN3, "free", "\n<think>a {\n</think>\n\n", True),
+        (QWEN3, "free", "a</think>", False),
+        (QWEN3, "free", "<think>a</think>b", False),
+        (R1, "inside", "a</think>", True),
+        (R1, "inside", "<think>a</think>", True),
+        (R1, "inside", "a", False),
+        (GPT_OSS, "free", f"{ANALYSIS}<|channel|>final<|message|>", True),
+        (GPT_OSS, "free", "<|channel|>final<|message|>", True),
+        (GPT_OSS, "free", ANALYSIS, False),
+    ],
+)
+def test_a_grammar_admits_reasoning_and_nothing_else(added, layout, phase, text, is_admitted):
+    backend = tokenizers.Tokenizer.from_str(samples.byte_level().to_str())
+    backend.add_tokens(added)
+    tokenizer = samples.wrapped(backend)
+    matcher = llguidance.LLMatcher(
+        llguidance.LLTokenizer(tokenizer.to_json(), eos_token=samples.EOS),
+        layout.preamble(phase, tokenizer.cut_at_added_tokens),
+        log_level=0,
+    )
+    assert not matcher.is_error()
+    assert (
+        matcher.consume_tokens(*tokenizer.encode([text])) and matcher.is_accepting()
+    ) == is_admitted
 
 
 def test_splitting_imports_nothing_heavy():

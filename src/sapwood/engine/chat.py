@@ -8,6 +8,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.text.chat import ChatTemplate
 from sapwood.text.messages import MediaPart, Turn, checked_turns, text_of
+from sapwood.text.tools.formats import ToolFormat
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,21 @@ def chat_prompt(
     messages: object,
     *,
     tools: Sequence[Mapping[str, Any]] = (),
+    told_format: ToolFormat | None = None,
     variables: object = None,
     continue_final_message: bool = False,
-    template: ChatTemplate | None = None,
 ) -> ChatPrompt:
     """Checks OpenAI-style messages, as plain dicts, and lays them out. Blocks."""
-    template = template or template_of(core)
+    template = template_of(core)
     turns = checked_turns(messages)
     if core.media and "video" not in core.media.placeholders:
         turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
     text = template.lay_out(
-        turns, tools=tools, variables=variables, continue_final_message=continue_final_message
+        turns,
+        tools=tools,
+        told_format=told_format,
+        variables=variables,
+        continue_final_message=continue_final_message,
     )
     adds = template.wants_special_tokens(text)
     (token_ids,) = core.encode("messages", [text], add_special_tokens=adds)

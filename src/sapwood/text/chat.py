@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, Self
@@ -59,10 +59,6 @@ class ChatTemplate:
         """With no format of its own, the model is told to use one that most have met."""
         return TOOL_FORMATS.get(self.tool_call_parser or "", HERMES)
 
-    @cached_property
-    def without_tool_format(self) -> Self:
-        return replace(self, tool_call_parser=None)
-
     def wants_special_tokens(self, text: str) -> bool:
         """Whether the tokenizer should add its own to a rendered text, which must have one BOS."""
         bos = self.named_tokens.get("bos_token")
@@ -77,11 +73,15 @@ class ChatTemplate:
         turns: list[Turn],
         *,
         tools: Sequence[Mapping[str, Any]] = (),
+        told_format: ToolFormat | None = None,
         variables: object = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
     ) -> str:
-        """Ends with the opening of the assistant's turn, or inside the last message if asked."""
+        """Ends with the opening of the assistant's turn, or inside the last message if asked.
+
+        With `told_format`, the model is told to write its calls so, in place of its own way.
+        """
         variables = {**self.defaults, **self._checked_variables("chat_template_kwargs", variables)}
         end_mark = secrets.token_hex(16)
         if continue_final_message:
@@ -92,7 +92,7 @@ class ChatTemplate:
             turns = [*turns[:-1], last | {"content": [*last["content"], end_mark]}]
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         try:
-            turns, tools = self._with_tools(turns, tools)
+            turns, tools = self._with_tools(turns, tools, told_format)
             text = self._run(list(map(self._message, turns)), tools, variables)
         except Exception as error:  # a template can raise anything
             raise RequestError("messages", f"the chat template failed: {error!s:.300}") from None
@@ -112,17 +112,18 @@ class ChatTemplate:
         return variables
 
     def _with_tools(
-        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]]
+        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], told_format: ToolFormat | None
     ) -> tuple[list[Turn], Sequence[Mapping[str, Any]]]:
         """What the template would drop, tools or calls, is written into the turns."""
-        has_format = self.tool_call_parser is not None
+        layout = told_format or self.tool_format
+        has_format = self.tool_call_parser is not None and told_format is None
         if has_format and self._reads_arguments and (tools or not self.tool_source):
-            turns = history.with_ids(turns, self.tool_format)
+            turns = history.with_ids(turns, layout)
         else:
-            turns = history.as_plain_turns(turns, self.tool_format)
+            turns = history.as_plain_turns(turns, layout)
         if tools and not (has_format and "tools" in self._tool_template.variables):
             role = "system" if self._prints({"role": "system", "content": [_PROBE]}) else "user"
-            return history.with_description(turns, tools, self.tool_format, role), ()
+            return history.with_description(turns, tools, layout, role), ()
         return turns, tools
 
     def _message(self, turn: Turn) -> dict[str, Any]:
@@ -135,7 +136,7 @@ class ChatTemplate:
             message["tool_calls"] = list(map(_with_json_arguments, turn["tool_calls"]))
         return message
 
-    def _content(self, parts: list[str | MediaPart]) -> str | list[dict[str, str]]:
+    def _content(self, parts: list[str | MediaPart]) -> str | list[dict[str, Any]]:
         has_media = any(isinstance(part, MediaPart) for part in parts)
         if self._reads_only_parts or (has_media and self._reads_media):
             return list(_as_parts(parts))
@@ -198,7 +199,7 @@ class ChatTemplate:
         return "json" if _PROBE in as_json else None
 
 
-def _as_parts(parts: list[str | MediaPart]) -> Iterator[dict[str, str]]:
+def _as_parts(parts: list[str | MediaPart]) -> Iterator[dict[str, Any]]:
     """Neighbouring texts are joined, since some templates read only a message's first."""
     for is_text, run in groupby(parts or [""], lambda part: isinstance(part, str)):
         if is_text:

@@ -61,9 +61,9 @@ def prompt_of(core: Core, body: Body) -> tuple[ChatPrompt, Demands]:
         core,
         body.get("messages"),
         tools=demands.tools,
+        told_format=demands.told_format,
         variables=_variables(body, template),
         continue_final_message=continues,
-        template=template.without_tool_format if demands.needs_common_format else template,
     )
     return prompt, demands
 

@@ -32,7 +32,7 @@ class Demands:
     constraint: Constraint | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)  # for the prompt
     calling: Calling | None = None
-    needs_common_format: bool = False  # the model's own cannot be held to a schema
+    told_format: ToolFormat | None = None  # where the constraint cannot admit the model's own
 
 
 def constraint_of(body: Body) -> Constraint | None:
@@ -69,14 +69,14 @@ def demands_of(body: Body, layout: ToolFormat) -> Demands:
         schema = tools.array_schema(names, max_calls, None if forced else otherwise)
         constraint = Constraint("tools" if forced else "response_format", "json_schema", schema)
         calling = Calling(JSON_ARRAY, tools.schemas, max_calls, is_forced=bool(forced))
-        return Demands(constraint, tools.declared, calling)
+        return Demands(constraint, tools.declared, calling, None if forced else JSON_ARRAY)
 
-    needs_common_format = bool(tools.strict) and layout.trigger is None
-    layout = HERMES if needs_common_format else layout
+    told_format = HERMES if tools.strict and layout.trigger is None else None
+    layout = told_format or layout
     if tools.strict:
         constraint = Constraint("tools", "structural_tag", tools.structural_tag(layout))
     calling = Calling(layout, tools.schemas, max_calls)
-    return Demands(constraint, tools.declared, calling, needs_common_format)
+    return Demands(constraint, tools.declared, calling, told_format)
 
 
 def _is_set(value: object) -> bool:

@@ -150,7 +150,7 @@ def end_of(delta: Delta) -> End | None:
     finish = delta.finish
     if finish and finish.status_code:  # a choice has no place for the reason of a failure
         raise HTTPException(finish.status_code, finish.message)
-    return finish and End(finish.reason, finish.matched)
+    return End(finish.reason, finish.matched) if finish else None
 
 
 def _choice(index: int, content: Json) -> Json:
