@@ -68,6 +68,6 @@ def naming_item(index: int, in_batch: bool) -> Iterator[None]:
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
-    if not (fields.is_list(value) or getattr(value, "ndim", 0)):  # a tensor of embeddings
+    if not (fields.is_list(value) or getattr(value, "ndim", 0) > 0):  # a tensor of embeddings
         return False
     return depth == 0 or (len(value) > 0 and _is_deeper(value[0], depth - 1))

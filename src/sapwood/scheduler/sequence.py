@@ -59,7 +59,9 @@ class Sequence(Lease):
         self.finished = False
         # Under a grammar, only its guide can tell whether such a token ends the output.
         self.stop_token_ids = frozenset() if request.grammar else request.stop_token_ids
-        self.rope_positions = given = request.rope_positions and request.rope_positions.numpy()
+        self.rope_positions = given = (
+            request.rope_positions.numpy() if request.rope_positions else None
+        )
         self.rope_shift = 0 if given is None else int(given.max()) + 1 - self.prompt_len
         # The next prompt position whose final state is wanted, to report it or to score the token
         # after it; past the prompt if none.
