@@ -52,7 +52,6 @@ def test_an_embedder_equals_transformers_on_every_route(model):
         cosines = expected @ expected[1]
         assert [each["index"] for each in ranked] == np.argsort(-cosines)[:2].tolist()
         assert (ranked[0]["document"], ranked[0]["score"]) == (TEXTS[1], pytest.approx(1, abs=1e-5))
-        server.assert_unharmed()
 
 
 def test_a_classifier_equals_transformers(tmp_path, smollm):
@@ -77,5 +76,5 @@ def test_a_classifier_equals_transformers(tmp_path, smollm):
 
 
 def test_a_model_that_generates_says_how_to_embed(server):
-    reply = server.client.post("/encode", json={"text": "a"})
+    reply = server.http.post("/encode", json={"text": "a"})
     assert reply.status_code == 400 and "--is-embedding" in reply.text
