@@ -1,0 +1,99 @@
+"""Every family through the real scheduler and step loop, in this process, against transformers."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood.engine.media import Media
+from sapwood.engine.text_files import load_text
+from sapwood.protocol.request import Array, LogprobOptions, Sampling
+from sapwood.protocol.settings import Settings
+from tests.vision.oracles import FAMILIES
+from tests.vision.pictures import as_entry, frames, noise
+from tests.worker.test_loop import joined, make_request, make_worker, run
+
+TEXT = "the oak and the ash <image> red or green?"
+POOL_TOKENS = 256
+
+
+class Driver:
+    def __init__(self, oracle, device):
+        self.oracle, self.ids = oracle, count()
+        tight = {"max_total_tokens": POOL_TOKENS, "schedule_conservativeness": 0}
+        self.worker = make_worker(oracle.folder, device=device, chunked_prefill_size=13, **tight)
+        plain = Settings(oracle.folder)
+        self.tokenizer, _ = load_text(plain)
+        self.media = Media.load(plain, self.tokenizer)
+
+    def request(self, text, media, num_new):
+        ids = np.array(self.tokenizer.encode([text])[0], np.int32)
+        ids, spans, positions = self.media.expand(
+            ids, as_entry(media), None, None, 4096, self.media.reader()
+        )
+        return make_request(
+            next(self.ids),
+            ids.tolist(),
+            num_new,
+            sampling=Sampling(temperature=0),
+            logprobs=LogprobOptions(),
+            spans=tuple(spans),
+            rope_positions=None if positions is None else Array.of(positions),
+        )
+
+    def check(self, text, all_media, num_new=4, atol=5e-4):
+        """Runs them together. Returns the requests and their events."""
+        requests = [self.request(text, media, num_new) for media in all_media]
+        assert all(len(each.prompt) // 4 + num_new <= POOL_TOKENS for each in requests)
+        results = run(self.worker, requests)
+        for media, events in zip(all_media, results, strict=True):
+            output = joined(events, "token_ids")
+            assert len(output) == num_new, events[-1].error
+            theirs = self.oracle.logprobs(text, [media], output)
+            ours = torch.tensor([each.logprob for each in joined(events, "logprobs")])
+            torch.testing.assert_close(ours, theirs[range(num_new), output], atol=atol, rtol=0)
+            torch.testing.assert_close(ours, theirs.amax(1), atol=atol, rtol=0)
+        return requests, results
+
+    @property
+    def num_encoded(self):
+        return self.worker.load().num_encoded_spans
+
+
+def media_for(family, seed):
+    return frames(4 + seed)[seed:] if family == "original-video" else noise(58, 25, seed)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_chunks_preemption_and_the_cache(family, device, oracle_of):
+    driver = Driver(oracle_of(family), device)
+    atol = 5e-4 if device == "cpu" else 2e-2  # a GPU's float32 products may round to TF32
+
+    def send(text, seed):
+        before = driver.num_encoded
+        (request,), (events,) = driver.check(text, [media_for(family, seed)], atol=atol)
+        cached = events[-1].num_cached
+        return request, cached, driver.num_encoded - before
+
+    first, cached, num_encoded = send(TEXT, 0)
+    assert (cached, num_encoded) == (0, len(first.spans))
+    assert send(TEXT, 0)[1:] == (len(first.prompt) // 4 - 1, 0)
+    assert send("b" + TEXT, 0)[2] == 0
+    other, cached, num_encoded = send(TEXT, 5)
+    assert cached == other.spans[0].start and num_encoded == len(other.spans)
+
+    crowd = [media_for(family, seed) for seed in (10, 20, 30)]
+    _, results = driver.check("<image>", crowd, num_new=110, atol=atol)
+    assert any(events[-1].num_preemptions for events in results)
+
+
+@pytest.mark.parametrize("family", ["onevision", "qwen2.5-vl"])
+def test_a_video(family, device, oracle_of):
+    driver = Driver(oracle_of(family), device)
+    driver.check("the <image> oak", [frames(5), frames(3)], atol=5e-4 if device == "cpu" else 2e-2)
