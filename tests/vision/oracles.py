@@ -14,6 +14,9 @@ import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import save_file
 
+# At its top level, transformers 5.17 demands torchvision for this class.
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
 from tests.text import samples
 
 TILE = 30  # five patches of 6, so that halving a side must round
@@ -160,7 +163,12 @@ class LlavaOnevision(Oracle):
 
     def video(self, frames):
         pixels = hf.SiglipImageProcessorPil(**_SIGLIP_SIZES)(frames, return_tensors="pt")
-        return self.model.model.get_video_features(pixels.pixel_values[None]).pooler_output[0]
+        return self.halved(pixels.pixel_values)
+
+    def halved(self, pixels):
+        """With a newline after the last frame, which some releases add only in `forward`."""
+        features = self.model.model.get_video_features(pixels[None]).pooler_output[0]
+        return torch.cat([features[: 9 * len(pixels)], self.model.model.image_newline[None]])
 
 
 class Original:
@@ -266,8 +274,7 @@ class OriginalQwen(Original, LlavaOnevision):
 
     def video(self, frames):
         """Each frame is padded, and ends as a whole video does in transformers."""
-        pixels = self.processed([frames]).pixel_values
-        return self.model.model.get_video_features(pixels).pooler_output.flatten(0, 1)
+        return torch.cat([self.halved(pixels) for pixels in self.processed([frames]).pixel_values])
 
 
 class OriginalVideo(Original, Llava):
@@ -295,7 +302,7 @@ class Idefics3(Oracle):
             image_token_id=self.image_id,
         )
         sizes = {"size": {"longest_edge": 70}, "max_image_size": {"longest_edge": 24}}
-        return hf.Idefics3ForConditionalGeneration(config), hf.Idefics3ImageProcessorPil(**sizes)
+        return hf.Idefics3ForConditionalGeneration(config), Idefics3ImageProcessorPil(**sizes)
 
     def inputs(self, text, media, modality=None, output_ids=()):
         """A video's frames are images that are not split."""

@@ -40,12 +40,17 @@ def as_entry(media):
     return as_pngs(media) if isinstance(media, list) else data_url(media)
 
 
-def video_file(frames, format="mp4", codec="libx264", pixel_format="yuv420p", rate=10):
+def video_file(frames, format="mp4", codec="libx264", rate=10, has_sound=False):
     import av
 
     with av.open(file := io.BytesIO(), "w", format) as container:
         stream = container.add_stream(codec, rate)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixel_format
+        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "yuv420p"
+        if has_sound:
+            sound = container.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
+            silence.sample_rate = 8000
+            container.mux(sound.encode(silence) + sound.encode())
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

@@ -97,6 +97,7 @@ def test_exif_rotation(format, orientation, turns):
         ("", "is not an image"),
         (b"oak", "is not an image"),
         (file_of(IMAGE, "TIFF"), "is not an image in one of the formats PNG"),
+        (b"\0\0\0\x18ftypheic", "is not an image in one of the formats PNG"),
         (PNG[:80], "damaged"),
         ("not base64!", "not valid base64"),
         ("森", "not valid base64"),
@@ -206,6 +207,9 @@ class TestVideoFiles:
     )
     def test_frames_are_evenly_spaced(self, kind):
         assert self.numbers(read(data_url(video_file(self.GREYS, *kind)))) == [0, 7, 14, 21]
+
+    def test_sound_is_passed_over(self):
+        assert self.numbers(read(video_file(self.GREYS, has_sound=True))) == [0, 7, 14, 21]
 
     def test_a_gif_is_a_video_only_if_sent_as_one(self):
         gif = file_of(self.GREYS[0], "GIF", save_all=True, append_images=self.GREYS[1:3])

@@ -13,6 +13,7 @@ from PIL import Image
 
 import sapwood as sgl
 from tests.server.running import Server
+from tests.vision.oracles import Idefics3ImageProcessorPil
 from tests.vision.pictures import CAT, data_url
 
 MODEL = os.environ.get("SAPWOOD_TEST_VISION_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -24,7 +25,7 @@ def their_reply(device, splits, output_ids):
     """The prompt's length, and the distribution from which each output was drawn."""
     # AutoTokenizer would rebuild the tokenizer, and lose its splitting of digits.
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(MODEL)
-    images = hf.Idefics3ImageProcessorPil.from_pretrained(MODEL, do_image_splitting=splits)
+    images = Idefics3ImageProcessorPil.from_pretrained(MODEL, do_image_splitting=splits)
     processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=64)
     text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
     given = processor(text=text, images=[Image.open(CAT)], return_tensors="pt").to(device)
@@ -45,6 +46,7 @@ def describe(s, picture):
     ("device", "dtype", "splits", "atol"),
     [
         ("cpu", "float32", False, 1e-3),
+        # On a GPU, transformers' first convolution rounds to TF32.
         pytest.param("cuda", "float32", True, 2e-2, marks=pytest.mark.gpu),
         pytest.param("cuda", "bfloat16", True, 0.25, marks=pytest.mark.gpu),
     ],

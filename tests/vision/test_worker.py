@@ -42,7 +42,7 @@ class Driver:
             rope_positions=None if positions is None else Array.of(positions),
         )
 
-    def check(self, text, all_media, num_new=4, atol=5e-4):
+    def check(self, text, all_media, num_new=4):
         """Runs them together. Returns the requests and their events."""
         requests = [self.request(text, media, num_new) for media in all_media]
         assert all(len(each.prompt) // 4 + num_new <= POOL_TOKENS for each in requests)
@@ -52,8 +52,8 @@ class Driver:
             assert len(output) == num_new, events[-1].error
             theirs = self.oracle.logprobs(text, [media], output)
             ours = torch.tensor([each.logprob for each in joined(events, "logprobs")])
-            torch.testing.assert_close(ours, theirs[range(num_new), output], atol=atol, rtol=0)
-            torch.testing.assert_close(ours, theirs.amax(1), atol=atol, rtol=0)
+            torch.testing.assert_close(ours, theirs[range(num_new), output], atol=5e-4, rtol=0)
+            torch.testing.assert_close(ours, theirs.amax(1), atol=5e-4, rtol=0)
         return requests, results
 
     @property
@@ -73,27 +73,26 @@ def device(request):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_chunks_preemption_and_the_cache(family, device, oracle_of):
     driver = Driver(oracle_of(family), device)
-    atol = 5e-4 if device == "cpu" else 2e-2  # a GPU's float32 products may round to TF32
 
     def send(text, seed):
         before = driver.num_encoded
-        (request,), (events,) = driver.check(text, [media_for(family, seed)], atol=atol)
+        (request,), (events,) = driver.check(text, [media_for(family, seed)])
         cached = events[-1].num_cached
         return request, cached, driver.num_encoded - before
 
     first, cached, num_encoded = send(TEXT, 0)
     assert (cached, num_encoded) == (0, len(first.spans))
     assert send(TEXT, 0)[1:] == (len(first.prompt) // 4 - 1, 0)
-    assert send("b" + TEXT, 0)[2] == 0
     other, cached, num_encoded = send(TEXT, 5)
     assert cached == other.spans[0].start and num_encoded == len(other.spans)
+    assert send("b" + TEXT, 0)[2] == 0
 
     crowd = [media_for(family, seed) for seed in (10, 20, 30)]
-    _, results = driver.check("<image>", crowd, num_new=110, atol=atol)
+    _, results = driver.check("<image>", crowd, num_new=110)
     assert any(events[-1].num_preemptions for events in results)
 
 
 @pytest.mark.parametrize("family", ["onevision", "qwen2.5-vl"])
 def test_a_video(family, device, oracle_of):
     driver = Driver(oracle_of(family), device)
-    driver.check("the <image> oak", [frames(5), frames(3)], atol=5e-4 if device == "cpu" else 2e-2)
+    driver.check("the <image> oak", [frames(4), frames(3)])

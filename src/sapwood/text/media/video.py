@@ -21,12 +21,14 @@ VIDEO_PREFIX = "video:"
 TIMEOUT_S = 120.0
 _DECODER = Path(__file__).with_name("video_decoder.py")
 _CLIENT_MAX_PIXELS = 1 << 26
+# HEIC and AVIF pictures look like MP4, and would be read as a video of their first tile.
+_STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
 
 
 def container_of(data: bytes) -> str | None:
     """FFmpeg's name for the format. It is never left to guess: some formats name other files."""
     if data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
-        return "mov"
+        return None if data[8:12] in _STILL_BRANDS else "mov"
     if data.startswith(b"\x1a\x45\xdf\xa3"):
         return "matroska"
     if data.startswith(b"RIFF") and data[8:12] == b"AVI ":
