@@ -51,7 +51,7 @@ class PromptReader:
                 if source == "input_embeds":
                     yield _embedded(value, self._info.hidden_size)
                     continue
-                ids = fields.token_ids(source, value, self._num_ids)
+                ids = fields.token_ids(source, self._bounded(source, value), self._num_ids)
                 if not (media and reader):
                     yield Context(ids)
                     continue
@@ -93,6 +93,15 @@ class PromptReader:
     def too_long(self, source: str, count: int | str) -> RequestError:
         problem = f"has {count} tokens, but {self.capacity}, output included: shorten it"
         return RequestError(source, problem)
+
+    def _bounded(self, source: str, ids: Any) -> Any:
+        """Checking millions of ids would hold the GIL, and they cannot fit anyway."""
+        limit = self._info.max_request_tokens
+        if not fields.is_list(ids) or len(ids) <= 2 * limit:
+            return ids
+        if self._truncates and not self._media:  # a cut could part an image from its placeholder
+            return ids[: 2 * limit]
+        raise self.too_long(source, len(ids))
 
     def _in_vocabulary(self, name: str, ids: list[int]) -> list[int]:
         if (highest := max(ids, default=0)) >= self._num_ids:

@@ -19,6 +19,7 @@ def routes(core: Core) -> APIRouter:
     @described(
         "Opens a session for `session_params`, and gives its id.",
         body={"session_id": str, "capacity_of_str_len": noted(int, "Has no effect.")},
+        may_be_empty=True,
         example={},
         reply=str,
     )
@@ -36,6 +37,7 @@ def routes(core: Core) -> APIRouter:
     @described(
         "Holds generation. Requests are still taken, and wait.",
         body={"mode": PAUSE_MODES},
+        may_be_empty=True,
         example={"mode": "in_place"},
         reply=_STATUS,
         management=True,
