@@ -92,6 +92,17 @@ def test_video_in_either_field(family, oracle_of, ours_of):
     assert_same(ours, ours.expand(text, videos=as_entry(video)), inputs)
 
 
+@pytest.mark.parametrize(
+    ("family", "length"), [("llava", 9), ("llava-next", 10), ("llava-class-token", 26)]
+)
+def test_video_where_transformers_has_none(family, length, ours_of):
+    """A frame is halved, unless it is no grid, and LLaVA-NeXT ends it with a newline."""
+    ours = ours_of(family)
+    expanded = ours.expand("<image>", videos=as_entry(frames(3)))
+    assert [span.length for span in expanded.spans] == [length] * 3
+    assert ours.embeddings(expanded).isfinite().all()
+
+
 @pytest.mark.parametrize("family", ["onevision", "qwen2.5-vl"])
 def test_a_video_before_an_image(family, oracle_of, ours_of):
     oracle, ours = oracle_of(family), ours_of(family)
@@ -154,7 +165,7 @@ def test_a_digest_covers_pixels_shape_and_positions(ours_of):
         ("<image>", {"images": "x", "modalities": "audio"}, "modalities: must be one of"),
         ("<image>", {"images": "x", "modalities": ["image"] * 2}, "modalities: has 2 values"),
         ("<image>", {"images": "x", "modalities": [[1]]}, "modalities: must be a string"),
-        ("<image>", {"images": [[]]}, "image_data: entry 0 must be a string"),
+        ("<image>", {"images": [["x"]]}, "image_data: entry 0 must be a string"),
         ("<image><image>", {"images": [noise(9, 9), None]}, "entry 1 must be a string"),
         ("<image>", {"images": noise(90, 90), "max_tokens": 50}, "at least 136 tokens, but .* 50"),
     ],
@@ -162,6 +173,13 @@ def test_a_digest_covers_pixels_shape_and_positions(ours_of):
 def test_refusals(text, arguments, message, ours_of):
     with pytest.raises(RequestError, match=message):
         ours_of("onevision").expand(text, **arguments)
+
+
+@pytest.mark.parametrize("unset", [None, "", [], [None]])
+def test_unset_fields_leave_a_prompt_as_it_is(unset, ours_of):
+    ours = ours_of("qwen2.5-vl")
+    token_ids, spans, positions = ours.expand("oak", unset, unset, [])
+    assert ([token_ids.tolist()], spans, positions) == (ours.tokenizer.encode(["oak"]), [], None)
 
 
 def edited(oracle, tmp_path, file="config.json", **changes):

@@ -208,7 +208,7 @@ def _entries(field: str, value: object) -> list[object]:
         value = [value]
     if len(value) > MAX_ITEMS:
         raise RequestError(field, f"has {len(value)} entries, but the limit is {MAX_ITEMS}")
-    return [] if all(each is None for each in value) else list(value)
+    return list(value) if fields.is_set(list(value)) else []
 
 
 def _modalities(value: object, num_images: int) -> list[Modality]:

@@ -21,7 +21,7 @@ def _open(data: bytes, container: str, max_pixels: int) -> InputContainer:
     """Opening decodes a little of each stream, so the limits must be set already."""
     limits = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(max_pixels)}
     options = limits | {"protocol_whitelist": "none"}
-    file = av.open(io.BytesIO(data), "r", format=container, options=options)
+    file: InputContainer = av.open(io.BytesIO(data), "r", format=container, options=options)
     decoder = file.streams.video[0].codec_context
     if decoder.name not in _CODECS or decoder.width * decoder.height > max_pixels:
         sys.exit(1)
