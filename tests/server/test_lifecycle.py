@@ -103,6 +103,7 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
             server.send(COMPLETIONS, **LONG) as waiting,
         ):
             server.wait_for(num_running=2)
+            server.post("/pause_generation", mode="in_place")
             os.kill(worker := worker_of(server), number)
             error = events_of("".join(read_chunks(streaming)))[-1]["error"]
             assert error["code"] == 503 and waiting.recv(4096).startswith(b"HTTP/1.1 503")
@@ -112,7 +113,7 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
     link = tmp_path / "model"
     link.symlink_to(model)
     greedy = {"text": "Oak", "sampling_params": {"temperature": 0, "regex": "[a-z]{9}"}}
-    with Server(link, "--watchdog-timeout", 4, "--enable-metrics") as server:
+    with Server(link, "--watchdog-timeout", 6, "--enable-metrics") as server:
         answer = server.post("/generate", **greedy)["output_ids"]
         assert "--watchdog-timeout" in lose_worker(signal.SIGSTOP)
         for path in "/health", "/ping", "/ready", "/health_generate", "/flush_cache":
@@ -122,6 +123,9 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
         assert server.metrics()["num_aborted_requests_total"] == 2
 
         wait_until(lambda: server.http.get("/health").status_code == 200, timeout_s=180)
+        with server.send(COMPLETIONS, **LONG):
+            assert server.wait_for(num_running=0, num_waiting=1)["num_steps"] == 0  # still paused
+        server.post("/continue_generation")
         assert server.post("/generate", **greedy)["output_ids"] == answer
         assert server.metrics()["worker_restarts_total"] == 1
 

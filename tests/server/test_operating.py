@@ -229,6 +229,15 @@ def test_slow_requests_leave_memory_and_threads_to_others():
     asyncio.run(main())
 
 
+def test_a_client_that_never_reads_holds_up_nobody(server):
+    params = {"max_new_tokens": 150, "ignore_eos": True}
+    # Each event repeats all before it, so this is far more than the sockets can hold.
+    body = {"sampling_params": params, "return_logprob": True, "top_logprobs_num": 500}
+    with server.send("/generate", text="Oak", stream=True, **body) as connection:
+        connection.recv(1, socket.MSG_PEEK)
+        server.assert_unharmed()  # which also waits until the worker has finished the stream
+
+
 def test_metrics_count_what_replies_report(operated):
     before = operated.metrics()
     body = SHORT | {"text": "Oak " * 100}
