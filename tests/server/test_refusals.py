@@ -21,8 +21,8 @@ SHARED = [
     *[("logit_bias", {str(VOCAB_SIZE): 1}), ("logit_bias", {"oak": 1}), ("logit_bias", [1])],
     *[("stop", [1]), ("stop_token_ids", [-1]), ("stop_regex", "(["), ("model", 3)],
     *[("stream_options", []), ("rid", 3), ("best_of", 2), ("suffix", "x"), ("lora_path", "a")],
-    *[("regex", "a+"), ("ebnf", "root ::= 'a'"), ("json_schema", "{}"), ("guided_json", {})],
-    *[("response_format", {"type": "json_object"}), ("session_params", {"id": "a"})],
+    *[("regex", "([a-"), ("ebnf", "root ::= 'a'"), ("json_schema", "{"), ("guided_json", {})],
+    *[("response_format", {"type": "oak"}), ("session_params", 3)],
     *[("tools", [{"type": "function"}]), ("tool_choice", "required")],
     *[("priority", 1), ("session_id", "a"), ("return_routed_experts", True), ("input_ids", [5])],
     *[("image_data", "abcd"), ("structural_tag", "{}"), ("model", "grove/tiny:oak"), ("rid", "")],
@@ -62,7 +62,7 @@ def problem(response, status=400):
 )
 def test_a_bad_field_is_named_as_the_client_named_it(server, path, name, value):
     error = problem(server.http.post(path, json=PROMPTS[path] | {"stream": True, name: value}))
-    assert error["param"].partition("[")[0] == name
+    assert error["param"].partition("[")[0].partition(".")[0] == name
     assert error["message"].startswith(name) and error["type"] == "BadRequestError"
 
 

@@ -13,6 +13,8 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from benchmarks.soak import POOL_TOKENS, soak
+from sapwood.engine import checks, params
+from sapwood.server import native_shapes
 from tests.server.running import Server
 
 CHECKS = [
@@ -58,8 +60,13 @@ def test_every_route_is_described(cramped):
     assert "<script" not in page and "//" not in page
 
 
+def test_generate_is_described_with_the_fields_that_it_takes():
+    assert native_shapes.GENERATE_BODY.keys() == checks.NATIVE_FIELDS - {*checks.UNSUPPORTED_FIELDS}
+    assert native_shapes._SAMPLING_PARAMS.keys() == {*params._SUPPORTED}
+
+
 def test_examples_get_the_replies_described(cramped, operations):
-    num_answered = 0
+    num_answered, num_logged = 0, len(cramped.output)
     for operation in operations:
         content = operation.definition.raw.get("requestBody", {}).get("content", {})
         if example := content.get("application/json", {}).get("example"):
@@ -68,7 +75,7 @@ def test_examples_get_the_replies_described(cramped, operations):
             # Some need a file, a session or a model that embeds. None may name an unknown field.
             num_answered += response.status_code == 200
     assert num_answered >= 12
-    assert "unknown request fields" not in cramped.output
+    assert "unknown request fields" not in cramped.output[num_logged:]
 
 
 def test_drawn_requests_get_the_replies_described(cramped, operations):
