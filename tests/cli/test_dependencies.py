@@ -1,4 +1,4 @@
-"""`pip install`, with an extra where one is offered, brings every library that the source imports."""
+"""`pip install`, with its extras, brings every library that the source imports."""
 
 import ast
 import re

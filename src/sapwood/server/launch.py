@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import ipaddress
 import logging
 import signal
 import socket
@@ -16,6 +17,8 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.server.trial import warm_up
+
+logger = logging.getLogger(__name__)
 
 
 def launch_server(server_args: Settings, pipe_finish_writer: Connection | None = None) -> None:
@@ -39,6 +42,8 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
+        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            logger.warning("Other machines can use this server without a key: see --api-key")
         core = Core(settings)
         try:
             if not settings.skip_server_warmup:
