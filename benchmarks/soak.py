@@ -229,6 +229,7 @@ def resident_mb(pids: list[int]) -> float:
 def soak(http: httpx.Client, pid: int, num_requests: int, seed: int) -> list[str]:
     """Returns what went wrong."""
     answer, num_warm = canary(http), int(num_requests * WARM_SHARE)
+    # The first grammar starts a process.
     http.post("/generate", json=constrained(random.Random(seed))[1]).raise_for_status()
     pids = process_ids(pid)
     faults = send_all(http, range(num_warm), seed)

@@ -31,7 +31,12 @@ NUM_DRAWN = 5
 @pytest.fixture(scope="module")
 def cramped(model):
     flags = ["--max-total-tokens", POOL_TOKENS, "--enable-metrics", "--log-level", "warning"]
-    with Server(model, *flags, "--tool-call-parser", "qwen") as server:
+    with pytest.MonkeyPatch.context() as patch:
+        # By default glibc keeps up to 60 MB of freed logits, at one moment and not at the next.
+        # Beside a tiny model that is a tenth of all memory, so have it give them back.
+        patch.setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
+        server = Server(model, *flags, "--tool-call-parser", "qwen")
+    with server:
         yield server
         server.assert_unharmed()
 
