@@ -12,14 +12,22 @@ TOO_SLOW = "is too slow to match: make it simpler, or less ambiguous"
 # A lexer state takes up to 2 kB. Verbose errors would quote the whole grammar and the output.
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 _MAX_PROBLEM_CHARACTERS = 300
+# Sets of tokens that a mask takes whole where it can. llguidance's own leave the last characters of
+# a string with `maxLength` to be tried token by token.
+_PLAIN = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_PLAIN}{{1,{length}}}" for length in (*range(1, 11), 12, 16, 30)),
+    f"{_PLAIN}+",
+]
 
 
 def load_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     source, eos_ids = vocabulary.tokenizer_json, vocabulary.eos_ids or None
     try:
-        return LLTokenizer(source, n_vocab=vocabulary.size, eos_token=eos_ids)
+        return LLTokenizer(source, n_vocab=vocabulary.size, eos_token=eos_ids, slices=_SLICES)
     except ValueError:  # the tokenizer may have tokens that the model lacks
-        return LLTokenizer(source, eos_token=eos_ids)
+        return LLTokenizer(source, eos_token=eos_ids, slices=_SLICES)
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -18,13 +19,13 @@ from sapwood.scheduler.sequence import Sequence
 
 Masks = NDArray[np.int32]  # [rows, words]: bit i of a row is set if token i is allowed
 
-MAX_COMPILED = 128
+MAX_COMPILED = 256
 # Every request waits for a step's masks. Each may take this long, or run up this debt.
 ALLOWANCE_S = 0.005
 MAX_DEBT_S = 0.5
 
 _MIN_PARALLEL_ROWS = 16
-_MAX_THREADS = 8
+_NUM_THREADS = min(8, os.cpu_count() or 1)
 _SLOW_BATCH_S = 0.05
 _WARY_STEPS = 3
 
@@ -36,15 +37,18 @@ class Advance(NamedTuple):
 
 
 class Compiled(NamedTuple):
+    """Copies of its matcher share one lexer: what it has learnt, its limits, and its lock."""
+
     matcher: LLMatcher  # at the start. Only ever copied.
     opening: Advance  # what the grammar forces before any sample
 
 
 class _Guide:
-    __slots__ = ("debt_s", "matcher", "problem")
+    __slots__ = ("debt_s", "lexer_id", "matcher", "problem")
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self.matcher = matcher
+    def __init__(self, compiled: Compiled) -> None:
+        self.matcher = compiled.matcher.deep_copy()
+        self.lexer_id = id(compiled)
         self.debt_s = 0.0
         self.problem: str | None = None
 
@@ -62,8 +66,9 @@ class Guides:
         self._loading: Future[LLTokenizer] = Future()
         self._compile = lru_cache(MAX_COMPILED)(self._start_compiling)
         # By request id. A request gets a matcher only once it runs, and keeps it if preempted.
-        self._compiled: dict[int, Future[Compiled]] = {}
+        self._compiled: dict[int, tuple[str, Future[Compiled]]] = {}
         self._guides: dict[int, _Guide] = {}
+        self._num_users: Counter[str] = Counter()  # of each grammar
         self._num_wary_steps = 0
 
     def learn(self, vocabulary: Vocabulary) -> None:
@@ -71,16 +76,28 @@ class Guides:
 
     def prepare(self, sequence: Sequence) -> Future[Compiled]:
         """The sequence may run once this is done, and `opening` has been applied."""
-        future = self._compiled[sequence.request.id] = self._compile(sequence.request.grammar)
+        request_id, grammar = sequence.request.id, sequence.request.grammar
+        self._num_users[grammar] += 1
+        # A grammar in wide use is compiled once for each thread, or all would wait on its lock.
+        is_crowded = self._num_users[grammar] > _MIN_PARALLEL_ROWS
+        future = self._compile(grammar, request_id % _NUM_THREADS if is_crowded else 0)
+        self._compiled[request_id] = grammar, future
         return future
 
     def opening(self, sequence: Sequence) -> Advance:
-        opening = self._compiled[sequence.request.id].result().opening
+        opening = self._compiled[sequence.request.id][1].result().opening
         return opening if opening.problem or self._may_jump(sequence) else Advance([])
 
     def forget(self, request_id: int) -> None:
-        if self._compiled.pop(request_id, None):
-            self._guides.pop(request_id, None)
+        if request_id not in self._compiled:
+            return
+        grammar, _ = self._compiled.pop(request_id)
+        self._num_users[grammar] -= 1
+        if not self._num_users[grammar]:
+            del self._num_users[grammar]
+        guide = self._guides.pop(request_id, None)
+        if guide and guide.matcher.is_error():  # perhaps at a limit of the lexer, which stays hit
+            self._compile.cache_clear()
 
     def masks(self, sequences: list[Sequence]) -> Masks:
         """No row is empty. That of a failed matcher allows some token, and `advance` refuses it."""
@@ -119,12 +136,12 @@ class Guides:
 
     @cached_property
     def _executor(self) -> LLExecutor:
-        return LLExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+        return LLExecutor(_NUM_THREADS)
 
-    def _start_compiling(self, grammar: str) -> Future[Compiled]:
+    def _start_compiling(self, grammar: str, _copy: int) -> Future[Compiled]:
         def compile_grammar() -> Compiled:
             matcher = new_matcher(self._loading.result(), grammar)
-            matcher.compute_bitmask()  # the slowest one, and every copy inherits its work
+            matcher.compute_bitmask()  # the slowest one, and every copy gains from it
             opened = matcher.deep_copy()
             return Compiled(matcher, _advance(opened, self._jump(opened)))
 
@@ -143,10 +160,9 @@ class Guides:
 
     def _begin(self, sequence: Sequence) -> _Guide:
         request_id = sequence.request.id
-        matcher = self._compiled[request_id].result().matcher.deep_copy()
+        guide = self._guides[request_id] = _Guide(self._compiled[request_id][1].result())
         if opening := sequence.tokens[sequence.prompt_len :]:
-            matcher.consume_tokens(opening.tolist())
-        guide = self._guides[request_id] = _Guide(matcher)
+            guide.matcher.consume_tokens(opening.tolist())
         return guide
 
     def _fill(self, masks: Masks, guides: list[_Guide]) -> None:
@@ -155,6 +171,7 @@ class Guides:
         is_parallel = len(together) >= _MIN_PARALLEL_ROWS and not self._num_wary_steps
         self._num_wary_steps = max(0, self._num_wary_steps - 1)
         if is_parallel:
+            together.sort(key=lambda pair: guides[pair[1]].lexer_id)  # a thread takes a run
             started_s = time.perf_counter()
             fill_next_token_bitmask_par(self._executor, together, masks)
             if time.perf_counter() - started_s > _SLOW_BATCH_S:
