@@ -115,7 +115,9 @@ struct BFloatDot : Dot<BFloat, BFloat, Floats> {
 
 // The instruction wants one side unsigned, so weights are stored 128 too high. Groups are small
 // because a few of a model's activations are far larger than the rest.
-struct Int8Dot : Dot<uint8_t, int8_t, Ints, 64> {
+struct Int8Dot : Dot<uint8_t, int8_t, Ints, 128> {
+  // A group is short, so the float sums must stay in registers beside the integer ones.
+  static constexpr int kTileRows = 6;
   static constexpr int kWeightOffset = 128;
 
   INLINE static Bits load(const uint8_t* w, int half) {

@@ -17,15 +17,16 @@ namespace {
 constexpr int kBlockBytes = 256 << 10;
 // With fewer tiles in a block, memory cannot deliver a panel while the one before it is in use.
 constexpr int kMinBlockTiles = 4;
-constexpr int kMaxBlockTiles = 16;
+constexpr int kMaxBlockTiles = 32;
 // How far ahead a single tile asks for weights: about the latency of memory times its rate.
-constexpr int kStreamAheadBytes = 1024;
+constexpr int kStreamAheadBytes = 4096;
 
 // The scratch space: | tile 0 | tile 1 | ... | [tiles][groups][D::kTileRows] of GroupScale |
 template <class D>
 struct Tiles {
   Tiles(const Panels<D>& panels, int rows, void* scratch)
       : count(ceil_div(rows, D::kTileRows)),
+        rows_each(ceil_div(rows, max(count, 1))),
         lines_each(panels.inputs / kLineInputs<D> * D::kTileRows),
         scales_each(D::kGroup ? ceil_div(panels.inputs, max(D::kGroup, 1)) * D::kTileRows : 0),
         start(static_cast<Line*>(scratch)) {}
@@ -38,7 +39,8 @@ struct Tiles {
     return reinterpret_cast<GroupScale<D>*>(lines(count)) + tile * scales_each;
   }
 
-  int count, lines_each, scales_each;
+  // Tiles are evenly filled: each fetches an equal share of the next panel, so none may be quick.
+  int count, rows_each, lines_each, scales_each;
   Line* start;
 };
 
@@ -151,7 +153,7 @@ class Linear {
     const size_t source = product_.x_rows ? product_.x_rows[row] : row;
     const NormedRow x(product_.x + source * product_.x_stride, product_.matrix.inputs,
                       product_.norm);
-    const int tile = row / D::kTileRows, place = row % D::kTileRows;
+    const int tile = row / tiles_.rows_each, place = row % tiles_.rows_each;
     convert_row<D>(x, panels_.inputs, tiles_.lines(tile) + place, tiles_.scales(tile) + place);
   }
 
@@ -166,11 +168,11 @@ class Linear {
     ahead += end - first == 1 ? kStreamAheadBytes : panels_.bytes_each();
     const Finish finish(panels_, panel, product_);
     for (int tile = first; tile < end; ++tile) {
-      const int rows = min(D::kTileRows, product_.rows - tile * D::kTileRows);
+      const int rows = min(tiles_.rows_each, product_.rows - tile * tiles_.rows_each);
       Floats sums[D::kTileRows][2];
       multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                     Prefetch{ahead, stride});
-      for (int row = 0; row < rows; ++row) finish.write(tile * D::kTileRows + row, sums[row]);
+      for (int row = 0; row < rows; ++row) finish.write(tile * tiles_.rows_each + row, sums[row]);
       ahead += panels_.bytes_each() / kLineBytes * stride;
     }
   }

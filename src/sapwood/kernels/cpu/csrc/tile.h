@@ -33,7 +33,7 @@ struct Prefetch {
   int stride = kLineBytes;
 
   INLINE void next() {
-    __builtin_prefetch(address);
+    __builtin_prefetch(address, 0, 2);  // to the second level: the first holds less than a panel
     address = static_cast<const std::byte*>(address) + stride;
   }
 };
