@@ -39,7 +39,7 @@ def mixed_requests(count):
         )
         request = make_request(
             id,
-            stem[: rng.choice([1, 70])] + rng.choices(range(20, 4000), k=3),
+            stem[: rng.choice([1, 55, 70])] + rng.choices(range(20, 4000), k=3),
             rng.choice([7, 40]),
             grammar=grammar,
             stop_token_ids=frozenset({0, 2}),

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -104,11 +104,19 @@ class Guides:
         guides = [self._guides.get(s.request.id) or self._begin(s) for s in sequences]
         masks = np.empty((len(guides), -(-self._tokenizer.vocab_size // 32)), np.int32)
         self._fill(masks, guides)
-        is_plain = self._tokenizer.vocab_size == self._vocab_size
-        for index, sequence in enumerate(sequences):
+        unusual = defaultdict(list)
+        for row, sequence in enumerate(sequences):
             request = sequence.request
-            if not is_plain or request.min_new_tokens or request.stop_token_ids != self._eos_ids:
-                self._set_stops(masks[index], sequence, guides[index])
+            if request.min_new_tokens or request.stop_token_ids != self._eos_ids:
+                unusual[request.stop_token_ids].append(row)
+        if self._tokenizer.vocab_size > self._vocab_size:
+            self._keep_to_model(masks, guides)
+        for stop_ids, rows in unusual.items():
+            may_stop = [
+                guides[row].matcher.is_accepting() and not sequences[row].must_continue
+                for row in rows
+            ]
+            self._set_stops(masks, np.array(rows), stop_ids, np.array(may_stop))
         return masks
 
     def advance(self, sequence: Sequence, token_id: int) -> Advance:
@@ -182,19 +190,29 @@ class Guides:
                 fill_next_token_bitmask(guide.matcher, masks, row)
                 guide.charge(time.thread_time() - started_s)
 
-    def _set_stops(self, mask: NDArray[np.int32], sequence: Sequence, guide: _Guide) -> None:
-        """The matcher lets the model's EOS ids end a match. A request may have other ideas."""
-        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
-        allowed[self._vocab_size :] = 0
-        stop_ids, is_matched = list(sequence.request.stop_token_ids), guide.matcher.is_accepting()
-        wanted = allowed.copy()
-        wanted[list(self._eos_ids)] = 0
-        wanted[stop_ids] = is_matched and not sequence.must_continue
-        if not wanted.any():  # the grammar leaves no choice, and has the last word
-            wanted = allowed
-        if not wanted.any():
-            wanted[0], guide.problem = 1, "calls for a token that the model does not have"
-        mask[:] = np.packbits(wanted, bitorder="little").view(np.int32)
+    def _keep_to_model(self, masks: Masks, guides: list[_Guide]) -> None:
+        """The tokenizer has tokens that the model lacks."""
+        word, place = divmod(self._vocab_size, 32)
+        masks[:, word] &= (1 << place) - 1
+        masks[:, word + 1 :] = 0
+        for row in np.flatnonzero(~masks.any(1)):
+            masks[row, 0], guides[row].problem = 1, "calls for a token that the model lacks"
+
+    def _set_stops(
+        self, masks: Masks, rows: np.ndarray, stop_ids: frozenset[int], may_stop: np.ndarray
+    ) -> None:
+        """The matcher lets the model's EOS ids end a match. These rows have other ideas."""
+        token_ids = np.array([*stop_ids, *self._eos_ids])
+        words, columns = np.unique(token_ids // 32, return_inverse=True)
+        bits = (1 << token_ids % 32).astype(np.int32)
+        hidden, stops = np.zeros((2, len(words)), np.int32)
+        np.bitwise_or.at(hidden, columns, bits)
+        np.bitwise_or.at(stops, columns[: len(stop_ids)], bits[: len(stop_ids)])
+        before = masks[rows[:, None], words]
+        masks[rows[:, None], words] = before & ~hidden | stops * may_stop[:, None]
+        for index in np.flatnonzero((before & hidden).any(1)):
+            if not masks[rows[index]].any():  # the grammar leaves no choice, and has the last word
+                masks[rows[index], words] = before[index]
 
 
 def _advance(matcher: LLMatcher, token_ids: list[int]) -> Advance:
