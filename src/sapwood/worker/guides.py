@@ -25,7 +25,7 @@ ALLOWANCE_S = 0.005
 MAX_DEBT_S = 0.5
 
 _MIN_PARALLEL_ROWS = 16
-_NUM_THREADS = min(8, os.cpu_count() or 1)
+_NUM_THREADS = min(16, max(2, (os.cpu_count() or 1) * 3 // 4))
 _SLOW_BATCH_S = 0.05
 _WARY_STEPS = 3
 
@@ -71,6 +71,10 @@ class Guides:
         self._num_users: Counter[str] = Counter()  # of each grammar
         self._num_wary_steps = 0
 
+    @property
+    def num_mask_words(self) -> int:
+        return -(-self._tokenizer.vocab_size // 32)
+
     def learn(self, vocabulary: Vocabulary) -> None:
         self._loading = self._compiler.submit(load_tokenizer, vocabulary)
 
@@ -99,10 +103,9 @@ class Guides:
         if guide and guide.matcher.is_error():  # perhaps at a limit of the lexer, which stays hit
             self._compile.cache_clear()
 
-    def masks(self, sequences: list[Sequence]) -> Masks:
+    def fill_masks(self, masks: Masks, sequences: list[Sequence]) -> None:
         """No row is empty. That of a failed matcher allows some token, and `advance` refuses it."""
         guides = [self._guides.get(s.request.id) or self._begin(s) for s in sequences]
-        masks = np.empty((len(guides), -(-self._tokenizer.vocab_size // 32)), np.int32)
         self._fill(masks, guides)
         unusual = defaultdict(list)
         for row, sequence in enumerate(sequences):
@@ -117,7 +120,6 @@ class Guides:
                 for row in rows
             ]
             self._set_stops(masks, np.array(rows), stop_ids, np.array(may_stop))
-        return masks
 
     def advance(self, sequence: Sequence, token_id: int) -> Advance:
         """Takes a sample, and adds the tokens that must follow it."""

@@ -73,7 +73,11 @@ class Sampler:
         return Drawn(*self._sample(logits, draws, self._state, keep_scores), problems)
 
     def _mask(self, logits: Tensor, indices: list[int], guided: list[Sequence]) -> Tensor:
-        masks = upload(self.guides.masks(guided).view(np.uint8), self._device)
+        # Megabytes for a full batch, so they are written straight into memory that a GPU can read.
+        shape = len(guided), self.guides.num_mask_words
+        words = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
+        self.guides.fill_masks(words.numpy(), guided)
+        masks = words.to(self._device, non_blocking=True).view(torch.uint8)
         if len(indices) < len(logits):
             all_masks = masks.new_full((len(logits), masks.shape[1]), 0xFF)
             masks = all_masks.index_copy_(0, upload(np.array(indices), self._device), masks)
