@@ -120,7 +120,7 @@ def cpu_backend(kernels: "Kernels", heads: Heads, scheme: str | None = None) -> 
             f"head_dim is {heads.size}, and the CPU kernels take at most {MAX_HEAD_SIZE}: "
             "use --attention-backend torch_native"
         )
-    attention = CpuAttention(kernels, heads)
+    attention = CpuAttention(kernels, heads, rounds_weights=scheme is not None)
     ops, sample = CpuOps(kernels, scheme), CpuSample(kernels)
     return Backend(PAGE_SIZE, ops, lambda _: attention, sample, attention.name)
 

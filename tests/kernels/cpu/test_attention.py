@@ -116,6 +116,11 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
         )
         torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
 
+    # Rounding moves each weight by at most 2^-8 of itself, and so a result by that of its terms.
+    rounding = CpuAttention(kernels, heads, rounds_weights=True).prepare(plan, num_tokens)
+    sizes = reference(queries, theirs._replace(values=theirs.values.abs()), 0.3, *options)
+    assert ((rounding(queries, ours, 0.3, *options) - expected).abs() <= sizes / 256 + 2e-5).all()
+
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("num_heads", "latent", "rotary"), [(2, 512, 64), (13, 44, 6)])

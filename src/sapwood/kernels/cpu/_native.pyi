@@ -120,6 +120,7 @@ class Kernels:
         soft_cap: float,
         window: int,
         out: int,
+        rounds_weights: bool,
         /,
     ) -> None: ...
     def sample(

@@ -24,18 +24,21 @@ class _Work(NamedTuple):
 class CpuAttention:
     replayable = False
 
-    def __init__(self, kernels: Kernels, heads: Heads) -> None:
+    def __init__(self, kernels: Kernels, heads: Heads, *, rounds_weights: bool = False) -> None:
+        """With `rounds_weights`, values may be mixed by weights of 16 bits, as a GPU does."""
+        self._rounds_weights = rounds_weights
         self.name = f"cpu_{kernels.level}"
         self._kernels = kernels
         self._heads = heads
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        return _Step(self._kernels, self._heads, plan)
+        return _Step(self._kernels, self._heads, plan, self._rounds_weights)
 
 
 class _Step:
-    def __init__(self, kernels: Kernels, heads: Heads, plan: Plan) -> None:
+    def __init__(self, kernels: Kernels, heads: Heads, plan: Plan, rounds_weights: bool) -> None:
+        self._rounds_weights = rounds_weights
         self._kernels = kernels
         self._heads = heads
         self._plan = plan
@@ -60,6 +63,7 @@ class _Step:
             soft_cap or 0.0,
             min(window or _NO_WINDOW, _NO_WINDOW),
             out.data_ptr(),
+            self._rounds_weights,
         )
         return out
 

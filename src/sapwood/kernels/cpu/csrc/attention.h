@@ -59,7 +59,7 @@ class Block {
     for (int row = 0; row < num_rows; ++row) {
       for (int i = 0; i < pages_.key_size; i += kLanes) {
         const Floats query = load_floats(rows[row].query + pages_.latent + i, pages_.key_size - i);
-        store_floats(input_at<KeyDot>(queries_ + row, i), query);
+        KeyDot::store_inputs(input_at<KeyDot>(queries_ + row, i), query);
       }
     }
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { score<Rows>(); });
@@ -68,7 +68,12 @@ class Block {
     if (step.soft_cap) cap(num_rows, step.soft_cap / step.scale);
     for (int row = 0; row < num_rows; ++row) mask(rows[row], row);
     weigh(rows, num_rows, step.scale * kLog2E);
-    with_rows<kTileRows>(num_rows, [&]<int Rows>() { mix<Rows>(rows); });
+    with_rows<kTileRows>(num_rows, [&]<int Rows>() {
+      if constexpr (KeyDot::kDepth == 2) {
+        if (step.rounds_weights) return mix<Rows, true>(rows);
+      }
+      mix<Rows, false>(rows);
+    });
     for (int row = 0; row < num_rows; ++row) mix_leftover_columns(rows[row], row);
   }
 
@@ -177,8 +182,14 @@ class Block {
     }
   }
 
-  template <int Rows>
+  template <int Rows, bool InPairs>
   [[gnu::noinline]] void mix(const Row* rows) {
+    Line rounded[InPairs ? kBlockKeys / kPageSize * kTileRows : 1];
+    for (int row = 0; InPairs && row < Rows; ++row) {
+      for (int key = 0; key < num_keys_; key += kLanes) {
+        KeyDot::store_inputs(input_at<KeyDot>(rounded + row, key), load_floats(score_at(row, key)));
+      }
+    }
     for (int column = 0; column < pages_.whole_columns; column += kPanelWidth) {
       const auto mix_at = [&](int row, int half) {
         return rows[row].part.mix + column + half * kLanes;
@@ -190,12 +201,37 @@ class Block {
       for (int key = 0; key < num_keys_; key += kPageSize) {
         // Each pass over the columns fetches its share of the next block's values.
         Prefetch prefetch{pages_.values(page_of(key + kBlockKeys)) + column * kPageSize};
-        multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows,
-                           min(kPageSize, num_keys_ - key), pages_.values(page_of(key)) + column,
-                           pages_.value_size, prefetch);
+        const T* values = pages_.values(page_of(key)) + column;
+        const int count = min(kPageSize, num_keys_ - key);
+        if constexpr (InPairs) {
+          mix_pairs(sums, rounded + key / kPageSize * kTileRows, count, values, prefetch);
+        } else {
+          multiply<ValueDot>(sums, scores_ + key / kLineSteps * kTileRows, count, values,
+                             pages_.value_size, prefetch);
+        }
       }
       for_each_sum<Rows>([&](int row, int half) { store(mix_at(row, half), sums[row][half]); });
     }
+  }
+
+  // Two keys at a time, as keys are scored. Their values are paired up as they are loaded.
+  template <int Rows>
+  INLINE void mix_pairs(Floats (&sums)[Rows][2], const Line* weights, int count, const T* values,
+                        Prefetch& prefetch) {
+    const auto add = [&](int key, Bits first, Bits second) {
+      const Bits halves[] = {(first & 0xFFFF) | second << 16, first >> 16 | (second & 0xFFFF0000)};
+      for_each_sum<Rows>([&](int row, int half) {
+        const Bits pair = broadcast(weights[row].bytes + key * sizeof(T));
+        sums[row][half] = KeyDot::add(sums[row][half], pair, halves[half]);
+      });
+    };
+    const int stride = pages_.value_size;
+    int key = 0;
+    for (; key + 1 < count; key += 2, values += 2 * stride) {
+      prefetch.next(), prefetch.next();
+      add(key, load<Bits>(values), load<Bits>(values + stride));
+    }
+    if (key < count) add(key, load<Bits>(values), Bits{});  // the next slot may hold NaN
   }
 
   void mix_leftover_columns(const Row& row, int index) {

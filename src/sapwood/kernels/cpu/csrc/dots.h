@@ -32,6 +32,7 @@ struct Dot {
   static constexpr int place(int input, int output) {
     return input / kDepth * kStepWeights + output * kDepth + input % kDepth;
   }
+  INLINE static void store_inputs(In* to, Floats x) { store_floats(to, x); }
 };
 
 INLINE Floats multiply_add(Floats sum, Floats x, Floats w) {
@@ -105,6 +106,10 @@ struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
 #if SAPWOOD_VECTOR_BITS == 512
 
 struct BFloatDot : Dot<BFloat, BFloat, Floats> {
+#ifdef __AVX512BF16__
+  // This takes subnormals as 0, and so does the product.
+  INLINE static void store_inputs(BFloat* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
+#endif
   INLINE static Bits load(const BFloat* w, int half) {
     return sapwood::load<Bits>(w + half * 2 * kLanes);
   }

@@ -116,6 +116,7 @@ struct Attention {
   int window;
   float* parts;  // [parts, query heads, value size + 2]
   float* out;    // [tokens, query heads, value size]
+  bool rounds_weights;  // whether the softmax's may be bfloat16, where that is faster
 };
 
 // `DRAW` of interface.py.

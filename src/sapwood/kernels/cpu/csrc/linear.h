@@ -61,7 +61,7 @@ void convert_row(const NormedRow& x, int inputs, Line* row, GroupScale<D>* scale
       round_group(group, count, row + first / kLineInputs<D> * D::kTileRows, *scales);
     }
   } else {
-    for (int i = 0; i < inputs; i += kLanes) store_floats(input_at<D>(row, i), x.at(i));
+    for (int i = 0; i < inputs; i += kLanes) D::store_inputs(input_at<D>(row, i), x.at(i));
   }
 }
 
@@ -111,6 +111,13 @@ class Finish {
         bias_[half] = load_floats(product.bias, row, width_ - row % width_);
       }
     }
+  }
+
+  // Rows lie far apart, so each write would otherwise wait for memory.
+  INLINE void prefetch(size_t row) const {
+    const float* out = product_.out + row * product_.out_stride + first_;
+    __builtin_prefetch(out, 1);
+    if (!gated_) __builtin_prefetch(out + kLanes, 1);
   }
 
   void write(size_t row, const Floats (&sums)[2]) const {
@@ -169,6 +176,7 @@ class Linear {
     const Finish finish(panels_, panel, product_);
     for (int tile = first; tile < end; ++tile) {
       const int rows = min(tiles_.rows_each, product_.rows - tile * tiles_.rows_each);
+      for (int row = 0; row < rows; ++row) finish.prefetch(tile * tiles_.rows_each + row);
       Floats sums[D::kTileRows][2];
       multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                     Prefetch{ahead, stride});

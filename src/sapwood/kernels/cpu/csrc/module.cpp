@@ -158,10 +158,10 @@ class Kernels {
 
   void attend(CacheArgument cache, Address spans, int num_spans, Address readers, Address pages,
               Address first_parts, int tokens, Address parts, Address queries, float scale,
-              float soft_cap, int window, Address out) {
+              float soft_cap, int window, Address out, bool rounds_weights) {
     level.attend(pool, cache_of(cache),
                  {At{spans}, num_spans, At{readers}, At{pages}, At{first_parts}, tokens,
-                  At{queries}, scale, soft_cap, window, At{parts}, At{out}});
+                  At{queries}, scale, soft_cap, window, At{parts}, At{out}, rounds_weights});
   }
 
   void sample(Address logits, Address draws, int num_draws, int vocab_size, Address seen,
