@@ -129,13 +129,14 @@ def test_a_lacking_feature_may_be_asked_for_nothing(caplog):
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        ("--tp 2", "tp_size"),
+        ("--pp-size 2", "pp_size"),
         ("--tp 0", "tp_size"),
-        ("--lora-paths a=b", "lora_paths"),
+        ("--tp 3 --nnodes 2", "tp_size"),
+        ("--tp 2 --nnodes 2", "dist_init_addr"),
+        ("--node-rank 1", "node_rank"),
         ("--speculative-algorithm EAGLE", "speculative_algorithm"),
-        ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype"),
-        ("--enable-deterministic-inference", "enable_deterministic_inference"),
-        ("--quantization awq", "quantization"),
+        ("--speculative-algorithm STANDALONE", "speculative_draft_model_path"),
+        ("--quantization bitsandbytes", "quantization"),
     ],
 )
 def test_a_lacking_feature_is_refused_by_name(flags, name):

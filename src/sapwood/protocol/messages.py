@@ -106,14 +106,9 @@ class Abort(Struct, tag=True):
 
 
 class Call(Struct, tag=True):
-    """Gets one `Reply`, in the order asked, between two steps.
+    """Gets one `Reply`, in the order asked, between two steps."""
 
-    flush_cache -> bool (False, with nothing flushed, unless idle); load -> Load;
-    start_profile(with_host) -> None; stop_profile(trace_path) -> Profile;
-    pause(retract) -> None; resume -> None.
-    """
-
-    method: Literal["flush_cache", "load", "start_profile", "stop_profile", "pause", "resume"]
+    method: str  # one of those that `worker.serve` lists
     arguments: tuple[Any, ...] = ()
 
 

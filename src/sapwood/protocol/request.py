@@ -70,6 +70,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobOptions | None = None
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
+    adapter: int = 0  # the id of one load of a LoRA adapter, never reused; 0 for the base model
     priority: int = 0  # a higher one is admitted first, and preempts a lower
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.

@@ -20,6 +20,7 @@ from sapwood.protocol.settings.declared import (
 )
 from sapwood.protocol.settings.foreign import Knobs, Unbuilt
 from sapwood.protocol.settings.option import Option, flag_of, json_object
+from sapwood.protocol.settings.optional import Adapters, Decoding, Devices, Quantization
 
 __all__ = ["Option", "Settings", "by_first_name", "flag_of", "groups", "options"]
 
@@ -27,7 +28,21 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(init=False)
-class Settings(Knobs, Unbuilt, Kernels, Watching, Requests, Scheduling, Access, Server, Model):
+class Settings(
+    Knobs,
+    Unbuilt,
+    Kernels,
+    Decoding,
+    Devices,
+    Adapters,
+    Quantization,
+    Watching,
+    Requests,
+    Scheduling,
+    Access,
+    Server,
+    Model,
+):
     """How to load and serve a model. SGLang calls this `ServerArgs`.
 
     A keyword of None means the default. Only `__init__` checks and warns, so a copy that is
@@ -40,16 +55,13 @@ class Settings(Knobs, Unbuilt, Kernels, Watching, Requests, Scheduling, Access, 
             given[name] = json.dumps(json_object(name, given[name]))
         if given.get("torchao_config") == "":  # SGLang's default
             del given["torchao_config"]
+        if isinstance(paths := given.get("lora_paths"), dict):
+            given["lora_paths"] = [f"{name}={path}" for name, path in paths.items()]
         for option in options():
             value = option.check(given[option.name]) if option.name in given else option.default
             setattr(self, option.name, value)
 
-        if not self.model_path:
-            raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
-        if self.quantization and self.torchao_config:
-            raise ValueError("torchao_config: quantization is given too; drop one")
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise ValueError("ssl_certfile: a private key needs its certificate")
+        self._check_together()
         self.tokenizer_path = self.tokenizer_path or self.model_path
         self.served_model_name = self.served_model_name or self.model_path
         self._respell("disable_flashinfer", "attention_backend", "triton")
@@ -59,6 +71,32 @@ class Settings(Knobs, Unbuilt, Kernels, Watching, Requests, Scheduling, Access, 
     def int8_scheme(self) -> str | None:
         """How the weights are quantised, whichever setting says so."""
         return self.quantization or self.torchao_config
+
+    @property
+    def scheme(self) -> str | None:
+        """How the weights are quantised, whichever setting says so."""
+        return self.quantization or self.torchao_config
+
+    def _check_together(self) -> None:
+        if not self.model_path:
+            raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
+        if self.quantization and self.torchao_config:
+            raise ValueError("torchao_config: quantization is given too; drop one")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_certfile: a private key needs its certificate")
+        if self.tp_size % self.nnodes:
+            raise ValueError(f"tp_size: must be a multiple of nnodes, which is {self.nnodes}")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"node_rank: must be below nnodes, which is {self.nnodes}")
+        if self.nnodes > 1 and not self.dist_init_addr:
+            raise ValueError("dist_init_addr: give the first machine's host:port, on every machine")
+        if self.nnodes > 1 and self.dp_size > 1:
+            raise ValueError("dp_size: replicas share one machine; for more, use sapwood[ray]")
+        if (self.speculative_algorithm == "standalone") != bool(self.speculative_draft_model_path):
+            raise ValueError(
+                "speculative_draft_model_path: goes with speculative_algorithm STANDALONE: "
+                "give both or neither"
+            )
 
     def _respell(self, switch: str, name: str, value: str) -> None:
         """Turns an old switch into the setting that replaced it."""

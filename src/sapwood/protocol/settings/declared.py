@@ -40,25 +40,12 @@ class Model:
         choices=("auto", "float16", "bfloat16", "float32"),
         synonyms={"half": "float16", "float": "float32"},
     )
-    quantization: str | None = setting(
-        None,
-        "Quantise the weights as they load. CPU only.",
-        unset="none",
-        choices=("w8a8_int8",),
-    )
-    torchao_config: str | None = setting(
-        None,
-        "The same, by torchao's names: `int8dq` is `w8a8_int8`, and `int8wo` keeps activations "
-        "at 16 bits. CPU only.",
-        unset="none",
-        choices=("int8dq", "int8wo"),
-    )
     context_length: int | None = setting(
         None, "The most tokens in a prompt and its output.", unset="the model's", at_least=2
     )
     json_model_override_args: str = setting("{}", "A JSON object merged into the model's config.")
     device: str = setting("auto", "Where the model runs.", choices=("auto", "cuda", "cpu"))
-    base_gpu_id: int = setting(0, "Which GPU to use.", at_least=0)
+    base_gpu_id: int = setting(0, "The first GPU to use.", at_least=0)
     chat_template: str | None = setting(
         None, "A template's name, or a `.jinja` or `.json` file.", unset="the tokenizer's"
     )

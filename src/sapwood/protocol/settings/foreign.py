@@ -5,13 +5,11 @@ from typing import Any
 
 from sapwood.protocol.settings.option import setting
 
-# Each completes "this version of Sapwood ...".
-_DEVICES = "runs on one device"
-_ADAPTERS = "has no LoRA adapters"
-_DRAFTS = "has no speculative decoding"
-_KV_TYPES = "keeps the KV cache in the model's dtype"
+_SHARDS = "splits a model by tensors only"  # completes "this version of Sapwood ..."
 
-_ONE_DEVICE = "A model runs on one device."
+_COLLECTIVES = "Ranks talk through NCCL or gloo, and split every layer by tensors."
+_CHAINS = "A draft is a chain, whose length adapts up to `--speculative-num-draft-tokens`."
+_EXACT = "A draft is accepted only if it equals the model's own sample."
 _OWN_TILES = "The kernels choose their own tiles and precision."
 _DENSE = "Attention reads every token."
 _NO_DUMPS = "No tensors are written."
@@ -33,30 +31,10 @@ class Unbuilt:
     These take only their defaults. Any other value stops the start, and is named.
     """
 
-    tp_size: int = _unbuilt(1, _DEVICES, "tensor_parallel_size")
-    dp_size: int = _unbuilt(1, _DEVICES, "data_parallel_size")
-    ep_size: int = _unbuilt(1, _DEVICES, "expert_parallel_size")
-    pp_size: int = _unbuilt(1, _DEVICES, "pipeline_parallel_size")
-    nnodes: int = _unbuilt(1, _DEVICES)
-    node_rank: int = _unbuilt(0, _DEVICES)
+    ep_size: int = _unbuilt(1, _SHARDS, "expert_parallel_size")
+    pp_size: int = _unbuilt(1, _SHARDS, "pipeline_parallel_size")
     cpu_offload_gb: float = _unbuilt(0.0, "keeps all weights on the device")
-    kv_cache_dtype: str = _unbuilt("auto", _KV_TYPES)
-    quantization_param_path: str | None = _unbuilt(None, _KV_TYPES)
-    enable_lora: bool = _unbuilt(False, _ADAPTERS)
-    lora_paths: tuple[str, ...] = _unbuilt((), _ADAPTERS)
-    lora_target_modules: tuple[str, ...] = _unbuilt((), _ADAPTERS)
-    max_lora_rank: int | None = _unbuilt(None, _ADAPTERS)
-    max_loras_per_batch: int = _unbuilt(8, _ADAPTERS)
-    max_loaded_loras: int | None = _unbuilt(None, _ADAPTERS)
-    speculative_algorithm: str | None = _unbuilt(None, _DRAFTS)
-    speculative_draft_model_path: str | None = _unbuilt(None, _DRAFTS)
-    speculative_num_steps: int = _unbuilt(5, _DRAFTS)
-    speculative_eagle_topk: int = _unbuilt(4, _DRAFTS)
-    speculative_num_draft_tokens: int = _unbuilt(8, _DRAFTS)
-    speculative_accept_threshold_single: float = _unbuilt(1.0, _DRAFTS)
-    speculative_accept_threshold_acc: float = _unbuilt(1.0, _DRAFTS)
-    speculative_token_map: str | None = _unbuilt(None, _DRAFTS)
-    enable_deterministic_inference: bool = _unbuilt(False, "has no batch-invariant mode")
+    quantization_param_path: str | None = _unbuilt(None, "reads no file of KV scales")
 
 
 @dataclass(init=False, repr=False)
@@ -80,19 +58,20 @@ class Knobs:
     enable_hierarchical_cache: bool = _knob(False, _ONE_TIER)
     hicache_ratio: float | None = _knob(None, _ONE_TIER)
     hicache_size: int | None = _knob(None, _ONE_TIER)
-    enable_memory_saver: bool = _knob(False, "Memory is held until the engine stops.")
+    enable_memory_saver: bool = _knob(False, "Memory can always be released and resumed.")
 
-    load_balance_method: str = _knob("round_robin", _ONE_DEVICE)
-    dist_init_addr: str | None = _knob(None, _ONE_DEVICE, "nccl_init_addr")
-    dist_timeout: int | None = _knob(None, _ONE_DEVICE)
-    gpu_id_step: int = _knob(1, _ONE_DEVICE)
-    disable_custom_all_reduce: bool = _knob(False, _ONE_DEVICE)
-    enable_p2p_check: bool = _knob(False, _ONE_DEVICE)
-    enable_nccl_nvls: bool = _knob(False, _ONE_DEVICE)
-    enable_dp_attention: bool = _knob(False, _ONE_DEVICE)
-    enable_ep_moe: bool = _knob(False, _ONE_DEVICE)
+    disable_custom_all_reduce: bool = _knob(False, _COLLECTIVES)
+    enable_p2p_check: bool = _knob(False, _COLLECTIVES)
+    enable_nccl_nvls: bool = _knob(False, _COLLECTIVES)
+    enable_dp_attention: bool = _knob(False, _COLLECTIVES)
+    enable_ep_moe: bool = _knob(False, _COLLECTIVES)
     additional_ports: tuple[int, ...] = _knob((), "The server opens one port.")
-    lora_backend: str = _knob("triton", "There are no adapters.")
+    lora_backend: str = _knob("triton", "The device's backend has its own adapter kernels.")
+    speculative_num_steps: int = _knob(5, _CHAINS)
+    speculative_eagle_topk: int = _knob(4, _CHAINS)
+    speculative_token_map: str | None = _knob(None, "A draft model drafts from all of its tokens.")
+    speculative_accept_threshold_single: float = _knob(1.0, _EXACT)
+    speculative_accept_threshold_acc: float = _knob(1.0, _EXACT)
 
     triton_attention_reduce_in_fp32: bool = _knob(False, _OWN_TILES, "attention_reduce_in_fp32")
     triton_attention_num_kv_splits: int = _knob(8, _OWN_TILES)

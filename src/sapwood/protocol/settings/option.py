@@ -36,6 +36,7 @@ class Rule:
     choices: tuple[str, ...] = ()
     synonyms: Mapping[str, str] = field(default_factory=dict)  # other spellings of choices
     absent: tuple[str, ...] = ()  # SGLang's choices that become the default, with a warning
+    lacking: tuple[str, ...] = ()  # SGLang's choices that are refused
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
@@ -113,6 +114,8 @@ class Option:
             instead = self.default or rule.unset
             logger.warning("%s %s is not in Sapwood: using %s", self.flags[0], value, instead)
             return self.default
+        if value in rule.lacking:
+            raise ValueError(f"{self.name}: {given} is not in Sapwood yet: use {self.values}")
         if rule.unbuilt and value != self.default and (value or self.default):
             fix = f"leave it at {self.default}" if self.default else "drop it"
             raise ValueError(f"{self.name}: this version of Sapwood {rule.help}: {fix}")

@@ -1,0 +1,118 @@
+"""The settings of features that change how a model is held or run."""
+
+from dataclasses import dataclass
+
+from sapwood.protocol.settings.option import setting
+
+MAX_DRAFT_TOKENS = 32
+
+
+@dataclass(init=False, repr=False)
+class Quantization:
+    """Quantisation
+
+    A checkpoint that comes quantised needs no flag.
+    """
+
+    quantization: str | None = setting(
+        None,
+        "`fp8` and `w8a8_int8` quantise the weights as they load. The others only confirm a "
+        "checkpoint's format.",
+        unset="the checkpoint's",
+        choices=("fp8", "w8a8_int8", "awq", "gptq", "compressed-tensors"),
+        synonyms={"awq_marlin": "awq", "gptq_marlin": "gptq"},
+    )
+    torchao_config: str | None = setting(
+        None,
+        "Quantise as the weights load, by torchao's names. `int8dq` is `w8a8_int8`. The others "
+        "leave activations as they are.",
+        unset="none",
+        choices=("int8dq", "int8wo", "fp8wo", *(f"int4wo-{size}" for size in (32, 64, 128, 256))),
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "The type of the KV cache. `auto` is the model's.",
+        choices=("auto", "fp8_e4m3", "fp8_e5m2"),
+    )
+
+
+@dataclass(init=False, repr=False)
+class Adapters:
+    """LoRA adapters"""
+
+    lora_paths: tuple[str, ...] = setting(
+        (), "PEFT folders to load at start-up, each as `path` or `name=path`.", unset="none"
+    )
+    enable_lora: bool = setting(False, "Make room for adapters that are loaded later.")
+    max_loras_per_batch: int = setting(
+        8, "The most adapters on the device at once. Others are swapped in.", at_least=1, at_most=64
+    )
+    max_lora_rank: int | None = setting(
+        None,
+        "The highest rank that an adapter may have.",
+        unset="that of `--lora-paths`",
+        at_least=1,
+        at_most=1024,
+    )
+    lora_target_modules: tuple[str, ...] = setting(
+        (), "The projections that an adapter may change, or `all`.", unset="all"
+    )
+    max_loaded_loras: int | None = setting(
+        None, "The most adapters held in host memory.", unset="1024", at_least=1
+    )
+
+
+@dataclass(init=False, repr=False)
+class Devices:
+    """More than one device"""
+
+    tp_size: int = setting(
+        1,
+        "How many ranks share one copy of the model.",
+        aliases=("tensor_parallel_size",),
+        at_least=1,
+        at_most=128,
+    )
+    dp_size: int = setting(
+        1,
+        "How many replicas of the model serve.",
+        aliases=("data_parallel_size",),
+        at_least=1,
+        at_most=128,
+    )
+    load_balance_method: str = setting(
+        "cache_aware",
+        "How a request's replica is chosen.",
+        choices=("cache_aware", "round_robin", "shortest_queue"),
+    )
+    gpu_id_step: int = setting(1, "The distance between the GPUs in use. 0 shares one.", at_least=0)
+    nnodes: int = setting(1, "How many machines the ranks are spread over.", at_least=1)
+    node_rank: int = setting(0, "Which of them this is. The first one serves.", at_least=0)
+    dist_init_addr: str | None = setting(
+        None, "`host:port` on the first machine, where ranks meet.", aliases=("nccl_init_addr",)
+    )
+    dist_timeout: int = setting(300, "Seconds that ranks wait for each other.", at_least=1)
+
+
+@dataclass(init=False, repr=False)
+class Decoding:
+    """Speculation and reproducible output"""
+
+    speculative_algorithm: str = setting(
+        "none",
+        "Where drafts come from: tokens seen before (`ngram`), or a draft model (`standalone`).",
+        choices=("ngram", "standalone", "none"),
+        lacking=("eagle", "eagle3", "nextn"),
+    )
+    speculative_draft_model_path: str | None = setting(
+        None, "The draft model of `standalone`. It must have the model's tokenizer."
+    )
+    speculative_num_draft_tokens: int = setting(
+        15,
+        "The longest draft. Its length adapts to acceptance and load, down to none.",
+        at_least=1,
+        at_most=MAX_DRAFT_TOKENS,
+    )
+    enable_deterministic_inference: bool = setting(
+        False, "Make a seeded request's tokens and logprobs independent of all other traffic."
+    )
