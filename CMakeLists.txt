@@ -35,7 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   # Tests set these two, to run the wider levels on stand-ins for their instructions.
   set(SAPWOOD_AVX512_FLAGS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mavx512bf16" CACHE STRING "")
-  set(SAPWOOD_AMX_FLAGS "-mamx-tile;-mamx-bf16" CACHE STRING "")
+  set(SAPWOOD_AMX_FLAGS "-mamx-tile;-mamx-bf16;-mamx-int8" CACHE STRING "")
   add_level(avx2 256 ${avx2})
   add_level(avx512 512 ${avx2} ${SAPWOOD_AVX512_FLAGS})
   check_cxx_compiler_flag(-mamx-bf16 compiler_has_amx)

@@ -88,6 +88,20 @@ inline void tile_dpbf16(int sums, int left, int right) {
   }
 }
 
+inline void tile_dpbsud(int sums, int left, int right) {
+  auto &c = tile(sums), &a = tile(left), &b = tile(right);
+  for (int m = 0; m < 16; ++m) {
+    int32_t row[16];
+    std::memcpy(row, c[m], sizeof row);
+    for (int k = 0; k < 64; ++k) {
+      const int x = lane<int8_t>(a[m], k);
+      const auto* weights = reinterpret_cast<const uint8_t*>(b[k / 4]) + k % 4;
+      for (int n = 0; n < 16; ++n) row[n] += x * weights[4 * n];
+    }
+    std::memcpy(c[m], row, sizeof row);
+  }
+}
+
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
@@ -97,6 +111,7 @@ inline void tile_dpbf16(int sums, int left, int right) {
 #undef _tile_loadd
 #undef _tile_stored
 #undef _tile_dpbf16ps
+#undef _tile_dpbsud
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(floats, rounding) emulated::cvtps_ph(floats)
 #define _mm512_cvtepi8_epi16 emulated::cvtepi8_epi16
@@ -109,3 +124,4 @@ inline void tile_dpbf16(int sums, int left, int right) {
 #define _tile_loadd emulated::tile_load
 #define _tile_stored emulated::tile_store
 #define _tile_dpbf16ps emulated::tile_dpbf16
+#define _tile_dpbsud emulated::tile_dpbsud

@@ -1,4 +1,4 @@
-// Bfloat16 products on Intel's matrix unit, whose operands are laid out as AVX-512's already are.
+// Products on Intel's matrix unit, whose operands are laid out as AVX-512's already are.
 #pragma once
 
 #include "groups.h"
@@ -7,7 +7,8 @@ namespace sapwood {
 namespace {
 
 // Registers 0 to 3 hold the sums, 4 and 5 a line of 16 rows each, and 6 and 7 a panel's two halves.
-struct AmxDot : BFloatDot {
+template <class Base>
+struct Amx : Base {
   static constexpr int kTileRows = 32;
 };
 
@@ -17,43 +18,79 @@ struct alignas(64) AmxShapes {
   uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 };
 
-// Rows past the last hold whatever the scratch space did, and nobody reads their sums.
-void multiply_tile(AmxDot, int rows, Floats (*out)[2], Line* x, GroupScale<AmxDot>*,
-                   const BFloat* w, int inputs, Prefetch prefetch) {
-  // Another library may have reshaped this thread's registers, and asking is cheaper than setting.
+// Another library may have reshaped this thread's registers, and asking is cheaper than setting.
+INLINE void shape_registers() {
   static constexpr AmxShapes shapes;
   AmxShapes current;
   asm volatile("" : : "r"(&current) : "memory");  // GCC's intrinsics understate what they touch
   _tile_storeconfig(&current);
   asm volatile("" : : "r"(&current), "r"(&shapes) : "memory");
   if (std::memcmp(&current, &shapes, sizeof shapes)) _tile_loadconfig(&shapes);
+}
 
-  constexpr int kStepBytes = AmxDot::kStepWeights * sizeof(BFloat);
+// sums = x @ w, over some lines. Rows past the last hold whatever the scratch space did, and nobody
+// reads their sums.
+template <class D>
+INLINE void multiply_lines(int rows, typename D::Sum (*sums)[2], const Line* x,
+                           const typename D::Weight* w, int lines, Prefetch& prefetch) {
+  constexpr int kStepBytes = D::kStepWeights * sizeof *w;
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (; inputs > 0; inputs -= kLineInputs<AmxDot>) {
+  for (; lines > 0; --lines, x += D::kTileRows, w += kLineSteps * D::kStepWeights) {
     for (int i = 0; i < kLineSteps * kStepBytes / kLineBytes; ++i) prefetch.next();
     _tile_loadd(4, x, kLineBytes);
     _tile_loadd(6, w, kStepBytes);
-    _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, w + 2 * kLanes, kStepBytes);
-    _tile_dpbf16ps(1, 4, 7);
-    if (rows > 16) {
-      _tile_loadd(5, x + 16, kLineBytes);
+    _tile_loadd(7, w + D::kStepWeights / 2, kStepBytes);
+    if constexpr (D::kGroup) {
+      _tile_dpbsud(0, 4, 6);
+      _tile_dpbsud(1, 4, 7);
+    } else {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+    }
+    if (rows <= 16) continue;
+    _tile_loadd(5, x + 16, kLineBytes);
+    if constexpr (D::kGroup) {
+      _tile_dpbsud(2, 5, 6);
+      _tile_dpbsud(3, 5, 7);
+    } else {
       _tile_dpbf16ps(2, 5, 6);
       _tile_dpbf16ps(3, 5, 7);
     }
-    x += AmxDot::kTileRows, w += kLineSteps * AmxDot::kStepWeights;
   }
-  _tile_stored(0, &out[0][0], sizeof *out);
-  _tile_stored(1, &out[0][1], sizeof *out);
+  _tile_stored(0, &sums[0][0], sizeof *sums);
+  _tile_stored(1, &sums[0][1], sizeof *sums);
   if (rows > 16) {
-    _tile_stored(2, &out[16][0], sizeof *out);
-    _tile_stored(3, &out[16][1], sizeof *out);
+    _tile_stored(2, &sums[16][0], sizeof *sums);
+    _tile_stored(3, &sums[16][1], sizeof *sums);
   }
-  asm volatile("" : : "r"(out) : "memory");
+  asm volatile("" : : "r"(sums) : "memory");
+}
+
+template <class Base>
+void multiply_tile(Amx<Base>, int rows, Floats (*out)[2], Line* x, auto* scales, const auto* w,
+                   int inputs, Prefetch prefetch) {
+  using D = Amx<Base>;
+  shape_registers();
+  if constexpr (!D::kGroup) {
+    multiply_lines<D>(rows, out, x, w, inputs / kLineInputs<D>, prefetch);
+  } else {
+    std::memset(out, 0, rows * sizeof *out);
+    for (; inputs > 0; inputs -= D::kGroup) {
+      Ints sums[D::kTileRows][2];
+      const int lines = min(D::kGroup, inputs) / kLineInputs<D>;
+      multiply_lines<D>(rows, sums, x, w, lines, prefetch);
+      for (int row = 0; row < rows; ++row) {
+        for (int half = 0; half < 2; ++half) {
+          const Ints sum = sums[row][half] + scales[row].offset;
+          out[row][half] += __builtin_convertvector(sum, Floats) * scales[row].scale;
+        }
+      }
+      x += lines * D::kTileRows, scales += D::kTileRows, w += D::kGroup * kPanelWidth;
+    }
+  }
 }
 
 }  // namespace

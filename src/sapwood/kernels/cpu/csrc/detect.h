@@ -44,7 +44,7 @@ inline std::vector<const Level*> usable_levels() {
   levels.push_back(&avx512);
 #endif
 #ifdef SAPWOOD_HAS_amx
-  // Every processor with the matrix registers multiplies bfloat16 in them.
+  // Every processor with the matrix registers multiplies bfloat16 and int8 in them.
   if (may_use_amx()) levels.push_back(&amx);
 #endif
   return levels;

@@ -15,10 +15,11 @@ INLINE auto with_dot(Format format, auto use) {
   if (format == Format::float32) return use(FloatDot<float>{});
   if (format == Format::float16) return use(FloatDot<Half>{});
   if (format == Format::int8_weights) return use(Int16Dot{});
-  if (format == Format::int8_dynamic) return use(Int8Dot{});
 #ifdef SAPWOOD_AMX
-  return use(AmxDot{});
+  if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
+  return use(Amx<BFloatDot>{});
 #else
+  if (format == Format::int8_dynamic) return use(Int8Dot{});
   return use(BFloatDot{});
 #endif
 }
