@@ -15,6 +15,52 @@ Matrix: TypeAlias = Any
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
 
 
+class Quantized(NamedTuple):
+    """A matrix, or a stack of them, that stands for (values - zeros) x scales.
+
+    Every row has a scale for each group of its columns. A scale that a tensor or a block shares is
+    repeated for each of its rows, so matrices are fused, stacked and sharded by their rows alone.
+    """
+
+    # [outputs, inputs]: int8, float8_e4m3fn, or uint8 for 4 bits (0 to 15, one to a byte).
+    values: Tensor
+    scales: Tensor  # [outputs, groups], of any float dtype; 16 bits make small groups faster
+    dtype: torch.dtype  # the model's
+    group_size: int = 0  # in columns, of which the last group may have fewer; 0 for whole rows
+    zeros: Tensor | None = None  # like `scales`, uint8 or float, and only for 4 bits
+    # Whether inputs are rounded to the type of `values` too, with a scale for each token and group
+    # that fits its largest magnitude. For 8 bits only. A backend may skip it where it gains nothing.
+    rounds_inputs: bool = False
+    # int32 [inputs]: the input that each column multiplies, where the columns were sorted to bring
+    # each group together. For 4 bits only.
+    order: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def group_width(self) -> int:
+        return self.group_size or self.shape[-1]
+
+    def member(self, index: int) -> "Quantized":
+        """Of a stack, in which every tensor has one more dimension in front."""
+        return self._make(x[index] if isinstance(x, Tensor) else x for x in self)
+
+
+class Adapters(NamedTuple):
+    """The slots for one matrix's low-rank updates, contiguous and in the model's dtype.
+
+    Slot s adds up[s, a part's rows] @ down[s, that part] to each part of a fused matrix. Zeros fill
+    a smaller rank, and a part that an adapter leaves alone. A rank that 16 divides is the fastest.
+    Copying into a slot keeps graphs valid. Every value must be finite.
+    """
+
+    down: Tensor  # [slots, parts, rank, inputs]
+    up: Tensor  # [slots, the matrix's rows, rank], with the adapter's scale multiplied in
+    part_rows: tuple[int, ...]
+
+
 class Norm(NamedTuple):
     """An RMS norm over the last dimension or, if `centered`, a layer norm."""
 
@@ -82,7 +128,8 @@ class StepLimits(NamedTuple):
 class LayerCache(NamedTuple):
     """One layer's share of the KV pool. Each is [pages, KV heads, page size, stored size].
 
-    A backend may order one head's page as it likes.
+    A backend may order one head's page as it likes. The dtype is the model's, or float8_e4m3fn or
+    float8_e5m2, which are stored without a scale and saturate.
     """
 
     keys: Tensor
@@ -92,11 +139,19 @@ class LayerCache(NamedTuple):
 class Ops(Protocol):
     """A layer's operations, attention aside. Activations are contiguous [tokens, width]."""
 
-    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
+    ) -> Matrix:
         """[outputs, inputs], or a stack of such, as the rest take it. It may be `weight` itself.
 
-        An `exact` matrix is never quantised.
+        An `exact` matrix is never `Quantized`, and its inputs are never rounded.
         """
+
+    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized) -> None:
+        """Packs a weight of the same shape and kind in its place, so that graphs stay valid."""
+
+    def unpack(self, matrix: Matrix) -> Tensor | Quantized:
+        """What was packed. It may share the matrix's memory."""
 
     def embed(self, weight: Matrix, token_ids: Tensor) -> Tensor:
         """Those rows, in the dtype that the backend gives activations."""
@@ -118,6 +173,24 @@ class Ops(Protocol):
         """`activation(norm(x) @ weight.T + bias)`, with the neighbours that a backend may fuse.
 
         If `gated`, the product's halves (a, b) become activation(a) * b, by default with silu.
+        """
+
+    def lora(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        adapters: Adapters,
+        adapter_slots: Tensor,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`linear`, with each token's matrix updated by the adapter in its slot.
+
+        `adapter_slots` is int32 [tokens], negative for no adapter. Only the device reads it.
         """
 
     def linear_by_head(self, x: Tensor, weights: Matrix) -> Tensor:
@@ -259,6 +332,7 @@ class Batch:
     output_indices: Tensor | None = None
     # (int64 indices, [indices, hidden]): inputs that stand in place of those tokens' embeddings.
     features: tuple[Tensor, Tensor] | None = None
+    adapter_slots: Tensor | None = None  # negative for no adapter; None if the step has none
 
 
 def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:

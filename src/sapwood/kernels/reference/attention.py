@@ -56,7 +56,10 @@ def _attend(
     out = queries.new_zeros(*queries.shape[:2], cache.values.shape[-1])
     for tokens, start, end, pages in slices:
         # [1, KV heads, positions, head size]
-        keys, values = (x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :end] for x in cache)
+        keys, values = (
+            x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :end].to(queries.dtype)
+            for x in cache
+        )
         if keys.shape[-1] < queries.shape[-1]:  # the rest of each key is its latent
             keys = torch.cat([values, keys], dim=-1)
         positions = torch.arange(end, device=queries.device)

@@ -7,7 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.kernels.interface import Activation, Experts, LayerCache, Norm, Ops, Routing
+from sapwood.kernels.interface import (
+    Activation,
+    Adapters,
+    Experts,
+    LayerCache,
+    Norm,
+    Ops,
+    Quantized,
+    Routing,
+)
+from sapwood.kernels.reference.rounding import dequantize, narrow, round_inputs
+
+Weight = Tensor | Quantized
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -17,11 +29,21 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps:
-    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Tensor:
+    def pack(self, weight: Weight, *, gated: bool = False, exact: bool = False) -> Weight:
         return weight
 
-    def embed(self, weight: Tensor, token_ids: Tensor) -> Tensor:
-        return weight.index_select(0, token_ids)
+    def overwrite(self, matrix: Weight, weight: Weight) -> None:
+        copy_tensors(matrix, weight)
+
+    def unpack(self, matrix: Weight) -> Weight:
+        return matrix
+
+    def embed(self, weight: Weight, token_ids: Tensor) -> Tensor:
+        if not isinstance(weight, Quantized):
+            return weight.index_select(0, token_ids)
+        zeros = None if weight.zeros is None else weight.zeros[token_ids]
+        values, scales = weight.values[token_ids], weight.scales[token_ids]
+        return dequantize(weight._replace(values=values, scales=scales, zeros=zeros))
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         wide = x.float()
@@ -36,7 +58,7 @@ class ReferenceOps:
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -44,15 +66,28 @@ class ReferenceOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = F.linear(x if norm is None else self.norm(x, norm), weight, bias)
-        if gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = _ACTIVATIONS[activation or "silu"](gate) * up
-        elif activation is not None:
-            y = _ACTIVATIONS[activation](y)
-        return y if residual is None else y + residual
+        y = _multiply(x if norm is None else self.norm(x, norm), weight, bias)
+        return finish(y, gated, activation, residual)
 
-    def linear_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
+    def lora(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        adapters: Adapters,
+        adapter_slots: Tensor,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = x if norm is None else self.norm(x, norm)
+        y = _multiply(x, weight, bias) + low_rank_update(x, adapters, adapter_slots)
+        return finish(y, gated, activation, residual)
+
+    def linear_by_head(self, x: Tensor, weights: Weight) -> Tensor:
+        weights = dequantize(weights)
         return torch.einsum("thi,hoi->tho", x.unflatten(1, (len(weights), -1)), weights).flatten(1)
 
     def experts(
@@ -69,7 +104,10 @@ class ReferenceOps:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero().T
-            gate_up, down = experts.gate_up[expert], experts.down[expert]
+            gate_up, down = (
+                stack.member(expert) if isinstance(stack, Quantized) else stack[expert]
+                for stack in (experts.gate_up, experts.down)
+            )
             inner = self.linear(x[tokens], gate_up, gated=True, activation=experts.activation)
             total[tokens] += self.linear(inner, down) * weights[tokens, ranks, None]
         return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
@@ -101,8 +139,9 @@ class ReferenceOps:
         cache: LayerCache,
         slots: Tensor,
         norm: Norm,
-        key_weights: Tensor,
+        key_weights: Weight,
     ) -> Tensor:
+        key_weights = dequantize(key_weights)
         (num_heads, latent_size, plain_size), rotary_size = key_weights.shape, rotation.shape[1]
         latent, key = latents[:, None].split([latent_size, rotary_size], dim=-1)
         _store(cache, slots, _rotate(key, rotation), self.norm(latent, norm))
@@ -121,6 +160,51 @@ class CompiledOps(ReferenceOps):
         self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign]
         # A variant for each kind of layer, for one row and for many.
         torch._dynamo.config.recompile_limit = 64
+
+
+def copy_tensors(target: Tensor | tuple[object, ...], source: Tensor | tuple[object, ...]) -> None:
+    """Between two tensors, or two matrices made of several. It writes nothing unless all fit."""
+    targets, sources = (x if isinstance(x, tuple) else (x,) for x in (target, source))
+    old, new = (
+        [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in fields]
+        for fields in (targets, sources)
+    )
+    if old != new:
+        raise ValueError(f"a matrix of {old} cannot be overwritten with one of {new}")
+    for into, values in zip(targets, sources, strict=True):
+        if isinstance(into, Tensor) and isinstance(values, Tensor):
+            into.copy_(values)
+
+
+def low_rank_update(x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+    """What each token's adapter adds to its product: [tokens, the matrix's rows]."""
+    update = x.new_zeros(len(x), adapters.up.shape[1])
+    for slot in adapter_slots[adapter_slots >= 0].unique().tolist():
+        tokens = (adapter_slots == slot).nonzero()[:, 0]
+        downs, ups = adapters.down[slot].to(x.dtype), adapters.up[slot].to(x.dtype)
+        parts = zip(downs, ups.split(list(adapters.part_rows)), strict=True)
+        own = x[tokens]
+        update[tokens] = torch.cat([F.linear(F.linear(own, down), up) for down, up in parts], 1)
+    return update
+
+
+def finish(
+    y: Tensor, gated: bool, activation: Activation | None, residual: Tensor | None
+) -> Tensor:
+    """What follows a product in `linear`."""
+    if gated:
+        gate, up = y.chunk(2, dim=-1)
+        y = _ACTIVATIONS[activation or "silu"](gate) * up
+    elif activation is not None:
+        y = _ACTIVATIONS[activation](y)
+    return y if residual is None else y + residual
+
+
+def _multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Quantized) and weight.rounds_inputs:
+        y = F.linear(round_inputs(x, weight), dequantize(weight, torch.float32))
+        return (y if bias is None else y + bias).to(x.dtype)
+    return F.linear(x, dequantize(weight, x.dtype), bias)
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -151,5 +235,5 @@ def _rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
 def _store(cache: LayerCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     real, page_size = (slots >= 0).nonzero()[:, 0], cache.keys.shape[2]
     pages, places = slots[real] // page_size, slots[real] % page_size
-    cache.keys[pages, :, places] = keys[real]
-    cache.values[pages, :, places] = values[real]
+    cache.keys[pages, :, places] = narrow(keys[real], cache.keys.dtype)
+    cache.values[pages, :, places] = narrow(values[real], cache.values.dtype)
