@@ -27,12 +27,12 @@ class Quantized(NamedTuple):
     scales: Tensor  # [outputs, groups], of any float dtype; 16 bits make small groups faster
     dtype: torch.dtype  # the model's
     group_size: int = 0  # in columns, of which the last group may have fewer; 0 for whole rows
-    zeros: Tensor | None = None  # like `scales`, uint8 or float, and only for 4 bits
+    zeros: Tensor | None = None  # like `scales`, of any dtype; not with `rounds_inputs`
     # Whether inputs are rounded to the type of `values` too, with a scale for each token and group
-    # that fits its largest magnitude. For 8 bits only. A backend may skip it where it gains nothing.
+    # that fits its largest magnitude. For 8 bits only. A backend may skip it to go faster.
     rounds_inputs: bool = False
-    # int32 [inputs]: the input that each column multiplies, where the columns were sorted to bring
-    # each group together. For 4 bits only.
+    # Integers [inputs]: the input that each column multiplies, where the columns were sorted to bring
+    # each group together. Not for a stack, nor with `rounds_inputs`.
     order: Tensor | None = None
 
     @property
@@ -58,6 +58,7 @@ class Adapters(NamedTuple):
 
     down: Tensor  # [slots, parts, rank, inputs]
     up: Tensor  # [slots, the matrix's rows, rank], with the adapter's scale multiplied in
+    ranks: Tensor  # int32 [slots]: each slot holds only zeros from this rank on, which may be 0
     part_rows: tuple[int, ...]
 
 

@@ -16,8 +16,7 @@ def dequantize(weight: Tensor | Quantized, dtype: torch.dtype | None = None) -> 
         plain -= weight.zeros[..., groups]
     plain *= weight.scales[..., groups]
     if weight.order is not None:
-        places = weight.order.long().unsqueeze(-2).expand_as(plain)
-        plain = torch.empty_like(plain).scatter_(-1, places, plain)
+        plain = torch.empty_like(plain).index_copy_(1, weight.order.long(), plain)
     return plain.to(dtype or weight.dtype)
 
 
