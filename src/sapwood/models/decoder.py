@@ -4,11 +4,15 @@ It is made of plain objects rather than `nn.Module`s, whose calls and attribute 
 host time than a small model's kernels take to run.
 """
 
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import Batch, Norm
 from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.config import ModelConfig
+from sapwood.models.linear import Linear, Part
 from sapwood.models.mlp import MixtureMlp, Mlp
 from sapwood.models.pooling import build_pool
 from sapwood.models.rope import Rotate
@@ -34,9 +38,8 @@ class Layer:
             if design.latent
             else Attention(config, index, input_norm, weights)
         )
-        self.output = weights.linear(
-            f"{name}.self_attn", self.attention.width, design.output_bias, o_proj=config.hidden_size
-        )
+        output, width = f"{name}.self_attn.o_proj.weight", self.attention.width
+        self.output = weights.output(output, config.hidden_size, width, design.output_bias)
         self.post_norms = None
         if design.post_norms:
             self.post_norms = norm("post_attention"), norm("post_feedforward")
@@ -49,15 +52,18 @@ class Layer:
             else Mlp(config, f"{name}.mlp", config.intermediate_size, mlp_norm, weights)
         )
 
-    def update(self, x: Tensor, attended: Tensor, slots: Tensor | None) -> Tensor:
+    def update(
+        self, x: Tensor, attended: Tensor, slots: Tensor | None, adapters: Tensor | None
+    ) -> Tensor:
         """All that follows attention. It may overwrite `x`."""
         if self.post_norms is not None:
-            x = self.ops.norm(self.ops.linear(attended, *self.output), self.post_norms[0], x)
-            return self.ops.norm(self.mlp.apply(x, None, slots), self.post_norms[1], x)
+            x = self.ops.norm(self.output.apply(attended, adapters), self.post_norms[0], x)
+            return self.ops.norm(self.mlp.apply(x, None, slots, adapters), self.post_norms[1], x)
         if self.parallel:
-            return self.ops.linear(attended, *self.output, residual=self.mlp.apply(x, x, slots))
-        x = self.ops.linear(attended, *self.output, residual=x)
-        return self.mlp.apply(x, x, slots)
+            x = self.mlp.apply(x, x, slots, adapters)
+            return self.output.apply(attended, adapters, None, x)
+        x = self.output.apply(attended, adapters, None, x)
+        return self.mlp.apply(x, x, slots, adapters)
 
 
 class Decoder:
@@ -67,41 +73,49 @@ class Decoder:
 
     def __init__(self, config: ModelConfig, weights: Weights, rotates: list[Rotate]) -> None:
         """`rotates` are those of `config.rope` and of any `config.local_rope`."""
-        vocab, hidden = config.vocab_size, config.hidden_size
+        vocab, hidden, is_first = config.vocab_size, config.hidden_size, weights.shard.rank == 0
         self.config = config
+        self.weights = weights
         self.ops = weights.ops
         self.rotates = rotates
-        self.embedding = weights.matrix({EMBEDDING: vocab}, hidden)
-        self.positions = None
-        if rows := config.design.learned_positions:
-            table = {"model.embed_positions.weight": rows}
-            self.positions = weights.matrix(table, hidden, exact=True)
+        self.embedding = self.positions = None
+        if is_first:
+            self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
+            if rows := config.design.learned_positions:
+                table = Part.whole("model.embed_positions.weight", rows, hidden)
+                self.positions = weights.linear("exact", table)
+        else:
+            self._activation_dtype = weights.activation_dtype()
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
         self.norm = _residual_norm(config, "model.norm", weights)
-        self.head = weights.matrix({HEAD: vocab}, hidden) if config.has_own_head else self.embedding
+        self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
         self._pool = build_pool(config.role, hidden, len(config.labels), weights)
-        self.tower = config.vision.build_tower(weights) if config.vision else None
+        self.tower = config.vision.build_tower(weights) if config.vision and is_first else None
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
-        x, slots = self._embed(batch), batch.slots
+        x, slots, adapters = self._embed(batch), batch.slots, batch.adapter_slots
+        if (collectives := self.weights.shard.collectives) is not None:
+            collectives.spread(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
         last, wanted = self.layers[-1], batch.output_indices
         for layer, cache in zip(self.layers, batch.caches, strict=True):
             attended = layer.attention.attend(x, rotations[layer.is_local], cache, batch)
             if layer is last and wanted is not None:
                 x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
-                return layer.update(x, attended, None) if len(wanted) else x
-            x = layer.update(x, attended, slots)
+                adapters = None if adapters is None else adapters.index_select(0, wanted)
+                return layer.update(x, attended, None, adapters) if len(wanted) else x
+            x = layer.update(x, attended, slots, adapters)
         return x
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] from `forward` -> the same after the final norm."""
         return self.ops.norm(hidden, self.norm)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """[rows, hidden] from `forward` -> [rows, vocab], for a model that generates."""
-        logits, design = self.ops.linear(hidden, self.head, norm=self.norm), self.config.design
+        assert self.head is not None
+        logits, design = self.head.apply(hidden, adapter_slots, self.norm), self.config.design
         if design.logit_scale != 1:
             logits.mul_(design.logit_scale)
         if design.logit_cap is not None:
@@ -113,15 +127,29 @@ class Decoder:
         return self._pool(self.final_states(hidden).float())
 
     def _embed(self, batch: Batch) -> Tensor:
-        x, design = self.ops.embed(self.embedding, batch.token_ids), self.config.design
+        if self.embedding is None:  # rank 0 will fill it
+            shape = len(batch.slots), self.config.hidden_size
+            return torch.empty(shape, dtype=self._activation_dtype, device=batch.slots.device)
+        x, design = self.embedding.embed(batch.token_ids, batch.adapter_slots), self.config.design
         if design.embedding_scale != 1:
             x.mul_(design.embedding_scale)
         if batch.features is not None:
             indices, features = batch.features
             x.index_copy_(0, indices, features.to(x.dtype))
         if self.positions is not None:
-            x.add_(self.ops.embed(self.positions, batch.positions))
+            x.add_(self.positions.embed(batch.positions))
         return x if design.residual_scale == 1 else x.div_(design.residual_scale)
+
+
+def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:
+    shard, vocab = weights.shard, config.vocab_size
+    if config.tied_embeddings and embedding is not None and shard.collectives is None:
+        return embedding
+    name = EMBEDDING if config.tied_embeddings else HEAD
+    part = Part(name, (vocab, config.hidden_size), shard.cut_vocabulary(vocab))
+    head = weights.linear("head", part)
+    head.join = partial(shard.join_vocabulary, vocab) if shard.collectives else None
+    return head
 
 
 def _residual_norm(config: ModelConfig, name: str, weights: Weights) -> Norm:

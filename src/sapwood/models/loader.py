@@ -2,9 +2,11 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 from rich.console import Console
@@ -15,9 +17,11 @@ from sapwood.kernels.interface import Ops
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.linear import Linear, Part
 from sapwood.models.resident import MappedFiles
+from sapwood.models.shard import Shard
 from sapwood.models.tensors import check_names, open_tensors
-from sapwood.models.weights import Weights
+from sapwood.models.weights import Fill, Quantize, Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -30,49 +34,116 @@ _BARE = ("embed_tokens.", "embed_positions.", "layers.", "norm.")
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+class Encoded(Protocol):
+    """A matrix that a checkpoint holds quantised. It stands where the plain one would."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def decode(self, part: Part) -> Tensor:
+        """`part.take` of the plain matrix."""
+
+    def tensors(self) -> list[Tensor]:
+        """All that it reads from the checkpoint."""
+
+
+Stored = dict[str, Tensor | Encoded]
+
+
+class Quantizer(Protocol):
+    def gather(self, tensors: dict[str, Tensor]) -> Stored:
+        """A checkpoint, with each quantised matrix as one `Encoded`, named as its `.weight`.
+
+        Families then arrange it like any tensor, by `ndim`, `tensor_split` (of rows) and `T`.
+        """
+
+    def quantize(
+        self, linear: Linear, stored: list[Tensor | Encoded] | None, read: Callable[[], Tensor]
+    ) -> Any:
+        """What `Ops.pack` gets. `stored` has each part's whole tensor, unless weights are random.
+
+        `read` gives this rank's plain matrix, on the device and in the shape that is packed.
+        """
+
+
 def load_model(
-    config: ModelConfig, settings: Settings, ops: Ops, device: torch.device, dtype: torch.dtype
+    config: ModelConfig,
+    settings: Settings,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard | None = None,
 ) -> Decoder:
+    quantizer = choose_quantizer(config, settings)
     if config.family.is_foreign:
         from sapwood.models.fallback.decoder import load_foreign
 
         return load_foreign(config, settings, ops, device, dtype)
+    build = partial(_build, ops, device, dtype, shard)
     if settings.load_format == "dummy":
-        fill = partial(_randomize, torch.Generator(device).manual_seed(0))
-        return _build(config, ops, device, dtype, fill, "Making random weights")
+        fill = partial(_randomize, torch.Generator(device))
+        round_off = quantizer and (lambda linear, read: quantizer.quantize(linear, None, read))
+        return build(config, fill, round_off, "Making random weights")
 
-    stored = _arrange(open_tensors(settings), config)
+    config, stored = read_checkpoint(config, settings, quantizer)
     files = MappedFiles()
+
+    def release(source: Tensor | Encoded) -> None:
+        for tensor in [source] if isinstance(source, Tensor) else source.tensors():
+            files.release(tensor)
+
+    def copy(part: Part, weight: Tensor) -> None:
+        source = stored[part.name]
+        weight.copy_(part.take(source) if isinstance(source, Tensor) else source.decode(part))
+        release(source)
+
+    def quantize(linear: Linear, read: Callable[[], Tensor]) -> Any:
+        assert quantizer is not None
+        sources = [stored[part.name] for part in linear.parts]
+        weight = quantizer.quantize(linear, sources, read)
+        for source in sources:
+            release(source)
+        return weight
+
+    return build(config, copy, quantize if quantizer else None, "Loading weights")
+
+
+def choose_quantizer(config: ModelConfig, settings: Settings) -> Quantizer | None:
+    return None
+
+
+def read_checkpoint(
+    config: ModelConfig, settings: Settings, quantizer: Quantizer | None = None
+) -> tuple[ModelConfig, Stored]:
+    """Exactly the tensors of `weight_shapes`, unread. The config is untied if its tensors are."""
+    tensors = open_tensors(settings)
+    stored = arrange(quantizer.gather(tensors) if quantizer else tensors, config)
     if config.task != "generate" and EMBEDDING in stored:
         stored.pop(HEAD, None)
-    if config.tied_embeddings and not _tie(stored, files):
+    if config.tied_embeddings and not _tie(stored):
         logger.warning(
             "tie_word_embeddings is set, but %s differs from the embeddings: using both", HEAD
         )
         config = replace(config, tied_embeddings=False)
     _check(stored, weight_shapes(config))
-
-    def copy(name: str, weight: Tensor) -> None:
-        weight.copy_(source := stored.pop(name))
-        files.release(source)
-
-    return _build(config, ops, device, dtype, copy, "Loading weights")
+    return config, stored
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
     """What a checkpoint must hold. Building a model on the meta device allocates nothing."""
-    tensors: dict[str, Tensor] = {}
-    weights = Weights(ReferenceOps(), torch.device("meta"), torch.float32, tensors.__setitem__)
+    weights = Weights(ReferenceOps(), torch.device("meta"), torch.float32, lambda *_: None)
     Decoder(config, weights, rotates=[])
-    return {name: x.shape for name, x in tensors.items()}
+    return {name: torch.Size(held[0][1].shape) for name, held in weights.holders.items()}
 
 
 def _build(
-    config: ModelConfig,
     ops: Ops,
     device: torch.device,
     dtype: torch.dtype,
-    fill: Callable[[str, Tensor], None],
+    shard: Shard | None,
+    config: ModelConfig,
+    fill: Fill,
+    quantize: Quantize | None,
     label: str,
 ) -> Decoder:
     total_bytes, console = config.num_parameters * dtype.itemsize, Console(stderr=True)
@@ -80,15 +151,18 @@ def _build(
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = progress.add_task(label, total=total_bytes)
 
-    def fill_and_count(name: str, weight: Tensor) -> None:
-        fill(name, weight)
+    def fill_and_count(part: Part, weight: Tensor) -> None:
+        fill(part, weight)
         progress.advance(task, weight.nbytes)
 
     try:
         with progress:
             ropes = filter(None, (config.rope, config.local_rope))
             rotates = [rope.prepare(config.context_length, device) for rope in ropes]
-            return Decoder(config, Weights(ops, device, dtype, fill_and_count), rotates)
+            weights = Weights(ops, device, dtype, fill_and_count, quantize, shard)
+            model = Decoder(config, weights, rotates)
+            weights.finish()
+            return model
     except (RuntimeError, OSError) as error:
         # The CPU's allocators have no error class of their own.
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
@@ -99,7 +173,7 @@ def _build(
         ) from error
 
 
-def _arrange(stored: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+def arrange(stored: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
     """Gives tensors the decoder's names, whichever way the model was saved."""
     stored = {name: x for name, x in stored.items() if not name.endswith(_DERIVED)}
     if config.vision:
@@ -127,18 +201,19 @@ def _by_expert(name: str, x: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _tie(stored: dict[str, Tensor], files: MappedFiles) -> bool:
+def _tie(stored: dict[str, Any]) -> bool:
     """Leaves one copy of the tied matrix, under the embedding's name, unless two copies differ."""
     if HEAD in stored and EMBEDDING in stored:
-        if not torch.equal(stored[HEAD], stored[EMBEDDING]):
+        both = stored[HEAD], stored[EMBEDDING]
+        if not all(isinstance(x, Tensor) for x in both) or not torch.equal(*both):
             return False
-        files.release(stored[HEAD])
+        MappedFiles().release(stored[HEAD])
     if HEAD in stored:
         stored.setdefault(EMBEDDING, stored.pop(HEAD))
     return True
 
 
-def _check(stored: dict[str, Tensor], shapes: dict[str, torch.Size]) -> None:
+def _check(stored: Stored, shapes: dict[str, torch.Size]) -> None:
     missing = [name for name in shapes if name not in stored]
     if missing == [HEAD]:
         raise StartupError(
@@ -147,23 +222,28 @@ def _check(stored: dict[str, Tensor], shapes: dict[str, torch.Size]) -> None:
         )
     check_names(missing, [name for name in stored if name not in shapes])
     for name, shape in shapes.items():
-        if stored[name].shape != shape:
+        if (x := stored[name]).shape != shape:
             raise StartupError(
-                f"{name} is {list(stored[name].shape)} in the checkpoint, "
+                f"{name} is {list(x.shape)} in the checkpoint, "
                 f"but its config calls for {list(shape)}"
             )
-        if stored[name].dtype not in _PLAIN_DTYPES:
+        if isinstance(x, Tensor) and x.dtype not in _PLAIN_DTYPES:
             raise StartupError(
-                f"{name} is stored as {stored[name].dtype}: use an unquantised checkpoint"
+                f"{name} is stored as {x.dtype}, but the model's config has no "
+                "quantization_config that says how to read it"
             )
 
 
-def _randomize(generator: torch.Generator, name: str, weight: Tensor) -> None:
+def _randomize(generator: torch.Generator, part: Part, weight: Tensor) -> None:
     """Every matrix keeps the variance of its input, so logits have a deviation near 1.
 
-    Zeros would flatter a benchmark: a GPU draws less power on them, and so runs faster.
+    Zeros would flatter a benchmark: a GPU draws less power on them, and so runs faster. The
+    values follow from the name, so that all ranks cut the same model.
     """
-    if weight.ndim > 1:
-        weight.normal_(0, math.prod(weight.shape[1:]) ** -0.5, generator=generator)
+    generator.manual_seed(zlib.crc32(part.name.encode()))
+    whole = weight if weight.shape == part.shape else weight.new_empty(part.shape)
+    if whole.ndim > 1:
+        whole.normal_(0, math.prod(part.shape[1:]) ** -0.5, generator=generator)
     else:
-        weight.normal_(0 if name.endswith("bias") else 1, 0.05, generator=generator)
+        whole.normal_(0 if part.name.endswith("bias") else 1, 0.05, generator=generator)
+    weight.copy_(part.take(whole))

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Experts, Matrix, Norm
+from sapwood.kernels.interface import Experts, Norm
 from sapwood.models.config import ModelConfig
 from sapwood.models.design import Mixture
+from sapwood.models.linear import Part
 from sapwood.models.weights import Weights
 
 
@@ -13,62 +14,72 @@ class Mlp:
     def __init__(
         self, config: ModelConfig, name: str, width: int, norm: Norm, weights: Weights
     ) -> None:
-        hidden, design = config.hidden_size, config.design
-        rows = {"gate_proj": width, "up_proj": width} if design.gated else {"up_proj": width}
-        self.ops = weights.ops
+        hidden, design, own = config.hidden_size, config.design, weights.shard.cut(width)
+        projections = ["gate_proj", "up_proj"] if design.gated else ["up_proj"]
         self.norm = norm
-        self.gated = design.gated
-        self.activation = design.activation
-        self.up = weights.linear(name, hidden, design.mlp_bias, gated=design.gated, **rows)
-        self.down = weights.linear(name, width, design.mlp_bias, down_proj=hidden)
-
-    def expand(self, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, width]"""
-        return self.ops.linear(
-            x, *self.up, norm=self.norm, gated=self.gated, activation=self.activation
+        self.up = weights.linear(
+            "projection",
+            *(Part(f"{name}.{each}.weight", (width, hidden), own) for each in projections),
+            has_bias=design.mlp_bias,
+            gated=design.gated,
+            activation=design.activation,
         )
+        self.down = weights.output(f"{name}.down_proj.weight", hidden, width, design.mlp_bias)
 
-    def apply(self, x: Tensor, residual: Tensor | None, slots: Tensor | None) -> Tensor:
-        return self.ops.linear(self.expand(x), *self.down, residual=residual)
+    def apply(
+        self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None
+    ) -> Tensor:
+        inner = self.up.apply(x, adapter_slots, self.norm)
+        return self.down.apply(inner, adapter_slots, None, residual)
 
 
 class MixtureMlp:
+    """Every rank has its share of every expert's width, so all do equal work on any routing."""
+
     def __init__(
         self, config: ModelConfig, mixture: Mixture, name: str, norm: Norm, weights: Weights
     ) -> None:
         hidden, count, width = config.hidden_size, mixture.num_experts, mixture.width
         self.ops = weights.ops
         self.norm = norm
+        self.collectives = weights.shard.collectives
         self.shared = self.shared_gate = None
         if mixture.shared_width:
             self.shared = Mlp(config, f"{name}.shared_experts", mixture.shared_width, norm, weights)
+            self.shared.down.join = None  # one sum over the ranks serves it and the experts
         if mixture.shared_gate:
-            gate = {f"{name}.shared_expert_gate.weight": 1}
-            self.shared_gate = weights.matrix(gate, hidden, exact=True)
-
-        def of_each_expert(parts: list[str], rows: int, inputs: int) -> Matrix:
-            names = (f"{name}.experts.{i}.{part}.weight" for i in range(count) for part in parts)
-            stack = weights.stack(dict.fromkeys(names, rows), inputs)
-            return weights.pack(stack.view(count, -1, inputs), gated=len(parts) == 2)
+            gate = Part.whole(f"{name}.shared_expert_gate.weight", 1, hidden)
+            self.shared_gate = weights.linear("exact", gate)
 
         routing = mixture.routing
         if mixture.biased:
             bias = {f"{name}.gate.e_score_correction_bias": count}
             routing = routing._replace(bias=weights.stack(bias, dtype=torch.float32))
+        own, experts = weights.shard.cut(width), [f"{name}.experts.{i}" for i in range(count)]
+        ups = (f"{each}.{half}_proj.weight" for each in experts for half in ("gate", "up"))
+        gate_up = [Part(each, (width, hidden), own) for each in ups]
+        down = [Part(f"{x}.down_proj.weight", (hidden, width), range(hidden), own) for x in experts]
         self.experts = Experts(
-            weights.matrix({f"{name}.gate.weight": count}, hidden, exact=True),
-            of_each_expert(["gate_proj", "up_proj"], width, hidden),
-            of_each_expert(["down_proj"], hidden, width),
+            weights.linear("exact", Part.whole(f"{name}.gate.weight", count, hidden)).matrix,
+            weights.linear("experts", *gate_up, gated=True, num_stacked=count).matrix,
+            weights.linear("experts", *down, num_stacked=count).matrix,
             routing,
             config.design.activation,
         )
 
-    def apply(self, x: Tensor, residual: Tensor | None, slots: Tensor | None) -> Tensor:
+    def apply(
+        self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None
+    ) -> Tensor:
         """`slots` tell padding from tokens. `residual` may be `x`, so the experts read it last."""
-        if self.shared is None:
-            return self.ops.experts(x, self.experts, norm=self.norm, residual=residual, slots=slots)
-        inner = self.shared.expand(x)
-        if self.shared_gate is not None:
-            inner.mul_(self.ops.linear(x, self.shared_gate, norm=self.norm).sigmoid_())
-        x = self.ops.experts(x, self.experts, norm=self.norm, residual=residual, slots=slots)
-        return self.ops.linear(inner, *self.shared.down, residual=x)
+        shared, collectives = self.shared, self.collectives
+        if shared is not None:
+            inner = shared.up.apply(x, adapter_slots, self.norm)
+            if self.shared_gate is not None:
+                inner.mul_(self.shared_gate.apply(x, adapter_slots, self.norm).sigmoid_())
+        fused = residual if collectives is None else None
+        y = self.ops.experts(x, self.experts, norm=self.norm, residual=fused, slots=slots)
+        if shared is not None:
+            y = shared.down.apply(inner, adapter_slots, None, y)
+        if collectives is None:
+            return y
+        return collectives.sum(y) if residual is None else residual.add_(collectives.sum(y))

@@ -1,25 +1,27 @@
-"""Makes a model's tensors. Every matrix passes through `Weights.pack` on its way to the backend."""
+"""Makes a model's tensors, and keeps the list of them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Matrix, Norm, Ops
+from sapwood.kernels.interface import Activation, Norm, Ops
 from sapwood.models.design import NormKind
+from sapwood.models.linear import Kind, Linear, Part, Stack
+from sapwood.models.shard import Shard
 
-
-class Linear(NamedTuple):
-    weight: Matrix
-    bias: Tensor | None
+# Writes `part.take(the whole tensor)` into a tensor of `part.held_shape`.
+Fill = Callable[[Part, Tensor], object]
+# What `Ops.pack` gets for a `Linear`, given a function that reads its plain matrix.
+Quantize = Callable[[Linear, Callable[[], Tensor]], Any]
 
 
 class Weights:
     """Makes tensors one at a time, so that only one is ever held both plain and packed.
 
-    `fill` writes a tensor, given its name in a checkpoint. Each part of a fused matrix is a view
-    of its rows, so every value is written once, in place.
+    Each part of a fused matrix is a view of its rows, so every value is written once, in place.
     """
 
     def __init__(
@@ -27,38 +29,51 @@ class Weights:
         ops: Ops,
         device: torch.device,
         dtype: torch.dtype,
-        fill: Callable[[str, Tensor], object],
+        fill: Fill,
+        quantize: Quantize | None = None,
+        shard: Shard | None = None,
     ) -> None:
         self.ops = ops
-        self._device = device
-        self._dtype = dtype
+        self.device = device
+        self.dtype = dtype
+        self.shard = shard or Shard()
+        self.linears: list[Linear] = []
+        self.stacks: list[Stack] = []  # norms, biases, a classifier and a tower
+        # By a tensor's name. A rank holds none, one or two pieces of it.
+        self.holders: dict[str, list[tuple[Linear | Stack, Part]]] = {}
         self._fill = fill
+        self._quantize = quantize
+
+    def read(self, parts: list[Part], fill: Fill, dtype: torch.dtype | None = None) -> Tensor:
+        """A new tensor with the rows of those parts."""
+        rows = [len(part.rows) for part in parts]
+        shape = sum(rows), *parts[0].held_shape[1:]
+        whole = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
+        for part, piece in zip(parts, whole.split(rows), strict=True):
+            fill(part, piece)
+        return whole
+
+    def plain(self, linear: Linear, fill: Fill) -> Tensor:
+        """A new matrix for it, unquantised and unpacked."""
+        return linear.shaped(self.read(linear.parts, fill)).contiguous()
 
     def stack(
         self, rows_by_name: dict[str, int], *columns: int, dtype: torch.dtype | None = None
     ) -> Tensor:
-        rows = list(rows_by_name.values())
-        whole = torch.empty(sum(rows), *columns, device=self._device, dtype=dtype or self._dtype)
-        for name, part in zip(rows_by_name, whole.split(rows), strict=True):
-            self._fill(name, part)
-        return whole
+        """Those tensors, whole, one after another."""
+        parts = [Part.whole(name, rows, *columns) for name, rows in rows_by_name.items()]
+        return self.stack_parts(parts, dtype)
 
-    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Matrix:
-        return self.ops.pack(weight.contiguous(), gated=gated, exact=exact)
-
-    def matrix(
-        self, rows_by_name: dict[str, int], inputs: int, *, gated: bool = False, exact: bool = False
-    ) -> Matrix:
-        return self.pack(self.stack(rows_by_name, inputs), gated=gated, exact=exact)
-
-    def linear(
-        self, prefix: str, inputs: int, has_bias: bool, *, gated: bool = False, **outputs: int
-    ) -> Linear:
-        """The projections named by the other keywords, fused in that order."""
-        weights = {f"{prefix}.{name}.weight": rows for name, rows in outputs.items()}
-        biases = {f"{prefix}.{name}.bias": rows for name, rows in outputs.items()}
-        matrix = self.matrix(weights, inputs, gated=gated)
-        return Linear(matrix, self.stack(biases) if has_bias else None)
+    def stack_parts(
+        self, parts: list[Part], dtype: torch.dtype | None = None, offset: float = 0.0
+    ) -> Tensor:
+        stack = Stack(parts, self.read(parts, self._fill, dtype), offset)
+        # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
+        if offset and not stack.tensor.is_meta:
+            stack.tensor.add_(offset)
+        self.stacks.append(stack)
+        self._list(stack)
+        return stack.tensor
 
     def norm(self, name: str, width: int, eps: float, kind: NormKind = "rms") -> Norm:
         rows = {f"{name}.weight": width}
@@ -66,6 +81,50 @@ class Weights:
             return Norm(self.stack(rows), eps, self.stack({f"{name}.bias": width}), centered=True)
         if kind == "rms":
             return Norm(self.stack(rows), eps)
-        weight = self.stack(rows, dtype=torch.float32)  # 16 bits would round most of w off 1 + w
-        # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
-        return Norm(weight if weight.is_meta else weight.add_(1), eps)
+        # 16 bits would round most of w off 1 + w.
+        return Norm(self.stack_parts([Part.whole(f"{name}.weight", width)], torch.float32, 1), eps)
+
+    def linear(
+        self,
+        kind: Kind,
+        *parts: Part,
+        has_bias: bool = False,
+        gated: bool = False,
+        activation: Activation | None = None,
+        num_stacked: int | None = None,
+        transposed: bool = False,
+    ) -> Linear:
+        """Those matrices, fused in that order."""
+        linear = Linear(self.ops, kind, list(parts), gated, activation, num_stacked, transposed)
+        read = partial(self.plain, linear, self._fill)
+        weight = read() if self._quantize is None else self._quantize(linear, read)
+        linear.matrix = self.ops.pack(weight, gated=gated, exact=kind == "exact")
+        if has_bias:
+            linear.bias = self.stack_parts(
+                [Part(f"{x.name.removesuffix('weight')}bias", x.shape[:1], x.rows) for x in parts]
+            )
+        self.linears.append(linear)
+        self._list(linear)
+        return linear
+
+    def output(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
+        """A projection whose inputs are cut between the ranks, so that their products add up."""
+        rank, _, collectives = self.shard
+        part = Part(name, (outputs, inputs), range(outputs), self.shard.cut(inputs))
+        linear = self.linear("projection", part, has_bias=has_bias)
+        linear.join = collectives.sum if collectives else None
+        linear.bias = None if rank else linear.bias
+        return linear
+
+    def activation_dtype(self) -> torch.dtype:
+        """A backend may keep activations wider than weights."""
+        row = self.ops.pack(torch.zeros(1, 64, dtype=self.dtype, device=self.device), exact=True)
+        return self.ops.embed(row, torch.zeros(1, dtype=torch.int32, device=self.device)).dtype
+
+    def finish(self) -> None:
+        """Lets go of the checkpoint."""
+        del self._fill, self._quantize
+
+    def _list(self, holder: Linear | Stack) -> None:
+        for part in holder.parts:
+            self.holders.setdefault(part.name, []).append((holder, part))

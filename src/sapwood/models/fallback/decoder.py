@@ -81,7 +81,7 @@ class ForeignDecoder(Decoder):
     def final_states(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         logits: Tensor = self._model(inputs_embeds=hidden[None]).logits[0]
         return logits[:, : self.config.vocab_size].contiguous()
 

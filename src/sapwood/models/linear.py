@@ -1,0 +1,121 @@
+"""A model's tensors, each of which knows where in a checkpoint it came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from sapwood.kernels.interface import Activation, Matrix, Norm, Ops
+
+Kind = Literal[
+    "projection",  # of attention or an MLP
+    "experts",  # a stack of a matrix for each expert
+    "heads",  # a stack of a matrix for each head: either half of latent attention's kv_b_proj
+    "embedding",  # which a tied model also uses as its head
+    "head",
+    "exact",  # routers and learned positions, which are never quantised
+]
+
+
+class Part(NamedTuple):
+    """The piece of one of a checkpoint's tensors that this rank holds."""
+
+    name: str  # after the family's renaming, such as "model.layers.0.self_attn.q_proj.weight"
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: Sequence[int]  # in the order held: a `range`, except in latent attention
+    columns: range | None = None  # None: all
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> "Part":
+        return cls(name, shape, range(shape[0]))
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        return len(self.rows), *(self.shape[1:] if self.columns is None else [len(self.columns)])
+
+    def take(self, whole: Tensor) -> Tensor:
+        return self.take_rows(self.take_columns(whole))
+
+    def take_rows(self, x: Tensor) -> Tensor:
+        rows = self.rows
+        return x[rows.start : rows.stop] if isinstance(rows, range) else x[list(rows)]
+
+    def take_columns(self, x: Tensor) -> Tensor:
+        return x if self.columns is None else x[:, self.columns.start : self.columns.stop]
+
+
+@dataclass(eq=False, slots=True)
+class Stack:
+    """A plain tensor: the rows of its parts, one after another, plus `offset`."""
+
+    parts: list[Part]
+    tensor: Tensor
+    offset: float = 0.0
+
+
+class Adapter(Protocol):
+    """Takes over a `Linear` in a step that has adapters. `slots` is int32 [tokens]."""
+
+    def apply(
+        self, linear: "Linear", x: Tensor, slots: Tensor, norm: Norm | None, residual: Tensor | None
+    ) -> Tensor:
+        """All that `Ops.linear` would do, for this rank's piece of the matrix."""
+
+    def embed(self, linear: "Linear", token_ids: Tensor, slots: Tensor) -> Tensor: ...
+
+
+@dataclass(eq=False, slots=True)
+class Linear:
+    """A packed matrix: the rows of its parts, one after another. `Weights.linear` makes it."""
+
+    ops: Ops
+    kind: Kind
+    parts: list[Part]
+    gated: bool = False
+    activation: Activation | None = None
+    num_stacked: int | None = None  # those rows are cut into so many matrices,
+    transposed: bool = False  # and each of these is transposed
+    # From this rank's product to the whole one, where no later operation is cut the same way.
+    join: Callable[[Tensor], Tensor] | None = None
+    matrix: Matrix = None
+    bias: Tensor | None = None  # where the ranks' products are summed, only rank 0 adds it
+    adapter: Adapter | None = None
+
+    def shaped(self, rows: Tensor) -> Tensor:
+        """[all parts' rows, inputs] -> a view in the shape that is packed."""
+        if self.num_stacked is None:
+            return rows
+        stack = rows.view(self.num_stacked, -1, rows.shape[1])
+        return stack.mT if self.transposed else stack
+
+    def apply(
+        self,
+        x: Tensor,
+        adapter_slots: Tensor | None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """As `Ops.linear`."""
+        # Inside a sum over ranks, the residual would be rounded once for each of them.
+        fused = residual if self.join is None else None
+        if adapter_slots is not None and self.adapter is not None:
+            y = self.adapter.apply(self, x, adapter_slots, norm, fused)
+        else:
+            y = self.ops.linear(
+                x,
+                self.matrix,
+                self.bias,
+                norm=norm,
+                gated=self.gated,
+                activation=self.activation,
+                residual=fused,
+            )
+        if self.join is None:
+            return y
+        return self.join(y) if residual is None else residual.add_(self.join(y))
+
+    def embed(self, token_ids: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        if adapter_slots is not None and self.adapter is not None:
+            return self.adapter.embed(self, token_ids, adapter_slots)
+        return self.ops.embed(self.matrix, token_ids)
