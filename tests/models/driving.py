@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from unittest import mock
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from sapwood.kernels.interface import Batch, LayerCache
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
+from sapwood.models.linear import Stack
 from sapwood.models.loader import load_model
-from sapwood.models.weights import Weights
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.protocol.settings import Settings
 
@@ -30,15 +29,12 @@ def load(model_path, dtype=torch.float32, ops=None, **keywords):
 
 def loaded_weights(model_path, dtype=torch.float32, **keywords):
     """Every tensor that loading makes, by its name in a checkpoint."""
-    tensors, stack = {}, Weights.stack
-
-    def record(weights, rows_by_name, *columns, **options):
-        whole = stack(weights, rows_by_name, *columns, **options)
-        tensors.update(zip(rows_by_name, whole.split(list(rows_by_name.values())), strict=True))
-        return whole
-
-    with mock.patch.object(Weights, "stack", record):
-        load(model_path, dtype, **keywords)
+    weights, tensors = load(model_path, dtype, **keywords).weights, {}
+    for holder in weights.linears + weights.stacks:
+        whole = holder.tensor if isinstance(holder, Stack) else holder.matrix
+        whole = whole.flatten(0, 1) if whole.ndim == 3 else whole
+        pieces = whole.split([len(part.rows) for part in holder.parts])
+        tensors.update(zip((part.name for part in holder.parts), pieces, strict=True))
     return tensors
 
 
@@ -77,7 +73,7 @@ class Sequences:
     def step(self, *chunks, outputs=None):
         return self.model.logits(self.forward(*chunks, outputs=outputs))
 
-    def forward(self, *chunks, outputs=None):
+    def forward(self, *chunks, outputs=None, features=None):
         """Adds a chunk of token ids to each sequence."""
         counts = np.array([len(chunk) for chunk in chunks], np.int32)
         plan = Plan(
@@ -100,6 +96,7 @@ class Sequences:
             caches=self.caches,
             attend=ReferenceAttention(CPU).prepare(plan, len(plan.token_ids)),
             output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),
+            features=features,
         )
         self.num_computed = self.num_computed + counts
         return self.model.forward(batch)

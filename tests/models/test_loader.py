@@ -104,7 +104,7 @@ def test_tied_embeddings(tmp_path, caplog, in_file):
     rewrite(folder, changes[in_file])
     assert_matches_transformers(folder)
     model, differing = load(folder), in_file == "both, differing"
-    assert (model.head is model.embedding) != differing
+    assert (model.head.matrix is model.embedding.matrix) != differing
     assert ("differs from the embeddings" in caplog.text) == differing
 
 

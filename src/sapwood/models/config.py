@@ -28,7 +28,6 @@ _IMPLEMENTED: Implemented = {
     "is_causal": (True,),
     "use_bidirectional_attention": (None, False),
     "add_cross_attention": (False,),
-    "quantization_config": (None, {}),
     "per_layer_config": (None, {}),
 }
 
@@ -57,6 +56,7 @@ class ModelConfig:
     checkpoint_dtype: str | None  # such as "bfloat16"
     eos_token_ids: list[int]
     generation_config: dict[str, Any]
+    quantization_config: dict[str, Any]  # as written; empty for a plain checkpoint
 
     @property
     def task(self) -> Task:
@@ -111,6 +111,7 @@ class _Common(msgspec.Struct):
     max_seq_len: Count | None = None
     model_max_length: Count | None = None
     eos_token_id: int | list[int] | None = None
+    quantization_config: dict[str, Any] | None = None
 
     @property
     def stated_length(self) -> int | None:
@@ -177,6 +178,7 @@ def read_config(settings: Settings) -> ModelConfig:
             if 0 <= token_id < family.vocab_size
         ],
         generation_config=generation_config,
+        quantization_config=outer.quantization_config or common.quantization_config or {},
     )
 
 

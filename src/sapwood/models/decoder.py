@@ -4,6 +4,7 @@ It is made of plain objects rather than `nn.Module`s, whose calls and attribute 
 host time than a small model's kernels take to run.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -144,7 +145,7 @@ class Decoder:
 def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:
     shard, vocab = weights.shard, config.vocab_size
     if config.tied_embeddings and embedding is not None and shard.collectives is None:
-        return embedding
+        return replace(embedding, kind="head")  # the same matrix, with adapters of its own
     name = EMBEDDING if config.tied_embeddings else HEAD
     part = Part(name, (vocab, config.hidden_size), shard.cut_vocabulary(vocab))
     head = weights.linear("head", part)

@@ -12,7 +12,7 @@ Kind = Literal[
     "projection",  # of attention or an MLP
     "experts",  # a stack of a matrix for each expert
     "heads",  # a stack of a matrix for each head: either half of latent attention's kv_b_proj
-    "embedding",  # which a tied model also uses as its head
+    "embedding",  # whose matrix a tied model on one rank also uses as its head
     "head",
     "exact",  # routers and learned positions, which are never quantised
 ]

@@ -109,6 +109,8 @@ def load_model(
 
 
 def choose_quantizer(config: ModelConfig, settings: Settings) -> Quantizer | None:
+    if config.quantization_config:
+        raise StartupError("the model's quantization_config is not supported")
     return None
 
 
@@ -129,11 +131,17 @@ def read_checkpoint(
     return config, stored
 
 
+def outline(config: ModelConfig, shard: Shard | None = None) -> Decoder:
+    """The model on the meta device, where it allocates nothing."""
+    meta = torch.device("meta")
+    weights = Weights(ReferenceOps(), meta, torch.float32, lambda *_: None, shard=shard)
+    return Decoder(config, weights, rotates=[])
+
+
 def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    """What a checkpoint must hold. Building a model on the meta device allocates nothing."""
-    weights = Weights(ReferenceOps(), torch.device("meta"), torch.float32, lambda *_: None)
-    Decoder(config, weights, rotates=[])
-    return {name: torch.Size(held[0][1].shape) for name, held in weights.holders.items()}
+    """What a checkpoint must hold."""
+    holders = outline(config).weights.holders
+    return {name: torch.Size(held[0][1].shape) for name, held in holders.items()}
 
 
 def _build(

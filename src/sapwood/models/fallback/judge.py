@@ -15,11 +15,13 @@ class Judge:
     def __init__(self, settings: Settings) -> None:
         """Loads no weights yet."""
         self._settings, self._source = settings, read_source(settings)
-        mappings = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
-        classes = [m[type(self._source)] for m in mappings if type(self._source) in m]
-        if not classes:
+        self._model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self._source), None)
+        # The original LLaVA has the same model_type as transformers' own, so the name must agree.
+        seeing = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self._source), None)
+        if seeing and seeing.__name__ in self._source.architectures:
+            self._model_class = seeing
+        if self._model_class is None:
             raise StartupError("transformers does not ship this model, so it cannot be the judge")
-        self._model_class = classes[0]
 
     @torch.inference_mode()
     def compare(
