@@ -37,7 +37,7 @@ class Choice:
             self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skips)
         self._scanner = params.stops and StopScanner(params.stops, keep_match=params.no_stop_trim)
         self._decodes_each_token = bool(tokenizer and (self._scanner or self._has_logprobs))
-        self._submitted_s = time.perf_counter()
+        self.submitted_s = time.perf_counter()
         self._latency_s = 0.0
 
         self._num_prompt_tokens = len(prompt.token_ids)
@@ -95,7 +95,7 @@ class Choice:
         self.finish = finish
         if self._turn:
             self._turn.is_finished = True
-        self._latency_s = time.perf_counter() - self._submitted_s
+        self._latency_s = time.perf_counter() - self.submitted_s
 
     def take(self) -> Delta:
         token_ids = self._token_ids

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from sapwood.storage.errors import FullError, NotFoundError
 from sapwood.storage.files import Files
-from sapwood.storage.folder import Folder, now, storage_errors
+from sapwood.storage.folder import Folder, first_id_at, now, storage_errors
 
 MAX_UNFINISHED = 1000
 MAX_LISTED_ERRORS = 20  # the error file has them all
@@ -60,6 +60,10 @@ class Batch(Struct, kw_only=True):
     cancelled_at: int | None = None
 
     @property
+    def finished_at(self) -> int | None:
+        return self.completed_at or self.failed_at or self.cancelled_at
+
+    @property
     def is_finished(self) -> bool:
         return self.status in ("completed", "failed", "cancelled")
 
@@ -76,8 +80,6 @@ class Batches:
         encoded = msgspec.json.encode(batch)
         with self._folder.transaction() as connection:
             self._files.find(connection, batch.input_file_id)
-            oldest_id = f"batch_{(now() - RETENTION_S) * 10**9:016x}"
-            connection.execute("DELETE FROM batches WHERE is_finished AND id < ?", [oldest_id])
             self._files.check_room(connection, len(encoded))
             query = "SELECT count(*) FROM batches WHERE NOT is_finished"
             if connection.execute(query).fetchone()[0] >= MAX_UNFINISHED:
@@ -103,6 +105,16 @@ class Batches:
             if batch.status in ("validating", "in_progress"):
                 batch.status, batch.cancelling_at = "cancelling", now()
         return batch
+
+    def purge(self) -> None:
+        """Counts from the end, since a batch may have waited for weeks for its model's server."""
+        oldest_at = now() - RETENTION_S
+        query = "SELECT batch FROM batches WHERE is_finished AND id < ?"
+        with self._folder.transaction() as connection:
+            rows = connection.execute(query, [first_id_at("batch_", oldest_at)]).fetchall()
+            for batch in (_decode(each) for (each,) in rows):
+                if (batch.finished_at or 0) < oldest_at:
+                    connection.execute("DELETE FROM batches WHERE id = ?", [batch.id])
 
     def claim(self, model: str, limit: int) -> list[Batch]:
         """Takes batches whose server has gone, and returns all that are this server's.

@@ -31,6 +31,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(12)}"
 
 
+def first_id_at(prefix: str, time_s: int) -> str:
+    return f"{prefix}{time_s * 10**9:016x}"
+
+
 def now() -> int:
     return int(time.time())
 
@@ -47,7 +51,8 @@ def storage_errors() -> Iterator[None]:
 class Folder:
     """Nothing is made on disk until something is stored."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str) -> None:
+        path = Path(path).expanduser().absolute()
         self.owner = new_id("server-")
         self.files = path / "files"
         self.incoming = path / "incoming" / self.owner
@@ -99,7 +104,8 @@ class Folder:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as cleanup, descriptor_of(self._path) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)  # one server at a time makes or sweeps a store
-            self._database.touch(0o600)  # it holds prompts, and SQLite's default is public
+            if not self._database.exists():
+                self._database.touch(0o600)  # it holds prompts, and SQLite's default is public
             connection = cleanup.enter_context(closing(_connect(self._database)))
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                 connection.executescript(SCHEMA)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from pathlib import Path
 
 from fastapi import APIRouter
 
@@ -24,9 +23,8 @@ _LOOK_S = 1.0  # how soon what another server on the folder did, or its death, i
 class Stored:
     def __init__(self, core: Core) -> None:
         settings = core.settings
-        path = Path(settings.file_storage_path).expanduser().absolute()
         self._core = core
-        self._store = Store(path, int(settings.max_storage_gb * 2**30))
+        self._store = Store(settings.file_storage_path, int(settings.max_storage_gb * 2**30))
         self._has_news = asyncio.Event()
         self._batches = BatchWork(core, self._store.batches, self._has_news.set)
         self._background = Background(self._store.responses, self._has_news.set)
