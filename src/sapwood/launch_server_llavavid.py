@@ -1,14 +1,15 @@
 """`python -m sapwood.launch_server_llavavid` serves a LLaVA checkpoint as LLaVA-NeXT-Video."""
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from sapwood.cli.flags import settings_from_argv
 from sapwood.cli.main import main
+from sapwood.protocol.errors import StartupError
 
-_OVERRIDES_FLAG = "--json-model-override-args"
+_YI_IMAGE_TOKEN = 64002  # the 34B model is built on Yi, and its config does not state this
 _AS_VIDEO_MODEL = {
     "architectures": ["LlavaVidForCausalLM"],
     "model_type": "llavavid",
@@ -24,16 +25,16 @@ _STRETCHED = {
 
 def serve_arguments(argv: Sequence[str]) -> list[str]:
     """Adds the model's overrides to the flags of `sapwood serve`. The user's own win."""
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument(_OVERRIDES_FLAG, dest="overrides", default="{}")
-    own, others = parser.parse_known_args(argv)
     try:
-        overrides: dict[str, Any] = _AS_VIDEO_MODEL | json.loads(own.overrides)
-    except (ValueError, TypeError):
+        settings = settings_from_argv(argv)
+    except StartupError:
         return list(argv)  # `serve` says what is wrong
+    overrides: dict[str, Any] = _AS_VIDEO_MODEL | json.loads(settings.json_model_override_args)
     if overrides["num_frames"] == 32:
         overrides = _STRETCHED | overrides
-    return [*others, _OVERRIDES_FLAG, json.dumps(overrides)]
+    if "34b" in settings.model_path.lower():
+        overrides.setdefault("image_token_index", _YI_IMAGE_TOKEN)
+    return [*argv, "--json-model-override-args", json.dumps(overrides)]
 
 
 if __name__ == "__main__":

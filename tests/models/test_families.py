@@ -10,7 +10,15 @@ from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.config import read_config
 from sapwood.models.loader import weight_shapes
 from sapwood.protocol.settings import Settings
-from tests.models.driving import assert_same_logits, load, our_logits, random_ids, their_logits
+from tests.models.driving import (
+    Sequences,
+    assert_same_logits,
+    load,
+    our_logits,
+    random_ids,
+    their_logits,
+    their_model,
+)
 from tests.models.serving import PROMPT, logprob_errors
 from tests.models.variants import FAMILIES, VARIANTS
 
@@ -30,6 +38,18 @@ def test_logits_and_size_match_transformers(build, name):
     assert_same_logits(our_logits(model, token_ids, 37), their_logits(oracle, token_ids, 37))
     matrices = [shape for shape in weight_shapes(model.config).values() if len(shape) == 2]
     assert model.config.num_parameters == sum(shape.numel() for shape in matrices)
+
+
+@pytest.mark.parametrize("model_impl", ["sapwood", "transformers"])
+@pytest.mark.parametrize("name", ["gemma", "gemma3", "minicpm3", "gpt2"])
+@torch.no_grad()
+def test_given_embeddings_mean_what_they_do_to_transformers(build, name, model_impl):
+    """These families scale their own embeddings, or add positions to them."""
+    folder, rows = build(name)[0], torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
+    model = load(folder, model_impl=model_impl)
+    hidden = Sequences(model, [9]).forward([0] * 9, features=(torch.arange(9), rows))
+    theirs = their_model(folder)(inputs_embeds=rows[None]).logits[0]
+    assert_same_logits(model.logits(hidden), theirs)
 
 
 @pytest.mark.skipif(not is_built(), reason="needs the CPU kernels")

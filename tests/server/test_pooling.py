@@ -52,6 +52,8 @@ def test_an_embedder_equals_transformers_on_every_route(model):
         cosines = expected @ expected[1]
         assert [each["index"] for each in ranked] == np.argsort(-cosines)[:2].tolist()
         assert (ranked[0]["document"], ranked[0]["score"]) == (TEXTS[1], pytest.approx(1, abs=1e-5))
+        (salted,) = server.post("/v1/rerank", query="Yew", documents=TEXTS[:1], cache_salt="own")
+        assert ranked[0]["meta_info"]["cached_tokens"] > salted["meta_info"]["cached_tokens"] == 0
 
 
 def test_a_classifier_equals_transformers(tmp_path, smollm):

@@ -9,12 +9,14 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from sapwood.engine.media import Media
 from sapwood.engine.text_files import load_text
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
+from sapwood.models.fallback.judge import Judge
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
@@ -39,7 +41,7 @@ class Ours:
         return self.media.expand(ids, images, videos, modalities, max_tokens, self.media.reader())
 
     def embeddings(self, expanded):
-        x = self.model.embedding[torch.from_numpy(expanded.token_ids).long()]
+        x = self.model.embedding.matrix[torch.from_numpy(expanded.token_ids).long()]
         for span in expanded.spans:
             features = self.model.tower.encode(span)
             assert len(features) == span.length
@@ -83,7 +85,16 @@ def test_several_images(family, modality, oracle_of, ours_of):
     assert_same(ours, expanded, oracle.inputs(text, images, modality))
 
 
-@pytest.mark.parametrize("family", ["onevision", "original-qwen", "idefics3", "qwen2.5-vl"])
+QWEN_VIDEO = pytest.param(
+    "qwen2.5-vl",
+    marks=pytest.mark.skipif(
+        tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27),
+        reason="transformers 5.17 places the text after a video by its sides, and ignores its time",
+    ),
+)
+
+
+@pytest.mark.parametrize("family", ["onevision", "original-qwen", "idefics3", QWEN_VIDEO])
 def test_video_in_either_field(family, oracle_of, ours_of):
     oracle, ours, video = oracle_of(family), ours_of(family), frames(5)
     inputs = oracle.inputs("a<image>b", [video])
@@ -126,10 +137,11 @@ def test_llava_video_takes_its_own_count_of_frames(count, used, oracle_of, ours_
     assert_same(ours, ours.expand("a<image>b", as_entry(video)), inputs)
 
 
-def test_a_video_file_gives_its_times_to_qwen(oracle_of, ours_of):
+@pytest.mark.parametrize("container", ["matroska", "mp4"])  # the second decodes before time 0
+def test_a_video_file_gives_its_times_to_qwen(container, oracle_of, ours_of):
     pytest.importorskip("av")
     oracle, ours, video = oracle_of("qwen2.5-vl"), ours_of("qwen2.5-vl"), frames(6)
-    expanded = ours.expand("<video>b", videos=video_file(video, "matroska", rate=4))
+    expanded = ours.expand("<video>b", videos=video_file(video, container, rate=4))
     _, positions = oracle.inputs("<video>b", [video], patch_s=0.5)
     assert expanded.rope_positions.tolist() == positions[:, 0].tolist()
 
@@ -240,6 +252,12 @@ def test_a_word_is_never_taken_for_the_original_placeholder(oracle_of):
 def test_random_weights_give_finite_features(family, oracle_of):
     ours = Ours(oracle_of(family).folder, dtype=torch.bfloat16, load_format="dummy")
     assert ours.embeddings(ours.expand("<image>", noise(70, 50))).isfinite().all()
+
+
+def test_only_the_same_format_judges_a_checkpoint(oracle_of):
+    Judge(Settings(oracle_of("llava").folder))
+    with pytest.raises(StartupError, match="does not ship"):
+        Judge(Settings(oracle_of("original").folder))
 
 
 def test_the_engines_side_loads_no_torch(oracle_of):

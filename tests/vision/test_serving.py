@@ -111,9 +111,9 @@ def test_odd_images_are_answered_and_bad_ones_hurt_no_neighbour(server, oracle):
 
 
 def test_a_red_square_is_never_taken_for_a_blue_one(server):
-    def send(colour):
+    def send(colour, **fields):
         image, before = Image.new("RGB", (30, 30), colour), server.load()["num_encoded_spans"]
-        reply = generate(server, text="b<image> green?", image_data=data_url(image))
+        reply = generate(server, text="b<image> green?", image_data=data_url(image), **fields)
         meta = reply["meta_info"]
         num_computed = meta["prompt_tokens"] - meta["cached_tokens"]
         return meta["cached_tokens"], num_computed, server.load()["num_encoded_spans"] - before
@@ -148,6 +148,18 @@ def test_the_launcher_stretches_the_context_for_32_frames(oracle_of):
     assert plain.architecture == "LlavaVidForCausalLM"
     assert (plain.vision.num_video_frames, plain.context_length) == (16, 4096)
     assert (long.vision.num_video_frames, long.context_length, long.rope.factor) == (32, 8192, 2)
+
+
+def test_the_launcher_knows_the_34b_placeholder_and_keeps_a_config_files_overrides(tmp_path):
+    def overrides(*flags):
+        return json.loads(prepare_server_args(serve_arguments(flags)).json_model_override_args)
+
+    assert overrides("lmms-lab/LLaVA-NeXT-Video-34B")["image_token_index"] == 64002
+    assert "image_token_index" not in overrides("lmms-lab/LLaVA-NeXT-Video-7B")
+    (file := tmp_path / "flags.yaml").write_text(
+        "model-path: llava-34b\njson-model-override-args: '{\"image_token_index\": 7}'"
+    )
+    assert overrides("--config", str(file))["image_token_index"] == 7
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

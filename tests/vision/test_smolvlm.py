@@ -19,13 +19,18 @@ from tests.vision.pictures import CAT, data_url
 MODEL = os.environ.get("SAPWOOD_TEST_VISION_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
 QUESTION = "Describe this picture."
 NUM_TOKENS = 12
+RESIZING = {
+    1: {"do_image_splitting": False},
+    5: {"size": {"longest_edge": 1024}},
+    13: {},
+}  # by tiles
 
 
-def their_reply(device, splits, output_ids):
+def their_reply(device, resizing, output_ids):
     """The prompt's length, and the distribution from which each output was drawn."""
     # AutoTokenizer would rebuild the tokenizer, and lose its splitting of digits.
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(MODEL)
-    images = Idefics3ImageProcessorPil.from_pretrained(MODEL, do_image_splitting=splits)
+    images = Idefics3ImageProcessorPil.from_pretrained(MODEL, **resizing)
     processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=64)
     text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
     given = processor(text=text, images=[Image.open(CAT)], return_tensors="pt").to(device)
@@ -43,16 +48,17 @@ def describe(s, picture):
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "splits", "atol"),
+    ("device", "dtype", "tiles", "atol"),
     [
-        ("cpu", "float32", False, 1e-3),
+        ("cpu", "float32", 1, 1e-3),
+        pytest.param("cpu", "float32", 5, 1e-3, marks=pytest.mark.long),
         # On a GPU, transformers' first convolution rounds to TF32.
-        pytest.param("cuda", "float32", True, 2e-2, marks=pytest.mark.gpu),
-        pytest.param("cuda", "bfloat16", True, 0.25, marks=pytest.mark.gpu),
+        pytest.param("cuda", "float32", 13, 2e-2, marks=pytest.mark.gpu),
+        pytest.param("cuda", "bfloat16", 13, 0.25, marks=pytest.mark.gpu),
     ],
 )
-def test_a_cat_over_http_and_from_a_program(device, dtype, splits, atol):
-    overrides = json.dumps({"image_processor": {"do_image_splitting": splits}})
+def test_a_cat_over_http_and_from_a_program(device, dtype, tiles, atol):
+    overrides = json.dumps({"image_processor": RESIZING[tiles]})
     flags = "--device", device, "--dtype", dtype, "--json-model-override-args", overrides
     picture = data_url(CAT.read_bytes())
     with Server(MODEL, *flags, "--enable-cache-report") as server:
@@ -75,10 +81,10 @@ def test_a_cat_over_http_and_from_a_program(device, dtype, splits, atol):
             max_tokens=NUM_TOKENS,
         )
         state = describe.run(str(CAT), backend=sgl.RuntimeEndpoint(str(server.http.base_url)))
-        assert server.load()["num_encoded_spans"] == num_tiles == (13 if splits else 1)
+        assert server.load()["num_encoded_spans"] == num_tiles == tiles
 
     output, meta = native["output_ids"], native["meta_info"]
-    prompt_len, theirs = their_reply(device, splits, output)
+    prompt_len, theirs = their_reply(device, RESIZING[tiles], output)
     ours = torch.tensor([entry[0] for entry in meta["output_token_logprobs"]])
     torch.testing.assert_close(ours, theirs[range(len(output)), output], atol=atol, rtol=0)
     torch.testing.assert_close(ours, theirs.amax(1), atol=atol, rtol=0)

@@ -5,6 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from sapwood.engine.media import Media
 from sapwood.engine.text_files import load_text
@@ -19,10 +20,11 @@ POOL_TOKENS = 256
 
 
 class Driver:
-    def __init__(self, oracle, device):
+    def __init__(self, oracle, device, **settings):
         self.oracle, self.ids = oracle, count()
         tight = {"max_total_tokens": POOL_TOKENS, "schedule_conservativeness": 0}
-        self.worker = make_worker(oracle.folder, device=device, chunked_prefill_size=13, **tight)
+        settings = tight | {"chunked_prefill_size": 13} | settings
+        self.worker = make_worker(oracle.folder, device=device, **settings)
         plain = Settings(oracle.folder)
         self.tokenizer, _ = load_text(plain)
         self.media = Media.load(plain, self.tokenizer)
@@ -96,3 +98,13 @@ def test_chunks_preemption_and_the_cache(family, device, oracle_of):
 def test_a_video(family, device, oracle_of):
     driver = Driver(oracle_of(family), device)
     driver.check("the <image> oak", [frames(4), frames(3)])
+
+
+def test_an_image_is_embedded_as_transformers_would(oracle_of):
+    oracle, image = oracle_of("llava"), noise(58, 25)
+    driver = Driver(oracle, "cpu", is_embedding=True)
+    (events,) = run(driver.worker, [replace(driver.request(TEXT, image, 0), logprobs=None)])
+    inputs, _ = oracle.inputs(TEXT, [image])
+    theirs = oracle.model.model(inputs_embeds=inputs[None]).last_hidden_state[0, -1]
+    ours = torch.tensor(np.frombuffer(events[-1].states, np.float32))
+    torch.testing.assert_close(ours, theirs / theirs.norm(), atol=1e-5, rtol=0)

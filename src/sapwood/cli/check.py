@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
     differences, same_best = judge.compare(token_ids, tops, info["dtype"], device)
 
-    tolerance = _QUANTIZED_TOLERANCE if settings.int8_scheme else _TOLERANCES[info["dtype"]]
+    tolerance = _QUANTIZED_TOLERANCE if settings.scheme else _TOLERANCES[info["dtype"]]
     tolerance = tolerance if args.tolerance is None else args.tolerance
     print(f"{config.architecture} in {info['dtype']} on {info['device_name']}")
     print(f"The {_NUM_TOP} highest logprobs at each position, against transformers':")

@@ -58,7 +58,10 @@ class Reranking:
             raise RequestError("documents", "are too many for so long a query: split them")
         texts = [*documents, query] if self._compares else [query + each for each in documents]
         dialect = Dialect({"text": "documents"}, is_trusted=is_trusted, pools=True)
-        self.job = core.prepare({"text": texts}, dialect)
+        shared = {name: body.get(name) for name in ("rid", "cache_salt", "priority")}
+        if listed := [name for name, value in shared.items() if fields.is_list(value)]:
+            raise RequestError(listed[0], "must be one value, for all the documents")
+        self.job = core.prepare(shared | {"text": texts}, dialect)
 
     def whole(self, results: list[Delta]) -> list[Reply]:
         vectors = np.stack([vector_of(result) for result in results])

@@ -26,7 +26,15 @@ from sapwood.server.unknown import warn_of_unknown
 _SHARED = {"rid": (str, [str]), "cache_salt": str, "priority": int}
 _INPUT = {"input!": (str, [str], [int], [[int]]), "model": str, "user": str, **_SHARED}
 _EMBEDDINGS = {**_INPUT, "encoding_format": ("float", "base64"), "dimensions": int}
-_RERANK = {"query!": str, "documents!": [str], "top_n": int, "return_documents": bool, "model": str}
+_RERANK = {
+    "query!": str,
+    "documents!": [str],
+    "top_n": int,
+    "return_documents": bool,
+    "model": str,
+    **_SHARED,
+    "rid": str,
+}
 _ENCODED = {"embedding!": [float], "meta_info!": dict}
 _LISTING = {
     "object!": "list",

@@ -3,6 +3,7 @@
 Of a checkpoint that can also see, only the language model is loaded.
 """
 
+import logging
 from typing import Any, ClassVar
 
 from sapwood.models.config_files import one_spelling
@@ -11,6 +12,8 @@ from sapwood.models.families.base import Count, Implemented, Stored
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.rope import Positive, Rope
 from sapwood.protocol.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 
 class Gemma3(Gemma2, kw_only=True):
@@ -34,6 +37,8 @@ class Gemma3(Gemma2, kw_only=True):
     def arrange(self, stored: Stored) -> Stored:
         unused = "vision_tower.", "multi_modal_projector."
         kept = {k: x for k, x in stored.items() if not k.removeprefix("model.").startswith(unused)}
+        if len(kept) < len(stored):
+            logger.warning("Gemma 3's vision tower is not loaded: this model will read only text")
         return super().arrange(kept)
 
     def design(self) -> Design:
@@ -47,4 +52,6 @@ class Gemma3(Gemma2, kw_only=True):
         local = self.read_rope(sliding or {}, self.rope_local_base_freq)
         if type(local) is not Rope:
             raise StartupError("the model's rope scaling for sliding_attention is not supported")
-        return self.read_rope((full or {}) | flat, self.rope_theta), local
+        # Its stated length includes a linear factor already, which must not stretch it again.
+        stated = {"original_max_position_embeddings": self.max_position_embeddings}
+        return self.read_rope(stated | (full or {}) | flat, self.rope_theta), local

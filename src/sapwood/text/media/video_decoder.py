@@ -44,7 +44,10 @@ def decode(data: bytes, container: str, max_frames: int, max_pixels: int, out: B
     # Headers often lack the count of frames, or are wrong about it.
     with _open(data, container, max_pixels) as file:
         packets = (each for each in file.demux(video=0) if each.size and not each.is_discard)
-        times_s = [float((each.pts or each.dts or 0) * each.time_base) for each in packets]
+        times_s = [
+            float(((each.dts or 0) if each.pts is None else each.pts) * each.time_base)
+            for each in packets
+        ]
     count = min(max_frames, len(times_s))
     indices = np.linspace(0, len(times_s) - 1, count).astype(int).tolist()
     interval_s = (max(times_s) - min(times_s)) / max(1, count - 1)
