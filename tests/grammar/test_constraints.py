@@ -4,6 +4,7 @@ import json
 import random
 import re
 import threading
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -16,6 +17,7 @@ from sapwood.grammar.translate import Translator
 from sapwood.protocol.errors import RequestError
 from tests.grammar.schemas import random_schema
 
+MANUAL = Path(__file__).parents[2] / "docs" / "structured.md"
 NEWLINE, EOS, OTHER_EOS = 198, 2, 0
 ONE_BOOLEAN = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
@@ -69,6 +71,9 @@ def test_every_finished_reply_suits_its_random_schema(engine):
         ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),
         ("json_schema", '{"type": "integer", "minimum": 3, "maximum": 1}', "Unsatisfiable"),
+        ("json_schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}', "use anyOf"),
+        ("json_schema", '{"items": {"enum": [[9007199254740993]]}}', "enum holds an integer"),
+        ("json_schema", '{"type": "integer", "minimum": 1e30}', "minimum"),
         ("json_schema", "false", "unsatisfiable"),
         ("json_schema", '{"items":' * 50_000 + "{}" + "}" * 50_000, "nested too deeply"),
         ("ebnf", 'start ::= "a"', "root"),
@@ -90,9 +95,9 @@ def test_two_constraints_are_refused(engine):
 
 
 def test_a_slow_grammar_is_refused_while_others_are_served(engine):
-    # Each rule doubles the one before, in the converter and again in the compiler.
-    rules = [f"r{i + 1} ::= r{i} r{i}" for i in range(40)]
-    slow = "\n".join(['r0 ::= [a-z] | "xy"', *rules, "root ::= r40"])
+    # No limit on size stops so long a chain: it only takes too long.
+    rules = [f'r{i} ::= r{i + 1} "a"' for i in range(30_000)]
+    slow = "\n".join(["root ::= r0", *rules, 'r30000 ::= "a"'])
     errors = []
 
     def ask():
@@ -105,7 +110,8 @@ def test_a_slow_grammar_is_refused_while_others_are_served(engine):
     asking.start()
     assert texts(engine, regex="meanwhile") == ["meanwhile"]
     asking.join()
-    assert [error.field for error in errors] == ["ebnf"]
+    (error,) = errors
+    assert error.field == "ebnf" and "within 3 s" in str(error)
 
 
 def test_a_recursive_schema_works(admits):
@@ -133,6 +139,52 @@ def test_number_ranges_are_exact(admits):
     assert [n for n in range(-30, 30) if admits(integers, str(n))] == list(range(-12, -2))
     numbers = {"type": "number", "exclusiveMinimum": 0, "maximum": 2}
     assert [x for x in ("0", "0.0", "0.25", "2", "2.5") if admits(numbers, x)] == ["0.25", "2"]
+
+
+def test_long_bounds_let_nothing_past(admits):
+    for low, high in (-(2**63), 2**63 - 1), (2**53 + 1, 2**60 + 1), (-1e308, 10**400):
+        for kind in "integer", "number":
+            schema = {"type": kind, "minimum": low, "maximum": high}
+            assert admits(schema, str(10**18))
+            assert not admits(schema, str(int(low) - 1)) and not admits(schema, str(high + 1))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, "a", None),
+        ({"patternProperties": {"^a": {"type": "integer"}}}, {"ab": 1}, {"ab": "x"}),
+        ({"additionalProperties": {"type": "string"}}, {"a": "x"}, {"a": 1}),
+        ({"type": "object", "minProperties": 1, "maxProperties": 1}, {"a": 1}, {"a": 1, "b": 1}),
+        ({"type": "number", "multipleOf": 0.5}, 1.5, 1.25),
+        ({"type": "string", "pattern": "b"}, "abc", "ac"),
+        ({"type": "string", "format": "date"}, "2024-02-01", "2024-13-01"),
+        ({"type": "array", "uniqueItems": False, "x-note": 1, "maxItems": 2}, [1, 1], [1, 1, 1]),
+    ],
+)
+def test_keywords_that_no_random_schema_has_are_enforced(admits, schema, good, bad):
+    assert admits(schema, json.dumps(good)) and not admits(schema, json.dumps(bad))
+
+
+def test_the_manual_lists_only_refusals_that_happen(engine):
+    (row,) = re.findall(r"(?m)^\| Refused \|(.*), an unknown", MANUAL.read_text())
+    for keyword in re.findall("`(.*?)`", row):
+        with pytest.raises(RequestError, match=re.escape(keyword)):
+            replies(engine, json_schema={"items": {keyword: {}}})
+
+
+@pytest.mark.parametrize(
+    ("regex", "text"),
+    [(r'{"a": \<x[\>]}\Z', '{"a": <x>}'), (r"a{,0}\{2}b{2}[{]\x{41}", "{2}bb{A")],
+)
+def test_a_regex_may_be_spelled_as_in_python(engine, regex, text):
+    assert texts(engine, regex=regex) == [text]
+
+
+def test_a_special_tokens_name_is_text_unless_a_lark_grammar_names_it(engine):
+    (spelled,) = replies(engine, regex="<repo_name>")
+    (named,) = replies(engine, ebnf='start: <repo_name> "<repo_name>" // <file_sep>')
+    assert spelled["text"] == "<repo_name>" and named["output_ids"] == [3, *spelled["output_ids"]]
 
 
 def test_listed_properties_close_an_object_unless_it_says_otherwise(admits):

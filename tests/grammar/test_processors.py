@@ -59,6 +59,11 @@ def test_serialised_code_is_refused_with_the_way_to_register(engine):
         engine.generate("oak", custom_logit_processor=json.dumps({"callable": "80"}))
 
 
+def test_a_scripts_class_can_be_loaded_at_every_restart(engine):
+    """The worker loads these same settings when it starts again."""
+    assert "Nudge" in load_processors(engine._core.settings)
+
+
 def test_the_operator_names_modules_and_files(tmp_path):
     home = "sapwood.srt.sampling.custom_logit_processor"
     (file := tmp_path / "mine.py").write_text(

@@ -16,6 +16,7 @@ import tiktoken
 import sapwood as sgl
 from sapwood.engine.text_files import load_text
 from sapwood.protocol.errors import StartupError
+from sapwood.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from tests.lang.scripted import say
 from tests.worker.oracle import Oracle
 
@@ -27,10 +28,17 @@ ANSWER = "The capital of France is Paris."
 
 @pytest.fixture(scope="module")
 def runtime(smollm):
+    class Favour(CustomLogitProcessor):  # local, so that no other process could import it
+        def __call__(self, logits, custom_param_list):
+            for row, params in zip(logits, custom_param_list, strict=True):
+                row[params["token_id"]] += 100
+            return logits
+
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
         port = taken.getsockname()[1]
         settings = {"device": "cpu", "dtype": "float32", "max_total_tokens": 8192}
+        settings["custom_logit_processors"] = [Favour]
         overrides = {"max_position_embeddings": 4096}
         started = sgl.Runtime(smollm, port=port, model_override_args=overrides, **settings)
     with started:
@@ -157,6 +165,25 @@ def test_runtime_methods(runtime, tokenizer):
         runtime.generate([prompt], lora_path=["a", "b"])
     with pytest.raises(RuntimeError, match="error"):
         runtime.encode(prompt)
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions"])
+def test_a_processor_is_chosen_by_name_over_http(runtime, path):
+    def post(name, params):
+        body = {"custom_logit_processor": name}
+        if path == "/generate":
+            body |= {"text": "a", "sampling_params": {"max_new_tokens": 3, "custom_params": params}}
+        else:
+            chat = {"messages": [{"role": "user", "content": "a"}]}
+            body |= chat if "chat" in path else {"prompt": "a"}
+            body |= {"max_tokens": 3, "custom_params": params}
+        return httpx.post(runtime.url + path, json=body, timeout=120, trust_env=False)
+
+    assert '"111"' in post("Favour", {"token_id": 33}).text
+    failed = post("Favour", {"token": 33})
+    assert "Favour failed (KeyError" in failed.text and failed.status_code < 500
+    code = post(json.dumps({"callable": "80"}), None)
+    assert code.status_code == 400 and "--custom-logit-processors" in code.text
 
 
 def test_a_runtime_that_cannot_start_says_why(tmp_path):

@@ -6,12 +6,11 @@ import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
-from functools import cached_property
 
 from sapwood.engine.process import child_environment
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.errors import RequestError, StartupError, WorkerError
 from sapwood.protocol.messages import Vocabulary
 from sapwood.text.tokenizer import Tokenizer
 
@@ -33,20 +32,14 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._whitespace_pattern = whitespace_pattern
+        self._whitespace_pattern = whitespace_pattern and _checked(whitespace_pattern)
+        self.vocabulary: Vocabulary | None = None  # for the worker, once a constraint has passed
         self._cache: OrderedDict[Constraint, Future[str]] = OrderedDict()  # oldest use first
         self._num_characters = 0
         self._cache_lock = threading.Lock()
         self._turns = threading.Semaphore(MAX_AT_ONCE)
         self._vetter: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._vetter_lock = threading.Lock()
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        tokenizer = self._tokenizer
-        # An EOS that is also ordinary text stays text for llguidance, and the worker masks it.
-        eos_ids = sorted(self._eos_ids & tokenizer.special_ids or self._eos_ids)
-        return Vocabulary(tokenizer.to_json(), self._vocab_size, eos_ids)
 
     def compile(self, constraint: Constraint) -> str:
         """Blocks. Requests that bring the same new constraint together share one trial."""
@@ -121,12 +114,25 @@ class Grammars:
             )
         ours.settimeout(None)
         channel = Channel(ours)
+        # An EOS that is also ordinary text stays text for llguidance, and the worker masks it.
+        eos_ids = sorted(self._eos_ids & self._tokenizer.special_ids or self._eos_ids)
         try:
-            channel.send((self.vocabulary, self._whitespace_pattern))
-            if problem := channel.receive(str | None):
-                raise RequestError(field, f"cannot be used with this tokenizer ({problem})")
+            vocabulary = Vocabulary(self._tokenizer.to_json(), self._vocab_size, eos_ids)
+            channel.send((vocabulary, self._whitespace_pattern))
+            if isinstance(reply := channel.receive(Vocabulary | str), str):
+                raise RequestError(field, f"cannot be used with this tokenizer ({reply})")
+            self.vocabulary = reply
         except BaseException:
             channel.connection.close()
             process.wait()
             raise
         return process, channel.connection
+
+
+def _checked(whitespace_pattern: str) -> str:
+    from sapwood.grammar.patterns import gap_pattern  # few starts need llguidance
+
+    try:
+        return gap_pattern(whitespace_pattern)
+    except ValueError as error:
+        raise StartupError(f"--constrained-json-whitespace-pattern: {error}") from None

@@ -5,7 +5,6 @@ new grammar is first tried in a child of this process, forked with the tokenizer
 The worker only ever compiles what has survived that.
 """
 
-import json
 import os
 import random
 import resource
@@ -18,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from sapwood.grammar.constraint import COMPILE_BUDGET_S, COMPILE_MEMORY_BYTES, Constraint, Verdict
 from sapwood.grammar.matchers import (
@@ -27,6 +27,7 @@ from sapwood.grammar.matchers import (
     new_matcher,
     problem_of,
 )
+from sapwood.grammar.spelling import exact_tokenizer
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Vocabulary
@@ -39,13 +40,9 @@ _MAX_FORCED_TOKENS = 1 << 14
 
 class _Vetter:
     def __init__(self, vocabulary: Vocabulary, whitespace_pattern: str | None) -> None:
-        self._tokenizer = load_tokenizer(vocabulary)
-        added = json.loads(vocabulary.tokenizer_json).get("added_tokens", ())
-        special_ids = {
-            token["content"]: token["id"]
-            for token in added
-            if self._tokenizer.is_special_token(token["id"])
-        }
+        tokenizer_json, special_ids = exact_tokenizer(vocabulary.tokenizer_json)
+        self.vocabulary = replace(vocabulary, tokenizer_json=tokenizer_json)
+        self._tokenizer = load_tokenizer(self.vocabulary)
         self._translator = Translator(special_ids, whitespace_pattern)
 
     def answer(self, channel: Channel) -> None:
@@ -105,7 +102,7 @@ def main() -> None:
         vetter = _Vetter(*channel.receive(tuple[Vocabulary, str | None]))
     except ValueError as error:
         return channel.send(str(error)[:300])
-    channel.send(None)
+    channel.send(vetter.vocabulary)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children are reaped as they end
     # Each grammar comes on a socket of its own, which closes if its child is killed.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -16,7 +16,7 @@ def close_objects(root: Schema) -> None:
     Schemas that describe one object together, as under `allOf`, would forbid each other's keys
     if each were closed. So only the outermost is, with the keys of them all.
     """
-    schemas = list(_walk(root))
+    schemas = list(subschemas(root))
     groups = {id(each): _joined(each, root) for each in schemas if _is_joint(each)}
     inner = {id(member) for group in groups.values() for member in group[1:]}
     for schema in schemas:
@@ -65,18 +65,18 @@ def resolve(reference: object, root: Schema) -> object:
     return target
 
 
-def _walk(schema: object) -> Iterator[Schema]:
-    """Subschemas only: a `const` or a property's name may look like one."""
+def subschemas(schema: object) -> Iterator[Schema]:
+    """Itself too, but not a `const` or a property's name that looks like one."""
     if not isinstance(schema, dict):
         return
     yield schema
-    children = [schema.get("items"), schema.get("additionalProperties")]
+    children = [schema.get(key) for key in ("items", "additionalItems", "additionalProperties")]
     for key in (*_COMBINERS, "prefixItems", "items"):
         children += _typed(schema, key, list)
     for key in ("properties", "patternProperties", "$defs", "definitions"):
         children += _typed(schema, key, dict).values()
     for child in children:
-        yield from _walk(child)
+        yield from subschemas(child)
 
 
 def _typed(schema: Schema, key: str, kind: type) -> Any:

@@ -43,6 +43,10 @@ def problem_of(matcher: LLMatcher) -> str | None:
         return "is unsatisfiable: no text can continue it"
     if "ff_tokens" in error:
         return TOO_MUCH_FORCED
+    if "forced bytes" in error:
+        return "forces text that this tokenizer cannot spell"
+    if "coerce_one_of" in error:  # llguidance would suggest an option that users cannot set
+        return "oneOf needs branches that plainly exclude each other: use anyOf"
     # A syntax error quotes the translated source, which the user never wrote, and at any length.
     error = re.sub(r'^at .*?: invalid regex ".*" \(in regex\): ', "", error)
     lines = [line.strip() for line in error.splitlines() if not line.startswith(" ")]

@@ -4,12 +4,16 @@ import json
 import re
 from typing import Any
 
-from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from sapwood.grammar.closing import close_objects
+from sapwood.grammar.closing import close_objects, subschemas
 from sapwood.grammar.constraint import Constraint
+from sapwood.grammar.numbers import fit_numbers
+from sapwood.grammar.patterns import lark_regex
 from sapwood.grammar.tags import tags_to_lark
+
+# A comment, a string, a regex, or the name of a special token.
+_LARK_PART = re.compile(r'(?://|#).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 
 
 class Translator:
@@ -38,16 +42,21 @@ class Translator:
         """The first is the root, and names the others."""
         match constraint.kind:
             case "regex":
-                # Otherwise \d takes every script's digits, which few programs can read.
-                return [{"lark_grammar": f"start: /{regex_to_lark(constraint.text, 'd')}/"}]
+                return [{"lark_grammar": f"start: {lark_regex(constraint.text)}"}]
             case "ebnf":
-                return [{"lark_grammar": _ebnf_to_lark(constraint.text)}]
+                lark = _LARK_PART.sub(self._by_id, _ebnf_to_lark(constraint.text))
+                return [{"lark_grammar": lark}]
             case "json_schema":
                 return [self._schema(_parse(constraint.text))]
             case "structural_tag":
                 lark, schemas = tags_to_lark(_parse(constraint.text), self._special_ids)
                 named = [self._schema(each) | {"name": name} for name, each in schemas.items()]
                 return [{"lark_grammar": lark}, *named]
+
+    def _by_id(self, part: re.Match[str]) -> str:
+        """The matcher's tokenizer does not know the names of special tokens."""
+        token_id = self._special_ids.get(part[0])
+        return part[0] if token_id is None else f"<[{token_id}]>"
 
     def _schema(self, schema: object) -> dict[str, Any]:
         if schema is False:
@@ -57,6 +66,10 @@ class Translator:
             raise ValueError("must hold a JSON schema, which is an object")
         if "x-guidance" in schema:  # it could turn off the refusal of keywords
             raise ValueError("x-guidance is not supported: leave it out")
+        for each in subschemas(schema):
+            if each.get("uniqueItems") is False:  # it asks for nothing, but would be refused
+                del each["uniqueItems"]
+        fit_numbers(schema)
         close_objects(schema)
         return {"json_schema": schema | {"x-guidance": self._layout}}
 

@@ -17,13 +17,12 @@ from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+from sapwood.worker.processors.registry import entries_of
 
 _EXIT_GRACE_S = 30.0
 _LAST_PORT = 65535
-_LOOPBACK = {
-    "0.0.0.0": "127.0.0.1",
-    "::": "[::1]",
-}  # where a client finds a server on every address
+# Where a client finds a server that listens on every address.
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 
 
 class Runtime:
@@ -43,6 +42,7 @@ class Runtime:
     ) -> None:
         if model_override_args is not None:
             server_args = dict(**server_args, json_model_override_args=model_override_args)
+        server_args["custom_logit_processors"] = entries_of(server_args)
         settings = self.server_args = Settings(model_path, log_level=log_level, **server_args)
         settings.port = free_port(settings.host, settings.port)
         self.url = settings.url()

@@ -1,17 +1,19 @@
 """Loads the processors in the settings: `[name=]module:Class` or `[name=]file.py:Class`."""
 
+import atexit
 import importlib
 import runpy
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.processors.base import CustomLogitProcessor
+from sapwood.worker.processors.base import CustomLogitProcessor, defined_processors
 from sapwood.worker.processors.builtin import BUILT_IN
 
 
@@ -42,22 +44,33 @@ def _load(place: str) -> CustomLogitProcessor:
     return processor
 
 
-@contextmanager
-def as_entries(processors: Iterable[Any]) -> Iterator[list[str]]:
-    """Entries for a worker that starts meanwhile, given entries, classes or instances.
+def entries_of(keywords: Mapping[str, Any]) -> list[str]:
+    """The entries for settings whose `custom_logit_processors` may hold classes and instances.
 
-    A class in a script or a notebook cannot be imported by another process. It is the caller's
-    own code, so it is saved by value in a private folder, as a file that the worker runs.
+    SGLang's programs name none, and only turn the feature on: they get those defined so far.
     """
-    with ExitStack() as stack:
-        entries = []
-        for each in processors:
-            if not isinstance(each, str):
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                (file := Path(folder) / "processor.py").write_text(_source_of(each))
-                each = f"{file}:processor"
-            entries.append(each)
-        yield entries
+    given = keywords.get("custom_logit_processors") or []
+    processors = [*given] if isinstance(given, list | tuple) else [given]
+    if not processors and keywords.get("enable_custom_logit_processor"):
+        processors = [each for each in defined_processors() if each not in BUILT_IN]
+    return [each if isinstance(each, str) else _saved(each) for each in processors]
+
+
+@contextmanager
+def as_entries(processors: list[Any]) -> Iterator[list[str]]:
+    yield entries_of({"custom_logit_processors": processors})
+
+
+def _saved(processor: object) -> str:
+    """Another process cannot import a class from a script or a notebook.
+
+    It is the caller's own code, so it is saved by value, as a private file that the worker runs.
+    A worker that restarts runs it again, so it stays until this process exits.
+    """
+    folder = tempfile.mkdtemp(prefix="sapwood-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (file := Path(folder) / "processor.py").write_text(_source_of(processor))
+    return f"{file}:processor"
 
 
 def _source_of(processor: object) -> str:

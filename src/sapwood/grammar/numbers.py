@@ -1,0 +1,33 @@
+"""llguidance reads a schema's numbers as doubles, which would change a long integer."""
+
+import math
+
+from sapwood.grammar.closing import Schema, subschemas
+
+_EXACT_UP_TO = 2**53
+_WIDEST_BOUND = 2**63  # that it can write a pattern for
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+
+
+def fit_numbers(root: Schema) -> None:
+    """In place: moves a long bound inwards. Raises ValueError for a value that would change."""
+    for schema in subschemas(root):
+        for keyword in ("const", "enum", "multipleOf"):
+            if _has_long_integer(schema.get(keyword)):
+                raise ValueError(f"{keyword} holds an integer beyond 2^53: make it a string")
+        for keyword, inwards in _INWARDS.items():
+            bound = schema.get(keyword)
+            if isinstance(bound, int | float) and abs(bound) > _EXACT_UP_TO:
+                if inwards * bound >= _WIDEST_BOUND:
+                    raise ValueError(f"{keyword} leaves no number within 2^63 of zero")
+                nearest = float(max(-_WIDEST_BOUND, min(bound, _WIDEST_BOUND)))
+                # Once for the rounding here, and once for its own when it prints the bound.
+                schema[keyword] = int(nearest + 2 * inwards * math.ulp(nearest))
+
+
+def _has_long_integer(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, list):
+        return any(map(_has_long_integer, value))
+    return isinstance(value, int) and abs(value) > _EXACT_UP_TO
