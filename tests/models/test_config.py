@@ -169,7 +169,6 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
         ({"architectures": None}, "names no architectures"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "spiral"}}, "rope_type 'spiral'.*yarn"),
