@@ -74,6 +74,15 @@ def test_native_values_stay_finite_when_tokens_are_masked(server):
     assert [type(entry[0]) for row in rows for entry in row] == [float] * 12
 
 
+def test_every_native_event_has_the_prompts_mean(server):
+    asked = {"return_logprob": True, "logprob_start_len": 1}
+    params = {"max_new_tokens": 4, "ignore_eos": True}
+    for event in server.stream("/generate", text="Oaks grow slowly", sampling_params=params, **asked):
+        meta = event["meta_info"]
+        scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
+        assert meta["normalized_prompt_logprob"] == pytest.approx(sum(scores) / len(scores))
+
+
 @pytest.mark.parametrize(("script", "text"), [("🦉", "🦉"), ("yes<|im_end|> no", "yes")])
 def test_chat_bytes_join_to_the_text(server, forcing, script, text):
     (choice,), usage = both_ways(server, CHAT, logprobs=True, top_logprobs=3, **forcing(script))

@@ -116,6 +116,21 @@ def test_a_turn_reasons_speaks_and_calls(thinker):
     assert len({choice["message"]["tool_calls"][0]["id"] for choice in choices}) == 2
 
 
+def test_a_forced_call_follows_thinking_that_was_cut_at_its_budget(thinker):
+    message = thinker.post(
+        "/v1/messages",
+        messages=MESSAGES,
+        max_tokens=60,
+        thinking={"type": "enabled", "budget_tokens": 2},
+        tools=[{"name": "water", "input_schema": one_of({"const": 7})}],
+        tool_choice={"type": "tool", "name": "water"},
+        **thinker.wanting(*THOUGHT),
+    )
+    thought, call = message["content"]
+    assert (thought["thinking"], call["input"]) == ("Well", {"kind": 7})
+    assert message["stop_reason"] == "tool_use"
+
+
 def test_logprobs_cover_markup_too(thinker):
     fields = {"tools": TOOLS, "logprobs": True, **thinker.wanting(*THOUGHT, *CALL, END)}
     choices = [event["choices"][0] for event in thinker.stream(CHAT, messages=MESSAGES, **fields)]

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from sapwood.storage import files, responses
+from sapwood.storage import batches, files, responses
 from sapwood.storage.batches import Batch, BatchError
 from sapwood.storage.errors import FullError, NotFoundError, StorageError
 from sapwood.storage.folder import new_id, now
@@ -265,6 +265,17 @@ def test_things_expire(open_store, folder, monkeypatch):
     store.responses.purge()
     assert not list((folder / "files").iterdir())
     assert sql(folder, "SELECT num_bytes FROM usage") == [(0,), (0,)]
+
+
+def test_a_batch_is_kept_from_its_end_however_old_it_is(open_store, folder, monkeypatch):
+    version_1.build(folder)
+    store = open_store()
+    store.batches.finish(version_1.BATCH_ID)
+    store.purge()
+    output_id = store.batches.get(version_1.BATCH_ID).output_file_id
+    monkeypatch.setattr(batches, "now", lambda: now() + batches.RETENTION_S + 1)
+    store.purge()
+    assert not store.batches.page(None, 1, True) and store.files.get(output_id)
 
 
 def test_a_response_cancelled_on_another_server_stays_cancelled(open_store):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta, Finish
 from sapwood.engine.job import Job, Prompt
 from sapwood.protocol.messages import TokenLogprobs
+from sapwood.text.reasoning import REASONING_FORMATS, ReasoningCounter
 
 Reply = dict[str, Any]
 
+_MARKER_TOKENS = 16  # enough of a prompt's end to show whether it opens or closes the reasoning
 _ERROR_TYPES: dict[int | None, str] = {400: "BadRequestError", 500: "InternalServerError"}
 
 
@@ -36,6 +39,10 @@ class NativeReplies:
         self._weight_version = core.settings.weight_version
         self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
         self._sent: dict[int, _Sent] = defaultdict(_Sent)
+        parser = core.chat_template and core.chat_template.reasoning_parser
+        self._reasoning = REASONING_FORMATS.get(parser or "")
+        self._counters: dict[int, ReasoningCounter] = {}
+        self._prompt_means: dict[int, float] = {}
 
     def whole(self, results: Iterable[Delta]) -> Reply | list[Reply]:
         """The reply to a job that does not stream, from its choices in order."""
@@ -64,11 +71,14 @@ class NativeReplies:
             "finish_reason": delta.finish and _finish_reason(delta.finish, prompt),
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
+            "reasoning_tokens": self._num_reasoning_tokens(prompt, delta) if self._reasoning else 0,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
             "weight_version": self._weight_version,
             **columns,
         }
+        if prompt.logprobs:
+            meta_info["normalized_prompt_logprob"] = self._prompt_mean(delta)
         if delta.finish:
             meta_info["e2e_latency"] = delta.latency_s
             self._sent.pop(delta.index, None)
@@ -78,6 +88,21 @@ class NativeReplies:
         if self._job.stream and self._job.is_batch:
             reply["index"] = delta.index
         return reply
+
+    def _num_reasoning_tokens(self, prompt: Prompt, delta: Delta) -> int:
+        assert self._reasoning and self._tokenizer
+        if (counter := self._counters.get(delta.index)) is None:
+            last_ids = prompt.token_ids[-_MARKER_TOKENS:].tolist()
+            ending = self._tokenizer.join_bytes(last_ids, skip_special_tokens=False)
+            phase = self._reasoning.phase_after(ending.decode(errors="replace"))
+            counter = self._counters[delta.index] = ReasoningCounter(self._reasoning, phase)
+        counter.add(map(self._tokenizer.token_bytes, delta.token_ids))
+        return counter.num_tokens
+
+    def _prompt_mean(self, delta: Delta) -> float | None:
+        if delta.prompt_logprobs:
+            self._prompt_means[delta.index] = fmean(x.logprob for x in delta.prompt_logprobs)
+        return self._prompt_means.get(delta.index)
 
     def _logprobs(self, prompt: Prompt, delta: Delta) -> dict[str, list[Any]]:
         input_ids: list[int] = []

@@ -1,7 +1,7 @@
 """Splits a model's reasoning from its answer. Imports only the standard library."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -106,24 +106,45 @@ class ReasoningReader:
     def __init__(self, layout: ReasoningFormat, phase: Phase) -> None:
         self._scanner = Scanner(layout.states, phase)
         self._reasoning, self._answer = Trimmer(trims=True), Trimmer()
-        self.has_reasoned = False
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._scanner.state.holds == "reasoning"
 
     def add(self, text: str, *, is_last: bool = False) -> Iterator[Reasoning | Text]:
         for piece in self._scanner.add(text, is_last=is_last):
             if isinstance(piece, Move):
                 self._answer.trims |= bool(piece.marker)
-                self.has_reasoned |= piece.left.holds == "reasoning" and not self.is_reasoning
-            elif self.is_reasoning:
+            elif self._scanner.state.holds == "reasoning":
                 if settled := self._reasoning.add(piece):
                     yield Reasoning(settled)
             elif settled := self._answer.add(piece):
                 yield Text(settled)
         if is_last and (spaces := self._answer.flush()):
             yield Text(spaces)
+
+
+class ReasoningCounter:
+    """Counts the tokens of the reasoning that opens an output, its markers included."""
+
+    def __init__(self, layout: ReasoningFormat, phase: Phase) -> None:
+        self.phase = phase
+        self.num_tokens = 0
+        self._opening, self._closing = layout.opening.encode(), layout.closing.encode()
+        self._num_read = 0
+        self._unsettled = b""  # may be the start of a marker
+
+    def add(self, spellings: Iterable[bytes]) -> None:
+        """Takes each token's bytes, and reads no further than it must."""
+        for spelling in spellings:
+            if self.phase == "past":
+                return
+            self._num_read += 1
+            text = self._unsettled + spelling
+            if self.phase == "free":
+                self._unsettled = text = text.lstrip()
+                if not text.startswith(self._opening):
+                    self.phase = "free" if self._opening.startswith(text) else "past"
+                    continue
+            self.num_tokens = self._num_read
+            self.phase = "past" if self._closing in text else "inside"
+            self._unsettled = text[-len(self._closing) :]
 
 
 def split_reasoning(text: str, parser_name: object, prompt: str = "") -> tuple[str, str]:

@@ -1,14 +1,12 @@
 """Reads an assistant's turn as it is generated: its reasoning first, and then its calls."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Literal
 
 from sapwood.text.markup import markers_of
 from sapwood.text.parts import End, Part, Reasoning, Text
-from sapwood.text.reasoning import Phase, ReasoningFormat, ReasoningReader
+from sapwood.text.reasoning import Phase, ReasoningCounter, ReasoningFormat, ReasoningReader
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.text.tools.formats import ToolFormat
 from sapwood.text.tools.reader import CallReader
@@ -55,9 +53,11 @@ class TurnReader:
         self._reasoning = layout.reasoning and ReasoningReader(layout.reasoning, layout.phase)
         self._calls = calling and CallReader(calling.layout, calling.schemas, calling.max_calls)
         self._held: list[str] = []  # reasoning, under "whole"
-        self._token_ids: list[int] = []  # until the reasoning is known to be over
-        self._is_counting = layout.reasoning is not None
-        self.num_reasoning_tokens = 0  # its markers included
+        self._counter = layout.reasoning and ReasoningCounter(layout.reasoning, layout.phase)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._counter.num_tokens if self._counter else 0
 
     def add(self, text: str, token_ids: Iterable[int], end: End | None = None) -> list[Part]:
         is_last = end is not None
@@ -67,8 +67,8 @@ class TurnReader:
             parts += (
                 self._thought(piece) if isinstance(piece, Reasoning) else self._said(piece.text)
             )
-        if self._is_counting:
-            self._count(token_ids)
+        if self._counter:
+            self._counter.add(map(self._tokenizer.token_bytes, token_ids))
         if end is None:
             return parts
 
@@ -93,17 +93,3 @@ class TurnReader:
                     yield part
         elif text:
             yield Text(text)
-
-    def _count(self, token_ids: Iterable[int]) -> None:
-        assert self._reasoning and self._layout.reasoning
-        self._token_ids += token_ids
-        if self._reasoning.has_reasoned:
-            self._is_counting = False
-            spellings = list(map(self._tokenizer.token_bytes, self._token_ids))
-            before, closing, _ = b"".join(spellings).partition(
-                self._layout.reasoning.closing.encode()
-            )
-            ends = list(accumulate(map(len, spellings)))
-            self.num_reasoning_tokens = bisect_left(ends, len(before + closing)) + 1
-        elif self._reasoning.is_reasoning:
-            self.num_reasoning_tokens = len(self._token_ids)

@@ -62,6 +62,46 @@ def test_thinking_text_and_calls(api, says):
     assert message.stop_reason == "tool_use" and calls[0].id != calls[1].id
 
 
+def test_thinking_is_closed_at_its_budget(api, says):
+    endless = says("thought") | {"presence_penalty": 0}  # it repeats the piece that opens a thought
+    thinking = {"type": "enabled", "budget_tokens": 3}
+    message = both_ways(api, max_tokens=9, thinking=thinking, extra_body=endless)
+    thought, text = message.content
+    assert (thought.thinking.count("Old"), text.type) == (3, "text")
+    assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 9)
+
+    thinking["budget_tokens"] = 2  # just enough
+    message = both_ways(api, thinking=thinking, extra_body=says("thought", "text"))
+    assert (message.content[0].thinking, message.usage.output_tokens) == ("Old trees…", 5)
+    with pytest.raises(anthropic.BadRequestError, match="budget_tokens"):
+        api.create(**ASK, thinking=thinking | {"budget_tokens": 0})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Oaks"}),
+        ("/v1/chat/completions", ASK),
+        ("/v1/messages", ASK),
+        ("/v1/responses", {"input": "Oaks"}),
+    ],
+)
+def test_an_unknown_session_is_refused_before_any_reply(talker, path, body, stream):
+    body = body | {"stream": stream, "session_params": {"id": "felled"}}
+    response = talker.http.post(path, json=body)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"] == "session_params.id: no such session is open"
+
+
+def test_generate_counts_reasoning_too(talker, says):
+    params = says("thought", "text")
+    for text, count in (("Hi", 2), ("Hi<think></think>", 0)):
+        plain = talker.post("/generate", text=text, sampling_params=params)
+        last = talker.stream("/generate", text=text, sampling_params=params)[-1]
+        assert [each["meta_info"]["reasoning_tokens"] for each in (plain, last)] == [count] * 2
+
+
 def test_a_call_cut_short(api, says):
     message = both_ways(api, tools=TOOLS, max_tokens=1, extra_body=says("oak"))
     assert (message.stop_reason, [block.input for block in message.content]) == ("max_tokens", [{}])

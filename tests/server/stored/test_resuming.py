@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from sapwood.cli.main import main
+from sapwood.server.stored.lines import read_lines
 from sapwood.storage.schema import FORMAT_VERSION
 from tests.server.running import SMALL, Server, environment, wait_until, worker_of
 from tests.server.stored.batching import URL, ended, records, request, start, when
@@ -25,10 +26,12 @@ def sql(folder, statement):
         return connection.execute(statement).fetchall()
 
 
-def test_a_batch_survives_a_full_queue_its_worker_and_its_server(model, tmp_path):
+@pytest.mark.parametrize("loses_worker", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_batch_survives_a_full_queue_and_a_kill(model, tmp_path, loses_worker):
     folder = version_1.build(tmp_path / "store")
     flags = ["--file-storage-path", folder, "--served-model-name", version_1.MODEL]
     flags += ["--max-running-requests", "2", "--max-queued-requests", "0"]
+    flags += ["--skip-server-warmup"]
     with ExitStack() as stack:
         first = stack.enter_context(Server(model, *flags))
         old = records(first, ended(first, version_1.BATCH_ID).output_file_id)
@@ -41,8 +44,9 @@ def test_a_batch_survives_a_full_queue_its_worker_and_its_server(model, tmp_path
             batch = when(first, start(first, LINES).id, lambda x: x.status == "in_progress")
             assert first.http.post(URL, json={"prompt": "Me too"}).status_code == 429
         when(first, batch.id, lambda batch: batch.request_counts.completed >= 3)
-        os.kill(worker_of(first), signal.SIGKILL)
-        wait_until(lambda: first.http.get("/health").status_code == 503)
+        if loses_worker:
+            os.kill(worker_of(first), signal.SIGKILL)
+            wait_until(lambda: first.http.get("/health").status_code == 503)
         num_done = first.openai.batches.retrieve(batch.id).request_counts.completed
         when(first, batch.id, lambda batch: batch.request_counts.completed >= num_done + 3)
 
@@ -70,9 +74,9 @@ def test_a_batch_survives_a_full_queue_its_worker_and_its_server(model, tmp_path
         assert second.openai.responses.retrieve(orphan.id).status == "failed"
 
 
-def test_a_server_refuses_a_newer_store(model, tmp_path):
+def test_a_newer_store_is_refused_before_any_model_is_looked_for(tmp_path):
     sql(version_1.build(tmp_path), f"PRAGMA user_version = {FORMAT_VERSION + 1}")
-    server = Server(model, "--file-storage-path", tmp_path)
+    server = Server("no/model", "--file-storage-path", tmp_path)
     try:
         assert server.process.wait(180) == 1
     finally:
@@ -81,23 +85,39 @@ def test_a_server_refuses_a_newer_store(model, tmp_path):
     assert "Traceback" not in server.output
 
 
-def test_generate_resumes_after_a_kill(model, tmp_path, capsys):
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    alone = {"custom_id": "alone", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    source.write_text("\r\n".join(["{oops", *LINES, json.dumps(alone)]), encoding="utf-16")
-    argv = ["generate", str(model), "--input", str(source), "--output", str(target), *SMALL]
-    command = [sys.executable, "-m", "sapwood", *argv]
-
-    with subprocess.Popen(
-        [*command, "--max-running-requests", "1"], env=environment(), cwd=tmp_path
-    ) as process:
+def kill_halfway(command, source, target):
+    with subprocess.Popen([*command, "--max-running-requests", "1"], env=environment()) as process:
         try:
             wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 5, 180)
         finally:
             process.kill()
+
+
+def write_as_if_killed(command, source, target):
+    with source.open("rb") as file:
+        lines = list(read_lines(file, 1 << 20, version_1.MODEL, None))[:6]
+    results = [
+        {"id": line.id, "custom_id": line.custom_id, "response": {}, "error": line.error and {}}
+        for line in lines
+    ]
+    target.write_text("".join(json.dumps(x, separators=(",", ":")) + "\n" for x in results))
+
+
+@pytest.mark.parametrize(
+    "interrupt", [write_as_if_killed, pytest.param(kill_halfway, marks=pytest.mark.long)]
+)
+def test_generate_resumes(model, tmp_path, capsys, interrupt):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    alone = {"custom_id": "alone", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    source.write_text("\r\n".join(["{oops", *LINES, json.dumps(alone)]), encoding="utf-16")
+    argv = ["generate", str(model), "--input", str(source), "--output", str(target), *SMALL]
+    argv += ["--served-model-name", version_1.MODEL]
+    command = [sys.executable, "-m", "sapwood", *argv]
+
+    interrupt(command, source, target)
     *whole, last = target.read_bytes().splitlines(keepends=True)
     assert len(whole) < len(LINES)
-    target.write_bytes(b"".join(whole) + last[:100])
+    target.write_bytes(b"".join(whole) + last[:50])
 
     run = subprocess.run(command, env=environment(), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -105,7 +125,7 @@ def test_generate_resumes_after_a_kill(model, tmp_path, capsys):
     assert f"101 of 102 requests answered ({len(whole) - 1} by an earlier run)" in run.stderr
     after = target.read_bytes().splitlines(keepends=True)
     assert [json.loads(each)["custom_id"] for each in after] == [None, *IDS, "alone"]
-    assert set(whole) <= set(after)
+    assert set(whole[1:]) <= set(after)  # the first line failed, and ran again
     assert sorted(tmp_path.iterdir()) == [source, target]
 
     # With nothing left to do, and with another model's answers, no model is loaded.

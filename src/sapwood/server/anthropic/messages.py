@@ -7,12 +7,14 @@ from fastapi import APIRouter, Request, Response
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
+from sapwood.server.anthropic.budget import budget_of, start
 from sapwood.server.anthropic.reply import Reply
 from sapwood.server.anthropic.request import chat_body, client_names
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
 from sapwood.server.named_events import NamedEvents
 from sapwood.server.openai.chat import prepare_chat, prompt_of
+from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.responses import json_response, while_connected
 
 _TEXT = {"type!": "text", "text!": str}
@@ -37,7 +39,7 @@ _PROMPT = {
         "name": str,
         "disable_parallel_tool_use": bool,
     },
-    "thinking": {"type!": ("enabled", "adaptive", "disabled")},
+    "thinking": {"type!": ("enabled", "adaptive", "disabled"), "budget_tokens": int},
     "output_config": {"effort": str, "format": {"type!": "json_schema", "schema!": dict}},
 }
 _REQUEST = {
@@ -75,13 +77,15 @@ def routes(core: Core) -> APIRouter:
         events=_EVENT,
     )
     async def create_message(request: Request) -> Response:
-        reply = await asyncio.to_thread(_prepare, core, await read_body(request))
-        generation = core.submit(reply.job)
-        if reply.job.stream:
-            return NamedEvents(reply.events(generation))
-        with generation:
-            results = await while_connected(request.receive, generation.async_results())
-        return json_response(reply.whole(results))
+        body, message_id = await read_body(request), f"msg_{secrets.token_hex(16)}"
+        budget = budget_of(body.get("thinking"))
+        translated, chat = await asyncio.to_thread(_prepare, core, body, message_id)
+        model = body.get("model") or core.settings.served_model_name
+        reply = Reply(chat, message_id, model, core.settings.enable_cache_report)
+        deltas = start(core, chat, translated, budget)
+        if chat.job.stream:
+            return NamedEvents(reply.events(deltas))
+        return json_response(await while_connected(request.receive, reply.whole(deltas)))
 
     @router.post("/v1/messages/count_tokens")
     @described(
@@ -97,13 +101,11 @@ def routes(core: Core) -> APIRouter:
     return router
 
 
-def _prepare(core: Core, body: Body) -> Reply:
+def _prepare(core: Core, body: Body, message_id: str) -> tuple[Body, ChatReplies]:
     if body.get("max_tokens") is None:
         raise RequestError("max_tokens", "is required")
-    message_id = f"msg_{secrets.token_hex(16)}"
-    chat = prepare_chat(core, {"rid": message_id, **chat_body(body)}, client_names(body))
-    model = body.get("model") or core.settings.served_model_name
-    return Reply(chat, message_id, model, core.settings.enable_cache_report)
+    translated = {"rid": message_id, **chat_body(body)}
+    return translated, prepare_chat(core, translated, client_names(body))
 
 
 def _count_tokens(core: Core, body: Body) -> int:

@@ -4,13 +4,13 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import HTTPException
 
 from sapwood.engine.delta import Delta
-from sapwood.engine.generation import Generation
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import parse
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
@@ -31,7 +31,6 @@ _DELTAS = {
 
 class Reply:
     def __init__(self, chat: ChatReplies, message_id: str, model: str, reports_cache: bool) -> None:
-        self.job = chat.job
         self._chat = chat
         self._reports_cache = reports_cache
         self._message: Json = {
@@ -46,16 +45,17 @@ class Reply:
         self._block: Json | None = None  # the one that is being written
         self._pieces: list[str] = []  # of its text
 
-    def whole(self, results: list[Delta]) -> Json:
-        for delta in results:
-            for _ in self._advance(delta):
-                pass
+    async def whole(self, deltas: AsyncGenerator[Delta, None]) -> Json:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                for _ in self._advance(delta):
+                    pass
         return self._message
 
-    async def events(self, generation: Generation) -> AsyncGenerator[bytes, None]:
-        with generation:
+    async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
+        async with aclosing(deltas):
             try:
-                async for delta in generation:
+                async for delta in deltas:
                     for event in self._advance(delta):
                         yield named_event(event)
             except ANSWERED_ERRORS as error:

@@ -1,7 +1,7 @@
 """/v1/chat/completions."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -20,7 +20,7 @@ from sapwood.server.openai.constraints import Demands, demands_of
 from sapwood.server.openai.fields import CHAT_FIELDS, client_names, native_request, tokenizer_of
 from sapwood.server.responses import respond
 from sapwood.text.chat import ChatTemplate
-from sapwood.text.reasoning import REASONING_FORMATS
+from sapwood.text.reasoning import REASONING_FORMATS, Phase
 from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat
 
@@ -44,10 +44,15 @@ def routes(core: Core) -> APIRouter:
     return router
 
 
-def prepare_chat(core: Core, body: Body, names: Mapping[str, str] | None = None) -> ChatReplies:
-    """Checks and tokenizes a body. Blocks. `names` renames its fields in errors, for other APIs."""
+def prepare_chat(
+    core: Core, body: Body, names: Mapping[str, str] | None = None, thought_ids: Sequence[int] = ()
+) -> ChatReplies:
+    """Checks and tokenizes a body. Blocks. `names` renames its fields in errors, for other APIs.
+
+    `thought_ids` is the turn's whole reasoning, if only its answer is left to write.
+    """
     try:
-        return _prepare(core, body)
+        return _prepare(core, body, thought_ids)
     except RequestError as error:
         root = error.field.partition("[")[0].partition(".")[0]
         raise RequestError((names or {}).get(root, error.field), error.problem) from None
@@ -68,7 +73,7 @@ def prompt_of(core: Core, body: Body) -> tuple[ChatPrompt, Demands]:
     return prompt, demands
 
 
-def _prepare(core: Core, body: Body) -> ChatReplies:
+def _prepare(core: Core, body: Body, thought_ids: Sequence[int]) -> ChatReplies:
     template, tokenizer = template_of(core), tokenizer_of(core)
     request = native_request(core, body, CHAT_FIELDS, id_prefix="chatcmpl-")
     request["return_logprob"] = fields.flag("logprobs", body.get("logprobs"))
@@ -76,7 +81,7 @@ def _prepare(core: Core, body: Body) -> ChatReplies:
     if request["top_logprobs_num"] and not request["return_logprob"]:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     prompt, demands = prompt_of(core, body)
-    request |= {"input_ids": prompt.token_ids, **prompt.media}
+    request |= {"input_ids": [*prompt.token_ids, *thought_ids], **prompt.media}
 
     params = {"max_new_tokens": None, **_model_defaults(core), **request["sampling_params"]}
     # Clients that serve old and new servers alike send both names, and then the newer counts.
@@ -90,7 +95,9 @@ def _prepare(core: Core, body: Body) -> ChatReplies:
         params |= demands.constraint.params
 
     reasoning = REASONING_FORMATS.get(template.reasoning_parser or "")
-    phase = reasoning.phase_after(prompt.text, prompt.begun_turn) if reasoning else "past"
+    phase: Phase = "past"
+    if reasoning and not thought_ids:
+        phase = reasoning.phase_after(prompt.text, prompt.begun_turn)
     if phase == "inside" and body.get("reasoning_effort") == "none":
         raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
     sends = _sends_reasoning(body)

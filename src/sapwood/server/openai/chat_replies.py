@@ -21,6 +21,7 @@ class ChatReplies(OpenAIReplies):
 
     def __init__(self, core: Core, job: Job, body: Body, rid: object, layout: TurnFormat) -> None:
         super().__init__(core, job, body, rid)
+        self.layout = layout
         self._is_plain &= layout.is_plain
         self._readers: dict[int, TurnReader] = defaultdict(
             lambda: TurnReader(layout, self._tokenizer)

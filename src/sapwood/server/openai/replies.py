@@ -33,6 +33,10 @@ class OpenAIReplies(ABC):
             raise RequestError("stream_options", "must be an object")
         stream_options = stream_options or {}
 
+        # /generate ends such a choice as aborted, but here a choice has no place for the reason.
+        if lost_turn := next(filter(None, (prompt.lost_turn for prompt in job.prompts)), None):
+            raise RequestError(*lost_turn.split(": ", 1))
+
         self.job = job
         self._tokenizer = tokenizer_of(core)
         self._envelope = {
