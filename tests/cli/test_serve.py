@@ -1,6 +1,7 @@
 """Whatever prevents a start is told in one line, with a non-zero exit."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from sapwood import __version__
+from sapwood.cli.main import main
 from tests.checkpoints import tiny_checkpoint
 from tests.server.running import environment
 
@@ -47,6 +49,36 @@ def test_help_and_version():
 )
 def test_a_bad_flag(arguments, culprit):
     assert culprit in refusal(*arguments)
+
+
+def said(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    return "".join(capsys.readouterr())
+
+
+def test_help_leads_with_a_few_flags(capsys):
+    flags = re.findall(r"(?m)^  (--[\w-]+)", said(capsys, "serve", "--help"))
+    assert flags[:3] == ["--host", "--port", "--api-key"] and flags.index("--config") < 10
+    assert len(flags) == len(set(flags)) and "--schedule-policy" in flags
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("serve m --prot 80", "--port"),
+        ("serve m -port 80", "--port"),
+        ("serve m --tp_size 2", "--tp-size"),
+        ("serve m --apikey=SECRET", "--api-key"),
+        ("chat m --temprature 0", "--temperature"),
+        ("sevre m", "serve"),
+        ("serve m --zzz", None),
+    ],
+)
+def test_a_mistyped_word_gets_a_suggestion(capsys, words, meant):
+    line = said(capsys, *words.split())
+    assert re.findall(r"did you mean (\S+)\?", line) == [meant] * bool(meant)
+    assert "SECRET" not in line
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_for():

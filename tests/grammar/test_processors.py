@@ -59,8 +59,8 @@ def test_serialised_code_is_refused_with_the_way_to_register(engine):
         engine.generate("oak", custom_logit_processor=json.dumps({"callable": "80"}))
 
 
-def test_a_scripts_class_can_be_loaded_at_every_restart(engine):
-    """The worker loads these same settings when it starts again."""
+def test_a_scripts_class_can_still_be_loaded_after_the_start(engine):
+    """A `Runtime` restarts a lost worker with the same settings."""
     assert "Nudge" in load_processors(engine._core.settings)
 
 

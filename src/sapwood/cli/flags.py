@@ -1,17 +1,33 @@
 """The settings as a command line."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings, flag_of, options
+from sapwood.protocol.settings import Settings, flag_of, groups, options
+
+_FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")
 
 
-def add_settings_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
-    parser.add_argument("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
-    Settings.add_cli_args(parser)
+def add_settings_flags(
+    parser: argparse.ArgumentParser, first: Sequence[str] = _FOR_ANY_MODEL
+) -> None:
+    """--help leads with the settings named in `first`."""
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="A checkpoint folder or a Hugging Face hub id."
+    )
+    leading = parser.add_argument_group("what most people need")
+    by_name = {option.name: option for option in options()}
+    for name in first:
+        by_name[name].add_flag(leading)
+    leading.add_argument("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
+    for description, members in groups():
+        group = parser.add_argument_group(description.partition("\n")[0].lower())
+        for option in members:
+            if option.name not in first:
+                option.add_flag(group)
     # So that a flag given at its default can still win over the file.
     parser.set_defaults(**{option.name: None for option in options()})
 
@@ -35,8 +51,15 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def settings_from_args(args: argparse.Namespace) -> Settings:
     """Raises StartupError, naming the flag, if a value is wrong."""
-    try:
+    with flag_errors():
         return Settings(**given_settings(args))
+
+
+@contextmanager
+def flag_errors() -> Iterator[None]:
+    """Turns the ValueError of a setting into a StartupError that names its flag."""
+    try:
+        yield
     except ValueError as error:
         name, _, problem = str(error).partition(": ")
         raise StartupError(f"{flag_of(name)}: {problem}") from None

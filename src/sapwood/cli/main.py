@@ -1,11 +1,13 @@
 """Picks the command, and turns a failure to start into one line."""
 
 import argparse
+import difflib
 import importlib
+import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from sapwood import __version__
@@ -14,10 +16,12 @@ from sapwood.protocol.errors import StartupError, WorkerError
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
     "serve": "Serve a model over HTTP.",
+    "chat": "Talk to a model, or to a server, in the terminal.",
     "generate": "Run a file of requests offline, and resume if interrupted.",
     "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
 }
+_EXAMPLE = "For instance: sapwood chat HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,15 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`. The flush at exit would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _run(argv: list[str]) -> int:
     """Imports the chosen command alone, so that none pays for another's libraries."""
-    parser = _Parser(prog="sapwood", description="A fast serving engine for language models.")
+    about = "A fast serving engine for language and vision models."
+    parser = _Parser(prog="sapwood", description=about, epilog=_EXAMPLE)
     parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
+    if not argv:
+        parser.exit(2, parser.format_help())
+    if argv[0].isalpha() and argv[0] not in _COMMANDS and (hint := _suggestion(argv[0], _COMMANDS)):
+        parser.error(f"no such command: {argv[0]}{hint}")
     name = parser.parse_args(argv[:1]).command
 
     command = importlib.import_module(f"sapwood.cli.{name}")
@@ -51,6 +63,15 @@ def _run(argv: list[str]) -> int:
     command.add_arguments(parser)
     args, unknown = parser.parse_known_args(argv[1:])
     if unknown:  # only the first is shown: the value of a misspelt flag may be a key
-        parser.error(f"unrecognized argument: {unknown[0]}")
+        word = unknown[0].partition("=")[0]
+        hint = _suggestion(word, parser._option_string_actions) if word.startswith("-") else ""
+        parser.error(f"unrecognized argument: {word}{hint}")
     status: int = command.run(args)
     return status
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    """Dashes in front count for nothing, or every short flag would look like every other."""
+    by_stem = {each.lstrip("-"): each for each in known}
+    closest = difflib.get_close_matches(word.lstrip("-").replace("_", "-"), by_stem, 1, cutoff=0.7)
+    return f"; did you mean {by_stem[closest[0]]}?" if closest else ""

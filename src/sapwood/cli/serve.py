@@ -5,9 +5,14 @@ import argparse
 from sapwood.cli.flags import add_settings_flags, settings_from_args
 from sapwood.cli.sockets import allow_many_sockets
 
+_FIRST = (
+    *("host", "port", "api_key", "device", "dtype", "quantization"),
+    *("context_length", "mem_fraction_static", "tp_size"),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings_flags(parser)
+    add_settings_flags(parser, _FIRST)
 
 
 def run(args: argparse.Namespace) -> int:

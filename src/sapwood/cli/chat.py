@@ -1,0 +1,73 @@
+"""`sapwood chat`."""
+
+import argparse
+import json
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sapwood.cli.conversation import Conversation, message_of
+from sapwood.cli.flags import add_settings_flags, flag_errors, given_settings
+from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import flag_of
+
+_PATIENCE_S = 24 * 3600  # for a download or a reply: someone is watching, and has Ctrl-C
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="Talk to this OpenAI-compatible server, and load no model.")
+    parser.add_argument("--system", metavar="TEXT", help="The system prompt. [the model's]")
+    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [the model's]")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="The longest reply. [no limit]")
+    add_settings_flags(parser, first=("device", "dtype", "quantization", "api_key"))
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = given_settings(args)
+    sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens}
+    fields = {name: value for name, value in sampling.items() if value is not None}
+    if args.url is None:
+        with _own_server(settings) as (url, key):
+            connection = Connection(url, _PATIENCE_S)
+            fields["model"] = _model_of(connection, key)
+            return Conversation(connection, key, fields, args.system).hold()
+
+    if unused := settings.keys() - {"model_path", "api_key"}:
+        raise StartupError(f"{flag_of(min(unused))}: has no effect with --url; drop one")
+    try:
+        connection = Connection(args.url.rstrip("/").removesuffix("/v1"), _PATIENCE_S)
+    except ValueError as error:
+        raise StartupError(str(error).replace("base_url", "--url", 1)) from None
+    key = settings.get("api_key")
+    fields["model"] = settings.get("model_path") or _model_of(connection, key)
+    return Conversation(connection, key, fields, args.system).hold()
+
+
+@contextmanager
+def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Its URL and key. It is for this user alone, and takes up no other server's batches."""
+    from sapwood.lang.backend.runtime import Runtime
+
+    if not settings.get("model_path"):
+        raise StartupError("name a MODEL to load, or a running server with --url")
+    with tempfile.TemporaryDirectory() as folder:
+        own = {"port": 0, "api_key": secrets.token_hex(), "file_storage_path": folder}
+        keywords = own | {"log_level": "warning"} | settings
+        with flag_errors():
+            runtime = Runtime(launch_timeout=_PATIENCE_S, **keywords)
+        with runtime:
+            if not runtime.endpoint.model_info.get("chat_template"):
+                raise StartupError("this model has no chat template: pass --chat-template")
+            yield runtime.url, keywords["api_key"]
+
+
+def _model_of(connection: Connection, key: str | None) -> str:
+    try:
+        return str(json.loads(connection.call("GET", "/v1/models", key))["data"][0]["id"])
+    except (OSError, StatusError) as error:
+        raise StartupError(message_of(error)) from None
+    except (ValueError, LookupError, TypeError):
+        raise StartupError("--url: that server lists no model at /v1/models") from None
