@@ -12,6 +12,7 @@ loop calls them through `asyncio.to_thread`.
 import time
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -24,49 +25,58 @@ from sapwood.engine.info import model_info, server_info
 from sapwood.engine.job import BACKGROUND, NATIVE, Dialect, Job
 from sapwood.engine.media import Media
 from sapwood.engine.process import WorkerProcess
+from sapwood.engine.profiles import merged, trace_of
 from sapwood.engine.reading import PromptReader
 from sapwood.engine.sessions import Sessions
-from sapwood.engine.supervisor import Supervisor
+from sapwood.engine.supervisor import Supervisor, replica_settings, total_load
 from sapwood.engine.text_files import load_text
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
 
 PAUSE_MODES = ("abort", "retract", "in_place")
 
+_PAUSE = "pause"
 _FLUSH_RETRY_S = 0.02
 _MAX_RID_CHARACTERS = 2 * MAX_NAME_CHARACTERS  # a request's own may gain suffixes
 
 
 class Core:
-    """Owns one worker. Once that has gone, whatever needs it raises WorkerError."""
+    """Owns the workers. While none serves, whatever needs one raises WorkerError."""
 
     def __init__(self, settings: Settings) -> None:
-        """Returns once the worker is ready. Raises StartupError."""
+        """Returns once every worker is ready. Raises StartupError."""
         self.settings = settings
         self.sessions = Sessions()
-        process = WorkerProcess(settings)
-        try:
-            self.tokenizer, self.chat_template = load_text(settings)  # while the worker loads
+        if settings.dp_size > 1 and settings.dist_init_addr:
+            raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
+        with ExitStack() as on_failure:
+            processes = []
+            for index in range(settings.dp_size):
+                processes.append(process := WorkerProcess(replica_settings(settings, index)))
+                on_failure.callback(process.channel.connection.close)
+                on_failure.callback(process.stop)
+            self.tokenizer, self.chat_template = load_text(settings)  # while the workers load
             self.media = Media.load(settings, self.tokenizer)
-            self.info = process.wait_until_ready()
+            workers = [(process, process.wait_until_ready()) for process in processes]
+            self.supervisor = Supervisor(settings, workers, self.tokenizer)
+            on_failure.pop_all()
+            on_failure.callback(self.supervisor.close)
+            self.info = self.supervisor.info
             reader = PromptReader(settings, self.info, self.tokenizer, self.media)
             self._checker = Checker(settings, self.info, self.tokenizer, reader, self.sessions)
-        except BaseException:
-            process.stop()
-            process.channel.connection.close()
-            raise
+            on_failure.pop_all()
         self.encode = reader.encode
-        self.supervisor = Supervisor(settings, process, self.info, self.tokenizer)
         self._close = weakref.finalize(self, _close, self.supervisor, self._checker)
 
     @property
     def worker_pid(self) -> int:
-        return self.supervisor.pid
+        """The first replica's."""
+        return self.supervisor.replicas[0].process.pid
 
     @property
     def failure(self) -> str | None:
-        """Why the worker is gone, or None while it serves."""
+        """Why no worker serves, or None while one does."""
         return self.supervisor.failure
 
     def prepare(self, body: Mapping[str, Any], dialect: Dialect = NATIVE) -> Job:
@@ -104,7 +114,7 @@ class Core:
 
     @property
     def is_paused(self) -> bool:
-        return bool(self.supervisor.standing_calls)
+        return _PAUSE in self.supervisor.standing.changes
 
     def pause_generation(self, mode: object = None) -> None:
         """Holds all requests, once it has aborted them, or sent them back to wait, or neither."""
@@ -114,35 +124,40 @@ class Core:
         if mode == "abort":
             self.abort("")
         call = Call("pause", (mode == "retract",))
-        self.supervisor.standing_calls = [call]
-        self.supervisor.call(call)
+        self.supervisor.change(call, _PAUSE, replay=call)
 
     def continue_generation(self) -> None:
-        self.supervisor.standing_calls = []
-        self.supervisor.call(Call("resume"))
+        self.supervisor.change(Call("resume"), _PAUSE, replay=None)
 
     def flush_cache(self, timeout_s: float = 0.0) -> bool:
-        """Empties the prefix cache, unless requests are still running after `timeout_s`."""
+        """Empties each replica's prefix cache, unless requests run there until `timeout_s`."""
         deadline_s = time.monotonic() + timeout_s
-        while not self.supervisor.call(Call("flush_cache")):
-            if not time.monotonic() < deadline_s:
-                return False
+        flushed: set[int] = set()
+        while True:
+            answers = self.supervisor.call_each(Call("flush_cache"))
+            for index in filter(answers.get, answers):
+                self.supervisor.dispatcher.forget_cache(index)
+                flushed.add(index)
+            if flushed >= answers.keys() or not time.monotonic() < deadline_s:
+                return flushed >= answers.keys()
             time.sleep(_FLUSH_RETRY_S)
-        return True
 
     def load(self) -> Load:
-        return msgspec.convert(self.supervisor.call(Call("load")), Load)
+        """Of all replicas together."""
+        return total_load(self.supervisor.loads().values())
 
     def start_profile(self, with_host: bool = False) -> None:
         self.supervisor.call(Call("start_profile", (with_host,)))
 
     def stop_profile(self, trace_path: str | None = None) -> Profile:
-        return msgspec.convert(self.supervisor.call(Call("stop_profile", (trace_path,))), Profile)
+        def stop(index: int) -> Call:
+            return Call("stop_profile", (trace_path and trace_of(index, trace_path),))
+
+        return merged(msgspec.convert([*self.supervisor.call_each(stop).values()], list[Profile]))
 
     def server_info(self) -> dict[str, Any]:
         """The reply of /get_server_info."""
-        worker = self.supervisor
-        return server_info(self.settings, worker.info, self.load(), worker.tokens_per_s)
+        return server_info(self.settings, self.supervisor)
 
     def model_info(self) -> dict[str, Any]:
         """The reply of /get_model_info. Does not block."""
@@ -156,7 +171,7 @@ class Core:
         }
 
     def shutdown(self) -> None:
-        """Stops the worker. Happens by itself at exit, and when the core is collected."""
+        """Stops the workers. Happens by itself at exit, and when the core is collected."""
         self._close()
 
 

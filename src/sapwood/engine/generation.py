@@ -1,9 +1,10 @@
 """The caller's handle on a running job."""
 
 import asyncio
+import contextlib
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Self
 
@@ -22,7 +23,9 @@ class Mailbox:
 
     def __init__(self, num_choices: int) -> None:
         self.lock = threading.Lock()  # guards the mailbox and its choices
+        self.is_closed = False  # its reader has left
         self._num_unfinished = num_choices
+        self._begun: set[int] = set()  # the choices of which the reader has had something
         self._ready: dict[Choice, None] = {}  # an ordered set
         self._waiter: Waiter | None = None
         self._failure: str | None = None
@@ -33,11 +36,25 @@ class Mailbox:
         waiter, self._waiter = self._waiter, None
         return waiter
 
-    def fail(self, reason: str) -> Waiter | None:
+    def post_finished(self, choices: list[Choice]) -> None:
+        """For those that need nothing of a worker, before anyone can wait."""
+        with self.lock:
+            self._ready.update(dict.fromkeys(choices))
+
+    def withdraw(self, choices: list[Choice]) -> bool:
+        """Takes back all news of them, unless the reader has had some."""
+        with self.lock:
+            if self.is_closed or any(choice.index in self._begun for choice in choices):
+                return False
+            for choice in choices:
+                self._ready.pop(choice, None)
+        return True
+
+    def fail(self, reason: str) -> None:
         with self.lock:
             self._failure = reason
             waiter, self._waiter = self._waiter, None
-        return waiter
+        wake([waiter] if waiter else [])
 
     def collect(self, deltas: deque[Delta], new_waiter: Callable[[], Waiter]) -> Waiter | None:
         """Adds the news to `deltas`. If there is none yet, returns what to wait for."""
@@ -45,6 +62,7 @@ class Mailbox:
             if self._ready:
                 for choice in self._ready:
                     deltas.append(choice.take())
+                    self._begun.add(choice.index)
                     self._num_unfinished -= choice.finish is not None
                 self._ready.clear()
             elif self._num_unfinished:
@@ -108,3 +126,22 @@ class Generation:
             elif not self._deltas:
                 raise StopAsyncIteration
         return self._deltas.popleft()
+
+
+def wake(waiters: list[Waiter]) -> None:
+    """Crosses to each event loop once, however many of its streams have news."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for waiter in waiters:
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        else:
+            by_loop[waiter.get_loop()].append(waiter)
+    for loop, futures in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():  # else cancelled
+            future.set_result(None)

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from sapwood import __version__
-from sapwood.protocol.messages import Load, WorkerInfo
+from sapwood.engine.supervisor import Supervisor
+from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings, options
 
 _PUBLIC_SETTINGS = """
@@ -23,12 +24,21 @@ _PUBLIC_SETTINGS = """
     enable_custom_logit_processor enable_return_hidden_states log_requests log_requests_level
     decode_log_interval enable_metrics disable_flashinfer disable_flashinfer_sampling
     max_storage_gb max_image_pixels video_frames
+    kv_cache_dtype enable_lora max_loras_per_batch max_lora_rank lora_target_modules
+    max_loaded_loras tp_size dp_size load_balance_method gpu_id_step nnodes node_rank dist_timeout
+    speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
+    enable_deterministic_inference
 """
 
 
-def server_info(
-    settings: Settings, info: WorkerInfo, load: Load, tokens_per_s: float
-) -> dict[str, Any]:
+def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
+    """The sizes are those of one replica."""
+    info, replicas = supervisor.info, supervisor.replicas
+    states = [
+        msgspec.structs.asdict(load)
+        | {"replica": index, "last_gen_throughput": replicas[index].client.throughput.tokens_per_s}
+        for index, load in supervisor.loads().items()
+    ]
     constant = [option.name for option in options() if option.rule.no_effect or option.rule.unbuilt]
     return {name: getattr(settings, name) for name in _PUBLIC_SETTINGS.split() + constant} | {
         # These give what the worker chose, rather than "auto".
@@ -44,10 +54,10 @@ def server_info(
         "custom_logit_processors": info.logit_processors,  # their names, and not their files
         "status": "ready",
         "version": __version__,
-        "max_total_num_tokens": info.max_total_tokens,
+        "max_total_num_tokens": min(each.info.max_total_tokens for each in replicas),
         "max_req_input_len": info.max_request_tokens - 1,
-        "last_gen_throughput": tokens_per_s,
-        "internal_states": [msgspec.structs.asdict(load) | {"last_gen_throughput": tokens_per_s}],
+        "last_gen_throughput": supervisor.tokens_per_s,
+        "internal_states": states,
     }
 
 

@@ -8,13 +8,13 @@ from sapwood.protocol.messages import Event
 
 
 class Observer(Protocol):
-    """Called on any thread, and on every token's path: so it must be quick, and never raise."""
+    """Called on many threads at once, for every token: so it must be quick, and never raise."""
 
-    def began(self, request_id: int, job: Job, index: int) -> None:
-        """The job's choice `index` is about to be sent to the worker."""
+    def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
+        """The job's choice `index` is about to be sent to that replica's worker."""
 
     def stepped(self, events: list[Event]) -> None:
         """One step's events, before their effect. Some may be of requests that have ended."""
 
     def ended(self, request_id: int, finish: Finish) -> None:
-        """Once for each request that began."""
+        """Once for each `began`. A request that moves to another replica ends, and begins again."""

@@ -35,7 +35,8 @@ class Throughput:
 class ThroughputLog:
     """Writes a line now and then while there is work, for the time since the line before."""
 
-    def __init__(self, min_steps: int) -> None:
+    def __init__(self, min_steps: int, label: str = "") -> None:
+        self._label = label
         self._min_steps = min_steps
         self._began_s = time.monotonic()
         self._num_steps = self._num_tokens = 0
@@ -47,7 +48,8 @@ class ThroughputLog:
         if num_steps >= self._min_steps and elapsed_s >= _LINE_GAP_S:
             pool_tokens = load.used_tokens + load.cached_tokens + load.free_tokens
             logger.info(
-                "%.1f tokens/s, %d running, %d waiting, KV %.0f%% in use and %.0f%% cached",
+                "%s%.1f tokens/s, %d running, %d waiting, KV %.0f%% in use and %.0f%% cached",
+                self._label,
                 (num_tokens - self._num_tokens) / elapsed_s,
                 load.num_running,
                 load.num_waiting,

@@ -32,7 +32,7 @@ _MODEL_INFO = {
     "has_audio_understanding!": bool,
 }
 _LOAD = {
-    **dict.fromkeys(["num_running!", "num_waiting!", "num_steps!"], int),
+    **dict.fromkeys(["replica!", "num_running!", "num_waiting!", "num_steps!"], int),
     **dict.fromkeys(["used_tokens!", "cached_tokens!", "free_tokens!"], int),
 }
 _SERVER_INFO = {
@@ -63,7 +63,7 @@ def routes(core: Core) -> APIRouter:
 
     @router.api_route("/flush_cache", methods=["GET", "POST"])
     @described(
-        "Empties the prefix cache. 400, with nothing flushed, if requests are running.",
+        "Empties the prefix cache. 400 if requests are running, whose replica keeps its own.",
         query={"timeout": noted(float, "Seconds to wait.", minimum=0, maximum=MAX_FLUSH_TIMEOUT_S)},
         reply=str,
         reply_type="text/plain",
@@ -71,9 +71,7 @@ def routes(core: Core) -> APIRouter:
     )
     def flush_cache(timeout: str = "0") -> Response:
         if not core.flush_cache(_seconds(timeout)):
-            problem = (
-                "requests are running, so nothing was flushed: ?timeout=SECONDS waits for them"
-            )
+            problem = "requests are running, so their cache stays: ?timeout=SECONDS waits for them"
             raise RequestError("flush_cache", problem)
         return PlainTextResponse("The cache is empty.\n")
 

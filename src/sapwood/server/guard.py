@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.engine.core import Core
 from sapwood.engine.supervisor import QueueFullError
+from sapwood.protocol.settings import Settings
 from sapwood.server.description import Description, description_of
 from sapwood.server.errors import Problem, is_anthropic
 from sapwood.server.responses import json_response, problem_response
@@ -28,11 +29,10 @@ class Guard:
         self._supervisor = core.supervisor
         self._origins = settings.allowed_origins
         self._routes = [(route, description_of(route.endpoint) or _UNKNOWN) for route in routes]
-        api, admin = (
-            [_digest(key)] if key else [] for key in (settings.api_key, settings.admin_api_key)
-        )
-        self._client_digests = api + admin if api else []
-        self._admin_digests = admin or api
+        self._admin_digests = _admin_digests(settings)
+        self._client_digests = []
+        if settings.api_key:
+            self._client_digests = [_digest(settings.api_key), *self._admin_digests]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refusal(scope) or self._app)(scope, receive, send)
@@ -67,6 +67,17 @@ class Guard:
         """Without CORS a browser hides the reply from such a page, but still sends its request."""
         is_allowed = "*" in self._origins or headers.get("origin") in self._origins
         return headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_allowed
+
+
+def is_administrator(settings: Settings, headers: Headers) -> bool:
+    """As management routes judge it. On a server without keys, everybody is one."""
+    digests = _admin_digests(settings)
+    return not digests or _has_key(headers, digests)
+
+
+def _admin_digests(settings: Settings) -> list[bytes]:
+    key = settings.admin_api_key or settings.api_key
+    return [_digest(key)] if key else []
 
 
 def _has_key(headers: Headers, digests: list[bytes]) -> bool:

@@ -17,6 +17,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.server.trial import warm_up
+from sapwood.storage.store import check_folder
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
     _check_certificate(settings)
+    check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
@@ -101,12 +103,14 @@ def _banner(core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
     backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
+    replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
             f"Device    {info.device} ({info.device_name})",
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
+            *[replicas] * (settings.dp_size > 1),
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]
     )

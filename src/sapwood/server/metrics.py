@@ -111,7 +111,7 @@ class Metrics(Collector):
 
         return timed
 
-    def began(self, request_id: int, job: Job, index: int) -> None:
+    def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
         if job.log_metrics:
             num_prompt_tokens = len(job.prompt_of(index).token_ids)
             self._unfinished[request_id] = _Progress(time.perf_counter(), num_prompt_tokens)
@@ -167,11 +167,15 @@ class Metrics(Collector):
             gauge.add_metric(values, value)
             yield gauge
         counts = {name: (_COUNTERS[name], count) for name, count in self._counts.items()}
-        counts["worker_restarts"] = "Workers that were replaced.", self._supervisor.num_restarts
+        replicas, dispatcher = self._supervisor.replicas, self._supervisor.dispatcher
+        num_restarts = sum(replica.num_restarts for replica in replicas)
+        counts["worker_restarts"] = "Workers that were replaced.", num_restarts
+        counts["num_retried_requests"] = "Requests that moved replica.", dispatcher.num_retries
         for name, (meaning, count) in counts.items():
             counter = CounterMetricFamily(f"sglang:{name}", meaning, labels=names)
             counter.add_metric(values, count)
             yield counter
+        yield from self._by_replica()
         for name, meaning in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"sglang:{name}_seconds", meaning, labels=names)
             self._histograms[name].write(family, values)
@@ -183,8 +187,22 @@ class Metrics(Collector):
             histogram.write(family, [*values, path])
         yield family
 
+    def _by_replica(self) -> tuple[Metric, ...]:
+        labels = ["model_name", "replica"]
+        up = GaugeMetricFamily("sglang:replica_up", "1 while it serves.", labels=labels)
+        held = GaugeMetricFamily("sglang:replica_unfinished", "Its requests now.", labels=labels)
+        sent = CounterMetricFamily("sglang:replica_requests", "Requests sent to it.", labels=labels)
+        for replica in self._supervisor.replicas:
+            values = [self._model_name, str(replica.index)]
+            up.add_metric(values, replica.failure is None)
+            held.add_metric(values, replica.client.num_unfinished)
+            sent.add_metric(values, self._supervisor.dispatcher.num_routed[replica.index])
+        return up, held, sent
+
     def _gauges(self) -> dict[str, tuple[str, float]]:
-        load, pool_tokens = self._load, self._supervisor.info.max_total_tokens
+        load, replicas = self._load, self._supervisor.replicas
+        serving = [replica for replica in replicas if not replica.failure] or replicas
+        pool_tokens = sum(replica.info.max_total_tokens for replica in serving)
         num_running, used_tokens = (load.num_running, load.used_tokens) if load else (0, 0)
         hit_rate = self._counts["cached_tokens"] / max(self._counts["prompt_tokens"], 1)
         tokens_per_s = self._supervisor.tokens_per_s if num_running else 0

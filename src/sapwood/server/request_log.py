@@ -62,7 +62,7 @@ class RequestLog:
 
         return router
 
-    def began(self, request_id: int, job: Job, index: int) -> None:
+    def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
         if not self._settings.log_requests:
             return
         prompt, rid = job.prompt_of(index), job.rid_of(index)

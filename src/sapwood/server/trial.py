@@ -8,7 +8,7 @@ from sapwood.protocol.errors import StartupError, WorkerError
 _WARMUP_TOKENS = 8
 
 
-def trial_job(core: Core, num_tokens: int) -> Job:
+def trial_job(core: Core, num_tokens: int, num_prompts: int = 1) -> Job:
     """Works with any vocabulary and no tokenizer. A prompt of one token never hits the cache."""
     params = {
         "max_new_tokens": min(num_tokens, core.info.max_request_tokens - 1),
@@ -17,7 +17,7 @@ def trial_job(core: Core, num_tokens: int) -> Job:
         "temperature": 0,
         "ignore_eos": True,
     }
-    body = {"input_ids": [0], "sampling_params": params, "log_metrics": False}
+    body = {"input_ids": [[0]] * num_prompts, "sampling_params": params, "log_metrics": False}
     return core.prepare(body, Dialect(pools=core.info.task != "generate"))
 
 
@@ -27,9 +27,10 @@ def check_trial(result: Delta) -> None:
 
 
 def warm_up(core: Core) -> None:
+    """Every policy spreads such short prompts evenly, so each replica gets one."""
     try:
-        (result,) = core.submit(trial_job(core, _WARMUP_TOKENS)).results()
-        check_trial(result)
+        for result in core.submit(trial_job(core, _WARMUP_TOKENS, core.settings.dp_size)).results():
+            check_trial(result)
     except WorkerError as error:
         raise StartupError(f"the warm-up request failed: {error}") from error
     core.flush_cache()  # the first user finds the cache as it would be without a warm-up

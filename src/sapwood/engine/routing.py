@@ -1,0 +1,125 @@
+"""Chooses a request's replica. It sees only bytes and loads, so a cluster uses it too."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from itertools import pairwise
+from typing import Generic, TypeVar
+
+Name = TypeVar("Name", bound=Hashable)
+
+BYTES_PER_TOKEN = 4  # of an id, and roughly of text
+# A cached prefix draws requests to a replica until it has this many times the mean load, plus this
+# many requests. Without the latter, chance alone would scatter conversations under a light load.
+MAX_LOAD_RATIO = 1.25
+SPARE_REQUESTS = 4
+# A prefix from which this many prompts have branched, at each replica that holds it, is copied to
+# one more. Otherwise a system prompt would draw every new conversation to one replica.
+BRANCHES_PER_COPY = 16
+
+_MIN_BLOCK_BYTES = 16 * BYTES_PER_TOKEN
+_BLOCK_SHARE = 16  # later blocks grow with their position, so that a long prompt has few
+
+
+def _block_ends() -> list[int]:
+    ends = [0]
+    while ends[-1] < 1 << 32:
+        ends.append(ends[-1] + max(_MIN_BLOCK_BYTES, ends[-1] // _BLOCK_SHARE))
+    return ends
+
+
+_ENDS = _block_ends()
+_SIZES = [end - start for start, end in pairwise(_ENDS)]
+
+
+def prefix_keys(prompt: bytes, namespace: Hashable = None) -> list[int]:
+    """One for each whole block, standing for all up to its end. A collision costs only speed."""
+    keys, key = [], hash(namespace)
+    for start, end in pairwise(_ENDS):
+        if end > len(prompt):
+            break
+        keys.append(key := hash((key, prompt[start:end])))
+    return keys
+
+
+class _Replica:
+    """A guess at what its cache holds: the prompts most recently sent there."""
+
+    def __init__(self, num_routed: int) -> None:
+        self.num_routed = num_routed
+        self.num_bytes = 0
+        # From a key to its block's size, least recently used first. As in the cache itself, a
+        # block precedes those before it in its prompt, so what remains of a prompt is a prefix.
+        self.blocks: OrderedDict[int, int] = OrderedDict()
+        self.branches: dict[int, int] = {}  # how many prompts' matches ended at that block
+
+    def remember(self, keys: list[int], num_matched: int, capacity_bytes: int) -> None:
+        blocks = self.blocks
+        for place in reversed(range(num_matched, len(keys))):
+            blocks[keys[place]] = _SIZES[place]
+        for key in reversed(keys[:num_matched]):
+            blocks.move_to_end(key)
+        if num_matched:
+            last = keys[num_matched - 1]
+            self.branches[last] = self.branches.get(last, 0) + 1
+        self.num_bytes += _ENDS[len(keys)] - _ENDS[num_matched]
+        while self.num_bytes > capacity_bytes:
+            key, size = blocks.popitem(last=False)
+            self.branches.pop(key, None)
+            self.num_bytes -= size
+
+
+class Router(Generic[Name]):
+    """For one thread at a time."""
+
+    def __init__(self, method: str, cache_tokens: int) -> None:
+        """`method` is a --load-balance-method, and `cache_tokens` the size of one replica's."""
+        self.reads_prompts = method == "cache_aware"
+        self._reads_loads = method != "round_robin"
+        self._capacity_bytes = cache_tokens * BYTES_PER_TOKEN
+        self._replicas: dict[Name, _Replica] = {}
+
+    def choose(self, loads: Mapping[Name, int], keys: list[int]) -> Name:
+        """`loads` has the unfinished requests of each replica that may be chosen."""
+        replicas = self._meet(loads)
+        names = self._best_holders(loads, keys) if self.reads_prompts else loads
+        if self._reads_loads:
+            least = min([loads[name] for name in names])
+            names = [name for name in names if loads[name] == least]
+        return min(names, key=lambda name: replicas[name].num_routed)
+
+    def record(self, name: Name, keys: list[int]) -> None:
+        """Call once a request has gone to a replica, whoever chose it."""
+        replica = self._meet({name: 0})[name]
+        replica.num_routed += 1
+        if keys:
+            num_missing = bisect_left(keys[::-1], True, key=replica.blocks.__contains__)
+            replica.remember(keys, len(keys) - num_missing, self._capacity_bytes)
+
+    def forget(self, name: Name) -> None:
+        """Its cache has been emptied, or it has gone."""
+        self._replicas.pop(name, None)
+
+    def _meet(self, loads: Mapping[Name, int]) -> dict[Name, _Replica]:
+        """A newcomer takes its turn with the others, and does not make up for the past."""
+        replicas = self._replicas
+        for name in loads.keys() - replicas.keys():
+            least = min((each.num_routed for each in replicas.values()), default=0)
+            replicas[name] = _Replica(least)
+        return replicas
+
+    def _best_holders(self, loads: Mapping[Name, int], keys: list[int]) -> list[Name]:
+        replicas, backwards = self._replicas, keys[::-1]
+        most_load = MAX_LOAD_RATIO * sum(loads.values()) / len(loads) + SPARE_REQUESTS
+        missing = {
+            name: bisect_left(backwards, True, key=replicas[name].blocks.__contains__)
+            for name, load in loads.items()
+            if load <= most_load
+        }
+        fewest = min(missing.values())
+        holders = [name for name, count in missing.items() if count == fewest]
+        if len(holders) < len(missing):
+            last = backwards[fewest]
+            if all(replicas[name].branches.get(last, 0) >= BRANCHES_PER_COPY for name in holders):
+                return list(missing)
+        return holders
