@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+from sapwood.server.first_request import curl_command
 from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
@@ -111,6 +112,7 @@ def _banner(core: Core, elapsed_s: float) -> str:
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             *[replicas] * (settings.dp_size > 1),
+            f"Try       {curl_command(core)}",
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]
     )
