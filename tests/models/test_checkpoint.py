@@ -59,10 +59,10 @@ def test_missing_models(offline, tmp_path):
         (errors.RevisionNotFoundError, "--revision"),
     ],
 )
-def test_each_refusal_by_the_hub_has_its_own_fix(monkeypatch, refusal, message):
+def test_each_refusal_by_the_hub_has_its_own_fix(monkeypatch, tmp_path, refusal, message):
     def refuse(*args, **options):
         raise refusal.__new__(refusal)  # its constructor needs an HTTP response
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(StartupError, match=message):
-        fetch_config("grove/oak")
+        fetch_config("grove/oak", str(tmp_path))

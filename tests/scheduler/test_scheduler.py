@@ -43,6 +43,10 @@ def random_traffic(seed):
             histories.append(prompt + expected_output(sim.requests[request_id], sim.forcing)[0])
         if sim.requests and rng.random() < 0.15:
             sim.abort(rng.choice(sim.requests[-8:]).id)
+        if seed % 3 == 0 and rng.random() < 0.1:  # a pause that retracts, with a step in flight
+            while sim.scheduler.running:
+                sim.scheduler.preempt_last()
+            sim.cache.flush()
         sim.step()
     sim.drain()
     return sim
@@ -198,3 +202,38 @@ def test_a_higher_priority_passes_any_queue_and_preempts(scarce):
     for _ in range(5):
         sim.step()
     assert list(sim.last_events) == [urgent]
+
+
+def test_a_higher_priority_does_not_wait_for_a_long_prompt():
+    sim = Simulator(token_budget=8)
+    sim.add([1] * 200)
+    sim.step()
+    urgent = sim.add([2] * 10, priority=1)
+    for _ in range(3):
+        sim.step()
+    assert list(sim.last_events) == [urgent]
+
+
+def test_a_higher_priority_does_not_make_a_lower_one_starve_its_oldest():
+    sim = Simulator(max_running=1, overlap=False)
+    sim.add([1] * 12)
+    sim.drain()
+    cold = sim.add([2] * 12)
+    for _ in range(MAX_OVERTAKES + 1):
+        sim.add([1] * 12)
+        sim.add([3], priority=1)
+        sim.step()
+        sim.step()
+    assert cold in sim.admitted
+
+
+def test_two_priorities_do_not_thrash():
+    """A request is preempted for an arrival, and not again once that has been admitted."""
+    sim = Simulator(num_pages=16, spare_pages_per_running=4)
+    low = sim.add([1] * 30, 10)
+    sim.step()
+    for index in range(3):
+        sim.add([2] * 30, 10, priority=1, cache_salt=str(index))
+    sim.drain()
+    assert [*sim.last_events][-1] == low
+    assert [event.num_preemptions for event in sim.last_events.values()] == [0, 0, 0, 1]

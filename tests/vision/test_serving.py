@@ -122,6 +122,7 @@ def test_a_red_square_is_never_taken_for_a_blue_one(server):
     num_cached, _, num_encoded = send("blue")
     assert (num_cached, num_encoded) == (2, 1)
     assert send("red")[1:] == (1, 0)
+    assert send("red", cache_salt="another tenant")[::2] == (0, 1)
 
 
 @pytest.mark.parametrize(

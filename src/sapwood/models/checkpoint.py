@@ -3,11 +3,15 @@
 import json
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
 
+_HUB_TIMEOUT_S = 10.0  # after which the cache answers
+_PARALLEL_DOWNLOADS = 8
 _QUIET_S = 1.0  # a fetch that the cache answers ends sooner, and so shows no progress bars
 
 
@@ -46,17 +50,10 @@ def first_line(error: BaseException) -> str:
 def _download(
     name: str, patterns: Sequence[str], revision: str | None, download_dir: str | None
 ) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     try:
-        # When the hub is out of reach, this answers from its cache.
-        folder = snapshot_download(
-            name,
-            allow_patterns=list(patterns),
-            revision=revision,
-            cache_dir=download_dir,
-            tqdm_class=_late_progress_bar(),
-        )
+        return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
@@ -73,7 +70,34 @@ def _download(
         raise StartupError(
             f"{name} is not a folder, is not fully cached, and cannot be downloaded: {reason}"
         ) from error
-    return Path(folder)
+
+
+def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path:
+    """File by file, as transformers does: not every mirror lists a commit's tree, which
+    `snapshot_download` needs."""
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=where["revision"], timeout=_HUB_TIMEOUT_S)
+    except hub.errors.RevisionNotFoundError:
+        raise
+    except Exception as error:
+        try:
+            return Path(hub.snapshot_download(name, local_files_only=True, **where))
+        except hub.errors.LocalEntryNotFoundError:
+            raise error from None
+
+    def folder_with(file: str) -> Path:
+        path = hub.try_to_load_from_cache(name, file, **where)
+        if not isinstance(path, str) or info.sha not in Path(path).parts:
+            path = hub.hf_hub_download(name, file, tqdm_class=_late_progress_bar(), **where)
+        return Path(path).parents[file.count("/")]
+
+    files = [each.rfilename for each in info.siblings or ()]
+    wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        # Only a file tells where the folder is.
+        return list(pool.map(folder_with, wanted or ["config.json"]))[-1]
 
 
 def _late_progress_bar() -> Any:

@@ -18,6 +18,7 @@ class TokenLogprobs(Struct, array_like=True):
     top_ids: list[int]  # best first
     top_logprobs: list[float]
     asked_logprobs: list[float]  # of `LogprobOptions.token_ids`, in that order
+    is_forced: bool = False  # the grammar allowed no other token here
 
 
 LOGPROB_FLOOR = -9999.0
@@ -37,6 +38,8 @@ class Event(Struct, array_like=True, omit_defaults=True, gc=False):
     error: str | None = None
     # float32 rows: the next positions' final states, or the one result of a model that pools.
     states: bytes = b""
+    num_jumped: int = 0  # the last of `token_ids`, which a grammar forced and nothing sampled
+    is_drafted: bool = False  # whether its sample came from an accepted draft, at no step's cost
 
 
 class WorkerInfo(Struct):

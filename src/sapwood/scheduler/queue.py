@@ -20,7 +20,7 @@ class Queue:
         self._num_cached = num_cached
         self._by_id: dict[int, Sequence] = {}
         self._lines: dict[int, OrderedDict[Sequence, None]] = {}  # by priority; none is empty
-        self._num_overtakes = 0
+        self._num_overtakes: dict[int, int] = {}  # of each line's oldest
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -46,11 +46,13 @@ class Queue:
         del line[sequence]
         if not line:
             del self._lines[sequence.request.priority]
+            self._num_overtakes.pop(sequence.request.priority, None)
 
     def admit(self, sequence: Sequence) -> None:
         if not sequence.num_preemptions:
-            is_oldest = sequence is _oldest_unstarted(self._lines[sequence.request.priority])
-            self._num_overtakes = 0 if is_oldest else self._num_overtakes + 1
+            priority = sequence.request.priority
+            is_oldest = sequence is _oldest_unstarted(self._lines[priority])
+            self._num_overtakes[priority] = 0 if is_oldest else self._num_overtakes.get(priority, 0) + 1
         self.remove(sequence)
 
     def candidates(self) -> Iterator[Sequence]:
@@ -61,7 +63,8 @@ class Queue:
             if num_cached := self._num_cached:
                 window.sort(key=lambda each: (not each.num_preemptions, -num_cached(each)))
             for sequence in window:
-                if self._num_overtakes >= MAX_OVERTAKES and not sequence.num_preemptions:
+                is_due = self._num_overtakes.get(priority, 0) >= MAX_OVERTAKES
+                if is_due and not sequence.num_preemptions:
                     yield (oldest := _oldest_unstarted(line))
                     if oldest.row < 0:
                         return  # it waits for a page of this step, and nobody else may pass it

@@ -8,13 +8,14 @@ one sequence's `Lease`. The device runs steps in order, so a page may be given a
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 
-_TOKEN_BYTES = array("i").itemsize
+TOKEN_BYTES = array("i").itemsize
+_MAX_FORKS = 8  # that `following` looks at
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +103,7 @@ class RadixCache:
         source, best, best_next_step = None, 0, 0
         for side in (range(place - 1, -1, -1), range(place, len(keys))):
             for index in side:
-                length = (_common_bytes(key, keys[index]) - len(lease.namespace)) // _TOKEN_BYTES
+                length = (common_bytes(key, keys[index]) - len(lease.namespace)) // TOKEN_BYTES
                 if length <= best:
                     break
                 best_next_step = max(best_next_step, length)
@@ -110,6 +111,25 @@ class RadixCache:
                 if node.written_in_step != self.step:
                     source, best = node, length
         return PartialMatch(source, best, best_next_step)
+
+    def following(self, lease: Lease, max_tokens: int) -> list[int]:
+        """Tokens that the tree holds after all of the lease's. At a fork, those of a full page."""
+        node, size = lease.path[-1] if lease.path else self.root, self.page_size
+        start = len(lease.tokens) // size * size
+        for first in range(len(lease.path) * size, start, size):
+            if (child := node.children.get(lease.key(first, first + size))) is None:
+                return []
+            node = child
+        key, found = lease.key(start, start + size), array("i")
+        while len(found) < max_tokens:
+            place = bisect_right(node.child_keys, key)
+            longer = [k for k in node.child_keys[place : place + _MAX_FORKS] if k.startswith(key)]
+            if not longer:
+                break
+            node = node.children[max(longer, key=len)]
+            found.frombytes(node.key[len(key) :])
+            key = lease.namespace
+        return found[:max_tokens].tolist()
 
     def acquire(self, lease: Lease, source: Node | None, num_pages: int, num_spare: int) -> bool:
         """Takes the matched path and new pages up to `num_pages`, if `num_spare` would remain."""
@@ -207,7 +227,7 @@ def _has_child_starting_with(parent: Node, key: bytes) -> bool:
     return place < len(parent.child_keys) and parent.child_keys[place].startswith(key)
 
 
-def _common_bytes(a: bytes, b: bytes) -> int:
+def common_bytes(a: bytes, b: bytes) -> int:
     length = min(len(a), len(b))
     differing_bits = int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])
     return length - (differing_bits.bit_length() + 7) // 8

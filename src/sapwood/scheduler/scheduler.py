@@ -1,5 +1,7 @@
 """One rule: a sequence has tokens, some computed, and each step spends a budget on the gaps."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +15,9 @@ from sapwood.scheduler.step import Step
 MIN_TOKENS_TO_WAIT_FOR = 16
 # The most waiting requests that one step makes room for.
 MAX_PREEMPTORS = 16
+
+Drafts = Mapping[Sequence, list[int]]
+_NO_DRAFTS: Drafts = {}
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,16 @@ class Scheduler:
     def find(self, request_id: int) -> Sequence | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
-    def plan(self) -> Step | None:
-        """The next step, if there is work. At most one earlier step may be uncommitted."""
+    def plan(self, drafts: Drafts = _NO_DRAFTS) -> Step | None:
+        """The next step, if there is work. At most one earlier step may be uncommitted.
+
+        With `drafts`, none may. The budget must hold them beside all that running sequences need.
+        """
         self.cache.step += 1
         step = Step(self.policy.token_budget)
         num_running = len(self.running)
         self._yield_to_priority()
-        self._continue_running(step)
+        self._continue_running(step, drafts)
         # After a preemption there is no room, and its victim may still have a token in flight.
         if len(self.running) == num_running:
             self._admit_waiting(step)
@@ -109,14 +117,16 @@ class Scheduler:
         last = next(reversed(self.running.values()), sequence)
         return sequence.request.priority > last.request.priority
 
-    def _continue_running(self, step: Step) -> None:
+    def _continue_running(self, step: Step, drafts: Drafts) -> None:
         page_size = self.cache.page_size
+        urgency = next((each.request.priority for each in self.waiting), -math.inf)
         for sequence in list(self.running.values()):
             if sequence.row < 0 or step.room <= 0:
                 return  # preemption takes the last, so the rest have gone too
             start, num_known = sequence.num_computed, len(sequence.tokens)
             if start < num_known:
-                end = step.reach(sequence)
+                # A long prompt leaves the budget to a waiting one that outranks it.
+                end = start + 1 if sequence.request.priority < urgency else step.reach(sequence)
             elif start + 1 < sequence.max_len:
                 end = start + 1
             else:
@@ -124,6 +134,19 @@ class Scheduler:
             if end > len(sequence.pages) * page_size and not self._make_room(sequence, end):
                 return
             self._compute(step, sequence, end)
+            if drafts and end == num_known and (draft := drafts.get(sequence)):
+                self._add_draft(step, sequence, draft[: max(0, step.room)])
+
+    def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:
+        """A draft takes only pages that no running sequence is about to need."""
+        num_pages = self._pages_for(len(sequence.tokens) + len(draft))
+        num_missing = num_pages - len(sequence.pages)
+        if num_missing > 0 and num_missing + len(self.running) > self.cache.num_available:
+            draft = draft[: len(sequence.pages) * self.cache.page_size - len(sequence.tokens)]
+        else:
+            self.cache.grow(sequence, num_pages)
+        if draft:
+            step.add_draft(draft)
 
     def _make_room(self, sequence: Sequence, num_tokens: int) -> bool:
         """Preempts the last sequences until this one fits, or is itself the last."""

@@ -28,6 +28,8 @@ class Step:
         self.token_ids = array("i")
         self.copies: list[tuple[int, int]] = []
         self.scored: list[ScoredSpan] = []
+        # By chunk: guesses at what follows its sequence's tokens, with which the chunk ends.
+        self.drafts: dict[int, list[int]] = {}
 
     def reach(self, sequence: Sequence) -> int:
         """How far into its known tokens the room that is left takes a sequence."""
@@ -51,6 +53,13 @@ class Step:
         self.ends.append(end)
         sequence.num_computed = end
 
+    def add_draft(self, draft: list[int]) -> None:
+        """Lengthens the last chunk. These tokens count as computed only once they are accepted."""
+        self.room -= len(draft)
+        self.token_ids.extend(draft)
+        self.ends[-1] += len(draft)
+        self.drafts[len(self.sequences) - 1] = draft
+
     def completed_chunks(self) -> list[int]:
         """The chunks that reach their sequence's end, once the previous step is committed.
 
@@ -60,18 +69,21 @@ class Step:
         return [
             index
             for index, (sequence, end) in enumerate(zip(self.sequences, self.ends, strict=True))
-            if end == len(sequence.tokens) and not sequence.finished
+            if (end == len(sequence.tokens) or index in self.drafts) and not sequence.finished
         ]
 
     def output_indices(self, plan: Plan) -> Ints | None:
-        """The tokens whose logits may be wanted: each chunk's last, then the scored spans'.
-
-        None if that is simply every token.
+        """The tokens whose logits may be wanted: each chunk's last before any draft, then the
+        scored spans', then the drafts'. None if that is simply every token.
         """
         if len(self.token_ids) == len(self.sequences) and not self.scored:
             return None
         scored = [np.arange(span.end - span.start) + span.token_offset for span in self.scored]
-        return np.concatenate([plan.token_offsets + plan.counts - 1, *scored], dtype=np.int32)
+        lasts, drafted = plan.token_offsets + plan.counts - 1, []
+        for chunk, draft in self.drafts.items():
+            lasts[chunk] -= len(draft)
+            drafted.append(lasts[chunk] + 1 + np.arange(len(draft)))
+        return np.concatenate([lasts, *scored, *drafted], dtype=np.int32)
 
     def plan(self, page_size: int, *, group: bool) -> Plan:
         sequences = self.sequences

@@ -1,5 +1,6 @@
 """The inputs of a step that are not tokens: images, video, and embeddings given as they are."""
 
+import logging
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ from sapwood.kernels.interface import upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Span
+from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+
+logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 1 << 28
 
@@ -19,6 +23,8 @@ CACHE_BYTES = 1 << 28
 class SpanInputs(NamedTuple):
     positions: Ints  # for rope: [tokens], or [3, tokens] only beside `features`
     features: tuple[Tensor, Tensor] | None  # as in `Batch`
+    # Those with a span that the tower failed on. What the step computes for them is worthless.
+    failed: tuple[Sequence, ...] = ()
 
 
 class Features:
@@ -28,7 +34,8 @@ class Features:
         self.num_encoded = 0  # by the tower
         self._model = model
         self._device = device
-        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, oldest use first
+        # By cache salt and digest, oldest use first. A hit would tell what another salt had sent.
+        self._cache: OrderedDict[tuple[str, bytes], Tensor] = OrderedDict()
         self._num_bytes = 0
 
     def of_step(self, step: Step, plan: Plan) -> SpanInputs | None:
@@ -37,6 +44,7 @@ class Features:
             return None
         positions, has_axes = np.tile(plan.positions, (3, 1)), False
         indices, rows = [], []
+        unencoded: set[bytes] = set()
         for chunk in chunks:
             sequence, start, end = step.sequences[chunk], step.starts[chunk], step.ends[chunk]
             shift = int(plan.token_offsets[chunk]) - start  # from a position to its place
@@ -50,20 +58,33 @@ class Features:
                 first, last = max(start, span.start), min(end, span.start + span.length)
                 if first < last:
                     indices.append(np.arange(first + shift, last + shift))
-                    rows.append(self._of_span(span)[first - span.start : last - span.start])
+                    try:
+                        whole = self._of_span(span, sequence.request.cache_salt)
+                    except Exception:  # above all, for want of memory
+                        logger.exception("The tower failed, and the requests with that image.")
+                        unencoded.add(span.digest)
+                        shape = span.length, self._model.config.hidden_size
+                        whole = torch.zeros(shape, device=self._device)
+                    rows.append(whole[first - span.start : last - span.start])
         if not rows:  # the axes differ only within a span
             return SpanInputs(positions[0], None)
         features = upload(np.concatenate(indices), self._device), torch.cat(rows)
-        return SpanInputs(positions if has_axes else positions[0], features)
+        # Not only those that reached the span: others may share the pages that this step gives it.
+        failed = tuple(
+            sequence
+            for sequence in (step.sequences if unencoded else ())
+            if any(span.digest in unencoded for span in sequence.request.spans)
+        )
+        return SpanInputs(positions if has_axes else positions[0], features, failed)
 
     def clear(self) -> None:
         self._cache.clear()
         self._num_bytes = 0
 
-    def _of_span(self, span: Span) -> Tensor:
-        if span.digest in self._cache:
-            self._cache.move_to_end(span.digest)
-            return self._cache[span.digest]
+    def _of_span(self, span: Span, cache_salt: str) -> Tensor:
+        if (key := (cache_salt, span.digest)) in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
         if "embeddings" in span.inputs:
             features = upload(span.inputs["embeddings"].numpy(), self._device)
         else:
@@ -73,5 +94,5 @@ class Features:
         self._num_bytes += features.nbytes
         while self._cache and self._num_bytes > CACHE_BYTES:
             self._num_bytes -= self._cache.popitem(last=False)[1].nbytes
-        self._cache[span.digest] = features
+        self._cache[key] = features
         return features

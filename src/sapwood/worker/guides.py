@@ -121,6 +121,10 @@ class Guides:
             ]
             self._set_stops(masks, np.array(rows), stop_ids, np.array(may_stop))
 
+    def is_forced(self, sequence: Sequence) -> bool:
+        """Whether the grammar allows one token only. Ask before `advance`."""
+        return bool(self._guides[sequence.request.id].matcher.compute_ff_tokens())
+
     def advance(self, sequence: Sequence, token_id: int) -> Advance:
         """Takes a sample, and adds the tokens that must follow it."""
         guide = self._guides[sequence.request.id]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +32,13 @@ class Result:
     problem: str | None = None  # of its logit processor
 
 
+class Drafted(NamedTuple):
+    """A row for each token of a step's drafts."""
+
+    hidden: Tensor
+    logits: Tensor
+
+
 @dataclass
 class Outcome:
     """A step's results, on their way from the device."""
@@ -42,7 +50,15 @@ class Outcome:
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
     states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
     problems: dict[Sequence, str] = field(default_factory=dict)
+    drafted: Drafted | None = None
     arrived: torch.cuda.Event | None = None
+
+    def queued(self, device: torch.device) -> Self:
+        """Marks the end of its work on the device."""
+        if device.type == "cuda":
+            self.arrived = torch.cuda.Event()
+            self.arrived.record()
+        return self
 
     def wait(self) -> dict[Sequence, Result]:
         if self.arrived is not None:
@@ -93,15 +109,25 @@ class Head:
                 chunks.append(chunk)
             else:
                 outcome.read_only.append(sequence)
-        if chunks:
+        if step.drafts:  # one product for all rows, since it reads the whole matrix
+            logits = self._model.logits(_select(hidden, [*chunks, *range(first, len(hidden))]))
+            self._sample(outcome, logits[: len(chunks)])
+            outcome.drafted = Drafted(hidden[first:], logits[len(chunks) :])
+        elif chunks:
             self._sample(outcome, self._model.logits(_select(hidden, chunks)))
         elif completed and self._model.config.task != "generate":
             pooled = self._model.pool(_select(hidden, completed)).to("cpu", non_blocking=True)
             outcome.states += zip(outcome.read_only, pooled, strict=True)
-        if hidden.is_cuda:
-            outcome.arrived = torch.cuda.Event()
-            outcome.arrived.record()
-        return outcome
+        return outcome.queued(hidden.device)
+
+    def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> Outcome:
+        """Samples what follows accepted drafts, just as a step of their own would have."""
+        outcome = Outcome([], list(rows))
+        for sequence, row in rows.items():
+            if sequence.request.wants_states:
+                self._keep_states(outcome, sequence, drafted.hidden[row : row + 1])
+        self._sample(outcome, _select(drafted.logits, list(rows.values())))
+        return outcome.queued(drafted.logits.device)
 
     def _sample(self, outcome: Outcome, logits: Tensor) -> None:
         sampled = outcome.sampled
@@ -140,7 +166,8 @@ class Head:
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:
-    """`rows` ascend, so they are often just the first ones, which need no copy."""
-    if rows[-1] == len(rows) - 1:
-        return tensor[: len(rows)]
+    """`rows` ascend, so they are often a run, which needs no copy."""
+    run = tensor[rows[0] : rows[-1] + 1]
+    if len(run) == len(rows) and run.data_ptr() % 16 == 0:
+        return run  # Triton compiles anew for an unaligned pointer
     return tensor.index_select(0, upload(np.array(rows), tensor.device))

@@ -5,19 +5,26 @@ device always has work queued while the host thinks:
 
     host     plan n+1, launch it | wait for n, commit it, launch sample n+1 | plan n+2 ...
     device   ... forward n, sample n | forward n+1, sample n+1 | forward n+2 ...
+
+A step with drafts has no overlap: they follow from the latest token, and how many are accepted
+decides what comes next.
 """
 
 import logging
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import accumulate
 
 import torch
 
 from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
-from sapwood.scheduler.scheduler import Scheduler
+from sapwood.scheduler.draft import Draft
+from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.features import Features
 from sapwood.worker.guides import Advance, Compiled
 from sapwood.worker.head import Head, Outcome, Result
@@ -31,13 +38,20 @@ _COMPILE_WAIT_S = 0.001  # with nothing else to do, between looks for commands
 
 class Worker:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, head: Head, *, overlap: bool, group: bool
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        head: Head,
+        *,
+        overlap: bool,
+        group: bool,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.head = head
         self.guides = head.sampler.guides
         self.overlap = overlap
+        self.speculator: Speculator | None = None
         self._group = group
         self._aliases = Aliases()
         self._features = Features(runner.model, runner.device)
@@ -51,10 +65,12 @@ class Worker:
         has_work = self.scheduler.running or self.scheduler.waiting or self._compiling
         return not self._in_flight and (self._is_paused or not has_work)
 
+    def sequence_of(self, request: Request) -> Sequence:
+        return Sequence(request, self.runner.model.config.rope.cache_key, self._aliases)
+
     def submit(self, requests: list[Request]) -> None:
-        rope = self.runner.model.config.rope
         for request in requests:
-            sequence = Sequence(request, rope.cache_key, self._aliases)
+            sequence = self.sequence_of(request)
             if request.grammar:
                 self._compiling[request.id] = sequence, self.guides.prepare(sequence)
             else:
@@ -92,17 +108,52 @@ class Worker:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         events = self._admit_compiled() if self._compiling else []
-        if self._is_paused or (step := self.scheduler.plan()) is None:
+        drafts = self._draft(self.speculator, events) if self.speculator else {}
+        if self._is_paused or (step := self.scheduler.plan(drafts)) is None:
             return self._report(events + self._commit())
         try:
             plan = step.plan(self.scheduler.cache.page_size, group=self._group)
             spans = self._features.of_step(step, plan)
             hidden = self.runner.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
+            if spans and spans.failed:
+                events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
             self._in_flight = self.head.launch(step, hidden)
+            if step.drafts:
+                self._verify(step, events)
         except Exception as error:
             return self._report(events + self._commit() + self._abandon(step, error))
         return self._report(events if self.overlap else events + self._commit())
+
+    def _draft(self, speculator: Speculator, events: list[Event]) -> Drafts:
+        """It may have to commit the step in flight, and then adds to `events`."""
+        scheduler = self.scheduler
+        if self._in_flight and speculator.is_promising(scheduler.running.values()):
+            events += self._commit()
+        if self._in_flight or self._is_paused:
+            return {}
+        return speculator.draft(scheduler.running.values(), scheduler.policy.token_budget)
+
+    def _verify(self, step: Step, events: list[Event]) -> None:
+        """Samples position by position for as long as a draft holds, and adds to `events`.
+
+        Each sample is committed before the next, as in plain decoding. So penalties, grammars and
+        processors see what they would have seen, and nothing is ever rolled back.
+        """
+        assert self.speculator and self._in_flight and self._in_flight.drafted
+        drafted = self._in_flight.drafted
+        drafts = [Draft(step.sequences[chunk], ids) for chunk, ids in step.drafts.items()]
+        first_rows = accumulate((len(draft.token_ids) for draft in drafts), initial=0)
+        holding = list(zip(drafts, first_rows, strict=False))
+        events += self._commit()
+        while holding := [(draft, first) for draft, first in holding if draft.accept()]:
+            rows = {draft.sequence: first + draft.num_accepted - 1 for draft, first in holding}
+            self._in_flight = self.head.launch_accepted(drafted, rows)
+            for event in self._commit():
+                event.is_drafted = True
+                events.append(event)
+        for draft in drafts:
+            self.speculator.learn(draft)
 
     def _admit_compiled(self) -> list[Event]:
         """What a grammar forces at its start is computed along with the prompt."""
@@ -115,7 +166,7 @@ class Worker:
             self.scheduler.add(sequence)
             opening = self.guides.opening(sequence)
             if opening.token_ids or opening.finish:
-                events.append(self._advance(sequence, opening))
+                events.append(self._advance(sequence, opening, 0))
         return events
 
     def _commit(self) -> list[Event]:
@@ -136,22 +187,28 @@ class Worker:
         if result.token_ids is None:
             event = sequence.event([])
         elif sequence.request.grammar:
-            event = self._advance(sequence, self.guides.advance(sequence, *result.token_ids))
+            if result.logprobs:
+                result.logprobs[0].is_forced = self.guides.is_forced(sequence)
+            event = self._advance(sequence, self.guides.advance(sequence, *result.token_ids), 1)
         else:
             event = self.scheduler.commit(sequence, result.token_ids)
         event.logprobs = result.logprobs if event.token_ids else None
         event.prompt_logprobs, event.states = result.prompt_logprobs, result.states
         return event
 
-    def _advance(self, sequence: Sequence, advance: Advance) -> Event:
+    def _advance(self, sequence: Sequence, advance: Advance, num_sampled: int) -> Event:
         if advance.problem:
             return self.scheduler.end(sequence, "refused", f"the constraint {advance.problem}")
-        return self.scheduler.commit(sequence, advance.token_ids, advance.finish)
+        event = self.scheduler.commit(sequence, advance.token_ids, advance.finish)
+        event.num_jumped = max(0, len(event.token_ids) - num_sampled)
+        return event
 
     def _report(self, events: list[Event]) -> list[Event]:
         for event in events:
             if event.finish:
                 self.guides.forget(event.request_id)
+                if self.speculator:
+                    self.speculator.forget(event.request_id)
         return events
 
     def _abandon(self, step: Step, error: Exception) -> list[Event]:
@@ -160,6 +217,9 @@ class Worker:
             torch.cuda.synchronize()
         logger.error("A step failed, and its requests with it.", exc_info=error)
         message = f"the step that computed this request failed ({type(error).__name__})"
-        events = [self.scheduler.end(s, "error", message) for s in step.sequences if not s.finished]
-        self.scheduler.cache.flush()  # the step has published pages that it never wrote
+        return self._fail(step.sequences, message)
+
+    def _fail(self, sequences: Iterable[Sequence], message: str) -> list[Event]:
+        events = [self.scheduler.end(s, "error", message) for s in sequences if not s.finished]
+        self.scheduler.cache.flush()  # their step has published pages that hold nothing usable
         return events

@@ -32,7 +32,8 @@ class Runner:
         self.device = pool.keys.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self._graphs: list[_Graph] = []
-        self._pool = pool
+        self._captured_sizes: list[int] = []
+        self.pool = pool
         self._caches = [LayerCache(*layer) for layer in zip(*pool, strict=True)]
         # | each row's last sample | the step's inputs |, so that one gather finds any token's id.
         self._inputs_at = _aligned(limits.max_chunks)
@@ -49,7 +50,7 @@ class Runner:
         num_tokens = len(plan.token_ids)
         wanted = None if output_indices is None else upload(output_indices, self.device)
         index = bisect_left(self.graph_sizes, num_tokens)
-        positions, features = spans or (plan.positions, None)
+        positions, features, _ = spans or (plan.positions, None, ())
         if index == len(self.graph_sizes) or features:  # no graph has a place for features
             attend = self._stage(plan, plan.positions, num_tokens, replayed=False)
             batch = replace(self._batch(num_tokens, attend), output_indices=wanted)
@@ -67,6 +68,7 @@ class Runner:
 
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
+        self._captured_sizes = sizes
         memory = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in the memory that it leaves.
         for size in sorted(sizes, reverse=True):
@@ -77,6 +79,15 @@ class Runner:
             graph.replay()  # the first replay also uploads the graph
             self.graph_sizes.insert(0, size)
             self._graphs.insert(0, _Graph(graph, hidden))
+
+    def drop_graphs(self) -> None:
+        """They hold addresses. `recapture` makes them again."""
+        self.graph_sizes, self._graphs = [], []
+
+    def recapture(self) -> None:
+        if self._captured_sizes:
+            self.drop_graphs()
+            self.capture(self._captured_sizes)
 
     def _stage(self, plan: Plan, rope_positions: Ints, size: int, *, replayed: bool) -> Attend:
         """Uploads a step's inputs, padded to `size` tokens."""
@@ -95,7 +106,7 @@ class Runner:
 
     def _stage_padding(self, size: int) -> Attend:
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
-        one_token = Plan(self._pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
+        one_token = Plan(self.pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
         return self._stage(one_token, zero, size, replayed=True)
 
     def _batch(self, size: int, attend: Attend) -> Batch:
@@ -108,7 +119,7 @@ class Runner:
         for first in range(0, len(copies), _PAGES_PER_COPY):
             pairs = np.array(copies[first : first + _PAGES_PER_COPY]).T.copy()
             sources, targets = upload(pairs, self.device)
-            for half in self._pool:
+            for half in self.pool:
                 half[:, targets] = half[:, sources]
 
 

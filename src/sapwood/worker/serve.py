@@ -2,10 +2,12 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Abort, Call, Command, Events, Reply, Submit, Vocabulary
+from sapwood.scheduler.view import view_cache
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
 
@@ -19,6 +21,7 @@ def serve(worker: Worker, channel: Channel) -> NoReturn:
         "resume": worker.resume,
         "start_profile": profiler.start,
         "stop_profile": profiler.stop,
+        "view_cache": partial(view_cache, worker.scheduler.cache, worker.sequence_of),
     }
     # A full collection would walk every object of the libraries, and stall many steps.
     gc.freeze()

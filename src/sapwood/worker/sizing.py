@@ -78,7 +78,9 @@ def choose_sizes(
         num_pages = max_pages
     else:
         one_context = -(-config.context_length // page_size)
-        num_pages = min(max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE)))
+        num_pages = min(
+            max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE / settings.dp_size))
+        )
     return Sizes(min(budget, num_pages * page_size), max_running, num_pages)
 
 

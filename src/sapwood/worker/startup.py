@@ -19,6 +19,11 @@ from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.worker.device import choose_device, choose_dtype, memory_of, name_of
+from sapwood.worker.drafts.costs import costs_of
+from sapwood.worker.drafts.drafter import Drafter
+from sapwood.worker.drafts.ngram import NgramDrafter
+from sapwood.worker.drafts.speculator import Speculator
+from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
 from sapwood.worker.guides import Guides
 from sapwood.worker.head import SCORED_ROWS, Head
 from sapwood.worker.loop import Worker
@@ -36,6 +41,8 @@ def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Wo
     config = read_config(settings)
     device = choose_device(settings)
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
+    # First, since the model's KV pool takes whatever memory is left.
+    draft_model = _start_draft_model(settings, config)
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -43,6 +50,7 @@ def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Wo
         backend = backend or choose_backend(settings, config.heads, device, dtype)
         sizes = choose_sizes(settings, config, device, dtype, backend.page_size, memory_of(device))
         worker = _assemble(settings, config, backend, sizes, device, dtype)
+        worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             _warm_up(worker, settings, backend, sizes)
     except torch.OutOfMemoryError:
@@ -109,6 +117,27 @@ def _assemble(
         overlap=device.type == "cuda" and not settings.disable_overlap_schedule,
         group=not settings.disable_tree_attention,
     )
+
+
+def _start_draft_model(settings: Settings, config: ModelConfig) -> tuple[Worker, WorkerInfo] | None:
+    if not settings.speculative_draft_model_path:
+        return None
+    try:
+        return start_worker(draft_settings(settings, config))
+    except StartupError as error:
+        raise StartupError(f"--speculative-draft-model-path: {error}") from None
+
+
+def _speculator(
+    settings: Settings, worker: Worker, draft_model: tuple[Worker, WorkerInfo] | None
+) -> Speculator | None:
+    config, device = worker.runner.model.config, worker.runner.device
+    if settings.speculative_algorithm == "none" or config.task != "generate":
+        return None
+    drafter: Drafter = NgramDrafter(worker.scheduler.cache)
+    if draft_model:
+        drafter = ModelDrafter(*draft_model, target=config)
+    return Speculator(drafter, costs_of(config, device), settings.speculative_num_draft_tokens)
 
 
 def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) -> None:

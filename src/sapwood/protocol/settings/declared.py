@@ -101,6 +101,9 @@ class Access:
     admin_api_key: str | None = setting(
         None, "The key for management routes.", unset="`--api-key`", secret=True
     )
+    show_prompts: bool = setting(
+        False, "Let an administrator read cached and recent prompts on the server's page."
+    )
     ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.")
     ssl_keyfile: str | None = setting(None, "Its private key.", unset="in the certificate's file")
     allowed_origins: tuple[str, ...] = setting(
@@ -111,6 +114,14 @@ class Access:
     )
     allowed_local_media_path: str | None = setting(
         None, "A folder whose images and videos requests may name.", unset="none"
+    )
+    enable_weight_updates: bool = setting(
+        False, "Let an administrator change and read the weights over HTTP."
+    )
+    allowed_weights_path: str | None = setting(
+        None,
+        "A folder whose checkpoints and adapters an administrator may name over HTTP.",
+        unset="only the model's own",
     )
     max_image_pixels: int = setting(
         50_000_000, "The most pixels in an image or a video's frame, before resizing.", at_least=1

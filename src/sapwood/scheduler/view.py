@@ -1,0 +1,202 @@
+"""Describes the radix tree to a person. It changes nothing, and runs only when somebody asks.
+
+The cache has a node for each page. A view has a *branch* for each run of tokens between two forks,
+whether those fall between pages or within one.
+"""
+
+import secrets
+from array import array
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from hashlib import blake2b
+from heapq import nlargest
+from itertools import groupby, islice, takewhile
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from sapwood.protocol.request import Request
+from sapwood.scheduler.radix import TOKEN_BYTES, Lease, Node, RadixCache, common_bytes
+
+MAX_BRANCHES = 200
+MAX_FORK_WIDTH = 12
+QUOTED_TOKENS = 24
+_MAX_RIVAL_PAGES = 1024
+_NAMESPACE_BYTES = len(Lease(array("i"), b"").namespace)
+_ID_KEY = secrets.token_bytes(16)  # or an id would confirm a guess at the tokens
+
+
+class Query(Struct):
+    quotes_all: bool = False
+    own: Request | None = None  # whatever shares this one's namespace is quoted in any case
+    followed: Request | None = None
+    num_cached: int = 0  # of `followed`, when it arrived
+
+
+class Branch(Struct):
+    id: str  # lasts while its first token stays cached
+    parent: int | None  # its place in the list, which is an earlier one
+    start: int
+    num_tokens: int
+    num_running: int  # the requests that hold its first token
+    num_followed: int  # how many of its tokens the followed prompt has
+    is_own: bool
+    quote: list[int] | None  # its first tokens. Those of a span are negative.
+    num_left_out: int = 0  # of its children
+
+
+class View(Struct):
+    branches: list[Branch]
+    num_left_out: int  # of the branches that have no parent
+    # The other tokens that follow what the followed prompt found cached, and one's sequel.
+    num_rivals: int
+    rival: list[int] | None
+
+
+class _Bundle(NamedTuple):
+    """Sibling pages, in order, whose keys agree up to `offset` and on the token there."""
+
+    nodes: list[Node]
+    offset: int
+
+    @property
+    def head(self) -> bytes:
+        return self.nodes[0].key[: self.offset + TOKEN_BYTES]
+
+    @property
+    def token(self) -> int:
+        return array("i", self.head[self.offset :])[0]
+
+
+def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: object) -> View:
+    """`asked` is a `Query`, as plain data. The work is bounded by one visit to each page."""
+    query = msgspec.convert(asked, Query)
+    own = query.own and lease_of(query.own).namespace
+    followed = query.followed and lease_of(query.followed)
+    outline = _Outline(cache, query.quotes_all, own, followed)
+    rivals = _rivals(cache, followed, query.num_cached) if followed else []
+    rival = None
+    if rivals and outline.may_quote(rivals[0]):
+        oldest = min(rivals, key=lambda bundle: bundle.nodes[0].written_in_step)
+        rival = _reading_on(oldest)
+    return View(outline.branches, outline.num_left_out, len(rivals), rival)
+
+
+class _Outline:
+    """Breadth first, so that what is left out lies furthest from the root."""
+
+    def __init__(
+        self, cache: RadixCache, quotes_all: bool, own: bytes | None, followed: Lease | None
+    ) -> None:
+        self.branches: list[Branch] = []
+        self._quotes_all, self._own, self._followed = quotes_all, own, followed
+        self._num_matched = _num_matched(cache, followed) if followed else 0
+        self._room = MAX_BRANCHES
+        self._waiting: deque[tuple[_Bundle, int | None, int, bool]] = deque()
+        self.num_left_out = self._fork(_below(cache.root), None, 0, followed is not None)
+        while self._waiting:
+            self._add(*self._waiting.popleft())
+
+    def may_quote(self, bundle: _Bundle) -> bool:
+        return self._quotes_all or self._is_own(bundle)
+
+    def _is_own(self, bundle: _Bundle) -> bool:
+        return bundle.head[:_NAMESPACE_BYTES] == self._own
+
+    def _add(self, bundle: _Bundle, parent: int | None, start: int, is_followed: bool) -> None:
+        num_tokens, children = _run(bundle)
+        above = bundle.nodes[0].parent
+        assert above is not None
+        branch = Branch(
+            id=blake2b(b"%d" % above.page + bundle.head, key=_ID_KEY, digest_size=6).hexdigest(),
+            parent=parent,
+            start=start,
+            num_tokens=num_tokens,
+            num_running=sum(node.num_holders for node in bundle.nodes),
+            num_followed=min(num_tokens, self._num_matched - start) if is_followed else 0,
+            is_own=self._is_own(bundle),
+            quote=_reading_on(bundle)[:num_tokens] if self.may_quote(bundle) else None,
+        )
+        branch.num_left_out = self._fork(
+            children, len(self.branches), start + num_tokens, is_followed
+        )
+        self.branches.append(branch)
+
+    def _fork(self, bundles: list[_Bundle], parent: int | None, start: int, leads: bool) -> int:
+        """Keeps the followed one, then the viewer's own, the busy and the new. Counts the rest."""
+
+        def is_followed(bundle: _Bundle) -> bool:
+            lease = self._followed
+            if not (lease and leads and start < self._num_matched):
+                return False
+            return bundle.head.startswith(lease.namespace) and bundle.token == lease.tokens[start]
+
+        def rank(bundle: _Bundle) -> tuple[bool, bool, int, int, int]:
+            first, num_pages = bundle.nodes[0], len(bundle.nodes)
+            newness = first.num_holders, num_pages, first.written_in_step
+            return is_followed(bundle), self._is_own(bundle), *newness
+
+        width = max(min(MAX_FORK_WIDTH, self._room), leads)
+        kept = nlargest(width, bundles, rank) if len(bundles) > width else bundles
+        self._room -= len(kept)
+        self._waiting += ((each, parent, start, is_followed(each)) for each in kept)
+        return len(bundles) - len(kept)
+
+
+def _bundles(nodes: list[Node], offset: int) -> list[_Bundle]:
+    """A page that ends at `offset` adds nothing to those that go on."""
+    longer = (node for node in nodes if len(node.key) > offset)
+    groups = groupby(longer, lambda node: node.key[: offset + TOKEN_BYTES])
+    return [_Bundle(list(group), offset) for _, group in groups]
+
+
+def _below(node: Node) -> list[_Bundle]:
+    return _bundles([node.children[key] for key in node.child_keys], _NAMESPACE_BYTES)
+
+
+def _run(bundle: _Bundle) -> tuple[int, list[_Bundle]]:
+    """The number of tokens up to the next fork, and what follows that."""
+    num_bytes, following = 0, [bundle]
+    while len(following) == 1:
+        nodes, offset = following[0]
+        if len(nodes) > 1:
+            end = common_bytes(nodes[0].key, nodes[-1].key) // TOKEN_BYTES * TOKEN_BYTES
+            num_bytes, following = num_bytes + end - offset, _bundles(nodes, end)
+            continue
+        node = nodes[0]
+        num_bytes += len(node.key) - offset
+        while len(node.children) == 1:  # most of a tree
+            (node,) = node.children.values()
+            num_bytes += len(node.key) - _NAMESPACE_BYTES
+        following = _below(node)
+    return num_bytes // TOKEN_BYTES, following
+
+
+def _reading_on(bundle: _Bundle) -> list[int]:
+    """Of a page and one that goes on from it, the longer sorts later."""
+    node = bundle.nodes[-1]
+    data = node.key[bundle.offset :]
+    while node.children and len(data) < QUOTED_TOKENS * TOKEN_BYTES:
+        node = node.children[node.child_keys[-1]]
+        data += node.key[_NAMESPACE_BYTES:]
+    return array("i", data)[:QUOTED_TOKENS].tolist()
+
+
+def _num_matched(cache: RadixCache, lease: Lease) -> int:
+    length = len(lease.tokens)
+    return cache.match(lease, length) + cache.match_partial(lease, length).num_tokens_next_step
+
+
+def _rivals(cache: RadixCache, lease: Lease, position: int) -> list[_Bundle]:
+    """What has the lease's tokens up to `position`, and another one there."""
+    start = cache.match(lease, position)
+    if position - start >= cache.page_size or position >= len(lease.tokens):
+        return []  # what it found has been evicted since
+    parent = lease.path[-1] if lease.path else cache.root
+    shared = lease.key(start, position)
+    later = islice(parent.child_keys, bisect_left(parent.child_keys, shared), None)
+    keys = islice(takewhile(lambda key: key.startswith(shared), later), _MAX_RIVAL_PAGES)
+    bundles = _bundles([parent.children[key] for key in keys], len(shared))
+    return [bundle for bundle in bundles if bundle.token != lease.tokens[position]]

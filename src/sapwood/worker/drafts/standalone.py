@@ -1,0 +1,88 @@
+"""Drafts with a smaller model, which is simply another worker.
+
+Each draft is a request for the sequence so far. The radix tree finds what was computed for the last
+draft, to the token. The request has the sequence's seed, so both models draw with the same noise,
+and agree wherever their distributions nearly do.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+from sapwood.models.config import ModelConfig, read_config
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.messages import WorkerInfo
+from sapwood.protocol.request import Request, Sampling
+from sapwood.protocol.settings import Settings
+from sapwood.scheduler.sequence import Sequence
+from sapwood.worker.drafts.costs import relative_cost
+from sapwood.worker.loop import Worker
+
+MAX_POOL_TOKENS = 32768
+_MAX_RUNNING = 64
+_MAX_VOCAB_PADDING = 1024
+_DOUBT = 0.25  # until a sequence shows otherwise
+_INHERITED = (
+    *("download_dir", "dtype", "device", "base_gpu_id", "attention_backend", "sampling_backend"),
+    *("disable_cuda_graph", "disable_overlap_schedule"),
+)
+
+
+def draft_settings(settings: Settings, target: ModelConfig) -> Settings:
+    own = Settings(
+        settings.speculative_draft_model_path,
+        speculative_algorithm="none",
+        load_format="dummy" if settings.load_format == "dummy" else None,
+        max_total_tokens=min(settings.max_total_tokens or MAX_POOL_TOKENS, MAX_POOL_TOKENS),
+        max_running_requests=_MAX_RUNNING,
+        **{name: getattr(settings, name) for name in _INHERITED},
+    )
+    config = read_config(own)
+    if config.task != "generate" or abs(config.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
+        raise StartupError(
+            f"it must generate from the model's vocabulary, of {target.vocab_size} tokens "
+            f"(its own has {config.vocab_size}): choose a smaller model of the same family"
+        )
+    return own
+
+
+class ModelDrafter:
+    def __init__(self, worker: Worker, info: WorkerInfo, target: ModelConfig) -> None:
+        self.token_cost = relative_cost(worker.runner.model.config, target, worker.runner.device)
+        self.worker = worker
+        self._max_len = info.max_request_tokens
+        # Two models may pad one vocabulary differently.
+        self._own_vocab_size = info.vocab_size
+        self._bias = dict.fromkeys(range(target.vocab_size, info.vocab_size), -float("inf"))
+        self._request_ids = itertools.count()
+
+    def doubts(self, sequence: Sequence, max_tokens: int) -> list[float]:
+        if sequence.request.spans:
+            return []
+        return [_DOUBT] * min(max_tokens, self._max_len - len(sequence.tokens))
+
+    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        asked = {
+            next(self._request_ids): sequence
+            for sequence in lengths
+            if max(sequence.tokens) < self._own_vocab_size
+        }
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in asked.values()}
+        self.worker.submit([self._request(id_, each, lengths[each]) for id_, each in asked.items()])
+        while not self.worker.is_idle:
+            for event in self.worker.step():
+                drafts[asked[event.request_id]] += event.token_ids
+        return drafts
+
+    def _request(self, request_id: int, sequence: Sequence, length: int) -> Request:
+        theirs = sequence.request.sampling
+        sampling = Sampling(
+            theirs.temperature,
+            theirs.top_k if theirs.top_k < self._own_vocab_size else 0,
+            theirs.top_p,
+            theirs.min_p,
+            logit_bias=self._bias,
+            seed=theirs.seed,
+            sample_index=theirs.sample_index,
+        )
+        prompt, salt = sequence.tokens.tobytes(), sequence.request.cache_salt
+        return Request(request_id, prompt, length, sampling=sampling, cache_salt=salt)

@@ -1,0 +1,142 @@
+"""Speculation changes how many steps a reply takes, and nothing else."""
+
+import random
+from array import array
+
+import pytest
+from msgspec.structs import replace
+
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.request import Sampling
+from sapwood.worker.drafts.speculator import Costs, Speculator
+from tests.checkpoints import tiny_checkpoint
+from tests.worker.test_loop import joined, make_request, make_worker, random_requests, run
+
+ROOMY = Costs(token=1 / 128, drafting=0.1)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+class Seer:
+    """Knows every reply, and lies at this share of the tokens."""
+
+    token_cost = 0.0
+
+    def __init__(self, requests, replies, lies):
+        self.replies = {
+            r.id: joined(e, "token_ids") for r, e in zip(requests, replies, strict=True)
+        }
+        self.lies, self.rng, self.num_drafted = lies, random.Random(0), 0
+
+    def doubts(self, sequence, max_tokens):
+        return [0.1] * max_tokens
+
+    def draft(self, lengths):
+        self.num_drafted += sum(lengths.values())
+        return {sequence: self._draft(sequence, length) for sequence, length in lengths.items()}
+
+    def _draft(self, sequence, length):
+        rest = self.replies[sequence.request.id][len(sequence.tokens) - sequence.prompt_len :]
+        return [token ^ (self.rng.random() < self.lies) for token in rest[:length]]
+
+
+def num_steps(worker, requests):
+    before = worker.load().num_steps
+    replies = run(worker, requests)
+    return worker.load().num_steps - before, replies
+
+
+def logprobs(events):
+    return [entry.logprob for entry in joined(events, "logprobs")]
+
+
+def states(events):
+    return array("f", b"".join(event.states for event in events)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("overlap", "settings"),
+    [(True, {}), (False, {}), (True, {"max_total_tokens": 320, "chunked_prefill_size": 24})],
+)
+def test_replies_are_those_of_plain_decoding(tiny, overlap, settings):
+    requests = random_requests(random.Random(5), 12)
+    requests = [replace(each, wants_states=each.id % 4 == 0) for each in requests]
+    plain_steps, plain = num_steps(make_worker(tiny, overlap=overlap, **settings), requests)
+    worker = make_worker(tiny, overlap=overlap, **settings)
+    worker.speculator = Speculator(Seer(requests, plain, lies=0.15), ROOMY, 15)
+    steps, drafted = num_steps(worker, requests)
+    assert steps < plain_steps / 2
+    for ours, theirs in zip(drafted, plain, strict=True):
+        assert joined(ours, "token_ids") == joined(theirs, "token_ids")
+        assert ours[-1].finish == theirs[-1].finish
+        assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=2e-4)
+        assert states(ours) == pytest.approx(states(theirs), abs=2e-4)
+
+    # What the cache kept of those steps serves the next turn.
+    worker.speculator, cold = None, make_worker(tiny)
+    turns = [
+        make_request(
+            100 + r.id, [*array("i", r.prompt), *joined(e, "token_ids"), 1], 4, sampling=r.sampling
+        )
+        for r, e in zip(requests, plain, strict=True)
+    ]
+    for ours, theirs in zip(run(worker, turns), run(cold, turns), strict=True):
+        assert joined(ours, "token_ids") == joined(theirs, "token_ids")
+
+
+def test_drafts_that_fail_all_but_stop(tiny):
+    worker, requests = make_worker(tiny), [make_request(0, [1, 2, 3], 200)]
+    seer = Seer(requests, run(worker, requests), lies=1)
+    worker.speculator = Speculator(seer, Costs(token=0.1, drafting=0.1), 15)
+    run(worker, requests)
+    assert 0 < seer.num_drafted < 200 / 3
+
+
+def test_a_full_batch_gets_no_drafts(tiny):
+    worker, requests = make_worker(tiny), [make_request(id, [id], 20) for id in range(6)]
+    seer = Seer(requests, run(worker, requests), lies=0)
+    worker.speculator = Speculator(seer, Costs(token=0.1, drafting=0.1), 15)
+    run(worker, requests)
+    assert seer.num_drafted == 0
+
+
+def test_ngram_drafts_what_the_tree_has_seen_under_the_same_salt(tiny):
+    worker = make_worker(tiny, speculative_algorithm="NGRAM")
+    # The penalty keeps the reply from repeating itself.
+    first = make_request(0, range(40), 100, sampling=Sampling(0, presence_penalty=100))
+    cold_steps, (cold,) = num_steps(worker, [first])
+    warm_steps, (warm,) = num_steps(worker, [replace(first, id=1)])
+    salted_steps, _ = num_steps(worker, [replace(first, id=2, cache_salt="other")])
+    assert joined(warm, "token_ids") == joined(cold, "token_ids")
+    assert warm_steps < 20 and salted_steps == cold_steps > 90
+    assert sum(event.is_drafted for event in warm) >= 100 - warm_steps
+
+
+def test_ngram_follows_a_cycle(tiny):
+    worker = make_worker(tiny, speculative_algorithm="NGRAM")
+    request = make_request(0, [1, 2], 100, sampling=Sampling(0, logit_bias={7: 100.0}))
+    steps, (events,) = num_steps(worker, [request])
+    assert joined(events, "token_ids") == [7] * 100
+    assert steps < 25
+
+
+def test_a_draft_model_shares_the_noise(tiny):
+    """A model that drafts for itself is always right, however random the sampling."""
+    requests = [make_request(id, [5, id], 40, sampling=Sampling(1.5, seed=id)) for id in range(2)]
+    plain = run(make_worker(tiny), requests)
+    worker = make_worker(
+        tiny, speculative_algorithm="STANDALONE", speculative_draft_model_path=tiny
+    )
+    worker.speculator.drafter.token_cost = 0.02
+    steps, drafted = num_steps(worker, requests)
+    assert [joined(e, "token_ids") for e in drafted] == [joined(e, "token_ids") for e in plain]
+    assert steps < 15
+
+
+def test_a_draft_model_of_another_vocabulary_is_refused(tiny, tmp_path):
+    other = tiny_checkpoint(tmp_path, vocab_size=2048)
+    with pytest.raises(StartupError, match=r"speculative-draft-model-path: .*vocabulary"):
+        make_worker(tiny, speculative_algorithm="STANDALONE", speculative_draft_model_path=other)
