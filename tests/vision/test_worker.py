@@ -108,3 +108,22 @@ def test_an_image_is_embedded_as_transformers_would(oracle_of):
     theirs = oracle.model.model(inputs_embeds=inputs[None]).last_hidden_state[0, -1]
     ours = torch.tensor(np.frombuffer(events[-1].states, np.float32))
     torch.testing.assert_close(ours, theirs / theirs.norm(), atol=1e-5, rtol=0)
+
+
+def test_a_failure_of_the_tower_ends_only_the_requests_with_that_image(oracle_of, monkeypatch):
+    driver = Driver(oracle_of("llava"), "cpu", chunked_prefill_size=200)
+    images = [noise(58, 25, seed) for seed in (1, 1, 2)]
+    requests = [driver.request(TEXT, image, 2) for image in images]
+    tower = driver.worker.runner.model.tower
+    encode = tower.encode
+
+    def fail_on_the_first(span):
+        if span.digest == requests[0].spans[0].digest:
+            raise torch.OutOfMemoryError
+        return encode(span)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tower, "encode", fail_on_the_first)
+        results = run(driver.worker, requests)
+    assert [events[-1].finish for events in results] == ["error", "error", "length"]
+    driver.check(TEXT, images[1:])  # the cache has kept nothing of the failed one

@@ -52,7 +52,9 @@ class Queue:
         if not sequence.num_preemptions:
             priority = sequence.request.priority
             is_oldest = sequence is _oldest_unstarted(self._lines[priority])
-            self._num_overtakes[priority] = 0 if is_oldest else self._num_overtakes.get(priority, 0) + 1
+            self._num_overtakes[priority] = (
+                0 if is_oldest else self._num_overtakes.get(priority, 0) + 1
+            )
         self.remove(sequence)
 
     def candidates(self) -> Iterator[Sequence]:

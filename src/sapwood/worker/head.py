@@ -109,7 +109,7 @@ class Head:
                 chunks.append(chunk)
             else:
                 outcome.read_only.append(sequence)
-        if step.drafts:  # one product for all rows, since it reads the whole matrix
+        if step.drafts and chunks:  # one product for all rows, since it reads the whole matrix
             logits = self._model.logits(_select(hidden, [*chunks, *range(first, len(hidden))]))
             self._sample(outcome, logits[: len(chunks)])
             outcome.drafted = Drafted(hidden[first:], logits[len(chunks) :])

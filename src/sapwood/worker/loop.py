@@ -27,7 +27,7 @@ from sapwood.scheduler.step import Step
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.features import Features
 from sapwood.worker.guides import Advance, Compiled
-from sapwood.worker.head import Head, Outcome, Result
+from sapwood.worker.head import Drafted, Head, Outcome, Result
 from sapwood.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -119,8 +119,9 @@ class Worker:
             if spans and spans.failed:
                 events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
             self._in_flight = self.head.launch(step, hidden)
-            if step.drafts:
-                self._verify(step, events)
+            if self.speculator and (drafted := self._in_flight.drafted):
+                for draft in self._verify(step, drafted, events):
+                    self.speculator.learn(draft)
         except Exception as error:
             return self._report(events + self._commit() + self._abandon(step, error))
         return self._report(events if self.overlap else events + self._commit())
@@ -134,14 +135,12 @@ class Worker:
             return {}
         return speculator.draft(scheduler.running.values(), scheduler.policy.token_budget)
 
-    def _verify(self, step: Step, events: list[Event]) -> None:
+    def _verify(self, step: Step, drafted: Drafted, events: list[Event]) -> list[Draft]:
         """Samples position by position for as long as a draft holds, and adds to `events`.
 
         Each sample is committed before the next, as in plain decoding. So penalties, grammars and
         processors see what they would have seen, and nothing is ever rolled back.
         """
-        assert self.speculator and self._in_flight and self._in_flight.drafted
-        drafted = self._in_flight.drafted
         drafts = [Draft(step.sequences[chunk], ids) for chunk, ids in step.drafts.items()]
         first_rows = accumulate((len(draft.token_ids) for draft in drafts), initial=0)
         holding = list(zip(drafts, first_rows, strict=False))
@@ -152,8 +151,7 @@ class Worker:
             for event in self._commit():
                 event.is_drafted = True
                 events.append(event)
-        for draft in drafts:
-            self.speculator.learn(draft)
+        return drafts
 
     def _admit_compiled(self) -> list[Event]:
         """What a grammar forces at its start is computed along with the prompt."""

@@ -12,7 +12,7 @@ from sapwood.scheduler.sequence import Sequence
 MIN_MATCH = 2
 MAX_MATCH = 32  # a longer one says little more
 MAX_CANDIDATES = 64  # the latest places that end in the same `MIN_MATCH` tokens
-# After m tokens that repeat, the next fails to about this many times in m + this many.
+# After m tokens that repeat, the odds against the next one doing so are about this many to m.
 _BREAKS = 3
 
 
@@ -29,7 +29,7 @@ class NgramDrafter:
 
     def doubts(self, sequence: Sequence, max_tokens: int) -> list[float]:
         length, following = self._find(sequence, max_tokens)
-        return [_BREAKS / (_BREAKS + length + index) for index in range(len(following))]
+        return [_BREAKS / (length + index) for index in range(len(following))]
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         return {each: self._find(each, length).following for each, length in lengths.items()}
@@ -46,7 +46,7 @@ class NgramDrafter:
         # That the prompts agree says nothing of how two random samples will.
         is_random = sequence.request.sampling.temperature > 0
         length = len(sequence.tokens) - is_random * sequence.prompt_len
-        return Match(min(length, MAX_MATCH), following)
+        return Match(min(max(length, 1), MAX_MATCH), following)
 
 
 def _in_itself(sequence: Sequence, max_tokens: int) -> Match:

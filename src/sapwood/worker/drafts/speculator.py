@@ -14,7 +14,7 @@ from sapwood.scheduler.sequence import Sequence
 from sapwood.worker.drafts.drafter import Drafter
 
 MAX_DRAFTED_PER_STEP = 128
-_PRIOR_MISSES = 0.5  # how much of a record the drafter's own word is worth
+_PRIOR_MISSES = 0.3  # how much of a record the drafter's own word is worth
 _MEMORY = 0.99  # of a sequence's record, for each step, so that one that stopped tries again
 
 
@@ -30,7 +30,7 @@ class _Record:
     """How a sequence's drafts have fared, against what the drafter expected."""
 
     num_misses: float = 0.0
-    num_expected: float = 0.0
+    num_expected: float = 0.0  # misses, beside so many accepted tokens
     doubts: tuple[float, ...] = ()  # of the latest draft
 
     @property
@@ -64,9 +64,8 @@ class Speculator:
 
     def learn(self, draft: Draft) -> None:
         record = self._records[draft.sequence.request.id]
-        num_judged = min(len(draft.token_ids), draft.num_accepted + 1)
-        record.num_misses += num_judged - draft.num_accepted
-        record.num_expected += sum(record.doubts[:num_judged])
+        record.num_misses += draft.num_accepted < len(draft.token_ids)
+        record.num_expected += sum(record.doubts[: draft.num_accepted])
 
     def forget(self, request_id: int) -> None:
         self._records.pop(request_id, None)
@@ -115,4 +114,4 @@ class Speculator:
         record.num_expected *= _MEMORY
         record.doubts = tuple(self.drafter.doubts(sequence, max_tokens))
         surprise = record.surprise
-        return list(accumulate((max(0.0, 1 - surprise * doubt) for doubt in record.doubts), mul))
+        return list(accumulate((1 / (1 + surprise * doubt) for doubt in record.doubts), mul))

@@ -20,7 +20,7 @@ from sapwood.worker.loop import Worker
 MAX_POOL_TOKENS = 32768
 _MAX_RUNNING = 64
 _MAX_VOCAB_PADDING = 1024
-_DOUBT = 0.25  # until a sequence shows otherwise
+_DOUBT = 1 / 3  # until a sequence shows otherwise
 _INHERITED = (
     *("download_dir", "dtype", "device", "base_gpu_id", "attention_backend", "sampling_backend"),
     *("disable_cuda_graph", "disable_overlap_schedule"),
