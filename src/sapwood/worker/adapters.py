@@ -1,0 +1,81 @@
+"""Holds adapters in host memory, and copies them into the slots that a plan names."""
+
+import logging
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import upload
+from sapwood.models.adapters.config import find_folder
+from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.reading import check_base_copies, digest_of, read_adapter
+from sapwood.models.adapters.slots import Slots, Weights
+from sapwood.models.decoder import Decoder
+from sapwood.protocol.adapters import Adapter
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.plan import Plan
+from sapwood.protocol.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+LOST = "lora_path: the adapter's files had changed or gone when the worker restarted: load it anew"
+
+
+class Adapters:
+    """Every rank has one, with its own pieces of each adapter."""
+
+    def __init__(self, model: Decoder, layout: Layout, settings: Settings, max_tokens: int) -> None:
+        self._layout = layout
+        self._settings = settings
+        self._dtype = model.weights.dtype
+        self._slots = Slots(model, layout)
+        self._weights: dict[int, Weights] = {}  # by id
+        self._lost: set[int] = set()
+        self._in_slot = [0] * layout.num_slots
+        self._token_slots = torch.empty(max_tokens, dtype=torch.int32, device=model.weights.device)
+
+    def __contains__(self, adapter_id: int) -> bool:
+        return adapter_id in self._weights
+
+    def load(self, adapter_id: int, path: str) -> str:
+        """Returns the digest of its files. Raises StartupError, or OSError."""
+        folder = find_folder(path, self._settings)
+        updates, base_copies = read_adapter(folder, self._layout, self._dtype)
+        check_base_copies(base_copies, self._layout.config, self._settings)
+        digest = digest_of(folder)
+        self._weights[adapter_id] = self._slots.prepare(updates)
+        return digest
+
+    def keep(self, listed: list[Any]) -> None:
+        """Drops all but those `Adapter`s. A worker that replaces another reads them here."""
+        adapters = {each.id: each for each in msgspec.convert(listed, list[Adapter])}
+        self._weights = {id_: each for id_, each in self._weights.items() if id_ in adapters}
+        self._lost &= adapters.keys()
+        for adapter_id in adapters.keys() - self._weights.keys() - self._lost:
+            self._restore(adapters[adapter_id])
+
+    @torch.inference_mode()
+    def stage(self, plan: Plan, size: int) -> Tensor:
+        """Fills the plan's slots. Returns each token's, padded to `size`, at a fixed address."""
+        for slot, adapter_id in plan.adapters.items():
+            if self._in_slot[slot] != adapter_id:
+                self._in_slot[slot] = 0  # until it is whole
+                self._slots.fill(slot, self._weights[adapter_id])
+                self._in_slot[slot] = adapter_id
+        token_slots = np.full(size, -1, np.int32)
+        if plan.adapter_slots is not None:
+            token_slots[: len(plan.token_ids)] = plan.adapter_slots.repeat(plan.counts)
+        return upload(token_slots, self._token_slots.device, out=self._token_slots)
+
+    def _restore(self, adapter: Adapter) -> None:
+        """Losing one adapter costs only the requests that name it."""
+        try:
+            if self.load(adapter.id, adapter.path) != adapter.digest:
+                raise StartupError("its files have changed")
+        except (StartupError, OSError) as error:
+            logger.error("Cannot load the adapter %s again: %s", adapter.path, error)
+            self._weights.pop(adapter.id, None)
+            self._lost.add(adapter.id)
