@@ -95,9 +95,13 @@ class Vision(ABC):
 
     def arrange(self, stored: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
         """A checkpoint's tensors, under the names by which the decoder and the tower ask."""
+        return self.rename(self._complete(renamed(stored, self.renames), self._outline()[1]))
+
+    def rename(self, stored: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+        """The same for any of its tensors, with none added."""
         _, wanted = self._outline()
         arranged = {}
-        for name, tensor in self._complete(renamed(stored, self.renames), wanted).items():
+        for name, tensor in renamed(stored, self.renames).items():
             if name in wanted:
                 # A convolution whose stride is its size is a product with each patch.
                 arranged[name] = tensor.flatten(1) if tensor.ndim > 2 else tensor

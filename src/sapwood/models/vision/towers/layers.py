@@ -28,7 +28,11 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 class Stacker(Protocol):
-    def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
+    device: torch.device
+
+    def stack(
+        self, rows_by_name: dict[str, int], *columns: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Those tensors of a checkpoint, one after another."""
 
 
@@ -36,11 +40,14 @@ class Outline:
     """A `Stacker` that notes what is asked of it, and allocates nothing."""
 
     def __init__(self) -> None:
+        self.device = torch.device("meta")
         self.sizes: dict[str, int] = {}
 
-    def stack(self, rows_by_name: dict[str, int], *columns: int) -> Tensor:
+    def stack(
+        self, rows_by_name: dict[str, int], *columns: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         self.sizes |= {name: rows * math.prod(columns) for name, rows in rows_by_name.items()}
-        return torch.empty(sum(rows_by_name.values()), *columns, device="meta")
+        return torch.empty(sum(rows_by_name.values()), *columns, device=self.device)
 
 
 class Dense(NamedTuple):
@@ -58,9 +65,9 @@ class Tensors:
         self._weights = weights
 
     def stack(self, names: list[str], rows: int, *columns: int) -> Tensor:
-        whole = self._weights.stack({TOWER + name: rows for name in names}, *columns)
         # On most CPUs, PyTorch's 16-bit products are many times slower.
-        return whole.float() if whole.device.type == "cpu" else whole
+        dtype = torch.float32 if self._weights.device.type == "cpu" else None
+        return self._weights.stack({TOWER + name: rows for name in names}, *columns, dtype=dtype)
 
     def dense(self, inputs: int, outputs: int, *names: str, has_bias: bool = True) -> Dense:
         """The projections of those names, fused in that order."""

@@ -1,0 +1,171 @@
+"""Overwrites a loaded model's tensors in place, and reads them back, by their checkpoint names."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import Quantized
+from sapwood.kernels.reference.rounding import dequantize
+from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.linear import Linear, Part, Stack
+from sapwood.models.loader import Quantizer, Stored, arrange, weight_shapes
+from sapwood.models.resident import MappedFiles
+
+MAX_READ_VALUES = 1 << 24
+
+
+class Refill:
+    """Raises ValueError, with nothing changed, for tensors that do not fit the model."""
+
+    def __init__(self, model: Decoder, quantizer: Quantizer | None) -> None:
+        self._config = model.config
+        self._weights = model.weights
+        self._quantizer = quantizer
+        self._shapes = weight_shapes(model.config)
+
+    def named(self, tensors: dict[str, Tensor]) -> Stored:
+        """Any of a checkpoint's tensors, under the decoder's names."""
+        stored: dict[str, Any] = self._arranged(tensors)
+        if HEAD in stored and HEAD not in self._shapes:
+            head = stored.pop(HEAD)
+            if self._config.tied_embeddings and not _are_equal(
+                stored.setdefault(EMBEDDING, head), head
+            ):
+                raise ValueError(f"{HEAD} differs from {EMBEDDING}, but this model ties the two")
+        return stored
+
+    def check(self, stored: Stored) -> None:
+        """Reads every value, so that writing them cannot fail for want of a file's pages."""
+        files, limit = MappedFiles(), torch.finfo(self._weights.dtype).max
+        for name, x in stored.items():
+            if tuple(x.shape) != (shape := self._shape(name)):
+                raise ValueError(f"{name} is {list(x.shape)}, but the model's is {list(shape)}")
+            if not isinstance(x, Tensor):
+                continue
+            # In the order of memory, since a transposed view would be copied.
+            lowest, highest = torch.aminmax(x if x.is_contiguous() or x.ndim != 2 else x.T)
+            if not -limit <= float(lowest) <= float(highest) <= limit:  # NaN too
+                raise ValueError(f"{name} has values that are not finite in {self._weights.dtype}")
+            files.release(x)
+
+    def replacements(self, stored: Stored) -> Iterator[tuple[Linear | Stack, Any]]:
+        """New values for each holder of those tensors. It is lazy, and changes nothing.
+
+        The largest comes first, so if the first finds room on the device, the others will.
+        """
+        pieces = (piece for name in stored for piece in self._weights.holders.get(name, ()))
+        holders = dict.fromkeys(holder for holder, _ in pieces)
+        files = MappedFiles()
+        for holder in sorted(holders, key=_num_values, reverse=True):
+            yield holder, self._replacement(holder, stored)
+            for part in holder.parts:
+                if isinstance(source := stored.get(part.name), Tensor):
+                    files.release(source)
+
+    def write(self, holder: Linear | Stack, values: Any) -> None:
+        if isinstance(holder, Stack):
+            holder.tensor.copy_(values)
+        else:
+            holder.ops.overwrite(holder.matrix, values)
+
+    def read(self, name: str, num_rows: int) -> Tensor:
+        """The leading rows, in float32. What other ranks hold is -inf."""
+        name = self._own_name(name)
+        rows, *rest = self._shape(name)
+        shape = min(rows, num_rows), *rest
+        if math.prod(shape) > MAX_READ_VALUES:
+            raise ValueError(f"{list(shape)} is over {MAX_READ_VALUES} values: lower truncate_size")
+        whole = torch.full(shape, -math.inf, dtype=torch.float32, device=self._weights.device)
+        for holder, part in self._weights.holders.get(name, ()):
+            start = next(rows.start for each, rows in _places(holder) if each is part)
+            wanted = {start + i: row for i, row in enumerate(part.rows) if row < num_rows}
+            if wanted:
+                part.take_columns(whole)[list(wanted.values())] = _rows(holder, list(wanted))
+        return whole
+
+    def _replacement(self, holder: Linear | Stack, stored: Stored) -> Any:
+        def fill(part: Part, out: Tensor) -> None:
+            if (source := stored.get(part.name)) is None:
+                out.zero_()
+            else:
+                out.copy_(part.take(source) if isinstance(source, Tensor) else source.decode(part))
+
+        kept = [rows for part, rows in _places(holder) if part.name not in stored]
+        if isinstance(holder, Stack):
+            values = self._weights.read(holder.parts, fill, holder.tensor.dtype) + holder.offset
+            for rows in kept:
+                values[rows] = holder.tensor[rows]
+            return values
+        read = partial(self._weights.plain, holder, fill)
+        sources = None if kept else [stored[part.name] for part in holder.parts]
+        new = self._quantizer.quantize(holder, sources, read) if self._quantizer else read()
+        if kept:  # as they are held: quantising them again would let them drift
+            pairs = zip(_by_row(new), _by_row(holder.ops.unpack(holder.matrix)), strict=True)
+            for into, old in pairs:
+                for rows in kept:
+                    into.view(-1, into.shape[-1])[rows] = old.flatten(0, -2)[rows]
+        return new
+
+    def _arranged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # A vision family's own `arrange` would fill a partial update's gaps from the tower's files.
+        vision = self._config.vision
+        renamed = vision.rename(tensors) if vision else dict(tensors)
+        return arrange(renamed, replace(self._config, vision=None))
+
+    def _own_name(self, name: str) -> str:
+        if name == HEAD and self._config.tied_embeddings:
+            return EMBEDDING
+        probe = torch.empty(2, 3, device="meta")
+        found = [(own, x.shape) for own, x in self._arranged({name: probe}).items()]
+        if name in self._shapes or not found:
+            return name
+        if [shape for _, shape in found] != [probe.shape]:
+            names = ", ".join(own for own, _ in found)
+            raise ValueError(f"{name} is held cut or transposed: ask for {names}")
+        return found[0][0]
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._shapes:
+            raise ValueError(f"the model has no tensor {name!a:.200}: use its checkpoint's names")
+        return tuple(self._shapes[name])
+
+
+def _places(holder: Linear | Stack) -> Iterator[tuple[Part, slice]]:
+    """Each part, and its rows among the holder's."""
+    start = 0
+    for part in holder.parts:
+        yield part, slice(start, start := start + len(part.rows))
+
+
+def _num_values(holder: Linear | Stack) -> int:
+    return sum(math.prod(part.held_shape) for part in holder.parts)
+
+
+def _by_row(weight: Tensor | Quantized) -> list[Tensor]:
+    """Its tensors that have a row for each of the matrix's."""
+    if isinstance(weight, Tensor):
+        return [weight]
+    return [x for x in (weight.values, weight.scales, weight.zeros) if x is not None]
+
+
+def _rows(holder: Linear | Stack, rows: list[int]) -> Tensor:
+    if isinstance(holder, Stack):
+        return holder.tensor[rows].float() - holder.offset
+    weight = holder.ops.unpack(holder.matrix)
+    if holder.transposed:
+        weight = dequantize(weight).mT
+    # Rows are chosen first, since a whole matrix in float32 may not fit.
+    chosen = [x.flatten(0, -2)[rows] for x in _by_row(weight)]
+    if isinstance(weight, Tensor):
+        return chosen[0].float()
+    fields = dict(zip(("values", "scales", "zeros"), chosen, strict=False))
+    return dequantize(weight._replace(**fields), torch.float32)  # type: ignore[arg-type]
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a is b or torch.equal(a, b.to(a))

@@ -1,0 +1,202 @@
+"""One rank's part in an update. New tensors are staged and checked, and only then written."""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood.models.checkpoint import first_line
+from sapwood.models.config import ModelConfig, read_config
+from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.loader import Stored, choose_quantizer, read_checkpoint
+from sapwood.models.refill import Refill
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.ranks import agreed
+from sapwood.worker.updates.group import TrainerGroup
+
+logger = logging.getLogger(__name__)
+
+MAX_GROUPS = 16
+_MAX_DEVICE_BYTES = 1 << 29  # of received tensors. Later ones wait in the host's memory.
+# All that a config decides of the logits, beside the shapes of tensors.
+_FIXED = (
+    *("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps"),
+    *("rope", "local_rope", "quantization_config"),
+)
+
+
+class HalfWrittenError(Exception):
+    """No refusal, so it ends the worker: a mixture of old and new weights must not serve."""
+
+
+class Updates:
+    """The engine calls these in turn, and sees to it that no request runs during `apply`."""
+
+    def __init__(self, model: Decoder, settings: Settings) -> None:
+        self._model = model
+        self._settings = settings
+        self._groups: dict[str, TrainerGroup] = {}
+        self._arrived: dict[str, Tensor] = {}
+        self._staged: Stored | None = None
+        self._source: tuple[str, str] | None = None  # a staged checkpoint's path and stamp
+
+    def calls(self) -> dict[str, Callable[..., object]]:
+        return {
+            "stage_checkpoint": self.stage_checkpoint,
+            "take_piece": self.take_piece,
+            "take_broadcasts": self.take_broadcasts,
+            "stage_tensors": self.stage_tensors,
+            "apply_weights": self.apply,
+            "discard_weights": self.discard,
+            "reload_checkpoint": self.reload_checkpoint,
+            "read_weights": self.read,
+            "join_group": self.join_group,
+            "leave_group": self.leave_group,
+        }
+
+    def stage_checkpoint(self, path: str, load_format: str) -> str:
+        """Returns a stamp, which changes when its files do."""
+        settings, own = copy.copy(self._settings), self._model.config
+        settings.model_path, settings.load_format = path, load_format
+        with _refusing():
+            refill, stamp, config = self._refill, _stamp(path), read_config(settings)
+            _check_same_model(own, config)
+            config, stored = read_checkpoint(config, settings, choose_quantizer(config, settings))
+            if own.has_own_head and not config.has_own_head:
+                stored[HEAD] = stored[EMBEDDING]
+            if config.has_own_head and not own.has_own_head:
+                raise ValueError(f"its {HEAD} differs from {EMBEDDING}, but this model ties them")
+            if missing := self._model.weights.holders.keys() - stored.keys():
+                raise ValueError(f"it lacks {min(missing)}")
+            refill.check(stored)
+        self._staged, self._source = stored, (path, stamp)
+        return stamp
+
+    def take_piece(self, name: str, dtype: str, shape: list[int], start: int, data: bytes) -> None:
+        """Some bytes of a tensor, in order."""
+        if not start:
+            self._arrived[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+        raw = self._arrived[name].view(-1).view(torch.uint8).numpy()
+        memoryview(raw)[start : start + len(data)] = data
+
+    def take_broadcasts(self, group_name: str, tensors: list[tuple[str, str, list[int]]]) -> None:
+        """Takes them all before any is judged, so that a bad one leaves no trainer waiting."""
+        group, num_bytes = self._group(group_name), 0
+        try:
+            for name, dtype, shape in tensors:
+                x = group.receive(shape, getattr(torch, dtype))
+                num_bytes += x.nbytes
+                self._arrived[name] = x if num_bytes <= _MAX_DEVICE_BYTES else x.cpu()
+        except RuntimeError as error:
+            self.leave_group(group_name)
+            problem = f"a broadcast failed ({first_line(error):.200}), and the group with it"
+            raise ValueError(f"{problem}: make a new one") from None
+
+    def stage_tensors(self) -> None:
+        arrived, self._arrived = self._arrived, {}
+        if self._model.config.quantization_config:
+            raise ValueError("a checkpoint that came quantised can only be updated from disk")
+        with _refusing():
+            stored = self._refill.named(arrived)
+            self._refill.check(stored)
+        self._staged, self._source = stored, None
+
+    @torch.inference_mode()
+    def apply(self) -> None:
+        with agreed(self._model):
+            if self._staged is None:
+                raise ValueError("the worker was replaced meanwhile: send the update again")
+            if self._source and _stamp(self._source[0]) != self._source[1]:
+                raise ValueError("its files changed while they were read: finish writing them")
+            replacements = self._refill.replacements(self._staged)
+            first = iter(list(islice(replacements, 1)))
+        try:
+            for holder, values in chain(first, replacements):
+                self._refill.write(holder, values)
+                del values  # before the next are made
+        except Exception as error:
+            raise HalfWrittenError(f"an update stopped halfway: {first_line(error)}") from error
+        self.discard()
+
+    def discard(self) -> None:
+        self._arrived, self._staged, self._source = {}, None, None
+
+    def reload_checkpoint(self, path: str, load_format: str, stamp: str) -> None:
+        """For a worker that replaces another. Only rank 0 saw the files that made `stamp`."""
+        with agreed(self._model):
+            is_same = self.stage_checkpoint(path, load_format) == stamp
+            if not is_same and self._model.weights.shard.rank == 0:
+                raise ValueError(f"the files in {path} have changed since the weights were read")
+        self.apply()
+
+    @torch.inference_mode()
+    def read(self, name: str, num_rows: int) -> Any:
+        with agreed(self._model), _refusing():
+            rows = self._refill.read(name, num_rows)
+        collectives = self._model.weights.shard.collectives
+        return (collectives.max(rows) if collectives else rows).tolist()
+
+    def join_group(
+        self, name: str, host: str, port: int, backend: str, first_rank: int, size: int
+    ) -> None:
+        if name in self._groups:
+            raise ValueError("that group exists: destroy it first, or choose another group_name")
+        if len(self._groups) == MAX_GROUPS:
+            raise ValueError(f"there are {MAX_GROUPS} groups already: destroy one")
+        weights, settings = self._model.weights, self._settings
+        # A trainer that stays away must not make the worker look hung.
+        timeout_s = min(settings.dist_timeout, settings.watchdog_timeout / 3)
+        place = first_rank + weights.shard.rank, size, weights.device
+        try:
+            self._groups[name] = TrainerGroup((host, port), name, backend, *place, timeout_s)
+        except RuntimeError as error:
+            problem = f"the group did not form ({first_line(error):.200})"
+            raise ValueError(f"{problem}: have the trainer join at the same time") from None
+
+    def leave_group(self, name: str) -> None:
+        if group := self._groups.pop(name, None):
+            group.close()
+
+    @cached_property
+    def _refill(self) -> Refill:
+        return Refill(self._model, choose_quantizer(self._model.config, self._settings))
+
+    def _group(self, name: str) -> TrainerGroup:
+        if name not in self._groups:
+            raise ValueError("there is no such group: call init_weights_update_group first")
+        return self._groups[name]
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Nothing has been written yet, so whatever odd files or names provoke is only a refusal."""
+    try:
+        yield
+    except (StartupError, ValueError) as error:
+        raise ValueError(str(error)) from None
+    except Exception as error:
+        logger.exception("An update was refused.")
+        raise ValueError(f"{type(error).__name__}: {first_line(error)}") from None
+
+
+def _check_same_model(own: ModelConfig, new: ModelConfig) -> None:
+    for name in _FIXED:
+        if getattr(own, name) != getattr(new, name):
+            raise ValueError(f"its config differs in {name}: only a new start can change that")
+
+
+def _stamp(path: str) -> str:
+    """A trainer's logs beside the weights do not count."""
+    folder = Path(path)
+    files = sorted(each for kind in ("*.safetensors", "*.bin") for each in folder.glob(kind))
+    marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()
