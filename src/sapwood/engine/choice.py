@@ -26,6 +26,7 @@ class Choice:
         self.index = index
         self.rid = job.rid_of(index)
         self.finish: Finish | None = None
+        self.weight_version = ""  # of the weights behind its latest event; the client sets it
         self._params = params
         self._turn = prompt.turns[index % job.n] if prompt.turns else None
         self._streams = job.stream
@@ -114,6 +115,7 @@ class Choice:
             text_offsets=self._text_offsets,
             prompt_logprobs=self._prompt_logprobs,
             states=b"".join(self._states),
+            weight_version=self.weight_version,
         )
         self._states.clear()
         self._token_ids, self._text_offsets = [], []

@@ -42,3 +42,4 @@ class Delta(Struct, gc=False):
     # float32 rows. If asked for, the final state at each position that has been read, the prompt's
     # first. From a model that pools, its one vector.
     states: bytes = b""
+    weight_version: str = ""  # empty if the worker never answered

@@ -74,7 +74,7 @@ class NativeReplies:
             "reasoning_tokens": self._num_reasoning_tokens(prompt, delta) if self._reasoning else 0,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
-            "weight_version": self._weight_version,
+            "weight_version": delta.weight_version or self._weight_version,
             **columns,
         }
         if prompt.logprobs:

@@ -107,13 +107,15 @@ def test_a_call_cut_short(api, says):
     assert (message.stop_reason, [block.input for block in message.content]) == ("max_tokens", [{}])
 
 
-def test_constraints(api):
+def test_constraints(api, says):
+    # It may think first. If so, it stops at once.
+    ask = ASK | {"extra_body": {"logit_bias": {list(says("thought")["logit_bias"])[1]: 100}}}
     for choice in ({"type": "tool", "name": "plant"}, {"type": "any"}):
         choice["disable_parallel_tool_use"] = True
-        (call,) = api.create(**ASK, tools=TOOLS, tool_choice=choice).content
+        *_, call = api.create(**ask, tools=TOOLS, tool_choice=choice).content
         assert (call.name, call.input) == ("plant", {"kind": "oak"})
     output_config = {"format": {"type": "json_schema", "schema": SCHEMA}}
-    (block,) = api.create(**ASK, output_config=output_config).content
+    *_, block = api.create(**ask, output_config=output_config).content
     assert "".join(block.text.split()) == '{"kind":"oak"}'
 
 
