@@ -1,6 +1,7 @@
 """Which adapter each of the device's slots holds."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Set
 
 
 class Slots:
@@ -10,7 +11,7 @@ class Slots:
     """
 
     def __init__(self, count: int) -> None:
-        self.pinned: frozenset[int] = frozenset()  # never swapped out; fewer than the slots
+        self.pinned: Set[int] = frozenset()  # never swapped out; fewer than the slots
         self._count = count
         self._slots: OrderedDict[int, int] = OrderedDict()  # by adapter, least recently used first
         self._num_running: Counter[int] = Counter()  # by adapter; none is 0

@@ -28,6 +28,7 @@ class Adapters:
     """Every rank has one, with its own pieces of each adapter."""
 
     def __init__(self, model: Decoder, layout: Layout, settings: Settings, max_tokens: int) -> None:
+        self.pinned: set[int] = set()  # the scheduler reads it
         self._layout = layout
         self._settings = settings
         self._dtype = model.weights.dtype
@@ -49,10 +50,12 @@ class Adapters:
         self._weights[adapter_id] = self._slots.prepare(updates)
         return digest
 
-    def keep(self, listed: list[Any]) -> None:
+    def keep(self, listed: list[Any], pinned: list[int]) -> None:
         """Drops all but those `Adapter`s. A worker that replaces another reads them here."""
         adapters = {each.id: each for each in msgspec.convert(listed, list[Adapter])}
         self._weights = {id_: each for id_, each in self._weights.items() if id_ in adapters}
+        self.pinned.clear()
+        self.pinned.update(pinned)
         self._lost &= adapters.keys()
         for adapter_id in adapters.keys() - self._weights.keys() - self._lost:
             self._restore(adapters[adapter_id])

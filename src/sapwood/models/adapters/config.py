@@ -63,7 +63,10 @@ class AdapterConfig(msgspec.Struct):
         return int(_first_match(self.rank_pattern, module, self.r))
 
     def scale_of(self, module: str) -> float:
-        rank, alpha = self.rank_of(module), _first_match(self.alpha_pattern, module, self.lora_alpha)
+        rank, alpha = (
+            self.rank_of(module),
+            _first_match(self.alpha_pattern, module, self.lora_alpha),
+        )
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 

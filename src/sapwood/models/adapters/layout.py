@@ -12,7 +12,7 @@ from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
-DEFAULT_RANK = 64  # where neither --max-lora-rank nor --lora-paths tells it
+DEFAULT_RANK = 64  # that --enable-lora makes room for
 _RANK_MULTIPLE = 16  # of a slot, for the kernels' sake
 _FUSED = {"qkv_proj": "q_proj", "gate_up_proj": "up_proj"}  # SGLang's names, and a part of each
 
@@ -94,10 +94,10 @@ def _kind_of(module: str) -> str:
 def _max_rank(settings: Settings) -> int:
     if settings.max_lora_rank is not None:
         return settings.max_lora_rank
-    ranks = []
+    ranks = [DEFAULT_RANK if settings.enable_lora else _RANK_MULTIPLE]
     for name, path in named_paths(settings):
         try:
             ranks.append(AdapterConfig.read(find_folder(path, settings)).max_rank)
         except StartupError as error:
             raise StartupError(f"--lora-paths {name}: {error}") from None
-    return max(ranks, default=DEFAULT_RANK)
+    return max(ranks)

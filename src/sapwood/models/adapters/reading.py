@@ -22,7 +22,9 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 _PREFIX = "base_model.model."
-_KEY = re.compile(r"(?P<module>.+)\.(lora_(embedding_)?(?P<half>[AB])(\.weight)?|base_layer\.weight)")
+_KEY = re.compile(
+    r"(?P<module>.+)\.(lora_(embedding_)?(?P<half>[AB])(\.weight)?|base_layer\.weight)"
+)
 _VOCABULARY_MODULES = ("model.embed_tokens", "lm_head")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ROUNDING = 2**-8  # bfloat16's
@@ -58,6 +60,8 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
         match = _KEY.fullmatch(key.removeprefix(_PREFIX))
         if match is None or x.ndim != 2 or x.dtype not in _DTYPES or not x.numel():
             raise StartupError(f"{key} is not one of a LoRA's two matrices, and cannot be used")
+        if match["half"] in halves.get(match["module"], ()):
+            raise StartupError(f"{key} is a second update of {match['module']}")
         if match["half"]:
             halves[match["module"]][match["half"]] = key, x
         elif (module := _first_module(match["module"], layout.config)) in _VOCABULARY_MODULES:

@@ -43,7 +43,9 @@ class Slots:
 
     def prepare(self, updates: dict[str, Update]) -> Weights:
         pieces = [matrix.cut(updates) for matrix in self._matrices]
-        ranks = torch.tensor([each.up.shape[1] if each else 0 for each in pieces], dtype=torch.int32)
+        ranks = torch.tensor(
+            [each.up.shape[1] if each else 0 for each in pieces], dtype=torch.int32
+        )
         if self._pins:  # so that a swap does not wait for the steps before it
             pieces = [each and Piece(*(x.pin_memory() for x in each)) for each in pieces]
             ranks = ranks.pin_memory()

@@ -1,0 +1,146 @@
+"""The adapters that requests may name."""
+
+import itertools
+from collections.abc import KeysView, Mapping
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from sapwood.engine import fields
+from sapwood.models.adapters.config import find_folder, named_paths
+from sapwood.protocol.adapters import Adapter
+from sapwood.protocol.errors import RequestError, StartupError
+from sapwood.protocol.messages import Call
+from sapwood.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from sapwood.engine.supervisor import Supervisor
+
+MAX_NAME_CHARACTERS = 4096  # a path may serve as a name
+MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise
+
+_NO_ROOM = "needs the flag --lora-paths or --enable-lora"
+
+
+class Adapters:
+    """Unloading takes a name away at once, and the weights only when no job needs them.
+
+    A job holds its `Adapter`, from its check to its end. So nothing that was accepted is refused
+    or changed later, and unloading never waits.
+    """
+
+    def __init__(self, settings: Settings, supervisor: "Supervisor") -> None:
+        """Loads those of --lora-paths. Raises StartupError."""
+        self._settings = settings
+        self._base_name = settings.served_model_name
+        self._supervisor = supervisor
+        self._ids = itertools.count(1)
+        self._by_name: dict[str, Adapter] = {}  # replaced whole, so that readers need no lock
+        self._pinned: set[int] = set()
+        self._held: WeakSet[Adapter] = WeakSet()  # by a name or by a job
+        for name, path in named_paths(settings):
+            try:
+                self.load(name, path)
+            except RequestError as error:
+                raise StartupError(f"--lora-paths {name}: {error.problem}") from None
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._by_name.keys()
+
+    def report(self, problem: str = "") -> dict[str, Any]:
+        """The reply to loading or unloading."""
+        paths = {name: adapter.path for name, adapter in self._by_name.items()}
+        return {"success": not problem, "error_message": problem, "loaded_adapters": paths}
+
+    def find(self, field: str, given: object) -> Adapter | None:
+        """None is the base model."""
+        if not fields.is_set(given):
+            return None
+        name = fields.string(field, given, MAX_NAME_CHARACTERS)
+        if adapter := self._by_name.get(name):
+            return adapter
+        hint = (
+            "/v1/models lists those that are" if self._settings.has_adapters else f"it {_NO_ROOM}"
+        )
+        raise RequestError(field, f"no adapter called {fields.shown(name)} is loaded: {hint}")
+
+    def named_in(self, body: Mapping[str, Any]) -> object:
+        """The `lora_path` of a request whose `model` may name an adapter too."""
+        model, given, served = body.get("model"), body.get("lora_path"), self._base_name
+        if not isinstance(model, str) or model == served:
+            return given
+        if model in self._by_name:
+            name = model
+        elif model.startswith(f"{served}:"):
+            name = model.removeprefix(f"{served}:")
+        elif ":" in model and self._settings.has_adapters:  # the base's own name is never checked
+            name = model.partition(":")[2]
+        else:
+            return given
+        if self.find("model", name) is None:
+            raise RequestError("model", "names no adapter after its colon")
+        if fields.is_set(given) and given != name:
+            raise RequestError("lora_path", "differs from the adapter that model names: drop one")
+        return name
+
+    def load(self, name: object, path: object, pinned: object = False) -> None:
+        """`path` is a folder or a hub id. A refusal leaves everything as it was."""
+        if not self._settings.has_adapters:
+            raise RequestError("lora_path", _NO_ROOM)
+        name, pinned = _text("lora_name", name), fields.flag("pinned", pinned)
+        path = self._fetch(_text("lora_path", path))
+        with self._supervisor.changing:
+            self._check_room(name, pinned)
+            adapter_id = next(self._ids)
+            try:
+                digest = self._supervisor.call(Call("load_adapter", (adapter_id, path)))
+            except RequestError as error:
+                self._publish()  # some replicas may have taken it
+                raise RequestError("lora_path", error.problem) from None
+            self._held.add(adapter := Adapter(adapter_id, path, digest))
+            if pinned:
+                self._pinned.add(adapter_id)
+            self._by_name = self._by_name | {name: adapter}
+            self._publish()
+
+    def unload(self, name: object) -> None:
+        name = _text("lora_name", name)
+        with self._supervisor.changing:
+            self.find("lora_name", name)
+            self._pinned.discard(self._by_name[name].id)
+            self._by_name = {key: each for key, each in self._by_name.items() if key != name}
+            self._publish()
+
+    def _fetch(self, path: str) -> str:
+        """Downloads here, where it holds up no step. Other machines must do so for themselves."""
+        try:
+            folder = find_folder(path, self._settings)
+        except (StartupError, OSError, ValueError, RuntimeError) as error:  # also for an odd path
+            raise RequestError("lora_path", f"{error!s:.300}") from None
+        return path if self._settings.nnodes > 1 else str(folder.absolute())
+
+    def _check_room(self, name: str, pinned: bool) -> None:
+        settings = self._settings
+        if name == self._base_name:
+            raise RequestError("lora_name", "is the model's own name: choose another")
+        if name in self._by_name:
+            raise RequestError("lora_name", "another adapter has that name: unload it first")
+        if len(self._by_name) >= (limit := settings.max_loaded_loras or MAX_LOADED):
+            raise RequestError("lora_name", f"--max-loaded-loras is {limit}: unload one first")
+        if pinned and len(self._pinned) + 1 >= settings.max_loras_per_batch:
+            problem = "one slot must be left to the other adapters: raise --max-loras-per-batch"
+            raise RequestError("pinned", problem)
+
+    def _publish(self) -> None:
+        """Tells every worker, and any that replaces one, all that it must hold."""
+        # Copies, since the call is kept, and must not keep an unloaded adapter alive.
+        held = [Adapter(each.id, each.path, each.digest) for each in self._held]
+        call = Call("keep_adapters", (held, sorted(self._pinned)))
+        self._supervisor.change(call, "adapters", replay=call)
+
+
+def _text(field: str, given: object) -> str:
+    text = fields.string(field, given, MAX_NAME_CHARACTERS)
+    if not text:
+        raise RequestError(field, "is empty")
+    return text
