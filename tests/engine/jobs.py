@@ -2,6 +2,7 @@
 
 import msgspec
 
+from sapwood.engine.adapters import Adapters
 from sapwood.engine.checks import Checker
 from sapwood.engine.job import NATIVE
 from sapwood.engine.reading import PromptReader
@@ -37,4 +38,5 @@ def job_of(body, dialect=NATIVE, *, tokenizer=TOKENIZER, info=None, **settings):
     info = msgspec.structs.replace(_INFO, **info or {})
     settings = Settings("model", **settings)
     reader = PromptReader(settings, info, tokenizer, None)
-    return Checker(settings, info, tokenizer, reader, Sessions()).job(body, dialect)
+    adapters = Adapters(settings, supervisor=None)
+    return Checker(settings, info, tokenizer, reader, Sessions(), adapters).job(body, dialect)

@@ -13,6 +13,10 @@ from sapwood.scheduler.sequence import Sequence
 VOCAB = 4
 
 
+def salt_of(request):
+    return f"{request.cache_salt}/{request.adapter}" if request.adapter else request.cache_salt
+
+
 def next_tokens(salt, tokens, forcing):
     """The pretend model: a sample, and at times tokens that are forced after it."""
     noise = zlib.crc32(array("i", tokens).tobytes() + salt.encode())
@@ -23,7 +27,7 @@ def next_tokens(salt, tokens, forcing):
 def expected_output(request, forcing):
     prompt, output = list(array("i", request.prompt)), []
     while len(output) < request.max_new_tokens:
-        for token in next_tokens(request.cache_salt, prompt + output, forcing):
+        for token in next_tokens(salt_of(request), prompt + output, forcing):
             output.append(token)
             if token in request.stop_token_ids and len(output) > request.min_new_tokens:
                 return output, "stop"
@@ -63,7 +67,7 @@ class Simulator:
         self.commit()
         for index in step.completed_chunks() if step else ():
             sequence = step.sequences[index]
-            tokens = next_tokens(sequence.request.cache_salt, contexts[index], self.forcing)
+            tokens = next_tokens(salt_of(sequence.request), contexts[index], self.forcing)
             self.last_tokens[sequence.row] = tokens[0]
             self.in_flight.append((sequence, tokens if sequence.request.max_new_tokens else []))
         if not self.overlap:
@@ -93,22 +97,22 @@ class Simulator:
         for index, sequence in enumerate(step.sequences):
             if sequence.request.id not in self.admitted:
                 self.admitted.append(sequence.request.id)
+            slot = -1 if plan.adapter_slots is None else plan.adapter_slots[index]
+            assert plan.adapters.get(slot, 0) == sequence.request.adapter
+            assert slot < self.scheduler.policy.adapter_slots
             context = list(sequence.tokens[: plan.starts[index]])
             first = plan.token_offsets[index]
             for token in range(first, first + plan.counts[index]):
                 token_id = int(plan.token_ids[token])
                 context.append(self.last_tokens[sequence.row] if token_id == PENDING else token_id)
-                self.kv[plan.slots[token]] = (sequence.request.cache_salt, tuple(context))
+                self.kv[plan.slots[token]] = (salt_of(sequence.request), tuple(context))
             contexts.append(context)
         for sequence, context, table in zip(
             step.sequences, contexts, plan.table_offsets, strict=True
         ):
             for position in range(len(context)):
                 slot = plan.pages[table + position // size] * size + position % size
-                assert self.kv[slot] == (
-                    sequence.request.cache_salt,
-                    tuple(context[: position + 1]),
-                )
+                assert self.kv[slot] == (salt_of(sequence.request), tuple(context[: position + 1]))
         return contexts
 
     def commit(self):

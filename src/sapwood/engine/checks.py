@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sapwood.engine import fields
+from sapwood.engine.adapters import Adapters
 from sapwood.engine.context import Context
 from sapwood.engine.fields import INT64_MAX
 from sapwood.engine.grammars import Grammars
@@ -43,11 +44,11 @@ MAX_CONSTRAINTS = 256  # and each constraint its own time to compile
 MAX_TOTAL_BYTES = 1 << 30
 MAX_TOTAL_VECTOR_VALUES = 1 << 25
 
-UNSUPPORTED_FIELDS = ("audio_data", "lora_path", "return_routed_experts", "session_id")
+UNSUPPORTED_FIELDS = ("audio_data", "return_routed_experts", "session_id")
 _COMMON_FIELDS = (*SOURCES, "add_special_tokens", "log_metrics", *UNSUPPORTED_FIELDS)
 NATIVE_FIELDS = frozenset({*_COMMON_FIELDS, *PER_ITEM, "stream", "return_text_in_logprobs"})
 POOLING_FIELDS = frozenset(
-    {*_COMMON_FIELDS, *MEDIA_FIELDS, "rid", "cache_salt", "extra_key", "priority"}
+    {*_COMMON_FIELDS, *MEDIA_FIELDS, "rid", "cache_salt", "extra_key", "priority", "lora_path"}
 )
 
 
@@ -88,11 +89,13 @@ class Checker:
         tokenizer: Tokenizer | None,
         reader: PromptReader,
         sessions: Sessions,
+        adapters: Adapters,
     ) -> None:
         self._settings = settings
         self._info = info
         self._reader = reader
         self._sessions = sessions
+        self._adapters = adapters
         eos_ids = {*info.eos_token_ids, *(tokenizer.eos_ids if tokenizer else ())}
         self._eos_ids = frozenset(each for each in eos_ids if 0 <= each < info.vocab_size)
         pattern = settings.constrained_json_whitespace_pattern
@@ -229,6 +232,7 @@ class Checker:
             logprobs=logprobs,
             logprob_start=logprob_start,
             cache_salt=json.dumps(salts) if any(salts) else "",  # no two pairs give one salt
+            adapter=self._adapters.find("lora_path", item["lora_path"]),
             priority=self._priority(item["priority"]),
             processor=self._processor(item["custom_logit_processor"], params),
             wants_states=self._wants_states(item["return_hidden_states"]),

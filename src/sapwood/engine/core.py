@@ -19,6 +19,7 @@ from typing import Any
 import msgspec
 
 from sapwood.engine import fields
+from sapwood.engine.adapters import Adapters
 from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker
 from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
@@ -64,7 +65,10 @@ class Core:
             on_failure.callback(self.supervisor.close)
             self.info = self.supervisor.info
             reader = PromptReader(settings, self.info, self.tokenizer, self.media)
-            self._checker = Checker(settings, self.info, self.tokenizer, reader, self.sessions)
+            self.adapters = Adapters(settings, self.supervisor)
+            self._checker = Checker(
+                settings, self.info, self.tokenizer, reader, self.sessions, self.adapters
+            )
             on_failure.pop_all()
         self.encode = reader.encode
         self._close = weakref.finalize(self, _close, self.supervisor, self._checker)

@@ -16,7 +16,7 @@ MEDIA_FIELDS = ("image_data", "video_data", "modalities")
 PER_ITEM = (
     *("sampling_params", "rid", "cache_salt", "extra_key", "session_params", "priority"),
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"),
-    *("custom_logit_processor", "return_hidden_states", *MEDIA_FIELDS),
+    *("custom_logit_processor", "return_hidden_states", "lora_path", *MEDIA_FIELDS),
 )
 
 

@@ -9,6 +9,7 @@ from sapwood.engine.context import Context
 from sapwood.engine.context import TokenIds as TokenIds
 from sapwood.engine.sessions import Turn
 from sapwood.grammar.constraint import Constraint
+from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.messages import Vocabulary
 from sapwood.protocol.request import Array, LogprobOptions, Request, Sampling
 from sapwood.text.stops import Stops
@@ -63,6 +64,7 @@ class Prompt:
     logprobs: LogprobOptions | None
     logprob_start: int  # the first position that a reply lists; len(token_ids) for none
     cache_salt: str
+    adapter: Adapter | None = None  # which stays loaded for as long as this holds it
     priority: int = 0
     grammar: str = ""
     processor: str = ""
@@ -89,6 +91,7 @@ class Prompt:
                 sampling=replace(params.sampling, seed=seed, sample_index=sample),
                 logprobs=self.logprobs,
                 cache_salt=self.cache_salt,
+                adapter=self.adapter.id if self.adapter else 0,
                 priority=self.priority,
                 spans=context.spans,
                 rope_positions=positions,

@@ -1,6 +1,6 @@
 """One step's work, as integers: all that the device needs to know of the scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Plan:
     table_offsets: Ints  # [chunks] where its table begins in `pages`
     groups: list[Group]
     copies: list[tuple[int, int]]  # (source, target) pages, copied in order before the step
+    adapters: dict[int, int] = field(default_factory=dict)  # slot -> the adapter that it must hold
+    adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`
 
     @cached_property
     def token_offsets(self) -> Ints:

@@ -68,8 +68,10 @@ class Queue:
                 is_due = self._num_overtakes.get(priority, 0) >= MAX_OVERTAKES
                 if is_due and not sequence.num_preemptions:
                     yield (oldest := _oldest_unstarted(line))
-                    if oldest.row < 0:
+                    if oldest.row < 0 and not oldest.request.adapter:
                         return  # it waits for a page of this step, and nobody else may pass it
+                    if oldest.row < 0 and sequence.request.adapter:
+                        continue  # or for a slot, which only the base model cannot keep from it
                 if sequence.row < 0:
                     yield sequence
             if line:

@@ -9,6 +9,7 @@ from sapwood.protocol.messages import Event, Finish, Load
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
+from sapwood.scheduler.slots import Slots
 from sapwood.scheduler.step import Step
 
 # A request waits one step for a partly filled page if copying it would save this many tokens.
@@ -26,6 +27,7 @@ class Policy:
     max_running: int
     spare_pages_per_running: float = 1.0  # kept for growth when admitting another
     longest_prefix_first: bool = True
+    adapter_slots: int = 0
 
 
 class Scheduler:
@@ -35,6 +37,7 @@ class Scheduler:
         self.waiting = Queue(self._num_matched if policy.longest_prefix_first else None)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
+        self.slots = Slots(policy.adapter_slots)
         self._free_rows = list(reversed(range(policy.max_running)))
         self._num_steps = 0
 
@@ -60,6 +63,7 @@ class Scheduler:
         if not step.sequences:
             return None
         self._num_steps += 1
+        step.adapters = self.slots.in_use()
         return step
 
     def commit(
@@ -98,7 +102,7 @@ class Scheduler:
         )
 
     def _yield_to_priority(self) -> None:
-        """Frees rows and pages for the waiting sequences that outrank running ones."""
+        """Frees rows, slots and pages for the waiting sequences that outrank running ones."""
         num_pages = 0
         for num_rows, first in enumerate(list(islice(self.waiting, MAX_PREEMPTORS)), 1):
             if not self._outranks_last(first):
@@ -108,6 +112,7 @@ class Scheduler:
             num_pages += self._pages_for(len(first.tokens)) - num_shared
             while self._outranks_last(first) and (
                 num_rows > len(self._free_rows)
+                or not self.slots.has_room(first.request.adapter)
                 or num_pages + self._num_spare(len(self.running) + num_rows - 1)
                 > self.cache.num_available
             ):
@@ -161,6 +166,10 @@ class Scheduler:
             sequence = next(candidates, None)
             if sequence is None:
                 return
+            if not self.slots.has_room(sequence.request.adapter):
+                if sequence.num_preemptions:
+                    return  # the queue does not count how often one of these is overtaken
+                continue
             num_matched = self._num_matched(sequence)
             partial = self.cache.match_partial(sequence, sequence.max_cached)
             if partial.num_tokens_next_step - partial.num_tokens >= MIN_TOKENS_TO_WAIT_FOR:
@@ -192,12 +201,14 @@ class Scheduler:
             ranked = sorted(self.running.values(), key=lambda each: -each.request.priority)
             self.running = {each.request.id: each for each in ranked}
         sequence.row = self._free_rows.pop()
+        sequence.adapter_slot = self.slots.take(sequence.request.adapter)
         sequence.num_computed = num_cached
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self.cache.release(sequence, min(sequence.num_computed, len(sequence.tokens)))
         self._free_rows.append(sequence.row)
+        self.slots.give_back(sequence.request.adapter)
         sequence.row, sequence.num_computed = -1, 0
 
     def _retire(self, sequence: Sequence) -> None:

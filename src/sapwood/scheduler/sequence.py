@@ -22,6 +22,7 @@ class Sequence(Lease):
     """
 
     __slots__ = (
+        "adapter_slot",
         "finished",
         "max_len",
         "next_scored",
@@ -48,11 +49,13 @@ class Sequence(Lease):
             assert aliases is not None
             alias = array("i", [aliases.of(span.digest)])
             tokens[span.start : span.start + span.length] = alias * span.length
-        super().__init__(tokens, f"{length_key(len(tokens))}/{request.cache_salt}".encode())
+        shaped_by = f"{length_key(len(tokens))}/{request.adapter}/{request.cache_salt}"
+        super().__init__(tokens, shaped_by.encode())
         self.request = request
         self.prompt_len = len(self.tokens)
         self.max_len = self.prompt_len + request.max_new_tokens
         self.row = -1  # of device state, while it runs
+        self.adapter_slot = -1  # where its adapter was when it last ran
         self.num_computed = 0
         self.num_cached = 0
         self.num_preemptions = 0

@@ -30,6 +30,7 @@ class Step:
         self.scored: list[ScoredSpan] = []
         # By chunk: guesses at what follows its sequence's tokens, with which the chunk ends.
         self.drafts: dict[int, list[int]] = {}
+        self.adapters: dict[int, int] = {}
 
     def reach(self, sequence: Sequence) -> int:
         """How far into its known tokens the room that is left takes a sequence."""
@@ -115,4 +116,8 @@ class Step:
             table_offsets=offsets_of(table_lens),
             groups=find_groups(shared_tables, page_size),
             copies=self.copies,
+            adapters=self.adapters,
+            adapter_slots=(
+                np.array([s.adapter_slot for s in sequences], np.int32) if self.adapters else None
+            ),
         )

@@ -13,4 +13,6 @@ REFUSALS = ValueError, RuntimeError, OSError
 def rank_calls(runner: Runner, settings: Settings) -> Calls:
     """Each takes plain data. The reply is rank 0's result, or the first refusal of any rank."""
     calls: Calls = {}
+    if adapters := runner.adapters:
+        calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

@@ -109,12 +109,13 @@ class Head:
                 chunks.append(chunk)
             else:
                 outcome.read_only.append(sequence)
-        if step.drafts and chunks:  # one product for all rows, since it reads the whole matrix
-            logits = self._model.logits(_select(hidden, [*chunks, *range(first, len(hidden))]))
-            self._sample(outcome, logits[: len(chunks)])
-            outcome.drafted = Drafted(hidden[first:], logits[len(chunks) :])
-        elif chunks:
-            self._sample(outcome, self._model.logits(_select(hidden, chunks)))
+        if chunks:  # one product for drafts too, since it reads the whole matrix
+            slots = _adapter_slots(_owners(step, outcome), hidden.device) if step.adapters else None
+            rows = [*chunks, *range(first, len(hidden))] if step.drafts else chunks
+            logits = self._model.logits(_select(hidden, rows), slots)
+            self._sample(outcome, logits[: len(chunks)] if step.drafts else logits)
+            if step.drafts:
+                outcome.drafted = Drafted(hidden[first:], logits[len(chunks) :])
         elif completed and self._model.config.task != "generate":
             pooled = self._model.pool(_select(hidden, completed)).to("cpu", non_blocking=True)
             outcome.states += zip(outcome.read_only, pooled, strict=True)
@@ -157,12 +158,24 @@ class Head:
         targets = upload(prompt[start + 1 : span.end + 1].copy(), hidden.device)
         hidden = hidden[start - span.start :]
         for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
-            logprobs = Logprobs(self._model.logits(rows), ids, [options] * len(rows))
+            is_adapted = sequence.request.adapter
+            slots = _adapter_slots([sequence] * len(rows), rows.device) if is_adapted else None
+            logprobs = Logprobs(self._model.logits(rows, slots), ids, [options] * len(rows))
             outcome.prompt_logprobs.append((sequence, logprobs))
 
     def _keep_states(self, outcome: Outcome, sequence: Sequence, hidden: Tensor) -> None:
         states = self._model.final_states(hidden).float()
         outcome.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
+
+
+def _owners(step: Step, outcome: Outcome) -> list[Sequence]:
+    """Of each row of logits: the samples', and then the drafts'."""
+    drafted = (step.sequences[chunk] for chunk, ids in step.drafts.items() for _ in ids)
+    return [*outcome.sampled, *drafted]
+
+
+def _adapter_slots(sequences: list[Sequence], device: torch.device) -> Tensor:
+    return upload(np.array([each.adapter_slot for each in sequences], np.int32), device)
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:

@@ -24,6 +24,7 @@ from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.worker.adapters import LOST
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.features import Features
 from sapwood.worker.guides import Advance, Compiled
@@ -68,13 +69,19 @@ class Worker:
     def sequence_of(self, request: Request) -> Sequence:
         return Sequence(request, self.runner.model.config.rope.cache_key, self._aliases)
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request]) -> list[Event]:
+        """Returns the events of those that it must refuse."""
+        refusals = []
         for request in requests:
+            if request.adapter and request.adapter not in (self.runner.adapters or ()):
+                refusals.append(Event(request.id, [], 0, "refused", error=LOST))
+                continue
             sequence = self.sequence_of(request)
             if request.grammar:
                 self._compiling[request.id] = sequence, self.guides.prepare(sequence)
             else:
                 self.scheduler.add(sequence)
+        return refusals
 
     def abort(self, request_ids: list[int]) -> list[Event]:
         for request_id in self._compiling.keys() & request_ids:

@@ -11,6 +11,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Attend, Attention, Batch, LayerCache, StepLimits, upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import PENDING, Ints, Plan
+from sapwood.worker.adapters import Adapters
 from sapwood.worker.features import SpanInputs
 
 _NUM_INPUTS = 5  # for each token: its id, where to find that, its position, prompt length and slot
@@ -31,7 +32,9 @@ class Runner:
         self.attention = attention
         self.device = pool.keys.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
-        self._graphs: list[_Graph] = []
+        self.adapters: Adapters | None = None
+        # By whether the step has adapters, and then like `graph_sizes`.
+        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []
         self.pool = pool
         self._caches = [LayerCache(*layer) for layer in zip(*pool, strict=True)]
@@ -52,19 +55,24 @@ class Runner:
         index = bisect_left(self.graph_sizes, num_tokens)
         positions, features, _ = spans or (plan.positions, None, ())
         if index == len(self.graph_sizes) or features:  # no graph has a place for features
+            adapter_slots = self._stage_adapters(plan, num_tokens) if plan.adapters else None
             attend = self._stage(plan, plan.positions, num_tokens, replayed=False)
-            batch = replace(self._batch(num_tokens, attend), output_indices=wanted)
+            batch = replace(self._batch(num_tokens, attend, adapter_slots), output_indices=wanted)
             if spans:
                 batch = replace(batch, positions=upload(positions, self.device), features=features)
             return self.model.forward(batch)
+        if plan.adapters:
+            self._stage_adapters(plan, self.graph_sizes[index])
         self._stage(plan, positions, self.graph_sizes[index], replayed=True)
-        graph, hidden = self._graphs[index]
+        graph, hidden = self._graphs[bool(plan.adapters)][index]
         graph.replay()
         return hidden[:num_tokens] if wanted is None else hidden.index_select(0, wanted)
 
     def rehearse(self, num_tokens: int) -> Tensor:
         """Launches every kernel that a step of this size might. It spoils page 0."""
-        return self.model.forward(self._batch(num_tokens, self._stage_padding(num_tokens)))
+        if self.adapters:
+            self.model.forward(self._batch(num_tokens, *self._stage_padding(num_tokens, True)))
+        return self.model.forward(self._batch(num_tokens, *self._stage_padding(num_tokens, False)))
 
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
@@ -72,17 +80,18 @@ class Runner:
         memory = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in the memory that it leaves.
         for size in sorted(sizes, reverse=True):
-            attend, graph = self._stage_padding(size), torch.cuda.CUDAGraph()
-            graph.capture_begin(memory)
-            hidden = self.model.forward(self._batch(size, attend))
-            graph.capture_end()
-            graph.replay()  # the first replay also uploads the graph
+            for has_adapters in (True, False) if self.adapters else (False,):
+                staged, graph = self._stage_padding(size, has_adapters), torch.cuda.CUDAGraph()
+                graph.capture_begin(memory)
+                hidden = self.model.forward(self._batch(size, *staged))
+                graph.capture_end()
+                graph.replay()  # the first replay also uploads the graph
+                self._graphs[has_adapters].insert(0, _Graph(graph, hidden))
             self.graph_sizes.insert(0, size)
-            self._graphs.insert(0, _Graph(graph, hidden))
 
     def drop_graphs(self) -> None:
         """They hold addresses. `recapture` makes them again."""
-        self.graph_sizes, self._graphs = [], []
+        self.graph_sizes, self._graphs = [], {False: [], True: []}
 
     def recapture(self) -> None:
         if self._captured_sizes:
@@ -104,16 +113,22 @@ class Runner:
         upload(inputs.ravel(), self.device, out=self._inputs)
         return self.attention.prepare(plan, size, replayed=replayed)
 
-    def _stage_padding(self, size: int) -> Attend:
+    def _stage_adapters(self, plan: Plan, size: int) -> Tensor:
+        assert self.adapters is not None
+        return self.adapters.stage(plan, size)
+
+    def _stage_padding(self, size: int, has_adapters: bool) -> tuple[Attend, Tensor | None]:
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
         one_token = Plan(self.pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
-        return self._stage(one_token, zero, size, replayed=True)
+        adapter_slots = self._stage_adapters(one_token, size) if has_adapters else None
+        return self._stage(one_token, zero, size, replayed=True), adapter_slots
 
-    def _batch(self, size: int, attend: Attend) -> Batch:
+    def _batch(self, size: int, attend: Attend, adapter_slots: Tensor | None) -> Batch:
         inputs = self._inputs[: _NUM_INPUTS * _aligned(size)].view(_NUM_INPUTS, -1)
         _, sources, positions, prompt_lens, slots = inputs[:, :size]
         token_ids = self._buffer.index_select(0, sources)
-        return Batch(token_ids, positions, prompt_lens, slots, self._caches, attend)
+        tokens = token_ids, positions, prompt_lens, slots
+        return Batch(*tokens, self._caches, attend, adapter_slots=adapter_slots)
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
         for first in range(0, len(copies), _PAGES_PER_COPY):

@@ -29,7 +29,8 @@ def serve(worker: Worker, channel: Channel) -> NoReturn:
         while worker.is_idle or channel.has_message():
             match channel.receive(Command):
                 case Submit(requests):
-                    worker.submit(requests)
+                    if refusals := worker.submit(requests):
+                        channel.send(Events(refusals))
                 case Vocabulary() as vocabulary:
                     worker.guides.learn(vocabulary)
                 case Abort(request_ids):

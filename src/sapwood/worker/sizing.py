@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -46,6 +47,8 @@ def choose_sizes(
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
     weight_bytes = config.num_parameters * (1 if settings.int8_scheme else dtype.itemsize)
+    if settings.has_adapters:
+        weight_bytes += Layout.of(settings, config).num_values() * dtype.itemsize
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
     working_bytes += GIB if on_gpu else 0
     if config.vision:

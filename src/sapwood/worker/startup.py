@@ -8,6 +8,7 @@ import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
 from sapwood.kernels.interface import LayerCache, StepLimits
+from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
@@ -18,6 +19,7 @@ from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.worker.adapters import Adapters
 from sapwood.worker.device import choose_device, choose_dtype, memory_of, name_of
 from sapwood.worker.drafts.costs import costs_of
 from sapwood.worker.drafts.drafter import Drafter
@@ -105,12 +107,17 @@ def _assemble(
         sizes.max_running,
         spare_pages_per_running=settings.schedule_conservativeness,
         longest_prefix_first=settings.schedule_policy == "lpm",
+        adapter_slots=settings.max_loras_per_batch,
     )
     cache = RadixCache(sizes.num_pages, page_size, share=not settings.disable_radix_cache)
     guides = Guides(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(backend.sample, config.vocab_size, runner.last_token_ids, guides, processors)
+    scheduler = Scheduler(cache, policy)
+    if settings.has_adapters:
+        runner.adapters = Adapters(model, Layout.of(settings, config), settings, limits.max_tokens)
+        scheduler.slots.pinned = runner.adapters.pinned
     return Worker(
-        Scheduler(cache, policy),
+        scheduler,
         runner,
         Head(model, sampler),
         # A CPU computes as it is called, so overlap would only hold each token back a step.
@@ -174,7 +181,9 @@ def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = Non
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
         hidden = runner.rehearse(size)
         if size <= 2 * max_logit_rows:
-            finish(hidden[:max_logit_rows])
+            finish(rows := hidden[:max_logit_rows])
+            if generates and runner.adapters:
+                runner.model.logits(rows, rows.new_full((len(rows),), -1, dtype=torch.int32))
     if not generates:
         return
     # A made-up request, whose id is no real one's.

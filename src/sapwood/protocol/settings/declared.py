@@ -101,6 +101,11 @@ class Access:
     admin_api_key: str | None = setting(
         None, "The key for management routes.", unset="`--api-key`", secret=True
     )
+    load_dirs: tuple[str, ...] = setting(
+        (),
+        "The folders within which a request may have adapters or weights loaded.",
+        unset="any, with `--admin-api-key` or on loopback; otherwise none",
+    )
     show_prompts: bool = setting(
         False, "Let an administrator read cached and recent prompts on the server's page."
     )

@@ -41,7 +41,7 @@ class Adapters:
     """LoRA adapters"""
 
     lora_paths: tuple[str, ...] = setting(
-        (), "PEFT folders to load at start-up, each as `path` or `name=path`.", unset="none"
+        (), "PEFT folders or hub ids to load at start-up, as `path` or `name=path`.", unset="none"
     )
     enable_lora: bool = setting(False, "Make room for adapters that are loaded later.")
     max_loras_per_batch: int = setting(
@@ -50,7 +50,7 @@ class Adapters:
     max_lora_rank: int | None = setting(
         None,
         "The highest rank that an adapter may have.",
-        unset="that of `--lora-paths`",
+        unset="that of `--lora-paths`, and at least 16, or 64 with `--enable-lora`",
         at_least=1,
         at_most=1024,
     )
@@ -60,6 +60,10 @@ class Adapters:
     max_loaded_loras: int | None = setting(
         None, "The most adapters held in host memory.", unset="1024", at_least=1
     )
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
 
 
 @dataclass(init=False, repr=False)
