@@ -1,56 +1,36 @@
-"""Starts and stops the worker's process."""
+"""Starts and stops a worker: a process for each of this machine's ranks."""
 
-import contextlib
-import fcntl
-import io
+import copy
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
-import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
 import sapwood
-from sapwood.protocol.channel import Channel
+from sapwood.engine.child import Child
+from sapwood.kernels.cpu.threads import count_threads
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed, Ready, WorkerInfo
 from sapwood.protocol.settings import Settings
-
-_EXIT_GRACE_S = 5.0
-_KILL_GRACE_S = 30.0
+from sapwood.worker.ranks.group import LOST_RANK
 
 
 class WorkerProcess:
-    """The worker exits when its channel closes, so it cannot outlive this process."""
+    """The channel and the pid are the first rank's. No rank outlives that one."""
 
     def __init__(self, settings: Settings) -> None:
         """Returns at once, while the worker loads the model."""
-        ours, theirs = socket.socketpair()
-        their_lifeline, our_lifeline = os.pipe()
-        self._cut_lifeline = weakref.finalize(self, os.close, our_lifeline)
-        self._cut_lifeline.atexit = False  # until the exit itself, an orderly stop may follow
         self._began_s = time.monotonic()
-        with theirs, io.FileIO(their_lifeline):
-            self._process = subprocess.Popen(
-                # -P keeps the current folder off the path: a file there cannot shadow a module.
-                [sys.executable, "-P", "-m", "sapwood.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), their_lifeline],
-                env=child_environment(),
-                start_new_session=True,  # Ctrl-C is the caller's to handle
-            )
-            _kill_on_hangup(their_lifeline, self._process.pid)
-        ours.settimeout(None)  # whatever `socket.setdefaulttimeout` says
-        self.channel = Channel(ours)
         self._parent_pid = os.getpid()
-        with contextlib.suppress(OSError):  # `wait_until_ready` says what became of it
-            self.channel.send(settings.without_secrets())
+        self._is_group = settings.tp_size > 1
+        self.children = _start_ranks(settings)
+        self.channel = self.children[0].channel
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self.children[0].process.pid
 
     @property
     def age_s(self) -> float:
@@ -75,44 +55,60 @@ class WorkerProcess:
         return report.info
 
     def describe_exit(self) -> str:
-        """Call once the channel has closed."""
-        status = self._reap()
+        """Call once a rank's channel has closed."""
+        statuses = self._reap()
+        causes = [(rank, each) for rank, each in statuses.items() if each not in (0, LOST_RANK)]
+        if not causes and LOST_RANK in statuses.values():
+            return "the worker lost one of its ranks"
+        rank, status = causes[0] if causes else (0, 0)
+        who = f"the worker's rank {rank}" if self._is_group else "the worker"
         if status == -signal.SIGKILL:
-            return "the worker was killed (SIGKILL, perhaps for want of memory)"
+            return f"{who} was killed (SIGKILL, perhaps for want of memory)"
         if status < 0:
-            return f"the worker was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"the worker exited with status {status}"
+            return f"{who} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"{who} exited with status {status}"
 
     def kill(self) -> None:
-        self._process.kill()
+        for child in self.children:
+            child.process.kill()
         self.stop()
 
     def stop(self) -> None:
         """Also wakes the threads that wait on the channel."""
-        with contextlib.suppress(OSError):
-            self.channel.connection.shutdown(socket.SHUT_RDWR)
+        self.children[0].hang_up()
         self._reap()
-        self._cut_lifeline()
 
-    def _reap(self) -> int:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(_EXIT_GRACE_S)
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a device's driver can hold it
-            return self._process.wait(_KILL_GRACE_S)
-        return -signal.SIGKILL
+    def _reap(self) -> dict[int, int]:
+        """Exit statuses by rank. Rank 0 goes first, so that it can dismiss other machines."""
+        first, *others = self.children
+        if first.rank:
+            first.hang_up()
+        first.reap()
+        for child in others:
+            child.hang_up()
+        statuses = {child.rank: child.reap() for child in self.children}
+        for child in others:
+            child.channel.connection.close()
+        return statuses
 
 
-def _kill_on_hangup(pipe: int, pid: int) -> None:
-    """Has Linux kill the process once nobody can write to the pipe, even if it is stuck.
-
-    PR_SET_PDEATHSIG would not do: it fires when the starting thread ends.
-    """
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
-            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+def _start_ranks(settings: Settings) -> list[Child]:
+    count, environment = settings.tp_size // settings.nnodes, child_environment()
+    if (num_sharing := count * settings.dp_size) > 1:
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, count_threads() // num_sharing)))
+    links: list[list[socket.socket]] = [[] for _ in range(count)]
+    children = []
+    with ExitStack() as closing:
+        for index in range(1, count) if settings.node_rank == 0 else ():
+            for each, end in zip((0, index), socket.socketpair(), strict=True):
+                links[each].append(closing.enter_context(end))
+                end.settimeout(None)
+        for index in range(count):
+            own = copy.copy(settings)
+            own.base_gpu_id += index * settings.gpu_id_step
+            rank = settings.node_rank * count + index
+            children.append(Child(own, environment, rank, links[index]))
+    return children
 
 
 def child_environment() -> dict[str, str]:

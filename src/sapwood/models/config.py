@@ -57,6 +57,7 @@ class ModelConfig:
     eos_token_ids: list[int]
     generation_config: dict[str, Any]
     quantization_config: dict[str, Any]  # as written; empty for a plain checkpoint
+    num_ranks: int  # that share the model
 
     @property
     def task(self) -> Task:
@@ -72,6 +73,60 @@ class ModelConfig:
         rows = self.vocab_size * (1 + self.has_own_head) + self.design.learned_positions
         return rows * self.hidden_size + sum(self.family.count_parameters())
 
+    @property
+    def rank_heads(self) -> Heads:
+        """Those that one rank attends with."""
+        num_query, num_kv = (max(1, count // self.num_ranks) for count in self.heads[:2])
+        return self.heads._replace(num_query=num_query, num_kv=num_kv)
+
+    @property
+    def rank_parameters(self) -> int:
+        """A bound on those that rank 0 holds, which is the most."""
+        if self.num_ranks == 1:
+            return self.num_parameters
+        heads, design = self.heads, self.design
+        # The rows, each as long as the hidden size, that are not cut evenly.
+        rows = self.vocab_size + design.learned_positions
+        if design.latent:
+            rows += self.num_layers * (heads.size + (design.latent.query_rank or 0))
+        elif heads.num_kv < self.num_ranks:
+            rows += self.num_layers * 2 * heads.size
+        if design.mixture:
+            rows += len(design.mixture.layers) * (design.mixture.num_experts + 1)
+        head = self.vocab_size * self.hidden_size * (self.task == "generate")
+        cut = head + sum(self.family.count_parameters())
+        return rows * self.hidden_size + cut // self.num_ranks
+
+    def tp_sizes(self, column_multiple: int = 1) -> list[int]:
+        """The numbers of ranks that divide the model, into widths that are such multiples."""
+        heads, mixture, latent = self.heads, self.design.mixture, self.design.latent
+        widths = [heads.num_query * (latent.value_size if latent else heads.size)]
+        if mixture:
+            widths += [mixture.width, mixture.shared_width]
+        if not mixture or len(mixture.layers) < self.num_layers:
+            widths.append(self.intermediate_size)
+        return [1] + [
+            size
+            for size in range(2, heads.num_query + 1)
+            if heads.num_query % size == 0
+            and (heads.num_kv % size == 0 or size % heads.num_kv == 0)
+            and all(width % (size * column_multiple) == 0 for width in widths)
+        ]
+
+    def check_ranks(self, column_multiple: int = 1) -> None:
+        asked, heads = f"--tp-size {self.num_ranks}", self.heads
+        if self.num_ranks > 1 and self.family.is_foreign:
+            raise StartupError(
+                f"{asked}: {self.architecture} runs on transformers' code, which only --tp-size 1 "
+                "can do; --dp-size adds replicas"
+            )
+        if self.num_ranks not in (sizes := self.tp_sizes(column_multiple)):
+            groups = f" into whole quantised groups of {column_multiple}" * (column_multiple > 1)
+            raise StartupError(
+                f"{asked} does not divide this model's {heads.num_query} heads, {heads.num_kv} KV "
+                f"heads and MLP widths{groups}: the sizes that do are {', '.join(map(str, sizes))}"
+            )
+
     def layer_parameters(self, num_tokens: Any = 1) -> Any:
         """Those that a step of so many tokens, a number or an array, is expected to read."""
         (always, routed), mixture = self.family.count_parameters(), self.design.mixture
@@ -82,7 +137,8 @@ class ModelConfig:
 
     @property
     def kv_values_per_token(self) -> int:
-        return self.num_layers * self.heads.num_kv * sum(self.heads.stored_sizes)
+        """On one rank."""
+        return self.num_layers * self.rank_heads.num_kv * sum(self.heads.stored_sizes)
 
     @property
     def pair_flops(self) -> int:
@@ -150,7 +206,7 @@ def read_config(settings: Settings) -> ModelConfig:
             f"--context-length {settings.context_length} is over the model's {own_length}: lower "
             "it, or set rope_scaling or max_position_embeddings with --json-model-override-args"
         )
-    return ModelConfig(
+    config = ModelConfig(
         architecture=outer.architectures[0] if vision and outer.architectures else architecture,
         model_type=outer.model_type or family.model_type,
         family=family,
@@ -179,7 +235,10 @@ def read_config(settings: Settings) -> ModelConfig:
         ],
         generation_config=generation_config,
         quantization_config=outer.quantization_config or common.quantization_config or {},
+        num_ranks=settings.tp_size,
     )
+    config.check_ranks()
+    return config
 
 
 def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family, Role]:

@@ -17,6 +17,7 @@ from sapwood.models.linear import Linear, Part
 from sapwood.models.mlp import MixtureMlp, Mlp
 from sapwood.models.pooling import build_pool
 from sapwood.models.rope import Rotate
+from sapwood.models.shard import Collectives
 from sapwood.models.weights import Weights
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -71,6 +72,7 @@ class Decoder:
     """A causal language model. `loader` builds one from a checkpoint."""
 
     replayable = True  # whether a CUDA graph can capture `forward`
+    collectives: Collectives | None = None  # if it is one rank's shard
 
     def __init__(self, config: ModelConfig, weights: Weights, rotates: list[Rotate]) -> None:
         """`rotates` are those of `config.rope` and of any `config.local_rope`."""
@@ -79,6 +81,8 @@ class Decoder:
         self.weights = weights
         self.ops = weights.ops
         self.rotates = rotates
+        self.collectives = weights.shard.collectives
+        self.replayable = self.collectives is None or self.collectives.replayable
         self.embedding = self.positions = None
         if is_first:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
@@ -96,15 +100,16 @@ class Decoder:
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
         x, slots, adapters = self._embed(batch), batch.slots, batch.adapter_slots
-        if (collectives := self.weights.shard.collectives) is not None:
-            collectives.spread(x)
+        if self.collectives is not None:
+            self.collectives.spread(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
         last, wanted = self.layers[-1], batch.output_indices
         for layer, cache in zip(self.layers, batch.caches, strict=True):
             attended = layer.attention.attend(x, rotations[layer.is_local], cache, batch)
             if layer is last and wanted is not None:
-                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
+                # First, since a kernel may read these before the one just ahead of it has ended.
                 adapters = None if adapters is None else adapters.index_select(0, wanted)
+                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
                 return layer.update(x, attended, None, adapters) if len(wanted) else x
             x = layer.update(x, attended, slots, adapters)
         return x

@@ -154,7 +154,7 @@ def _build(
     quantize: Quantize | None,
     label: str,
 ) -> Decoder:
-    total_bytes, console = config.num_parameters * dtype.itemsize, Console(stderr=True)
+    total_bytes, console = config.rank_parameters * dtype.itemsize, Console(stderr=True)
     columns = label, BarColumn(), DownloadColumn(), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = progress.add_task(label, total=total_bytes)

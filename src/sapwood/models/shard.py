@@ -13,6 +13,8 @@ from torch import Tensor
 class Collectives(Protocol):
     """Every rank calls the same ones in the same order, with contiguous tensors of one shape."""
 
+    replayable: bool  # whether a CUDA graph can capture them
+
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
 
@@ -24,6 +26,9 @@ class Collectives(Protocol):
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Each rank's, for rank 0. The others get none."""
+
+    def settle(self) -> None:
+        """Waits for earlier ones to be done with, so that a capture can begin."""
 
 
 class Shard(NamedTuple):

@@ -1,13 +1,12 @@
 """The management calls that change or read a model, and so run on every one of its ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from sapwood.protocol.messages import Reply
 from sapwood.protocol.settings import Settings
 from sapwood.worker.runner import Runner
 
 Calls = dict[str, Callable[..., object]]
-# What a call may raise to refuse. Anything else ends the worker.
-REFUSALS = ValueError, RuntimeError, OSError
 
 
 def rank_calls(runner: Runner, settings: Settings) -> Calls:
@@ -16,3 +15,11 @@ def rank_calls(runner: Runner, settings: Settings) -> Calls:
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls
+
+
+def attempt(method: Callable[..., object], arguments: Iterable[object]) -> Reply:
+    """A call refuses by raising one of these. Anything else ends the worker."""
+    try:
+        return Reply(method(*arguments))
+    except (ValueError, RuntimeError, OSError) as error:
+        return Reply(error=str(error))

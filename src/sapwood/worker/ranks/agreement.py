@@ -7,15 +7,13 @@ import torch
 
 from sapwood.models.decoder import Decoder
 
-
-class OtherRankError(RuntimeError):
-    """Another rank has refused, and its reason is the one to report."""
+OTHER_RANK = "another rank refused"  # whose reason is the one to report
 
 
 @contextmanager
 def agreed(model: Decoder) -> Iterator[None]:
     """If the block raises on any rank, it does on all. It must hold no collective."""
-    if model.config.family.is_foreign or (collectives := model.weights.shard.collectives) is None:
+    if (collectives := model.collectives) is None:
         yield
         return
     failed = torch.ones(1, device=model.weights.device)
@@ -25,4 +23,4 @@ def agreed(model: Decoder) -> Iterator[None]:
     finally:
         collectives.max(failed)
     if failed.item():
-        raise OtherRankError("another rank refused")
+        raise RuntimeError(OTHER_RANK)

@@ -1,0 +1,118 @@
+"""Moves tensors between ranks: by NCCL between cards, and otherwise by gloo.
+
+The process group is not PyTorch's default one, which stays free for a trainer's.
+"""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.meeting import listen
+
+_WATCHDOG_S = 0.3  # a few rounds of the thread in which PyTorch checks on NCCL's work
+
+
+class TorchCollectives:
+    def __init__(self, group: Group, settings: Settings, device: torch.device) -> None:
+        """Every rank makes its own at the same time. A card must be the current device."""
+        if not dist.is_available():
+            raise StartupError("--tp-size needs torch.distributed, which this PyTorch lacks")
+        # NCCL refuses two ranks on one card.
+        shares_card = any(group.share(settings.gpu_id_step == 0)) and group.size > settings.nnodes
+        self.replayable = device.type == "cuda" and not shares_card
+        self._rank, self._size = group.rank, group.size
+        # A ring adds each number in an order that depends on its place. Two addends have no order.
+        self._is_ordered = settings.enable_deterministic_inference and group.size > 2
+        self._backend = (_nccl if self.replayable else _gloo)(group, settings)
+        self._summing = _options(dist.AllreduceOptions(), reduceOp=dist.ReduceOp.SUM)
+        self._maximising = _options(dist.AllreduceOptions(), reduceOp=dist.ReduceOp.MAX)
+        self._spreading = _options(dist.BroadcastOptions(), rootRank=0, rootTensor=0)
+        self._gathering = _options(dist.GatherOptions(), rootRank=0)
+        # NCCL connects and takes its buffers at first use, which must precede sizing the KV pool.
+        self.gather(self.spread(self.sum(torch.zeros(8, device=device))))
+
+    def sum(self, x: Tensor) -> Tensor:
+        if not self._is_ordered:
+            _wait(self._backend.allreduce([x], self._summing))
+            return x
+        if addends := self.gather(x):
+            total = addends[0].float()
+            for addend in addends[1:]:
+                total.add_(addend)
+            x.copy_(total)
+        return self.spread(x)
+
+    def max(self, x: Tensor) -> Tensor:
+        _wait(self._backend.allreduce([x], self._maximising))
+        return x
+
+    def spread(self, x: Tensor) -> Tensor:
+        _wait(self._backend.broadcast([x], self._spreading))
+        return x
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        pieces = [] if self._rank else [torch.empty_like(x) for _ in range(self._size)]
+        _wait(self._backend.gather([pieces] if pieces else [], [x], self._gathering))
+        return pieces
+
+    def settle(self) -> None:
+        """Before a capture, which a question about earlier work could spoil."""
+        torch.cuda.synchronize()
+        time.sleep(_WATCHDOG_S)
+
+
+def _options(options: Any, **fields: object) -> Any:
+    """Without `asyncOp`, NCCL runs on the current stream, and so inside its graph."""
+    for name, value in (fields | {"asyncOp": False}).items():
+        setattr(options, name, value)
+    return options
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
+        work.wait()
+
+
+def _store(group: Group, timeout: timedelta) -> Any:
+    """Given only a port, the store would listen on every interface."""
+    if group.rank:
+        return dist.TCPStore(group.home, group.share()[0], timeout=timeout)
+    listener = listen(group.address)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        group.address,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    group.share(port)
+    return store
+
+
+def _nccl(group: Group, settings: Settings) -> Any:
+    if not dist.is_nccl_available():
+        raise StartupError("--tp-size on GPUs needs NCCL, which this PyTorch lacks")
+    if settings.nnodes == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout = timedelta(seconds=settings.dist_timeout)
+    return dist.ProcessGroupNCCL(_store(group, timeout), group.rank, group.size, options)
+
+
+def _gloo(group: Group, settings: Settings) -> Any:
+    """By default it would listen at whatever address the machine's name has."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout = timedelta(seconds=settings.dist_timeout)
+    options._devices = [gloo.create_device(hostname=group.address)]
+    return gloo(_store(group, timeout), group.rank, group.size, options)

@@ -1,0 +1,66 @@
+"""What rank 0 tells the others to do, just before it does the same. Token ids are of no use to them.
+
+A result needs no message, since the collectives inside the model bring it to rank 0.
+"""
+
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from sapwood.protocol.messages import Call
+from sapwood.protocol.plan import Ints, Plan
+from sapwood.protocol.request import Array
+from sapwood.worker.ranks.group import Joined
+
+
+class Inputs(msgspec.Struct, array_like=True):
+    """Of `Runner.forward`."""
+
+    plan: Plan
+    output_indices: Ints | None
+    span_positions: Ints | None
+    has_features: bool
+
+
+class Forward(msgspec.Struct, tag=True):
+    encoded: bytes  # once, for all ranks
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Self:
+        return cls(_encoder.encode(inputs))
+
+    def inputs(self) -> Inputs:
+        return _decoder.decode(self.encoded)
+
+
+class Logits(msgspec.Struct, tag=True):
+    """Rank 0 then spreads any adapter slots, and the states."""
+
+    num_rows: int
+    has_adapters: bool
+
+
+class Warm(msgspec.Struct, tag=True):
+    """A method of `Runner` that takes plain data."""
+
+    method: Literal["rehearse", "capture"]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Prepare(msgspec.Struct, tag=True):
+    """Enters or leaves `Backend.preparing`."""
+
+    begins: bool
+
+
+Order = Forward | Logits | Warm | Prepare | Call | Joined
+
+
+def _encode(value: np.ndarray | np.generic) -> object:
+    return Array.of(value) if isinstance(value, np.ndarray) else value.item()
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_encode)
+_decoder = msgspec.msgpack.Decoder(Inputs, dec_hook=lambda _, raw: Array(*raw).numpy())
