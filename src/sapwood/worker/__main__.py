@@ -1,4 +1,8 @@
-"""`python -m sapwood.worker FD`: serves the engine at the other end of that socket."""
+"""`python -m sapwood.worker FD [RANK LINK_FD ...]`: one rank of a worker.
+
+Rank 0 serves the engine at the other end of that socket. The links lead to this machine's other
+ranks, or from those to rank 0.
+"""
 
 import logging
 import os
@@ -6,20 +10,49 @@ import select
 import socket
 import sys
 import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed, Ready
 from sapwood.protocol.settings import Settings
+from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, Group, Joined
+from sapwood.worker.ranks.meeting import meet
 
 logger = logging.getLogger("sapwood.worker")
 
 
-def main() -> None:
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
-    threading.Thread(target=_exit_on_hangup, args=(channel.connection,), daemon=True).start()
-    try:
-        settings: Settings = channel.receive(Settings)
+class _Process:
+    def __init__(self, descriptor: int, rank: int = 0, *links: int) -> None:
+        self._channel, *self._links = (
+            Channel(socket.socket(fileno=each)) for each in (descriptor, *links)
+        )
+        self._rank = rank
+        self._group: Group | None = None
+        self._is_ready = False
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._exit_on_hangup, daemon=True).start()
+        try:
+            self._work(self._channel.receive(Settings))
+        except (EOFError, BrokenPipeError):
+            self._exit()
+        except StartupError as error:
+            failure = Failed(str(error))
+        except (Exception, BrokenGroup) as error:
+            if self._group:  # if a rank has died, that is the news, and not a collective's error
+                time.sleep(GRACE_S)
+            logger.exception(f"Rank {self._rank} failed." if self._group else "The worker failed.")
+            failure = Failed(f"{type(error).__name__}: {error}".splitlines()[0])
+        if self._group and self._rank:
+            self._group.send(failure)
+        with suppress(OSError):
+            self._channel.send(failure)
+        os._exit(1)
+
+    def _work(self, settings: Settings) -> NoReturn:
         logging.basicConfig(format="%(message)s")
         # A warning at start-up says that something asked for is not in effect, so it always shows.
         level = logging.getLevelNamesMapping()[settings.log_level.upper()]
@@ -27,31 +60,58 @@ def main() -> None:
         # OpenMP's threads spin for milliseconds by default, which stalls a CPU that others share.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
-        # Imported late, so that the seconds that torch takes are watched too.
+        # All that loads torch is imported late, so that the seconds it takes are watched too.
+        if settings.tp_size > 1:
+            settings = self._meet(settings)
+        if (group := self._group) and self._rank:
+            from sapwood.worker.ranks.follower import follow
+
+            logging.getLogger("sapwood").setLevel(logging.ERROR)  # rank 0 has the same to say
+            follow(group, settings, lambda: self._channel.send(Joined()))
+        from sapwood.worker.calls import rank_calls
+        from sapwood.worker.ranks.leader import lead_calls
         from sapwood.worker.serve import serve
         from sapwood.worker.startup import start_worker
 
-        worker, info = start_worker(settings)
+        worker, info = start_worker(settings, group=group)
+        calls = rank_calls(worker.runner, settings)
+        if group:
+            calls = lead_calls(group, calls)
+            group.send(Joined())
         logging.getLogger("sapwood").setLevel(level)
-        channel.send(Ready(info))
-        serve(worker, channel)
-    except (EOFError, BrokenPipeError):
+        self._is_ready = True
+        self._channel.send(Ready(info))
+        serve(worker, self._channel, calls)
+
+    def _meet(self, settings: Settings) -> Settings:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the store's chatter
+        if settings.nnodes > 1 and self._rank == 0:
+            from sapwood.models.config import read_config
+
+            read_config(settings)  # so that a refusal need not wait for the other machines
+        self._group, settings = meet(settings, self._rank, self._links)
+        self._group.watch(self._pass_on)
+        return settings
+
+    def _pass_on(self, failure: Failed) -> None:
+        """Once it serves, the main thread may be in the middle of a message."""
+        if self._is_ready:
+            logger.error("The worker stops, after a failure of %s", failure.message)
+        else:
+            self._channel.send(failure)
+
+    def _exit_on_hangup(self) -> NoReturn:
+        """The worker dies with its engine, even in the middle of a download or a step."""
+        poller = select.poll()
+        poller.register(self._channel.connection, select.POLLHUP)
+        poller.poll()
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        if self._group and self._rank == 0:
+            self._group.stop()
         os._exit(0)
-    except StartupError as error:
-        channel.send(Failed(str(error)))
-    except Exception as error:
-        logger.exception("The worker failed.")
-        channel.send(Failed(f"{type(error).__name__}: {error}".splitlines()[0]))
-    os._exit(1)
-
-
-def _exit_on_hangup(connection: socket.socket) -> None:
-    """The worker dies with its engine, even in the middle of a download or a step."""
-    poller = select.poll()
-    poller.register(connection, select.POLLHUP)
-    poller.poll()
-    os._exit(0)
 
 
 if __name__ == "__main__":
-    main()
+    _Process(*map(int, sys.argv[1:])).run()

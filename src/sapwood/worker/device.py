@@ -25,7 +25,10 @@ def choose_device(settings: Settings) -> torch.device:
     if not torch.cuda.is_available():
         raise StartupError("--device cuda: PyTorch finds no GPU; check the driver and its build")
     if settings.base_gpu_id >= (count := torch.cuda.device_count()):
-        raise StartupError(f"--base-gpu-id {settings.base_gpu_id}: the last GPU is {count - 1}")
+        raise StartupError(
+            f"--base-gpu-id, --tp-size and --dp-size call for GPU {settings.base_gpu_id}, but the "
+            f"last GPU is {count - 1}"
+        )
     return torch.device("cuda", settings.base_gpu_id)
 
 

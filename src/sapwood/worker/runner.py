@@ -77,12 +77,14 @@ class Runner:
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
         self._captured_sizes = sizes
+        if self.model.collectives:
+            self.model.collectives.settle()
         memory = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in the memory that it leaves.
         for size in sorted(sizes, reverse=True):
             for has_adapters in (True, False) if self.adapters else (False,):
                 staged, graph = self._stage_padding(size, has_adapters), torch.cuda.CUDAGraph()
-                graph.capture_begin(memory)
+                graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has threads
                 hidden = self.model.forward(self._batch(size, *staged))
                 graph.capture_end()
                 graph.replay()  # the first replay also uploads the graph

@@ -1,20 +1,21 @@
 """Takes the engine's commands between steps, and reports what each step did."""
 
 import gc
-from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.messages import Abort, Call, Command, Events, Reply, Submit, Vocabulary
+from sapwood.protocol.messages import Abort, Call, Command, Events, Submit, Vocabulary
 from sapwood.scheduler.view import view_cache
+from sapwood.worker.calls import Calls, attempt
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
 
 
-def serve(worker: Worker, channel: Channel) -> NoReturn:
+def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
+    """`calls` are those that run on every rank."""
     profiler = Profiler(worker.runner.device)
-    methods: dict[str, Callable[..., object]] = {
+    methods: Calls = calls | {
         "flush_cache": worker.flush_cache,
         "load": worker.load,
         "pause": worker.pause,
@@ -36,10 +37,6 @@ def serve(worker: Worker, channel: Channel) -> NoReturn:
                 case Abort(request_ids):
                     channel.send(Events(worker.abort(request_ids)))
                 case Call(method, arguments):
-                    try:
-                        reply = Reply(methods[method](*arguments))
-                    except (ValueError, RuntimeError, OSError) as error:  # the profiler's
-                        reply = Reply(error=str(error))
-                    channel.send(reply)
+                    channel.send(attempt(methods[method], arguments))
         if events := worker.step():
             channel.send(Events(events))

@@ -46,7 +46,7 @@ def choose_sizes(
         budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
-    weight_bytes = config.num_parameters * (1 if settings.int8_scheme else dtype.itemsize)
+    weight_bytes = config.rank_parameters * (1 if settings.int8_scheme else dtype.itemsize)
     if settings.has_adapters:
         weight_bytes += Layout.of(settings, config).num_values() * dtype.itemsize
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
@@ -113,6 +113,6 @@ def max_graph_tokens(settings: Settings, config: ModelConfig, sizes: Sizes) -> i
     """Beyond this a layer takes the device longer than launching it takes the host."""
     if settings.cuda_graph_max_bs is not None:
         return min(settings.cuda_graph_max_bs, sizes.token_budget)
-    layer_parameters = config.layer_parameters(1) / config.num_layers
+    layer_parameters = config.layer_parameters(1) / config.num_layers / config.num_ranks
     break_even = min(2048, int(1.2e11 / layer_parameters) // 128 * 128)
     return min(max(break_even, sizes.max_running), sizes.token_budget)

@@ -3,6 +3,8 @@
 import logging
 import time
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,7 +22,7 @@ from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.worker.adapters import Adapters
-from sapwood.worker.device import choose_device, choose_dtype, memory_of, name_of
+from sapwood.worker.device import choose_device, choose_dtype, name_of
 from sapwood.worker.drafts.costs import costs_of
 from sapwood.worker.drafts.drafter import Drafter
 from sapwood.worker.drafts.ngram import NgramDrafter
@@ -29,7 +31,11 @@ from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
 from sapwood.worker.guides import Guides
 from sapwood.worker.head import SCORED_ROWS, Head
 from sapwood.worker.loop import Worker
+from sapwood.worker.processors.base import CustomLogitProcessor
 from sapwood.worker.processors.registry import load_processors
+from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.joining import join
+from sapwood.worker.ranks.leader import lead, warming_together
 from sapwood.worker.runner import Runner
 from sapwood.worker.sampler import Sampler
 from sapwood.worker.sizing import Sizes, choose_sizes, max_graph_tokens, step_sizes
@@ -38,27 +44,25 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Worker, WorkerInfo]:
+def start_worker(
+    settings: Settings, backend: Backend | None = None, group: Group | None = None
+) -> tuple[Worker, WorkerInfo]:
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
-    device = choose_device(settings)
-    dtype = choose_dtype(settings, config.checkpoint_dtype, device)
+    processors = load_processors(settings)
     # First, since the model's KV pool takes whatever memory is left.
     draft_model = _start_draft_model(settings, config)
-    try:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-        backend = backend or choose_backend(settings, config.heads, device, dtype)
-        sizes = choose_sizes(settings, config, device, dtype, backend.page_size, memory_of(device))
-        worker = _assemble(settings, config, backend, sizes, device, dtype)
+    runner, backend, sizes = start_runner(settings, config, backend, group)
+    device = runner.device
+    dtype = choose_dtype(settings, config.checkpoint_dtype, device)
+    if group:
+        lead(group, runner)
+    with _explaining_memory(device):
+        worker = _assemble(settings, runner, backend, sizes, processors)
         worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
-            _warm_up(worker, settings, backend, sizes)
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            f"too little memory on {device}: free some, or lower --mem-fraction-static"
-        ) from None
+            with warming_together(group, runner, backend) as shared_backend:
+                _warm_up(worker, settings, shared_backend, sizes)
     pool_tokens = sizes.num_pages * backend.page_size
     return worker, WorkerInfo(
         architecture=config.architecture,
@@ -84,24 +88,53 @@ def start_worker(settings: Settings, backend: Backend | None = None) -> tuple[Wo
     )
 
 
+def start_runner(
+    settings: Settings, config: ModelConfig, backend: Backend | None, group: Group | None
+) -> tuple[Runner, Backend, Sizes]:
+    """What every rank has: its shard of the model, and of the KV pool."""
+    device, heads = choose_device(settings), config.rank_heads
+    dtype = choose_dtype(settings, config.checkpoint_dtype, device)
+    with _explaining_memory(device):
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+        backend = backend or choose_backend(settings, heads, device, dtype)
+        page_size = backend.page_size
+        shard, memory = join(group, settings, config, device, dtype, page_size)
+        sizes = choose_sizes(settings, config, device, dtype, page_size, memory)
+        model = load_model(config, settings, backend.ops, device, dtype, shard)
+        shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
+        max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
+        limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
+        pool = LayerCache(
+            *(torch.empty(*shape, size, dtype=dtype, device=device) for size in heads.stored_sizes)
+        )
+        runner = Runner(model, backend.attention(limits), pool, limits)
+        if settings.has_adapters:
+            layout = Layout.of(settings, config)
+            runner.adapters = Adapters(model, layout, settings, limits.max_tokens)
+    return runner, backend, sizes
+
+
+@contextmanager
+def _explaining_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"too little memory on {device}: free some, or lower --mem-fraction-static"
+        ) from None
+
+
 def _assemble(
     settings: Settings,
-    config: ModelConfig,
+    runner: Runner,
     backend: Backend,
     sizes: Sizes,
-    device: torch.device,
-    dtype: torch.dtype,
+    processors: dict[str, CustomLogitProcessor],
 ) -> Worker:
-    processors = load_processors(settings)
-    model = load_model(config, settings, backend.ops, device, dtype)
-    page_size, heads = backend.page_size, config.heads
-    pool_shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
-    max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
-    limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
-    pool = LayerCache(
-        *(torch.empty(*pool_shape, size, dtype=dtype, device=device) for size in heads.stored_sizes)
-    )
-    runner = Runner(model, backend.attention(limits), pool, limits)
+    model, device, page_size = runner.model, runner.device, backend.page_size
+    config = model.config
     policy = Policy(
         sizes.token_budget,
         sizes.max_running,
@@ -113,8 +146,7 @@ def _assemble(
     guides = Guides(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(backend.sample, config.vocab_size, runner.last_token_ids, guides, processors)
     scheduler = Scheduler(cache, policy)
-    if settings.has_adapters:
-        runner.adapters = Adapters(model, Layout.of(settings, config), settings, limits.max_tokens)
+    if runner.adapters:
         scheduler.slots.pinned = runner.adapters.pinned
     return Worker(
         scheduler,
