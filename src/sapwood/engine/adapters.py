@@ -1,7 +1,8 @@
 """The adapters that requests may name."""
 
 import itertools
-from collections.abc import KeysView, Mapping
+from collections.abc import Callable, KeysView, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -19,6 +20,15 @@ MAX_NAME_CHARACTERS = 4096  # a path may serve as a name
 MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise
 
 _NO_ROOM = "needs the flag --lora-paths or --enable-lora"
+
+
+class Outcome(dict[str, Any]):
+    """`success`, `error_message` and `loaded_adapters`, as keys and as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 class Adapters:
@@ -47,10 +57,15 @@ class Adapters:
     def names(self) -> KeysView[str]:
         return self._by_name.keys()
 
-    def report(self, problem: str = "") -> dict[str, Any]:
-        """The reply to loading or unloading."""
+    def attempt(self, change: Callable[..., None], *arguments: object) -> Outcome:
+        """Loads or unloads, and gives a refusal as SGLang does: in the reply."""
+        problem = ""
+        try:
+            change(*arguments)
+        except RequestError as error:
+            problem = str(error)
         paths = {name: adapter.path for name, adapter in self._by_name.items()}
-        return {"success": not problem, "error_message": problem, "loaded_adapters": paths}
+        return Outcome(success=not problem, error_message=problem, loaded_adapters=paths)
 
     def find(self, field: str, given: object) -> Adapter | None:
         """None is the base model."""
@@ -88,7 +103,7 @@ class Adapters:
         if not self._settings.has_adapters:
             raise RequestError("lora_path", _NO_ROOM)
         name, pinned = _text("lora_name", name), fields.flag("pinned", pinned)
-        path = self._fetch(_text("lora_path", path))
+        path = self._fetch(_text("lora_path", str(path) if isinstance(path, Path) else path))
         with self._supervisor.changing:
             self._check_room(name, pinned)
             adapter_id = next(self._ids)
