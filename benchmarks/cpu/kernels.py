@@ -21,6 +21,7 @@ from sapwood.kernels.cpu.ops import CpuOps
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Heads, LayerCache
 from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.models.quantized.scheme import Scheme, round_matrix
 from sapwood.protocol.plan import Group, Plan, offsets_of
 
 NUM_LAYERS = 32
@@ -32,6 +33,8 @@ FORMATS = [
     (torch.bfloat16, None),
     (torch.bfloat16, "int8wo"),
     (torch.bfloat16, "int8dq"),
+    (torch.bfloat16, "fp8wo"),
+    (torch.bfloat16, "int4wo-128"),
 ]
 # Sequences, positions that they share, positions of their own, and new tokens in each.
 STEPS = {
@@ -62,7 +65,7 @@ def show(label: str, cells: list[str]) -> None:
 
 
 def show_product(
-    label: str, product: Callable, layers: list, dtype: torch.dtype, size: int
+    label: str, product: Callable, layers: list, dtype: torch.dtype, size: float
 ) -> None:
     """`dtype` is the activations', and `size` the bytes in a weight."""
 
@@ -82,11 +85,14 @@ def products(contenders: list[Kernels], with_pytorch: bool) -> None:
     show("Products, by rows", [str(rows) for rows in ROWS])
     plain = [torch.randn(shape) for shape in SHAPES]
     for dtype, scheme in FORMATS:
-        name, size = (scheme, 1) if scheme else (str(dtype).removeprefix("torch."), dtype.itemsize)
-        weights = [weight.to(dtype) for weight in plain]
+        name, size = str(dtype).removeprefix("torch."), dtype.itemsize
+        kept = weights = [weight.to(dtype) for weight in plain]
+        if scheme:
+            name, size = scheme, Scheme.named(scheme).row_bytes(2560) / 2560
+            kept = [round_matrix(weight, Scheme.named(scheme)) for weight in weights]
         for kernels in contenders:
-            ops = CpuOps(kernels, scheme)
-            layers = [[ops.pack(weight) for weight in weights] for _ in range(NUM_LAYERS)]
+            ops = CpuOps(kernels)
+            layers = [[ops.pack(weight) for weight in kept] for _ in range(NUM_LAYERS)]
             show_product(f"{name} {kernels.level}", ops.linear, layers, torch.float32, size)
         if with_pytorch and not scheme:
             layers = [[weight.clone() for weight in weights] for _ in range(NUM_LAYERS)]

@@ -43,7 +43,6 @@ class Backend:
 def choose_backend(
     settings: Settings, heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> Backend:
-    _check_quantization(settings, device)
     reference = backend = reference_backend(device)
     if device.type == "cuda":
         _check_triton(device)
@@ -55,7 +54,12 @@ def choose_backend(
 
         # PyTorch is left with small jobs, after each of which its threads would spin on our cores.
         torch.set_num_threads(1)
-        backend = cpu_backend(Kernels(levels()[-1], count_threads()), heads, settings.int8_scheme)
+        backend = cpu_backend(
+            Kernels(levels()[-1], count_threads()),
+            heads,
+            rounds_weights=settings.scheme is not None,
+            deterministic=settings.enable_deterministic_inference,
+        )
     else:
         torch.set_num_threads(min(torch.get_num_threads(), count_threads()))
         if not _asks_for_pytorch(settings):
@@ -109,7 +113,9 @@ def reference_backend(device: torch.device) -> Backend:
     return Backend(16, ReferenceOps(), lambda _: attention, sampling.sample, "pytorch")
 
 
-def cpu_backend(kernels: "Kernels", heads: Heads, scheme: str | None = None) -> Backend:
+def cpu_backend(
+    kernels: "Kernels", heads: Heads, *, rounds_weights: bool = False, deterministic: bool = False
+) -> Backend:
     from sapwood.kernels.cpu._native import MAX_HEAD_SIZE, PAGE_SIZE
     from sapwood.kernels.cpu.attention import CpuAttention
     from sapwood.kernels.cpu.ops import CpuOps
@@ -120,8 +126,10 @@ def cpu_backend(kernels: "Kernels", heads: Heads, scheme: str | None = None) -> 
             f"head_dim is {heads.size}, and the CPU kernels take at most {MAX_HEAD_SIZE}: "
             "use --attention-backend torch_native"
         )
-    attention = CpuAttention(kernels, heads, rounds_weights=scheme is not None)
-    ops, sample = CpuOps(kernels, scheme), CpuSample(kernels)
+    attention = CpuAttention(
+        kernels, heads, rounds_weights=rounds_weights, deterministic=deterministic
+    )
+    ops, sample = CpuOps(kernels), CpuSample(kernels)
     return Backend(PAGE_SIZE, ops, lambda _: attention, sample, attention.name)
 
 
@@ -147,19 +155,6 @@ def _asks_for_pytorch(settings: Settings) -> str | None:
     if settings.attention_backend == "torch_native":
         return "--attention-backend torch_native"
     return "--enable-torch-compile" if settings.enable_torch_compile else None
-
-
-def _check_quantization(settings: Settings, device: torch.device) -> None:
-    if settings.int8_scheme is None:
-        return
-    flag = "--quantization" if settings.quantization else "--torchao-config"
-    asked = f"{flag} {settings.int8_scheme}"
-    if device.type != "cpu":
-        raise StartupError(f"{asked} runs only on the CPU: leave it out, or use --device cpu")
-    if other := _asks_for_pytorch(settings):
-        raise StartupError(f"{asked} needs the CPU kernels, which {other} turns off: drop one")
-    if not extension.is_built():
-        raise StartupError(f"{asked} needs the CPU kernels: {extension.HOW_TO_BUILD}")
 
 
 def _usable(flag: str, name: str | None, device: torch.device) -> str | None:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -18,6 +18,8 @@ from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part
+from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
+from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
 from sapwood.models.shard import Shard
 from sapwood.models.tensors import check_names, open_tensors
@@ -34,38 +36,6 @@ _BARE = ("embed_tokens.", "embed_positions.", "layers.", "norm.")
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Encoded(Protocol):
-    """A matrix that a checkpoint holds quantised. It stands where the plain one would."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def decode(self, part: Part) -> Tensor:
-        """`part.take` of the plain matrix."""
-
-    def tensors(self) -> list[Tensor]:
-        """All that it reads from the checkpoint."""
-
-
-Stored = dict[str, Tensor | Encoded]
-
-
-class Quantizer(Protocol):
-    def gather(self, tensors: dict[str, Tensor]) -> Stored:
-        """A checkpoint, with each quantised matrix as one `Encoded`, named as its `.weight`.
-
-        Families then arrange it like any tensor, by `ndim`, `tensor_split` (of rows) and `T`.
-        """
-
-    def quantize(
-        self, linear: Linear, stored: list[Tensor | Encoded] | None, read: Callable[[], Tensor]
-    ) -> Any:
-        """What `Ops.pack` gets. `stored` has each part's whole tensor, unless weights are random.
-
-        `read` gives this rank's plain matrix, on the device and in the shape that is packed.
-        """
-
-
 def load_model(
     config: ModelConfig,
     settings: Settings,
@@ -74,11 +44,11 @@ def load_model(
     dtype: torch.dtype,
     shard: Shard | None = None,
 ) -> Decoder:
-    quantizer = choose_quantizer(config, settings)
+    quantizer = choose_quantizer(config, settings, device, dtype)
     if config.family.is_foreign:
         from sapwood.models.fallback.decoder import load_foreign
 
-        return load_foreign(config, settings, ops, device, dtype)
+        return load_foreign(config, settings, ops, device, dtype, quantizer)
     build = partial(_build, ops, device, dtype, shard)
     if settings.load_format == "dummy":
         fill = partial(_randomize, torch.Generator(device))
@@ -108,12 +78,6 @@ def load_model(
     return build(config, copy, quantize if quantizer else None, "Loading weights")
 
 
-def choose_quantizer(config: ModelConfig, settings: Settings) -> Quantizer | None:
-    if config.quantization_config:
-        raise StartupError("the model's quantization_config is not supported")
-    return None
-
-
 def read_checkpoint(
     config: ModelConfig, settings: Settings, quantizer: Quantizer | None = None
 ) -> tuple[ModelConfig, Stored]:
@@ -127,7 +91,9 @@ def read_checkpoint(
             "tie_word_embeddings is set, but %s differs from the embeddings: using both", HEAD
         )
         config = replace(config, tied_embeddings=False)
-    _check(stored, weight_shapes(config))
+    shapes = weight_shapes(config)
+    drop_blank_biases(stored, shapes)
+    _check(stored, shapes)
     return config, stored
 
 

@@ -17,10 +17,11 @@ from sapwood.kernels.cpu.spans import lay_out
 from sapwood.kernels.interface import Heads, LayerCache, Norm
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.kernels.reference.rounding import narrow
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import groups
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +135,7 @@ def test_latent_attention(kernels, num_heads, latent, rotary, dtype):
     queries, latents = torch.randn(len(slots), sum(widths)).to(dtype).float().split(widths, dim=1)
     # Numbers that the cache holds exactly even when normed and turned.
     latents[:, :latent], turns = (
-        latents[:, :latent].sign(),
+        torch.ones(1).copysign(latents[:, :latent]),
         torch.randint(2, (len(slots), rotary // 2)),
     )
     inputs, norm = (
@@ -187,7 +188,7 @@ def test_rope_and_store_touches_only_its_slots(kernels, heads, rotary, normed):
         )
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", DTYPES[1:3])
 def test_the_cache_rounds_as_pytorch_does(kernels, dtype):
     heads = Heads(1, 1, 128)
     values = torch.randn(PAGE_SIZE, 128) * torch.logspace(-10, 6, 128)
@@ -197,6 +198,43 @@ def test_the_cache_rounds_as_pytorch_does(kernels, dtype):
     CpuOps(kernels).rope_and_store(values.repeat(1, 3), random_rotation(32, 128), cache, slots)
     got, expected = cache.values[0, 0].sort()[0], values.to(dtype).sort()[0]
     torch.testing.assert_close(got, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[3:])
+def test_an_fp8_cache_rounds_as_pytorch_does_and_saturates(kernels, dtype):
+    # Every bfloat16 number but the NaNs, which includes every tie.
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
+    values = values.masked_fill(values.isnan(), 0).view(-1, 128)
+    cache = empty_cache(len(values) // PAGE_SIZE, Heads(1, 1, 128), dtype)
+    slots = torch.arange(len(values), dtype=torch.int32)
+    CpuOps(kernels).rope_and_store(values.repeat(1, 3), None, cache, slots)
+    assert torch.equal(cache.values.float().view(-1, 128), narrow(values, dtype).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("heads", "window"),
+    [(Heads(3, 1, 38), None), (Heads(2, 2, 32), 300), (Heads(2, 1, 44, 36), None)],
+)
+def test_a_deterministic_tokens_bits_depend_on_no_other(kernels, heads, window, dtype):
+    table, end = list(range(19)), 590
+    cache = LayerCache(*(torch.randn(x.shape).to(dtype) for x in empty_cache(19, heads, dtype)))
+    queries = torch.randn(end, heads.num_query, heads.size).bfloat16().float()
+
+    def attend(starts, counts, **options):
+        plan = make_plan([table] * len(starts), starts, counts)
+        step = CpuAttention(kernels, heads, **options).prepare(plan, sum(counts))
+        return plan.positions, step(queries[plan.positions], cache, 0.3, window)
+
+    for rounds_weights in True, False:
+        options = {"deterministic": True, "rounds_weights": rounds_weights}
+        _, whole = attend([500], [90], **options)
+        for starts, counts in ([589], [1]), ([505, 511, 560, 577], [9, 1, 3, 1]), ([531], [41]):
+            positions, got = attend(starts, counts, **options)
+            assert torch.equal(got, whole[positions - 500])
+    positions, shared = attend([505, 511, 560, 577], [9, 1, 3, 1])
+    assert not torch.equal(shared, whole[positions - 500])
+    torch.testing.assert_close(shared, whole[positions - 500], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("num_wanted", [1, 40])

@@ -6,7 +6,6 @@ import torch
 pytest.importorskip("sapwood.kernels.cpu._native")
 
 from sapwood.kernels.backend import choose_backend, cpu_backend, reference_backend
-from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu._native import Kernels, levels
 from sapwood.kernels.interface import Heads
 from sapwood.models.config import read_config
@@ -93,33 +92,9 @@ def test_what_a_cpu_gets(tmp_path, caplog, settings, expected):
     assert len(joined(events, "token_ids")) == 4 and "slower" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("settings", "device", "is_built", "message"),
-    [
-        ({"quantization": "w8a8_int8"}, "cuda", True, "--quantization w8a8_int8 runs only on"),
-        ({"torchao_config": "int8wo"}, "cpu", False, "--torchao-config int8wo needs .* compiler"),
-        ({"torchao_config": "int8dq", "enable_torch_compile": True}, "cpu", True, "torch-compile"),
-        ({}, "cpu", True, "head_dim is 2048"),
-    ],
-)
-def test_what_cannot_run_is_refused_by_name(monkeypatch, settings, device, is_built, message):
-    monkeypatch.setattr(extension, "is_built", lambda: is_built)
-    with pytest.raises(StartupError, match=message):
-        choose_backend(Settings("m", **settings), Heads(1, 1, 2048), torch.device(device), None)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"quantization": "awq"}, "quantization: must be one of w8a8_int8, not 'awq'"),
-        ({"torchao_config": "int4wo-128"}, "torchao_config: .* not 'int4wo-128'"),
-        ({"quantization": "w8a8_int8", "torchao_config": "int8wo"}, "drop one"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(settings, message):
-    with pytest.raises(ValueError, match=message):
-        Settings("m", **settings)
-    assert Settings("m", torchao_config="").int8_scheme is None
+def test_heads_that_are_too_wide_are_refused():
+    with pytest.raises(StartupError, match="head_dim is 2048"):
+        choose_backend(Settings("m"), Heads(1, 1, 2048), CPU, None)
 
 
 def test_a_level_that_the_machine_lacks_is_refused():

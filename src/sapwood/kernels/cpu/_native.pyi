@@ -10,6 +10,8 @@ class Type(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    fp8_e4m3 = 3
+    fp8_e5m2 = 4
 
 class Format(Enum):
     float32 = 0
@@ -17,6 +19,9 @@ class Format(Enum):
     bfloat16 = 2
     int8_weights = 3
     int8_dynamic = 4
+    int8_groups = 5
+    int4_groups = 6
+    fp8_groups = 7
 
 class Activation(Enum):
     none = 0
@@ -34,7 +39,7 @@ def levels() -> list[str]: ...
 
 class Matrix:
     def __init__(
-        self, format: Format, outputs: int, inputs: int, gated: bool, count: int, /
+        self, format: Format, outputs: int, inputs: int, group: int, gated: bool, count: int, /
     ) -> None: ...
 
 class Kernels:
@@ -44,9 +49,9 @@ class Kernels:
     @property
     def num_threads(self) -> int: ...
     def stack_bytes(self, matrix: Matrix, /) -> int: ...
-    def pack(
-        self, matrix: Matrix, storage: int, sources: list[_Values], previous: Matrix | None, /
-    ) -> None: ...
+    def place(self, matrix: Matrix, storage: int, previous: Matrix | None, /) -> None: ...
+    def pack(self, stack: Matrix, index: int, values: int, scales: int, /) -> None: ...
+    def unpack(self, stack: Matrix, index: int, values: int, scales: int, /) -> None: ...
     def embed(self, matrix: Matrix, ids: int, count: int, out: int, /) -> None: ...
     def norm(self, x: int, rows: int, width: int, norm: _Norm, out: int, adds: bool, /) -> None: ...
     def linear(
@@ -56,9 +61,26 @@ class Kernels:
         rows: int,
         norm: _Norm,
         bias: _Values,
+        update: int,
         activation: Activation,
         out: int,
         adds: bool,
+        /,
+    ) -> None: ...
+    def low_rank_update(
+        self,
+        down: _Values,
+        up: int,
+        ranks: int,
+        num_slots: int,
+        first_outputs: list[int],
+        rank: int,
+        inputs: int,
+        x: int,
+        slots: int,
+        tokens: int,
+        low: int,
+        out: int,
         /,
     ) -> None: ...
     def linear_by_head(self, stack: Matrix, x: _Heads, rows: int, out: _Heads, /) -> None: ...

@@ -9,6 +9,7 @@ from sapwood.kernels.interface import LayerCache, Norm, Routing
 _Values = tuple[int, Type]
 
 _TYPES = {torch.float32: Type.float32, torch.float16: Type.float16, torch.bfloat16: Type.bfloat16}
+_CACHE_TYPES = _TYPES | {torch.float8_e4m3fn: Type.fp8_e4m3, torch.float8_e5m2: Type.fp8_e5m2}
 _NO_VALUES = 0, Type.float32
 _NO_NORM = _NO_VALUES, 0.0, _NO_VALUES, False
 
@@ -58,4 +59,4 @@ def cache_of(
     (num_pages, num_kv, _, size), dtype = keys.shape, keys.dtype
     keys_at = address(keys, (num_pages, num_kv, PAGE_SIZE, size), dtype)
     values_at = address(values, (num_pages, num_kv, PAGE_SIZE, latent or size), dtype)
-    return keys_at, values_at, _TYPES[dtype], num_query, num_kv, latent + size, latent
+    return keys_at, values_at, _CACHE_TYPES[dtype], num_query, num_kv, latent + size, latent

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of
-from sapwood.kernels.cpu.spans import Layout, lay_out
+from sapwood.kernels.cpu.spans import Layout, lay_out, lay_out_alike
 from sapwood.kernels.interface import Attend, Heads, LayerCache
 from sapwood.protocol.plan import Plan
 
@@ -24,23 +24,35 @@ class _Work(NamedTuple):
 class CpuAttention:
     replayable = False
 
-    def __init__(self, kernels: Kernels, heads: Heads, *, rounds_weights: bool = False) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        heads: Heads,
+        *,
+        rounds_weights: bool = False,
+        deterministic: bool = False,
+    ) -> None:
         """With `rounds_weights`, values may be mixed by weights of 16 bits, as a GPU does."""
-        self._rounds_weights = rounds_weights
         self.name = f"cpu_{kernels.level}"
-        self._kernels = kernels
-        self._heads = heads
+        self.kernels = kernels
+        self.heads = heads
+        self.rounds_weights = rounds_weights
+        self._deterministic = deterministic
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        return _Step(self._kernels, self._heads, plan, self._rounds_weights)
+        return _Step(self, plan)
+
+    def lay_out(self, plan: Plan, window: int | None) -> Layout:
+        if self._deterministic:
+            return lay_out_alike(plan, window)
+        num_spans = -(-_TASKS_PER_THREAD * self.kernels.num_threads // self.heads.num_kv)
+        return lay_out(plan, num_spans, window)
 
 
 class _Step:
-    def __init__(self, kernels: Kernels, heads: Heads, plan: Plan, rounds_weights: bool) -> None:
-        self._rounds_weights = rounds_weights
-        self._kernels = kernels
-        self._heads = heads
+    def __init__(self, attention: CpuAttention, plan: Plan) -> None:
+        self._attention = attention
         self._plan = plan
         self._work_by_window: dict[int | None, _Work] = {}
 
@@ -52,10 +64,10 @@ class _Step:
         window: int | None = None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        num_tokens, heads = len(self._plan.token_ids), self._heads
+        num_tokens, heads = len(self._plan.token_ids), self._attention.heads
         work = self._work_by_window.get(window) or self._lay_out(window)
         out = queries.new_empty((num_tokens, heads.num_query * heads.value_size))
-        self._kernels.attend(
+        self._attention.kernels.attend(
             cache_of(cache, heads.num_query, heads.latent),
             *work.arguments,
             address(queries, (num_tokens, heads.num_query, heads.size)),
@@ -63,14 +75,13 @@ class _Step:
             soft_cap or 0.0,
             min(window or _NO_WINDOW, _NO_WINDOW),
             out.data_ptr(),
-            self._rounds_weights,
+            self._attention.rounds_weights,
         )
         return out
 
     def _lay_out(self, window: int | None) -> _Work:
-        heads, num_tokens = self._heads, len(self._plan.token_ids)
-        num_spans = -(-_TASKS_PER_THREAD * self._kernels.num_threads // heads.num_kv)
-        layout = lay_out(self._plan, num_spans, window)
+        heads, num_tokens = self._attention.heads, len(self._plan.token_ids)
+        layout = self._attention.lay_out(self._plan, window)
         shape = len(layout.readers), heads.num_query, heads.value_size + 2
         parts = torch.empty(shape, dtype=torch.float32)
         spans, readers, pages, first_parts = (array.ctypes.data for array in layout)

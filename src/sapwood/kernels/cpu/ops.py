@@ -1,69 +1,25 @@
-"""A layer's operations. Weights and KV keep the model's dtype; activations are float32."""
+"""A layer's operations. Activations are float32, whatever the weights and the KV are."""
 
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu import _native
-from sapwood.kernels.cpu._native import Format, Kernels, Matrix
-from sapwood.kernels.cpu.arena import Arena
 from sapwood.kernels.cpu.arguments import address, cache_of, norm_of, routing_of, strided, values_of
-from sapwood.kernels.interface import Activation, Experts, LayerCache, Norm
+from sapwood.kernels.cpu.matrices import Matrices, Packed
+from sapwood.kernels.interface import Activation, Adapters, Experts, LayerCache, Norm
 
-_FLOAT_FORMATS = {
-    torch.float32: Format.float32,
-    torch.float16: Format.float16,
-    torch.bfloat16: Format.bfloat16,
-}
-_QUANTIZED_FORMATS = {
-    "w8a8_int8": Format.int8_dynamic,
-    "int8dq": Format.int8_dynamic,
-    "int8wo": Format.int8_weights,
-}
 _ACTIVATIONS = {each.name: each for each in _native.Activation}
 
 
-class Packed(NamedTuple):
-    matrix: Matrix
-    storage: Tensor  # which `matrix` points into
-    outputs: int  # after gating
-    inputs: int
-    gated: bool
-    num_stacked: int
-
-
-class CpuOps:
-    def __init__(self, kernels: Kernels, scheme: str | None = None) -> None:
-        """`scheme` is how to quantise the matrices, if at all."""
-        self._kernels = kernels
-        self._scheme = scheme
-        self._arena = Arena()
-        self._last_packed: Matrix | None = None
-
-    def pack(self, weight: Tensor, *, gated: bool = False, exact: bool = False) -> Packed:
-        members = weight if weight.ndim == 3 else weight[None]
-        count, rows, inputs = members.shape
-        outputs = rows // 2 if gated else rows
-        if exact:  # its inputs are not rounded either
-            format = Format.float32
-        else:
-            format = (
-                _QUANTIZED_FORMATS[self._scheme] if self._scheme else _FLOAT_FORMATS[weight.dtype]
-            )
-        matrix = Matrix(format, outputs, inputs, gated, count)
-        storage = self._arena.take(self._kernels.stack_bytes(matrix))
-        sources = [values_of(member, rows, inputs) for member in members]
-        self._kernels.pack(matrix, storage.data_ptr(), sources, self._last_packed)
-        self._last_packed = matrix
-        return Packed(matrix, storage, outputs, inputs, gated, count)
-
+class CpuOps(Matrices):
     def embed(self, weight: Packed, token_ids: Tensor) -> Tensor:
         count = len(token_ids)
         out = torch.empty(count, weight.inputs, dtype=torch.float32)
         ids = address(token_ids, (count,), torch.int32)
         self._kernels.embed(weight.matrix, ids, count, out.data_ptr())
-        return out
+        return out if weight.order is None else out.index_select(1, weight.order.argsort())
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         rows, width = shape = x.shape
@@ -88,23 +44,72 @@ class CpuOps:
         gated: bool = False,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        update: Tensor | None = None,
     ) -> Tensor:
-        matrix, _, outputs, inputs, packed_gated, _ = weight
+        """An `update` is added to the product as the bias is, but has a row for each token."""
+        matrix, _, outputs, inputs, packed_gated, _, order, _ = weight
         if gated != packed_gated:
             raise ValueError(f"gated: this matrix was packed with gated={packed_gated}")
-        rows = x.shape[0]
+        if order is not None:
+            x, norm = (x if norm is None else self.norm(x, norm)).index_select(1, order), None
+        rows, width = x.shape[0], 2 * outputs if gated else outputs
         out = x.new_empty((rows, outputs)) if residual is None else residual
         self._kernels.linear(
             matrix,
             address(x, (rows, inputs)),
             rows,
             norm_of(norm, inputs),
-            values_of(bias, 2 * outputs if gated else outputs),
+            values_of(bias, width),
+            0 if update is None else address(update, (rows, width)),
             _ACTIVATIONS[activation or ("silu" if gated else "none")],
             out.data_ptr() if residual is None else address(out, (rows, outputs)),
             residual is not None,
         )
         return out
+
+    def lora(
+        self,
+        x: Tensor,
+        weight: Packed,
+        bias: Tensor | None,
+        adapters: Adapters,
+        adapter_slots: Tensor,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        down, up, ranks, part_rows = adapters
+        first_outputs = [0, *accumulate(part_rows)]
+        (num_slots, _, rank), num_parts, rows = up.shape, len(part_rows), len(x)
+        normed = x if norm is None else self.norm(x, norm)
+        low, update = x.new_empty((rows, num_parts, rank)), x.new_empty((rows, first_outputs[-1]))
+        self._kernels.low_rank_update(
+            values_of(down, num_slots, num_parts, rank, weight.inputs),
+            address(up, (num_slots, first_outputs[-1], rank), down.dtype),
+            address(ranks, (num_slots,), torch.int32),
+            num_slots,
+            first_outputs,
+            rank,
+            weight.inputs,
+            address(normed, (rows, weight.inputs)),
+            address(adapter_slots, (rows,), torch.int32),
+            rows,
+            low.data_ptr(),
+            update.data_ptr(),
+        )
+        # The product norms `x` again, so that a token without an adapter gets `linear`'s very bits.
+        return self.linear(
+            x,
+            weight,
+            bias,
+            norm=norm,
+            gated=gated,
+            activation=activation,
+            residual=residual,
+            update=update,
+        )
 
     def linear_by_head(self, x: Tensor, weights: Packed) -> Tensor:
         out = x.new_empty((len(x), weights.num_stacked, weights.outputs))
@@ -122,7 +127,7 @@ class CpuOps:
     ) -> Tensor:
         router, gate_up, down, routing, activation = experts
         rows, width, count = len(x), down.outputs, down.num_stacked
-        if gate_up[2:] != (down.inputs, width, True, count) or down.gated:
+        if gate_up[2:6] != (down.inputs, width, True, count) or down.gated:
             raise ValueError("experts: gate_up must be gated, and the mirror of down")
         x = x if norm is None else self.norm(x, norm)
         logits = self.linear(x, router)
@@ -180,7 +185,7 @@ class CpuOps:
         norm: Norm,
         key_weights: Packed,
     ) -> Tensor:
-        _, _, latent_size, plain_size, _, num_heads = key_weights
+        _, _, latent_size, plain_size, _, num_heads, _, _ = key_weights
         num_tokens, rotary_size = len(queries), cache.keys.shape[-1]
         queries_at, queries_stride = strided(
             queries, num_tokens, num_heads * (plain_size + rotary_size)
@@ -206,7 +211,7 @@ class CpuOps:
 
     def _multiply_heads(self, x: Tensor, weights: Packed, out: Tensor) -> None:
         """Both are [tokens, heads, size]."""
-        matrix, _, outputs, inputs, _, count = weights
+        matrix, _, outputs, inputs, _, count, _, _ = weights
         rows = len(x)
         self._kernels.linear_by_head(
             matrix, strided(x, rows, count, inputs), rows, strided(out, rows, count, outputs)

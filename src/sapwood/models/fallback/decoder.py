@@ -16,6 +16,9 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
+from sapwood.models.linear import Kind
+from sapwood.models.quantized.quantizer import Quantizer
+from sapwood.models.quantized.scheme import Scheme, round_matrix
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -24,10 +27,13 @@ logger = logging.getLogger(__name__)
 class _Linear(nn.Module):
     """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
 
-    def __init__(self, linear: nn.Linear, ops: Ops, device: torch.device, exact: bool) -> None:
+    def __init__(
+        self, linear: nn.Linear, ops: Ops, device: torch.device, exact: bool, scheme: Scheme | None
+    ) -> None:
         super().__init__()
         self._ops = ops
-        self._matrix = ops.pack(linear.weight.detach().to(device).contiguous(), exact=exact)
+        plain = linear.weight.detach().to(device).contiguous()
+        self._matrix = ops.pack(round_matrix(plain, scheme) if scheme else plain, exact=exact)
         self.bias = linear.bias
         self.weight = nn.Parameter(linear.weight.new_empty(0))  # some models ask for its dtype
 
@@ -93,7 +99,12 @@ def _put_features(batch: Batch, module: nn.Module, inputs: object, embeddings: T
 
 
 def load_foreign(
-    config: ModelConfig, settings: Settings, ops: Ops, device: torch.device, dtype: torch.dtype
+    config: ModelConfig,
+    settings: Settings,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantizer: Quantizer | None,
 ) -> Decoder:
     family = config.family
     assert isinstance(family, Foreign)
@@ -102,7 +113,9 @@ def load_foreign(
     for name in family.linear_names:
         if (linear := model.get_submodule(name)).weight.dtype == dtype:
             is_router = name.endswith((".gate", ".router"))
-            model.set_submodule(name, _Linear(linear, ops, device, is_router))
+            kind: Kind = "exact" if is_router else "head" if name == "lm_head" else "projection"
+            scheme = quantizer.scheme_named(name, kind) if quantizer else None
+            model.set_submodule(name, _Linear(linear, ops, device, is_router, scheme))
     model.to(device)
     row, index = torch.zeros(1, 64, dtype=dtype, device=device), torch.zeros(1, dtype=torch.int32)
     if ops.embed(ops.pack(row, exact=True), index.to(device)).dtype != dtype:

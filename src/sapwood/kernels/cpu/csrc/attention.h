@@ -254,9 +254,34 @@ class Block {
   float shrink_[kTileRows];
 };
 
+// Copies a block's pages of one head into float16, which this thread then reads as pages 0, 1 ...
+// So an fp8 cache needs no loops of its own, and all of a span's rows share the cost.
+template <Fp8 T>
+HeadPages<Half> widen_block(const HeadPages<T>& pages, Cache cache, const int32_t* table,
+                            int num_pages) {
+  constexpr int kBlockPages = kBlockKeys / kPageSize;
+  thread_local std::vector<Half> halves;
+  halves.resize(max<size_t>(halves.size(), kBlockKeys * (pages.key_size + pages.value_size)));
+  cache.num_kv_heads = 1;
+  cache.keys = halves.data(), cache.values = halves.data() + kBlockKeys * pages.key_size;
+  const HeadPages<Half> wide(cache, 0);
+  const auto copy = [](const T* from, const T* next, int size, Half* to) {
+    for (int i = 0; i < kPageSize * size; i += 2 * kLanes) {
+      if (i % kLineBytes == 0) __builtin_prefetch(next + i, 0, 2);
+      widen(from + i, to + i);
+    }
+  };
+  for (int i = 0; i < min(num_pages, kBlockPages); ++i) {
+    const int page = table[i], next = table[min(i + 1, num_pages - 1)];
+    copy(pages.keys(page), pages.keys(next), pages.key_size, wide.keys(i));
+    copy(pages.values(page), pages.values(next), pages.value_size, wide.values(i));
+  }
+  return wide;
+}
+
 template <class T>
 void attend_span(const Cache& cache, const Attention& step, const Span& span, int kv_head) {
-  constexpr int kTileRows = Block<T>::kTileRows;
+  constexpr int kTileRows = FloatDot<float>::kTileRows;
   const HeadPages<T> pages(cache, kv_head);
   const int group = cache.num_query_heads / cache.num_kv_heads, num_rows = span.num_readers * group;
   const auto row_at = [&](int index) {
@@ -272,21 +297,32 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
     *row.part.peak = kNoPeak, *row.part.total = 0;
     std::memset(row.part.mix, 0, pages.value_size * sizeof(float));
   }
-  for (int begin = span.begin; begin < span.end; begin += kBlockKeys) {
-    const int32_t* table = step.pages + span.table_offset + begin / kPageSize;
+  const auto attend_block = [&]<class Read>(const HeadPages<Read>& read, const int32_t* table,
+                                            int num_pages, int begin) {
     for (int first = 0; first < num_rows; first += kTileRows) {
       const int count = min(kTileRows, num_rows - first);
       Row rows[kTileRows];
       for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
       const int end = min(min(begin + kBlockKeys, span.end), rows[count - 1].end);
       if (end <= begin) continue;
-      Block<T> block(pages, table, ceil_div(span.end - begin, kPageSize), begin, end);
+      Block<Read> block(read, table, num_pages, begin, end);
       block.attend(rows, count, step);
+    }
+  };
+  for (int begin = span.begin; begin < span.end; begin += kBlockKeys) {
+    const int32_t* table = step.pages + span.table_offset + begin / kPageSize;
+    const int num_pages = ceil_div(span.end - begin, kPageSize);
+    if constexpr (Fp8<T>) {
+      static constexpr int32_t kInOrder[kBlockKeys / kPageSize] = {0, 1, 2, 3, 4, 5, 6, 7};
+      attend_block(widen_block(pages, cache, table, num_pages), kInOrder, std::size(kInOrder),
+                   begin);
+    } else {
+      attend_block(pages, table, num_pages, begin);
     }
   }
 }
 
-void merge_parts(const Cache& cache, const Attention& step, size_t token, int head) {
+void merge_parts(const Cache& cache, const Attention& step, size_t token, int head, float unit) {
   const int size = cache.value_size, first = step.first_parts[token],
             end = step.first_parts[token + 1];
   float peak = kNoPeak, total = 0;
@@ -302,11 +338,14 @@ void merge_parts(const Cache& cache, const Attention& step, size_t token, int he
   }
   float* out = step.out + (token * cache.num_query_heads + head) * size;
   for (int j = 0; j < size; j += kLanes)
-    store_floats(out + j, mix[j / kLanes] * (1 / total), size - j);
+    store_floats(out + j, mix[j / kLanes] * (unit / total), size - j);
 }
 
-void attend(Pool& pool, const Cache& cache, const Attention& step) {
-  with_type(cache.type, [&]<class T>(T) {
+void attend(Pool& pool, const Cache& cache, const Attention& given) {
+  const float unit = cache.type == Type::fp8_e4m3 ? kWidenedUnit<E4M3> : 1;
+  Attention step = given;
+  step.scale *= unit;
+  with_cache_type(cache.type, [&]<class T>(T) {
     // Head by head, so that a thread's next span of a prompt finds most of its keys in cache.
     pool.run(cache.num_kv_heads * step.num_spans, [&](int task) {
       attend_span<T>(cache, step, step.spans[task % step.num_spans], task / step.num_spans);
@@ -316,7 +355,7 @@ void attend(Pool& pool, const Cache& cache, const Attention& step) {
     const int first = task * kMergeTaskTokens, end = min(step.tokens, first + kMergeTaskTokens);
     for (int token = first; token < end; ++token) {
       for (int head = 0; head < cache.num_query_heads; ++head)
-        merge_parts(cache, step, token, head);
+        merge_parts(cache, step, token, head, unit);
     }
   });
 }

@@ -11,12 +11,14 @@
 //   add(sum, x, w)   the step itself
 #pragma once
 
-#include "simd.h"
+#include "fp8.h"
 
 namespace sapwood {
 namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
+
+enum class Scales { none, by_output, by_group };  // of weights
 
 template <class W, class In, class S, int Group = 0>
 struct Dot {
@@ -25,6 +27,9 @@ struct Dot {
   using Sum = S;
   static constexpr int kDepth = 4 / sizeof(In);
   static constexpr int kGroup = Group;
+  static constexpr Scales kScales = Group ? Scales::by_output : Scales::none;
+  static constexpr int kInputsEach = 1;  // in a `Weight`
+  static constexpr int kWeightOffset = 0;
   static constexpr int kStepWeights = kDepth * kPanelWidth;
   // Two sums for each row, and a few operands, fill the registers.
   static constexpr int kTileRows = SAPWOOD_VECTOR_BITS == 512 ? 12 : 6;
@@ -73,20 +78,10 @@ struct FloatDot<BFloat> : Dot<BFloat, float, Floats> {
   INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };
 
-// Int8 weights widened to meet 16-bit activations. A group's sum just fits: 512 x 127 x 32767.
+// Int8 weights widened to meet 16-bit activations. A group's sum just fits: 512 x 128 x 32767.
 struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
-  static constexpr int kWeightOffset = 0;
-
   INLINE static Ints load(const int8_t* w, int half) {
-    w += half * 2 * kLanes;
-#if SAPWOOD_VECTOR_BITS == 512
-    return Ints(_mm512_cvtepi8_epi16(sapwood::load<__m256i>(w)));
-#elif SAPWOOD_VECTOR_BITS == 256
-    return Ints(_mm256_cvtepi8_epi16(sapwood::load<__m128i>(w)));
-#else
-    using Wide = Vector<int16_t, 2 * kLanes>;
-    return Ints(__builtin_convertvector(sapwood::load<Vector<int8_t, 2 * kLanes>>(w), Wide));
-#endif
+    return Ints(load_widened(w + half * 2 * kLanes));
   }
 
   INLINE static Ints add(Ints sum, Bits x, Ints w) {

@@ -50,13 +50,13 @@ INLINE void multiply_group(Ints (&sums)[Rows][2], const Line* x, const GroupScal
 // AVX2 multiplies bytes into 16-bit sums, which saturate, and widening those costs as much again.
 // So four steps, a quad, are added in 16 bits, and the activations are scaled to make that exact.
 //
-// A 16-bit lane then sums eight products, a set. Weights are from 1 to 255, so it is in range if
+// A 16-bit lane then sums eight products, a set. Weights are from 0 to 255, so it is in range if
 // the set's positive activations total at most 128, and likewise its negative ones. Widening is a
 // multiplication anyway, so each set gets a scale of its own for nothing: a whole multiple of its
 // group's.
 constexpr int kQuadInputs = 16;
 constexpr float kSetLimit = 124;    // rounding adds at most a half to each of the eight
-constexpr int kMaxMultiple = 1024;  // 127 x 256 x 1024 x 64 sets fit in 32 bits
+constexpr int kMaxMultiple = 1024;  // 255 x 128 x 1024 x 64 sets fit in 32 bits
 
 template <>
 struct GroupScale<Int8Dot> {

@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "lora.h"
 #include "packing.h"
 #include "rope.h"
 #include "sampling.h"
@@ -18,10 +19,12 @@ const Level SAPWOOD_LEVEL = {
     .name = NAME_OF(SAPWOOD_LEVEL),
     .matrix_bytes = matrix_bytes,
     .scratch_bytes = scratch_bytes,
-    .pack = pack,
+    .pack = transfer<true>,
+    .unpack = transfer<false>,
     .embed = embed,
     .norm = norm,
     .linear = linear,
+    .low_rank_update = low_rank_update,
     .rope_and_store = rope_and_store<Rope>,
     .store_latent = rope_and_store<LatentRope>,
     .attend = attend,

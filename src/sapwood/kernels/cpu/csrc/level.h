@@ -14,10 +14,19 @@ namespace sapwood {
 constexpr int kPageSize = 32;
 constexpr int kMaxHeadSize = 1024;
 
-enum class Type { float32, float16, bfloat16 };
+enum class Type { float32, float16, bfloat16, fp8_e4m3, fp8_e5m2 };  // only a cache may be fp8
 
-// How a matrix is kept. Both int8 formats have a scale for each output.
-enum class Format { float32, float16, bfloat16, int8_weights, int8_dynamic };
+// How a matrix is kept.
+enum class Format {
+  float32,
+  float16,
+  bfloat16,
+  int8_weights,  // these two have a scale for each output
+  int8_dynamic,
+  int8_groups,  // and the rest one for each group of an output's inputs
+  int4_groups,
+  fp8_groups,
+};
 
 enum class Activation { none, silu, gelu, gelu_tanh };
 
@@ -39,12 +48,21 @@ struct Matrix {
   Format format;
   int outputs;  // after gating: a gated matrix has twice as many rows
   int inputs;
+  int group;  // inputs that share a scale: a multiple of 32, or all of them
   bool gated;
   int count;   // in the stack
   void* data;  // `Level::matrix_bytes` for each, which keeps them aligned to 64
   // The matrix that was packed next, which a model also tends to use next. It may be gone.
   const void* next_data = nullptr;
   size_t next_bytes = 0;
+};
+
+// One matrix, row by row.
+struct Unpacked {
+  void* values;  // in the format's own type. Int4 is two a byte, the earlier input in the low bits.
+  // [rows, groups] of float32. In groups of integers, the low byte is instead the signed zero
+  // point.
+  uint32_t* scales;
 };
 
 struct Product {
@@ -57,9 +75,24 @@ struct Product {
   const int32_t* x_rows = nullptr;  // the rows of `x` to take, if not its first
   Norm norm = {};
   Values bias = {};
+  const float* update = nullptr;             // [rows, the matrix's rows], added as the bias is
   Activation activation = Activation::none;  // a gated matrix needs one
   bool adds = false;                         // to what `out` holds
   void* scratch = nullptr;                   // `Level::scratch_bytes` long, aligned to 64
+};
+
+// `Adapters` of interface.py, and the tokens that they are applied to.
+struct LowRank {
+  const void *down, *up;
+  Type type;
+  const int32_t* ranks;
+  const int32_t* first_outputs;  // [parts + 1]
+  int parts, rank, inputs;
+  const float* x;        // [tokens, inputs]
+  const int32_t* slots;  // [tokens]
+  int tokens;
+  float* low;  // [tokens, parts, rank], for the first product
+  float* out;  // [tokens, the matrix's rows]
 };
 
 // One layer's keys and values: [pages, KV heads, kPageSize x stored size], in an order of our own.
@@ -114,8 +147,8 @@ struct Attention {
   const float* queries;   // [tokens, query heads, head size]
   float scale, soft_cap;  // a cap of 0 is none
   int window;
-  float* parts;  // [parts, query heads, value size + 2]
-  float* out;    // [tokens, query heads, value size]
+  float* parts;         // [parts, query heads, value size + 2]
+  float* out;           // [tokens, query heads, value size]
   bool rounds_weights;  // whether the softmax's may be bfloat16, where that is faster
 };
 
@@ -143,10 +176,12 @@ struct Level {
   const char* name;
   size_t (*matrix_bytes)(const Matrix&);
   size_t (*scratch_bytes)(const Matrix&, int rows);
-  void (*pack)(Pool&, const Matrix&, Values source);
+  void (*pack)(Pool&, const Matrix&, Unpacked from);
+  void (*unpack)(Pool&, const Matrix&, Unpacked to);
   void (*embed)(Pool&, const Matrix&, const int32_t* ids, int count, float* out);
   void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out, bool adds);
   void (*linear)(Pool&, const Product*, int count);  // of matrices in one format
+  void (*low_rank_update)(Pool&, const LowRank&);
   void (*rope_and_store)(Pool&, const Cache&, const Rope&);
   void (*store_latent)(Pool&, const Cache&, const LatentRope&);
   void (*attend)(Pool&, const Cache&, const Attention&);

@@ -105,7 +105,8 @@ class Finish {
         width_(panels.matrix.outputs),
         first_(panel * panels.outputs_each) {
     for (int half = 0; half < 2; ++half) {
-      scale_[half] = D::kGroup ? load_floats(panels.scales(panel) + half * kLanes) : splat(1);
+      const uint32_t* scales = panels.scales(panel) + half * kLanes;
+      scale_[half] = D::kScales == Scales::by_output ? load<Floats>(scales) : splat(1);
       const int row = panels.source_row(panel, half * kLanes);
       if (product.bias.data && row >= 0) {
         bias_[half] = load_floats(product.bias, row, width_ - row % width_);
@@ -122,6 +123,8 @@ class Finish {
 
   void write(size_t row, const Floats (&sums)[2]) const {
     Floats a = sums[0] * scale_[0] + bias_[0], b = sums[1] * scale_[1] + bias_[1];
+    if (product_.update) [[unlikely]]
+      a += update(row, 0), b += update(row, 1);
     const Activation activation = product_.activation;
     if (gated_) return write(row, first_, activate(activation, a, b));
     if (activation != Activation::none) {
@@ -132,6 +135,12 @@ class Finish {
   }
 
  private:
+  [[gnu::noinline]] Floats update(size_t row, int half) const {
+    const int output = gated_ ? first_ : first_ + half * kLanes;
+    const size_t line = gated_ ? 2 * row + half : row;
+    return load_floats(product_.update + line * width_ + output, width_ - output);
+  }
+
   INLINE void write(size_t row, int output, Floats y) const {
     float* out = product_.out + row * product_.out_stride + output;
     store_floats(out, product_.adds ? y + load_floats(out, width_ - output) : y, width_ - output);
@@ -178,8 +187,13 @@ class Linear {
       const int rows = min(tiles_.rows_each, product_.rows - tile * tiles_.rows_each);
       for (int row = 0; row < rows; ++row) finish.prefetch(tile * tiles_.rows_each + row);
       Floats sums[D::kTileRows][2];
-      multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
-                    Prefetch{ahead, stride});
+      if constexpr (D::kScales == Scales::by_group) {
+        multiply_blocks<D>(rows, sums, tiles_.lines(tile), tiles_.scales(tile), w,
+                           panels_.scales(panel), panels_.inputs, panels_.group, {ahead, stride});
+      } else {
+        multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
+                      Prefetch{ahead, stride});
+      }
       for (int row = 0; row < rows; ++row) finish.write(tile * tiles_.rows_each + row, sums[row]);
       ahead += panels_.bytes_each() / kLineBytes * stride;
     }

@@ -69,15 +69,21 @@ class Kernels {
     return matrix.count * level.matrix_bytes(matrix);
   }
 
-  void pack(Matrix& matrix, Address storage, std::vector<ValuesArgument> sources,
-            Matrix* previous) {
+  // `previous` is the matrix that is used before this one.
+  void place(Matrix& matrix, Address storage, Matrix* previous) {
     matrix.data = At{storage};
     if (previous) {
       previous->next_data = matrix.data;
       previous->next_bytes = level.matrix_bytes(matrix);
     }
-    for (int i = 0; i < matrix.count; ++i)
-      level.pack(pool, member(matrix, i), values_of(sources.at(i)));
+  }
+
+  void pack(const Matrix& stack, int index, Address values, Address scales) {
+    level.pack(pool, member(stack, index), {At{values}, At{scales}});
+  }
+
+  void unpack(const Matrix& stack, int index, Address values, Address scales) {
+    level.unpack(pool, member(stack, index), {At{values}, At{scales}});
   }
 
   void embed(const Matrix& matrix, Address ids, int count, Address out) {
@@ -93,11 +99,24 @@ class Kernels {
   }
 
   void linear(const Matrix& matrix, Address x, int rows, NormArgument norm, ValuesArgument bias,
-              Activation activation, Address out, bool adds) {
+              Address update, Activation activation, Address out, bool adds) {
     Product product{matrix, rows, At{x}, size_t(matrix.inputs), At{out}, size_t(matrix.outputs)};
-    product.norm = norm_of(norm), product.bias = values_of(bias);
+    product.norm = norm_of(norm), product.bias = values_of(bias), product.update = At{update};
     product.activation = activation, product.adds = adds;
     multiply({&product, 1});
+  }
+
+  void low_rank_update(ValuesArgument down, Address up, Address ranks, int num_slots,
+                       const std::vector<int32_t>& first_outputs, int rank, int inputs, Address x,
+                       Address slots, int tokens, Address low, Address out) {
+    const int32_t* own = At{slots};
+    for (int i = 0; i < tokens; ++i) {
+      if (own[i] >= num_slots) throw nb::index_error("adapter slot out of range");
+    }
+    const auto [data, type] = values_of(down);
+    const int parts = first_outputs.size() - 1;
+    level.low_rank_update(pool, {data, At{up}, type, At{ranks}, first_outputs.data(), parts, rank,
+                                 inputs, At{x}, own, tokens, At{low}, At{out}});
   }
 
   void linear_by_head(const Matrix& stack, HeadsArgument x, int rows, HeadsArgument out) {
@@ -215,32 +234,40 @@ NB_MODULE(_native, m) {
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)
       .value("float16", Type::float16)
-      .value("bfloat16", Type::bfloat16);
+      .value("bfloat16", Type::bfloat16)
+      .value("fp8_e4m3", Type::fp8_e4m3)
+      .value("fp8_e5m2", Type::fp8_e5m2);
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("int8_weights", Format::int8_weights)
-      .value("int8_dynamic", Format::int8_dynamic);
+      .value("int8_dynamic", Format::int8_dynamic)
+      .value("int8_groups", Format::int8_groups)
+      .value("int4_groups", Format::int4_groups)
+      .value("fp8_groups", Format::fp8_groups);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Format format, int outputs, int inputs, bool gated, int count) {
-             new (self) Matrix{format, outputs, inputs, gated, count, nullptr};
-           });
+      .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, int group,
+                          bool gated, int count) {
+        new (self) Matrix{format, outputs, inputs, group, gated, count, nullptr};
+      });
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("level", [](const Kernels& self) { return self.level.name; })
       .def_prop_ro("num_threads", [](const Kernels& self) { return self.pool.num_threads(); })
       .def("stack_bytes", &Kernels::stack_bytes)
-      .def("pack", &Kernels::pack, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("place", &Kernels::place, nb::arg(), nb::arg(), nb::arg().none())
+      .def("pack", &Kernels::pack)
+      .def("unpack", &Kernels::unpack)
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)
       .def("linear", &Kernels::linear)
+      .def("low_rank_update", &Kernels::low_rank_update)
       .def("linear_by_head", &Kernels::linear_by_head)
       .def("experts", &Kernels::experts)
       .def("rope_and_store", &Kernels::rope_and_store)

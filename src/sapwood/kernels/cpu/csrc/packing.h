@@ -1,7 +1,7 @@
-// How a matrix lies in memory: writing it, and reading rows back as embeddings.
+// How a matrix lies in memory: writing it, and reading it back whole or as embeddings.
 #pragma once
 
-#include "groups.h"
+#include "blocks.h"
 
 #ifdef SAPWOOD_AMX
 #include "amx.h"
@@ -15,6 +15,9 @@ INLINE auto with_dot(Format format, auto use) {
   if (format == Format::float32) return use(FloatDot<float>{});
   if (format == Format::float16) return use(FloatDot<Half>{});
   if (format == Format::int8_weights) return use(Int16Dot{});
+  if (format == Format::int8_groups) return use(GroupedInt8Dot{});
+  if (format == Format::int4_groups) return use(Int4Dot{});
+  if (format == Format::fp8_groups) return use(Fp8Dot{});
 #ifdef SAPWOOD_AMX
   if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
   return use(Amx<BFloatDot>{});
@@ -24,7 +27,7 @@ INLINE auto with_dot(Format format, auto use) {
 #endif
 }
 
-// | panel 0 | panel 1 | ... | each panel's scales, if the weights are integers |
+// | panel 0 | panel 1 | ... | [panels][groups][kPanelWidth] of scales, if there are any |
 //
 // Both dimensions are padded with zeros. A gated panel holds a vector of gates and then the
 // vector that they gate.
@@ -34,16 +37,20 @@ struct Panels {
       : matrix(matrix),
         outputs_each(matrix.gated ? kLanes : kPanelWidth),
         count(ceil_div(matrix.outputs, outputs_each)),
-        inputs(ceil_div(matrix.inputs, kLineInputs<D>) * kLineInputs<D>) {}
+        inputs(ceil_div(matrix.inputs, kLineInputs<D>) * kLineInputs<D>),
+        depth(inputs / D::kInputsEach),
+        group(matrix.group < matrix.inputs ? matrix.group : inputs),
+        groups(D::kScales == Scales::by_group ? ceil_div(inputs, group)
+                                              : D::kScales == Scales::by_output) {}
 
-  size_t bytes_each() const { return size_t(inputs) * kPanelWidth * sizeof(typename D::Weight); }
-  size_t bytes() const { return count * (bytes_each() + (D::kGroup ? 4 * kPanelWidth : 0)); }
+  size_t bytes_each() const { return size_t(depth) * kPanelWidth * sizeof(typename D::Weight); }
+  size_t bytes() const { return count * (bytes_each() + 4 * groups * kPanelWidth); }
 
   D::Weight* weights(size_t panel) const {
-    return static_cast<D::Weight*>(matrix.data) + panel * inputs * kPanelWidth;
+    return static_cast<D::Weight*>(matrix.data) + panel * depth * kPanelWidth;
   }
-  float* scales(int panel) const {
-    return reinterpret_cast<float*>(weights(count)) + panel * kPanelWidth;
+  uint32_t* scales(size_t panel) const {
+    return reinterpret_cast<uint32_t*>(weights(count)) + panel * groups * kPanelWidth;
   }
 
   // The row of the source that is a panel's column, or -1 for padding.
@@ -54,6 +61,8 @@ struct Panels {
 
   const Matrix& matrix;
   int outputs_each, count, inputs;
+  int depth;  // `Weight`s in a column
+  int group, groups;
 };
 
 size_t matrix_bytes(const Matrix& matrix) {
@@ -61,38 +70,67 @@ size_t matrix_bytes(const Matrix& matrix) {
       with_dot(matrix.format, [&]<class D>(D) { return Panels<D>(matrix).bytes(); }));
 }
 
-template <class D>
-void pack_column(const Panels<D>& panels, int panel, int column, Values source) {
+// Copies one row into its column of a panel or, if not `Packs`, back out. Nothing is rounded.
+template <bool Packs, class D>
+void transfer_column(const Panels<D>& panels, int panel, int column, size_t row, Unpacked rows) {
   using Weight = D::Weight;
-  const int row = panels.source_row(panel, column), width = row < 0 ? 0 : panels.matrix.inputs;
-  const auto vector_at = [&](int i) {
-    return load_floats(source, size_t(row) * width + i, width - i);
+  const auto copy = [](void* packed, void* plain, size_t bytes, uint32_t flipped = 0) {
+    uint32_t word = 0;
+    std::memcpy(&word, Packs ? plain : packed, bytes);
+    word ^= flipped;
+    std::memcpy(Packs ? packed : plain, &word, bytes);
   };
-  float scale = 1;
-  if constexpr (D::kGroup) panels.scales(panel)[column] = scale = scale_for(width, 127, vector_at);
-  for (int i = 0; i < panels.inputs; i += kLanes) {
-    Weight run[kLanes];
-    if constexpr (D::kGroup) {
-      const Ints rounded = nearest(vector_at(i) / scale) + D::kWeightOffset;
-      store(run, __builtin_convertvector(rounded, Vector<Weight>));
-    } else {
-      store_floats(run, vector_at(i));
-    }
-    Weight* to = panels.weights(panel) + D::place(i, column);
-    for (int j = 0; j < kLanes; j += D::kDepth) {
-      std::memcpy(to + D::place(j, 0), run + j, D::kDepth * sizeof(Weight));
-    }
+  constexpr uint32_t kOffsets = D::kWeightOffset * 0x01010101u;  // adding 128 flips the top bit
+  const unsigned width = ceil_div(panels.matrix.inputs, D::kInputsEach);
+  Weight *values = static_cast<Weight*>(rows.values) + row * width, *w = panels.weights(panel);
+  unsigned i = 0;
+  for (; i + D::kDepth <= width; i += D::kDepth) {
+    copy(w + D::place(i, column), values + i, D::kDepth * sizeof(Weight), kOffsets);
+  }
+  for (; i < width; ++i) copy(w + D::place(i, column), values + i, sizeof(Weight), kOffsets);
+  const int groups = min(panels.groups, ceil_div(panels.matrix.inputs, panels.group));
+  for (int group = 0; group < groups; ++group) {
+    copy(panels.scales(panel) + group * kPanelWidth + column, rows.scales + row * groups + group,
+         4);
   }
 }
 
-void pack(Pool& pool, const Matrix& matrix, Values source) {
+template <bool Packs>
+void transfer(Pool& pool, const Matrix& matrix, Unpacked rows) {
   with_dot(matrix.format, [&]<class D>(D) {
     const Panels<D> panels(matrix);
     pool.run(panels.count, [&](int panel) {
-      for (int column = 0; column < kPanelWidth; ++column)
-        pack_column(panels, panel, column, source);
+      if (Packs) {
+        std::memset(panels.weights(panel), D::kWeightOffset, panels.bytes_each());
+        std::memset(panels.scales(panel), 0, 4 * panels.groups * kPanelWidth);
+      }
+      for (int column = 0; column < kPanelWidth; ++column) {
+        const int row = panels.source_row(panel, column);
+        if (row >= 0) transfer_column<Packs>(panels, panel, column, row, rows);
+      }
     });
   });
+}
+
+// A vector of one column's weights, as the numbers that they stand for.
+template <class D>
+Floats read_column(const Panels<D>& panels, int panel, int column, int first) {
+  const auto* w = panels.weights(panel);
+  if constexpr (D::kScales == Scales::none) {
+    typename D::Weight run[kLanes];
+    for (int i = 0; i < kLanes; ++i) run[i] = w[D::place(first + i, column)];
+    return load_floats(run);
+  } else {
+    const Bits word = broadcast(panels.scales(panel) + first / panels.group * kPanelWidth + column);
+    Floats values;
+    if constexpr (D::kScales == Scales::by_output) {
+      for (int i = 0; i < kLanes; ++i) values[i] = w[D::place(first + i, column)];
+      return (values - float{D::kWeightOffset}) * Floats(word);
+    } else {
+      for (int i = 0; i < kLanes; ++i) values[i] = D::value(w, first + i, column);
+      return (values - D::zero_of(word)) * D::scale_of(word);
+    }
+  }
 }
 
 // Reading rows from the panels spares a tied model a second copy of its largest matrix.
@@ -102,15 +140,7 @@ void embed(Pool& pool, const Matrix& matrix, const int32_t* ids, int count, floa
     pool.run(count, [&](size_t token) {
       const int panel = ids[token] / kPanelWidth, column = ids[token] % kPanelWidth;
       for (int i = 0; i < matrix.inputs; i += kLanes) {
-        typename D::Weight run[kLanes];
-        for (int j = 0; j < kLanes; ++j) run[j] = panels.weights(panel)[D::place(i + j, column)];
-        Floats values;
-        if constexpr (D::kGroup) {
-          for (int j = 0; j < kLanes; ++j) values[j] = run[j] - D::kWeightOffset;
-          values *= panels.scales(panel)[column];
-        } else {
-          values = load_floats(run);
-        }
+        const Floats values = read_column(panels, panel, column, i);
         store_floats(out + token * matrix.inputs + i, values, matrix.inputs - i);
       }
     });

@@ -70,7 +70,7 @@ void rope_token(const Cache& cache, const LatentRope& rope, size_t token) {
 
 template <class AnyRope>
 void rope_and_store(Pool& pool, const Cache& cache, const AnyRope& rope) {
-  with_type(cache.type, [&]<class T>(T) {
+  with_cache_type(cache.type, [&]<class T>(T) {
     pool.run(ceil_div(rope.tokens, kRopeTaskTokens), [&](int task) {
       const int first = task * kRopeTaskTokens, end = min(rope.tokens, first + kRopeTaskTokens);
       for (int token = first; token < end; ++token) rope_token<T>(cache, rope, token);

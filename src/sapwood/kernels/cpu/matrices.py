@@ -1,0 +1,159 @@
+"""Moves matrices into the layout that the level's products read, and back out of it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sapwood.kernels.cpu._native import Format, Kernels, Matrix
+from sapwood.kernels.cpu.arena import Arena
+from sapwood.kernels.interface import Quantized
+
+_FLOAT_FORMATS = {
+    torch.float32: Format.float32,
+    torch.float16: Format.float16,
+    torch.bfloat16: Format.bfloat16,
+}
+_GROUPED_FORMATS = {
+    torch.int8: Format.int8_groups,
+    torch.uint8: Format.int4_groups,
+    torch.float8_e4m3fn: Format.fp8_groups,
+}
+_WITH_ZEROS = Format.int8_groups, Format.int4_groups  # in the low byte of each scale
+_GROUP_MULTIPLE = 32
+
+
+class Kind(NamedTuple):
+    """All that describes a weight but its numbers."""
+
+    format: Format
+    shape: tuple[int, ...]
+    values_dtype: torch.dtype
+    dtype: torch.dtype  # the model's
+    group_size: int = 0
+    has_zeros: bool = False
+    rounds_inputs: bool = False
+    is_ordered: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.values_dtype.itemsize == 1
+
+    @property
+    def group_width(self) -> int:
+        return min(self.group_size or self.shape[-1], self.shape[-1])
+
+
+class Packed(NamedTuple):
+    matrix: Matrix
+    storage: Tensor  # which `matrix` points into
+    outputs: int  # after gating
+    inputs: int
+    gated: bool
+    num_stacked: int
+    order: Tensor | None  # as `Quantized.order`
+    kind: Kind
+
+
+class Matrices:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._arena = Arena()
+        self._last_packed: Matrix | None = None
+
+    def pack(
+        self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
+    ) -> Packed:
+        kind = _kind_of(weight, exact)
+        count, rows, inputs = (1, *kind.shape)[-3:]
+        outputs = rows // 2 if gated else rows
+        matrix = Matrix(kind.format, outputs, inputs, kind.group_width, gated, count)
+        storage = self._arena.take(self._kernels.stack_bytes(matrix))
+        self._kernels.place(matrix, storage.data_ptr(), self._last_packed)
+        self._last_packed = matrix
+        order = torch.empty(inputs, dtype=torch.int64) if kind.is_ordered else None
+        packed = Packed(matrix, storage, outputs, inputs, gated, count, order, kind)
+        self.overwrite(packed, weight)
+        return packed
+
+    def overwrite(self, matrix: Packed, weight: Tensor | Quantized) -> None:
+        kind = matrix.kind
+        if (new := _kind_of(weight, kind.format is Format.float32)) != kind:
+            raise ValueError(f"a matrix of {kind} cannot be overwritten with one of {new}")
+        if isinstance(weight, Tensor):
+            values, scales = weight.to(kind.values_dtype), None
+        else:
+            values, scales = weight.values, _scale_words(weight, kind)
+            if kind.format is Format.int4_groups:
+                values = _two_to_a_byte(values)
+            if matrix.order is not None and weight.order is not None:
+                matrix.order.copy_(weight.order)
+        values = values.contiguous()
+        for member in _members(matrix, values, scales):
+            self._kernels.pack(matrix.matrix, *member)
+
+    def unpack(self, matrix: Packed) -> Tensor | Quantized:
+        kind, inputs = matrix.kind, matrix.inputs
+        is_int4, rows = kind.format is Format.int4_groups, kind.shape[:-1]
+        values = torch.empty(
+            *rows, (inputs + 1) // 2 if is_int4 else inputs, dtype=kind.values_dtype
+        )
+        words = torch.empty(*rows, -(-inputs // kind.group_width), dtype=torch.int32)
+        for member in _members(matrix, values, words):
+            self._kernels.unpack(matrix.matrix, *member)
+        if not kind.is_quantized:
+            return values.to(kind.dtype)
+        if is_int4:
+            values = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)[..., :inputs]
+        zeros = words.to(torch.int8) if kind.has_zeros else None
+        scales = (words & ~0xFF if kind.format in _WITH_ZEROS else words).view(torch.float32)
+        return Quantized(
+            values, scales, kind.dtype, kind.group_size, zeros, kind.rounds_inputs, matrix.order
+        )
+
+
+def _kind_of(weight: Tensor | Quantized, exact: bool) -> Kind:
+    shape = tuple(weight.shape)
+    if isinstance(weight, Tensor):
+        kept = torch.float32 if exact else weight.dtype  # so its inputs are not rounded either
+        return Kind(_FLOAT_FORMATS[kept], shape, kept, weight.dtype)
+    kept, has_zeros = weight.values.dtype, weight.zeros is not None
+    format = _GROUPED_FORMATS[kept]
+    if weight.group_width < shape[-1]:
+        if weight.group_size % _GROUP_MULTIPLE:
+            raise ValueError(f"group_size: {weight.group_size} is no multiple of {_GROUP_MULTIPLE}")
+    elif kept is torch.int8 and not has_zeros:
+        format = Format.int8_dynamic if weight.rounds_inputs else Format.int8_weights
+    options = weight.group_size, has_zeros, weight.rounds_inputs, weight.order is not None
+    return Kind(format, shape, kept, weight.dtype, *options)
+
+
+def _scale_words(weight: Quantized, kind: Kind) -> Tensor:
+    """`Unpacked.scales` of csrc/level.h. A 16-bit scale loses nothing to the zero point's byte."""
+    shape = *kind.shape[:-1], -(-kind.shape[-1] // kind.group_width)
+    words = weight.scales.float().expand(shape).contiguous().view(torch.int32)
+    if kind.format in _WITH_ZEROS:
+        words = (words + 0x80) & ~0xFF
+    if weight.zeros is not None:
+        zeros = weight.zeros.to(torch.int8)
+        if kind.format not in _WITH_ZEROS or not torch.equal(zeros.float(), weight.zeros.float()):
+            raise ValueError("zeros: the CPU kernels take whole numbers from -128 to 127")
+        words |= zeros.view(torch.uint8)
+    return words
+
+
+def _two_to_a_byte(values: Tensor) -> Tensor:
+    even = F.pad(values, (0, 1)) if values.shape[-1] % 2 else values.contiguous()
+    pairs = even.view(torch.int16)
+    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
+
+
+def _members(matrix: Packed, values: Tensor, scales: Tensor | None) -> list[tuple[int, int, int]]:
+    """Each member's index, and the addresses of its share of two contiguous tensors."""
+    count = matrix.num_stacked
+
+    def share(x: Tensor | None, index: int) -> int:
+        return 0 if x is None else x.data_ptr() + x.nbytes // count * index
+
+    return [(index, share(values, index), share(scales, index)) for index in range(count)]

@@ -1,0 +1,226 @@
+"""Reads a checkpoint's `quantization_config`, and refuses by name what the kernels cannot run."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
+from sapwood.protocol.errors import StartupError
+
+GROUP_MULTIPLE = 32  # of the groups that the kernels take
+
+_Fields = TypeVar("_Fields", bound=Struct)
+_Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
+_ANY = "re:"
+_HEAD = "lm_head"
+_FUSED_NAMES = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+_CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
+
+
+class Description(NamedTuple):
+    """A pattern is `re:` and an expression for a module's name, or some of its dotted parts."""
+
+    method: str
+    rules: list[tuple[str, Scheme]]  # by pattern. The first that matches holds.
+    skipped: list[str]
+    zero_offset: int = 0  # by how much GPTQ's zero points are stored too low
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return next((scheme for pattern, scheme in self.rules if _matches(pattern, module)), None)
+
+    def skips(self, module: str) -> bool:
+        return any(_matches(pattern, module) for pattern in self.skipped)
+
+
+def describe(config: dict[str, Any]) -> Description:
+    method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
+    if not isinstance(method, str) or method.lower() not in _READERS:
+        _refuse(f"quant_method {method!r}", f"one in {', '.join(_READERS)}")
+    description = _READERS[method.lower()](config)
+    for pattern in *description.skipped, *(pattern for pattern, _ in description.rules):
+        try:
+            _matches(pattern, "")
+        except re.error as error:
+            raise StartupError(
+                f"the model's quantization_config holds {pattern!r}: {error}"
+            ) from error
+    for _, scheme in description.rules:
+        if scheme.group_size % GROUP_MULTIPLE:
+            _refuse(f"a group of {scheme.group_size}", f"groups of a multiple of {GROUP_MULTIPLE}")
+    return description
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """A fused projection's name stands for each of its parts."""
+    parent, _, last = module.rpartition(".")
+    fused = (f"{parent}.{name}" for name, parts in _FUSED_NAMES.items() if last in parts)
+    if pattern.startswith(_ANY):
+        return any(re.match(pattern.removeprefix(_ANY), name) for name in (module, *fused))
+    return any(f".{pattern.strip('.')}." in f".{name}." for name in (module, *fused))
+
+
+class _Fp8(Struct):
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: _Block | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def _read_fp8(config: dict[str, Any]) -> Description:
+    fields = _parse(config, _Fp8)
+    rows, columns = fields.weight_block_size or (1, 0)
+    scheme = Scheme(FP8, columns, rounds_inputs=True, block_rows=rows)
+    skipped = _joined([_HEAD], fields.ignored_layers, fields.modules_to_not_convert)
+    return Description("fp8", [(_CLASSES["Linear"], scheme)], skipped)
+
+
+class _Awq(Struct):
+    bits: int = 4
+    group_size: int = 128
+    zero_point: bool = True
+    version: str | None = None
+    format: str | None = None  # transformers' newer name for it
+    modules_to_not_convert: list[str] | None = None
+
+
+def _read_awq(config: dict[str, Any]) -> Description:
+    fields = _parse(config, _Awq)
+    if (version := (fields.version or fields.format or "gemm").lower()) != "gemm":
+        _refuse(f"AWQ's version {version!r}", "AWQ's gemm")
+    if fields.bits != 4 or not fields.zero_point:
+        _refuse(f"AWQ with bits {fields.bits} and zero_point {fields.zero_point}", "4 and true")
+    scheme = _packed_integers(4, fields.group_size)
+    skipped = _joined([_HEAD], fields.modules_to_not_convert)
+    return Description("awq", [(_CLASSES["Linear"], scheme)], skipped)
+
+
+class _GptqOverride(Struct):
+    bits: int | None = None
+    group_size: int | None = None
+
+
+class _Gptq(Struct):
+    bits: int
+    group_size: int = 128
+    checkpoint_format: str | None = None
+    format: str | None = None
+    is_marlin_format: bool = False
+    pack_dtype: Literal["int32"] = "int32"
+    lm_head: bool = False
+    dynamic: dict[str, _GptqOverride] | None = None  # by expression, after "-:" to skip or "+:"
+
+
+def _read_gptq(config: dict[str, Any]) -> Description:
+    fields = _parse(config, _Gptq)
+    form = "marlin" if fields.is_marlin_format else fields.checkpoint_format or fields.format
+    if form not in (None, "gptq", "gptq_v2"):
+        _refuse(f"GPTQ's checkpoint_format {form!r}", "gptq or gptq_v2")
+    rules, skipped = [], [] if fields.lm_head else [_HEAD]
+    for key, own in (fields.dynamic or {}).items():
+        if key.startswith("-:"):
+            skipped.append(_ANY + key.removeprefix("-:"))
+        else:
+            scheme = _packed_integers(own.bits or fields.bits, own.group_size or fields.group_size)
+            rules.append((_ANY + key.removeprefix("+:"), scheme))
+    rules.append((_CLASSES["Linear"], _packed_integers(fields.bits, fields.group_size)))
+    return Description("gptq", rules, skipped, zero_offset=int(form != "gptq_v2"))
+
+
+def _packed_integers(bits: int, group_size: int) -> Scheme:
+    if bits not in (4, 8):
+        _refuse(f"a width of {bits} bits", "4 or 8 bits")
+    return Scheme(INT4 if bits == 4 else INT8, max(0, group_size), has_zeros=True)
+
+
+class _Numbers(Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: _Block | None = None
+
+
+class _ConfigGroup(Struct):
+    targets: list[str]
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
+    format: str | None = None
+
+
+class _CompressedTensors(Struct):
+    format: str = "dense"
+    config_groups: dict[str, _ConfigGroup] | None = None
+    ignore: list[str] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+def _read_compressed_tensors(config: dict[str, Any]) -> Description:
+    fields = _parse(config, _CompressedTensors)
+    if (sparsity := (fields.sparsity_config or {}).get("format", "dense")) != "dense":
+        _refuse(f"the sparsity format {sparsity!r}", "dense weights")
+    if fields.transform_config:
+        _refuse("transform_config", "a checkpoint without transforms")
+    rules = []
+    for group in (fields.config_groups or {}).values():
+        if group.weights is None:
+            continue
+        scheme = _compressed_scheme(group.format or fields.format, group.weights)
+        if inputs := group.input_activations:
+            if (inputs.type, inputs.num_bits, scheme.bits) != (group.weights.type, 8, 8):
+                name = f"W{scheme.bits}A{inputs.num_bits} with {inputs.type} activations"
+                _refuse(name, "W4A16, W8A16 or W8A8")
+            scheme = scheme._replace(rounds_inputs=not scheme.has_zeros)
+        rules += [(target, scheme) for target in group.targets]
+    # A name goes before an expression, and that before a class.
+    rules.sort(key=lambda rule: (rule[0] in _CLASSES, rule[0].startswith(_ANY)))
+    rules = [(_CLASSES.get(target, target), scheme) for target, scheme in rules]
+    return Description("compressed-tensors", rules, fields.ignore or [])
+
+
+def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
+    forms = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+    if form not in forms:
+        _refuse(f"the format {form!r}", f"one in {', '.join(forms)}")
+    kinds = {("int", 4): INT4, ("int", 8): INT8, ("float", 8): FP8}
+    if (values := kinds.get((weights.type, weights.num_bits))) is None:
+        _refuse(f"the type {weights.type}{weights.num_bits}", "int4, int8 or float8")
+    if weights.strategy not in (None, "tensor", "channel", "group", "block"):
+        _refuse(f"the strategy {weights.strategy!r}", "tensor, channel, group or block")
+    if values is FP8 and not weights.symmetric:
+        _refuse("float8 with zero points", "symmetric float8")
+    rows, columns = weights.block_structure or (1, max(0, weights.group_size or 0))
+    return Scheme(values, columns, values is INT4 or not weights.symmetric, block_rows=rows)
+
+
+_READERS: dict[str, Callable[[dict[str, Any]], Description]] = {
+    "fp8": _read_fp8,
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "compressed-tensors": _read_compressed_tensors,
+}
+
+
+def _parse(config: dict[str, Any], fields: type[_Fields]) -> _Fields:
+    try:
+        return msgspec.convert(config, fields)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the model's quantization_config is not supported: {error}") from error
+
+
+def _joined(*lists: Iterable[str] | None) -> list[str]:
+    return [name for names in lists for name in names or ()]
+
+
+def _refuse(what: str, instead: str) -> NoReturn:
+    raise StartupError(
+        f"{what}, in the model's quantization_config, is not supported: Sapwood reads {instead}"
+    )

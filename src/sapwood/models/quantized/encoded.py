@@ -1,0 +1,145 @@
+"""A checkpoint's quantised matrices: finding them, cutting them for a rank, and fusing them."""
+
+import logging
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import Quantized
+from sapwood.kernels.reference.rounding import dequantize
+from sapwood.models.linear import Part
+from sapwood.models.quantized.description import GROUP_MULTIPLE, Description
+from sapwood.models.quantized.layouts import LAYOUTS, Layout
+from sapwood.models.quantized.scheme import Scheme
+from sapwood.protocol.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# What was measured of activations and the KV cache on sample text.
+_CALIBRATED = tuple(
+    f".{of}_{kind}"
+    for of in ("input", "activation", "output", "q", "k", "v", "kv", "prob")
+    for kind in ("scale", "zero_point")
+)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Some rows of a quantised matrix, unread. A family arranges it as it would the plain one."""
+
+    layout: Layout
+    rows: range
+    device: torch.device  # to which it is read
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.layout.shape[1]
+
+    @property
+    def T(self) -> "Encoded":
+        """Every format stores GPT-2's transposed matrices as it stores any other."""
+        return self
+
+    def tensor_split(self, starts: Sequence[int]) -> list["Encoded"]:
+        bounds = zip([0, *starts], [*starts, None], strict=True)
+        return [replace(self, rows=self.rows[start:stop]) for start, stop in bounds]
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.layout.tensors.values())
+
+    def decode(self, part: Part) -> Tensor:
+        """`part.take` of the plain matrix."""
+        return part.take_columns(dequantize(self._read_rows(part, torch.float32)))
+
+    def take(self, part: Part, dtype: torch.dtype) -> Quantized | None:
+        """None if the part's columns cut the groups into pieces that the kernels do not take."""
+        weight, columns = self._read_rows(part, dtype), part.columns
+        if columns is None or len(columns) == self.shape[1]:
+            return weight
+        values = part.take_columns(weight.values)
+        if weight.group_width >= self.shape[1]:
+            return weight._replace(values=values, group_size=0)
+        size = math.gcd(weight.group_size, columns.start)
+        if weight.order is not None or size % GROUP_MULTIPLE:
+            return None
+        groups = (
+            torch.arange(columns.start, columns.stop, size, device=self.device) // weight.group_size
+        )
+        zeros = None if weight.zeros is None else weight.zeros[:, groups]
+        return weight._replace(
+            values=values, scales=weight.scales[:, groups], zeros=zeros, group_size=size
+        )
+
+    def _read_rows(self, part: Part, dtype: torch.dtype) -> Quantized:
+        own = slice(self.rows.start, self.rows.stop)
+        return by_rows(lambda x: part.take_rows(x[own]), self.layout.read(self.device, dtype))
+
+
+Stored = dict[str, Tensor | Encoded]
+
+
+def gather(tensors: dict[str, Tensor], description: Description, device: torch.device) -> Stored:
+    """A checkpoint with each quantised matrix as one `Encoded`, named as its `.weight`.
+
+    Its tensors say which those are, since a skip list may not name all that was left plain.
+    """
+    layout = LAYOUTS[description.method]
+    stored: Stored = {name: x for name, x in tensors.items() if not name.endswith(_CALIBRATED)}
+    if len(stored) < len(tensors):
+        logger.info("The checkpoint's scales for activations and the KV cache are not used")
+    split_names = (name.rpartition(".") for name in tensors)
+    for module in dict.fromkeys(module for module, _, end in split_names if end in layout.marks):
+        own = {
+            end: tensors[name] for end in layout.suffixes if (name := f"{module}.{end}") in stored
+        }
+        for end in own:
+            del stored[f"{module}.{end}"]
+        matrix = layout(module, own, _scheme_of(module, description), description)
+        stored[f"{module}.weight"] = Encoded(matrix, range(matrix.shape[0]), device)
+    return stored
+
+
+def drop_blank_biases(stored: Stored, wanted: Container[str]) -> None:
+    """AutoGPTQ gives every quantised matrix a bias, of zeros if it had none."""
+    for name in [name for name in stored if name.endswith(".bias") and name not in wanted]:
+        bias, weight = stored[name], stored.get(f"{name.removesuffix('bias')}weight")
+        if isinstance(weight, Encoded) and isinstance(bias, Tensor) and not bias.any():
+            del stored[name]
+
+
+def fuse(pieces: list[Quantized]) -> Quantized | None:
+    """One after another by rows, or None if they are not of one kind."""
+    first = pieces[0]
+    for other in pieces[1:]:
+        if Scheme.of(other) != Scheme.of(first) or not _same(other.order, first.order):
+            return None
+    return by_rows(lambda *same: torch.cat(same), *pieces)
+
+
+def by_rows(change: Callable[..., Tensor], *weights: Quantized) -> Quantized:
+    """Applies `change` to their values, to their scales and to their zeros."""
+    first = weights[0]
+    return first._replace(
+        values=change(*(each.values for each in weights)),
+        scales=change(*(each.scales for each in weights)),
+        zeros=None if first.zeros is None else change(*(each.zeros for each in weights)),
+    )
+
+
+def _same(order: Tensor | None, other: Tensor | None) -> bool:
+    return order is other if order is None or other is None else torch.equal(order, other)
+
+
+def _scheme_of(module: str, description: Description) -> Scheme:
+    """A config may use other names than its checkpoint, which matters only if it has a choice."""
+    schemes = {scheme for _, scheme in description.rules}
+    scheme = schemes.pop() if len(schemes) == 1 else description.scheme_of(module)
+    if scheme is None:
+        raise StartupError(
+            f"{module} is stored quantised, but quantization_config does not say how"
+        )
+    return scheme

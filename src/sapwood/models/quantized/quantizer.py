@@ -1,0 +1,135 @@
+"""Decides in what form each of a model's matrices reaches the backend."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import Quantized
+from sapwood.models.config import ModelConfig
+from sapwood.models.linear import Kind, Linear
+from sapwood.models.quantized.description import Description, describe
+from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
+from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Latent attention's matrices for each head are small, and one is used across its rows of scales.
+_ALWAYS_PLAIN: tuple[Kind, ...] = ("exact", "heads")
+
+
+class Quantizer:
+    def __init__(
+        self, config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        given = config.quantization_config
+        self._description = describe(given) if given else None
+        self._asked = Scheme.named(settings.scheme or "")
+        self._is_tied = config.tied_embeddings
+        self._device = device
+        self._dtype = dtype
+        self._has_warned = False
+        _check_flags(settings, self._asked, self._description)
+        if given and config.family.is_foreign:
+            raise StartupError(
+                f"{config.architecture} runs on transformers' code, where a quantised checkpoint "
+                "is not supported: use a plain one, which --quantization can round as it loads"
+            )
+
+    def gather(self, tensors: dict[str, Tensor]) -> Stored:
+        return (
+            gather(tensors, self._description, self._device) if self._description else dict(tensors)
+        )
+
+    def quantize(
+        self, linear: Linear, stored: Sequence[Tensor | Encoded] | None, read: Callable[[], Tensor]
+    ) -> Tensor | Quantized:
+        """What `Ops.pack` gets or, if `linear` has its matrix already, `Ops.overwrite`.
+
+        `stored` has each part's whole tensor, unless weights are random. `read` gives this rank's
+        plain matrix, on the device and in the shape that is packed.
+        """
+        if linear.kind in _ALWAYS_PLAIN:
+            return read()
+        if stored is not None and any(isinstance(source, Encoded) for source in stored):
+            weight = self._take(linear, stored)
+            return read() if weight is None else weight
+        if linear.matrix is not None:
+            return _round_like(read(), linear.ops.unpack(linear.matrix))
+        # What a quantised checkpoint left plain stays so, unless a flag asks otherwise.
+        scheme = self.scheme_of(linear) if stored is None or self._asked else None
+        return read() if scheme is None else round_matrix(read(), scheme)
+
+    def scheme_of(self, linear: Linear) -> Scheme | None:
+        """As the flags or the config would have it. A fused matrix is plain if any part is."""
+        modules = (part.name.removesuffix(".weight") for part in linear.parts)
+        schemes = {self.scheme_named(module, linear.kind) for module in modules}
+        return schemes.pop() if len(schemes) == 1 else None
+
+    def scheme_named(self, module: str, kind: Kind) -> Scheme | None:
+        if kind in _ALWAYS_PLAIN:
+            return None
+        if self._description:
+            return None if self._description.skips(module) else self._description.scheme_of(module)
+        if kind == "embedding" and not self._is_tied:
+            return None  # a step reads only a few of its rows
+        if kind in ("embedding", "head") and self._asked and self._asked.values is INT4:
+            return Scheme(INT8)  # nothing follows the head to average its errors out
+        return self._asked
+
+    def _take(self, linear: Linear, stored: Sequence[Tensor | Encoded]) -> Quantized | None:
+        """The checkpoint's own numbers, unless the kernels cannot use them as they are."""
+        pieces = [
+            source.take(part, self._dtype) if isinstance(source, Encoded) else None
+            for part, source in zip(linear.parts, stored, strict=True)
+        ]
+        taken = [piece for piece in pieces if piece is not None]
+        weight = fuse(taken) if len(taken) == len(pieces) else None
+        if weight is not None and (weight.order is None or linear.num_stacked is None):
+            return by_rows(lambda x: linear.shaped(x.contiguous()), weight)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s and any like it are widened to %s, which gives the same results in more "
+                "memory: it is fused with a matrix of another kind, or --tp-size cuts its groups",
+                linear.parts[0].name,
+                self._dtype,
+            )
+        return None
+
+
+def choose_quantizer(
+    config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype
+) -> Quantizer | None:
+    """None for a plain model that stays plain."""
+    is_needed = config.quantization_config or settings.scheme
+    return Quantizer(config, settings, device, dtype) if is_needed else None
+
+
+def _check_flags(settings: Settings, asked: Scheme | None, description: Description | None) -> None:
+    name = settings.scheme
+    flag = f"{'--quantization' if settings.quantization else '--torchao-config'} {name}"
+    if description is None:
+        if asked is None:
+            raise StartupError(
+                f"{flag} is a checkpoint's format, and this one is not quantised: to round it as "
+                "it loads, use --quantization fp8 or w8a8_int8, or --torchao-config"
+            )
+    elif name not in (None, description.method):
+        kinds = {(scheme.values, scheme.rounds_inputs) for _, scheme in description.rules}
+        if settings.torchao_config or not asked or kinds != {(asked.values, True)}:
+            raise StartupError(
+                f"{flag} does not describe this checkpoint, which is quantised already "
+                f"({description.method}): leave the flag out"
+            )
+
+
+def _round_like(plain: Tensor, old: Tensor | Quantized) -> Tensor | Quantized:
+    if isinstance(old, Tensor):
+        return plain
+    ordered = plain if old.order is None else plain.index_select(1, old.order)
+    new = round_matrix(ordered, Scheme.of(old))
+    return new._replace(scales=new.scales.to(old.scales.dtype), order=old.order)

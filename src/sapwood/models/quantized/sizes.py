@@ -1,0 +1,30 @@
+"""How much memory a model's weights will take, before any is loaded."""
+
+import math
+
+import torch
+
+from sapwood.models.config import ModelConfig
+from sapwood.models.loader import outline
+from sapwood.models.quantized.quantizer import choose_quantizer
+from sapwood.protocol.settings import Settings
+
+
+def weight_bytes(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> int:
+    """Of the whole model, on one rank."""
+    total = config.num_parameters * dtype.itemsize
+    quantizer = choose_quantizer(config, settings, torch.device("meta"), dtype)
+    if quantizer is None:
+        return total
+    if config.family.is_foreign:  # it has no outline, and its embeddings stay plain
+        scheme, inputs = quantizer.scheme_named("", "projection"), config.hidden_size
+        rows = config.num_parameters // inputs - config.vocab_size
+        return (
+            total - rows * (inputs * dtype.itemsize - scheme.row_bytes(inputs)) if scheme else total
+        )
+    for linear in outline(config).weights.linears:
+        if scheme := quantizer.scheme_of(linear):
+            for part in linear.parts:
+                rows, inputs = part.shape
+                total += rows * scheme.row_bytes(inputs) - math.prod(part.shape) * dtype.itemsize
+    return total
