@@ -30,7 +30,9 @@ def test_threads_follow_affinity_cores_and_quota(tmp_path, monkeypatch, cgroup, 
     for name, text in (files | {"proc/self/cgroup": cgroup}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert count_threads(tmp_path) == expected
+    for limit, most in ("", 6), ("0", 6), ("2", 2), ("64", 6):
+        monkeypatch.setenv("OMP_NUM_THREADS", limit)
+        assert count_threads(tmp_path) == min(most, expected)
 
 
 @pytest.fixture

@@ -7,11 +7,18 @@ from pathlib import Path
 
 
 def count_threads(root: Path = Path("/")) -> int:
-    """One for each physical core that the process may use, within its cgroup's quota.
+    """One for each physical core that the process may use, within its quota and OMP_NUM_THREADS.
 
     The products fill a core's vector units, so its second hardware thread has nothing to add. A
     quota is rounded down, since overrunning it stops every thread for the rest of the period.
     """
+    with suppress(KeyError, ValueError):  # which is also how ranks and replicas share a machine
+        if (limit := int(os.environ["OMP_NUM_THREADS"])) > 0:
+            return min(limit, _count_cores(root))
+    return _count_cores(root)
+
+
+def _count_cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = {_core_of(root, cpu) for cpu in os.sched_getaffinity(0)}

@@ -57,9 +57,10 @@ class Layout(ABC):
             raise StartupError(f"the checkpoint lacks {name}, which its config calls for")
         has_type = x.dtype is dtype if dtype else x.is_floating_point()
         if not has_type or (x.shape not in shapes if shapes else x.ndim != 2 or not x.numel()):
+            wanted = f"{dtype or 'floats'} {list(shapes[0]) if shapes else 'in a matrix'}"
             raise StartupError(
                 f"{name} is {x.dtype} {list(x.shape)} in the checkpoint, but its "
-                f"config calls for {dtype or 'floats'} {list(shapes[0]) if shapes else 'in a matrix'}"
+                f"config calls for {wanted}"
             )
         return x
 

@@ -54,11 +54,12 @@ class Quantizer:
         """
         if linear.kind in _ALWAYS_PLAIN:
             return read()
-        if stored is not None and any(isinstance(source, Encoded) for source in stored):
-            weight = self._take(linear, stored)
-            return read() if weight is None else weight
+        is_encoded = any(isinstance(source, Encoded) for source in stored or ())
+        own = self._take(linear, stored) if stored and is_encoded else None
         if linear.matrix is not None:
-            return _round_like(read(), linear.ops.unpack(linear.matrix))
+            return _fit(own, read, linear.ops.unpack(linear.matrix))
+        if is_encoded:
+            return read() if own is None else own
         # What a quantised checkpoint left plain stays so, unless a flag asks otherwise.
         scheme = self.scheme_of(linear) if stored is None or self._asked else None
         return read() if scheme is None else round_matrix(read(), scheme)
@@ -127,9 +128,14 @@ def _check_flags(settings: Settings, asked: Scheme | None, description: Descript
             )
 
 
-def _round_like(plain: Tensor, old: Tensor | Quantized) -> Tensor | Quantized:
+def _fit(
+    new: Quantized | None, read: Callable[[], Tensor], old: Tensor | Quantized
+) -> Tensor | Quantized:
+    """A replacement must be of the kind that it overwrites. One that is not is rounded into it."""
     if isinstance(old, Tensor):
-        return plain
-    ordered = plain if old.order is None else plain.index_select(1, old.order)
-    new = round_matrix(ordered, Scheme.of(old))
-    return new._replace(scales=new.scales.to(old.scales.dtype), order=old.order)
+        return read()
+    scheme = Scheme.of(old)
+    if new is None or Scheme.of(new) != scheme or (new.order is None) != (old.order is None):
+        plain = read() if old.order is None else read().index_select(1, old.order)
+        new = round_matrix(plain, scheme)._replace(order=old.order)
+    return new._replace(scales=new.scales.to(old.scales.dtype))

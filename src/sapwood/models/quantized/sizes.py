@@ -1,18 +1,17 @@
 """How much memory a model's weights will take, before any is loaded."""
 
-import math
-
 import torch
 
 from sapwood.models.config import ModelConfig
 from sapwood.models.loader import outline
 from sapwood.models.quantized.quantizer import choose_quantizer
+from sapwood.models.shard import Shard
 from sapwood.protocol.settings import Settings
 
 
 def weight_bytes(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> int:
-    """Of the whole model, on one rank."""
-    total = config.num_parameters * dtype.itemsize
+    """Those of rank 0, which holds the most."""
+    total = config.rank_parameters * dtype.itemsize
     quantizer = choose_quantizer(config, settings, torch.device("meta"), dtype)
     if quantizer is None:
         return total
@@ -22,9 +21,9 @@ def weight_bytes(config: ModelConfig, settings: Settings, dtype: torch.dtype) ->
         return (
             total - rows * (inputs * dtype.itemsize - scheme.row_bytes(inputs)) if scheme else total
         )
-    for linear in outline(config).weights.linears:
+    for linear in outline(config, Shard(0, config.num_ranks)).weights.linears:
         if scheme := quantizer.scheme_of(linear):
             for part in linear.parts:
-                rows, inputs = part.shape
-                total += rows * scheme.row_bytes(inputs) - math.prod(part.shape) * dtype.itemsize
+                rows, inputs = part.held_shape
+                total += rows * (scheme.row_bytes(inputs) - inputs * dtype.itemsize)
     return total
