@@ -15,7 +15,8 @@ from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.models.config import read_config
 from sapwood.protocol.settings import Settings
 from sapwood.worker.sizing import Sizes
-from sapwood.worker.startup import rehearse, start_worker
+from sapwood.worker.startup import start_worker
+from sapwood.worker.warmup import rehearse
 
 
 class AbsentCard:

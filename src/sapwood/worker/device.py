@@ -46,6 +46,11 @@ def choose_dtype(
     return torch.bfloat16 if "avx512_bf16" in flags else torch.float32
 
 
+def choose_kv_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
+    narrow = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+    return narrow.get(settings.kv_cache_dtype, dtype)
+
+
 def name_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

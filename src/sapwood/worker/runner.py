@@ -137,7 +137,8 @@ class Runner:
             pairs = np.array(copies[first : first + _PAGES_PER_COPY]).T.copy()
             sources, targets = upload(pairs, self.device)
             for half in self.pool:
-                half[:, targets] = half[:, sources]
+                bits = half.view(torch.uint8) if half.itemsize == 1 else half  # fp8 has no indexing
+                bits[:, targets] = bits[:, sources]
 
 
 def _aligned(num_ints: int) -> int:

@@ -6,9 +6,10 @@ import torch
 
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig
+from sapwood.models.quantized.sizes import weight_bytes as held_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.device import Memory
+from sapwood.worker.device import Memory, choose_kv_dtype
 from sapwood.worker.features import CACHE_BYTES
 from sapwood.worker.head import SCORED_ROWS
 
@@ -46,7 +47,7 @@ def choose_sizes(
         budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
-    weight_bytes = config.rank_parameters * (1 if settings.int8_scheme else dtype.itemsize)
+    weight_bytes = held_bytes(config, settings, dtype)
     if settings.has_adapters:
         weight_bytes += Layout.of(settings, config).num_values() * dtype.itemsize
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
@@ -54,7 +55,7 @@ def choose_sizes(
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
-    page_bytes = config.kv_values_per_token * page_size * dtype.itemsize
+    page_bytes = config.kv_values_per_token * page_size * choose_kv_dtype(settings, dtype).itemsize
     if spare_bytes < page_bytes:
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "

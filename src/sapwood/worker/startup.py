@@ -1,10 +1,8 @@
-"""Builds a worker from the settings, and leaves nothing to compile while a user waits."""
+"""Builds a worker from the settings."""
 
-import logging
-import time
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -15,21 +13,18 @@ from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
-from sapwood.scheduler.sequence import Sequence
-from sapwood.scheduler.step import Step
 from sapwood.worker.adapters import Adapters
-from sapwood.worker.device import choose_device, choose_dtype, name_of
+from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
 from sapwood.worker.drafts.costs import costs_of
 from sapwood.worker.drafts.drafter import Drafter
 from sapwood.worker.drafts.ngram import NgramDrafter
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
 from sapwood.worker.guides import Guides
-from sapwood.worker.head import SCORED_ROWS, Head
+from sapwood.worker.head import Head
 from sapwood.worker.loop import Worker
 from sapwood.worker.processors.base import CustomLogitProcessor
 from sapwood.worker.processors.registry import load_processors
@@ -38,9 +33,8 @@ from sapwood.worker.ranks.joining import join
 from sapwood.worker.ranks.leader import lead, warming_together
 from sapwood.worker.runner import Runner
 from sapwood.worker.sampler import Sampler
-from sapwood.worker.sizing import Sizes, choose_sizes, max_graph_tokens, step_sizes
-
-logger = logging.getLogger(__name__)
+from sapwood.worker.sizing import Sizes, choose_sizes
+from sapwood.worker.warmup import warm_up
 
 
 @torch.inference_mode()
@@ -62,7 +56,7 @@ def start_worker(
         worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             with warming_together(group, runner, backend) as shared_backend:
-                _warm_up(worker, settings, shared_backend, sizes)
+                warm_up(worker, settings, shared_backend, sizes)
     pool_tokens = sizes.num_pages * backend.page_size
     return worker, WorkerInfo(
         architecture=config.architecture,
@@ -106,9 +100,8 @@ def start_runner(
         shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
         max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
         limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
-        pool = LayerCache(
-            *(torch.empty(*shape, size, dtype=dtype, device=device) for size in heads.stored_sizes)
-        )
+        empty = partial(torch.empty, dtype=choose_kv_dtype(settings, dtype), device=device)
+        pool = LayerCache(*(empty(*shape, size) for size in heads.stored_sizes))
         runner = Runner(model, backend.attention(limits), pool, limits)
         if settings.has_adapters:
             layout = Layout.of(settings, config)
@@ -177,54 +170,3 @@ def _speculator(
     if draft_model:
         drafter = ModelDrafter(*draft_model, target=config)
     return Speculator(drafter, costs_of(config, device), settings.speculative_num_draft_tokens)
-
-
-def _warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) -> None:
-    runner, started_s = worker.runner, time.perf_counter()
-    graph_sizes = step_sizes(max_graph_tokens(settings, runner.model.config, sizes))
-    if backend.preparing is not None:
-        logger.info("Preparing GPU kernels")
-        with backend.preparing():
-            rehearse(worker, sizes)
-    logger.debug("Kernels ready after %.1f s", time.perf_counter() - started_s)
-    # Now for real, which loads the libraries' kernels. Logprobs need tokens that were truly drawn.
-    rehearse(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
-    logger.debug("Rehearsed after %.1f s", time.perf_counter() - started_s)
-    if runner.device.type == "cuda":
-        if (
-            runner.attention.replayable
-            and runner.model.replayable
-            and not settings.disable_cuda_graph
-        ):
-            runner.capture(graph_sizes)
-        torch.cuda.synchronize()
-        torch.set_num_threads(1)  # from now on the host only copies a few small arrays
-    logger.debug("Warm after %.1f s", time.perf_counter() - started_s)
-
-
-def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
-    """Launches every variant of every kernel. Sizes between powers of two share theirs."""
-    runner = worker.runner
-    generates = runner.model.config.task == "generate"
-    finish = runner.model.logits if generates else runner.model.pool
-    max_logit_rows = max(SCORED_ROWS, sizes.max_running)
-    powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
-    between = [power + 1 for power in powers]
-    for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
-        hidden = runner.rehearse(size)
-        if size <= 2 * max_logit_rows:
-            finish(rows := hidden[:max_logit_rows])
-            if generates and runner.adapters:
-                runner.model.logits(rows, rows.new_full((len(rows),), -1, dtype=torch.int32))
-    if not generates:
-        return
-    # A made-up request, whose id is no real one's.
-    sampling = Sampling(top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0})
-    request = Request(-2, array("i", [0, 0]).tobytes(), 1, sampling=sampling, logprobs=logprobs)
-    sequence, step = Sequence(request), Step(2)
-    sequence.row = 0
-    step.add(sequence, 2)
-    worker.head.launch(step, hidden.new_zeros(2, hidden.shape[1]))
-    if worker.head.sampler.processors:  # after which the logits are float32
-        logits = hidden.new_zeros(1, runner.model.config.vocab_size, dtype=torch.float32)
-        worker.head.sampler.draw(logits, [sequence], keep_scores=False)

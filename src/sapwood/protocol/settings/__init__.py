@@ -68,11 +68,6 @@ class Settings(
         self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
 
     @property
-    def int8_scheme(self) -> str | None:
-        """How the weights are quantised, whichever setting says so."""
-        return self.quantization or self.torchao_config
-
-    @property
     def scheme(self) -> str | None:
         """How the weights are quantised, whichever setting says so."""
         return self.quantization or self.torchao_config
