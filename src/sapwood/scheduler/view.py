@@ -5,6 +5,7 @@ whether those fall between pages or within one.
 """
 
 import secrets
+import time
 from array import array
 from bisect import bisect_left
 from collections import deque
@@ -42,7 +43,6 @@ class Branch(Struct):
     num_tokens: int
     num_running: int  # the requests that hold its first token
     num_followed: int  # how many of its tokens the followed prompt has
-    is_own: bool
     quote: list[int] | None  # its first tokens. Those of a span are negative.
     num_left_out: int = 0  # of its children
 
@@ -53,6 +53,7 @@ class View(Struct):
     # The other tokens that follow what the followed prompt found cached, and one's sequel.
     num_rivals: int
     rival: list[int] | None
+    spent_s: float
 
 
 class _Bundle(NamedTuple):
@@ -72,6 +73,7 @@ class _Bundle(NamedTuple):
 
 def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: object) -> View:
     """`asked` is a `Query`, as plain data. The work is bounded by one visit to each page."""
+    began_s = time.thread_time()
     query = msgspec.convert(asked, Query)
     own = query.own and lease_of(query.own).namespace
     followed = query.followed and lease_of(query.followed)
@@ -81,7 +83,8 @@ def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: o
     if rivals and outline.may_quote(rivals[0]):
         oldest = min(rivals, key=lambda bundle: bundle.nodes[0].written_in_step)
         rival = _reading_on(oldest)
-    return View(outline.branches, outline.num_left_out, len(rivals), rival)
+    spent_s = time.thread_time() - began_s
+    return View(outline.branches, outline.num_left_out, len(rivals), rival, spent_s)
 
 
 class _Outline:
@@ -116,7 +119,6 @@ class _Outline:
             num_tokens=num_tokens,
             num_running=sum(node.num_holders for node in bundle.nodes),
             num_followed=min(num_tokens, self._num_matched - start) if is_followed else 0,
-            is_own=self._is_own(bundle),
             quote=_reading_on(bundle)[:num_tokens] if self.may_quote(bundle) else None,
         )
         branch.num_left_out = self._fork(

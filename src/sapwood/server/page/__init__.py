@@ -1,0 +1,1 @@
+"""The page at the server's root: static files, and one route that tells it what goes on."""

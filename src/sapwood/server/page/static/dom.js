@@ -1,0 +1,49 @@
+// Elements are built from nodes, never from markup, so text stays text. The page's security policy
+// forbids the other way.
+
+export const byId = (id) => document.getElementById(id);
+
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+export function html(tag, className = "", ...children) {
+  return filled(document.createElement(tag), className ? { class: className } : {}, children);
+}
+
+export function svg(tag, attributes = {}, ...children) {
+  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+export const count = (number) => Math.round(number).toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (share) => `${Math.round(100 * share)}%`;
+export const oneLine = (text) => text.replaceAll("\n", "↵");
+
+export function duration(seconds) {
+  if (seconds >= 1) return `${seconds.toFixed(1)} s`;
+  return `${(1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+}
+
+export function bar(share) {
+  const node = html("span", "bar");
+  node.style.setProperty("--share", share);
+  return node;
+}
+
+/** Shows what `content` returns while the pointer is over the node. */
+export function withTip(node, content) {
+  const tip = byId("tip");
+  node.addEventListener("pointerenter", (event) => {
+    tip.replaceChildren(...content());
+    tip.hidden = false;
+    const { offsetWidth: width, offsetHeight: height } = tip;
+    const fitsBelow = event.clientY + height + 24 < innerHeight;
+    tip.style.left = `${Math.max(8, Math.min(event.clientX - 16, innerWidth - width - 24))}px`;
+    tip.style.top = `${event.clientY + (fitsBelow ? 18 : -height - 14)}px`;
+  });
+  node.addEventListener("pointerleave", () => (tip.hidden = true));
+  return node;
+}

@@ -1,0 +1,163 @@
+// Draws the radix tree from left to right. A branch is as thick as the number of prompts that
+// share it. Its length grows with the root of its tokens, so that short ones stay visible.
+
+import { byId, count, html, oneLine, plural, svg, withTip } from "./dom.js";
+
+const MARGIN = 14;
+const BEND = 20; // the width of the curve from a fork to a branch
+const MIN_LENGTH = 8;
+const MIN_ROW = 24;
+const MAX_ROW = 52;
+const CHARACTER = 6.7; // the width of one in a label
+const EVICTION_MS = 1600;
+
+const box = byId("tree");
+const canvas = svg("svg", { role: "img", "aria-label": "The radix tree of cached tokens" });
+const marker = svg("circle", { class: "marker", r: 6 });
+const limbs = svg("g");
+const empty = html("p", "empty", "Nothing is cached yet.");
+canvas.append(limbs, marker);
+box.append(empty, canvas);
+
+const drawn = new Map(); // by the branch's id
+let shownNumber = null;
+
+/** Links the branches, and adds a leaf for those that the server left out of each fork. */
+function grow(cache) {
+  const root = { id: "root", children: [], num_left_out: cache.num_left_out };
+  const branches = cache.branches.map((branch) => ({ ...branch, children: [] }));
+  for (const branch of branches) (branches[branch.parent] ?? root).children.push(branch);
+  for (const { id, children, num_left_out: more } of [root, ...branches]) {
+    if (more) children.push({ id: `${id}+`, children: [], more, num_tokens: 16 });
+  }
+  return root;
+}
+
+const weight = (branch) => 3 + Math.sqrt(branch.num_tokens);
+const walk = (branch) => branch.children.flatMap((child) => [child, ...walk(child)]);
+
+function measure(branch) {
+  branch.children.forEach(measure);
+  const deepest = (key) => Math.max(0, ...branch.children.map((child) => child[key]));
+  branch.numLeaves = branch.children.reduce((sum, child) => sum + child.numLeaves, 0) || 1;
+  branch.numShared = branch.more ?? (branch.children.reduce((sum, child) => sum + child.numShared, 0) || 1);
+  branch.depth = 1 + deepest("depth");
+  branch.reach = (branch.num_tokens ? weight(branch) : 0) + deepest("reach");
+}
+
+/** `scale` is in pixels for each unit of weight. */
+function place(branch, x, top, row, scale) {
+  branch.x = x;
+  branch.end = branch.num_tokens ? x + Math.max(MIN_LENGTH, scale * weight(branch)) : x;
+  branch.y = top + (branch.numLeaves * row) / 2;
+  for (const child of branch.children) {
+    child.from = branch;
+    place(child, branch.end + BEND, top, row, scale);
+    top += child.numLeaves * row;
+  }
+}
+
+function label(branch) {
+  if (branch.more) return `${count(branch.more)} more`;
+  const room = Math.floor((branch.end - branch.x) / CHARACTER);
+  if (branch.quote === null) {
+    const fitting = [plural(branch.num_tokens, "token"), count(branch.num_tokens)];
+    return fitting.find((text) => text.length <= room) ?? "";
+  }
+  // Whether it is cut here or was cut by the server, it ends in an ellipsis.
+  let width = 0;
+  const characters = [...oneLine(branch.quote)];
+  const fitting = characters.filter((each) => (width += each.codePointAt(0) > 0x2e7f ? 2 : 1) < room);
+  return fitting.length < characters.length ? (fitting.length > 1 ? `${fitting.join("")}…` : "") : fitting.join("");
+}
+
+function describe(branch) {
+  if (branch.more) return [`${plural(branch.more, "branch")} not drawn`.replace("branchs", "branches")];
+  const facts = [`${plural(branch.num_tokens, "token")} from ${count(branch.start)}`];
+  if (branch.numShared > 1) facts.push(`shared by ${count(branch.numShared)}`);
+  if (branch.num_running) facts.push(`${count(branch.num_running)} running`);
+  return [html("b", "", facts.join(" · ")), ...(branch.quote === null ? [] : [html("code", "", branch.quote)])];
+}
+
+function newLimb() {
+  const limb = {
+    wood: svg("path", { class: "wood", pathLength: 1 }),
+    trail: svg("path", { class: "trail" }),
+    text: svg("text"),
+  };
+  limb.group = withTip(svg("g", {}, limb.wood, limb.trail, limb.text), () => describe(limb.branch));
+  limbs.append(limb.group);
+  return limb;
+}
+
+const along = (branch, numTokens) => branch.x + ((branch.end - branch.x) * numTokens) / branch.num_tokens;
+
+function drawLimb(limb, branch) {
+  const { x, y, from } = branch;
+  const thickness = branch.more ? 2 : Math.min(13, 3 + 2.2 * Math.log2(branch.numShared));
+  const middle = x - BEND / 2;
+  const bend = `M${from.end},${from.y} C${middle},${from.y} ${middle},${y} ${x},${y}`;
+  const kind = branch.more ? "more" : branch.num_running ? "running" : "cached";
+  limb.branch = branch;
+  limb.group.setAttribute("class", `limb ${kind}${branch.numShared > 1 && !branch.more ? " shared" : ""}`);
+  limb.group.style.setProperty("--thickness", `${thickness}px`);
+  limb.wood.setAttribute("d", `${bend} H${branch.end}`);
+  limb.trail.setAttribute("d", branch.num_followed ? `${bend} H${along(branch, branch.num_followed)}` : "");
+  limb.text.style.transform = `translate(${x}px, ${y - thickness / 2 - 5}px)`;
+  limb.text.textContent = label(branch);
+  if (branch.num_followed) limbs.append(limb.group); // over its siblings' curves
+}
+
+function drawMarker(branches, departure) {
+  const position = departure?.num_cached;
+  const holds = (each) => each.num_followed && each.start < position && position <= each.start + each.num_followed;
+  const branch = position ? branches.find(holds) : branches.find((each) => each.num_followed)?.from;
+  marker.style.display = branch && position != null ? "" : "none";
+  if (!branch) return;
+  marker.setAttribute("cx", position ? along(branch, position - branch.start) : branch.end);
+  marker.setAttribute("cy", branch.y);
+  const tip = branches.findLast((each) => each.num_followed);
+  if (departure.number !== shownNumber && !box.matches(":hover")) box.scrollTop = tip.y - box.clientHeight / 2;
+  shownNumber = departure.number;
+}
+
+export function drawTree(cache, departure) {
+  const root = grow(cache);
+  const branches = walk(root);
+  measure(root);
+  const room = box.clientHeight - 2 * MARGIN;
+  const row = Math.max(MIN_ROW, Math.min(MAX_ROW, room / root.numLeaves));
+  const height = Math.max(room, row * root.numLeaves);
+  const scale = (box.clientWidth - 2 * MARGIN - root.depth * (BEND + MIN_LENGTH / 2)) / (root.reach || 1);
+  place(root, MARGIN, MARGIN + 4 + (height - row * root.numLeaves) / 2, row, scale);
+  canvas.setAttribute("width", Math.max(0, ...branches.map((branch) => branch.end)) + MARGIN);
+  canvas.setAttribute("height", Math.floor(height + 2 * MARGIN));
+  empty.hidden = branches.length > 0;
+  byId("replica").textContent = cache.num_replicas > 1 ? `replica ${cache.replica + 1} of ${cache.num_replicas}` : "";
+
+  const ids = new Set(branches.map((branch) => branch.id));
+  const cutForks = new Set([root, ...branches].filter((each) => each.num_left_out).map((each) => each.id));
+  for (const [id, { group, branch }] of drawn) {
+    if (ids.has(id)) continue;
+    drawn.delete(id);
+    // One that is merely not drawn any more, or has become part of its parent, just goes.
+    const isEvicted = !branch.more && !isCovered(branch, branches, cutForks);
+    group.setAttribute("class", "limb evicted");
+    if (isEvicted) setTimeout(() => group.remove(), EVICTION_MS);
+    else group.remove();
+  }
+  for (const branch of branches) {
+    if (!drawn.has(branch.id)) drawn.set(branch.id, newLimb());
+    drawLimb(drawn.get(branch.id), branch);
+  }
+  drawMarker(branches, departure);
+}
+
+function isCovered(gone, branches, cutForks) {
+  for (let above = gone.from; above; above = above.from) {
+    if (cutForks.has(above.id)) return true;
+    const now = branches.find((branch) => branch.id === above.id);
+    if (now) return now.start + now.num_tokens > gone.start && gone.numShared >= gone.from.numShared / 2;
+  }
+  return false;
+}
