@@ -76,6 +76,7 @@ def test_a_reply_has_the_native_shape(engine):
         "finish_reason": {"type": "length", "length": 24},
         "prompt_tokens": len(samples.byte_fallback().encode("the oak")),
         "completion_tokens": 24,
+        "completion_tokens_wo_jump_forward": 24,
         "reasoning_tokens": 0,
         "cached_tokens": 0,
         "num_retractions": 0,

@@ -74,10 +74,25 @@ def test_native_values_stay_finite_when_tokens_are_masked(server):
     assert [type(entry[0]) for row in rows for entry in row] == [float] * 12
 
 
+def test_forced_tokens_are_marked_and_counted(server):
+    regex = "Oaks grow slowly: [ab]"
+    (choice,), _ = both_ways(server, CHAT, logprobs=True, regex=regex, temperature=0)
+    entries = choice["logprobs"]["content"]
+    forced = [entry["token"] for entry in entries if entry.get("forced")]
+    assert "".join(forced) == "Oaks grow slowly:" and len(forced) < len(entries)
+    for stop, num_sampled in ((None, len(entries) - len(forced)), ("grow", 0)):
+        params = {"regex": regex, "stop": stop, "temperature": 0}
+        meta = server.post("/generate", text="Oak", sampling_params=params)["meta_info"]
+        assert meta["completion_tokens"] > meta["completion_tokens_wo_jump_forward"]
+        assert bool(meta["completion_tokens_wo_jump_forward"]) == bool(num_sampled)
+
+
 def test_every_native_event_has_the_prompts_mean(server):
     asked = {"return_logprob": True, "logprob_start_len": 1}
     params = {"max_new_tokens": 4, "ignore_eos": True}
-    for event in server.stream("/generate", text="Oaks grow slowly", sampling_params=params, **asked):
+    for event in server.stream(
+        "/generate", text="Oaks grow slowly", sampling_params=params, **asked
+    ):
         meta = event["meta_info"]
         scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
         assert meta["normalized_prompt_logprob"] == pytest.approx(sum(scores) / len(scores))

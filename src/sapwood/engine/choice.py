@@ -45,6 +45,8 @@ class Choice:
         self._num_taken = 0
         self._num_cached = 0
         self._num_preemptions = 0
+        self._num_jumped = 0
+        self._num_drafted = 0
         self._num_characters = 0  # decoded token by token so far, held back or not
         self._hides_last_token = False  # it is a stop token, and no part of the text
         self._was_cut = False  # at a stop in the text, so that what was held back is dropped
@@ -79,6 +81,10 @@ class Choice:
             self._token_ids += event.token_ids
             if event.logprobs:
                 self._logprobs += event.logprobs
+        if event.num_jumped or event.is_drafted:
+            num_cut = num_before + len(event.token_ids) - len(self._token_ids)  # by a stop string
+            self._num_jumped += max(0, event.num_jumped - num_cut)
+            self._num_drafted += bool(event.is_drafted and event.token_ids)
         if self._turn:
             self._turn.output_ids += self._token_ids[num_before:]
             self._turn.is_finished = self.finish is not None
@@ -116,6 +122,8 @@ class Choice:
             prompt_logprobs=self._prompt_logprobs,
             states=b"".join(self._states),
             weight_version=self.weight_version,
+            jumped_tokens=self._num_jumped,
+            drafted_tokens=self._num_drafted,
         )
         self._states.clear()
         self._token_ids, self._text_offsets = [], []

@@ -43,3 +43,6 @@ class Delta(Struct, gc=False):
     # first. From a model that pools, its one vector.
     states: bytes = b""
     weight_version: str = ""  # empty if the worker never answered
+    # Of `completion_tokens`, those that cost no step: a grammar's, and those of accepted drafts.
+    jumped_tokens: int = 0
+    drafted_tokens: int = 0

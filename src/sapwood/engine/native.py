@@ -37,6 +37,7 @@ class NativeReplies:
         self._tokenizer = core.tokenizer
         self._hidden_size = core.info.hidden_size
         self._weight_version = core.settings.weight_version
+        self._speculates = core.settings.speculative_algorithm != "none"
         self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
         self._sent: dict[int, _Sent] = defaultdict(_Sent)
         parser = core.chat_template and core.chat_template.reasoning_parser
@@ -71,12 +72,17 @@ class NativeReplies:
             "finish_reason": delta.finish and _finish_reason(delta.finish, prompt),
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
+            "completion_tokens_wo_jump_forward": delta.completion_tokens - delta.jumped_tokens,
             "reasoning_tokens": self._num_reasoning_tokens(prompt, delta) if self._reasoning else 0,
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
             "weight_version": delta.weight_version or self._weight_version,
             **columns,
         }
+        if self._speculates:
+            num_steps = delta.completion_tokens - delta.jumped_tokens - delta.drafted_tokens
+            meta_info["spec_verify_ct"] = num_steps
+            meta_info["spec_accept_length"] = delta.completion_tokens / max(1, num_steps)
         if prompt.logprobs:
             meta_info["normalized_prompt_logprob"] = self._prompt_mean(delta)
         if delta.finish:

@@ -59,6 +59,7 @@ class ChatReplies(OpenAIReplies):
             {
                 **self._entry(token_id, score.logprob),
                 "top_logprobs": list(map(self._entry, score.top_ids, score.top_logprobs)),
+                **({"forced": True} if score.is_forced else {}),
             }
             for token_id, score in zip(delta.token_ids, delta.logprobs, strict=True)
         ]

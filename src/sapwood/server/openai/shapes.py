@@ -88,7 +88,8 @@ def _reply(kind: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 _ENTRY = {"token!": str, "logprob!": (float, None), "bytes!": [int]}
-_CHAT_LOGPROBS = {"content!": [{**_ENTRY, "top_logprobs!": [_ENTRY]}]}
+_FORCED = noted(bool, "True where a constraint allowed no other token.")
+_CHAT_LOGPROBS = {"content!": [{**_ENTRY, "top_logprobs!": [_ENTRY], "forced": _FORCED}]}
 _SAID = {"role": "assistant", "content": str, "reasoning_content": str}
 _CALL_CHANGE = {
     **{"index!": int, "id": str, "type": "function"},
