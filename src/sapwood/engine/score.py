@@ -12,7 +12,7 @@ from sapwood.engine.job import Dialect
 from sapwood.protocol.errors import RequestError, WorkerError
 
 SCORE_FIELDS = frozenset(
-    {"query", "items", "label_token_ids", "apply_softmax", "item_first", "cache_salt"}
+    {"query", "items", "label_token_ids", "apply_softmax", "item_first", "cache_salt", "lora_path"}
 )
 _NAMES = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_token_ids"}
 
@@ -33,6 +33,7 @@ class Scoring:
             "return_logprob": True,
             "token_ids_logprob": labels.tolist(),
             "cache_salt": body.get("cache_salt"),
+            "lora_path": core.adapters.named_in(body),
         }
         self.job = core.prepare(request, Dialect(_NAMES, raw_logprobs=True, is_trusted=is_trusted))
 

@@ -86,6 +86,7 @@ def native_request(core: Core, body: Body, own_fields: frozenset[str], id_prefix
     warn_of_unknown(body, KNOWN_FIELDS)
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
+    request["lora_path"] = core.adapters.named_in(body)
     if request.get("rid") is None:
         request["rid"] = id_prefix + secrets.token_hex(16)
     request["sampling_params"] = (core.settings.preferred_sampling_params or {}) | {
@@ -98,11 +99,7 @@ def model_name(core: Core, body: Body) -> str:
     """What the reply calls the model."""
     served = core.settings.served_model_name
     given = served if body.get("model") is None else body["model"]
-    name = fields.string("model", given, MAX_MODEL_CHARACTERS)
-    if name.startswith(f"{served}:"):
-        problem = "names an adapter, which is not supported: end it before the colon"
-        raise RequestError("model", problem)
-    return name
+    return fields.string("model", given, MAX_MODEL_CHARACTERS)
 
 
 def tokenizer_of(core: Core) -> Tokenizer:

@@ -19,7 +19,7 @@ _CARD = {
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
     name = core.settings.served_model_name
-    card = {
+    card: dict[str, object] = {
         "id": name,
         "object": "model",
         "created": int(time.time()),
@@ -29,16 +29,22 @@ def routes(core: Core) -> APIRouter:
         "max_model_len": core.info.max_request_tokens,
     }
 
+    def cards() -> dict[str, dict[str, object]]:
+        adapted = (
+            card | {"id": each, "root": each, "parent": name} for each in core.adapters.names
+        )
+        return {name: card} | {str(each["id"]): each for each in adapted}
+
     @router.get("/v1/models")
-    @described("Lists the served model.", reply={"object!": "list", "data!": [_CARD]})
+    @described("Lists the model and its adapters.", reply={"object!": "list", "data!": [_CARD]})
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [*cards().values()]})
 
     @router.get("/v1/models/{model_id:path}")
-    @described("Describes the served model.", reply=_CARD)
+    @described("Describes the model or an adapter.", reply=_CARD)
     async def retrieve_model(model_id: str) -> Response:
-        if model_id != name:
-            raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
-        return json_response(card)
+        if found := cards().get(model_id.removeprefix(f"{name}:")):
+            return json_response(found)
+        raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
 
     return router

@@ -25,7 +25,7 @@ def routes(core: Core) -> APIRouter:
             "items!": (str, [str], [[int]]),
             "label_token_ids!": [int],
             **dict.fromkeys(("apply_softmax", "item_first"), bool),
-            **dict.fromkeys(("model", "cache_salt"), str),
+            **dict.fromkeys(("model", "cache_salt", "lora_path"), str),
         },
         example={"query": "A tree: ", "items": ["oak", "owl"], "label_token_ids": [5, 6]},
         reply={"object!": "scoring", "model!": str, "scores!": [[float]], "usage!": shapes.USAGE},

@@ -27,6 +27,7 @@ _SHARED = {
     **dict.fromkeys(("stream", "no_stop_trim", "ignore_eos", "skip_special_tokens"), bool),
     **dict.fromkeys(("stop", "stop_regex"), (str, [str])),
     **dict.fromkeys(("regex", "ebnf", "json_schema", "structural_tag"), str),
+    "lora_path": noted((str, [(str, None)]), "A loaded adapter, which `model` can name too."),
     **dict.fromkeys(("rid", "cache_salt", "extra_key", "custom_logit_processor", "user"), str),
     "stop_token_ids": [int],
     "logit_bias": noted(dict, "Token id -> the number to add to its logit."),
