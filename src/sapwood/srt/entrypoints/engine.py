@@ -1,0 +1,3 @@
+from sapwood.engine.offline import Engine
+
+__all__ = ["Engine"]
