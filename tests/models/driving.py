@@ -63,7 +63,7 @@ class Sequences:
         self.prompt_lens = prompt_lens
         self.num_computed = np.zeros(len(prompt_lens), np.int32)
         self.pages = np.arange(PAGES_PER_SEQUENCE * len(prompt_lens), dtype=np.int32)
-        heads = model.config.heads
+        heads = model.config.rank_heads
         shapes = [(len(self.pages), heads.num_kv, PAGE_SIZE, size) for size in heads.stored_sizes]
         self.caches = [
             LayerCache(*(torch.zeros(shape, dtype=dtype) for shape in shapes))

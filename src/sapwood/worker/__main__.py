@@ -85,6 +85,7 @@ class _Process:
 
     def _meet(self, settings: Settings) -> Settings:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the store's chatter
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # a stack trace for each collective
         if settings.nnodes > 1 and self._rank == 0:
             from sapwood.models.config import read_config
 

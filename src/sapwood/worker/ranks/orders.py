@@ -1,4 +1,4 @@
-"""What rank 0 tells the others to do, just before it does the same. Token ids are of no use to them.
+"""What rank 0 tells the others to do, just before it does the same.
 
 A result needs no message, since the collectives inside the model bring it to rank 0.
 """

@@ -1,0 +1,112 @@
+"""A model cut between threads computes what the whole one does."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.config import read_config
+from sapwood.models.loader import load_model, outline
+from sapwood.models.shard import Shard
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import CPU, assert_same_logits, edit_json, load, our_logits, random_ids
+from tests.models.variants import VARIANTS
+
+# Between them: biases, a tied head, norms by head, shared experts and latent attention.
+QUICK = ["gpt2", "stablelm", "qwen2_moe", "deepseek_v3"]
+
+
+class Threads:
+    """Collectives between the threads that share a barrier and a table."""
+
+    replayable = False
+
+    def __init__(self, rank, barrier, table):
+        self.rank, self.barrier, self.table = rank, barrier, table
+
+    def exchange(self, x):
+        self.table[self.rank] = x.clone()
+        self.barrier.wait()
+        everyone = list(self.table)
+        self.barrier.wait()
+        return everyone
+
+    def sum(self, x):
+        return x.copy_(sum(self.exchange(x)))
+
+    def spread(self, x):
+        return x.copy_(self.exchange(x)[0])
+
+    def gather(self, x):
+        return self.exchange(x) * (self.rank == 0)
+
+
+def sharded_logits(folder, size, token_ids, **keywords):
+    settings = Settings(folder, tp_size=size, **keywords)
+    barrier, table = threading.Barrier(size, timeout=60), [None] * size
+    shards = [Shard(rank, size, Threads(rank, barrier, table)) for rank in range(size)]
+    models = [
+        load_model(read_config(settings), settings, ReferenceOps(), CPU, torch.float32, shard)
+        for shard in shards
+    ]
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(lambda model: our_logits(model, token_ids), models))[0]  # noqa: RUF015
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in VARIANTS]
+)
+def test_shards_give_the_logits_of_the_whole(tmp_path, name):
+    (folder, _), token_ids = VARIANTS[name](tmp_path), random_ids(20)
+    whole = our_logits(load(folder), token_ids)
+    for size in (2, 4):
+        assert_same_logits(sharded_logits(folder, size, token_ids), whole)
+
+
+@pytest.mark.parametrize("vocab", [5, 259])
+def test_random_weights_and_a_vocabulary_that_does_not_divide(tmp_path, vocab):
+    folder, token_ids = tiny_checkpoint(tmp_path, vocab_size=vocab), [3, 1, 4, 1]
+    whole = our_logits(load(folder, load_format="dummy"), token_ids)
+    assert_same_logits(sharded_logits(folder, 4, token_ids, load_format="dummy"), whole)
+
+
+@pytest.fixture(scope="module")
+def llama_70b(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("70b")).joinpath("config.json").write_text("{}")
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
+    counts = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], **sizes, **counts)
+    edit_json(folder / "config.json", model_type="llama")
+    return folder
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_a_rank_holds_only_its_share_and_sizing_knows_it(llama_70b, size):
+    config = read_config(Settings(llama_70b, tp_size=size))
+    first, last = (
+        sum(
+            math.prod(part.held_shape)
+            for linear in outline(config, Shard(rank, size)).weights.linears
+            for part in linear.parts
+        )
+        for rank in (0, size - 1)
+    )
+    assert first - last == config.vocab_size * config.hidden_size
+    assert last == pytest.approx(config.num_parameters / size, rel=0.02)
+    assert first <= config.rank_parameters < 1.02 * first
+    assert config.kv_values_per_token == 80 * 2 * 128  # one KV head
+
+
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(llama_70b):
+    with pytest.raises(StartupError, match=r"--tp-size 6 .* are 1, 2, 4, 8, 16, 32, 64$"):
+        read_config(Settings(llama_70b, tp_size=6))
+    narrow = {"json_model_override_args": {"intermediate_size": 28676}}
+    with pytest.raises(StartupError, match=r"--tp-size 8 .* are 1, 2, 4$"):
+        read_config(Settings(llama_70b, tp_size=8, **narrow))
+    with pytest.raises(StartupError, match=r"groups of 256: .* are 1, 2, 4, 8, 16$"):
+        read_config(Settings(llama_70b, tp_size=32)).check_ranks(256)
