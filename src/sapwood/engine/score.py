@@ -29,7 +29,7 @@ class Scoring:
             raise RequestError("label_token_ids", "is empty: give at least one token id")
         request = {
             **_prompts(body, core.info.vocab_size, is_trusted),
-            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            "sampling_params": {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "temperature": 0},
             "return_logprob": True,
             "token_ids_logprob": labels.tolist(),
             "cache_salt": body.get("cache_salt"),

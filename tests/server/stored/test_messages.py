@@ -4,6 +4,7 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
+from sapwood.protocol.errors import RequestError
 from sapwood.server.anthropic.request import chat_body
 
 SCHEMA = {
@@ -100,6 +101,12 @@ def test_generate_counts_reasoning_too(talker, says):
         plain = talker.post("/generate", text=text, sampling_params=params)
         last = talker.stream("/generate", text=text, sampling_params=params)[-1]
         assert [each["meta_info"]["reasoning_tokens"] for each in (plain, last)] == [count] * 2
+
+
+def test_no_field_of_chats_changes_the_number_or_length_of_messages():
+    assert chat_body(ASK)["n"] == 1
+    with pytest.raises(RequestError, match="max_completion_tokens"):
+        chat_body(ASK | {"max_completion_tokens": 500})
 
 
 def test_a_call_cut_short(api, says):

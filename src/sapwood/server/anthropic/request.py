@@ -15,7 +15,7 @@ _OWN_FIELDS = {
     # These change nothing that is generated. Every prefix is cached unasked.
     *("metadata", "cache_control", "inference_geo", "speed", "context_management"),
 }
-_LACKING = ("container", "mcp_servers", "logprobs", "top_logprobs")
+_LACKING = ("container", "mcp_servers", "logprobs", "top_logprobs", "max_completion_tokens")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -37,6 +37,7 @@ def chat_body(body: Body) -> Body:
         **_thinking(body.get("thinking"), config.get("effort")),
         **{name: value for name, value in body.items() if name not in _OWN_FIELDS},
         "messages": messages,
+        "n": 1,  # whatever the server prefers
     }
 
 

@@ -53,6 +53,7 @@ def prepare_response(core: Core, body: Body, history: list[Json]) -> Output:
         "rid": response["id"],
         **{name: value for name, value in body.items() if name not in _OWN_FIELDS},
         "messages": messages_of(response["instructions"], items),
+        "n": 1,  # whatever the server prefers
         "max_tokens": body.get("max_output_tokens"),
         "response_format": _chat_format(text["format"]),
         "verbosity": None if text.get("verbosity") == "medium" else text.get("verbosity"),
