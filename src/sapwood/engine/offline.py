@@ -1,22 +1,25 @@
 """`sapwood.Engine`: the engine as a library, with no HTTP."""
 
 import asyncio
+import copy
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
 from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.generation import Generation
+from sapwood.engine.given_tensors import pieces_of_tensors
 from sapwood.engine.job import Dialect, Job
 from sapwood.engine.native import NativeReplies, Reply
 from sapwood.engine.pooling import Reranking, encoded
 from sapwood.engine.progress import progress
 from sapwood.engine.score import Scoring
+from sapwood.engine.weights import DEFAULT_GROUP, UPDATED, WeightUpdates
+from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
-from sapwood.worker.processors.base import defined_processors
-from sapwood.worker.processors.registry import as_entries
+from sapwood.worker.processors.registry import entries_of
 
 _OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
 _POOLING = Dialect({"text": "prompt"}, is_trusted=True, pools=True)
@@ -35,11 +38,13 @@ class Engine:
         if server_args is not None:
             if model_path is not None or settings or not isinstance(server_args, Settings):
                 raise ValueError("server_args: give one ServerArgs, or else keywords without it")
-            self._core = Core(server_args)
-            return
-        with as_entries(_processors(settings)) as entries:
-            given = {"log_level": "error", **settings, "custom_logit_processors": entries}
-            self._core = Core(Settings(model_path, **given))
+            chosen = copy.copy(server_args)  # an update changes the engine's own
+            chosen.custom_logit_processors = tuple(entries_of(vars(server_args)))
+        else:
+            entries = {"custom_logit_processors": entries_of(settings)}
+            chosen = Settings(model_path, **{"log_level": "error"} | settings | entries)
+        self._core = Core(chosen)
+        self._updates = WeightUpdates(self._core)
 
     def generate(
         self,
@@ -72,7 +77,7 @@ class Engine:
         With `stream`, returns an iterator of such dicts. Dropping it aborts the request.
         """
         job = self._prepare(locals())
-        generation, replies = self._core.submit(job), NativeReplies(self._core, job)
+        generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _stream(generation, replies)
         done: dict[int, Reply] = {}
@@ -110,7 +115,7 @@ class Engine:
     ) -> Any:
         """As `generate`. With `stream`, the awaited value is an async iterator."""
         job = await asyncio.to_thread(self._prepare, dict(locals()))
-        generation, replies = self._core.submit(job), NativeReplies(self._core, job)
+        generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _async_stream(generation, replies)
         done: dict[int, Reply] = {}
@@ -123,17 +128,17 @@ class Engine:
     def encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
         job = self._core.prepare({"text": prompt, "image_data": image_data}, _POOLING)
-        return encoded(job, self._core.submit(job).results())
+        return encoded(job, self._submit(job).results())
 
     async def async_encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
         body = {"text": prompt, "image_data": image_data}
         job = await asyncio.to_thread(self._core.prepare, body, _POOLING)
-        return encoded(job, await self._core.submit(job).async_results())
+        return encoded(job, await self._submit(job).async_results())
 
     def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Reply]:
         """The documents, best first, each with its `score` and its `index` in the list given."""
         reranking = Reranking(self._core, locals(), is_trusted=True)
-        return reranking.whole(self._core.submit(reranking.job).results())
+        return reranking.whole(self._submit(reranking.job).results())
 
     def score(
         self,
@@ -145,7 +150,7 @@ class Engine:
     ) -> list[list[float]]:
         """For each item, each label's probability of following the query and the item."""
         scoring = Scoring(self._core, locals(), is_trusted=True)
-        return scoring.scores(self._core.submit(scoring.job).results())
+        return scoring.scores(self._submit(scoring.job).results())
 
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Returns the id for `session_params`. As in SGLang, the capacity has no effect."""
@@ -168,6 +173,76 @@ class Engine:
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and does nothing, while requests run."""
         return self._core.flush_cache()
+
+    def update_weights_from_disk(
+        self,
+        model_path: Any,
+        load_format: str | None = None,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> tuple[bool, str, int]:
+        """Returns whether it worked, a message, and how many requests it kept waiting."""
+        try:
+            return True, UPDATED, self._updates.from_disk(locals())
+        except RequestError as error:
+            return False, str(error), 0
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Any,
+        load_format: str | None = None,
+        flush_cache: bool = True,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> tuple[bool, str]:
+        """Takes any of the model's tensors, whole, as (name, tensor) pairs or a dict."""
+        pieces = pieces_of_tensors(named_tensors)
+        return _outcome(UPDATED, self._updates.from_pieces, pieces, "named_tensors", locals())
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> tuple[bool, str]:
+        """Joins a trainer's process group, and returns once the trainer has too."""
+        return _outcome("The group has formed.", self._updates.join_group, locals())
+
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> tuple[bool, str]:
+        return _outcome("The group is gone.", self._updates.leave_group, locals())
+
+    def update_weights_from_distributed(
+        self,
+        names: Any = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        group_name: str = DEFAULT_GROUP,
+        flush_cache: bool = True,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+        name: str | None = None,
+        dtype: Any = None,
+        shape: Any = None,
+    ) -> tuple[bool, str]:
+        """Takes what the group's rank 0 broadcasts, in the order named: one tensor, or lists."""
+        return _outcome(UPDATED, self._updates.from_group, locals())
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> Any:
+        """A tensor's leading rows, as lists."""
+        return self._updates.read(locals())
+
+    def release_memory_occupation(self, tags: list[str] | None = None) -> None:
+        """Frees the device's memory: that of "weights", of the "kv_cache", or by default both."""
+        self._updates.release_memory(locals())
+
+    def resume_memory_occupation(self, tags: list[str] | None = None) -> None:
+        self._updates.resume_memory(locals())
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force. `internal_states[0]` holds the scheduler's present load."""
@@ -193,18 +268,23 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def _submit(self, job: Job) -> Generation:
+        if self._updates.released:  # it would wait, most likely for the very thread that waits
+            raise RequestError("memory", "is released: call resume_memory_occupation() first")
+        return self._core.submit(job)
+
     def _prepare(self, arguments: dict[str, Any]) -> Job:
         """The arguments of `generate` are the fields of /generate, save for one name."""
         fields.flag("progress_bar", arguments["progress_bar"])
         return self._core.prepare(arguments | {"text": arguments["prompt"]}, _OFFLINE)
 
 
-def _processors(settings: dict[str, Any]) -> list[Any]:
-    """SGLang's programs name none, and only turn the feature on: they get those defined so far."""
-    given = settings.get("custom_logit_processors")
-    if given is None and settings.get("enable_custom_logit_processor"):
-        return [each for each in defined_processors() if not each.__module__.startswith("sapwood.")]
-    return [] if given is None else [*given] if isinstance(given, list | tuple) else [given]
+def _outcome(message: str, act: Callable[..., object], *arguments: object) -> tuple[bool, str]:
+    try:
+        act(*arguments)
+    except RequestError as error:
+        return False, str(error)
+    return True, message
 
 
 def _shows_bar(job: Job, progress_bar: bool | None) -> bool:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sapwood.engine import fields
 from sapwood.engine.core import Core
@@ -25,6 +25,7 @@ LOAD_FORMATS = ("auto", "safetensors", "pt")
 BACKENDS = ("nccl", "gloo")
 MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 MAX_PATH_CHARACTERS = 4096
+UPDATED = "The weights are updated."
 
 _POLL_S = 0.005
 _MAX_WORLD_SIZE = 1 << 16
@@ -32,6 +33,11 @@ _FROM_TENSORS = Unrepeatable("its weights were updated from tensors, of which th
 _RELEASED = Unrepeatable("its memory is released")
 
 Options = Mapping[str, Any]  # a request's fields, unchecked
+
+
+class _Terms(NamedTuple):
+    version: str | None
+    aborts: bool
 
 
 class WeightUpdates:
@@ -54,10 +60,10 @@ class WeightUpdates:
         default = "pt" if settings.load_format == "pt" else "auto"
         load_format = _choice("load_format", options.get("load_format") or default, LOAD_FORMATS)
         located = self._locate(path, load_format)
-        with self._updating("model_path", options):
+        with self._updating("model_path", options) as terms:
             stamp = self._workers.call(Call("stage_checkpoint", (located, load_format)))
             num_waiting = self._apply(
-                options, Call("reload_checkpoint", (located, load_format, stamp))
+                terms, Call("reload_checkpoint", (located, load_format, stamp))
             )
             if settings.served_model_name == settings.model_path:
                 settings.served_model_name = path
@@ -65,11 +71,13 @@ class WeightUpdates:
             return num_waiting
 
     def from_pieces(self, pieces: Iterable[Piece], field: str, options: Options) -> int:
-        with self._updating(field, options):
+        if options.get("load_format") not in (None, "auto"):
+            raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
+        with self._updating(field, options) as terms:
             for piece in pieces:
                 self._workers.call(Call("take_piece", tuple(piece)))
             self._workers.call(Call("stage_tensors"))
-            return self._apply(options, _FROM_TENSORS)
+            return self._apply(terms, _FROM_TENSORS)
 
     def from_group(self, options: Options) -> int:
         def either(name: str) -> Any:
@@ -77,10 +85,10 @@ class WeightUpdates:
 
         headers = announced(either("name"), either("dtype"), either("shape"))
         group = _group_name(options)
-        with self._updating("names", options):
+        with self._updating("names", options) as terms:
             self._workers.call(Call("take_broadcasts", (group, headers)))
             self._workers.call(Call("stage_tensors"))
-            return self._apply(options, _FROM_TENSORS)
+            return self._apply(terms, _FROM_TENSORS)
 
     def join_group(self, options: Options) -> None:
         """The ranks of each replica in turn follow `rank_offset`."""
@@ -99,7 +107,11 @@ class WeightUpdates:
             return Call("join_group", (name, host, port, backend, first_rank, size))
 
         with self._lock, _blaming("group_name"):
-            self._workers.call(join)
+            try:
+                self._workers.call(join)
+            except RequestError:
+                self._workers.call(Call("leave_group", (name,)))  # some ranks may have joined
+                raise
 
     def leave_group(self, options: Options) -> None:
         with self._lock:
@@ -112,15 +124,15 @@ class WeightUpdates:
             self._require_weights("name")
             return self._workers.call(Call("read_weights", (name, rows)))
 
-    def release_memory(self, tags: object) -> None:
-        chosen = _tags(tags)
+    def release_memory(self, options: Options) -> None:
+        chosen = _tags(options.get("tags"))
         with self._lock, self._gate_closed(), _blaming("tags"):
             self.released |= chosen  # even if it fails halfway: only resuming makes it safe again
             call = Call("release_memory", (sorted(chosen - {"cuda_graph"}),))
             self._workers.change(call, "memory", replay=_RELEASED)
 
-    def resume_memory(self, tags: object) -> None:
-        chosen = _tags(tags)
+    def resume_memory(self, options: Options) -> None:
+        chosen = _tags(options.get("tags"))
         with self._lock, _blaming("tags"):
             if not self.released:
                 return
@@ -133,25 +145,27 @@ class WeightUpdates:
             self._open_gate()
 
     @contextmanager
-    def _updating(self, field: str, options: Options) -> Iterator[None]:
-        _version(options), _aborts(options)
+    def _updating(self, field: str, options: Options) -> Iterator[_Terms]:
+        if (version := options.get("weight_version")) is not None:
+            version = fields.string("weight_version", version, 256)
+        aborts = fields.flag("abort_all_requests", options.get("abort_all_requests"))
         fields.flag("flush_cache", options.get("flush_cache"))  # it is always flushed
         with self._lock, _blaming(field):
             self._require_weights(field)
             try:
-                yield
+                yield _Terms(version, aborts)
             except BaseException:
                 with suppress(WorkerError):
                     self._workers.call(Call("discard_weights"))
                 raise
 
-    def _apply(self, options: Options, replay: Call | Unrepeatable) -> int:
-        if _aborts(options):
+    def _apply(self, terms: _Terms, replay: Call | Unrepeatable) -> int:
+        if terms.aborts:
             self._core.abort("")
         with self._gate_closed():
             self._workers.change(Call("apply_weights"), "weights", replay=replay)
-            if (version := _version(options)) is not None:
-                self._core.settings.weight_version = version
+            if terms.version is not None:
+                self._core.settings.weight_version = terms.version
             return self._core.load().num_waiting
 
     @contextmanager
@@ -216,12 +230,3 @@ def _tags(given: object) -> frozenset[str]:
 
 def _group_name(options: Options) -> str:
     return fields.string("group_name", options.get("group_name") or DEFAULT_GROUP, 256)
-
-
-def _version(options: Options) -> str | None:
-    given = options.get("weight_version")
-    return None if given is None else fields.string("weight_version", given, 256)
-
-
-def _aborts(options: Options) -> bool:
-    return fields.flag("abort_all_requests", options.get("abort_all_requests"))

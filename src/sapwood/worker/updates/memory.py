@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, UntypedStorage
 
-from sapwood.worker.ranks import agreed
+from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.runner import Runner
 
 
@@ -81,7 +81,6 @@ class Memory:
             except torch.OutOfMemoryError:
                 raise ValueError("the memory is still in use: free it, and try again") from None
         if not (self._has_graphs or any(loan.is_out for loan in self._loans.values())):
-            self._runner.drop_graphs()  # those of an attempt that failed
             self._runner.recapture()
             self._has_graphs = True
 

@@ -20,7 +20,7 @@ from sapwood.models.loader import Stored, choose_quantizer, read_checkpoint
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks import agreed
+from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.updates.group import TrainerGroup
 
 logger = logging.getLogger(__name__)
@@ -148,8 +148,7 @@ class Updates:
     def join_group(
         self, name: str, host: str, port: int, backend: str, first_rank: int, size: int
     ) -> None:
-        if name in self._groups:
-            raise ValueError("that group exists: destroy it first, or choose another group_name")
+        self.leave_group(name)  # a trainer that starts again need not clear up first
         if len(self._groups) == MAX_GROUPS:
             raise ValueError(f"there are {MAX_GROUPS} groups already: destroy one")
         weights, settings = self._model.weights, self._settings
