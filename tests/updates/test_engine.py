@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import sapwood
+from tests.models.driving import stored, their_model
+from tests.updates.replies import GREEDY, PROMPT, assert_made_by
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_round_of_training(checkpoints, device, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings = {"device": device, "dtype": "float32", "skip_tokenizer_init": True}
+    settings |= {"max_total_tokens": 1 << 21, "cuda_graph_max_bs": 4}  # 1 GiB of KV
+    with sapwood.Engine(checkpoints.old, load_format="dummy", **settings) as engine:
+
+        def generate():
+            return engine.generate(input_ids=PROMPT, sampling_params=GREEDY, return_logprob=True)
+
+        generate()
+        success, _, num_paused = engine.update_weights_from_disk(checkpoints.old)
+        assert (success, num_paused) == (True, 0)
+        assert_made_by(checkpoints.old, generate())
+
+        trained = their_model(checkpoints.new).to(device)
+        assert engine.update_weights_from_tensor(trained.named_parameters(), weight_version="1")[0]
+        assert engine.get_model_info()["weight_version"] == "1"
+        assert_made_by(checkpoints.new, generate())
+
+        for bad in [("oak", torch.ones(2))], [("oak", [1.0])], [], 7:
+            success, message = engine.update_weights_from_tensor(bad)
+            assert not success and message.startswith("named_tensors: ")
+        assert not engine.update_weights_from_disk(checkpoints.old / "none")[0]
+
+        free_bytes = device == "cuda" and torch.cuda.mem_get_info()[0]
+        engine.release_memory_occupation()
+        if device == "cuda":
+            assert torch.cuda.mem_get_info()[0] >= free_bytes + (1 << 30)
+        with pytest.raises(ValueError, match="resume_memory_occupation"):
+            generate()
+        engine.resume_memory_occupation()
+        assert_made_by(checkpoints.new, reply := generate())
+        assert reply["meta_info"]["cached_tokens"] == 0
+        name = "model.layers.0.self_attn.k_proj.bias"
+        assert engine.get_weights_by_name(name, 3) == stored(checkpoints.new)[name][:3].tolist()
