@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from sapwood.engine.given_tensors import pieces_of_tensors
 from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling
@@ -12,7 +13,6 @@ from sapwood.protocol.settings import Settings
 from sapwood.worker.gate import Gate
 from sapwood.worker.updates.memory import Loan
 from sapwood.worker.updates.weights import HalfWrittenError, Updates
-from sapwood.engine.given_tensors import pieces_of_tensors
 from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored
 from tests.models.variants import FAMILIES, VARIANTS
 from tests.updates.replies import PROMPT
@@ -182,7 +182,7 @@ def test_a_failure_while_writing_is_no_refusal(checkpoints, monkeypatch):
 
 def test_the_gate_holds_a_paused_worker_until_it_opens(checkpoints):
     worker = make_worker(checkpoints.old)
-    gate = Gate(worker)
+    gate = Gate(worker, pytest.fail)
     gate.submit([make_request(0, PROMPT, 50)])
     worker.step()
     assert not gate.close()

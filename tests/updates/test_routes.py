@@ -21,7 +21,7 @@ FILE = "model.safetensors"
 
 @contextmanager
 def serving(checkpoints, *flags):
-    flags = *flags, "--enable-weight-updates", "--allowed-weights-path", checkpoints.old.parent
+    flags = *flags, "--enable-weight-updates", "--load-dirs", checkpoints.old.parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         with Server(checkpoints.old, "--skip-tokenizer-init", *flags) as server:
@@ -112,8 +112,8 @@ def test_refusals_leave_the_old_weights_serving(server, checkpoints, tmp_path):
     (checkpoints.old.parent / "empty").mkdir(exist_ok=True)
     for path, body, message in [
         ("/update_weights", {"model_path": "empty"}, "model_path: "),
-        ("/update_weights", {"model_path": str(tmp_path)}, "--allowed-weights-path"),
-        ("/update_weights", {"model_path": ".."}, "--allowed-weights-path"),
+        ("/update_weights", {"model_path": str(tmp_path)}, "--load-dirs"),
+        ("/update_weights", {"model_path": ".."}, "--load-dirs"),
         ("/update_weights", {"model_path": "new", "load_format": "dummy"}, "load_format"),
         ("/update_weights", {"model_path": "new", "weight_version": 7}, "weight_version"),
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["gAQ="]}, "safetensors"),

@@ -12,6 +12,7 @@ from sapwood.engine.generation import Generation
 from sapwood.engine.given_tensors import pieces_of_tensors
 from sapwood.engine.job import Dialect, Job
 from sapwood.engine.native import NativeReplies, Reply
+from sapwood.engine.node import run_node
 from sapwood.engine.pooling import Reranking, encoded
 from sapwood.engine.progress import progress
 from sapwood.engine.score import Scoring
@@ -43,6 +44,9 @@ class Engine:
         else:
             entries = {"custom_logit_processors": entries_of(settings)}
             chosen = Settings(model_path, **{"log_level": "error"} | settings | entries)
+        if chosen.node_rank:  # this machine only lends its ranks, until the first one shuts down
+            run_node(chosen)
+            raise SystemExit
         self._core = Core(chosen)
         self._updates = WeightUpdates(self._core)
 

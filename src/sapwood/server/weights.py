@@ -3,18 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.given_tensors import pieces_of_file
 from sapwood.engine.weights import (
     BACKENDS,
     LOAD_FORMATS,
-    MAX_PATH_CHARACTERS,
     MEMORY_TAGS,
     UPDATED,
     WeightUpdates,
@@ -23,6 +20,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, chunks, read_body
 from sapwood.server.description import described, noted
 from sapwood.server.errors import Problem
+from sapwood.server.folders import permitted_path
 from sapwood.server.responses import json_response
 from sapwood.server.unknown import warn_of_unknown
 
@@ -63,7 +61,8 @@ def routes(core: Core) -> APIRouter:
             return _refusal(error, request)
 
     def load_folder(body: Body) -> Body:
-        path = _allowed(body.get("model_path"), own_path, core.settings.allowed_weights_path)
+        if (path := body.get("model_path")) != own_path:  # which the operator chose
+            path = permitted_path(core.settings, "model_path", path)
         return _updated(updates.from_disk(body | {"model_path": path}))
 
     @router.post("/update_weights")
@@ -164,23 +163,6 @@ def routes(core: Core) -> APIRouter:
 def _require_flag(core: Core) -> None:
     if not core.settings.enable_weight_updates:
         raise RequestError("weights", "need a server that was started with --enable-weight-updates")
-
-
-def _allowed(given: object, own_path: str, folder: str | None) -> str:
-    """The model that the server started with, or a folder within the operator's."""
-    name = fields.string("model_path", given, MAX_PATH_CHARACTERS)
-    if name == own_path:
-        return name
-    if folder is None:
-        raise RequestError("model_path", "can only be the model's own without --allowed-weights-path")
-    try:
-        root = Path(folder).expanduser().resolve()
-        if (path := (root / name).resolve()).is_relative_to(root) and path.is_dir():
-            return str(path)
-    except (OSError, ValueError, RuntimeError):  # the last is a loop of links
-        pass
-    # One answer for all, so that it tells nothing of what lies outside.
-    raise RequestError("model_path", "is not a folder inside --allowed-weights-path")
 
 
 def _done(act: Callable[[Body], None], body: Body) -> Body:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable
 from sapwood.protocol.messages import Reply
 from sapwood.protocol.settings import Settings
 from sapwood.worker.runner import Runner
+from sapwood.worker.updates.memory import Memory
+from sapwood.worker.updates.weights import Updates
 
 Calls = dict[str, Callable[..., object]]
 
 
 def rank_calls(runner: Runner, settings: Settings) -> Calls:
     """Each takes plain data. The reply is rank 0's result, or the first refusal of any rank."""
-    calls: Calls = {}
+    calls = Updates(runner.model, settings).calls() | Memory(runner).calls()
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

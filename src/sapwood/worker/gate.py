@@ -10,8 +10,9 @@ from sapwood.worker.loop import Worker
 class Gate:
     """Once it is closed and the worker is idle, nothing but opening it gives the worker work."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, report: Callable[[list[Event]], None]) -> None:
         self._worker = worker
+        self._report = report
         self._is_closed = False
         self._held: dict[int, Request] = {}  # by id
         self._resumes_on_opening = False
@@ -28,8 +29,8 @@ class Gate:
     def submit(self, requests: list[Request]) -> None:
         if self._is_closed:
             self._held |= {request.id: request for request in requests}
-        else:
-            self._worker.submit(requests)
+        elif refusals := self._worker.submit(requests):
+            self._report(refusals)
 
     def abort(self, request_ids: list[int]) -> list[Event]:
         held = [self._held.pop(each) for each in request_ids if each in self._held]
@@ -46,7 +47,7 @@ class Gate:
 
     def open(self) -> None:
         held, self._held, self._is_closed = self._held, {}, False
-        self._worker.submit(list(held.values()))
+        self.submit(list(held.values()))
         if self._resumes_on_opening:
             self.resume()
 

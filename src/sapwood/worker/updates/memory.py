@@ -5,6 +5,7 @@ so the graphs are captured again.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -51,12 +52,6 @@ class Memory:
         self._runner = runner
         self._has_graphs = True
         self._is_gpu = runner.device.type == "cuda"
-        # On a CPU the weights are in the host's memory already.
-        weights = _tensors_of(runner) if self._is_gpu else ()
-        self._loans = {
-            "weights": Loan(weights, keeps_values=True),
-            "kv_cache": Loan(runner.pool, keeps_values=False),
-        }
 
     def calls(self) -> dict[str, Callable[..., object]]:
         return {"release_memory": self.release, "resume_memory": self.resume}
@@ -83,6 +78,15 @@ class Memory:
         if not (self._has_graphs or any(loan.is_out for loan in self._loans.values())):
             self._runner.recapture()
             self._has_graphs = True
+
+    @cached_property
+    def _loans(self) -> dict[str, Loan]:
+        # On a CPU the weights are in the host's memory already.
+        weights = _tensors_of(self._runner) if self._is_gpu else ()
+        return {
+            "weights": Loan(weights, keeps_values=True),
+            "kv_cache": Loan(self._runner.pool, keeps_values=False),
+        }
 
 
 def _tensors_of(runner: Runner) -> Iterator[Tensor]:
