@@ -60,7 +60,7 @@ class Engine:
         logprob_start_len: int | list[int] | None = None,
         top_logprobs_num: int | list[int] | None = None,
         token_ids_logprob: list[int] | list[list[int]] | None = None,
-        lora_path: Any = None,
+        lora_path: str | list[str | None] | None = None,
         custom_logit_processor: Any = None,
         return_hidden_states: bool = False,
         stream: bool = False,
@@ -101,7 +101,7 @@ class Engine:
         logprob_start_len: int | list[int] | None = None,
         top_logprobs_num: int | list[int] | None = None,
         token_ids_logprob: list[int] | list[list[int]] | None = None,
-        lora_path: Any = None,
+        lora_path: str | list[str | None] | None = None,
         custom_logit_processor: Any = None,
         return_hidden_states: bool = False,
         stream: bool = False,
@@ -129,13 +129,16 @@ class Engine:
                 advance(result)
         return _in_order(job, done)
 
-    def encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
+    def encode(self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
-        job = self._core.prepare({"text": prompt, "image_data": image_data}, _POOLING)
+        body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
+        job = self._core.prepare(body, _POOLING)
         return encoded(job, self._submit(job).results())
 
-    async def async_encode(self, prompt: str | list[str], image_data: Any = None) -> Any:
-        body = {"text": prompt, "image_data": image_data}
+    async def async_encode(
+        self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None
+    ) -> Any:
+        body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
         job = await asyncio.to_thread(self._core.prepare, body, _POOLING)
         return encoded(job, await self._submit(job).async_results())
 
@@ -151,10 +154,20 @@ class Engine:
         label_token_ids: list[int],
         apply_softmax: bool = False,
         item_first: bool = False,
+        lora_path: str | None = None,
     ) -> list[list[float]]:
         """For each item, each label's probability of following the query and the item."""
         scoring = Scoring(self._core, locals(), is_trusted=True)
         return scoring.scores(self._submit(scoring.job).results())
+
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> Reply:
+        """Loads a PEFT folder. A refusal is not raised: see `success` and `error_message`."""
+        adapters = self._core.adapters
+        return adapters.attempt(adapters.load, lora_name, lora_path, pinned)
+
+    def unload_lora_adapter(self, lora_name: str) -> Reply:
+        """Requests that have been accepted finish with the adapter."""
+        return self._core.adapters.attempt(self._core.adapters.unload, lora_name)
 
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Returns the id for `session_params`. As in SGLang, the capacity has no effect."""

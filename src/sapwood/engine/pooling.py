@@ -59,6 +59,7 @@ class Reranking:
         texts = [*documents, query] if self._compares else [query + each for each in documents]
         dialect = Dialect({"text": "documents"}, is_trusted=is_trusted, pools=True)
         shared = {name: body.get(name) for name in ("rid", "cache_salt", "priority")}
+        shared["lora_path"] = core.adapters.named_in(body)
         if listed := [name for name, value in shared.items() if fields.is_list(value)]:
             raise RequestError(listed[0], "must be one value, for all the documents")
         self.job = core.prepare(shared | {"text": texts}, dialect)

@@ -23,7 +23,7 @@ from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response, while_connected
 from sapwood.server.unknown import warn_of_unknown
 
-_SHARED = {"rid": (str, [str]), "cache_salt": str, "priority": int}
+_SHARED = {"rid": (str, [str]), "cache_salt": str, "priority": int, "lora_path": str}
 _INPUT = {"input!": (str, [str], [int], [[int]]), "model": str, "user": str, **_SHARED}
 _EMBEDDINGS = {**_INPUT, "encoding_format": ("float", "base64"), "dimensions": int}
 _RERANK = {
@@ -154,7 +154,8 @@ def _prepare_listing(
         raise RequestError("input", "must be text or token ids, or a list of either, and not empty")
     is_text = not isinstance(given, list) or isinstance(given[0], str)
     request = {name: body.get(name) for name in _SHARED} | {
-        "text" if is_text else "input_ids": given
+        "text" if is_text else "input_ids": given,
+        "lora_path": core.adapters.named_in(body),
     }
     job = core.prepare(request, Dialect({"text": "input", "input_ids": "input"}, pools=True))
 
