@@ -13,7 +13,9 @@ from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part, Stack
-from sapwood.models.loader import Quantizer, Stored, arrange, weight_shapes
+from sapwood.models.loader import arrange, weight_shapes
+from sapwood.models.quantized.encoded import Stored, by_rows
+from sapwood.models.quantized.quantizer import Quantizer
 from sapwood.models.resident import MappedFiles
 
 MAX_READ_VALUES = 1 << 24
@@ -40,18 +42,15 @@ class Refill:
         return stored
 
     def check(self, stored: Stored) -> None:
-        """Reads every value, so that writing them cannot fail for want of a file's pages."""
-        files, limit = MappedFiles(), torch.finfo(self._weights.dtype).max
+        """Reads the values too: one that is not finite would fail every later request."""
+        files, dtype = MappedFiles(), self._weights.dtype
         for name, x in stored.items():
             if tuple(x.shape) != (shape := self._shape(name)):
                 raise ValueError(f"{name} is {list(x.shape)}, but the model's is {list(shape)}")
-            if not isinstance(x, Tensor):
-                continue
-            # In the order of memory, since a transposed view would be copied.
-            lowest, highest = torch.aminmax(x if x.is_contiguous() or x.ndim != 2 else x.T)
-            if not -limit <= float(lowest) <= float(highest) <= limit:  # NaN too
-                raise ValueError(f"{name} has values that are not finite in {self._weights.dtype}")
-            files.release(x)
+            for values in [x] if isinstance(x, Tensor) else x.tensors():
+                if values.is_floating_point() and values.itemsize > 1 and not _fits(values, dtype):
+                    raise ValueError(f"{name} has values that are not finite in {dtype}")
+                files.release(values)
 
     def replacements(self, stored: Stored) -> Iterator[tuple[Linear | Stack, Any]]:
         """New values for each holder of those tensors. It is lazy, and changes nothing.
@@ -105,7 +104,9 @@ class Refill:
         sources = None if kept else [stored[part.name] for part in holder.parts]
         new = self._quantizer.quantize(holder, sources, read) if self._quantizer else read()
         if kept:  # as they are held: quantising them again would let them drift
-            pairs = zip(_by_row(new), _by_row(holder.ops.unpack(holder.matrix)), strict=True)
+            pairs = zip(
+                _row_tensors(new), _row_tensors(holder.ops.unpack(holder.matrix)), strict=True
+            )
             for into, old in pairs:
                 for rows in kept:
                     into.view(-1, into.shape[-1])[rows] = old.flatten(0, -2)[rows]
@@ -146,7 +147,7 @@ def _num_values(holder: Linear | Stack) -> int:
     return sum(math.prod(part.held_shape) for part in holder.parts)
 
 
-def _by_row(weight: Tensor | Quantized) -> list[Tensor]:
+def _row_tensors(weight: Tensor | Quantized) -> list[Tensor]:
     """Its tensors that have a row for each of the matrix's."""
     if isinstance(weight, Tensor):
         return [weight]
@@ -160,11 +161,15 @@ def _rows(holder: Linear | Stack, rows: list[int]) -> Tensor:
     if holder.transposed:
         weight = dequantize(weight).mT
     # Rows are chosen first, since a whole matrix in float32 may not fit.
-    chosen = [x.flatten(0, -2)[rows] for x in _by_row(weight)]
     if isinstance(weight, Tensor):
-        return chosen[0].float()
-    fields = dict(zip(("values", "scales", "zeros"), chosen, strict=False))
-    return dequantize(weight._replace(**fields), torch.float32)  # type: ignore[arg-type]
+        return weight.flatten(0, -2)[rows].float()
+    return dequantize(by_rows(lambda x: x.flatten(0, -2)[rows], weight), torch.float32)
+
+
+def _fits(x: Tensor, dtype: torch.dtype) -> bool:
+    # In the order of memory, since a transposed view would be copied.
+    lowest, highest = torch.aminmax(x.T if x.ndim == 2 and not x.is_contiguous() else x)
+    return -torch.finfo(dtype).max <= float(lowest) <= float(highest) <= torch.finfo(dtype).max
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

@@ -16,7 +16,9 @@ from torch import Tensor
 from sapwood.models.checkpoint import first_line
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
-from sapwood.models.loader import Stored, choose_quantizer, read_checkpoint
+from sapwood.models.loader import read_checkpoint
+from sapwood.models.quantized.encoded import Stored
+from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -30,7 +32,7 @@ _MAX_DEVICE_BYTES = 1 << 29  # of received tensors. Later ones wait in the host'
 # All that a config decides of the logits, beside the shapes of tensors.
 _FIXED = (
     *("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps"),
-    *("rope", "local_rope", "quantization_config"),
+    *("rope", "local_rope"),
 )
 
 
@@ -70,7 +72,7 @@ class Updates:
         with _refusing():
             refill, stamp, config = self._refill, _stamp(path), read_config(settings)
             _check_same_model(own, config)
-            config, stored = read_checkpoint(config, settings, choose_quantizer(config, settings))
+            config, stored = read_checkpoint(config, settings, self._quantizer(config))
             if own.has_own_head and not config.has_own_head:
                 stored[HEAD] = stored[EMBEDDING]
             if config.has_own_head and not own.has_own_head:
@@ -103,8 +105,6 @@ class Updates:
 
     def stage_tensors(self) -> None:
         arrived, self._arrived = self._arrived, {}
-        if self._model.config.quantization_config:
-            raise ValueError("a checkpoint that came quantised can only be updated from disk")
         with _refusing():
             stored = self._refill.named(arrived)
             self._refill.check(stored)
@@ -142,7 +142,7 @@ class Updates:
     def read(self, name: str, num_rows: int) -> Any:
         with agreed(self._model), _refusing():
             rows = self._refill.read(name, num_rows)
-        collectives = self._model.weights.shard.collectives
+        collectives = self._model.collectives
         return (collectives.max(rows) if collectives else rows).tolist()
 
     def join_group(
@@ -167,7 +167,11 @@ class Updates:
 
     @cached_property
     def _refill(self) -> Refill:
-        return Refill(self._model, choose_quantizer(self._model.config, self._settings))
+        return Refill(self._model, self._quantizer(self._model.config))
+
+    def _quantizer(self, config: ModelConfig) -> Quantizer | None:
+        weights = self._model.weights
+        return choose_quantizer(config, self._settings, weights.device, weights.dtype)
 
     def _group(self, name: str) -> TrainerGroup:
         if name not in self._groups:
