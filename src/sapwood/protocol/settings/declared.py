@@ -123,11 +123,6 @@ class Access:
     enable_weight_updates: bool = setting(
         False, "Let an administrator change and read the weights over HTTP."
     )
-    allowed_weights_path: str | None = setting(
-        None,
-        "A folder whose checkpoints and adapters an administrator may name over HTTP.",
-        unset="only the model's own",
-    )
     max_image_pixels: int = setting(
         50_000_000, "The most pixels in an image or a video's frame, before resizing.", at_least=1
     )

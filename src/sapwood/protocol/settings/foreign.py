@@ -58,7 +58,9 @@ class Knobs:
     enable_hierarchical_cache: bool = _knob(False, _ONE_TIER)
     hicache_ratio: float | None = _knob(None, _ONE_TIER)
     hicache_size: int | None = _knob(None, _ONE_TIER)
-    enable_memory_saver: bool = _knob(False, "Memory can always be released and resumed.")
+    enable_memory_saver: bool = _knob(
+        False, "`Engine` can always release memory, and a server with `--enable-weight-updates`."
+    )
 
     disable_custom_all_reduce: bool = _knob(False, _COLLECTIVES)
     enable_p2p_check: bool = _knob(False, _COLLECTIVES)
