@@ -116,6 +116,28 @@ def test_a_refusal_shows_through_the_variable(backend, stream):
 
 
 @pytest.mark.filterwarnings("ignore:a program failed")
+def test_every_request_of_a_run_names_its_adapter(endpoint, monkeypatch):
+    request, named = type(endpoint)._request, []
+
+    def spy(self, body):
+        named.append(body.get("lora_path"))
+        return request(self, body | {"lora_path": None})
+
+    @sgl.function
+    def program(s):
+        s += "Oaks grow slowly. " * 5
+        s.fork(2)
+        s += sgl.select("x", [" a", " b"], choices_method=sgl.unconditional_likelihood_normalized)
+        for own in None, "ash", "":
+            s += sgl.gen(max_tokens=1, lora_path=own)
+
+    monkeypatch.setattr(type(endpoint), "_request", spy)
+    program.run_batch([[], []], backend=endpoint, num_threads=1, lora_path="oak")
+    assert named == ["oak", *["oak", "oak", "oak", "oak", "oak", "ash", None] * 2]
+    with pytest.raises(ValueError, match=r"^lora_path: the OpenAI backend"):
+        program.run(backend=sgl.OpenAI("m", api_key="none"), lora_path="oak")
+
+
 def test_an_aborted_gen_is_a_failure(engine):
     state = say("a" + sgl.gen("x", 8000, ignore_eos=True), backend=engine, stream=True)
     next(state.text_iter("x"))

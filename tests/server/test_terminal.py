@@ -62,6 +62,12 @@ class Terminal:
         return self.process.wait(60)
 
 
+def test_the_offered_request_works_as_it_stands(server):
+    (command,) = re.findall(r"(?m)^Try +(curl .*)", server.output)
+    reply = subprocess.run(command, shell=True, capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["message"]["content"]
+
+
 def test_chat_remembers_its_turns_until_they_are_cleared(server, chat):
     def answer(messages):
         reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=6)

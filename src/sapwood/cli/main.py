@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from sapwood import __version__
@@ -33,7 +33,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        run, args = parse(sys.argv[1:] if argv is None else argv)
+        return run(args)
     except (StartupError, WorkerError) as error:
         print("sapwood:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
-def _run(argv: list[str]) -> int:
+def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], argparse.Namespace]:
     """Imports the chosen command alone, so that none pays for another's libraries."""
     about = "A fast serving engine for language and vision models."
     parser = _Parser(prog="sapwood", description=about, epilog=_EXAMPLE)
@@ -66,8 +67,7 @@ def _run(argv: list[str]) -> int:
         word = unknown[0].partition("=")[0]
         hint = _suggestion(word, parser._option_string_actions) if word.startswith("-") else ""
         parser.error(f"unrecognized argument: {word}{hint}")
-    status: int = command.run(args)
-    return status
+    return command.run, args
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

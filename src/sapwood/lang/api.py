@@ -88,9 +88,12 @@ def gen(
     choices_method: ChoicesSamplingMethod | None = None,
     regex: str | None = None,
     json_schema: Any = None,
+    lora_path: str | None = None,
 ) -> Expr:
     """Generates text, appends it, and keeps it under `name`. None means the run's default."""
     given = {key: value for key, value in locals().items() if value is not None}
+    if choices and lora_path is not None:
+        raise ValueError("lora_path: choices are scored under the run's adapter, so give it to run")
     if choices:
         return select(name, choices, temperature or 0.0, choices_method or token_length_normalized)
 

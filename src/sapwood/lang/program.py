@@ -140,7 +140,7 @@ class Program:
 
     def _options(self, backend: object, defaults: Mapping[str, Any]) -> Options:
         return Options(
-            resolve_backend(backend),
+            resolve_backend(backend).with_adapter(defaults.get("lora_path")),
             SamplingParams().updated(defaults),
             num_api_spec_tokens=self.num_api_spec_tokens,
         )

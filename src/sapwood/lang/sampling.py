@@ -35,6 +35,7 @@ class SamplingParams:
     logprob_start_len: int | None = None
     top_logprobs_num: int | None = None
     return_text_in_logprobs: bool | None = None
+    lora_path: str | None = None  # "" is the base model
     dtype: str | None = None
     regex: str | None = None
     json_schema: str | None = None

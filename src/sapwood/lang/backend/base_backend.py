@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from sapwood.lang.chat_template import ChatTemplate, get_chat_template
 from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod
@@ -40,6 +40,12 @@ class BaseBackend(ABC):
 
     def get_chat_template(self) -> ChatTemplate:
         return self.chat_template
+
+    def with_adapter(self, lora_path: str | None) -> Self:
+        """This backend, for a run whose every request is under that adapter."""
+        if lora_path:
+            raise ValueError(f"lora_path: the {type(self).__name__} backend has no adapters")
+        return self
 
     def select(
         self,

@@ -33,6 +33,7 @@ class HostedBackend(BaseBackend):
 
     def _changes(self, params: SamplingParams, supported: Collection[str]) -> dict[str, Any]:
         """The values that are not defaults, which are all that some models accept."""
+        self.with_adapter(params.lora_path)  # refuses a gen's own, rather than ignore it
         changes = params.changes()
         if ignored := [name for name in changes if name not in supported and changes[name]]:
             message = f"the {type(self).__name__} backend ignores {', '.join(ignored)}"

@@ -1,11 +1,12 @@
 """Programs as native requests, whether those go to a server or to an `Engine`."""
 
+import copy
 import json
 from abc import abstractmethod
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from sapwood.global_config import global_config
 from sapwood.lang.backend.base_backend import BaseBackend, Completion, Deltas
@@ -21,15 +22,16 @@ Replies = Generator[Json, None, None]
 
 MAX_SELECT_TEMPERATURE = 1e-5
 
-_LOGPROB_FIELDS = (
+_BESIDE_SAMPLING = (
     *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
+    "lora_path",
 )
-_NO_OUTPUT = {"sampling_params": {"max_new_tokens": 0}}
 
 
 class NativeBackend(BaseBackend):
     def __init__(self, model_info: Json, chat_template_name: str | None = None) -> None:
         self.model_info = model_info
+        self._no_output: Json = {"sampling_params": {"max_new_tokens": 0}}  # to score or prefill
         if chat_template_name:
             self.chat_template = get_chat_template(chat_template_name)
         elif published := model_info.get("chat_template"):
@@ -46,6 +48,14 @@ class NativeBackend(BaseBackend):
 
     def get_model_name(self) -> str:
         return str(self.model_info["model_path"])
+
+    def with_adapter(self, lora_path: str | None) -> Self:
+        """A gen brings the adapter in its parameters. The other requests get it from here."""
+        if not lora_path:
+            return self
+        adapted = copy.copy(self)
+        adapted._no_output = self._no_output | {"lora_path": lora_path}
+        return adapted
 
     def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
         reply = self._request(_prompt_fields(transcript) | _sampling_fields(params))
@@ -70,7 +80,7 @@ class NativeBackend(BaseBackend):
         if temperature > MAX_SELECT_TEMPERATURE:
             raise ValueError("temperature: select does not sample, so leave it at 0")
         prompt = _prompt_fields(transcript)
-        num_tokens = _checked(self._request(prompt | _NO_OUTPUT))["meta_info"]["prompt_tokens"]
+        num_tokens = _checked(self._request(prompt | self._no_output))["meta_info"]["prompt_tokens"]
         return choose(
             choices,
             choices_method,
@@ -80,10 +90,10 @@ class NativeBackend(BaseBackend):
         )
 
     def prefill(self, transcript: Transcript) -> None:
-        self._request(_prompt_fields(transcript) | _NO_OUTPUT)
+        self._request(_prompt_fields(transcript) | self._no_output)
 
     def cache_prefix(self, prefix_str: str) -> None:
-        self._request({"text": prefix_str} | _NO_OUTPUT)
+        self._request({"text": prefix_str} | self._no_output)
 
     def _score_endings(self, prompt: Json, endings: list[str], start: int) -> list[list[Any]]:
         batch = prompt | {"text": [prompt["text"] + ending for ending in endings]}
@@ -97,7 +107,7 @@ class NativeBackend(BaseBackend):
             "return_text_in_logprobs": True,
             "logprob_start_len": start,
         }
-        replies = self._request(batch | asked | _NO_OUTPUT)
+        replies = self._request(batch | asked | self._no_output)
         return [_checked(reply)["meta_info"]["input_token_logprobs"] for reply in replies]
 
 
@@ -148,7 +158,11 @@ def _sampling_fields(params: SamplingParams) -> Json:
         "skip_special_tokens": global_config.skip_special_tokens_in_output,
         "spaces_between_special_tokens": global_config.spaces_between_special_tokens_in_out,
     }
-    chosen = params.values() | {"regex": regex, "dtype": None}
+    chosen = params.values() | {
+        "regex": regex,
+        "dtype": None,
+        "lora_path": params.lora_path or None,
+    }
     given = decoding | {name: value for name, value in chosen.items() if value is not None}
-    logprobs = {name: given.pop(name) for name in _LOGPROB_FIELDS if name in given}
-    return {"sampling_params": given, **logprobs}
+    beside = {name: given.pop(name) for name in _BESIDE_SAMPLING if name in given}
+    return {"sampling_params": given, **beside}
