@@ -1,7 +1,7 @@
 """Runs each page of the manual from top to bottom, on real weights.
 
 Python blocks share their page's names, and a page may take an `engine` for granted. Of the shell's
-commands, `curl` runs, and so does `sapwood` with a small model or a URL. `NOT_RUN` has the exceptions.
+commands, `curl` runs, and `sapwood` with a small model or a URL. `NOT_RUN` has the exceptions.
 """
 
 import ast
@@ -23,8 +23,7 @@ from tests.server.running import Server, environment
 
 URL = "http://127.0.0.1:30000"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SMALL_MODELS = (MODEL, VISION_MODEL, "openai-community/gpt2")
+SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2")
 CHEAP = ("README.md", "server.md", "anthropic.md")
 # By page, text that marks a block, and what running that block would take.
 NOT_RUN = {
@@ -54,7 +53,7 @@ class Reader:
             self._run(command.replace("curl", "curl --fail-with-body", 1))
         elif not (arguments := sapwood_arguments(command)):
             return
-        elif "--url" not in arguments and not set(arguments) & set(SMALL_MODELS):
+        elif "--url" not in arguments and not SMALL_MODELS.search(command):
             return  # its flags are checked in tests/docs
         elif arguments[0] != "serve":
             self._run(re.sub(r"\bsapwood ", f"{sys.executable} -m sapwood ", command, count=1))

@@ -6,8 +6,7 @@ import runpy
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +53,6 @@ def entries_of(keywords: Mapping[str, Any]) -> list[str]:
     if not processors and keywords.get("enable_custom_logit_processor"):
         processors = [each for each in defined_processors() if each not in BUILT_IN]
     return [each if isinstance(each, str) else _saved(each) for each in processors]
-
-
-@contextmanager
-def as_entries(processors: list[Any]) -> Iterator[list[str]]:
-    yield entries_of({"custom_logit_processors": processors})
 
 
 def _saved(processor: object) -> str:
