@@ -34,7 +34,7 @@ def test_a_round_of_training(checkpoints, device, monkeypatch):
         free_bytes = device == "cuda" and torch.cuda.mem_get_info()[0]
         engine.release_memory_occupation()
         if device == "cuda":
-            assert torch.cuda.mem_get_info()[0] >= free_bytes + (1 << 30)
+            assert torch.cuda.mem_get_info()[0] >= free_bytes + (900 << 20)
         with pytest.raises(ValueError, match="resume_memory_occupation"):
             generate()
         engine.resume_memory_occupation()

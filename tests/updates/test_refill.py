@@ -13,7 +13,8 @@ from sapwood.protocol.settings import Settings
 from sapwood.worker.gate import Gate
 from sapwood.worker.updates.memory import Loan
 from sapwood.worker.updates.weights import HalfWrittenError, Updates
-from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored, their_model
 from tests.models.variants import FAMILIES, VARIANTS
 from tests.updates.replies import PROMPT
 from tests.worker.test_loop import joined, make_request, make_worker, run
@@ -21,6 +22,7 @@ from tests.worker.test_loop import joined, make_request, make_worker, run
 # Each holds its tensors in some way that no earlier one does.
 UNALIKE = ["llama tied", "gemma3", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3"]
 NORM, QUERIES = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
+FOREIGN = {"gpt_neox": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 IDS = random_ids(20)
 
 
@@ -67,6 +69,19 @@ def test_from_disk_tensor_by_tensor_and_back(name, tmp_path):
     assert torch.equal(our_logits(model, IDS), expected)
     for own, x in read_checkpoint(model.config, Settings(folder))[1].items():
         torch.testing.assert_close(torch.tensor(updates.read(own, 21)), x[:21], atol=2e-7, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("gpt_neox", True), ("olmoe", False)])
+def test_a_model_that_runs_on_transformers_code(family, tied, tmp_path):
+    folder = tiny_checkpoint(tmp_path, family, tie_word_embeddings=tied, **FOREIGN[family])
+    expected = our_logits(load(folder), IDS)
+    for update in from_disk, lambda updates, at: send(updates, their_model(at).named_parameters()):
+        model, updates = random_model(folder)
+        update(updates, folder)
+        assert torch.equal(our_logits(model, IDS), expected)
+    edit_json(folder / "config.json", hidden_act="relu")
+    with pytest.raises(ValueError, match="differs in"):
+        from_disk(updates, folder)
 
 
 @pytest.mark.parametrize("family", ["original", "qwen2.5-vl"])

@@ -149,6 +149,8 @@ class Decoder:
 
 def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:
     shard, vocab = weights.shard, config.vocab_size
+    if config.tied_embeddings:
+        weights.aliases[HEAD] = EMBEDDING
     if config.tied_embeddings and embedding is not None and shard.collectives is None:
         return replace(embedding, kind="head")  # the same matrix, with adapters of its own
     name = EMBEDDING if config.tied_embeddings else HEAD

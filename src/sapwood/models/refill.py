@@ -11,34 +11,64 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference.rounding import dequantize
+from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part, Stack
-from sapwood.models.loader import arrange, weight_shapes
+from sapwood.models.loader import arrange, outline, read_checkpoint
 from sapwood.models.quantized.encoded import Stored, by_rows
-from sapwood.models.quantized.quantizer import Quantizer
+from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
+from sapwood.protocol.settings import Settings
 
 MAX_READ_VALUES = 1 << 24
+# All that a config decides of the logits, beside the shapes of tensors.
+_FIXED = (
+    *("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps"),
+    *("rope", "local_rope"),
+)
 
 
 class Refill:
     """Raises ValueError, with nothing changed, for tensors that do not fit the model."""
 
-    def __init__(self, model: Decoder, quantizer: Quantizer | None) -> None:
+    def __init__(self, model: Decoder, settings: Settings) -> None:
         self._config = model.config
         self._weights = model.weights
-        self._quantizer = quantizer
-        self._shapes = weight_shapes(model.config)
+        self._quantizer = self._quantizer_for(model.config, settings)
+        # Another rank may hold what this one lacks, but transformers' models have only one.
+        whole = model if model.config.family.is_foreign else outline(model.config)
+        self._shapes = {name: held[0][1].shape for name, held in whole.weights.holders.items()}
+
+    def checkpoint(self, settings: Settings) -> Stored:
+        """Every tensor of another checkpoint of this model. It may raise StartupError too."""
+        own, config = self._config, read_config(settings)
+        if changed := [name for name in _FIXED if getattr(own, name) != getattr(config, name)]:
+            raise ValueError(f"its config differs in {changed[0]}: only a new start changes that")
+        if own.family.is_foreign:
+            from sapwood.models.fallback.successor import read_successor
+
+            stored = self.named(read_successor(own, config, settings, self._weights.dtype))
+        else:
+            config, stored = read_checkpoint(
+                config, settings, self._quantizer_for(config, settings)
+            )
+            if own.has_own_head and not config.has_own_head:
+                stored[HEAD] = stored[EMBEDDING]
+            if config.has_own_head and not own.has_own_head:
+                raise ValueError(f"its {HEAD} differs from {EMBEDDING}, but this model ties them")
+        if missing := self._shapes.keys() - stored.keys():
+            raise ValueError(f"it lacks {min(missing)}")
+        return stored
 
     def named(self, tensors: dict[str, Tensor]) -> Stored:
         """Any of a checkpoint's tensors, under the decoder's names."""
         stored: dict[str, Any] = self._arranged(tensors)
-        if HEAD in stored and HEAD not in self._shapes:
-            head = stored.pop(HEAD)
-            if self._config.tied_embeddings and not _are_equal(
-                stored.setdefault(EMBEDDING, head), head
-            ):
-                raise ValueError(f"{HEAD} differs from {EMBEDDING}, but this model ties the two")
+        for alias, name in self._weights.aliases.items():
+            x = stored.pop(alias, None)
+            if x is not None and not _are_equal(stored.setdefault(name, x), x):
+                raise ValueError(f"{alias} differs from {name}, but this model ties the two")
+        if self._config.task != "generate" and HEAD not in self._shapes:
+            stored.pop(HEAD, None)
         return stored
 
     def check(self, stored: Stored) -> None:
@@ -87,6 +117,9 @@ class Refill:
                 part.take_columns(whole)[list(wanted.values())] = _rows(holder, list(wanted))
         return whole
 
+    def _quantizer_for(self, config: ModelConfig, settings: Settings) -> Quantizer | None:
+        return choose_quantizer(config, settings, self._weights.device, self._weights.dtype)
+
     def _replacement(self, holder: Linear | Stack, stored: Stored) -> Any:
         def fill(part: Part, out: Tensor) -> None:
             if (source := stored.get(part.name)) is None:
@@ -113,14 +146,15 @@ class Refill:
         return new
 
     def _arranged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self._config.family.is_foreign:
+            return dict(tensors)
         # A vision family's own `arrange` would fill a partial update's gaps from the tower's files.
         vision = self._config.vision
         renamed = vision.rename(tensors) if vision else dict(tensors)
         return arrange(renamed, replace(self._config, vision=None))
 
     def _own_name(self, name: str) -> str:
-        if name == HEAD and self._config.tied_embeddings:
-            return EMBEDDING
+        name = self._weights.aliases.get(name, name)
         probe = torch.empty(2, 3, device="meta")
         found = [(own, x.shape) for own, x in self._arranged({name: probe}).items()]
         if name in self._shapes or not found:
@@ -133,7 +167,7 @@ class Refill:
     def _shape(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:
             raise ValueError(f"the model has no tensor {name!a:.200}: use its checkpoint's names")
-        return tuple(self._shapes[name])
+        return self._shapes[name]
 
 
 def _places(holder: Linear | Stack) -> Iterator[tuple[Part, slice]]:

@@ -41,6 +41,7 @@ class Weights:
         self.stacks: list[Stack] = []  # norms, biases, a classifier and a tower
         # By a tensor's name. A rank holds none, one or two pieces of it.
         self.holders: dict[str, list[tuple[Linear | Stack, Part]]] = {}
+        self.aliases: dict[str, str] = {}  # a tied tensor's other names -> that in `holders`
         self._fill = fill
         self._quantize = quantize
 
@@ -71,9 +72,12 @@ class Weights:
         # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
         if offset and not stack.tensor.is_meta:
             stack.tensor.add_(offset)
+        self.add(stack)
+        return stack.tensor
+
+    def add(self, stack: Stack) -> None:
         self.stacks.append(stack)
         self._list(stack)
-        return stack.tensor
 
     def norm(self, name: str, width: int, eps: float, kind: NormKind = "rms") -> Norm:
         rows = {f"{name}.weight": width}

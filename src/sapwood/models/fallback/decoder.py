@@ -16,9 +16,9 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
-from sapwood.models.linear import Kind
+from sapwood.models.linear import Kind, Linear, Part, Stack
 from sapwood.models.quantized.quantizer import Quantizer
-from sapwood.models.quantized.scheme import Scheme, round_matrix
+from sapwood.models.weights import Weights
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,9 @@ logger = logging.getLogger(__name__)
 class _Linear(nn.Module):
     """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
 
-    def __init__(
-        self, linear: nn.Linear, ops: Ops, device: torch.device, exact: bool, scheme: Scheme | None
-    ) -> None:
+    def __init__(self, linear: nn.Linear, packed: Linear) -> None:
         super().__init__()
-        self._ops = ops
-        plain = linear.weight.detach().to(device).contiguous()
-        self._matrix = ops.pack(round_matrix(plain, scheme) if scheme else plain, exact=exact)
+        self._ops, self._matrix = packed.ops, packed.matrix
         self.bias = linear.bias
         self.weight = nn.Parameter(linear.weight.new_empty(0))  # some models ask for its dtype
 
@@ -43,9 +39,10 @@ class _Linear(nn.Module):
 
 
 class ForeignDecoder(Decoder):
-    def __init__(self, config: ModelConfig, family: Foreign, model: Any, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, family: Foreign, model: Any, weights: Weights) -> None:
         self.config = config
-        self.ops = ops
+        self.weights = weights
+        self.ops = weights.ops
         self.tower = None
         # transformers' mixtures may wait for the device to learn which experts were chosen.
         self.replayable = not any("expert" in name for name, _ in model.named_parameters())
@@ -110,14 +107,31 @@ def load_foreign(
     assert isinstance(family, Foreign)
     logger.info("Running %s with transformers' code, on Sapwood's attention", config.architecture)
     model = load_source(family.model_class, family.source, settings, ATTENTION, dtype)
+    unpacked: dict[str, Tensor] = {}
+    weights = Weights(
+        ops,
+        device,
+        dtype,
+        lambda part, out: out.copy_(unpacked.pop(part.name)),
+        quantizer and (lambda linear, read: quantizer.quantize(linear, None, read)),
+    )
+    first_names = {x: name for name, x in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    weights.aliases = {name: first_names[x] for name, x in every_name if first_names[x] != name}
+    del first_names  # or it would keep every plain matrix
     for name in family.linear_names:
         if (linear := model.get_submodule(name)).weight.dtype == dtype:
             is_router = name.endswith((".gate", ".router"))
             kind: Kind = "exact" if is_router else "head" if name == "lm_head" else "projection"
-            scheme = quantizer.scheme_named(name, kind) if quantizer else None
-            model.set_submodule(name, _Linear(linear, ops, device, is_router, scheme))
+            own = weights.aliases.get(f"{name}.weight", f"{name}.weight")
+            unpacked[own] = linear.weight.detach()
+            packed = weights.linear(kind, Part.whole(own, *linear.weight.shape))
+            model.set_submodule(name, _Linear(linear, packed))
     model.to(device)
-    row, index = torch.zeros(1, 64, dtype=dtype, device=device), torch.zeros(1, dtype=torch.int32)
-    if ops.embed(ops.pack(row, exact=True), index.to(device)).dtype != dtype:
-        model.float()  # the backend keeps activations wider than weights
-    return ForeignDecoder(config, family, model.requires_grad_(False), ops)
+    if weights.activation_dtype() != dtype:
+        model.float()
+    for name, x in model.state_dict().items():
+        if x.is_floating_point() and x.ndim and x.numel() and name not in weights.aliases:
+            weights.add(Stack([Part.whole(name, *x.shape)], x))
+    weights.finish()
+    return ForeignDecoder(config, family, model.requires_grad_(False), weights)

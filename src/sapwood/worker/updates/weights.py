@@ -14,11 +14,8 @@ import torch
 from torch import Tensor
 
 from sapwood.models.checkpoint import first_line
-from sapwood.models.config import ModelConfig, read_config
-from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
-from sapwood.models.loader import read_checkpoint
+from sapwood.models.decoder import Decoder
 from sapwood.models.quantized.encoded import Stored
-from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -29,11 +26,6 @@ logger = logging.getLogger(__name__)
 
 MAX_GROUPS = 16
 _MAX_DEVICE_BYTES = 1 << 29  # of received tensors. Later ones wait in the host's memory.
-# All that a config decides of the logits, beside the shapes of tensors.
-_FIXED = (
-    *("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps"),
-    *("rope", "local_rope"),
-)
 
 
 class HalfWrittenError(Exception):
@@ -67,19 +59,11 @@ class Updates:
 
     def stage_checkpoint(self, path: str, load_format: str) -> str:
         """Returns a stamp, which changes when its files do."""
-        settings, own = copy.copy(self._settings), self._model.config
+        settings = copy.copy(self._settings)
         settings.model_path, settings.load_format = path, load_format
         with _refusing():
-            refill, stamp, config = self._refill, _stamp(path), read_config(settings)
-            _check_same_model(own, config)
-            config, stored = read_checkpoint(config, settings, self._quantizer(config))
-            if own.has_own_head and not config.has_own_head:
-                stored[HEAD] = stored[EMBEDDING]
-            if config.has_own_head and not own.has_own_head:
-                raise ValueError(f"its {HEAD} differs from {EMBEDDING}, but this model ties them")
-            if missing := self._model.weights.holders.keys() - stored.keys():
-                raise ValueError(f"it lacks {min(missing)}")
-            refill.check(stored)
+            stamp, stored = _stamp(path), self._refill.checkpoint(settings)
+            self._refill.check(stored)
         self._staged, self._source = stored, (path, stamp)
         return stamp
 
@@ -167,11 +151,7 @@ class Updates:
 
     @cached_property
     def _refill(self) -> Refill:
-        return Refill(self._model, self._quantizer(self._model.config))
-
-    def _quantizer(self, config: ModelConfig) -> Quantizer | None:
-        weights = self._model.weights
-        return choose_quantizer(config, self._settings, weights.device, weights.dtype)
+        return Refill(self._model, self._settings)
 
     def _group(self, name: str) -> TrainerGroup:
         if name not in self._groups:
@@ -189,12 +169,6 @@ def _refusing() -> Iterator[None]:
     except Exception as error:
         logger.exception("An update was refused.")
         raise ValueError(f"{type(error).__name__}: {first_line(error)}") from None
-
-
-def _check_same_model(own: ModelConfig, new: ModelConfig) -> None:
-    for name in _FIXED:
-        if getattr(own, name) != getattr(new, name):
-            raise ValueError(f"its config differs in {name}: only a new start can change that")
 
 
 def _stamp(path: str) -> str:
