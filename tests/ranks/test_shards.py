@@ -108,5 +108,3 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(llama_70b):
     narrow = {"json_model_override_args": {"intermediate_size": 28676}}
     with pytest.raises(StartupError, match=r"--tp-size 8 .* are 1, 2, 4$"):
         read_config(Settings(llama_70b, tp_size=8, **narrow))
-    with pytest.raises(StartupError, match=r"groups of 256: .* are 1, 2, 4, 8, 16$"):
-        read_config(Settings(llama_70b, tp_size=32)).check_ranks(256)

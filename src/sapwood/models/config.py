@@ -97,34 +97,31 @@ class ModelConfig:
         cut = head + sum(self.family.count_parameters())
         return rows * self.hidden_size + cut // self.num_ranks
 
-    def tp_sizes(self, column_multiple: int = 1) -> list[int]:
-        """The numbers of ranks that divide the model, into widths that are such multiples."""
-        heads, mixture, latent = self.heads, self.design.mixture, self.design.latent
-        widths = [heads.num_query * (latent.value_size if latent else heads.size)]
-        if mixture:
-            widths += [mixture.width, mixture.shared_width]
+    def tp_sizes(self) -> list[int]:
+        """The numbers of ranks that divide the model."""
+        heads, mixture = self.heads, self.design.mixture
+        widths = [mixture.width, mixture.shared_width] if mixture else []
         if not mixture or len(mixture.layers) < self.num_layers:
             widths.append(self.intermediate_size)
-        return [1] + [
+        return [
             size
-            for size in range(2, heads.num_query + 1)
+            for size in range(1, heads.num_query + 1)
             if heads.num_query % size == 0
             and (heads.num_kv % size == 0 or size % heads.num_kv == 0)
-            and all(width % (size * column_multiple) == 0 for width in widths)
+            and all(width % size == 0 for width in widths)
         ]
 
-    def check_ranks(self, column_multiple: int = 1) -> None:
+    def check_ranks(self) -> None:
         asked, heads = f"--tp-size {self.num_ranks}", self.heads
         if self.num_ranks > 1 and self.family.is_foreign:
             raise StartupError(
                 f"{asked}: {self.architecture} runs on transformers' code, which only --tp-size 1 "
                 "can do; --dp-size adds replicas"
             )
-        if self.num_ranks not in (sizes := self.tp_sizes(column_multiple)):
-            groups = f" into whole quantised groups of {column_multiple}" * (column_multiple > 1)
+        if self.num_ranks not in (sizes := self.tp_sizes()):
             raise StartupError(
                 f"{asked} does not divide this model's {heads.num_query} heads, {heads.num_kv} KV "
-                f"heads and MLP widths{groups}: the sizes that do are {', '.join(map(str, sizes))}"
+                f"heads and MLP widths: the sizes that do are {', '.join(map(str, sizes))}"
             )
 
     def layer_parameters(self, num_tokens: Any = 1) -> Any:
