@@ -7,6 +7,7 @@ import torch
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig
 from sapwood.models.quantized.sizes import weight_bytes as held_bytes
+from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.device import Memory, choose_kv_dtype
@@ -49,7 +50,9 @@ def choose_sizes(
 
     weight_bytes = held_bytes(config, settings, dtype)
     if settings.has_adapters:
-        weight_bytes += Layout.of(settings, config).num_values() * dtype.itemsize
+        weight_bytes += (
+            Layout.of(settings, config).num_values(Shard(0, config.num_ranks)) * dtype.itemsize
+        )
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
     working_bytes += GIB if on_gpu else 0
     if config.vision:
