@@ -19,7 +19,10 @@ from typing import Any
 from urllib.error import URLError
 from urllib.request import Request, urlopen
 
+import torch
+
 from sapwood.models.config import read_config
+from sapwood.models.quantized.sizes import weight_bytes
 from sapwood.protocol.settings import Settings
 
 CONTEXTS = [800, 8000]
@@ -75,10 +78,11 @@ class Server:
 
 def report_memory(server: Server, model: str) -> None:
     info, config = server.call("/get_server_info"), read_config(Settings(model))
-    load, size = info["internal_states"][0], 4 if info["dtype"] == "float32" else 2
-    is_quantized = info["quantization"] or info["torchao_config"]
-    weights_mb = config.num_parameters * (1 if is_quantized else size) / MB
-    token_bytes = 2 * config.num_layers * config.heads.num_kv * config.heads.size * size
+    load = info["internal_states"][0]
+    dtype = getattr(torch, info["dtype"])
+    settings = Settings(model, **{key: info[key] for key in ("quantization", "torchao_config")})
+    weights_mb = weight_bytes(config, settings, dtype) / MB
+    token_bytes = config.kv_values_per_token * dtype.itemsize
     kv_mb = (load["used_tokens"] + load["cached_tokens"]) * token_bytes / MB
     resident_mb = server.memory_mb("VmRSS")
     print(

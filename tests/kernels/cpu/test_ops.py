@@ -6,7 +6,7 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 from sapwood.kernels.cpu.ops import CpuOps
 from sapwood.kernels.interface import Adapters, Experts, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
-from sapwood.kernels.reference.rounding import dequantize
+from sapwood.kernels.reference.rounding import dequantize, round_inputs
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
 
 REFERENCE = ReferenceOps()
@@ -237,9 +237,11 @@ def test_int4_in_groups_of_each_size_and_in_any_order(kernels, group_size, is_or
     weight = round_matrix(torch.randn(20, 200) * sizes, Scheme(INT4, group_size, has_zeros=True))
     weight = weight._replace(order=torch.randperm(200) if is_ordered else None)
     packed, ids = ops.pack(weight), torch.arange(20, dtype=torch.int32)
-    assert_rows_close(
-        ops.linear(x, packed, norm=norm), REFERENCE.linear(x, weight, norm=norm), 2e-2
-    )
+    # The kernel rounds each 32 inputs to 8 bits, in the order of the columns.
+    columns = torch.arange(200) if weight.order is None else weight.order
+    inputs = round_inputs(ops.norm(x, norm)[:, columns], round_matrix(x, Scheme(INT8, 32)))
+    expected = REFERENCE.linear(inputs, weight._replace(order=None))
+    assert_rows_close(ops.linear(x, packed, norm=norm), expected, 1e-4)
     assert_rows_close(ops.embed(packed, ids), dequantize(weight), 2**-15)
 
 
