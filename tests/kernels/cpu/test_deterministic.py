@@ -36,7 +36,7 @@ MODELS = [
 
 
 def distinct_results(folder, monkeypatch, num_workers, runs_each, **settings):
-    """Workers differ in chunks, threads and room. Only a worker's first run finds nothing cached."""
+    """Workers differ in chunks, threads and room, and each starts with nothing cached."""
     rng, results = random.Random(0), set()
     prompt, seeded = rng.choices(range(256), k=300), Sampling(temperature=1.0, top_p=0.9, seed=7)
     for _ in range(num_workers):
