@@ -88,7 +88,7 @@ def test_a_lost_replicas_silent_requests_move_and_it_comes_back_as_it_was(engine
 
     kill(engine, 0)
     with pytest.raises(WorkerError, match="SIGKILL"):
-        [*shown]
+        list(shown)
     assert engine._core.failure is None
     wait_until(lambda: len(states(engine)) == 2, timeout_s=180)
     waiting = engine.generate(None, SHORT, [5], stream=True)

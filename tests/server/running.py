@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import httpx
+import jsonschema
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -94,6 +95,13 @@ class Server:
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
         return strict_json(response.text)
+
+    def post_as_described(self, path, **body):
+        """For replies that the soak's server never gives: checks one against /openapi.json."""
+        reply = self.post(path, **body)
+        responses = self.http.get("/openapi.json").json()["paths"][path]["post"]["responses"]
+        jsonschema.validate(reply, responses["200"]["content"]["application/json"]["schema"])
+        return reply
 
     def stream(self, path, **body):
         response = self.http.post(path, json=body | {"stream": True})

@@ -25,7 +25,7 @@ from tests.server.running import Server, environment, wait_until, worker_of
 KEY, ADMIN_KEY = "acorn-1234", "heartwood-5678"
 ORIGIN = "https://grove.example"
 SHORT = {"text": "Oak", "sampling_params": {"max_new_tokens": 5, "ignore_eos": True}}
-KEYLESS = {"/health", "/health_generate", "/ping", "/ready", "/metrics"}
+KEYLESS = {"/health", "/health_generate", "/ping", "/ready", "/metrics", "/", "/page/x"}
 
 
 def bearer(key):
@@ -88,7 +88,7 @@ def test_every_route_but_the_probes_needs_its_key(operated, stranger):
         path = re.sub(r"{\w+}", "x", pattern)
         for method, operation in methods.items():
             status = stranger.request(method, path).status_code
-            assert status == (200 if path in KEYLESS else 401), path
+            assert status == (401 if path not in KEYLESS else 404 if "{" in pattern else 200), path
             assert ("security" in operation) == (path not in KEYLESS)
             if "management" in operation["tags"]:
                 managing.add(path)
@@ -126,6 +126,7 @@ def test_a_setting_is_withheld_until_someone_decides_that_it_is_no_secret(operat
         *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
         *("allowed_media_domains", "allowed_local_media_path"),
         *("download_dir", "file_storage_path", "profile_dir"),
+        *("allowed_weights_path", "lora_paths", "load_dirs", "dist_init_addr"),
     }
     assert KEY not in response.text and ADMIN_KEY not in response.text
 
@@ -175,7 +176,13 @@ def test_a_full_queue_refuses_at_once_and_is_healthy(operated, stranger, tls):
 
 
 @pytest.mark.parametrize(
-    "given", [None, {"api_key": "a"}, {"max_queued_requests": -1}, {"speculative_num_steps": 2}]
+    "given",
+    [
+        None,
+        {"api_key": "a"},
+        {"max_queued_requests": -1},
+        {"speculative_accept_threshold_acc": 0.5},
+    ],
 )
 def test_other_state_cannot_be_set(operated, given):
     response = operated.http.post("/set_internal_state", json={"server_args": given})

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from sapwood.server.body import MAX_DEPTH
+from sapwood.server.json_pieces import MAX_DEPTH
 from sapwood.server.connection import MAX_HEAD_BYTES
 from sapwood.server.openai.fields import KNOWN_FIELDS
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS

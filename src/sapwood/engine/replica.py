@@ -64,6 +64,7 @@ class Replica:
         self._keeper = keeper
         self._settings = settings
         self._start_limit_s = max(settings.watchdog_timeout, _START_MARGIN * process.age_s, 60)
+        self._start_limit_s += settings.dist_timeout * (settings.nnodes > 1)  # they must rejoin
         self._lock = threading.RLock()  # orders `end` and the start of a replacement
 
     def start_watching(self) -> None:

@@ -15,10 +15,10 @@ from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
+_THRESHOLDS = ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")
 _CHANGEABLE = {
     "max_queued_requests": noted(int, minimum=0),
-    "speculative_accept_threshold_single": noted(float, "Only 1, without speculative decoding."),
-    "speculative_accept_threshold_acc": noted(float, "Only 1, without speculative decoding."),
+    **dict.fromkeys(_THRESHOLDS, noted(float, "Only 1: a draft must equal the model's sample.")),
 }
 _MODEL_INFO = {
     **dict.fromkeys(["model_path!", "tokenizer_path!", "served_model_name!"], str),
@@ -114,6 +114,8 @@ def _seconds(text: str) -> float:
 def _changes(given: object) -> dict[str, object]:
     if not isinstance(given, dict) or not given.keys() <= _CHANGEABLE.keys():
         raise RequestError("server_args", f"must be an object of some of {', '.join(_CHANGEABLE)}")
+    if any(given.get(name) not in (None, 1) for name in _THRESHOLDS):
+        raise RequestError("server_args", "a threshold must be 1: drafts never change the output")
     changed = [option for option in options() if given.get(option.name) is not None]
     try:
         return {option.name: option.check(given[option.name]) for option in changed}

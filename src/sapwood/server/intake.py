@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 LARGE_BYTES = 256 << 10
 MAX_FULL_BODIES = 16  # as much memory as that many bodies of the largest size
+_OVERLAP_BYTES = 64
 _NUM_THREADS = 64  # some only wait; each starts when first needed
 _LANE_THREADS = {"large": max(2, (os.cpu_count() or 1) // 2), "media": 16, "grammar": 32}
 # Guesses, in every API's spelling, at requests that wait for a download, a decoder or a compiler.
@@ -26,7 +27,8 @@ _GRAMMAR = re.compile(
 
 
 def lane_of(body: bytes | bytearray) -> str | None:
-    if _MEDIA.search(body):
+    starts = range(0, len(body), LARGE_BYTES)  # a search holds the GIL
+    if any(_MEDIA.search(body, start, start + LARGE_BYTES + _OVERLAP_BYTES) for start in starts):
         return "media"
     if len(body) > LARGE_BYTES:
         return "large"

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 from sapwood.engine.core import Core
+from sapwood.engine.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.server.first_request import curl_command
@@ -40,6 +41,9 @@ def launch_server(server_args: Settings, pipe_finish_writer: Connection | None =
 def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
+    if settings.node_rank:  # only the first machine serves
+        run_node(settings)
+        return
     _check_certificate(settings)
     check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
@@ -104,14 +108,16 @@ def _banner(core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
     backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
+    ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
     replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
-            f"Device    {info.device} ({info.device_name})",
+            f"Device    {info.device} ({info.device_name}){ranks}",
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             *[replicas] * (settings.dp_size > 1),
+            f"Page      {settings.url()}/",
             f"Try       {curl_command(core)}",
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]
@@ -124,18 +130,18 @@ def _configure_logging(settings: Settings) -> None:
     http_level = levels[(settings.log_level_http or settings.log_level).upper()]
     logging.getLogger("sapwood").setLevel(settings.log_level.upper())
     logging.getLogger("uvicorn.access").setLevel(http_level)
-    logging.getLogger("uvicorn.access").addFilter(_drop_query)
+    logging.getLogger("uvicorn.access").addFilter(_tidy_access)
     # Below a warning, this logger only narrates starting and stopping.
     logging.getLogger("uvicorn.error").setLevel(max(http_level, logging.WARNING))
 
 
-def _drop_query(record: logging.LogRecord) -> bool:
-    """Some clients put their key there."""
+def _tidy_access(record: logging.LogRecord) -> bool:
+    """Drops URLs' queries, where some clients put their key, and the live page's polling."""
     if isinstance(record.args, tuple):
         record.args = tuple(
             each.partition("?")[0] if isinstance(each, str) else each for each in record.args
         )
-    return True
+    return "/page/state" not in (record.args or ())
 
 
 @contextmanager

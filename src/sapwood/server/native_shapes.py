@@ -79,6 +79,8 @@ CHOICE = {
         **dict.fromkeys(["prompt_tokens!", "completion_tokens!", "cached_tokens!"], int),
         "num_retractions!": int,
         "reasoning_tokens": int,
+        "spec_verify_ct": int,
+        "spec_accept_length": float,
         "completion_tokens_wo_jump_forward": int,
         "normalized_prompt_logprob": float,
         "weight_version!": str,
