@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
-from sapwood.server import control, health, manual, native, pooling, profiling, sessions
+from sapwood.server import adapters, control, health, manual, native, pooling, profiling, sessions
 from sapwood.server.anthropic import messages
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.guard import Guard
@@ -23,7 +23,7 @@ from sapwood.server.stored.service import Stored
 _CLIENT_CLOSED_REQUEST = 499
 _ROUTE_MODULES = (
     *(native, completions, chat, models, tokens, score, parsing, messages),
-    *(pooling, sessions, health, control, profiling),
+    *(pooling, sessions, adapters, health, control, profiling),
 )
 
 

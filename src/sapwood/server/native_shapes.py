@@ -56,6 +56,7 @@ GENERATE_BODY = {
     "return_hidden_states": _per_item(bool, "Needs --enable-return-hidden-states."),
     "custom_logit_processor": _per_item(str, "The name of one that the server offers."),
     "session_params": _per_item(dict, "Continues an earlier request: id, rid, offset, replace."),
+    "lora_path": _per_item(str, "The name of a loaded adapter. Null is the base model."),
     "priority": _per_item(int, "Needs --enable-priority-scheduling."),
     "cache_salt": _per_item(str, "Only requests with the same salt share cached prefixes."),
     "extra_key": _per_item(str, "A second salt."),
