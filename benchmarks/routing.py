@@ -174,7 +174,7 @@ def route(router: Router[int], loads: dict[int, int], request: Request) -> int:
 
 
 def cost_s(num_replicas: int, num_tokens: int, seed: int) -> float:
-    """The mean, with full tables. Half of the prompts are new, and half repeat a recent one."""
+    """The mean time on a core, with full tables. Half of the prompts are new, and half repeat a recent one."""
     rng, router = random.Random(seed), Router[int]("cache_aware", POOL_TOKENS)
     num_warm, recent, total_s = num_replicas * POOL_TOKENS // num_tokens * 2, [], 0.0
     for count in range(num_warm + 2000):
@@ -182,9 +182,9 @@ def cost_s(num_replicas: int, num_tokens: int, seed: int) -> float:
         recent = [*recent[-7:], rng.randbytes(4 * num_tokens)] if is_new else recent
         request = Request(count, recent[-1] if is_new else rng.choice(recent), 1)
         loads = {index: rng.randint(8, 16) for index in range(num_replicas)}
-        began_s = time.perf_counter()
+        began_s = time.thread_time()
         route(router, loads, request)
-        total_s += (time.perf_counter() - began_s) * (count >= num_warm)
+        total_s += (time.thread_time() - began_s) * (count >= num_warm)
     return total_s / 2000
 
 

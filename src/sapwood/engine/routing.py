@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from itertools import pairwise
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import filterfalse, pairwise
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
@@ -13,7 +14,7 @@ BYTES_PER_TOKEN = 4  # of an id, and roughly of text
 # many requests. Without the latter, chance alone would scatter conversations under a light load.
 MAX_LOAD_RATIO = 1.25
 SPARE_REQUESTS = 4
-# A prefix from which this many prompts have branched, at each replica that holds it, is copied to
+# A prefix from which this many prompts have branched, for each replica that holds it, is copied to
 # one more. Otherwise a system prompt would draw every new conversation to one replica.
 BRANCHES_PER_COPY = 16
 
@@ -42,10 +43,11 @@ def prefix_keys(prompt: bytes, namespace: Hashable = None) -> list[int]:
     return keys
 
 
-class _Replica:
+class _Replica(Generic[Name]):
     """A guess at what its cache holds: the prompts most recently sent there."""
 
-    def __init__(self, num_routed: int) -> None:
+    def __init__(self, name: Name, num_routed: int) -> None:
+        self.name = name
         self.num_routed = num_routed
         self.num_bytes = 0
         # From a key to its block's size, least recently used first. As in the cache itself, a
@@ -53,8 +55,10 @@ class _Replica:
         self.blocks: OrderedDict[int, int] = OrderedDict()
         self.branches: dict[int, int] = {}  # how many prompts' matches ended at that block
 
-    def remember(self, keys: list[int], num_matched: int, capacity_bytes: int) -> None:
+    def remember(self, keys: list[int], capacity_bytes: int) -> None:
+        self.num_routed += 1
         blocks = self.blocks
+        num_matched = len(keys) - bisect_left(keys[::-1], True, key=blocks.__contains__)
         for place in reversed(range(num_matched, len(keys))):
             blocks[keys[place]] = _SIZES[place]
         for key in reversed(keys[:num_matched]):
@@ -74,52 +78,55 @@ class Router(Generic[Name]):
 
     def __init__(self, method: str, cache_tokens: int) -> None:
         """`method` is a --load-balance-method, and `cache_tokens` the size of one replica's."""
+        self.cache_tokens = cache_tokens
         self.reads_prompts = method == "cache_aware"
         self._reads_loads = method != "round_robin"
-        self._capacity_bytes = cache_tokens * BYTES_PER_TOKEN
-        self._replicas: dict[Name, _Replica] = {}
+        self._replicas: dict[Name, _Replica[Name]] = {}
 
     def choose(self, loads: Mapping[Name, int], keys: list[int]) -> Name:
         """`loads` has the unfinished requests of each replica that may be chosen."""
-        replicas = self._meet(loads)
-        names = self._best_holders(loads, keys) if self.reads_prompts else loads
+        self._meet(loads)
+        if self.reads_prompts:
+            most = MAX_LOAD_RATIO * sum(loads.values()) / len(loads) + SPARE_REQUESTS
+            willing = [self._replicas[name] for name, load in loads.items() if load <= most]
+            candidates = _best_holders(willing, keys)
+        else:
+            candidates = [self._replicas[name] for name in loads]
         if self._reads_loads:
-            least = min([loads[name] for name in names])
-            names = [name for name in names if loads[name] == least]
-        return min(names, key=lambda name: replicas[name].num_routed)
+            least = min([loads[replica.name] for replica in candidates])
+            candidates = [replica for replica in candidates if loads[replica.name] == least]
+        return min(candidates, key=attrgetter("num_routed")).name
 
     def record(self, name: Name, keys: list[int]) -> None:
         """Call once a request has gone to a replica, whoever chose it."""
-        replica = self._meet({name: 0})[name]
-        replica.num_routed += 1
-        if keys:
-            num_missing = bisect_left(keys[::-1], True, key=replica.blocks.__contains__)
-            replica.remember(keys, len(keys) - num_missing, self._capacity_bytes)
+        self._meet([name])
+        self._replicas[name].remember(keys, self.cache_tokens * BYTES_PER_TOKEN)
 
     def forget(self, name: Name) -> None:
         """Its cache has been emptied, or it has gone."""
         self._replicas.pop(name, None)
 
-    def _meet(self, loads: Mapping[Name, int]) -> dict[Name, _Replica]:
+    def _meet(self, names: Iterable[Name]) -> None:
         """A newcomer takes its turn with the others, and does not make up for the past."""
-        replicas = self._replicas
-        for name in loads.keys() - replicas.keys():
-            least = min((each.num_routed for each in replicas.values()), default=0)
-            replicas[name] = _Replica(least)
-        return replicas
+        for name in filterfalse(self._replicas.__contains__, names):
+            least = min((each.num_routed for each in self._replicas.values()), default=0)
+            self._replicas[name] = _Replica(name, least)
 
-    def _best_holders(self, loads: Mapping[Name, int], keys: list[int]) -> list[Name]:
-        replicas, backwards = self._replicas, keys[::-1]
-        most_load = MAX_LOAD_RATIO * sum(loads.values()) / len(loads) + SPARE_REQUESTS
-        missing = {
-            name: bisect_left(backwards, True, key=replicas[name].blocks.__contains__)
-            for name, load in loads.items()
-            if load <= most_load
-        }
-        fewest = min(missing.values())
-        holders = [name for name, count in missing.items() if count == fewest]
-        if len(holders) < len(missing):
-            last = backwards[fewest]
-            if all(replicas[name].branches.get(last, 0) >= BRANCHES_PER_COPY for name in holders):
-                return list(missing)
-        return holders
+
+def _best_holders(replicas: list[_Replica[Name]], keys: list[int]) -> list[_Replica[Name]]:
+    """Those with the longest match, or all of them if that prefix has earned another copy."""
+    holders, num_matched, most_matched = replicas, 0, len(keys)
+    place = 0  # a bisection, which begins where a new prompt fails
+    while num_matched < most_matched:
+        key = keys[place]
+        if found := [replica for replica in holders if key in replica.blocks]:
+            holders, num_matched = found, place + 1
+        else:
+            most_matched = place
+        place = (num_matched + most_matched) // 2
+    if len(holders) < len(replicas):
+        last = keys[num_matched - 1]
+        num_branches = sum([replica.branches.get(last, 0) for replica in holders])
+        if num_branches >= BRANCHES_PER_COPY * len(holders):
+            return replicas
+    return holders

@@ -10,28 +10,52 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
-from sapwood.server import adapters, control, health, manual, native, pooling, profiling, sessions
+from sapwood.server import (
+    adapters,
+    control,
+    health,
+    info,
+    manual,
+    native,
+    pooling,
+    profiling,
+    sessions,
+    weights,
+)
 from sapwood.server.anthropic import messages
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.guard import Guard
 from sapwood.server.intake import Intake
 from sapwood.server.openai import chat, completions, models, parsing, score, tokens
+from sapwood.server.page import routes as page
 from sapwood.server.request_log import RequestLog
 from sapwood.server.responses import problem_response, with_direct_send
 from sapwood.server.stored.service import Stored
 
 _CLIENT_CLOSED_REQUEST = 499
-_ROUTE_MODULES = (
-    *(native, completions, chat, models, tokens, score, parsing, messages),
-    *(pooling, sessions, adapters, health, control, profiling),
+# Any copy of a server can answer these, since no request depends on an earlier one.
+_STATELESS = (
+    native,
+    completions,
+    chat,
+    models,
+    tokens,
+    score,
+    parsing,
+    messages,
+    pooling,
+    health,
+    info,
 )
+_STATEFUL = (sessions, adapters, weights, control, profiling, page)
 
 
 class Application:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, *, is_stateless: bool = False) -> None:
+        """One of a cluster's servers `is_stateless`: the next request may go to another."""
         settings = core.settings
         self._intake = Intake(settings.max_body_mb)
-        self._stored = Stored(core)
+        self._stored = None if is_stateless else Stored(core)
         self._routes: list[APIRoute] = []
         # The routes parse their own bodies, so FastAPI's own schema would say nothing. Redirects
         # are off because Starlette builds them from the Host header.
@@ -42,15 +66,16 @@ class Application:
         self._app.add_exception_handler(ClientDisconnect, _answer_nobody)
         self._app.add_exception_handler(Exception, _answer_fault)
 
-        for module in _ROUTE_MODULES:
-            self._include(module.routes(core))
-        for router in self._stored.routers():
+        request_log = RequestLog(core)
+        core.supervisor.observers.append(request_log)
+        routers = [module.routes(core) for module in _STATELESS]
+        if self._stored:
+            routers += [module.routes(core) for module in _STATEFUL]
+            routers += [*self._stored.routers(), request_log.routes()]
+        for router in routers:
             self._include(router)
         self._include(self._alias("/invocations", "/v1/chat/completions"))  # SageMaker's name
         self._include(manual.routes(settings, self._routes))
-        request_log = RequestLog(core)
-        self._include(request_log.routes())
-        core.supervisor.observers.append(request_log)
 
         app: ASGIApp = self._app
         if settings.enable_metrics:
@@ -68,15 +93,18 @@ class Application:
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(self._intake)
-        await self._stored.start()
+        if self._stored:
+            await self._stored.start()
 
     async def stop(self) -> None:
         """Ends the work that no client waits for."""
-        await self._stored.stop()
+        if self._stored:
+            await self._stored.stop()
 
     async def close(self) -> None:
         """Call once no request runs."""
-        await self._stored.close()
+        if self._stored:
+            await self._stored.close()
 
     def _include(self, router: APIRouter) -> None:
         self._app.include_router(router)
@@ -96,7 +124,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     problem = Problem.of(error)
     if problem.message == problem.status.phrase:  # all that the router says of a wrong route
         route = f"{request.method} {request.scope['path']:.100}"
-        problem = Problem(problem.status, f"{route}: this version of Sapwood has no such route")
+        problem = Problem(problem.status, f"{route}: this server has no such route")
     response = problem_response(problem, request.scope["path"])
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})

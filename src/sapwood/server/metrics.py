@@ -79,6 +79,8 @@ class Metrics(Collector):
     def __init__(self, core: Core) -> None:
         self._supervisor = core.supervisor
         self._model_name = core.settings.served_model_name
+        self._speculates = core.settings.speculative_algorithm != "none"
+        self._num_samples = self._num_drafted = 0
         self._load: Load | None = None
         self._lock = threading.Lock()
         self._unfinished: dict[int, _Progress] = {}
@@ -135,6 +137,8 @@ class Metrics(Collector):
                 progress.num_tokens += count
                 progress.last_token_s = now_s
                 num_tokens += count
+                self._num_samples += 1
+                self._num_drafted += event.is_drafted
             self._counts["generation_tokens"] += num_tokens
             for wait_s, count in waits.items():
                 self._histograms["inter_token_latency"].add(wait_s, count)
@@ -206,6 +210,9 @@ class Metrics(Collector):
         num_running, used_tokens = (load.num_running, load.used_tokens) if load else (0, 0)
         hit_rate = self._counts["cached_tokens"] / max(self._counts["prompt_tokens"], 1)
         tokens_per_s = self._supervisor.tokens_per_s if num_running else 0
+        accepted = (
+            self._speculates * self._num_samples / max(self._num_samples - self._num_drafted, 1)
+        )
         return {
             "num_running_reqs": ("Requests that run.", num_running),
             "num_queue_reqs": ("Requests that wait.", load.num_waiting if load else 0),
@@ -214,5 +221,8 @@ class Metrics(Collector):
             "token_usage": ("The share of it that is in use.", used_tokens / pool_tokens),
             "gen_throughput": ("Tokens generated a second.", tokens_per_s),
             "cache_hit_rate": ("The share of all prompt tokens that were cached.", hit_rate),
-            "spec_accept_length": ("0: there is no speculative decoding.", 0),
+            "spec_accept_length": (
+                "A request's samples in a step. 0 without drafts.",
+                accepted,
+            ),
         }
