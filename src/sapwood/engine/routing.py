@@ -106,6 +106,10 @@ class Router(Generic[Name]):
         """Its cache has been emptied, or it has gone."""
         self._replicas.pop(name, None)
 
+    def keep_only(self, names: Iterable[Name]) -> None:
+        for name in self._replicas.keys() - names:
+            self.forget(name)
+
     def _meet(self, names: Iterable[Name]) -> None:
         """A newcomer takes its turn with the others, and does not make up for the past."""
         for name in filterfalse(self._replicas.__contains__, names):
