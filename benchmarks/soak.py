@@ -210,7 +210,7 @@ def canary(http: httpx.Client) -> list[int]:
 
 
 def process_ids(pid: int) -> list[int]:
-    """The server's, its worker's, and that of the process that vets grammars."""
+    """The server's, its workers', and that of the process that vets grammars."""
     children = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         try:
@@ -245,7 +245,7 @@ def soak(http: httpx.Client, pid: int, num_requests: int, seed: int) -> list[str
         faults.append("the canary's answer changed")
     http.post("/flush_cache", params={"timeout": 120}).raise_for_status()
     info = http.get("/server_info").json()
-    if info["internal_states"][0]["free_tokens"] != info["max_total_num_tokens"]:
+    if {each["free_tokens"] for each in info["internal_states"]} != {info["max_total_num_tokens"]}:
         faults.append("pages were lost")
     return faults
 
