@@ -3,7 +3,7 @@
 import pytest
 
 import sapwood
-from tests.models.driving import random_ids
+from tests.models.driving import random_ids, their_logits
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 LONG = {"max_new_tokens": 6000, "ignore_eos": True}
@@ -34,6 +34,15 @@ def assert_same(replies, expected, tolerance=2e-4):
     assert [each["output_ids"] for each in replies] == [each["output_ids"] for each in expected]
     for ours, theirs in zip(replies, expected, strict=True):
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=tolerance)
+
+
+def assert_as_transformers(replies, folder, tolerance=2e-4):
+    """For those of `ask`."""
+    for prompt, reply in zip([PROMPT, *PROMPTS], replies, strict=True):
+        logits = their_logits(folder, prompt + reply["output_ids"][:-1])[len(prompt) - 1 :]
+        assert reply["output_ids"] == logits.argmax(1).tolist()
+        ours = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+        assert ours == pytest.approx(logits.log_softmax(1).amax(1).tolist(), abs=tolerance)
 
 
 def children_of(engine):

@@ -6,17 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import tiny_checkpoint
-from tests.models.driving import their_logits
-from tests.ranks.asking import PROMPT, PROMPTS, ask, start
+from tests.ranks.asking import ask, assert_as_transformers, start
 from tests.server.running import environment
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("llama"), head_dim=64)
 
 
 def test_nccl_inside_graphs(llama):
@@ -29,8 +22,4 @@ def test_two_ranks_share_a_card_over_gloo(llama):
     with start(llama, device="cuda", tp_size=2, gpu_id_step=0, **settings) as engine:
         replies, info = ask(engine), engine._core.info
     assert (info.device, info.overlap, info.cuda_graphs) == ("cuda:0", True, False)
-    for prompt, reply in zip([PROMPT, *PROMPTS], replies, strict=True):
-        logits = their_logits(llama, prompt + reply["output_ids"][:-1])[len(prompt) - 1 :]
-        assert reply["output_ids"] == logits.argmax(1).tolist()
-        ours = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
-        assert ours == pytest.approx(logits.log_softmax(1).amax(1).tolist(), abs=1e-3)
+    assert_as_transformers(replies, llama, tolerance=1e-3)

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.checkpoints import tiny_checkpoint
 from tests.ranks.asking import GREEDY, LONG, PROMPTS, start
 from tests.server.running import Server, children_of, status_of, wait_until
 
@@ -54,14 +53,13 @@ def on(machine):
             assert setns(home.fileno(), 0) == 0
 
 
-def test_two_machines_serve_survive_losses_and_stop(tmp_path, machines):
-    folder = tiny_checkpoint(tmp_path)
-    with start(folder, skip_tokenizer_init=True) as engine:
+def test_two_machines_serve_survive_losses_and_stop(llama, machines):
+    with start(llama, skip_tokenizer_init=True) as engine:
         expected = [reply["output_ids"] for reply in engine.generate(None, GREEDY, PROMPTS)]
 
     def second(*flags):
         with on(machines[1]):
-            node = Server(folder, *GROUP, "--node-rank", 1, *flags)
+            node = Server(llama, *GROUP, "--node-rank", 1, *flags)
         stopping.callback(node.stop)
         return node
 
@@ -81,7 +79,7 @@ def test_two_machines_serve_survive_losses_and_stop(tmp_path, machines):
 
     body = {"input_ids": PROMPTS, "sampling_params": GREEDY}
     with ExitStack() as stopping, on(machines[0]):
-        first = Server(folder, *GROUP, "--skip-tokenizer-init")
+        first = Server(llama, *GROUP, "--skip-tokenizer-init")
         stopping.callback(first.stop)
         mistaken = second("--tp-size", 2)
         assert mistaken.process.wait(180) != 0

@@ -12,18 +12,23 @@ import torch
 
 from sapwood.protocol.errors import StartupError, WorkerError
 from tests.checkpoints import tiny_checkpoint
-from tests.models.driving import their_logits
+from tests.models.driving import stored
 from tests.models.variants import VARIANTS
-from tests.ranks.asking import GREEDY, LONG, PROMPT, PROMPTS, ask, assert_same, children_of, start
+from tests.ranks.asking import (
+    GREEDY,
+    LONG,
+    PROMPT,
+    PROMPTS,
+    ask,
+    assert_as_transformers,
+    assert_same,
+    children_of,
+    start,
+)
 from tests.server.running import Server, environment, status_of, wait_until
 from tests.server.running import children_of as processes_of
 
 IDS_ONLY = {"skip_tokenizer_init": True}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
 
 
 def listening_addresses(pids):
@@ -35,11 +40,7 @@ def listening_addresses(pids):
 
 def test_two_ranks_answer_listen_on_loopback_and_fall_together(llama):
     with start(llama, tp_size=2, **IDS_ONLY) as engine:
-        for prompt, reply in zip([PROMPT, *PROMPTS], ask(engine), strict=True):
-            logits = their_logits(llama, prompt + reply["output_ids"][:-1])[len(prompt) - 1 :]
-            assert reply["output_ids"] == logits.argmax(1).tolist()
-            ours = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
-            assert ours == pytest.approx(logits.log_softmax(1).amax(1).tolist(), abs=2e-4)
+        assert_as_transformers(ask(engine), llama)
 
         pids = [child.process.pid for child in children_of(engine)]
         assert listening_addresses(pids) == {"0100007F"}
@@ -89,6 +90,27 @@ def test_images_on_three_axes(tmp_path):
     with start(oracle.folder, tp_size=2, chunked_prefill_size=8) as engine:
         output = engine.generate("a<image>b", GREEDY, image_data=image)["output_ids"]
     assert output == oracle.logprobs("a<image>b", [image], output).argmax(1).tolist()
+
+
+@pytest.mark.long
+def test_an_adapter_on_a_quantised_base_before_and_after_an_update(tmp_path):
+    """Groups of 32 survive the cut, so the ranks round just as one does."""
+    from tests.adapters.making import PROJECTIONS, make_adapter
+
+    base = tiny_checkpoint(tmp_path / "base", intermediate_size=128)
+    targets = [*PROJECTIONS, "lm_head", "embed_tokens"]
+    adapter = make_adapter(tmp_path / "oak", base, target_modules=targets)
+    settings = {"torchao_config": "int4wo-32", "lora_paths": [f"oak={adapter}"], **IDS_ONLY}
+    name, replies, read = "model.layers.0.mlp.down_proj.weight", {}, {}
+    for size in (1, 2):
+        with start(base, tp_size=size, attention_backend="torch_native", **settings) as engine:
+            replies[size] = ask(engine, lora_path=["oak", None, "oak", None])
+            assert engine.update_weights_from_tensor([(name, -stored(base)[name])])[0]
+            replies[size] += ask(engine, lora_path="oak")
+            read[size] = engine.get_weights_by_name(name, 2)
+    assert_same(replies[2], replies[1])
+    assert read[2] == read[1]
+    assert len({tuple(replies[2][index]["output_ids"]) for index in (0, 1, 5, 6)}) == 4
 
 
 @pytest.mark.long

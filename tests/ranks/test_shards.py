@@ -3,6 +3,7 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.models.variants import VARIANTS
 
 # Between them: biases, a tied head, norms by head, shared experts and latent attention.
 QUICK = ["gpt2", "stablelm", "qwen2_moe", "deepseek_v3"]
+QUANTIZED = Path(__file__).parents[1] / "models/quantized/fixtures"
 
 
 class Threads:
@@ -66,6 +68,26 @@ def test_shards_give_the_logits_of_the_whole(tmp_path, name):
     whole = our_logits(load(folder), token_ids)
     for size in (2, 4):
         assert_same_logits(sharded_logits(folder, size, token_ids), whole)
+
+
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq-4-ordered", "gptq-8", "compressed-packed", "fp8-blocks"]
+)
+def test_a_quantised_checkpoint_is_cut_inside_its_groups_too(name):
+    folder, token_ids = QUANTIZED / name, [3, 1, 4, 1, 5, 9]
+    whole = our_logits(load(folder), token_ids)
+    # Where inputs are rounded too, a narrower piece gets a scale of its own.
+    for size in (2,) if name == "fp8-blocks" else (2, 4):
+        assert_same_logits(sharded_logits(folder, size, token_ids), whole)
+
+
+@pytest.mark.parametrize("scheme", ["int8dq", "int8wo", "fp8wo", "int4wo-32"])
+def test_shards_that_are_quantised_at_load_lose_no_more_than_the_whole(llama, scheme):
+    token_ids = random_ids(40)
+    exact = our_logits(load(llama), token_ids)
+    whole = our_logits(load(llama, torchao_config=scheme), token_ids)
+    sharded = sharded_logits(llama, 2, token_ids, torchao_config=scheme)
+    assert 0.5 < (sharded - exact).norm() / (whole - exact).norm() < 1.2
 
 
 @pytest.mark.parametrize("vocab", [5, 259])
