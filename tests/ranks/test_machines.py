@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +46,10 @@ def machines():
 def on(machine):
     """This thread's new sockets and processes belong to that namespace."""
     setns = ctypes.CDLL(None).setns
-    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{machine}") as there:
+    with (
+        Path("/proc/thread-self/ns/net").open() as home,
+        Path("/run/netns", machine).open() as there,
+    ):
         assert setns(there.fileno(), 0) == 0
         try:
             yield

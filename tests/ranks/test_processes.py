@@ -32,7 +32,7 @@ IDS_ONLY = {"skip_tokenizer_init": True}
 
 
 def listening_addresses(pids):
-    links = {os.readlink(path) for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()}
+    links = {str(path.readlink()) for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()}
     tables = (Path(f"/proc/net/{name}") for name in ("tcp", "tcp6"))
     rows = [line.split() for x in tables if x.exists() for line in x.read_text().splitlines()]
     return {row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}

@@ -122,7 +122,8 @@ def _build(
 ) -> Decoder:
     total_bytes, console = config.rank_parameters * dtype.itemsize, Console(stderr=True)
     columns = label, BarColumn(), DownloadColumn(), TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    is_shown = console.is_terminal and not (shard and shard.rank)
+    progress = Progress(*columns, console=console, transient=True, disable=not is_shown)
     task = progress.add_task(label, total=total_bytes)
 
     def fill_and_count(part: Part, weight: Tensor) -> None:

@@ -60,6 +60,8 @@ class _Process:
         # OpenMP's threads spin for milliseconds by default, which stalls a CPU that others share.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
+        if settings.dist_init_addr and settings.nnodes == 1 and self._rank == 0:
+            logger.warning("--dist-init-addr is not used: on one machine, ranks need no address")
         # All that loads torch is imported late, so that the seconds it takes are watched too.
         if settings.tp_size > 1:
             settings = self._meet(settings)
