@@ -23,7 +23,7 @@ from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
 from sapwood.models.shard import Shard
 from sapwood.models.tensors import check_names, open_tensors
-from sapwood.models.weights import Fill, Quantize, Weights
+from sapwood.models.weights import Fill, Quantize, Weights, rounding
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -52,8 +52,7 @@ def load_model(
     build = partial(_build, ops, device, dtype, shard)
     if settings.load_format == "dummy":
         fill = partial(_randomize, torch.Generator(device))
-        round_off = quantizer and (lambda linear, read: quantizer.quantize(linear, None, read))
-        return build(config, fill, round_off, "Making random weights")
+        return build(config, fill, rounding(quantizer), "Making random weights")
 
     config, stored = read_checkpoint(config, settings, quantizer)
     files = MappedFiles()

@@ -75,7 +75,7 @@ class MixtureMlp:
         if shared is not None:
             inner = shared.up.apply(x, adapter_slots, self.norm)
             if self.shared_gate is not None:
-                inner.mul_(self.shared_gate.apply(x, adapter_slots, self.norm).sigmoid_())
+                inner.mul_(_sigmoid(self.shared_gate.apply(x, adapter_slots, self.norm)))
         fused = residual if collectives is None else None
         y = self.ops.experts(x, self.experts, norm=self.norm, residual=fused, slots=slots)
         if shared is not None:
@@ -83,3 +83,8 @@ class MixtureMlp:
         if collectives is None:
             return y
         return collectives.sum(y) if residual is None else residual.add_(collectives.sum(y))
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """On a CPU, PyTorch's own rounds a tensor's last few numbers differently from the rest."""
+    return x.sigmoid_() if x.is_cuda else x.neg_().exp_().add_(1).reciprocal_()

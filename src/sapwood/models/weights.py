@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,20 @@ from sapwood.models.design import NormKind
 from sapwood.models.linear import Kind, Linear, Part, Stack
 from sapwood.models.shard import Shard
 
+if TYPE_CHECKING:
+    from sapwood.models.quantized.quantizer import Quantizer
+
 # Writes `part.take(the whole tensor)` into a tensor of `part.held_shape`.
 Fill = Callable[[Part, Tensor], object]
 # What `Ops.pack` gets for a `Linear`, given a function that reads its plain matrix.
 Quantize = Callable[[Linear, Callable[[], Tensor]], Any]
+
+
+def rounding(quantizer: "Quantizer | None") -> Quantize | None:
+    """For matrices that no checkpoint holds quantised."""
+    if quantizer is None:
+        return None
+    return lambda linear, read: quantizer.quantize(linear, None, read)
 
 
 class Weights:

@@ -18,7 +18,7 @@ from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
 from sapwood.models.linear import Kind, Linear, Part, Stack
 from sapwood.models.quantized.quantizer import Quantizer
-from sapwood.models.weights import Weights
+from sapwood.models.weights import Weights, rounding
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ def load_foreign(
         device,
         dtype,
         lambda part, out: out.copy_(unpacked.pop(part.name)),
-        quantizer and (lambda linear, read: quantizer.quantize(linear, None, read)),
+        rounding(quantizer),
     )
     first_names = {x: name for name, x in model.named_parameters()}
     every_name = model.named_parameters(remove_duplicate=False)

@@ -83,11 +83,12 @@ def _wait(work: Any) -> None:
 
 def _store(group: Group, timeout: timedelta) -> Any:
     """Given only a port, the store would listen on every interface."""
+    tcp_store: Any = dist.TCPStore  # type: ignore[attr-defined]
     if group.rank:
-        return dist.TCPStore(group.home, group.share()[0], timeout=timeout)
+        return tcp_store(group.home, group.share()[0], timeout=timeout)
     listener = listen(group.address)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = tcp_store(
         group.address,
         port,
         is_master=True,
