@@ -10,16 +10,18 @@ from msgspec import Struct, structs
 
 from sapwood.engine.context import TokenIds
 from sapwood.engine.delta import Finish
-from sapwood.engine.job import Job
+from sapwood.engine.job import Job, Prompt
 from sapwood.protocol.messages import Event
 from sapwood.protocol.request import Request, Span
 
-MAX_VISITS = 100
+# More than are listed: on a busy server, one must outlast the time it takes to click on it.
+MAX_VISITS = 2000
+MAX_TOKENS = 1 << 22
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Visit:
-    """A prompt's first sample. It keeps what finds the prompt in the cache, and no pixels."""
+    """A prompt that has been read. It keeps what finds the prompt in the cache, and no pixels."""
 
     number: int
     rid: str
@@ -29,9 +31,8 @@ class Visit:
     cache_salt: str
     adapter: int
     scored_from: int | None  # the first position that had to be computed, for logprobs or states
-    num_cached: int | None = None  # known with the first token
-    first_token_s: float | None = None
-    is_finished: bool = False
+    num_cached: int
+    first_token_s: float
 
     def request(self) -> Request:
         prompt = self.token_ids.tobytes()
@@ -58,11 +59,12 @@ class Recent:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._numbers = count(1)
-        self._visits: deque[Visit] = deque(maxlen=MAX_VISITS)
+        self._visits: deque[Visit] = deque()
+        self._num_tokens = 0
         self._totals = Totals(time.perf_counter())
-        # By request id. Later samples of a prompt have no visit.
-        self._unstarted: dict[int, tuple[float, Visit | None]] = {}
-        self._decoding: dict[int, Visit | None] = {}
+        # By request id: when it began, its replica, and its prompt, unless it is a later sample.
+        self._unstarted: dict[int, tuple[float, int, Prompt | None]] = {}
+        self._decoding: set[int] = set()
 
     def visits(self) -> list[Visit]:
         """Oldest first."""
@@ -75,56 +77,62 @@ class Recent:
             return structs.replace(self._totals, generated_tokens=generated_tokens)
 
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
-        if not job.log_metrics:
-            return
-        now_s, visit = time.perf_counter(), None
-        with self._lock:
-            if index % job.n == 0:
-                prompt = job.prompt_of(index)
-                start = prompt.logprobs.prompt_start if prompt.logprobs else None
-                visit = Visit(
-                    next(self._numbers),
-                    prompt.rids[0],
-                    replica,
-                    prompt.token_ids,
-                    tuple(structs.replace(span, inputs={}) for span in prompt.context.spans),
-                    prompt.cache_salt,
-                    prompt.adapter.id if prompt.adapter else 0,
-                    0 if prompt.wants_states else start,
-                )
-                self._visits.append(visit)
-            self._unstarted[request_id] = now_s, visit
+        if job.log_metrics:
+            prompt = None if index % job.n else job.prompt_of(index)
+            self._unstarted[request_id] = time.perf_counter(), replica, prompt
 
     def stepped(self, events: list[Event]) -> None:
         if unstarted := self._unstarted:
             for event in events:
-                if event.request_id in unstarted and (event.token_ids or event.finish == "length"):
+                if event.request_id in unstarted and _follows_prompt(event):
                     self._start(event)
 
     def ended(self, request_id: int, finish: Finish) -> None:
+        self._unstarted.pop(request_id, None)
         with self._lock:
             self._pass_time()
-            _, unstarted = self._unstarted.pop(request_id, (0, None))
-            if visit := self._decoding.pop(request_id, unstarted):
-                visit.is_finished = True
+            self._decoding.discard(request_id)
 
     def _start(self, event: Event) -> None:
-        # What a grammar forces at its start is reported before the prompt has been read.
-        if event.token_ids and event.num_jumped == len(event.token_ids):
-            return
+        began_s, replica, prompt = self._unstarted.pop(event.request_id)
         with self._lock:
             self._pass_time()
-            began_s, visit = self._unstarted.pop(event.request_id)
-            self._decoding[event.request_id] = visit
-            totals = self._totals
-            totals.started += 1
-            totals.first_token_s += totals.time_s - began_s
-            if visit:
-                visit.num_cached, visit.first_token_s = event.num_cached, totals.time_s - began_s
-                totals.prompt_tokens += len(visit.token_ids)
-                totals.cached_tokens += event.num_cached
+            self._decoding.add(event.request_id)
+            wait_s = self._totals.time_s - began_s
+            self._totals.started += 1
+            self._totals.first_token_s += wait_s
+            if prompt:
+                self._add(prompt, replica, event.num_cached, wait_s)
+
+    def _add(self, prompt: Prompt, replica: int, num_cached: int, wait_s: float) -> None:
+        logprob_start = prompt.logprobs.prompt_start if prompt.logprobs else None
+        visit = Visit(
+            number=next(self._numbers),
+            rid=prompt.rids[0],
+            replica=replica,
+            token_ids=prompt.token_ids.copy(),  # a view would keep all that it was cut from
+            spans=tuple(structs.replace(span, inputs={}) for span in prompt.context.spans),
+            cache_salt=prompt.cache_salt,
+            adapter=prompt.adapter.id if prompt.adapter else 0,
+            scored_from=0 if prompt.wants_states else logprob_start,
+            num_cached=num_cached,
+            first_token_s=wait_s,
+        )
+        self._totals.prompt_tokens += len(visit.token_ids)
+        self._totals.cached_tokens += num_cached
+        self._visits.append(visit)
+        self._num_tokens += len(visit.token_ids)
+        while len(self._visits) > MAX_VISITS or self._num_tokens > MAX_TOKENS:
+            self._num_tokens -= len(self._visits.popleft().token_ids)
 
     def _pass_time(self) -> None:
         totals, now_s = self._totals, time.perf_counter()
         totals.decoding_s += len(self._decoding) * (now_s - totals.time_s)
         totals.time_s = now_s
+
+
+def _follows_prompt(event: Event) -> bool:
+    """What a grammar forces at its start is reported before the prompt has been read."""
+    if event.token_ids:
+        return len(event.token_ids) > event.num_jumped
+    return event.finish == "length"  # it asked for no token

@@ -1,7 +1,8 @@
-"""What one viewer is told. All of the page's privacy rules are here and in `Query`."""
+"""What one viewer is told. Text reaches the page only through `may_read` and the `Query`."""
 
 import asyncio
 import time
+from collections import deque
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -16,6 +17,8 @@ from sapwood.server.page.recent import Recent, Visit
 
 Json = dict[str, Any]
 
+MAX_LISTED = 100
+_MAX_HELD = 8
 _MAX_WORKER_SHARE = 0.02  # of its time, however many look and however often
 _LOAD_WAIT_S = 1.0
 _SPAN_TEXT = "▣"
@@ -39,16 +42,15 @@ class State:
         self._recent = recent
         self._turn = asyncio.Lock()
         self._next_view_s = 0.0
+        self._held: deque[Visit] = deque(maxlen=_MAX_HELD)  # chosen ones, which outlast the rest
 
-    async def told_to(self, viewer: Viewer, chosen_number: int | None) -> Json:
+    async def told_to(self, viewer: Viewer, chosen_number: int) -> Json:
         core, visits = self._core, self._recent.visits()
-        started = [each for each in visits if each.num_cached is not None]
-        named = [each for each in visits if each.number == chosen_number]
-        chosen = next(reversed(named or started), None)
-        num_cached = chosen.num_cached if chosen else None  # it may start while the worker is asked
+        chosen = self._chosen(chosen_number, visits)
         own = next(filter(viewer.owns, reversed(visits)), None)
-        query = Query(viewer.reads_all, own and own.request(), chosen and chosen.request())
-        query.num_cached = num_cached or 0
+        query = Query(viewer.reads_all, own and own.request())
+        if chosen:
+            query.followed, query.num_cached = chosen.request(), chosen.num_cached
         replica = chosen.replica if chosen else 0
         view = await self._view(replica, query)
         load = await core.supervisor.recent_load(_LOAD_WAIT_S)
@@ -64,9 +66,17 @@ class State:
             "load": load,
             "totals": self._recent.totals(core.supervisor.num_tokens),
             "cache": view and self._cache(view, replica),
-            "visits": [self._listed(each, viewer) for each in visits],
-            "departure": chosen and view and self._departure(chosen, num_cached, view, viewer),
+            "visits": [self._listed(each, viewer) for each in visits[-MAX_LISTED:]],
+            "departure": chosen and view and self._departure(chosen, view, viewer),
         }
+
+    def _chosen(self, number: int, visits: list[Visit]) -> Visit | None:
+        """The latest, unless one with that number is remembered."""
+        if held := next((each for each in self._held if each.number == number), None):
+            return held
+        if found := next((each for each in visits if each.number == number), None):
+            self._held.append(found)
+        return found or next(reversed(visits), None)
 
     async def _view(self, replica: int, query: Query) -> View | None:
         async with self._turn:
@@ -95,20 +105,20 @@ class State:
     def _listed(self, visit: Visit, viewer: Viewer) -> Json:
         """Prompts differ at their ends, so that is what it quotes."""
         may_read, length = viewer.may_read(visit), len(visit.token_ids)
+        start = length - QUOTED_TOKENS
         return {
             "number": visit.number,
             "rid": visit.rid if may_read else None,
-            "quote": self._quote(visit, length - QUOTED_TOKENS, length) if may_read else None,
+            "quote": self._quote(visit, start, length, is_plain=True) if may_read else None,
             "num_tokens": length,
             "num_cached": visit.num_cached,
             "first_token_s": visit.first_token_s,
-            "is_finished": visit.is_finished,
         }
 
-    def _departure(self, visit: Visit, num_cached: int | None, view: View, viewer: Viewer) -> Json:
-        reason = self._reason(visit, num_cached, view)
+    def _departure(self, visit: Visit, view: View, viewer: Viewer) -> Json:
+        reason, num_cached = self._reason(visit, view), visit.num_cached
         before = after = None
-        if num_cached is not None and reason in ("forked", "extended") and viewer.may_read(visit):
+        if reason in ("forked", "extended") and viewer.may_read(visit):
             before = self._quote(visit, num_cached - QUOTED_TOKENS, num_cached)
             after = self._quote(visit, num_cached, num_cached + QUOTED_TOKENS)
         return {
@@ -122,10 +132,9 @@ class State:
             "rival": None if after is None else self._text(view.rival),
         }
 
-    def _reason(self, visit: Visit, num_cached: int | None, view: View) -> str:
+    def _reason(self, visit: Visit, view: View) -> str:
         """Why no more of it was cached."""
-        if num_cached is None:
-            return "unstarted"
+        num_cached = visit.num_cached
         if self._core.settings.disable_radix_cache:
             return "disabled"
         if num_cached == visit.scored_from:
@@ -134,15 +143,15 @@ class State:
             return "whole"
         return "forked" if view.num_rivals else "extended"
 
-    def _quote(self, visit: Visit, start: int, end: int) -> str | None:
+    def _quote(self, visit: Visit, start: int, end: int, is_plain: bool = False) -> str | None:
         start = max(start, 0)
         token_ids = visit.token_ids[start:end].copy()
         for span in visit.spans:
             token_ids[max(span.start - start, 0) : max(span.start + span.length - start, 0)] = -1
-        return self._text(token_ids.tolist())
+        return self._text(token_ids.tolist(), is_plain)
 
-    def _text(self, token_ids: list[int] | None) -> str | None:
-        """A span's ids are negative."""
+    def _text(self, token_ids: list[int] | None, is_plain: bool = False) -> str | None:
+        """A span's ids are negative. Plain text has no special tokens."""
         if token_ids is None:
             return None
         tokenizer, pieces = self._core.tokenizer, []
@@ -152,6 +161,6 @@ class State:
             elif tokenizer is None:
                 pieces += (f"{token_id} " for token_id in run)
             else:
-                spelling = tokenizer.join_bytes(run, skip_special_tokens=False)
+                spelling = tokenizer.join_bytes(run, skip_special_tokens=is_plain)
                 pieces.append(spelling.decode(errors="replace"))
         return "".join(pieces)

@@ -9,7 +9,7 @@ const HEIGHT = 40;
 
 const ratio = (part, whole) => (whole > 0 ? part / whole : null);
 
-// `value` and `second` take the totals' changes, and the state. Null leaves a gap.
+// `value` and `second` take the totals' changes, and the state. Null keeps the value before.
 const CHARTS = [
   {
     id: "throughput",
@@ -32,7 +32,7 @@ const CHARTS = [
     value: (_, { load }) => load && load.num_waiting,
     second: (_, { load }) => load && load.num_running,
     show: count,
-    note: (second) => `wait, ${count(second)} running`,
+    note: (second) => `waiting, ${count(second)} running`,
   },
   {
     id: "kv",
@@ -41,7 +41,7 @@ const CHARTS = [
     second: (_, { load }) => load && (load.used_tokens + load.cached_tokens) / poolOf(load),
     top: 1,
     show: percent,
-    note: (second) => `${percent(second)} with the cache`,
+    note: (second) => `${percent(second)} with cache`,
   },
   {
     id: "hits",
@@ -60,7 +60,7 @@ const cards = CHARTS.map((chart) => {
     figure: html("strong", "", "–"),
     note: html("span"),
     peak: html("small"),
-    plot: svg("svg", { viewBox: `0 -2 100 ${HEIGHT + 3}`, preserveAspectRatio: "none", "aria-hidden": true }),
+    plot: svg("svg", { viewBox: `0 0 100 ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true }),
   };
   const heading = html("div", "heading", html("h2", "", chart.title), parts.peak);
   const card = html("div", "card chart", heading, html("p", "", parts.figure, " ", parts.note), parts.plot);
@@ -107,8 +107,8 @@ function draw({ chart, figure, note, peak, plot, points }, state) {
   for (const key of ["second", "value"]) {
     const shown = known(key);
     if (!shown.length) continue;
-    const line = shown.map((point) => `${x(point)},${y(point[key])}`).join(" L");
+    const line = shown.map((point) => `${x(point)},${y(point[key])}`).join(" L") + " H100";
     const area = `M${x(shown[0])},${HEIGHT} L${line} V${HEIGHT}Z`;
-    plot.append(svg("path", { class: `area ${key}`, d: area }), svg("path", { class: `line ${key}`, d: `M${line} h0` }));
+    plot.append(svg("path", { class: `area ${key}`, d: area }), svg("path", { class: `line ${key}`, d: `M${line}` }));
   }
 }

@@ -19,7 +19,7 @@ export function svg(tag, attributes = {}, ...children) {
 
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const percent = (share) => `${Math.round(100 * share)}%`;
+export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 export const oneLine = (text) => text.replaceAll("\n", "↵");
 
 export function duration(seconds) {

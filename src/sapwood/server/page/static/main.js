@@ -4,7 +4,7 @@ import { drawCharts } from "./charts.js";
 import { byId } from "./dom.js";
 import { startPlayground } from "./playground.js";
 import { drawRequests } from "./requests.js";
-import { post, salt, useKey } from "./server.js";
+import { apiKey, post, salt, useKey } from "./server.js";
 import { drawTree } from "./tree.js";
 
 const INTERVAL_MS = 1000;
@@ -42,7 +42,7 @@ function draw(state) {
   byId("latest").hidden = chosen === null;
   showStatus(...(!state.load ? ["No worker", "bad"] : state.is_paused ? ["Paused", "bad"] : ["Live", "good"]));
   drawCharts(state);
-  drawRequests(state, choose);
+  drawRequests(state, chosen !== null, choose);
   if (cache) drawTree(cache, state.departure);
 }
 
@@ -51,8 +51,9 @@ async function look() {
   try {
     state = await (await post("page/state", { salt, chosen })).json();
   } catch (error) {
+    if (isStale) return; // a key may have been entered meanwhile
     if (error.status !== 401) return showStatus("No answer", "bad");
-    showStatus(sessionStorage.key ? "Wrong key" : "Needs a key", "bad");
+    showStatus(apiKey() ? "Wrong key" : "Needs a key", "bad");
     byId("main").hidden = true;
     byId("key-form").hidden = false;
     return new Promise((resolve) => (wake = resolve)); // until there is another key to try

@@ -13,16 +13,16 @@ function newSalt() {
 }
 
 /** This tab's cache salt. Knowing it is what makes a prompt the viewer's own. */
-export const salt = (sessionStorage.salt ??= newSalt());
+export const salt = sessionStorage.getItem("salt") ?? newSalt();
+sessionStorage.setItem("salt", salt);
 
-export function useKey(key) {
-  sessionStorage.key = key;
-}
+export const apiKey = () => sessionStorage.getItem("key") ?? "";
+export const useKey = (key) => sessionStorage.setItem("key", key);
 
 export async function post(path, body, signal) {
   const headers = { "content-type": "application/json" };
   // A header's characters are bytes.
-  const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.key ?? ""));
+  const key = String.fromCharCode(...new TextEncoder().encode(apiKey()));
   if (key) headers.authorization = `Bearer ${key}`;
   const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
   if (response.ok) return response;

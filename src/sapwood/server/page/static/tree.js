@@ -6,14 +6,14 @@ import { byId, count, html, oneLine, plural, svg, withTip } from "./dom.js";
 const MARGIN = 14;
 const BEND = 20; // the width of the curve from a fork to a branch
 const MIN_LENGTH = 8;
-const MIN_ROW = 24;
+const MIN_ROW = 6;
+const LABEL_ROW = 22; // the height that a branch and its label need
 const MAX_ROW = 52;
 const CHARACTER = 6.7; // the width of one in a label
-const EVICTION_MS = 1600;
 
 const box = byId("tree");
 const canvas = svg("svg", { role: "img", "aria-label": "The radix tree of cached tokens" });
-const marker = svg("circle", { class: "marker", r: 6 });
+const marker = svg("circle", { class: "marker", r: 5 });
 const limbs = svg("g");
 const empty = html("p", "empty", "Nothing is cached yet.");
 canvas.append(limbs, marker);
@@ -21,6 +21,7 @@ box.append(empty, canvas);
 
 const drawn = new Map(); // by the branch's id
 let shownNumber = null;
+let shownReplica = null;
 
 /** Links the branches, and adds a leaf for those that the server left out of each fork. */
 function grow(cache) {
@@ -49,7 +50,8 @@ function measure(branch) {
 function place(branch, x, top, row, scale) {
   branch.x = x;
   branch.end = branch.num_tokens ? x + Math.max(MIN_LENGTH, scale * weight(branch)) : x;
-  branch.y = top + (branch.numLeaves * row) / 2;
+  branch.height = branch.numLeaves * row;
+  branch.y = top + branch.height / 2;
   for (const child of branch.children) {
     child.from = branch;
     place(child, branch.end + BEND, top, row, scale);
@@ -58,21 +60,23 @@ function place(branch, x, top, row, scale) {
 }
 
 function label(branch) {
+  if (branch.height < LABEL_ROW) return "";
   if (branch.more) return `${count(branch.more)} more`;
   const room = Math.floor((branch.end - branch.x) / CHARACTER);
   if (branch.quote === null) {
     const fitting = [plural(branch.num_tokens, "token"), count(branch.num_tokens)];
     return fitting.find((text) => text.length <= room) ?? "";
   }
-  // Whether it is cut here or was cut by the server, it ends in an ellipsis.
+  // East Asian characters and emoji take two places.
   let width = 0;
   const characters = [...oneLine(branch.quote)];
   const fitting = characters.filter((each) => (width += each.codePointAt(0) > 0x2e7f ? 2 : 1) < room);
-  return fitting.length < characters.length ? (fitting.length > 1 ? `${fitting.join("")}…` : "") : fitting.join("");
+  if (fitting.length === characters.length) return fitting.join("");
+  return fitting.length > 1 ? `${fitting.join("")}…` : "";
 }
 
 function describe(branch) {
-  if (branch.more) return [`${plural(branch.more, "branch")} not drawn`.replace("branchs", "branches")];
+  if (branch.more) return [`This fork has ${count(branch.more)} more, which are not drawn.`];
   const facts = [`${plural(branch.num_tokens, "token")} from ${count(branch.start)}`];
   if (branch.numShared > 1) facts.push(`shared by ${count(branch.numShared)}`);
   if (branch.num_running) facts.push(`${count(branch.num_running)} running`);
@@ -94,7 +98,7 @@ const along = (branch, numTokens) => branch.x + ((branch.end - branch.x) * numTo
 
 function drawLimb(limb, branch) {
   const { x, y, from } = branch;
-  const thickness = branch.more ? 2 : Math.min(13, 3 + 2.2 * Math.log2(branch.numShared));
+  const thickness = branch.more ? 2 : Math.min(13, 0.35 * branch.height, 3 + 2.2 * Math.log2(branch.numShared));
   const middle = x - BEND / 2;
   const bend = `M${from.end},${from.y} C${middle},${from.y} ${middle},${y} ${x},${y}`;
   const kind = branch.more ? "more" : branch.num_running ? "running" : "cached";
@@ -103,7 +107,7 @@ function drawLimb(limb, branch) {
   limb.group.style.setProperty("--thickness", `${thickness}px`);
   limb.wood.setAttribute("d", `${bend} H${branch.end}`);
   limb.trail.setAttribute("d", branch.num_followed ? `${bend} H${along(branch, branch.num_followed)}` : "");
-  limb.text.style.transform = `translate(${x}px, ${y - thickness / 2 - 5}px)`;
+  limb.text.style.transform = `translate(${x}px, ${y - thickness / 2 - 6}px)`;
   limb.text.textContent = label(branch);
   if (branch.num_followed) limbs.append(limb.group); // over its siblings' curves
 }
@@ -121,6 +125,14 @@ function drawMarker(branches, departure) {
   shownNumber = departure.number;
 }
 
+/** A branch also goes when it is left out of a wide fork, or becomes the end of the one above. */
+function wasEvicted(gone, present) {
+  let above = gone.from;
+  while (!present.has(above.id)) above = above.from;
+  const now = present.get(above.id);
+  return !gone.more && !now.num_left_out && now.start + now.num_tokens !== gone.start + gone.num_tokens;
+}
+
 export function drawTree(cache, departure) {
   const root = grow(cache);
   const branches = walk(root);
@@ -135,29 +147,21 @@ export function drawTree(cache, departure) {
   empty.hidden = branches.length > 0;
   byId("replica").textContent = cache.num_replicas > 1 ? `replica ${cache.replica + 1} of ${cache.num_replicas}` : "";
 
-  const ids = new Set(branches.map((branch) => branch.id));
-  const cutForks = new Set([root, ...branches].filter((each) => each.num_left_out).map((each) => each.id));
+  const present = new Map([root, ...branches].map((branch) => [branch.id, branch]));
   for (const [id, { group, branch }] of drawn) {
-    if (ids.has(id)) continue;
+    if (present.has(id)) continue;
     drawn.delete(id);
-    // One that is merely not drawn any more, or has become part of its parent, just goes.
-    const isEvicted = !branch.more && !isCovered(branch, branches, cutForks);
-    group.setAttribute("class", "limb evicted");
-    if (isEvicted) setTimeout(() => group.remove(), EVICTION_MS);
-    else group.remove();
+    if (cache.replica === shownReplica && wasEvicted(branch, present)) {
+      group.setAttribute("class", "limb evicted");
+      group.addEventListener("animationend", () => group.remove());
+    } else {
+      group.remove();
+    }
   }
+  shownReplica = cache.replica;
   for (const branch of branches) {
     if (!drawn.has(branch.id)) drawn.set(branch.id, newLimb());
     drawLimb(drawn.get(branch.id), branch);
   }
   drawMarker(branches, departure);
-}
-
-function isCovered(gone, branches, cutForks) {
-  for (let above = gone.from; above; above = above.from) {
-    if (cutForks.has(above.id)) return true;
-    const now = branches.find((branch) => branch.id === above.id);
-    if (now) return now.start + now.num_tokens > gone.start && gone.numShared >= gone.from.numShared / 2;
-  }
-  return false;
 }
