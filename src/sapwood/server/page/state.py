@@ -48,7 +48,7 @@ class State:
         core, visits = self._core, self._recent.visits()
         chosen = self._chosen(chosen_number, visits)
         own = next(filter(viewer.owns, reversed(visits)), None)
-        query = Query(viewer.reads_all, own and own.request())
+        query = Query(viewer.reads_all, own.request() if own else None)
         if chosen:
             query.followed, query.num_cached = chosen.request(), chosen.num_cached
         replica = chosen.replica if chosen else 0
