@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.interface import Norm
+from tests.kernels import interpreter
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -14,6 +15,9 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 # Of the error's norm to the result's, against the reference on float32 copies of the inputs.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+
+if not ON_GPU:
+    interpreter.mend_fp8()
 
 
 def launcher(capability=90):

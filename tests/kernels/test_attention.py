@@ -119,6 +119,26 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
     check(attend(queries, cache, 0.11, window, soft_cap), plan, queries, cache, window, soft_cap)
 
 
+@pytest.mark.parametrize(
+    ("heads", "stored", "capability"),
+    [
+        (Heads(4, 1, 64), torch.float8_e4m3fn, 90),
+        (Heads(2, 1, 24), torch.float8_e5m2, 80),
+        (Heads(4, 1, 30, latent=24), torch.float8_e4m3fn, 90),
+        pytest.param(Heads(32, 8, 128), torch.float8_e4m3fn, 90, marks=gpu),
+        pytest.param(Heads(32, 8, 128), torch.float8_e5m2, 90, marks=gpu),
+        pytest.param(Heads(16, 1, 576, latent=512), torch.float8_e4m3fn, 90, marks=gpu),
+    ],
+)
+def test_an_fp8_cache(heads, stored, capability):
+    plan = random_plan(pyrandom.Random(0), 4, 9 if ON_GPU else 1, [1, 70])
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
+    cache = LayerCache(*(half.to(stored) for half in cache))
+    queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
+    attention = TritonAttention(launcher(capability), heads, HALF, DEVICE, LIMITS)
+    check(attention.prepare(plan, len(queries))(queries, cache, 0.11), plan, queries, cache)
+
+
 def test_more_heads_on_one_latent_than_a_tile_holds():
     heads, plan = Heads(80, 1, 24, latent=16), random_plan(pyrandom.Random(1), 3, 1, [1, 2])
     cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)

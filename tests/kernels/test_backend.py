@@ -5,6 +5,7 @@ from sapwood.kernels.backend import choose_backend
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.interface import Heads, Norm, StepLimits
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 
@@ -40,6 +41,18 @@ def test_torch_compile_compiles_the_same_arithmetic():
     got = backend_on("cpu", enable_torch_compile=True).ops.linear(x, weight, norm=norm, gated=True)
     assert counters["unique_graphs"] > num_graphs
     torch.testing.assert_close(got, ReferenceOps().linear(x, weight, norm=norm, gated=True))
+
+
+def test_what_rounds_by_the_batch_is_refused_beside_deterministic_inference():
+    with pytest.raises(StartupError, match="--enable-torch-compile rounds by the batch"):
+        backend_on("cpu", enable_torch_compile=True, enable_deterministic_inference=True)
+
+
+def test_a_card_without_e4m3_is_told_to_use_e5m2(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    with pytest.raises(StartupError, match="which A100 is not: use fp8_e5m2"):
+        backend_on("cuda", kv_cache_dtype="fp8_e4m3")
 
 
 def test_a_cpu_extension_that_cannot_load_counts_as_missing(monkeypatch, caplog):

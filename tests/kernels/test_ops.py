@@ -133,6 +133,19 @@ def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, rotary, 
     assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))
 
 
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_rounds_to_nearest_and_saturates(stored):
+    slots = torch.tensor([70, -1, 0], dtype=torch.int32, device=DEVICE)
+    qkv = random(3, 4 * 64, dtype=HALF)
+    qkv[0, -2:] = torch.tensor([65000, -65000])
+    pools = torch.zeros(2, 2, 2, 1, 64, 64, device=DEVICE).to(stored)
+    for ops, pool in zip((TritonOps(launcher()), REFERENCE), pools, strict=True):
+        ops.rope_and_store(qkv, None, LayerCache(*pool), slots)
+    got, expected = pools.float()
+    assert torch.equal(got, expected)
+    assert got[1, 1, 0, 6, -2:].tolist() == [torch.finfo(stored).max, torch.finfo(stored).min]
+
+
 @pytest.mark.parametrize(
     ("num_heads", "plain", "latent", "rotary", "dtype"),
     [(16, 128, 512, 64, HALF), (40, 64, 256, 32, HALF), (3, 10, 24, 6, torch.float32)],

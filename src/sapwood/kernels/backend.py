@@ -16,6 +16,7 @@ import torch
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Attention, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.reference import invariant as by_token
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import CompiledOps, ReferenceOps
@@ -43,12 +44,14 @@ class Backend:
 def choose_backend(
     settings: Settings, heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> Backend:
-    reference = backend = reference_backend(device)
+    _check_combinations(settings, device)
+    invariant = settings.enable_deterministic_inference
+    reference = backend = reference_backend(device, invariant)
     if device.type == "cuda":
         _check_triton(device)
         from sapwood.kernels.cuda.launch import Card, Launcher
 
-        backend = triton_backend(Launcher(Card.of(device)), heads, device, dtype)
+        backend = triton_backend(Launcher(Card.of(device)), heads, device, dtype, invariant)
     elif uses_cpu_kernels(settings):
         from sapwood.kernels.cpu._native import Kernels, levels
 
@@ -108,8 +111,11 @@ def uses_cpu_kernels(settings: Settings) -> bool:
     return extension.is_built() and not _asks_for_pytorch(settings)
 
 
-def reference_backend(device: torch.device) -> Backend:
-    attention = ReferenceAttention(device)
+def reference_backend(device: torch.device, invariant: bool = False) -> Backend:
+    """An `invariant` backend gives a token the same bits whatever else its step holds."""
+    attention = ReferenceAttention(device, invariant)
+    if invariant:
+        return Backend(16, by_token.InvariantOps(), lambda _: attention, by_token.sample, "pytorch")
     return Backend(16, ReferenceOps(), lambda _: attention, sampling.sample, "pytorch")
 
 
@@ -134,7 +140,11 @@ def cpu_backend(
 
 
 def triton_backend(
-    launch: "Launcher", heads: Heads, device: torch.device, dtype: torch.dtype
+    launch: "Launcher",
+    heads: Heads,
+    device: torch.device,
+    dtype: torch.dtype,
+    invariant: bool = False,
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
     from sapwood.kernels.cuda.ops import TritonOps
@@ -142,8 +152,8 @@ def triton_backend(
 
     return Backend(
         page_size=64,
-        ops=TritonOps(launch),
-        attention=lambda limits: TritonAttention(launch, heads, dtype, device, limits),
+        ops=TritonOps(launch, invariant),
+        attention=lambda limits: TritonAttention(launch, heads, dtype, device, limits, invariant),
         sample=TritonSample(launch),
         sampling_name="triton",
         preparing=launch.preparing,
@@ -155,6 +165,27 @@ def _asks_for_pytorch(settings: Settings) -> str | None:
     if settings.attention_backend == "torch_native":
         return "--attention-backend torch_native"
     return "--enable-torch-compile" if settings.enable_torch_compile else None
+
+
+def _check_combinations(settings: Settings, device: torch.device) -> None:
+    on_gpu, cache = device.type == "cuda", f"--kv-cache-dtype {settings.kv_cache_dtype}"
+    if settings.enable_deterministic_inference:
+        varying = {
+            "--enable-torch-compile": settings.enable_torch_compile,
+            "--attention-backend flashinfer": on_gpu and settings.attention_backend == "flashinfer",
+            "--sampling-backend flashinfer": on_gpu and settings.sampling_backend == "flashinfer",
+        }
+        if flag := next((flag for flag, is_given in varying.items() if is_given), None):
+            raise StartupError(
+                f"{flag} rounds by the batch, which --enable-deterministic-inference forbids: "
+                "drop one"
+            )
+    if on_gpu and settings.kv_cache_dtype != "auto" and settings.attention_backend == "flashinfer":
+        raise StartupError(f"{cache} does not go with --attention-backend flashinfer: drop one")
+    is_e4m3 = settings.kv_cache_dtype == "fp8_e4m3"
+    if on_gpu and is_e4m3 and torch.cuda.get_device_capability(device) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        raise StartupError(f"{cache} needs sm_89 or later, which {name} is not: use fp8_e5m2")
 
 
 def _usable(flag: str, name: str | None, device: torch.device) -> str | None:

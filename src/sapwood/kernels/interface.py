@@ -31,7 +31,7 @@ class Quantized(NamedTuple):
     # Whether inputs are rounded to the type of `values` too, with a scale for each token and group
     # that fits its largest magnitude. For 8 bits only. A backend may skip it to go faster.
     rounds_inputs: bool = False
-    # Integers [inputs]: the input that each column multiplies, where the columns were sorted to bring
+    # Integers [inputs]: the input that each column multiplies, where columns were sorted to bring
     # each group together. Not for a stack, nor with `rounds_inputs`.
     order: Tensor | None = None
 

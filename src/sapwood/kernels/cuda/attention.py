@@ -1,6 +1,7 @@
 """Tree attention: lays a step out once, then launches the same three kernels in every layer."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.shapes import TileShape, attention_shapes, merge_shape, query_group
+from sapwood.kernels.cuda.shapes import (
+    TileShape,
+    attention_shapes,
+    for_fp8_cache,
+    merge_shape,
+    query_group,
+)
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
 
@@ -35,13 +42,19 @@ class TritonAttention:
         dtype: torch.dtype,
         device: torch.device,
         limits: StepLimits,
+        invariant: bool = False,
     ) -> None:
+        """If `invariant`, one narrow tile takes all of a token's keys, and shares none."""
+        self._invariant = invariant
         self._launch = launch
         self._heads = heads
         self._group = query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
-        self._kinds = [self._kind(s) for s in attention_shapes(launch.card, heads, dtype.itemsize)]
+        narrow, wide = attention_shapes(launch.card, heads, dtype.itemsize)
+        if invariant:
+            narrow = narrow._replace(min_split_keys=1 << 30)
+        self._kinds = [self._kind(narrow), self._kind(wide)]
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
@@ -49,7 +62,9 @@ class TritonAttention:
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         narrow, wide = self._kinds
-        has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE
+        has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
+        if self._invariant and plan.groups:
+            plan = replace(plan, groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
         outline = (
             num_tokens,
@@ -70,7 +85,7 @@ class TritonAttention:
         if not replayed:
             return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts))
         # Room for any plan's parts, and a program for each tile of a usual one.
-        num_parts = tiles.max_parts(num_tokens, self._kinds)
+        num_parts = 0 if self._invariant else tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
         return partial(self._attend, _Grids([num_narrow, num_wide * has_wide], num_parts))
@@ -100,6 +115,8 @@ class TritonAttention:
             if not grids.num_tiles[wide]:
                 continue
             shape = self._kinds[wide].shape
+            if cache.values.itemsize == 1:
+                shape = for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
             blocks = [
                 TensorDescriptor.from_tensor(x.view(-1, size), [shape.block_keys, block_size])
                 if shape.bulk_copies

@@ -125,16 +125,13 @@ def listed_product_kernel(
     halves: tl.constexpr = 2 if gated else 1
     num_out_blocks: tl.constexpr = (halves * OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
     row_block, out_block = tl.program_id(0) // num_out_blocks, tl.program_id(0) % num_out_blocks
-    experts = tl.arange(0, BLOCK_EXPERTS)
     await_inputs(DEPENDENT)
-    num_blocks = tl.cdiv(tl.load(counts_ptr + experts, experts < NUM_EXPERTS, 0), BLOCK_ROWS)
-    is_before = tl.cumsum(num_blocks) <= row_block
-    expert = tl.sum(is_before.to(tl.int32))
+    expert, before = locate_block(counts_ptr, row_block, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_ROWS)
     if expert < NUM_EXPERTS:
-        first = (row_block - tl.sum(tl.where(is_before, num_blocks, 0))) * BLOCK_ROWS
-        places, count = first + tl.arange(0, BLOCK_ROWS)[:, None], tl.load(counts_ptr + expert)
-        is_listed = places < count
-        pairs = tl.load(lists_ptr + expert * num_tokens + places, is_listed, 0).to(tl.int64)
+        index = row_block - tl.sum(before)
+        pairs, is_listed = listed_pairs(
+            counts_ptr, lists_ptr, num_tokens, expert, index, BLOCK_ROWS
+        )
         weight_rows = weight_rows_of(out_block, OUT_WIDTH, gated, BLOCK_OUT)
         columns = tl.arange(0, BLOCK_IN)[None, :]
         x_ptrs = x_ptr + pairs // PAIRS_PER_ROW * IN_WIDTH + columns
@@ -154,6 +151,36 @@ def listed_product_kernel(
         y = activate_product(y.T if swapped else y, None, weight_rows, gated, ACTIVATION)
         outputs = outputs_of(out_block, gated, BLOCK_OUT)
         tl.store(out_ptr + pairs * OUT_WIDTH + outputs, y, is_listed & (outputs < OUT_WIDTH))
+
+
+@triton.jit
+def locate_block(
+    counts_ptr: tl.tensor,
+    row_block: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """The expert whose list holds it, if any, and the number of blocks in each earlier list."""
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    num_blocks = tl.cdiv(tl.load(counts_ptr + experts, experts < NUM_EXPERTS, 0), BLOCK_ROWS)
+    is_before = tl.cumsum(num_blocks) <= row_block
+    return tl.sum(is_before.to(tl.int32)), tl.where(is_before, num_blocks, 0)
+
+
+@triton.jit
+def listed_pairs(
+    counts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    expert: tl.tensor,
+    index: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """That block of an expert's list, as a column, and where it holds a pair."""
+    places = index * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    is_listed = places < tl.load(counts_ptr + expert)
+    return tl.load(lists_ptr + expert * num_tokens + places, is_listed, 0).to(tl.int64), is_listed
 
 
 @triton.jit(do_not_specialize=["has_slots"])

@@ -37,6 +37,10 @@ class Card:
         """Whether it has the copy engine, and the shared memory, that the largest tiles need."""
         return self.capability >= 90 and self.shared_bytes >= 227 * 1024
 
+    @property
+    def has_e4m3(self) -> bool:
+        return self.capability >= 89
+
 
 class Launcher:
     def __init__(self, card: Card) -> None:

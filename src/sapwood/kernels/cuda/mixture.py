@@ -7,32 +7,37 @@ from triton import cdiv, next_power_of_2
 from sapwood.kernels.cuda import experts as kernels
 from sapwood.kernels.cuda import routing, shapes
 from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.packing import Packed
 from sapwood.kernels.interface import Activation, Experts, Norm
 
 
 def mix_by_pair(
-    launch: Launcher,
-    x: Tensor,
-    logits: Tensor,
-    experts: Experts,
-    norm: Norm | None,
-    residual: Tensor | None,
+    products: Products, x: Tensor, experts: Experts, norm: Norm | None, residual: Tensor | None
 ) -> Tensor:
     """For a token or two, whose experts are seldom the same. `norm` is an RMS norm."""
     num_tokens, (_, width, inner_width) = len(x), experts.down.shape
-    num_chosen = experts.routing.num_chosen
+    launch, num_chosen = products.launch, experts.routing.num_chosen
+    logits = products.multiply(x, experts.router, norm, Ending(dtype=torch.float32))
     chosen, shares = _route(launch, logits, experts)
-    inner = x.new_empty(len(chosen), inner_width)
-    norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     up, down = shapes.pair_shapes(width, inner_width, num_chosen)
-    launch(
-        kernels.pair_gate_up_kernel,
-        (cdiv(2 * inner_width, up.block_out), len(chosen)),
-        *(x, experts.gate_up, norm_weight, chosen, inner, eps, inner_width, width, num_chosen),
-        *(experts.activation, up.block_out, up.block_in),
-        num_warps=up.num_warps,
-    )
+    if isinstance(experts.gate_up, Packed):
+        ending = Ending(gated=True, activation=experts.activation)
+        inner = products.by_pair(x, experts.gate_up, norm, ending, chosen)
+    else:
+        inner = x.new_empty(len(chosen), inner_width)
+        norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        launch(
+            kernels.pair_gate_up_kernel,
+            (cdiv(2 * inner_width, up.block_out), len(chosen)),
+            *(x, experts.gate_up, norm_weight, chosen, inner, eps, inner_width, width, num_chosen),
+            *(experts.activation, up.block_out, up.block_in),
+            num_warps=up.num_warps,
+        )
     out = torch.empty_like(x) if residual is None else residual
+    if isinstance(experts.down, Packed):
+        pairs = products.by_pair(inner, experts.down, None, Ending(), chosen)
+        return _sum_pairs(launch, pairs, shares, chosen, None, residual, out)
     launch(
         kernels.pair_down_kernel,
         (cdiv(width, down.block_out), num_tokens),
@@ -44,15 +49,16 @@ def mix_by_pair(
 
 
 def mix_by_expert(
-    launch: Launcher, x: Tensor, experts: Experts, residual: Tensor | None, slots: Tensor | None
+    products: Products, x: Tensor, experts: Experts, residual: Tensor | None, slots: Tensor | None
 ) -> Tensor:
     """Lists each expert's pairs, so that its weights are read once for a block of them."""
     num_tokens, (num_experts, width, _) = len(x), experts.down.shape
-    num_chosen = experts.routing.num_chosen
+    launch, num_chosen = products.launch, experts.routing.num_chosen
     logits = x.new_empty(num_tokens, num_experts, dtype=torch.float32)
     counts = x.new_empty(num_experts, dtype=torch.int32)
     lists = counts.new_empty(num_experts, num_tokens)
-    block_tokens, block_experts, block_in = shapes.router_shape(num_tokens, x.itemsize)
+    usual_tokens = 1 if products.invariant else num_tokens
+    block_tokens, block_experts, block_in = shapes.router_shape(usual_tokens, x.itemsize)
     launch(
         routing.router_kernel,
         (cdiv(num_tokens, block_tokens), cdiv(num_experts, block_experts)),
@@ -62,7 +68,10 @@ def mix_by_expert(
     )
     chosen, shares = _route(launch, logits, experts, slots, counts, lists)
 
-    def multiply(x: Tensor, weight: Tensor, activation: Activation | None) -> Tensor:
+    def multiply(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
+        if isinstance(weight, Packed):
+            ending = Ending(gated=activation is not None, activation=activation)
+            return products.by_list(x, weight, ending, Lists(counts, lists, len(chosen)))
         _, num_weight_rows, in_width = weight.shape
         out_width = num_weight_rows // 2 if activation else num_weight_rows
         usual_pairs = next_power_of_2(num_tokens) * num_chosen / num_experts
@@ -78,16 +87,30 @@ def mix_by_expert(
             *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
+            enable_fp_fusion=not products.invariant,
         )
         return out
 
     pairs = multiply(multiply(x, experts.gate_up, experts.activation), experts.down, None)
-    out, block = torch.empty_like(x) if residual is None else residual, 1024
+    out = torch.empty_like(x) if residual is None else residual
+    return _sum_pairs(launch, pairs, shares, chosen, slots, residual, out)
+
+
+def _sum_pairs(
+    launch: Launcher,
+    pairs: Tensor,
+    shares: Tensor,
+    chosen: Tensor,
+    slots: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+) -> Tensor:
+    (num_tokens, width), block = out.shape, 1024
     launch(
         kernels.sum_pairs_kernel,
         (num_tokens, cdiv(width, block)),
         *(pairs, shares, chosen if slots is None else slots, residual, out, int(slots is not None)),
-        *(width, num_chosen, block),
+        *(width, len(pairs) // num_tokens, block),
     )
     return out
 

@@ -79,6 +79,8 @@ def attention_kernel(
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         firsts = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
         queries = tl.load(queries_ptr + (firsts + dims), dims < SIZE, 0.0, cache_modifier=".cg")
+        if values_ptr.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+            queries = queries.to(tl.float16)  # to which one instruction widens two keys
         state = (  # for each row: weighted sum of values, highest score, total weight
             tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
@@ -110,8 +112,10 @@ def attention_kernel(
                 start = clear
             for first in range(start, clear_end, BLOCK_KEYS):
                 row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
-                scores = _capped(tl.dot(queries, key_blocks.load([row, 0]).T), cap)
-                state = _accumulate(state, scores, scale, value_blocks.load([row, 0]))
+                keys = key_blocks.load([row, 0]).to(queries.dtype)
+                scores = _capped(tl.dot(queries, keys.T), cap)
+                values = value_blocks.load([row, 0]).to(queries.dtype)
+                state = _accumulate(state, scores, scale, values)
             start = tl.maximum(start, clear_end)
         if ROTARY:
             ends = tl.arange(0, BLOCK_ROTARY)[None, :]
@@ -121,7 +125,7 @@ def attention_kernel(
             state = _attend_latent(
                 state,
                 query,
-                rotary,
+                rotary.to(queries.dtype),
                 cap,
                 cache,
                 start,
@@ -230,7 +234,8 @@ def _attend_masked(
             values = tl.load(values_ptr + block + places, inside, 0.0, cache_modifier=".cg")
         else:
             keys = key_blocks.load([row, 0])
-            values = tl.where(written, value_blocks.load([row, 0]), 0.0)
+            values = tl.where(written, value_blocks.load([row, 0]).to(queries.dtype), 0.0)
+        keys, values = keys.to(queries.dtype), values.to(queries.dtype)
         scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
         state = _accumulate(state, _masked(scores, positions - first, WINDOW), scale, values)
     return state
@@ -267,6 +272,7 @@ def _attend_latent(
         key_ptrs = keys_ptr + row * ROTARY + (offsets * ROTARY + rotary_dims)
         latents = tl.load(latent_ptrs, written & (dims < SIZE), 0.0, cache_modifier=".cg")
         keys = tl.load(key_ptrs, written & (rotary_dims < ROTARY), 0.0, cache_modifier=".cg")
+        keys, latents = keys.to(queries.dtype), latents.to(queries.dtype)
         if swapped:
             scores = tl.dot(latents, queries.T, tl.dot(keys, rotary_queries.T)).T
         else:

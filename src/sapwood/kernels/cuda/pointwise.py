@@ -49,22 +49,40 @@ def norm_kernel(
 @triton.jit
 def activation_kernel(
     x_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """Ends a product, which is the sum of [splits, tokens, weight rows]."""
     num_blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // num_blocks).to(tl.int64)
     columns = tl.program_id(0) % num_blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    x_ptrs = x_ptr + token * (2 * WIDTH if GATED else WIDTH) + columns
+    x_width: tl.constexpr = 2 * WIDTH if GATED else WIDTH
+    x_ptrs = x_ptr + token * x_width + columns
     await_inputs(DEPENDENT)
-    x = tl.load(x_ptrs, inside).to(tl.float32)
-    up = tl.load(x_ptrs + WIDTH, inside).to(tl.float32) if GATED else 1.0
-    tl.store(out_ptr + token * WIDTH + columns, activate(x, ACTIVATION) * up, inside)
+    halves: tl.tuple = ()
+    for half in tl.static_range(0, x_width, WIDTH):
+        x = tl.load(x_ptrs + half, inside).to(tl.float32)
+        for split in tl.static_range(1, NUM_SPLITS):
+            x += tl.load(
+                x_ptrs + split * (tl.num_programs(0) // num_blocks) * x_width + half, inside
+            )
+        if bias_ptr is not None:
+            x += tl.load(bias_ptr + half + columns, inside)
+        halves += (x,)
+    y = activate(halves[0], ACTIVATION)
+    if GATED:
+        y *= halves[1]
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + token * WIDTH + columns, inside)
+    tl.store(out_ptr + token * WIDTH + columns, y, inside)
 
 
 @triton.jit
@@ -187,7 +205,7 @@ def store_latent_kernel(
         latents_ptr += token * latents_stride
         x = tl.load(latents_ptr + columns, is_column, 0.0).to(tl.float32)
         normed = x * tl.rsqrt(tl.sum(x * x) / LATENT + eps) * weight
-        tl.store(values_ptr + slot * LATENT + columns, normed, is_column)
+        _store(values_ptr + slot * LATENT + columns, normed, is_column)
         a, b = _load_halves(latents_ptr, LATENT + dims, half, is_dim)
         key_ptrs = keys_ptr + slot * ROTARY + dims
         _store_halves(key_ptrs, half, a * cos - b * sin, b * cos + a * sin, is_dim)
@@ -209,5 +227,13 @@ def _load_halves(
 def _store_halves(
     pointers: tl.tensor, gap: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(pointers, low, mask)
-    tl.store(pointers + gap, high, mask)
+    _store(pointers, low, mask)
+    _store(pointers + gap, high, mask)
+
+
+@triton.jit
+def _store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """The conversion to e4m3 saturates on every card that has it, but that to e5m2 does not."""
+    if pointers.dtype.element_ty == tl.float8e5:
+        x = tl.clamp(x, -57344.0, 57344.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(pointers, x, mask)

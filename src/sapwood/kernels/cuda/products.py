@@ -71,6 +71,8 @@ def matrix_product_kernel(
     x_blocks: tl.tensor_descriptor,
     weight_blocks: tl.tensor_descriptor,
     weight_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor | None,
+    weight_scales_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
@@ -90,11 +92,11 @@ def matrix_product_kernel(
     """The copy engine reads both operands, and pads them with zeros.
 
     `weight_blocks` describes [halves, out_width, in_width]. A PERSISTENT program takes many tiles,
-    and loads the next while it stores the last.
+    and loads the next while it stores the last. With scales, one for each row, both have 8 bits.
     """
     num_row_blocks = tl.cdiv(num_rows, BLOCK_ROWS)
     num_out_blocks = tl.cdiv(out_width, BLOCK_OUT // 2 if GATED else BLOCK_OUT)
-    place = _place_of(tl.program_id(0), num_row_blocks, num_out_blocks, BAND)
+    place = place_of(tl.program_id(0), num_row_blocks, num_out_blocks, BAND)
     if PREFETCH:
         weight_rows = weight_rows_of(place[1], out_width, GATED, BLOCK_OUT)
         lines = tl.minimum(tl.arange(0, PREFETCH // 64) * 64, in_width - 1)[None, :]
@@ -105,10 +107,12 @@ def matrix_product_kernel(
     if PERSISTENT:
         num_tiles = num_row_blocks * num_out_blocks
         for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
-            place = _place_of(tile, num_row_blocks, num_out_blocks, BAND)
+            place = place_of(tile, num_row_blocks, num_out_blocks, BAND)
             _multiply_tile(
                 place,
                 operands,
+                x_scales_ptr,
+                weight_scales_ptr,
                 bias_ptr,
                 residual_ptr,
                 GATED,
@@ -121,6 +125,8 @@ def matrix_product_kernel(
         _multiply_tile(
             place,
             operands,
+            x_scales_ptr,
+            weight_scales_ptr,
             bias_ptr,
             residual_ptr,
             GATED,
@@ -132,7 +138,7 @@ def matrix_product_kernel(
 
 
 @triton.jit
-def _place_of(
+def place_of(
     tile: tl.tensor, num_row_blocks: tl.tensor, num_out_blocks: tl.tensor, BAND: tl.constexpr
 ) -> tl.tuple:
     """Its row block and output block. A band of row blocks stays in L2 while the weights pass."""
@@ -145,6 +151,8 @@ def _place_of(
 def _multiply_tile(
     place: tl.tuple,
     operands: tl.tuple,
+    x_scales_ptr: tl.tensor | None,
+    weight_scales_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     GATED: tl.constexpr,
@@ -158,14 +166,18 @@ def _multiply_tile(
     first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
-    y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
+    dtype: tl.constexpr = tl.int32 if x_blocks.dtype == tl.int8 else tl.float32
+    y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), dtype)
     for start in range(0, in_width, BLOCK_IN):
         weights = weight_blocks.load([0, first_output, start]).reshape(BLOCK_OUT, BLOCK_IN)
         x = x_blocks.load([first_row, start])
-        y = tl.dot(weights, x.T, y) if swapped else tl.dot(x, weights.T, y)
+        y = tl.dot(weights if swapped else x, x.T if swapped else weights.T, y, out_dtype=dtype)
     weight_rows = weight_rows_of(out_block, out_width, GATED, BLOCK_OUT)
-    y = activate_product(y.T if swapped else y, bias_ptr, weight_rows, GATED, ACTIVATION)
-    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    y, rows = y.T if swapped else y, first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    if x_scales_ptr is not None and weight_scales_ptr is not None:
+        y = y.to(tl.float32) * tl.load(weight_scales_ptr + weight_rows)[None, :]
+        y *= tl.load(x_scales_ptr + rows, rows < num_rows, 0.0)
+    y = activate_product(y, bias_ptr, weight_rows, GATED, ACTIVATION)
     outputs = outputs_of(out_block, GATED, BLOCK_OUT)
     places = rows.to(tl.int64) * out_width + outputs
     inside = (rows < num_rows) & (outputs < out_width)

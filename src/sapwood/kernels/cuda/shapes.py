@@ -1,13 +1,20 @@
-"""Tile shapes, as rules. They were fitted on an H100; nothing is tuned at start-up."""
+"""Tile shapes, as rules. Nothing is tuned at start-up.
 
+Those for plain matrices and caches were fitted on an H100. The rest follow from them, and from the
+compiler's count of registers; `benchmarks/tiles.py` times their neighbours.
+"""
+
+import math
 from typing import NamedTuple
 
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.interface import Heads
 
 MAX_VECTOR_ROWS = 2
+# By rows. Left alone, the compiler loads far ahead, and then too few programs fit a processor.
+QUANTIZED_VECTOR_REGISTERS = {1: 128, 2: 168}
 
 
 class VectorShape(NamedTuple):
@@ -28,13 +35,29 @@ class MatrixShape(NamedTuple):
 
 
 class ListedShape(NamedTuple):
-    """Of the product of an expert and the pairs on its list."""
+    """Of a product that gathers its rows, such as the pairs on an expert's list."""
 
     block_rows: int
     block_out: int
     block_in: int
     num_warps: int
     num_stages: int
+
+
+class DownShape(NamedTuple):
+    """Of the product that takes tokens down to their adapters' rank."""
+
+    split_width: int  # of the inputs, for one program
+    block_rows: int
+    block_in: int
+    num_stages: int
+
+
+class UpShape(NamedTuple):
+    slot_stages: int
+    block_rows: int
+    block_out: int
+    num_warps: int
 
 
 class TileShape(NamedTuple):
@@ -50,10 +73,7 @@ class TileShape(NamedTuple):
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
 
 
-def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape | None:
-    """None where there are rows enough for the matrix units."""
-    if num_rows > MAX_VECTOR_ROWS:
-        return None
+def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape:
     if in_width <= 1024:
         return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
     if num_rows == 2:
@@ -61,6 +81,13 @@ def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> Vec
     if normed or in_width < 4096:
         return VectorShape(2, min(4096, next_power_of_2(in_width)), 4)
     return VectorShape(4, 2048, 8)
+
+
+def quantized_vector_shape(in_width: int, bits: int) -> VectorShape:
+    """A thread has 128 bytes in flight. With 4 bits, 8 rows share the work done on each input."""
+    block_in = min(4096, max(4096 // bits, next_power_of_2(in_width)))
+    num_threads = min(128, block_in * bits // 128)
+    return VectorShape(1024 * num_threads // (block_in * bits), block_in, num_threads // 32)
 
 
 # By area. Each keeps a processor's shared memory full of loads in flight.
@@ -77,33 +104,97 @@ _LARGEST_MATRIX_SHAPES = {
     128: MatrixShape(128, 128, 64, 4, 3, 0),
     256: MatrixShape(128, 256, 64, 8, 4, 0),
 }
-_SHORT_GATED_SHAPE = MatrixShape(256, 128, 64, 8, 4, 0, band=16, persistent=True)
-_LONG_GATED_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, band=8, persistent=True)
+_SHORT_SHAPE = MatrixShape(256, 128, 64, 8, 4, 0, band=16, persistent=True)
+_LONG_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, band=8, persistent=True)
 
 
-def matrix_shape(
-    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool
-) -> MatrixShape | None:
-    """None where cuBLAS is the faster, even with a separate pass for the gate."""
-    if not card.is_hopper_class or in_width % 8:
-        return None
+def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool) -> bool:
+    """Whether it is faster than the matrix kernel, even with a separate pass for the gate."""
     rows = next_power_of_2(num_rows)
     is_large = num_weight_rows * in_width >= 1 << 24
     if rows > (256 if gated or not is_large else 128):
-        # Storing unaligned rows takes more shared memory than the short shape leaves.
-        if gated and in_width <= 2048 and num_weight_rows % 32 == 0:
-            return _SHORT_GATED_SHAPE
-        return _LONG_GATED_SHAPE if gated and rows > 2048 else None
+        return not (gated and (rows > 2048 or _is_short(num_weight_rows, in_width)))
+    return num_rows > 64 and num_rows != rows  # the copy engine is slow to pad a large tile
+
+
+def matrix_shape(
+    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool, item_bytes: int
+) -> MatrixShape:
+    shape = _matrix_shape(card, next_power_of_2(num_rows), num_weight_rows, in_width, gated)
+    if item_bytes == 2:
+        return shape
+    # As many bytes in flight. The copy engine takes at most 256 columns at a time.
+    if shape.block_in == 256:
+        return shape._replace(num_stages=2 * shape.num_stages, prefetch=2 * shape.prefetch)
+    return shape._replace(block_in=2 * shape.block_in, prefetch=2 * shape.prefetch)
+
+
+def _matrix_shape(
+    card: Card, rows: int, num_weight_rows: int, in_width: int, gated: bool
+) -> MatrixShape:
     if rows <= 32:
         return MatrixShape(max(16, rows), 64, 256, 4, 4, 1024)
-    if num_rows > 64 and num_rows != rows:
-        return None  # the copy engine is slow to pad a large tile
+    if rows > 256 and gated and _is_short(num_weight_rows, in_width):
+        return _SHORT_SHAPE
+    if rows > 2048:
+        return _LONG_SHAPE
     # The smallest tile that needs no second wave.
     for shape in _MATRIX_SHAPES:
         num_programs = rows // shape.block_rows * -(-num_weight_rows // shape.block_out)
         if 0 < num_programs <= card.num_processors:
             return shape
-    return _LARGEST_MATRIX_SHAPES[rows]
+    return _LARGEST_MATRIX_SHAPES[min(256, rows)]
+
+
+def _is_short(num_weight_rows: int, in_width: int) -> bool:
+    # Storing unaligned rows takes more shared memory than the short shape leaves.
+    return in_width <= 2048 and num_weight_rows % 32 == 0
+
+
+def suits_widening(num_rows: int, num_weight_rows: int, in_width: int) -> bool:
+    """Whether it pays to widen a matrix once, rather than in every tile. The copy is bounded."""
+    return num_rows > 256 and num_weight_rows * in_width <= 1 << 27
+
+
+def widening_shape(group: int) -> tuple[int, int]:
+    """Rows and columns."""
+    block_in = _within_group(128, group)
+    return 4096 // block_in, block_in
+
+
+def tiled_shape(card: Card, rows: int, group: int, item_bytes: int, widens: bool) -> ListedShape:
+    """For about that many rows. Only the first two sizes follow them, so sums keep their order."""
+    block_rows = min(128 if card.is_hopper_class else 64, max(16, next_power_of_2(rows)))
+    if item_bytes == 4:
+        return ListedShape(min(32, block_rows), 64, 32, 4, 2)
+    block_in = _within_group(128 if widens or item_bytes == 1 else 64, group)
+    if block_rows == 128:
+        return ListedShape(128, 128, block_in, 8, 3)
+    return ListedShape(block_rows, 64, block_in, 4, 4 if block_rows < 64 else 3)
+
+
+def split_width(card: Card, num_tiles: int, in_width: int, block_in: int) -> int:
+    """Inputs are split until each processor has a few programs, to hide each other's waits."""
+    num_splits = max(1, min(4 * card.num_processors // num_tiles, 8, in_width // 512))
+    return cdiv(in_width, num_splits * block_in) * block_in
+
+
+def _within_group(limit: int, group: int) -> int:
+    """The largest power of two that divides both."""
+    return math.gcd(limit, group)
+
+
+def down_shape(in_width: int, item_bytes: int) -> DownShape:
+    """The same for any number of tokens, since the splits decide the order of the sums."""
+    block_in = min(512 // item_bytes, max(16, next_power_of_2(in_width)))
+    num_splits = min(8, cdiv(in_width, 2048))
+    return DownShape(cdiv(in_width, num_splits * block_in) * block_in, 32, block_in, 4)
+
+
+def up_shape(num_tokens: int, item_bytes: int, invariant: bool) -> UpShape:
+    if item_bytes == 4 or (num_tokens == 1 and not invariant):
+        return UpShape(1, 16, 64, 4)
+    return UpShape(5, 16 if num_tokens <= 32 and not invariant else 64, 64, 4)
 
 
 def pair_shapes(width: int, inner_width: int, num_chosen: int) -> tuple[VectorShape, VectorShape]:
@@ -162,6 +253,14 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
         return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, bulk_copies)
     narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=128 if min_rows == 16 else None)
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies)
+
+
+def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:
+    """The same tile, loaded in another way. `item_bytes` are the queries'."""
+    if is_wide or heads.latent or item_bytes == 4:
+        return shape._replace(bulk_copies=shape.bulk_copies and heads.size % 32 == 0)
+    # Two blocks are then in flight, with the bytes of one plain one. Page ids take 2 stages.
+    return shape._replace(num_stages=5)
 
 
 def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int]:

@@ -26,15 +26,17 @@ class ReferenceAttention:
     name = "torch_native"
     replayable = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, invariant: bool = False) -> None:
+        """If `invariant`, it takes one token at a time."""
         self._device = device
+        self._max_pairs = 0 if invariant else _MAX_PAIRS
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         pages = upload(plan.pages, self._device)
         slices = []
         columns = plan.token_offsets, plan.starts, plan.counts, plan.table_offsets
         for offset, first, count, table in np.stack(columns, axis=1).tolist():
-            stride = max(1, _MAX_PAIRS // (first + count))
+            stride = max(1, self._max_pairs // (first + count))
             for done in range(0, count, stride):
                 stop = min(count, done + stride)
                 num_pages = -(-(first + stop) // plan.page_size)
@@ -65,7 +67,7 @@ def _attend(
         positions = torch.arange(end, device=queries.device)
         distances = positions[start:, None] - positions
         visible = (distances >= 0) & (distances < (window or end))
-        own = queries[None, tokens].transpose(1, 2)
+        own = queries[None, tokens].clone().transpose(1, 2)  # aligned, wherever the tokens lie
         if soft_cap is None and keys.shape == values.shape:
             mixed = F.scaled_dot_product_attention(
                 own, keys, values, visible, scale=scale, enable_gqa=True

@@ -18,6 +18,7 @@ from sapwood.kernels.interface import (
     Routing,
 )
 from sapwood.kernels.reference.rounding import dequantize, narrow, round_inputs
+from sapwood.protocol.errors import StartupError
 
 Weight = Tensor | Quantized
 
@@ -151,15 +152,21 @@ class ReferenceOps:
 
 
 class CompiledOps(ReferenceOps):
-    """The same definitions through `torch.compile`. Another backend routes, and stores KV."""
+    """The same definitions through `torch.compile`. Another backend does what needs indices."""
 
     def __init__(self, other: Ops) -> None:
         self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
+        self.lora = other.lora  # type: ignore[method-assign]
         self.experts = other.experts  # type: ignore[method-assign]
         self.rope_and_store = other.rope_and_store  # type: ignore[method-assign]
         self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign]
         # A variant for each kind of layer, for one row and for many.
         torch._dynamo.config.recompile_limit = 64
+
+    def pack(self, weight: Weight, *, gated: bool = False, exact: bool = False) -> Weight:
+        if isinstance(weight, Quantized):
+            raise StartupError("--enable-torch-compile takes no quantised weights: leave it out")
+        return weight
 
 
 def copy_tensors(target: Tensor | tuple[object, ...], source: Tensor | tuple[object, ...]) -> None:

@@ -1,0 +1,299 @@
+"""Chooses and launches the kernels of a product, by its rows, its matrix and the card.
+
+    rows        plain           weights quantised       inputs rounded too
+    1 or 2      vector          quantised vector        quantised vector
+    more        matrix          tiled                   matrix; tiled for groups
+    many        cuBLAS, matrix  widened, then as plain  matrix; tiled for groups
+
+The matrix kernel needs a Hopper-class card. `invariant` products keep to one kernel for each
+matrix. The matrix units add in steps of a fixed width, in order, so its tiles may still vary.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sapwood.kernels.cuda import pointwise, products, quantized, rounding, shapes, tiled
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.packing import Packed
+from sapwood.kernels.interface import Activation, Norm
+
+Weight = Tensor | Packed
+
+
+class Ending(NamedTuple):
+    """What follows a product."""
+
+    bias: Tensor | None = None
+    gated: bool = False
+    activation: Activation | None = None
+    residual: Tensor | None = None
+    dtype: torch.dtype | None = None  # of the result, where that is not the inputs'
+
+    def result(self, x: Tensor, num_rows: int, num_weight_rows: int) -> Tensor:
+        if self.residual is not None:
+            return self.residual
+        return x.new_empty(num_rows, num_weight_rows // (1 + self.gated), dtype=self.dtype)
+
+
+class Lists(NamedTuple):
+    """Each expert's pairs."""
+
+    counts: Tensor  # [experts]
+    pairs: Tensor  # [experts, tokens]
+    num_pairs: int
+
+
+class Products:
+    def __init__(self, launch: Launcher, invariant: bool) -> None:
+        self.launch = launch
+        self.invariant = invariant
+        self.max_vector_rows = 0 if invariant else shapes.MAX_VECTOR_ROWS
+
+    def multiply(self, x: Tensor, weight: Weight, norm: Norm | None, ending: Ending) -> Tensor:
+        """`norm` is an RMS norm, and is given only where `fuses_norm`."""
+        if isinstance(weight, Packed):
+            return self._multiply_quantized(x, weight, norm, ending)
+        (num_rows, in_width), (bias, gated, activation, residual, _) = x.shape, ending
+        if num_rows <= self.max_vector_rows:
+            return self._vector(x, weight, norm, ending)
+        card = self.launch.card
+        fits_matrix = card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
+        if self.invariant or (
+            fits_matrix and not shapes.suits_cublas(num_rows, *weight.shape, gated)
+        ):
+            out = ending.result(x, num_rows, weight.shape[0])
+            if fits_matrix:
+                return self._matrix(x, None, weight, None, ending, out)
+            return self._tiled(x, None, weight, ending, out)
+        if residual is not None and bias is None and activation is None:
+            return residual.addmm_(x, weight.T)
+        y = F.linear(x, weight, bias)
+        if activation is not None:
+            return self._finish(y, ending._replace(bias=None), ending.result(x, *y.shape))
+        return y if residual is None else residual.add_(y)
+
+    def fuses_norm(self, num_rows: int, weight: Weight) -> bool:
+        """Whether some kernel of this product reads whole rows of inputs anyway."""
+        if self.invariant:  # an adapter needs the norm apart, which rounds otherwise
+            return False
+        return num_rows <= self.max_vector_rows or (
+            isinstance(weight, Packed) and (weight.multiplies_bytes or weight.order is not None)
+        )
+
+    def by_head(self, x: Tensor, weights: Weight, out: Tensor) -> None:
+        """Both are [tokens, heads, size], with any strides."""
+        if self.invariant or isinstance(weights, Packed):
+            self._tiled(x, None, weights, Ending(), out)
+        else:
+            torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+
+    def by_pair(
+        self, x: Tensor, stack: Packed, norm: Norm | None, ending: Ending, chosen: Tensor
+    ) -> Tensor:
+        """A row for each pair. `x` has one for each pair too, or for each token."""
+        return self._quantized_vector(x, stack, norm, ending, chosen)
+
+    def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
+        """The same, for pairs that have been listed."""
+        out = ending.result(x, lists.num_pairs, stack.shape[1])
+        x, scales = self._inputs(x, stack, None, len(x)) if stack.multiplies_bytes else (x, None)
+        return self._tiled(x, scales, stack, ending, out, lists)
+
+    def widen(self, weight: Packed, row_ids: Tensor | None = None) -> Tensor:
+        """Its columns stay in the order in which they are stored."""
+        num_rows = len(weight.values if row_ids is None else row_ids)
+        out = weight.values.new_empty(num_rows, weight.in_width, dtype=weight.dtype)
+        block_rows, block_in = shapes.widening_shape(weight.group)
+        self.launch(
+            rounding.widen_kernel,
+            (cdiv(num_rows, block_rows) * cdiv(weight.in_width, block_in),),
+            *(*weight[:2], row_ids, out, num_rows, weight.in_width, weight.group),
+            *(weight.has_zeros, block_rows, block_in),
+        )
+        return out
+
+    def _multiply_quantized(
+        self, x: Tensor, weight: Packed, norm: Norm | None, ending: Ending
+    ) -> Tensor:
+        (num_rows, in_width), num_weight_rows = x.shape, len(weight.values)
+        if weight.order is not None:
+            x, norm = self._inputs(x, weight, norm, num_rows)[0], None
+        if num_rows <= self.max_vector_rows:
+            return self._quantized_vector(x, weight, norm, ending)
+        if weight.multiplies_bytes:
+            out = ending.result(x, num_rows, num_weight_rows)
+            if weight.group or not self.launch.card.is_hopper_class:
+                return self._tiled(*self._inputs(x, weight, norm, num_rows), weight, ending, out)
+            # The copy engine is slow to pad a tile. What these spare rows give is never stored.
+            rounded, scales = self._inputs(x, weight, norm, cdiv(num_rows, 256) * 256)
+            return self._matrix(rounded, scales, weight.values, weight.scales, ending, out)
+        if not self.invariant and shapes.suits_widening(num_rows, num_weight_rows, in_width):
+            return self.multiply(x, self.widen(weight), None, ending)
+        return self._tiled(x, None, weight, ending, ending.result(x, num_rows, num_weight_rows))
+
+    def _inputs(
+        self, x: Tensor, weight: Packed, norm: Norm | None, room: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Rounded, with their scales, or else in the matrix's order. It makes `room` rows."""
+        num_rows, width = x.shape
+        if weight.multiplies_bytes:
+            out, group = weight.values.new_empty(room, weight.values.shape[-1]), weight.group
+            scales = x.new_empty(num_rows, weight.scales.shape[-1], dtype=torch.float32)
+        else:
+            out, group, scales = x.new_empty(room, width), 0, None
+        block_groups = next_power_of_2(cdiv(width, group or width))
+        block = next_power_of_2(group or out.shape[1])
+        self.launch(
+            rounding.inputs_kernel,
+            (num_rows,),
+            *(x, norm and norm.weight, weight.order, out, scales, norm.eps if norm else 0.0),
+            *(width, out.shape[1], group, block_groups, block),
+            num_warps=min(16, max(1, block_groups * block // 512)),
+        )
+        return out, scales
+
+    def _vector(self, x: Tensor, weight: Tensor, norm: Norm | None, ending: Ending) -> Tensor:
+        bias, gated, activation, residual, _ = ending
+        num_rows, (num_weight_rows, in_width) = x.shape[0], weight.shape
+        shape = shapes.vector_shape(num_rows, in_width, norm is not None, gated)
+        out = ending.result(x, num_rows, num_weight_rows)
+        self.launch(
+            products.vector_product_kernel,
+            (-(-num_weight_rows // shape.block_out),),
+            *(x, weight, bias, norm and norm.weight, residual, out, norm.eps if norm else 0.0),
+            *(out.shape[1], num_rows, in_width, gated, activation, shape.block_out, shape.block_in),
+            num_warps=shape.num_warps,
+        )
+        return out
+
+    def _quantized_vector(
+        self,
+        x: Tensor,
+        weight: Packed,
+        norm: Norm | None,
+        ending: Ending,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        bias, gated, activation, residual, _ = ending
+        num_weight_rows, in_width = weight.shape[-2:]
+        num_rows, num_pairs = (len(x), 1) if chosen is None else (1, len(chosen))
+        shape = shapes.quantized_vector_shape(in_width, weight.bits)
+        out = ending.result(x, num_rows * num_pairs, num_weight_rows)
+        self.launch(
+            quantized.quantized_vector_kernel,
+            (cdiv(num_weight_rows, shape.block_out), num_pairs),
+            *(x, *weight[:2], bias, norm and norm.weight, residual, chosen, out),
+            *(norm.eps if norm else 0.0, out.shape[1], in_width, weight.group, weight.has_zeros),
+            *(num_rows, len(out) // len(x), gated, activation, shape.block_out, shape.block_in),
+            num_warps=shape.num_warps,
+            maxnreg=shapes.QUANTIZED_VECTOR_REGISTERS[num_rows],
+        )
+        return out
+
+    def _matrix(
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        weight: Tensor,
+        weight_scales: Tensor | None,
+        ending: Ending,
+        out: Tensor,
+    ) -> Tensor:
+        bias, gated, activation, residual, _ = ending
+        num_rows, in_width, card = out.shape[0], x.shape[1], self.launch.card
+        shape = shapes.matrix_shape(card, num_rows, weight.shape[0], in_width, gated, x.itemsize)
+        halves = weight.view(1 + gated, -1, in_width)
+        out_width, block_width = halves.shape[1], shape.block_out // (1 + gated)
+        num_tiles = -(-num_rows // shape.block_rows) * -(-out_width // block_width)
+        self.launch(
+            products.matrix_product_kernel,
+            (min(num_tiles, card.num_processors) if shape.persistent else num_tiles,),
+            TensorDescriptor(x, x.shape, (in_width, 1), [shape.block_rows, shape.block_in]),
+            TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
+            *(weight, x_scales, weight_scales, bias, residual, out, num_rows, out_width, in_width),
+            *(gated, activation, shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
+            *(shape.band, shape.persistent),
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
+            enable_fp_fusion=not self.invariant,
+        )
+        return out
+
+    def _tiled(
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        weight: Weight,
+        ending: Ending,
+        out: Tensor,
+        lists: Lists | None = None,
+    ) -> Tensor:
+        """`x` and `out` have a dimension of heads if `weight` is a stack without `lists`."""
+        card, (num_weight_rows, in_width) = self.launch.card, weight.shape[-2:]
+        stored, group, has_zeros = (weight, None), 0, False
+        if isinstance(weight, Packed):
+            stored, group, has_zeros = weight[:2], weight.group, weight.has_zeros
+        num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))
+        rows = next_power_of_2(num_rows)
+        if lists:  # room for twice an expert's usual pairs, so that few experts are read twice
+            rows = 2 * rows * (lists.num_pairs // num_rows) // num_experts
+        shape = shapes.tiled_shape(card, rows, group, x.itemsize, stored[0].dtype != x.dtype)
+        num_row_blocks = cdiv(num_rows, shape.block_rows)
+        if lists:  # each list's last block may be nearly empty
+            num_row_blocks = min(len(out), len(out) // shape.block_rows + num_experts)
+        num_out_blocks = cdiv(num_weight_rows, shape.block_out)
+        split_width = cdiv(in_width, shape.block_in) * shape.block_in
+        if len(weight.shape) == 2 and not self.invariant:
+            num_tiles = cdiv(rows, shape.block_rows) * num_out_blocks
+            split_width = shapes.split_width(card, num_tiles, in_width, shape.block_in)
+        sums, now, num_splits = out, ending, cdiv(in_width, split_width)
+        if num_splits > 1:
+            sums, now = (
+                out.new_empty(num_splits * num_rows, num_weight_rows, dtype=torch.float32),
+                Ending(),
+            )
+        num_heads = x.shape[1] if x.ndim == 3 else 1
+        self.launch(
+            tiled.tiled_product_kernel,
+            (num_row_blocks * num_out_blocks, num_heads, num_splits),
+            *(x, x_scales, *stored, now.bias, now.residual, *(lists or (None, None))[:2], sums),
+            *(num_rows, *_strides(x), *_strides(sums), sums.shape[-1], in_width, group),
+            *(has_zeros, num_experts, len(out) // len(x), now.gated, now.activation),
+            *(next_power_of_2(num_experts), *shape[:3], split_width, shape.num_stages),
+            num_warps=shape.num_warps,
+            enable_fp_fusion=not self.invariant,
+        )
+        if num_splits > 1:
+            self._finish(sums, ending, out)
+        return out
+
+    def _finish(self, sums: Tensor, ending: Ending, out: Tensor) -> Tensor:
+        """`sums` is [splits x tokens, weight rows]."""
+        bias, gated, activation, residual, _ = ending
+        (num_tokens, width), block = out.shape, 1024
+        self.launch(
+            pointwise.activation_kernel,
+            (num_tokens * -(-width // block),),
+            *(
+                sums,
+                bias,
+                residual,
+                out,
+                gated,
+                activation,
+                sums.shape[0] // num_tokens,
+                width,
+                block,
+            ),
+        )
+        return out
+
+
+def _strides(x: Tensor) -> tuple[int, int]:
+    """Between tokens, and between any heads."""
+    return x.stride(0), x.stride(1) if x.ndim == 3 else 0

@@ -1,0 +1,173 @@
+"""Adapters, in a kernel before the plain product and one after it.
+
+The first takes each token down to its adapter's rank. The second takes that up again, adds it to
+the product, and does what would have followed the product. Grids depend only on the number of
+tokens and slots, so a graph serves any mix of adapters, in any order.
+
+Between the two, `low` is float32 [splits of the inputs, tokens, parts, rank].
+"""
+
+import triton
+import triton.language as tl
+
+from sapwood.kernels.cuda.launch import await_inputs, prefetch
+from sapwood.kernels.cuda.pointwise import activate
+
+BLOCK_RANK = tl.constexpr(16)
+_NO_SLOT = tl.constexpr(1 << 30)
+
+
+@triton.jit
+def vector_down_kernel(
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor | None,
+    down_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    eps: tl.tensor,
+    IN_WIDTH: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """For a token or two: a program makes one number, with any RMS norm applied to its sum."""
+    row, token, num_rows = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    slot, columns = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, BLOCK_IN)
+    inside = columns < IN_WIDTH
+    down_ptrs = down_ptr + (slot * num_rows + row) * IN_WIDTH + columns
+    weights = tl.load(down_ptrs, inside & (slot >= 0), 0.0).to(tl.float32)
+    if norm_ptr is not None:
+        weights *= tl.load(norm_ptr + columns, inside, 0.0).to(tl.float32)
+    await_inputs(DEPENDENT)
+    x = tl.load(x_ptr + token * IN_WIDTH + columns, inside, 0.0).to(tl.float32)
+    low = tl.sum(x * weights)
+    if norm_ptr is not None:
+        low *= tl.rsqrt(tl.sum(x * x) / IN_WIDTH + eps)
+    tl.store(low_ptr + token * num_rows + row, low)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def down_kernel(
+    x_ptr: tl.tensor,
+    down_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    IN_WIDTH: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    SPLIT_WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A program takes those of a block of tokens that use one slot, and ends at once if none do."""
+    num_rank_blocks: tl.constexpr = (RANK + BLOCK_RANK - 1) // BLOCK_RANK
+    work, slot = tl.program_id(0), tl.program_id(1)
+    part, work = work % NUM_PARTS, work // NUM_PARTS
+    first_rank, work = work % num_rank_blocks * BLOCK_RANK, work // num_rank_blocks
+    split, row_block = work % NUM_SPLITS, work // NUM_SPLITS
+    tokens = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    is_own = tl.load(slots_ptr + tokens, tokens < num_tokens, -1) == slot
+    has_work = (tl.max(is_own.to(tl.int32)) > 0) & (first_rank < tl.load(ranks_ptr + slot))
+    if has_work | (tl.program_id(0) + slot == 0):
+        await_inputs(DEPENDENT)
+    if has_work:
+        ranks = first_rank + tl.arange(0, BLOCK_RANK)[None, :]
+        down_ptrs = down_ptr + ((slot * NUM_PARTS + part).to(tl.int64) * RANK + ranks) * IN_WIDTH
+        low = tl.zeros((BLOCK_ROWS, BLOCK_RANK), tl.float32)
+        for start in range(0, SPLIT_WIDTH, BLOCK_IN):
+            columns = split * SPLIT_WIDTH + start + tl.arange(0, BLOCK_IN)
+            across, along = columns[None, :], columns[:, None]
+            x = tl.load(x_ptr + tokens * IN_WIDTH + across, is_own & (across < IN_WIDTH), 0.0)
+            weights = tl.load(down_ptrs + along, (ranks < RANK) & (along < IN_WIDTH), 0.0)
+            low = tl.dot(x, weights, low, input_precision="ieee")
+        places = ((split * num_tokens + tokens) * NUM_PARTS + part) * RANK + ranks
+        tl.store(low_ptr + places, low, is_own & (ranks < RANK))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def up_kernel(
+    y_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    residual_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    SECOND_PART: tl.constexpr,
+    THIRD_PART: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    RANK: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOT_STAGES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """`y` is the plain product. SECOND_PART and THIRD_PART are the rows where those start.
+
+    A block of tokens meets each of its slots in turn, and a token is zero for all but its own.
+    """
+    num_weight_rows: tl.constexpr = 2 * OUT_WIDTH if GATED else OUT_WIDTH
+    slot_size: tl.constexpr = num_weight_rows * RANK
+    num_out_blocks: tl.constexpr = (OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
+    first_output = tl.program_id(0) % num_out_blocks * BLOCK_OUT
+    row_block = (tl.program_id(0) // num_out_blocks).to(tl.int64)
+    tokens = row_block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    outputs = first_output + tl.arange(0, BLOCK_OUT)[None, :]
+    inside = (tokens < num_tokens) & (outputs < OUT_WIDTH)
+    slots = tl.load(slots_ptr + tokens, tokens < num_tokens, -1)
+    own_ranks = tl.load(ranks_ptr + slots, slots >= 0, 0)
+    first_slot, last_slot = tl.min(tl.where(own_ranks > 0, slots, _NO_SLOT)), tl.max(slots)
+    max_rank = tl.max(own_ranks)
+    for half in tl.static_range(0, num_weight_rows, OUT_WIDTH):
+        rows = half + tl.minimum(outputs, OUT_WIDTH - 1)
+        prefetch(
+            up_ptr + tl.maximum(last_slot, 0).to(tl.int64) * slot_size + rows * RANK, DEPENDENT
+        )
+    await_inputs(DEPENDENT)
+
+    places, ranks = tokens * OUT_WIDTH + outputs, tl.arange(0, BLOCK_RANK)[None, :]
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + places, inside)
+    products: tl.tuple = ()
+    for half in tl.static_range(0, num_weight_rows, OUT_WIDTH):
+        products += (tl.load(y_ptr + tokens * num_weight_rows + half + outputs, inside),)
+    depths = tl.arange(0, BLOCK_RANK)[:, None]
+    halves: tl.tuple = ()
+    for half in tl.static_range(0, num_weight_rows, OUT_WIDTH):
+        rows, update = half + outputs, tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
+        last_row = half + tl.minimum(first_output + BLOCK_OUT, OUT_WIDTH) - 1
+        first_part = _part_of(half + first_output, SECOND_PART, THIRD_PART)
+        for part in range(first_part, _part_of(last_row, SECOND_PART, THIRD_PART) + 1):
+            is_row = (outputs < OUT_WIDTH) & (_part_of(rows, SECOND_PART, THIRD_PART) == part)
+            for first_rank in range(0, max_rank, BLOCK_RANK):
+                is_low = (first_rank < own_ranks) & (first_rank + ranks < RANK)
+                low = tl.zeros((BLOCK_ROWS, BLOCK_RANK), tl.float32)
+                for split in tl.static_range(NUM_SPLITS):
+                    low_rows = (split * num_tokens + tokens) * NUM_PARTS + part
+                    low += tl.load(low_ptr + low_rows * RANK + first_rank + ranks, is_low, 0.0)
+                low, up_ranks = low.to(up_ptr.dtype.element_ty), first_rank + depths
+                up_ptrs, is_up = up_ptr + rows * RANK + up_ranks, is_row & (up_ranks < RANK)
+                for slot in tl.range(first_slot, last_slot + 1, num_stages=SLOT_STAGES):
+                    up = tl.load(up_ptrs + tl.cast(slot, tl.int64) * slot_size, is_up, 0.0)
+                    own = tl.where(slots == slot, low, 0.0)
+                    update = tl.dot(own, up, update, input_precision="ieee")
+        halves += (products[half // OUT_WIDTH].to(tl.float32) + update,)
+    y = activate(halves[0], ACTIVATION)
+    if GATED:
+        y *= halves[1]
+    if residual_ptr is not None:
+        y += residual.to(tl.float32)
+    tl.store(out_ptr + places, y, inside)
+
+
+@triton.jit
+def _part_of(rows: tl.tensor, SECOND_PART: tl.constexpr, THIRD_PART: tl.constexpr) -> tl.tensor:
+    return (rows >= SECOND_PART).to(tl.int32) + (rows >= THIRD_PART).to(tl.int32)

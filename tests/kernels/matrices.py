@@ -1,0 +1,53 @@
+"""Random quantised matrices of every kind, and random adapters."""
+
+import torch
+
+from sapwood.kernels.interface import Adapters, Quantized
+
+E4M3 = torch.float8_e4m3fn
+# The values' dtype, the group's size, and what else it has.
+KINDS = {
+    "fp8": (E4M3, 0, "rounds"),
+    "fp8 blocks": (E4M3, 128, "rounds"),
+    "fp8 weights": (E4M3, 0, ""),
+    "int8": (torch.int8, 0, "rounds"),
+    "int8 weights": (torch.int8, 0, ""),
+    "int8 groups": (torch.int8, 64, "zeros"),
+    "int4": (torch.uint8, 128, "zeros"),
+    "int4 reordered": (torch.uint8, 32, "zeros order"),
+}
+
+
+def make_matrix(kind, *shape, dtype, device):
+    """It keeps the variance of its inputs, and its scales and zeros differ widely."""
+    if kind == "plain":
+        return (torch.randn(shape, device=device) * shape[-1] ** -0.5).to(dtype)
+    stored, group_size, extras = KINDS[kind]
+    groups = *shape[:-1], -(-shape[-1] // (group_size or shape[-1]))
+    low, high = (0, 16) if stored == torch.uint8 else (-128, 128)
+    if stored == E4M3:
+        values = (64 * torch.randn(shape, device=device)).clamp(-448, 448).to(stored)
+    else:
+        values = torch.randint(low, high, shape, dtype=stored, device=device)
+    scales = (0.5 + torch.rand(groups, device=device)) * 3 / (high - low) * shape[-1] ** -0.5
+    zeros = torch.randint(17, groups, dtype=torch.uint8, device=device)
+    return Quantized(
+        values,
+        scales.to(dtype) if stored == torch.uint8 else scales,
+        dtype,
+        group_size,
+        zeros if "zeros" in extras else None,
+        "rounds" in extras,
+        torch.randperm(shape[-1], device=device) if "order" in extras else None,
+    )
+
+
+def make_adapters(ranks, part_rows, in_width, *, dtype, device):
+    """A slot of each rank. Each changes a product by about as much as the matrix gives."""
+    rank, ranks = max(ranks), torch.tensor(ranks, dtype=torch.int32, device=device)
+    down = torch.randn(len(ranks), len(part_rows), rank, in_width, device=device) * in_width**-0.5
+    up = torch.randn(len(ranks), sum(part_rows), rank, device=device) * rank**-0.5
+    is_used = torch.arange(rank, device=device) < ranks[:, None, None]
+    return Adapters(
+        (down * is_used[..., None]).to(dtype), (up * is_used).to(dtype), ranks, part_rows
+    )
