@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -87,7 +88,8 @@ class Outcome:
 
 
 class Head:
-    def __init__(self, model: Decoder, sampler: Sampler) -> None:
+    def __init__(self, model: Decoder, sampler: Sampler, *, invariant: bool = False) -> None:
+        self._logprobs = partial(Logprobs, invariant=invariant)
         self._model = model
         self.sampler = sampler
 
@@ -144,7 +146,7 @@ class Head:
             logits = torch.where(
                 upload(is_raw[:, None], logits.device), logits, _select(scores, rows)
             )
-        logprobs = Logprobs(logits, _select(token_ids, rows), list(options.values()))
+        logprobs = self._logprobs(logits, _select(token_ids, rows), list(options.values()))
         outcome.logprobs = [sampled[row] for row in rows], logprobs
 
     def _score(self, outcome: Outcome, span: ScoredSpan, hidden: Tensor) -> None:
@@ -160,7 +162,7 @@ class Head:
         for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
             is_adapted = sequence.request.adapter
             slots = _adapter_slots([sequence] * len(rows), rows.device) if is_adapted else None
-            logprobs = Logprobs(self._model.logits(rows, slots), ids, [options] * len(rows))
+            logprobs = self._logprobs(self._model.logits(rows, slots), ids, [options] * len(rows))
             outcome.prompt_logprobs.append((sequence, logprobs))
 
     def _keep_states(self, outcome: Outcome, sequence: Sequence, hidden: Tensor) -> None:

@@ -144,7 +144,7 @@ def _assemble(
     return Worker(
         scheduler,
         runner,
-        Head(model, sampler),
+        Head(model, sampler, invariant=settings.enable_deterministic_inference),
         # A CPU computes as it is called, so overlap would only hold each token back a step.
         overlap=device.type == "cuda" and not settings.disable_overlap_schedule,
         group=not settings.disable_tree_attention,
