@@ -16,6 +16,13 @@ from sapwood.cli.main import main
 from tests.server.running import SMALL, children_of, environment, status_of, wait_until
 
 SHORT = ["--temperature", "0", "--max-tokens", "6"]
+# Tests that run in a shell's background have SIGINT ignored, and a child would inherit that.
+TAKE_TERMINAL = """
+import os, signal, sys
+os.login_tty(0)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 @pytest.fixture
@@ -32,10 +39,9 @@ class Terminal:
 
     def __init__(self, *flags):
         self._screen, theirs = pty.openpty()
-        take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
         command = [sys.executable, "-m", "sapwood", "chat", *map(str, flags)]
         self.process = subprocess.Popen(
-            [sys.executable, "-c", take_terminal, *command], stdin=theirs, env=environment()
+            [sys.executable, "-c", TAKE_TERMINAL, *command], stdin=theirs, env=environment()
         )
         os.close(theirs)
         self.shown = ""
