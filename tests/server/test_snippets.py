@@ -27,6 +27,7 @@ SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2")
 CHEAP = ("README.md", "server.md", "anthropic.md")
 # By page, text that marks a block, and what running that block would take.
 NOT_RUN = {
+    "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
     "pooling.md": {"gte-Qwen2": "a large model"},
 }
