@@ -75,8 +75,8 @@ def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: o
     """`asked` is a `Query`, as plain data. The work is bounded by one visit to each page."""
     began_s = time.thread_time()
     query = msgspec.convert(asked, Query)
-    own = query.own and lease_of(query.own).namespace
-    followed = query.followed and lease_of(query.followed)
+    own = lease_of(query.own).namespace if query.own else None
+    followed = lease_of(query.followed) if query.followed else None
     outline = _Outline(cache, query.quotes_all, own, followed)
     rivals = _rivals(cache, followed, query.num_cached) if followed else []
     rival = None
