@@ -42,3 +42,26 @@ def test_a_round_of_training(checkpoints, device, monkeypatch):
         assert reply["meta_info"]["cached_tokens"] == 0
         name = "model.layers.0.self_attn.k_proj.bias"
         assert engine.get_weights_by_name(name, 3) == stored(checkpoints.new)[name][:3].tolist()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_an_adapter_and_drafts_go_on_over_the_new_weights(checkpoints, tp_size, tmp_path):
+    from tests.adapters.making import adapted_model, make_adapter
+
+    adapter = make_adapter(tmp_path, checkpoints.old)
+    settings = {
+        "device": "cpu",
+        "dtype": "float32",
+        "skip_tokenizer_init": True,
+        "tp_size": tp_size,
+    }
+    settings |= {"lora_paths": [f"oak={adapter}"], "speculative_algorithm": "ngram"}
+    with sapwood.Engine(checkpoints.old, max_total_tokens=1024, **settings) as engine:
+        for folder in checkpoints:
+            assert engine.update_weights_from_tensor(stored(folder))[0]
+            engine.release_memory_occupation()
+            engine.resume_memory_occupation()
+            output = engine.generate(None, GREEDY, PROMPT, lora_path="oak")["output_ids"]
+            logits = adapted_model(folder, adapter)(torch.tensor([PROMPT + output[:-1]])).logits
+            assert output == logits[0, -len(output) :].argmax(1).tolist()
