@@ -28,7 +28,7 @@ def test_an_embedder_equals_transformers_on_every_route(model):
     flags = ["--is-embedding", "--dtype", "float32", "--chunked-prefill-size", "16"]
     with Server(model, *flags) as server:
         for _ in "cold", "warm":
-            found = server.post("/encode", text=TEXTS)
+            found = server.post_as_described("/encode", text=TEXTS)
             np.testing.assert_allclose([each["embedding"] for each in found], expected, atol=1e-5)
         assert found[0]["meta_info"]["cached_tokens"] == found[0]["meta_info"]["prompt_tokens"] - 1
 
@@ -48,11 +48,15 @@ def test_an_embedder_equals_transformers_on_every_route(model):
             with pytest.raises(openai.BadRequestError, match="/encode"):
                 client.completions.create(model="m", prompt="a")
 
-        ranked = server.post("/v1/rerank", query=TEXTS[1], documents=TEXTS, top_n=2)
+        for form in "float", "base64":
+            server.post_as_described("/v1/embeddings", input=TEXTS, encoding_format=form)
+        ranked = server.post_as_described("/v1/rerank", query=TEXTS[1], documents=TEXTS, top_n=2)
         cosines = expected @ expected[1]
         assert [each["index"] for each in ranked] == np.argsort(-cosines)[:2].tolist()
         assert (ranked[0]["document"], ranked[0]["score"]) == (TEXTS[1], pytest.approx(1, abs=1e-5))
-        (salted,) = server.post("/v1/rerank", query="Yew", documents=TEXTS[:1], cache_salt="own")
+        (salted,) = server.post_as_described(
+            "/v1/rerank", query="Yew", documents=TEXTS[:1], cache_salt="own"
+        )
         assert ranked[0]["meta_info"]["cached_tokens"] > salted["meta_info"]["cached_tokens"] == 0
 
 
@@ -61,9 +65,9 @@ def test_a_classifier_equals_transformers(tmp_path, smollm):
     folder = tiny_checkpoint(tmp_path, auto=auto, tokenizer_from=smollm, id2label=labels)
     expected = last_outputs(folder, auto, TEXTS)
     with Server(folder, "--dtype", "float32") as server:
-        scores = [each["embedding"] for each in server.post("/classify", text=TEXTS)]
+        scores = [each["embedding"] for each in server.post_as_described("/classify", text=TEXTS)]
         np.testing.assert_allclose(scores, expected, atol=1e-4)
-        data = server.post("/v1/classify", input=TEXTS)["data"]
+        data = server.post_as_described("/v1/classify", input=TEXTS)["data"]
         np.testing.assert_allclose([each["probs"] for each in data], expected.softmax(1), atol=1e-4)
         assert [each["label"] for each in data] == [labels[i] for i in expected.argmax(1).tolist()]
     with sapwood.Engine(folder, dtype="float32") as engine:

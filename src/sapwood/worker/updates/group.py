@@ -4,8 +4,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, distributed
+
+dist: Any = distributed  # its stubs lack most of the classes
 
 
 class TrainerGroup:
@@ -25,11 +26,10 @@ class TrainerGroup:
             raise ValueError("the backend nccl needs a GPU: use gloo")
         self._device = device if backend == "nccl" else torch.device("cpu")
         self._timeout = timeout = timedelta(seconds=timeout_s)
-        store: dist.Store = dist.TCPStore(*address, size, is_master=False, timeout=timeout)
+        store = dist.TCPStore(*address, size, is_master=False, timeout=timeout)
         # The prefixes that a trainer's keys get, from its own code and then from PyTorch's.
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = dist.PrefixStore(prefix, store)
-        self._backend: Any
         if backend == "gloo":
             self._backend = dist.ProcessGroupGloo(store, rank, size, timeout)
         else:

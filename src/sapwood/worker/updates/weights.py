@@ -72,7 +72,7 @@ class Updates:
         if not start:
             self._arrived[name] = torch.empty(shape, dtype=getattr(torch, dtype))
         raw = self._arrived[name].view(-1).view(torch.uint8).numpy()
-        memoryview(raw)[start : start + len(data)] = data
+        raw.data[start : start + len(data)] = data
 
     def take_broadcasts(self, group_name: str, tensors: list[tuple[str, str, list[int]]]) -> None:
         """Takes them all before any is judged, so that a bad one leaves no trainer waiting."""
