@@ -1,6 +1,7 @@
 """An updated model is bit for bit one that was loaded with those weights. All in this process."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -127,6 +128,20 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
     assert logprobs(worker) == old
     read = torch.tensor(updates.read(QUERIES, 5))
     torch.testing.assert_close(read, stored(checkpoints.old)[QUERIES][:5], atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-4-ordered", "fp8-blocks", "compressed-w8a8"])
+def test_a_checkpoint_that_came_quantised(name):
+    folder = Path(__file__).parents[1] / "models" / "quantized" / "fixtures" / name
+    model, ids = load(folder), [3, 1, 4, 1, 5]
+    updates, before = Updates(model, Settings(folder)), our_logits(model, ids)
+    queries, values = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qv")
+    kept, new = updates.read(values, 1000), -torch.tensor(updates.read(queries, 1000))
+    send(updates, {queries: new})
+    assert (torch.tensor(updates.read(queries, 1000)) - new).norm() < 0.15 * new.norm()
+    assert updates.read(values, 1000) == kept
+    from_disk(updates, folder)
+    assert torch.equal(our_logits(model, ids), before)
 
 
 @pytest.mark.parametrize(

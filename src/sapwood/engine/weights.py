@@ -201,7 +201,10 @@ class WeightUpdates:
         revision = settings.revision if path == settings.model_path else None
         try:
             folder = fetch(
-                path, ["*.json", weights], revision=revision, download_dir=settings.download_dir
+                path,
+                ["*config.json", weights],
+                revision=revision,
+                download_dir=settings.download_dir,
             )
             return str(folder.resolve())
         except (StartupError, OSError, ValueError, RuntimeError) as error:
