@@ -1,11 +1,14 @@
-"""The routes with which a trainer changes the weights, and borrows the device's memory."""
+"""The routes with which a trainer changes the weights, and borrows the device's memory.
 
-import asyncio
+They may wait for long, so they run in a pool apart from the one that tokenizes.
+"""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
 from sapwood.engine.core import Core
 from sapwood.engine.given_tensors import pieces_of_file
@@ -56,7 +59,7 @@ def routes(core: Core) -> APIRouter:
             _require_flag(core)
             body = await read_body(request, may_be_empty=True)
             warn_of_unknown(body, {name.removesuffix("!") for name in shape})
-            return json_response(await asyncio.to_thread(act, body))
+            return json_response(await run_in_threadpool(act, body))
         except RequestError as error:
             return _refusal(error, request)
 
@@ -93,7 +96,7 @@ def routes(core: Core) -> APIRouter:
         try:
             _require_flag(core)
             pieces = pieces_of_file(b"".join([chunk async for chunk in chunks(request)]))
-            num_waiting = await asyncio.to_thread(updates.from_pieces, pieces, "body", options)
+            num_waiting = await run_in_threadpool(updates.from_pieces, pieces, "body", options)
         except RequestError as error:
             return _refusal(error, request)
         return json_response(_updated(num_waiting))
