@@ -30,10 +30,10 @@ def run(args: argparse.Namespace) -> int:
     sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens}
     fields = {name: value for name, value in sampling.items() if value is not None}
     if args.url is None:
-        with _own_server(settings) as (url, key):
+        with _own_server(settings) as (url, own_key):
             connection = Connection(url, _PATIENCE_S)
-            fields["model"] = _model_of(connection, key)
-            return Conversation(connection, key, fields, args.system).hold()
+            fields["model"] = _model_of(connection, own_key)
+            return Conversation(connection, own_key, fields, args.system).hold()
 
     if unused := settings.keys() - {"model_path", "api_key"}:
         raise StartupError(f"{flag_of(min(unused))}: has no effect with --url; drop one")
@@ -55,7 +55,7 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
         raise StartupError("name a MODEL to load, or a running server with --url")
     with tempfile.TemporaryDirectory() as folder:
         own = {"port": 0, "api_key": secrets.token_hex(), "file_storage_path": folder}
-        keywords = own | {"log_level": "warning"} | settings
+        keywords: dict[str, Any] = own | {"log_level": "warning"} | settings
         with flag_errors():
             runtime = Runtime(launch_timeout=_PATIENCE_S, **keywords)
         with runtime:
