@@ -1,0 +1,226 @@
+"""Adapters in a worker in this process, against PEFT."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
+from sapwood.protocol.adapters import Adapter
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.request import LogprobOptions, Sampling
+from tests.adapters.making import EVERYTHING, PROJECTIONS, adapted_model, make_adapter
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import random_ids
+from tests.models.variants import VARIANTS
+from tests.worker.oracle import real_prompts
+from tests.worker.test_loop import joined, make_request, make_worker, run
+
+PROMPT = random_ids(90)
+Q = "base_model.model.model.layers.1.self_attn.q_proj"
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+PATTERNS = {
+    "rank_pattern": {"k_proj": 2, r"layers\.1\.mlp\.up_proj": 20, "proj": 3},
+    "alpha_pattern": {"v_proj": 30, r"^model\.layers\.0\..*": 3},
+}
+long = partial(pytest.param, marks=pytest.mark.long)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def adapters(base, tmp_path_factory):
+    configs = [
+        {"r": 16, "use_rslora": True, "target_modules": EVERYTHING},
+        {"r": 1, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
+        PATTERNS,
+    ]
+    return [
+        make_adapter(tmp_path_factory.mktemp("adapter"), base, seed, **config)
+        for seed, config in enumerate(configs)
+    ]
+
+
+@pytest.fixture(scope="module")
+def worker(base):
+    return make_worker(base, enable_lora=True, max_lora_rank=20)
+
+
+def start(base, adapters, **settings):
+    """Their ids are 1, 2 and so on."""
+    worker = make_worker(base, lora_paths=adapters, **settings)
+    for adapter_id, path in enumerate(adapters, 1):
+        worker.runner.adapters.load(adapter_id, path)
+    return worker
+
+
+def scored(id, adapter, prompt=PROMPT, start=0):
+    fields = {"sampling": Sampling(temperature=0), "logprobs": LogprobOptions(start)}
+    return make_request(id, prompt, 4, adapter=adapter, **fields)
+
+
+def error_of(events, model, prompt=PROMPT):
+    """The furthest that a logprob is from that model's."""
+    assert events[-1].finish == "length", events[-1].error
+    entries = joined(events, "prompt_logprobs") + joined(events, "logprobs")
+    token_ids = torch.tensor(prompt + joined(events, "token_ids"))
+    with torch.no_grad():
+        logits = model(input_ids=token_ids[None], use_cache=False).logits[0, :-1]
+    expected = logits.log_softmax(1).gather(1, token_ids[1:, None])[-len(entries) :, 0]
+    return (torch.tensor([entry.logprob for entry in entries]) - expected).abs().max()
+
+
+def check_one_batch(base, adapters, prompt=PROMPT, tolerance=2e-4, **settings):
+    worker, ids = start(base, adapters, **settings), range(len(adapters) + 1)
+    replies = run(worker, [scored(id, id, prompt) for id in ids])
+    models = [adapted_model(base, path) for path in [None, *adapters]]
+    for events, model in zip(replies, models, strict=True):
+        assert error_of(events, model, prompt) < tolerance
+    assert all(error_of(events, models[0], prompt) > 0.05 for events in replies[1:])
+    return worker
+
+
+def test_adapters_of_any_rank_and_modules_share_steps_with_the_base_model(base, adapters):
+    assert check_one_batch(base, adapters).scheduler.load().num_steps == 4
+
+
+def test_nothing_of_an_adapter_stays_in_a_slot_that_a_smaller_one_takes(base, adapters):
+    check_one_batch(base, [*adapters, adapters[1]], max_loras_per_batch=1, chunked_prefill_size=37)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_slots", [2, 8])
+def test_both_sets_of_graphs_serve_any_adapter(base, adapters, num_slots):
+    worker = check_one_batch(base, adapters, tolerance=2e-3, max_loras_per_batch=num_slots)
+    assert worker.runner.graph_sizes[-1] > len(PROMPT)
+    (alone,) = run(worker, [scored(9, 0)])
+    assert error_of(alone, adapted_model(base, None)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("variant", "modules"),
+    [
+        ("gpt2", ["c_attn", "c_proj", "c_fc", "wte", "lm_head"]),
+        ("phi3", ["qkv_proj", "gate_up_proj", "o_proj", "down_proj"]),
+        ("deepseek_v3", LATENT),
+        long("deepseek_v2", ["q_proj", "kv_a_proj_with_mqa"]),
+        long("gemma3", EVERYTHING),
+        long("gemma2", EVERYTHING),
+        long("stablelm", EVERYTHING),
+        long("minicpm3", [*LATENT, "down_proj", "embed_tokens", "lm_head"]),
+        long("llama tied", EVERYTHING),
+        long("llama with MLP biases and GELU", PROJECTIONS),
+        long(
+            "qwen2_moe",
+            ["q_proj", "shared_expert_gate", *(f"shared_expert.{x}" for x in PROJECTIONS[4:])],
+        ),
+    ],
+    ids=lambda value: value if value in [*VARIANTS] else "",
+)
+def test_families_that_name_fuse_or_order_their_matrices_otherwise(tmp_path, variant, modules):
+    base, _ = VARIANTS[variant](tmp_path / "base")
+    check_one_batch(base, [make_adapter(tmp_path / "adapter", base, target_modules=modules)])
+
+
+@pytest.mark.long
+def test_logprobs_equal_pefts_on_real_weights(smollm, tmp_path):
+    configs = [{"r": 16, "use_rslora": True, "target_modules": EVERYTHING}, PATTERNS]
+    adapters = [
+        make_adapter(tmp_path / str(seed), smollm, seed, size=0.1, **config)
+        for seed, config in enumerate(configs)
+    ]
+    check_one_batch(smollm, adapters, real_prompts(smollm, 1)[0], tolerance=1e-3)
+
+
+def test_rslora_divides_alpha_by_the_root_of_the_rank():
+    assert AdapterConfig(r=16, lora_alpha=32, use_rslora=True).scale_of("q_proj") == 32 / 4
+
+
+def test_the_cache_is_shared_only_within_one_load_of_an_adapter(base, adapters):
+    worker, last = start(base, adapters), len(PROMPT) - 1
+    for id, adapter in enumerate([1, 2, 0, 3] * 2):
+        (events,) = run(worker, [scored(id, adapter, start=last)])
+        assert events[-1].num_cached == (0 if id < 4 else last)
+        assert error_of(events, adapted_model(base, [None, *adapters][adapter])) < 2e-4
+
+
+def changed(source, folder, tensors=None, **config):
+    """A copy of an adapter. A tensor of None is left out."""
+    shutil.copytree(source, folder)
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | config))
+    stored = load_file(f"{source}/{WEIGHTS}") | (tensors or {})
+    save_file({key: x for key, x in stored.items() if x is not None}, folder / WEIGHTS)
+    return str(folder)
+
+
+def pair(module, outputs=64, rank=16):
+    a, b = torch.ones(rank, 64), torch.ones(outputs, rank)
+    return {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"use_dora": True}, "use_dora"),
+        ({"bias": "all"}, "bias"),
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"future_config": {"on": 1}}, "future_config"),
+        ({"r": 0}, r"\$\.r"),
+        ({"r": 8}, r"lora_\w*A.* is \[16, "),
+        ({"alpha_pattern": {"(": 1}}, r"pattern '\('"),
+        ({"tensors": pair(Q, outputs=65)}, rf"{Q}.lora_B.weight is \[65, 16\].*\[64, 16\]"),
+        ({"tensors": pair(Q.replace("1", "2"))}, "layers.2.self_attn.q_proj.lora_A"),
+        ({"tensors": pair(Q.removeprefix("base_model.model."))}, "second update"),
+        (
+            {"tensors": pair(Q, rank=21), "rank_pattern": {"1.self_attn.q_proj": 21}},
+            f"{Q}.*--max-lora-rank",
+        ),
+        ({"tensors": {f"{Q}.lora_A.weight": None}}, f"{Q}.lora_B.weight comes without"),
+        ({"tensors": {f"{Q}.lora_A.weight": torch.ones(16, 64) / 0}}, f"{Q}.*not finite"),
+        ({"tensors": {f"{Q}.lora_magnitude_vector": torch.ones(64)}}, "lora_magnitude_vector"),
+        ({"tensors": {f"{Q}.base_layer.weight": torch.ones(64, 64)}}, f"{Q}.base_layer"),
+        (
+            {"tensors": {"base_model.model.lm_head.base_layer.weight": torch.ones(256, 64)}},
+            "lm_head.base_layer.weight differs",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(worker, adapters, tmp_path, change, named):
+    with pytest.raises(StartupError, match=named):
+        worker.runner.adapters.load(1, changed(adapters[0], tmp_path / "bad", **change))
+    assert 1 not in worker.runner.adapters
+
+
+def test_slots_are_made_only_for_the_modules_asked_for(base, adapters):
+    worker = start(base, adapters[1:2], lora_target_modules=["qkv_proj", "up_proj"])
+    assert sum(each.adapter is not None for each in worker.runner.model.weights.linears) == 4
+    with pytest.raises(StartupError, match=r"lm_head.*--lora-target-modules"):
+        worker.runner.adapters.load(2, adapters[0])
+    with pytest.raises(StartupError, match="no w_proj"):
+        start(base, adapters, lora_target_modules=["w_proj"])
+
+
+def test_a_replacement_refuses_only_the_adapters_whose_files_changed(base, adapters, tmp_path):
+    paths = [changed(adapters[0], tmp_path / name) for name in ("same", "edited", "deleted")]
+    old, new = (make_worker(base, enable_lora=True) for _ in range(2))
+    held = [
+        Adapter(id, path, old.runner.adapters.load(id, path)) for id, path in enumerate(paths, 1)
+    ]
+    shutil.copy(f"{adapters[1]}/{WEIGHTS}", paths[1])
+    shutil.copy(f"{adapters[1]}/{CONFIG}", paths[1])
+    shutil.rmtree(paths[2])
+    new.runner.adapters.keep(held, [])
+    refusals = new.submit([scored(id, id) for id in (2, 3)])
+    assert [(event.request_id, event.finish) for event in refusals] == [
+        (2, "refused"),
+        (3, "refused"),
+    ]
+    assert error_of(*run(new, [scored(1, 1)]), adapted_model(base, adapters[0])) < 2e-4

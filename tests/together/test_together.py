@@ -1,0 +1,63 @@
+"""Random sets of features under random traffic. Every reply must be the naive decoder's.
+
+SAPWOOD_TEST_SEEDS, as in "100:400", chooses other long cases.
+"""
+
+import os
+from itertools import combinations
+
+import pytest
+
+from tests.together.cases import FEATURES, all_pairs, draw_case, is_possible, make_case
+from tests.together.trial import run_case
+
+_TRAITS = {"images", "sliding window", "latent attention", "experts"}
+
+
+def everything(seed, traits, *, but=(), scheme=None):
+    """All that goes with such a model. Overlap yields to ranks where a machine cannot do both."""
+    features = list(traits)
+    for feature in sorted(set(FEATURES) - _TRAITS - set(but), reverse=True):
+        features += [feature] if is_possible([*features, feature]) else []
+    return make_case(seed, features, scheme)
+
+
+_ONE_RANK, _INT8 = ["two ranks"], {"torchao_config": "int8wo"}
+_INT4 = {"torchao_config": "int4wo-32", "kv_cache_dtype": "fp8_e4m3"}
+QUICK = [
+    everything(1, ["images", "sliding window"], but=_ONE_RANK, scheme=_INT8),
+    everything(2, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
+    make_case(3, ["sliding window", "experts", "prefix cache", "chunking", "logprobs"]),
+]
+RANKS = [
+    everything(5, ["images", "sliding window"], scheme=_INT4),
+    everything(6, ["latent attention", "experts"], but=["deterministic", "quantisation"]),
+]
+SEEDS = range(*map(int, os.environ.get("SAPWOOD_TEST_SEEDS", "0:60").split(":")))
+
+
+def pairs_in(cases):
+    return {pair for case in cases for pair in combinations(filter(case.__contains__, FEATURES), 2)}
+
+
+def test_the_fixed_cases_hold_every_pair_that_this_machine_can_run():
+    assert pairs_in(QUICK) == {pair for pair in all_pairs() if "two ranks" not in pair}
+    assert pairs_in(QUICK + RANKS) == set(all_pairs())
+
+
+@pytest.mark.parametrize("case", QUICK, ids=lambda case: case.seed)
+def test_everything_at_once(shelf, case):
+    run_case(case, shelf)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", RANKS, ids=lambda case: case.seed)
+def test_everything_at_once_on_two_ranks(shelf, case):
+    run_case(case, shelf, min_waves=6)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_set(shelf, seed, record_property):
+    for name, count in run_case(draw_case(seed), shelf, min_waves=4).items():
+        record_property(name, count)
