@@ -208,6 +208,11 @@ def test_slots_are_made_only_for_the_modules_asked_for(base, adapters):
         start(base, adapters, lora_target_modules=["w_proj"])
 
 
+def test_a_model_that_runs_on_transformers_code_refuses_adapters(base):
+    with pytest.raises(StartupError, match="takes no adapters"):
+        make_worker(base, enable_lora=True, model_impl="transformers")
+
+
 def test_a_replacement_refuses_only_the_adapters_whose_files_changed(base, adapters, tmp_path):
     paths = [changed(adapters[0], tmp_path / name) for name in ("same", "edited", "deleted")]
     old, new = (make_worker(base, enable_lora=True) for _ in range(2))

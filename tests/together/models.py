@@ -3,14 +3,19 @@
 import shutil
 from functools import cache
 
+import torch
 from transformers import AutoModelForCausalLM, LlavaForConditionalGeneration
 
 from sapwood.kernels.interface import Quantized
+from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize
-from sapwood.models.loader import arrange
+from sapwood.models.config import read_config
+from sapwood.models.loader import arrange, load_model
+from sapwood.protocol.settings import Settings
 from tests.adapters.making import PROJECTIONS, adapted_model, make_adapter, speaking_checkpoint
 from tests.models import driving
 from tests.models.variants import DEEPSEEK, LATENT, QWEN_MOE
+from tests.together.cases import HAS_GPU
 from tests.vision.oracles import Llava
 
 ADAPTERS = "ash", "elm", "oak"
@@ -79,11 +84,13 @@ class Model:
     def _round(self, scheme):
         """A plain checkpoint of the values that the quantised weights stand for."""
         flag = "quantization" if scheme == "fp8" else "torchao_config"
-        model, stored = driving.load(self.folder, **{flag: scheme}), driving.stored(self.folder)
+        settings, stored = Settings(self.folder, **{flag: scheme}), driving.stored(self.folder)
+        device = torch.device("cuda" if HAS_GPU else "cpu")  # each breaks ties in its own way
+        model = load_model(read_config(settings), settings, ReferenceOps(), device, torch.float32)
         views = arrange(stored, model.config)
         for linear in model.weights.linears:
             if isinstance(linear.matrix, Quantized):
-                rows = dequantize(linear.matrix).flatten(0, -2)
+                rows = dequantize(linear.matrix).flatten(0, -2).cpu()
                 pieces = rows.split([len(part.rows) for part in linear.parts])
                 for part, piece in zip(linear.parts, pieces, strict=True):
                     views[part.name][list(part.rows)] = piece
