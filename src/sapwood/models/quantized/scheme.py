@@ -1,11 +1,13 @@
 """The ways to keep a matrix in few bits, and rounding a plain one into them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Quantized
 
 INT4, INT8, FP8 = torch.uint8, torch.int8, torch.float8_e4m3fn  # as `Quantized.values` has them
@@ -13,7 +15,7 @@ INT4, INT8, FP8 = torch.uint8, torch.int8, torch.float8_e4m3fn  # as `Quantized.
 _FP8_LIMIT = torch.finfo(FP8).max
 _LEAST_SCALE = torch.finfo(torch.float32).eps
 # How many weights are rounded at once. A CPU's stay in its cache, and a GPU's are few launches.
-_CPU_SLICE, _GPU_SLICE = 1 << 17, 1 << 25
+_CPU_SLICE, _GPU_SLICE = 1 << 18, 1 << 25
 
 
 class Scheme(NamedTuple):
@@ -64,7 +66,9 @@ def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
     scales = rows.new_empty((len(rows), num_groups), dtype=scheme.scale_dtype(plain.dtype))
     zeros = torch.empty_like(scales, dtype=scheme.values) if scheme.has_zeros else None
     step = max(1, (_GPU_SLICE if plain.is_cuda else _CPU_SLICE) // inputs)
-    for first in range(0, len(rows), step):
+
+    @torch.inference_mode()
+    def round_slice(first: int) -> None:
         own = slice(first, first + step)
         wide = rows[own].to(torch.float32, copy=True)
         if inputs % width:  # every range includes 0, so padding with it changes none
@@ -75,6 +79,13 @@ def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
         else:
             scales[own], zeros[own] = _round_over_range(groups, scheme, scales.dtype)
         values[own] = wide[:, :inputs]
+
+    if plain.is_cuda:
+        for first in range(0, len(rows), step):
+            round_slice(first)
+    else:  # the CPU backend leaves PyTorch one thread
+        with ThreadPoolExecutor(max(1, count_threads() // torch.get_num_threads())) as threads:
+            list(threads.map(round_slice, range(0, len(rows), step)))
     shape = *plain.shape[:-1], -1
     return Quantized(
         values.view(shape),

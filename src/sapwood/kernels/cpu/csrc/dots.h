@@ -6,6 +6,7 @@
 //   Weight, Input    the stored types
 //   kDepth           inputs in a step
 //   kGroup           inputs that share an activation scale; 0 for floats, which have none
+//   kScales          which weights share a scale
 //   place(in, out)   where a weight lies in its panel
 //   load(w, half)    the step's weights for one of the two vectors
 //   add(sum, x, w)   the step itself

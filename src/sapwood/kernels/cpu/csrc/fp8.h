@@ -37,7 +37,7 @@ INLINE void widen(const T* from, Half* to) {
 
 // Rounds to the nearest, and ties to even. What is too large becomes the largest finite number.
 template <Fp8 T>
-INLINE void store_floats(T* to, Floats x) {
+[[gnu::noinline]] void store_floats(T* to, Floats x) {
   constexpr bool kFine = std::is_same_v<T, E4M3>;
   constexpr int kDropped = kFine ? 20 : 21, kBias = kFine ? 7 : 15;
   constexpr float kLeastNormal = 2.f / (1 << kBias), kUnits = (1 << (23 - kDropped)) / kLeastNormal;

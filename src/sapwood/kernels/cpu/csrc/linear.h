@@ -121,7 +121,13 @@ class Finish {
     if (!gated_) __builtin_prefetch(out + kLanes, 1);
   }
 
-  void write(size_t row, const Floats (&sums)[2]) const {
+  // One copy serves every format.
+  [[gnu::noinline]] void write_tile(int first_row, int rows, const Floats (*sums)[2]) const {
+    for (int row = 0; row < rows; ++row) write(first_row + row, sums[row]);
+  }
+
+ private:
+  INLINE void write(size_t row, const Floats (&sums)[2]) const {
     Floats a = sums[0] * scale_[0] + bias_[0], b = sums[1] * scale_[1] + bias_[1];
     if (product_.update) [[unlikely]]
       a += update(row, 0), b += update(row, 1);
@@ -134,7 +140,6 @@ class Finish {
     write(row, first_ + kLanes, b);
   }
 
- private:
   [[gnu::noinline]] Floats update(size_t row, int half) const {
     const int output = gated_ ? first_ : first_ + half * kLanes;
     const size_t line = gated_ ? 2 * row + half : row;
@@ -194,7 +199,7 @@ class Linear {
         multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                       Prefetch{ahead, stride});
       }
-      for (int row = 0; row < rows; ++row) finish.write(tile * tiles_.rows_each + row, sums[row]);
+      finish.write_tile(tile * tiles_.rows_each, rows, sums);
       ahead += panels_.bytes_each() / kLineBytes * stride;
     }
   }

@@ -70,44 +70,61 @@ size_t matrix_bytes(const Matrix& matrix) {
       with_dot(matrix.format, [&]<class D>(D) { return Panels<D>(matrix).bytes(); }));
 }
 
-// Copies one row into its column of a panel or, if not `Packs`, back out. Nothing is rounded.
+// Copies into a panel or, if not `Packs`, out of it, flipping some bits. Nothing is rounded.
+template <bool Packs, size_t Bytes>
+INLINE void transfer_word(void* packed, void* plain, uint32_t flipped = 0) {
+  uint32_t word = 0;
+  std::memcpy(&word, Packs ? plain : packed, Bytes);
+  word ^= flipped;
+  std::memcpy(Packs ? packed : plain, &word, Bytes);
+}
+
 template <bool Packs, class D>
-void transfer_column(const Panels<D>& panels, int panel, int column, size_t row, Unpacked rows) {
+void transfer_panel(const Panels<D> panels, int panel, Unpacked plain) {
   using Weight = D::Weight;
-  const auto copy = [](void* packed, void* plain, size_t bytes, uint32_t flipped = 0) {
-    uint32_t word = 0;
-    std::memcpy(&word, Packs ? plain : packed, bytes);
-    word ^= flipped;
-    std::memcpy(Packs ? packed : plain, &word, bytes);
-  };
   constexpr uint32_t kOffsets = D::kWeightOffset * 0x01010101u;  // adding 128 flips the top bit
-  const unsigned width = ceil_div(panels.matrix.inputs, D::kInputsEach);
-  Weight *values = static_cast<Weight*>(rows.values) + row * width, *w = panels.weights(panel);
-  unsigned i = 0;
-  for (; i + D::kDepth <= width; i += D::kDepth) {
-    copy(w + D::place(i, column), values + i, D::kDepth * sizeof(Weight), kOffsets);
-  }
-  for (; i < width; ++i) copy(w + D::place(i, column), values + i, sizeof(Weight), kOffsets);
+  constexpr int kRun = kLineSteps * D::kDepth;  // of each row at a time, to stay in the first cache
+  const int width = ceil_div(panels.matrix.inputs, D::kInputsEach);
   const int groups = min(panels.groups, ceil_div(panels.matrix.inputs, panels.group));
-  for (int group = 0; group < groups; ++group) {
-    copy(panels.scales(panel) + group * kPanelWidth + column, rows.scales + row * groups + group,
-         4);
+  ptrdiff_t rows[kPanelWidth];
+  for (int column = 0; column < kPanelWidth; ++column)
+    rows[column] = panels.source_row(panel, column);
+  for (int first = 0; first < width; first += kRun) {
+    for (unsigned column = 0; column < kPanelWidth; ++column) {
+      if (rows[column] < 0) continue;
+      Weight* values = static_cast<Weight*>(plain.values) + rows[column] * width + first;
+      Weight* w = panels.weights(panel) + D::place(first, column);
+      if (first + kRun <= width) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kRun; i += D::kDepth) {
+          transfer_word<Packs, D::kDepth * sizeof *w>(w + D::place(i, 0), values + i, kOffsets);
+        }
+      } else {
+#pragma GCC unroll 1
+        for (int i = 0; i < width - first; ++i) {
+          transfer_word<Packs, sizeof *w>(w + D::place(i, 0), values + i, kOffsets);
+        }
+      }
+    }
+  }
+  for (int column = 0; column < kPanelWidth; ++column) {
+    for (int group = 0; rows[column] >= 0 && group < groups; ++group) {
+      transfer_word<Packs, 4>(panels.scales(panel) + group * kPanelWidth + column,
+                              plain.scales + rows[column] * groups + group);
+    }
   }
 }
 
 template <bool Packs>
-void transfer(Pool& pool, const Matrix& matrix, Unpacked rows) {
+void transfer(Pool& pool, const Matrix& matrix, Unpacked plain) {
   with_dot(matrix.format, [&]<class D>(D) {
     const Panels<D> panels(matrix);
     pool.run(panels.count, [&](int panel) {
-      if (Packs) {
+      if (Packs) {  // for the padding
         std::memset(panels.weights(panel), D::kWeightOffset, panels.bytes_each());
         std::memset(panels.scales(panel), 0, 4 * panels.groups * kPanelWidth);
       }
-      for (int column = 0; column < kPanelWidth; ++column) {
-        const int row = panels.source_row(panel, column);
-        if (row >= 0) transfer_column<Packs>(panels, panel, column, row, rows);
-      }
+      transfer_panel<Packs>(panels, panel, plain);
     });
   });
 }
