@@ -31,6 +31,7 @@ from sapwood.scheduler.sequence import Sequence
 METHODS = ("cache_aware", "round_robin", "shortest_queue")
 MIN_KEPT, MAX_UNEVEN, MAX_COST_S = 0.9, 0.2, 0.2e-3
 NUM_SYSTEM_PROMPTS = 4
+STARTS_PER_S = 6  # conversations, for each replica
 VOCAB = range(10, 250)
 # The made-up device: a step takes a fixed time, and a little more for each token.
 STEP_S, TOKEN_S = 5e-3, 25e-6
@@ -60,8 +61,8 @@ class Tally:
         return max(abs(self.requests[index] / mean - 1) for index in range(num_replicas))
 
 
-def conversations(count: int, seed: int, scale: int) -> list[list[Turn]]:
-    """They start within four seconds, on system prompts of which the first is the commonest."""
+def conversations(num_replicas: int, count: int, seed: int, scale: int) -> list[list[Turn]]:
+    """`count` for each replica, on a few system prompts, of which the first is the commonest."""
     rng = random.Random(seed)
 
     def words(least: int, most: int) -> list[int]:
@@ -69,13 +70,14 @@ def conversations(count: int, seed: int, scale: int) -> list[list[Turn]]:
 
     systems = [words(20, 60) for _ in range(NUM_SYSTEM_PROMPTS)]
     talks = []
-    for _ in range(count):
+    for _ in range(num_replicas * count):
         turns = [
             Turn(words(10, 60), rng.randint(4 * scale, 16 * scale), rng.expovariate(2))
             for _ in range(rng.randint(3, 10))
         ]
         (system,) = rng.choices(systems, [1 / rank for rank in range(1, len(systems) + 1)])
-        turns[0] = Turn(system + turns[0].question, turns[0].num_new, rng.uniform(0, 4))
+        start_s = rng.uniform(0, count / STARTS_PER_S)
+        turns[0] = Turn(system + turns[0].question, turns[0].num_new, start_s)
         talks.append(turns)
     return talks
 
@@ -174,7 +176,7 @@ def route(router: Router[int], loads: dict[int, int], request: Request) -> int:
 
 
 def cost_s(num_replicas: int, num_tokens: int, seed: int) -> float:
-    """The mean time on a core, with full tables. Half of the prompts are new, and half repeat a recent one."""
+    """The mean time on a core, with full tables. Every other prompt repeats a recent one."""
     rng, router = random.Random(seed), Router[int]("cache_aware", POOL_TOKENS)
     num_warm, recent, total_s = num_replicas * POOL_TOKENS // num_tokens * 2, [], 0.0
     for count in range(num_warm + 2000):
@@ -209,19 +211,19 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", default=["real", "simulated", "cost"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--conversations", type=int, default=24, help="for each replica")
+    parser.add_argument("--conversations", type=int, default=60, help="for each replica")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parser.get_default("parts")):
         parser.error(f"no such part: {unknown.pop()}")
     is_met = True
     if "real" in args.parts:
-        talks = conversations(2 * args.conversations, args.seed, scale=1)
+        talks = conversations(2, args.conversations, args.seed, scale=1)
         alone = run_real(args.model, talks, 1, METHODS[0])
         tallies = {method: run_real(args.model, talks, 2, method) for method in METHODS[:2]}
         is_met &= report("2 real replicas", 2, alone, tallies)
     for count in (8, 64) if "simulated" in args.parts else ():
-        talks = conversations(count * args.conversations, args.seed, scale=4)
+        talks = conversations(count, args.conversations, args.seed, scale=4)
         alone = Simulation(1, METHODS[1], size=count).run(talks)
         tallies = {method: Simulation(count, method).run(talks) for method in METHODS}
         is_met &= report(f"{count} simulated replicas", count, alone, tallies)

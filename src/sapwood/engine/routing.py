@@ -14,10 +14,13 @@ BYTES_PER_TOKEN = 4  # of an id, and roughly of text
 # many requests. Without the latter, chance alone would scatter conversations under a light load.
 MAX_LOAD_RATIO = 1.25
 SPARE_REQUESTS = 4
+# One that has lately had this many times the mean of requests draws them only up to the mean load.
+MAX_SHARE_RATIO = 1.1
 # A prefix from which this many prompts have branched, for each replica that holds it, is copied to
 # one more. Otherwise a system prompt would draw every new conversation to one replica.
-BRANCHES_PER_COPY = 16
+BRANCHES_PER_COPY = 8
 
+_HALF_LIFE = 256  # in requests to the busiest replica
 _MIN_BLOCK_BYTES = 16 * BYTES_PER_TOKEN
 _BLOCK_SHARE = 16  # later blocks grow with their position, so that a long prompt has few
 
@@ -46,24 +49,23 @@ def prefix_keys(prompt: bytes, namespace: Hashable = None) -> list[int]:
 class _Replica(Generic[Name]):
     """A guess at what its cache holds: the prompts most recently sent there."""
 
-    def __init__(self, name: Name, num_routed: int) -> None:
+    def __init__(self, name: Name, num_recent: float) -> None:
         self.name = name
-        self.num_routed = num_routed
+        self.num_recent = num_recent  # requests, of which old ones count for less
         self.num_bytes = 0
         # From a key to its block's size, least recently used first. As in the cache itself, a
         # block precedes those before it in its prompt, so what remains of a prompt is a prefix.
         self.blocks: OrderedDict[int, int] = OrderedDict()
-        self.branches: dict[int, int] = {}  # how many prompts' matches ended at that block
+        self.branches: dict[int, int] = {}  # how many different blocks have followed that one
 
     def remember(self, keys: list[int], capacity_bytes: int) -> None:
-        self.num_routed += 1
         blocks = self.blocks
         num_matched = len(keys) - bisect_left(keys[::-1], True, key=blocks.__contains__)
         for place in reversed(range(num_matched, len(keys))):
             blocks[keys[place]] = _SIZES[place]
         for key in reversed(keys[:num_matched]):
             blocks.move_to_end(key)
-        if num_matched:
+        if 0 < num_matched < len(keys):  # a turn too short to fill a block is no branch
             last = keys[num_matched - 1]
             self.branches[last] = self.branches.get(last, 0) + 1
         self.num_bytes += _ENDS[len(keys)] - _ENDS[num_matched]
@@ -87,20 +89,23 @@ class Router(Generic[Name]):
         """`loads` has the unfinished requests of each replica that may be chosen."""
         self._meet(loads)
         if self.reads_prompts:
-            most = MAX_LOAD_RATIO * sum(loads.values()) / len(loads) + SPARE_REQUESTS
-            willing = [self._replicas[name] for name, load in loads.items() if load <= most]
-            candidates = _best_holders(willing, keys)
+            candidates = _best_holders(self._willing(loads), keys)
         else:
             candidates = [self._replicas[name] for name in loads]
         if self._reads_loads:
             least = min([loads[replica.name] for replica in candidates])
             candidates = [replica for replica in candidates if loads[replica.name] == least]
-        return min(candidates, key=attrgetter("num_routed")).name
+        return min(candidates, key=attrgetter("num_recent")).name
 
     def record(self, name: Name, keys: list[int]) -> None:
         """Call once a request has gone to a replica, whoever chose it."""
         self._meet([name])
-        self._replicas[name].remember(keys, self.cache_tokens * BYTES_PER_TOKEN)
+        replica = self._replicas[name]
+        replica.remember(keys, self.cache_tokens * BYTES_PER_TOKEN)
+        replica.num_recent += 1
+        if replica.num_recent >= 2 * _HALF_LIFE:
+            for each in self._replicas.values():
+                each.num_recent /= 2
 
     def forget(self, name: Name) -> None:
         """Its cache has been emptied, or it has gone."""
@@ -110,10 +115,25 @@ class Router(Generic[Name]):
         for name in self._replicas.keys() - names:
             self.forget(name)
 
+    def _willing(self, loads: Mapping[Name, int]) -> list[_Replica[Name]]:
+        """Those that are not overloaded. The least loaded is always one."""
+        replicas = [self._replicas[name] for name in loads]
+        mean_load = sum(loads.values()) / len(loads)
+        most_recent = MAX_SHARE_RATIO * sum([each.num_recent for each in replicas]) / len(loads)
+        always, at_most = (
+            max(mean_load, SPARE_REQUESTS),
+            MAX_LOAD_RATIO * mean_load + SPARE_REQUESTS,
+        )
+        return [
+            replica
+            for replica, load in zip(replicas, loads.values(), strict=True)
+            if load <= always or (load <= at_most and replica.num_recent <= most_recent)
+        ]
+
     def _meet(self, names: Iterable[Name]) -> None:
         """A newcomer takes its turn with the others, and does not make up for the past."""
         for name in filterfalse(self._replicas.__contains__, names):
-            least = min((each.num_routed for each in self._replicas.values()), default=0)
+            least = min((each.num_recent for each in self._replicas.values()), default=0)
             self._replicas[name] = _Replica(name, least)
 
 

@@ -1,0 +1,5 @@
+"""Replicas over a cluster, on Ray Serve: `serve run sapwood.cluster:build model_path=MODEL`."""
+
+from sapwood.cluster.application import build
+
+__all__ = ["build"]

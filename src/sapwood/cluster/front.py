@@ -1,0 +1,94 @@
+"""Takes each request from Ray's proxy, and relays the reply of whichever replica it is routed to.
+
+A deployment of its own, since the proxy chooses a replica before it has read the prompt.
+"""
+
+import asyncio
+from contextlib import suppress
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from sapwood.cluster.router import keys_of
+from sapwood.server.body import chunks
+from sapwood.server.errors import Problem, is_anthropic
+from sapwood.server.intake import LARGE_BYTES, Intake
+from sapwood.server.responses import encode, problem_response
+
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "query_string", "headers")
+_MAX_ATTEMPTS = 2  # it may be this request that kills replicas
+_LOST = Problem(HTTPStatus.SERVICE_UNAVAILABLE, "the replica that ran this request was lost")
+_FULL = Problem(
+    HTTPStatus.TOO_MANY_REQUESTS, "the queue is full (max_queued_requests): try again shortly"
+)
+
+
+class Front:
+    def __init__(self, replicas: Any, max_body_mb: int) -> None:
+        self._replicas = replicas.options(stream=True)
+        self._app = SimpleNamespace(state=SimpleNamespace(intake=Intake(max_body_mb)))
+
+    async def __call__(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix(request.scope["root_path"].rstrip("/")) or "/"
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
+        limited = Request({**scope, "app": self._app}, request.receive)
+        try:
+            body = b"".join([chunk async for chunk in chunks(limited)])
+        except HTTPException as error:
+            return problem_response(Problem.of(error), path)
+        except ClientDisconnect:
+            return Response()
+        keys = keys_of(body) if len(body) <= LARGE_BYTES else await asyncio.to_thread(keys_of, body)
+        return _Relay(lambda: self._replicas.answer.remote(scope, body, keys=keys), path)
+
+
+class _Relay(Response):
+    """Holds back the head until some of the body follows. Until then another replica can answer."""
+
+    def __init__(self, ask: Any, path: str) -> None:
+        self._ask = ask
+        self._path = path
+        self._has_sent = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        problem = _LOST
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                with suppress(RayActorError):
+                    return await self._relay(send)
+            except BackPressureError:
+                problem = _FULL
+                break
+            if self._has_sent:
+                return await send({"type": "http.response.body", "body": self._last_words()})
+        return await problem_response(problem, self._path)(scope, receive, send)
+
+    async def _relay(self, send: Send) -> None:
+        held: list[Message] = []
+        reply = self._ask()
+        try:
+            async for messages in reply:
+                held += messages
+                if self._has_sent or len(held) > 1:
+                    self._has_sent = True
+                    for message in held:
+                        await send(message)
+                    if not held[-1].get("more_body"):
+                        return
+                    held = []
+        except asyncio.CancelledError:  # the client has left
+            reply.cancel()
+            raise
+
+    def _last_words(self) -> bytes:
+        """Only a stream can be cut short: any other reply is one message."""
+        event = b"data: %b\n\n" % encode(_LOST.body(self._path))
+        return (
+            b"event: error\n" + event if is_anthropic(self._path) else event + b"data: [DONE]\n\n"
+        )
