@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=SCHEMES, default=TIMED)
     args, flags = parser.parse_known_args()
-    print("| Scheme | Start, s | Resident, MB | One request, tok/s | Prompt | 16 requests |")
+    lines = ["| Scheme | Start, s | Resident, MB | One request, tok/s | Prompt | 16 requests |"]
     for name in args.only:
         own = [f"--{key.replace('_', '-')}={value}" for key, value in SCHEMES[name].items()]
         start_s, server = time.perf_counter(), Server(args.model, [*own, *flags])
@@ -48,10 +48,11 @@ def main() -> None:
             cells = [time.perf_counter() - start_s, server.memory_mb("VmRSS")]
             cells.append(statistics.median(tokens_per_s(server, 1, 2, 32) for _ in range(3)))
             cells += [tokens_per_s(server, 1, 512, 1), tokens_per_s(server, 16, 2, 24)]
-            print(f"| {name} |", *(f"{cell:.1f} |" for cell in cells), flush=True)
+            lines.append(f"| {name} |" + "".join(f" {cell:.1f} |" for cell in cells))
         finally:
             server.process.terminate()
             server.process.wait()
+    print(lines[0], "|---" * 6 + "|", *lines[1:], sep="\n")  # after the servers' banners
 
 
 if __name__ == "__main__":

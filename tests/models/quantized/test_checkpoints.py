@@ -152,7 +152,7 @@ def test_fp8_by_tensor_and_by_channel_under_its_own_method(tmp_path, exact_input
     tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"].float() * blocks
     tensors["model.layers.0.self_attn.q_proj.weight_scale"].squeeze_()
     store(folder, tensors | {"model.layers.0.self_attn.k_scale": torch.tensor(0.1)})
-    model = load(folder)
+    model = load(folder, quantization="fp8")
     assert kinds_of(model) == [FP8, FP8, FP8, None]
     assert_same_logits(our_logits(model, ids), logits)
 

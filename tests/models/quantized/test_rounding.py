@@ -9,6 +9,7 @@ from sapwood.models.config import read_config
 from sapwood.models.quantized import scheme as schemes
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
 from sapwood.models.quantized.sizes import weight_bytes
+from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import assert_same_logits, load, our_logits, random_ids, their_model
@@ -109,3 +110,12 @@ def test_what_is_quantised_and_the_memory_set_aside_for_it(
     settings = Settings(tmp_path, **flag)
     estimate = weight_bytes(read_config(settings), settings, torch.bfloat16)
     assert estimate == num_bytes
+
+
+def test_a_model_on_transformers_code_is_rounded_but_cannot_come_quantised(llama):
+    ids, settings = random_ids(20), {"torchao_config": "int4wo-32"}
+    foreign = load(llama, model_impl="transformers", **settings)
+    assert_same_logits(our_logits(foreign, ids), our_logits(load(llama, **settings), ids))
+    override = {"quantization_config": {"quant_method": "fp8"}}
+    with pytest.raises(StartupError, match="a quantised checkpoint is not supported"):
+        load(llama, model_impl="transformers", json_model_override_args=override)

@@ -40,9 +40,12 @@ class Quantizer:
             )
 
     def gather(self, tensors: dict[str, Tensor]) -> Stored:
-        return (
-            gather(tensors, self._description, self._device) if self._description else dict(tensors)
-        )
+        if self._description is None:
+            return dict(tensors)
+        stored = gather(tensors, self._description, self._device)
+        if any(isinstance(x, Encoded) for x in stored.values()):
+            self._asked = None  # the flag only names the format, and what is plain was left so
+        return stored
 
     def quantize(
         self, linear: Linear, stored: Sequence[Tensor | Encoded] | None, read: Callable[[], Tensor]
@@ -60,7 +63,6 @@ class Quantizer:
             return _fit(own, read, linear.ops.unpack(linear.matrix))
         if is_encoded:
             return read() if own is None else own
-        # What a quantised checkpoint left plain stays so, unless a flag asks otherwise.
         scheme = self.scheme_of(linear) if stored is None or self._asked else None
         return read() if scheme is None else round_matrix(read(), scheme)
 
