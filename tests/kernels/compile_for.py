@@ -1,10 +1,12 @@
 """`python -m tests.kernels.compile_for CAPABILITY SHARED_KIB FOLDER...`, which needs no GPU.
 
 Compiles all that a worker would at start-up, and prints each kernel's needs as a line of JSON.
+A folder may hold more settings, in settings.json.
 """
 
 import json
 import sys
+from pathlib import Path
 
 import torch
 import triton
@@ -32,7 +34,7 @@ def main(capability, shared_kib, *folders):
     triton.runtime.driver.set_active(AbsentCard(int(capability)))
     launch = Launcher(Card(int(capability), 132, int(shared_kib) * 1024))
     for folder in folders:
-        config = read_config(Settings(folder))
+        config, more = read_config(Settings(folder)), Path(folder, "settings.json")
         settings = Settings(
             folder,
             load_format="dummy",
@@ -40,9 +42,16 @@ def main(capability, shared_kib, *folders):
             dtype=config.checkpoint_dtype,
             max_total_tokens=512,
             max_running_requests=4,
+            **json.loads(more.read_text()) if more.exists() else {},
         )
         dtype = getattr(torch, config.checkpoint_dtype)
-        backend = triton_backend(launch, config.heads, torch.device("cpu"), dtype)
+        backend = triton_backend(
+            launch,
+            config.heads,
+            torch.device("cpu"),
+            dtype,
+            settings.enable_deterministic_inference,
+        )
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
             rehearse(worker, Sizes(token_budget=512, max_running=4, num_pages=8))

@@ -51,21 +51,12 @@ LATENT_MIXTURE_KERNELS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("capability", "shared_kib", "models"),
-    [
-        (90, 227, [USUAL, WIDE_HEADS, UNALIGNED, LATENT_MIXTURE]),
-        (89, 99, [USUAL, WIDE_HEADS, WIDEST]),
-        (80, 163, [USUAL]),
-    ],
-)
-def test_start_up_compiles_every_kernel_and_each_fits_the_card(
-    capability, shared_kib, models, tmp_path
-):
+def compile_all(capability, shared_kib, models, tmp_path, **settings):
     folders = []
     for index, fields in enumerate(models):
         folders.append(tmp_path / str(index))
         folders[-1].mkdir()
+        (folders[-1] / "settings.json").write_text(json.dumps(settings))
         (folders[-1] / "config.json").write_text(json.dumps(COMMON | fields))
     result = subprocess.run(
         [
@@ -81,7 +72,21 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
         stdout=subprocess.PIPE,
         check=True,
     )
-    names, shared_bytes, features = zip(*map(json.loads, result.stdout.splitlines()), strict=True)
+    return zip(*map(json.loads, result.stdout.splitlines()), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "models"),
+    [
+        (90, 227, [USUAL, WIDE_HEADS, UNALIGNED, LATENT_MIXTURE]),
+        (89, 99, [USUAL, WIDE_HEADS, WIDEST]),
+        (80, 163, [USUAL]),
+    ],
+)
+def test_start_up_compiles_every_kernel_and_each_fits_the_card(
+    capability, shared_kib, models, tmp_path
+):
+    names, shared_bytes, features = compile_all(capability, shared_kib, models, tmp_path)
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
     assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024
@@ -90,3 +95,37 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
         assert ["wgmma", "griddepcontrol", "cp.async.bulk"] in features
     else:
         assert not any(features)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "model", "settings", "kernels"),
+    [
+        (
+            *(90, 227, USUAL),
+            {
+                "quantization": "fp8",
+                "kv_cache_dtype": "fp8_e4m3",
+                "enable_lora": True,
+                "max_lora_rank": 16,
+            },
+            {"inputs_kernel", "quantized_vector_kernel", "down_kernel", "up_kernel"},
+        ),
+        (
+            *(80, 163, USUAL),
+            {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"},
+            {"quantized_vector_kernel", "tiled_product_kernel", "widen_kernel"},
+        ),
+        (
+            *(89, 99, LATENT_MIXTURE),
+            {"torchao_config": "int4wo-32", "enable_deterministic_inference": True},
+            {"tiled_product_kernel"},
+        ),
+    ],
+)
+def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(
+    capability, shared_kib, model, settings, kernels, tmp_path
+):
+    names, shared_bytes, _ = compile_all(capability, shared_kib, [model], tmp_path, **settings)
+    assert kernels <= set(names)
+    assert max(shared_bytes) <= shared_kib * 1024

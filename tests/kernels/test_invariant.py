@@ -17,7 +17,7 @@ from tests.kernels import interpreter, test_attention
 from tests.kernels.matrices import make_adapters, make_matrix
 from tests.kernels.test_quantized import check
 
-gpu = pytest.mark.gpu
+gpu, long = pytest.mark.gpu, pytest.mark.long
 # On a card, the steps reach every family of tile.
 NUM_TOKENS, WIDTH = (2100, 4096) if ON_GPU else (35, 72)
 COUNTS = (1, 50, 200, 600) if ON_GPU else (1, 3)
@@ -50,8 +50,9 @@ def assert_invariant(run, num_tokens=NUM_TOKENS):
 @pytest.mark.parametrize(
     ("name", "kind", "capability"),
     [
-        *[("triton", kind, 90) for kind in ("plain", "fp8", "int4", "fp8 blocks")],
-        ("triton", "plain", 80),
+        ("triton", "plain", 90),
+        *[pytest.param("triton", kind, 90, marks=long) for kind in ("fp8", "int4", "fp8 blocks")],
+        pytest.param("triton", "plain", 80, marks=long),
         pytest.param("reference", "plain", 90, marks=pytest.mark.skipif(ON_GPU, reason="slow")),
     ],
 )
@@ -81,7 +82,8 @@ def test_products_with_and_without_adapters(name, kind, capability, gated):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("triton", "plain"), ("triton", "int8"), ("reference", "plain")]
+    ("name", "kind"),
+    [("triton", "plain"), pytest.param("triton", "int8", marks=long), ("reference", "plain")],
 )
 def test_experts(name, kind):
     ops, dtype, width = backend_of(name).ops, DTYPES[name], min(512, WIDTH)

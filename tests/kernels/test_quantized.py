@@ -10,7 +10,7 @@ from sapwood.kernels.reference.rounding import dequantize
 from tests.kernels.matrices import KINDS, make_adapters, make_matrix
 
 REFERENCE = ReferenceOps()
-gpu = pytest.mark.gpu
+gpu, long = pytest.mark.gpu, pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +74,12 @@ def test_embedding(kind):
 @pytest.mark.parametrize(
     ("kind", "num_rows", "out_width", "in_width", "fused", "capability"),
     [
-        *[(kind, 1, 7, 200, "norm gated", 90) for kind in KINDS if "weights" not in kind],
+        *[(kind, 1, 5, 200, "norm gated", 90) for kind in KINDS if "weights" not in kind],
         *[(kind, 5, 40, 200, "norm bias gated", 90) for kind in KINDS],
-        ("int4", 2, 9, 4300, "bias residual", 90),
-        ("fp8", 2, 9, 4300, "norm residual", 80),
+        ("int4", 2, 7, 4300, "bias residual", 90),
+        ("fp8", 2, 3, 4300, "norm residual", 80),
         ("fp8", 5, 40, 200, "residual", 80),
-        ("int8", 70, 70, 1100, "bias gated residual", 80),
+        pytest.param("int8", 70, 70, 1100, "bias gated residual", 80, marks=long),
         ("fp8", 70, 70, 300, "bias residual", 90),
         ("int4", 20, 70, 1100, "bias gated residual", 90),
         ("int4 reordered", 260, 20, 72, "norm residual", 90),
@@ -135,9 +135,9 @@ def test_rounding_keeps_a_fault_in_its_row_and_zeros_zero(kind):
     ("kind", "num_tokens", "count", "width", "inner"),
     [
         ("int4", 1, 3, 16, 8),
-        ("int8", 2, 3, 16, 8),
-        ("fp8 blocks", 5, 3, 136, 24),
-        ("int4", 20, 3, 40, 24),
+        pytest.param("int8", 2, 3, 16, 8, marks=long),
+        pytest.param("fp8 blocks", 5, 3, 136, 24, marks=long),
+        pytest.param("int4", 20, 3, 40, 24, marks=long),
         ("int8", 5, 3, 40, 24),
         *[pytest.param(k, n, 16, 2048, 768, marks=gpu) for k in ("fp8", "int4") for n in (1, 600)],
     ],

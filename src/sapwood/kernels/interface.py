@@ -45,7 +45,8 @@ class Quantized(NamedTuple):
 
     def member(self, index: int) -> "Quantized":
         """Of a stack, in which every tensor has one more dimension in front."""
-        return self._make(x[index] if isinstance(x, Tensor) else x for x in self)
+        zeros = None if self.zeros is None else self.zeros[index]
+        return self._replace(values=self.values[index], scales=self.scales[index], zeros=zeros)
 
 
 class Adapters(NamedTuple):

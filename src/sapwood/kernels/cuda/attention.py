@@ -10,15 +10,8 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import paged, tiles
+from sapwood.kernels.cuda import paged, shapes, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.shapes import (
-    TileShape,
-    attention_shapes,
-    for_fp8_cache,
-    merge_shape,
-    query_group,
-)
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
 
@@ -48,10 +41,10 @@ class TritonAttention:
         self._invariant = invariant
         self._launch = launch
         self._heads = heads
-        self._group = query_group(launch.card, heads, dtype.itemsize)
+        self._group = shapes.query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
-        narrow, wide = attention_shapes(launch.card, heads, dtype.itemsize)
+        narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize)
         if invariant:
             narrow = narrow._replace(min_split_keys=1 << 30)
         self._kinds = [self._kind(narrow), self._kind(wide)]
@@ -90,7 +83,7 @@ class TritonAttention:
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
         return partial(self._attend, _Grids([num_narrow, num_wide * has_wide], num_parts))
 
-    def _kind(self, shape: TileShape) -> tiles.TileKind:
+    def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
         num_wanted = max(1, num_programs // self._num_groups)
         return tiles.TileKind(shape, shape.block_rows // self._group, num_wanted)
@@ -116,7 +109,7 @@ class TritonAttention:
                 continue
             shape = self._kinds[wide].shape
             if cache.values.itemsize == 1:
-                shape = for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
+                shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
             blocks = [
                 TensorDescriptor.from_tensor(x.view(-1, size), [shape.block_keys, block_size])
                 if shape.bulk_copies
@@ -135,7 +128,7 @@ class TritonAttention:
                 maxnreg=shape.max_registers,
             )
         if grids.num_parts:
-            block_parts, block_heads, num_warps = merge_shape(num_tokens, size)
+            block_parts, block_heads, num_warps = shapes.merge_shape(num_tokens, size)
             self._launch(
                 paged.merge_kernel,
                 (num_tokens, -(-num_heads // block_heads)),

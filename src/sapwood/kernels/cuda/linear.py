@@ -64,7 +64,7 @@ class Products:
         card = self.launch.card
         fits_matrix = card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
         if self.invariant or (
-            fits_matrix and not shapes.suits_cublas(num_rows, *weight.shape, gated)
+            fits_matrix and not shapes.suits_cublas(num_rows, weight.shape[0], in_width, gated)
         ):
             out = ending.result(x, num_rows, weight.shape[0])
             if fits_matrix:
@@ -101,7 +101,7 @@ class Products:
     def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
         """The same, for pairs that have been listed."""
         out = ending.result(x, lists.num_pairs, stack.shape[1])
-        x, scales = self._inputs(x, stack, None, len(x)) if stack.multiplies_bytes else (x, None)
+        x, scales = self._inputs(x, stack, None) if stack.multiplies_bytes else (x, None)
         return self._tiled(x, scales, stack, ending, out, lists)
 
     def widen(self, weight: Packed, row_ids: Tensor | None = None) -> Tensor:
@@ -122,30 +122,27 @@ class Products:
     ) -> Tensor:
         (num_rows, in_width), num_weight_rows = x.shape, len(weight.values)
         if weight.order is not None:
-            x, norm = self._inputs(x, weight, norm, num_rows)[0], None
+            x, norm = self._inputs(x, weight, norm)[0], None
         if num_rows <= self.max_vector_rows:
             return self._quantized_vector(x, weight, norm, ending)
         if weight.multiplies_bytes:
             out = ending.result(x, num_rows, num_weight_rows)
+            rounded, scales = self._inputs(x, weight, norm)
             if weight.group or not self.launch.card.is_hopper_class:
-                return self._tiled(*self._inputs(x, weight, norm, num_rows), weight, ending, out)
-            # The copy engine is slow to pad a tile. What these spare rows give is never stored.
-            rounded, scales = self._inputs(x, weight, norm, cdiv(num_rows, 256) * 256)
+                return self._tiled(rounded, scales, weight, ending, out)
             return self._matrix(rounded, scales, weight.values, weight.scales, ending, out)
         if not self.invariant and shapes.suits_widening(num_rows, num_weight_rows, in_width):
             return self.multiply(x, self.widen(weight), None, ending)
         return self._tiled(x, None, weight, ending, ending.result(x, num_rows, num_weight_rows))
 
-    def _inputs(
-        self, x: Tensor, weight: Packed, norm: Norm | None, room: int
-    ) -> tuple[Tensor, Tensor | None]:
-        """Rounded, with their scales, or else in the matrix's order. It makes `room` rows."""
+    def _inputs(self, x: Tensor, weight: Packed, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+        """Rounded, with their scales, or else in the matrix's order."""
         num_rows, width = x.shape
         if weight.multiplies_bytes:
-            out, group = weight.values.new_empty(room, weight.values.shape[-1]), weight.group
+            out, group = weight.values.new_empty(num_rows, weight.values.shape[-1]), weight.group
             scales = x.new_empty(num_rows, weight.scales.shape[-1], dtype=torch.float32)
         else:
-            out, group, scales = x.new_empty(room, width), 0, None
+            out, group, scales = torch.empty_like(x), 0, None
         block_groups = next_power_of_2(cdiv(width, group or width))
         block = next_power_of_2(group or out.shape[1])
         self.launch(
@@ -205,8 +202,10 @@ class Products:
         out: Tensor,
     ) -> Tensor:
         bias, gated, activation, residual, _ = ending
-        num_rows, in_width, card = out.shape[0], x.shape[1], self.launch.card
-        shape = shapes.matrix_shape(card, num_rows, weight.shape[0], in_width, gated, x.itemsize)
+        (num_rows, in_width), card = x.shape, self.launch.card
+        shape = shapes.matrix_shape(
+            card, num_rows, weight.shape[0], in_width, gated, x.itemsize, out.itemsize
+        )
         halves = weight.view(1 + gated, -1, in_width)
         out_width, block_width = halves.shape[1], shape.block_out // (1 + gated)
         num_tiles = -(-num_rows // shape.block_rows) * -(-out_width // block_width)
@@ -217,7 +216,7 @@ class Products:
             TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
             *(weight, x_scales, weight_scales, bias, residual, out, num_rows, out_width, in_width),
             *(gated, activation, shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
-            *(shape.band, shape.persistent),
+            *(shape.band, shape.persistent, self.invariant or x_scales is not None),
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
             enable_fp_fusion=not self.invariant,
@@ -235,14 +234,16 @@ class Products:
     ) -> Tensor:
         """`x` and `out` have a dimension of heads if `weight` is a stack without `lists`."""
         card, (num_weight_rows, in_width) = self.launch.card, weight.shape[-2:]
-        stored, group, has_zeros = (weight, None), 0, False
-        if isinstance(weight, Packed):
-            stored, group, has_zeros = weight[:2], weight.group, weight.has_zeros
+        values, scales, group, has_zeros = (
+            (weight.values, weight.scales, weight.group, weight.has_zeros)
+            if isinstance(weight, Packed)
+            else (weight, None, 0, False)
+        )
         num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))
         rows = next_power_of_2(num_rows)
         if lists:  # room for twice an expert's usual pairs, so that few experts are read twice
             rows = 2 * rows * (lists.num_pairs // num_rows) // num_experts
-        shape = shapes.tiled_shape(card, rows, group, x.itemsize, stored[0].dtype != x.dtype)
+        shape = shapes.tiled_shape(card, rows, group, x.itemsize, values.dtype != x.dtype)
         num_row_blocks = cdiv(num_rows, shape.block_rows)
         if lists:  # each list's last block may be nearly empty
             num_row_blocks = min(len(out), len(out) // shape.block_rows + num_experts)
@@ -261,7 +262,16 @@ class Products:
         self.launch(
             tiled.tiled_product_kernel,
             (num_row_blocks * num_out_blocks, num_heads, num_splits),
-            *(x, x_scales, *stored, now.bias, now.residual, *(lists or (None, None))[:2], sums),
+            *(
+                x,
+                x_scales,
+                values,
+                scales,
+                now.bias,
+                now.residual,
+                *(lists or (None, None))[:2],
+                sums,
+            ),
             *(num_rows, *_strides(x), *_strides(sums), sums.shape[-1], in_width, group),
             *(has_zeros, num_experts, len(out) // len(x), now.gated, now.activation),
             *(next_power_of_2(num_experts), *shape[:3], split_width, shape.num_stages),

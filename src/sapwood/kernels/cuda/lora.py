@@ -4,7 +4,8 @@ The first takes each token down to its adapter's rank. The second takes that up 
 the product, and does what would have followed the product. Grids depend only on the number of
 tokens and slots, so a graph serves any mix of adapters, in any order.
 
-Between the two, `low` is float32 [splits of the inputs, tokens, parts, rank].
+Between the two, `low` is float32 [splits of the inputs, tokens, parts, rank]. Slots are read before
+any wait, and so past L1, where their address may still hold another tensor's values.
 """
 
 import triton
@@ -31,7 +32,10 @@ def vector_down_kernel(
 ) -> None:
     """For a token or two: a program makes one number, with any RMS norm applied to its sum."""
     row, token, num_rows = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    slot, columns = tl.load(slots_ptr + token).to(tl.int64), tl.arange(0, BLOCK_IN)
+    slot, columns = (
+        tl.load(slots_ptr + token, cache_modifier=".cg").to(tl.int64),
+        tl.arange(0, BLOCK_IN),
+    )
     inside = columns < IN_WIDTH
     down_ptrs = down_ptr + (slot * num_rows + row) * IN_WIDTH + columns
     weights = tl.load(down_ptrs, inside & (slot >= 0), 0.0).to(tl.float32)
@@ -69,7 +73,7 @@ def down_kernel(
     first_rank, work = work % num_rank_blocks * BLOCK_RANK, work // num_rank_blocks
     split, row_block = work % NUM_SPLITS, work // NUM_SPLITS
     tokens = row_block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    is_own = tl.load(slots_ptr + tokens, tokens < num_tokens, -1) == slot
+    is_own = tl.load(slots_ptr + tokens, tokens < num_tokens, -1, cache_modifier=".cg") == slot
     has_work = (tl.max(is_own.to(tl.int32)) > 0) & (first_rank < tl.load(ranks_ptr + slot))
     if has_work | (tl.program_id(0) + slot == 0):
         await_inputs(DEPENDENT)
@@ -122,7 +126,7 @@ def up_kernel(
     tokens = row_block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     outputs = first_output + tl.arange(0, BLOCK_OUT)[None, :]
     inside = (tokens < num_tokens) & (outputs < OUT_WIDTH)
-    slots = tl.load(slots_ptr + tokens, tokens < num_tokens, -1)
+    slots = tl.load(slots_ptr + tokens, tokens < num_tokens, -1, cache_modifier=".cg")
     own_ranks = tl.load(ranks_ptr + slots, slots >= 0, 0)
     first_slot, last_slot = tl.min(tl.where(own_ranks > 0, slots, _NO_SLOT)), tl.max(slots)
     max_rank = tl.max(own_ranks)

@@ -87,12 +87,14 @@ def matrix_product_kernel(
     PREFETCH: tl.constexpr,
     BAND: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The copy engine reads both operands, and pads them with zeros.
 
     `weight_blocks` describes [halves, out_width, in_width]. A PERSISTENT program takes many tiles,
     and loads the next while it stores the last. With scales, one for each row, both have 8 bits.
+    Padding a large tile is slow, so with OVERLAPS the last block of rows moves back to fit.
     """
     num_row_blocks = tl.cdiv(num_rows, BLOCK_ROWS)
     num_out_blocks = tl.cdiv(out_width, BLOCK_OUT // 2 if GATED else BLOCK_OUT)
@@ -120,6 +122,7 @@ def matrix_product_kernel(
                 BLOCK_ROWS,
                 BLOCK_OUT,
                 BLOCK_IN,
+                OVERLAPS,
             )
     else:
         _multiply_tile(
@@ -134,6 +137,7 @@ def matrix_product_kernel(
             BLOCK_ROWS,
             BLOCK_OUT,
             BLOCK_IN,
+            OVERLAPS,
         )
 
 
@@ -160,9 +164,12 @@ def _multiply_tile(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     x_blocks, weight_blocks, out_ptr, num_rows, out_width, in_width = operands
     first_row, out_block = place[0] * BLOCK_ROWS, place[1]
+    if OVERLAPS:
+        first_row = tl.maximum(0, tl.minimum(first_row, num_rows - BLOCK_ROWS))
     first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
@@ -173,14 +180,18 @@ def _multiply_tile(
         x = x_blocks.load([first_row, start])
         y = tl.dot(weights if swapped else x, x.T if swapped else weights.T, y, out_dtype=dtype)
     weight_rows = weight_rows_of(out_block, out_width, GATED, BLOCK_OUT)
-    y, rows = y.T if swapped else y, first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    y = y.T if swapped else y
     if x_scales_ptr is not None and weight_scales_ptr is not None:
+        tokens = tl.minimum(first_row + tl.arange(0, BLOCK_ROWS), num_rows - 1)
         y = y.to(tl.float32) * tl.load(weight_scales_ptr + weight_rows)[None, :]
-        y *= tl.load(x_scales_ptr + rows, rows < num_rows, 0.0)
+        y *= tl.load(x_scales_ptr + tokens)[:, None]
     y = activate_product(y, bias_ptr, weight_rows, GATED, ACTIVATION)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
     outputs = outputs_of(out_block, GATED, BLOCK_OUT)
     places = rows.to(tl.int64) * out_width + outputs
     inside = (rows < num_rows) & (outputs < out_width)
+    if OVERLAPS:
+        inside &= rows >= place[0] * BLOCK_ROWS
     if residual_ptr is not None:
         y += tl.load(residual_ptr + places, inside).to(tl.float32)
     tl.store(out_ptr + places, y, inside)

@@ -78,25 +78,27 @@ def quantized_vector_kernel(
         if start == 0:
             await_inputs(DEPENDENT and chosen_ptr is None)
         weights = _masked_nibbles(values) if has_nibbles else _take_apart(widen_bytes(values), 4)
-        # Each row in turn is taken from the front of the tuples, and put back at their end.
+        inputs: tl.tuple = ()
         for row in tl.static_range(NUM_ROWS):
-            inputs = _load_spans(x_ptr + row * IN_WIDTH, start, IN_WIDTH, span, BLOCK_IN)
-            square, total, products = squares[0], 0.0, 0.0
-            for place in tl.static_range(span):
-                x = inputs[place].to(tl.float32)
+            inputs += (_load_spans(x_ptr + row * IN_WIDTH, start, IN_WIDTH, span, BLOCK_IN),)
+        totals = (tl.zeros_like(squares[0]),) * NUM_ROWS
+        products = (tl.zeros_like(sums[0]),) * NUM_ROWS
+        for place in tl.static_range(span):
+            # Each row in turn is taken from the front of the tuples, and put back at their end.
+            for row in tl.static_range(NUM_ROWS):
+                x = inputs[row][place].to(tl.float32)
                 if norm_ptr is not None:
-                    square += x * x
+                    squares = squares[1:] + (squares[0] + x * x,)  # noqa: RUF005
                     x *= norm_weights[place].to(tl.float32)
-                total += x
+                totals = totals[1:] + (totals[0] + x,)  # noqa: RUF005
                 if has_nibbles:
                     x *= 2.0 ** (_RAISED - height_of(_nibble_of(place)))
-                products += weights[place] * x
-            if has_nibbles:
-                products *= 2.0 ** (149 - _RAISED)
+                products = products[1:] + (products[0] + weights[place] * x,)  # noqa: RUF005
+        for row in tl.static_range(NUM_ROWS):
+            y = products[row] * 2.0 ** (149 - _RAISED) if has_nibbles else products[row]
             if ZEROS:
-                products -= zeros * total
-            sums = sums[1:] + (sums[0] + products * scales,)  # noqa: RUF005
-            squares = squares[1:] + (square,)  # noqa: RUF005
+                y -= zeros * totals[row]
+            sums = sums[1:] + (sums[0] + y * scales,)  # noqa: RUF005
     for row in tl.static_range(NUM_ROWS):
         if residual_ptr is not None:
             residual = tl.load(residual_ptr + row * OUT_WIDTH + outputs, outputs < OUT_WIDTH)

@@ -49,10 +49,12 @@ def inputs_kernel(
         is_int8: tl.constexpr = out_ptr.dtype.element_ty == tl.int8
         # A maximum passes over NaN, which must still spoil the token's results.
         peaks = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
-        scales = tl.maximum(peaks, 1e-12) / (127.0 if is_int8 else 448.0)
+        scales = tl.div_rn(tl.maximum(peaks, 1e-12), 127.0 if is_int8 else 448.0)
         num_groups: tl.constexpr = (WIDTH + size - 1) // size
         tl.store(scales_ptr + token * num_groups + groups, scales, groups < num_groups)
-        x *= 1 / scales
+        # An exact quotient, by one correction: inputs of 16 bits often lie just between two steps.
+        inverses = tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)
+        x = tl.fma(tl.fma(-x * inverses, scales, x), inverses, x * inverses)
         if is_int8:
             x = (x + _WHOLE).to(tl.int32, bitcast=True).to(tl.int8)
     tl.store(out_ptr + token * OUT_WIDTH + columns, x, (offsets < size) & (columns < OUT_WIDTH))

@@ -118,9 +118,18 @@ def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool
 
 
 def matrix_shape(
-    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool, item_bytes: int
+    card: Card,
+    num_rows: int,
+    num_weight_rows: int,
+    in_width: int,
+    gated: bool,
+    item_bytes: int,
+    out_bytes: int,
 ) -> MatrixShape:
     shape = _matrix_shape(card, next_power_of_2(num_rows), num_weight_rows, in_width, gated)
+    # A persistent program stores through what its loads leave of shared memory.
+    if shape.persistent and (out_bytes == 4 or (not gated and num_weight_rows % 16)):
+        shape = _LARGEST_MATRIX_SHAPES[256]
     if item_bytes == 2:
         return shape
     # As many bytes in flight. The copy engine takes at most 256 columns at a time.
@@ -176,7 +185,7 @@ def tiled_shape(card: Card, rows: int, group: int, item_bytes: int, widens: bool
 def split_width(card: Card, num_tiles: int, in_width: int, block_in: int) -> int:
     """Inputs are split until each processor has a few programs, to hide each other's waits."""
     num_splits = max(1, min(4 * card.num_processors // num_tiles, 8, in_width // 512))
-    return cdiv(in_width, num_splits * block_in) * block_in
+    return -(-in_width // (num_splits * block_in)) * block_in
 
 
 def _within_group(limit: int, group: int) -> int:

@@ -23,7 +23,8 @@ def dequantize(weight: Tensor | Quantized, dtype: torch.dtype | None = None) -> 
 def round_inputs(x: Tensor, weight: Quantized) -> Tensor:
     """Float32 inputs as a matrix that `rounds_inputs` sees them."""
     dtype, groups = weight.values.dtype, []
-    limit = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    # As a tensor, since a GPU would multiply by a plain number's reciprocal.
+    limit = x.new_full((), 127 if dtype == torch.int8 else 448, dtype=torch.float32)
     for group in x.float().split(weight.group_width, dim=-1):
         scale = group.abs().amax(-1, keepdim=True).clamp(min=1e-12) / limit
         steps = group / scale
