@@ -100,7 +100,7 @@ def run_real(model: str, talks: list[list[Turn]], num_replicas: int, method: str
         await asyncio.gather(*(talk(engine, turns) for turns in talks))
 
     settings = {"dp_size": num_replicas, "load_balance_method": method, "gpu_id_step": 0}
-    with sapwood.Engine(model, max_total_tokens=1 << 16, **settings) as engine:
+    with sapwood.Engine(model, max_total_tokens=POOL_TOKENS // num_replicas, **settings) as engine:
         asyncio.run(talk_all(engine))
         tally.requests = engine._core.supervisor.dispatcher.num_routed
     return tally
