@@ -5,7 +5,8 @@
         --tokenizer-path HuggingFaceTB/SmolLM2-135M-Instruct
 
 `jumps` extracts JSON one request at a time, with jump-forward and without. `masks` times the steps
-of a full batch with a schema and without.
+of a full batch with a schema and without. Jumps make its steps fewer and wider: to compare like
+with like, add `--disable-regex-jump-forward`.
 """
 
 import argparse
@@ -72,22 +73,17 @@ def masks(settings, num_rounds, num_requests=256, num_tokens=256):
     prompts = [rng.choices(range(1000, 40_000), k=256) for _ in range(num_requests)]
     free = {"max_new_tokens": num_tokens, "temperature": 1, "ignore_eos": True}
     held = free | {"json_schema": endless, "ignore_eos": False}
-    for has_jumps in False, True:
-        changed = dataclasses.replace(settings, disable_regex_jump_forward=not has_jumps)
-        with sapwood.Engine(server_args=changed) as engine:
-            for name, params in ("no schema", free), ("schema", held):
-                engine.generate(None, params | {"max_new_tokens": 16}, prompts, progress_bar=False)
-                rounds = []
-                for _ in range(num_rounds):
-                    steps_before, start_s = _num_steps(engine), time.perf_counter()
-                    engine.generate(None, params, prompts, progress_bar=False)
-                    elapsed_s = time.perf_counter() - start_s
-                    rounds.append((elapsed_s, _num_steps(engine) - steps_before))
-                elapsed_s, num_steps = statistics.median_low(rounds)
-                print(
-                    f"jumps {'on' if has_jumps else 'off'}, {name}: {elapsed_s:.3f} s, "
-                    f"{num_steps} steps, {1e3 * elapsed_s / num_steps:.2f} ms a step"
-                )
+    with sapwood.Engine(server_args=settings) as engine:
+        for name, params in ("no schema", free), ("schema", held):
+            engine.generate(None, params | {"max_new_tokens": 16}, prompts, progress_bar=False)
+            rounds = []
+            for _ in range(num_rounds):
+                steps_before, start_s = _num_steps(engine), time.perf_counter()
+                engine.generate(None, params, prompts, progress_bar=False)
+                rounds.append((time.perf_counter() - start_s, _num_steps(engine) - steps_before))
+            elapsed_s, num_steps = statistics.median_low(rounds)
+            step_ms = 1e3 * elapsed_s / num_steps
+            print(f"{name}: {elapsed_s:.3f} s, {num_steps} steps, {step_ms:.2f} ms a step")
 
 
 def _num_steps(engine):
