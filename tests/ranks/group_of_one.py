@@ -45,7 +45,8 @@ def main(model, device):
     collectives._wait = count
     sizes = {"max_total_tokens": 2048, "chunked_prefill_size": 64, "cuda_graph_max_bs": 16}
     settings = Settings(model, device=device, dtype="float32", max_running_requests=4, **sizes)
-    expected_ids, expected_logprobs = run(start_worker(settings)[0])
+    alone, _ = start_worker(settings)  # kept: a graph that is collected can spoil a capture
+    expected_ids, expected_logprobs = run(alone)
     assert not counts
 
     worker, info = start_worker(settings, group=Group(0, 1, [], "127.0.0.1", "127.0.0.1"))

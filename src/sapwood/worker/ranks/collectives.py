@@ -18,6 +18,8 @@ from sapwood.worker.ranks.group import Group
 from sapwood.worker.ranks.meeting import listen
 
 _WATCHDOG_S = 0.3  # a few rounds of the thread in which PyTorch checks on NCCL's work
+# NCCL chooses an algorithm by a sum's size, and each has connections and buffers of its own.
+_FIRST_SUM_LENGTHS = 1 << 16, 1 << 20, 1 << 24
 
 
 class TorchCollectives:
@@ -38,6 +40,8 @@ class TorchCollectives:
         self._gathering = _options(dist.GatherOptions(), rootRank=0)
         # NCCL connects and takes its buffers at first use, which must precede sizing the KV pool.
         self.gather(self.spread(self.sum(torch.zeros(8, device=device))))
+        for length in _FIRST_SUM_LENGTHS if self.replayable and not self._is_ordered else ():
+            self.sum(torch.zeros(length, device=device))
 
     def sum(self, x: Tensor) -> Tensor:
         if not self._is_ordered:
