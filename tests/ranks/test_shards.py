@@ -41,6 +41,9 @@ class Threads:
     def sum(self, x):
         return x.copy_(sum(self.exchange(x)))
 
+    def max(self, x):
+        return x.copy_(torch.stack(self.exchange(x)).amax(0))
+
     def spread(self, x):
         return x.copy_(self.exchange(x)[0])
 
