@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 import sapwood
-from sapwood.bench.workloads import build
+from sapwood.bench.workloads import Workload, build
 from sapwood.models.adapters.config import CONFIG, WEIGHTS
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import read_config
@@ -55,7 +55,7 @@ def seconds(engine, work, adapters):
 
 def measure(settings, works, adapters, num_runs):
     with sapwood.Engine(server_args=settings) as engine:
-        seconds(engine, build("8x4+4"), adapters)
+        seconds(engine, Workload([[0]] * 8, [2] * 8), adapters)
         return {
             name: statistics.median(seconds(engine, work, adapters) for _ in range(num_runs))
             for name, work in works.items()

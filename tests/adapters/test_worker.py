@@ -8,10 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from sapwood.kernels.backend import triton_backend
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
+from sapwood.models.config import read_config
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions, Sampling
+from sapwood.protocol.settings import Settings
 from tests.adapters.making import EVERYTHING, PROJECTIONS, adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import random_ids
@@ -94,6 +97,23 @@ def test_nothing_of_an_adapter_stays_in_a_slot_that_a_smaller_one_takes(base, ad
     check_one_batch(base, [*adapters, adapters[1]], max_loras_per_batch=1, chunked_prefill_size=37)
 
 
+@pytest.mark.long
+def test_the_triton_kernels_serve_them_too(base, adapters):
+    from tests.kernels.harness import DEVICE, launcher
+
+    backend = triton_backend(launcher(), read_config(Settings(base)).heads, DEVICE, torch.float32)
+    check_one_batch(base, adapters, PROMPT[:9], backend=backend, max_loras_per_batch=2)
+
+
+def test_an_adapter_changes_an_embedding_as_it_does_in_peft(base, adapters):
+    worker = start(base, adapters[2:], is_embedding=True)
+    (events,) = run(worker, [make_request(0, PROMPT, 0, adapter=1)])
+    with torch.no_grad():
+        states = adapted_model(base, adapters[2]).model.model(torch.tensor([PROMPT]))[0][0, -1]
+    ours = torch.frombuffer(bytearray(events[-1].states), dtype=torch.float32)
+    torch.testing.assert_close(ours, states / states.norm())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_slots", [2, 8])
 def test_both_sets_of_graphs_serve_any_adapter(base, adapters, num_slots):
@@ -173,6 +193,9 @@ def pair(module, outputs=64, rank=16):
         ({"peft_type": "IA3"}, "peft_type"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"future_config": {"on": 1}}, "future_config"),
+        ({"rank_pattern": {"q_proj": 10**400}}, "rank_pattern"),
+        ({"lora_alpha": 10**400}, "lora_alpha"),
+        ({"alpha_pattern": {"(a{999}){999}": 1}}, "repeats too much"),
         ({"r": 0}, r"\$\.r"),
         ({"r": 8}, r"lora_\w*A.* is \[16, "),
         ({"alpha_pattern": {"(": 1}}, r"pattern '\('"),

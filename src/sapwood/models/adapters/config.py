@@ -2,14 +2,15 @@
 
 import math
 import re
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self, TypeAlias
 
 import msgspec
 import regex
 
 from sapwood.models.checkpoint import fetch, read_json
-from sapwood.models.config_files import convert
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -17,6 +18,8 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
 _MATCH_TIMEOUT_S = 1.0
+_MAX_REPEATS = 1000
+_COUNT = re.compile(r"\{\s*(\d{1,9})")
 # Keys that would change the logits, and the values of each that leave a plain LoRA. The other ways
 # to initialise one rewrite the base model's weights too.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -30,10 +33,11 @@ _VARIANT = re.compile(
     r"|trainable_token_indices|layer_replication|alora_invocation_tokens|ensure_weight_tying"
 )
 
-Rank = Annotated[int, msgspec.Meta(gt=0)]
+Rank = Annotated[int, msgspec.Meta(gt=0, le=1 << 16)]
+Patterns: TypeAlias = "list[tuple[regex.Pattern[str], float]]"
 
 
-class AdapterConfig(msgspec.Struct):
+class AdapterConfig(msgspec.Struct, dict=True):
     """Which modules are adapted is not read here: the tensors say that."""
 
     r: Rank = 8
@@ -53,21 +57,30 @@ class AdapterConfig(msgspec.Struct):
                     f"the adapter's {key} ({value!r:.60}) is not supported: "
                     "merge the adapter into its model, and serve that"
                 )
-        return convert(raw, cls, CONFIG)
+        try:
+            return msgspec.convert(raw, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"the adapter's {CONFIG} cannot be used: {error}") from None
 
     @property
     def max_rank(self) -> int:
         return max([self.r, *self.rank_pattern.values()])
 
     def rank_of(self, module: str) -> int:
-        return int(_first_match(self.rank_pattern, module, self.r))
+        return int(_first_match(self._ranks, module, self.r))
 
     def scale_of(self, module: str) -> float:
-        rank, alpha = (
-            self.rank_of(module),
-            _first_match(self.alpha_pattern, module, self.lora_alpha),
-        )
+        rank, alpha = self.rank_of(module), _first_match(self._alphas, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    # Some adapters have a pattern for each module, which is more than `regex` caches.
+    @cached_property
+    def _ranks(self) -> Patterns:
+        return _compile(self.rank_pattern)
+
+    @cached_property
+    def _alphas(self) -> Patterns:
+        return _compile(self.alpha_pattern)
 
 
 def named_paths(settings: Settings) -> list[tuple[str, str]]:
@@ -85,12 +98,25 @@ def find_folder(path: str, settings: Settings) -> Path:
     return fetch(path, [CONFIG, WEIGHTS], revision=None, download_dir=settings.download_dir)
 
 
-def _first_match(by_pattern: dict[str, Any], module: str, default: float) -> float:
+def _compile(by_pattern: Mapping[str, float]) -> Patterns:
     """As in PEFT, a pattern is a regex for the end of a module's name, from one of its dots."""
+    compiled = []
     for pattern, value in by_pattern.items():
+        # The compiler writes a repeat out, as often as it must match.
+        if math.prod(int(count) or 1 for count in _COUNT.findall(pattern)) > _MAX_REPEATS:
+            raise StartupError(f"the adapter's pattern {pattern!r:.60} repeats too much")
         try:
-            if regex.fullmatch(rf"(.*\.)?({pattern})", module, timeout=_MATCH_TIMEOUT_S):
-                return float(value)
-        except (regex.error, TimeoutError) as error:
+            compiled.append((regex.compile(rf"(.*\.)?({pattern})", cache_pattern=False), value))
+        except regex.error as error:
             raise StartupError(f"the adapter's pattern {pattern!r:.60} fails: {error}") from None
+    return compiled
+
+
+def _first_match(patterns: Patterns, module: str, default: float) -> float:
+    for pattern, value in patterns:
+        try:
+            if pattern.fullmatch(module, timeout=_MATCH_TIMEOUT_S):
+                return value
+        except TimeoutError:
+            raise StartupError(f"the adapter's pattern {pattern.pattern!r:.60} is slow") from None
     return default
