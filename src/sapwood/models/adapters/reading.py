@@ -99,7 +99,10 @@ def check_base_copies(
         return
     stored = arrange(open_tensors(settings), config)
     for module, (key, copy) in copies.items():
-        own = stored.get(f"{module}.weight", stored.get(EMBEDDING, stored.get(HEAD)))
+        names = [f"{module}.weight", *([EMBEDDING, HEAD] if config.tied_embeddings else [])]
+        own = next((stored[name] for name in names if name in stored), None)
+        if own is None or own.dtype not in _DTYPES:
+            continue  # it comes quantised, so the copy is what it was rounded from
         _check_shape(key, copy, *own.shape)
         pairs = zip(copy.split(_ROWS_AT_ONCE), own.split(_ROWS_AT_ONCE), strict=True)
         if not all(torch.allclose(x.float(), y.float(), _ROUNDING, 1e-7) for x, y in pairs):
