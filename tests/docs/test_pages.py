@@ -1,7 +1,7 @@
 """What can be checked of the manual without a model. tests/server/test_snippets.py runs it."""
 
 import ast
-import importlib
+import importlib.util
 import json
 import re
 
@@ -66,6 +66,8 @@ def test_the_public_page_lists_what_is_exported():
         listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
     assert "sapwood" in listed
     for name, names in listed.items():
+        if name == "sapwood.cluster" and not importlib.util.find_spec("ray"):
+            continue
         module = importlib.import_module(name)
         assert all(hasattr(module, each) for each in names), name
         assert names == set(getattr(module, "__all__", names)), name

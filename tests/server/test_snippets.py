@@ -30,6 +30,7 @@ NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
     "pooling.md": {"gte-Qwen2": "a large model"},
+    "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
 }
 REQUEST = {"messages": [{"role": "user", "content": "Name a tree."}], "max_tokens": 8}
 

@@ -8,12 +8,14 @@ import re
 import select
 import subprocess
 import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 from sapwood.cli.conversation import message_of
 from sapwood.cli.main import main
-from tests.server.running import SMALL, children_of, environment, status_of, wait_until
+from tests.server.running import SMALL, children_of, environment, status_of, wait_until, worker_of
 
 SHORT = ["--temperature", "0", "--max-tokens", "6"]
 # Tests that run in a shell's background have SIGINT ignored, and a child would inherit that.
@@ -61,10 +63,14 @@ class Terminal:
         os.write(self._screen, keys.encode())
         while not re.search(until, self.shown[start:]):
             assert select.select([self._screen], [], [], 180)[0], self.shown
-            self.shown += os.read(self._screen, 4096).decode(errors="replace")
+            if not (data := os.read(self._screen, 4096)):
+                raise OSError("the terminal has closed")  # which Linux raises by itself
+            self.shown += data.decode(errors="replace")
 
     def leave(self, keys):
-        self.type(keys, until="\n")
+        """Reads until no process holds the terminal, and gives the exit status."""
+        with suppress(OSError):
+            self.type(keys, until="(?!)")
         return self.process.wait(60)
 
 
@@ -126,6 +132,16 @@ def test_ctrl_c_stops_a_reply_and_then_the_chat(server):
             assert terminal.leave("\x03") == 130
     finally:
         server.post("/continue_generation")
+
+
+@pytest.mark.long
+def test_ctrl_c_while_chat_loads_its_model_leaves_nothing_running(model):
+    with Terminal(model, *SMALL) as terminal:
+        (child,) = wait_until(lambda: children_of(terminal))
+        server = SimpleNamespace(process=SimpleNamespace(pid=child))
+        worker = wait_until(lambda: worker_of(server))
+        assert terminal.leave("\x03") == 130
+    wait_until(lambda: not status_of(child) and not status_of(worker))
 
 
 @pytest.mark.long
