@@ -67,7 +67,8 @@ class Conversation:
 
     def _answer(self, line: str) -> None:
         """A turn that fails is forgotten. One that is interrupted is kept as far as it got."""
-        asked, pieces = {"role": "user", "content": line}, []
+        asked = {"role": "user", "content": line}
+        pieces: list[str] = []
         body = self._fields | {"messages": [*self._opening, *self._turns, asked]}
         start_s, usage, is_cut, is_reasoning = time.monotonic(), None, False, False
         try:
