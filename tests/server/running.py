@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -56,6 +57,8 @@ class Server:
             stderr=subprocess.STDOUT,
             env=environment(),
             start_new_session=True,
+            # A shell starts a background job with Ctrl-C ignored, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def __enter__(self):

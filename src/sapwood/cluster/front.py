@@ -4,14 +4,13 @@ A deployment of its own, since the proxy chooses a replica before it has read th
 """
 
 import asyncio
-from contextlib import suppress
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
 from ray.exceptions import RayActorError
-from ray.serve.exceptions import BackPressureError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
@@ -24,6 +23,7 @@ from sapwood.server.responses import encode, problem_response
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "query_string", "headers")
 _MAX_ATTEMPTS = 2  # it may be this request that kills replicas
 _LOST = Problem(HTTPStatus.SERVICE_UNAVAILABLE, "the replica that ran this request was lost")
+_DOWN = Problem(HTTPStatus.SERVICE_UNAVAILABLE, "no replica can start: Ray's log has the cause")
 _FULL = Problem(
     HTTPStatus.TOO_MANY_REQUESTS, "the queue is full (max_queued_requests): try again shortly"
 )
@@ -60,13 +60,13 @@ class _Relay(Response):
         problem = _LOST
         for _ in range(_MAX_ATTEMPTS):
             try:
-                with suppress(RayActorError):
-                    return await self._relay(send)
-            except BackPressureError:
-                problem = _FULL
+                return await self._relay(send)
+            except RayActorError:
+                if self._has_sent:
+                    return await send({"type": "http.response.body", "body": self._last_words()})
+            except (BackPressureError, DeploymentUnavailableError) as error:
+                problem = _FULL if isinstance(error, BackPressureError) else _DOWN
                 break
-            if self._has_sent:
-                return await send({"type": "http.response.body", "body": self._last_words()})
         return await problem_response(problem, self._path)(scope, receive, send)
 
     async def _relay(self, send: Send) -> None:
@@ -82,7 +82,7 @@ class _Relay(Response):
                     if not held[-1].get("more_body"):
                         return
                     held = []
-        except asyncio.CancelledError:  # the client has left
+        except BaseException:  # above all, the client has left
             reply.cancel()
             raise
 
