@@ -59,5 +59,5 @@ def test_everything_at_once_on_two_ranks(shelf, case):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_set(shelf, seed, record_property):
-    for name, count in run_case(draw_case(seed), shelf, min_waves=4).items():
+    for name, count in run_case(draw_case(seed), shelf).items():
         record_property(name, count)

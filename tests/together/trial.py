@@ -12,7 +12,7 @@ from tests.together.naive import Naive
 from tests.together.traffic import MAX_REQUEST_TOKENS, Traffic
 
 WAVE_SIZE = 8
-MAX_WAVES = 30
+MAX_WAVES = 100
 # In a rough case, the median error of each adapter's logprobs, by whether activations or KV are in
 # fp8. Random weights magnify rounding, so this catches only gross faults: bits catch the rest.
 MAX_ROUGH_ERRORS = {False: 0.3, True: 0.8}

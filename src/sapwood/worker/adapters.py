@@ -18,6 +18,7 @@ from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import Plan
 from sapwood.protocol.settings import Settings
+from sapwood.worker.ranks.agreement import agreed
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Adapters:
 
     def __init__(self, model: Decoder, layout: Layout, settings: Settings, max_tokens: int) -> None:
         self.pinned: set[int] = set()  # the scheduler reads it
+        self._model = model
         self._layout = layout
         self._settings = settings
         self._dtype = model.weights.dtype
@@ -57,7 +59,7 @@ class Adapters:
         self.pinned.clear()
         self.pinned.update(pinned)
         self._lost &= adapters.keys()
-        for adapter_id in adapters.keys() - self._weights.keys() - self._lost:
+        for adapter_id in sorted(adapters.keys() - self._weights.keys() - self._lost):
             self._restore(adapters[adapter_id])
 
     @torch.inference_mode()
@@ -76,9 +78,10 @@ class Adapters:
     def _restore(self, adapter: Adapter) -> None:
         """Losing one adapter costs only the requests that name it."""
         try:
-            if self.load(adapter.id, adapter.path) != adapter.digest:
-                raise StartupError("its files have changed")
-        except (StartupError, OSError) as error:
+            with agreed(self._model):  # a rank that alone lacked it would fall at its first use
+                if self.load(adapter.id, adapter.path) != adapter.digest:
+                    raise StartupError("its files have changed")
+        except (RuntimeError, OSError) as error:
             logger.error("Cannot load the adapter %s again: %s", adapter.path, error)
             self._weights.pop(adapter.id, None)
             self._lost.add(adapter.id)
