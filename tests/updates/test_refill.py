@@ -11,8 +11,9 @@ from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
+from sapwood.worker.calls import attempt
 from sapwood.worker.gate import Gate
-from sapwood.worker.updates.memory import Loan
+from sapwood.worker.updates.memory import HalfCapturedError, Loan, Memory
 from sapwood.worker.updates.weights import HalfWrittenError, Updates
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored, their_model
@@ -226,6 +227,18 @@ def test_the_gate_holds_a_paused_worker_until_it_opens(checkpoints):
     assert [(each.request_id, each.finish) for each in gate.abort([2])] == [(2, "abort")]
     gate.open()
     assert not worker.is_idle and gate.load().num_waiting == 2
+
+
+def test_a_failure_while_capturing_again_is_no_refusal(checkpoints, monkeypatch):
+    def run_out():
+        raise torch.OutOfMemoryError("none left")
+
+    runner = make_worker(checkpoints.old).runner
+    monkeypatch.setattr(runner, "recapture", run_out)
+    memory = Memory(runner)
+    memory.release(["kv_cache"])
+    with pytest.raises(HalfCapturedError, match="none left"):
+        attempt(memory.resume, [["kv_cache"]])
 
 
 def test_lent_memory_comes_back_under_every_view():

@@ -10,8 +10,13 @@ from functools import cached_property
 import torch
 from torch import Tensor, UntypedStorage
 
+from sapwood.models.checkpoint import first_line
 from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.runner import Runner
+
+
+class HalfCapturedError(Exception):
+    """No refusal, so it ends the worker: its stream still captures, and other ranks await it."""
 
 
 class Loan:
@@ -76,7 +81,10 @@ class Memory:
             except torch.OutOfMemoryError:
                 raise ValueError("the memory is still in use: free it, and try again") from None
         if not (self._has_graphs or any(loan.is_out for loan in self._loans.values())):
-            self._runner.recapture()
+            try:
+                self._runner.recapture()
+            except RuntimeError as error:  # above all, for want of memory
+                raise HalfCapturedError(f"the graphs failed: {first_line(error)}") from error
             self._has_graphs = True
 
     @cached_property
