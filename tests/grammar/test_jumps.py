@@ -57,7 +57,7 @@ def plain(wordy_model):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"max_total_tokens": 256, "schedule_conservativeness": 0, "chunked_prefill_size": 9}],
+    [{}, {"max_total_tokens": 192, "schedule_conservativeness": 0, "chunked_prefill_size": 9}],
     ids=["roomy", "cramped"],
 )
 def test_a_mixed_batch_with_jumps_gives_what_each_gives_alone_without(wordy_model, plain, settings):

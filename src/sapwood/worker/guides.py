@@ -26,6 +26,7 @@ MAX_DEBT_S = 0.5
 
 _MIN_PARALLEL_ROWS = 16
 _NUM_THREADS = min(16, max(2, (os.cpu_count() or 1) * 3 // 4))
+_NUM_LEXERS = _NUM_THREADS
 _SLOW_BATCH_S = 0.05
 _WARY_STEPS = 3
 
@@ -84,7 +85,7 @@ class Guides:
         self._num_users[grammar] += 1
         # A grammar in wide use is compiled once for each thread, or all would wait on its lock.
         is_crowded = self._num_users[grammar] > _MIN_PARALLEL_ROWS
-        future = self._compile(grammar, request_id % _NUM_THREADS if is_crowded else 0)
+        future = self._compile(grammar, request_id % _NUM_LEXERS if is_crowded else 0)
         self._compiled[request_id] = grammar, future
         return future
 
@@ -133,11 +134,13 @@ class Guides:
             return Advance([], "refused", guide.problem)
         if (is_stop or token_id in self._eos_ids) and matcher.is_accepting():
             return Advance([token_id], "stop" if is_stop else "complete")
-        started_s = time.thread_time()
+        # The thread's own clock is a system call, so it times only a guide that has seemed slow.
+        clock = time.thread_time if guide.debt_s else time.perf_counter
+        started_s = clock()
         matcher.consume_token(token_id)
         forced = self._jump(matcher) if self._may_jump(sequence) else []
-        if (spent_s := time.thread_time() - started_s) > ALLOWANCE_S:
-            guide.charge(spent_s)
+        if (spent_s := clock() - started_s) > ALLOWANCE_S:
+            guide.charge(spent_s if guide.debt_s else min(spent_s, _SLOW_BATCH_S))
         return _advance(matcher, [token_id, *forced])
 
     @cached_property
