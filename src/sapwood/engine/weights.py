@@ -74,10 +74,7 @@ class WeightUpdates:
         if options.get("load_format") not in (None, "auto"):
             raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
         with self._updating(field, options) as terms:
-            for piece in pieces:
-                self._workers.call(Call("take_piece", tuple(piece)))
-            self._workers.call(Call("stage_tensors"))
-            return self._apply(terms, _FROM_TENSORS)
+            return self._from_tensors((Call("take_piece", tuple(each)) for each in pieces), terms)
 
     def from_group(self, options: Options) -> int:
         def either(name: str) -> Any:
@@ -86,9 +83,7 @@ class WeightUpdates:
         headers = announced(either("name"), either("dtype"), either("shape"))
         group = _group_name(options)
         with self._updating("names", options) as terms:
-            self._workers.call(Call("take_broadcasts", (group, headers)))
-            self._workers.call(Call("stage_tensors"))
-            return self._apply(terms, _FROM_TENSORS)
+            return self._from_tensors([Call("take_broadcasts", (group, headers))], terms)
 
     def join_group(self, options: Options) -> None:
         """The ranks of each replica in turn follow `rank_offset`."""
@@ -158,6 +153,13 @@ class WeightUpdates:
                 with suppress(WorkerError):
                     self._workers.call(Call("discard_weights"))
                 raise
+
+    def _from_tensors(self, deliveries: Iterable[Call], terms: _Terms) -> int:
+        with self._workers.changing:  # a replacement that joined halfway would lack some
+            for call in deliveries:
+                self._workers.call(call)
+            self._workers.call(Call("stage_tensors"))
+        return self._apply(terms, _FROM_TENSORS)
 
     def _apply(self, terms: _Terms, replay: Call | Unrepeatable) -> int:
         if terms.aborts:
