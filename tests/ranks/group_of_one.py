@@ -57,12 +57,16 @@ def main(model, device):
     assert info.cuda_graphs == on_gpu
     per_step = 1 + 2 * runner.model.config.num_layers
     assert counts["captured"] == per_step * len(runner.graph_sizes)
-    for first_id in (0, 10):
-        token_ids, logprobs = run(worker, first_id)
-        assert token_ids == expected_ids
-        torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=0)
-        with torch.inference_mode():
-            runner.recapture()  # as resuming memory does
+    for index, name in enumerate(["first", "cached", "recaptured"]):
+        if name == "recaptured":  # as resuming memory does
+            assert worker.flush_cache()  # a capture spoils page 0
+            with torch.inference_mode():
+                runner.recapture()
+        token_ids, logprobs = run(worker, 10 * index)
+        assert token_ids == expected_ids, f"the {name} round: {token_ids} for {expected_ids}"
+        error = (logprobs - expected_logprobs).abs().max().item()
+        assert error < 1e-3, f"the {name} round: logprobs differ by {error}"
+        print(f"The {name} round agrees", flush=True)
 
 
 if __name__ == "__main__":
