@@ -26,7 +26,7 @@ _ONE_RANK, _INT8 = ["two ranks"], {"torchao_config": "int8wo"}
 _INT4 = {"torchao_config": "int4wo-32", "kv_cache_dtype": "fp8_e4m3"}
 QUICK = [
     everything(1, ["images", "sliding window"], but=_ONE_RANK, scheme=_INT8),
-    everything(2, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
+    everything(9, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
     make_case(3, ["sliding window", "experts", "prefix cache", "chunking", "logprobs"]),
 ]
 RANKS = [
