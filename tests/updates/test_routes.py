@@ -12,6 +12,7 @@ from safetensors.torch import save, save_file
 
 from tests.models.driving import stored
 from tests.server.running import Server, wait_until, worker_of
+from tests.server.stored import batching
 from tests.updates.replies import GREEDY, PROMPT, assert_made_by
 from tests.updates.trainer import running_trainer
 
@@ -78,6 +79,15 @@ def test_from_disk(server, checkpoints):
     assert info["model_path"] == info["served_model_name"] == str(checkpoints.new)
     for name, x in stored(checkpoints.new).items():
         assert server.post("/get_weights_by_name", name=name) == x[:100].tolist()
+
+
+def test_a_renamed_model_is_listed_and_runs_batches(server, checkpoints):
+    server.post("/update_weights", model_path=str(checkpoints.new))
+    assert [model.id for model in server.openai.models.list()] == [str(checkpoints.new)]
+    body = {"prompt": None, "max_tokens": None, "temperature": None, "input_ids": PROMPT}
+    line = batching.request("oak", "/generate", **body, sampling_params=GREEDY)
+    batch = batching.ended(server, batching.start(server, [line], "/generate").id)
+    assert batch.request_counts.completed == 1
 
 
 def test_from_a_body_of_safetensors(server, checkpoints):

@@ -18,22 +18,19 @@ _CARD = {
 
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
-    name = core.settings.served_model_name
-    card: dict[str, object] = {
-        "id": name,
+    common = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "sapwood",
-        "root": name,
-        "parent": None,
         "max_model_len": core.info.max_request_tokens,
     }
 
     def cards() -> dict[str, dict[str, object]]:
-        adapted = (
-            card | {"id": each, "root": each, "parent": name} for each in core.adapters.names
-        )
-        return {name: card} | {str(each["id"]): each for each in adapted}
+        base = core.settings.served_model_name  # which a weight update may change
+        return {
+            name: {"id": name, "root": name, "parent": None if name == base else base, **common}
+            for name in (base, *core.adapters.names)
+        }
 
     @router.get("/v1/models")
     @described("Lists the model and its adapters.", reply={"object!": "list", "data!": [_CARD]})
@@ -43,6 +40,7 @@ def routes(core: Core) -> APIRouter:
     @router.get("/v1/models/{model_id:path}")
     @described("Describes the model or an adapter.", reply=_CARD)
     async def retrieve_model(model_id: str) -> Response:
+        name = core.settings.served_model_name
         if found := cards().get(model_id.removeprefix(f"{name}:")):
             return json_response(found)
         raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")

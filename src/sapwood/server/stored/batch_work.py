@@ -27,6 +27,8 @@ class BatchWork:
     def __init__(self, core: Core, batches: Batches, wake: Callable[[], None]) -> None:
         """`wake` asks for an early call of `look`."""
         self.wake = wake
+        # A weight update may rename the model. Batches keep the name that a restart would have.
+        self.model = core.settings.served_model_name
         self._settings = core.settings
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
@@ -36,8 +38,7 @@ class BatchWork:
     async def look(self) -> None:
         """Starts what is ours to run, and stops what has been cancelled. Raises StorageError."""
         self._runs = {id_: run for id_, run in self._runs.items() if not run.task.done()}
-        model = self._settings.served_model_name
-        for batch in await asyncio.to_thread(self._batches.claim, model, MAX_BATCHES_AT_ONCE):
+        for batch in await asyncio.to_thread(self._batches.claim, self.model, MAX_BATCHES_AT_ONCE):
             if batch.id not in self._runs:
                 max_characters = self._settings.max_body_mb << 20
                 self._runs[batch.id] = _Run(batch, self._batches, self._runner, max_characters)

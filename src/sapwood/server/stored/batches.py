@@ -52,13 +52,13 @@ _BATCH = {
 }
 
 
-def routes(store: Store, work: BatchWork, model: str) -> APIRouter:
+def routes(store: Store, work: BatchWork) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/batches")
     @described("Starts on the requests of an uploaded file.", body=_REQUEST, reply=_BATCH)
     async def create_batch(request: Request) -> Response:
-        batch = _new_batch(await read_body(request), model)
+        batch = _new_batch(await read_body(request), work.model)
         if (await in_store(store.files.get, batch.input_file_id)).purpose != "batch":
             raise RequestError("input_file_id", "names a batch's results: upload its requests")
         await in_store(store.batches.add, batch)

@@ -33,7 +33,7 @@ class Stored:
     def routers(self) -> list[APIRouter]:
         return [
             files.routes(self._store.files),
-            batches.routes(self._store, self._batches, self._core.settings.served_model_name),
+            batches.routes(self._store, self._batches),
             responses.routes(self._core, self._store.responses, self._background),
         ]
 
