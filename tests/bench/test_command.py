@@ -127,6 +127,7 @@ def test_loading_our_own_server(smollm, tmp_path):
         ("./oak --workloads 0x5+5", "--workloads"),
         ("./oak --port 8000", "--port is a server's flag.*--url"),
         ("./oak --enable-cache-report", "--enable-cache-report is a server's flag"),
+        ("./oak --profile-dir traces", "--profile-dir is a server's flag"),
         ("./oak --rate 3", "--rate needs --url"),
         ("./oak --json /no/such/folder/report.json", "--json: cannot write"),
         ("./oak", "folder ./oak does not exist"),

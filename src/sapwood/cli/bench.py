@@ -27,6 +27,8 @@ _SERVER_ONLY = (
     *("enable_cache_report", "sampling_defaults", "skip_server_warmup"),
     *("admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins", "max_body_mb"),
     *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
+    *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
+    *("log_requests", "log_requests_level"),
 )
 _DEFAULT_RUNS = 3
 _DEFAULT_TIMEOUT_S = 3600.0
