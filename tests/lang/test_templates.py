@@ -107,7 +107,7 @@ def test_markers_spell_what_a_template_refuses():
         ("Qwen/Qwen2-VL-7B-Instruct", "qwen2-vl"),
         ("lmms-lab/llava-onevision-qwen2-7b-ov", "chatml-llava"),
         ("google/gemma-2-9b-it", "gemma-it"),
-        ("/work/site/gemma-2-9b", "default"),
+        ("/srv/site/gemma-2-9b", "default"),
         ("openbmb/MiniCPM-2B-sft-bf16", "default"),
     ],
 )

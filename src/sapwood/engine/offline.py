@@ -262,7 +262,7 @@ class Engine:
         self._updates.resume_memory(locals())
 
     def get_server_info(self) -> dict[str, Any]:
-        """The settings in force. `internal_states[0]` holds the scheduler's present load."""
+        """The settings in force. `internal_states` holds each replica's present load."""
         return self._core.server_info()
 
     def get_model_info(self) -> dict[str, Any]:

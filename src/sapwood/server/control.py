@@ -1,13 +1,15 @@
-"""The routes that change the server, flush its cache and abort requests.
+"""The routes that change the server, flush its cache, and abort or hold requests.
 
 FastAPI runs a plain `def` in a pool of its own, so one that waits never holds up tokenizing.
 """
+
+import asyncio
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from sapwood.engine import fields
-from sapwood.engine.core import Core
+from sapwood.engine.core import PAUSE_MODES, Core
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.settings import options
 from sapwood.server.body import read_body
@@ -15,6 +17,7 @@ from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
+_STATUS = {"status!": "ok", "message!": str}
 _THRESHOLDS = ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")
 _CHANGEABLE = {
     "max_queued_requests": noted(int, minimum=0),
@@ -50,6 +53,26 @@ def routes(core: Core) -> APIRouter:
         body = await read_body(request)
         core.abort_request(body.get("rid"), body.get("abort_all"))
         return Response()
+
+    @router.post("/pause_generation")
+    @described(
+        "Holds generation. Requests are still taken, and wait.",
+        body={"mode": PAUSE_MODES},
+        may_be_empty=True,
+        example={"mode": "in_place"},
+        reply=_STATUS,
+        management=True,
+    )
+    async def pause_generation(request: Request) -> Response:
+        body = await read_body(request, may_be_empty=True)
+        await asyncio.to_thread(core.pause_generation, body.get("mode"))
+        return json_response({"status": "ok", "message": "Generation is paused."})
+
+    @router.post("/continue_generation")
+    @described("Resumes generation.", reply=_STATUS, management=True)
+    async def continue_generation() -> Response:
+        await asyncio.to_thread(core.continue_generation)
+        return json_response({"status": "ok", "message": "Generation goes on."})
 
     @router.api_route("/set_internal_state", methods=["POST", "PUT"])
     @described(

@@ -20,7 +20,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Task
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
-from sapwood.server.responses import json_response, while_connected
+from sapwood.server.responses import json_response, results_of
 from sapwood.server.unknown import warn_of_unknown
 
 _SHARED = {"rid": (str, [str]), "cache_salt": str, "priority": int, "lora_path": str}
@@ -59,8 +59,7 @@ def routes(core: Core) -> APIRouter:
 
     async def answer(request: Request, prepare: Callable[[Core, Body], Pooled]) -> Response:
         pooled = await asyncio.to_thread(prepare, core, await read_body(request))
-        with core.submit(pooled.job) as generation:
-            results = await while_connected(request.receive, generation.async_results())
+        results = await results_of(request, core.submit(pooled.job))
         return json_response(await asyncio.to_thread(pooled.whole, results))
 
     @router.api_route("/encode", methods=["POST", "PUT"])

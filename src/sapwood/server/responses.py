@@ -66,12 +66,17 @@ async def respond(request: Request, core: Core, replies: Replies) -> Response:
     generation = core.submit(replies.job)
     if replies.job.stream:
         return _EventStream(generation, replies)
-    with generation:
-        results = await while_connected(request.receive, generation.async_results())
+    results = await results_of(request, generation)
     if any(delta.logprobs or delta.prompt_logprobs for delta in results):
         # Thousands of positions take long enough to shape that other streams would notice.
         return json_response(await asyncio.to_thread(replies.whole, results))
     return json_response(replies.whole(results))
+
+
+async def results_of(request: Request, generation: Generation) -> list[Delta]:
+    """Waits for a job that does not stream. A client that leaves aborts it."""
+    with generation:
+        return await while_connected(request.receive, generation.async_results())
 
 
 class _EventStream(Response):

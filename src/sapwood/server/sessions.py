@@ -1,15 +1,11 @@
-"""The routes that open and close continuations, and that hold and resume generation."""
-
-import asyncio
+"""The routes that open and close continuations."""
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine.core import PAUSE_MODES, Core
+from sapwood.engine.core import Core
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
-
-_STATUS = {"status!": "ok", "message!": str}
 
 
 def routes(core: Core) -> APIRouter:
@@ -32,25 +28,5 @@ def routes(core: Core) -> APIRouter:
     async def close_session(request: Request) -> Response:
         core.sessions.close((await read_body(request)).get("session_id"))
         return Response()
-
-    @router.post("/pause_generation")
-    @described(
-        "Holds generation. Requests are still taken, and wait.",
-        body={"mode": PAUSE_MODES},
-        may_be_empty=True,
-        example={"mode": "in_place"},
-        reply=_STATUS,
-        management=True,
-    )
-    async def pause_generation(request: Request) -> Response:
-        body = await read_body(request, may_be_empty=True)
-        await asyncio.to_thread(core.pause_generation, body.get("mode"))
-        return json_response({"status": "ok", "message": "Generation is paused."})
-
-    @router.post("/continue_generation")
-    @described("Resumes generation.", reply=_STATUS, management=True)
-    async def continue_generation() -> Response:
-        await asyncio.to_thread(core.continue_generation)
-        return json_response({"status": "ok", "message": "Generation goes on."})
 
     return router

@@ -10,7 +10,7 @@ from sapwood.server.body import read_body
 from sapwood.server.description import described
 from sapwood.server.openai import shapes
 from sapwood.server.openai.fields import model_name
-from sapwood.server.responses import json_response, while_connected
+from sapwood.server.responses import json_response, results_of
 from sapwood.server.unknown import warn_of_unknown
 
 
@@ -35,8 +35,7 @@ def routes(core: Core) -> APIRouter:
         warn_of_unknown(body, SCORE_FIELDS | {"model"})
         model = model_name(core, body)
         scoring = await asyncio.to_thread(Scoring, core, body)
-        with core.submit(scoring.job) as generation:
-            results = await while_connected(request.receive, generation.async_results())
+        results = await results_of(request, core.submit(scoring.job))
         scores = await asyncio.to_thread(scoring.scores, results)
         count = sum(result.prompt_tokens for result in results)
         usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}

@@ -11,7 +11,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
 from sapwood.server.named_events import NamedEvents
-from sapwood.server.responses import json_response, while_connected
+from sapwood.server.responses import json_response, results_of
 from sapwood.server.stored.access import Json, Page, as_number, in_store, page_query, page_shape
 from sapwood.server.stored.responses import shapes
 from sapwood.server.stored.responses.background import Background
@@ -49,9 +49,7 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
             return json_response(response)
         if output.job.stream:
             return NamedEvents(output.events(generation, partial(keep, output)))
-        with generation:
-            results = await while_connected(request.receive, generation.async_results())
-        await asyncio.to_thread(output.whole, results)
+        await asyncio.to_thread(output.whole, await results_of(request, generation))
         await keep(output)
         return json_response(response)
 
