@@ -26,6 +26,7 @@ UNALIKE = ["llama tied", "gemma3", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3
 NORM, QUERIES = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
 FOREIGN = {"gpt_neox": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 IDS = random_ids(20)
+QUANTISED = Path(__file__).parents[1] / "models" / "quantized" / "fixtures"
 
 
 def send(updates, tensors):
@@ -133,7 +134,7 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
 
 @pytest.mark.parametrize("name", ["awq", "gptq-4-ordered", "fp8-blocks", "compressed-w8a8"])
 def test_a_checkpoint_that_came_quantised(name):
-    folder = Path(__file__).parents[1] / "models" / "quantized" / "fixtures" / name
+    folder = QUANTISED / name
     model, ids = load(folder), [3, 1, 4, 1, 5]
     updates, before = Updates(model, Settings(folder)), our_logits(model, ids)
     queries, values = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qv")
@@ -191,6 +192,18 @@ def test_a_bad_checkpoint_changes_nothing(checkpoints, spoil, message, tmp_path)
     with pytest.raises(ValueError, match=message):
         from_disk(Updates(model, Settings(checkpoints.old)), folder)
     assert torch.equal(our_logits(model, IDS), before)
+
+
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_an_fp8_checkpoint_with_a_nan_is_refused(nan, tmp_path):
+    folder = shutil.copytree(QUANTISED / "fp8-blocks", tmp_path / "bad")
+    updates, tensors = Updates(load(folder), Settings(folder)), stored(folder)
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors[name] = tensors[name].clone()
+    tensors[name].view(torch.uint8)[1, 2] = nan
+    store(folder, tensors)
+    with pytest.raises(ValueError, match="not finite"):
+        from_disk(updates, folder)
 
 
 def test_files_that_change_after_they_were_checked_are_refused(checkpoints, tmp_path):

@@ -93,7 +93,7 @@ def test_a_renamed_model_is_listed_and_runs_batches(server, checkpoints):
 def test_from_a_body_of_safetensors(server, checkpoints):
     assert_serves(server, checkpoints.old)
     content = (checkpoints.new / FILE).read_bytes()
-    path = "/update_weights_from_tensor?weight_version=new&abort_all_requests=false"
+    path = "/update_weights_from_tensor?weight_version=new&flush_cache=True"
     assert server.http.post(path, content=content).json()["success"]
     assert_serves(server, checkpoints.new)
 
@@ -129,11 +129,13 @@ def test_refusals_leave_the_old_weights_serving(server, checkpoints, tmp_path):
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["gAQ="]}, "safetensors"),
         ("/update_weights_from_distributed", {"names": [NORM], "dtypes": []}, "dtypes"),
         ("/update_weights_from_distributed", {"name": NORM, "dtype": "load"}, "dtypes"),
+        ("/update_weights_from_distributed", {"load_format": "flattened_bucket"}, "load_format"),
         ("/init_weights_update_group", {"master_address": "127.0.0.1"}, "master_port"),
         ("/get_weights_by_name", {"name": "oak"}, "no tensor 'oak'"),
         ("/release_memory_occupation", {"tags": ["oak"]}, "tags"),
     ]:
         assert message in refused(server, path, json=body)
+    assert server.http.get("/release_memory_occupation").status_code == 400  # a page's <img>
     for content, message in [
         (pickle.dumps({NORM: [0.0] * 64}), "never read"),
         (save({NORM: torch.ones(64, dtype=torch.int8)}), "use bfloat16"),

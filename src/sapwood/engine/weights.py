@@ -5,6 +5,7 @@
 Only writing changes anything, so a refused update leaves the old weights serving.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -49,6 +50,7 @@ class WeightUpdates:
     def __init__(self, core: Core) -> None:
         self.released: frozenset[str] = frozenset()  # of `MEMORY_TAGS`
         self._core = core
+        self._at_start = copy.copy(core.settings)  # an update changes the core's own
         self._workers = core.supervisor
         self._lock = threading.Lock()
 
@@ -57,7 +59,7 @@ class WeightUpdates:
         path = fields.string(
             "model_path", str(given) if isinstance(given, Path) else given, MAX_PATH_CHARACTERS
         )
-        default = "pt" if settings.load_format == "pt" else "auto"
+        default = "pt" if self._at_start.load_format == "pt" else "auto"
         load_format = _choice("load_format", options.get("load_format") or default, LOAD_FORMATS)
         located = self._locate(path, load_format)
         with self._updating("model_path", options) as terms:
@@ -71,8 +73,7 @@ class WeightUpdates:
             return num_waiting
 
     def from_pieces(self, pieces: Iterable[Piece], field: str, options: Options) -> int:
-        if options.get("load_format") not in (None, "auto"):
-            raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
+        _require_plain_tensors(options)
         with self._updating(field, options) as terms:
             return self._from_tensors((Call("take_piece", tuple(each)) for each in pieces), terms)
 
@@ -80,6 +81,7 @@ class WeightUpdates:
         def either(name: str) -> Any:
             return options.get(name) if options.get(f"{name}s") is None else options[f"{name}s"]
 
+        _require_plain_tensors(options)
         headers = announced(either("name"), either("dtype"), either("shape"))
         group = _group_name(options)
         with self._updating("names", options) as terms:
@@ -162,22 +164,26 @@ class WeightUpdates:
         return self._apply(terms, _FROM_TENSORS)
 
     def _apply(self, terms: _Terms, replay: Call | Unrepeatable) -> int:
-        if terms.aborts:
-            self._core.abort("")
-        with self._gate_closed():
+        with self._gate_closed(aborts=terms.aborts):
             self._workers.change(Call("apply_weights"), "weights", replay=replay)
             if terms.version is not None:
                 self._core.settings.weight_version = terms.version
             return self._core.load().num_waiting
 
     @contextmanager
-    def _gate_closed(self) -> Iterator[None]:
+    def _gate_closed(self, *, aborts: bool = False) -> Iterator[None]:
         """Within it no request runs, no KV is cached, and no replacement joins the workers."""
         try:
+            if aborts:  # behind the gate, or a client's retry could slip in and be waited for
+                self._workers.call(Call("close_gate"))
+                self._core.abort("")
             while True:
                 # Not held while waiting, since a pause may be what ends the wait.
                 with self._workers.changing:
-                    if all(self._workers.call_each(Call("close_gate")).values()):
+                    is_empty = self._workers.call_each(Call("close_gate"))
+                    if all(is_empty.values()):
+                        for index in is_empty:
+                            self._workers.dispatcher.forget_cache(index)
                         yield
                         return
                 time.sleep(_POLL_S)
@@ -196,7 +202,7 @@ class WeightUpdates:
 
     def _locate(self, path: str, load_format: str) -> str:
         """Downloads here, where that holds up no request and alarms no watchdog."""
-        settings = self._core.settings
+        settings = self._at_start  # --revision is of that model, and of no other
         if not path:
             raise RequestError("model_path", "is empty: name a checkpoint's folder")
         weights = "pytorch_model*.bin*" if load_format == "pt" else "model*.safetensors*"
@@ -220,6 +226,12 @@ def _blaming(field: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(field, error.problem) from None
+
+
+def _require_plain_tensors(options: Options) -> None:
+    """SGLang's other formats send one flat tensor in place of those that are named."""
+    if options.get("load_format") not in (None, "auto"):
+        raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
 
 
 def _choice(field: str, value: object, known: tuple[str, ...]) -> str:

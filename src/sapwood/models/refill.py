@@ -17,6 +17,7 @@ from sapwood.models.linear import Linear, Part, Stack
 from sapwood.models.loader import arrange, outline, read_checkpoint
 from sapwood.models.quantized.encoded import Stored, by_rows
 from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
+from sapwood.models.quantized.scheme import FP8
 from sapwood.models.resident import MappedFiles
 from sapwood.protocol.settings import Settings
 
@@ -78,7 +79,7 @@ class Refill:
             if tuple(x.shape) != (shape := self._shape(name)):
                 raise ValueError(f"{name} is {list(x.shape)}, but the model's is {list(shape)}")
             for values in [x] if isinstance(x, Tensor) else x.tensors():
-                if values.is_floating_point() and values.itemsize > 1 and not _fits(values, dtype):
+                if values.is_floating_point() and not _fits(values, dtype):
                     raise ValueError(f"{name} has values that are not finite in {dtype}")
                 files.release(values)
 
@@ -201,6 +202,10 @@ def _rows(holder: Linear | Stack, rows: list[int]) -> Tensor:
 
 
 def _fits(x: Tensor, dtype: torch.dtype) -> bool:
+    if x.itemsize == 1:  # it has no aminmax. E4M3 has no infinity, and these two NaNs.
+        return x.dtype is not FP8 or bool(
+            x.view(torch.int8).max() < 0x7F and x.view(torch.uint8).max() < 0xFF
+        )
     # In the order of memory, since a transposed view would be copied.
     lowest, highest = torch.aminmax(x.T if x.ndim == 2 and not x.is_contiguous() else x)
     return -torch.finfo(dtype).max <= float(lowest) <= float(highest) <= torch.finfo(dtype).max

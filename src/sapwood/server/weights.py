@@ -47,6 +47,7 @@ _BROADCASTS = {
 }
 _READING = {"name!": str, "truncate_size": noted(int, "How many rows.", minimum=1)}
 _TAGS = {"tags": noted([MEMORY_TAGS], "By default, all.")}
+_BOOLEANS = {"true": True, "false": False}
 _DONE = {"success!": bool, "message!": str}
 _UPDATE = {**_DONE, "num_paused_requests!": int}
 
@@ -57,7 +58,8 @@ def routes(core: Core) -> APIRouter:
     async def answer(request: Request, shape: Body, act: Callable[[Body], object]) -> Response:
         try:
             _require_flag(core)
-            body = await read_body(request, may_be_empty=True)
+            # Any web page can have a browser send a GET, but none can give that a body.
+            body = await read_body(request, may_be_empty=request.method != "GET")
             warn_of_unknown(body, {name.removesuffix("!") for name in shape})
             return json_response(await run_in_threadpool(act, body))
         except RequestError as error:
@@ -85,16 +87,17 @@ def routes(core: Core) -> APIRouter:
         "Replaces the tensors that the body, a safetensors file, holds.",
         body=bytes,
         body_type="application/octet-stream",
-        query={"weight_version": str, "abort_all_requests": bool},
+        query=_TERMS,
         reply=_UPDATE,
         management=True,
     )
     async def from_tensor(request: Request) -> Response:
         options: Body = dict(request.query_params)
-        if (given := options.get("abort_all_requests")) is not None:
-            options["abort_all_requests"] = {"true": True, "false": False}.get(given.lower(), given)
+        for name in options.keys() & {"abort_all_requests", "flush_cache"}:
+            options[name] = _BOOLEANS.get(options[name].lower(), options[name])
         try:
             _require_flag(core)
+            warn_of_unknown(options, _TERMS.keys())
             pieces = pieces_of_file(b"".join([chunk async for chunk in chunks(request)]))
             num_waiting = await run_in_threadpool(updates.from_pieces, pieces, "body", options)
         except RequestError as error:
