@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sapwood.engine import weights
+from sapwood.engine.adapters import Adapters
+from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call
 from sapwood.protocol.settings import Settings
 
@@ -47,6 +49,15 @@ def test_an_update_does_not_change_what_a_later_one_reads(updates, notes):
     assert fetched == [("ash", None), ("ash", None), ("oak", "v1")]
     formats = [each.arguments[1] for each in notes if each.method == "stage_checkpoint"]
     assert formats == ["pt", "auto", "auto"]
+
+
+def test_a_colon_in_the_name_that_an_update_gives_names_no_adapter():
+    settings = Settings("oak", enable_lora=True)
+    adapters = Adapters(settings, supervisor=None)
+    settings.served_model_name = "run-12:30"
+    assert adapters.named_in({"model": "run-12:30"}) is adapters.named_in({"model": "oak"}) is None
+    with pytest.raises(RequestError, match="called 'sql'"):
+        adapters.named_in({"model": "run-12:30:sql"})
 
 
 def test_requests_are_aborted_behind_the_gate_and_the_router_forgets_their_cache(updates, notes):

@@ -81,13 +81,16 @@ class Adapters:
 
     def named_in(self, body: Mapping[str, Any]) -> object:
         """The `lora_path` of a request whose `model` may name an adapter too."""
-        model, given, served = body.get("model"), body.get("lora_path"), self._base_name
-        if not isinstance(model, str) or model == served:
+        model, given = body.get("model"), body.get("lora_path")
+        bases = self._base_name, self._settings.served_model_name  # a weight update may rename it
+        if not isinstance(model, str):
             return given
         if model in self._by_name:
             name = model
-        elif model.startswith(f"{served}:"):
-            name = model.removeprefix(f"{served}:")
+        elif model in bases:
+            return given
+        elif base := next((each for each in bases if model.startswith(f"{each}:")), None):
+            name = model.removeprefix(f"{base}:")
         elif ":" in model and self._settings.has_adapters:  # the base's own name is never checked
             name = model.partition(":")[2]
         else:
