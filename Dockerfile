@@ -7,10 +7,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # PyPI's PyTorch brings its own CUDA libraries. For a far smaller image that uses no GPU, pass
-# --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu
-ARG TORCH_INDEX=https://pypi.org/simple
+# --build-arg TORCH_INDEX= and the address of PyTorch's CPU index, from its install page.
+ARG TORCH_INDEX=
 ENV PIP_NO_CACHE_DIR=1
-RUN pip install --index-url "$TORCH_INDEX" "torch==2.13.0"
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==2.13.0"
 
 RUN --mount=target=/source pip install "/source[video]"
 

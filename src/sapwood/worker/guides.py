@@ -26,7 +26,7 @@ MAX_DEBT_S = 0.5
 
 _MIN_PARALLEL_ROWS = 16
 _NUM_THREADS = min(16, max(2, (os.cpu_count() or 1) * 3 // 4))
-_NUM_LEXERS = _NUM_THREADS
+_NUM_LEXERS = 4 * _NUM_THREADS  # of a crowded grammar: with fewer, threads meet at their locks
 _SLOW_BATCH_S = 0.05
 _WARY_STEPS = 3
 
@@ -83,7 +83,7 @@ class Guides:
         """The sequence may run once this is done, and `opening` has been applied."""
         request_id, grammar = sequence.request.id, sequence.request.grammar
         self._num_users[grammar] += 1
-        # A grammar in wide use is compiled once for each thread, or all would wait on its lock.
+        # A grammar in wide use is compiled many times over, or all threads would wait on its lock.
         is_crowded = self._num_users[grammar] > _MIN_PARALLEL_ROWS
         future = self._compile(grammar, request_id % _NUM_LEXERS if is_crowded else 0)
         self._compiled[request_id] = grammar, future

@@ -24,8 +24,7 @@ class Quantization:
     )
     torchao_config: str | None = setting(
         None,
-        "Quantise as the weights load, by torchao's names. `int8dq` is `w8a8_int8`. The others "
-        "leave activations as they are.",
+        "Quantise as the weights load, by torchao's names. `int8dq` is `w8a8_int8`.",
         unset="none",
         choices=("int8dq", "int8wo", "fp8wo", *(f"int4wo-{size}" for size in (32, 64, 128, 256))),
     )
