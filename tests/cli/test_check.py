@@ -8,9 +8,10 @@ from tests.models.variants import FAMILIES
 FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--dtype", "float32"]
 
 
-def test_a_model_that_agrees_passes(tmp_path, capsys):
+def test_a_model_that_agrees_passes(tmp_path, capsys, caplog):
     folder, _ = FAMILIES["gemma2"](tmp_path)
-    assert main(["check", str(folder), "--prompt-tokens", "30", *FLAGS]) == 0
+    assert main(["check", str(folder), "--prompt-tokens", "30", "--port", "1", *FLAGS]) == 0
+    assert "no effect: --port" in caplog.text
     report = capsys.readouterr().out
     assert "29 of 29" in report and "16 of 16" in report and "Passed" in report
 

@@ -148,6 +148,21 @@ def test_cors_is_for_named_origins_only(operated, stranger, server):
     assert server.http.post("/flush_cache", headers=page).status_code == 403
 
 
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("http://other.example", "127.0.0.1:80", 403),
+        ("null", "127.0.0.1:80", 403),
+        ("http://other.example:80", "other.example:80", 403),
+        ("http://localhost:80", "localhost:80", 200),
+        ("http://[::1]:80", "[::1]:80", 200),
+    ],
+)
+def test_over_plain_http_a_page_is_known_by_its_origin(server, origin, host, status):
+    headers = {"Origin": origin, "Host": host}
+    assert server.http.post("/flush_cache?timeout=60", headers=headers).status_code == status
+
+
 def test_a_full_queue_refuses_at_once_and_is_healthy(operated, stranger, tls):
     long = {"prompt": "Oak", "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with ExitStack() as stack:

@@ -13,7 +13,13 @@ from typing import Any
 from sapwood.bench import workloads
 from sapwood.bench.report import Report
 from sapwood.bench.results import BenchError, Skipped
-from sapwood.cli.flags import add_settings_flags, given_settings, settings_from_args
+from sapwood.cli.flags import (
+    FOR_LISTENING,
+    FOR_THE_API,
+    add_settings_flags,
+    given_settings,
+    settings_from_args,
+)
 from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings, flag_of, options
@@ -21,15 +27,8 @@ from sapwood.protocol.settings import Settings, flag_of, options
 _UNIFORM_SIZES = {"num_requests": 256, "input_len": 512, "output_len": 256}
 _OFFLINE_ONLY = ("runs", "profile")
 _ONLINE_ONLY = ("rate", "concurrency", "api_key", "vocab_size", "request_timeout")
-# Settings that only a server reads. SGLang's load generator takes the first two in place of --url.
-_SERVER_ONLY = (
-    *("host", "port", "served_model_name", "log_level_http"),
-    *("enable_cache_report", "sampling_defaults", "skip_server_warmup"),
-    *("admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins", "max_body_mb"),
-    *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
-    *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
-    *("log_requests", "log_requests_level"),
-)
+# SGLang's load generator takes --host and --port in place of --url, so these are refused.
+_SERVER_ONLY = {*FOR_LISTENING, *FOR_THE_API} - {"api_key"}
 _DEFAULT_RUNS = 3
 _DEFAULT_TIMEOUT_S = 3600.0
 

@@ -5,7 +5,13 @@ import random
 from itertools import cycle, islice
 from typing import Any
 
-from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.flags import (
+    FOR_LISTENING,
+    FOR_THE_API,
+    add_settings_flags,
+    settings_from_args,
+    warn_of_unread,
+)
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -42,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from_args(args)
+    warn_of_unread(args, FOR_LISTENING + FOR_THE_API)
     if args.prompt_tokens is not None and args.prompt_tokens < 2:
         raise StartupError("--prompt-tokens: must be at least 2")
     if args.tolerance is not None and not args.tolerance >= 0:
@@ -65,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
     differences, same_best = judge.compare(token_ids, tops, info["dtype"], device)
 
-    tolerance = _QUANTIZED_TOLERANCE if settings.scheme else _TOLERANCES[info["dtype"]]
+    is_rounded = settings.scheme or config.quantization_config or "fp8" in settings.kv_cache_dtype
+    tolerance = _QUANTIZED_TOLERANCE if is_rounded else _TOLERANCES[info["dtype"]]
     tolerance = tolerance if args.tolerance is None else args.tolerance
     print(f"{config.architecture} in {info['dtype']} on {info['device_name']}")
     print(f"The {_NUM_TOP} highest logprobs at each position, against transformers':")

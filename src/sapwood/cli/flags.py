@@ -1,6 +1,7 @@
 """The settings as a command line."""
 
 import argparse
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,17 @@ from typing import Any
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings, flag_of, groups, options
 
+logger = logging.getLogger(__name__)
+
+# The settings that only a listening server reads, and those that a file of requests needs too.
+FOR_LISTENING = (
+    *("host", "port", "log_level_http", "skip_server_warmup"),
+    *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
+    *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
+    *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
+    *("log_requests", "log_requests_level"),
+)
+FOR_THE_API = ("served_model_name", "enable_cache_report", "sampling_defaults", "max_body_mb")
 _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")
 
 
@@ -47,6 +59,12 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
         return read_config_file(args.config) | given
     except ValueError as error:
         raise StartupError(f"--config {args.config}: {error}") from None
+
+
+def warn_of_unread(args: argparse.Namespace, names: Sequence[str]) -> None:
+    """No refusal, so that a server's command line or config file can be used as it is."""
+    if flags := [flag_of(name) for name in given_settings(args) if name in names]:
+        logger.warning("No server starts, so these have no effect: %s", ", ".join(flags))
 
 
 def settings_from_args(args: argparse.Namespace) -> Settings:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.flags import FOR_LISTENING, add_settings_flags, settings_from_args, warn_of_unread
 from sapwood.protocol.errors import StartupError
 
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from_args(args)
+    warn_of_unread(args, FOR_LISTENING)
     from sapwood.server.stored.offline import generate  # not for --help or a bad flag
 
     try:

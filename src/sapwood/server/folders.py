@@ -16,7 +16,7 @@ def permitted_path(settings: Settings, field: str, given: object) -> str:
     or this machine can ask."""
     text = fields.string(field, given, MAX_PATH_CHARACTERS)
     if not settings.load_dirs:
-        if settings.admin_api_key or _is_loopback(settings.host):
+        if settings.admin_api_key or is_loopback(settings.host):
             return text
         problem = "other machines reach this server, so it needs --load-dirs or --admin-api-key"
         raise RequestError(field, problem)
@@ -30,7 +30,7 @@ def permitted_path(settings: Settings, field: str, given: object) -> str:
     raise RequestError(field, "is not a folder within --load-dirs")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Iterable
 from http import HTTPStatus
 
@@ -15,6 +16,7 @@ from sapwood.engine.supervisor import QueueFullError
 from sapwood.protocol.settings import Settings
 from sapwood.server.description import Description, description_of
 from sapwood.server.errors import Problem, is_anthropic
+from sapwood.server.folders import is_loopback
 from sapwood.server.responses import json_response, problem_response
 
 _UNKNOWN = Description("")  # so a key is needed, unless a route says otherwise
@@ -30,6 +32,7 @@ class Guard:
         self._origins = settings.allowed_origins
         self._routes = [(route, description_of(route.endpoint) or _UNKNOWN) for route in routes]
         self._admin_digests = _admin_digests(settings)
+        self._is_local_only = is_loopback(settings.host) and not self._admin_digests
         self._client_digests = []
         if settings.api_key:
             self._client_digests = [_digest(settings.api_key), *self._admin_digests]
@@ -65,8 +68,16 @@ class Guard:
 
     def _is_foreign_page(self, headers: Headers) -> bool:
         """Without CORS a browser hides the reply from such a page, but still sends its request."""
-        is_allowed = "*" in self._origins or headers.get("origin") in self._origins
-        return headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_allowed
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if "*" in self._origins or origin in self._origins:
+            return False
+        if site := headers.get("sec-fetch-site"):  # sent only to https and to localhost
+            return site in ("cross-site", "same-site")
+        if origin is None:
+            return False
+        # A site can point its own name at this machine, and so pass for the server's own page.
+        is_rebound = self._is_local_only and not is_loopback(re.sub(r"\[|\]|:\d+$", "", host))
+        return is_rebound or origin.partition("://")[2] != host
 
 
 def is_administrator(settings: Settings, headers: Headers) -> bool:
