@@ -93,6 +93,10 @@ def test_a_missing_model(name):
     assert name in refusal(name)
 
 
+def test_weight_updates_beyond_loopback_need_an_administrator(tmp_path):
+    assert "--admin-api-key" in refusal(tmp_path, "--host", "0.0.0.0", "--enable-weight-updates")
+
+
 def test_an_unknown_architecture(tmp_path):
     config = {"architectures": ["OakForCausalLM"], "model_type": "oak"}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -18,6 +18,7 @@ from sapwood.engine.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.server.first_request import curl_command
+from sapwood.server.folders import is_loopback
 from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
@@ -45,6 +46,12 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
         run_node(settings)
         return
     _check_certificate(settings)
+    if settings.enable_weight_updates and not (
+        settings.admin_api_key or is_loopback(settings.host)
+    ):
+        raise StartupError(
+            "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
+        )
     check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
