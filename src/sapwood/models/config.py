@@ -252,6 +252,10 @@ def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family
                 _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
                 return name, convert(fields, schema), role
     for name in names if settings.model_impl != "sapwood" else ():
+        from sapwood.models.fallback.source import is_shipped
+
+        if not is_shipped(raw):
+            break
         from sapwood.models.fallback.probe import read_foreign
 
         _refuse_unimplemented(raw, _IMPLEMENTED)

@@ -18,14 +18,18 @@ from sapwood.protocol.settings import Settings
 _NEVER_PASSED = ("_", "auto_map", "attn_implementation", "experts_implementation")
 
 
+def is_shipped(raw: dict[str, Any]) -> bool:
+    """Whether transformers knows this config. Its models, which take seconds, are not imported."""
+    return isinstance(model_type := raw.get("model_type"), str) and model_type in CONFIG_MAPPING
+
+
 def read_source(settings: Settings) -> Any:
     """The config as transformers holds it, or None if transformers lacks its `model_type`."""
     raw, _ = read_config_files(settings, for_transformers=True)
-    model_type = raw.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+    if not is_shipped(raw):
         return None
     try:
-        return CONFIG_MAPPING[model_type].from_dict(_without_code(raw))
+        return CONFIG_MAPPING[raw["model_type"]].from_dict(_without_code(raw))
     except Exception as error:  # each config class checks in its own way
         reason = " ".join(str(error).split())
         raise StartupError(f"transformers cannot use the model's config.json: {reason}") from error
