@@ -20,6 +20,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Task
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
+from sapwood.server.openai.fields import model_name
 from sapwood.server.responses import json_response, results_of
 from sapwood.server.unknown import warn_of_unknown
 
@@ -147,7 +148,7 @@ def _prepare_listing(
     warn_of_unknown(body, {name.removesuffix("!") for name in shape})
     if core.info.task not in (task, "generate"):  # the engine says what to do about the latter
         raise RequestError("model", f"cannot {task}: use /encode")
-    model = fields.string("model", body.get("model") or core.settings.served_model_name, 4096)
+    model = model_name(core, body)
     given = body.get("input")
     if not given:
         raise RequestError("input", "must be text or token ids, or a list of either, and not empty")

@@ -15,6 +15,7 @@ from sapwood.server.description import described, noted
 from sapwood.server.named_events import NamedEvents
 from sapwood.server.openai.chat import prepare_chat, prompt_of
 from sapwood.server.openai.chat_replies import ChatReplies
+from sapwood.server.openai.fields import model_name
 from sapwood.server.responses import json_response, while_connected
 
 _TEXT = {"type!": "text", "text!": str}
@@ -80,8 +81,7 @@ def routes(core: Core) -> APIRouter:
         body, message_id = await read_body(request), f"msg_{secrets.token_hex(16)}"
         budget = budget_of(body.get("thinking"))
         translated, chat = await asyncio.to_thread(_prepare, core, body, message_id)
-        model = body.get("model") or core.settings.served_model_name
-        reply = Reply(chat, message_id, model, core.settings.enable_cache_report)
+        reply = Reply(chat, message_id, model_name(core, body), core.settings.enable_cache_report)
         deltas = start(core, chat, translated, budget)
         if chat.job.stream:
             return NamedEvents(reply.events(deltas))

@@ -97,8 +97,7 @@ def native_request(core: Core, body: Body, own_fields: frozenset[str], id_prefix
 
 def model_name(core: Core, body: Body) -> str:
     """What the reply calls the model."""
-    served = core.settings.served_model_name
-    given = served if body.get("model") is None else body["model"]
+    given = core.settings.served_model_name if body.get("model") in (None, "") else body["model"]
     return fields.string("model", given, MAX_MODEL_CHARACTERS)
 
 

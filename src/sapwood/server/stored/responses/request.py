@@ -5,6 +5,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
 from sapwood.server.openai.chat import prepare_chat
+from sapwood.server.openai.fields import model_name
 from sapwood.server.stored.access import Json, metadata_of
 from sapwood.server.stored.responses.items import items_of, messages_of
 from sapwood.server.stored.responses.output import Output
@@ -63,7 +64,7 @@ def prepare_response(core: Core, body: Body, history: list[Json]) -> Output:
         "tool_choice": tool_choice,
     }
     chat = prepare_chat(core, chat_body, names=_NAMES)
-    response["model"] = body.get("model") or core.settings.served_model_name
+    response["model"] = model_name(core, body)
     return Output(chat, response, items, core.settings.enable_cache_report)
 
 
