@@ -74,7 +74,7 @@ def test_embedding(kind):
 @pytest.mark.parametrize(
     ("kind", "num_rows", "out_width", "in_width", "fused", "capability"),
     [
-        *[(kind, 1, 5, 200, "norm gated", 90) for kind in KINDS if "weights" not in kind],
+        *[(kind, 1, 37, 200, "norm gated", 90) for kind in KINDS if "weights" not in kind],
         *[(kind, 5, 40, 200, "norm bias gated", 90) for kind in KINDS],
         ("int4", 2, 7, 4300, "bias residual", 90),
         ("fp8", 2, 3, 4300, "norm residual", 80),

@@ -53,6 +53,7 @@ def test_every_level_under_address_sanitizer(tmp_path):
         *(sys.executable, "-m", "pytest", "-vs"),
         *(HERE / f"test_{name}.py" for name in ("ops", "attention", "sampling")),
         SAPWOOD_TEST_EXTENSION=str(extension),
+        PYTEST_ADDOPTS="",  # those of this run could hide the names that are looked for below
         LD_PRELOAD=" ".join(path.strip() for path in runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python's own
     )

@@ -126,9 +126,10 @@ def test_constraints(api):
     class Tree(BaseModel):
         is_old: bool
 
-    assert isinstance(api.parse(input="Hi", text_format=Tree).output_parsed, Tree)
+    ask = {"input": "Hi", "reasoning": {"effort": "none"}}  # or it may think first, at random
+    assert isinstance(api.parse(**ask, text_format=Tree).output_parsed, Tree)
     choice = {"type": "function", "name": "plant"}
-    (call,) = api.create(input="Hi", tools=TOOLS, tool_choice=choice, max_output_tokens=99).output
+    (call,) = api.create(**ask, tools=TOOLS, tool_choice=choice, max_output_tokens=99).output
     assert (call.name, json.loads(call.arguments)) == ("plant", {"kind": "oak"})
 
 
