@@ -4,6 +4,7 @@ Rank 0 serves the engine at the other end of that socket. The links lead to this
 ranks, or from those to rank 0.
 """
 
+import gc
 import logging
 import os
 import select
@@ -11,7 +12,8 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
@@ -63,18 +65,19 @@ class _Process:
         if settings.dist_init_addr and settings.nnodes == 1 and self._rank == 0:
             logger.warning("--dist-init-addr is not used: on one machine, ranks need no address")
         # All that loads torch is imported late, so that the seconds it takes are watched too.
-        if settings.tp_size > 1:
-            settings = self._meet(settings)
+        with _uncollected():
+            if settings.tp_size > 1:
+                settings = self._meet(settings)
+            from sapwood.worker.calls import rank_calls
+            from sapwood.worker.ranks.leader import lead_calls
+            from sapwood.worker.serve import serve
+            from sapwood.worker.startup import start_worker
+
         if (group := self._group) and self._rank:
             from sapwood.worker.ranks.follower import follow
 
             logging.getLogger("sapwood").setLevel(logging.ERROR)  # rank 0 has the same to say
             follow(group, settings, lambda: self._channel.send(Joined()))
-        from sapwood.worker.calls import rank_calls
-        from sapwood.worker.ranks.leader import lead_calls
-        from sapwood.worker.serve import serve
-        from sapwood.worker.startup import start_worker
-
         worker, info = start_worker(settings, group=group)
         calls = rank_calls(worker.runner, settings)
         if group:
@@ -114,6 +117,17 @@ class _Process:
         if self._group and self._rank == 0:
             self._group.stop()
         os._exit(0)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make lasts, and searching it for garbage takes a third of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":
