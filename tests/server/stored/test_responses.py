@@ -122,11 +122,13 @@ def test_a_conversation_gets_the_prompt_that_chat_would_give_it(talker, api, say
     assert [item.type for item in api.input_items.list(second.id, limit=3)] == kinds[::-1]
 
 
-def test_constraints(api):
+@pytest.mark.parametrize("seed", range(3))
+def test_constraints(api, seed):
     class Tree(BaseModel):
         is_old: bool
 
-    ask = {"input": "Hi", "reasoning": {"effort": "none"}}  # or it may think first, at random
+    # This model opens a thought about two times in three, if the grammar leaves it room to.
+    ask = {"input": "Hi", "reasoning": {"effort": "none"}, "extra_body": {"seed": seed}}
     assert isinstance(api.parse(**ask, text_format=Tree).output_parsed, Tree)
     choice = {"type": "function", "name": "plant"}
     (call,) = api.create(**ask, tools=TOOLS, tool_choice=choice, max_output_tokens=99).output

@@ -109,7 +109,8 @@ def _prepare(core: Core, body: Body, thought_ids: Sequence[int]) -> ChatReplies:
 
     has_grammar = any(params.get(kind) for kind in KINDS)
     cut = tokenizer.cut_at_added_tokens
-    preamble = reasoning.preamble(phase, cut) if reasoning and has_grammar else ""
+    may_reason = phase == "inside" or not _switches_thinking_off(body, template)
+    preamble = reasoning.preamble(phase, cut) if reasoning and has_grammar and may_reason else ""
     dialect = Dialect(
         names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
         raw_logprobs=True,
@@ -142,6 +143,12 @@ def _sends_reasoning(body: Body) -> Literal["early", "whole", "as_text"]:
     if not separates:
         return "as_text"
     return "early" if streams else "whole"
+
+
+def _switches_thinking_off(body: Body, template: ChatTemplate) -> bool:
+    variables = _variables(body, template)
+    switches = template.variables & _THINKING_SWITCHES
+    return isinstance(variables, dict) and any(variables.get(name) is False for name in switches)
 
 
 def _variables(body: Body, template: ChatTemplate) -> object:
