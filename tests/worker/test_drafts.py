@@ -64,6 +64,10 @@ def states(events):
 def test_replies_are_those_of_plain_decoding(tiny, overlap, settings):
     requests = random_requests(random.Random(5), 12)
     requests = [replace(each, wants_states=each.id % 4 == 0) for each in requests]
+    # These have all their positions drawn at once, unless a penalty or a least length forbids it.
+    requests[::2] = [replace(each, logprobs=None) for each in requests[::2]]
+    unpenalized = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+    requests[:6] = [replace(r, sampling=replace(r.sampling, **unpenalized)) for r in requests[:6]]
     plain_steps, plain = num_steps(make_worker(tiny, overlap=overlap, **settings), requests)
     worker = make_worker(tiny, overlap=overlap, **settings)
     worker.speculator = Speculator(Seer(requests, plain, lies=0.15), ROOMY, 15)

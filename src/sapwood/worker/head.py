@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -38,6 +39,7 @@ class Drafted(NamedTuple):
 
     hidden: Tensor
     logits: Tensor
+    token_ids: Tensor  # on the host: what `Sampler.draw_ahead` drew
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Outcome:
     read_only: list[Sequence]  # complete, and wanting no token
     sampled: list[Sequence]
     token_ids: Tensor | None = None
+    drawn_ahead: dict[Sequence, int] = field(default_factory=dict)
     logprobs: tuple[list[Sequence], Logprobs] | None = None
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
     states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
@@ -65,10 +68,8 @@ class Outcome:
         if self.arrived is not None:
             self.arrived.synchronize()
         token_ids = [] if self.token_ids is None else self.token_ids.tolist()
-        results = {
-            sequence: Result([token_id], token_id != NO_TOKEN)
-            for sequence, token_id in zip(self.sampled, token_ids, strict=True)
-        }
+        drawn = chain(zip(self.sampled, token_ids, strict=True), self.drawn_ahead.items())
+        results = {each: Result([token_id], token_id != NO_TOKEN) for each, token_id in drawn}
         results.update((sequence, Result([])) for sequence in self.read_only)
         if self.logprobs is not None:
             sequences, logprobs = self.logprobs
@@ -117,7 +118,10 @@ class Head:
             logits = self._model.logits(_select(hidden, rows), slots)
             self._sample(outcome, logits[: len(chunks)] if step.drafts else logits)
             if step.drafts:
-                outcome.drafted = Drafted(hidden[first:], logits[len(chunks) :])
+                logits = _select(logits, list(range(len(chunks), len(rows))))
+                lengths = {step.sequences[chunk]: len(ids) for chunk, ids in step.drafts.items()}
+                ahead = self.sampler.draw_ahead(logits, lengths).to("cpu", non_blocking=True)
+                outcome.drafted = Drafted(hidden[first:], logits, ahead)
         elif completed and self._model.config.task != "generate":
             pooled = self._model.pool(_select(hidden, completed)).to("cpu", non_blocking=True)
             outcome.states += zip(outcome.read_only, pooled, strict=True)
@@ -125,12 +129,18 @@ class Head:
 
     def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> Outcome:
         """Samples what follows accepted drafts, just as a step of their own would have."""
-        outcome = Outcome([], list(rows))
+        outcome = Outcome([], [])
         for sequence, row in rows.items():
             if sequence.request.wants_states:
                 self._keep_states(outcome, sequence, drafted.hidden[row : row + 1])
-        self._sample(outcome, _select(drafted.logits, list(rows.values())))
-        return outcome.queued(drafted.logits.device)
+            if self.sampler.can_draw_ahead(sequence) and not sequence.request.logprobs:
+                outcome.drawn_ahead[sequence] = drafted.token_ids.tolist()[row]
+            else:
+                outcome.sampled.append(sequence)
+        if outcome.sampled:
+            self._sample(outcome, _select(drafted.logits, [rows[each] for each in outcome.sampled]))
+        uses_device = outcome.sampled or outcome.states
+        return outcome.queued(drafted.logits.device) if uses_device else outcome
 
     def _sample(self, outcome: Outcome, logits: Tensor) -> None:
         sampled = outcome.sampled

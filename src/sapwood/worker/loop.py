@@ -146,7 +146,8 @@ class Worker:
         """Samples position by position for as long as a draft holds, and adds to `events`.
 
         Each sample is committed before the next, as in plain decoding. So penalties, grammars and
-        processors see what they would have seen, and nothing is ever rolled back.
+        processors see what they would have seen, and nothing is ever rolled back. A sequence with
+        none of those has had all its positions drawn at once, and waits for the device no more.
         """
         drafts = [Draft(step.sequences[chunk], ids) for chunk, ids in step.drafts.items()]
         first_rows = accumulate((len(draft.token_ids) for draft in drafts), initial=0)

@@ -72,6 +72,21 @@ class Sampler:
             draws[["penalized", "biased"]] = 0, 0
         return Drawn(*self._sample(logits, draws, self._state, keep_scores), problems)
 
+    def draw_ahead(self, logits: Tensor, lengths: dict[Sequence, int]) -> Tensor:
+        """The tokens at so many positions after each sequence's next, which `draw` has just drawn.
+
+        They hold only where `can_draw_ahead`. It spoils these sequences' `last_token_ids`.
+        """
+        draws = self._draws[[each.row for each in lengths]].repeat(list(lengths.values()))
+        draws["position"] = [len(s.tokens) + 1 + i for s, n in lengths.items() for i in range(n)]
+        return self._sample(logits, draws, self._state, False)[0]
+
+    def can_draw_ahead(self, sequence: Sequence) -> bool:
+        """Whether its draws depend on nothing but their logits and positions."""
+        request = sequence.request
+        has_state = self._rows[sequence.row].num_counted is not None or request.min_new_tokens
+        return not (has_state or request.grammar or request.processor)
+
     def _mask(self, logits: Tensor, indices: list[int], guided: list[Sequence]) -> Tensor:
         # Megabytes for a full batch, so they are written straight into memory that a GPU can read.
         shape = len(guided), self.guides.num_mask_words
