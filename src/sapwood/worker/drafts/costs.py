@@ -9,13 +9,16 @@ from sapwood.worker.drafts.speculator import Costs
 _TOKENS_PER_READ = {"cpu": 10, "cuda": 128}
 _GPU_BYTES_PER_S = 3e12
 _HOST_STEP_S = 0.0005  # planning and launching, which a GPU's step cannot be shorter than
+_LOOK_S = 0.00007
 
 
 def costs_of(config: ModelConfig, device: torch.device) -> Costs:
     # Each token of a mixture brings more experts to read.
     growth = config.layer_parameters(2) / config.layer_parameters(1) - 1
     token = min(0.5, 1 / _TOKENS_PER_READ[device.type] + growth / 2)
-    return Costs(token, _HOST_STEP_S / _gpu_step_s(config) if device.type == "cuda" else 0.05)
+    if device.type != "cuda":
+        return Costs(token, 0.05)
+    return Costs(token, _HOST_STEP_S / _gpu_step_s(config), _LOOK_S / _gpu_step_s(config))
 
 
 def relative_cost(draft: ModelConfig, target: ModelConfig, device: torch.device) -> float:

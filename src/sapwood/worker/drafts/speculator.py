@@ -16,6 +16,7 @@ from sapwood.worker.drafts.drafter import Drafter
 MAX_DRAFTED_PER_STEP = 128
 _PRIOR_MISSES = 0.3  # how much of a record the drafter's own word is worth
 _MEMORY = 0.99  # of a sequence's record, for each step, so that one that stopped tries again
+_MAX_LOOKING = 0.01  # the share of steps' time for which looks may go on finding nothing
 
 
 class Costs(NamedTuple):
@@ -23,6 +24,7 @@ class Costs(NamedTuple):
 
     token: float  # each token of a step
     drafting: float  # any step with drafts: mostly the overlap that it gives up
+    look: float = 0.0  # the host's search for one sequence's draft
 
 
 @dataclass(slots=True)
@@ -45,21 +47,29 @@ class Speculator:
         self._max_tokens = max_tokens
         self._records: dict[int, _Record] = {}  # by request id
         self._num_looks = 0
+        self._num_vain_looks = 0  # since the last step without overlap
+        self._steps_to_look = 0
 
     def is_promising(self, running: Collection[Sequence]) -> bool:
         """Whether to wait for the step in flight, and draft. One sequence speaks for all, in turn,
-        so that a batch that gains nothing costs the host next to nothing."""
-        if not self._has_room(running):
+        and looks that find nothing grow rare: a small model's step waits for the host."""
+        self._steps_to_look -= 1
+        if self._steps_to_look > 0 or not self._has_room(running):
             return False
         self._num_looks += 1
         sequence = list(running)[self._num_looks % len(running)]
-        return bool(self._choose([sequence], MAX_DRAFTED_PER_STEP, len(running)))
+        if self._choose([sequence], MAX_DRAFTED_PER_STEP, len(running)):
+            return True
+        self._num_vain_looks += 1
+        self._steps_to_look = min(self._num_vain_looks, round(self._costs.look / _MAX_LOOKING))
+        return False
 
     def draft(self, running: Collection[Sequence], token_budget: int) -> dict[Sequence, list[int]]:
         """No step may be in flight."""
         if not self._has_room(running):
             return {}
         room = min(MAX_DRAFTED_PER_STEP, token_budget - self._load(running))
+        self._num_vain_looks = self._steps_to_look = 0
         return self.drafter.draft(self._choose(running, room))
 
     def learn(self, draft: Draft) -> None:
@@ -90,7 +100,8 @@ class Speculator:
         offers.sort(key=lambda offer: -offer[0])
         token_cost = num_alike * self._costs.token
         num_tokens, time = float(len(sequences)), 1 + len(sequences) * token_cost
-        best_yield, time = num_tokens / time, time + self._costs.drafting
+        best_yield = num_tokens / time
+        time += self._costs.drafting + num_alike * len(sequences) * self._costs.look
         lengths: dict[Sequence, int] = {}
         best: dict[Sequence, int] = {}
         longest = 0
