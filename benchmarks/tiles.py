@@ -3,8 +3,11 @@
     python benchmarks/tiles.py [--kinds plain,fp8,int4] [--rows 1,256] [--sweep RULE]
 
 Figures are microseconds for each of a Llama-3.1-8B layer's products, with its norm, gate or
-residual, timed as in `kernels.py`. `--sweep` names a rule in `kernels/cuda/shapes.py`. Each size in
+residual, timed as in `ops.py`. `--sweep` names a rule in `kernels/cuda/shapes.py`. Each size in
 the shape that it gives is then moved a step either way, and the fastest few are shown.
+
+The kinds `ao-*` are the kernels of PyTorch that torchao calls. They get their inputs already normed
+and rounded, and do nothing after the product.
 """
 
 import argparse
@@ -12,7 +15,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from kernels import ATTENTION_CASES, DEVICE, HEADS, LIMITS, make_caches, make_plan, randn, time_us
+from ops import ATTENTION_CASES, DEVICE, HEADS, LIMITS, make_caches, make_plan, randn, time_us
 from triton.runtime.errors import OutOfResources
 
 from sapwood.kernels.cuda import shapes
@@ -37,7 +40,7 @@ SCHEMES = {
     "int8wo": (torch.int8, 0, False),
     "int4": (torch.uint8, 128, False),
 }
-KINDS = "plain", "deterministic", "adapters", *SCHEMES, "fp8-kv"
+KINDS = "plain", "deterministic", "adapters", *SCHEMES, "fp8-kv", "ao-fp8", "ao-int8", "ao-int4"
 RULES = (
     *("quantized_vector_shape", "matrix_shape", "tiled_shape"),
     *("down_shape", "up_shape", "for_fp8_cache"),
@@ -65,8 +68,7 @@ def product_cases(launch, kind, row_counts):
     ops = TritonOps(launch, invariant=kind == "deterministic")
     for name, (part_rows, in_width, fused) in PRODUCTS.items():
         shape = sum(part_rows), in_width
-        num_copies = max(2, int(COLD_VALUES / shape[0] / in_width))
-        matrices = [ops.pack(make_matrix(kind, *shape)) for _ in range(num_copies)]
+        matrices = [ops.pack(make_matrix(kind, *shape)) for _ in range(count_copies(*shape))]
         norm = Norm(randn(in_width), 1e-5) if "norm" in fused else None
         for num_rows in row_counts:
             x, options = randn(num_rows, in_width), {"norm": norm, "gated": "gated" in fused}
@@ -79,6 +81,34 @@ def product_cases(launch, kind, row_counts):
             residual = randn(num_rows, shape[0]) if "residual" in fused else None
             calls = [partial(call, residual=residual) for call in calls]
             yield f"{name}, {num_rows} rows", calls, partial(from_zero, calls[0], residual)
+
+
+def torchao_cases(kind, row_counts):
+    for name, (part_rows, in_width, _) in PRODUCTS.items():
+        shape = sum(part_rows), in_width
+        for num_rows in row_counts:
+            if kind != "ao-int8" or num_rows > 16:  # it takes no fewer
+                x, num_copies = randn(num_rows, in_width), count_copies(*shape)
+                calls = [torchao_call(kind, x, randn(*shape)) for _ in range(num_copies)]
+                yield f"{name}, {num_rows} rows", calls, calls[0]
+
+
+def torchao_call(kind, x, weight):
+    if kind == "ao-int4":
+        pairs = (32 * weight[:, ::2]).abs().to(torch.uint8).contiguous()
+        scales = randn(x.shape[1] // 128, len(weight), 2)
+        packed = torch._convert_weight_to_int4pack(pairs, 8)
+        return partial(torch._weight_int4pack_mm, x, packed, 128, scales)
+    dtype = torch.int8 if kind == "ao-int8" else torch.float8_e4m3fn
+    operands = (32 * x).to(dtype), (32 * weight).to(dtype).T
+    if kind == "ao-int8":
+        return partial(torch._int_mm, *operands)
+    scales = randn(len(x), 1).float(), randn(1, len(weight)).float()
+    return partial(torch._scaled_mm, *operands, *scales, out_dtype=x.dtype, use_fast_accum=True)
+
+
+def count_copies(num_weight_rows, in_width):
+    return max(2, int(COLD_VALUES / num_weight_rows / in_width))
 
 
 def make_adapters(part_rows, x):
@@ -163,12 +193,12 @@ def main():
         parser.error(f"--kinds: no kind is called {min(unknown)}")
     launch, row_counts = Launcher(Card.of(DEVICE)), [*map(int, args.rows.split(","))]
     for kind in args.kinds.split(","):
-        is_attention = args.attention or kind == "fp8-kv"
-        cases = (
-            attention_cases(launch, kind)
-            if is_attention
-            else product_cases(launch, kind, row_counts)
-        )
+        if kind.startswith("ao-"):
+            cases = torchao_cases(kind, row_counts)
+        elif args.attention or kind == "fp8-kv":
+            cases = attention_cases(launch, kind)
+        else:
+            cases = product_cases(launch, kind, row_counts)
         for name, calls, probe in cases:
             others = sweep(launch, args.sweep, calls, probe) if args.sweep else ""
             print(f"{kind:14}{name:38}{time_us(calls):9.1f}{others}", flush=True)

@@ -15,5 +15,5 @@ echo "Levels: $levels"
 status=0
 (cd tests/kernels/cpu && "$python" -m pytest -q --tb=short \
     test_ops.py test_attention.py test_sampling.py test_threads.py) || status=$?
-"$python" benchmarks/cpu/kernels.py --levels ${levels#portable } "$@"
+"$python" benchmarks/cpu/ops.py --levels ${levels#portable } "$@"
 exit $status

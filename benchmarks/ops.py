@@ -1,6 +1,6 @@
 """Times Sapwood's GPU kernels beside cuBLAS, cuDNN and FlashInfer, on Llama-3.1-8B's shapes.
 
-    python benchmarks/kernels.py [--flashinfer fa2,fa3] [--only products,attention,latent,experts]
+    python benchmarks/ops.py [--flashinfer fa2,fa3] [--only products,attention,latent,experts]
 
 Latent attention has DeepSeek-V2-Lite's shape, and the experts have Qwen3-30B-A3B's.
 

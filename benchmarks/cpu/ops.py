@@ -1,6 +1,6 @@
 """Times the CPU's product and attention kernels beside PyTorch's, on SmolLM2-360M's shapes.
 
-Usage: python benchmarks/cpu/kernels.py [--levels avx2 avx512] [--only products|attention]
+Usage: python benchmarks/cpu/ops.py [--levels avx2 avx512] [--only products|attention]
 
 A pass goes through every layer's own weights or cache, so that it reads memory as a step does.
 """
