@@ -97,6 +97,11 @@ def test_embedding(kind):
             pytest.param(k, 200, 1024, 4096, "norm gated", 90, marks=gpu)
             for k in ("int8", "fp8 blocks", "int8 weights")
         ],
+        *[
+            pytest.param("fp8", *sizes, fused, 90, marks=gpu)
+            for sizes in ((301, 6144, 4096), (2200, 48, 200), (301, 40, 200))
+            for fused in ("norm", "bias")
+        ],
     ],
 )
 def test_linear(kind, num_rows, out_width, in_width, fused, capability):

@@ -3,7 +3,7 @@
     rows        plain           weights quantised       inputs rounded too
     1 or 2      vector          quantised vector        quantised vector
     more        matrix          tiled                   matrix; tiled for groups
-    many        cuBLAS, matrix  widened, then as plain  matrix; tiled for groups
+    many        cuBLAS, matrix  widened, then as plain  the same, or cuBLAS
 
 The matrix kernel needs a Hopper-class card. `invariant` products keep to one kernel for each
 matrix. The matrix units add in steps of a fixed width, in order, so its tiles may still vary.
@@ -126,14 +126,25 @@ class Products:
         if num_rows <= self.max_vector_rows:
             return self._quantized_vector(x, weight, norm, ending)
         if weight.multiplies_bytes:
-            out = ending.result(x, num_rows, num_weight_rows)
-            rounded, scales = self._inputs(x, weight, norm)
-            if weight.group or not self.launch.card.is_hopper_class:
-                return self._tiled(rounded, scales, weight, ending, out)
-            return self._matrix(rounded, scales, weight.values, weight.scales, ending, out)
+            return self._multiply_bytes(x, weight, norm, ending)
         if not self.invariant and shapes.suits_widening(num_rows, num_weight_rows, in_width):
             return self.multiply(x, self.widen(weight), None, ending)
         return self._tiled(x, None, weight, ending, ending.result(x, num_rows, num_weight_rows))
+
+    def _multiply_bytes(
+        self, x: Tensor, weight: Packed, norm: Norm | None, ending: Ending
+    ) -> Tensor:
+        (rounded, scales), sizes = self._inputs(x, weight, norm), (len(x), len(weight.values))
+        if weight.group or not self.launch.card.is_hopper_class:
+            return self._tiled(rounded, scales, weight, ending, ending.result(x, *sizes))
+        is_fp8 = rounded.is_floating_point() and x.dtype == torch.bfloat16
+        is_bare = ending.activation is None and ending.residual is None
+        if is_fp8 and is_bare and not self.invariant and shapes.suits_scaled_cublas(*sizes):
+            assert scales is not None
+            operands = rounded, weight.values.T, scales, weight.scales.view(1, -1), ending.bias
+            return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
+        out = ending.result(x, *sizes)
+        return self._matrix(rounded, scales, weight.values, weight.scales, ending, out)
 
     def _inputs(self, x: Tensor, weight: Packed, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
         """Rounded, with their scales, or else in the matrix's order."""
@@ -179,7 +190,7 @@ class Products:
         bias, gated, activation, residual, _ = ending
         num_weight_rows, in_width = weight.shape[-2:]
         num_rows, num_pairs = (len(x), 1) if chosen is None else (1, len(chosen))
-        shape = shapes.quantized_vector_shape(in_width, weight.bits)
+        shape = shapes.quantized_vector_shape(num_rows, in_width, weight.bits)
         out = ending.result(x, num_rows * num_pairs, num_weight_rows)
         self.launch(
             quantized.quantized_vector_kernel,
@@ -188,7 +199,7 @@ class Products:
             *(norm.eps if norm else 0.0, out.shape[1], in_width, weight.group, weight.has_zeros),
             *(num_rows, len(out) // len(x), gated, activation, shape.block_out, shape.block_in),
             num_warps=shape.num_warps,
-            maxnreg=shapes.QUANTIZED_VECTOR_REGISTERS[num_rows],
+            maxnreg=shape.max_registers,
         )
         return out
 

@@ -13,14 +13,14 @@ from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.interface import Heads
 
 MAX_VECTOR_ROWS = 2
-# By rows. Left alone, the compiler loads far ahead, and then too few programs fit a processor.
-QUANTIZED_VECTOR_REGISTERS = {1: 128, 2: 168}
 
 
 class VectorShape(NamedTuple):
     block_out: int
     block_in: int
     num_warps: int
+    # Of a thread. Left alone, the compiler may load so far ahead that few programs fit a processor.
+    max_registers: int | None = None
 
 
 class MatrixShape(NamedTuple):
@@ -83,11 +83,14 @@ def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> Vec
     return VectorShape(4, 2048, 8)
 
 
-def quantized_vector_shape(in_width: int, bits: int) -> VectorShape:
-    """A thread has 128 bytes in flight. With 4 bits, 8 rows share the work done on each input."""
+def quantized_vector_shape(num_rows: int, in_width: int, bits: int) -> VectorShape:
+    """A thread has 128 bytes in flight. With 4 bits, many rows share the work on each input."""
+    if bits == 4 and num_rows == 1 and 2048 < in_width <= 4096:  # no loop, so twice as many fit
+        return VectorShape(16, 4096, 4, 168)
     block_in = min(4096, max(4096 // bits, next_power_of_2(in_width)))
     num_threads = min(128, block_in * bits // 128)
-    return VectorShape(1024 * num_threads // (block_in * bits), block_in, num_threads // 32)
+    block_out = 1024 * num_threads // (block_in * bits)
+    return VectorShape(block_out, block_in, num_threads // 32, 128 if num_rows == 1 else 168)
 
 
 # By area. Each keeps a processor's shared memory full of loads in flight.
@@ -115,6 +118,11 @@ def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool
     if rows > (256 if gated or not is_large else 128):
         return not (gated and (rows > 2048 or _is_short(num_weight_rows, in_width)))
     return num_rows > 64 and num_rows != rows  # the copy engine is slow to pad a large tile
+
+
+def suits_scaled_cublas(num_rows: int, num_weight_rows: int) -> bool:
+    """The same for fp8, where nothing but a bias follows the product."""
+    return num_rows > 256 and num_weight_rows % 16 == 0
 
 
 def matrix_shape(
