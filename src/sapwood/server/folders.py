@@ -1,14 +1,13 @@
 """Which of the server's folders a request may have it load."""
 
-import ipaddress
 from contextlib import suppress
 from pathlib import Path
 
 from sapwood.engine import fields
+from sapwood.engine.weights import MAX_PATH_CHARACTERS
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.settings import Settings
-
-MAX_PATH_CHARACTERS = 4096
+from sapwood.server.exposure import is_management_private
 
 
 def permitted_path(settings: Settings, field: str, given: object) -> str:
@@ -16,7 +15,7 @@ def permitted_path(settings: Settings, field: str, given: object) -> str:
     or this machine can ask."""
     text = fields.string(field, given, MAX_PATH_CHARACTERS)
     if not settings.load_dirs:
-        if settings.admin_api_key or is_loopback(settings.host):
+        if is_management_private(settings):
             return text
         problem = "other machines reach this server, so it needs --load-dirs or --admin-api-key"
         raise RequestError(field, problem)
@@ -28,10 +27,3 @@ def permitted_path(settings: Settings, field: str, given: object) -> str:
             if any(map(folder.is_relative_to, roots)) and folder.is_dir():
                 return str(folder)
     raise RequestError(field, "is not a folder within --load-dirs")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

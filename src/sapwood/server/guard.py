@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import ipaddress
 import re
 from collections.abc import Iterable
 from http import HTTPStatus
@@ -16,7 +17,7 @@ from sapwood.engine.supervisor import QueueFullError
 from sapwood.protocol.settings import Settings
 from sapwood.server.description import Description, description_of
 from sapwood.server.errors import Problem, is_anthropic
-from sapwood.server.folders import is_loopback
+from sapwood.server.exposure import is_loopback
 from sapwood.server.responses import json_response, problem_response
 
 _UNKNOWN = Description("")  # so a key is needed, unless a route says otherwise
@@ -29,10 +30,9 @@ class Guard:
         settings = core.settings
         self._app = app
         self._supervisor = core.supervisor
-        self._origins = settings.allowed_origins
+        self._settings = settings
         self._routes = [(route, description_of(route.endpoint) or _UNKNOWN) for route in routes]
         self._admin_digests = _admin_digests(settings)
-        self._is_local_only = is_loopback(settings.host) and not self._admin_digests
         self._client_digests = []
         if settings.api_key:
             self._client_digests = [_digest(settings.api_key), *self._admin_digests]
@@ -50,7 +50,7 @@ class Guard:
             problem = Problem(HTTPStatus.UNAUTHORIZED, "Unauthorized")
             body = problem.body(path) if is_anthropic(path) else {"error": problem.message}
             return json_response(body, problem.status, {"WWW-Authenticate": "Bearer"})
-        if description.management and self._is_foreign_page(headers):
+        if description.management and _is_foreign_page(self._settings, scope):
             message = "another site's page may not manage this server (see --allowed-origins)"
             return problem_response(Problem(HTTPStatus.FORBIDDEN, message), path)
         if description.events and method != "GET":  # it generates: spare it reading the body
@@ -66,24 +66,38 @@ class Guard:
                 return description
         return _UNKNOWN
 
-    def _is_foreign_page(self, headers: Headers) -> bool:
-        """Without CORS a browser hides the reply from such a page, but still sends its request."""
-        origin, host = headers.get("origin"), headers.get("host", "")
-        if "*" in self._origins or origin in self._origins:
-            return False
-        if site := headers.get("sec-fetch-site"):  # sent only to https and to localhost
-            return site in ("cross-site", "same-site")
-        if origin is None:
-            return False
-        # A site can point its own name at this machine, and so pass for the server's own page.
-        is_rebound = self._is_local_only and not is_loopback(re.sub(r"\[|\]|:\d+$", "", host))
-        return is_rebound or origin.partition("://")[2] != host
 
-
-def is_administrator(settings: Settings, headers: Headers) -> bool:
-    """As management routes judge it. On a server without keys, everybody is one."""
+def is_administrator(settings: Settings, scope: Scope) -> bool:
+    """As management routes judge it. Without keys that is everybody but another site's page."""
     digests = _admin_digests(settings)
-    return not digests or _has_key(headers, digests)
+    is_admitted = not digests or _has_key(Headers(scope=scope), digests)
+    return is_admitted and not _is_foreign_page(settings, scope)
+
+
+def _is_foreign_page(settings: Settings, scope: Scope) -> bool:
+    """Without CORS a browser hides the reply from such a page, but still sends its request."""
+    headers, origins = Headers(scope=scope), settings.allowed_origins
+    origin, host = headers.get("origin"), headers.get("host", "")
+    is_keyless = not _admin_digests(settings)
+    if origin in origins or ("*" in origins and not is_keyless):
+        return False
+    # Such a page's GET has no Origin. Beyond loopback it looks just like any other client's.
+    may_be_page = origin is not None or (scope["method"] == "GET" and is_loopback(settings.host))
+    if is_keyless and may_be_page and _can_be_rebound(host):
+        return True
+    if site := headers.get("sec-fetch-site"):  # sent only to https and to localhost
+        return site in ("cross-site", "same-site")
+    return origin is not None and origin.partition("://")[2] != host
+
+
+def _can_be_rebound(host: str) -> bool:
+    """A site can point its own name at this machine, and so pass for the server's own page."""
+    name = re.sub(r"\[|\]|:\d+$", "", host)
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name != "localhost"
+    return False
 
 
 def _admin_digests(settings: Settings) -> list[bytes]:

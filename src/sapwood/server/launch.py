@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import ipaddress
 import logging
 import signal
 import socket
@@ -17,8 +16,8 @@ from sapwood.engine.core import Core
 from sapwood.engine.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+from sapwood.server.exposure import is_loopback, is_management_private
 from sapwood.server.first_request import curl_command
-from sapwood.server.folders import is_loopback
 from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
@@ -46,9 +45,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
         run_node(settings)
         return
     _check_certificate(settings)
-    if settings.enable_weight_updates and not (
-        settings.admin_api_key or is_loopback(settings.host)
-    ):
+    if settings.enable_weight_updates and not is_management_private(settings):
         raise StartupError(
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
@@ -56,7 +53,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
-        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
         core = Core(settings)
         try:

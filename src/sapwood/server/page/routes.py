@@ -73,7 +73,7 @@ def routes(core: Core) -> APIRouter:
             raise RequestError("salt", "must be page- and 32 hex digits")
         chosen = fields.integer("chosen", body.get("chosen"), 0, fields.INT64_MAX, 0)
         settings = core.settings
-        viewer = Viewer(salt, settings.show_prompts and is_administrator(settings, request.headers))
+        viewer = Viewer(salt, settings.show_prompts and is_administrator(settings, request.scope))
         return json_response(await state.told_to(viewer, chosen))
 
     return router
