@@ -113,7 +113,9 @@ def test_others_text_needs_the_admin_key_and_stays_text(page, keyed, expect):
     expect(page.locator(".limb.shared text")).to_contain_text("</script><img")
     expect(page.locator("#model")).to_contain_text(HOSTILE)
     page.locator(".visit").nth(1).click()
-    expect(page.locator("#departure")).to_contain_text(f"0 of {total} tokens")
+    expect(page.locator("#departure p")).to_have_text(
+        f"0 of {total} tokens were cached. Nothing that it starts with was cached when it began."
+    )
     expect(page.locator(".visit[aria-pressed=true]")).to_have_attribute("title", HOSTILE)
     assert (page.title(), page.locator("main img").count()) == ("Sapwood", 0)
 
@@ -121,6 +123,17 @@ def test_others_text_needs_the_admin_key_and_stays_text(page, keyed, expect):
     flush(keyed)
     expect(page.locator(".limb")).to_have_count(0)
     assert page.evaluate("fallen") == 3
+
+
+def test_leaves_too_close_for_a_label_above_have_it_at_their_tips(page, keyed, expect):
+    page.set_viewport_size({"width": 1366, "height": 900})
+    for first in "ab":
+        for second in "cdefghi":
+            ask(keyed, f"{first} {second} the oak grows")
+    enter_key(page, ADMIN_KEY)
+    labels = page.locator(".limb:not(.shared) text").filter(has_text="the oak")
+    expect(labels).to_have_count(14)
+    assert page.locator("#tree").evaluate("box => box.scrollWidth <= box.clientWidth")
 
 
 def test_the_playground(page, keyed, expect):
@@ -190,6 +203,19 @@ def test_a_salt_opens_its_own_prompts_and_no_others(keyed):
         assert ("my oak" in told, "grows" in told, "secret" in told) == (bool(salt), False, False)
     assert keyed.http.post("/page/state", json={"salt": "tenant"}).status_code == 400
     assert keyed.http.get("/page/..%2Froutes.py").status_code == 404
+
+
+def test_another_sites_page_reads_no_prompts(model):
+    with Server(model, "--show-prompts") as server:
+        ask(server, STAMPED.format(1))
+        for origin, host in [
+            ("localhost", "localhost"),
+            ("other.example", "localhost"),
+            ("other.example", "other.example"),
+        ]:
+            headers = {"Origin": f"http://{origin}", "Host": host}
+            told = server.http.post("/page/state", headers=headers).text
+            assert ("grows" in told) == (origin == "localhost")
 
 
 def test_without_the_flag_not_even_an_administrator_reads_prompts(server):

@@ -15,7 +15,7 @@ const EXPLANATIONS = {
   extended: ({ num_cached: position }) =>
     position
       ? `No other cached prompt goes on from token ${count(position)}: the rest was new, or evicted.`
-      : "No other prompt under its cache salt is cached.",
+      : "Nothing that it starts with was cached when it began.",
 };
 
 function quotation(name, className, before, after) {

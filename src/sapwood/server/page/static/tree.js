@@ -8,6 +8,9 @@ const BEND = 20; // the width of the curve from a fork to a branch
 const MIN_LENGTH = 8;
 const MIN_ROW = 6;
 const LABEL_ROW = 22; // the height that a branch and its label need
+const LINE = 12; // the height of a label alone, as it stands after the tip of a leaf
+const TIP_GAP = 8;
+const TIP_SHARE = 0.25; // of the width, kept for such labels
 const MAX_ROW = 52;
 const CHARACTER = 6.7; // the width of one in a label
 
@@ -59,10 +62,11 @@ function place(branch, x, top, row, scale) {
   }
 }
 
-function label(branch) {
-  if (branch.height < LABEL_ROW) return "";
+const isLabelledAtTip = (height) => LINE <= height && height < LABEL_ROW;
+
+function label(branch, pixels) {
   if (branch.more) return `${count(branch.more)} more`;
-  const room = Math.floor((branch.end - branch.x) / CHARACTER);
+  const room = Math.floor(pixels / CHARACTER);
   if (branch.quote === null) {
     const fitting = [plural(branch.num_tokens, "token"), count(branch.num_tokens)];
     return fitting.find((text) => text.length <= room) ?? "";
@@ -96,7 +100,14 @@ function newLimb() {
 
 const along = (branch, numTokens) => branch.x + ((branch.end - branch.x) * numTokens) / branch.num_tokens;
 
-function drawLimb(limb, branch) {
+function drawLabel(text, branch, thickness, right) {
+  const isAtTip = !branch.children.length && isLabelledAtTip(branch.height);
+  const [x, y] = isAtTip ? [branch.end + TIP_GAP, branch.y + 4] : [branch.x, branch.y - thickness / 2 - 6];
+  text.style.transform = `translate(${x}px, ${y}px)`;
+  text.textContent = isAtTip || branch.height >= LABEL_ROW ? label(branch, (isAtTip ? right : branch.end) - x) : "";
+}
+
+function drawLimb(limb, branch, right) {
   const { x, y, from } = branch;
   const thickness = branch.more ? 2 : Math.min(13, 0.35 * branch.height, 3 + 2.2 * Math.log2(branch.numShared));
   const middle = x - BEND / 2;
@@ -107,8 +118,7 @@ function drawLimb(limb, branch) {
   limb.group.style.setProperty("--thickness", `${thickness}px`);
   limb.wood.setAttribute("d", `${bend} H${branch.end}`);
   limb.trail.setAttribute("d", branch.num_followed ? `${bend} H${along(branch, branch.num_followed)}` : "");
-  limb.text.style.transform = `translate(${x}px, ${y - thickness / 2 - 6}px)`;
-  limb.text.textContent = label(branch);
+  drawLabel(limb.text, branch, thickness, right);
   if (branch.num_followed) limbs.append(limb.group); // over its siblings' curves
 }
 
@@ -140,7 +150,8 @@ export function drawTree(cache, departure) {
   const room = box.clientHeight - 2 * MARGIN;
   const row = Math.max(MIN_ROW, Math.min(MAX_ROW, room / root.numLeaves));
   const height = Math.max(room, row * root.numLeaves);
-  const scale = (box.clientWidth - 2 * MARGIN - root.depth * (BEND + MIN_LENGTH / 2)) / (root.reach || 1);
+  const width = (box.clientWidth - 2 * MARGIN) * (isLabelledAtTip(row) ? 1 - TIP_SHARE : 1);
+  const scale = (width - root.depth * (BEND + MIN_LENGTH / 2)) / (root.reach || 1);
   place(root, MARGIN, MARGIN + 4 + (height - row * root.numLeaves) / 2, row, scale);
   canvas.setAttribute("width", Math.max(0, ...branches.map((branch) => branch.end)) + MARGIN);
   canvas.setAttribute("height", Math.floor(height + 2 * MARGIN));
@@ -161,7 +172,7 @@ export function drawTree(cache, departure) {
   shownReplica = cache.replica;
   for (const branch of branches) {
     if (!drawn.has(branch.id)) drawn.set(branch.id, newLimb());
-    drawLimb(drawn.get(branch.id), branch);
+    drawLimb(drawn.get(branch.id), branch, box.clientWidth - MARGIN);
   }
   drawMarker(branches, departure);
 }
