@@ -104,6 +104,10 @@ def test_chat_remembers_its_turns_until_they_are_cleared(server, chat):
         ("--url {} --dtype half", "--dtype: has no effect with --url"),
         ("--url {}/nowhere", "nowhere"),
         ("--url grove", "--url: must be like"),
+        ("--url http://127.0.0.1:abc", "--url: must be like"),
+        ("--url http://[::1", "--url: must be like"),
+        ("--url {}/森", "--url: must be like"),
+        ("--url {} --api-key 森", "--api-key: must be printable ASCII"),
         ("m --dtype int3", "--dtype: must be"),
         ("", "name a MODEL"),
     ],
@@ -116,8 +120,27 @@ def test_chat_fails_in_one_line(shared_server, chat, flags, cause):
 
 def test_a_server_cannot_steer_the_terminal():
     body = json.dumps({"error": {"message": "a\x1b[2Jb\x9b\r\nc"}})
-    assert message_of(RuntimeError(body)) == "a[2Jb c"
-    assert "--api-key" in message_of(RuntimeError('{"error": "Unauthorized"}'))
+    assert message_of(RuntimeError(body), None) == "a[2Jb c"
+
+
+def test_a_wrong_key_is_told_from_a_missing_one():
+    error = RuntimeError('{"error": "Unauthorized"}')
+    assert "needs its --api-key" in message_of(error, None)
+    assert "refused that --api-key" in message_of(error, "acorn")
+
+
+def test_help_and_quit_do_not_reach_the_model(shared_server, chat):
+    status, out, err = chat("/help\n/quit\noak\n", "--url", shared_server.url, *SHORT)
+    assert (status, out) == (0, "") and "/clear" in err
+
+
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])  # as the locale has it
+def test_chat_stops_at_a_line_that_is_not_text(shared_server, monkeypatch, capsys, errors):
+    piped = io.TextIOWrapper(io.BytesIO(b"oak\n\xff\nash\n"), "utf-8", errors)
+    monkeypatch.setattr(sys, "stdin", piped)
+    assert main(["chat", "--url", shared_server.url, *SHORT]) == 1
+    out, err = capsys.readouterr()
+    assert out and err == "sapwood: a line of the input is not valid utf-8: convert it\n"
 
 
 def test_ctrl_c_stops_a_reply_and_then_the_chat(server):

@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import HTTPException
 from typing import Any
 
 from sapwood.cli.conversation import Conversation, message_of
@@ -14,6 +15,7 @@ from sapwood.lang.backend.http import Connection, StatusError
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import flag_of
 
+_LISTED = ("device", "dtype", "quantization", "context_length", "chat_template", "api_key")
 _PATIENCE_S = 24 * 3600  # for a download or a reply: someone is watching, and has Ctrl-C
 
 
@@ -22,11 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="The system prompt. [the model's]")
     parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [the model's]")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="The longest reply. [no limit]")
-    add_settings_flags(parser, first=("device", "dtype", "quantization", "api_key"))
+    add_settings_flags(parser, _LISTED, lists_rest=False)
+    parser.epilog = "To load a MODEL it also takes the flags that `sapwood serve --help` lists."
 
 
 def run(args: argparse.Namespace) -> int:
     settings = given_settings(args)
+    key = settings.get("api_key")
+    if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
+        raise StartupError("--api-key: must be printable ASCII, to go in an HTTP header")
     sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens}
     fields = {name: value for name, value in sampling.items() if value is not None}
     if args.url is None:
@@ -41,7 +47,6 @@ def run(args: argparse.Namespace) -> int:
         connection = Connection(args.url.rstrip("/").removesuffix("/v1"), _PATIENCE_S)
     except ValueError as error:
         raise StartupError(str(error).replace("base_url", "--url", 1)) from None
-    key = settings.get("api_key")
     fields["model"] = settings.get("model_path") or _model_of(connection, key)
     return Conversation(connection, key, fields, args.system).hold()
 
@@ -67,7 +72,7 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _model_of(connection: Connection, key: str | None) -> str:
     try:
         return str(json.loads(connection.call("GET", "/v1/models", key))["data"][0]["id"])
-    except (OSError, StatusError) as error:
-        raise StartupError(message_of(error)) from None
+    except (OSError, HTTPException, StatusError) as error:
+        raise StartupError(message_of(error, key)) from None
     except (ValueError, LookupError, TypeError):
         raise StartupError("--url: that server lists no model at /v1/models") from None

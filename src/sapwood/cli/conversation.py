@@ -1,5 +1,6 @@
 """A chat in the terminal. Replies alone go to standard output, so that they can be piped."""
 
+import io
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from sapwood.lang.backend.http import Connection
 _HINT = "Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves."
 # What a model or a server writes must not steer the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNDECODED = re.compile(r"[\udc80-\udcff]")
 _MAX_MESSAGE_CHARACTERS = 500
 
 
@@ -35,8 +37,11 @@ class Conversation:
         if self._is_live:
             _aside(f"{self._fields['model']}\n{_HINT}\n")
         for line in self._lines():
-            if line == "/exit":
+            if line in ("/exit", "/quit"):
                 break
+            if line == "/help":
+                _aside(f"{_HINT}\n")
+                continue
             if line == "/clear":
                 self._turns.clear()
                 continue
@@ -45,7 +50,7 @@ class Conversation:
             except BrokenPipeError:  # from our own output: the server's come as ConnectionError
                 raise
             except (OSError, HTTPException, RuntimeError, ValueError) as error:
-                print("sapwood:", message_of(error), file=sys.stderr)
+                print("sapwood:", message_of(error, self._key), file=sys.stderr)
                 if not self._is_live:
                     return 1
         return 0
@@ -54,6 +59,8 @@ class Conversation:
         if self._is_live:
             with suppress(ImportError):
                 import readline  # noqa: F401 (it gives `input` editing and history)
+        if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils only its own line
+            sys.stdin.reconfigure(errors="surrogateescape")
         has_prompt = self._is_live and sys.stdout.isatty()
         try:
             while True:
@@ -67,6 +74,8 @@ class Conversation:
 
     def _answer(self, line: str) -> None:
         """A turn that fails is forgotten. One that is interrupted is kept as far as it got."""
+        if _UNDECODED.search(line):
+            raise ValueError(f"a line of the input is not valid {sys.stdin.encoding}: convert it")
         asked = {"role": "user", "content": line}
         pieces: list[str] = []
         body = self._fields | {"messages": [*self._opening, *self._turns, asked]}
@@ -100,12 +109,12 @@ class Conversation:
             _aside(f"{counted}{', cut short' * is_cut}\n")
 
 
-def message_of(error: Exception) -> str:
-    """One line, from an error whose text may be the body of a reply."""
+def message_of(error: Exception, key: str | None) -> str:
+    """One line, from an error whose text may be the body of a reply to a request with `key`."""
     message = str(error)
     with suppress(ValueError, LookupError, TypeError):
         detail = json.loads(message)["error"]
-        message = "the server needs its key: pass --api-key"
+        message = "the server refused that --api-key" if key else "the server needs its --api-key"
         if detail != "Unauthorized":
             message = str(detail["message"] if isinstance(detail, dict) else detail)
     return _CONTROL.sub("", " ".join(message.split()))[:_MAX_MESSAGE_CHARACTERS]

@@ -24,9 +24,9 @@ _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size"
 
 
 def add_settings_flags(
-    parser: argparse.ArgumentParser, first: Sequence[str] = _FOR_ANY_MODEL
+    parser: argparse.ArgumentParser, first: Sequence[str] = _FOR_ANY_MODEL, lists_rest: bool = True
 ) -> None:
-    """--help leads with the settings named in `first`."""
+    """--help leads with the settings named in `first`. The rest work, listed or not."""
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="A checkpoint folder or a Hugging Face hub id."
     )
@@ -39,7 +39,7 @@ def add_settings_flags(
         group = parser.add_argument_group(description.partition("\n")[0].lower())
         for option in members:
             if option.name not in first:
-                option.add_flag(group)
+                option.add_flag(group, lists_rest)
     # So that a flag given at its default can still win over the file.
     parser.set_defaults(**{option.name: None for option in options()})
 

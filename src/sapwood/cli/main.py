@@ -21,6 +21,14 @@ _COMMANDS = {
     "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
 }
+# No spelling leads from these to ours. They are not aliases, since the meanings differ a little.
+_FOR_VLLM_FLAGS = {
+    "--max-model-len": "--context-length",
+    "--gpu-memory-utilization": "--mem-fraction-static",
+    "--max-num-seqs": "--max-running-requests",
+    "--max-num-batched-tokens": "--chunked-prefill-size",
+    "--enforce-eager": "--disable-cuda-graph",
+}
 _EXAMPLE = "For instance: sapwood chat HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -55,6 +63,8 @@ def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], arg
         commands.add_parser(name, help=summary)
     if not argv:
         parser.exit(2, parser.format_help())
+    if argv[0] == "help":
+        argv = [*argv[1:2], "--help"]
     if argv[0].isalpha() and argv[0] not in _COMMANDS and (hint := _suggestion(argv[0], _COMMANDS)):
         parser.error(f"no such command: {argv[0]}{hint}")
     name = parser.parse_args(argv[:1]).command
@@ -65,7 +75,8 @@ def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], arg
     args, unknown = parser.parse_known_args(argv[1:])
     if unknown:  # only the first is shown: the value of a misspelt flag may be a key
         word = unknown[0].partition("=")[0]
-        hint = _suggestion(word, parser._option_string_actions) if word.startswith("-") else ""
+        meant = _FOR_VLLM_FLAGS.get(word.replace("_", "-"), word)
+        hint = _suggestion(meant, parser._option_string_actions) if word.startswith("-") else ""
         parser.error(f"unrecognized argument: {word}{hint}")
     return command.run, args
 

@@ -1,12 +1,13 @@
 """The little HTTP that a client of the native API needs, from the standard library."""
 
 import json
+import re
 import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Generator
 from contextlib import AbstractContextManager
-from http.client import HTTPResponse
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,9 +26,9 @@ class Connection:
     """Each request has a socket of its own, so any number of threads may share this."""
 
     def __init__(self, base_url: str, timeout_s: float, verify: str | bool | None = None) -> None:
-        address = urlsplit(base_url)
-        if address.scheme not in ("http", "https") or not address.hostname:
+        if not _is_url(base_url):
             raise ValueError(f"base_url: must be like http://localhost:30000, not {base_url!r}")
+        address = urlsplit(base_url)
         self._base_url = base_url.rstrip("/")
         self._timeout_s = timeout_s
         handlers: list[urllib.request.BaseHandler] = []
@@ -51,7 +52,7 @@ class Connection:
         except urllib.error.HTTPError as error:
             with error:
                 raise StatusError(error.code, error.read().decode(errors="replace")) from None
-        except OSError as error:
+        except (OSError, HTTPException) as error:  # the latter if it speaks no HTTP
             reason = error.reason if isinstance(error, urllib.error.URLError) else error
             raise ConnectionError(f"no answer from {self._base_url}: {reason}") from None
         return response
@@ -73,6 +74,18 @@ class Connection:
                     raise RuntimeError(data.decode())
                 yield event
         raise ConnectionError(f"{self._base_url} closed a stream before its end")
+
+
+def _is_url(text: str) -> bool:
+    """urllib would find these faults only as it sends a request."""
+    try:
+        address = urlsplit(text)
+        address.path.encode("ascii")
+        host, port = (address.hostname or "").encode("idna"), address.port
+    except ValueError:
+        return False
+    has_blanks = re.search(r"[\x00-\x20\x7f]", text)
+    return address.scheme in ("http", "https") and bool(host) and port != 0 and not has_blanks
 
 
 def _as_list(value: Any) -> Any:

@@ -151,13 +151,13 @@ class Option:
         fits = -(2**63) <= value < 2**63
         return bool(fits and rule.at_least <= value <= rule.at_most and value > rule.above)
 
-    def add_flag(self, parser: "argparse._ActionsContainer") -> None:
+    def add_flag(self, parser: "argparse._ActionsContainer", is_listed: bool = True) -> None:
         """The parser only converts. `check` judges the value, as it does for a keyword."""
         rule = self.rule
         text = rule.help.replace("`", "")
         if default := rule.unset.replace("`", "") or self.default:
             text += f" [{default}]"
-        if rule.no_effect or rule.unbuilt:  # the manual lists them
+        if rule.no_effect or rule.unbuilt or not is_listed:  # the manual lists them
             text = argparse.SUPPRESS
         shape: dict[str, Any]
         if self.kind is bool:
