@@ -1,6 +1,7 @@
 """An updated model is bit for bit one that was loaded with those weights. All in this process."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ def test_a_model_that_runs_on_transformers_code(family, tied, tmp_path):
         update(updates, folder)
         assert torch.equal(our_logits(model, IDS), expected)
     edit_json(folder / "config.json", hidden_act="relu")
-    with pytest.raises(ValueError, match="differs in"):
+    with pytest.raises(ValueError, match=r"differs in hidden_act \('relu', but the model's is"):
         from_disk(updates, folder)
 
 
@@ -178,7 +179,12 @@ def test_a_tied_head_may_come_too_if_it_is_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda at: edit_json(at / "config.json", rms_norm_eps=0.1), "differs in norm_eps"),
+        (
+            lambda at: edit_json(at / "config.json", num_hidden_layers=1, layer_types=None),
+            r"differs in num_hidden_layers \(1, but the model's is 2\)",
+        ),
+        (lambda at: edit_json(at / "config.json", rms_norm_eps=0.1), r"in rms_norm_eps \(0.1, "),
+        (lambda at: (at / "model.safetensors").unlink(), ": load_format can be .* pt for"),
         (lambda at: edit_json(at / "config.json", intermediate_size=32), "its config calls for"),
         (lambda at: (at / "model.safetensors").write_bytes(b"oak"), "cannot read"),
         (lambda at: store(at, {k: x for k, x in stored(at).items() if k != NORM}), "lacks"),
@@ -192,6 +198,37 @@ def test_a_bad_checkpoint_changes_nothing(checkpoints, spoil, message, tmp_path)
     with pytest.raises(ValueError, match=message):
         from_disk(Updates(model, Settings(checkpoints.old)), folder)
     assert torch.equal(our_logits(model, IDS), before)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "matters"),
+    [
+        ({"rope_type": "default"}, False),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}, False),
+        ({"rope_type": "yarn", "original_max_position_embeddings": 32}, True),
+        ({"rope_type": "dynamic", "factor": 2.0}, True),
+    ],
+)
+def test_another_stated_length_is_refused_only_where_rope_reads_it(scaling, matters, tmp_path):
+    config = tiny_checkpoint(tmp_path) / "config.json"
+    edit_json(config, rope_parameters=scaling, max_position_embeddings=128)
+    _, updates = random_model(tmp_path, context_length=128)
+    edit_json(config, max_position_embeddings=64)
+    refusal = pytest.raises(ValueError, match=r"max_position_embeddings \(64, but .* 128\)")
+    with refusal if matters else nullcontext():
+        from_disk(updates, tmp_path)
+
+
+def test_the_flag_that_named_the_first_checkpoints_format_does_not_bind_the_next(tmp_path):
+    settings = Settings(QUANTISED / "awq", quantization="awq")
+    model = load(QUANTISED / "awq", quantization="awq")
+    updates = Updates(model, settings)
+    shutil.copy(QUANTISED / "awq" / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    plain = {name: -torch.tensor(updates.read(name, 1000)) for name in model.weights.holders}
+    store(tmp_path, plain)
+    from_disk(updates, tmp_path)
+    assert updates.read(NORM, 1000) == plain[NORM].tolist()
 
 
 @pytest.mark.parametrize("nan", [0x7F, 0xFF])

@@ -55,6 +55,8 @@ def load_model(
         return build(config, fill, rounding(quantizer), "Making random weights")
 
     config, stored = read_checkpoint(config, settings, quantizer)
+    if quantizer:
+        quantizer.check(stored)
     files = MappedFiles()
 
     def release(source: Tensor | Encoded) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from sapwood.kernels.interface import Quantized
@@ -19,14 +20,14 @@ from sapwood.models.quantized.encoded import Stored, by_rows
 from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.quantized.scheme import FP8
 from sapwood.models.resident import MappedFiles
+from sapwood.models.rope import Rope
 from sapwood.protocol.settings import Settings
 
 MAX_READ_VALUES = 1 << 24
-# All that a config decides of the logits, beside the shapes of tensors.
-_FIXED = (
-    *("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps"),
-    *("rope", "local_rope"),
-)
+# All that a config decides of the logits, beside rope and the shapes of tensors.
+_FIXED = ("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps")
+_FREE_KEYS = ("eos_token_id", "tie_word_embeddings")  # which are never why a config is refused
+_MAX_KEYS_SHOWN = 4
 
 
 class Refill:
@@ -35,7 +36,8 @@ class Refill:
     def __init__(self, model: Decoder, settings: Settings) -> None:
         self._config = model.config
         self._weights = model.weights
-        self._quantizer = self._quantizer_for(model.config, settings)
+        self._form = model.weights.device, model.weights.dtype
+        self._quantizer = choose_quantizer(model.config, settings, *self._form)
         # Another rank may hold what this one lacks, but transformers' models have only one.
         whole = model if model.config.family.is_foreign else outline(model.config)
         self._shapes = {name: held[0][1].shape for name, held in whole.weights.holders.items()}
@@ -43,16 +45,17 @@ class Refill:
     def checkpoint(self, settings: Settings) -> Stored:
         """Every tensor of another checkpoint of this model. It may raise StartupError too."""
         own, config = self._config, read_config(settings)
-        if changed := [name for name in _FIXED if getattr(own, name) != getattr(config, name)]:
-            raise ValueError(f"its config differs in {changed[0]}: only a new start changes that")
+        if not _compute_alike(own, config):
+            raise ValueError(
+                f"its config differs in {_differences(own, config)}: only a new start changes that"
+            )
         if own.family.is_foreign:
             from sapwood.models.fallback.successor import read_successor
 
             stored = self.named(read_successor(own, config, settings, self._weights.dtype))
         else:
-            config, stored = read_checkpoint(
-                config, settings, self._quantizer_for(config, settings)
-            )
+            # The flags said how to hold the model. They say nothing of what it is updated from.
+            config, stored = read_checkpoint(config, settings, Quantizer(config, None, *self._form))
             if own.has_own_head and not config.has_own_head:
                 stored[HEAD] = stored[EMBEDDING]
             if config.has_own_head and not own.has_own_head:
@@ -118,9 +121,6 @@ class Refill:
                 part.take_columns(whole)[list(wanted.values())] = _rows(holder, list(wanted))
         return whole
 
-    def _quantizer_for(self, config: ModelConfig, settings: Settings) -> Quantizer | None:
-        return choose_quantizer(config, settings, self._weights.device, self._weights.dtype)
-
     def _replacement(self, holder: Linear | Stack, stored: Stored) -> Any:
         def fill(part: Part, out: Tensor) -> None:
             if (source := stored.get(part.name)) is None:
@@ -169,6 +169,43 @@ class Refill:
         if name not in self._shapes:
             raise ValueError(f"the model has no tensor {name!a:.200}: use its checkpoint's names")
         return self._shapes[name]
+
+
+def _compute_alike(own: ModelConfig, new: ModelConfig) -> bool:
+    if own.family.is_foreign or new.family.is_foreign:  # `read_successor` compares every key
+        return own.family.is_foreign and new.family.is_foreign
+    ropes = (own.rope, new.rope), (own.local_rope, new.local_rope)
+    return all(getattr(own, name) == getattr(new, name) for name in _FIXED) and all(
+        _turn_alike(a, b) if a and b else a is b for a, b in ropes
+    )
+
+
+def _turn_alike(a: Rope, b: Rope) -> bool:
+    """Only some scalings depend on `max_position_embeddings`, and some only beyond it."""
+    beyond = min(a.max_position_embeddings, b.max_position_embeddings) + 1
+
+    def effects(rope: Rope) -> tuple[object, ...]:
+        frequencies = rope.frequencies().tolist()
+        return frequencies, rope.amplitude(), rope.latent_sharpness(), rope.cache_key(beyond)
+
+    stated_alike = structs.replace(b, max_position_embeddings=a.max_position_embeddings)
+    return a == stated_alike and effects(a) == effects(b)
+
+
+def _differences(own: ModelConfig, new: ModelConfig) -> str:
+    """By the keys of config.json, since what follows from them has no name that a user knows."""
+
+    def by_key(config: ModelConfig) -> dict[str, Any]:
+        spelt = {ours: theirs for theirs, ours in config.family.aliases.items()}
+        keys = {spelt.get(key, key): x for key, x in structs.asdict(config.family).items()}
+        return {"architectures": config.architecture} | keys | {"model_type": config.model_type}
+
+    before, after = by_key(own), by_key(new)
+    changed = [key for key, x in before.items() if after.get(key, x) != x and key not in _FREE_KEYS]
+    return ", ".join(
+        f"{key} ({after[key]!r:.200}, but the model's is {before[key]!r:.200})"
+        for key in changed[:_MAX_KEYS_SHOWN]
+    )
 
 
 def _places(holder: Linear | Stack) -> Iterator[tuple[Part, slice]]:

@@ -28,6 +28,12 @@ def check_names(missing: list[str], unused: list[str]) -> None:
     def some(names: list[str]) -> str:
         return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
 
+    if packed := [name for name in unused if name.endswith(".qweight")]:
+        raise StartupError(
+            f"the checkpoint holds {some(packed)}, of GPTQ or AWQ, but its config.json has no "
+            "quantization_config that says so: copy quantize_config.json or quant_config.json "
+            "into it under that key, and add the quant_method"
+        )
     if missing:
         raise StartupError(f"the checkpoint lacks {some(missing)}, which its config calls for")
     if unused:
@@ -52,8 +58,9 @@ def _find_files(settings: Settings) -> list[Path]:
         return [folder / whole]
     if not (folder / index).is_file():
         raise StartupError(
-            f"{settings.model_path} has neither {whole} nor {index}: --load-format can be "
-            "safetensors, pt for pytorch_model.bin, or dummy for random weights"
+            f"{settings.model_path} has neither {whole} nor {index}: load_format can be "
+            "safetensors, or pt for pytorch_model.bin. At the start that is --load-format, which "
+            "can also be dummy, for random weights"
         )
     shards = _shard_names(folder / index)
     folder = fetch_files(*shards)

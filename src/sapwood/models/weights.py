@@ -52,6 +52,7 @@ class Weights:
         # By a tensor's name. A rank holds none, one or two pieces of it.
         self.holders: dict[str, list[tuple[Linear | Stack, Part]]] = {}
         self.aliases: dict[str, str] = {}  # a tied tensor's other names -> that in `holders`
+        self.are_updated = self.are_released = False  # released ones must not be read
         self._fill = fill
         self._quantize = quantize
 

@@ -238,14 +238,63 @@ def test_gptqs_rules_for_single_modules():
     assert description.scheme_of("model.layers.1.mlp.up_proj").values == INT4
 
 
-def test_the_flag_rounds_a_plain_checkpoint_around_a_skip_list(tmp_path):
-    method = {
-        "quant_method": "fp8",
-        "ignored_layers": ["layers.0.self_attn.k_proj", "layers.1.mlp"],
-    }
-    edit_json(tiny_checkpoint(tmp_path) / "config.json", quantization_config=method)
-    kinds = kinds_of(load(tmp_path, quantization="fp8"))
-    assert kinds == [None, FP8, FP8, FP8, FP8, FP8, None, None]
+def configured(folder, quantization_config, **config):
+    tiny_checkpoint(folder, **config)
+    edit_json(folder / "config.json", quantization_config=quantization_config)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("key", "flag", "kind"),
+    [
+        ("ignored_layers", {"quantization": "fp8"}, FP8),
+        ("ignore", {"quantization": "w8a8_int8"}, INT8),
+        ("modules_to_not_convert", {"torchao_config": "int4wo-32"}, INT4),
+    ],
+)
+def test_any_flag_rounds_a_plain_checkpoint_around_a_skip_list(tmp_path, key, flag, kind, caplog):
+    entries = ["layers.0.self_attn.k_proj", "layers.1.mlp", "layer.0"]
+    model = load(configured(tmp_path, {key: entries}), **flag)
+    assert kinds_of(model) == [None, *[kind] * 5, None, None]
+    assert isinstance(model.head.matrix, Quantized)
+    assert [each for each in entries if repr(each) in caplog.text] == ["layer.0"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
+    folder = configured(tmp_path, {"ignore": ["lm_head"]}, tie_word_embeddings=tied)
+    assert isinstance(load(folder, quantization="fp8").head.matrix, torch.Tensor)
+    assert "skip list" not in caplog.text
+
+
+def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
+    from sapwood.models.fallback.judge import Judge
+
+    judge = Judge(Settings(configured(tmp_path, {"ignore": ["layers.0"]})))
+    judge.compare([1, 2], [[(0.0, 3)]], "float32", "cpu")
+
+
+def test_every_format_reads_every_name_for_a_skip_list():
+    assert describe({"quant_method": "fp8", "ignore": ["mlp"]}).skips(DOWN)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"ignore": ["layers.0"]}, "only a skip list, and no flag"),
+        ({"quant_method": "fp8", "ignore": ["layers.0"]}, "says fp8, but no matrix is stored"),
+        ({"quant_algo": "FP8"}, "'modelopt'"),
+    ],
+)
+def test_a_config_that_would_quantise_nothing_is_refused(tmp_path, config, message):
+    with pytest.raises(StartupError, match=message):
+        load(configured(tmp_path, config))
+
+
+def test_packed_tensors_without_a_config_are_recognised(tmp_path):
+    edit_json(changed("gptq-8", tmp_path) / "config.json", quantization_config=None)
+    with pytest.raises(StartupError, match=r"qweight.* GPTQ .* copy quantize_config\.json"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-4-ordered", "compressed-fp8"])

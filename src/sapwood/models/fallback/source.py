@@ -10,6 +10,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.config_files import read_config_files
+from sapwood.models.quantized.description import is_skip_list
 from sapwood.models.tensors import check_names, open_tensors
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -28,6 +29,8 @@ def read_source(settings: Settings) -> Any:
     raw, _ = read_config_files(settings, for_transformers=True)
     if not is_shipped(raw):
         return None
+    if isinstance(given := raw.get("quantization_config"), dict) and is_skip_list(given):
+        del raw["quantization_config"]  # transformers would take the checkpoint as quantised
     try:
         return CONFIG_MAPPING[raw["model_type"]].from_dict(_without_code(raw))
     except Exception as error:  # each config class checks in its own way

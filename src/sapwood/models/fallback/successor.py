@@ -20,6 +20,7 @@ def read_successor(
     before, after = own.family.source.to_dict(), new.family.source.to_dict()
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key) and not key.startswith(_INCIDENTAL):
-            raise ValueError(f"its config differs in {key}: only a new start changes that")
+            both = f"{after.get(key)!r:.200}, but the model's is {before.get(key)!r:.200}"
+            raise ValueError(f"its config differs in {key} ({both}): only a new start changes that")
     model = load_source(new.family.model_class, new.family.source, settings, ATTENTION, dtype)
     return {name: x for name, x in model.state_dict().items() if x.is_floating_point() and x.ndim}

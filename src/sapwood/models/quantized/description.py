@@ -1,7 +1,7 @@
 """Reads a checkpoint's `quantization_config`, and refuses by name what the kernels cannot run."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import msgspec
@@ -20,13 +20,15 @@ _FUSED_NAMES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
+# The keys by which a config without a `quant_method` shows it.
+_TELLTALES = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}
 _CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
 
 
 class Description(NamedTuple):
     """A pattern is `re:` and an expression for a module's name, or some of its dotted parts."""
 
-    method: str
+    method: str | None  # None: a bare skip list, for a plain checkpoint that a flag rounds
     rules: list[tuple[str, Scheme]]  # by pattern. The first that matches holds.
     skipped: list[str]
     zero_offset: int = 0  # by how much GPTQ's zero points are stored too low
@@ -37,12 +39,27 @@ class Description(NamedTuple):
     def skips(self, module: str) -> bool:
         return any(_matches(pattern, module) for pattern in self.skipped)
 
+    def unmatched(self, modules: Collection[str]) -> list[str]:
+        """The entries of the skip list that name none of those."""
+        return [each for each in self.skipped if not any(_matches(each, x) for x in modules)]
+
+
+class _SkipLists(Struct):
+    """Each format has its own name for the list, and users borrow one another's."""
+
+    ignore: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def is_skip_list(config: dict[str, Any]) -> bool:
+    return config.keys() <= set(_SkipLists.__struct_fields__)
+
 
 def describe(config: dict[str, Any]) -> Description:
-    method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
-    if not isinstance(method, str) or method.lower() not in _READERS:
-        _refuse(f"quant_method {method!r}", f"one in {', '.join(_READERS)}")
-    description = _READERS[method.lower()](config)
+    description = Description(None, [], []) if is_skip_list(config) else _reader(config)(config)
+    for names in msgspec.structs.astuple(_parse(config, _SkipLists)):
+        description.skipped.extend(names or ())
     for pattern in *description.skipped, *(pattern for pattern, _ in description.rules):
         try:
             _matches(pattern, "")
@@ -54,6 +71,14 @@ def describe(config: dict[str, Any]) -> Description:
         if scheme.group_size % GROUP_MULTIPLE:
             _refuse(f"a group of {scheme.group_size}", f"groups of a multiple of {GROUP_MULTIPLE}")
     return description
+
+
+def _reader(config: dict[str, Any]) -> Callable[[dict[str, Any]], Description]:
+    implied = (method for key, method in _TELLTALES.items() if key in config)
+    method = config.get("quant_method", next(implied, None))
+    if not isinstance(method, str) or method.lower() not in _READERS:
+        _refuse(f"quant_method {method!r}", f"one in {', '.join(_READERS)}")
+    return _READERS[method.lower()]
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -69,16 +94,13 @@ class _Fp8(Struct):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: _Block | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
 
 
 def _read_fp8(config: dict[str, Any]) -> Description:
     fields = _parse(config, _Fp8)
     rows, columns = fields.weight_block_size or (1, 0)
     scheme = Scheme(FP8, columns, rounds_inputs=True, block_rows=rows)
-    skipped = _joined([_HEAD], fields.ignored_layers, fields.modules_to_not_convert)
-    return Description("fp8", [(_CLASSES["Linear"], scheme)], skipped)
+    return Description("fp8", [(_CLASSES["Linear"], scheme)], [_HEAD])
 
 
 class _Awq(Struct):
@@ -87,7 +109,6 @@ class _Awq(Struct):
     zero_point: bool = True
     version: str | None = None
     format: str | None = None  # transformers' newer name for it
-    modules_to_not_convert: list[str] | None = None
 
 
 def _read_awq(config: dict[str, Any]) -> Description:
@@ -97,8 +118,7 @@ def _read_awq(config: dict[str, Any]) -> Description:
     if fields.bits != 4 or not fields.zero_point:
         _refuse(f"AWQ with bits {fields.bits} and zero_point {fields.zero_point}", "4 and true")
     scheme = _packed_integers(4, fields.group_size)
-    skipped = _joined([_HEAD], fields.modules_to_not_convert)
-    return Description("awq", [(_CLASSES["Linear"], scheme)], skipped)
+    return Description("awq", [(_CLASSES["Linear"], scheme)], [_HEAD])
 
 
 class _GptqOverride(Struct):
@@ -158,7 +178,6 @@ class _ConfigGroup(Struct):
 class _CompressedTensors(Struct):
     format: str = "dense"
     config_groups: dict[str, _ConfigGroup] | None = None
-    ignore: list[str] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
@@ -183,7 +202,7 @@ def _read_compressed_tensors(config: dict[str, Any]) -> Description:
     # A name goes before an expression, and that before a class.
     rules.sort(key=lambda rule: (rule[0] in _CLASSES, rule[0].startswith(_ANY)))
     rules = [(_CLASSES.get(target, target), scheme) for target, scheme in rules]
-    return Description("compressed-tensors", rules, fields.ignore or [])
+    return Description("compressed-tensors", rules, [])
 
 
 def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
@@ -214,10 +233,6 @@ def _parse(config: dict[str, Any], fields: type[_Fields]) -> _Fields:
         return msgspec.convert(config, fields)
     except msgspec.ValidationError as error:
         raise StartupError(f"the model's quantization_config is not supported: {error}") from error
-
-
-def _joined(*lists: Iterable[str] | None) -> list[str]:
-    return [name for names in lists for name in names or ()]
 
 
 def _refuse(what: str, instead: str) -> NoReturn:

@@ -87,6 +87,8 @@ def gather(tensors: dict[str, Tensor], description: Description, device: torch.d
 
     Its tensors say which those are, since a skip list may not name all that was left plain.
     """
+    if description.method is None:
+        return dict(tensors)
     layout = LAYOUTS[description.method]
     stored: Stored = {name: x for name, x in tensors.items() if not name.endswith(_CALIBRATED)}
     if len(stored) < len(tensors):

@@ -19,33 +19,37 @@ logger = logging.getLogger(__name__)
 
 # Latent attention's matrices for each head are small, and one is used across its rows of scales.
 _ALWAYS_PLAIN: tuple[Kind, ...] = ("exact", "heads")
+_HEAD = "lm_head"
+_LIST_ADVICE = "To give a plain checkpoint a skip list, leave out all else, quant_method too"
 
 
 class Quantizer:
     def __init__(
-        self, config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype
+        self, config: ModelConfig, asked: Scheme | None, device: torch.device, dtype: torch.dtype
     ) -> None:
-        given = config.quantization_config
-        self._description = describe(given) if given else None
-        self._asked = Scheme.named(settings.scheme or "")
+        """`asked` is for a plain checkpoint. Of a quantised one, a flag only names the format."""
+        self.description = describe(config.quantization_config)
+        self._asked = None if self.description.method else asked
         self._is_tied = config.tied_embeddings
         self._device = device
         self._dtype = dtype
         self._has_warned = False
-        _check_flags(settings, self._asked, self._description)
-        if given and config.family.is_foreign:
-            raise StartupError(
-                f"{config.architecture} runs on transformers' code, where a quantised checkpoint "
-                "is not supported: use a plain one, which --quantization can round as it loads"
-            )
 
     def gather(self, tensors: dict[str, Tensor]) -> Stored:
-        if self._description is None:
-            return dict(tensors)
-        stored = gather(tensors, self._description, self._device)
-        if any(isinstance(x, Encoded) for x in stored.values()):
-            self._asked = None  # the flag only names the format, and what is plain was left so
-        return stored
+        return gather(tensors, self.description, self._device)
+
+    def check(self, stored: Stored) -> None:
+        """At the start, where memory was planned from the config alone."""
+        description = self.description
+        if description.rules and not any(isinstance(x, Encoded) for x in stored.values()):
+            raise StartupError(
+                f"the model's quantization_config says {description.method}, but no matrix is "
+                f"stored that way. {_LIST_ADVICE}"
+            )
+        if description.method is None:  # published lists often name what a model here lacks
+            modules = [name.removesuffix(".weight") for name in stored]
+            for entry in description.unmatched([*modules, _HEAD]):
+                logger.warning("The skip list's %r names no module, so it skips nothing", entry)
 
     def quantize(
         self, linear: Linear, stored: Sequence[Tensor | Encoded] | None, read: Callable[[], Tensor]
@@ -73,13 +77,15 @@ class Quantizer:
         return schemes.pop() if len(schemes) == 1 else None
 
     def scheme_named(self, module: str, kind: Kind) -> Scheme | None:
-        if kind in _ALWAYS_PLAIN:
+        is_head = kind == "head" or (kind == "embedding" and self._is_tied)
+        names = [module, _HEAD] if is_head and self._asked else [module]
+        if kind in _ALWAYS_PLAIN or any(map(self.description.skips, names)):
             return None
-        if self._description:
-            return None if self._description.skips(module) else self._description.scheme_of(module)
-        if kind == "embedding" and not self._is_tied:
+        if self._asked is None:
+            return self.description.scheme_of(module)
+        if kind == "embedding" and not is_head:
             return None  # a step reads only a few of its rows
-        if kind in ("embedding", "head") and self._asked and self._asked.values is INT4:
+        if is_head and self._asked.values is INT4:
             return Scheme(INT8)  # nothing follows the head to average its errors out
         return self._asked
 
@@ -108,25 +114,41 @@ def choose_quantizer(
     config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype
 ) -> Quantizer | None:
     """None for a plain model that stays plain."""
-    is_needed = config.quantization_config or settings.scheme
-    return Quantizer(config, settings, device, dtype) if is_needed else None
+    if not config.quantization_config and not settings.scheme:
+        return None
+    asked = Scheme.named(settings.scheme or "")
+    quantizer = Quantizer(config, asked, device, dtype)
+    _check_flags(settings, asked, quantizer.description)
+    if config.quantization_config and config.family.is_foreign:
+        raise StartupError(
+            f"{config.architecture} runs on transformers' code, where a quantised checkpoint "
+            "is not supported, nor a skip list: use a plain one, which --quantization can round "
+            "as it loads"
+        )
+    return quantizer
 
 
-def _check_flags(settings: Settings, asked: Scheme | None, description: Description | None) -> None:
+def _check_flags(settings: Settings, asked: Scheme | None, description: Description) -> None:
     name = settings.scheme
     flag = f"{'--quantization' if settings.quantization else '--torchao-config'} {name}"
-    if description is None:
+    if description.method is None:
         if asked is None:
+            problem = (
+                f"{flag} is a checkpoint's format, and by its config.json, which has no "
+                "quantization_config with a quant_method, this one is not quantised"
+                if name
+                else "the model's quantization_config is only a skip list, and no flag quantises it"
+            )
             raise StartupError(
-                f"{flag} is a checkpoint's format, and this one is not quantised: to round it as "
-                "it loads, use --quantization fp8 or w8a8_int8, or --torchao-config"
+                f"{problem}: to round it as it loads, use --quantization fp8 or w8a8_int8, or "
+                "--torchao-config"
             )
     elif name not in (None, description.method):
         kinds = {(scheme.values, scheme.rounds_inputs) for _, scheme in description.rules}
         if settings.torchao_config or not asked or kinds != {(asked.values, True)}:
             raise StartupError(
-                f"{flag} does not describe this checkpoint, which is quantised already "
-                f"({description.method}): leave the flag out"
+                f"{flag} does not describe this checkpoint, which by its quantization_config is "
+                f"quantised already ({description.method}): leave the flag out. {_LIST_ADVICE}"
             )
 
 

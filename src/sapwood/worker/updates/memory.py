@@ -67,6 +67,7 @@ class Memory:
             torch.cuda.synchronize()
         self._runner.drop_graphs()
         self._has_graphs = False
+        self._runner.model.weights.are_released |= "weights" in tags
         for tag in tags:
             self._loans[tag].release()
         if self._is_gpu:
@@ -80,6 +81,7 @@ class Memory:
                     self._loans[tag].resume()
             except torch.OutOfMemoryError:
                 raise ValueError("the memory is still in use: free it, and try again") from None
+        self._runner.model.weights.are_released &= "weights" not in tags
         if not (self._has_graphs or any(loan.is_out for loan in self._loans.values())):
             try:
                 self._runner.recapture()

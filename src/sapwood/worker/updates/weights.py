@@ -61,6 +61,7 @@ class Updates:
         """Returns a stamp, which changes when its files do."""
         settings = copy.copy(self._settings)
         settings.model_path, settings.load_format = path, load_format
+        settings.context_length = None  # the model keeps its own, whatever this config states
         with _refusing():
             stamp, stored = _stamp(path), self._refill.checkpoint(settings)
             self._refill.check(stored)
@@ -109,6 +110,7 @@ class Updates:
                 del values  # before the next are made
         except Exception as error:
             raise HalfWrittenError(f"an update stopped halfway: {first_line(error)}") from error
+        self._model.weights.are_updated = True
         self.discard()
 
     def discard(self) -> None:
