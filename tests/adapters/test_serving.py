@@ -80,7 +80,7 @@ def test_an_unknown_adapter_is_the_requests_fault(server, name):
     assert response.status_code == 400 and "lora_path" in response.text
 
 
-def test_a_models_name_picks_an_adapter_on_every_route(server):
+def test_a_models_name_picks_an_adapter_on_every_route(server, base):
     def chat(model, **extra):
         reply = server.openai.chat.completions.create(
             model=model, messages=HELLO, max_tokens=8, temperature=0, extra_body=extra
@@ -90,6 +90,9 @@ def test_a_models_name_picks_an_adapter_on_every_route(server):
 
     expected = chat("grove", lora_path="ash")
     assert chat("grove:ash") == chat("ash") == chat("any:ash") == expected != chat("grove")
+    assert chat("default") == chat(str(base)) == chat("grove")
+    with pytest.raises(openai.BadRequestError, match=r"asp.*choose from .*grove.*ash.*elm"):
+        chat("asp")
     fields = {"model": "grove:ash", "temperature": 0}
     response = server.post("/v1/responses", input=HELLO, max_output_tokens=8, **fields)
     message = server.post("/v1/messages", messages=HELLO, max_tokens=8, **fields)

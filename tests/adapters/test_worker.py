@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,16 +10,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sapwood.kernels.backend import triton_backend
+from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
+from sapwood.models.adapters.reading import check_base_copies
 from sapwood.models.config import read_config
+from sapwood.models.loader import load_model
+from sapwood.models.shard import Shard
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
+from sapwood.worker.calls import rank_calls
 from tests.adapters.making import EVERYTHING, PROJECTIONS, adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.models.driving import random_ids
+from tests.models.driving import CPU, random_ids, store, stored
 from tests.models.variants import VARIANTS
+from tests.ranks.test_shards import Threads
 from tests.worker.oracle import real_prompts
 from tests.worker.test_loop import joined, make_request, make_worker, run
 
@@ -174,8 +181,8 @@ def changed(source, folder, tensors=None, **config):
     """A copy of an adapter. A tensor of None is left out."""
     shutil.copytree(source, folder)
     (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | config))
-    stored = load_file(f"{source}/{WEIGHTS}") | (tensors or {})
-    save_file({key: x for key, x in stored.items() if x is not None}, folder / WEIGHTS)
+    merged = load_file(f"{source}/{WEIGHTS}") | (tensors or {})
+    save_file({key: x for key, x in merged.items() if x is not None}, folder / WEIGHTS)
     return str(folder)
 
 
@@ -196,6 +203,17 @@ def pair(module, outputs=64, rank=16):
         ({"rank_pattern": {"q_proj": 10**400}}, "rank_pattern"),
         ({"lora_alpha": 10**400}, "lora_alpha"),
         ({"alpha_pattern": {"(a{999}){999}": 1}}, "repeats too much"),
+        ({"target_modules": EVERYTHING[1:]}, r"q_proj.lora_A.* target_modules leaves out"),
+        ({"target_modules": r".*\.0\..*|.*(head|tokens)"}, r"layers\.1\..* target_modules"),
+        ({"exclude_modules": ["1.mlp.up_proj"]}, r"1.mlp.up_proj.* exclude_modules"),
+        ({"exclude_modules": ".*head"}, r"lm_head.* exclude_modules"),
+        (
+            {
+                "target_modules": [*PROJECTIONS, "model.embed_tokens", "lm_head"],
+                "layers_to_transform": 0,
+            },
+            r"layers\.1\..* layers_to_transform",
+        ),
         ({"r": 0}, r"\$\.r"),
         ({"r": 8}, r"lora_\w*A.* is \[16, "),
         ({"alpha_pattern": {"(": 1}}, r"pattern '\('"),
@@ -220,6 +238,62 @@ def test_what_cannot_be_honoured_is_refused_by_name(worker, adapters, tmp_path, 
     with pytest.raises(StartupError, match=named):
         worker.runner.adapters.load(1, changed(adapters[0], tmp_path / "bad", **change))
     assert 1 not in worker.runner.adapters
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": "all-linear", "exclude_modules": ["k_proj"]},
+        {"target_modules": None, "layers_to_transform": 0},
+        {"target_modules": r"(?i).*\.1\..*_PROJ", "exclude_modules": ".*up_proj"},
+        {
+            "target_modules": ["v_proj", "lm_head", "model.layers.0.mlp.up_proj"],
+            "layers_to_transform": [1],
+            "layers_pattern": "layers",
+        },
+    ],
+)
+def test_every_way_in_which_peft_chooses_modules_is_taken(base, tmp_path, config):
+    check_one_batch(base, [make_adapter(tmp_path, base, **config)])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("scheme", [None, "int4wo-32", "fp8wo"])
+def test_a_saved_head_is_compared_with_the_rows_that_each_rank_holds(tmp_path, scheme, tied):
+    folder = tiny_checkpoint(tmp_path, tie_word_embeddings=tied)
+    settings = Settings(folder, torchao_config=scheme)
+    head = stored(folder)["model.embed_tokens.weight" if tied else "lm_head.weight"]
+    trained = torch.cat([head[:-1], head[:1]])
+    for rank in range(2):
+        shard = Shard(rank, 2, Threads(rank, None, None))
+        place = ReferenceOps(), CPU, torch.bfloat16, shard
+        weights = load_model(read_config(settings), settings, *place).weights
+        check_base_copies({"lm_head": ("key", head.half())}, weights)
+        with pytest.raises(StartupError, match="differs") if rank or tied else nullcontext():
+            check_base_copies({"lm_head": ("key", trained)}, weights)
+
+
+@pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"torchao_config": "int8wo"}])
+def test_a_saved_embedding_is_compared_with_the_latest_weights(base, adapters, tmp_path, settings):
+    first, second = (shutil.copytree(base, tmp_path / name) for name in ("first", "second"))
+    store(second, {name: -x for name, x in stored(base).items()})
+    later = make_adapter(tmp_path / "later", second, target_modules=EVERYTHING)
+    runner = make_worker(first, enable_lora=True, **settings).runner
+    calls = rank_calls(runner, Settings(first, **settings))
+    earlier = Adapter(1, adapters[0], runner.adapters.load(1, adapters[0]))
+    calls["stage_checkpoint"](str(second), "auto")
+    calls["apply_weights"]()
+    shutil.rmtree(first)
+    with pytest.raises(StartupError, match="differs from the model's own"):
+        runner.adapters.load(2, adapters[0])
+    calls["release_memory"](["weights"])
+    with pytest.raises(StartupError, match="resume its weights"):
+        runner.adapters.load(2, later)
+    calls["resume_memory"](["weights"])
+    runner.adapters.load(2, later)
+    for listed in [], [earlier]:  # as in a replacement, which may get the update first
+        runner.adapters.keep(listed, [])
+    assert 1 in runner.adapters
 
 
 def test_slots_are_made_only_for_the_modules_asked_for(base, adapters):

@@ -30,6 +30,8 @@ def test_a_round_of_training(checkpoints, device, monkeypatch):
             success, message = engine.update_weights_from_tensor(bad)
             assert not success and message.startswith("named_tensors: ")
         assert not engine.update_weights_from_disk(checkpoints.old / "none")[0]
+        _, message = engine.update_weights_from_distributed(load_format="flattened_bucket")
+        assert message.startswith("load_format: ")
 
         free_bytes = device == "cuda" and torch.cuda.mem_get_info()[0]
         engine.release_memory_occupation()

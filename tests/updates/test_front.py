@@ -19,7 +19,7 @@ def notes():
 
 
 @pytest.fixture
-def updates(notes, monkeypatch):
+def core(notes, monkeypatch):
     def take(call, *_, **__):
         notes.append(call)
         return {0: True}
@@ -30,14 +30,19 @@ def updates(notes, monkeypatch):
 
     monkeypatch.setattr(weights, "fetch", fetch)
     dispatcher = SimpleNamespace(forget_cache=lambda _: take(Call("forget_cache")))
-    core = SimpleNamespace(
-        settings=Settings("oak", revision="v1"),
+    return SimpleNamespace(
+        settings=(settings := Settings("oak", revision="v1", enable_lora=True)),
+        adapters=Adapters(settings, supervisor=None),
         supervisor=SimpleNamespace(
             call=take, call_each=take, change=take, changing=RLock(), dispatcher=dispatcher
         ),
         abort=lambda _: take(Call("abort")),
         load=lambda: SimpleNamespace(num_waiting=0),
     )
+
+
+@pytest.fixture
+def updates(core):
     return weights.WeightUpdates(core)
 
 
@@ -51,13 +56,16 @@ def test_an_update_does_not_change_what_a_later_one_reads(updates, notes):
     assert formats == ["pt", "auto", "auto"]
 
 
-def test_a_colon_in_the_name_that_an_update_gives_names_no_adapter():
-    settings = Settings("oak", enable_lora=True)
-    adapters = Adapters(settings, supervisor=None)
-    settings.served_model_name = "run-12:30"
-    assert adapters.named_in({"model": "run-12:30"}) is adapters.named_in({"model": "oak"}) is None
+def test_every_name_that_an_update_gave_means_the_base_even_with_a_colon(core, updates):
+    for path in "run-12:30", "ash":
+        updates.from_disk({"model_path": path})
+    for model in "oak", "run-12:30", "ash", "default", "", None:
+        assert core.adapters.named_in({"model": model}) is None
     with pytest.raises(RequestError, match="called 'sql'"):
-        adapters.named_in({"model": "run-12:30:sql"})
+        core.adapters.named_in({"model": "run-12:30:sql"})
+    with pytest.raises(RequestError, match=r"'elm' is not served: choose from 'ash'$"):
+        core.adapters.named_in({"model": "elm"})
+    assert Adapters(Settings("oak"), supervisor=None).named_in({"model": "elm"}) is None
 
 
 def test_requests_are_aborted_behind_the_gate_and_the_router_forgets_their_cache(updates, notes):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MAX_NAME_CHARACTERS = 4096  # a path may serve as a name
 MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise
 
+_UNNAMED = ("", "default")  # what clients send as `model` when they have no name to give
+_MAX_LISTED = 8
 _NO_ROOM = "needs the flag --lora-paths or --enable-lora"
 
 
@@ -41,7 +43,7 @@ class Adapters:
     def __init__(self, settings: Settings, supervisor: "Supervisor") -> None:
         """Loads those of --lora-paths. Raises StartupError."""
         self._settings = settings
-        self._base_name = settings.served_model_name
+        self._base_names = {settings.served_model_name, settings.model_path}  # replaced whole
         self._supervisor = supervisor
         self._ids = itertools.count(1)
         self._by_name: dict[str, Adapter] = {}  # replaced whole, so that readers need no lock
@@ -79,22 +81,27 @@ class Adapters:
         )
         raise RequestError(field, f"no adapter called {fields.shown(name)} is loaded: {hint}")
 
+    def add_base_name(self, name: str) -> None:
+        """The earlier names stay, since a client may have read one before a weight update."""
+        self._base_names = self._base_names | {name}
+
     def named_in(self, body: Mapping[str, Any]) -> object:
         """The `lora_path` of a request whose `model` may name an adapter too."""
-        model, given = body.get("model"), body.get("lora_path")
-        bases = self._base_name, self._settings.served_model_name  # a weight update may rename it
+        model, given, bases = body.get("model"), body.get("lora_path"), self._base_names
         if not isinstance(model, str):
             return given
         if model in self._by_name:
             name = model
-        elif model in bases:
+        elif model in bases or model in _UNNAMED:
             return given
-        elif base := next((each for each in bases if model.startswith(f"{each}:")), None):
-            name = model.removeprefix(f"{base}:")
-        elif ":" in model and self._settings.has_adapters:  # the base's own name is never checked
+        elif found := [each for each in bases if model.startswith(f"{each}:")]:
+            name = model.removeprefix(f"{max(found, key=len)}:")
+        elif not self._settings.has_adapters:  # so any name can only mean the base
+            return given
+        elif ":" in model:
             name = model.partition(":")[2]
         else:
-            return given
+            raise RequestError("model", f"{fields.shown(model)} is not served: {self._choices()}")
         if self.find("model", name) is None:
             raise RequestError("model", "names no adapter after its colon")
         if fields.is_set(given) and given != name:
@@ -129,6 +136,11 @@ class Adapters:
             self._by_name = {key: each for key, each in self._by_name.items() if key != name}
             self._publish()
 
+    def _choices(self) -> str:
+        names = [self._settings.served_model_name, *self._by_name]
+        rest = ", or another that /v1/models lists" if len(names) > _MAX_LISTED else ""
+        return f"choose from {', '.join(f'{name!a:.200}' for name in names[:_MAX_LISTED])}{rest}"
+
     def _fetch(self, path: str) -> str:
         """Downloads here, where it holds up no step. Other machines must do so for themselves."""
         try:
@@ -139,7 +151,7 @@ class Adapters:
 
     def _check_room(self, name: str, pinned: bool) -> None:
         settings = self._settings
-        if name == self._base_name:
+        if name == settings.served_model_name:
             raise RequestError("lora_name", "is the model's own name: choose another")
         if name in self._by_name:
             raise RequestError("lora_name", "another adapter has that name: unload it first")

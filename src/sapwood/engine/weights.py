@@ -67,6 +67,7 @@ class WeightUpdates:
             num_waiting = self._apply(
                 terms, Call("reload_checkpoint", (located, load_format, stamp))
             )
+            self._core.adapters.add_base_name(path)
             if settings.served_model_name == settings.model_path:
                 settings.served_model_name = path
             settings.model_path, settings.load_format = path, load_format

@@ -43,11 +43,13 @@ class Adapters:
     def __contains__(self, adapter_id: int) -> bool:
         return adapter_id in self._weights
 
-    def load(self, adapter_id: int, path: str) -> str:
+    def load(self, adapter_id: int, path: str, *, is_new: bool = True) -> str:
         """Returns the digest of its files. Raises StartupError, or OSError."""
-        folder = find_folder(path, self._settings)
+        folder, weights = find_folder(path, self._settings), self._model.weights
         updates, base_copies = read_adapter(folder, self._layout, self._dtype)
-        check_base_copies(base_copies, self._layout.config, self._settings)
+        are_random = self._settings.load_format == "dummy" and not weights.are_updated
+        if is_new and not are_random:  # one that was accepted outlives any update of the weights
+            check_base_copies(base_copies, weights)
         digest = digest_of(folder)
         self._weights[adapter_id] = self._slots.prepare(updates)
         return digest
@@ -79,7 +81,7 @@ class Adapters:
         """Losing one adapter costs only the requests that name it."""
         try:
             with agreed(self._model):  # a rank that alone lacked it would fall at its first use
-                if self.load(adapter.id, adapter.path) != adapter.digest:
+                if self.load(adapter.id, adapter.path, is_new=False) != adapter.digest:
                     raise StartupError("its files have changed")
         except (RuntimeError, OSError) as error:
             logger.error("Cannot load the adapter %s again: %s", adapter.path, error)

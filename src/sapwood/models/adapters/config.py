@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Self, TypeAlias
 
@@ -34,17 +34,22 @@ _VARIANT = re.compile(
 )
 
 Rank = Annotated[int, msgspec.Meta(gt=0, le=1 << 16)]
-Patterns: TypeAlias = "list[tuple[regex.Pattern[str], float]]"
+Modules = str | list[str]  # a regex for a whole name, or the dotted ends of names
+Pattern: TypeAlias = "regex.Pattern[str]"
+Patterns = list[tuple[Pattern, float]]
 
 
 class AdapterConfig(msgspec.Struct, dict=True):
-    """Which modules are adapted is not read here: the tensors say that."""
+    """The tensors say which modules are adapted. The config must only not contradict them."""
 
     r: Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
+    target_modules: Modules = []  # none: PEFT chooses by the model's type
+    exclude_modules: Modules = []
+    layers_to_transform: int | list[int] = []
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -73,14 +78,29 @@ class AdapterConfig(msgspec.Struct, dict=True):
         rank, alpha = self.rank_of(module), _first_match(self._alphas, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def leaves_out(self, module: str) -> str | None:
+        """The setting by which PEFT would not adapt that module, if there is one."""
+        targets, layers = self.target_modules, self.layers_to_transform
+        if _is_among(module, self.exclude_modules):
+            return "exclude_modules"
+        if not targets or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            return None
+        if not _is_among(module, targets):
+            return "target_modules"
+        # PEFT applies the layers neither to a regex nor to a module that is named in full.
+        if layers == [] or isinstance(targets, str) or module in targets:
+            return None
+        indices = map(str, [layers] if isinstance(layers, int) else layers)
+        return "layers_to_transform" if set(module.split(".")).isdisjoint(indices) else None
+
     # Some adapters have a pattern for each module, which is more than `regex` caches.
     @cached_property
     def _ranks(self) -> Patterns:
-        return _compile(self.rank_pattern)
+        return _compile_ends(self.rank_pattern)
 
     @cached_property
     def _alphas(self) -> Patterns:
-        return _compile(self.alpha_pattern)
+        return _compile_ends(self.alpha_pattern)
 
 
 def named_paths(settings: Settings) -> list[tuple[str, str]]:
@@ -98,25 +118,34 @@ def find_folder(path: str, settings: Settings) -> Path:
     return fetch(path, [CONFIG, WEIGHTS], revision=None, download_dir=settings.download_dir)
 
 
-def _compile(by_pattern: Mapping[str, float]) -> Patterns:
+def _is_among(module: str, modules: Modules) -> bool:
+    if isinstance(modules, str):
+        return _matches(_compile(modules), module)
+    return f".{module}".endswith(tuple(f".{end}" for end in modules))
+
+
+def _compile_ends(by_pattern: Mapping[str, float]) -> Patterns:
     """As in PEFT, a pattern is a regex for the end of a module's name, from one of its dots."""
-    compiled = []
-    for pattern, value in by_pattern.items():
-        # The compiler writes a repeat out, as often as it must match.
-        if math.prod(int(count) or 1 for count in _COUNT.findall(pattern)) > _MAX_REPEATS:
-            raise StartupError(f"the adapter's pattern {pattern!r:.60} repeats too much")
-        try:
-            compiled.append((regex.compile(rf"(.*\.)?({pattern})", cache_pattern=False), value))
-        except regex.error as error:
-            raise StartupError(f"the adapter's pattern {pattern!r:.60} fails: {error}") from None
-    return compiled
+    return [(_compile(pattern, r"(.*\.)?({})"), value) for pattern, value in by_pattern.items()]
+
+
+@lru_cache(maxsize=2)  # those of `target_modules` and `exclude_modules`, asked of each module
+def _compile(pattern: str, frame: str = "{}") -> Pattern:
+    # The compiler writes a repeat out, as often as it must match.
+    if math.prod(int(count) or 1 for count in _COUNT.findall(pattern)) > _MAX_REPEATS:
+        raise StartupError(f"the adapter's pattern {pattern!r:.60} repeats too much")
+    try:
+        return regex.compile(frame.format(pattern), cache_pattern=False)
+    except regex.error as error:
+        raise StartupError(f"the adapter's pattern {pattern!r:.60} fails: {error}") from None
 
 
 def _first_match(patterns: Patterns, module: str, default: float) -> float:
-    for pattern, value in patterns:
-        try:
-            if pattern.fullmatch(module, timeout=_MATCH_TIMEOUT_S):
-                return value
-        except TimeoutError:
-            raise StartupError(f"the adapter's pattern {pattern.pattern!r:.60} is slow") from None
-    return default
+    return next((value for pattern, value in patterns if _matches(pattern, module)), default)
+
+
+def _matches(pattern: Pattern, module: str) -> bool:
+    try:
+        return pattern.fullmatch(module, timeout=_MATCH_TIMEOUT_S) is not None
+    except TimeoutError:
+        raise StartupError(f"the adapter's pattern {pattern.pattern!r:.60} is slow") from None

@@ -11,15 +11,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from sapwood.kernels.interface import Quantized
+from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.checkpoint import first_line
 from sapwood.models.config import ModelConfig
-from sapwood.models.decoder import EMBEDDING, HEAD
+from sapwood.models.linear import Linear
 from sapwood.models.loader import arrange
-from sapwood.models.tensors import open_tensors
+from sapwood.models.quantized.encoded import by_rows
+from sapwood.models.quantized.scheme import FP8
+from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(
@@ -27,7 +30,8 @@ _KEY = re.compile(
 )
 _VOCABULARY_MODULES = ("model.embed_tokens", "lm_head")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ROUNDING = 2**-8  # bfloat16's
+_ROUNDING, _FP8_ROUNDING = 2**-8, 2**-4  # relative: bfloat16's, and E4M3's
+_LEAST_STEP = 1e-7  # more than lies between float16's smallest numbers
 _ROWS_AT_ONCE = 1024
 
 
@@ -76,6 +80,11 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
         (down_key, down), (up_key, up) = pair["A"], pair["B"]
         rank, rows = config.rank_of(name), _split(name, len(up), layout.config)
         outputs, inputs = _whole_shape(down_key, list(rows), layout)
+        if setting := config.leaves_out(name):
+            raise StartupError(
+                f"{down_key} is for a matrix that the adapter's {setting} leaves out, so PEFT "
+                f"would drop it: remove the tensor, or correct {CONFIG}"
+            )
         _check_shape(down_key, down, rank, inputs)
         _check_shape(up_key, up, outputs, rank)
         if rank > layout.max_rank:
@@ -91,22 +100,35 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
     return contents
 
 
-def check_base_copies(
-    copies: dict[str, tuple[str, Tensor]], config: ModelConfig, settings: Settings
-) -> None:
-    """PEFT would load them over the model's own, so they must be the same, but for rounding."""
-    if not copies or settings.load_format == "dummy":
-        return
-    stored = arrange(open_tensors(settings), config)
+def check_base_copies(copies: dict[str, tuple[str, Tensor]], weights: Weights) -> None:
+    """PEFT would load them over the model's own, so they must equal the rows that are held."""
     for module, (key, copy) in copies.items():
-        names = [f"{module}.weight", *([EMBEDDING, HEAD] if config.tied_embeddings else [])]
-        own = next((stored[name] for name in names if name in stored), None)
-        if own is None or own.dtype not in _DTYPES:
-            continue  # it comes quantised, so the copy is what it was rounded from
-        _check_shape(key, copy, *own.shape)
-        pairs = zip(copy.split(_ROWS_AT_ONCE), own.split(_ROWS_AT_ONCE), strict=True)
-        if not all(torch.allclose(x.float(), y.float(), _ROUNDING, 1e-7) for x, y in pairs):
-            raise StartupError(f"{key} differs from the model's own, which no adapter can replace")
+        if weights.are_released:
+            raise StartupError(f"{key} must be compared with the model's own: resume its weights")
+        name = f"{module}.weight"
+        for holder, part in weights.holders.get(weights.aliases.get(name, name), ()):
+            assert isinstance(holder, Linear)
+            _check_shape(key, copy, *part.shape)
+            held, rows = holder.ops.unpack(holder.matrix), part.take(copy)
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                if not _agree(rows, held, slice(start, start + _ROWS_AT_ONCE)):
+                    raise StartupError(
+                        f"{key} differs from the model's own, which no adapter can replace"
+                    )
+
+
+def _agree(copy: Tensor, held: Tensor | Quantized, rows: slice) -> bool:
+    """Whether only rounding parts them. It goes by whole rows, since GPTQ moves errors in one."""
+    step: Tensor | float = _LEAST_STEP
+    rounding = _ROUNDING
+    if isinstance(held, Tensor):
+        own = held[rows].float()
+    else:
+        own = dequantize(by_rows(lambda x: x[rows], held), torch.float32)
+        step += held.scales[rows].float().abs().amax(1)
+        rounding += _FP8_ROUNDING if held.values.dtype is FP8 else 0
+    distances = (copy[rows].to(own) - own).norm(dim=1)
+    return bool((distances <= rounding * own.norm(dim=1) + step * own.shape[1] ** 0.5).all())
 
 
 def _open(folder: Path) -> dict[str, Tensor]:
