@@ -12,7 +12,7 @@ from typing import Any
 
 from sapwood.lang.backend.http import Connection, StatusError
 from sapwood.lang.backend.native import DeltaReader
-from sapwood.lang.backend.runtime import free_port, terminate_process
+from sapwood.lang.backend.server_process import free_port, terminate_process
 
 __all__ = [
     "async_stream_and_merge",

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sapwood.engine.choice import Choice
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.protocol.messages import Event, TokenLogprobs
 from tests.engine.jobs import TOKENIZER, job_of
 from tests.text.samples import BOS, EOS, random_chunks, random_text
@@ -48,11 +48,11 @@ def expected_reply(ids, finish, params):
         text = TOKENIZER.decode(ids[:count], skip_special_tokens=skip)
         if found := [(text.find(stop), len(stop), stop) for stop in params["stop"] if stop in text]:
             start, length, stop = min(found)
-            return text[: start + length * keep], ids[:count], Finish("stop", stop)
+            return text[: start + length * keep], ids[:count], Conclusion("stop", stop)
     if finish == "length":
-        return text, ids, Finish("length")
+        return text, ids, Conclusion("length")
     text = TOKENIZER.decode(ids if keep else ids[:-1], skip_special_tokens=skip)
-    return text, ids, Finish("stop", ids[-1])
+    return text, ids, Conclusion("stop", ids[-1])
 
 
 def test_any_chunking_gives_the_same_reply():
@@ -97,14 +97,14 @@ def test_split_characters_arrive_whole():
 def test_no_part_of_a_stop_is_sent(params):
     chunks = [[each] for each in ids_of("red green blue, the oak")]
     reply = joined(deltas_of(chunks, "length", params, stream=True))
-    assert (reply["text"], reply["finish"]) == ("red gr", Finish("stop", "een bl"))
+    assert (reply["text"], reply["finish"]) == ("red gr", Conclusion("stop", "een bl"))
     assert reply["ids"] == ids_of("red green blue")
 
 
 def test_a_skipped_special_token_can_be_a_stop_string():
     ids = [*ids_of("red <"), BOS, *ids_of(" blue")]
     reply = joined(deltas_of([ids], "length", {"stop": "<s>"}))
-    assert (reply["text"], reply["finish"]) == ("red <", Finish("stop", "<s>"))
+    assert (reply["text"], reply["finish"]) == ("red <", Conclusion("stop", "<s>"))
 
 
 def test_offsets_point_at_each_tokens_first_character():

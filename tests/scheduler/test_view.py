@@ -7,9 +7,10 @@ import msgspec
 import pytest
 
 from sapwood.protocol.request import Request
+from sapwood.protocol.view import Query
 from sapwood.scheduler import view
 from sapwood.scheduler.sequence import Sequence
-from sapwood.scheduler.view import Query, view_cache
+from sapwood.scheduler.view import view_cache
 from tests.scheduler.simulator import VOCAB, Simulator
 
 

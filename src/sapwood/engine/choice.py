@@ -3,7 +3,7 @@
 import time
 from copy import copy
 
-from sapwood.engine.delta import Delta, Finish
+from sapwood.engine.delta import Conclusion, Delta
 from sapwood.engine.job import Job
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Event, TokenLogprobs
@@ -25,7 +25,7 @@ class Choice:
         params = prompt.params
         self.index = index
         self.rid = job.rid_of(index)
-        self.finish: Finish | None = None
+        self.finish: Conclusion | None = None
         self.weight_version = ""  # of the weights behind its latest event; the client sets it
         self._params = params
         self._turn = prompt.turns[index % job.n] if prompt.turns else None
@@ -61,9 +61,9 @@ class Choice:
 
         # These need nothing of the worker.
         if prompt.lost_turn:
-            self.end(Finish("abort", message=prompt.lost_turn, status_code=400))
+            self.end(Conclusion("abort", message=prompt.lost_turn, status_code=400))
         elif not self._num_prompt_tokens:
-            self.end(Finish("length"))
+            self.end(Conclusion("length"))
 
     def add(self, event: Event) -> bool:
         """Returns whether a delta is due. Takes no event after the finish."""
@@ -89,7 +89,7 @@ class Choice:
             self._turn.output_ids += self._token_ids[num_before:]
             self._turn.is_finished = self.finish is not None
             if self._turn.is_replaced and not (self.finish or event.finish):
-                self.end(Finish("abort", message="a later request in its session replaced it"))
+                self.end(Conclusion("abort", message="a later request in its session replaced it"))
         if event.finish and not self.finish:
             self.end(_finish_of(event))
         if self.finish:
@@ -98,7 +98,7 @@ class Choice:
         least = self._params.stream_interval if self._num_taken else 1
         return self._streams and len(self._token_ids) >= least
 
-    def end(self, finish: Finish) -> None:
+    def end(self, finish: Conclusion) -> None:
         self.finish = finish
         if self._turn:
             self._turn.is_finished = True
@@ -153,9 +153,9 @@ class Choice:
             try:
                 matched = self._decode(token_id, is_hidden)
             except RequestError as error:
-                return self.end(Finish("abort", message=str(error), status_code=400))
+                return self.end(Conclusion("abort", message=str(error), status_code=400))
             if matched is not None:
-                return self.end(Finish("stop", matched))
+                return self.end(Conclusion("stop", matched))
         return None
 
     def _decode(self, token_id: int, is_hidden: bool) -> str | None:
@@ -180,15 +180,15 @@ class Choice:
         return matched
 
 
-def _finish_of(event: Event) -> Finish:
+def _finish_of(event: Event) -> Conclusion:
     if event.finish == "stop":
-        return Finish("stop", event.token_ids[-1])
+        return Conclusion("stop", event.token_ids[-1])
     if event.finish == "complete":
-        return Finish("stop")
+        return Conclusion("stop")
     if event.finish == "length":
-        return Finish("length")
+        return Conclusion("length")
     if event.finish == "abort":
-        return Finish("abort", message="the request was aborted")
-    return Finish(
+        return Conclusion("abort", message="the request was aborted")
+    return Conclusion(
         "abort", message=event.error, status_code=400 if event.finish == "refused" else 500
     )

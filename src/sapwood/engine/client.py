@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from sapwood.engine.choice import Choice
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.engine.generation import Mailbox, Waiter, wake
 from sapwood.engine.job import BACKGROUND, Job
 from sapwood.engine.observer import Observer
@@ -220,7 +220,7 @@ class WorkerClient:
     def _fail_everything(self, reason: str) -> None:
         tickets = list(self._running.values())
         for observer, request_id in itertools.product(self._observers, self._running):
-            observer.ended(request_id, Finish("abort", message=reason, status_code=503))
+            observer.ended(request_id, Conclusion("abort", message=reason, status_code=503))
         self._running.clear()
         self._background.clear()
         self._on_loss(self._replica, tickets, reason)

@@ -105,7 +105,7 @@ class Core:
 
     def abort(self, rid_prefix: str) -> None:
         """Ends, with the reason "abort", every choice whose id starts so. "" ends them all."""
-        self.supervisor.abort(rid_prefix)
+        self.supervisor.dispatcher.abort(rid_prefix)
 
     def abort_request(self, rid: object, abort_all: object) -> None:
         """`abort`, for a caller's unchecked values. An empty `rid` never ends everything."""
@@ -165,14 +165,7 @@ class Core:
 
     def model_info(self) -> dict[str, Any]:
         """The reply of /get_model_info. Does not block."""
-        template = self.chat_template
-        return model_info(self.settings, self.info) | {
-            "is_generation": self.info.task == "generate",
-            "has_image_understanding": self.media is not None,
-            "chat_template": template and template.published(),
-            "tool_call_parser": template and template.tool_call_parser,
-            "reasoning_parser": template and template.reasoning_parser,
-        }
+        return model_info(self.settings, self.info, self.chat_template, self.media is not None)
 
     def shutdown(self) -> None:
         """Stops the workers. Happens by itself at exit, and when the core is collected."""

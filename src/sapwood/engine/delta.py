@@ -7,7 +7,7 @@ from msgspec import Struct
 from sapwood.protocol.messages import TokenLogprobs
 
 
-class Finish(Struct, frozen=True):
+class Conclusion(Struct, frozen=True):
     """Why a choice ended."""
 
     reason: Literal["stop", "length", "abort"]
@@ -27,7 +27,7 @@ class Delta(Struct, gc=False):
     index: int  # of the choice
     text: str  # may lag behind `token_ids`: split characters and possible stops are held back
     token_ids: list[int]
-    finish: Finish | None  # on the last delta, and only there
+    finish: Conclusion | None  # on the last delta, and only there
     # The counts are totals so far.
     prompt_tokens: int
     completion_tokens: int

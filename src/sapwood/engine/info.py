@@ -8,6 +8,7 @@ from sapwood import __version__
 from sapwood.engine.supervisor import Supervisor
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings, options
+from sapwood.text.chat import ChatTemplate
 
 _PUBLIC_SETTINGS = """
     model_path tokenizer_path served_model_name tokenizer_mode skip_tokenizer_init load_format
@@ -61,7 +62,9 @@ def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
     }
 
 
-def model_info(settings: Settings, info: WorkerInfo) -> dict[str, Any]:
+def model_info(
+    settings: Settings, info: WorkerInfo, template: ChatTemplate | None, reads_images: bool
+) -> dict[str, Any]:
     return {
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path,
@@ -70,6 +73,11 @@ def model_info(settings: Settings, info: WorkerInfo) -> dict[str, Any]:
         "model_type": info.model_type,
         "architectures": [info.architecture],
         "vocab_size": info.vocab_size,
+        "is_generation": info.task == "generate",
+        "has_image_understanding": reads_images,
         "has_audio_understanding": False,
         "preferred_sampling_params": settings.preferred_sampling_params,
+        "chat_template": template and template.published(),
+        "tool_call_parser": template and template.tool_call_parser,
+        "reasoning_parser": template and template.reasoning_parser,
     }

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from sapwood.engine.context import Context
-from sapwood.engine.context import TokenIds as TokenIds
+from sapwood.engine.context import Context, TokenIds
 from sapwood.engine.sessions import Turn
 from sapwood.grammar.constraint import Constraint
 from sapwood.protocol.adapters import Adapter

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, get_args
 import numpy as np
 
 from sapwood.engine import fields
-from sapwood.engine.job import TokenIds
+from sapwood.engine.context import TokenIds
 from sapwood.models.config_files import read_config_files
 from sapwood.models.vision import read_vision
 from sapwood.protocol.clip import Modality

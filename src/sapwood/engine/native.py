@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta, Finish
+from sapwood.engine.delta import Conclusion, Delta
 from sapwood.engine.job import Job, Prompt
+from sapwood.protocol.json import Json
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.text.reasoning import REASONING_FORMATS, ReasoningCounter
-
-Reply = dict[str, Any]
 
 _MARKER_TOKENS = 16  # enough of a prompt's end to show whether it opens or closes the reasoning
 _ERROR_TYPES: dict[int | None, str] = {400: "BadRequestError", 500: "InternalServerError"}
@@ -45,12 +44,12 @@ class NativeReplies:
         self._counters: dict[int, ReasoningCounter] = {}
         self._prompt_means: dict[int, float] = {}
 
-    def whole(self, results: Iterable[Delta]) -> Reply | list[Reply]:
+    def whole(self, results: Iterable[Delta]) -> Json | list[Json]:
         """The reply to a job that does not stream, from its choices in order."""
         replies = [self.reply(delta) for delta in results]
         return replies if self._job.is_batch else replies[0]
 
-    def reply(self, delta: Delta) -> Reply:
+    def reply(self, delta: Delta) -> Json:
         """Takes each of the job's deltas once, in the order received."""
         prompt = self._job.prompt_of(delta.index)
         text, token_ids = delta.text, delta.token_ids
@@ -88,7 +87,7 @@ class NativeReplies:
         if delta.finish:
             meta_info["e2e_latency"] = delta.latency_s
             self._sent.pop(delta.index, None)
-        reply: Reply = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
+        reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
         if self._tokenizer is None:
             del reply["text"]
         if self._job.stream and self._job.is_batch:
@@ -157,7 +156,7 @@ def hidden_states(delta: Delta, hidden_size: int) -> list[Any]:
     return rows
 
 
-def _finish_reason(finish: Finish, prompt: Prompt) -> dict[str, Any]:
+def _finish_reason(finish: Conclusion, prompt: Prompt) -> dict[str, Any]:
     if finish.reason == "stop":
         return {"type": "stop", "matched": finish.matched}
     if finish.reason == "length":

@@ -5,9 +5,8 @@ import select
 
 from sapwood.engine.process import WorkerProcess
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.messages import Failed
+from sapwood.protocol.messages import Failed, Joined
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks.group import Joined
 
 logger = logging.getLogger(__name__)
 

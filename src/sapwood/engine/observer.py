@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.engine.job import Job
 from sapwood.protocol.messages import Event
 
@@ -16,5 +16,5 @@ class Observer(Protocol):
     def stepped(self, events: list[Event]) -> None:
         """One step's events, before their effect. Some may be of requests that have ended."""
 
-    def ended(self, request_id: int, finish: Finish) -> None:
+    def ended(self, request_id: int, finish: Conclusion) -> None:
         """Once for each `began`. A request that moves to another replica ends, and begins again."""

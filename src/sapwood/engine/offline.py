@@ -11,13 +11,14 @@ from sapwood.engine.core import Core
 from sapwood.engine.generation import Generation
 from sapwood.engine.given_tensors import pieces_of_tensors
 from sapwood.engine.job import Dialect, Job
-from sapwood.engine.native import NativeReplies, Reply
+from sapwood.engine.native import NativeReplies
 from sapwood.engine.node import run_node
 from sapwood.engine.pooling import Reranking, encoded
 from sapwood.engine.progress import progress
 from sapwood.engine.score import Scoring
 from sapwood.engine.weights import DEFAULT_GROUP, UPDATED, WeightUpdates
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
 from sapwood.worker.processors.registry import entries_of
@@ -84,7 +85,7 @@ class Engine:
         generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _stream(generation, replies)
-        done: dict[int, Reply] = {}
+        done: dict[int, Json] = {}
         with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
             for result in generation:
                 done[result.index] = replies.reply(result)
@@ -122,7 +123,7 @@ class Engine:
         generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _async_stream(generation, replies)
-        done: dict[int, Reply] = {}
+        done: dict[int, Json] = {}
         with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
             async for result in generation:
                 done[result.index] = replies.reply(result)
@@ -142,7 +143,7 @@ class Engine:
         job = await asyncio.to_thread(self._core.prepare, body, _POOLING)
         return encoded(job, await self._submit(job).async_results())
 
-    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Reply]:
+    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Json]:
         """The documents, best first, each with its `score` and its `index` in the list given."""
         reranking = Reranking(self._core, locals(), is_trusted=True)
         return reranking.whole(self._submit(reranking.job).results())
@@ -160,12 +161,12 @@ class Engine:
         scoring = Scoring(self._core, locals(), is_trusted=True)
         return scoring.scores(self._submit(scoring.job).results())
 
-    def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> Reply:
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> Json:
         """Loads a PEFT folder. A refusal is not raised: see `success` and `error_message`."""
         adapters = self._core.adapters
         return adapters.attempt(adapters.load, lora_name, lora_path, pinned)
 
-    def unload_lora_adapter(self, lora_name: str) -> Reply:
+    def unload_lora_adapter(self, lora_name: str) -> Json:
         """Requests that have been accepted finish with the adapter."""
         return self._core.adapters.attempt(self._core.adapters.unload, lora_name)
 
@@ -240,6 +241,7 @@ class Engine:
         shapes: Any = None,
         group_name: str = DEFAULT_GROUP,
         flush_cache: bool = True,
+        load_format: str | None = None,
         *,
         weight_version: str | None = None,
         abort_all_requests: bool = False,
@@ -310,17 +312,17 @@ def _shows_bar(job: Job, progress_bar: bool | None) -> bool:
     return progress_bar
 
 
-def _in_order(job: Job, replies: dict[int, Reply]) -> Reply | list[Reply]:
+def _in_order(job: Job, replies: dict[int, Json]) -> Json | list[Json]:
     return [replies[index] for index in range(job.num_choices)] if job.is_batch else replies[0]
 
 
-def _stream(generation: Generation, replies: NativeReplies) -> Iterator[Reply]:
+def _stream(generation: Generation, replies: NativeReplies) -> Iterator[Json]:
     with generation:
         for delta in generation:
             yield replies.reply(delta)
 
 
-async def _async_stream(generation: Generation, replies: NativeReplies) -> AsyncIterator[Reply]:
+async def _async_stream(generation: Generation, replies: NativeReplies) -> AsyncIterator[Json]:
     with generation:
         async for delta in generation:
             yield replies.reply(delta)

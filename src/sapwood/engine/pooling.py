@@ -10,8 +10,8 @@ from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Dialect, Job
-from sapwood.engine.native import Reply
 from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.json import Json
 
 MAX_DOCUMENTS = 16_384
 
@@ -23,7 +23,7 @@ def vector_of(result: Delta) -> NDArray[np.float32]:
     return np.frombuffer(result.states, np.float32)
 
 
-def encoded(job: Job, results: list[Delta]) -> Reply | list[Reply]:
+def encoded(job: Job, results: list[Delta]) -> Json | list[Json]:
     """The reply of /encode and /classify."""
     replies = [
         {"embedding": vector_of(result).tolist(), "meta_info": _meta_info(job, result)}
@@ -64,7 +64,7 @@ class Reranking:
             raise RequestError(listed[0], "must be one value, for all the documents")
         self.job = core.prepare(shared | {"text": texts}, dialect)
 
-    def whole(self, results: list[Delta]) -> list[Reply]:
+    def whole(self, results: list[Delta]) -> list[Json]:
         vectors = np.stack([vector_of(result) for result in results])
         if self._compares:
             scores = vectors[:-1] @ vectors[-1]

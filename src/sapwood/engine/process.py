@@ -12,9 +12,8 @@ import sapwood
 from sapwood.engine.child import Child
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.messages import Failed, Ready, WorkerInfo
+from sapwood.protocol.messages import LOST_RANK, Failed, Ready, WorkerInfo
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks.group import LOST_RANK
 
 
 class WorkerProcess:

@@ -113,9 +113,6 @@ class Supervisor:
         self.check_room()
         return self.dispatcher.submit(job, owner)
 
-    def abort(self, rid_prefix: str) -> None:
-        self.dispatcher.abort(rid_prefix)
-
     def call(self, calls: Calls) -> Any:
         """Runs on every replica that serves, and gives the first one's value."""
         return next(iter(self.call_each(calls).values()))
@@ -152,7 +149,7 @@ class Supervisor:
         values = self.call_each(Call("load"))
         return {index: msgspec.convert(value, Load) for index, value in values.items()}
 
-    async def recent_load(self, wait_s: float) -> Load | None:
+    async def recent_load(self, wait_s: float = 1.0) -> Load | None:
         """The total now, with the last seen of any worker that takes longer. None if all went."""
 
         async def of(replica: Replica) -> Load | None:

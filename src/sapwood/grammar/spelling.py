@@ -5,9 +5,8 @@ other bytes. They would where it normalises, adds a space, or finds a special to
 """
 
 import json
-from typing import Any
 
-Json = dict[str, Any]
+from sapwood.protocol.json import Json
 
 
 def exact_tokenizer(tokenizer_json: str) -> tuple[str, dict[str, int]]:

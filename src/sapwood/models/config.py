@@ -12,10 +12,11 @@ from sapwood.models.config_files import convert, one_spelling, read_config_files
 from sapwood.models.design import Design
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Count, Family, Implemented
-from sapwood.models.pooling import ROLES, Role, Task, read_labels, refuse_other_pooling
+from sapwood.models.pooling import ROLES, Role, read_labels, refuse_other_pooling
 from sapwood.models.rope import Rope
 from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.messages import Task
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """What a model that does not generate makes of a prompt's last state."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,9 @@ from sapwood.models.config_files import convert
 from sapwood.models.families.base import Count
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.messages import Task
 from sapwood.protocol.settings import Settings
 
-Task = Literal["generate", "embed", "classify"]
 # float32 [rows, hidden] -> float32 [rows, hidden or labels]
 Pool = Callable[[Tensor], Tensor]
 

@@ -141,3 +141,12 @@ class Reply(Struct, tag=True):
 
 
 Report = Ready | Failed | Events | Reply
+
+
+# From the other ranks of a group.
+
+LOST_RANK = 75  # the exit status of a rank that only follows another's end
+
+
+class Joined(Struct, tag=True):
+    """The group serves. Rank 0 tells the others, and each tells the process that started it."""

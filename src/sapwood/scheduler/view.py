@@ -16,44 +16,16 @@ from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from sapwood.protocol.request import Request
+from sapwood.protocol.view import QUOTED_TOKENS, Branch, Query, View
 from sapwood.scheduler.radix import TOKEN_BYTES, Lease, Node, RadixCache, common_bytes
 
 MAX_BRANCHES = 200
 MAX_FORK_WIDTH = 12
-QUOTED_TOKENS = 24
 _MAX_RIVAL_PAGES = 1024
 _NAMESPACE_BYTES = len(Lease(array("i"), b"").namespace)
 _ID_KEY = secrets.token_bytes(16)  # or an id would confirm a guess at the tokens
-
-
-class Query(Struct):
-    quotes_all: bool = False
-    own: Request | None = None  # whatever shares this one's namespace is quoted in any case
-    followed: Request | None = None
-    num_cached: int = 0  # of `followed`, when it arrived
-
-
-class Branch(Struct):
-    id: str  # lasts while its first token stays cached
-    parent: int | None  # its place in the list, which is an earlier one
-    start: int
-    num_tokens: int
-    num_running: int  # the requests that hold its first token
-    num_followed: int  # how many of its tokens the followed prompt has
-    quote: list[int] | None  # its first tokens. Those of a span are negative.
-    num_left_out: int = 0  # of its children
-
-
-class View(Struct):
-    branches: list[Branch]
-    num_left_out: int  # of the branches that have no parent
-    # The other tokens that follow what the followed prompt found cached, and one's sequel.
-    num_rivals: int
-    rival: list[int] | None
-    spent_s: float
 
 
 class _Bundle(NamedTuple):

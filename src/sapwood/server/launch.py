@@ -16,8 +16,8 @@ from sapwood.engine.core import Core
 from sapwood.engine.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+from sapwood.server.banner import banner
 from sapwood.server.exposure import is_loopback, is_management_private
-from sapwood.server.first_request import curl_command
 from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
@@ -31,11 +31,15 @@ def launch_server(server_args: Settings, pipe_finish_writer: Connection | None =
     """
     report = pipe_finish_writer.send if pipe_finish_writer else lambda _: None
     try:
-        with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
-            _run(server_args, on_ready=lambda: report("ready"))
+        run_server(server_args, on_ready=lambda: report("ready"))
     except Exception:
         report(traceback.format_exc())
         raise
+
+
+def run_server(settings: Settings, on_ready: Callable[[], None]) -> None:
+    with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
+        _run(settings, on_ready)
 
 
 def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
@@ -62,7 +66,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
             from sapwood.server.http import serve
 
             def announce() -> None:
-                print(_banner(core, time.monotonic() - start_s), flush=True)
+                print(banner(core, time.monotonic() - start_s), flush=True)
                 on_ready()
 
             serve(core, listener, announce)
@@ -106,26 +110,6 @@ def _check_certificate(settings: Settings) -> None:
             "--ssl-certfile and --ssl-keyfile must name a PEM certificate and its unencrypted "
             f"private key ({error})"
         ) from error
-
-
-def _banner(core: Core, elapsed_s: float) -> str:
-    info, settings = core.info, core.settings
-    backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
-    backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
-    ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
-    replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
-    return "\n".join(
-        [
-            f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
-            f"Device    {info.device} ({info.device_name}){ranks}",
-            f"Backend   {backend}",
-            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
-            *[replicas] * (settings.dp_size > 1),
-            f"Page      {settings.url()}/",
-            f"Try       {curl_command(core)}",
-            f"Ready at {settings.url()} after {elapsed_s:.1f} s",
-        ]
-    )
 
 
 def _configure_logging(settings: Settings) -> None:

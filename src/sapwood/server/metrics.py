@@ -21,13 +21,12 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.engine.job import Job
 from sapwood.protocol.messages import Event, Load
 from sapwood.server.description import described
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_LOAD_WAIT_S = 1.0  # behind a longer step, a scrape makes do with the load last seen
 _BOUNDS_S = [
     float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7.5)
 ]
@@ -97,7 +96,7 @@ class Metrics(Collector):
         @router.get("/metrics")
         @described("Prometheus metrics.", reply=str, reply_type="text/plain", keyless=True)
         async def metrics() -> Response:
-            self._load = await self._supervisor.recent_load(_LOAD_WAIT_S)
+            self._load = await self._supervisor.recent_load()
             return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
 
         return router
@@ -143,7 +142,7 @@ class Metrics(Collector):
             for wait_s, count in waits.items():
                 self._histograms["inter_token_latency"].add(wait_s, count)
 
-    def ended(self, request_id: int, finish: Finish) -> None:
+    def ended(self, request_id: int, finish: Conclusion) -> None:
         progress = self._unfinished.pop(request_id, None)
         if progress is None:
             return

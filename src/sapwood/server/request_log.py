@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.engine.job import Job
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Event
@@ -84,7 +84,7 @@ class RequestLog:
                 logged.num_cached = event.num_cached
                 logged.token_ids += event.token_ids
 
-    def ended(self, request_id: int, finish: Finish) -> None:
+    def ended(self, request_id: int, finish: Conclusion) -> None:
         if logged := self._unfinished.pop(request_id, None):
             logger.info(
                 "Finished %r: %s after %.2f s, %d new tokens, %d cached%s",

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from sapwood.protocol.json import Json
 from sapwood.storage.errors import FullError, NotFoundError
 from sapwood.storage.folder import Folder, now, used_bytes
 from sapwood.storage.schema import ROW_BYTES
 
 RETENTION_S = 30 * 86400
 
-Json = dict[str, Any]
 
 _INTERRUPTED = {"code": "server_error", "message": "the server stopped before it had finished"}
 

@@ -18,9 +18,9 @@ from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.messages import Failed, Ready
+from sapwood.protocol.messages import Failed, Joined, Ready
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, Group, Joined
+from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, Group
 from sapwood.worker.ranks.meeting import meet
 
 logger = logging.getLogger("sapwood.worker")

@@ -3,7 +3,8 @@
 from typing import Any
 
 from sapwood.engine.offline import Engine
-from sapwood.lang.backend.native import Json, NativeBackend, Replies
+from sapwood.lang.backend.native import NativeBackend, Replies
+from sapwood.protocol.json import Json
 
 __all__ = ["Engine", "EngineBackend"]
 

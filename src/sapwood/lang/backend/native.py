@@ -16,8 +16,8 @@ from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod
 from sapwood.lang.own_template import own_template
 from sapwood.lang.sampling import DTYPES, SamplingParams
 from sapwood.lang.transcript import Transcript
+from sapwood.protocol.json import Json
 
-Json = dict[str, Any]
 Replies = Generator[Json, None, None]
 
 MAX_SELECT_TEMPERATURE = 1e-5

@@ -1,26 +1,16 @@
 """A server in a child process, and a client of it."""
 
 import asyncio
-import errno
-import os
-import socket
-import subprocess
-import sys
-import weakref
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from sapwood.engine.process import child_environment
-from sapwood.lang.backend.native import Json
 from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
-from sapwood.protocol.channel import Channel
-from sapwood.protocol.errors import StartupError
+from sapwood.lang.backend.server_process import ServerProcess, free_port
+from sapwood.protocol.json import Json
 from sapwood.protocol.settings import Settings
 from sapwood.worker.processors.registry import entries_of
 
-_EXIT_GRACE_S = 30.0
-_LAST_PORT = 65535
 # Where a client finds a server that listens on every address.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 
@@ -50,20 +40,10 @@ class Runtime:
             self.url = f"{self.url.partition(':')[0]}://{_LOOPBACK[settings.host]}:{settings.port}"
         self.generate_url = f"{self.url}/generate"
 
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sapwood.cli.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=None if settings.log_level in ("debug", "info") else subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                start_new_session=True,  # Ctrl-C is the caller's to handle
-            )
-        self.pid = process.pid
-        self._stop = weakref.finalize(self, _stop, process, ours, os.getpid())
+        self._process = ServerProcess(settings)
+        self.pid = self._process.pid
         try:
-            _wait_until_ready(ours, settings, launch_timeout)
+            self._process.wait_until_ready(launch_timeout)
             self.endpoint = RuntimeEndpoint(
                 self.url, settings.api_key, settings.ssl_certfile, None, settings.admin_api_key
             )
@@ -141,54 +121,10 @@ class Runtime:
         )
 
     def shutdown(self) -> None:
-        self._stop()
+        self._process.stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
-
-
-def free_port(host: str, first: int) -> int:
-    """The first port from `first` that nothing listens on. From 0, any."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for port in range(first, _LAST_PORT + 1):
-        try:
-            with socket.create_server((host, port), family=family) as listener:
-                return int(listener.getsockname()[1])
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise StartupError(f"cannot listen on {host!r} ({error}): change host") from None
-    raise StartupError(f"no port from {first} up is free: change port")
-
-
-def terminate_process(process: subprocess.Popen[Any]) -> None:
-    """Stops a server and waits for it. Its worker goes with it."""
-    process.terminate()
-    try:
-        process.wait(_EXIT_GRACE_S)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-
-
-def _wait_until_ready(connection: socket.socket, settings: Settings, timeout_s: float) -> None:
-    connection.settimeout(timeout_s)
-    channel = Channel(connection)
-    try:
-        channel.send(settings)
-        report: str = channel.receive(str)
-    except TimeoutError:
-        problem = f"the server was not ready after {timeout_s:g} s: raise launch_timeout"
-        raise StartupError(problem) from None
-    except (EOFError, OSError):
-        raise StartupError("the server exited before it was ready") from None
-    if report != "ready":  # then it is a traceback
-        raise StartupError(report.rpartition(f"{StartupError.__name__}: ")[2].strip())
-
-
-def _stop(process: subprocess.Popen[bytes], connection: socket.socket, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # a forked copy leaves the server alone
-        terminate_process(process)
-        connection.close()

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from sapwood.lang.backend.http import Connection, StatusError
-from sapwood.lang.backend.native import Json, NativeBackend, Replies
+from sapwood.lang.backend.native import NativeBackend, Replies
+from sapwood.protocol.json import Json
 
 
 class RuntimeEndpoint(NativeBackend):

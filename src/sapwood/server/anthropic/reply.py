@@ -6,19 +6,17 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import HTTPException
 
 from sapwood.engine.delta import Delta
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import parse
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.named_events import named_event
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
-
-Json = dict[str, Any]
 
 _SIGNATURE = "sapwood"  # clients drop thinking that has none. Nothing checks it.
 # Block -> its delta, and the field that carries the text.

@@ -7,8 +7,9 @@ from itertools import groupby
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
+from sapwood.protocol.json import Json
 from sapwood.server.body import Body
-from sapwood.server.openai.replies import Json, OpenAIReplies, end_of
+from sapwood.server.openai.replies import OpenAIReplies, end_of
 from sapwood.text.parts import Arguments, CallStart, End, Message, Part, Reasoning, Text
 from sapwood.text.turn import TurnFormat, TurnReader
 

@@ -9,6 +9,7 @@ from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Dialect, Job
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
@@ -21,7 +22,7 @@ from sapwood.server.openai.fields import (
     native_request,
     tokenizer_of,
 )
-from sapwood.server.openai.replies import Json, OpenAIReplies, end_of
+from sapwood.server.openai.replies import OpenAIReplies, end_of
 from sapwood.server.responses import respond
 from sapwood.text.parts import End
 

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from fastapi import HTTPException
@@ -13,12 +13,11 @@ from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Job
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import Body
 from sapwood.server.openai.fields import model_name, tokenizer_of
 from sapwood.server.responses import encode
 from sapwood.text.parts import End
-
-Json = dict[str, Any]
 
 _MARK = "<text>"
 

@@ -9,7 +9,7 @@ from itertools import count
 from msgspec import Struct, structs
 
 from sapwood.engine.context import TokenIds
-from sapwood.engine.delta import Finish
+from sapwood.engine.delta import Conclusion
 from sapwood.engine.job import Job, Prompt
 from sapwood.protocol.messages import Event
 from sapwood.protocol.request import Request, Span
@@ -87,7 +87,7 @@ class Recent:
                 if event.request_id in unstarted and _follows_prompt(event):
                     self._start(event)
 
-    def ended(self, request_id: int, finish: Finish) -> None:
+    def ended(self, request_id: int, finish: Conclusion) -> None:
         self._unstarted.pop(request_id, None)
         with self._lock:
             self._pass_time()

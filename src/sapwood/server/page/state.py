@@ -5,22 +5,19 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import msgspec
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Call
-from sapwood.scheduler.view import QUOTED_TOKENS, Query, View
+from sapwood.protocol.view import QUOTED_TOKENS, Query, View
 from sapwood.server.page.recent import Recent, Visit
-
-Json = dict[str, Any]
 
 MAX_LISTED = 100
 _MAX_HELD = 8
 _MAX_WORKER_SHARE = 0.02  # of its time, however many look and however often
-_LOAD_WAIT_S = 1.0
 _SPAN_TEXT = "▣"
 
 
@@ -53,7 +50,7 @@ class State:
             query.followed, query.num_cached = chosen.request(), chosen.num_cached
         replica = chosen.replica if chosen else 0
         view = await self._view(replica, query)
-        load = await core.supervisor.recent_load(_LOAD_WAIT_S)
+        load = await core.supervisor.recent_load()
         return {
             "model": {
                 "name": core.settings.served_model_name,

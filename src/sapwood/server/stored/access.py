@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from fastapi import HTTPException, Request
 
 from sapwood.engine import fields
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.description import Shape, noted
 from sapwood.storage.errors import FullError, NotFoundError, StorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Json = dict[str, Any]
 
 # OpenAI's limits.
 MAX_METADATA_KEYS, MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 16, 64, 512

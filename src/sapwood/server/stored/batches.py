@@ -8,11 +8,11 @@ from fastapi import APIRouter, Request, Response
 
 from sapwood.engine import fields
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
 from sapwood.server.stored.access import (
-    Json,
     Page,
     in_store,
     lifetime_s_of,

@@ -13,11 +13,11 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from sapwood.engine import fields
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import chunks
 from sapwood.server.description import described, noted
 from sapwood.server.responses import json_response
 from sapwood.server.stored.access import (
-    Json,
     Page,
     as_number,
     in_store,

@@ -8,11 +8,11 @@ from typing import NoReturn
 import torch
 
 from sapwood.models.config import read_config
-from sapwood.protocol.messages import Call
+from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.settings import Settings
 from sapwood.worker.calls import attempt, rank_calls
 from sapwood.worker.features import SpanInputs
-from sapwood.worker.ranks.group import Group, Joined, Value
+from sapwood.worker.ranks.group import Group, Value
 from sapwood.worker.ranks.orders import Forward, Logits, Order, Prepare, Warm
 from sapwood.worker.startup import start_runner
 

@@ -17,11 +17,10 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.messages import Failed
+from sapwood.protocol.messages import LOST_RANK, Failed
 
 logger = logging.getLogger(__name__)
 
-LOST_RANK = 75  # the exit status of a rank that only follows another's end
 GRACE_S = 0.5  # for word of why a rank has gone to be read, before its absence is acted on
 _BROKEN = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a TCP peer's close is only the latter
 
@@ -34,10 +33,6 @@ class Value(Struct, tag=True):
 
 class Stop(Struct, tag=True):
     """The engine has shut down, and will start no other group."""
-
-
-class Joined(Struct, tag=True):
-    """The group serves. Rank 0 tells the others, and each tells the process that started it."""
 
 
 class BrokenGroup(BaseException):

@@ -8,10 +8,9 @@ from typing import Any, Literal, Self
 import msgspec
 import numpy as np
 
-from sapwood.protocol.messages import Call
+from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Array
-from sapwood.worker.ranks.group import Joined
 
 
 class Inputs(msgspec.Struct, array_like=True):

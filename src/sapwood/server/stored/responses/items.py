@@ -4,7 +4,7 @@ from itertools import groupby, takewhile
 
 from sapwood.engine.fields import shown
 from sapwood.protocol.errors import RequestError
-from sapwood.server.stored.access import Json
+from sapwood.protocol.json import Json
 from sapwood.storage.folder import new_id
 
 MAX_ITEMS = 10_000

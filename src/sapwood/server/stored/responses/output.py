@@ -9,10 +9,10 @@ from http import HTTPStatus
 
 from sapwood.engine.delta import Delta
 from sapwood.engine.generation import Generation
+from sapwood.protocol.json import Json
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.named_events import named_event
 from sapwood.server.openai.chat_replies import ChatReplies
-from sapwood.server.stored.access import Json
 from sapwood.storage.folder import new_id, now
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
 

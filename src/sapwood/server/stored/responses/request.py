@@ -3,10 +3,11 @@
 from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import Body
 from sapwood.server.openai.chat import prepare_chat
 from sapwood.server.openai.fields import model_name
-from sapwood.server.stored.access import Json, metadata_of
+from sapwood.server.stored.access import metadata_of
 from sapwood.server.stored.responses.items import items_of, messages_of
 from sapwood.server.stored.responses.output import Output
 from sapwood.storage.folder import new_id, now

@@ -8,11 +8,12 @@ from fastapi import APIRouter, Request, Response
 from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
 from sapwood.server.named_events import NamedEvents
 from sapwood.server.responses import json_response, results_of
-from sapwood.server.stored.access import Json, Page, as_number, in_store, page_query, page_shape
+from sapwood.server.stored.access import Page, as_number, in_store, page_query, page_shape
 from sapwood.server.stored.responses import shapes
 from sapwood.server.stored.responses.background import Background
 from sapwood.server.stored.responses.output import Output

@@ -1,0 +1,46 @@
+"""What a server prints once it has started: what it runs on, and a request to paste."""
+
+import json
+import shlex
+from typing import Any
+
+from sapwood.engine.core import Core
+
+
+def banner(core: Core, elapsed_s: float) -> str:
+    info, settings = core.info, core.settings
+    backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
+    backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
+    ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
+    replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
+    return "\n".join(
+        [
+            f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
+            f"Device    {info.device} ({info.device_name}){ranks}",
+            f"Backend   {backend}",
+            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
+            *[replicas] * (settings.dp_size > 1),
+            f"Page      {settings.url()}/",
+            f"Try       {_curl_command(core)}",
+            f"Ready at {settings.url()} after {elapsed_s:.1f} s",
+        ]
+    )
+
+
+def _curl_command(core: Core) -> str:
+    """On one line. Where a key is needed it has the word KEY, since this goes to a log."""
+    path, body = _request(core)
+    words = ["curl", core.settings.url() + path, "-H", "Content-Type: application/json"]
+    if core.settings.api_key:
+        words += ["-H", "Authorization: Bearer KEY"]
+    return shlex.join([*words, "-d", json.dumps(body)])
+
+
+def _request(core: Core) -> tuple[str, dict[str, Any]]:
+    prompt = {"text": "Oaks grow"} if core.tokenizer else {"input_ids": [1, 2, 3]}
+    if core.info.task != "generate":
+        return "/encode", prompt
+    if core.tokenizer and core.chat_template:
+        messages = [{"role": "user", "content": "Name a tree."}]
+        return "/v1/chat/completions", {"messages": messages, "max_tokens": 32}
+    return "/generate", prompt | {"sampling_params": {"max_new_tokens": 32}}
