@@ -13,7 +13,7 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 from sapwood.kernels.cpu._native import PAGE_SIZE
 from sapwood.kernels.cpu.attention import CpuAttention
 from sapwood.kernels.cpu.ops import CpuOps
-from sapwood.kernels.cpu.spans import lay_out
+from sapwood.kernels.cpu.tiles import lay_out
 from sapwood.kernels.interface import Heads, LayerCache, Norm
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps

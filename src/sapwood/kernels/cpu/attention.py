@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of
-from sapwood.kernels.cpu.spans import Layout, lay_out, lay_out_alike
+from sapwood.kernels.cpu.tiles import Layout, lay_out, lay_out_alike
 from sapwood.kernels.interface import Attend, Heads, LayerCache
 from sapwood.protocol.plan import Plan
 

@@ -1,7 +1,6 @@
 """Cuts a step's attention into tiles that fill the card, and packs them for one upload.
 
-A *span* is some tokens and a range of keys that they all read: a group's shared run, or a chunk's
-own remainder. A span is cut across its tokens to fit a tile, and along its keys to fill the card.
+A span is cut across its tokens to fit a tile, and along its keys to fill the card.
 A token that appears in several tiles gets a *part* from each, and its parts are merged.
 
 The packed array, in which every offset counts from the array's start:
@@ -19,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.kernels.cuda.shapes import TileShape
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of, ranges
+from sapwood.kernels.spans import find_spans
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
 HEADER_INTS = 4
 TOKEN_INTS = 3
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
 
 def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> Layout:
     num_real, num_groups = len(plan.token_ids), len(plan.groups)
-    spans, lists, parents = _find_spans(plan)
+    spans, lists, parents = find_spans(plan)
     firsts, counts, tables, key_starts, key_ends = spans
 
     # Across tokens. In a chunk's own span, each strip stops at its last token's key.
@@ -122,34 +122,6 @@ def max_packed_ints(num_tokens: int, num_pages: int, kinds: list[TileKind]) -> i
     num_listed = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
     num_tiles = num_listed + sum(kind.num_wanted for kind in kinds)
     return HEADER_INTS + TOKEN_INTS * num_tokens + num_listed + num_pages + TILE_INTS * num_tiles
-
-
-def _find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
-    """The groups' spans and then the chunks', the lists of their tokens, and each span's parent.
-
-    A span is a column: its first token in the lists, tokens, page table, first key and end key.
-    Its parent is the group that reads the keys just before it, or -1.
-    """
-    key_starts = np.zeros_like(plan.starts)
-    parents = key_starts - 1
-    lists = [np.arange(len(plan.token_ids), dtype=np.int32)]
-    group_spans, group_parents, num_listed = [], [], len(lists[0])
-    for group, (member_list, first_page, end_page) in enumerate(plan.groups):
-        members, end_key = np.array(member_list), end_page * plan.page_size
-        lists.append(ranges(plan.token_offsets[members], plan.counts[members]))
-        table = plan.table_offsets[members[0]]
-        group_spans.append(
-            (num_listed, len(lists[-1]), table, first_page * plan.page_size, end_key)
-        )
-        group_parents.append(parents[members[0]])
-        key_starts[members], parents[members] = end_key, group
-        num_listed += len(lists[-1])
-    key_ends = plan.starts + plan.counts
-    spans = np.array([plan.token_offsets, plan.counts, plan.table_offsets, key_starts, key_ends])
-    if not plan.groups:
-        return spans, lists[0], parents
-    spans = np.hstack([np.array(group_spans).T, spans])
-    return spans, np.concatenate(lists), np.concatenate([group_parents, parents])
 
 
 def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,12 +1,13 @@
-"""Cuts a step's attention into spans: a run of positions, and the tokens that read it together."""
+"""Cuts a step's spans of attention into pieces that occupy the threads evenly."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from sapwood.protocol.plan import Group, Ints, Plan
+from sapwood.kernels.spans import find_spans
+from sapwood.protocol.plan import Ints, Plan
 
 # Enough tokens to repay fetching a block of keys, and few enough that their state stays in cache.
 _MAX_READERS = 32
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
 
 def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
     """Cuts long spans further, until there are about `num_wanted` of similar cost."""
-    whole = _find_spans(plan, plan.groups)
+    whole = _strips(plan)
     if window is not None:
         whole = _within(window, whole, plan, plan.page_size)
     share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_wanted + 1
@@ -48,7 +49,7 @@ def lay_out_alike(plan: Plan, window: int | None = None) -> Layout:
     Keys that a token cannot see add exact zeros, so its result then has the same bits whatever the
     step holds. Nothing is shared between sequences, and no span is cut to occupy more threads.
     """
-    spans = _find_spans(plan, [])
+    spans = _strips(replace(plan, groups=[]))
     return _as_arrays(spans if window is None else _within(window, spans, plan, _BLOCK_KEYS), plan)
 
 
@@ -65,24 +66,16 @@ def _as_arrays(spans: list[_Span], plan: Plan) -> Layout:
     )
 
 
-def _find_spans(plan: Plan, groups: Sequence[Group]) -> list[_Span]:
-    tables, starts = plan.table_offsets.tolist(), plan.starts.tolist()
-    columns = plan.token_offsets.tolist(), plan.counts.tolist()
-    tokens = [list(range(first, first + count)) for first, count in zip(*columns, strict=True)]
-    spans, covered = [], [0] * len(starts)
-    for members, first_page, end_page in groups:
-        begin, end = first_page * plan.page_size, end_page * plan.page_size
-        readers = [token for chunk in members for token in tokens[chunk]]
-        for first in range(0, len(readers), _MAX_READERS):
-            strip = readers[first : first + _MAX_READERS]
-            spans.append(_Span(strip, tables[members[0]], begin, end))
-        for chunk in members:
-            covered[chunk] = end
-    for readers, table, begin, start in zip(tokens, tables, covered, starts, strict=True):
-        for first in range(0, len(readers), _MAX_READERS):
-            strip = readers[first : first + _MAX_READERS]
-            spans.append(_Span(strip, table, begin, start + first + len(strip)))
-    return spans
+def _strips(plan: Plan) -> list[_Span]:
+    """Spans, cut across their tokens. A chunk's own strips each stop at their last token's key."""
+    spans, lists, _ = find_spans(plan)
+    tokens, strips = lists.tolist(), []
+    for index, (first, count, table, begin, end) in enumerate(spans.T.tolist()):
+        for before in range(0, count, _MAX_READERS):
+            through = min(count, before + _MAX_READERS)
+            stop = end if index < len(plan.groups) else end - count + through
+            strips.append(_Span(tokens[first + before : first + through], table, begin, stop))
+    return strips
 
 
 def _within(window: int, spans: list[_Span], plan: Plan, unit: int) -> list[_Span]:

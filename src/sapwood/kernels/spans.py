@@ -1,0 +1,37 @@
+"""Splits a step's attention into spans, which each backend then cuts to suit its device.
+
+A *span* is some tokens and a range of keys that they all read: a group's shared run, or a chunk's
+own remainder.
+"""
+
+import numpy as np
+
+from sapwood.protocol.plan import Ints, Plan, ranges
+
+
+def find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
+    """The groups' spans and then the chunks', the lists of their tokens, and each span's parent.
+
+    A span is a column: its first token in the lists, tokens, page table, first key and end key.
+    Its parent is the group that reads the keys just before it, or -1.
+    """
+    key_starts = np.zeros_like(plan.starts)
+    parents = key_starts - 1
+    lists = [np.arange(len(plan.token_ids), dtype=np.int32)]
+    group_spans, group_parents, num_listed = [], [], len(lists[0])
+    for group, (member_list, first_page, end_page) in enumerate(plan.groups):
+        members, end_key = np.array(member_list), end_page * plan.page_size
+        lists.append(ranges(plan.token_offsets[members], plan.counts[members]))
+        table = plan.table_offsets[members[0]]
+        group_spans.append(
+            (num_listed, len(lists[-1]), table, first_page * plan.page_size, end_key)
+        )
+        group_parents.append(parents[members[0]])
+        key_starts[members], parents[members] = end_key, group
+        num_listed += len(lists[-1])
+    key_ends = plan.starts + plan.counts
+    spans = np.array([plan.token_offsets, plan.counts, plan.table_offsets, key_starts, key_ends])
+    if not plan.groups:
+        return spans, lists[0], parents
+    spans = np.hstack([np.array(group_spans).T, spans])
+    return spans, np.concatenate(lists), np.concatenate([group_parents, parents])
