@@ -184,7 +184,7 @@ def test_an_adapter_is_a_change_of_the_matrix():
         ("int8", [0, -1, 1], [4, 4], (8, 8), 72, "norm gated"),
         *[
             pytest.param("plain", [*range(-1, 8)] * n or [3], [16] * 8, *shape, marks=gpu)
-            for n in (0, 28)
+            for n in (0, 4, 28, 70)
             for shape in [((14336, 14336), 4096, "norm gated"), ((4096,), 14336, "residual")]
         ],
     ],

@@ -55,7 +55,9 @@ def _take_down(
             num_warps=min(16, max(1, block_in // 1024)),
         )
         return low
-    shape = shapes.down_shape(in_width, x.itemsize)
+    shape = shapes.down_shape(
+        products.launch.card, num_tokens, in_width, x.itemsize, products.invariant
+    )
     num_splits = cdiv(in_width, shape.split_width)
     low = x.new_empty(num_splits, num_tokens, num_parts, rank, dtype=torch.float32)
     num_blocks = cdiv(num_tokens, shape.block_rows) * cdiv(rank, lora.BLOCK_RANK.value)

@@ -262,7 +262,7 @@ class Products:
         split_width = cdiv(in_width, shape.block_in) * shape.block_in
         if len(weight.shape) == 2 and not self.invariant:
             num_tiles = cdiv(rows, shape.block_rows) * num_out_blocks
-            split_width = shapes.split_width(card, num_tiles, in_width, shape.block_in)
+            split_width = shapes.split_width(card, num_tiles, in_width, shape)
         sums, now, num_splits = out, ending, cdiv(in_width, split_width)
         if num_splits > 1:
             sums, now = (

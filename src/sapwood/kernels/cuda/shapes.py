@@ -1,7 +1,7 @@
 """Tile shapes, as rules. Nothing is tuned at start-up.
 
-Those for plain matrices and caches were fitted on an H100. The rest follow from them, and from the
-compiler's count of registers; `benchmarks/tiles.py` times their neighbours.
+They were fitted on an H100, where `benchmarks/tiles.py` times their neighbours. Those for other
+cards follow from them, and from the shared memory that such a card has.
 """
 
 import math
@@ -140,6 +140,8 @@ def matrix_shape(
         shape = _LARGEST_MATRIX_SHAPES[256]
     if item_bytes == 2:
         return shape
+    if gated and shape == _LONG_SHAPE:
+        shape = shape._replace(num_stages=4, persistent=False)
     # As many bytes in flight. The copy engine takes at most 256 columns at a time.
     if shape.block_in == 256:
         return shape._replace(num_stages=2 * shape.num_stages, prefetch=2 * shape.prefetch)
@@ -184,16 +186,19 @@ def tiled_shape(card: Card, rows: int, group: int, item_bytes: int, widens: bool
     block_rows = min(128 if card.is_hopper_class else 64, max(16, next_power_of_2(rows)))
     if item_bytes == 4:
         return ListedShape(min(32, block_rows), 64, 32, 4, 2)
+    if widens and card.is_hopper_class:  # a tile of 16 rows takes longer than one of 32
+        block_rows = max(32, block_rows)
     block_in = _within_group(128 if widens or item_bytes == 1 else 64, group)
     if block_rows == 128:
         return ListedShape(128, 128, block_in, 8, 3)
     return ListedShape(block_rows, 64, block_in, 4, 4 if block_rows < 64 else 3)
 
 
-def split_width(card: Card, num_tiles: int, in_width: int, block_in: int) -> int:
+def split_width(card: Card, num_tiles: int, in_width: int, shape: ListedShape) -> int:
     """Inputs are split until each processor has a few programs, to hide each other's waits."""
-    num_splits = max(1, min(4 * card.num_processors // num_tiles, 8, in_width // 512))
-    return -(-in_width // (num_splits * block_in)) * block_in
+    num_programs = 16 // shape.num_warps * card.num_processors
+    num_splits = max(1, min(num_programs // num_tiles, 8, in_width // 512))
+    return cdiv(in_width, num_splits * shape.block_in) * shape.block_in
 
 
 def _within_group(limit: int, group: int) -> int:
@@ -201,8 +206,16 @@ def _within_group(limit: int, group: int) -> int:
     return math.gcd(limit, group)
 
 
-def down_shape(in_width: int, item_bytes: int) -> DownShape:
-    """The same for any number of tokens, since the splits decide the order of the sums."""
+def down_shape(
+    card: Card, num_tokens: int, in_width: int, item_bytes: int, invariant: bool
+) -> DownShape:
+    """If `invariant`, the same for any number of tokens: splits decide the order of the sums."""
+    is_tuned = card.is_hopper_class and item_bytes == 2 and in_width >= 1024
+    if is_tuned and num_tokens <= 256 and not invariant:
+        # Decoding tokens mix their slots, so each block of them reads every adapter.
+        split_width = max(1024, cdiv(in_width, 16 * 128) * 128)
+        block_rows, num_stages = (64, 6) if num_tokens <= 64 else (128, 4)
+        return DownShape(split_width, block_rows, 128, num_stages)
     block_in = min(512 // item_bytes, max(16, next_power_of_2(in_width)))
     num_splits = min(8, cdiv(in_width, 2048))
     return DownShape(cdiv(in_width, num_splits * block_in) * block_in, 32, block_in, 4)
