@@ -62,7 +62,7 @@ class Simulator:
             self.record(self.scheduler.end(sequence, "abort"))
 
     def step(self):
-        step = self.scheduler.plan()
+        step = self.scheduler.next_step()
         contexts = self.forward(step) if step else []
         self.commit()
         for index in step.completed_chunks() if step else ():

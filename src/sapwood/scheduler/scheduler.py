@@ -47,8 +47,8 @@ class Scheduler:
     def find(self, request_id: int) -> Sequence | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
-    def plan(self, drafts: Drafts = _NO_DRAFTS) -> Step | None:
-        """The next step, if there is work. At most one earlier step may be uncommitted.
+    def next_step(self, drafts: Drafts = _NO_DRAFTS) -> Step | None:
+        """None if there is no work. At most one earlier step may be uncommitted.
 
         With `drafts`, none may. The budget must hold them beside all that running sequences need.
         """

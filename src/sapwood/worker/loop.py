@@ -116,7 +116,7 @@ class Worker:
     def step(self) -> list[Event]:
         events = self._admit_compiled() if self._compiling else []
         drafts = self._draft(self.speculator, events) if self.speculator else {}
-        if self._is_paused or (step := self.scheduler.plan(drafts)) is None:
+        if self._is_paused or (step := self.scheduler.next_step(drafts)) is None:
             return self._report(events + self._commit())
         try:
             plan = step.plan(self.scheduler.cache.page_size, group=self._group)
