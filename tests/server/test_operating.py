@@ -11,14 +11,19 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from itertools import count
+from unittest.mock import MagicMock, Mock
 
 import httpx
 import openai
 import pytest
 from fastapi import HTTPException
+from tokenizers import Tokenizer
 
-from sapwood.protocol.settings import options
+from sapwood.protocol.messages import Event
+from sapwood.protocol.settings import Settings, options
 from sapwood.server.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake, lane_of
+from sapwood.server.metrics import Metrics
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import Server, environment, wait_until, worker_of
 
@@ -281,6 +286,25 @@ def test_metrics_count_what_replies_report(operated):
     assert re.search(
         r'sglang:func_latency_seconds_count{.*name="/generate"', operated.http.get("/metrics").text
     )
+
+
+def test_metrics_count_a_draft_only_up_to_its_stop_string(operated, model):
+    (oak,) = Tokenizer.from_file(f"{model}/tokenizer.json").encode(" oak", None, False, False).ids
+    params = {"temperature": 0, "logit_bias": {oak: 100}, "stop": [" oak" * 3]}
+    before = operated.metrics()
+    reply = operated.post("/generate", text=" oak" * 40, sampling_params=params)["meta_info"]
+    assert reply["spec_verify_ct"] < reply["completion_tokens"] == 3
+    assert operated.metrics()["generation_tokens_total"] - before["generation_tokens_total"] == 3
+
+
+def test_the_tokens_of_one_step_share_its_wait(monkeypatch):
+    metrics, event = Metrics(Mock(settings=Settings("m"))), Event(0, [7], 0)
+    monkeypatch.setattr("sapwood.server.metrics.time", Mock(perf_counter=count().__next__))
+    metrics.began(0, MagicMock(), 0, 0)
+    metrics.stepped([[event]])
+    metrics._histograms["inter_token_latency"] = waits = Mock()
+    metrics.stepped([[event] * 4])
+    waits.add.assert_called_once_with(1 / 4, 4)
 
 
 def test_prompts_are_logged_only_when_asked_for(operated):

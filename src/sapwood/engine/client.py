@@ -196,26 +196,30 @@ class WorkerClient:
 
     def _deliver(self, events: list[Event], waiters: list[Waiter]) -> None:
         self.throughput.count(sum([len(event.token_ids) for event in events]))
-        for observer in self._observers:
-            observer.stepped(events)
+        taken: dict[int, list[Event]] = {}  # by request id: a draft gives one several
         for event in events:
             ticket = self._running.get(event.request_id)
             if ticket is None:  # it ran on past a stop string
                 continue
             choice, mailbox = ticket.choice, ticket.mailbox
             choice.weight_version = self._settings.weight_version
+            taken.setdefault(event.request_id, []).append(event)
             with mailbox.lock:
                 if not choice.add(event):
                     continue
                 if choice.finish:
                     del self._running[event.request_id]
                     self._background.discard(event.request_id)
+                    last = [taken.pop(event.request_id)]
                     for observer in self._observers:
+                        observer.stepped(last)
                         observer.ended(event.request_id, choice.finish)
                     if not event.finish:  # queued before the caller can ask for a flush
                         self._commands.put(Abort([event.request_id]))
                 if waiter := mailbox.post(choice):
                     waiters.append(waiter)
+        for observer in self._observers:
+            observer.stepped(taken.values())
 
     def _fail_everything(self, reason: str) -> None:
         tickets = list(self._running.values())

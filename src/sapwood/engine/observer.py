@@ -1,5 +1,6 @@
 """How metrics and logs learn what requests do."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from sapwood.engine.delta import Conclusion
@@ -13,8 +14,8 @@ class Observer(Protocol):
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
         """The job's choice `index` is about to be sent to that replica's worker."""
 
-    def stepped(self, events: list[Event]) -> None:
-        """One step's events, before their effect. Some may be of requests that have ended."""
+    def stepped(self, gains: Iterable[list[Event]]) -> None:
+        """For some requests, the events that each took from one step: none past a stop string."""
 
     def ended(self, request_id: int, finish: Conclusion) -> None:
         """Once for each `began`. A request that moves to another replica ends, and begins again."""

@@ -5,7 +5,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fastapi import APIRouter, Response
@@ -117,16 +117,16 @@ class Metrics(Collector):
             num_prompt_tokens = len(job.prompt_of(index).token_ids)
             self._unfinished[request_id] = _Progress(time.perf_counter(), num_prompt_tokens)
 
-    def stepped(self, events: list[Event]) -> None:
+    def stepped(self, gains: Iterable[list[Event]]) -> None:
         now_s, num_tokens = time.perf_counter(), 0
         waits: dict[float, int] = defaultdict(int)  # a step's requests mostly share one
         with self._lock:
-            for event in events:
-                progress = self._unfinished.get(event.request_id)
+            for events in gains:
+                progress = self._unfinished.get(events[0].request_id)
                 if progress is None:
                     continue
-                progress.num_cached = event.num_cached
-                if not (count := len(event.token_ids)):
+                progress.num_cached = events[-1].num_cached
+                if not (count := sum([len(event.token_ids) for event in events])):
                     continue
                 if progress.num_tokens:
                     waits[(now_s - progress.last_token_s) / count] += count
@@ -136,8 +136,8 @@ class Metrics(Collector):
                 progress.num_tokens += count
                 progress.last_token_s = now_s
                 num_tokens += count
-                self._num_samples += 1
-                self._num_drafted += event.is_drafted
+                self._num_samples += len(events)
+                self._num_drafted += sum([event.is_drafted for event in events])
             self._counts["generation_tokens"] += num_tokens
             for wait_s, count in waits.items():
                 self._histograms["inter_token_latency"].add(wait_s, count)

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from fastapi import APIRouter, Request, Response
 
@@ -78,8 +80,8 @@ class RequestLog:
             "" if index % job.n else self._text(prompt.token_ids.tolist()),  # once for n samples
         )
 
-    def stepped(self, events: list[Event]) -> None:
-        for event in events if self._unfinished else ():
+    def stepped(self, gains: Iterable[list[Event]]) -> None:
+        for event in chain(*gains) if self._unfinished else ():
             if logged := self._unfinished.get(event.request_id):
                 logged.num_cached = event.num_cached
                 logged.token_ids += event.token_ids

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from msgspec import Struct, structs
 
@@ -81,9 +82,9 @@ class Recent:
             prompt = None if index % job.n else job.prompt_of(index)
             self._unstarted[request_id] = time.perf_counter(), replica, prompt
 
-    def stepped(self, events: list[Event]) -> None:
+    def stepped(self, gains: Iterable[list[Event]]) -> None:
         if unstarted := self._unstarted:
-            for event in events:
+            for event in chain(*gains):
                 if event.request_id in unstarted and _follows_prompt(event):
                     self._start(event)
 
