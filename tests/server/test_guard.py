@@ -15,6 +15,7 @@ KEY = {"x-api-key": "acorn"}
         ({}, "POST", NAMED, False),
         ({}, "POST", NAMED | {"sec-fetch-site": "same-origin"}, False),
         ({}, "GET", {"host": "other.example"}, False),
+        ({}, "GET", {"host": "LOCALHOST.:80"}, True),
         ({}, "POST", {"host": "other.example"}, True),  # no browser's, for it has no Origin
         (OPEN, "POST", NAMED, False),
         (OPEN, "GET", {"host": "other.example"}, True),

@@ -51,7 +51,10 @@ class Guard:
             body = problem.body(path) if is_anthropic(path) else {"error": problem.message}
             return json_response(body, problem.status, {"WWW-Authenticate": "Bearer"})
         if description.management and _is_foreign_page(self._settings, scope):
-            message = "another site's page may not manage this server (see --allowed-origins)"
+            message = (
+                "another site's page may not manage this server (see --allowed-origins); if this "
+                "is no such page, address the server as localhost or by its IP, or give it a key"
+            )
             return problem_response(Problem(HTTPStatus.FORBIDDEN, message), path)
         if description.events and method != "GET":  # it generates: spare it reading the body
             try:
@@ -92,7 +95,7 @@ def _is_foreign_page(settings: Settings, scope: Scope) -> bool:
 
 def _can_be_rebound(host: str) -> bool:
     """A site can point its own name at this machine, and so pass for the server's own page."""
-    name = re.sub(r"\[|\]|:\d+$", "", host)
+    name = re.sub(r"\[|\]|:\d+$", "", host).lower().removesuffix(".")
     try:
         ipaddress.ip_address(name)
     except ValueError:
