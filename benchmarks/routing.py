@@ -100,6 +100,7 @@ def run_real(model: str, talks: list[list[Turn]], num_replicas: int, method: str
         await asyncio.gather(*(talk(engine, turns) for turns in talks))
 
     settings = {"dp_size": num_replicas, "load_balance_method": method, "gpu_id_step": 0}
+    settings["speculative_algorithm"] = "none"
     with sapwood.Engine(model, max_total_tokens=POOL_TOKENS // num_replicas, **settings) as engine:
         asyncio.run(talk_all(engine))
         tally.requests = engine._core.supervisor.dispatcher.num_routed
@@ -150,7 +151,7 @@ class Simulation:
             self._start_step(index)
 
     def _start_step(self, index: int) -> None:
-        if step := self.schedulers[index].plan():
+        if step := self.schedulers[index].next_step():
             self._busy.add(index)
             self._after(STEP_S + self._token_s * len(step.token_ids), self._end_step, index, step)
         else:

@@ -98,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=workloads(0), default=list(workloads(0)))
     sapwood.ServerArgs.add_cli_args(parser)
-    parser.set_defaults(speculative_algorithm="ngram", max_total_tokens=65536)  # two must fit
+    parser.set_defaults(max_total_tokens=65536)  # two must fit
     args = parser.parse_args()
     args.model_path = args.model_folder
     main(sapwood.ServerArgs.from_cli_args(args), args.only, args.rounds)

@@ -29,7 +29,7 @@ def main(shape: str, *bench_flags: str) -> int:
         config = json.loads(Path(shape, "config.json").read_text())
         write_tokenizer(Path(folder), config["vocab_size"])
         serve = [*SAPWOOD, "serve", shape, "--load-format", "dummy", "--tokenizer-path", folder]
-        serve += ["--port", "0", "--log-level", "warning"]
+        serve += ["--port", "0", "--log-level", "warning", "--speculative-algorithm", "none"]
         with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
             try:
                 for line in server.stdout or ():

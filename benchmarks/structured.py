@@ -96,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("model_folder")
     parser.add_argument("--rounds", type=int, default=3)
     sapwood.ServerArgs.add_cli_args(parser)
+    parser.set_defaults(speculative_algorithm="none")
     args = parser.parse_args()
     args.model_path = args.model_folder
     run = {"jumps": jumps, "masks": masks}[args.benchmark]

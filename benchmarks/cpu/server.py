@@ -36,7 +36,8 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
-        options = ["--device", "cpu", "--port", str(port), "--log-level", "warning", *flags]
+        options = ["--device", "cpu", "--port", str(port), "--log-level", "warning"]
+        options += ["--speculative-algorithm", "none", *flags]
         self.process = subprocess.Popen([sys.executable, "-m", "sapwood", "serve", model, *options])
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:

@@ -47,6 +47,7 @@ def test_a_folder_with_only_a_config(settings, tmp_path, capsys):
     assert re.search(r"single +skipped: it needs 640 tokens .* 256", output)
     assert re.search(r"4x32\+8 +\d+\.\d+ .*%", output)
     assert report["settings"]["load_format"] == "dummy"
+    assert report["settings"]["speculative_algorithm"] == "none"
     assert 1e8 < report["ceilings"]["bytes_per_s"] < 1e13
     assert 1e8 < report["ceilings"]["flops"] < 1e15
     assert report["first_reply_s"] > 0

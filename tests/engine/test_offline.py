@@ -71,6 +71,8 @@ def test_a_reply_has_the_native_shape(engine):
     reply = engine.generate("the oak", GREEDY, rid="mine")
     assert reply.keys() == {"text", "output_ids", "meta_info"}
     assert reply["meta_info"].pop("e2e_latency") > 0
+    num_steps = reply["meta_info"].pop("spec_verify_ct")
+    assert reply["meta_info"].pop("spec_accept_length") == 24 / num_steps
     assert reply["meta_info"] == {
         "id": "mine",
         "finish_reason": {"type": "length", "length": 24},

@@ -73,7 +73,7 @@ def test_real_weights_with_a_grammar_and_drafts(smollm):
     params = [GREEDY | {"json_schema": json.dumps(schema), "ignore_eos": False}, GREEDY]
     draft = {"speculative_algorithm": "standalone", "speculative_draft_model_path": smollm}
     ids = []
-    for settings in ({}, {"tp_size": 3}, {"tp_size": 3, **draft}):
+    for settings in ({"speculative_algorithm": "none"}, {"tp_size": 3}, {"tp_size": 3, **draft}):
         with start(smollm, max_total_tokens=1024, **settings) as engine:
             replies = engine.generate(prompts, params)
         assert replies[0]["text"].lstrip("{ \n").startswith('"city"')

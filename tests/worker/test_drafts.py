@@ -99,6 +99,21 @@ def test_drafts_that_fail_all_but_stop(tiny):
     assert 0 < seer.num_drafted < 200 / 3
 
 
+def test_looks_that_find_nothing_grow_rare_but_never_stop(tiny):
+    worker, requests = make_worker(tiny), [make_request(0, [1, 2, 3], 200)]
+    seer, looked_at = Seer(requests, run(worker, requests), lies=0), []
+
+    def doubts(sequence, max_tokens):
+        looked_at.append(len(sequence.tokens))
+        return [0.1] * max_tokens if len(sequence.tokens) > 150 else []
+
+    seer.doubts = doubts
+    worker.speculator = Speculator(seer, ROOMY._replace(look=0.1), 15)
+    run(worker, requests)
+    assert sum(length <= 150 for length in looked_at) < 25
+    assert seer.num_drafted > 30
+
+
 def test_a_full_batch_gets_no_drafts(tiny):
     worker, requests = make_worker(tiny), [make_request(id, [id], 20) for id in range(6)]
     seer = Seer(requests, run(worker, requests), lies=0)
@@ -125,6 +140,26 @@ def test_ngram_follows_a_cycle(tiny):
     steps, (events,) = num_steps(worker, [request])
     assert joined(events, "token_ids") == [7] * 100
     assert steps < 25
+
+
+@pytest.mark.parametrize(
+    ("fields", "penalty"), [({"min_new_tokens": 5}, 0), ({}, 100), ({"processor": "Tire"}, 0)]
+)
+def test_what_depends_on_the_output_sees_each_accepted_token(tiny, fields, penalty):
+    """The prompt suggests sevens without end. Each case turns to a stop token after five."""
+
+    def tire(logits, params):
+        logits[:, 2] += 1000 * (len(params[0]["__req__"].output_ids) == 5)
+        return logits
+
+    worker = make_worker(tiny, speculative_algorithm="NGRAM")
+    worker.head.sampler.processors = {"Tire": tire}
+    bias = {7: 500.0, 2: 600.0 if "min_new_tokens" in fields else 50.0}
+    sampling = Sampling(0, frequency_penalty=penalty, logit_bias=bias)
+    request = make_request(0, [7] * 20, 30, sampling=sampling, stop_token_ids={2}, **fields)
+    (events,) = run(worker, [request])
+    assert joined(events, "token_ids") == [7] * 5 + [2]
+    assert any(event.is_drafted for event in events)
 
 
 def test_a_draft_model_shares_the_noise(tiny):

@@ -26,8 +26,8 @@ def tiny(tmp_path_factory):
 
 
 def make_worker(folder, *, overlap=True, backend=None, **settings):
-    settings = Settings(folder, **{"dtype": "float32", "max_total_tokens": 4096} | settings)
-    worker, _ = start_worker(settings, backend)
+    plain = {"dtype": "float32", "max_total_tokens": 4096, "speculative_algorithm": "none"}
+    worker, _ = start_worker(Settings(folder, **plain | settings), backend)
     worker.overlap = overlap
     return worker
 

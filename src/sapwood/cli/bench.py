@@ -81,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_offline(args: argparse.Namespace, names: list[str]) -> bool:
-    settings = settings_from_args(args)
+    # Replies to random tokens repeat themselves, which would flatter drafts.
+    settings = settings_from_args(args, speculative_algorithm="none")
     report = Report(args.json, names)
     if _is_only_a_shape(settings):
         print(f"{settings.model_path} has only a config: using random weights and no tokenizer")

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from_args(args)
+    settings = settings_from_args(args, speculative_algorithm="none")  # so that decoding is checked
     warn_of_unread(args, FOR_LISTENING + FOR_THE_API)
     if args.prompt_tokens is not None and args.prompt_tokens < 2:
         raise StartupError("--prompt-tokens: must be at least 2")

@@ -67,10 +67,10 @@ def warn_of_unread(args: argparse.Namespace, names: Sequence[str]) -> None:
         logger.warning("No server starts, so these have no effect: %s", ", ".join(flags))
 
 
-def settings_from_args(args: argparse.Namespace) -> Settings:
-    """Raises StartupError, naming the flag, if a value is wrong."""
+def settings_from_args(args: argparse.Namespace, **defaults: Any) -> Settings:
+    """`defaults` are a command's own. Raises StartupError, naming the flag, if a value is wrong."""
     with flag_errors():
-        return Settings(**given_settings(args))
+        return Settings(**defaults | given_settings(args))
 
 
 @contextmanager

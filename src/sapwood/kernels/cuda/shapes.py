@@ -198,7 +198,7 @@ def split_width(card: Card, num_tiles: int, in_width: int, shape: ListedShape) -
     """Inputs are split until each processor has a few programs, to hide each other's waits."""
     num_programs = 16 // shape.num_warps * card.num_processors
     num_splits = max(1, min(num_programs // num_tiles, 8, in_width // 512))
-    return cdiv(in_width, num_splits * shape.block_in) * shape.block_in
+    return -(-in_width // (num_splits * shape.block_in)) * shape.block_in
 
 
 def _within_group(limit: int, group: int) -> int:

@@ -89,8 +89,8 @@ class Settings(
             raise ValueError("dp_size: replicas share one machine; for more, use sapwood[ray]")
         if (self.speculative_algorithm == "standalone") != bool(self.speculative_draft_model_path):
             raise ValueError(
-                "speculative_draft_model_path: goes with speculative_algorithm STANDALONE: "
-                "give both or neither"
+                "speculative_draft_model_path: the speculative algorithm STANDALONE needs a draft "
+                "model, and no other takes one: give both or neither"
             )
 
     def _respell(self, switch: str, name: str, value: str) -> None:

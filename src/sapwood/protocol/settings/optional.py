@@ -102,7 +102,7 @@ class Decoding:
     """Speculation and reproducible output"""
 
     speculative_algorithm: str = setting(
-        "none",
+        "ngram",
         "Where drafts come from: tokens seen before (`ngram`), or a draft model (`standalone`).",
         choices=("ngram", "standalone", "none"),
         lacking=("eagle", "eagle3", "nextn"),

@@ -15,7 +15,7 @@ from sapwood.worker.drafts.drafter import Drafter
 
 MAX_DRAFTED_PER_STEP = 128
 _PRIOR_MISSES = 0.3  # how much of a record the drafter's own word is worth
-_MEMORY = 0.99  # of a sequence's record, for each step, so that one that stopped tries again
+_MEMORY = 0.99  # of a sequence's record, for each look, so that one that stopped tries again
 _MAX_LOOKING = 0.01  # the share of steps' time for which looks may go on finding nothing
 
 
