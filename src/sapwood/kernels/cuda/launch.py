@@ -74,12 +74,12 @@ class Launcher:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """`compiling`, and then loading, which builds a small C launcher for each kernel."""
+        """`compiling`, and then loading onto the current device, so that no later launch of these
+        variants waits for a compiler or for the driver.
+        """
         with self.compiling() as kernels:
             yield
-        device = torch.cuda.current_device()
-        with ThreadPoolExecutor(os.cpu_count(), "", torch.cuda.set_device, (device,)) as pool:
-            list(pool.map(lambda kernel: kernel.run, kernels))
+        load(kernels)
 
 
 @triton.jit
@@ -105,3 +105,16 @@ def prefetch(pointers: tl.tensor, DEPENDENT: tl.constexpr) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
         )
+
+
+def load(kernels: list[Any]) -> None:
+    """Triton 3.6 builds a small C launcher for each kernel, which is slow, so threads do that.
+
+    They keep none. The launchers are modules of one name, and of two that are imported at once,
+    one may get the other's function.
+    """
+    build = triton.runtime.driver.active.launcher_cls
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        _ = kernel.run
