@@ -52,7 +52,7 @@ class NgramDrafter:
 def _in_itself(sequence: Sequence, max_tokens: int) -> Match:
     """The longest earlier run that ends as the sequence does; of equals, the latest."""
     raw, size = sequence.tokens.tobytes(), sequence.tokens.itemsize
-    if raw[-size * MIN_MATCH :] not in raw[:-size]:  # the usual case, in a tenth of the time
+    if raw[-size * MIN_MATCH :] not in raw[:-size]:  # the usual case, which needs no arrays
         return Match(0, [])
     tokens = np.frombuffer(sequence.tokens, np.int32)
     ends = np.flatnonzero(tokens[MIN_MATCH - 1 : -1] == tokens[-1]) + MIN_MATCH - 1
