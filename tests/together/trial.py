@@ -17,6 +17,7 @@ MAX_WAVES = 100
 # fp8. Random weights magnify rounding, so this catches only gross faults: bits catch the rest.
 MAX_ROUGH_ERRORS = {False: 0.3, True: 0.8}
 MIN_ROUGH_COUNT = 30
+MIN_ROUGH_REQUESTS = 8
 
 # Feature -> whether it shows in a reply. The others are settings, which hold for every step.
 _SIGNS = {
@@ -49,7 +50,7 @@ def run_case(case, shelf, min_waves=2):
                     unseen = {each for each in unseen if not _SIGNS[each](asked, reply)}
             load = core.load()
             assert load.cached_tokens + load.free_tokens == core.info.max_total_tokens
-            if number >= min_waves and not unseen:
+            if number >= min_waves and not unseen and not needs_more_requests(case, traffic):
                 break
     assert not unseen, f"the traffic never showed {unseen}"
     judge(case, model, traffic.finished)
@@ -57,6 +58,19 @@ def run_case(case, shelf, min_waves=2):
         compare_bits(case, shelf, traffic.finished)
     replies = [reply for asked in traffic.finished for reply in asked.replies]
     return Counter(replies=len(replies), tokens=sum(len(each.token_ids) for each in replies))
+
+
+def needs_more_requests(case, traffic):
+    """One reply's errors go together, and may pass the median's bound by rounding alone. Ranks step
+    freely, so a seed cannot fix which replies there are: each adapter must then have many."""
+    if not (case.is_rough and "two ranks" in case):
+        return False
+    counts = Counter(
+        asked.body.get("lora_path")
+        for asked in traffic.finished
+        if any(reply.logprobs or reply.prompt_logprobs for reply in asked.replies)
+    )
+    return min(counts.values(), default=0) < MIN_ROUGH_REQUESTS
 
 
 def settings_of(case, shelf, rng, **changes):
