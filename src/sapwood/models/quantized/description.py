@@ -15,7 +15,7 @@ GROUP_MULTIPLE = 32  # of the groups that the kernels take
 _Fields = TypeVar("_Fields", bound=Struct)
 _Block = tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
 _ANY = "re:"
-_HEAD = "lm_head"
+HEAD_MODULE = "lm_head"
 _FUSED_NAMES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -100,7 +100,7 @@ def _read_fp8(config: dict[str, Any]) -> Description:
     fields = _parse(config, _Fp8)
     rows, columns = fields.weight_block_size or (1, 0)
     scheme = Scheme(FP8, columns, rounds_inputs=True, block_rows=rows)
-    return Description("fp8", [(_CLASSES["Linear"], scheme)], [_HEAD])
+    return Description("fp8", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
 
 
 class _Awq(Struct):
@@ -118,7 +118,7 @@ def _read_awq(config: dict[str, Any]) -> Description:
     if fields.bits != 4 or not fields.zero_point:
         _refuse(f"AWQ with bits {fields.bits} and zero_point {fields.zero_point}", "4 and true")
     scheme = _packed_integers(4, fields.group_size)
-    return Description("awq", [(_CLASSES["Linear"], scheme)], [_HEAD])
+    return Description("awq", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
 
 
 class _GptqOverride(Struct):
@@ -142,7 +142,7 @@ def _read_gptq(config: dict[str, Any]) -> Description:
     form = "marlin" if fields.is_marlin_format else fields.checkpoint_format or fields.format
     if form not in (None, "gptq", "gptq_v2"):
         _refuse(f"GPTQ's checkpoint_format {form!r}", "gptq or gptq_v2")
-    rules, skipped = [], [] if fields.lm_head else [_HEAD]
+    rules, skipped = [], [] if fields.lm_head else [HEAD_MODULE]
     for key, own in (fields.dynamic or {}).items():
         if key.startswith("-:"):
             skipped.append(_ANY + key.removeprefix("-:"))

@@ -9,7 +9,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Quantized
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import Kind, Linear
-from sapwood.models.quantized.description import Description, describe
+from sapwood.models.quantized.description import HEAD_MODULE, Description, describe
 from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
 from sapwood.protocol.errors import StartupError
@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 # Latent attention's matrices for each head are small, and one is used across its rows of scales.
 _ALWAYS_PLAIN: tuple[Kind, ...] = ("exact", "heads")
-_HEAD = "lm_head"
 _LIST_ADVICE = "To give a plain checkpoint a skip list, leave out all else, quant_method too"
 
 
@@ -48,7 +47,7 @@ class Quantizer:
             )
         if description.method is None:  # published lists often name what a model here lacks
             modules = [name.removesuffix(".weight") for name in stored]
-            for entry in description.unmatched([*modules, _HEAD]):
+            for entry in description.unmatched([*modules, HEAD_MODULE]):
                 logger.warning("The skip list's %r names no module, so it skips nothing", entry)
 
     def quantize(
@@ -78,7 +77,7 @@ class Quantizer:
 
     def scheme_named(self, module: str, kind: Kind) -> Scheme | None:
         is_head = kind == "head" or (kind == "embedding" and self._is_tied)
-        names = [module, _HEAD] if is_head and self._asked else [module]
+        names = [module, HEAD_MODULE] if is_head and self._asked else [module]
         if kind in _ALWAYS_PLAIN or any(map(self.description.skips, names)):
             return None
         if self._asked is None:
