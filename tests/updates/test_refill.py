@@ -15,7 +15,7 @@ from sapwood.protocol.settings import Settings
 from sapwood.worker.calls import attempt
 from sapwood.worker.gate import Gate
 from sapwood.worker.updates.memory import HalfCapturedError, Loan, Memory
-from sapwood.worker.updates.weights import HalfWrittenError, Updates
+from sapwood.worker.updates.weights import Updates
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored, their_model
 from tests.models.variants import FAMILIES, VARIANTS
@@ -252,13 +252,6 @@ def test_files_that_change_after_they_were_checked_are_refused(checkpoints, tmp_
         updates.apply()
     with pytest.raises(ValueError, match="have changed"):
         updates.reload_checkpoint(str(folder), "auto", stamp)
-
-
-def test_a_failure_while_writing_is_no_refusal(checkpoints, monkeypatch):
-    model, updates = random_model(checkpoints.old)
-    monkeypatch.setattr(model.ops, "overwrite", lambda *_: int("oak"))
-    with pytest.raises(HalfWrittenError):
-        from_disk(updates, checkpoints.new)
 
 
 def test_the_gate_holds_a_paused_worker_until_it_opens(checkpoints):

@@ -2,7 +2,8 @@
 
     stage and check | close the gate, wait for earlier requests | write | open the gate
 
-Only writing changes anything, so a refused update leaves the old weights serving.
+Only writing changes anything, and a worker undoes a write that fails. So a refused update leaves
+the old weights serving.
 """
 
 import copy

@@ -86,15 +86,15 @@ class Refill:
                     raise ValueError(f"{name} has values that are not finite in {dtype}")
                 files.release(values)
 
-    def replacements(self, stored: Stored) -> Iterator[tuple[Linear | Stack, Any]]:
-        """New values for each holder of those tensors. It is lazy, and changes nothing.
-
-        The largest comes first, so if the first finds room on the device, the others will.
-        """
+    def holders(self, stored: Stored) -> list[Linear | Stack]:
+        """The largest comes first, so if the first finds room on the device, the others will."""
         pieces = (piece for name in stored for piece in self._weights.holders.get(name, ()))
-        holders = dict.fromkeys(holder for holder, _ in pieces)
+        return sorted(dict.fromkeys(holder for holder, _ in pieces), key=_num_values, reverse=True)
+
+    def replacements(self, stored: Stored) -> Iterator[tuple[Linear | Stack, Any]]:
+        """New values for each holder of those tensors. It is lazy, and changes nothing."""
         files = MappedFiles()
-        for holder in sorted(holders, key=_num_values, reverse=True):
+        for holder in self.holders(stored):
             yield holder, self._replacement(holder, stored)
             for part in holder.parts:
                 if isinstance(source := stored.get(part.name), Tensor):

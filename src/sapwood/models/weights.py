@@ -28,6 +28,12 @@ def rounding(quantizer: "Quantizer | None") -> Quantize | None:
     return lambda linear, read: quantizer.quantize(linear, None, read)
 
 
+def tensors_of(holder: Linear | Stack) -> list[Tensor]:
+    """All its numbers, as they lie. Every backend's matrix is a tensor, or a tuple with some."""
+    held = holder.tensor if isinstance(holder, Stack) else holder.matrix
+    return [held] if isinstance(held, Tensor) else [x for x in held if isinstance(x, Tensor)]
+
+
 class Weights:
     """Makes tensors one at a time, so that only one is ever held both plain and packed.
 

@@ -13,7 +13,7 @@ Calls = dict[str, Callable[..., object]]
 
 def rank_calls(runner: Runner, settings: Settings) -> Calls:
     """Each takes plain data. The reply is rank 0's result, or the first refusal of any rank."""
-    calls = Updates(runner.model, settings).calls() | Memory(runner).calls()
+    calls = Updates(runner.model, settings, runner.pool).calls() | Memory(runner).calls()
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

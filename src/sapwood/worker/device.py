@@ -1,17 +1,22 @@
 """Finds the device, the dtype that suits it, and how much memory it has."""
 
+import ctypes
+import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from sapwood.kernels.backend import uses_cpu_kernels
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 _HALF_DTYPES: dict[str | None, torch.dtype] = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_LIBC = ctypes.CDLL(None)
 
 
 class Memory(NamedTuple):
@@ -63,16 +68,30 @@ def memory_of(device: torch.device) -> Memory:
     free = total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if available := _read_table("/proc/meminfo", ":").get("MemAvailable"):
         free = int(available.split()[0]) * 1024
-    # A container's limit, under cgroups 2 and 1. Cached files can be dropped, so do not count.
-    for folder, limit_file, used_key in (
-        ("/sys/fs/cgroup", "memory.max", "anon"),
-        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+    # A container's limit, under cgroups 2 and 1. Cached files can be dropped, so do not count,
+    # but those in /dev/shm cannot.
+    for folder, limit_file, used_keys in (
+        ("/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
     ):
         with suppress(OSError, ValueError):  # no such file, or "max"
             limit = int(Path(folder, limit_file).read_text())
-            used = int(_read_table(f"{folder}/memory.stat", " ").get(used_key, 0))
+            stats = _read_table(f"{folder}/memory.stat", " ")
+            used = sum(int(stats.get(key, 0)) for key in used_keys)
             free, total = min(free, limit - used), min(total, limit)
     return Memory(free, total)
+
+
+def untouched_bytes(x: Tensor) -> int:
+    """What filling a contiguous tensor would take from the host, which gives pages at first use."""
+    if not x.is_cpu:
+        return 0
+    lead = x.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(x.data_ptr() - lead), ctypes.c_size_t(lead + x.nbytes)
+    pages = np.zeros(-(-length.value // mmap.PAGESIZE), np.uint8)
+    if _LIBC.mincore(start, length, ctypes.c_void_p(pages.ctypes.data)):
+        return x.nbytes
+    return (len(pages) - int(np.count_nonzero(pages & 1))) * mmap.PAGESIZE
 
 
 def _read_table(path: str, separator: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from sapwood.models.checkpoint import first_line
+from sapwood.models.weights import tensors_of
 from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.runner import Runner
 
@@ -101,5 +102,5 @@ class Memory:
 
 def _tensors_of(runner: Runner) -> Iterator[Tensor]:
     weights = runner.model.weights
-    for held in (*(x.matrix for x in weights.linears), *(x.tensor for x in weights.stacks)):
-        yield from [held] if isinstance(held, Tensor) else (x for x in held if torch.is_tensor(x))
+    for holder in weights.linears + weights.stacks:
+        yield from tensors_of(holder)

@@ -3,10 +3,9 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,21 @@ from torch import Tensor
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.decoder import Decoder
+from sapwood.models.linear import Linear, Stack
 from sapwood.models.quantized.encoded import Stored
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.updates.group import TrainerGroup
+from sapwood.worker.updates.undo import Undo
 
 logger = logging.getLogger(__name__)
 
 MAX_GROUPS = 16
 _MAX_DEVICE_BYTES = 1 << 29  # of received tensors. Later ones wait in the host's memory.
+
+_Source = tuple[str, str]  # a checkpoint's path and stamp
 
 
 class HalfWrittenError(Exception):
@@ -33,15 +36,17 @@ class HalfWrittenError(Exception):
 
 
 class Updates:
-    """The engine calls these in turn, and sees to it that no request runs during `apply`."""
+    """The engine calls these in turn. During `apply` no request runs, and no KV is wanted."""
 
-    def __init__(self, model: Decoder, settings: Settings) -> None:
+    def __init__(self, model: Decoder, settings: Settings, pool: Sequence[Tensor] = ()) -> None:
+        """`apply` leaves any bits in the KV `pool`: attention ignores what no token has stored."""
         self._model = model
         self._settings = settings
+        self._pool = pool
         self._groups: dict[str, TrainerGroup] = {}
         self._arrived: dict[str, Tensor] = {}
         self._staged: Stored | None = None
-        self._source: tuple[str, str] | None = None  # a staged checkpoint's path and stamp
+        self._source: _Source | None = None
 
     def calls(self) -> dict[str, Callable[..., object]]:
         return {
@@ -59,13 +64,8 @@ class Updates:
 
     def stage_checkpoint(self, path: str, load_format: str) -> str:
         """Returns a stamp, which changes when its files do."""
-        settings = copy.copy(self._settings)
-        settings.model_path, settings.load_format = path, load_format
-        settings.context_length = None  # the model keeps its own, whatever this config states
-        with _refusing():
-            stamp, stored = _stamp(path), self._refill.checkpoint(settings)
-            self._refill.check(stored)
-        self._staged, self._source = stored, (path, stamp)
+        stamp, stored = self._read_checkpoint(path, load_format)
+        self._stage(stored, (path, stamp))
         return stamp
 
     def take_piece(self, name: str, dtype: str, shape: list[int], start: int, data: bytes) -> None:
@@ -93,36 +93,38 @@ class Updates:
         with _refusing():
             stored = self._refill.named(arrived)
             self._refill.check(stored)
-        self._staged, self._source = stored, None
+        self._stage(stored, None)
 
     @torch.inference_mode()
     def apply(self) -> None:
         with agreed(self._model):
             if self._staged is None:
                 raise ValueError("the worker was replaced meanwhile: send the update again")
-            if self._source and _stamp(self._source[0]) != self._source[1]:
-                raise ValueError("its files changed while they were read: finish writing them")
-            replacements = self._refill.replacements(self._staged)
-            first = iter(list(islice(replacements, 1)))
+            _require_unchanged(self._source)
+            undo = self._undo(self._staged)
         try:
-            for holder, values in chain(first, replacements):
-                self._refill.write(holder, values)
-                del values  # before the next are made
-        except Exception as error:
-            raise HalfWrittenError(f"an update stopped halfway: {first_line(error)}") from error
+            with agreed(self._model), _refusing("the update was rolled back: "):
+                self._write(self._staged, self._source, undo.keep)
+        except Exception:
+            self._roll_back(undo)
+            raise
         self._model.weights.are_updated = True
         self.discard()
 
     def discard(self) -> None:
         self._arrived, self._staged, self._source = {}, None, None
 
+    @torch.inference_mode()
     def reload_checkpoint(self, path: str, load_format: str, stamp: str) -> None:
-        """For a worker that replaces another. Only rank 0 saw the files that made `stamp`."""
+        """For a worker that replaces another. It is ended if it refuses, so it keeps no copy."""
         with agreed(self._model):
-            is_same = self.stage_checkpoint(path, load_format) == stamp
-            if not is_same and self._model.weights.shard.rank == 0:
+            own_stamp, stored = self._read_checkpoint(path, load_format)
+            # Only rank 0 saw the files that made `stamp`.
+            if own_stamp != stamp and self._model.weights.shard.rank == 0:
                 raise ValueError(f"the files in {path} have changed since the weights were read")
-        self.apply()
+        with agreed(self._model), _refusing():
+            self._write(stored, (path, own_stamp), lambda _: None)
+        self._model.weights.are_updated = True
 
     @torch.inference_mode()
     def read(self, name: str, num_rows: int) -> Any:
@@ -155,6 +157,47 @@ class Updates:
     def _refill(self) -> Refill:
         return Refill(self._model, self._settings)
 
+    def _read_checkpoint(self, path: str, load_format: str) -> tuple[str, Stored]:
+        settings = copy.copy(self._settings)
+        settings.model_path, settings.load_format = path, load_format
+        settings.context_length = None  # the model keeps its own, whatever this config states
+        with _refusing():
+            stamp, stored = _stamp(path), self._refill.checkpoint(settings)
+            self._refill.check(stored)
+        return stamp, stored
+
+    def _stage(self, stored: Stored, source: _Source | None) -> None:
+        self._undo(stored).check_room()  # now, while one replica's refusal still stops them all
+        self._staged, self._source = stored, source
+
+    def _undo(self, stored: Stored) -> Undo:
+        settings = self._settings
+        num_on_host = settings.dp_size * settings.tp_size // settings.nnodes
+        return Undo(self._refill.holders(stored), self._pool, num_on_host)
+
+    def _write(
+        self, stored: Stored, source: _Source | None, keep: Callable[[Linear | Stack], None]
+    ) -> None:
+        for holder, values in self._refill.replacements(stored):
+            keep(holder)
+            self._refill.write(holder, values)
+            del values  # before the next are made
+        self._wait_for_device()
+        _require_unchanged(source)  # the files are mapped, and so were read again just now
+
+    def _roll_back(self, undo: Undo) -> None:
+        try:
+            undo.restore()
+            self._wait_for_device()
+        except Exception as error:
+            problem = f"an update failed, and so did rolling it back: {first_line(error)}"
+            raise HalfWrittenError(problem) from error
+
+    def _wait_for_device(self) -> None:
+        """A GPU reports a failure only later."""
+        if (device := self._model.weights.device).type == "cuda":
+            torch.cuda.synchronize(device)
+
     def _group(self, name: str) -> TrainerGroup:
         if name not in self._groups:
             raise ValueError("there is no such group: call init_weights_update_group first")
@@ -162,15 +205,20 @@ class Updates:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
-    """Nothing has been written yet, so whatever odd files or names provoke is only a refusal."""
+def _refusing(prefix: str = "") -> Iterator[None]:
+    """Whatever odd files, names or a full device provoke is only a refusal."""
     try:
         yield
     except (StartupError, ValueError) as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(f"{prefix}{error}") from None
     except Exception as error:
         logger.exception("An update was refused.")
-        raise ValueError(f"{type(error).__name__}: {first_line(error)}") from None
+        raise ValueError(f"{prefix}{type(error).__name__}: {first_line(error)}") from None
+
+
+def _require_unchanged(source: _Source | None) -> None:
+    if source and _stamp(source[0]) != source[1]:
+        raise ValueError("its files changed while they were read: finish writing them")
 
 
 def _stamp(path: str) -> str:
