@@ -38,7 +38,7 @@ def make_adapter(
                 x.normal_(0, 0.2, generator=generator)
             elif "lora_" in name:
                 scale = size / 2 if "B" in name else 1
-                x.normal_(0, scale * x.shape[-1] ** -0.5, generator=generator)
+                x.normal_(0, scale * x[0].numel() ** -0.5, generator=generator)
         model.save_pretrained(folder, save_embedding_layers="auto" if has_base_copies else False)
     return str(folder)
 

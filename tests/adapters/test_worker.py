@@ -8,11 +8,12 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
 
 from sapwood.kernels.backend import triton_backend
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.adapters.base_copies import check_base_copies
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
-from sapwood.models.adapters.reading import check_base_copies
 from sapwood.models.config import read_config
 from sapwood.models.loader import load_model
 from sapwood.models.shard import Shard
@@ -31,7 +32,7 @@ from tests.worker.test_loop import joined, make_request, make_worker, run
 
 PROMPT = random_ids(90)
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
-LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 PATTERNS = {
     "rank_pattern": {"k_proj": 2, r"layers\.1\.mlp\.up_proj": 20, "proj": 3},
     "alpha_pattern": {"v_proj": 30, r"^model\.layers\.0\..*": 3},
@@ -121,6 +122,18 @@ def test_an_adapter_changes_an_embedding_as_it_does_in_peft(base, adapters):
     torch.testing.assert_close(ours, states / states.norm())
 
 
+def test_so_it_does_a_classifiers_scores(tmp_path):
+    auto = AutoModelForSequenceClassification
+    base = tiny_checkpoint(tmp_path / "base", auto=auto, num_labels=3)
+    path = make_adapter(tmp_path / "adapter", base, auto=auto, target_modules=["score", "v_proj"])
+    replies = run(start(base, [path]), [make_request(id, PROMPT, 0, adapter=id) for id in (0, 1)])
+    for events, adapter in zip(replies, [None, path], strict=True):
+        with torch.no_grad():
+            theirs = adapted_model(base, adapter, auto)(torch.tensor([PROMPT])).logits[0]
+        ours = torch.frombuffer(bytearray(events[-1].states), dtype=torch.float32)
+        torch.testing.assert_close(ours, theirs)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_slots", [2, 8])
 def test_both_sets_of_graphs_serve_any_adapter(base, adapters, num_slots):
@@ -133,7 +146,7 @@ def test_both_sets_of_graphs_serve_any_adapter(base, adapters, num_slots):
 @pytest.mark.parametrize(
     ("variant", "modules"),
     [
-        ("gpt2", ["c_attn", "c_proj", "c_fc", "wte", "lm_head"]),
+        ("gpt2", ["c_attn", "c_proj", "c_fc", "wte", "wpe", "lm_head"]),
         ("phi3", ["qkv_proj", "gate_up_proj", "o_proj", "down_proj"]),
         ("deepseek_v3", LATENT),
         long("deepseek_v2", ["q_proj", "kv_a_proj_with_mqa"]),
@@ -197,6 +210,7 @@ def pair(module, outputs=64, rank=16):
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"use_dora": True}, "use_dora"),
         ({"bias": "all"}, "bias"),
+        ({"target_parameters": ["q_proj.weight"]}, r"q_proj.lora_A.* target_parameters"),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"future_config": {"on": 1}}, "future_config"),
@@ -298,16 +312,25 @@ def test_a_saved_embedding_is_compared_with_the_latest_weights(base, adapters, t
 
 def test_slots_are_made_only_for_the_modules_asked_for(base, adapters):
     worker = start(base, adapters[1:2], lora_target_modules=["qkv_proj", "up_proj"])
-    assert sum(each.adapter is not None for each in worker.runner.model.weights.linears) == 4
+    assert sum(each.adapters is not None for each in worker.runner.model.weights.linears) == 4
     with pytest.raises(StartupError, match=r"lm_head.*--lora-target-modules"):
         worker.runner.adapters.load(2, adapters[0])
     with pytest.raises(StartupError, match="no w_proj"):
         start(base, adapters, lora_target_modules=["w_proj"])
 
 
-def test_a_model_that_runs_on_transformers_code_refuses_adapters(base):
-    with pytest.raises(StartupError, match="takes no adapters"):
-        make_worker(base, enable_lora=True, model_impl="transformers")
+@pytest.mark.parametrize(("family", "tied"), [("gpt_neox", False), long("llama", True)])
+def test_a_model_that_runs_on_transformers_code_takes_them_on_its_linear_layers(
+    tmp_path, family, tied
+):
+    base = tiny_checkpoint(tmp_path / "base", family, tie_word_embeddings=tied)
+    inner, head, table = (
+        make_adapter(tmp_path / str(seed), base, seed, target_modules=modules)
+        for seed, modules in enumerate(["all-linear", "lm_head|embed_out", ".*embed_(in|tokens)"])
+    )
+    worker = check_one_batch(base, [inner, head], model_impl="transformers")
+    with pytest.raises(StartupError, match=r"embed_\w+\.(lora_|base_layer)"):
+        worker.runner.adapters.load(3, table)
 
 
 def test_a_replacement_refuses_only_the_adapters_whose_files_changed(base, adapters, tmp_path):

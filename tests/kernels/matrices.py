@@ -2,7 +2,7 @@
 
 import torch
 
-from sapwood.kernels.interface import Adapters, Quantized
+from sapwood.kernels.interface import Adapters, ExpertAdapters, Quantized
 
 E4M3 = torch.float8_e4m3fn
 # The values' dtype, the group's size, and what else it has.
@@ -42,12 +42,19 @@ def make_matrix(kind, *shape, dtype, device):
     )
 
 
-def make_adapters(ranks, part_rows, in_width, *, dtype, device):
+def make_adapters(ranks, part_rows, in_width, *, dtype, device, members=1):
     """A slot of each rank. Each changes a product by about as much as the matrix gives."""
     rank, ranks = max(ranks), torch.tensor(ranks, dtype=torch.int32, device=device)
-    down = torch.randn(len(ranks), len(part_rows), rank, in_width, device=device) * in_width**-0.5
-    up = torch.randn(len(ranks), sum(part_rows), rank, device=device) * rank**-0.5
-    is_used = torch.arange(rank, device=device) < ranks[:, None, None]
+    count = len(ranks) * members
+    down = torch.randn(count, len(part_rows), rank, in_width, device=device) * in_width**-0.5
+    up = torch.randn(count, sum(part_rows), rank, device=device) * rank**-0.5
+    is_used = torch.arange(rank, device=device) < ranks.repeat_interleave(members)[:, None, None]
     return Adapters(
         (down * is_used[..., None]).to(dtype), (up * is_used).to(dtype), ranks, part_rows
     )
+
+
+def make_expert_adapters(ranks, count, width, inner, **place):
+    gate_up = make_adapters(ranks, (inner, inner), width, members=count, **place)
+    down = make_adapters(ranks, (width,), inner, members=count, **place)
+    return ExpertAdapters(make_adapters(ranks, (count,), width, **place), (gate_up, down))

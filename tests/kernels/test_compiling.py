@@ -121,6 +121,11 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"torchao_config": "int4wo-32", "enable_deterministic_inference": True},
             {"tiled_product_kernel"},
         ),
+        (
+            *(90, 227, LATENT_MIXTURE),
+            {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]},
+            {"listed_product_kernel", "down_kernel", "up_kernel"},
+        ),
     ],
 )
 def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(

@@ -6,6 +6,7 @@ from tests.kernels.harness import DEVICE, HALF, TOLERANCES, launcher, make_norm,
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
 from sapwood.kernels.interface import Experts, Routing
 from sapwood.kernels.reference.ops import ReferenceOps, route
+from tests.kernels.matrices import make_adapters, make_expert_adapters
 
 REFERENCE = ReferenceOps()
 gpu = pytest.mark.gpu
@@ -74,6 +75,49 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
     experts, x = experts._replace(activation="gelu_tanh"), random(num_tokens, width, dtype=HALF)
     expected = REFERENCE.experts(x.float(), widen(experts))
     check(TritonOps(launcher(capability)).experts(x, experts), expected)
+
+
+@pytest.mark.parametrize(
+    ("slots", "ranks", "has_stacks", "count", "width", "inner"),
+    [
+        ([1], [2, 3], False, 4, 40, 12),
+        ([1], [2, 3], True, 4, 40, 12),
+        ([0, -1, 2, 1, 0], [20, 0, 5], True, 3, 72, 20),
+        ([0] * 30 + [1, -1] * 5, [4, 16], True, 2, 24, 8),
+        *[
+            pytest.param([*range(-1, 4)] * n or [3], [32, 16, 0, 8], True, 60, 2048, 768, marks=gpu)
+            for n in (0, 50, 900)
+        ],
+    ],
+)
+def test_adapters_on_the_router_and_on_every_expert(slots, ranks, has_stacks, count, width, inner):
+    experts, place = make_experts(count, Routing(2), width, inner, HALF), {"device": DEVICE}
+    adapters = make_expert_adapters(ranks, count, width, inner, dtype=HALF, **place)
+    if count > 4:  # among so many, the rounding of a router's update would change some choices
+        adapters = adapters._replace(router=None)
+    adapters = adapters if has_stacks else adapters._replace(stacks=None)
+    options = {"adapters": adapters, "adapter_slots": torch.tensor(slots, **place).int()}
+    x = random(len(slots), width, dtype=HALF)
+    expected = REFERENCE.experts(x.float(), widen(experts), **options)
+    check(TritonOps(launcher()).experts(x, experts, **options), expected)
+    assert not torch.allclose(expected, REFERENCE.experts(x.float(), widen(experts)), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "heads", "outputs", "inputs"),
+    [
+        *[(n, 3, 70, 24) for n in (1, 35)],
+        *[pytest.param(n, 16, *s, marks=gpu) for n in (1, 700) for s in [(512, 128), (128, 512)]],
+    ],
+)
+def test_adapters_on_every_head(num_tokens, heads, outputs, inputs):
+    adapters = make_adapters([20, 3], (outputs,), inputs, dtype=HALF, device=DEVICE, members=heads)
+    x = random(num_tokens + 1, heads * inputs, dtype=HALF)
+    slots = torch.arange(num_tokens + 1, dtype=torch.int32, device=DEVICE) % 2
+    slots[-1] = -1
+    got = TritonOps(launcher()).low_rank(x, adapters, slots)
+    check(got[:-1], REFERENCE.low_rank(x.float(), adapters, slots)[:-1])
+    assert not got[-1].any()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -14,7 +14,7 @@ from sapwood.kernels.interface import DRAW, Experts, Heads, Routing, SamplerStat
 from sapwood.kernels.reference import invariant
 from sapwood.kernels.reference.ops import ReferenceOps
 from tests.kernels import interpreter, test_attention
-from tests.kernels.matrices import make_adapters, make_matrix
+from tests.kernels.matrices import make_adapters, make_expert_adapters, make_matrix
 from tests.kernels.test_quantized import check
 
 gpu, long = pytest.mark.gpu, pytest.mark.long
@@ -82,17 +82,29 @@ def test_products_with_and_without_adapters(name, kind, capability, gated):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
-    [("triton", "plain"), pytest.param("triton", "int8", marks=long), ("reference", "plain")],
+    ("name", "kind", "has_adapters"),
+    [
+        ("triton", "plain", False),
+        *[pytest.param("triton", kind, True, marks=long) for kind in ("plain", "int8")],
+        ("reference", "plain", True),
+    ],
 )
-def test_experts(name, kind):
+def test_experts(name, kind, has_adapters):
     ops, dtype, width = backend_of(name).ops, DTYPES[name], min(512, WIDTH)
     shapes = (4, 2 * width, width), (4, width, width)
     stacks = (ops.pack(make_matrix(kind, *shape, dtype=dtype, device=DEVICE)) for shape in shapes)
     experts = Experts(random(4, width, dtype=dtype, scale=0.1), *stacks, Routing(2))
     num_tokens = 20 if name == "reference" or not ON_GPU else NUM_TOKENS
     x = random(num_tokens, width, dtype=dtype)
-    assert_invariant(lambda t: ops.experts(x[t], experts), num_tokens)
+    plain = assert_invariant(lambda t: ops.experts(x[t], experts), num_tokens)
+    if not has_adapters:
+        return
+    adapters = make_expert_adapters([16, 0, 20], 4, width, width, dtype=dtype, device=DEVICE)
+    slots = torch.randint(-1, 3, (num_tokens,), dtype=torch.int32, device=DEVICE)
+    adapted = assert_invariant(
+        lambda t: ops.experts(x[t], experts, adapters=adapters, adapter_slots=slots[t]), num_tokens
+    )
+    assert torch.equal((adapted == plain).all(1), (slots == -1) | (slots == 1))
 
 
 @pytest.mark.parametrize("name", DTYPES)
@@ -101,6 +113,9 @@ def test_products_by_head(name):
     x = random(NUM_TOKENS, 3 * 72, dtype=DTYPES[name])
     got = assert_invariant(lambda t: ops.linear_by_head(x[t], weights))
     check(got, ReferenceOps().linear_by_head(x.float(), weights.float()), weights)
+    adapters = make_adapters([16, 5], (40,), 72, dtype=x.dtype, device=DEVICE, members=3)
+    slots = torch.randint(-1, 2, (NUM_TOKENS,), dtype=torch.int32, device=DEVICE)
+    assert_invariant(lambda t: ops.low_rank(x[t], adapters, slots[t]))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
 _WINDOW = {"sliding_window": 40}
 _LATENT = {"head_dim": 16, "q_lora_rank": 64, "v_head_dim": 32, "tie_word_embeddings": False}
 _EXPERTS = {"moe_intermediate_size": 64}
-_ATTENTION = [*PROJECTIONS[:4], "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]
+_ATTENTION = [*PROJECTIONS[:4], "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
 # By whether it has a sliding window, latent attention and experts.
 _FAMILIES = {
     (False, False, False): ("llama", {}),
@@ -54,7 +54,7 @@ class Model:
         if not sees:
             speaking_checkpoint(self.folder, family, **_SIZES | config)
         self._auto = LlavaForConditionalGeneration if sees else AutoModelForCausalLM
-        self._inner = _ATTENTION if experts else [*_ATTENTION, *PROJECTIONS[4:]]
+        self._inner = [*_ATTENTION, *PROJECTIONS[4:], "gate", "w1", "w2", "w3", "fc1"]
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
         self.adapters = cache(self._adapters)
 
@@ -71,7 +71,7 @@ class Model:
                 seed,
                 auto=self._auto,
                 has_base_copies=False,
-                target_modules=rf"(?!.*vision_tower)(.*\.)?({'|'.join(modules)})",
+                target_modules=rf"(.*\.)?({'|'.join(modules)})",
                 **config,
             )
             for seed, (name, (modules, config)) in enumerate(zip(ADAPTERS, configs, strict=True))

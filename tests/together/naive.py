@@ -5,6 +5,7 @@ works out what it would have done there, which is the same as decoding until the
 Where rounding could tip a choice, it accepts either side.
 """
 
+import copy
 import math
 import struct
 from hashlib import blake2b
@@ -69,6 +70,8 @@ class Naive:
         token_ids = torch.tensor(self._prompt + self._reply.token_ids)
         inputs = theirs.get_input_embeddings()(token_ids)
         if self._asked.images:
+            vision = copy.copy(vision)
+            vision.model = theirs.get_base_model() if hasattr(theirs, "peft_config") else theirs
             inputs[token_ids == self._image_id] = torch.cat(
                 [*vision.features(self._asked.images, None)]
             )

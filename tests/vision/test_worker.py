@@ -117,10 +117,10 @@ def test_a_failure_of_the_tower_ends_only_the_requests_with_that_image(oracle_of
     tower = driver.worker.runner.model.tower
     encode = tower.encode
 
-    def fail_on_the_first(span):
+    def fail_on_the_first(span, updates):
         if span.digest == requests[0].spans[0].digest:
             raise torch.OutOfMemoryError
-        return encode(span)
+        return encode(span, updates)
 
     with monkeypatch.context() as patch:
         patch.setattr(tower, "encode", fail_on_the_first)

@@ -55,12 +55,18 @@ class Adapters(NamedTuple):
     Slot s adds up[s, a part's rows] @ down[s, that part] to each part of a fused matrix. Zeros fill
     a smaller rank, and a part that an adapter leaves alone. A rank that 16 divides is the fastest.
     Copying into a slot keeps graphs valid. Every value must be finite.
+
+    For a stack of m matrices, member i of slot s lies at s x m + i.
     """
 
-    down: Tensor  # [slots, parts, rank, inputs]
-    up: Tensor  # [slots, the matrix's rows, rank], with the adapter's scale multiplied in
+    down: Tensor  # [slots x members, parts, rank, inputs]
+    up: Tensor  # [slots x members, a matrix's rows, rank], with the adapter's scale multiplied in
     ranks: Tensor  # int32 [slots]: each slot holds only zeros from this rank on, which may be 0
     part_rows: tuple[int, ...]
+
+    @property
+    def num_members(self) -> int:
+        return len(self.down) // len(self.ranks)
 
 
 class Norm(NamedTuple):
@@ -117,6 +123,16 @@ class Experts(NamedTuple):
     down: Matrix  # [experts, hidden, inner]
     routing: Routing
     activation: Activation = "silu"
+
+
+class ExpertAdapters(NamedTuple):
+    """For a mixture, in a step that has adapters. A matrix without slots has None."""
+
+    router: Adapters | None = None
+    stacks: tuple[Adapters, Adapters] | None = None  # of `gate_up` and `down`
+
+
+NO_ADAPTERS = ExpertAdapters()
 
 
 class StepLimits(NamedTuple):
@@ -195,6 +211,9 @@ class Ops(Protocol):
         `adapter_slots` is int32 [tokens], negative for no adapter. Only the device reads it.
         """
 
+    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+        """Only what the adapters add to a product or, for a stack, to `linear_by_head`."""
+
     def linear_by_head(self, x: Tensor, weights: Matrix) -> Tensor:
         """[tokens, heads x inputs] -> [tokens, heads x outputs], for [heads, outputs, inputs]."""
 
@@ -206,10 +225,13 @@ class Ops(Protocol):
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
+        adapters: ExpertAdapters = NO_ADAPTERS,
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts, on `norm(x)`. `residual` may be `x`.
 
-        A negative slot marks padding, whose result may be anything, and need cost nothing.
+        A negative slot marks padding, whose result may be anything, and need cost nothing. Any
+        `adapters` come with `adapter_slots`, as in `lora`.
         """
 
     def rope_and_store(

@@ -89,19 +89,27 @@ class LatentAttention:
             self.query_norm = weights.norm(f"{name}.q_a_layernorm", query_rank, _LATENT_EPS)
             self.query_up = weights.linear("projection", queries)
         self.latent_norm = weights.norm(f"{name}.kv_a_layernorm", rank, _LATENT_EPS)
+        self.key_shape = rank, plain
         self.keys = by_head(range(plain), transposed=True)
         self.values = by_head(range(plain, plain + value_size), transposed=False)
 
     def attend(self, x: Tensor, rotation: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
         assert rotation is not None
-        both = self.inputs.apply(x, batch.adapter_slots, self.norm)
+        adapters = batch.adapter_slots
+        both = self.inputs.apply(x, adapters, self.norm)
         queries, latents = both[:, : self.split], both[:, self.split :]
         if (query_up := self.query_up) is not None:
-            queries = query_up.apply(queries.contiguous(), batch.adapter_slots, self.query_norm)
-        queries = self.ops.absorb_and_store(
+            queries = query_up.apply(queries.contiguous(), adapters, self.query_norm)
+        absorbed = self.ops.absorb_and_store(
             queries, latents, rotation, cache, batch.slots, self.latent_norm, self.keys.matrix
         )
-        return self.ops.linear_by_head(batch.attend(queries, cache, self.scale), self.values.matrix)
+        if adapters is not None:
+            rank, plain = self.key_shape
+            by_head = queries.unflatten(1, (absorbed.shape[1], -1))
+            self.keys.add_updates(by_head[..., :plain], adapters, absorbed[..., :rank])
+        mixed = batch.attend(absorbed, cache, self.scale)
+        values = self.ops.linear_by_head(mixed, self.values.matrix)
+        return self.values.add_updates(mixed, adapters, values)
 
 
 def _head_norm(config: ModelConfig, name: str, num_heads: int, weights: Weights) -> Norm:

@@ -15,7 +15,7 @@ from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import Linear, Part
 from sapwood.models.mlp import MixtureMlp, Mlp
-from sapwood.models.pooling import build_pool
+from sapwood.models.pooling import Pool
 from sapwood.models.rope import Rotate
 from sapwood.models.shard import Collectives
 from sapwood.models.weights import Weights
@@ -94,8 +94,14 @@ class Decoder:
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
         self.norm = _residual_norm(config, "model.norm", weights)
         self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
-        self._pool = build_pool(config.role, hidden, len(config.labels), weights)
+        self._pool = Pool(config.role, hidden, len(config.labels), weights)
         self.tower = config.vision.build_tower(weights) if config.vision and is_first else None
+
+    @property
+    def linears(self) -> list[Linear]:
+        """The weights' own, and a tied head or a classifier's."""
+        every = dict.fromkeys([*self.weights.linears, self.head, *self._pool.linears])
+        return [each for each in every if each]
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
@@ -128,9 +134,9 @@ class Decoder:
             logits.div_(design.logit_cap).tanh_().mul_(design.logit_cap)
         return logits
 
-    def pool(self, hidden: Tensor) -> Tensor:
+    def pool(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """Last tokens' rows from `forward` -> float32 embeddings of length 1, or labels' scores."""
-        return self._pool(self.final_states(hidden).float())
+        return self._pool(self.final_states(hidden), adapter_slots)
 
     def _embed(self, batch: Batch) -> Tensor:
         if self.embedding is None:  # rank 0 will fill it
@@ -143,7 +149,7 @@ class Decoder:
             indices, features = batch.features
             x.index_copy_(0, indices, features.to(x.dtype))
         if self.positions is not None:
-            x.add_(self.positions.embed(batch.positions))
+            x.add_(self.positions.embed(batch.positions, batch.adapter_slots))
         return x if design.residual_scale == 1 else x.div_(design.residual_scale)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from sapwood.kernels.interface import Activation, Matrix, Norm, Ops
+from sapwood.kernels.interface import Activation, Adapters, Matrix, Norm, Ops
 
 Kind = Literal[
     "projection",  # of attention or an MLP
@@ -54,15 +54,11 @@ class Stack:
     offset: float = 0.0
 
 
-class Adapter(Protocol):
-    """Takes over a `Linear` in a step that has adapters. `slots` is int32 [tokens]."""
+class Update(NamedTuple):
+    """An adapter's, which adds up @ down to a module's whole matrix."""
 
-    def apply(
-        self, linear: "Linear", x: Tensor, slots: Tensor, norm: Norm | None, residual: Tensor | None
-    ) -> Tensor:
-        """All that `Ops.linear` would do, for this rank's piece of the matrix."""
-
-    def embed(self, linear: "Linear", token_ids: Tensor, slots: Tensor) -> Tensor: ...
+    down: Tensor  # [rank, inputs]; for a table [rank, entries]
+    up: Tensor  # [outputs, rank], with the scale multiplied in
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +76,9 @@ class Linear:
     join: Callable[[Tensor], Tensor] | None = None
     matrix: Matrix = None
     bias: Tensor | None = None  # where the ranks' products are summed, only rank 0 adds it
-    adapter: Adapter | None = None
+    adapters: Adapters | None = None
+    # A table's `down` is looked up here, [slots, entries, rank], and is the identity in `adapters`.
+    entry_downs: Tensor | None = None
 
     def shaped(self, rows: Tensor) -> Tensor:
         """[all parts' rows, inputs] -> a view in the shape that is packed."""
@@ -99,8 +97,18 @@ class Linear:
         """As `Ops.linear`."""
         # Inside a sum over ranks, the residual would be rounded once for each of them.
         fused = residual if self.join is None else None
-        if adapter_slots is not None and self.adapter is not None:
-            y = self.adapter.apply(self, x, adapter_slots, norm, fused)
+        if adapter_slots is not None and self.adapters is not None:
+            y = self.ops.lora(
+                x,
+                self.matrix,
+                self.bias,
+                self.adapters,
+                adapter_slots,
+                norm=norm,
+                gated=self.gated,
+                activation=self.activation,
+                residual=fused,
+            )
         else:
             y = self.ops.linear(
                 x,
@@ -115,7 +123,16 @@ class Linear:
             return y
         return self.join(y) if residual is None else residual.add_(self.join(y))
 
-    def embed(self, token_ids: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
-        if adapter_slots is not None and self.adapter is not None:
-            return self.adapter.embed(self, token_ids, adapter_slots)
-        return self.ops.embed(self.matrix, token_ids)
+    def embed(self, ids: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        x = self.ops.embed(self.matrix, ids)
+        if adapter_slots is not None and self.entry_downs is not None:
+            # Slot -1 reads the last one, to no effect.
+            self.add_updates(self.entry_downs[adapter_slots, ids].to(x.dtype), adapter_slots, x)
+        return x
+
+    def add_updates(self, x: Tensor, adapter_slots: Tensor | None, y: Tensor) -> Tensor:
+        """In place, to a product of `x` that another operation made. Both may be strided."""
+        if adapter_slots is None or self.adapters is None:
+            return y
+        update = self.ops.low_rank(x.flatten(1).contiguous(), self.adapters, adapter_slots)
+        return y.add_(update.view(y.shape))

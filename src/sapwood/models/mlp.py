@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Experts, Norm
+from sapwood.kernels.interface import NO_ADAPTERS, ExpertAdapters, Experts, Norm
 from sapwood.models.config import ModelConfig
 from sapwood.models.design import Mixture
 from sapwood.models.linear import Part
@@ -59,13 +59,11 @@ class MixtureMlp:
         ups = (f"{each}.{half}_proj.weight" for each in experts for half in ("gate", "up"))
         gate_up = [Part(each, (width, hidden), own) for each in ups]
         down = [Part(f"{x}.down_proj.weight", (hidden, width), range(hidden), own) for x in experts]
-        self.experts = Experts(
-            weights.linear("exact", Part.whole(f"{name}.gate.weight", count, hidden)).matrix,
-            weights.linear("experts", *gate_up, gated=True, num_stacked=count).matrix,
-            weights.linear("experts", *down, num_stacked=count).matrix,
-            routing,
-            config.design.activation,
-        )
+        self.router = weights.linear("exact", Part.whole(f"{name}.gate.weight", count, hidden))
+        self.gate_up = weights.linear("experts", *gate_up, gated=True, num_stacked=count)
+        self.down = weights.linear("experts", *down, num_stacked=count)
+        matrices = self.router.matrix, self.gate_up.matrix, self.down.matrix
+        self.experts = Experts(*matrices, routing, config.design.activation)
 
     def apply(
         self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None
@@ -77,12 +75,24 @@ class MixtureMlp:
             if self.shared_gate is not None:
                 inner.mul_(_sigmoid(self.shared_gate.apply(x, adapter_slots, self.norm)))
         fused = residual if collectives is None else None
-        y = self.ops.experts(x, self.experts, norm=self.norm, residual=fused, slots=slots)
+        y = self.ops.experts(
+            x,
+            self.experts,
+            norm=self.norm,
+            residual=fused,
+            slots=slots,
+            adapters=NO_ADAPTERS if adapter_slots is None else self._adapters(),
+            adapter_slots=adapter_slots,
+        )
         if shared is not None:
             y = shared.down.apply(inner, adapter_slots, None, y)
         if collectives is None:
             return y
         return collectives.sum(y) if residual is None else residual.add_(collectives.sum(y))
+
+    def _adapters(self) -> ExpertAdapters:
+        gate_up, down = self.gate_up.adapters, self.down.adapters
+        return ExpertAdapters(self.router.adapters, (gate_up, down) if gate_up and down else None)
 
 
 def _sigmoid(x: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """What a model that does not generate makes of a prompt's last state."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +10,11 @@ from torch import Tensor
 from sapwood.models.checkpoint import fetch, read_json
 from sapwood.models.config_files import convert
 from sapwood.models.families.base import Count
+from sapwood.models.linear import Linear, Part
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
 from sapwood.protocol.settings import Settings
-
-# float32 [rows, hidden] -> float32 [rows, hidden or labels]
-Pool = Callable[[Tensor], Tensor]
 
 _POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers' record of how a model was trained
 
@@ -75,15 +72,30 @@ def refuse_other_pooling(settings: Settings) -> None:
             )
 
 
-def build_pool(role: Role, hidden: int, num_labels: int, weights: Weights) -> Pool:
-    def load(name: str, *shape: int) -> Tensor:
-        return weights.stack({f"{role.head}.{name}": shape[0]}, *shape[1:], dtype=torch.float32)
+class Pool:
+    """Makes an embedding, or applies a classifier's layers, with a ReLU between two."""
 
-    if role.head is None:
-        return F.normalize
-    if not role.has_hidden_layer:
-        weight = load("weight", num_labels, hidden)
-        return lambda states: F.linear(states, weight)
-    first = load("0.weight", hidden, hidden), load("0.bias", hidden)
-    second = load("2.weight", num_labels, hidden), load("2.bias", num_labels)
-    return lambda states: F.linear(F.linear(states, *first).relu_(), *second)
+    def __init__(self, role: Role, hidden: int, num_labels: int, weights: Weights) -> None:
+        def load(name: str, *shape: int) -> Tensor:
+            return weights.stack({name: shape[0]}, *shape[1:], dtype=torch.float32)
+
+        outputs = {role.head: num_labels} if role.head else {}
+        if role.has_hidden_layer:
+            outputs = {f"{role.head}.0": hidden, f"{role.head}.2": num_labels}
+        parts = [Part.whole(f"{name}.weight", count, hidden) for name, count in outputs.items()]
+        # These hold only adapters: scores are multiplied out in float32, which no backend does.
+        self.linears = [Linear(weights.ops, "exact", [part]) for part in parts]
+        self._matrices = [load(part.name, *part.shape) for part in parts]
+        self._biases = [
+            load(f"{name}.bias", count) if role.has_hidden_layer else None
+            for name, count in outputs.items()
+        ]
+
+    def __call__(self, states: Tensor, adapter_slots: Tensor | None) -> Tensor:
+        """[rows, hidden] -> float32 [rows, hidden or labels]"""
+        x = states.float()
+        for index, linear in enumerate(self.linears):
+            x = x.relu_() if index else x
+            y = F.linear(x, self._matrices[index], self._biases[index])
+            x = linear.add_updates(x.to(states.dtype), adapter_slots, y)
+        return x if self.linears else F.normalize(x)

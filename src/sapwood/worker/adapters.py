@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import upload
+from sapwood.models.adapters.base_copies import check_base_copies
 from sapwood.models.adapters.config import find_folder
 from sapwood.models.adapters.layout import Layout
-from sapwood.models.adapters.reading import check_base_copies, digest_of, read_adapter
+from sapwood.models.adapters.reading import digest_of, read_adapter
 from sapwood.models.adapters.slots import Slots, Weights
 from sapwood.models.decoder import Decoder
+from sapwood.models.linear import Update
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import Plan
@@ -38,6 +40,7 @@ class Adapters:
         self._weights: dict[int, Weights] = {}  # by id
         self._lost: set[int] = set()
         self._in_slot = [0] * layout.num_slots
+        self._in_tower: tuple[int, dict[str, Update]] = 0, {}  # the latest used, on the device
         self._token_slots = torch.empty(max_tokens, dtype=torch.int32, device=model.weights.device)
 
     def __contains__(self, adapter_id: int) -> bool:
@@ -76,6 +79,17 @@ class Adapters:
         if plan.adapter_slots is not None:
             token_slots[: len(plan.token_ids)] = plan.adapter_slots.repeat(plan.counts)
         return upload(token_slots, self._token_slots.device, out=self._token_slots)
+
+    def changes_tower(self, adapter_id: int) -> bool:
+        return adapter_id in self._weights and bool(self._weights[adapter_id].tower)
+
+    def tower_updates(self, adapter_id: int) -> dict[str, Update]:
+        if self._in_tower[0] != adapter_id:
+            self._in_tower = 0, {}  # there is room for only one
+            device, updates = self._token_slots.device, self._weights[adapter_id].tower
+            moved = {key: Update(*(x.to(device) for x in each)) for key, each in updates.items()}
+            self._in_tower = adapter_id, moved
+        return self._in_tower[1]
 
     def _restore(self, adapter: Adapter) -> None:
         """Losing one adapter costs only the requests that name it."""

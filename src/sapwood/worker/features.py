@@ -11,9 +11,10 @@ from torch import Tensor
 from sapwood.kernels.interface import upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import Ints, Plan
-from sapwood.protocol.request import Span
+from sapwood.protocol.request import Request, Span
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.worker.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +31,14 @@ class SpanInputs(NamedTuple):
 class Features:
     """Encodes a span when a chunk first reaches it, and keeps the latest for the chunks to come."""
 
-    def __init__(self, model: Decoder, device: torch.device) -> None:
+    def __init__(self, model: Decoder, device: torch.device, adapters: Adapters | None) -> None:
         self.num_encoded = 0  # by the tower
         self._model = model
         self._device = device
-        # By cache salt and digest, oldest use first. A hit would tell what another salt had sent.
-        self._cache: OrderedDict[tuple[str, bytes], Tensor] = OrderedDict()
+        self._adapters = adapters
+        # By cache salt, the tower's adapter and digest, oldest use first. A hit would tell what
+        # another salt had sent.
+        self._cache: OrderedDict[tuple[str, int, bytes], Tensor] = OrderedDict()
         self._num_bytes = 0
 
     def of_step(self, step: Step, plan: Plan) -> SpanInputs | None:
@@ -59,7 +62,7 @@ class Features:
                 if first < last:
                     indices.append(np.arange(first + shift, last + shift))
                     try:
-                        whole = self._of_span(span, sequence.request.cache_salt)
+                        whole = self._of_span(span, sequence.request)
                     except Exception:  # above all, for want of memory
                         logger.exception("The tower failed, and the requests with that image.")
                         unencoded.add(span.digest)
@@ -81,15 +84,18 @@ class Features:
         self._cache.clear()
         self._num_bytes = 0
 
-    def _of_span(self, span: Span, cache_salt: str) -> Tensor:
-        if (key := (cache_salt, span.digest)) in self._cache:
+    def _of_span(self, span: Span, request: Request) -> Tensor:
+        adapters = self._adapters
+        adapter = request.adapter if adapters and adapters.changes_tower(request.adapter) else 0
+        if (key := (request.cache_salt, adapter, span.digest)) in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
         if "embeddings" in span.inputs:
             features = upload(span.inputs["embeddings"].numpy(), self._device)
         else:
             assert self._model.tower is not None
-            features = self._model.tower.encode(span)
+            updates = adapters.tower_updates(adapter) if adapters and adapter else None
+            features = self._model.tower.encode(span, updates)
             self.num_encoded += 1
         self._num_bytes += features.nbytes
         while self._cache and self._num_bytes > CACHE_BYTES:

@@ -123,7 +123,9 @@ class Head:
                 ahead = self.sampler.draw_ahead(logits, lengths).to("cpu", non_blocking=True)
                 outcome.drafted = Drafted(hidden[first:], logits, ahead)
         elif completed and self._model.config.task != "generate":
-            pooled = self._model.pool(_select(hidden, completed)).to("cpu", non_blocking=True)
+            slots = _adapter_slots(outcome.read_only, hidden.device) if step.adapters else None
+            pooled = self._model.pool(_select(hidden, completed), slots)
+            pooled = pooled.to("cpu", non_blocking=True)
             outcome.states += zip(outcome.read_only, pooled, strict=True)
         return outcome.queued(hidden.device)
 

@@ -55,7 +55,7 @@ class Worker:
         self.speculator: Speculator | None = None
         self._group = group
         self._aliases = Aliases()
-        self._features = Features(runner.model, runner.device)
+        self._features = Features(runner.model, runner.device, runner.adapters)
         self._compiling: dict[int, tuple[Sequence, Future[Compiled]]] = {}  # by request id
         self._in_flight: Outcome | None = None
         self._is_paused = False

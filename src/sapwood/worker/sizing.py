@@ -48,10 +48,14 @@ def choose_sizes(
         budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
-    weight_bytes = held_bytes(config, settings, dtype)
+    weight_bytes, slots_advice = held_bytes(config, settings, dtype), ""
     if settings.has_adapters:
-        weight_bytes += (
-            Layout.of(settings, config).num_values(Shard(0, config.num_ranks)) * dtype.itemsize
+        layout = Layout.of(settings, config)
+        slot_bytes = layout.num_values(Shard(0, config.num_ranks)) * dtype.itemsize
+        weight_bytes += slot_bytes
+        slots_advice = (
+            f". Adapters' slots are {slot_bytes / GIB:.1f} GiB of those weights: see "
+            "--max-loras-per-batch, --max-lora-rank and --lora-target-modules"
         )
     working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
     working_bytes += GIB if on_gpu else 0
@@ -64,6 +68,7 @@ def choose_sizes(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
             f"running them {working_bytes / GIB:.1f}, but {memory.free_bytes / GIB:.1f} are free; "
             "use a smaller model, or lower --chunked-prefill-size and --max-running-requests"
+            f"{slots_advice}"
         )
     if (fraction := settings.mem_fraction_static) is not None:
         spare_bytes = min(spare_bytes, int(fraction * memory.total_bytes) - weight_bytes)
@@ -71,7 +76,7 @@ def choose_sizes(
             raise StartupError(
                 f"too little memory on {device}: --mem-fraction-static {fraction} allows "
                 f"{fraction * memory.total_bytes / GIB:.2f} GiB, and the weights alone need "
-                f"{weight_bytes / GIB:.2f}; raise it"
+                f"{weight_bytes / GIB:.2f}; raise it{slots_advice}"
             )
     max_pages = min(spare_bytes // page_bytes, MAX_POOL_TOKENS // page_size)
     if settings.max_total_tokens is not None:

@@ -53,8 +53,8 @@ def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = Non
         hidden = runner.rehearse(size)
         if size <= 2 * max_logit_rows:
             finish(rows := hidden[:max_logit_rows])
-            if generates and runner.adapters:
-                runner.model.logits(rows, rows.new_full((len(rows),), -1, dtype=torch.int32))
+            if runner.adapters:
+                finish(rows, rows.new_full((len(rows),), -1, dtype=torch.int32))
     if not generates:
         return
     # A made-up request, whose id is no real one's.

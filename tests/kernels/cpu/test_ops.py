@@ -8,6 +8,7 @@ from sapwood.kernels.interface import Adapters, Experts, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize, round_inputs
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
+from tests.kernels.matrices import make_adapters, make_expert_adapters
 
 REFERENCE = ReferenceOps()
 SCHEMES = {
@@ -175,6 +176,15 @@ def test_experts(kernels, num_rows, count, routing, dtype, scheme):
     # The errors of a gate's two products and of the third add.
     assert_rows_close(got[1:], expected, 3 * tolerance(kernels, dtype, scheme))
     assert torch.equal(ops.experts(x[-1:], experts, norm=norm), got[-1:])
+
+    adapters = make_expert_adapters([20, 0, 3], count, 70, 37, dtype=dtype, device="cpu")
+    slots = torch.arange(num_rows, 0, -1, dtype=torch.int32) % 4 - 1
+    options = {"norm": norm, "adapters": adapters, "adapter_slots": slots}
+    adapted = ops.experts(x[1:], experts, **options)
+    expected = REFERENCE.experts(x[1:], Experts(*stored, routing, "gelu"), **options)
+    assert_rows_close(adapted, expected, 3 * tolerance(kernels, dtype, scheme))
+    assert (adapted == got[1:]).all(1).tolist() == [slot in (-1, 1) for slot in slots]
+
     expected = x[1:] + ops.experts(x[1:], experts)
     torch.testing.assert_close(ops.experts(x[1:], experts, residual=x[1:]), expected)
 
@@ -189,6 +199,9 @@ def test_linear_by_head(kernels, dtype, scheme):
     expected = REFERENCE.linear_by_head(x, as_stored(weights, scheme))
     got = ops.linear_by_head(x, ops.pack(rounded(weights, scheme)))
     assert_rows_close(got, expected, tolerance(kernels, dtype, scheme))
+    adapters = make_adapters([20, 3], (37,), 70, dtype=dtype, device="cpu", members=3)
+    slots = torch.arange(14, dtype=torch.int32) % 3 - 1
+    torch.testing.assert_close(*(each.low_rank(x, adapters, slots) for each in (ops, REFERENCE)))
 
 
 @pytest.mark.parametrize(("dtype", "scheme"), FORMATS)

@@ -33,6 +33,7 @@ _Values: TypeAlias = tuple[int, Type]
 _Norm: TypeAlias = tuple[_Values, float, _Values, bool]
 _Cache: TypeAlias = tuple[int, int, Type, int, int, int, int]
 _Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int]
+_Adapters: TypeAlias = tuple[_Values, int, int, int, int, list[int], int, int, int]
 _Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and heads
 
 def levels() -> list[str]: ...
@@ -67,22 +68,7 @@ class Kernels:
         adds: bool,
         /,
     ) -> None: ...
-    def low_rank_update(
-        self,
-        down: _Values,
-        up: int,
-        ranks: int,
-        num_slots: int,
-        first_outputs: list[int],
-        rank: int,
-        inputs: int,
-        x: int,
-        slots: int,
-        tokens: int,
-        low: int,
-        out: int,
-        /,
-    ) -> None: ...
+    def low_rank_update(self, adapters: _Adapters, x: int, tokens: int, out: int, /) -> None: ...
     def linear_by_head(self, stack: Matrix, x: _Heads, rows: int, out: _Heads, /) -> None: ...
     def experts(
         self,
@@ -95,6 +81,8 @@ class Kernels:
         rows: int,
         inner: int,
         results: int,
+        adapters: list[_Adapters],
+        updates: int,
         out: int,
         /,
     ) -> None: ...

@@ -1,10 +1,12 @@
 """Checks tensors and turns them into addresses, which the extension takes on trust."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu._native import PAGE_SIZE, Type
-from sapwood.kernels.interface import LayerCache, Norm, Routing
+from sapwood.kernels.interface import Adapters, LayerCache, Norm, Routing
 
 _Values = tuple[int, Type]
 
@@ -42,6 +44,22 @@ def norm_of(norm: Norm | None, *shape: int) -> tuple[_Values, float, _Values, bo
     if norm is None:
         return _NO_NORM
     return values_of(norm.weight, *shape), norm.eps, values_of(norm.bias, *shape), norm.centered
+
+
+def adapters_of(
+    adapters: Adapters, slots: Tensor, num_tokens: int, num_members: int, outputs: int, inputs: int
+) -> tuple[_Values, int, int, int, int, list[int], int, int, int]:
+    down, up, ranks, part_rows = adapters
+    num_slots, rank = len(ranks), up.shape[2]
+    if sum(part_rows) != outputs:
+        raise ValueError(f"adapters: parts of {part_rows} rows do not make up {outputs}")
+    return (
+        values_of(down, num_slots * num_members, len(part_rows), rank, inputs),
+        address(up, (num_slots * num_members, outputs, rank), down.dtype),
+        address(ranks, (num_slots,), torch.int32),
+        *(num_slots, num_members, [0, *accumulate(part_rows)], rank, inputs),
+        address(slots, (num_tokens,), torch.int32),
+    )
 
 
 def routing_of(

@@ -1,14 +1,28 @@
 """A layer's operations. Activations are float32, whatever the weights and the KV are."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu import _native
-from sapwood.kernels.cpu.arguments import address, cache_of, norm_of, routing_of, strided, values_of
+from sapwood.kernels.cpu.arguments import (
+    adapters_of,
+    address,
+    cache_of,
+    norm_of,
+    routing_of,
+    strided,
+    values_of,
+)
 from sapwood.kernels.cpu.matrices import Matrices, Packed
-from sapwood.kernels.interface import Activation, Adapters, Experts, LayerCache, Norm
+from sapwood.kernels.interface import (
+    NO_ADAPTERS,
+    Activation,
+    Adapters,
+    ExpertAdapters,
+    Experts,
+    LayerCache,
+    Norm,
+)
 
 _ACTIVATIONS = {each.name: each for each in _native.Activation}
 
@@ -80,25 +94,7 @@ class CpuOps(Matrices):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        down, up, ranks, part_rows = adapters
-        first_outputs = [0, *accumulate(part_rows)]
-        (num_slots, _, rank), num_parts, rows = up.shape, len(part_rows), len(x)
-        normed = x if norm is None else self.norm(x, norm)
-        low, update = x.new_empty((rows, num_parts, rank)), x.new_empty((rows, first_outputs[-1]))
-        self._kernels.low_rank_update(
-            values_of(down, num_slots, num_parts, rank, weight.inputs),
-            address(up, (num_slots, first_outputs[-1], rank), down.dtype),
-            address(ranks, (num_slots,), torch.int32),
-            num_slots,
-            first_outputs,
-            rank,
-            weight.inputs,
-            address(normed, (rows, weight.inputs)),
-            address(adapter_slots, (rows,), torch.int32),
-            rows,
-            low.data_ptr(),
-            update.data_ptr(),
-        )
+        update = self.low_rank(x if norm is None else self.norm(x, norm), adapters, adapter_slots)
         # The product norms `x` again, so that a token without an adapter gets `linear`'s very bits.
         return self.linear(
             x,
@@ -110,6 +106,18 @@ class CpuOps(Matrices):
             residual=residual,
             update=update,
         )
+
+    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+        rows, count = len(x), adapters.num_members
+        outputs, inputs = adapters.up.shape[1], adapters.down.shape[3]
+        out = x.new_empty((rows, count * outputs))
+        self._kernels.low_rank_update(
+            adapters_of(adapters, adapter_slots, rows, count, outputs, inputs),
+            address(x, (rows, count * inputs)),
+            rows,
+            out.data_ptr(),
+        )
+        return out
 
     def linear_by_head(self, x: Tensor, weights: Packed) -> Tensor:
         out = x.new_empty((len(x), weights.num_stacked, weights.outputs))
@@ -124,14 +132,24 @@ class CpuOps(Matrices):
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
+        adapters: ExpertAdapters = NO_ADAPTERS,
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
         router, gate_up, down, routing, activation = experts
         rows, width, count = len(x), down.outputs, down.num_stacked
         if gate_up[2:6] != (down.inputs, width, True, count) or down.gated:
             raise ValueError("experts: gate_up must be gated, and the mirror of down")
         x = x if norm is None else self.norm(x, norm)
-        logits = self.linear(x, router)
-        inner, results = (x.new_empty(rows * routing.num_chosen, n) for n in (down.inputs, width))
+        logits, num_pairs = self.linear(x, router), rows * routing.num_chosen
+        if adapters.router and adapter_slots is not None:
+            logits += self.low_rank(x, adapters.router, adapter_slots)
+        stacks, updates = [], None
+        if adapters.stacks and adapter_slots is not None:
+            shapes = (2 * down.inputs, width), (width, down.inputs)
+            for stack, shape in zip(adapters.stacks, shapes, strict=True):
+                stacks.append(adapters_of(stack, adapter_slots, rows, count, *shape))
+            updates = x.new_empty(num_pairs, max(shapes)[0])
+        inner, results = (x.new_empty(num_pairs, n) for n in (down.inputs, width))
         out = torch.zeros_like(x) if residual is None else residual
         self._kernels.experts(
             gate_up.matrix,
@@ -143,6 +161,8 @@ class CpuOps(Matrices):
             rows,
             inner.data_ptr(),
             results.data_ptr(),
+            stacks,
+            0 if updates is None else updates.data_ptr(),
             address(out, (rows, width)),
         )
         return out

@@ -47,6 +47,16 @@ class Lists(NamedTuple):
     pairs: Tensor  # [experts, tokens]
     num_pairs: int
 
+    @property
+    def usual_length(self) -> float:
+        """The same for all steps between two powers of two, which so share their kernels."""
+        num_experts, num_tokens = self.pairs.shape
+        return int(next_power_of_2(num_tokens)) * (self.num_pairs // num_tokens) / num_experts
+
+    def max_blocks(self, block_rows: int) -> int:
+        """In all the lists. Each one's last may be nearly empty."""
+        return min(self.num_pairs, self.num_pairs // block_rows + len(self.counts))
+
 
 class Products:
     def __init__(self, launch: Launcher, invariant: bool) -> None:
@@ -253,11 +263,10 @@ class Products:
         num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))
         rows = next_power_of_2(num_rows)
         if lists:  # room for twice an expert's usual pairs, so that few experts are read twice
-            rows = 2 * rows * (lists.num_pairs // num_rows) // num_experts
+            rows = int(2 * lists.usual_length)
         shape = shapes.tiled_shape(card, rows, group, x.itemsize, values.dtype != x.dtype)
-        num_row_blocks = cdiv(num_rows, shape.block_rows)
-        if lists:  # each list's last block may be nearly empty
-            num_row_blocks = min(len(out), len(out) // shape.block_rows + num_experts)
+        block_rows = shape.block_rows
+        num_row_blocks = lists.max_blocks(block_rows) if lists else cdiv(num_rows, block_rows)
         num_out_blocks = cdiv(num_weight_rows, shape.block_out)
         split_width = cdiv(in_width, shape.block_in) * shape.block_in
         if len(weight.shape) == 2 and not self.invariant:

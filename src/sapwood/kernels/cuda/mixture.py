@@ -1,24 +1,55 @@
 """Launches a mixture of experts. The host never learns the routing, so it never waits for it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import experts as kernels
 from sapwood.kernels.cuda import routing, shapes
+from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
 from sapwood.kernels.cuda.packing import Packed
-from sapwood.kernels.interface import Activation, Experts, Norm
+from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
+
+_UNROUNDED = Ending(dtype=torch.float32)
+
+
+class Adapted(NamedTuple):
+    """Each matrix of a mixture that has adapters in this step."""
+
+    router: Rows | None = None
+    gate_up: Rows | None = None
+    down: Rows | None = None
+
+    @staticmethod
+    def of(adapters: ExpertAdapters, slots: Tensor | None) -> "Adapted":
+        if slots is None:
+            return Adapted()
+        every = adapters.router, *(adapters.stacks or ())
+        return Adapted(*(Rows(each, slots) if each else None for each in every))
 
 
 def mix_by_pair(
-    products: Products, x: Tensor, experts: Experts, norm: Norm | None, residual: Tensor | None
+    products: Products,
+    x: Tensor,
+    experts: Experts,
+    norm: Norm | None,
+    residual: Tensor | None,
+    adapted: Adapted,
 ) -> Tensor:
-    """For a token or two, whose experts are seldom the same. `norm` is an RMS norm."""
+    """For a token or two, whose experts are seldom the same, and have no adapters.
+
+    `norm` is an RMS norm.
+    """
     num_tokens, (_, width, inner_width) = len(x), experts.down.shape
     launch, num_chosen = products.launch, experts.routing.num_chosen
-    logits = products.multiply(x, experts.router, norm, Ending(dtype=torch.float32))
+    if adapted.router:
+        logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, adapted.router)
+    else:
+        logits = products.multiply(x, experts.router, norm, _UNROUNDED)
     chosen, shares = _route(launch, logits, experts)
     up, down = shapes.pair_shapes(width, inner_width, num_chosen)
     if isinstance(experts.gate_up, Packed):
@@ -49,11 +80,16 @@ def mix_by_pair(
 
 
 def mix_by_expert(
-    products: Products, x: Tensor, experts: Experts, residual: Tensor | None, slots: Tensor | None
+    products: Products,
+    x: Tensor,
+    experts: Experts,
+    residual: Tensor | None,
+    slots: Tensor | None,
+    adapted: Adapted,
 ) -> Tensor:
     """Lists each expert's pairs, so that its weights are read once for a block of them."""
     num_tokens, (num_experts, width, _) = len(x), experts.down.shape
-    launch, num_chosen = products.launch, experts.routing.num_chosen
+    launch = products.launch
     logits = x.new_empty(num_tokens, num_experts, dtype=torch.float32)
     counts = x.new_empty(num_experts, dtype=torch.int32)
     lists = counts.new_empty(num_experts, num_tokens)
@@ -66,34 +102,44 @@ def mix_by_expert(
         *(block_tokens, block_experts, block_in),
         num_stages=4,
     )
+    if adapted.router:
+        add_update(products, x, None, Ending(residual=logits), adapted.router)
     chosen, shares = _route(launch, logits, experts, slots, counts, lists)
-
-    def multiply(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
-        if isinstance(weight, Packed):
-            ending = Ending(gated=activation is not None, activation=activation)
-            return products.by_list(x, weight, ending, Lists(counts, lists, len(chosen)))
-        _, num_weight_rows, in_width = weight.shape
-        out_width = num_weight_rows // 2 if activation else num_weight_rows
-        usual_pairs = next_power_of_2(num_tokens) * num_chosen / num_experts
-        shape = shapes.listed_shape(launch.card, usual_pairs, in_width, x.itemsize)
-        # Each list's last block may be nearly empty.
-        num_row_blocks = min(len(chosen), len(chosen) // shape.block_rows + num_experts)
-        out = x.new_empty(len(chosen), out_width)
-        launch(
-            kernels.listed_product_kernel,
-            (num_row_blocks * cdiv(num_weight_rows, shape.block_out),),
-            *(x, weight, counts, lists, out, num_tokens, num_experts),
-            *(len(chosen) // len(x), out_width, in_width, activation),
-            *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
-            num_warps=shape.num_warps,
-            num_stages=shape.num_stages,
-            enable_fp_fusion=not products.invariant,
+    listed, gating = Lists(counts, lists, len(chosen)), Ending(None, True, experts.activation)
+    if adapted.gate_up:
+        y = _multiply_listed(products, x, experts.gate_up, before_update(products, gating), listed)
+        inner = add_update(products, x, y, gating, adapted.gate_up._replace(lists=listed))
+    else:
+        inner = _multiply_listed(products, x, experts.gate_up, gating, listed)
+    pairs = _multiply_listed(products, inner, experts.down, Ending(), listed)
+    if adapted.down:
+        add_update(
+            products, inner, None, Ending(residual=pairs), adapted.down._replace(lists=listed)
         )
-        return out
-
-    pairs = multiply(multiply(x, experts.gate_up, experts.activation), experts.down, None)
     out = torch.empty_like(x) if residual is None else residual
     return _sum_pairs(launch, pairs, shares, chosen, slots, residual, out)
+
+
+def _multiply_listed(
+    products: Products, x: Tensor, stack: Weight, ending: Ending, lists: Lists
+) -> Tensor:
+    """A row for each pair. `x` has one for each pair too, or for each token."""
+    if isinstance(stack, Packed):
+        return products.by_list(x, stack, ending, lists)
+    (num_experts, num_weight_rows, in_width), num_pairs = stack.shape, lists.num_pairs
+    shape = shapes.listed_shape(products.launch.card, lists.usual_length, in_width, x.itemsize)
+    out = ending.result(x, num_pairs, num_weight_rows)
+    products.launch(
+        kernels.listed_product_kernel,
+        (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out),),
+        *(x, stack, lists.counts, lists.pairs, out, lists.pairs.shape[1], num_experts),
+        *(num_pairs // len(x), out.shape[1], in_width, ending.activation),
+        *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
+        num_warps=shape.num_warps,
+        num_stages=shape.num_stages,
+        enable_fp_fusion=not products.invariant,
+    )
+    return out
 
 
 def _sum_pairs(

@@ -5,11 +5,20 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from sapwood.kernels.cuda import mixture, packing, pointwise
-from sapwood.kernels.cuda.adapters import multiply_adapted
+from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
 from sapwood.kernels.cuda.packing import Packed
-from sapwood.kernels.interface import Activation, Adapters, Experts, LayerCache, Norm, Quantized
+from sapwood.kernels.interface import (
+    NO_ADAPTERS,
+    Activation,
+    Adapters,
+    ExpertAdapters,
+    Experts,
+    LayerCache,
+    Norm,
+    Quantized,
+)
 from sapwood.kernels.reference.ops import copy_tensors
 
 _NO_NORM = None, 0.0, None, False
@@ -85,7 +94,16 @@ class TritonOps:
     ) -> Tensor:
         ending = Ending(bias, gated, activation or ("silu" if gated else None), residual)
         x, norm = self._norm_unless(len(x) <= self._products.max_vector_rows, x, norm)
-        return multiply_adapted(self._products, x, weight, norm, ending, adapters, adapter_slots)
+        return multiply_adapted(
+            self._products, x, weight, norm, ending, Rows(adapters, adapter_slots)
+        )
+
+    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+        by_member = x.view(-1, adapters.down.shape[3])
+        update = add_update(
+            self._products, by_member, None, Ending(), Rows(adapters, adapter_slots)
+        )
+        return update.view(len(x), -1)
 
     def linear_by_head(self, x: Tensor, weights: Weight) -> Tensor:
         out = x.new_empty(len(x), *weights.shape[:2])
@@ -100,12 +118,15 @@ class TritonOps:
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
+        adapters: ExpertAdapters = NO_ADAPTERS,
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
-        is_few = len(x) <= self._products.max_vector_rows
+        is_few = len(x) <= self._products.max_vector_rows and adapters.stacks is None
+        adapted = mixture.Adapted.of(adapters, adapter_slots)
         x, norm = self._norm_unless(is_few, x, norm)
         if is_few:
-            return mixture.mix_by_pair(self._products, x, experts, norm, residual)
-        return mixture.mix_by_expert(self._products, x, experts, residual, slots)
+            return mixture.mix_by_pair(self._products, x, experts, norm, residual, adapted)
+        return mixture.mix_by_expert(self._products, x, experts, residual, slots, adapted)
 
     def rope_and_store(
         self,

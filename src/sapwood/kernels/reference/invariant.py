@@ -22,8 +22,9 @@ _TOKEN_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "norm": (0, 2, "residual"),
     "linear": (0, "residual"),
     "lora": (0, 4, "residual"),
+    "low_rank": (0, 2),
     "linear_by_head": (0,),
-    "experts": (0, "residual", "slots"),
+    "experts": (0, "residual", "slots", "adapter_slots"),
     "rope_and_store": (0, 1, 3),
     "absorb_and_store": (0, 1, 2, 4),
 }

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.kernels.interface import (
+    NO_ADAPTERS,
     Activation,
     Adapters,
+    ExpertAdapters,
     Experts,
     LayerCache,
     Norm,
@@ -87,6 +89,12 @@ class ReferenceOps:
         y = _multiply(x, weight, bias) + low_rank_update(x, adapters, adapter_slots)
         return finish(y, gated, activation, residual)
 
+    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+        members = enumerate(x.chunk(adapters.num_members, dim=1))
+        return torch.cat(
+            [low_rank_update(own, adapters, adapter_slots, i) for i, own in members], 1
+        )
+
     def linear_by_head(self, x: Tensor, weights: Weight) -> Tensor:
         weights = dequantize(weights)
         return torch.einsum("thi,hoi->tho", x.unflatten(1, (len(weights), -1)), weights).flatten(1)
@@ -99,18 +107,29 @@ class ReferenceOps:
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
+        adapters: ExpertAdapters = NO_ADAPTERS,
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
         x = x if norm is None else self.norm(x, norm)
-        chosen, weights = route(F.linear(x.float(), experts.router.float()), experts.routing)
+        logits = F.linear(x.float(), experts.router.float())
+        if adapters.router and adapter_slots is not None:
+            logits += low_rank_update(x.float(), adapters.router, adapter_slots)
+        chosen, weights = route(logits, experts.routing)
+
+        def multiply(x: Tensor, index: int, expert: int, tokens: Tensor) -> Tensor:
+            """By that expert's `gate_up` or `down`."""
+            stack = (experts.gate_up, experts.down)[index]
+            weight = stack.member(expert) if isinstance(stack, Quantized) else stack[expert]
+            y = _multiply(x, weight, None)
+            if adapters.stacks and adapter_slots is not None:
+                y += low_rank_update(x, adapters.stacks[index], adapter_slots[tokens], expert)
+            return y
+
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero().T
-            gate_up, down = (
-                stack.member(expert) if isinstance(stack, Quantized) else stack[expert]
-                for stack in (experts.gate_up, experts.down)
-            )
-            inner = self.linear(x[tokens], gate_up, gated=True, activation=experts.activation)
-            total[tokens] += self.linear(inner, down) * weights[tokens, ranks, None]
+            inner = finish(multiply(x[tokens], 0, expert, tokens), True, experts.activation, None)
+            total[tokens] += multiply(inner, 1, expert, tokens) * weights[tokens, ranks, None]
         return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
 
     def rope_and_store(
@@ -157,6 +176,7 @@ class CompiledOps(ReferenceOps):
     def __init__(self, other: Ops) -> None:
         self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
         self.lora = other.lora  # type: ignore[method-assign]
+        self.low_rank = other.low_rank  # type: ignore[method-assign]
         self.experts = other.experts  # type: ignore[method-assign]
         self.rope_and_store = other.rope_and_store  # type: ignore[method-assign]
         self.absorb_and_store = other.absorb_and_store  # type: ignore[method-assign]
@@ -183,12 +203,15 @@ def copy_tensors(target: Tensor | tuple[object, ...], source: Tensor | tuple[obj
             into.copy_(values)
 
 
-def low_rank_update(x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+def low_rank_update(
+    x: Tensor, adapters: Adapters, adapter_slots: Tensor, member: int = 0
+) -> Tensor:
     """What each token's adapter adds to its product: [tokens, the matrix's rows]."""
     update = x.new_zeros(len(x), adapters.up.shape[1])
     for slot in adapter_slots[adapter_slots >= 0].unique().tolist():
         tokens = (adapter_slots == slot).nonzero()[:, 0]
-        downs, ups = adapters.down[slot].to(x.dtype), adapters.up[slot].to(x.dtype)
+        index = slot * adapters.num_members + member
+        downs, ups = adapters.down[index].to(x.dtype), adapters.up[index].to(x.dtype)
         parts = zip(downs, ups.split(list(adapters.part_rows)), strict=True)
         own = x[tokens]
         update[tokens] = torch.cat([F.linear(F.linear(own, down), up) for down, up in parts], 1)

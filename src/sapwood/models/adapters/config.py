@@ -29,7 +29,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 }
 # Keys that must be off. PEFT's variants come with a `use_*` switch or a `*_config`, new ones too.
 _VARIANT = re.compile(
-    r"use_(?!rslora$).*|(?!eva_|runtime_).*_config|modules_to_save|lora_bias|target_parameters"
+    r"use_(?!rslora$).*|(?!eva_|runtime_).*_config|modules_to_save|lora_bias"
     r"|trainable_token_indices|layer_replication|alora_invocation_tokens|ensure_weight_tying"
 )
 
@@ -48,6 +48,7 @@ class AdapterConfig(msgspec.Struct, dict=True):
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: Modules = []  # none: PEFT chooses by the model's type
+    target_parameters: list[str] = []  # how PEFT reaches what transformers has in no linear layer
     exclude_modules: Modules = []
     layers_to_transform: int | list[int] = []
 
@@ -77,6 +78,9 @@ class AdapterConfig(msgspec.Struct, dict=True):
     def scale_of(self, module: str) -> float:
         rank, alpha = self.rank_of(module), _first_match(self._alphas, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def has_parameter(self, name: str) -> bool:
+        return _is_among(name, self.target_parameters)
 
     def leaves_out(self, module: str) -> str | None:
         """The setting by which PEFT would not adapt that module, if there is one."""

@@ -1,9 +1,12 @@
 """What the settings leave room for: which of a model's matrices, and up to what rank."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from sapwood.models.adapters.config import AdapterConfig, find_folder, named_paths
+from safetensors import SafetensorError, safe_open
+
+from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_folder, named_paths
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear
@@ -22,38 +25,22 @@ class Layout:
     config: ModelConfig
     num_slots: int
     max_rank: int
-    # Every module that an adapter can change in such a model -> its whole [outputs, inputs].
+    # Every module that an adapter can change in such a model -> its whole shape, as it is stored.
     shapes: dict[str, tuple[int, ...]]
-    targets: frozenset[str]  # those of them that have slots
+    tower: frozenset[str]  # those of them that need no slots
+    targets: frozenset[str]  # and those that have them
 
     @classmethod
     def of(cls, settings: Settings, config: ModelConfig) -> Self:
-        if config.family.is_foreign:
-            raise StartupError(
-                f"{config.architecture} runs on transformers' code, which takes no adapters: "
-                "drop --lora-paths and --enable-lora, and merge the adapter into the model"
-            )
-        linears = _adaptable(outline(config))
+        linears, tower = _outline(config)
         shapes = {
             module: part.shape
             for linear in linears
             for module, part in zip(modules_of(linear), linear.parts, strict=True)
         }
-        kinds = {_kind_of(module) for module in shapes}
-        asked = {_FUSED.get(each, each) for each in settings.lora_target_modules} or {"all"}
-        if unknown := asked - kinds - {"all"}:
-            raise StartupError(
-                f"--lora-target-modules: the model has no {min(unknown)} that an adapter can "
-                f"change: choose from all, {', '.join(sorted(kinds))}"
-            )
-        # The parts of a fused matrix have their slots together.
-        targets = frozenset(
-            module
-            for modules in map(modules_of, linears)
-            if asked & {"all", *map(_kind_of, modules)}
-            for module in modules
-        )
-        return cls(config, settings.max_loras_per_batch, _max_rank(settings), shapes, targets)
+        targets = _targets(settings, linears)
+        sizes = settings.max_loras_per_batch, _max_rank(settings)
+        return cls(config, *sizes, shapes | tower, frozenset(tower), targets)
 
     @property
     def slot_rank(self) -> int:
@@ -61,12 +48,17 @@ class Layout:
 
     def linears(self, model: Decoder) -> list[Linear]:
         """Those of this rank that have slots."""
-        return [each for each in _adaptable(model) if modules_of(each)[0] in self.targets]
+        return [each for each in model.linears if modules_of(each)[0] in self.targets]
 
     def num_values(self, shard: Shard | None = None) -> int:
-        """In all of one rank's slots."""
-        parts = (part for each in self.linears(outline(self.config, shard)) for part in each.parts)
-        return self.num_slots * self.slot_rank * sum(sum(part.held_shape) for part in parts)
+        """In all of one rank's slots, and in one adapter of the tower."""
+        linears = (x for x in _outline(self.config, shard)[0] if modules_of(x)[0] in self.targets)
+        in_slot = sum(
+            members * (sum(part_rows) + len(part_rows) * inputs)
+            for members, part_rows, inputs in map(slot_shape, linears)
+        )
+        in_tower = sum(sum(self.shapes[module]) for module in self.tower)
+        return self.slot_rank * (self.num_slots * in_slot + in_tower)
 
 
 def modules_of(linear: Linear) -> list[str]:
@@ -76,15 +68,63 @@ def modules_of(linear: Linear) -> list[str]:
     return [part.name.removesuffix(".weight") for part in linear.parts]
 
 
-def _adaptable(model: Decoder) -> list[Linear]:
-    """Routers, routed experts and latent attention's kv_b_proj are inside other operations."""
-    inner = [
-        linear
-        for linear in model.weights.linears
-        if linear.kind in ("projection", "embedding")
-        or _kind_of(modules_of(linear)[0]) == "shared_expert_gate"
-    ]
-    return inner if model.head is None else [*inner, model.head]
+def is_table(module: str) -> bool:
+    """Whether it is stored as [entries, outputs], and its input is an index."""
+    return _kind_of(module) in ("embed_tokens", "embed_positions", "position_embedding")
+
+
+def slot_shape(linear: Linear) -> tuple[int, tuple[int, ...], int]:
+    """The members of its stack, the outputs of each part of one, and its inputs."""
+    members, (rows, columns) = linear.num_stacked or 1, linear.parts[0].held_shape
+    if linear.kind == "heads":
+        rows //= members
+    if linear.transposed or is_table(modules_of(linear)[0]):
+        return members, (columns,), rows
+    others = linear.parts[1 : len(linear.parts) // members]
+    return members, (rows, *(len(part.rows) for part in others)), columns
+
+
+def _outline(
+    config: ModelConfig, shard: Shard | None = None
+) -> tuple[list[Linear], dict[str, tuple[int, ...]]]:
+    """The matrices that could have slots, and the shapes of a tower's."""
+    if config.family.is_foreign:
+        from sapwood.models.fallback.decoder import outline_linears
+
+        return outline_linears(config), {}
+    model = outline(config, shard)
+    return model.linears, model.tower.shapes if model.tower else {}
+
+
+def _targets(settings: Settings, linears: list[Linear]) -> frozenset[str]:
+    """The parts of a fused matrix have their slots together, and so have all routed experts."""
+    groups = [modules_of(each) for each in linears if each.kind != "experts"]
+    experts = [module for each in linears if each.kind == "experts" for module in modules_of(each)]
+    # Theirs are many times as large as all the others, so they have them only if that is asked for.
+    if experts and (settings.lora_target_modules or _start_with_experts(settings)):
+        groups.append(experts)
+    kinds = {_kind_of(module) for group in groups for module in group}
+    asked = {_FUSED.get(each, each) for each in settings.lora_target_modules} or {"all"}
+    if unknown := asked - kinds - {"all"}:
+        raise StartupError(
+            f"--lora-target-modules: the model has no {min(unknown)} that an adapter can "
+            f"change: choose from all, {', '.join(sorted(kinds))}"
+        )
+    return frozenset(
+        module for group in groups if asked & {"all", *map(_kind_of, group)} for module in group
+    )
+
+
+def _start_with_experts(settings: Settings) -> bool:
+    """Whether one of --lora-paths changes any. Loading it will tell if one cannot be read."""
+    for _, path in named_paths(settings):
+        with (
+            suppress(StartupError, SafetensorError, OSError),
+            safe_open(find_folder(path, settings) / WEIGHTS, framework="pt") as file,
+        ):
+            if any(".experts." in key for key in file.keys()):  # noqa: SIM118
+                return True
+    return False
 
 
 def _kind_of(module: str) -> str:

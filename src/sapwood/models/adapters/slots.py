@@ -5,25 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Adapters, Norm
-from sapwood.models.adapters.layout import Layout, modules_of
-from sapwood.models.adapters.reading import Update
+from sapwood.kernels.interface import Adapters
+from sapwood.models.adapters.layout import Layout, is_table, modules_of, slot_shape
 from sapwood.models.decoder import Decoder
-from sapwood.models.linear import Linear
+from sapwood.models.linear import Linear, Update
+from sapwood.protocol.errors import StartupError
 
 
 class Piece(NamedTuple):
-    """This rank's piece of one adapter's update to one fused matrix, in host memory."""
+    """This rank's piece of one adapter's update to one fused matrix or stack, in host memory."""
 
-    down: Tensor  # [parts, rank, inputs]
-    up: Tensor  # [rows, rank]
+    down: Tensor  # [members, parts, rank, inputs]
+    up: Tensor  # [members, rows, rank]
 
 
 class Weights(NamedTuple):
-    """An adapter, ready to be copied into any slot. Both fields go by matrix."""
+    """An adapter, ready to be copied into any slot. The first two fields go by matrix."""
 
     pieces: list[Piece | None]
     ranks: Tensor
+    tower: dict[str, Update]  # which runs for one image at a time, and so needs no slots
 
 
 class Slots:
@@ -31,25 +32,32 @@ class Slots:
         """Gives the model's matrices their slots, all empty."""
         linears, device = layout.linears(model), model.weights.device
         self._pins = device.type == "cuda"
+        self._tower_modules = model.tower.shapes.keys() if model.tower else set[str]()
+        # Rank 0 has a piece of every matrix, but for those that transformers keeps in float32.
+        held = {module for linear in linears for module in modules_of(linear)}
+        self._unheld = set() if model.weights.shard.rank else layout.targets - held
         # Each row starts at a multiple of 16 bytes.
         shape = len(linears), -(-layout.num_slots // 4) * 4
         self._ranks = torch.zeros(shape, dtype=torch.int32, device=device)
         self._matrices = [
-            (_EmbeddingSlots if linear.kind == "embedding" else _MatrixSlots)(
+            _kind_for(linear)(
                 linear, ranks[: layout.num_slots], layout.slot_rank, model.weights.dtype
             )
             for linear, ranks in zip(linears, self._ranks, strict=True)
         ]
 
     def prepare(self, updates: dict[str, Update]) -> Weights:
+        if unheld := updates.keys() & self._unheld:
+            raise StartupError(f"{min(unheld)} takes no adapter: merge this one into its model")
         pieces = [matrix.cut(updates) for matrix in self._matrices]
         ranks = torch.tensor(
-            [each.up.shape[1] if each else 0 for each in pieces], dtype=torch.int32
+            [each.up.shape[2] if each else 0 for each in pieces], dtype=torch.int32
         )
         if self._pins:  # so that a swap does not wait for the steps before it
             pieces = [each and Piece(*(x.pin_memory() for x in each)) for each in pieces]
             ranks = ranks.pin_memory()
-        return Weights(pieces, ranks)
+        tower = {module: updates[module] for module in self._tower_modules if module in updates}
+        return Weights(pieces, ranks, tower)
 
     def fill(self, slot: int, weights: Weights) -> None:
         """In the device's order: after the steps that have been launched."""
@@ -59,87 +67,73 @@ class Slots:
 
 
 class _MatrixSlots:
+    """For a matrix, or a stack of experts, whose parts follow one another."""
+
     def __init__(self, linear: Linear, ranks: Tensor, rank: int, dtype: torch.dtype) -> None:
-        part_rows, inputs = self._shape_of(linear)
+        members, self._part_rows, inputs = slot_shape(linear)
         self._linear = linear
-        self._down = ranks.new_zeros(len(ranks), len(part_rows), rank, inputs, dtype=dtype)
-        self._up = ranks.new_zeros(len(ranks), sum(part_rows), rank, dtype=dtype)
-        self._adapters = Adapters(self._down, self._up, ranks, part_rows)
-        self._ranks_written = [0] * len(ranks)
-        linear.adapter = self
-
-    def apply(
-        self, linear: Linear, x: Tensor, slots: Tensor, norm: Norm | None, residual: Tensor | None
-    ) -> Tensor:
-        return linear.ops.lora(
-            x,
-            linear.matrix,
-            linear.bias,
-            self._adapters,
-            slots,
-            norm=norm,
-            gated=linear.gated,
-            activation=linear.activation,
-            residual=residual,
+        self._down = ranks.new_zeros(
+            len(ranks), members, len(self._part_rows), rank, inputs, dtype=dtype
         )
-
-    def embed(self, linear: Linear, token_ids: Tensor, slots: Tensor) -> Tensor:
-        raise TypeError(f"a {linear.kind} is no embedding")
+        self._up = ranks.new_zeros(len(ranks), members, sum(self._part_rows), rank, dtype=dtype)
+        self._ranks_written = [0] * len(ranks)
+        down, up = self._down.flatten(0, 1), self._up.flatten(0, 1)
+        linear.adapters = Adapters(down, up, ranks, self._part_rows)
 
     def cut(self, updates: dict[str, Update]) -> Piece | None:
         """Zeros stand for a part that is left alone, and pad one of a lower rank."""
         own = [updates.get(module) for module in modules_of(self._linear)]
         if not (rank := max((len(update.down) for update in own if update), default=0)):
             return None
-        _, num_parts, _, inputs = self._down.shape
-        down = torch.zeros(num_parts, rank, inputs, dtype=self._down.dtype)
-        up = down.new_zeros(self._up.shape[1], rank)
-        ups = up.split(list(self._adapters.part_rows))
+        _, members, num_parts, _, inputs = self._down.shape
+        down = torch.zeros(members, num_parts, rank, inputs, dtype=self._down.dtype)
+        up = down.new_zeros(members, sum(self._part_rows), rank)
+        downs, ups = down.flatten(0, 1), up.flatten(0, 1).split([*self._part_rows] * members)
         for index, (part, update) in enumerate(zip(self._linear.parts, own, strict=True)):
             if update:
-                down[index, : len(update.down)] = part.take_columns(update.down)
+                downs[index, : len(update.down)] = part.take_columns(update.down)
                 ups[index][:, : len(update.down)] = part.take_rows(update.up)
         return Piece(down, up)
 
     def fill(self, slot: int, piece: Piece | None) -> None:
-        rank = piece.up.shape[1] if piece else 0
+        rank = piece.up.shape[2] if piece else 0
         if rank < self._ranks_written[slot]:
             self._down[slot].zero_()
             self._up[slot].zero_()
         self._ranks_written[slot] = rank
         if piece:
-            self._down[slot, :, :rank].copy_(piece.down, non_blocking=True)
-            self._up[slot, :, :rank].copy_(piece.up, non_blocking=True)
-
-    @staticmethod
-    def _shape_of(linear: Linear) -> tuple[tuple[int, ...], int]:
-        """The outputs of each part, and the inputs."""
-        return tuple(len(part.rows) for part in linear.parts), linear.parts[0].held_shape[1]
+            self._down[slot, :, :, :rank].copy_(piece.down, non_blocking=True)
+            self._up[slot, :, :, :rank].copy_(piece.up, non_blocking=True)
 
 
-class _EmbeddingSlots(_MatrixSlots):
-    """A token's column of `down` is looked up, not multiplied out.
+class _HeadSlots(_MatrixSlots):
+    """Each head has its rows of `up`, and all of `down`. Transposed, the two change places."""
 
-    The rest is the update of a matrix of zeros, with the identity in place of `down`.
-    """
+    def cut(self, updates: dict[str, Update]) -> Piece | None:
+        linear, num_heads = self._linear, self._up.shape[1]
+        if (update := updates.get(modules_of(linear)[0])) is None:
+            return None
+        down = update.down.expand(num_heads, -1, -1)
+        up = linear.parts[0].take_rows(update.up).unflatten(0, (num_heads, -1))
+        down, up = (up.mT, down.mT) if linear.transposed else (down, up)
+        return Piece(down[:, None].contiguous(), up.contiguous())
+
+
+class _TableSlots(_MatrixSlots):
+    """An entry's column of `down` is looked up, not multiplied out."""
 
     def __init__(self, linear: Linear, ranks: Tensor, rank: int, dtype: torch.dtype) -> None:
         super().__init__(linear, ranks, rank, dtype)
         identity = torch.eye(rank, dtype=dtype, device=ranks.device).repeat(len(ranks), 1, 1, 1)
-        self._adapters = self._adapters._replace(down=identity)
-        self._zeros = linear.ops.pack(torch.zeros_like(self._up[0]), exact=True)
-
-    def embed(self, linear: Linear, token_ids: Tensor, slots: Tensor) -> Tensor:
-        x = linear.ops.embed(linear.matrix, token_ids)
-        # Slot -1 reads the last one, to no effect.
-        columns = self._down[:, 0].mT[slots, token_ids].to(x.dtype).contiguous()
-        return linear.ops.lora(columns, self._zeros, None, self._adapters, slots, residual=x)
+        linear.adapters = Adapters(identity, self._up[:, 0], ranks, self._part_rows)
+        linear.entry_downs = self._down[:, 0, 0].mT
 
     def cut(self, updates: dict[str, Update]) -> Piece | None:
         update = updates.get(modules_of(self._linear)[0])
-        return update and Piece(update.down[None], update.up)
+        return update and Piece(update.down[None, None], update.up[None])
 
-    @staticmethod
-    def _shape_of(linear: Linear) -> tuple[tuple[int, ...], int]:
-        vocab, hidden = linear.parts[0].shape
-        return (hidden,), vocab
+
+def _kind_for(linear: Linear) -> type[_MatrixSlots]:
+    if is_table(modules_of(linear)[0]):
+        return _TableSlots
+    return _HeadSlots if linear.kind == "heads" else _MatrixSlots

@@ -4,6 +4,7 @@ A step is one row of tokens to it. Only attention looks across that row, and att
 """
 
 import logging
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sapwood.kernels.interface import Batch, Ops
+from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
 from sapwood.models.linear import Kind, Linear, Part, Stack
+from sapwood.models.pooling import Pool, Role
 from sapwood.models.quantized.quantizer import Quantizer
 from sapwood.models.weights import Weights, rounding
 from sapwood.protocol.settings import Settings
@@ -24,31 +27,41 @@ from sapwood.protocol.settings import Settings
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class _Call:
+    """What the model's own code cannot pass down to its layers."""
+
+    adapter_slots: Tensor | None = None
+
+
 class _Linear(nn.Module):
     """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
 
-    def __init__(self, linear: nn.Linear, packed: Linear) -> None:
+    def __init__(self, linear: nn.Linear, packed: Linear, call: _Call) -> None:
         super().__init__()
-        self._ops, self._matrix = packed.ops, packed.matrix
+        self.packed, self._call = packed, call
         self.bias = linear.bias
         self.weight = nn.Parameter(linear.weight.new_empty(0))  # some models ask for its dtype
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype).contiguous()
-        return self._ops.linear(rows, self._matrix, self.bias).view(*x.shape[:-1], -1)
+        return self.packed.apply(rows, self._call.adapter_slots).view(*x.shape[:-1], -1)
 
 
 class ForeignDecoder(Decoder):
-    def __init__(self, config: ModelConfig, family: Foreign, model: Any, weights: Weights) -> None:
+    def __init__(
+        self, config: ModelConfig, family: Foreign, model: Any, weights: Weights, call: _Call
+    ) -> None:
         self.config = config
         self.weights = weights
         self.ops = weights.ops
-        self.tower = None
+        self.tower = self.head = None
         # transformers' mixtures may wait for the device to learn which experts were chosen.
         self.replayable = not any("expert" in name for name, _ in model.named_parameters())
-        self._pool = F.normalize
+        self._pool = Pool(Role("embed"), config.hidden_size, 0, weights)
         self._looks = family.looks
         self._model = model
+        self._call = call
         self._embedding = model.get_input_embeddings()
         # The trunk is run here. To the model it now hands back what it is given, so that calling
         # the model applies just the head, with whatever scale or cap it has.
@@ -71,6 +84,7 @@ class ForeignDecoder(Decoder):
             mixed = batch.attend(stored, cache, scale, window, soft_cap)
             return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
 
+        self._call.adapter_slots = batch.adapter_slots
         with self._embedding.register_forward_hook(partial(_put_features, batch)):
             states: Tensor = self._run_trunk(
                 input_ids=batch.token_ids[None].long(),
@@ -85,6 +99,7 @@ class ForeignDecoder(Decoder):
         return hidden
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+        self._call.adapter_slots = adapter_slots
         logits: Tensor = self._model(inputs_embeds=hidden[None]).logits[0]
         return logits[:, : self.config.vocab_size].contiguous()
 
@@ -119,19 +134,35 @@ def load_foreign(
     every_name = model.named_parameters(remove_duplicate=False)
     weights.aliases = {name: first_names[x] for name, x in every_name if first_names[x] != name}
     del first_names  # or it would keep every plain matrix
+    call = _Call()
     for name in family.linear_names:
         if (linear := model.get_submodule(name)).weight.dtype == dtype:
-            is_router = name.endswith((".gate", ".router"))
-            kind: Kind = "exact" if is_router else "head" if name == "lm_head" else "projection"
             own = weights.aliases.get(f"{name}.weight", f"{name}.weight")
             unpacked[own] = linear.weight.detach()
-            packed = weights.linear(kind, Part.whole(own, *linear.weight.shape))
-            model.set_submodule(name, _Linear(linear, packed))
+            packed = weights.linear(_kind_of(name), Part.whole(own, *linear.weight.shape))
+            model.set_submodule(name, _Linear(linear, packed, call))
     model.to(device)
     if weights.activation_dtype() != dtype:
         model.float()
+    for module in model.modules():
+        if isinstance(module, _Linear):
+            module.packed.bias = module.bias  # where it has come to lie
     for name, x in model.state_dict().items():
         if x.is_floating_point() and x.ndim and x.numel() and name not in weights.aliases:
             weights.add(Stack([Part.whole(name, *x.shape)], x))
     weights.finish()
-    return ForeignDecoder(config, family, model.requires_grad_(False), weights)
+    return ForeignDecoder(config, family, model.requires_grad_(False), weights, call)
+
+
+def outline_linears(config: ModelConfig) -> list[Linear]:
+    """Those that can take adapters, without their matrices."""
+    assert isinstance(config.family, Foreign)
+    return [
+        Linear(ReferenceOps(), _kind_of(name), [Part.whole(f"{name}.weight", *shape)])
+        for name, shape in config.family.tokenwise_shapes.items()
+    ]
+
+
+def _kind_of(name: str) -> Kind:
+    is_router = name.endswith((".gate", ".router"))
+    return "exact" if is_router else "head" if name == "lm_head" else "projection"

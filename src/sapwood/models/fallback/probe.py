@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -48,6 +49,8 @@ class Foreign(Family, kw_only=True):
     looks: list[Look]
     trunk_output: Any  # the class in which the layers hand their states to the head
     linear_names: list[str]  # of the plain linear layers that run
+    # Of those among them that take each token as one row, and so can give each its own adapter.
+    tokenwise_shapes: dict[str, tuple[int, int]]
     layer_parameters: int
 
     def heads(self) -> Heads:
@@ -90,10 +93,15 @@ def _probe(model_class: Any, source: Any) -> Foreign:
         _refuse("it takes no positions")
 
     looks: list[Look] = []
-    linear_names: dict[str, None] = {}
+    is_tokenwise: dict[str, bool] = {}
+
+    def note(name: str, _: nn.Module, __: object, y: Tensor) -> None:
+        has_row_each = y.shape[:-1] in [(_NUM_TOKENS,), (1, _NUM_TOKENS)]
+        is_tokenwise[name] = is_tokenwise.get(name, True) and has_row_each
+
     for name, module in model.named_modules():
         if type(module) is nn.Linear:
-            module.register_forward_hook(lambda *_, name=name: linear_names.setdefault(name))
+            module.register_forward_hook(partial(note, name))
 
     def look(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, options: Any) -> Tensor:
         looks.append(_read_call(queries, keys, values, mask, options))
@@ -123,7 +131,11 @@ def _probe(model_class: Any, source: Any) -> Foreign:
         source=source,
         looks=looks,
         trunk_output=type(outputs[0]),
-        linear_names=list(linear_names),
+        linear_names=list(is_tokenwise),
+        tokenwise_shapes={
+            name: tuple(model.get_submodule(name).weight.shape)
+            for name in filter(is_tokenwise.get, is_tokenwise)
+        },
         layer_parameters=model.num_parameters() - (2 - tied) * vocab_size * hidden,
     )
 

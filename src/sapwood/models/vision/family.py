@@ -18,7 +18,7 @@ from sapwood.protocol.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sapwood.models.vision.towers.layers import Stacker, Tensors
+    from sapwood.models.vision.towers.layers import Adaptable, Stacker, Tensors
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -83,10 +83,16 @@ class Vision(ABC):
     @abstractmethod
     def _tower(self, tensors: "Tensors") -> Tower: ...
 
-    def build_tower(self, weights: "Stacker") -> Tower:
-        from sapwood.models.vision.towers.layers import Tensors
+    def build_tower(self, weights: "Stacker") -> "Adaptable":
+        from sapwood.models.vision.towers.layers import Adaptable, Tensors
 
-        return self._tower(Tensors(weights))
+        tensors = Tensors(weights)
+        return Adaptable(self._tower(tensors), tensors)
+
+    @staticmethod
+    def is_spare(name: str) -> bool:
+        """Whether a tensor or module that the tower does not ask for may be in a checkpoint."""
+        return _SPARE.fullmatch(name) is not None
 
     def memory_bytes(self, itemsize: int) -> int:
         """The tower's weights and working memory. `itemsize` is that of an activation."""
@@ -105,7 +111,7 @@ class Vision(ABC):
             if name in wanted:
                 # A convolution whose stride is its size is a product with each patch.
                 arranged[name] = tensor.flatten(1) if tensor.ndim > 2 else tensor
-            elif not _SPARE.fullmatch(name):
+            elif not self.is_spare(name):
                 arranged[name] = tensor
         return arranged
 

@@ -54,7 +54,9 @@ class Adapters:
         at_most=1024,
     )
     lora_target_modules: tuple[str, ...] = setting(
-        (), "The projections that an adapter may change, or `all`.", unset="all"
+        (),
+        "The projections that an adapter may change, or `all`.",
+        unset="all, but routed experts only if one of `--lora-paths` changes them",
     )
     max_loaded_loras: int | None = setting(
         None, "The most adapters held in host memory.", unset="1024", at_least=1

@@ -81,18 +81,23 @@ struct Product {
   void* scratch = nullptr;                   // `Level::scratch_bytes` long, aligned to 64
 };
 
-// `Adapters` of interface.py, and the tokens that they are applied to.
+// One row of inputs, and the adapter that it meets.
+struct AdaptedRow {
+  const float* x;
+  size_t index;  // in `down` and `up`
+  int rank;      // from which that slot holds only zeros
+};
+
+// `Adapters` of interface.py, and the rows that they are applied to.
 struct LowRank {
   const void *down, *up;
   Type type;
-  const int32_t* ranks;
   const int32_t* first_outputs;  // [parts + 1]
   int parts, rank, inputs;
-  const float* x;        // [tokens, inputs]
-  const int32_t* slots;  // [tokens]
-  int tokens;
-  float* low;  // [tokens, parts, rank], for the first product
-  float* out;  // [tokens, the matrix's rows]
+  const AdaptedRow* rows;
+  int num_rows;
+  float* low;  // [rows, parts, rank], for the first product
+  float* out;  // [rows, the matrix's rows]
 };
 
 // One layer's keys and values: [pages, KV heads, kPageSize x stored size], in an order of our own.

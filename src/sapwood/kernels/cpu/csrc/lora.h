@@ -7,7 +7,7 @@ namespace sapwood {
 namespace {
 
 constexpr int kDotsAtOnce = 4;  // so that few steps wait for one another
-constexpr int kUpTaskOutputs = 256, kUpTaskTokens = 16;
+constexpr int kUpTaskOutputs = 256, kUpTaskRows = 16;
 
 // out[i] = x · (row i of `weights`), for `count` rows of which `width` numbers are read.
 template <class T>
@@ -29,33 +29,29 @@ INLINE void dot_rows(const float* x, const T* weights, size_t stride, int width,
 template <class T>
 void update_with(Pool& pool, const LowRank& step) {
   const size_t rank = step.rank, outputs = step.first_outputs[step.parts];
-  const auto rank_of = [&](int token) {  // past which a slot holds only zeros
-    const int slot = step.slots[token];
-    return slot < 0 ? 0 : min(ceil_div(step.ranks[slot], kLanes) * kLanes, step.rank);
+  const auto rank_of = [&](const AdaptedRow& row) {
+    return min(ceil_div(row.rank, kLanes) * kLanes, step.rank);
   };
-  pool.run(step.tokens * step.parts, [&](size_t task) {
-    const size_t token = task / step.parts, part = task % step.parts;
-    if (!rank_of(token)) return;
+  pool.run(step.num_rows * step.parts, [&](size_t task) {
+    const AdaptedRow& row = step.rows[task / step.parts];
+    if (!row.rank) return;
     const T* down = static_cast<const T*>(step.down);
-    down += (step.slots[token] * step.parts + part) * rank * step.inputs;
-    dot_rows(step.x + token * step.inputs, down, step.inputs, step.inputs, rank_of(token),
-             step.low + task * rank);
+    down += (row.index * step.parts + task % step.parts) * rank * step.inputs;
+    dot_rows(row.x, down, step.inputs, step.inputs, rank_of(row), step.low + task * rank);
   });
   const int num_runs = ceil_div(outputs, kUpTaskOutputs);
-  pool.run(num_runs * ceil_div(step.tokens, kUpTaskTokens), [&](int task) {
-    const int first = task % num_runs * kUpTaskOutputs,
-              first_token = task / num_runs * kUpTaskTokens;
-    for (int token = first_token; token < min(first_token + kUpTaskTokens, step.tokens); ++token) {
+  pool.run(num_runs * ceil_div(step.num_rows, kUpTaskRows), [&](int task) {
+    const int first = task % num_runs * kUpTaskOutputs, first_row = task / num_runs * kUpTaskRows;
+    for (int i = first_row; i < min(first_row + kUpTaskRows, step.num_rows); ++i) {
+      const AdaptedRow& row = step.rows[i];
       for (int part = 0; part < step.parts; ++part) {
         const int begin = max(first, step.first_outputs[part]);
         const int count = min(first + kUpTaskOutputs, step.first_outputs[part + 1]) - begin;
         if (count <= 0) continue;
-        float* out = step.out + token * outputs + begin;
-        if (rank_of(token)) {
-          const T* up =
-              static_cast<const T*>(step.up) + (step.slots[token] * outputs + begin) * rank;
-          dot_rows(step.low + (token * step.parts + part) * rank, up, rank, rank_of(token), count,
-                   out);
+        float* out = step.out + i * outputs + begin;
+        if (row.rank) {
+          const T* up = static_cast<const T*>(step.up) + (row.index * outputs + begin) * rank;
+          dot_rows(step.low + (i * step.parts + part) * rank, up, rank, rank_of(row), count, out);
         } else {
           std::memset(out, 0, count * sizeof *out);
         }

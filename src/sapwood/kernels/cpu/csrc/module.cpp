@@ -31,6 +31,8 @@ using ValuesArgument = std::tuple<Address, Type>;
 using NormArgument = std::tuple<ValuesArgument, float, ValuesArgument, bool>;
 using CacheArgument = std::tuple<Address, Address, Type, int, int, int, int>;
 using RoutingArgument = std::tuple<int, bool, bool, float, Address, int, int, int>;
+using AdaptersArgument =
+    std::tuple<ValuesArgument, Address, Address, int, int, std::vector<int32_t>, int, int, Address>;
 using HeadsArgument = std::tuple<Address, size_t, size_t>;  // and the strides of tokens and heads
 
 Values values_of(const ValuesArgument& argument) {
@@ -60,6 +62,36 @@ const Level& level_named(const std::string& name) {
   }
   throw nb::value_error(("level: this machine cannot run " + name).c_str());
 }
+
+// `Adapters` of interface.py, with each token's slot.
+struct Adapters {
+  explicit Adapters(const AdaptersArgument& argument) {
+    std::tie(down, up, ranks, num_slots, num_members, first_outputs, rank, inputs, slots) =
+        argument;
+  }
+
+  AdaptedRow row(const float* x, int token, int member) const {
+    const int32_t *const all_slots = At{slots}, *const all_ranks = At{ranks};
+    const int slot = all_slots[token];
+    if (slot >= num_slots) throw nb::index_error("adapter slot out of range");
+    if (slot < 0) return {x, 0, 0};
+    return {x, size_t(slot) * num_members + member, all_ranks[slot]};
+  }
+
+  void apply(const Level& level, Pool& pool, const std::vector<AdaptedRow>& rows,
+             float* out) const {
+    const auto [data, type] = values_of(down);
+    const int parts = first_outputs.size() - 1;
+    std::vector<float> low(rows.size() * parts * rank);
+    level.low_rank_update(pool, {data, At{up}, type, first_outputs.data(), parts, rank, inputs,
+                                 rows.data(), int(rows.size()), low.data(), out});
+  }
+
+  ValuesArgument down;
+  Address up, ranks, slots;
+  int num_slots, num_members, rank, inputs;
+  std::vector<int32_t> first_outputs;
+};
 
 class Kernels {
  public:
@@ -106,17 +138,17 @@ class Kernels {
     multiply({&product, 1});
   }
 
-  void low_rank_update(ValuesArgument down, Address up, Address ranks, int num_slots,
-                       const std::vector<int32_t>& first_outputs, int rank, int inputs, Address x,
-                       Address slots, int tokens, Address low, Address out) {
-    const int32_t* own = At{slots};
-    for (int i = 0; i < tokens; ++i) {
-      if (own[i] >= num_slots) throw nb::index_error("adapter slot out of range");
+  // `x` and `out` have a row for each token and member.
+  void low_rank_update(const AdaptersArgument& argument, Address x, int tokens, Address out) {
+    const Adapters adapters(argument);
+    const float* inputs = At{x};
+    std::vector<AdaptedRow> rows;
+    for (int token = 0; token < tokens; ++token) {
+      for (int member = 0; member < adapters.num_members; ++member, inputs += adapters.inputs) {
+        rows.push_back(adapters.row(inputs, token, member));
+      }
     }
-    const auto [data, type] = values_of(down);
-    const int parts = first_outputs.size() - 1;
-    level.low_rank_update(pool, {data, At{up}, type, At{ranks}, first_outputs.data(), parts, rank,
-                                 inputs, At{x}, own, tokens, At{low}, At{out}});
+    adapters.apply(level, pool, rows, At{out});
   }
 
   void linear_by_head(const Matrix& stack, HeadsArgument x, int rows, HeadsArgument out) {
@@ -131,9 +163,11 @@ class Kernels {
   }
 
   // `inner` and `results` have a row for each pair, in which each expert's pairs lie together.
+  // So has `updates`, for either product in turn, if there are `adapters` for the two.
   void experts(const Matrix& gate_up, const Matrix& down, RoutingArgument rule,
                Activation activation, Address x, Address logits, int rows, Address inner,
-               Address results, Address out) {
+               Address results, const std::vector<AdaptersArgument>& adapters, Address updates,
+               Address out) {
     const Routing routing = routing_of(rule);
     const Choices choices(pool, routing, At{logits}, rows, down.count);
     const size_t width = down.outputs, inner_width = down.inputs;
@@ -148,7 +182,9 @@ class Kernels {
       gate_ups.back().x_rows = &choices.tokens[first], gate_ups.back().activation = activation;
       downs.push_back({member(down, expert), count, own_inner, inner_width, own, width});
     }
+    if (!adapters.empty()) adapt(gate_ups, Adapters(adapters.at(0)), choices, At{updates});
     multiply(gate_ups);
+    if (!adapters.empty()) adapt(downs, Adapters(adapters.at(1)), choices, At{updates});
     multiply(downs);
     pool.run(rows, [&](int row) {
       for (int pair = row * routing.num_chosen; pair < (row + 1) * routing.num_chosen; ++pair) {
@@ -193,6 +229,22 @@ class Kernels {
   Pool pool;
 
  private:
+  // Works out the update of each product, of which every expert that was chosen has one.
+  void adapt(std::vector<Product>& products, const Adapters& adapters, const Choices& choices,
+             float* updates) {
+    std::vector<AdaptedRow> rows;
+    int expert = 0;
+    for (Product& product : products) {
+      while (choices.firsts[expert + 1] <= int(rows.size())) ++expert;
+      product.update = updates + rows.size() * adapters.first_outputs.back();
+      for (int i = 0; i < product.rows; ++i) {
+        const float* x = product.x + (product.x_rows ? product.x_rows[i] : i) * product.x_stride;
+        rows.push_back(adapters.row(x, choices.tokens[rows.size()], expert));
+      }
+    }
+    adapters.apply(level, pool, rows, updates);
+  }
+
   struct alignas(64) CacheLine {
     std::byte bytes[64];
   };

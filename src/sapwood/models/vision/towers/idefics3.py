@@ -15,7 +15,7 @@ class Idefics3Tower:
     ) -> None:
         self.side, self.scale = vit.side, scale
         self.encoder = Encoder(vit, [vit.num_hidden_layers], tensors)
-        self.pixels = Pixels(preprocessor, self.encoder.places)
+        self.pixels = Pixels(preprocessor, self.encoder.places.weight)
         self.norm = tensors.layer_norm("vit.post_layernorm", vit.hidden_size, vit.layer_norm_eps)
         self.project = tensors.dense(vit.hidden_size * scale**2, width, "projector", has_bias=False)
         self.working_values = self.encoder.values_per_tile

@@ -1,7 +1,7 @@
 """The parts that towers are made of. Like the decoder's, they are plain objects."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sapwood.kernels.interface import upload
-from sapwood.models.vision.family import TOWER
+from sapwood.models.linear import Update
+from sapwood.models.vision.family import TOWER, Tower
 from sapwood.models.vision.pixels import Preprocessor
 from sapwood.models.vision.vit import Activation
 from sapwood.protocol.request import Span
@@ -53,15 +54,37 @@ class Outline:
 class Dense(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    modules: list[str]  # of its equal parts
+    updates: Mapping[str, Update]  # the whole tower's, as they are at each call
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight, self.bias)
+        for index, module in enumerate(self.modules):
+            if update := self.updates.get(module):
+                down, up = (half.to(x.dtype) for half in update)
+                y.narrow(-1, index * len(up), len(up)).add_(F.linear(F.linear(x, down), up))
+        return y
+
+
+class Table(NamedTuple):
+    weight: Tensor
+    module: str
+    updates: Mapping[str, Update]
+
+    def __call__(self) -> Tensor:
+        """Every entry."""
+        if (update := self.updates.get(self.module)) is None:
+            return self.weight
+        down, up = (half.to(self.weight.dtype) for half in update)
+        return self.weight.addmm(down.T, up.T)
 
 
 class Tensors:
     """Makes a tower's parts, by their names in a checkpoint."""
 
     def __init__(self, weights: Stacker) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the modules that an adapter can change
+        self.updates: dict[str, Update] = {}
         self._weights = weights
 
     def stack(self, names: list[str], rows: int, *columns: int) -> Tensor:
@@ -73,7 +96,13 @@ class Tensors:
         """The projections of those names, fused in that order."""
         weight = self.stack([f"{name}.weight" for name in names], outputs, inputs)
         bias = self.stack([f"{name}.bias" for name in names], outputs) if has_bias else None
-        return Dense(weight, bias)
+        modules = [TOWER + name for name in names]
+        self.shapes |= dict.fromkeys(modules, (outputs, inputs))
+        return Dense(weight, bias, modules, self.updates)
+
+    def table(self, name: str, entries: int, width: int) -> Table:
+        self.shapes[TOWER + name] = entries, width
+        return Table(self.stack([f"{name}.weight"], entries, width), TOWER + name, self.updates)
 
     def layer_norm(self, name: str, width: int, eps: float) -> Callable[[Tensor], Tensor]:
         weight, bias = (self.stack([f"{name}.{part}"], width) for part in ("weight", "bias"))
@@ -82,6 +111,24 @@ class Tensors:
     def rms_norm(self, name: str, width: int, eps: float) -> Callable[[Tensor], Tensor]:
         weight = self.stack([f"{name}.weight"], width)
         return lambda x: F.rms_norm(x, (width,), weight, eps)
+
+
+class Adaptable:
+    """A tower that encodes under an adapter, or none. One thread may use it."""
+
+    def __init__(self, tower: Tower, tensors: Tensors) -> None:
+        self.working_values = tower.working_values
+        self.shapes = tensors.shapes
+        self._tower = tower
+        self._updates = tensors.updates
+
+    def encode(self, span: Span, updates: Mapping[str, Update] | None = None) -> Tensor:
+        """`updates` go by module, and are on the tower's device."""
+        self._updates.update(updates or {})
+        try:
+            return self._tower.encode(span)
+        finally:
+            self._updates.clear()
 
 
 class Pixels:

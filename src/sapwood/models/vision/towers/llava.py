@@ -17,7 +17,7 @@ class LlavaTower:
         vit, has_bias = recipe.vit, recipe.projector_bias
         self.recipe = recipe
         self.encoder = Encoder(vit, recipe.depths, tensors)
-        self.pixels = Pixels(recipe.preprocessor, self.encoder.places)
+        self.pixels = Pixels(recipe.preprocessor, self.encoder.places.weight)
         inputs = vit.hidden_size * len(recipe.depths)
         self.up = tensors.dense(inputs, width, "projector.linear_1", has_bias=has_bias)
         self.activation = ACTIVATIONS[recipe.projector_act]

@@ -36,7 +36,7 @@ class Encoder:
             "vit.embeddings.patch_embedding",
             has_bias=not vit.has_class_token,
         )
-        self.places = tensors.stack(["vit.embeddings.position_embedding.weight"], num_tokens, width)
+        self.places = tensors.table("vit.embeddings.position_embedding", num_tokens, width)
         self.class_token = None
         if vit.has_class_token:
             self.class_token = tensors.stack(["vit.embeddings.class_embedding"], width)
@@ -53,10 +53,10 @@ class Encoder:
         patches = squares(tiles, self.patch_size).movedim(-1, -3)
         x = self.embed(patches.flatten(-3).flatten(1, 2))
         if self.class_token is None:
-            x = x + self.places
+            x = x + self.places()
         else:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
-            x = self.first_norm(x + self.places)
+            x = self.first_norm(x + self.places())
         states = {0: x}
         for depth, layer in enumerate(self.layers, 1):
             x = layer(x)

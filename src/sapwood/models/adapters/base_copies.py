@@ -1,0 +1,48 @@
+"""PEFT saves an embedding or a head beside its update. No adapter may replace the model's own."""
+
+import torch
+from torch import Tensor
+
+from sapwood.kernels.interface import Quantized
+from sapwood.kernels.reference.rounding import dequantize
+from sapwood.models.adapters.reading import check_shape
+from sapwood.models.linear import Stack
+from sapwood.models.quantized.encoded import by_rows
+from sapwood.models.quantized.scheme import FP8
+from sapwood.models.weights import Weights
+from sapwood.protocol.errors import StartupError
+
+_ROUNDING, _FP8_ROUNDING = 2**-8, 2**-4  # relative: bfloat16's, and E4M3's
+_LEAST_STEP = 1e-7  # more than lies between float16's smallest numbers
+_ROWS_AT_ONCE = 1024
+
+
+def check_base_copies(copies: dict[str, tuple[str, Tensor]], weights: Weights) -> None:
+    """PEFT would load them over the model's own, so they must equal the rows that are held."""
+    for module, (key, copy) in copies.items():
+        if weights.are_released:
+            raise StartupError(f"{key} must be compared with the model's own: resume its weights")
+        name = f"{module}.weight"
+        for holder, part in weights.holders.get(weights.aliases.get(name, name), ()):
+            check_shape(key, copy, *part.shape)
+            held = holder.tensor if isinstance(holder, Stack) else holder.ops.unpack(holder.matrix)
+            rows = part.take(copy)
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                if not _agree(rows, held, slice(start, start + _ROWS_AT_ONCE)):
+                    raise StartupError(
+                        f"{key} differs from the model's own, which no adapter can replace"
+                    )
+
+
+def _agree(copy: Tensor, held: Tensor | Quantized, rows: slice) -> bool:
+    """Whether only rounding parts them. It goes by whole rows, since GPTQ moves errors in one."""
+    step: Tensor | float = _LEAST_STEP
+    rounding = _ROUNDING
+    if isinstance(held, Tensor):
+        own = held[rows].float()
+    else:
+        own = dequantize(by_rows(lambda x: x[rows], held), torch.float32)
+        step += held.scales[rows].float().abs().amax(1)
+        rounding += _FP8_ROUNDING if held.values.dtype is FP8 else 0
+    distances = (copy[rows].to(own) - own).norm(dim=1)
+    return bool((distances <= rounding * own.norm(dim=1) + step * own.shape[1] ** 0.5).all())

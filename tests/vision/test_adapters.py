@@ -1,0 +1,55 @@
+"""Adapters on a vision tower, against PEFT."""
+
+import copy
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from sapwood.protocol.errors import StartupError
+from tests.adapters.making import adapted_model, make_adapter
+from tests.adapters.test_worker import changed, long, pair
+from tests.vision.pictures import noise
+from tests.vision.test_worker import TEXT, Driver
+from tests.worker.test_loop import joined, run
+
+EVERY_MATRIX = r".*(proj|fc\d|qkv|linear_\d|merger\.mlp\.[02]|(patch|position)_embedding)"
+TEXT_ONLY = r".*(language|text)_model.*o_proj"
+
+
+@pytest.mark.parametrize(
+    "family", ["llava", "qwen2.5-vl", *map(long, ["idefics3", "llava-siglip", "onevision"])]
+)
+def test_one_image_under_several_adapters_and_none(family, oracle_of, tmp_path):
+    oracle, image = oracle_of(family), noise(58, 25)
+    auto = type(oracle.model)
+    paths = [
+        make_adapter(tmp_path / str(seed), oracle.folder, seed, auto=auto, target_modules=modules)
+        for seed, modules in enumerate([EVERY_MATRIX, ["k_proj", "qkv"], TEXT_ONLY])
+    ]
+    driver = Driver(oracle, "cuda" if torch.cuda.is_available() else "cpu", lora_paths=paths)
+    for adapter_id, path in enumerate(paths, 1):
+        driver.worker.runner.adapters.load(adapter_id, path)
+    requests = [replace(driver.request(TEXT, image, 3), adapter=each) for each in range(4)]
+    results = run(driver.worker, requests)
+    # The adapter that leaves the tower alone shares the base model's features.
+    assert driver.num_encoded == 3 * len(requests[0].spans)
+    for path, events in zip([None, *paths], results, strict=True):
+        adapted, output = copy.copy(oracle), joined(events, "token_ids")
+        if path:
+            adapted.model = adapted_model(oracle.folder, path, auto).get_base_model()
+        ours = torch.tensor([each.logprob for each in joined(events, "logprobs")])
+        theirs, plain = (
+            x.logprobs(TEXT, [image], output)[range(3), output] for x in (adapted, oracle)
+        )
+        torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
+        assert not path or (ours - plain).abs().max() > 0.01
+
+
+def test_only_a_layer_that_never_runs_may_hold_what_the_tower_lacks(oracle_of, tmp_path):
+    oracle = oracle_of("llava")
+    source = make_adapter(tmp_path / "source", oracle.folder, auto=type(oracle.model))
+    tensors = pair("base_model.model.model.vision_tower.encoder.layers.0.mlp.q_proj")
+    adapters = Driver(oracle, "cpu", enable_lora=True).worker.runner.adapters
+    with pytest.raises(StartupError, match=r"layers.0.mlp.q_proj.* no matrix"):
+        adapters.load(1, changed(source, tmp_path / "bad", tensors))
