@@ -1,9 +1,14 @@
 """Adapters on routers and routed experts, against PEFT."""
 
+import os
+import shutil
+import signal
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import sapwood
 from sapwood.kernels.backend import triton_backend
 from sapwood.models.adapters.config import WEIGHTS
 from sapwood.models.adapters.layout import Layout
@@ -21,6 +26,7 @@ from tests.adapters.test_worker import (
     start,
 )
 from tests.models.variants import VARIANTS
+from tests.server.running import wait_until
 from tests.worker.test_loop import make_worker, run
 
 EXPERTS = "base_model.model.model.layers.1.mlp.experts"
@@ -92,10 +98,11 @@ def test_a_module_for_each_expert_as_transformers_4_had_them(tmp_path):
 def test_experts_have_slots_only_if_an_adapter_or_the_flag_asks(made, tmp_path):
     base, adapters = made
     attention = make_adapter(tmp_path, base, target_modules=["o_proj"])
-    worker = start(base, [attention], enable_lora=True)
-    with pytest.raises(StartupError, match=r"experts.lora_A.* --lora-target-modules all"):
-        worker.runner.adapters.load(2, adapters[1])
-    worker = make_worker(base, enable_lora=True, lora_target_modules=["up_proj"])
+    for modules in [], ["o_proj", "up_proj"]:
+        worker = start(base, [attention], enable_lora=True, lora_target_modules=modules)
+        with pytest.raises(StartupError, match=r"experts.lora_A.* --lora-target-modules all"):
+            worker.runner.adapters.load(2, adapters[1])
+    worker = make_worker(base, enable_lora=True, lora_target_modules=["experts"])
     worker.runner.adapters.load(1, adapters[1])
     assert error_of(*run(worker, [scored(0, 1)]), adapted_model(base, adapters[1])) < 2e-4
 
@@ -118,6 +125,7 @@ def test_sizing_knows_what_the_slots_hold(made):
             {"target_parameters": ["experts.down_proj"]},
             r"experts.lora_A.* target_parameters leaves",
         ),
+        ({"peft_version": "0.18.1"}, "experts.lora_A.* PEFT 0.18.1"),
         ({"r": 2}, r"experts.lora_A.weight is \[64, 64\].* \[32, 64\]"),
         ({"tensors": {f"{EXPERTS}.lora_B.weight": torch.ones(64, 60)}}, "experts.lora_B.weight is"),
         (
@@ -131,3 +139,28 @@ def test_one_that_does_not_fit_is_refused_by_name(made, tmp_path, change, named)
     worker = make_worker(base, enable_lora=True, max_lora_rank=4, lora_target_modules=["all"])
     with pytest.raises(StartupError, match=named):
         worker.runner.adapters.load(1, changed(adapters[1], tmp_path / "bad", **change))
+
+
+@pytest.mark.long
+def test_a_replacement_has_the_same_slots_though_the_adapter_that_chose_them_is_gone(
+    made, tmp_path
+):
+    base, adapters = made
+    first, asked = changed(adapters[2], tmp_path / "first"), {"input_ids": PROMPT, "lora_path": "b"}
+    asked["sampling_params"] = {"temperature": 0, "max_new_tokens": 8}
+    settings = {
+        "dp_size": 2,
+        "device": "cpu",
+        "max_total_tokens": 1024,
+        "skip_tokenizer_init": True,
+    }
+    with sapwood.Engine(base, lora_paths=[first], **settings) as engine:
+        assert engine.load_lora_adapter("b", adapters[2]).success
+        before, replicas = engine.generate(**asked), engine._core.supervisor.replicas
+        shutil.rmtree(first)
+        for replica in replicas:
+            os.kill(pid := replica.process.pid, signal.SIGKILL)
+            wait_until(
+                lambda x=replica, pid=pid: x.process.pid != pid and not x.failure, timeout_s=120
+            )
+        assert engine.generate(**asked)["output_ids"] == before["output_ids"]

@@ -46,10 +46,18 @@ def test_one_image_under_several_adapters_and_none(family, oracle_of, tmp_path):
         assert not path or (ours - plain).abs().max() > 0.01
 
 
-def test_only_a_layer_that_never_runs_may_hold_what_the_tower_lacks(oracle_of, tmp_path):
-    oracle = oracle_of("llava")
+@pytest.mark.parametrize(
+    ("module", "named"),
+    [
+        ("encoder.layers.0.mlp.q_proj", "no matrix"),
+        ("encoder.layers.3.self_attn.q_proj", "no matrix"),
+        ("encoder.layers.2.self_attn.q_proj", r"is \[16, 64\]"),  # a layer that never runs
+        ("post_layernorm", "no matrix"),
+    ],
+)
+def test_one_for_another_tower_is_refused(oracle_of, tmp_path, module, named):
+    oracle, module = oracle_of("llava"), f"base_model.model.model.vision_tower.{module}"
     source = make_adapter(tmp_path / "source", oracle.folder, auto=type(oracle.model))
-    tensors = pair("base_model.model.model.vision_tower.encoder.layers.0.mlp.q_proj")
     adapters = Driver(oracle, "cpu", enable_lora=True).worker.runner.adapters
-    with pytest.raises(StartupError, match=r"layers.0.mlp.q_proj.* no matrix"):
-        adapters.load(1, changed(source, tmp_path / "bad", tensors))
+    with pytest.raises(StartupError, match=f"{module}.lora_A.weight.*{named}"):
+        adapters.load(1, changed(source, tmp_path / "bad", pair(module)))

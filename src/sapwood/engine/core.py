@@ -31,6 +31,7 @@ from sapwood.engine.reading import PromptReader
 from sapwood.engine.sessions import Sessions
 from sapwood.engine.supervisor import Supervisor, replica_settings, total_load
 from sapwood.engine.text_files import load_text
+from sapwood.models.adapters.room import room_for
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
@@ -51,6 +52,8 @@ class Core:
         self.sessions = Sessions()
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
+        if settings.has_adapters:
+            settings.max_lora_rank, settings.lora_target_modules = room_for(settings)
         with ExitStack() as on_failure:
             processes = []
             for index in range(settings.dp_size):

@@ -21,6 +21,12 @@ logger = logging.getLogger(__name__)
 CACHE_BYTES = 1 << 28
 
 
+class _Key(NamedTuple):
+    cache_salt: str  # or a hit would tell what another salt had sent
+    adapter: int  # if it changes the tower, and otherwise 0
+    digest: bytes
+
+
 class SpanInputs(NamedTuple):
     positions: Ints  # for rope: [tokens], or [3, tokens] only beside `features`
     features: tuple[Tensor, Tensor] | None  # as in `Batch`
@@ -36,9 +42,7 @@ class Features:
         self._model = model
         self._device = device
         self._adapters = adapters
-        # By cache salt, the tower's adapter and digest, oldest use first. A hit would tell what
-        # another salt had sent.
-        self._cache: OrderedDict[tuple[str, int, bytes], Tensor] = OrderedDict()
+        self._cache: OrderedDict[_Key, Tensor] = OrderedDict()  # oldest use first
         self._num_bytes = 0
 
     def of_step(self, step: Step, plan: Plan) -> SpanInputs | None:
@@ -47,7 +51,7 @@ class Features:
             return None
         positions, has_axes = np.tile(plan.positions, (3, 1)), False
         indices, rows = [], []
-        unencoded: set[bytes] = set()
+        unencoded: set[_Key] = set()
         for chunk in chunks:
             sequence, start, end = step.sequences[chunk], step.starts[chunk], step.ends[chunk]
             shift = int(plan.token_offsets[chunk]) - start  # from a position to its place
@@ -65,7 +69,7 @@ class Features:
                         whole = self._of_span(span, sequence.request)
                     except Exception:  # above all, for want of memory
                         logger.exception("The tower failed, and the requests with that image.")
-                        unencoded.add(span.digest)
+                        unencoded.add(self._key(span, sequence.request))
                         shape = span.length, self._model.config.hidden_size
                         whole = torch.zeros(shape, device=self._device)
                     rows.append(whole[first - span.start : last - span.start])
@@ -76,7 +80,9 @@ class Features:
         failed = tuple(
             sequence
             for sequence in (step.sequences if unencoded else ())
-            if any(span.digest in unencoded for span in sequence.request.spans)
+            if any(
+                self._key(span, sequence.request) in unencoded for span in sequence.request.spans
+            )
         )
         return SpanInputs(positions if has_axes else positions[0], features, failed)
 
@@ -84,17 +90,20 @@ class Features:
         self._cache.clear()
         self._num_bytes = 0
 
+    def _key(self, span: Span, request: Request) -> _Key:
+        is_adapted = self._adapters and self._adapters.changes_tower(request.adapter)
+        return _Key(request.cache_salt, request.adapter if is_adapted else 0, span.digest)
+
     def _of_span(self, span: Span, request: Request) -> Tensor:
-        adapters = self._adapters
-        adapter = request.adapter if adapters and adapters.changes_tower(request.adapter) else 0
-        if (key := (request.cache_salt, adapter, span.digest)) in self._cache:
+        if (key := self._key(span, request)) in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
         if "embeddings" in span.inputs:
             features = upload(span.inputs["embeddings"].numpy(), self._device)
         else:
             assert self._model.tower is not None
-            updates = adapters.tower_updates(adapter) if adapters and adapter else None
+            adapters = self._adapters
+            updates = adapters.tower_updates(key.adapter) if adapters and key.adapter else None
             features = self._model.tower.encode(span, updates)
             self.num_encoded += 1
         self._num_bytes += features.nbytes

@@ -51,6 +51,7 @@ class AdapterConfig(msgspec.Struct, dict=True):
     target_parameters: list[str] = []  # how PEFT reaches what transformers has in no linear layer
     exclude_modules: Modules = []
     layers_to_transform: int | list[int] = []
+    peft_version: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,12 +1,9 @@
 """What the settings leave room for: which of a model's matrices, and up to what rank."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from safetensors import SafetensorError, safe_open
-
-from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_folder, named_paths
+from sapwood.models.adapters.room import room_for
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear
@@ -15,7 +12,6 @@ from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
-DEFAULT_RANK = 64  # that --enable-lora makes room for
 _RANK_MULTIPLE = 16  # of a slot, for the kernels' sake
 _FUSED = {"qkv_proj": "q_proj", "gate_up_proj": "up_proj"}  # SGLang's names, and a part of each
 
@@ -38,8 +34,8 @@ class Layout:
             for linear in linears
             for module, part in zip(modules_of(linear), linear.parts, strict=True)
         }
-        targets = _targets(settings, linears)
-        sizes = settings.max_loras_per_batch, _max_rank(settings)
+        max_rank, names = room_for(settings)
+        sizes, targets = (settings.max_loras_per_batch, max_rank), _targets(names, linears)
         return cls(config, *sizes, shapes | tower, frozenset(tower), targets)
 
     @property
@@ -96,48 +92,22 @@ def _outline(
     return model.linears, model.tower.shapes if model.tower else {}
 
 
-def _targets(settings: Settings, linears: list[Linear]) -> frozenset[str]:
+def _targets(names: tuple[str, ...], linears: list[Linear]) -> frozenset[str]:
     """The parts of a fused matrix have their slots together, and so have all routed experts."""
-    groups = [modules_of(each) for each in linears if each.kind != "experts"]
-    experts = [module for each in linears if each.kind == "experts" for module in modules_of(each)]
-    # Theirs are many times as large as all the others, so they have them only if that is asked for.
-    if experts and (settings.lora_target_modules or _start_with_experts(settings)):
-        groups.append(experts)
-    kinds = {_kind_of(module) for group in groups for module in group}
-    asked = {_FUSED.get(each, each) for each in settings.lora_target_modules} or {"all"}
+
+    def kinds_of(linear: Linear) -> set[str]:
+        return {"experts"} if linear.kind == "experts" else {*map(_kind_of, modules_of(linear))}
+
+    kinds = {kind for linear in linears for kind in kinds_of(linear)}
+    asked = {_FUSED.get(each, each) for each in names} or kinds - {"experts"}
     if unknown := asked - kinds - {"all"}:
         raise StartupError(
             f"--lora-target-modules: the model has no {min(unknown)} that an adapter can "
             f"change: choose from all, {', '.join(sorted(kinds))}"
         )
-    return frozenset(
-        module for group in groups if asked & {"all", *map(_kind_of, group)} for module in group
-    )
-
-
-def _start_with_experts(settings: Settings) -> bool:
-    """Whether one of --lora-paths changes any. Loading it will tell if one cannot be read."""
-    for _, path in named_paths(settings):
-        with (
-            suppress(StartupError, SafetensorError, OSError),
-            safe_open(find_folder(path, settings) / WEIGHTS, framework="pt") as file,
-        ):
-            if any(".experts." in key for key in file.keys()):  # noqa: SIM118
-                return True
-    return False
+    chosen = (linear for linear in linears if asked & {"all", *kinds_of(linear)})
+    return frozenset(module for linear in chosen for module in modules_of(linear))
 
 
 def _kind_of(module: str) -> str:
     return module.rpartition(".")[2]
-
-
-def _max_rank(settings: Settings) -> int:
-    if settings.max_lora_rank is not None:
-        return settings.max_lora_rank
-    ranks = [DEFAULT_RANK if settings.enable_lora else _RANK_MULTIPLE]
-    for name, path in named_paths(settings):
-        try:
-            ranks.append(AdapterConfig.read(find_folder(path, settings)).max_rank)
-        except StartupError as error:
-            raise StartupError(f"--lora-paths {name}: {error}") from None
-    return max(ranks)

@@ -1,6 +1,5 @@
 """Which of the model's matrices a module of an adapter stands for."""
 
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +12,12 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.loader import arrange
 from sapwood.protocol.errors import StartupError
 
-_LAYER = re.compile(r".*\.layers\.\d+\.")
+_TOWER_HEAD = "tower.vit.head."  # SigLIP pools with it, and no vision family uses the result
+
+_FOREIGN = (
+    "on transformers' code that is only a plain linear layer with a row for each token, so merge "
+    "this adapter into its model"
+)
 
 # The decoder's modules in one of an adapter's matrices, each with the indices of its rows.
 Member = dict[str, Tensor]
@@ -32,6 +36,11 @@ def find_target(
     """`shape` is the [outputs, inputs] that its tensors claim. Raises StartupError for `key`."""
     model = layout.config
     if model.design.mixture and module.removesuffix(".base_layer").endswith(".experts"):
+        if config.peft_version.startswith("0.18."):  # the first that states its version
+            raise StartupError(
+                f"{key} was saved by PEFT {config.peft_version:.20}, which stacks experts with "
+                "inputs and outputs swapped: merge the adapter into its model with that version"
+            )
         name, members = _stacked_experts(module, shape, model)
         setting = None if config.has_parameter(name) else "target_parameters"
     else:
@@ -46,10 +55,11 @@ def find_target(
         else:
             setting = config.leaves_out(module)
     modules = [each for member in members for each in member]
-    if modules and _is_never_run(modules[0], layout):
+    if model.vision and modules and modules[0].startswith(_TOWER_HEAD):
         return Target(name, [], *shape)
     if not modules or not all(each in layout.shapes for each in modules):
-        raise StartupError(f"{key} is for no matrix of this model that an adapter can change")
+        why = _FOREIGN if model.family.is_foreign else "was it made for another model?"
+        raise StartupError(f"{key} is for no matrix that an adapter can change: {why}")
     if not layout.targets.issuperset(modules) and not layout.tower.issuperset(modules):
         raise StartupError(
             f"{key} is for a matrix that has no slots: start with --lora-target-modules all"
@@ -73,14 +83,6 @@ def split(module: str, num_rows: int, config: ModelConfig) -> Member:
     if not config.family.is_foreign:
         indices = arrange(indices, replace(config, vision=None))
     return {name.removesuffix(".weight"): rows for name, rows in indices.items()}
-
-
-def _is_never_run(module: str, layout: Layout) -> bool:
-    """A tower's layers beyond the one whose features are taken, and its head."""
-    vision, layer = layout.config.vision, _LAYER.match(module)
-    if vision is None or not vision.is_spare(module):
-        return False
-    return layer is None or not any(each.startswith(layer[0]) for each in layout.tower)
 
 
 def _stacked_experts(

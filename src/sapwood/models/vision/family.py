@@ -89,11 +89,6 @@ class Vision(ABC):
         tensors = Tensors(weights)
         return Adaptable(self._tower(tensors), tensors)
 
-    @staticmethod
-    def is_spare(name: str) -> bool:
-        """Whether a tensor or module that the tower does not ask for may be in a checkpoint."""
-        return _SPARE.fullmatch(name) is not None
-
     def memory_bytes(self, itemsize: int) -> int:
         """The tower's weights and working memory. `itemsize` is that of an activation."""
         tower, sizes = self._outline()
@@ -111,7 +106,7 @@ class Vision(ABC):
             if name in wanted:
                 # A convolution whose stride is its size is a product with each patch.
                 arranged[name] = tensor.flatten(1) if tensor.ndim > 2 else tensor
-            elif not self.is_spare(name):
+            elif not _SPARE.fullmatch(name):
                 arranged[name] = tensor
         return arranged
 

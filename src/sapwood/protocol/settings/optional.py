@@ -55,7 +55,7 @@ class Adapters:
     )
     lora_target_modules: tuple[str, ...] = setting(
         (),
-        "The projections that an adapter may change, or `all`.",
+        "The matrices that an adapter may change, such as `q_proj` or `experts`, or `all`.",
         unset="all, but routed experts only if one of `--lora-paths` changes them",
     )
     max_loaded_loras: int | None = setting(

@@ -100,6 +100,12 @@ class Tensors:
         self.shapes |= dict.fromkeys(modules, (outputs, inputs))
         return Dense(weight, bias, modules, self.updates)
 
+    def unloaded(self) -> "Tensors":
+        """For parts that never run. An adapter may still name them, and must fit them."""
+        other = Tensors(Outline())
+        other.shapes = self.shapes
+        return other
+
     def table(self, name: str, entries: int, width: int) -> Table:
         self.shapes[TOWER + name] = entries, width
         return Table(self.stack([f"{name}.weight"], entries, width), TOWER + name, self.updates)

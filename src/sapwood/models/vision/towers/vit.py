@@ -45,6 +45,8 @@ class Encoder:
         self.layers = [
             _Layer(vit, f"vit.encoder.layers.{index}", tensors) for index in range(max(depths))
         ]
+        for index in range(max(depths), vit.num_hidden_layers):
+            _Layer(vit, f"vit.encoder.layers.{index}", tensors.unloaded())
         token_values = 3 * vit.intermediate_size + (8 + 2 * len(depths)) * width
         self.values_per_tile = num_tokens * token_values + 16 * vit.image_size**2
 
