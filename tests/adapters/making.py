@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import their_model
 from tests.text import samples
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -45,6 +46,6 @@ def make_adapter(
 
 def adapted_model(base, adapter, auto=AutoModelForCausalLM):
     """transformers' model, under that adapter if there is one."""
-    model = auto.from_pretrained(base, dtype=torch.float32)
+    model = their_model(base, auto)
     with warnings.catch_warnings(action="ignore"):
         return PeftModel.from_pretrained(model, adapter).eval() if adapter else model

@@ -54,15 +54,19 @@ class Model:
         if not sees:
             speaking_checkpoint(self.folder, family, **_SIZES | config)
         self._auto = LlavaForConditionalGeneration if sees else AutoModelForCausalLM
-        self._inner = [*_ATTENTION, *PROJECTIONS[4:], "gate", "w1", "w2", "w3", "fc1"]
+        self._inner = [*_ATTENTION, *PROJECTIONS[4:], "w1", "w2", "w3", "fc1"]
+        self._routers = {"target_parameters": ["gate.weight"]} if experts else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
         self.adapters = cache(self._adapters)
 
     def _adapters(self):
         configs = [
-            ([*self._inner, "embed_tokens", "lm_head"], {"r": 16, "use_rslora": True}),
+            (
+                [*self._inner, "embed_tokens", "lm_head"],
+                {"r": 16, "use_rslora": True} | self._routers,
+            ),
             (["o_proj"], {"r": 1, "lora_alpha": 2}),
-            (self._inner, {"r": 4, "rank_pattern": {"o_proj": 9}}),
+            (self._inner, {"r": 4, "rank_pattern": {"o_proj": 9}} | self._routers),
         ]
         return {
             name: make_adapter(
