@@ -31,7 +31,7 @@ from sapwood.engine.reading import PromptReader
 from sapwood.engine.sessions import Sessions
 from sapwood.engine.supervisor import Supervisor, replica_settings, total_load
 from sapwood.engine.text_files import load_text
-from sapwood.models.adapters.room import room_for
+from sapwood.models.adapters.room import max_rank_for, modules_for
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
@@ -53,7 +53,8 @@ class Core:
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
         if settings.has_adapters:
-            settings.max_lora_rank, settings.lora_target_modules = room_for(settings)
+            settings.max_lora_rank = max_rank_for(settings)
+            settings.lora_target_modules = modules_for(settings)
         with ExitStack() as on_failure:
             processes = []
             for index in range(settings.dp_size):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from sapwood.models.adapters.room import room_for
+from sapwood.models.adapters.room import max_rank_for, modules_for
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear
@@ -34,7 +34,9 @@ class Layout:
             for linear in linears
             for module, part in zip(modules_of(linear), linear.parts, strict=True)
         }
-        max_rank, names = room_for(settings)
+        max_rank = max_rank_for(settings)
+        # Only a mixture's default depends on the adapters' files.
+        names = modules_for(settings) if config.design.mixture else settings.lora_target_modules
         sizes, targets = (settings.max_loras_per_batch, max_rank), _targets(names, linears)
         return cls(config, *sizes, shapes | tower, frozenset(tower), targets)
 

@@ -3,8 +3,6 @@
 Loads no torch. The engine settles this once, so that a replacement worker has the same slots.
 """
 
-from typing import NamedTuple
-
 from safetensors import SafetensorError, safe_open
 
 from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_folder, named_paths
@@ -14,22 +12,24 @@ from sapwood.protocol.settings import Settings
 _LEAST_RANK, _RANK_FOR_LATER = 16, 64
 
 
-class Room(NamedTuple):
-    max_rank: int
-    modules: tuple[str, ...]  # none: all but routed experts, whose slots dwarf the others
-
-
-def room_for(settings: Settings) -> Room:
-    rank, modules = settings.max_lora_rank, settings.lora_target_modules
-    ranks, has_experts = [_RANK_FOR_LATER if settings.enable_lora else _LEAST_RANK], False
+def max_rank_for(settings: Settings) -> int:
+    if settings.max_lora_rank is not None:
+        return settings.max_lora_rank
+    ranks = [_RANK_FOR_LATER if settings.enable_lora else _LEAST_RANK]
     for name, path in named_paths(settings):
         try:
-            if rank is None:
-                ranks.append(AdapterConfig.read(find_folder(path, settings)).max_rank)
+            ranks.append(AdapterConfig.read(find_folder(path, settings)).max_rank)
         except StartupError as error:
             raise StartupError(f"--lora-paths {name}: {error}") from None
-        has_experts = has_experts or (not modules and _changes_experts(path, settings))
-    return Room(rank or max(ranks), ("all",) if has_experts else modules)
+    return max(ranks)
+
+
+def modules_for(settings: Settings) -> tuple[str, ...]:
+    """No name stands for all but routed experts, whose slots dwarf the others."""
+    if settings.lora_target_modules:
+        return settings.lora_target_modules
+    has_experts = any(_changes_experts(path, settings) for _, path in named_paths(settings))
+    return ("all",) if has_experts else ()
 
 
 def _changes_experts(path: str, settings: Settings) -> bool:
