@@ -54,7 +54,7 @@ def make_adapters(ranks, part_rows, in_width, *, dtype, device, members=1):
     )
 
 
-def make_expert_adapters(ranks, count, width, inner, **place):
+def make_expert_adapters(slots, ranks, count, width, inner, **place):
     gate_up = make_adapters(ranks, (inner, inner), width, members=count, **place)
     down = make_adapters(ranks, (width,), inner, members=count, **place)
-    return ExpertAdapters(make_adapters(ranks, (count,), width, **place), (gate_up, down))
+    return ExpertAdapters(slots, make_adapters(ranks, (count,), width, **place), (gate_up, down))

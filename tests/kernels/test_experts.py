@@ -92,14 +92,14 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
 )
 def test_adapters_on_the_router_and_on_every_expert(slots, ranks, has_stacks, count, width, inner):
     experts, place = make_experts(count, Routing(2), width, inner, HALF), {"device": DEVICE}
-    adapters = make_expert_adapters(ranks, count, width, inner, dtype=HALF, **place)
+    slots = torch.tensor(slots, **place).int()
+    adapters = make_expert_adapters(slots, ranks, count, width, inner, dtype=HALF, **place)
     if count > 4:  # among so many, the rounding of a router's update would change some choices
         adapters = adapters._replace(router=None)
     adapters = adapters if has_stacks else adapters._replace(stacks=None)
-    options = {"adapters": adapters, "adapter_slots": torch.tensor(slots, **place).int()}
     x = random(len(slots), width, dtype=HALF)
-    expected = REFERENCE.experts(x.float(), widen(experts), **options)
-    check(TritonOps(launcher()).experts(x, experts, **options), expected)
+    expected = REFERENCE.experts(x.float(), widen(experts), adapters=adapters)
+    check(TritonOps(launcher()).experts(x, experts, adapters=adapters), expected)
     assert not torch.allclose(expected, REFERENCE.experts(x.float(), widen(experts)), atol=0.01)
 
 

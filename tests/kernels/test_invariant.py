@@ -99,10 +99,10 @@ def test_experts(name, kind, has_adapters):
     plain = assert_invariant(lambda t: ops.experts(x[t], experts), num_tokens)
     if not has_adapters:
         return
-    adapters = make_expert_adapters([16, 0, 20], 4, width, width, dtype=dtype, device=DEVICE)
     slots = torch.randint(-1, 3, (num_tokens,), dtype=torch.int32, device=DEVICE)
+    adapters = make_expert_adapters(slots, [16, 0, 20], 4, width, width, dtype=dtype, device=DEVICE)
     adapted = assert_invariant(
-        lambda t: ops.experts(x[t], experts, adapters=adapters, adapter_slots=slots[t]), num_tokens
+        lambda t: ops.experts(x[t], experts, adapters=adapters._replace(slots=slots[t])), num_tokens
     )
     assert torch.equal((adapted == plain).all(1), (slots == -1) | (slots == 1))
 

@@ -128,11 +128,9 @@ class Experts(NamedTuple):
 class ExpertAdapters(NamedTuple):
     """For a mixture, in a step that has adapters. A matrix without slots has None."""
 
-    router: Adapters | None = None
-    stacks: tuple[Adapters, Adapters] | None = None  # of `gate_up` and `down`
-
-
-NO_ADAPTERS = ExpertAdapters()
+    slots: Tensor  # each token's, as `Ops.lora` takes them
+    router: Adapters | None
+    stacks: tuple[Adapters, Adapters] | None  # of `gate_up` and `down`
 
 
 class StepLimits(NamedTuple):
@@ -225,13 +223,11 @@ class Ops(Protocol):
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
-        adapters: ExpertAdapters = NO_ADAPTERS,
-        adapter_slots: Tensor | None = None,
+        adapters: ExpertAdapters | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts, on `norm(x)`. `residual` may be `x`.
 
-        A negative slot marks padding, whose result may be anything, and need cost nothing. Any
-        `adapters` come with `adapter_slots`, as in `lora`.
+        A negative slot marks padding, whose result may be anything, and need cost nothing.
         """
 
     def rope_and_store(

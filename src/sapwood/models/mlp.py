@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import NO_ADAPTERS, ExpertAdapters, Experts, Norm
+from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 from sapwood.models.config import ModelConfig
 from sapwood.models.design import Mixture
 from sapwood.models.linear import Part
@@ -75,14 +75,9 @@ class MixtureMlp:
             if self.shared_gate is not None:
                 inner.mul_(_sigmoid(self.shared_gate.apply(x, adapter_slots, self.norm)))
         fused = residual if collectives is None else None
+        adapters = None if adapter_slots is None else self._adapters(adapter_slots)
         y = self.ops.experts(
-            x,
-            self.experts,
-            norm=self.norm,
-            residual=fused,
-            slots=slots,
-            adapters=NO_ADAPTERS if adapter_slots is None else self._adapters(),
-            adapter_slots=adapter_slots,
+            x, self.experts, norm=self.norm, residual=fused, slots=slots, adapters=adapters
         )
         if shared is not None:
             y = shared.down.apply(inner, adapter_slots, None, y)
@@ -90,9 +85,10 @@ class MixtureMlp:
             return y
         return collectives.sum(y) if residual is None else residual.add_(collectives.sum(y))
 
-    def _adapters(self) -> ExpertAdapters:
+    def _adapters(self, adapter_slots: Tensor) -> ExpertAdapters:
         gate_up, down = self.gate_up.adapters, self.down.adapters
-        return ExpertAdapters(self.router.adapters, (gate_up, down) if gate_up and down else None)
+        stacks = (gate_up, down) if gate_up and down else None
+        return ExpertAdapters(adapter_slots, self.router.adapters, stacks)
 
 
 def _sigmoid(x: Tensor) -> Tensor:

@@ -177,9 +177,9 @@ def test_experts(kernels, num_rows, count, routing, dtype, scheme):
     assert_rows_close(got[1:], expected, 3 * tolerance(kernels, dtype, scheme))
     assert torch.equal(ops.experts(x[-1:], experts, norm=norm), got[-1:])
 
-    adapters = make_expert_adapters([20, 0, 3], count, 70, 37, dtype=dtype, device="cpu")
     slots = torch.arange(num_rows, 0, -1, dtype=torch.int32) % 4 - 1
-    options = {"norm": norm, "adapters": adapters, "adapter_slots": slots}
+    adapters = make_expert_adapters(slots, [20, 0, 3], count, 70, 37, dtype=dtype, device="cpu")
+    options = {"norm": norm, "adapters": adapters}
     adapted = ops.experts(x[1:], experts, **options)
     expected = REFERENCE.experts(x[1:], Experts(*stored, routing, "gelu"), **options)
     assert_rows_close(adapted, expected, 3 * tolerance(kernels, dtype, scheme))

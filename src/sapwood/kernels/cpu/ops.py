@@ -15,7 +15,6 @@ from sapwood.kernels.cpu.arguments import (
 )
 from sapwood.kernels.cpu.matrices import Matrices, Packed
 from sapwood.kernels.interface import (
-    NO_ADAPTERS,
     Activation,
     Adapters,
     ExpertAdapters,
@@ -132,8 +131,7 @@ class CpuOps(Matrices):
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
-        adapters: ExpertAdapters = NO_ADAPTERS,
-        adapter_slots: Tensor | None = None,
+        adapters: ExpertAdapters | None = None,
     ) -> Tensor:
         router, gate_up, down, routing, activation = experts
         rows, width, count = len(x), down.outputs, down.num_stacked
@@ -141,13 +139,13 @@ class CpuOps(Matrices):
             raise ValueError("experts: gate_up must be gated, and the mirror of down")
         x = x if norm is None else self.norm(x, norm)
         logits, num_pairs = self.linear(x, router), rows * routing.num_chosen
-        if adapters.router and adapter_slots is not None:
-            logits += self.low_rank(x, adapters.router, adapter_slots)
+        if adapters and adapters.router:
+            logits += self.low_rank(x, adapters.router, adapters.slots)
         stacks, updates = [], None
-        if adapters.stacks and adapter_slots is not None:
+        if adapters and adapters.stacks:
             shapes = (2 * down.inputs, width), (width, down.inputs)
             for stack, shape in zip(adapters.stacks, shapes, strict=True):
-                stacks.append(adapters_of(stack, adapter_slots, rows, count, *shape))
+                stacks.append(adapters_of(stack, adapters.slots, rows, count, *shape))
             updates = x.new_empty(num_pairs, max(shapes)[0])
         inner, results = (x.new_empty(num_pairs, n) for n in (down.inputs, width))
         out = torch.zeros_like(x) if residual is None else residual

@@ -1,7 +1,5 @@
 """Launches a mixture of experts. The host never learns the routing, so it never waits for it."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -17,28 +15,13 @@ from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 _UNROUNDED = Ending(dtype=torch.float32)
 
 
-class Adapted(NamedTuple):
-    """Each matrix of a mixture that has adapters in this step."""
-
-    router: Rows | None = None
-    gate_up: Rows | None = None
-    down: Rows | None = None
-
-    @staticmethod
-    def of(adapters: ExpertAdapters, slots: Tensor | None) -> "Adapted":
-        if slots is None:
-            return Adapted()
-        every = adapters.router, *(adapters.stacks or ())
-        return Adapted(*(Rows(each, slots) if each else None for each in every))
-
-
 def mix_by_pair(
     products: Products,
     x: Tensor,
     experts: Experts,
     norm: Norm | None,
     residual: Tensor | None,
-    adapted: Adapted,
+    adapters: ExpertAdapters | None,
 ) -> Tensor:
     """For a token or two, whose experts are seldom the same, and have no adapters.
 
@@ -46,8 +29,9 @@ def mix_by_pair(
     """
     num_tokens, (_, width, inner_width) = len(x), experts.down.shape
     launch, num_chosen = products.launch, experts.routing.num_chosen
-    if adapted.router:
-        logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, adapted.router)
+    if adapters and adapters.router:
+        rows = Rows(adapters.router, adapters.slots)
+        logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, rows)
     else:
         logits = products.multiply(x, experts.router, norm, _UNROUNDED)
     chosen, shares = _route(launch, logits, experts)
@@ -85,7 +69,7 @@ def mix_by_expert(
     experts: Experts,
     residual: Tensor | None,
     slots: Tensor | None,
-    adapted: Adapted,
+    adapters: ExpertAdapters | None,
 ) -> Tensor:
     """Lists each expert's pairs, so that its weights are read once for a block of them."""
     num_tokens, (num_experts, width, _) = len(x), experts.down.shape
@@ -102,20 +86,23 @@ def mix_by_expert(
         *(block_tokens, block_experts, block_in),
         num_stages=4,
     )
-    if adapted.router:
-        add_update(products, x, None, Ending(residual=logits), adapted.router)
+    if adapters and adapters.router:
+        rows = Rows(adapters.router, adapters.slots)
+        add_update(products, x, None, Ending(residual=logits), rows)
     chosen, shares = _route(launch, logits, experts, slots, counts, lists)
     listed, gating = Lists(counts, lists, len(chosen)), Ending(None, True, experts.activation)
-    if adapted.gate_up:
-        y = _multiply_listed(products, x, experts.gate_up, before_update(products, gating), listed)
-        inner = add_update(products, x, y, gating, adapted.gate_up._replace(lists=listed))
+
+    def multiply(x: Tensor, stack: Weight, ending: Ending) -> Tensor:
+        return _multiply_listed(products, x, stack, ending, listed)
+
+    if adapters and adapters.stacks:
+        gate_up, down = (Rows(each, adapters.slots, listed) for each in adapters.stacks)
+        y = multiply(x, experts.gate_up, before_update(products, gating))
+        inner = add_update(products, x, y, gating, gate_up)
+        pairs = multiply(inner, experts.down, Ending())
+        add_update(products, inner, None, Ending(residual=pairs), down)
     else:
-        inner = _multiply_listed(products, x, experts.gate_up, gating, listed)
-    pairs = _multiply_listed(products, inner, experts.down, Ending(), listed)
-    if adapted.down:
-        add_update(
-            products, inner, None, Ending(residual=pairs), adapted.down._replace(lists=listed)
-        )
+        pairs = multiply(multiply(x, experts.gate_up, gating), experts.down, Ending())
     out = torch.empty_like(x) if residual is None else residual
     return _sum_pairs(launch, pairs, shares, chosen, slots, residual, out)
 

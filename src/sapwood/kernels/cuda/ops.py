@@ -10,7 +10,6 @@ from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
 from sapwood.kernels.cuda.packing import Packed
 from sapwood.kernels.interface import (
-    NO_ADAPTERS,
     Activation,
     Adapters,
     ExpertAdapters,
@@ -118,15 +117,13 @@ class TritonOps:
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
-        adapters: ExpertAdapters = NO_ADAPTERS,
-        adapter_slots: Tensor | None = None,
+        adapters: ExpertAdapters | None = None,
     ) -> Tensor:
-        is_few = len(x) <= self._products.max_vector_rows and adapters.stacks is None
-        adapted = mixture.Adapted.of(adapters, adapter_slots)
+        is_few = len(x) <= self._products.max_vector_rows and not (adapters and adapters.stacks)
         x, norm = self._norm_unless(is_few, x, norm)
         if is_few:
-            return mixture.mix_by_pair(self._products, x, experts, norm, residual, adapted)
-        return mixture.mix_by_expert(self._products, x, experts, residual, slots, adapted)
+            return mixture.mix_by_pair(self._products, x, experts, norm, residual, adapters)
+        return mixture.mix_by_expert(self._products, x, experts, residual, slots, adapters)
 
     def rope_and_store(
         self,

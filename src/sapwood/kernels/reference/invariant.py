@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.kernels.interface import SamplerState
+from sapwood.kernels.interface import ExpertAdapters, SamplerState
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.ops import ReferenceOps
 
@@ -24,7 +24,7 @@ _TOKEN_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "lora": (0, 4, "residual"),
     "low_rank": (0, 2),
     "linear_by_head": (0,),
-    "experts": (0, "residual", "slots", "adapter_slots"),
+    "experts": (0, "residual", "slots", "adapters"),
     "rope_and_store": (0, 1, 3),
     "absorb_and_store": (0, 1, 2, 4),
 }
@@ -42,7 +42,11 @@ def _by_token(
     @wraps(operation)
     def run(*args: Any, **options: Any) -> Tensor:
         def own(key: int | str, value: Any, token: int) -> Any:
-            return value[token : token + 1].clone() if key in keys and value is not None else value
+            if key not in keys or value is None:
+                return value
+            if isinstance(value, ExpertAdapters):
+                return value._replace(slots=own(key, value.slots, token))
+            return value[token : token + 1].clone()
 
         return torch.cat(
             [

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.kernels.interface import (
-    NO_ADAPTERS,
     Activation,
     Adapters,
     ExpertAdapters,
@@ -107,13 +106,12 @@ class ReferenceOps:
         norm: Norm | None = None,
         residual: Tensor | None = None,
         slots: Tensor | None = None,
-        adapters: ExpertAdapters = NO_ADAPTERS,
-        adapter_slots: Tensor | None = None,
+        adapters: ExpertAdapters | None = None,
     ) -> Tensor:
         x = x if norm is None else self.norm(x, norm)
         logits = F.linear(x.float(), experts.router.float())
-        if adapters.router and adapter_slots is not None:
-            logits += low_rank_update(x.float(), adapters.router, adapter_slots)
+        if adapters and adapters.router:
+            logits += low_rank_update(x.float(), adapters.router, adapters.slots)
         chosen, weights = route(logits, experts.routing)
 
         def multiply(x: Tensor, index: int, expert: int, tokens: Tensor) -> Tensor:
@@ -121,8 +119,8 @@ class ReferenceOps:
             stack = (experts.gate_up, experts.down)[index]
             weight = stack.member(expert) if isinstance(stack, Quantized) else stack[expert]
             y = _multiply(x, weight, None)
-            if adapters.stacks and adapter_slots is not None:
-                y += low_rank_update(x, adapters.stacks[index], adapter_slots[tokens], expert)
+            if adapters and adapters.stacks:
+                y += low_rank_update(x, adapters.stacks[index], adapters.slots[tokens], expert)
             return y
 
         total = torch.zeros_like(x, dtype=torch.float32)
