@@ -72,18 +72,15 @@ def test_the_triton_kernels_serve_them_too(made):
     check_one_batch(*made, PROMPT[:9], backend=backend)
 
 
-def test_a_module_for_each_expert_as_transformers_4_had_them(tmp_path):
-    base, _ = VARIANTS["mixtral"](tmp_path / "base")
-    source, mixture = (
-        make_adapter(tmp_path / "source", base),
-        read_config(Settings(base)).design.mixture,
-    )
+def adapter_by_expert(root, base, num_experts, width):
+    """On every router and expert, under Mixtral's old names."""
+    source = make_adapter(root / "source", base, target_modules=["q_proj"])
     tensors, generator = dict.fromkeys(load_file(f"{source}/{WEIGHTS}")), torch.Generator()
-    shapes = {"gate": (mixture.num_experts, 64)}
-    for i in range(mixture.num_experts):
-        shapes |= {f"experts.{i}.w{n}": (mixture.width, 64) for n in (1, 3)}
-        shapes[f"experts.{i}.w2"] = 64, mixture.width
-    for layer in mixture.layers:
+    shapes = {"gate": (num_experts, 64)}
+    for i in range(num_experts):
+        shapes |= {f"experts.{i}.w{n}": (width, 64) for n in (1, 3)}
+        shapes[f"experts.{i}.w2"] = 64, width
+    for layer in range(2):
         for name, (outputs, inputs) in shapes.items():
             module = f"base_model.model.model.layers.{layer}.block_sparse_moe.{name}"
             for half, shape in ("A", (4, inputs)), ("B", (outputs, 4)):
@@ -91,8 +88,12 @@ def test_a_module_for_each_expert_as_transformers_4_had_them(tmp_path):
                     torch.randn(shape, generator=generator) / 8
                 )
     config = {"target_modules": ["gate", "w1", "w2", "w3"], "target_parameters": None}
-    patterns = {"rank_pattern": {}, "alpha_pattern": {}}
-    check_one_batch(base, [changed(source, tmp_path / "old", tensors, **config, **patterns)])
+    return changed(source, root / "old", tensors, **config, rank_pattern={}, alpha_pattern={})
+
+
+def test_a_module_for_each_expert_as_transformers_4_had_them(tmp_path):
+    base, _ = VARIANTS["mixtral"](tmp_path / "base")
+    check_one_batch(base, [adapter_by_expert(tmp_path, base, num_experts=8, width=96)])
 
 
 def test_experts_have_slots_only_if_an_adapter_or_the_flag_asks(made, tmp_path):

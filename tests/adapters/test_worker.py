@@ -76,24 +76,27 @@ def scored(id, adapter, prompt=PROMPT, start=0):
     return make_request(id, prompt, 4, adapter=adapter, **fields)
 
 
-def error_of(events, model, prompt=PROMPT):
-    """The furthest that a logprob is from that model's."""
+def error_of(events, model, prompt=PROMPT, summary=torch.max):
+    """How far the logprobs are from that model's."""
     assert events[-1].finish == "length", events[-1].error
     entries = joined(events, "prompt_logprobs") + joined(events, "logprobs")
     token_ids = torch.tensor(prompt + joined(events, "token_ids"))
     with torch.no_grad():
         logits = model(input_ids=token_ids[None], use_cache=False).logits[0, :-1]
     expected = logits.log_softmax(1).gather(1, token_ids[1:, None])[-len(entries) :, 0]
-    return (torch.tensor([entry.logprob for entry in entries]) - expected).abs().max()
+    return summary((torch.tensor([entry.logprob for entry in entries]) - expected).abs())
 
 
-def check_one_batch(base, adapters, prompt=PROMPT, tolerance=2e-4, **settings):
+def check_one_batch(base, adapters, prompt=PROMPT, tolerance=2e-4, summary=torch.max, **settings):
     worker, ids = start(base, adapters, **settings), range(len(adapters) + 1)
     replies = run(worker, [scored(id, id, prompt) for id in ids])
     models = [adapted_model(base, path) for path in [None, *adapters]]
     for events, model in zip(replies, models, strict=True):
-        assert error_of(events, model, prompt) < tolerance
-    assert all(error_of(events, models[0], prompt) > 0.05 for events in replies[1:])
+        assert error_of(events, model, prompt, summary) < tolerance
+    assert all(
+        error_of(events, models[0], prompt, summary) > max(0.05, tolerance)
+        for events in replies[1:]
+    )
     return worker
 
 
@@ -317,20 +320,6 @@ def test_slots_are_made_only_for_the_modules_asked_for(base, adapters):
         worker.runner.adapters.load(2, adapters[0])
     with pytest.raises(StartupError, match="no w_proj"):
         start(base, adapters, lora_target_modules=["w_proj"])
-
-
-@pytest.mark.parametrize(("family", "tied"), [("gpt_neox", False), long("llama", True)])
-def test_a_model_that_runs_on_transformers_code_takes_them_on_its_linear_layers(
-    tmp_path, family, tied
-):
-    base = tiny_checkpoint(tmp_path / "base", family, tie_word_embeddings=tied)
-    inner, head, table = (
-        make_adapter(tmp_path / str(seed), base, seed, target_modules=modules)
-        for seed, modules in enumerate(["all-linear", "lm_head|embed_out", ".*embed_(in|tokens)"])
-    )
-    worker = check_one_batch(base, [inner, head], model_impl="transformers")
-    with pytest.raises(StartupError, match=r"embed_\w+\.(lora_|base_layer)"):
-        worker.runner.adapters.load(3, table)
 
 
 def test_a_replacement_refuses_only_the_adapters_whose_files_changed(base, adapters, tmp_path):

@@ -72,6 +72,13 @@ def test_it_is_picked_with_a_log_line_and_runs_no_code_from_the_folder(tmp_path,
         load(folder, model_impl="sapwood")
 
 
+@pytest.mark.parametrize(("model_type", "named"), [("olmoe", "mlp.gate"), ("gpt2", "c_attn")])
+def test_deterministic_mode_refuses_products_that_are_not_ours(tmp_path, model_type, named):
+    folder = tiny_checkpoint(tmp_path, model_type, **MODELS.get(model_type, UNGROUPED))
+    with pytest.raises(StartupError, match=f"{named} rounds by the batch"):
+        load(folder, model_impl="transformers", enable_deterministic_inference=True)
+
+
 def test_features_replace_embeddings(tmp_path):
     model, token_ids = load(tiny_checkpoint(tmp_path, "olmo2")), random_ids(5)
     expected, forward = our_logits(model, token_ids), model.forward

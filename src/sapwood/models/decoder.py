@@ -16,6 +16,7 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.linear import Linear, Part
 from sapwood.models.mlp import MixtureMlp, Mlp
 from sapwood.models.pooling import Pool
+from sapwood.models.quantized.description import HEAD_MODULE
 from sapwood.models.rope import Rotate
 from sapwood.models.shard import Collectives
 from sapwood.models.weights import Weights
@@ -88,7 +89,7 @@ class Decoder:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
             if rows := config.design.learned_positions:
                 table = Part.whole("model.embed_positions.weight", rows, hidden)
-                self.positions = weights.linear("exact", table)
+                self.positions = weights.linear("positions", table)
         else:
             self._activation_dtype = weights.activation_dtype()
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
@@ -158,10 +159,11 @@ def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Li
     if config.tied_embeddings:
         weights.aliases[HEAD] = EMBEDDING
     if config.tied_embeddings and embedding is not None and shard.collectives is None:
-        return replace(embedding, kind="head")  # the same matrix, with adapters of its own
+        return replace(embedding, kind="head", module=HEAD_MODULE)  # with adapters of its own
     name = EMBEDDING if config.tied_embeddings else HEAD
     part = Part(name, (vocab, config.hidden_size), shard.cut_vocabulary(vocab))
     head = weights.linear("head", part)
+    head.module = HEAD_MODULE
     head.join = partial(shard.join_vocabulary, vocab) if shard.collectives else None
     return head
 

@@ -14,8 +14,11 @@ Kind = Literal[
     "heads",  # a stack of a matrix for each head: either half of latent attention's kv_b_proj
     "embedding",  # whose matrix a tied model on one rank also uses as its head
     "head",
-    "exact",  # routers and learned positions, which are never quantised
+    "positions",  # a learned table of them
+    "exact",  # routers and the like
 ]
+EXACT: tuple[Kind, ...] = ("positions", "exact")  # never quantised
+ROUTERS = ".gate", ".router"  # how their modules' names end
 
 
 class Part(NamedTuple):
@@ -74,11 +77,24 @@ class Linear:
     transposed: bool = False  # and each of these is transposed
     # From this rank's product to the whole one, where no later operation is cut the same way.
     join: Callable[[Tensor], Tensor] | None = None
+    module: str | None = None  # its name to adapters, where its matrix may be another module's
     matrix: Matrix = None
     bias: Tensor | None = None  # where the ranks' products are summed, only rank 0 adds it
     adapters: Adapters | None = None
     # A table's `down` is looked up here, [slots, entries, rank], and is the identity in `adapters`.
     entry_downs: Tensor | None = None
+
+    @property
+    def modules(self) -> list[str]:
+        """The name by which an adapter knows each part."""
+        if self.module:
+            return [self.module]
+        return [part.name.removesuffix(".weight") for part in self.parts]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is stored as [entries, outputs], and its input is an index."""
+        return self.kind in ("embedding", "positions")
 
     def shaped(self, rows: Tensor) -> Tensor:
         """[all parts' rows, inputs] -> a view in the shape that is packed."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Norm, Ops
 from sapwood.models.design import NormKind
-from sapwood.models.linear import Kind, Linear, Part, Stack
+from sapwood.models.linear import EXACT, Kind, Linear, Part, Stack
 from sapwood.models.shard import Shard
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Weights:
         linear = Linear(self.ops, kind, list(parts), gated, activation, num_stacked, transposed)
         read = partial(self.plain, linear, self._fill)
         weight = read() if self._quantize is None else self._quantize(linear, read)
-        linear.matrix = self.ops.pack(weight, gated=gated, exact=kind == "exact")
+        linear.matrix = self.ops.pack(weight, gated=gated, exact=kind in EXACT)
         if has_bias:
             linear.bias = self.stack_parts(
                 [Part(f"{x.name.removesuffix('weight')}bias", x.shape[:1], x.rows) for x in parts]

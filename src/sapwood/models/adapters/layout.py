@@ -24,7 +24,9 @@ class Layout:
     # Every module that an adapter can change in such a model -> its whole shape, as it is stored.
     shapes: dict[str, tuple[int, ...]]
     tower: frozenset[str]  # those of them that need no slots
-    targets: frozenset[str]  # and those that have them
+    targets: frozenset[str]  # those that have them
+    tables: frozenset[str]  # those that are stored as [entries, outputs]
+    vocabulary: frozenset[str]  # and the embeddings and the head
 
     @classmethod
     def of(cls, settings: Settings, config: ModelConfig) -> Self:
@@ -32,13 +34,23 @@ class Layout:
         shapes = {
             module: part.shape
             for linear in linears
-            for module, part in zip(modules_of(linear), linear.parts, strict=True)
+            for module, part in zip(linear.modules, linear.parts, strict=True)
         }
         max_rank = max_rank_for(settings)
         # Only a mixture's default depends on the adapters' files.
-        names = modules_for(settings) if config.design.mixture else settings.lora_target_modules
-        sizes, targets = (settings.max_loras_per_batch, max_rank), _targets(names, linears)
-        return cls(config, *sizes, shapes | tower, frozenset(tower), targets)
+        has_experts = any(linear.kind == "experts" for linear in linears)
+        names = modules_for(settings) if has_experts else settings.lora_target_modules
+        tables = [x.modules[0] for x in linears if x.is_table]
+        return cls(
+            config,
+            settings.max_loras_per_batch,
+            max_rank,
+            shapes | tower,
+            frozenset(tower),
+            _targets(names, linears),
+            frozenset([*tables, *(x for x in tower if _kind_of(x) == "position_embedding")]),
+            frozenset(x.modules[0] for x in linears if x.kind in ("embedding", "head")),
+        )
 
     @property
     def slot_rank(self) -> int:
@@ -46,11 +58,11 @@ class Layout:
 
     def linears(self, model: Decoder) -> list[Linear]:
         """Those of this rank that have slots."""
-        return [each for each in model.linears if modules_of(each)[0] in self.targets]
+        return [each for each in model.linears if each.modules[0] in self.targets]
 
     def num_values(self, shard: Shard | None = None) -> int:
         """In all of one rank's slots, and in one adapter of the tower."""
-        linears = (x for x in _outline(self.config, shard)[0] if modules_of(x)[0] in self.targets)
+        linears = (x for x in _outline(self.config, shard)[0] if x.modules[0] in self.targets)
         in_slot = sum(
             members * (sum(part_rows) + len(part_rows) * inputs)
             for members, part_rows, inputs in map(slot_shape, linears)
@@ -59,24 +71,12 @@ class Layout:
         return self.slot_rank * (self.num_slots * in_slot + in_tower)
 
 
-def modules_of(linear: Linear) -> list[str]:
-    """The name of each part. A head has its own, even where it shares the embedding's matrix."""
-    if linear.kind == "head":
-        return ["lm_head"]
-    return [part.name.removesuffix(".weight") for part in linear.parts]
-
-
-def is_table(module: str) -> bool:
-    """Whether it is stored as [entries, outputs], and its input is an index."""
-    return _kind_of(module) in ("embed_tokens", "embed_positions", "position_embedding")
-
-
 def slot_shape(linear: Linear) -> tuple[int, tuple[int, ...], int]:
     """The members of its stack, the outputs of each part of one, and its inputs."""
     members, (rows, columns) = linear.num_stacked or 1, linear.parts[0].held_shape
     if linear.kind == "heads":
         rows //= members
-    if linear.transposed or is_table(modules_of(linear)[0]):
+    if linear.transposed or linear.is_table:
         return members, (columns,), rows
     others = linear.parts[1 : len(linear.parts) // members]
     return members, (rows, *(len(part.rows) for part in others)), columns
@@ -98,7 +98,7 @@ def _targets(names: tuple[str, ...], linears: list[Linear]) -> frozenset[str]:
     """The parts of a fused matrix have their slots together, and so have all routed experts."""
 
     def kinds_of(linear: Linear) -> set[str]:
-        return {"experts"} if linear.kind == "experts" else {*map(_kind_of, modules_of(linear))}
+        return {"experts"} if linear.kind == "experts" else {*map(_kind_of, linear.modules)}
 
     kinds = {kind for linear in linears for kind in kinds_of(linear)}
     asked = {_FUSED.get(each, each) for each in names} or kinds - {"experts"}
@@ -108,7 +108,7 @@ def _targets(names: tuple[str, ...], linears: list[Linear]) -> frozenset[str]:
             f"change: choose from all, {', '.join(sorted(kinds))}"
         )
     chosen = (linear for linear in linears if asked & {"all", *kinds_of(linear)})
-    return frozenset(module for linear in chosen for module in modules_of(linear))
+    return frozenset(module for linear in chosen for module in linear.modules)
 
 
 def _kind_of(module: str) -> str:

@@ -1,23 +1,20 @@
 """Which of the model's matrices a module of an adapter stands for."""
 
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sapwood.models.adapters.config import CONFIG, AdapterConfig
-from sapwood.models.adapters.layout import Layout, is_table
+from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig
+from sapwood.models.linear import ROUTERS
 from sapwood.models.loader import arrange
 from sapwood.protocol.errors import StartupError
 
 _TOWER_HEAD = "tower.vit.head."  # SigLIP pools with it, and no vision family uses the result
-
-_FOREIGN = (
-    "on transformers' code that is only a plain linear layer with a row for each token, so merge "
-    "this adapter into its model"
-)
 
 # The decoder's modules in one of an adapter's matrices, each with the indices of its rows.
 Member = dict[str, Tensor]
@@ -35,18 +32,18 @@ def find_target(
 ) -> Target:
     """`shape` is the [outputs, inputs] that its tensors claim. Raises StartupError for `key`."""
     model = layout.config
-    if model.design.mixture and module.removesuffix(".base_layer").endswith(".experts"):
+    if module.removesuffix(".base_layer").endswith(".experts"):
         if config.peft_version.startswith("0.18."):  # the first that states its version
             raise StartupError(
                 f"{key} was saved by PEFT {config.peft_version:.20}, which stacks experts with "
                 "inputs and outputs swapped: merge the adapter into its model with that version"
             )
-        name, members = _stacked_experts(module, shape, model)
+        name, members = _stacked_experts(module, shape, config, layout)
         setting = None if config.has_parameter(name) else "target_parameters"
     else:
         name, members = module, [split(module, shape[0], model)]
         if config.has_parameter(f"{module}.weight"):
-            if not module.endswith(".gate"):
+            if not module.endswith(ROUTERS):
                 raise StartupError(
                     f"{key} comes from target_parameters, which may name only routers and experts: "
                     "train it through target_modules, or merge the adapter into its model"
@@ -55,11 +52,13 @@ def find_target(
         else:
             setting = config.leaves_out(module)
     modules = [each for member in members for each in member]
-    if model.vision and modules and modules[0].startswith(_TOWER_HEAD):
+    is_tower_head = model.vision and modules and modules[0].startswith(_TOWER_HEAD)
+    if is_tower_head or module in model.family.idle_layers():
         return Target(name, [], *shape)
     if not modules or not all(each in layout.shapes for each in modules):
-        why = _FOREIGN if model.family.is_foreign else "was it made for another model?"
-        raise StartupError(f"{key} is for no matrix that an adapter can change: {why}")
+        raise StartupError(
+            f"{key} is for no matrix that an adapter can change: was it made for another model?"
+        )
     if not layout.targets.issuperset(modules) and not layout.tower.issuperset(modules):
         raise StartupError(
             f"{key} is for a matrix that has no slots: start with --lora-target-modules all"
@@ -70,7 +69,8 @@ def find_target(
             f"it: remove the tensor, or correct {CONFIG}"
         )
     rows, columns = sum(layout.shapes[x][0] for x in members[0]), layout.shapes[modules[0]][1]
-    return Target(name, members, *((columns, rows) if is_table(modules[0]) else (rows, columns)))
+    is_table = modules[0] in layout.tables
+    return Target(name, members, *((columns, rows) if is_table else (rows, columns)))
 
 
 def split(module: str, num_rows: int, config: ModelConfig) -> Member:
@@ -80,26 +80,35 @@ def split(module: str, num_rows: int, config: ModelConfig) -> Member:
         from sapwood.models.vision.family import renamed
 
         indices = renamed(indices, config.vision.renames)
-    if not config.family.is_foreign:
+    if config.family.is_foreign:
+        indices = config.family.arrange(indices)
+    else:
         indices = arrange(indices, replace(config, vision=None))
     return {name.removesuffix(".weight"): rows for name, rows in indices.items()}
 
 
 def _stacked_experts(
-    module: str, shape: tuple[int, int], config: ModelConfig
+    module: str, shape: tuple[int, int], config: AdapterConfig, layout: Layout
 ) -> tuple[str, list[Member]]:
     """PEFT wraps the module once for each tensor of it, and its keys name neither.
 
-    `gate_up_proj` is the inner of two. One alone is known by its shape.
+    That which comes before the activation is the inner of two. One alone is known by its shape.
     """
-    mixture, experts = config.design.mixture, module.removesuffix(".base_layer")
-    assert mixture is not None
-    is_gate_up = module != experts or shape == (2 * mixture.width, config.hidden_size)
-    name = f"{experts}.{'gate_up_proj' if is_gate_up else 'down_proj'}"
-    indices = torch.arange(shape[0]).expand(mixture.num_experts, -1)[..., None]
-    parts = [
-        (x.removesuffix(".weight"), rows[:, 0])
-        for x, rows in arrange({name: indices}, config).items()
-    ]
-    count = len(parts) // mixture.num_experts
-    return name, [dict(parts[first : first + count]) for first in range(0, len(parts), count)]
+    experts, shapes = module.removesuffix(".base_layer"), layout.shapes
+    own = next(iter(split(f"{experts}.0.down_proj", 1, layout.config))).removesuffix(".0.down_proj")
+    num_experts = next(i for i in count() if f"{own}.{i}.down_proj" not in shapes)
+    if not num_experts:
+        return module, []
+    hidden, width = shapes[f"{own}.0.down_proj"]
+    is_gated = f"{own}.0.gate_proj" in shapes
+    name, parts = (
+        ("gate_up_proj", ["gate_proj", "up_proj"]) if is_gated else ("up_proj", ["up_proj"])
+    )
+    fits_up = shape == (len(parts) * width, hidden)
+    if shape == (hidden, width) and not config.has_parameter(f"{experts}.{name}"):
+        fits_up = False  # without a gate, both may be square
+    if module == experts and not fits_up:
+        name, parts = "down_proj", ["down_proj"]
+    rows = dict(zip(parts, torch.arange(shape[0]).tensor_split(len(parts)), strict=True))
+    members = [{f"{own}.{i}.{part}": rows[part] for part in parts} for i in range(num_experts)]
+    return f"{experts}.{name}", members

@@ -16,13 +16,13 @@ from sapwood.models.adapters.layout import Layout
 from sapwood.models.adapters.naming import find_target, split
 from sapwood.models.checkpoint import first_line
 from sapwood.models.linear import Update
+from sapwood.models.quantized.description import HEAD_MODULE
 from sapwood.protocol.errors import StartupError
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(
     r"(?P<module>.+)\.(lora_(embedding_)?(?P<half>[AB])(\.weight)?|base_layer\.weight)"
 )
-_VOCABULARY_MODULES = ("model.embed_tokens", "lm_head")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Keyed = tuple[str, Tensor]
@@ -47,6 +47,7 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
     """The updates are copies. Raises StartupError."""
     config, contents = AdapterConfig.read(folder), Contents({}, {})
     halves: dict[str, dict[str, Keyed]] = defaultdict(dict)
+    copied = layout.vocabulary | {HEAD_MODULE}  # which an embedder's adapter may have too
     for key, x in _open(folder).items():
         if ".patch_embed" in key and x.ndim > 2:  # a convolution, which is held as a matrix
             x = x.flatten(1)
@@ -57,9 +58,7 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
             raise StartupError(f"{key} is a second update of {match['module']}")
         if match["half"]:
             halves[match["module"]][match["half"]] = key, x
-        elif (
-            module := next(iter(split(match["module"], 1, layout.config)), "")
-        ) in _VOCABULARY_MODULES:
+        elif (module := next(iter(split(match["module"], 1, layout.config)), "")) in copied:
             contents.base_copies[module] = key, x
         else:
             raise StartupError(f"{key} would replace one of the model's own matrices")

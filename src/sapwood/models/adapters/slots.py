@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import Adapters
-from sapwood.models.adapters.layout import Layout, is_table, modules_of, slot_shape
+from sapwood.models.adapters.layout import Layout, slot_shape
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear, Update
-from sapwood.protocol.errors import StartupError
 
 
 class Piece(NamedTuple):
@@ -33,9 +32,6 @@ class Slots:
         linears, device = layout.linears(model), model.weights.device
         self._pins = device.type == "cuda"
         self._tower_modules = model.tower.shapes.keys() if model.tower else set[str]()
-        # Rank 0 has a piece of every matrix, but for those that transformers keeps in float32.
-        held = {module for linear in linears for module in modules_of(linear)}
-        self._unheld = set() if model.weights.shard.rank else layout.targets - held
         # Each row starts at a multiple of 16 bytes.
         shape = len(linears), -(-layout.num_slots // 4) * 4
         self._ranks = torch.zeros(shape, dtype=torch.int32, device=device)
@@ -47,8 +43,6 @@ class Slots:
         ]
 
     def prepare(self, updates: dict[str, Update]) -> Weights:
-        if unheld := updates.keys() & self._unheld:
-            raise StartupError(f"{min(unheld)} takes no adapter: merge this one into its model")
         pieces = [matrix.cut(updates) for matrix in self._matrices]
         ranks = torch.tensor(
             [each.up.shape[2] if each else 0 for each in pieces], dtype=torch.int32
@@ -82,7 +76,7 @@ class _MatrixSlots:
 
     def cut(self, updates: dict[str, Update]) -> Piece | None:
         """Zeros stand for a part that is left alone, and pad one of a lower rank."""
-        own = [updates.get(module) for module in modules_of(self._linear)]
+        own = [updates.get(module) for module in self._linear.modules]
         if not (rank := max((len(update.down) for update in own if update), default=0)):
             return None
         _, members, num_parts, _, inputs = self._down.shape
@@ -111,7 +105,7 @@ class _HeadSlots(_MatrixSlots):
 
     def cut(self, updates: dict[str, Update]) -> Piece | None:
         linear, num_heads = self._linear, self._up.shape[1]
-        if (update := updates.get(modules_of(linear)[0])) is None:
+        if (update := updates.get(linear.modules[0])) is None:
             return None
         down = update.down.expand(num_heads, -1, -1)
         up = linear.parts[0].take_rows(update.up).unflatten(0, (num_heads, -1))
@@ -129,11 +123,11 @@ class _TableSlots(_MatrixSlots):
         linear.entry_downs = self._down[:, 0, 0].mT
 
     def cut(self, updates: dict[str, Update]) -> Piece | None:
-        update = updates.get(modules_of(self._linear)[0])
+        update = updates.get(self._linear.modules[0])
         return update and Piece(update.down[None, None], update.up[None])
 
 
 def _kind_for(linear: Linear) -> type[_MatrixSlots]:
-    if is_table(modules_of(linear)[0]):
+    if linear.is_table:
         return _TableSlots
     return _HeadSlots if linear.kind == "heads" else _MatrixSlots

@@ -4,7 +4,6 @@ A step is one row of tokens to it. Only attention looks across that row, and att
 """
 
 import logging
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,28 +15,23 @@ from sapwood.kernels.interface import Batch, Ops
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
+from sapwood.models.fallback.adapting import Call, adapt
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
-from sapwood.models.linear import Kind, Linear, Part, Stack
+from sapwood.models.linear import ROUTERS, Kind, Linear, Part, Stack
 from sapwood.models.pooling import Pool, Role
 from sapwood.models.quantized.quantizer import Quantizer
 from sapwood.models.weights import Weights, rounding
+from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Call:
-    """What the model's own code cannot pass down to its layers."""
-
-    adapter_slots: Tensor | None = None
-
-
 class _Linear(nn.Module):
     """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
 
-    def __init__(self, linear: nn.Linear, packed: Linear, call: _Call) -> None:
+    def __init__(self, linear: nn.Linear, packed: Linear, call: Call) -> None:
         super().__init__()
         self.packed, self._call = packed, call
         self.bias = linear.bias
@@ -50,7 +44,7 @@ class _Linear(nn.Module):
 
 class ForeignDecoder(Decoder):
     def __init__(
-        self, config: ModelConfig, family: Foreign, model: Any, weights: Weights, call: _Call
+        self, config: ModelConfig, family: Foreign, model: Any, weights: Weights, call: Call
     ) -> None:
         self.config = config
         self.weights = weights
@@ -60,6 +54,12 @@ class ForeignDecoder(Decoder):
         self.replayable = not any("expert" in name for name, _ in model.named_parameters())
         self._pool = Pool(Role("embed"), config.hidden_size, 0, weights)
         self._looks = family.looks
+        self._slot_holders: list[Linear] = []
+        for name, site in family.modules.items():
+            if site and not isinstance(module := model.get_submodule(name), _Linear):
+                linears = site.linears(name, self.ops)
+                adapt(module, site, linears, call)
+                self._slot_holders += linears
         self._model = model
         self._call = call
         self._embedding = model.get_input_embeddings()
@@ -68,6 +68,10 @@ class ForeignDecoder(Decoder):
         trunk = model.get_decoder()
         self._run_trunk = trunk.forward
         trunk.forward = lambda *_, inputs_embeds, **__: family.trunk_output(inputs_embeds)
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.weights.linears, *self._slot_holders]
 
     def forward(self, batch: Batch) -> Tensor:
         """Unlike the shared decoder's, these states have been through the final norm."""
@@ -134,15 +138,23 @@ def load_foreign(
     every_name = model.named_parameters(remove_duplicate=False)
     weights.aliases = {name: first_names[x] for name, x in every_name if first_names[x] != name}
     del first_names  # or it would keep every plain matrix
-    call = _Call()
-    for name in family.linear_names:
-        if (linear := model.get_submodule(name)).weight.dtype == dtype:
+    call = Call(weights.activation_dtype())
+    for name, site in family.modules.items():
+        module = model.get_submodule(name)
+        if type(module) is nn.Linear and module.weight.dtype == dtype:
             own = weights.aliases.get(f"{name}.weight", f"{name}.weight")
-            unpacked[own] = linear.weight.detach()
-            packed = weights.linear(_kind_of(name), Part.whole(own, *linear.weight.shape))
-            model.set_submodule(name, _Linear(linear, packed, call))
+            unpacked[own] = module.weight.detach()
+            kind = _kind_of(name, module is model.get_output_embeddings())
+            packed = weights.linear(kind, Part.whole(own, *module.weight.shape))
+            packed.module = name
+            model.set_submodule(name, _Linear(module, packed, call))
+        elif settings.enable_deterministic_inference and site and site.role != "table":
+            raise StartupError(
+                f"{config.architecture} runs on transformers' code, where {name} rounds by the "
+                "batch, which --enable-deterministic-inference forbids: drop the flag"
+            )
     model.to(device)
-    if weights.activation_dtype() != dtype:
+    if call.dtype != dtype:
         model.float()
     for module in model.modules():
         if isinstance(module, _Linear):
@@ -157,12 +169,9 @@ def load_foreign(
 def outline_linears(config: ModelConfig) -> list[Linear]:
     """Those that can take adapters, without their matrices."""
     assert isinstance(config.family, Foreign)
-    return [
-        Linear(ReferenceOps(), _kind_of(name), [Part.whole(f"{name}.weight", *shape)])
-        for name, shape in config.family.tokenwise_shapes.items()
-    ]
+    sites, ops = config.family.modules.items(), ReferenceOps()
+    return [linear for name, site in sites if site for linear in site.linears(name, ops)]
 
 
-def _kind_of(name: str) -> Kind:
-    is_router = name.endswith((".gate", ".router"))
-    return "exact" if is_router else "head" if name == "lm_head" else "projection"
+def _kind_of(name: str, is_head: bool) -> Kind:
+    return "head" if is_head else "exact" if name.endswith(ROUTERS) else "projection"

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -12,8 +11,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, Attent
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.checkpoint import first_line
+from sapwood.models.fallback.sites import Site, Survey
 from sapwood.models.fallback.source import read_source
-from sapwood.models.families.base import Family
+from sapwood.models.families.base import Family, Stored, rename
+from sapwood.models.families.mixtral import Mixtral
 from sapwood.models.rope import NoRope, Rope
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -48,10 +49,17 @@ class Foreign(Family, kw_only=True):
     source: Any  # transformers' config
     looks: list[Look]
     trunk_output: Any  # the class in which the layers hand their states to the head
-    linear_names: list[str]  # of the plain linear layers that run
-    # Of those among them that take each token as one row, and so can give each its own adapter.
-    tokenwise_shapes: dict[str, tuple[int, int]]
+    modules: dict[str, Site | None]  # those that run and have matrices; None takes no adapter
+    idle: frozenset[str]  # the layers that never run
     layer_parameters: int
+
+    def arrange(self, stored: Stored) -> Stored:
+        """Only adapters come here. transformers 4 gave many mixtures the names of Mixtral's."""
+        keeps_them = any(".block_sparse_moe." in name for name in self.modules)
+        return stored if keeps_them else rename(stored, Mixtral.renames)
+
+    def idle_layers(self) -> frozenset[str]:
+        return self.idle
 
     def heads(self) -> Heads:
         return self.looks[0].heads
@@ -93,15 +101,7 @@ def _probe(model_class: Any, source: Any) -> Foreign:
         _refuse("it takes no positions")
 
     looks: list[Look] = []
-    is_tokenwise: dict[str, bool] = {}
-
-    def note(name: str, _: nn.Module, __: object, y: Tensor) -> None:
-        has_row_each = y.shape[:-1] in [(_NUM_TOKENS,), (1, _NUM_TOKENS)]
-        is_tokenwise[name] = is_tokenwise.get(name, True) and has_row_each
-
-    for name, module in model.named_modules():
-        if type(module) is nn.Linear:
-            module.register_forward_hook(partial(note, name))
+    survey = Survey(model, _NUM_TOKENS)
 
     def look(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, options: Any) -> Tensor:
         looks.append(_read_call(queries, keys, values, mask, options))
@@ -131,11 +131,8 @@ def _probe(model_class: Any, source: Any) -> Foreign:
         source=source,
         looks=looks,
         trunk_output=type(outputs[0]),
-        linear_names=list(is_tokenwise),
-        tokenwise_shapes={
-            name: tuple(model.get_submodule(name).weight.shape)
-            for name in filter(is_tokenwise.get, is_tokenwise)
-        },
+        modules=survey.ran,
+        idle=survey.idle,
         layer_parameters=model.num_parameters() - (2 - tied) * vocab_size * hidden,
     )
 

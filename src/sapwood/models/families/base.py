@@ -64,12 +64,11 @@ class Family(Struct, kw_only=True):
 
     def arrange(self, stored: Stored) -> Stored:
         """A checkpoint's tensors under Llama's names and in its shapes, as views."""
-        for pattern, name in self.renames.items():
-            renamed = {re.sub(pattern, name, key): x for key, x in stored.items()}
-            if len(renamed) < len(stored):
-                raise StartupError(f"the checkpoint holds a tensor twice, once as {pattern}")
-            stored = renamed
-        return stored
+        return rename(stored, self.renames)
+
+    def idle_layers(self) -> frozenset[str]:
+        """Those of a checkpoint that never run, so that an adapter's updates change nothing."""
+        return frozenset()
 
     def design(self) -> Design:
         if self.hidden_act not in _ACTIVATIONS:
@@ -144,6 +143,15 @@ class Family(Struct, kw_only=True):
         shared = hidden * (mixture.num_experts + 3 * mixture.shared_width + mixture.shared_gate)
         routed = mixture.num_experts * 3 * hidden * mixture.width
         return always + len(mixture.layers) * (shared - dense), len(mixture.layers) * routed
+
+
+def rename(stored: Stored, renames: dict[str, str]) -> Stored:
+    for pattern, name in renames.items():
+        renamed = {re.sub(pattern, name, key): x for key, x in stored.items()}
+        if len(renamed) < len(stored):
+            raise StartupError(f"the checkpoint holds a tensor twice, once as {pattern}")
+        stored = renamed
+    return stored
 
 
 def split_rows(stored: Stored, fused: str, **rows: int) -> Stored:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Quantized
 from sapwood.models.config import ModelConfig
-from sapwood.models.linear import Kind, Linear
+from sapwood.models.linear import EXACT, Kind, Linear
 from sapwood.models.quantized.description import HEAD_MODULE, Description, describe
 from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
@@ -18,7 +18,7 @@ from sapwood.protocol.settings import Settings
 logger = logging.getLogger(__name__)
 
 # Latent attention's matrices for each head are small, and one is used across its rows of scales.
-_ALWAYS_PLAIN: tuple[Kind, ...] = ("exact", "heads")
+_ALWAYS_PLAIN: tuple[Kind, ...] = (*EXACT, "heads")
 _LIST_ADVICE = "To give a plain checkpoint a skip list, leave out all else, quant_method too"
 
 

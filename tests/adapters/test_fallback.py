@@ -1,0 +1,103 @@
+"""Adapters on models that run with transformers' code, against PEFT."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sapwood.models.adapters.config import WEIGHTS
+from sapwood.models.adapters.layout import Layout
+from sapwood.models.config import read_config
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from tests.adapters.making import make_adapter
+from tests.adapters.test_experts import CONFIGS, adapter_by_expert
+from tests.adapters.test_worker import changed, check_one_batch, long, start
+from tests.checkpoints import tiny_checkpoint
+from tests.models.variants import DEEPSEEK, GEMMA2, UNGROUPED
+from tests.worker.test_loop import make_worker
+
+FALLBACK = {"model_impl": "transformers"}
+ENDS = r".*(lm_head|embed_out|embed_in|embed_tokens|wte|wpe)"
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = {
+    "gpt_neox": {"tie_word_embeddings": True},
+    "olmo2": {},
+    "gemma2": GEMMA2,  # which scales its embeddings
+    "gpt2": UNGROUPED | {"max_position_embeddings": 128},  # learned positions, and Conv1D
+    "opt": UNGROUPED | {"ffn_dim": 96, "word_embed_proj_dim": 32},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": DEEPSEEK,  # whose router multiplies in float32
+    "granitemoe": EXPERTS,
+    "minimax_m2": EXPERTS,
+}
+
+
+def checkpoint(root, model_type):
+    return tiny_checkpoint(root / "base", model_type, **MODELS[model_type])
+
+
+def make_all(root, base, configs):
+    return [make_adapter(root / str(seed), base, seed, **each) for seed, each in enumerate(configs)]
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mixture")
+    base = checkpoint(root, "deepseek_v3")
+    return base, make_all(root, base, CONFIGS)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neox", "gemma2", "gpt2", long("olmo2"), long("opt")])
+def test_every_layer_the_embeddings_and_the_head(tmp_path, model_type):
+    base = checkpoint(tmp_path, model_type)
+    configs = [{"target_modules": "all-linear"}, {"target_modules": ENDS}]
+    worker = check_one_batch(base, make_all(tmp_path, base, configs), **FALLBACK)
+    assert worker.scheduler.load().num_steps == 4
+
+
+def test_routers_experts_and_latent_attention(mixture):
+    worker = check_one_batch(*mixture, **FALLBACK)
+    settings = Settings(mixture[0], lora_paths=mixture[1], **FALLBACK)
+    held = sum(
+        (each.adapters.down if each.entry_downs is None else each.entry_downs).numel()
+        + each.adapters.up.numel()
+        for each in worker.runner.model.linears
+    )
+    assert Layout.of(settings, read_config(settings)).num_values() == held
+
+
+@pytest.mark.long
+def test_in_16_bits_on_a_quantised_base_through_one_slot(mixture):
+    settings = {"dtype": "bfloat16", "torchao_config": "int8wo", "max_loras_per_batch": 1}
+    check_one_batch(*mixture, summary=torch.median, tolerance=0.1, **settings, **FALLBACK)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("model_type", "router"), [("olmoe", "gate"), ("granitemoe", "router")])
+def test_other_mixtures(tmp_path, model_type, router):
+    base, names = (
+        checkpoint(tmp_path, model_type),
+        ["gate_up_proj", "down_proj", f"{router}.weight"],
+    )
+    configs = [{"target_modules": [], "target_parameters": x} for x in (names, *zip(names))]
+    check_one_batch(base, make_all(tmp_path, base, configs), **FALLBACK)
+
+
+def test_a_module_for_each_expert_under_the_names_of_transformers_4(tmp_path):
+    base = checkpoint(tmp_path, "minimax_m2")
+    check_one_batch(base, [adapter_by_expert(tmp_path, base, num_experts=4, width=96)])
+
+
+def test_experts_have_slots_only_if_asked_for(mixture):
+    base, adapters = mixture
+    with pytest.raises(StartupError, match=r"experts.lora_A.* --lora-target-modules all"):
+        make_worker(base, enable_lora=True, **FALLBACK).runner.adapters.load(1, adapters[1])
+
+
+def test_a_saved_embedding_must_be_the_models_own(tmp_path):
+    base = checkpoint(tmp_path, "olmo2")
+    path = make_adapter(tmp_path / "good", base, target_modules=["embed_tokens"])
+    key = "base_model.model.model.embed_tokens.base_layer.weight"
+    bad = changed(path, tmp_path / "bad", {key: -load_file(f"{path}/{WEIGHTS}")[key]})
+    with pytest.raises(StartupError, match=f"{key} differs"):
+        start(base, [path]).runner.adapters.load(2, bad)
