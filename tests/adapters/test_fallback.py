@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import CONFIG_MAPPING
 
 from sapwood.models.adapters.config import WEIGHTS
 from sapwood.models.adapters.layout import Layout
@@ -11,7 +12,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from tests.adapters.making import make_adapter
 from tests.adapters.test_experts import CONFIGS, adapter_by_expert
-from tests.adapters.test_worker import changed, check_one_batch, long, start
+from tests.adapters.test_worker import PROMPT, changed, check_one_batch, long
 from tests.checkpoints import tiny_checkpoint
 from tests.models.variants import DEEPSEEK, GEMMA2, UNGROUPED
 from tests.worker.test_loop import make_worker
@@ -29,6 +30,13 @@ MODELS = {
     "deepseek_v3": DEEPSEEK,  # whose router multiplies in float32
     "granitemoe": EXPERTS,
     "minimax_m2": EXPERTS,
+    "ergo": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "first_dense_intermediate_size": 96,
+        "pad_token_id": 0,
+    },
 }
 
 
@@ -73,12 +81,18 @@ def test_in_16_bits_on_a_quantised_base_through_one_slot(mixture):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("model_type", "router"), [("olmoe", "gate"), ("granitemoe", "router")])
-def test_other_mixtures(tmp_path, model_type, router):
-    base, names = (
-        checkpoint(tmp_path, model_type),
-        ["gate_up_proj", "down_proj", f"{router}.weight"],
-    )
+@pytest.mark.parametrize(
+    ("model_type", "names"),
+    [
+        ("olmoe", ["gate_up_proj", "down_proj", "gate.weight"]),
+        ("granitemoe", ["gate_up_proj", "down_proj", "router.weight"]),
+        ("ergo", ["up_proj", "down_proj"]),  # transposed, square, normed and without a gate
+    ],
+)
+def test_other_mixtures(tmp_path, model_type, names):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    base = checkpoint(tmp_path, model_type)
     configs = [{"target_modules": [], "target_parameters": x} for x in (names, *zip(names))]
     check_one_batch(base, make_all(tmp_path, base, configs), **FALLBACK)
 
@@ -94,10 +108,20 @@ def test_experts_have_slots_only_if_asked_for(mixture):
         make_worker(base, enable_lora=True, **FALLBACK).runner.adapters.load(1, adapters[1])
 
 
-def test_a_saved_embedding_must_be_the_models_own(tmp_path):
-    base = checkpoint(tmp_path, "olmo2")
-    path = make_adapter(tmp_path / "good", base, target_modules=["embed_tokens"])
-    key = "base_model.model.model.embed_tokens.base_layer.weight"
-    bad = changed(path, tmp_path / "bad", {key: -load_file(f"{path}/{WEIGHTS}")[key]})
-    with pytest.raises(StartupError, match=f"{key} differs"):
-        start(base, [path]).runner.adapters.load(2, bad)
+def test_saved_embeddings_and_heads_must_be_the_models_own(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", "phi")  # whose head has a bias
+    path = make_adapter(tmp_path / "good", base, target_modules=["embed_tokens", "lm_head"])
+    adapters = check_one_batch(base, [path]).runner.adapters
+    copies = {key: x for key, x in load_file(f"{path}/{WEIGHTS}").items() if "base_layer" in key}
+    assert len(copies) == 3
+    for key, x in copies.items():
+        with pytest.raises(StartupError, match=f"{key} differs"):
+            adapters.load(2, changed(path, tmp_path / key, {key: -x}))
+
+
+@pytest.mark.gpu
+def test_graphs_serve_any_adapter(tmp_path):
+    base = checkpoint(tmp_path, "gpt2")
+    adapters = make_all(tmp_path, base, [{"target_modules": x} for x in ("all-linear", ENDS)])
+    worker = check_one_batch(base, adapters, tolerance=2e-3, **FALLBACK)
+    assert worker.runner.graph_sizes[-1] > len(PROMPT)

@@ -249,6 +249,10 @@ def pair(module, outputs=64, rank=16):
             {"tensors": {"base_model.model.lm_head.base_layer.weight": torch.ones(256, 64)}},
             "lm_head.base_layer.weight differs",
         ),
+        (
+            {"tensors": {"base_model.model.lm_head.base_layer.bias": torch.ones(256)}},
+            "lm_head.base_layer.bias is a bias that the model lacks",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(worker, adapters, tmp_path, change, named):
@@ -285,9 +289,9 @@ def test_a_saved_head_is_compared_with_the_rows_that_each_rank_holds(tmp_path, s
         shard = Shard(rank, 2, Threads(rank, None, None))
         place = ReferenceOps(), CPU, torch.bfloat16, shard
         weights = load_model(read_config(settings), settings, *place).weights
-        check_base_copies({"lm_head": ("key", head.half())}, weights)
+        check_base_copies({"lm_head.weight": ("key", head.half())}, weights)
         with pytest.raises(StartupError, match="differs") if rank or tied else nullcontext():
-            check_base_copies({"lm_head": ("key", trained)}, weights)
+            check_base_copies({"lm_head.weight": ("key", trained)}, weights)
 
 
 @pytest.mark.parametrize("settings", [{"load_format": "dummy"}, {"torchao_config": "int8wo"}])

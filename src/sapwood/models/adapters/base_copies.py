@@ -19,14 +19,17 @@ _ROWS_AT_ONCE = 1024
 
 def check_base_copies(copies: dict[str, tuple[str, Tensor]], weights: Weights) -> None:
     """PEFT would load them over the model's own, so they must equal the rows that are held."""
-    for module, (key, copy) in copies.items():
+    for name, (key, copy) in copies.items():
         if weights.are_released:
             raise StartupError(f"{key} must be compared with the model's own: resume its weights")
-        name = f"{module}.weight"
+        if copy.ndim == 1 and name not in weights.holders:
+            raise StartupError(f"{key} is a bias that the model lacks, which no adapter can add")
         for holder, part in weights.holders.get(weights.aliases.get(name, name), ()):
             check_shape(key, copy, *part.shape)
             held = holder.tensor if isinstance(holder, Stack) else holder.ops.unpack(holder.matrix)
             rows = part.take(copy)
+            if copy.ndim == 1 and isinstance(held, Tensor):
+                rows, held = rows[None], held[None]
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 if not _agree(rows, held, slice(start, start + _ROWS_AT_ONCE)):
                     raise StartupError(

@@ -100,14 +100,11 @@ def _stacked_experts(
     if not num_experts:
         return module, []
     hidden, width = shapes[f"{own}.0.down_proj"]
-    is_gated = f"{own}.0.gate_proj" in shapes
-    name, parts = (
-        ("gate_up_proj", ["gate_proj", "up_proj"]) if is_gated else ("up_proj", ["up_proj"])
-    )
-    fits_up = shape == (len(parts) * width, hidden)
-    if shape == (hidden, width) and not config.has_parameter(f"{experts}.{name}"):
-        fits_up = False  # without a gate, both may be square
-    if module == experts and not fits_up:
+    parts = ["gate_proj", "up_proj"] if f"{own}.0.gate_proj" in shapes else ["up_proj"]
+    name = "gate_up_proj" if len(parts) == 2 else "up_proj"
+    # Without a gate, both may be square.
+    is_down = shape == (hidden, width) and config.has_parameter(f"{experts}.down_proj")
+    if module == experts and (is_down or shape != (len(parts) * width, hidden)):
         name, parts = "down_proj", ["down_proj"]
     rows = dict(zip(parts, torch.arange(shape[0]).tensor_split(len(parts)), strict=True))
     members = [{f"{own}.{i}.{part}": rows[part] for part in parts} for i in range(num_experts)]

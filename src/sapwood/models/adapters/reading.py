@@ -21,7 +21,7 @@ from sapwood.protocol.errors import StartupError
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(
-    r"(?P<module>.+)\.(lora_(embedding_)?(?P<half>[AB])(\.weight)?|base_layer\.weight)"
+    r"(?P<module>.+)\.(lora_(embedding_)?(?P<half>[AB])(\.weight)?|base_layer\.(?P<own>weight|bias))"
 )
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -29,10 +29,10 @@ Keyed = tuple[str, Tensor]
 
 
 class Contents(NamedTuple):
-    """Both go by module, as the decoder names it."""
+    """Both go by the decoder's names."""
 
-    updates: dict[str, Update]
-    base_copies: dict[str, Keyed]  # PEFT saves an embedding or a head beside its update
+    updates: dict[str, Update]  # by module
+    base_copies: dict[str, Keyed]  # by tensor: PEFT saves an embedding or a head beside its update
 
 
 def digest_of(folder: Path) -> str:
@@ -52,14 +52,15 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
         if ".patch_embed" in key and x.ndim > 2:  # a convolution, which is held as a matrix
             x = x.flatten(1)
         match = _KEY.fullmatch(key.removeprefix(_PREFIX))
-        if match is None or x.ndim != 2 or x.dtype not in _DTYPES or not x.numel():
+        ndim = 1 if match and match["own"] == "bias" else 2
+        if match is None or x.ndim != ndim or x.dtype not in _DTYPES or not x.numel():
             raise StartupError(f"{key} is not one of a LoRA's two matrices, and cannot be used")
         if match["half"] in halves.get(match["module"], ()):
             raise StartupError(f"{key} is a second update of {match['module']}")
         if match["half"]:
             halves[match["module"]][match["half"]] = key, x
         elif (module := next(iter(split(match["module"], 1, layout.config)), "")) in copied:
-            contents.base_copies[module] = key, x
+            contents.base_copies[f"{module}.{match['own']}"] = key, x
         else:
             raise StartupError(f"{key} would replace one of the model's own matrices")
     if not halves:

@@ -81,8 +81,6 @@ class _Experts(_Layer):
             ranks = linear.adapters.ranks.repeat_interleave(len(stack))
             runs = zip(hit, rows.to(stack.dtype).split(counts), strict=True)
             y = torch.cat([F.linear(run, stack[expert]) for expert, run in runs])
-            if module.has_bias:
-                y += getattr(module, f"{name}_bias")[experts]
             adapters = linear.adapters._replace(ranks=ranks)
             return y.add_(linear.ops.low_rank(rows.to(self._call.dtype), adapters, members))
 
@@ -94,5 +92,5 @@ class _Experts(_Layer):
         pairs = multiply(inner.contiguous(), "down_proj", down)
         if getattr(module, "has_post_expert_norm", False):  # which transformers 5.17 lacks
             pairs = module._apply_post_expert_norm(pairs, experts)
-        by_token = pairs[order.argsort()].unflatten(0, top_k_index.shape)
+        by_token: Tensor = pairs[order.argsort()].unflatten(0, top_k_index.shape)
         return (by_token.float() * top_k_weights[..., None]).sum(1).to(x.dtype)

@@ -91,7 +91,8 @@ class Survey:
 
         if hasattr(module, "has_gate"):  # it follows transformers' interface for experts
             stack = module.down_proj.mT if module.is_transposed else module.down_proj
-            return Site("experts", stack.shape, module.has_gate) if has_row_each(x) else None
+            is_plain = has_row_each(x) and not module.has_bias
+            return Site("experts", stack.shape, module.has_gate) if is_plain else None
         if isinstance(module, nn.Embedding):
             # OPT's positions take a mask first, which PEFT would look up as if it were ids.
             is_lookup = len(args) == 1 and isinstance(x, Tensor) and has_row_each(x[..., None], y)
