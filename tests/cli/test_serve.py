@@ -85,6 +85,9 @@ def test_help_leads_with_a_few_flags(capsys):
         ("serve m --tp_size 2", "--tp-size"),
         ("serve m --apikey=SECRET", "--api-key"),
         ("chat m --temprature 0", "--temperature"),
+        ("chat --ulr x", "--url"),
+        ("--verison", "--version"),
+        ("--api-key=SECRET serve m", None),
         ("sevre m", "serve"),
         ("serve m --zzz", None),
     ],
@@ -93,6 +96,11 @@ def test_a_mistyped_word_gets_a_suggestion(capsys, words, meant):
     line = said(capsys, *words.split())
     assert re.findall(r"did you mean (\S+)\?", line) == [meant] * bool(meant)
     assert "SECRET" not in line
+
+
+def test_chat_takes_an_address_only_as_its_url(capsys):
+    assert main(["chat", "http://127.0.0.1:30000"]) == 1
+    assert "put --url before it" in capsys.readouterr().err
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_for():

@@ -174,6 +174,9 @@ def test_the_playground(page, keyed, expect):
     expect(page.locator("#chart-hits strong")).to_have_text(re.compile(r"[1-9]\d*%"))
     expect(page.locator("#chart-latency strong")).to_have_text(re.compile(r"\d m?s"))
 
+    page.set_viewport_size({"width": 1280, "height": 650})
+    page.evaluate("document.querySelector('#settings').open = false; scrollTo(0, 0)")
+    expect(page.locator("#send")).to_be_in_viewport(ratio=1)
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 

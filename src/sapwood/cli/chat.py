@@ -58,6 +58,8 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
     if not settings.get("model_path"):
         raise StartupError("name a MODEL to load, or a running server with --url")
+    if str(settings["model_path"]).startswith(("http://", "https://")):
+        raise StartupError("MODEL is an address: to talk to a running server, put --url before it")
     with tempfile.TemporaryDirectory() as folder:
         own = {"port": 0, "api_key": secrets.token_hex(), "file_storage_path": folder}
         keywords: dict[str, Any] = own | {"log_level": "warning"} | settings

@@ -67,6 +67,10 @@ def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], arg
         argv = [*argv[1:2], "--help"]
     if argv[0].isalpha() and argv[0] not in _COMMANDS and (hint := _suggestion(argv[0], _COMMANDS)):
         parser.error(f"no such command: {argv[0]}{hint}")
+    word, own_flags = argv[0].partition("=")[0], parser._option_string_actions
+    if word.startswith("-") and word not in own_flags:
+        hint = _suggestion(word, own_flags) or "; a command comes before its flags"
+        parser.error(f"unrecognized argument: {word}{hint}")
     name = parser.parse_args(argv[:1]).command
 
     command = importlib.import_module(f"sapwood.cli.{name}")
@@ -84,5 +88,5 @@ def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], arg
 def _suggestion(word: str, known: Iterable[str]) -> str:
     """Dashes in front count for nothing, or every short flag would look like every other."""
     by_stem = {each.lstrip("-"): each for each in known}
-    closest = difflib.get_close_matches(word.lstrip("-").replace("_", "-"), by_stem, 1, cutoff=0.7)
+    closest = difflib.get_close_matches(word.lstrip("-").replace("_", "-"), by_stem, 1, cutoff=0.66)
     return f"; did you mean {by_stem[closest[0]]}?" if closest else ""

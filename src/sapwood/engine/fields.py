@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -59,8 +60,10 @@ def number(
     if isinstance(value, np.floating):  # or the bounds would be rounded to its type
         value = float(value)
     if not is_number or not low <= value <= high or (above_low and value == low):  # NaN too
-        span = f"above {low:g} and at most" if above_low else f"from {low:g} to"
-        raise RequestError(name, f"must be a number {span} {high:g}, not {shown(value)}")
+        span = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+        if high == sys.float_info.max and not above_low:
+            span = f"that is finite and at least {low:g}"
+        raise RequestError(name, f"must be a number {span}, not {shown(value)}")
     return float(value)
 
 
