@@ -21,8 +21,8 @@ SCHEMES = {
     **{f"int4wo-{size}": {"torchao_config": f"int4wo-{size}"} for size in (32, 64, 128, 256)},
     **{f"{kind} KV": {"kv_cache_dtype": kind} for kind in ("fp8_e4m3", "fp8_e5m2")},
 }
-# On a CPU the others run the same code as one of these.
-TIMED = ["bfloat16", "int8wo", "w8a8_int8", "fp8wo", "int4wo-32", "int4wo-128", "fp8_e4m3 KV"]
+# On a CPU, fp8 runs as fp8wo does.
+TIMED = [name for name in SCHEMES if name != "fp8"]
 
 
 def tokens_per_s(server: Server, num_requests: int, prompt_len: int, output_len: int) -> float:

@@ -3,19 +3,19 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoModel
 
 from sapwood.models.adapters.config import WEIGHTS
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from tests.adapters.making import make_adapter
+from tests.adapters.making import adapted_model, make_adapter
 from tests.adapters.test_experts import CONFIGS, adapter_by_expert
-from tests.adapters.test_worker import PROMPT, changed, check_one_batch, long
+from tests.adapters.test_worker import PROMPT, changed, check_one_batch, long, start
 from tests.checkpoints import tiny_checkpoint
 from tests.models.variants import DEEPSEEK, GEMMA2, UNGROUPED
-from tests.worker.test_loop import make_worker
+from tests.worker.test_loop import make_request, make_worker, run
 
 FALLBACK = {"model_impl": "transformers"}
 ENDS = r".*(lm_head|embed_out|embed_in|embed_tokens|wte|wpe)"
@@ -106,6 +106,26 @@ def test_experts_have_slots_only_if_asked_for(mixture):
     base, adapters = mixture
     with pytest.raises(StartupError, match=r"experts.lora_A.* --lora-target-modules all"):
         make_worker(base, enable_lora=True, **FALLBACK).runner.adapters.load(1, adapters[1])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "modules"),
+    [("olmo2", "qkv_proj", ["q_proj", "v_proj"]), ("glm4", "gate_up_proj", ["gate_up_proj"])],
+)
+def test_a_fused_name_in_the_flag_means_what_the_model_has(tmp_path, model_type, name, modules):
+    base = tiny_checkpoint(tmp_path / "base", model_type, pad_token_id=0)
+    path = make_adapter(tmp_path / "adapter", base, target_modules=modules)
+    check_one_batch(base, [path], lora_target_modules=[name])
+
+
+def test_an_embedder_takes_one_that_was_trained_without_the_head(tmp_path):
+    base = checkpoint(tmp_path, "olmo2")
+    path = make_adapter(tmp_path / "adapter", base, auto=AutoModel)
+    (events,) = run(start(base, [path], is_embedding=True), [make_request(0, PROMPT, 0, adapter=1)])
+    with torch.no_grad():
+        states = adapted_model(base, path, AutoModel)(torch.tensor([PROMPT]))[0][0, -1]
+    ours = torch.frombuffer(bytearray(events[-1].states), dtype=torch.float32)
+    torch.testing.assert_close(ours, states / states.norm())
 
 
 def test_saved_embeddings_and_heads_must_be_the_models_own(tmp_path):

@@ -108,6 +108,7 @@ def test_no_weight_is_left_random_or_unused(tmp_path):
         ("GptOssForCausalLM", "gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
         ("BloomForCausalLM", "bloom", {}, "cannot replace its attention"),
         ("Olmo2ForCausalLM", "olmo2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dyn"),
+        ("RobertaForCausalLM", "roberta", {"is_decoder": True}, "positions depend"),
         ("Olmo2Model", "olmo2", {}, "ships no causal language model"),
     ],
 )

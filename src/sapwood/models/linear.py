@@ -18,7 +18,10 @@ Kind = Literal[
     "exact",  # routers and the like
 ]
 EXACT: tuple[Kind, ...] = ("positions", "exact")  # never quantised
-ROUTERS = ".gate", ".router"  # how their modules' names end
+
+
+def is_router(module: str) -> bool:
+    return not {"gate", "router"}.isdisjoint(module.split("."))
 
 
 class Part(NamedTuple):

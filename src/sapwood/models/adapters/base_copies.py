@@ -22,9 +22,10 @@ def check_base_copies(copies: dict[str, tuple[str, Tensor]], weights: Weights) -
     for name, (key, copy) in copies.items():
         if weights.are_released:
             raise StartupError(f"{key} must be compared with the model's own: resume its weights")
-        if copy.ndim == 1 and name not in weights.holders:
+        holders = weights.holders.get(weights.aliases.get(name, name), ())
+        if copy.ndim == 1 and not holders:
             raise StartupError(f"{key} is a bias that the model lacks, which no adapter can add")
-        for holder, part in weights.holders.get(weights.aliases.get(name, name), ()):
+        for holder, part in holders:
             check_shape(key, copy, *part.shape)
             held = holder.tensor if isinstance(holder, Stack) else holder.ops.unpack(holder.matrix)
             rows = part.take(copy)

@@ -13,7 +13,8 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 _RANK_MULTIPLE = 16  # of a slot, for the kernels' sake
-_FUSED = {"qkv_proj": "q_proj", "gate_up_proj": "up_proj"}  # SGLang's names, and a part of each
+# SGLang's names, which also stand for their parts.
+_FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ def _targets(names: tuple[str, ...], linears: list[Linear]) -> frozenset[str]:
         return {"experts"} if linear.kind == "experts" else {*map(_kind_of, linear.modules)}
 
     kinds = {kind for linear in linears for kind in kinds_of(linear)}
-    asked = {_FUSED.get(each, each) for each in names} or kinds - {"experts"}
+    meant = (_FUSED.get(name, set()) & kinds or {name} for name in names)
+    asked = set[str]().union(*meant) or kinds - {"experts"}
     if unknown := asked - kinds - {"all"}:
         raise StartupError(
             f"--lora-target-modules: the model has no {min(unknown)} that an adapter can "

@@ -10,7 +10,7 @@ from torch import Tensor
 from sapwood.models.adapters.config import CONFIG, AdapterConfig
 from sapwood.models.adapters.layout import Layout
 from sapwood.models.config import ModelConfig
-from sapwood.models.linear import ROUTERS
+from sapwood.models.linear import is_router
 from sapwood.models.loader import arrange
 from sapwood.protocol.errors import StartupError
 
@@ -43,7 +43,7 @@ def find_target(
     else:
         name, members = module, [split(module, shape[0], model)]
         if config.has_parameter(f"{module}.weight"):
-            if not module.endswith(ROUTERS):
+            if not is_router(module):
                 raise StartupError(
                     f"{key} comes from target_parameters, which may name only routers and experts: "
                     "train it through target_modules, or merge the adapter into its model"
@@ -52,8 +52,7 @@ def find_target(
         else:
             setting = config.leaves_out(module)
     modules = [each for member in members for each in member]
-    is_tower_head = model.vision and modules and modules[0].startswith(_TOWER_HEAD)
-    if is_tower_head or module in model.family.idle_layers():
+    if modules and (modules[0].startswith(_TOWER_HEAD) or modules[0] in model.family.idle_layers()):
         return Target(name, [], *shape)
     if not modules or not all(each in layout.shapes for each in modules):
         raise StartupError(

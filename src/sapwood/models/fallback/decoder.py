@@ -18,7 +18,7 @@ from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.adapting import Call, adapt
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
-from sapwood.models.linear import ROUTERS, Kind, Linear, Part, Stack
+from sapwood.models.linear import Kind, Linear, Part, Stack, is_router
 from sapwood.models.pooling import Pool, Role
 from sapwood.models.quantized.quantizer import Quantizer
 from sapwood.models.weights import Weights, rounding
@@ -174,4 +174,4 @@ def outline_linears(config: ModelConfig) -> list[Linear]:
 
 
 def _kind_of(name: str, is_head: bool) -> Kind:
-    return "head" if is_head else "exact" if name.endswith(ROUTERS) else "projection"
+    return "head" if is_head else "exact" if is_router(name) else "projection"

@@ -54,9 +54,14 @@ class Foreign(Family, kw_only=True):
     layer_parameters: int
 
     def arrange(self, stored: Stored) -> Stored:
-        """Only adapters come here. transformers 4 gave many mixtures the names of Mixtral's."""
-        keeps_them = any(".block_sparse_moe." in name for name in self.modules)
-        return stored if keeps_them else rename(stored, Mixtral.renames)
+        """Only adapters come here: from the model without its head, or from transformers 4."""
+        words = {word for name in self.modules for word in name.split(".")}
+        firsts = "|".join({name.partition(".")[0] for name in [*self.modules, *self.idle]})
+        renames = {} if "block_sparse_moe" in words else dict(Mixtral.renames)
+        if "embed_out" not in words:
+            renames[r"^embed_out\."] = "lm_head."
+        renames[rf"^(?!({firsts})\.)"] = f"{self.model_class.base_model_prefix}."
+        return rename(stored, renames)
 
     def idle_layers(self) -> frozenset[str]:
         return self.idle
@@ -97,6 +102,8 @@ def _probe(model_class: Any, source: Any) -> Foreign:
         ).eval()
     if any(isinstance(module, nn.Conv1d) for module in model.modules()):
         _refuse("it has convolutions over tokens")
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        _refuse("its positions depend on where its padding token is")
     if "position_ids" not in inspect.signature(model.get_decoder().forward).parameters:
         _refuse("it takes no positions")
 
