@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -40,7 +41,7 @@ class _Mask(NamedTuple):
     window: int | None
 
 
-class Foreign(Family, kw_only=True):
+class Foreign(Family, kw_only=True, dict=True):
     """What the probe found. Its layers are the calls of attention."""
 
     is_foreign: ClassVar[bool] = True
@@ -54,14 +55,19 @@ class Foreign(Family, kw_only=True):
     layer_parameters: int
 
     def arrange(self, stored: Stored) -> Stored:
-        """Only adapters come here: from the model without its head, or from transformers 4."""
+        """Only adapters come here, a tensor at a time."""
+        return rename(stored, self._adapter_renames)
+
+    @cached_property
+    def _adapter_renames(self) -> dict[str, str]:
+        """From the model without its head, or from transformers 4."""
         words = {word for name in self.modules for word in name.split(".")}
         firsts = "|".join({name.partition(".")[0] for name in [*self.modules, *self.idle]})
         renames = {} if "block_sparse_moe" in words else dict(Mixtral.renames)
         if "embed_out" not in words:
             renames[r"^embed_out\."] = "lm_head."
         renames[rf"^(?!({firsts})\.)"] = f"{self.model_class.base_model_prefix}."
-        return rename(stored, renames)
+        return renames
 
     def idle_layers(self) -> frozenset[str]:
         return self.idle
