@@ -148,7 +148,7 @@ def test_keys_are_not_shown():
     settings = Settings("m", api_key="SECRET", admin_api_key="SECRET2")
     assert "SECRET" not in repr(settings)
     assert b"SECRET" not in msgspec.msgpack.encode(settings.without_secrets())
-    assert settings.api_key == "SECRET"
+    assert settings.api_key == ("SECRET",)
     for key in "", "SECRET\n", "SECRET å":
         with pytest.raises(ValueError, match=r"^api_key: .* without spaces$"):
             Settings("m", api_key=key)

@@ -8,12 +8,12 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.server.replies import CHAT, COMPLETIONS, MESSAGES, roughly
 
 
-def test_a_real_model_answers(smollm_server):
+def test_a_real_model_answers(smollm_server, smollm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     chat = smollm_server.openai.chat.completions
     reply = chat.create(model="any", messages=question, temperature=0)
     assert "Paris" in reply.choices[0].message.content
-    assert (reply.model, reply.choices[0].finish_reason) == ("any", "stop")
+    assert (reply.model, reply.choices[0].finish_reason) == (smollm, "stop")
     assert reply.usage.prompt_tokens_details is None
 
     options = {"stream_options": {"include_usage": True}}

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = given_settings(args)
-    key = settings.get("api_key")
+    key = next(iter(settings.get("api_key", ())), None)
     if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
         raise StartupError("--api-key: must be printable ASCII, to go in an HTTP header")
     sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens}

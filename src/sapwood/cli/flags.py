@@ -17,7 +17,8 @@ FOR_LISTENING = (
     *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
     *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
     *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
-    *("log_requests", "log_requests_level"),
+    *("log_requests", "log_requests_level", "share_cache"),
+    *("disable_storage", "response_lifetime_hours"),
 )
 FOR_THE_API = ("served_model_name", "enable_cache_report", "sampling_defaults", "max_body_mb")
 _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")

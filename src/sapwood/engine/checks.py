@@ -28,6 +28,7 @@ from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.request import LogprobOptions
 from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS = 1024
@@ -105,7 +106,7 @@ class Checker:
         except RequestError as error:
             raise StartupError(f"--preferred-sampling-params: {error}") from None
 
-    def job(self, body: Mapping[str, Any], dialect: Dialect) -> Job:
+    def job(self, body: Mapping[str, Any], dialect: Dialect, tenant: str = ANONYMOUS) -> Job:
         body = self._for_task(body, dialect)
         fields.refuse_if_set(body, UNSUPPORTED_FIELDS)
 
@@ -130,7 +131,9 @@ class Checker:
         prompts, num_tokens = [], 0
         for index, context in enumerate(contexts):
             with naming_item(index, is_list):
-                prompts.append(self._prompt(source, context, params[index], items[index], dialect))
+                prompts.append(
+                    self._prompt(source, context, params[index], items[index], dialect, tenant)
+                )
             num_tokens += n * len(prompts[-1].context)
             _check_total(source, num_tokens, MAX_TOTAL_PROMPT_TOKENS, "prompt tokens", dialect)
         self._check_totals(prompts, n, dialect)
@@ -194,6 +197,7 @@ class Checker:
             eos_ids=self._eos_ids,
             stream_interval=self._settings.stream_interval,
             preamble=dialect.preamble,
+            begun=dialect.begun,
         )
         if params.stops:
             self._reader.require_tokenizer("stop" if params.stops.strings else "stop_regex")
@@ -204,7 +208,13 @@ class Checker:
         return params
 
     def _prompt(
-        self, source: str, context: Context, params: Params, item: Item, dialect: Dialect
+        self,
+        source: str,
+        context: Context,
+        params: Params,
+        item: Item,
+        dialect: Dialect,
+        tenant: str,
     ) -> Prompt:
         continuation, lost_turn = check_continuation(item["session_params"]), None
         try:
@@ -223,15 +233,17 @@ class Checker:
         if not rid:
             raise RequestError("rid", "is empty: give an id, or leave it out")
         salts = [_name(name, item[name]) for name in ("cache_salt", "extra_key")]
+        salts.append(ANONYMOUS if self._settings.share_cache else tenant)
         prompt = Prompt(
             rids=[rid] if params.n == 1 else [f"{rid}_{sample}" for sample in range(params.n)],
+            tenant=tenant,
             context=context,
             params=params,
             max_new_tokens=max_new_tokens,
             min_new_tokens=min(params.min_new_tokens, max_new_tokens),
             logprobs=logprobs,
             logprob_start=logprob_start,
-            cache_salt=json.dumps(salts) if any(salts) else "",  # no two pairs give one salt
+            cache_salt=json.dumps(salts) if any(salts) else "",  # no two lists give one salt
             adapter=self._adapters.find("lora_path", item["lora_path"]),
             priority=self._priority(item["priority"]),
             processor=self._processor(item["custom_logit_processor"], params),

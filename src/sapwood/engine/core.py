@@ -35,6 +35,7 @@ from sapwood.models.adapters.room import max_rank_for, modules_for
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import ANONYMOUS
 
 PAUSE_MODES = ("abort", "retract", "in_place")
 
@@ -87,10 +88,12 @@ class Core:
         """Why no worker serves, or None while one does."""
         return self.supervisor.failure
 
-    def prepare(self, body: Mapping[str, Any], dialect: Dialect = NATIVE) -> Job:
+    def prepare(
+        self, body: Mapping[str, Any], dialect: Dialect = NATIVE, tenant: str = ANONYMOUS
+    ) -> Job:
         """Checks and tokenizes the body of a native request. Its values may be anything."""
         try:
-            return self._checker.job(body, dialect)
+            return self._checker.job(body, dialect, tenant)
         except RequestError as error:
             raise RequestError(dialect.names.get(error.field, error.field), error.problem) from None
 

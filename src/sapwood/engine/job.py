@@ -27,7 +27,8 @@ class Dialect:
     allows_empty_prompt: bool = False  # only ever with max_new_tokens = 0
     is_trusted: bool = False  # the caller spends its own memory, so a batch may be of any size
     pools: bool = False  # it asks for embeddings or scores, and so of a model that gives them
-    preamble: str = ""  # see `Constraint`
+    preamble: str = ""  # see `Constraint` for these two
+    begun: str = ""
 
 
 NATIVE = Dialect(allows_empty_prompt=True)
@@ -56,6 +57,7 @@ class Prompt:
     """One item of a batch."""
 
     rids: list[str]  # one for each of its samples
+    tenant: str
     context: Context
     params: Params
     max_new_tokens: int  # these two fit beside this prompt, unlike those in `params`

@@ -21,6 +21,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.worker.processors.registry import entries_of
 
 _OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
@@ -145,7 +146,7 @@ class Engine:
 
     def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Json]:
         """The documents, best first, each with its `score` and its `index` in the list given."""
-        reranking = Reranking(self._core, locals(), is_trusted=True)
+        reranking = Reranking(self._core, locals(), ANONYMOUS, is_trusted=True)
         return reranking.whole(self._submit(reranking.job).results())
 
     def score(
@@ -158,7 +159,7 @@ class Engine:
         lora_path: str | None = None,
     ) -> list[list[float]]:
         """For each item, each label's probability of following the query and the item."""
-        scoring = Scoring(self._core, locals(), is_trusted=True)
+        scoring = Scoring(self._core, locals(), ANONYMOUS, is_trusted=True)
         return scoring.scores(self._submit(scoring.job).results())
 
     def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> Json:

@@ -45,6 +45,7 @@ def check_params(
     eos_ids: frozenset[int],
     stream_interval: int,
     preamble: str = "",
+    begun: str = "",
 ) -> Params:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
@@ -87,12 +88,12 @@ def check_params(
         no_stop_trim=flag("no_stop_trim"),
         skip_special_tokens=flag("skip_special_tokens", True),
         stream_interval=integer("stream_interval", 1, INT64_MAX, stream_interval),
-        constraint=_constraint(given, preamble),
+        constraint=_constraint(given, preamble, begun),
         custom_params=_custom_params(given.get("custom_params")),
     )
 
 
-def _constraint(given: Mapping[str, Any], preamble: str) -> Constraint | None:
+def _constraint(given: Mapping[str, Any], preamble: str, begun: str) -> Constraint | None:
     kinds = [
         kind for kind in KINDS if not isinstance(given.get(kind), str | None) or given.get(kind)
     ]
@@ -101,7 +102,9 @@ def _constraint(given: Mapping[str, Any], preamble: str) -> Constraint | None:
     for kind in kinds:
         is_object = isinstance(given[kind], Mapping) and kind in ("json_schema", "structural_tag")
         check = fields.json_text if is_object else fields.string
-        return Constraint(kind, check(kind, given[kind], MAX_CONSTRAINT_CHARACTERS), preamble)
+        return Constraint(
+            kind, check(kind, given[kind], MAX_CONSTRAINT_CHARACTERS), preamble, begun
+        )
     return None
 
 

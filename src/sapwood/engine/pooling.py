@@ -35,7 +35,9 @@ def encoded(job: Job, results: list[Delta]) -> Json | list[Json]:
 class Reranking:
     """A classifier reads each document after the query. An embedder compares their vectors."""
 
-    def __init__(self, core: Core, body: Mapping[str, Any], *, is_trusted: bool = False) -> None:
+    def __init__(
+        self, core: Core, body: Mapping[str, Any], tenant: str, *, is_trusted: bool = False
+    ) -> None:
         query, documents = body.get("query"), body.get("documents")
         if not isinstance(documents, list | tuple) or not 0 < len(documents) <= MAX_DOCUMENTS:
             raise RequestError("documents", f"must be a list of 1 to {MAX_DOCUMENTS} strings")
@@ -62,7 +64,7 @@ class Reranking:
         shared["lora_path"] = core.adapters.named_in(body)
         if listed := [name for name, value in shared.items() if fields.is_list(value)]:
             raise RequestError(listed[0], "must be one value, for all the documents")
-        self.job = core.prepare(shared | {"text": texts}, dialect)
+        self.job = core.prepare(shared | {"text": texts}, dialect, tenant)
 
     def whole(self, results: list[Delta]) -> list[Json]:
         vectors = np.stack([vector_of(result) for result in results])

@@ -20,7 +20,9 @@ _NAMES = {"text": "items", "input_ids": "items", "token_ids_logprob": "label_tok
 class Scoring:
     """Checks a request. Run its `job`, and give `scores` the results."""
 
-    def __init__(self, core: Core, body: Mapping[str, Any], *, is_trusted: bool = False) -> None:
+    def __init__(
+        self, core: Core, body: Mapping[str, Any], tenant: str, *, is_trusted: bool = False
+    ) -> None:
         self._normalises = fields.flag("apply_softmax", body.get("apply_softmax"))
         labels = fields.token_ids(
             "label_token_ids", body.get("label_token_ids"), core.info.vocab_size
@@ -35,7 +37,9 @@ class Scoring:
             "cache_salt": body.get("cache_salt"),
             "lora_path": core.adapters.named_in(body),
         }
-        self.job = core.prepare(request, Dialect(_NAMES, raw_logprobs=True, is_trusted=is_trusted))
+        self.job = core.prepare(
+            request, Dialect(_NAMES, raw_logprobs=True, is_trusted=is_trusted), tenant
+        )
 
     def scores(self, results: list[Delta]) -> list[list[float]]:
         """For each item, each label's probability."""

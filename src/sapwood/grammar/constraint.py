@@ -15,6 +15,7 @@ class Constraint(Struct, frozen=True):
     kind: Kind
     text: str
     preamble: str = ""  # a Lark grammar that the output matches first, such as a model's reasoning
+    begun: str = ""  # the start of the match, which the prompt ends with already
 
 
 class Verdict(Struct):

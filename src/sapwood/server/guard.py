@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from http import HTTPStatus
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,11 +15,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sapwood.engine.core import Core
 from sapwood.engine.supervisor import QueueFullError
 from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import Caller, tenant_of
 from sapwood.server.description import Description, description_of
 from sapwood.server.errors import Problem, is_anthropic
 from sapwood.server.exposure import is_loopback
 from sapwood.server.responses import json_response, problem_response
 
+_CALLER = "sapwood.caller"
 _UNKNOWN = Description("")  # so a key is needed, unless a route says otherwise
 
 
@@ -33,12 +35,20 @@ class Guard:
         self._settings = settings
         self._routes = [(route, description_of(route.endpoint) or _UNKNOWN) for route in routes]
         self._admin_digests = _admin_digests(settings)
+        self._callers = {_digest(key): Caller(tenant_of(key)) for key in settings.api_key}
+        if key := settings.admin_api_key:
+            self._callers[_digest(key)] = Caller(tenant_of(key), sees_all=True)
         self._client_digests = []
         if settings.api_key:
-            self._client_digests = [_digest(settings.api_key), *self._admin_digests]
+            self._client_digests = [*map(_digest, settings.api_key), *self._admin_digests]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_CALLER] = self._caller(Headers(scope=scope))
         await (self._refusal(scope) or self._app)(scope, receive, send)
+
+    def _caller(self, headers: Headers) -> Caller:
+        known = (each for digest, each in self._callers.items() if _has_key(headers, [digest]))
+        return next(known, Caller())
 
     def _refusal(self, scope: Scope) -> Response | None:
         path, method, headers = scope["path"], scope["method"], Headers(scope=scope)
@@ -68,6 +78,11 @@ class Guard:
             if route.path_regex.match(path) and method in (route.methods or ()):
                 return description
         return _UNKNOWN
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope[_CALLER]
+    return caller
 
 
 def is_administrator(settings: Settings, scope: Scope) -> bool:
@@ -104,7 +119,7 @@ def _can_be_rebound(host: str) -> bool:
 
 
 def _admin_digests(settings: Settings) -> list[bytes]:
-    key = settings.admin_api_key or settings.api_key
+    key = settings.admin_api_key or next(iter(settings.api_key), None)
     return [_digest(key)] if key else []
 
 

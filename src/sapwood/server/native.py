@@ -14,6 +14,7 @@ from sapwood.engine.native import NativeReplies
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.native_shapes import CHOICE, GENERATE_BODY
 from sapwood.server.responses import encode, respond
 from sapwood.server.unknown import warn_of_unknown
@@ -24,9 +25,9 @@ _INSTANCE = {"text": str, "input_ids": [int], "input_embeds": [[float]], "image_
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
-    async def prepare(body: Body) -> Job:
+    async def prepare(request: Request, body: Body) -> Job:
         warn_of_unknown(body, NATIVE_FIELDS)
-        return await asyncio.to_thread(core.prepare, body)
+        return await asyncio.to_thread(core.prepare, body, tenant=caller_of(request).tenant)
 
     @router.api_route("/generate", methods=["POST", "PUT"])
     @described(
@@ -37,7 +38,7 @@ def routes(core: Core) -> APIRouter:
         events=CHOICE,
     )
     async def generate(request: Request) -> Response:
-        job = await prepare(await read_body(request))
+        job = await prepare(request, await read_body(request))
         return await respond(request, core, _GenerateReplies(core, job))
 
     @router.post("/" + os.environ.get("AIP_PREDICT_ROUTE", "vertex_generate").removeprefix("/"))
@@ -51,7 +52,7 @@ def routes(core: Core) -> APIRouter:
         reply={"predictions!": [CHOICE]},
     )
     async def vertex_generate(request: Request) -> Response:
-        job = await prepare(_from_vertex(await read_body(request)))
+        job = await prepare(request, _from_vertex(await read_body(request)))
         return await respond(request, core, _Predictions(core, job))
 
     @router.post("/concate_and_append_request")

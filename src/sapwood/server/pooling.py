@@ -20,6 +20,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Task
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.openai.fields import model_name
 from sapwood.server.responses import json_response, results_of
 from sapwood.server.unknown import warn_of_unknown
@@ -58,8 +59,10 @@ class Pooled:
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
-    async def answer(request: Request, prepare: Callable[[Core, Body], Pooled]) -> Response:
-        pooled = await asyncio.to_thread(prepare, core, await read_body(request))
+    async def answer(request: Request, prepare: Callable[[Core, Body, str], Pooled]) -> Response:
+        pooled = await asyncio.to_thread(
+            prepare, core, await read_body(request), caller_of(request).tenant
+        )
         results = await results_of(request, core.submit(pooled.job))
         return json_response(await asyncio.to_thread(pooled.whole, results))
 
@@ -115,7 +118,7 @@ def routes(core: Core) -> APIRouter:
     return router
 
 
-def prepare_embeddings(core: Core, body: Body) -> Pooled:
+def prepare_embeddings(core: Core, body: Body, tenant: str) -> Pooled:
     size = core.info.hidden_size
     dimensions = fields.integer("dimensions", body.get("dimensions"), 1, size, size)
     if (encoding := body.get("encoding_format")) not in (None, "float", "base64"):
@@ -128,10 +131,10 @@ def prepare_embeddings(core: Core, body: Body) -> Pooled:
         spelled = base64.b64encode(vector.tobytes()).decode() if encoding == "base64" else None
         return {"object": "embedding", "embedding": spelled or vector.tolist()}
 
-    return _prepare_listing(core, body, _EMBEDDINGS, "embed", entry)
+    return _prepare_listing(core, body, tenant, _EMBEDDINGS, "embed", entry)
 
 
-def _prepare_classes(core: Core, body: Body) -> Pooled:
+def _prepare_classes(core: Core, body: Body, tenant: str) -> Pooled:
     def entry(result: Delta) -> dict[str, Any]:
         scores = vector_of(result).astype(float)
         # A lone score is set against 0, which gives its sigmoid.
@@ -139,11 +142,16 @@ def _prepare_classes(core: Core, body: Body) -> Pooled:
         label = core.info.labels[int(scores.argmax())]
         return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
 
-    return _prepare_listing(core, body, _INPUT, "classify", entry)
+    return _prepare_listing(core, body, tenant, _INPUT, "classify", entry)
 
 
 def _prepare_listing(
-    core: Core, body: Body, shape: Body, task: Task, entry: Callable[[Delta], dict[str, Any]]
+    core: Core,
+    body: Body,
+    tenant: str,
+    shape: Body,
+    task: Task,
+    entry: Callable[[Delta], dict[str, Any]],
 ) -> Pooled:
     warn_of_unknown(body, {name.removesuffix("!") for name in shape})
     if core.info.task not in (task, "generate"):  # the engine says what to do about the latter
@@ -157,7 +165,9 @@ def _prepare_listing(
         "text" if is_text else "input_ids": given,
         "lora_path": core.adapters.named_in(body),
     }
-    job = core.prepare(request, Dialect({"text": "input", "input_ids": "input"}, pools=True))
+    job = core.prepare(
+        request, Dialect({"text": "input", "input_ids": "input"}, pools=True), tenant
+    )
 
     def whole(results: list[Delta]) -> object:
         num_tokens = sum(result.prompt_tokens for result in results)
@@ -171,13 +181,13 @@ def _prepare_listing(
     return Pooled(job, whole)
 
 
-def _prepare_native(core: Core, body: Body) -> Pooled:
+def _prepare_native(core: Core, body: Body, tenant: str) -> Pooled:
     warn_of_unknown(body, POOLING_FIELDS)
-    job = core.prepare(body, Dialect(pools=True))
+    job = core.prepare(body, Dialect(pools=True), tenant)
     return Pooled(job, partial(encoded, job))
 
 
-def _prepare_reranking(core: Core, body: Body) -> Pooled:
+def _prepare_reranking(core: Core, body: Body, tenant: str) -> Pooled:
     warn_of_unknown(body, {name.removesuffix("!") for name in _RERANK})
-    reranking = Reranking(core, body)
+    reranking = Reranking(core, body, tenant)
     return Pooled(reranking.job, reranking.whole)

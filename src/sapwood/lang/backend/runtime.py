@@ -45,7 +45,11 @@ class Runtime:
         try:
             self._process.wait_until_ready(launch_timeout)
             self.endpoint = RuntimeEndpoint(
-                self.url, settings.api_key, settings.ssl_certfile, None, settings.admin_api_key
+                self.url,
+                next(iter(settings.api_key), None),
+                settings.ssl_certfile,
+                None,
+                settings.admin_api_key,
             )
         except BaseException:
             self.shutdown()

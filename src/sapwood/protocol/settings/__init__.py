@@ -107,7 +107,7 @@ class Settings(
         public = copy.copy(self)
         for option in options():
             if option.rule.secret:
-                setattr(public, option.name, None)
+                setattr(public, option.name, option.default)
         return public
 
     @staticmethod

@@ -85,6 +85,12 @@ class Server:
         "The most that folder may hold: a quarter for stored responses, the rest for files.",
         above=0,
     )
+    disable_storage: bool = setting(
+        False, "Keep nothing on disk: no files, no batches and no stored responses."
+    )
+    response_lifetime_hours: float | None = setting(
+        None, "Delete each stored response this long after it was made.", unset="never", above=0
+    )
     watchdog_timeout: float = setting(
         300.0, "Seconds without a sign of life after which the worker is replaced.", above=0
     )
@@ -97,9 +103,17 @@ class Server:
 class Access:
     """Access and limits"""
 
-    api_key: str | None = setting(None, "The key that clients must send.", secret=True)
+    api_key: tuple[str, ...] = setting(
+        (),
+        "The keys that clients must send. Each is a tenant, and tenants share nothing.",
+        unset="`SAPWOOD_API_KEY`, or none",
+        secret=True,
+    )
     admin_api_key: str | None = setting(
         None, "The key for management routes.", unset="`--api-key`", secret=True
+    )
+    share_cache: bool = setting(
+        False, "Let tenants share cached prefixes, and so find out about each other's prompts."
     )
     load_dirs: tuple[str, ...] = setting(
         (),

@@ -106,5 +106,7 @@ class _Budgeted:
             "min_tokens": max(0, self._prompt.min_new_tokens - len(thought)),
         }
         body = self._body | limits
-        chat = await asyncio.to_thread(prepare_chat, self._core, body, thought_ids=thought)
+        chat = await asyncio.to_thread(
+            prepare_chat, self._core, body, self._prompt.tenant, thought_ids=thought
+        )
         return _relayed(self._core.submit(chat.job))

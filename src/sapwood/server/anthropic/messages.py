@@ -12,6 +12,7 @@ from sapwood.server.anthropic.reply import Reply
 from sapwood.server.anthropic.request import chat_body, client_names
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.named_events import NamedEvents
 from sapwood.server.openai.chat import prepare_chat, prompt_of
 from sapwood.server.openai.chat_replies import ChatReplies
@@ -80,7 +81,9 @@ def routes(core: Core) -> APIRouter:
     async def create_message(request: Request) -> Response:
         body, message_id = await read_body(request), f"msg_{secrets.token_hex(16)}"
         budget = budget_of(body.get("thinking"))
-        translated, chat = await asyncio.to_thread(_prepare, core, body, message_id)
+        translated, chat = await asyncio.to_thread(
+            _prepare, core, body, caller_of(request).tenant, message_id
+        )
         reply = Reply(chat, message_id, model_name(core, body), core.settings.enable_cache_report)
         deltas = start(core, chat, translated, budget)
         if chat.job.stream:
@@ -95,23 +98,25 @@ def routes(core: Core) -> APIRouter:
         reply={"input_tokens!": int},
     )
     async def count_tokens(request: Request) -> Response:
-        count = await asyncio.to_thread(_count_tokens, core, await read_body(request))
+        count = await asyncio.to_thread(
+            _count_tokens, core, await read_body(request), caller_of(request).tenant
+        )
         return json_response({"input_tokens": count})
 
     return router
 
 
-def _prepare(core: Core, body: Body, message_id: str) -> tuple[Body, ChatReplies]:
+def _prepare(core: Core, body: Body, tenant: str, message_id: str) -> tuple[Body, ChatReplies]:
     if body.get("max_tokens") is None:
         raise RequestError("max_tokens", "is required")
     translated = {"rid": message_id, **chat_body(body)}
-    return translated, prepare_chat(core, translated, client_names(body))
+    return translated, prepare_chat(core, translated, tenant, client_names(body))
 
 
-def _count_tokens(core: Core, body: Body) -> int:
+def _count_tokens(core: Core, body: Body, tenant: str) -> int:
     translated = chat_body(body) | {"max_tokens": 0}
     prompt, _ = prompt_of(core, translated)
     if not any(prompt.media.values()):
         return len(prompt.token_ids)
     # Only a whole request has its images' placeholders expanded.
-    return len(prepare_chat(core, translated, client_names(body)).job.prompts[0].token_ids)
+    return len(prepare_chat(core, translated, tenant, client_names(body)).job.prompts[0].token_ids)

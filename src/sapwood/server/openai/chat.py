@@ -14,6 +14,7 @@ from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
+from sapwood.server.guard import caller_of
 from sapwood.server.openai import shapes
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.constraints import Demands, demands_of
@@ -38,21 +39,27 @@ def routes(core: Core) -> APIRouter:
     @router.post("/v1/chat/completions")
     @described("Writes the assistant's next message.", **shapes.CHAT)
     async def chat(request: Request) -> Response:
-        replies = await asyncio.to_thread(prepare_chat, core, await read_body(request))
+        replies = await asyncio.to_thread(
+            prepare_chat, core, await read_body(request), caller_of(request).tenant
+        )
         return await respond(request, core, replies)
 
     return router
 
 
 def prepare_chat(
-    core: Core, body: Body, names: Mapping[str, str] | None = None, thought_ids: Sequence[int] = ()
+    core: Core,
+    body: Body,
+    tenant: str,
+    names: Mapping[str, str] | None = None,
+    thought_ids: Sequence[int] = (),
 ) -> ChatReplies:
     """Checks and tokenizes a body. Blocks. `names` renames its fields in errors, for other APIs.
 
     `thought_ids` is the turn's whole reasoning, if only its answer is left to write.
     """
     try:
-        return _prepare(core, body, thought_ids)
+        return _prepare(core, body, tenant, thought_ids)
     except RequestError as error:
         root = error.field.partition("[")[0].partition(".")[0]
         raise RequestError((names or {}).get(root, error.field), error.problem) from None
@@ -73,7 +80,7 @@ def prompt_of(core: Core, body: Body) -> tuple[ChatPrompt, Demands]:
     return prompt, demands
 
 
-def _prepare(core: Core, body: Body, thought_ids: Sequence[int]) -> ChatReplies:
+def _prepare(core: Core, body: Body, tenant: str, thought_ids: Sequence[int]) -> ChatReplies:
     template, tokenizer = template_of(core), tokenizer_of(core)
     request = native_request(core, body, CHAT_FIELDS, id_prefix="chatcmpl-")
     request["return_logprob"] = fields.flag("logprobs", body.get("logprobs"))
@@ -115,8 +122,9 @@ def _prepare(core: Core, body: Body, thought_ids: Sequence[int]) -> ChatReplies:
         names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
         raw_logprobs=True,
         preamble=preamble,
+        begun=prompt.begun_turn,
     )
-    job = core.prepare(request | {"sampling_params": params}, dialect)
+    job = core.prepare(request | {"sampling_params": params}, dialect, tenant)
     return ChatReplies(core, job, body, request["rid"], turn_format)
 
 

@@ -13,6 +13,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
+from sapwood.server.guard import caller_of
 from sapwood.server.openai import shapes
 from sapwood.server.openai.constraints import constraint_of
 from sapwood.server.openai.echo import Echo
@@ -41,13 +42,15 @@ def routes(core: Core) -> APIRouter:
     @router.post("/v1/completions")
     @described("Continues a prompt, or a list of them.", **shapes.COMPLETIONS)
     async def complete(request: Request) -> Response:
-        replies = await asyncio.to_thread(prepare_completion, core, await read_body(request))
+        replies = await asyncio.to_thread(
+            prepare_completion, core, await read_body(request), caller_of(request).tenant
+        )
         return await respond(request, core, replies)
 
     return router
 
 
-def prepare_completion(core: Core, body: Body) -> "CompletionReplies":
+def prepare_completion(core: Core, body: Body, tenant: str) -> "CompletionReplies":
     """Checks and tokenizes a body. Blocks."""
     tokenizer = tokenizer_of(core)
     request = native_request(core, body, COMPLETION_FIELDS, id_prefix="cmpl-")
@@ -71,7 +74,9 @@ def prepare_completion(core: Core, body: Body) -> "CompletionReplies":
         request["top_logprobs_num"] = body["logprobs"]
         request["logprob_start_len"] = 0 if echo else -1
 
-    job = core.prepare(request, Dialect(client_names(constraint) | _NAMES, raw_logprobs=True))
+    job = core.prepare(
+        request, Dialect(client_names(constraint) | _NAMES, raw_logprobs=True), tenant
+    )
     pairs = zip(job.prompts, prompts, strict=True)
     echoes = [Echo.of(checked, given, tokenizer) for checked, given in pairs] if echo else None
     return CompletionReplies(core, job, body, request["rid"], echoes)

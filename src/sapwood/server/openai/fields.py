@@ -10,7 +10,7 @@ from sapwood.server.openai.constraints import Constraint
 from sapwood.server.unknown import warn_of_unknown
 from sapwood.text.tokenizer import Tokenizer
 
-MAX_MODEL_CHARACTERS = 4096  # every event repeats the name
+MAX_MODEL_CHARACTERS = 4096
 
 # Field -> the native sampling parameter that it becomes. The engine checks their values, and
 # refuses those of features that it lacks.
@@ -60,6 +60,7 @@ COMPLETION_FIELDS = frozenset(
 CHAT_FIELDS = frozenset(
     {"messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs"}
     | {"chat_template_kwargs", "continue_final_message", "tools", "tool_choice"}
+    | {"add_generation_prompt", "documents", "parse_special"}
     | {"parallel_tool_calls", "reasoning_effort", "separate_reasoning", "stream_reasoning"}
 )
 _ROUTE_FIELDS = COMPLETION_FIELDS | CHAT_FIELDS
@@ -96,9 +97,11 @@ def native_request(core: Core, body: Body, own_fields: frozenset[str], id_prefix
 
 
 def model_name(core: Core, body: Body) -> str:
-    """What the reply calls the model."""
-    given = core.settings.served_model_name if body.get("model") in (None, "") else body["model"]
-    return fields.string("model", given, MAX_MODEL_CHARACTERS)
+    """What the reply calls the model: the one that answers, whichever the request named."""
+    if body.get("model") is not None:
+        fields.string("model", body["model"], MAX_MODEL_CHARACTERS)
+    adapter = core.adapters.named_in(body)
+    return adapter if adapter and isinstance(adapter, str) else core.settings.served_model_name
 
 
 def tokenizer_of(core: Core) -> Tokenizer:

@@ -8,6 +8,7 @@ from sapwood.engine.core import Core
 from sapwood.engine.score import SCORE_FIELDS, Scoring
 from sapwood.server.body import read_body
 from sapwood.server.description import described
+from sapwood.server.guard import caller_of
 from sapwood.server.openai import shapes
 from sapwood.server.openai.fields import model_name
 from sapwood.server.responses import json_response, results_of
@@ -34,7 +35,7 @@ def routes(core: Core) -> APIRouter:
         body = await read_body(request)
         warn_of_unknown(body, SCORE_FIELDS | {"model"})
         model = model_name(core, body)
-        scoring = await asyncio.to_thread(Scoring, core, body)
+        scoring = await asyncio.to_thread(Scoring, core, body, caller_of(request).tenant)
         results = await results_of(request, core.submit(scoring.job))
         scores = await asyncio.to_thread(scoring.scores, results)
         count = sum(result.prompt_tokens for result in results)

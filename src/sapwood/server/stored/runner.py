@@ -18,6 +18,7 @@ from sapwood.engine.generation import Generation
 from sapwood.engine.job import Job
 from sapwood.engine.native import NativeReplies
 from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.server.body import Body
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.openai.chat import prepare_chat
@@ -43,12 +44,12 @@ class Prepared(Protocol):
 
 
 class _Native(NativeReplies):
-    def __init__(self, core: Core, body: Body) -> None:
-        self.job = core.prepare(body)
+    def __init__(self, core: Core, body: Body, tenant: str) -> None:
+        self.job = core.prepare(body, tenant=tenant)
         super().__init__(core, self.job)
 
 
-ENDPOINTS: dict[str, Callable[[Core, Body], Prepared]] = {
+ENDPOINTS: dict[str, Callable[[Core, Body, str], Prepared]] = {
     "/v1/chat/completions": prepare_chat,
     "/v1/completions": prepare_completion,
     "/v1/responses": prepare_unstored,
@@ -111,7 +112,7 @@ class Runner:
         if line.url not in ENDPOINTS:
             problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(line.url)}"
             raise RequestError("url", problem)
-        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body)
+        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body, ANONYMOUS)
         prepared = await self._when_taken(prepare)
 
         async def submit() -> Generation:

@@ -40,7 +40,7 @@ _NAMES = {
 }
 
 
-def prepare_response(core: Core, body: Body, history: list[Json]) -> Output:
+def prepare_response(core: Core, body: Body, tenant: str, history: list[Json]) -> Output:
     """`history` holds the items of the previous response: its input, then its output."""
     _refuse_what_is_lacking(body)
     if body.get("input") is None and not history:
@@ -64,17 +64,17 @@ def prepare_response(core: Core, body: Body, history: list[Json]) -> Output:
         "tools": functions or None,
         "tool_choice": tool_choice,
     }
-    chat = prepare_chat(core, chat_body, names=_NAMES)
+    chat = prepare_chat(core, chat_body, tenant, names=_NAMES)
     response["model"] = model_name(core, body)
     return Output(chat, response, items, core.settings.enable_cache_report)
 
 
-def prepare_unstored(core: Core, body: Body) -> Output:
+def prepare_unstored(core: Core, body: Body, tenant: str) -> Output:
     """For a line of a batch, whose result is kept in the batch's output alone."""
     for name in ("store", "background", "previous_response_id"):
         if body.get(name):
             raise RequestError(name, "is not supported in a batch: leave it out")
-    return prepare_response(core, body | {"store": False}, [])
+    return prepare_response(core, body | {"store": False}, tenant, [])
 
 
 def _refuse_what_is_lacking(body: Body) -> None:

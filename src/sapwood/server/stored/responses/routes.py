@@ -11,6 +11,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.named_events import NamedEvents
 from sapwood.server.responses import json_response, results_of
 from sapwood.server.stored.access import Page, as_number, in_store, page_query, page_shape
@@ -41,7 +42,9 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
     async def create_response(request: Request) -> Response:
         body = await read_body(request)
         history = await _history(responses, body.get("previous_response_id"))
-        output = await asyncio.to_thread(prepare_response, core, body, history)
+        output = await asyncio.to_thread(
+            prepare_response, core, body, caller_of(request).tenant, history
+        )
         generation, response = core.submit(output.job), output.response
         if response["background"]:
             await background.start(output, generation)
