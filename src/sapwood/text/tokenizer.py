@@ -102,6 +102,18 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
+    def frame(self, num_texts: int) -> list[list[int]]:
+        """The ids that it puts before, between and after one text or a pair."""
+        encoding = self._backend.encode(*["a"] * num_texts)
+        parts: list[list[int]] = [[] for _ in range(num_texts + 1)]
+        place = 0
+        for token_id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            if text is None:
+                parts[place].append(token_id)
+            else:
+                place = text + 1
+        return parts
+
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
         """A text from its beginning, such as a prompt. `Detokenizer` continues one."""
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
