@@ -34,9 +34,11 @@ _INFO = WorkerInfo(
 )
 
 
-def job_of(body, dialect=NATIVE, *, tokenizer=TOKENIZER, info=None, **settings):
+def job_of(body, dialect=NATIVE, *, tokenizer=TOKENIZER, info=None, tenant="", **settings):
     info = msgspec.structs.replace(_INFO, **info or {})
     settings = Settings("model", **settings)
     reader = PromptReader(settings, info, tokenizer, None)
     adapters = Adapters(settings, supervisor=None)
-    return Checker(settings, info, tokenizer, reader, Sessions(), adapters).job(body, dialect)
+    return Checker(settings, info, tokenizer, reader, {tenant: Sessions()}, adapters).job(
+        body, dialect, tenant
+    )

@@ -90,7 +90,7 @@ def test_an_unfinished_parent_needs_replace_and_is_then_aborted(engine):
 
 
 def test_sessions_forget_their_oldest_turns_beyond_the_limit(engine, monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_STORED_BYTES", 5000)
+    monkeypatch.setitem(engine._core.sessions, "", sessions.Sessions(max_bytes=5000))
     session = {"id": engine.open_session()}
     rids = [
         engine.generate("a", GREEDY, session_params=session)["meta_info"]["id"] for _ in range(8)

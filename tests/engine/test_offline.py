@@ -262,10 +262,17 @@ def test_the_cache_is_shared_only_under_one_salt(engine):
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 0, 0, 99]
 
 
-def test_abort_matches_the_start_of_an_id(engine):
-    streams = [engine.generate("oak", ENDLESS, stream=True, rid=rid) for rid in ("a1", "a2", "b")]
+def test_an_abort_ends_only_what_it_names(engine):
+    streams = [
+        engine.generate("oak", ENDLESS, stream=True, rid=rid) for rid in ("a10", "a1_9", "b")
+    ]
+    batch = engine.generate(["oak"] * 3, ENDLESS | {"n": 2}, stream=True, rid="a1")
     assert not engine.flush_cache()
-    engine.abort_request("a")
+    for rid, num_left in ("a", 9), ("a1_0_1", 8), ("a1_1", 6), ("a1", 3):
+        engine.abort_request(rid)
+        assert num_requests(engine) == num_left
+    batch.close()
+    engine.abort_request("a", prefix=True)
     assert num_requests(engine) == 1
     engine.abort_request(abort_all=True)
     assert [[*each][-1]["meta_info"]["finish_reason"]["type"] for each in streams] == ["abort"] * 3

@@ -149,6 +149,6 @@ def test_keys_are_not_shown():
     assert "SECRET" not in repr(settings)
     assert b"SECRET" not in msgspec.msgpack.encode(settings.without_secrets())
     assert settings.api_key == ("SECRET",)
-    for key in "", "SECRET\n", "SECRET å":
+    for key in " ", "SECRET\x07", "SECRET å":
         with pytest.raises(ValueError, match=r"^api_key: .* without spaces$"):
             Settings("m", api_key=key)

@@ -47,6 +47,8 @@ def environment():
 class Server:
     """Starts at once, on a free port. `with` waits until it is ready, and stops it afterwards."""
 
+    tls = None  # a client's context, if it speaks HTTPS
+
     def __init__(self, model, *flags, command=("-m", "sapwood.launch_server")):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._storage = tempfile.TemporaryDirectory()
@@ -115,8 +117,11 @@ class Server:
     def send(self, path, **body):
         """Posts over a bare socket, which the caller reads or closes."""
         content = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n"
+        head += f"Authorization: {self.http.headers.get('authorization', 'none')}\r\n\r\n"
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, server_hostname="127.0.0.1")
         connection.sendall(head.encode() + content)
         return connection
 

@@ -1,34 +1,94 @@
+"""Who gets past the guard, by the request's head alone."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
+from fastapi import FastAPI, Request
+from fastapi.testclient import TestClient
 
 from sapwood.protocol.settings import Settings
-from sapwood.server.guard import is_administrator
+from sapwood.server.description import described
+from sapwood.server.guard import Guard, caller_of
 
 OPEN = {"host": "0.0.0.0"}
 NAMED = {"host": "other.example", "origin": "http://other.example"}
 CROSS = {"host": "localhost", "origin": "http://other.example", "sec-fetch-site": "cross-site"}
 KEY = {"x-api-key": "acorn"}
+HERE, ELSEWHERE = "127.0.0.1", "192.0.2.9"
+
+
+def outcome(settings, method="POST", headers=(), client=HERE):
+    """The status of a route of each kind: for clients, for managers, and inert. No socket."""
+    app = FastAPI(openapi_url=None)
+    for path, parts in ("/use", {}), ("/manage", {"management": True}), ("/ask", {"inert": True}):
+
+        @app.api_route(path, methods=["GET", "POST"])
+        @described("", **parts)
+        def route(request: Request):
+            return caller_of(request).manages
+
+    core = SimpleNamespace(settings=Settings("m", **settings), supervisor=Mock())
+    http = TestClient(Guard(app, core, app.routes), "http://192.0.2.1", client=(client, 1))
+    replies = [
+        http.request(method, each, headers=dict(headers)) for each in ("/use", "/manage", "/ask")
+    ]
+    assert (replies[0].json() is True) == (replies[1].status_code == 200)
+    return tuple(each.status_code for each in replies)
+
+
+ALL, CLIENT, PAGE, NONE = (200, 200, 200), (200, 403, 200), (403, 403, 200), (401, 401, 401)
 
 
 @pytest.mark.parametrize(
-    ("settings", "method", "headers", "is_one"),
+    ("settings", "method", "headers", "expected"),
     [
-        ({}, "POST", NAMED, False),
-        ({}, "POST", NAMED | {"sec-fetch-site": "same-origin"}, False),
-        ({}, "GET", {"host": "other.example"}, False),
-        ({}, "GET", {"host": "LOCALHOST.:80"}, True),
-        ({}, "POST", {"host": "other.example"}, True),  # no browser's, for it has no Origin
-        (OPEN, "POST", NAMED, False),
-        (OPEN, "GET", {"host": "other.example"}, True),
-        (OPEN, "POST", {"host": "192.0.2.1:80", "origin": "http://192.0.2.1:80"}, True),
-        ({"allowed_origins": [NAMED["origin"]]}, "POST", NAMED, True),
-        ({"allowed_origins": ["*"]}, "POST", CROSS, False),
-        ({"allowed_origins": ["*"], "api_key": "acorn"}, "POST", CROSS | KEY, True),
-        ({"api_key": "acorn"}, "POST", CROSS | KEY, False),
-        ({"api_key": "acorn"}, "POST", NAMED | KEY, True),
-        ({"api_key": "acorn"}, "POST", NAMED, False),
+        ({}, "POST", CROSS, PAGE),
+        ({}, "GET", {"host": "localhost", "sec-fetch-site": "cross-site"}, PAGE),
+        ({}, "POST", {"host": "localhost", "origin": "null"}, PAGE),
+        ({}, "POST", NAMED, PAGE),
+        ({}, "POST", NAMED | {"sec-fetch-site": "same-origin"}, PAGE),
+        ({}, "GET", {"host": "other.example"}, PAGE),
+        ({}, "GET", {"host": "other.example", "x-forwarded-for": ELSEWHERE}, PAGE),
+        ({}, "GET", {"host": "LOCALHOST.:80"}, ALL),
+        ({}, "GET", {"host": "host.docker.internal:80"}, ALL),
+        ({}, "POST", {"host": "gpu-box:80", "origin": "http://gpu-box:80"}, ALL),
+        ({}, "POST", {"host": "other.example"}, ALL),  # no browser's, for it has no Origin
+        ({}, "POST", {"host": "localhost", "origin": "chrome-extension://oak"}, CLIENT),
+        (OPEN, "POST", NAMED, PAGE),
+        (OPEN, "GET", {"host": "other.example"}, PAGE),
+        (OPEN, "POST", {"host": "192.0.2.1:80", "origin": "http://192.0.2.1:80"}, ALL),
+        ({"allowed_origins": ["HTTP://other.example:80/"]}, "POST", NAMED, ALL),
+        ({"allowed_origins": [NAMED["origin"]]}, "GET", {"host": "other.example"}, ALL),
+        ({"allowed_origins": ["*"]}, "POST", CROSS, CLIENT),
+        ({"allowed_origins": ["*"], "api_key": "acorn"}, "POST", CROSS | KEY, ALL),
+        ({"api_key": "acorn"}, "POST", CROSS | KEY, CLIENT),
+        ({"api_key": "acorn"}, "POST", NAMED | KEY, ALL),
+        ({"api_key": "acorn"}, "POST", NAMED, NONE),
+        ({"admin_api_key": "acorn"}, "POST", NAMED, (403, 401, 200)),
+        ({"admin_api_key": "acorn"}, "POST", NAMED | KEY, ALL),
     ],
 )
-def test_who_is_an_administrator(settings, method, headers, is_one):
-    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"method": method, "headers": pairs}
-    assert is_administrator(Settings("m", **settings), scope) == is_one
+def test_what_a_web_page_may_do(settings, method, headers, expected):
+    assert outcome(settings, method, headers) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "client", "headers", "expected"),
+    [
+        ({}, HERE, {}, ALL),
+        ({}, "::ffff:127.0.0.1", {}, ALL),
+        ({}, "192.0.2.1", {}, ALL),  # the address that it called
+        ({}, ELSEWHERE, {}, CLIENT),
+        ({}, ELSEWHERE, {"x-forwarded-for": HERE}, CLIENT),
+        ({}, HERE, {"x-forwarded-for": ELSEWHERE}, CLIENT),
+        ({"allow_remote_management": True}, ELSEWHERE, {}, ALL),
+        ({"api_key": "acorn"}, ELSEWHERE, KEY, ALL),
+        ({"api_key": ["acorn", "beech"]}, HERE, KEY, CLIENT),
+        ({"api_key": ["acorn", "beech"]}, HERE, {}, NONE),
+        ({"api_key": ["beech", "cedar"], "admin_api_key": "acorn"}, ELSEWHERE, KEY, ALL),
+        ({"admin_api_key": "acorn"}, HERE, {}, (200, 401, 200)),
+    ],
+)
+def test_who_may_manage(settings, client, headers, expected):
+    assert outcome(OPEN | settings, headers=headers, client=client) == expected

@@ -33,7 +33,7 @@ def is_closed(port):
 
 
 def test_the_start_is_announced_and_torch_stays_in_the_worker(server):
-    for fact in "grove/tiny", "cpu", " attention, ", "8,192 tokens", f":{server.port}":
+    for fact in "grove/tiny", "cpu", " attention, ", "8,192 tokens", "kept in /", f":{server.port}":
         assert fact in server.output.partition(" after ")[0]
     assert "libtorch" in Path(f"/proc/{worker_of(server)}/maps").read_text()
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
@@ -51,7 +51,7 @@ def test_ctrl_c_ends_streams_and_leaves_nothing(model):
 
         worker = worker_of(server)
         with server.send(COMPLETIONS, **LONG, stream=True) as connection:
-            server.wait_for(num_running=1)
+            connection.recv(1, socket.MSG_PEEK)
             os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
             (choice,) = joined(events_of("".join(read_chunks(connection))))
         assert choice["finish"] == "abort"
@@ -61,7 +61,7 @@ def test_ctrl_c_ends_streams_and_leaves_nothing(model):
 
 
 def test_sigterm_drains_a_server_without_a_tokenizer(model):
-    flags = ["--skip-tokenizer-init", "--skip-server-warmup"]
+    flags = ["--skip-tokenizer-init", "--skip-server-warmup", "--enable-metrics"]
     with Server(model, *flags, command=["-m", "sapwood", "serve"]) as server:
         assert server.load()["num_steps"] == 0
         params = {"max_new_tokens": 1}
@@ -73,7 +73,7 @@ def test_sigterm_drains_a_server_without_a_tokenizer(model):
         body = {"input_ids": [5], "sampling_params": params, "stream": True}
         os.kill(worker, signal.SIGSTOP)  # so that the request is sure to be running
         with server.send("/generate", **body) as connection:
-            connection.recv(1, socket.MSG_PEEK)
+            wait_until(lambda: 'replica="0"} 2.0' in server.http.get("/metrics").text)
             server.process.terminate()
             wait_until(lambda: is_closed(server.port))
             os.kill(worker, signal.SIGCONT)
@@ -103,6 +103,7 @@ def test_a_lost_worker_is_replaced_until_that_keeps_failing(model, tmp_path):
             server.send(COMPLETIONS, **LONG) as waiting,
         ):
             server.wait_for(num_running=2)
+            streaming.recv(1, socket.MSG_PEEK)
             server.post("/pause_generation", mode="in_place")
             os.kill(worker := worker_of(server), number)
             error = events_of("".join(read_chunks(streaming)))[-1]["error"]

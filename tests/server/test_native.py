@@ -91,7 +91,10 @@ def test_abort_by_prefix_and_then_all(server):
     ):
         server.wait_for(num_running=3)
         assert server.http.post("/abort_request", json={"rid": ""}).status_code == 400
-        assert server.http.post("/abort_request", json={"rid": "oak"}).status_code == 200
+        assert (
+            server.http.post("/abort_request", json={"rid": "oak", "prefix": True}).status_code
+            == 200
+        )
         events = events_of("".join(read_chunks(oak)))
         assert [choice["finish"] for choice in joined(events)] == ["abort", "abort"]
         assert events[0]["id"] == "oak-1"

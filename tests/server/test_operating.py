@@ -76,6 +76,7 @@ def operated(model, folder, tls):
         server.http = httpx.Client(
             base_url=server.url, timeout=120, trust_env=False, verify=tls, headers=bearer(ADMIN_KEY)
         )
+        server.tls = tls
         yield server
         server.assert_unharmed()
     assert KEY not in server.output and ADMIN_KEY not in server.output
@@ -97,7 +98,8 @@ def test_every_route_but_the_probes_needs_its_key(operated, stranger):
             assert ("security" in operation) == (path not in KEYLESS)
             if "management" in operation["tags"]:
                 managing.add(path)
-                assert stranger.request(method, path, headers=bearer(KEY)).status_code == 401
+                status = stranger.request(method, path, headers=bearer(KEY)).status_code
+                assert status == (400 if path == "/abort_request" else 401)
     assert managing >= {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile"}
     assert managing >= {"/configure_logging", "/set_internal_state", "/pause_generation"}
 
@@ -153,6 +155,23 @@ def test_cors_is_for_named_origins_only(operated, stranger, server):
     assert server.http.post("/flush_cache", headers=page).status_code == 403
 
 
+def test_another_sites_page_reaches_no_route_that_works_or_holds_data(server):
+    page = {"Origin": ORIGIN, "Sec-Fetch-Site": "cross-site", "Content-Type": "text/plain"}
+    reached = {
+        (method, pattern)
+        for pattern, methods in server.http.get("/openapi.json").json()["paths"].items()
+        for method in methods
+        if server.http.request(method, re.sub(r"{\w+}", "x", pattern), headers=page).status_code
+        != 403
+    }
+    assert {method for method, _ in reached} == {"get"}
+    assert {pattern for _, pattern in reached} == {
+        *("/", "/page/{name}", "/docs", "/openapi.json", "/health", "/ping", "/ready"),
+        *("/v1/models", "/v1/models/{model_id}", "/model_info", "/get_model_info"),
+        *("/server_info", "/get_server_info", "/get_server_args"),
+    }
+
+
 @pytest.mark.parametrize(
     ("origin", "host", "status"),
     [
@@ -175,8 +194,8 @@ def test_a_full_queue_refuses_at_once_and_is_healthy(operated, stranger, tls):
         os.kill(worker, signal.SIGSTOP)  # so that nothing ends, and no refusal can wait for it
         try:
             for _ in range(2):
-                response = stack.enter_context(operated.http.stream("POST", COMPLETIONS, json=long))
-                assert response.status_code == 200
+                stack.enter_context(operated.send(COMPLETIONS, **long))
+            wait_until(lambda: operated.http.post(CHAT, json={}).status_code == 429)
             vertex = {"instances": [{"text": "Oak"}]}
             for path, body in ("/generate", SHORT), (CHAT, {}), ("/vertex_generate", vertex):
                 response = operated.http.post(path, json=body)
@@ -191,7 +210,8 @@ def test_a_full_queue_refuses_at_once_and_is_healthy(operated, stranger, tls):
 
         change = {"server_args": {"max_queued_requests": 2}}
         assert operated.post("/set_internal_state", **change)["updated"]
-        assert stack.enter_context(operated.http.stream("POST", COMPLETIONS, json=long)).is_success
+        stack.enter_context(operated.send(COMPLETIONS, **long))
+        operated.wait_for(num_running=1, num_waiting=2)
     operated.wait_for(num_running=0)
 
 

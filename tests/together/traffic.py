@@ -68,7 +68,7 @@ class Traffic:
                 wave.append((asked, core.submit(asked.job)))
                 doomed += [asked] if asked.is_aborted else []
             if doomed and rng.random() < 0.12:
-                core.abort(doomed.pop(rng.randrange(len(doomed))).body["rid"])
+                core.abort(Selection(doomed.pop(rng.randrange(len(doomed))).body["rid"]))
             if "preemption" in self._case and rng.random() < 0.02:
                 core.pause_generation("retract")
                 core.continue_generation()

@@ -43,7 +43,7 @@ def run_case(case, shelf, min_waves=2):
     traffic, unseen = Traffic(case, rng, model.vision), case.features & _SIGNS.keys()
     with running(settings_of(case, shelf, rng)) as (core, step):
         assert core.info.cuda_graphs == ("graphs" in case) or "two ranks" in case
-        core.sessions.open("grove")
+        core.sessions[""].open("grove")
         for number in range(1, MAX_WAVES + 1):
             for asked in traffic.run_wave(core, step, WAVE_SIZE):
                 for reply in asked.replies:

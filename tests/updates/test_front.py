@@ -36,7 +36,7 @@ def core(notes, monkeypatch):
         supervisor=SimpleNamespace(
             call=take, call_each=take, change=take, changing=RLock(), dispatcher=dispatcher
         ),
-        abort=lambda _: take(Call("abort")),
+        abort=lambda *_: take(Call("abort")),
         load=lambda: SimpleNamespace(num_waiting=0),
     )
 

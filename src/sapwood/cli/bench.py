@@ -17,6 +17,7 @@ from sapwood.cli.flags import (
     FOR_LISTENING,
     FOR_THE_API,
     add_settings_flags,
+    client_key,
     given_settings,
     settings_from_args,
 )
@@ -131,7 +132,7 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
 
     given, timeout_s = given_settings(args), args.request_timeout or _DEFAULT_TIMEOUT_S
     try:
-        endpoint = Endpoint(args.url, next(iter(given.get("api_key", ())), None), timeout_s)
+        endpoint = Endpoint(args.url, client_key(given), timeout_s)
     except ValueError as error:
         raise StartupError(f"--url: {error}") from error
     report = Report(args.json, names)

@@ -3,14 +3,13 @@
 import argparse
 import json
 import secrets
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
 from typing import Any
 
 from sapwood.cli.conversation import Conversation, message_of
-from sapwood.cli.flags import add_settings_flags, flag_errors, given_settings
+from sapwood.cli.flags import add_settings_flags, client_key, flag_errors, given_settings
 from sapwood.lang.backend.http import Connection, StatusError
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import flag_of
@@ -30,9 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = given_settings(args)
-    key = next(iter(settings.get("api_key", ())), None)
-    if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
-        raise StartupError("--api-key: must be printable ASCII, to go in an HTTP header")
+    key = client_key(settings)
     sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens}
     fields = {name: value for name, value in sampling.items() if value is not None}
     if args.url is None:
@@ -53,22 +50,21 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Its URL and key. It is for this user alone, and takes up no other server's batches."""
+    """Its URL and key. It is for this user alone, and keeps nothing."""
     from sapwood.lang.backend.runtime import Runtime
 
     if not settings.get("model_path"):
         raise StartupError("name a MODEL to load, or a running server with --url")
     if str(settings["model_path"]).startswith(("http://", "https://")):
         raise StartupError("MODEL is an address: to talk to a running server, put --url before it")
-    with tempfile.TemporaryDirectory() as folder:
-        own = {"port": 0, "api_key": secrets.token_hex(), "file_storage_path": folder}
-        keywords: dict[str, Any] = own | {"log_level": "warning"} | settings
-        with flag_errors():
-            runtime = Runtime(launch_timeout=_PATIENCE_S, **keywords)
-        with runtime:
-            if not runtime.endpoint.model_info.get("chat_template"):
-                raise StartupError("this model has no chat template: pass --chat-template")
-            yield runtime.url, keywords["api_key"]
+    own = {"port": 0, "api_key": secrets.token_hex(), "disable_storage": True}
+    keywords: dict[str, Any] = own | {"log_level": "warning"} | settings
+    with flag_errors():
+        runtime = Runtime(launch_timeout=_PATIENCE_S, **keywords)
+    with runtime:
+        if not runtime.endpoint.model_info.get("chat_template"):
+            raise StartupError("this model has no chat template: pass --chat-template")
+        yield runtime.url, runtime.server_args.api_key[0]
 
 
 def _model_of(connection: Connection, key: str | None) -> str:

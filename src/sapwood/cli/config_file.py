@@ -1,5 +1,7 @@
-"""--config: flags in a YAML file."""
+"""--config: flags in a YAML or JSON file."""
 
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,31 @@ from sapwood.protocol.saved_text import decode_text
 from sapwood.protocol.settings import Option, by_first_name, options
 
 MAX_CONFIG_BYTES = 1 << 20
+_VARIABLE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML, less the places where it reads JSON otherwise than JSON does, and with ${NAME}."""
+
+    def __init__(self, text: str) -> None:
+        # In JSON a tab can only be white space.
+        super().__init__(text.replace("\t", " ") if text.lstrip().startswith("{") else text)
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        try:
+            # JSON escapes an emoji as two surrogates.
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            node.value = _VARIABLE.sub(_expanded, text)
+        except ValueError as error:
+            problem = "escapes half of a character" if isinstance(error, UnicodeError) else error
+            raise ValueError(f"{_line(node)}: {problem}") from None
+        return node
+
+
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d+)?[eE][-+]?\d+$"), list("-0123456789")
+)
 
 
 def read_config_file(path: str) -> dict[str, Any]:
@@ -22,7 +49,7 @@ def read_config_file(path: str) -> dict[str, Any]:
     if len(raw) > MAX_CONFIG_BYTES:
         raise ValueError(f"larger than the limit of {MAX_CONFIG_BYTES} bytes")
     try:
-        nodes = _nodes(yaml.compose(decode_text(raw), yaml.SafeLoader))
+        nodes = _nodes(yaml.compose(decode_text(raw), _Loader))
         return {
             each.name: _value(each, nodes[each.name]) for each in options() if each.name in nodes
         }
@@ -33,6 +60,17 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise ValueError("not valid YAML") from None
 
 
+def _expanded(match: re.Match[str]) -> str:
+    name, closing = match.groups()
+    if name is None:
+        return "${"
+    if not (closing and name.isidentifier()):
+        raise ValueError("a variable is written ${NAME}, and those two characters themselves $${")
+    if not os.environ.get(name):
+        raise ValueError(f"the environment's {name} is unset or empty")
+    return os.environ[name]
+
+
 def _nodes(root: yaml.Node | None) -> dict[str, yaml.Node]:
     if root is None:
         return {}
@@ -40,26 +78,37 @@ def _nodes(root: yaml.Node | None) -> dict[str, yaml.Node]:
         raise ValueError("must hold a flag and its value on each line, such as `port: 8000`")
     nodes: dict[str, yaml.Node] = {}
     for key, node in root.value:
-        line = f"line {key.start_mark.line + 1}"
         name = str(key.value).removeprefix("--").replace("-", "_")
         if not name.isidentifier():
-            raise ValueError(f"{line}: must begin with a flag's name")
+            raise ValueError(f"{_line(key)}: must begin with a flag's name")
         try:
             (name,) = by_first_name({name: node})
         except ValueError as error:
-            raise ValueError(f"{line}: {error}") from None
+            raise ValueError(f"{_line(key)}: {error}") from None
         if nodes.setdefault(name, node) is not node:
-            raise ValueError(f"{line}: {name} is set a second time")
+            raise ValueError(f"{_line(key)}: {name} is set a second time")
     return nodes
 
 
 def _value(option: Option, node: yaml.Node) -> Any:
-    """Reads text as a command line would. To YAML, `1.10` is a number and `1e-3` is not."""
-    if node.tag.endswith(":null"):
+    """Reads text as a command line would. To YAML, `1.10` is a number."""
+    is_null = node.tag.endswith(":null")
+    if (is_null and not node.value) or (option.rule.guards and (is_null or not node.value)):
+        raise ValueError(
+            f"{_line(node)}: {option.name} has no value: give it one, in quotes if it begins "
+            "with # or another sign, or drop the line"
+        )
+    if is_null:
         return None
     if option.is_list and isinstance(node, yaml.SequenceNode):
         return [_value(option, item) for item in node.value]
     if isinstance(node, yaml.ScalarNode) and option.kind in (str, int, float):
         with suppress(ValueError):
             return option.kind(node.value)
-    return yaml.SafeLoader("").construct_document(node)
+    if option.kind is bool and (word := str(node.value).lower()) in _Loader.bool_values:
+        return _Loader.bool_values[word]  # YAML has typed it as text, if it came from a variable
+    return _Loader("").construct_document(node)
+
+
+def _line(node: yaml.Node) -> str:
+    return f"line {node.start_mark.line + 1}"

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ FOR_LISTENING = (
     *("max_queued_requests", "file_storage_path", "shutdown_timeout", "enable_metrics"),
     *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
     *("log_requests", "log_requests_level", "share_cache"),
-    *("disable_storage", "response_lifetime_hours"),
+    *("disable_storage", "response_lifetime_hours", "allow_remote_management"),
 )
 FOR_THE_API = ("served_model_name", "enable_cache_report", "sampling_defaults", "max_body_mb")
 _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")
@@ -35,7 +35,9 @@ def add_settings_flags(
     by_name = {option.name: option for option in options()}
     for name in first:
         by_name[name].add_flag(leading)
-    leading.add_argument("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
+    leading.add_argument(
+        "--config", metavar="FILE", help="Flags in YAML or JSON. The command line wins."
+    )
     for description, members in groups():
         group = parser.add_argument_group(description.partition("\n")[0].lower())
         for option in members:
@@ -51,15 +53,30 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
         raise StartupError("--model-path: the model is named twice; drop one")
     flags = {option.name: getattr(args, option.name) for option in options()}
     flags["model_path"] = args.model or args.model_path
-    given = {name: value for name, value in flags.items() if value is not None}
-    if args.config is None:
-        return given
+    in_file = {} if args.config is None else _read_config(args.config)
+    if not flags["model_path"] and len(flags["api_key"] or ()) > 1:  # `--api-key KEY MODEL`
+        if "model_path" in in_file:
+            raise StartupError(
+                "--api-key: its last word may be the model: name that before --api-key"
+            )
+        *flags["api_key"], flags["model_path"] = flags["api_key"]
+    return in_file | {name: value for name, value in flags.items() if value is not None}
+
+
+def _read_config(path: str) -> dict[str, Any]:
     from sapwood.cli.config_file import read_config_file  # few starts need YAML
 
     try:
-        return read_config_file(args.config) | given
+        return read_config_file(path)
     except ValueError as error:
-        raise StartupError(f"--config {args.config}: {error}") from None
+        raise StartupError(f"--config {path}: {error}") from None
+
+
+def client_key(given: Mapping[str, Any]) -> str | None:
+    """The key to send to a server, from `given_settings`."""
+    with flag_errors():
+        option = next(each for each in options() if each.name == "api_key")
+        return next(iter(option.check(given.get("api_key", ()))), None)
 
 
 def warn_of_unread(args: argparse.Namespace, names: Sequence[str]) -> None:

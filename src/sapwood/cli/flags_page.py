@@ -12,7 +12,7 @@ _INTRODUCTION = """\
 `sapwood serve MODEL` and `python -m sapwood.launch_server` take these flags, and any unambiguous
 prefix of one (`--mem-frac`). Each is also a keyword of `Engine` and `ServerArgs`, spelled with
 underscores (`mem_fraction_static=0.8`), where None means the default. A flag that takes no value
-is a switch, off by default. `--config FILE` reads flags [from YAML](operating.md#a-config-file).
+is a switch, off by default. `--config FILE` reads flags [from a file](operating.md#a-config-file).
 """
 _HEADER = "| Flag | Takes | Default | Meaning |\n|---|---|---|---|\n"
 

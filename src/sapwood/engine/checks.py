@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +90,7 @@ class Checker:
         info: WorkerInfo,
         tokenizer: Tokenizer | None,
         reader: PromptReader,
-        sessions: Sessions,
+        sessions: Mapping[str, Sessions],
         adapters: Adapters,
     ) -> None:
         self._settings = settings
@@ -101,10 +102,8 @@ class Checker:
         self._eos_ids = frozenset(each for each in eos_ids if 0 <= each < info.vocab_size)
         pattern = settings.constrained_json_whitespace_pattern
         self.grammars = tokenizer and Grammars(tokenizer, info.vocab_size, self._eos_ids, pattern)
-        try:
-            self._params(None, Dialect())
-        except RequestError as error:
-            raise StartupError(f"--preferred-sampling-params: {error}") from None
+        with _blaming_preferred_params():
+            self._grammar(self._params(None, Dialect()))
 
     def job(self, body: Mapping[str, Any], dialect: Dialect, tenant: str = ANONYMOUS) -> Job:
         body = self._for_task(body, dialect)
@@ -139,7 +138,10 @@ class Checker:
         self._check_totals(prompts, n, dialect)
         has_grammar = any(prompt.grammar for prompt in prompts)
         vocabulary = self.grammars.vocabulary if self.grammars and has_grammar else None
-        return Job(prompts, n, is_list or n > 1, stream, text_in_logprobs, log_metrics, vocabulary)
+        rid = body["rid"] if isinstance(body.get("rid"), str) else None
+        return Job(
+            prompts, n, is_list or n > 1, stream, text_in_logprobs, log_metrics, vocabulary, rid
+        )
 
     def _for_task(self, body: Mapping[str, Any], dialect: Dialect) -> Mapping[str, Any]:
         generates = self._info.task == "generate"
@@ -153,7 +155,7 @@ class Checker:
         return kept | {"sampling_params": {"max_new_tokens": 0, "min_new_tokens": 0, "n": 1}}
 
     def _check_totals(self, prompts: list[Prompt], n: int, dialect: Dialect) -> None:
-        if len({prompt.rids[0] for prompt in prompts}) < len(prompts):
+        if len({prompt.rid for prompt in prompts}) < len(prompts):
             raise RequestError("rid", "must differ between the items of a batch")
         if dialect.is_trusted:
             return
@@ -218,7 +220,10 @@ class Checker:
     ) -> Prompt:
         continuation, lost_turn = check_continuation(item["session_params"]), None
         try:
-            if continuation and (history := self._sessions.history(continuation)) is not None:
+            if (
+                continuation
+                and (history := self._sessions[tenant].history(continuation)) is not None
+            ):
                 context = history + self._reader.without_bos(context)
         except NoSuchTurnError as error:
             lost_turn = str(error)
@@ -235,7 +240,7 @@ class Checker:
         salts = [_name(name, item[name]) for name in ("cache_salt", "extra_key")]
         salts.append(ANONYMOUS if self._settings.share_cache else tenant)
         prompt = Prompt(
-            rids=[rid] if params.n == 1 else [f"{rid}_{sample}" for sample in range(params.n)],
+            rid=rid,
             tenant=tenant,
             context=context,
             params=params,
@@ -330,6 +335,21 @@ class Checker:
         start = num_tokens if start == -1 else start
         prompt_start = start if start < num_tokens - 1 else None  # else no token follows it
         return LogprobOptions(prompt_start, num_top, asked_ids, dialect.raw_logprobs), start
+
+
+def check_preferred_params(settings: Settings) -> None:
+    """As far as that can be done before the model loads."""
+    with _blaming_preferred_params():
+        given = settings.preferred_sampling_params
+        check_params(given, vocab_size=2**31, eos_ids=frozenset(), stream_interval=1)
+
+
+@contextmanager
+def _blaming_preferred_params() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise StartupError(f"--preferred-sampling-params: {error}") from None
 
 
 def _check_total(name: str, total: int, limit: int, unit: str, dialect: Dialect) -> None:

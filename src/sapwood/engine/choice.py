@@ -24,7 +24,6 @@ class Choice:
         prompt = job.prompt_of(index)
         params = prompt.params
         self.index = index
-        self.rid = job.rid_of(index)
         self.finish: Conclusion | None = None
         self.weight_version = ""  # of the weights behind its latest event; the client sets it
         self._params = params
@@ -64,6 +63,11 @@ class Choice:
             self.end(Conclusion("abort", message=prompt.lost_turn, status_code=400))
         elif not self._num_prompt_tokens:
             self.end(Conclusion("length"))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the model has written any of it."""
+        return self._num_taken + len(self._token_ids) > self._num_jumped
 
     def add(self, event: Event) -> bool:
         """Returns whether a delta is due. Takes no event after the finish."""

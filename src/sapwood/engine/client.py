@@ -110,9 +110,9 @@ class WorkerClient:
         if tickets:
             self._commands.put(Abort([ticket.request.id for ticket in tickets]))
 
-    def abort_named(self, rid_prefix: str) -> None:
-        running = self._running.copy().items()
-        self.abort(id_ for id_, ticket in running if ticket.choice.rid.startswith(rid_prefix))
+    @property
+    def tickets(self) -> list[Ticket]:
+        return list(self._running.copy().values())
 
     def ask(self, call: Call) -> Future[Reply]:
         """The future raises WorkerError if the worker goes before it answers."""

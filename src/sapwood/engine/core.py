@@ -20,15 +20,15 @@ import msgspec
 
 from sapwood.engine import fields
 from sapwood.engine.adapters import Adapters
-from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker
+from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker, check_preferred_params
 from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
-from sapwood.engine.job import BACKGROUND, NATIVE, Dialect, Job
+from sapwood.engine.job import BACKGROUND, EVERYTHING, NATIVE, Dialect, Job, Selection
 from sapwood.engine.media import Media
 from sapwood.engine.process import WorkerProcess
 from sapwood.engine.profiles import merged, trace_of
 from sapwood.engine.reading import PromptReader
-from sapwood.engine.sessions import Sessions
+from sapwood.engine.sessions import sessions_by_tenant
 from sapwood.engine.supervisor import Supervisor, replica_settings, total_load
 from sapwood.engine.text_files import load_text
 from sapwood.models.adapters.room import max_rank_for, modules_for
@@ -50,12 +50,13 @@ class Core:
     def __init__(self, settings: Settings) -> None:
         """Returns once every worker is ready. Raises StartupError."""
         self.settings = settings
-        self.sessions = Sessions()
+        self.sessions = sessions_by_tenant(settings)
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
         if settings.has_adapters:
             settings.max_lora_rank = max_rank_for(settings)
             settings.lora_target_modules = modules_for(settings)
+        check_preferred_params(settings)
         with ExitStack() as on_failure:
             processes = []
             for index in range(settings.dp_size):
@@ -107,21 +108,24 @@ class Core:
             job = replace(job, prompts=prompts)
         generation = self.supervisor.submit(job, owner=self)
         if turns := [turn for prompt in job.prompts for turn in prompt.turns]:
-            self.sessions.add(turns)
+            self.sessions[job.prompts[0].tenant].add(turns)
         return generation
 
-    def abort(self, rid_prefix: str) -> None:
-        """Ends, with the reason "abort", every choice whose id starts so. "" ends them all."""
-        self.supervisor.dispatcher.abort(rid_prefix)
+    def abort(self, selection: Selection = EVERYTHING) -> None:
+        """Ends those choices, with the reason "abort"."""
+        self.supervisor.dispatcher.abort(selection)
 
-    def abort_request(self, rid: object, abort_all: object) -> None:
+    def abort_request(
+        self, rid: object, abort_all: object, prefix: object, tenant: str | None = None
+    ) -> None:
         """`abort`, for a caller's unchecked values. An empty `rid` never ends everything."""
         if fields.flag("abort_all", abort_all):
-            self.abort("")
+            self.abort(Selection(tenant=tenant))
         elif rid:
-            self.abort(fields.string("rid", rid, _MAX_RID_CHARACTERS))
+            rid = fields.string("rid", rid, _MAX_RID_CHARACTERS)
+            self.abort(Selection(rid, fields.flag("prefix", prefix), tenant))
         else:
-            raise RequestError("rid", "give the start of a request's id, or set abort_all")
+            raise RequestError("rid", "give a request's id, or set abort_all")
 
     @property
     def is_paused(self) -> bool:
@@ -133,7 +137,7 @@ class Core:
         if mode not in PAUSE_MODES:
             raise RequestError("mode", f"must be one of {', '.join(PAUSE_MODES)}")
         if mode == "abort":
-            self.abort("")
+            self.abort()
         call = Call("pause", (mode == "retract",))
         self.supervisor.change(call, _PAUSE, replay=call)
 

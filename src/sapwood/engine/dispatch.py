@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sapwood.engine.choice import Choice
 from sapwood.engine.client import Ticket, WorkerClient
 from sapwood.engine.generation import Generation, Mailbox
-from sapwood.engine.job import Job
+from sapwood.engine.job import Job, Selection
 from sapwood.engine.routing import BYTES_PER_TOKEN, Router, prefix_keys
 from sapwood.engine.sessions import MAX_SESSIONS
 from sapwood.protocol.errors import WorkerError
@@ -42,7 +42,8 @@ class Dispatcher:
         self._router: Router[int] | None = None
         if settings.dp_size > 1:
             self._router = Router(settings.load_balance_method, cache_tokens)
-        self._homes: OrderedDict[str, int] = OrderedDict()  # of sessions, least recently used first
+        # Of sessions, by tenant and id, least recently used first.
+        self._homes: OrderedDict[tuple[str, str], int] = OrderedDict()
 
     def submit(self, job: Job, owner: object) -> Generation:
         """The generation keeps `owner` alive."""
@@ -72,11 +73,21 @@ class Dispatcher:
             raise
         return generation
 
-    def abort(self, rid_prefix: str) -> None:
+    def abort(self, selection: Selection) -> None:
         self._serving()
         with self._lock:
             for client in self._serving().values():
-                client.abort_named(rid_prefix)
+                chosen = (t for t in client.tickets if selection.has(t.job, t.choice.index))
+                client.abort(ticket.request.id for ticket in chosen)
+
+    def turn_away(self, reason: str) -> None:
+        """Fails the jobs that have not begun, so that their callers send them elsewhere."""
+        with self._lock:
+            tickets = [each for client in self._serving().values() for each in client.tickets]
+        for mailbox, own in _by_mailbox(tickets).items():
+            is_whole = len(own) == own[0].job.num_choices
+            if is_whole and not any(ticket.choice.has_begun for ticket in own):
+                mailbox.fail(reason, drops_news=True)
 
     def forget_cache(self, index: int) -> None:
         with self._lock:
@@ -88,11 +99,8 @@ class Dispatcher:
 
         They do so only once, since it may be one of them that kills workers.
         """
-        by_mailbox: dict[Mailbox, list[Ticket]] = defaultdict(list)
-        for ticket in tickets:
-            by_mailbox[ticket.mailbox].append(ticket)
         self.forget_cache(index)
-        for mailbox, lost in by_mailbox.items():
+        for mailbox, lost in _by_mailbox(tickets).items():
             may_retry = self._router and all(each.may_retry for each in lost)
             if not (may_retry and self._retry(mailbox, lost)):
                 mailbox.fail(reason)
@@ -154,8 +162,8 @@ class Dispatcher:
         if self._router is None:
             return 0
         keys = keys_of(ticket.request) if self._router.reads_prompts else []
-        turns = ticket.job.prompt_of(ticket.choice.index).turns
-        session = turns[0].continuation.id if turns else None
+        prompt = ticket.job.prompt_of(ticket.choice.index)
+        session = (prompt.tenant, prompt.turns[0].continuation.id) if prompt.turns else None
         index = None if session is None else self._homes.pop(session, None)
         if index is None or index not in loads:
             index = self._router.choose(loads, keys)
@@ -165,6 +173,13 @@ class Dispatcher:
             if len(self._homes) > MAX_SESSIONS:
                 self._homes.popitem(last=False)
         return index
+
+
+def _by_mailbox(tickets: list[Ticket]) -> dict[Mailbox, list[Ticket]]:
+    groups: dict[Mailbox, list[Ticket]] = defaultdict(list)
+    for ticket in tickets:
+        groups[ticket.mailbox].append(ticket)
+    return groups
 
 
 def keys_of(request: Request) -> list[int]:

@@ -29,6 +29,7 @@ class Mailbox:
         self._ready: dict[Choice, None] = {}  # an ordered set
         self._waiter: Waiter | None = None
         self._failure: str | None = None
+        self._drops_news = False  # rather than give it ahead of the failure
 
     def post(self, choice: Choice) -> Waiter | None:
         """Call with the lock held. Returns whom to wake."""
@@ -50,16 +51,17 @@ class Mailbox:
                 self._ready.pop(choice, None)
         return True
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, *, drops_news: bool = False) -> None:
         with self.lock:
-            self._failure = reason
+            self._failure = self._failure or reason
+            self._drops_news |= drops_news
             waiter, self._waiter = self._waiter, None
         wake([waiter] if waiter else [])
 
     def collect(self, deltas: deque[Delta], new_waiter: Callable[[], Waiter]) -> Waiter | None:
         """Adds the news to `deltas`. If there is none yet, returns what to wait for."""
         with self.lock:
-            if self._ready:
+            if self._ready and not self._drops_news:
                 for choice in self._ready:
                     deltas.append(choice.take())
                     self._begun.add(choice.index)
@@ -119,13 +121,18 @@ class Generation:
         return self._deltas.popleft()
 
     async def __anext__(self) -> Delta:
+        if not await self.has_next():
+            raise StopAsyncIteration
+        return self._deltas.popleft()
+
+    async def has_next(self) -> bool:
+        """Waits for a delta or the end, and takes nothing."""
         while not self._deltas:
             waiter = self._mailbox.collect(self._deltas, asyncio.Future)
-            if isinstance(waiter, asyncio.Future):
-                await waiter
-            elif not self._deltas:
-                raise StopAsyncIteration
-        return self._deltas.popleft()
+            if not isinstance(waiter, asyncio.Future):
+                break
+            await waiter
+        return bool(self._deltas)
 
 
 def wake(waiters: list[Waiter]) -> None:

@@ -29,7 +29,7 @@ _PUBLIC_SETTINGS = """
     max_loaded_loras tp_size dp_size load_balance_method gpu_id_step nnodes node_rank dist_timeout
     speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
     enable_deterministic_inference enable_weight_updates show_prompts
-    share_cache disable_storage response_lifetime_hours
+    share_cache allow_remote_management disable_storage response_lifetime_hours
 """
 
 

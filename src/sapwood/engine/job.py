@@ -56,7 +56,7 @@ class Params:
 class Prompt:
     """One item of a batch."""
 
-    rids: list[str]  # one for each of its samples
+    rid: str
     tenant: str
     context: Context
     params: Params
@@ -72,6 +72,13 @@ class Prompt:
     wants_states: bool = False
     turns: tuple[Turn, ...] = ()  # in a session, one for each of its samples
     lost_turn: str | None = None  # why it cannot continue its session, and is aborted instead
+
+    @property
+    def rids(self) -> list[str]:
+        return [self.rid_of(sample) for sample in range(self.params.n)]
+
+    def rid_of(self, sample: int) -> str:
+        return self.rid if self.params.n == 1 else f"{self.rid}_{sample}"
 
     @property
     def token_ids(self) -> TokenIds:
@@ -116,6 +123,7 @@ class Job:
     text_in_logprobs: bool
     log_metrics: bool = True
     vocabulary: Vocabulary | None = None  # if a prompt has a grammar
+    rid: str | None = None  # if one was given for the whole batch
 
     @property
     def num_choices(self) -> int:
@@ -125,4 +133,24 @@ class Job:
         return self.prompts[index // self.n]
 
     def rid_of(self, index: int) -> str:
-        return self.prompt_of(index).rids[index % self.n]
+        return self.prompt_of(index).rid_of(index % self.n)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which choices an abort is for. By default, all."""
+
+    rid: str | None = None  # of a choice, of its prompt, or of its whole batch
+    is_prefix: bool = False
+    tenant: str | None = None
+
+    def has(self, job: Job, index: int) -> bool:
+        prompt = job.prompt_of(index)
+        if self.tenant not in (None, prompt.tenant):
+            return False
+        if self.rid is not None and self.is_prefix:
+            return job.rid_of(index).startswith(self.rid)
+        return self.rid in (None, job.rid_of(index), prompt.rid) or self.rid == job.rid
+
+
+EVERYTHING = Selection()

@@ -173,10 +173,10 @@ class Engine:
 
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Returns the id for `session_params`. As in SGLang, the capacity has no effect."""
-        return self._core.sessions.open(session_id)
+        return self._core.sessions[ANONYMOUS].open(session_id)
 
     def close_session(self, session_id: str) -> None:
-        self._core.sessions.close(session_id)
+        self._core.sessions[ANONYMOUS].close(session_id)
 
     def pause_generation(self, mode: str = "abort") -> None:
         """Holds generation. Running requests are aborted, `retract`ed or kept `in_place`."""
@@ -185,9 +185,11 @@ class Engine:
     def continue_generation(self) -> None:
         self._core.continue_generation()
 
-    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
-        """Ends the requests whose id starts with `rid`. They return what they have so far."""
-        self._core.abort_request(rid, abort_all)
+    def abort_request(
+        self, rid: str | None = None, abort_all: bool = False, *, prefix: bool = False
+    ) -> None:
+        """Ends that request, or with `prefix` all whose id starts so. They keep their output."""
+        self._core.abort_request(rid, abort_all, prefix)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and does nothing, while requests run."""

@@ -12,9 +12,12 @@ import numpy as np
 from sapwood.engine import fields
 from sapwood.engine.context import Context
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import ANONYMOUS, tenant_of
 
 MAX_SESSIONS = 1 << 16
 MAX_STORED_BYTES = 1 << 29
+_MIN_SHARE_BYTES = 1 << 24
 _MAX_ID_CHARACTERS = 512
 _TURN_BYTES = 1024  # its objects and names
 _OUTPUT_TOKEN_BYTES = 40  # in a list
@@ -57,9 +60,10 @@ class NoSuchTurnError(LookupError):
 
 
 class Sessions:
-    """Any thread may use it. Beyond its limits it forgets what was used longest ago."""
+    """One tenant's, for any thread. Beyond its limits it forgets what was used longest ago."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sessions: OrderedDict[str, dict[str, Turn]] = OrderedDict()  # turns: oldest first
         self._charges: OrderedDict[Turn, int] = OrderedDict()  # in bytes
@@ -114,7 +118,7 @@ class Sessions:
                         self._forget(namesake)
                     session[turn.rid] = turn
                     self._charge(turn)
-            while self._num_bytes > MAX_STORED_BYTES:
+            while self._num_bytes > self._max_bytes:
                 self._forget(next(iter(self._charges)))
 
     def _replace(self, continuation: Continuation) -> None:
@@ -137,6 +141,13 @@ class Sessions:
     def _forget(self, turn: Turn) -> None:
         del self._sessions[turn.continuation.id][turn.rid]
         self._num_bytes -= self._charges.pop(turn)
+
+
+def sessions_by_tenant(settings: Settings) -> dict[str, Sessions]:
+    """Each has an equal share of the memory, so that none can push out another's."""
+    max_bytes = max(MAX_STORED_BYTES // max(len(settings.api_key), 1), _MIN_SHARE_BYTES)
+    keys = filter(None, (*settings.api_key, settings.admin_api_key))
+    return {tenant: Sessions(max_bytes) for tenant in (ANONYMOUS, *map(tenant_of, keys))}
 
 
 def check_continuation(given: object) -> Continuation | None:

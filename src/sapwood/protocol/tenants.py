@@ -1,6 +1,7 @@
 """Each API key is a tenant, and tenants share nothing."""
 
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple
 
 ANONYMOUS = ""  # the tenant of those who need no key, and of the offline engine
@@ -12,8 +13,10 @@ class Caller(NamedTuple):
 
     tenant: str = ANONYMOUS
     sees_all: bool = False  # it holds --admin-api-key
+    manages: bool = False  # it may call the management routes
 
 
+@lru_cache(maxsize=4096)
 def tenant_of(key: str) -> str:
     """The name under which a key's data is stored, so it must be the same in every release.
 

@@ -12,6 +12,7 @@ class Query(Struct):
     own: Request | None = None  # whatever shares this one's namespace is quoted in any case
     followed: Request | None = None
     num_cached: int = 0  # of `followed`, when it arrived
+    trunks: list[Request] | None = None  # if given, only these ones' namespaces are shown
 
 
 class Branch(Struct):

@@ -49,7 +49,11 @@ def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: o
     query = msgspec.convert(asked, Query)
     own = lease_of(query.own).namespace if query.own else None
     followed = lease_of(query.followed) if query.followed else None
-    outline = _Outline(cache, query.quotes_all, own, followed)
+    trunks = _below(cache.root)
+    if query.trunks is not None:
+        shown = {lease_of(each).namespace for each in query.trunks}
+        trunks = [each for each in trunks if each.head[:_NAMESPACE_BYTES] in shown]
+    outline = _Outline(cache, trunks, query.quotes_all, own, followed)
     rivals = _rivals(cache, followed, query.num_cached) if followed else []
     rival = None
     if rivals and outline.may_quote(rivals[0]):
@@ -63,14 +67,19 @@ class _Outline:
     """Breadth first, so that what is left out lies furthest from the root."""
 
     def __init__(
-        self, cache: RadixCache, quotes_all: bool, own: bytes | None, followed: Lease | None
+        self,
+        cache: RadixCache,
+        trunks: list[_Bundle],
+        quotes_all: bool,
+        own: bytes | None,
+        followed: Lease | None,
     ) -> None:
         self.branches: list[Branch] = []
         self._quotes_all, self._own, self._followed = quotes_all, own, followed
         self._num_matched = _num_matched(cache, followed) if followed else 0
         self._room = MAX_BRANCHES
         self._waiting: deque[tuple[_Bundle, int | None, int, bool]] = deque()
-        self.num_left_out = self._fork(_below(cache.root), None, 0, followed is not None)
+        self.num_left_out = self._fork(trunks, None, 0, followed is not None)
         while self._waiting:
             self._add(*self._waiting.popleft())
 

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from sapwood.engine.core import Core
+from sapwood.protocol.settings import Settings
 
 
 def banner(core: Core, elapsed_s: float) -> str:
@@ -20,11 +22,21 @@ def banner(core: Core, elapsed_s: float) -> str:
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             *[replicas] * (settings.dp_size > 1),
+            f"Storage   {_storage(settings)}",
             f"Page      {settings.url()}/",
             f"Try       {_curl_command(core)}",
             f"Ready at {settings.url()} after {elapsed_s:.1f} s",
         ]
     )
+
+
+def _storage(settings: Settings) -> str:
+    if settings.disable_storage:
+        return "none: no prompt is kept on disk"
+    hours = settings.response_lifetime_hours
+    until = f"Responses for {hours:g} h" if hours else "until deleted (or --disable-storage)"
+    folder = Path(settings.file_storage_path).expanduser().absolute()
+    return f"prompts of Responses, files and batches are kept in {folder}, {until}"
 
 
 def _curl_command(core: Core) -> str:

@@ -14,6 +14,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.settings import options
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.responses import json_response
 
 MAX_FLUSH_TIMEOUT_S = 3600
@@ -44,14 +45,16 @@ def routes(core: Core) -> APIRouter:
 
     @router.post("/abort_request")
     @described(
-        "Ends the requests whose id starts with `rid`, or all of them.",
-        body={"rid": str, "abort_all": bool},
+        "Ends a request, or all of them. A tenant's key reaches only its own.",
+        body={"rid": str, "prefix": noted(bool, "All whose id starts so."), "abort_all": bool},
         example={"rid": "oak"},
         management=True,
+        self_service=True,
     )
     async def abort_request(request: Request) -> Response:
-        body = await read_body(request)
-        core.abort_request(body.get("rid"), body.get("abort_all"))
+        body, caller = await read_body(request), caller_of(request)
+        tenant = None if caller.manages else caller.tenant
+        core.abort_request(body.get("rid"), body.get("abort_all"), body.get("prefix"), tenant)
         return Response()
 
     @router.post("/pause_generation")

@@ -48,7 +48,9 @@ class Description:
     reply_type: str = JSON
     events: Shape = None  # the data of each server-sent event, if the route can stream
     management: bool = False  # needs --admin-api-key, where there is one
+    self_service: bool = False  # but any key may call it, and then reaches only its own tenant
     keyless: bool = False  # for probes and scrapers
+    inert: bool = False  # it does no work and holds nobody's data, so any web page may call it
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from sapwood.protocol.settings import Settings
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return host == "localhost"
 
 
 def is_management_private(settings: Settings) -> bool:
     """Whether only this machine, or the holder of a key that clients lack, can manage it."""
-    return bool(settings.admin_api_key) or is_loopback(settings.host)
+    return bool(settings.admin_api_key) or (
+        is_loopback(settings.host) and not settings.allow_remote_management
+    )

@@ -21,7 +21,9 @@ def routes(core: Core) -> APIRouter:
     @router.get("/ready")
     @router.get("/ping")
     @router.get("/health")
-    @described("200 while there is a worker, and 503 while there is none.", keyless=True)
+    @described(
+        "200 while there is a worker, and 503 while there is none.", keyless=True, inert=True
+    )
     async def health() -> Response:
         _check_worker(core)
         return Response()

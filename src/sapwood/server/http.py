@@ -89,7 +89,8 @@ class _Server(uvicorn.Server):
                 while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
                     await asyncio.sleep(_POLL_S)
         with suppress(WorkerError):
-            self._core.abort("")  # so that every client gets a well-formed end
+            self._core.supervisor.dispatcher.turn_away("the server is shutting down: try again")
+            self._core.abort()  # so that every client gets a well-formed end
         await asyncio.sleep(_LAST_WORDS_S)
         await asyncio.to_thread(self._core.shutdown)
         await asyncio.sleep(_LAST_WORDS_S)

@@ -36,14 +36,14 @@ def routes(core: Core) -> APIRouter:
 
     @router.get("/get_model_info")
     @router.get("/model_info")
-    @described("The model's paths, name and architecture.", reply=_MODEL_INFO)
+    @described("The model's paths, name and architecture.", reply=_MODEL_INFO, inert=True)
     async def model_info() -> Response:
         return json_response(core.model_info())
 
     @router.get("/get_server_args")
     @router.get("/get_server_info")
     @router.get("/server_info")
-    @described("The load, beside every setting that is no secret.", reply=_SERVER_INFO)
+    @described("The load, beside every setting that is no secret.", reply=_SERVER_INFO, inert=True)
     def server_info() -> Response:
         return json_response(core.server_info())
 

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from sapwood.engine.core import Core
 from sapwood.engine.node import run_node
@@ -53,6 +54,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
         raise StartupError(
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
+    _check_folders(settings)
     check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
@@ -110,6 +112,21 @@ def _check_certificate(settings: Settings) -> None:
             "--ssl-certfile and --ssl-keyfile must name a PEM certificate and its unencrypted "
             f"private key ({error})"
         ) from error
+
+
+def _check_folders(settings: Settings) -> None:
+    """Otherwise a mistyped one would show only in some client's refusal."""
+    named = [("--load-dirs", each) for each in settings.load_dirs]
+    named.append(("--allowed-local-media-path", settings.allowed_local_media_path or "."))
+    for flag, name in named:
+        if not Path(name).expanduser().is_dir():
+            raise StartupError(f"{flag}: {name!r} is not a folder")
+    if settings.profile_dir:
+        folder = Path(settings.profile_dir).expanduser()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"--profile-dir: cannot make {folder} ({error.strerror})") from None
 
 
 def _configure_logging(settings: Settings) -> None:

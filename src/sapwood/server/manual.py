@@ -36,12 +36,12 @@ def routes(settings: Settings, all_routes: Sequence[APIRoute]) -> APIRouter:
         return document(all_routes, **{name: bool(key) for name, key in keys.items()})
 
     @router.get("/openapi.json")
-    @described("This API, in OpenAPI 3.1.", reply=dict)
+    @described("This API, in OpenAPI 3.1.", reply=dict, inert=True)
     async def openapi() -> Response:
         return json_response(whole())
 
     @router.get("/docs")
-    @described("This API, as a page.", reply=str, reply_type="text/html")
+    @described("This API, as a page.", reply=str, reply_type="text/html", inert=True)
     async def docs() -> Response:
         return HTMLResponse(_page(whole()), headers={"Content-Security-Policy": _POLICY})
 

@@ -94,7 +94,9 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
 
         @router.get("/metrics")
-        @described("Prometheus metrics.", reply=str, reply_type="text/plain", keyless=True)
+        @described(
+            "Prometheus metrics.", reply=str, reply_type="text/plain", keyless=True, inert=True
+        )
         async def metrics() -> Response:
             self._load = await self._supervisor.recent_load()
             return Response(generate_latest(registry), media_type=_CONTENT_TYPE)

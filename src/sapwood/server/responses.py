@@ -65,12 +65,22 @@ def with_direct_send(app: ASGIApp) -> ASGIApp:
 async def respond(request: Request, core: Core, replies: Replies) -> Response:
     generation = core.submit(replies.job)
     if replies.job.stream:
+        await first_news(request, generation)
         return _EventStream(generation, replies)
     results = await results_of(request, generation)
     if any(delta.logprobs or delta.prompt_logprobs for delta in results):
         # Thousands of positions take long enough to shape that other streams would notice.
         return json_response(await asyncio.to_thread(replies.whole, results))
     return json_response(replies.whole(results))
+
+
+async def first_news(request: Request, generation: Generation) -> None:
+    """A stream's 200 waits for this. Until then a failure has a status, on which clients retry."""
+    try:
+        await while_connected(request.receive, generation.has_next())
+    except BaseException:
+        generation.close()
+        raise
 
 
 async def results_of(request: Request, generation: Generation) -> list[Delta]:

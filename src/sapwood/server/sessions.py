@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from sapwood.engine.core import Core
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.responses import json_response
 
 
@@ -21,12 +22,12 @@ def routes(core: Core) -> APIRouter:
     )
     async def open_session(request: Request) -> Response:
         body = await read_body(request, may_be_empty=True)
-        return json_response(core.sessions.open(body.get("session_id")))
+        return json_response(core.sessions[caller_of(request).tenant].open(body.get("session_id")))
 
     @router.api_route("/close_session", methods=["GET", "POST"])
     @described("Forgets a session.", body={"session_id!": str}, example={"session_id": "oak"})
     async def close_session(request: Request) -> Response:
-        core.sessions.close((await read_body(request)).get("session_id"))
+        core.sessions[caller_of(request).tenant].close((await read_body(request)).get("session_id"))
         return Response()
 
     return router

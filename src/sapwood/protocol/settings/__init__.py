@@ -5,7 +5,7 @@ import copy
 import difflib
 import json
 import logging
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, Self
 
@@ -19,6 +19,12 @@ from sapwood.protocol.settings.declared import (
     Watching,
 )
 from sapwood.protocol.settings.foreign import Knobs, Unbuilt
+from sapwood.protocol.settings.guards import (
+    as_origin,
+    check_hosts,
+    check_keys,
+    keys_from_environment,
+)
 from sapwood.protocol.settings.option import Option, flag_of, json_object
 from sapwood.protocol.settings.optional import Adapters, Decoding, Devices, Quantization
 
@@ -49,8 +55,13 @@ class Settings(
     decoded from a message is silent. A dataclass takes the fields of its last base first.
     """
 
+    # Hub id -> the commit that was first read. Copies share it, and workers are sent it.
+    commits: dict[str, str] = field(init=False, repr=False, compare=False)
+
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
+        self.commits = {}
         given = by_first_name({"model_path": model_path, **keywords})
+        given |= {name: key for name, key in keys_from_environment().items() if name not in given}
         if (name := "json_model_override_args") in given:
             given[name] = json.dumps(json_object(name, given[name]))
         if given.get("torchao_config") == "":  # SGLang's default
@@ -62,6 +73,9 @@ class Settings(
             setattr(self, option.name, value)
 
         self._check_together()
+        check_keys(self.api_key, self.admin_api_key)
+        check_hosts(self.allowed_media_domains)
+        self.allowed_origins = tuple(map(as_origin, self.allowed_origins))
         self.tokenizer_path = self.tokenizer_path or self.model_path
         self.served_model_name = self.served_model_name or self.model_path
         self._respell("disable_flashinfer", "attention_backend", "triton")
@@ -79,6 +93,10 @@ class Settings(
             raise ValueError("torchao_config: quantization is given too; drop one")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_certfile: a private key needs its certificate")
+        if self.allow_remote_management and (self.api_key or self.admin_api_key):
+            raise ValueError("allow_remote_management: a key decides who may manage; drop one")
+        if self.disable_storage and self.response_lifetime_hours:
+            raise ValueError("response_lifetime_hours: disable_storage keeps no response; drop one")
         if self.tp_size % self.nnodes:
             raise ValueError(f"tp_size: must be a multiple of nnodes, which is {self.nnodes}")
         if self.node_rank >= self.nnodes:

@@ -108,9 +108,17 @@ class Access:
         "The keys that clients must send. Each is a tenant, and tenants share nothing.",
         unset="`SAPWOOD_API_KEY`, or none",
         secret=True,
+        guards=True,
     )
     admin_api_key: str | None = setting(
-        None, "The key for management routes.", unset="`--api-key`", secret=True
+        None,
+        "The key for management routes, which also sees what every tenant has stored.",
+        unset="`SAPWOOD_ADMIN_API_KEY`; or a lone `--api-key` manages",
+        secret=True,
+        guards=True,
+    )
+    allow_remote_management: bool = setting(
+        False, "Without any key, let other machines call the management routes."
     )
     share_cache: bool = setting(
         False, "Let tenants share cached prefixes, and so find out about each other's prompts."
@@ -119,11 +127,12 @@ class Access:
         (),
         "The folders within which a request may have adapters or weights loaded.",
         unset="any, with `--admin-api-key` or on loopback; otherwise none",
+        guards=True,
     )
     show_prompts: bool = setting(
         False, "Let an administrator read cached and recent prompts on the server's page."
     )
-    ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.")
+    ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.", guards=True)
     ssl_keyfile: str | None = setting(None, "Its private key.", unset="in the certificate's file")
     allowed_origins: tuple[str, ...] = setting(
         (), "Web origins whose pages may call the server (CORS). `*` is any.", unset="none"

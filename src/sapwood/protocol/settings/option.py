@@ -24,6 +24,7 @@ _KIND_NAMES: dict[type, str] = {
 _LIST_NAMES: dict[type, str] = {str: "a list of strings", int: "a list of integers"}
 _METAVARS: dict[type, str] = {str: "TEXT", int: "N", float: "X", dict: "JSON"}
 _SECRET = re.compile(r"[!-~]+")  # what an HTTP header carries unchanged
+_SURROGATE = re.compile("[\ud800-\udfff]")  # stands for bytes that spell no text
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Rule:
     above: float = -math.inf
     at_most: float = math.inf
     secret: bool = False  # kept out of messages, of `repr` and of the worker
+    guards: bool = False  # its default is the less safe value, so naming it with none is a slip
     no_effect: bool = False  # a tuning knob of SGLang's: accepted, with a warning
     unbuilt: bool = False  # of a feature that Sapwood lacks: only the default is accepted
 
@@ -95,7 +97,7 @@ class Option:
         if rule.choices:
             return "one of " + ", ".join(rule.choices)
         if rule.secret:
-            return "a string of ASCII characters without spaces"
+            return f"{'strings' if self.is_list else 'a string'} of ASCII characters without spaces"
         kind = (_LIST_NAMES if self.is_list else _KIND_NAMES)[self.kind]
         bounds = [("at least", rule.at_least), ("above", rule.above), ("at most", rule.at_most)]
         limits = " and ".join(f"{word} {bound}" for word, bound in bounds if math.isfinite(bound))
@@ -107,6 +109,8 @@ class Option:
             return json_object(self.name, given)
         rule = self.rule
         is_sequence = self.is_list and isinstance(given, list | tuple)
+        if self.is_list and rule.secret and isinstance(given, str) and given.strip():
+            given, is_sequence = given.split(), True  # as a variable holds several
         items = tuple(map(self._respell, given if is_sequence else [given]))
         value = items if self.is_list else items[0]
 
@@ -121,6 +125,8 @@ class Option:
             raise ValueError(f"{self.name}: this version of Sapwood {rule.help}: {fix}")
         if rule.unbuilt:
             return self.default
+        if "" in items and value != self.default:  # most likely a variable that was never set
+            raise ValueError(f"{self.name}: is empty: give it a value, or drop it")
         if not all(map(self._takes, items)):
             shown = "" if rule.secret else f", not {given!r}"
             raise ValueError(f"{self.name}: must be {self.values}{shown}")
@@ -143,10 +149,10 @@ class Option:
         kind: Any = self.kind
         if type(value) is not kind:  # exact, since True is an int
             return False
-        if rule.secret:  # an empty one is most likely a shell variable that was never set
+        if rule.secret:
             return bool(_SECRET.fullmatch(value))
         if isinstance(value, str):
-            return not rule.choices or value in rule.choices
+            return value in rule.choices if rule.choices else not _SURROGATE.search(value)
         # Messages carry 64-bit numbers. The comparison also turns away NaN and infinities.
         fits = -(2**63) <= value < 2**63
         return bool(fits and rule.at_least <= value <= rule.at_most and value > rule.above)
@@ -167,6 +173,7 @@ class Option:
         else:
             convert = str if self.kind is dict else self.kind
             shape = {"type": convert, "metavar": _METAVARS[self.kind]}
-        if self.is_list:
-            shape["nargs"] = "*"
-        parser.add_argument(*self.flags, default=self.default, help=text, **shape)
+        if self.is_list:  # a repeated flag adds to the list
+            shape |= {"nargs": "+" if rule.guards else "*", "action": "extend"}
+        default = None if self.is_list else self.default
+        parser.add_argument(*self.flags, default=default, help=text, **shape)

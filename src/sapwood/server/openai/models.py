@@ -33,12 +33,14 @@ def routes(core: Core) -> APIRouter:
         }
 
     @router.get("/v1/models")
-    @described("Lists the model and its adapters.", reply={"object!": "list", "data!": [_CARD]})
+    @described(
+        "Lists the model and its adapters.", reply={"object!": "list", "data!": [_CARD]}, inert=True
+    )
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [*cards().values()]})
 
     @router.get("/v1/models/{model_id:path}")
-    @described("Describes the model or an adapter.", reply=_CARD)
+    @described("Describes the model or an adapter.", reply=_CARD, inert=True)
     async def retrieve_model(model_id: str) -> Response:
         name = core.settings.served_model_name
         if found := cards().get(model_id.removeprefix(f"{name}:")):

@@ -25,6 +25,7 @@ class Visit:
     """A prompt that has been read. It keeps what finds the prompt in the cache, and no pixels."""
 
     number: int
+    tenant: str
     rid: str
     replica: int
     token_ids: TokenIds
@@ -109,7 +110,8 @@ class Recent:
         logprob_start = prompt.logprobs.prompt_start if prompt.logprobs else None
         visit = Visit(
             number=next(self._numbers),
-            rid=prompt.rids[0],
+            tenant=prompt.tenant,
+            rid=prompt.rid_of(0),
             replica=replica,
             token_ids=prompt.token_ids.copy(),  # a view would keep all that it was cut from
             spans=tuple(structs.replace(span, inputs={}) for span in prompt.context.spans),

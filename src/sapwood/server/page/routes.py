@@ -11,7 +11,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
-from sapwood.server.guard import is_administrator
+from sapwood.server.guard import caller_of
 from sapwood.server.page.recent import Recent
 from sapwood.server.page.state import State, Viewer
 from sapwood.server.responses import json_response
@@ -46,13 +46,19 @@ def routes(core: Core) -> APIRouter:
     # A browser cannot send a key for these, and they are the same on every server.
     @router.get("/")
     @described(
-        "A page that shows the engine at work.", reply=str, reply_type="text/html", keyless=True
+        "A page that shows the engine at work.",
+        reply=str,
+        reply_type="text/html",
+        keyless=True,
+        inert=True,
     )
     def page() -> Response:
         return page_file("index.html")
 
     @router.get("/page/{name}")
-    @described("That page's scripts and styles.", reply=str, reply_type="*/*", keyless=True)
+    @described(
+        "That page's scripts and styles.", reply=str, reply_type="*/*", keyless=True, inert=True
+    )
     def page_file(name: str) -> Response:
         if (path := files.get(name)) is None:
             raise HTTPException(HTTPStatus.NOT_FOUND)
@@ -72,8 +78,8 @@ def routes(core: Core) -> APIRouter:
         if salt is not None and not (isinstance(salt, str) and re.fullmatch(_SALT, salt)):
             raise RequestError("salt", "must be page- and 32 hex digits")
         chosen = fields.integer("chosen", body.get("chosen"), 0, fields.INT64_MAX, 0)
-        settings = core.settings
-        viewer = Viewer(salt, settings.show_prompts and is_administrator(settings, request.scope))
+        caller = caller_of(request)
+        viewer = Viewer(caller, salt, reads_all=core.settings.show_prompts and caller.manages)
         return json_response(await state.told_to(viewer, chosen))
 
     return router

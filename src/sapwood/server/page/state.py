@@ -12,19 +12,25 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Call
+from sapwood.protocol.tenants import Caller
 from sapwood.protocol.view import QUOTED_TOKENS, Query, View
 from sapwood.server.page.recent import Recent, Visit
 
 MAX_LISTED = 100
 _MAX_HELD = 8
+_MAX_TRUNKS = 12
 _MAX_WORKER_SHARE = 0.02  # of its time, however many look and however often
 _SPAN_TEXT = "▣"
 
 
 @dataclass(frozen=True)
 class Viewer:
+    caller: Caller
     salt: str | None  # a secret, under which the playground sends its requests
     reads_all: bool
+
+    def may_see(self, visit: Visit) -> bool:
+        return self.caller.manages or visit.tenant == self.caller.tenant
 
     def owns(self, visit: Visit) -> bool:
         return bool(self.salt and self.salt in visit.cache_salt)
@@ -42,10 +48,13 @@ class State:
         self._held: deque[Visit] = deque(maxlen=_MAX_HELD)  # chosen ones, which outlast the rest
 
     async def told_to(self, viewer: Viewer, chosen_number: int) -> Json:
-        core, visits = self._core, self._recent.visits()
-        chosen = self._chosen(chosen_number, visits)
+        core, visits = self._core, list(filter(viewer.may_see, self._recent.visits()))
+        chosen = self._chosen(chosen_number, visits, viewer)
         own = next(filter(viewer.owns, reversed(visits)), None)
         query = Query(viewer.reads_all, own.request() if own else None)
+        if not viewer.caller.manages and (core.settings.api_key or core.settings.admin_api_key):
+            latest = {(each.cache_salt, each.adapter): each for each in visits}
+            query.trunks = [each.request() for each in [*latest.values()][-_MAX_TRUNKS:]]
         if chosen:
             query.followed, query.num_cached = chosen.request(), chosen.num_cached
         replica = chosen.replica if chosen else 0
@@ -67,9 +76,10 @@ class State:
             "departure": chosen and view and self._departure(chosen, view, viewer),
         }
 
-    def _chosen(self, number: int, visits: list[Visit]) -> Visit | None:
+    def _chosen(self, number: int, visits: list[Visit], viewer: Viewer) -> Visit | None:
         """The latest, unless one with that number is remembered."""
-        if held := next((each for each in self._held if each.number == number), None):
+        held = next((each for each in self._held if each.number == number), None)
+        if held and viewer.may_see(held):
             return held
         if found := next((each for each in visits if each.number == number), None):
             self._held.append(found)

@@ -1,0 +1,48 @@
+"""Checks the settings that keep strangers out. A slip in one must not pass for a choice."""
+
+import itertools
+import os
+import re
+
+KEY_VARIABLES = {"api_key": "SAPWOOD_API_KEY", "admin_api_key": "SAPWOOD_ADMIN_API_KEY"}
+MAX_KEYS = 1024
+
+# What a shell, Kubernetes, Windows or a template should have replaced.
+_PLACEHOLDER = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}|\$\(.*\)|%\w+%|\{\{.*\}\}")
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s,*]+")
+_HOST = re.compile(r"\*|\w[\w.-]*|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?")
+
+
+def keys_from_environment() -> dict[str, str]:
+    found = {name: os.environ[each] for name, each in KEY_VARIABLES.items() if each in os.environ}
+    for name, value in found.items():
+        if not value.strip():
+            raise ValueError(f"{name}: {KEY_VARIABLES[name]} is empty: give it a key, or unset it")
+    return found
+
+
+def check_keys(keys: tuple[str, ...], admin_key: str | None) -> None:
+    for name, given in ("api_key", keys), ("admin_api_key", [admin_key or ""]):
+        if any(map(_PLACEHOLDER.fullmatch, given)):
+            raise ValueError(f"{name}: is the name of a variable, which nothing has replaced")
+    if len(keys) > MAX_KEYS:
+        raise ValueError(f"api_key: has {len(keys)} keys, but the limit is {MAX_KEYS}")
+    if len(set(keys)) < len(keys):
+        raise ValueError("api_key: lists a key twice: give each tenant its own")
+    if len(keys) > 1 and admin_key in keys:
+        raise ValueError("admin_api_key: is also a tenant's key: give it one of its own")
+
+
+def check_hosts(hosts: tuple[str, ...]) -> None:
+    for host in itertools.filterfalse(_HOST.fullmatch, hosts):
+        raise ValueError(
+            f"allowed_media_domains: {host!r} is not one host's name or address, nor *"
+        )
+
+
+def as_origin(text: str) -> str:
+    """Spelled as a browser will send it."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/"))
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError(f"allowed_origins: {text!r} is not like https://example.com:8000, nor *")
+    return origin
