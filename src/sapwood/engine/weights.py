@@ -178,7 +178,7 @@ class WeightUpdates:
         try:
             if aborts:  # behind the gate, or a client's retry could slip in and be waited for
                 self._workers.call(Call("close_gate"))
-                self._core.abort("")
+                self._core.abort()
             while True:
                 # Not held while waiting, since a pause may be what ends the wait.
                 with self._workers.changing:
