@@ -40,7 +40,8 @@ def admits(engine):
 
     def check(schema, text, whitespace_pattern=None):
         constraint = Constraint("json_schema", json.dumps(schema))
-        matcher = LLMatcher(tokenizer, Translator({}, whitespace_pattern).grammar(constraint))
+        grammar = Translator(tokenizer, {}, whitespace_pattern).grammar(constraint)
+        matcher = LLMatcher(tokenizer, grammar)
         assert not matcher.is_error()
         token_ids = tokenizer.tokenize_str(text)
         return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
@@ -63,6 +64,7 @@ def test_every_finished_reply_suits_its_random_schema(engine):
     [
         ("regex", "([a-", "unclosed character class"),
         ("regex", r"(a)\1", "backreferences"),
+        ("regex", "a++a", "possessive"),
         ("regex", r"[^\s\S]", "unsatisfiable"),
         ("regex", "(" * 50_000 + ")" * 50_000, "nest"),
         ("json_schema", "{", "not valid JSON"),
@@ -95,14 +97,13 @@ def test_two_constraints_are_refused(engine):
 
 
 def test_a_slow_grammar_is_refused_while_others_are_served(engine):
-    # No limit on size stops so long a chain: it only takes too long.
-    rules = [f'r{i} ::= r{i + 1} "a"' for i in range(30_000)]
-    slow = "\n".join(["root ::= r0", *rules, 'r30000 ::= "a"'])
+    # No limit on size stops so many companions: they only take too long.
+    slow = {"allOf": [{"properties": {f"k{i}": {}}} for i in range(20_000)]}
     errors = []
 
     def ask():
         try:
-            replies(engine, ebnf=slow)
+            replies(engine, json_schema=slow)
         except RequestError as error:
             errors.append(error)
 
@@ -111,7 +112,7 @@ def test_a_slow_grammar_is_refused_while_others_are_served(engine):
     assert texts(engine, regex="meanwhile") == ["meanwhile"]
     asking.join()
     (error,) = errors
-    assert error.field == "ebnf" and "within 3 s" in str(error)
+    assert error.field == "json_schema" and "within 3 s" in str(error)
 
 
 def test_a_recursive_schema_works(admits):

@@ -12,6 +12,7 @@ from sapwood.grammar.translate import Translator
 from sapwood.protocol.messages import Vocabulary
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.worker import guides
+from tests.grammar.matching import BYTES
 from tests.grammar.schemas import random_schema
 from tests.worker.test_loop import joined, make_request, make_worker, run
 
@@ -23,7 +24,7 @@ def start(folder, **settings):
 
 
 def grammar_of(kind, text):
-    return Translator({}, None).grammar(Constraint(kind, text))
+    return Translator(BYTES, {}, None).grammar(Constraint(kind, text))
 
 
 def mixed_requests(count):

@@ -48,7 +48,7 @@ class Grammars:
             future = self._cache.setdefault(constraint, ours)
             self._cache.move_to_end(constraint)
             if future is ours:
-                self._num_characters += len(constraint.text)
+                self._num_characters += constraint.num_characters
             while len(self._cache) > MAX_CACHED or self._num_characters > MAX_CACHED_CHARACTERS:
                 self._forget(next(iter(self._cache)))
         if future is ours:
@@ -70,7 +70,7 @@ class Grammars:
 
     def _forget(self, constraint: Constraint) -> None:
         if self._cache.pop(constraint, None):
-            self._num_characters -= len(constraint.text)
+            self._num_characters -= constraint.num_characters
 
     def _vet(self, constraint: Constraint) -> str:
         with self._turns, self._connect(constraint.kind) as connection:

@@ -5,6 +5,7 @@ new grammar is first tried in a child of this process, forked with the tokenizer
 The worker only ever compiles what has survived that.
 """
 
+import gc
 import os
 import random
 import resource
@@ -33,6 +34,7 @@ from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Vocabulary
 
 _STACK_BYTES = 1 << 21  # no more than any thread that compiles or matches in the worker has
+_MAX_CALL_DEPTH = 4000  # for rules that refer to each other in a long chain
 _TRIAL_TOKENS = 64
 _TRIAL_BUDGET_S = 1.0
 _MAX_FORCED_TOKENS = 1 << 14
@@ -43,7 +45,7 @@ class _Vetter:
         tokenizer_json, special_ids = exact_tokenizer(vocabulary.tokenizer_json)
         self.vocabulary = replace(vocabulary, tokenizer_json=tokenizer_json)
         self._tokenizer = load_tokenizer(self.vocabulary)
-        self._translator = Translator(special_ids, whitespace_pattern)
+        self._translator = Translator(self._tokenizer, special_ids, whitespace_pattern)
 
     def answer(self, channel: Channel) -> None:
         with suppress(EOFError, OSError):  # the engine has gone
@@ -85,6 +87,7 @@ def _try_out(matcher: LLMatcher) -> str | None:
 
 def _limit_this_process() -> None:
     os.nice(5)
+    gc.disable()  # it would take half the time of a large grammar, in a process about to end
     signal.setitimer(signal.ITIMER_PROF, COMPILE_BUDGET_S)  # its signal kills
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError, ValueError):  # not Linux, or already lower
@@ -93,6 +96,7 @@ def _limit_this_process() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is a verdict, and no news for the log
     threading.stack_size(_STACK_BYTES)
+    sys.setrecursionlimit(_MAX_CALL_DEPTH)
 
 
 def main() -> None:

@@ -17,7 +17,11 @@ class Constraint(Struct, frozen=True):
     preamble: str = ""  # a Lark grammar that the output matches first, such as a model's reasoning
     begun: str = ""  # the start of the match, which the prompt ends with already
 
+    @property
+    def num_characters(self) -> int:
+        return len(self.text) + len(self.begun)
+
 
 class Verdict(Struct):
-    grammar: str = ""  # as llguidance takes it
+    grammar: str = ""  # as `new_matcher` takes it
     problem: str | None = None

@@ -8,10 +8,13 @@ from sapwood.protocol.messages import Vocabulary
 
 TOO_MUCH_FORCED = "forces too much text at once: does a rule never end?"
 TOO_SLOW = "is too slow to match: make it simpler, or less ambiguous"
+OVERLAPPING = "oneOf needs branches that plainly exclude each other: use anyOf"
 
-# A lexer state takes up to 2 kB. Verbose errors would quote the whole grammar and the output.
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+# A lexer state takes up to 2 kB. An ambiguous grammar makes items for each token of the vocabulary.
+# Verbose errors would quote the whole grammar and the output.
+_LIMITS = LLParserLimits(max_lexer_states=100_000, step_max_items=400_000, verbose_errors=False)
 _MAX_PROBLEM_CHARACTERS = 300
+_BEGUN = "\0"  # which no JSON holds
 # Sets of tokens that a mask takes whole where it can. llguidance's own leave the last characters of
 # a string with `maxLength` to be tried token by token.
 _PLAIN = r'[^"\\\x00-\x1F\x7F]'
@@ -32,7 +35,16 @@ def load_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compiles without the GIL. A matcher never raises: ask `problem_of`."""
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+    source, _, begun = grammar.partition(_BEGUN)
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+    if begun:
+        matcher.consume_tokens([*map(int, begun.split())])
+    return matcher
+
+
+def after_tokens(grammar: str, token_ids: list[int]) -> str:
+    """A grammar whose matchers start past these tokens."""
+    return grammar + _BEGUN + " ".join(map(str, token_ids))
 
 
 def problem_of(matcher: LLMatcher) -> str | None:
@@ -46,7 +58,7 @@ def problem_of(matcher: LLMatcher) -> str | None:
     if "forced bytes" in error:
         return "forces text that this tokenizer cannot spell"
     if "coerce_one_of" in error:  # llguidance would suggest an option that users cannot set
-        return "oneOf needs branches that plainly exclude each other: use anyOf"
+        return OVERLAPPING
     # A syntax error quotes the translated source, which the user never wrote, and at any length.
     error = re.sub(r'^at .*?: invalid regex ".*" \(in regex\): ', "", error)
     lines = [line.strip() for line in error.splitlines() if not line.startswith(" ")]

@@ -2,7 +2,7 @@
 
 import math
 
-from sapwood.grammar.closing import Schema, subschemas
+from sapwood.grammar.schemas import Schema, subschemas
 
 _EXACT_UP_TO = 2**53
 _WIDEST_BOUND = 2**63  # that it can write a pattern for

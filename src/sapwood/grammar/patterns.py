@@ -20,6 +20,8 @@ def lark_regex(pattern: str) -> str:
 
     `\\d` becomes the ASCII digits: few programs can read those of other scripts.
     """
+    if re.search(r"[*+?]\+", _PART.sub(_bare, pattern)):  # Rust would repeat the repetition
+        raise ValueError("a possessive repetition, such as a++, is not supported: drop the last +")
     return f"/{regex_to_lark(_PART.sub(_in_rust, pattern), 'd')}/"
 
 
@@ -32,6 +34,10 @@ def gap_pattern(pattern: str) -> str:
     if not _problem_with(f"{lark_regex(pattern)} & ~/{_JSON_SPACE}*/"):
         raise ValueError("must match nothing but spaces, tabs and line ends")
     return pattern
+
+
+def _bare(part: re.Match[str]) -> str:
+    return "*" if part[0].startswith("{") and part[0].endswith("}") else "a"
 
 
 def _in_rust(part: re.Match[str]) -> str:

@@ -5,6 +5,7 @@ other bytes. They would where it normalises, adds a space, or finds a special to
 """
 
 import json
+import re
 
 from sapwood.protocol.json import Json
 
@@ -30,6 +31,12 @@ def exact_tokenizer(tokenizer_json: str) -> tuple[str, dict[str, int]]:
         token["content"] = hidden[token["content"]]
     _rename(file["model"], hidden)
     return json.dumps(file), special_ids
+
+
+def cut_at_special_tokens(text: str, special_ids: dict[str, int]) -> list[str]:
+    """Plain text and special tokens by turns, starting and ending with text."""
+    present = sorted((token for token in special_ids if token in text), key=len, reverse=True)
+    return re.split("({})".format("|".join(map(re.escape, present))), text) if present else [text]
 
 
 def _steps(step: Json | None, members: str) -> list[Json]:

@@ -1,11 +1,12 @@
 """Structural tags: free text in which a trigger opens `begin`, a JSON value and `end`."""
 
 import json
-import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+
+from sapwood.grammar.spelling import cut_at_special_tokens
 
 
 class _Structure(Struct, forbid_unknown_fields=True):
@@ -44,7 +45,8 @@ def tags_to_lark(given: object, special_ids: dict[str, int]) -> tuple[str, dict[
         if not opened:
             raise ValueError(f"trigger {number} starts no structure's begin")
         # The trigger's plain start ends the text. A special token ends it by itself.
-        lead = min((_split(s.begin, special_ids)[0][: len(trigger)] for _, s in opened), key=len)
+        starts = (cut_at_special_tokens(s.begin, special_ids)[0] for _, s in opened)
+        lead = min((start[: len(trigger)] for start in starts), key=len)
         if lead == trigger:
             rules.append(f"lead_{number}[lazy]: TEXT {_quoted(lead)}")
         else:
@@ -57,14 +59,8 @@ def tags_to_lark(given: object, special_ids: dict[str, int]) -> tuple[str, dict[
     return "\n".join(rules), {f"schema_{i}": s.schema for i, s in enumerate(tags.structures)}
 
 
-def _split(text: str, special_ids: dict[str, int]) -> list[str]:
-    """Plain text and special tokens by turns, starting and ending with text."""
-    present = sorted((token for token in special_ids if token in text), key=len, reverse=True)
-    return re.split("({})".format("|".join(map(re.escape, present))), text) if present else [text]
-
-
 def _spell(text: str, special_ids: dict[str, int]) -> str:
-    pieces = enumerate(_split(text, special_ids))
+    pieces = enumerate(cut_at_special_tokens(text, special_ids))
     return " ".join(f"<[{special_ids[x]}]>" if i % 2 else _quoted(x) for i, x in pieces if x)
 
 

@@ -4,22 +4,39 @@ import json
 import re
 from typing import Any
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance import LLTokenizer
 
-from sapwood.grammar.closing import close_objects, subschemas
+from sapwood.grammar.begun import begun_tokens, laid_out
+from sapwood.grammar.closing import close_objects, with_rivals_keys
 from sapwood.grammar.constraint import Constraint
+from sapwood.grammar.formats import narrow_formats
+from sapwood.grammar.gbnf import read_gbnf
+from sapwood.grammar.lark import rules_to_lark
+from sapwood.grammar.matchers import OVERLAPPING, after_tokens, new_matcher, problem_of
 from sapwood.grammar.numbers import fit_numbers
 from sapwood.grammar.patterns import lark_regex
+from sapwood.grammar.schemas import Schema, subschemas, typed, unwrapped
 from sapwood.grammar.tags import tags_to_lark
 
+_GBNF_ROOT = re.compile(r"(?m)^[ \t]*root\s*::=")
+_LARK_START = re.compile(r"(?m)^[ \t]*[?!]?start(?:\.\d+|\[.*\])?[ \t]*:(?!:=)")
+_KEYWORD = re.compile(
+    r"[$].*|x-.*|(min|max|exclusiveM|unevaluated|dependen|content).*|.*(Of|[iI]tems|[pP]roperties)"
+    r"|type|enum|const|required|pattern|format|not|if|contains|propertyNames"
+    r"|title|description|default|examples|definitions|deprecated|readOnly|writeOnly"
+)
 # A comment, a string, a regex, or the name of a special token.
 _LARK_PART = re.compile(r'(?://|#).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 
 
 class Translator:
-    def __init__(self, special_ids: dict[str, int], whitespace_pattern: str | None) -> None:
+    def __init__(
+        self, tokenizer: LLTokenizer, special_ids: dict[str, int], whitespace_pattern: str | None
+    ) -> None:
         """`special_ids` has the tokens that llguidance never matches as text."""
+        self._tokenizer = tokenizer
         self._special_ids = special_ids
+        self._gap = "" if whitespace_pattern else " "
         # Left to itself, whitespace is unbounded, and none of it can be forced.
         self._layout: dict[str, Any] = (
             {"whitespace_pattern": whitespace_pattern}
@@ -36,7 +53,19 @@ class Translator:
                 parts[0] | {"name": "body"},
                 *parts[1:],
             ]
-        return json.dumps({"grammars": parts})
+        grammar = json.dumps({"grammars": parts})
+        # A match has not begun while its preamble is still to come.
+        return grammar if constraint.preamble else self._after_begun(grammar, constraint)
+
+    def _after_begun(self, grammar: str, constraint: Constraint) -> str:
+        is_json = constraint.kind == "json_schema"
+        if not (text := laid_out(constraint.begun, self._gap) if is_json else constraint.begun):
+            return grammar
+        matcher = new_matcher(self._tokenizer, grammar)
+        if problem := problem_of(matcher):
+            raise ValueError(problem)
+        token_ids = begun_tokens(matcher, self._tokenizer, self._special_ids, text)
+        return after_tokens(grammar, token_ids)
 
     def _parts(self, constraint: Constraint) -> list[dict[str, Any]]:
         """The first is the root, and names the others."""
@@ -44,8 +73,7 @@ class Translator:
             case "regex":
                 return [{"lark_grammar": f"start: {lark_regex(constraint.text)}"}]
             case "ebnf":
-                lark = _LARK_PART.sub(self._by_id, _ebnf_to_lark(constraint.text))
-                return [{"lark_grammar": lark}]
+                return [{"lark_grammar": self._lark(constraint.text)}]
             case "json_schema":
                 return [self._schema(_parse(constraint.text))]
             case "structural_tag":
@@ -53,25 +81,65 @@ class Translator:
                 named = [self._schema(each) | {"name": name} for name, each in schemas.items()]
                 return [{"lark_grammar": lark}, *named]
 
+    def _lark(self, ebnf: str) -> str:
+        if _LARK_START.search(ebnf) and not _GBNF_ROOT.search(ebnf):
+            return _LARK_PART.sub(self._by_id, ebnf)
+        return rules_to_lark(read_gbnf(ebnf, self._token_id), self._tokenizer)
+
+    def _token_id(self, literal: str) -> int:
+        if literal in self._special_ids:
+            return self._special_ids[literal]
+        number = re.fullmatch(r"<\[([0-9]{1,10})\]>", literal)
+        token_ids = [int(number[1])] if number else self._tokenizer.tokenize_str(literal)
+        if len(token_ids) != 1 or token_ids[0] >= self._tokenizer.vocab_size:
+            raise ValueError("this model has no such token: put text in quotes")
+        return token_ids[0]
+
     def _by_id(self, part: re.Match[str]) -> str:
         """The matcher's tokenizer does not know the names of special tokens."""
         token_id = self._special_ids.get(part[0])
         return part[0] if token_id is None else f"<[{token_id}]>"
 
-    def _schema(self, schema: object) -> dict[str, Any]:
-        if schema is False:
-            raise ValueError("is unsatisfiable: the schema is false")
-        schema = {} if schema is True else schema
-        if not isinstance(schema, dict):
-            raise ValueError("must hold a JSON schema, which is an object")
-        if "x-guidance" in schema:  # it could turn off the refusal of keywords
-            raise ValueError("x-guidance is not supported: leave it out")
+    def _schema(self, given: object) -> dict[str, Any]:
+        schema = _checked(unwrapped(given))
         for each in subschemas(schema):
             if each.get("uniqueItems") is False:  # it asks for nothing, but would be refused
                 del each["uniqueItems"]
         fit_numbers(schema)
+        narrow_formats(schema)
+        if trial := with_rivals_keys(schema):
+            grammar = json.dumps({"grammars": [{"json_schema": trial}]})
+            if problem_of(new_matcher(self._tokenizer, grammar)) == OVERLAPPING:
+                raise ValueError(OVERLAPPING)
         close_objects(schema)
+        for each in subschemas(schema):
+            _check_count_of_keys(each)
         return {"json_schema": schema | {"x-guidance": self._layout}}
+
+
+def _checked(schema: object) -> Schema:
+    if schema is False:
+        raise ValueError("is unsatisfiable: the schema is false")
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict):
+        raise ValueError("must hold a JSON schema, which is an object")
+    if "x-guidance" in schema:  # it could turn off the refusal of keywords
+        raise ValueError("x-guidance is not supported: leave it out")
+    strange = [key for key in schema if not _KEYWORD.fullmatch(key)]
+    if strange and schema.keys() <= {*strange, "title", "description"}:  # perhaps a sample value
+        raise ValueError(
+            f"would enforce nothing, since {strange[0][:40]!r} is no keyword of JSON Schema: "
+            'write {"type": "object", "properties": {...}}'
+        )
+    return schema
+
+
+def _check_count_of_keys(schema: Schema) -> None:
+    """A grammar cannot keep a model from writing a key of its own twice."""
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    num_sure = len(typed(schema, "required", list)) + 1
+    if not is_closed and typed(schema, "minProperties", int) > num_sure:
+        raise ValueError("minProperties cannot count keys that are not listed: require them")
 
 
 def _parse(text: str) -> object:
@@ -79,13 +147,3 @@ def _parse(text: str) -> object:
         return json.loads(text)
     except ValueError as error:
         raise ValueError(f"is not valid JSON ({error})") from None
-
-
-def _ebnf_to_lark(text: str) -> str:
-    is_lark = re.search(r"(?m)^[ \t]*start[ \t]*:(?!:=)", text)
-    try:
-        return text if is_lark else gbnf_to_lark(text)
-    except RecursionError:
-        raise
-    except Exception as error:  # the converter raises nothing narrower
-        raise ValueError(f"is not a GBNF grammar with a rule named root ({error})") from None

@@ -9,7 +9,10 @@ from sapwood.text.tools.formats import ToolFormat
 
 MAX_TOOLS = 1024
 _NAME = re.compile(r"[\w./-]{1,256}")
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_ADD_ARGUMENTS = (
+    *("required", "patternProperties", "minProperties"),
+    *("$ref", "allOf", "anyOf", "oneOf", "const", "enum"),
+)
 
 Schema = dict[str, Any]
 
@@ -32,10 +35,7 @@ class Tools:
                 raise RequestError(f"tools[{index}].function.name", "is another tool's name too")
         return cls(
             [{"type": "function", "function": function} for function in functions.values()],
-            {
-                name: {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
-                for name, function in functions.items()
-            },
+            {name: _arguments(function) for name, function in functions.items()},
             frozenset(name for name, function in functions.items() if function.get("strict")),
         )
 
@@ -98,6 +98,14 @@ def _function(tool: object, where: str) -> dict[str, Any]:
     if function.get("parameters", {}).get("type", "object") != "object":
         raise RequestError(f"{where}.function.parameters", "must be the schema of an object")
     return function
+
+
+def _arguments(function: dict[str, Any]) -> Schema:
+    """A function that lists no parameters, and says nothing else of them, takes none."""
+    schema: Schema = function.get("parameters") or {"properties": {}}
+    if schema.get("properties") == {} and not any(map(schema.get, _ADD_ARGUMENTS)):
+        schema = {"additionalProperties": False} | schema
+    return {"type": "object"} | schema
 
 
 def _moved(schema: Any, root: str) -> Any:
