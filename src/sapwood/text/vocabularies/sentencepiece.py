@@ -1,7 +1,6 @@
-"""A SentencePiece `.model` file: a protocol buffer, whose few fields are read here by number."""
+"""A SentencePiece `.model` file, as a tokenizer of the `tokenizers` library."""
 
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +10,6 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 
 from sapwood.text.vocabularies.pieces import merges_of
 
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
-_TEXT, _SCORE, _KIND = 1, 2, 3  # of a piece
-_ALGORITHM, _SPACE_IS_SUFFIX, _BYTE_FALLBACK, _BOS_ID, _EOS_ID = 3, 24, 35, 41, 42  # of the trainer
-_CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4  # of the normalizer
-_UNIGRAM, _BPE = 1, 2
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
 
 
@@ -24,37 +17,46 @@ def from_sentencepiece(
     data: bytes, config: Mapping[str, Any]
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """The tokenizer, and the names of its special tokens. `config` is tokenizer_config.json."""
-    model = _message(data)
-    trainer, normalizer = (_last_values(model[field][-1]) for field in (_TRAINER, _NORMALIZER))
-    pieces = list(map(_last_values, model[_PIECES]))
-    texts = [piece[_TEXT].decode() for piece in pieces]
-    scores = [struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for piece in pieces]
-    ids_of_kind = defaultdict(list)
-    for token_id, piece in enumerate(pieces):
-        ids_of_kind[piece.get(_KIND, _NORMAL)].append(token_id)
-    (unknown_id,) = ids_of_kind[_UNKNOWN]
+    from google.protobuf.message import DecodeError  # few checkpoints need these
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    algorithm, has_bytes = trainer.get(_ALGORITHM, _UNIGRAM), bool(trainer.get(_BYTE_FALLBACK))
-    if algorithm not in (_UNIGRAM, _BPE) or trainer.get(_SPACE_IS_SUFFIX):
+    try:
+        model = ModelProto.FromString(data)
+        kinds, ids_of_kind = ModelProto.SentencePiece, defaultdict(list)
+        for token_id, piece in enumerate(model.pieces):
+            ids_of_kind[piece.type].append(token_id)
+        (unknown_id,) = ids_of_kind[kinds.UNKNOWN]
+    except (DecodeError, ValueError):
+        raise ValueError("it is no SentencePiece model") from None
+    texts = [piece.piece for piece in model.pieces]
+    scores = [piece.score for piece in model.pieces]
+    control_ids = ids_of_kind[kinds.CONTROL]
+    symbols = [texts[each] for each in ids_of_kind[kinds.USER_DEFINED]]
+
+    trainer = model.trainer_spec
+    if (
+        trainer.model_type not in (trainer.UNIGRAM, trainer.BPE)
+        or trainer.treat_whitespace_as_suffix
+    ):
         raise ValueError("only unigram and BPE models that put spaces before words are read")
-    if algorithm == _UNIGRAM:
+    if trainer.model_type == trainer.UNIGRAM:
         scored = list(zip(texts, scores, strict=True))
-        backend = tokenizers.Tokenizer(models.Unigram(scored, unknown_id, has_bytes))
+        backend = tokenizers.Tokenizer(models.Unigram(scored, unknown_id, trainer.byte_fallback))
     else:
         bpe = models.BPE(
             {text: token_id for token_id, text in enumerate(texts)},
-            merges_of({texts[each]: -scores[each] for each in ids_of_kind[_NORMAL]}),
+            merges_of({texts[each]: -scores[each] for each in ids_of_kind[kinds.NORMAL]}),
             unk_token=texts[unknown_id],
             fuse_unk=True,
-            byte_fallback=has_bytes,
-            ignore_merges=bool(ids_of_kind[_USER_DEFINED]),  # which no merge makes
+            byte_fallback=trainer.byte_fallback,
+            ignore_merges=bool(symbols),  # which no merge makes
         )
         backend = tokenizers.Tokenizer(bpe)
-    _set_spacing(backend, normalizer, [texts[each] for each in ids_of_kind[_USER_DEFINED]], config)
-    backend.add_special_tokens([texts[each] for each in (unknown_id, *ids_of_kind[_CONTROL])])
+    _set_spacing(backend, model.normalizer_spec, symbols, config)
+    backend.add_special_tokens([texts[each] for each in (unknown_id, *control_ids)])
 
-    ends = {"bos_token": trainer.get(_BOS_ID, 1), "eos_token": trainer.get(_EOS_ID, 2)}
-    ends = {name: each for name, each in ends.items() if each in ids_of_kind[_CONTROL]}
+    ends = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id}
+    ends = {name: each for name, each in ends.items() if each in control_ids}
     before = ["bos_token"] if "bos_token" in ends and config.get("add_bos_token", True) else []
     after = ["eos_token"] if "eos_token" in ends and config.get("add_eos_token") else []
     backend.post_processor = processors.TemplateProcessing(
@@ -67,20 +69,17 @@ def from_sentencepiece(
 
 
 def _set_spacing(
-    backend: tokenizers.Tokenizer,
-    normalizer: Mapping[int, Any],
-    symbols: list[str],
-    config: Mapping[str, Any],
+    backend: tokenizers.Tokenizer, normalizer: Any, symbols: list[str], config: Mapping[str, Any]
 ) -> None:
     """`symbols` are never split, nor joined to their neighbours."""
     steps: list[Any] = []
     splits: list[Any] = []
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if character_map := normalizer.get(_CHARACTER_MAP):
+    if character_map := normalizer.precompiled_charsmap:
         steps.append(normalizers.Precompiled(character_map))
-    if normalizer.get(_SQUEEZES_SPACES, True):
+    if normalizer.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if normalizer.get(_ADDS_SPACE, True):
+    if normalizer.add_dummy_prefix:
         decoding.append(decoders.Strip(" ", left=1))
         if config.get("legacy") is False:  # such a model saw no space after a special token
             splits.append(pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False))
@@ -92,31 +91,3 @@ def _set_spacing(
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     backend.decoder = decoders.Sequence(decoding)
-
-
-def _last_values(data: bytes) -> dict[int, Any]:
-    return {field: values[-1] for field, values in _message(data).items()}
-
-
-def _message(data: bytes) -> dict[int, list[Any]]:
-    """Field number -> its values: integers, or bytes for all else."""
-    fields: dict[int, list[Any]] = {}
-    at = 0
-    while at < len(data):
-        key, at = _varint(data, at)
-        field, wire_type = divmod(key, 8)
-        value: int | bytes
-        if wire_type == 0:
-            value, at = _varint(data, at)
-        else:
-            size, at = _varint(data, at) if wire_type == 2 else ({1: 8, 5: 4}[wire_type], at)
-            value, at = data[at : at + size], at + size
-        fields.setdefault(field, []).append(value)
-    return fields
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
-    return value | data[at] << shift, at + 1
