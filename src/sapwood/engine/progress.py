@@ -11,8 +11,8 @@ class Finished(Protocol):
 
 
 @contextmanager
-def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Finished], None]]:
-    """Gives a function to call with each choice as it finishes."""
+def progress(total: int, is_shown: bool) -> Iterator[Callable[[Finished | None], None]]:
+    """Gives a function to call with each item as it finishes, or with None to count no tokens."""
     if not is_shown:
         yield lambda _: None
         return
@@ -29,14 +29,16 @@ def progress(num_choices: int, is_shown: bool) -> Iterator[Callable[[Finished], 
         refresh_per_second=4,
         redirect_stdout=False,
     )
-    task = bar.add_task("", total=num_choices)
+    task = bar.add_task("", total=total)
     num_tokens = 0
 
-    def advance(result: Finished) -> None:
+    def advance(result: Finished | None) -> None:
         nonlocal num_tokens
-        num_tokens += result.completion_tokens
-        rate = num_tokens / max(bar.tasks[0].elapsed or 0.0, 1e-3)
-        bar.update(task, advance=1, description=f"{num_tokens:,} tokens, {rate:,.0f}/s")
+        bar.advance(task)
+        if result is not None:
+            num_tokens += result.completion_tokens
+            rate = num_tokens / max(bar.tasks[0].elapsed or 0.0, 1e-3)
+            bar.update(task, description=f"{num_tokens:,} tokens, {rate:,.0f}/s")
 
     with bar:
         yield advance

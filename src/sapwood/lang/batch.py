@@ -4,9 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
+from sapwood.engine.progress import progress
 from sapwood.lang.interpreter import ProgramState
 
 Item = TypeVar("Item")
@@ -27,12 +27,12 @@ def run_in_order(
     run: Callable[[Item], ProgramState], items: Sequence[Item], num_threads: int, shows_bar: bool
 ) -> Iterator[ProgramState]:
     """Gives finished states. Closing it, or an exception in a body, cancels the unstarted ones."""
-    with _progress(len(items), shows_bar) as advance:
+    with progress(len(items), shows_bar) as advance:
 
         def finish(item: Item) -> ProgramState:
             state = run(item)
             state.sync()
-            advance()
+            advance(None)
             return state
 
         if num_threads == 1:
@@ -49,18 +49,3 @@ def run_in_order(
                 yield started.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _progress(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
-    if not is_shown:
-        yield lambda: None
-        return
-
-    from rich import console, progress  # slow to import
-
-    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
-    stderr = console.Console(stderr=True)
-    with progress.Progress(*columns, console=stderr, redirect_stdout=False) as bar:
-        task = bar.add_task("Programs", total=total)
-        yield lambda: bar.advance(task)
