@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the tables of docs/performance.md, so that the two agree."""
+"""Draws docs/performance.svg from a table of docs/performance.md, so that the two agree."""
 
 import re
 from pathlib import Path
@@ -12,9 +12,9 @@ PANEL_WIDTH, BAR_HEIGHT, LONGEST_BAR = 420, 15, 280
 
 def read_seconds(page: str, model: str) -> dict[str, list[float]]:
     """By engine, for each workload. An engine with several rows gets its best of them."""
-    table = page[page.index(f"| {model}, seconds") :].partition("\n\n")[0]
+    rows = re.findall(rf"(?m)^\| {re.escape(model)} \|.*(?:\n\| \|.*)*", page)[0].splitlines()
     seconds = {engine: [float("inf")] * len(WORKLOADS) for engine in COLOURS}
-    for name, *cells in (line.strip("|").split("|") for line in table.splitlines()):
+    for _, name, *cells in (row.strip("|").split("|") for row in rows):
         if times := seconds.get(re.split("[ ,]", name.strip(" *"))[0]):
             for index, cell in enumerate(cells[: len(WORKLOADS)]):
                 times[index] = min(times[index], float(cell.strip(" *") or "inf"))
