@@ -1,4 +1,7 @@
-"""Just enough of an HTTP client to read many streams on one core: a connection for each request."""
+"""Just enough of an HTTP client to read many streams on one core: a connection for each request.
+
+httpx takes six times as long for each event, which is a whole core at 10,000 a second.
+"""
 
 import asyncio
 import ssl
@@ -109,7 +112,7 @@ class _Response(asyncio.Protocol):
             self.ended.set_exception(error)
 
 
-def excerpt(body: bytes) -> str:
+def excerpt(body: bytes | bytearray) -> str:
     """A server's words, as one short line that is safe to print."""
     text = " ".join(body[:_MAX_ERROR_BYTES].decode(errors="replace").split())
     return "".join(filter(str.isprintable, text))

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from sapwood.bench.http import ExchangeError, excerpt
+from sapwood.protocol.sse import DONE, SseReader
 
 
 class _Choice(Struct, gc=False):
@@ -34,18 +35,17 @@ class Stream:
         self.arrivals: dict[int, list[float]] = defaultdict(list)  # by choice: its events' times
         self.reported_tokens: int | None = None  # from the server's `usage`
         self._finish_reasons: dict[int, str] = {}
-        self._unfinished_line = b""
+        self._reader = SseReader()
 
     @property
     def num_tokens(self) -> int:
         return self.reported_tokens or sum(map(len, self.arrivals.values()))
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, chunk: bytes) -> None:
         now = perf_counter()
-        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._read_event(line[5:], now)
+        for data in self._reader.feed(chunk):
+            if data != DONE:
+                self._read_event(data, now)
 
     def check(self, num_choices: int, tokens_each: int) -> None:
         """Raises ExchangeError unless all that was asked for has come."""
@@ -58,12 +58,10 @@ class Stream:
         if self.reported_tokens not in (None, num_choices * tokens_each):
             raise ExchangeError("usage.completion_tokens differs from the tokens asked for")
 
-    def _read_event(self, data: bytes, now: float) -> None:
+    def _read_event(self, data: bytearray, now: float) -> None:
         try:
             event = _decode(data)
         except ValueError:
-            if data.strip() in (b"[DONE]", b""):
-                return
             raise ExchangeError(f"an event is not a completion: {excerpt(data)}") from None
         if event.error is not None:
             raise ExchangeError(f"an error in the stream: {excerpt(data)}")

@@ -5,7 +5,6 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException
 from typing import Any
 
 from sapwood.cli.conversation import Conversation, message_of
@@ -70,7 +69,7 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _model_of(connection: Connection, key: str | None) -> str:
     try:
         return str(json.loads(connection.call("GET", "/v1/models", key))["data"][0]["id"])
-    except (OSError, HTTPException, StatusError) as error:
+    except (OSError, StatusError) as error:
         raise StartupError(message_of(error, key)) from None
     except (ValueError, LookupError, TypeError):
         raise StartupError("--url: that server lists no model at /v1/models") from None

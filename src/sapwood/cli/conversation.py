@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from http.client import HTTPException
 from typing import Any
 
 from sapwood.lang.backend.http import Connection
@@ -49,7 +48,7 @@ class Conversation:
                 self._answer(line)
             except BrokenPipeError:  # from our own output: the server's come as ConnectionError
                 raise
-            except (OSError, HTTPException, RuntimeError, ValueError) as error:
+            except (OSError, RuntimeError, ValueError) as error:
                 print("sapwood:", message_of(error, self._key), file=sys.stderr)
                 if not self._is_live:
                     return 1
