@@ -7,6 +7,7 @@ import pytest
 from sapwood.engine.chat import chat_prompt
 from sapwood.text.chat import ChatTemplate
 from tests.text import samples
+from tests.text.prompting import core_of
 
 SOURCE = "{% for part in messages[0].content %}{{ part.text or part.type }}{% endfor %}"
 PARTS = [
@@ -18,13 +19,8 @@ PARTS = [
 
 def prompt_of(content, source=SOURCE, placeholders=("image", "video"), **fields):
     """Its tokenizer adds BOS."""
-    tokenizer = samples.wrapped(samples.byte_fallback())
-    core = SimpleNamespace(
-        tokenizer=tokenizer,
-        chat_template=ChatTemplate(source, samples.CONFIG, **fields),
-        media=SimpleNamespace(placeholders=placeholders),
-        encode=lambda _, texts, **options: tokenizer.encode(texts, **options),
-    )
+    core = core_of(samples.byte_fallback(), ChatTemplate(source, samples.CONFIG, **fields))
+    core.media = SimpleNamespace(placeholders=placeholders, placeholder_ids=())
     return chat_prompt(core, [{"role": "user", "content": content}])
 
 

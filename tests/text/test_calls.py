@@ -82,8 +82,13 @@ def test_every_format_has_a_sample():
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_a_sample_is_read_whole_and_by_the_character(name):
-    assert parsed(name, OUTPUTS[name]) == parsed(name, *OUTPUTS[name]) == ("Sure.", BOTH)
-    assert parsed(name, OUTPUTS[name], max_calls=1) == ("Sure.", BOTH[:1])
+    text, calls = parsed(name, OUTPUTS[name])
+    assert parsed(name, *OUTPUTS[name]) == (text, calls) and calls == BOTH
+    assert (
+        text.startswith("Sure.") and "fell" in text and "plant" not in text and "rest" not in text
+    )
+    text, calls = parsed(name, OUTPUTS[name], max_calls=1)
+    assert calls == BOTH[:1] and "fell" in text and "rest" in text
     starts = [part for part in parts_of(name, [OUTPUTS[name]]) if isinstance(part, CallStart)]
     assert [start.index for start in starts] == [0, 1] and starts[0].id != starts[1].id
 
@@ -125,12 +130,53 @@ def test_any_chunking_of_any_text_reads_like_the_whole(name):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
-def test_a_call_cut_short_leaves_no_markup_in_the_text(name):
-    output = OUTPUTS[name]
-    for end in range(output.index("oak"), output.index("count") + 5):
-        text, calls = read(name, output[:end], is_cut=True)
-        assert text == "Sure."
-        assert all(PLANT.startswith(arguments) for _, arguments in calls)
+def test_a_call_cut_short_keeps_what_it_has(name):
+    output = LAYOUTS[name].write(BOTH)
+    for end in range(output.index("oak") + 3, output.index("count") + 5):
+        text, ((_, arguments),) = read(name, output[:end], is_cut=True)
+        assert not text and "oak" in arguments
+    unnamed = output[: output.index("plant") + 3]
+    assert read(name, unnamed, is_cut=True) == (unnamed, [])
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_mentioned_marker_and_an_undeclared_call_are_text(name):
+    layout = LAYOUTS[name]
+    undeclared = layout.write([("fell", {"kind": "ash"})])
+    mentions = [f"Write `{marker}` first, like so." for marker in sorted(layout.openers)]
+    for text in undeclared, *mentions:
+        assert read(name, *text) == (text, [])
+        if name != "gpt-oss":  # whose header runs up to the arguments
+            assert parsed(name, f"{text}\n{layout.write(BOTH)}") == (text, BOTH)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/a~1zip%20code"}, "90210"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "90210"),
+        ({"allOf": [{"$ref": "#/$defs/a~1zip%20code"}]}, "90210"),
+        ({"const": "90210"}, "90210"),
+        ({"enum": ["90210", 7]}, "90210"),
+        ({"type": ["string", "boolean"]}, "90210"),
+        ({"pattern": "[0-9]+"}, "90210"),
+        ({"type": ["string", "integer"]}, 90210),
+        ({"$ref": "#/$defs/loop"}, 90210),
+        ({}, 90210),
+    ],
+)
+def test_a_bare_value_has_the_type_of_its_schema(name, schema, value):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "integer"}]}
+    shared = {
+        "a/zip code": {"type": "string"},
+        "loop": loop,
+        "all": {"properties": {"zip": schema}},
+    }
+    for root in shared["all"], {"$ref": "#/$defs/all"}, {"additionalProperties": schema}:
+        reader = CallReader(LAYOUTS[name], {"send": root | {"$defs": shared}})
+        parts = reader.add(LAYOUTS[name].write([("send", {"zip": "90210"})]), is_last=True)
+        assert json.loads(Message.of(parts).calls[0].arguments) == {"zip": value}
 
 
 def test_arguments_are_sent_as_they_come():
@@ -159,7 +205,7 @@ def test_text_without_calls_comes_back_exactly(name, text):
         ("mistral", f"[TOOL_CALLS]plant[ARGS]{PLANT}[TOOL_CALLS]rest[CALL_ID]a[ARGS]{{}}", BOTH),
         ("hermes", f'<tool_call>{{"name": "plant", "arguments": {json.dumps(PLANT)}}}', BOTH[:1]),
         ("hermes", f'<tool_call>{{"name": "plant", "arguments": {PLANT}</tool_call>', BOTH[:1]),
-        ("pythonic", "[fell(), rest()]", BOTH[1:]),
+        ("hermes", f'<tool_call>```json\n{{"name": "plant", "args": {PLANT}}}}}\n```', BOTH[:1]),
         ("pythonic", "[rest(a=true, b=(1, None))]", [("rest", {"a": True, "b": [1, None]})]),
         # Parsed, never evaluated. What is no JSON value stays text.
         ("pythonic", "[rest(a=exit(), b=1e999)]", [("rest", {"a": "exit()", "b": "1e999"})]),

@@ -14,6 +14,7 @@ from sapwood.text.tokenizer import TOKENIZER_FILES
 from tests.text import samples
 
 HELLO = [{"role": "user", "content": "hello"}]
+SAID = "{{ messages[0].content }}"
 
 # Writes BOS itself, and uses each helper that published templates rely on.
 ELABORATE = """{{ bos_token }}
@@ -143,8 +144,8 @@ def test_templates_in_json_files(folder, file):
         return load(folder)[1]
 
     (folder / "tokenizer_config.json").write_text("{}")
-    named = [{"name": name, "template": name} for name in ("tool_use", "default")]
-    assert template_of(named).render(HELLO) == "default"
+    named = [{"name": name, "template": name + SAID} for name in ("tool_use", "default")]
+    assert template_of(named).render(HELLO) == "defaulthello"
     assert template_of(named[:1]) is None
     for malformed in 5, ["default"], [{"name": "default", "template": 5}]:
         with pytest.raises(StartupError, match="chat_template"):
@@ -152,10 +153,26 @@ def test_templates_in_json_files(folder, file):
 
 
 def test_a_template_file_beats_the_checkpoints(folder):
-    (folder / "chat_template.jinja").write_text("beside the config")
-    assert load(folder)[1].render(HELLO) == "beside the config"
-    (folder / "mine.jinja").write_text("{{ eos_token }}", encoding="utf-8-sig")
-    assert load(folder, str(folder / "mine.jinja"))[1].render(HELLO) == "</s>"
+    (folder / "chat_template.jinja").write_text("beside " + SAID)
+    assert load(folder)[1].render(HELLO) == "beside hello"
+    (folder / "mine.JINJA").write_text(SAID + "{{ eos_token }}", encoding="utf-8-sig")
+    assert load(folder, str(folder / "mine.JINJA"))[1].render(HELLO) == "hello</s>"
+
+
+@pytest.mark.parametrize(
+    "source", ["", "User: {{ prompt }}", "{{ a.b }}", "{{ messages[0].role }}"]
+)
+def test_a_template_that_drops_the_messages_stops_the_start(folder, source):
+    (folder / "mine.jinja").write_text(source)
+    with pytest.raises(StartupError, match=r"mine\.jinja .*never writes"):
+        load(folder, str(folder / "mine.jinja"))
+
+
+def test_a_rerankers_template_need_not_know_the_user(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages | selectattr('role', 'eq', 'query') | list }}"
+    )
+    assert load(folder)[1].drops("user")
 
 
 @pytest.mark.parametrize("name", ["broken.jinja", "missing.jinja", "chatlm"])

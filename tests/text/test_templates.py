@@ -95,7 +95,7 @@ def test_json_templates(load, tmp_path):
     roles = {"system": "{{ 1 }}", "user": "Q%}", "assistant": "森"}  # data, never template code
     mine = template(**roles, sep_style="ADD_COLON_SINGLE", system_message="D")
     assert mine.render(TALK[1:]) == "{{ 1 }}\nD\nQ%}: U\n森: A\nQ%}: V\n森:"
-    assert template(chat_template="{{ 1 }}").render(TALK) == "1"
+    assert template(chat_template=PLAIN).render(TALK[:1]) == "[system]S"
     for wrong in {"sep_style": "OAK"}, {"user": 3}, {"stop_str": [""]}:
         with pytest.raises(StartupError, match=next(iter(wrong))):
             template(**roles | {"sep_style": "CHATML"} | wrong)
@@ -119,17 +119,21 @@ def test_formats_are_detected(load, signs, tool_call_parser, reasoning_parser):
 
 
 def test_flags_beat_detection(load):
-    template = load("<tool_call></think>", tool_call_parser="pythonic", reasoning_parser="none")
+    template = load(
+        "<tool_call></think>" + PLAIN, tool_call_parser="pythonic", reasoning_parser="none"
+    )
     assert (template.tool_call_parser, template.reasoning_parser) == ("pythonic", None)
     with pytest.raises(StartupError, match=r"--reasoning-parser .* qwen3"):
         load(reasoning_parser="oak")
 
 
 def test_a_request_replaces_default_variables_one_by_one(load):
-    template = load("{{ a }}{{ b }}", default_chat_template_kwargs={"a": 1, "b": 2})
-    assert template.render(TALK, variables={"b": 3}) == "13"
+    template = load("{{ a }}{{ b }}" + PLAIN, default_chat_template_kwargs={"a": 1, "b": 2})
+    assert template.render(TALK, variables={"b": 3}).startswith("13")
     with pytest.raises(StartupError, match="--default-chat-template-kwargs: cannot set messages"):
         load(PLAIN, default_chat_template_kwargs={"messages": []})
+    with pytest.raises(StartupError, match=r"--default-chat-template-kwargs: .* never reads mood"):
+        load(PLAIN, default_chat_template_kwargs={"mood": "glad"})
 
 
 def test_a_template_that_knows_no_tools_is_given_plain_turns(load):
@@ -152,12 +156,13 @@ def test_tools_are_described_to_the_user_where_there_is_no_system(load):
 )
 def test_a_template_that_knows_tools_gets_them_and_the_arguments_it_reads(load, arguments):
     template = load(
-        "{{ tools | length }}{% for m in messages %}{{ m.tool_call_id }}{% for c in m.tool_calls %}"
+        "{{ tools[0].function.name if tools }}{% for m in messages %}{{ m.tool_call_id }}"
+        "{{ m.content }}{% for c in m.tool_calls %}"
         "[TOOL_CALLS]{{ c.id }}{{ " + arguments + " }}{% endfor %}{% endfor %}"
     )
     first, second = "000000000", "000000001"  # Mistral's template takes nine characters
     calls = "".join(f'[TOOL_CALLS]{each}{{"kind": "ök"}}' for each in (first, second))
-    assert template.render(CALLING, tools=TOOLS) == f"1{calls}{second}{first}"
+    assert template.render(CALLING, tools=TOOLS) == f"plantU{calls}{second}R2{first}R1"
 
 
 def test_calls_that_a_template_would_drop_become_text(load):
@@ -167,9 +172,11 @@ def test_calls_that_a_template_would_drop_become_text(load):
 
 def test_a_checkpoints_second_template_serves_tools(load):
     sources = {"default": "plain", "tool_use": "<tool_call>{{ tools[0].function.name }}"}
-    template = load([{"name": name, "template": source} for name, source in sources.items()])
-    assert template.render(TALK) == "plain"
-    assert template.render(TALK, tools=TOOLS) == "<tool_call>plant"
+    template = load(
+        [{"name": name, "template": source + PLAIN} for name, source in sources.items()]
+    )
+    assert template.render(TALK[-1:]) == "plain[user]V"
+    assert template.render(TALK[-1:], tools=TOOLS) == "<tool_call>plant[user]V"
 
 
 @pytest.mark.parametrize(
@@ -195,8 +202,8 @@ def test_bad_calls_and_parts_name_their_field(load, message, field):
 
 def test_images_are_parts_or_text_as_the_template_reads_them(load):
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": PICTURE}]
-    assert load(PARTS).render(messages) == "Sa<img>bc"
-    assert load(PLAIN).render(messages) == "[system]S[user]a<image>\nbc"
+    assert load(PARTS).render(messages) == "Sa<img>b\nc"
+    assert load(PLAIN).render(messages) == "[system]S[user]a<image>\nb\nc"
 
 
 def test_a_processors_template_comes_first_and_may_leave_bos_to_the_tokenizer(load, tmp_path):

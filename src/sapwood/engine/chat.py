@@ -1,13 +1,14 @@
 """Turns chat messages into a prompt: token ids, and the images and videos among them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.text.chat import ChatTemplate
-from sapwood.text.messages import MediaPart, Turn, checked_turns, text_of
+from sapwood.text.controls import Controls
+from sapwood.text.messages import MediaPart, Turn, checked_documents, checked_turns, text_of
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -33,25 +34,119 @@ def chat_prompt(
     *,
     tools: Sequence[Mapping[str, Any]] = (),
     told_format: ToolFormat | None = None,
+    documents: object = None,
     variables: object = None,
     continue_final_message: bool = False,
+    add_generation_prompt: bool = True,
+    parse_special: bool = False,
+    only_counts: bool = False,
 ) -> ChatPrompt:
-    """Checks OpenAI-style messages, as plain dicts, and lays them out. Blocks."""
+    """Checks OpenAI-style messages, as plain dicts, and lays them out. Blocks.
+
+    With `parse_special`, a control token has its id whoever spelled it. With `only_counts`, the
+    prompt need not fit the context.
+    """
     template = template_of(core)
-    turns = checked_turns(messages)
+    if template.drops("user"):
+        raise RequestError("messages", "this model's template is for scoring: pass --chat-template")
+    turns, documents = checked_turns(messages), checked_documents(documents)
     if core.media and "video" not in core.media.placeholders:
         turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
-    text = template.lay_out(
-        turns,
-        tools=tools,
-        told_format=told_format,
-        variables=variables,
-        continue_final_message=continue_final_message,
-    )
-    adds = template.wants_special_tokens(text)
-    (token_ids,) = core.encode("messages", [text], add_special_tokens=adds)
+    placeholder_ids = core.media.placeholder_ids if core.media else ()
+
+    def lay_out(controls: Controls | None) -> str:
+        masked = controls.masked if controls else _same
+        return template.lay_out(
+            _masked_turns(turns, controls, placeholder_ids) if controls else turns,
+            tools=masked(tools),
+            told_format=told_format,
+            documents=masked(documents),
+            variables=_masked_variables(variables, controls) if controls else variables,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+    text, token_ids = _encoded(core, "messages", lay_out, parse_special, only_counts)
     begun_turn = text_of(turns[-1]) if continue_final_message else ""
     return ChatPrompt(text, token_ids, _media(turns), begun_turn)
+
+
+def templated_ids(
+    core: Core, field: str, said: Iterable[tuple[str, str]], *, add_generation_prompt: bool = False
+) -> list[int]:
+    """For the templates of rerankers and embedders: texts under any roles, exactly as given."""
+    turns = [{"role": role, "content": [text]} for role, text in said]
+
+    def lay_out(controls: Controls | None) -> str:
+        given = _masked_turns(turns, controls, ()) if controls else turns
+        return template_of(core).lay_out_as_given(given, add_generation_prompt)
+
+    return _encoded(core, field, lay_out)[1]
+
+
+def _encoded(
+    core: Core,
+    field: str,
+    lay_out: Callable[[Controls | None], str],
+    parse_special: bool = False,
+    only_counts: bool = False,
+) -> tuple[str, list[int]]:
+    """The text and its ids. `lay_out` masks what users wrote, if it is given the means."""
+    text = lay_out(None)
+    adds = template_of(core).wants_special_tokens(text)
+    (token_ids,) = core.encode(field, [text], add_special_tokens=adds, only_counts=only_counts)
+    is_overlong = not only_counts and len(token_ids) > core.info.max_request_tokens
+    is_doomed = is_overlong and not core.settings.allow_auto_truncate
+    if parse_special or is_doomed or core.tokenizer is None:
+        return text, token_ids
+    controls = core.tokenizer.controls
+    masked = lay_out(controls)
+    # The ids of an overlong text may be only its start, and then they vouch for nothing.
+    if controls.are_own(text, token_ids, masked, is_framed=adds) and not is_overlong:
+        return text, token_ids
+    (token_ids,) = core.encode(
+        field,
+        [controls.aliased(masked)],
+        add_special_tokens=template_of(core).wants_special_tokens(masked),
+        only_counts=only_counts,
+        encoder=controls,
+    )
+    return controls.unmasked(masked), token_ids
+
+
+def _masked_turns(
+    turns: list[Turn], controls: Controls, placeholder_ids: Sequence[int]
+) -> list[Turn]:
+    """The model's own words keep their tokens, but for placeholders, which have no picture."""
+    placeholders = [text for text, each in controls.ids.items() if each in placeholder_ids]
+
+    def masked(turn: Turn) -> Turn:
+        own = ("content", "reasoning_content", "reasoning", "thinking", "tool_calls")
+        is_own = turn["role"] == "assistant"
+        result = {
+            key: controls.masked(value, only=placeholders if is_own and key in own else None)
+            for key, value in turn.items()
+        }
+        for call in result.get("tool_calls", ()):  # these must match those of its result
+            call["id"] = controls.masked(call["id"])
+            call["function"]["name"] = controls.masked(call["function"]["name"])
+        return result | {"role": turn["role"]}
+
+    return list(map(masked, turns))
+
+
+def _masked_variables(variables: object, controls: Controls) -> object:
+    """A word such as "high" is there for the template to compare."""
+    if not isinstance(variables, dict):
+        return variables
+    return {
+        name: value if isinstance(value, str) and value.isalpha() else controls.masked(value)
+        for name, value in variables.items()
+    }
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _as_image(part: str | MediaPart) -> str | MediaPart:

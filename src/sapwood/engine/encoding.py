@@ -1,14 +1,21 @@
-"""Tokenizes in bounded memory. The library takes some 300 bytes a character while it works."""
+"""Tokenizes in bounded time and memory. The library takes hundreds of bytes for each token."""
 
 from collections.abc import Iterable, Iterator
-
-from sapwood.text.tokenizer import Tokenizer
+from functools import cache
+from typing import Protocol
 
 CHARACTERS_AT_ONCE = 1 << 18
+_PIECE_CHARACTERS = 1 << 14
+_SEAM_CHARACTERS = 1 << 8  # on either side of a cut
+_SPARE_TOKENS = 4  # for what a cut may cost further from it
+
+
+class Encoder(Protocol):
+    def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]: ...
 
 
 def encode_lazily(
-    tokenizer: Tokenizer, texts: Iterable[str], *, add_special_tokens: bool
+    encoder: Encoder, texts: Iterable[str], *, add_special_tokens: bool
 ) -> Iterator[list[int]]:
     """A group at a time: the caller can refuse an early text before later ones cost anything."""
     group: list[str] = []
@@ -17,20 +24,29 @@ def encode_lazily(
         group.append(text)
         num_characters += len(text)
         if num_characters >= CHARACTERS_AT_ONCE:
-            yield from tokenizer.encode(group, add_special_tokens=add_special_tokens)
+            yield from encoder.encode(group, add_special_tokens=add_special_tokens)
             group, num_characters = [], 0
-    yield from tokenizer.encode(group, add_special_tokens=add_special_tokens)
+    yield from encoder.encode(group, add_special_tokens=add_special_tokens)
 
 
-def overlong_start(tokenizer: Tokenizer, text: str, max_tokens: int) -> str | None:
-    """A start of a huge text that alone has far over `max_tokens`, so the rest need not be read.
+def overlong_start(encoder: Encoder, text: str, max_tokens: int) -> str | None:
+    """A start of a long text that alone has over `max_tokens`, so the rest need not be read.
 
-    The margin leaves the cut too distant to change any of the tokens that fit.
+    Pieces are counted one by one, less the tokens that cutting them apart has added. The start
+    runs a piece further, so that its end changes none of the tokens that fit.
     """
-    size = CHARACTERS_AT_ONCE
-    while size < len(text):
-        (ids,) = tokenizer.encode([text[:size]])
-        if len(ids) > 2 * max_tokens:
-            return text[:size]
-        size *= 4
+    if len(text) <= 2 * _PIECE_CHARACTERS or len(text.encode()) <= max_tokens:
+        return None
+
+    @cache  # the texts with the most characters to a token repeat themselves
+    def count(piece: str) -> int:
+        return len(encoder.encode([piece], add_special_tokens=False)[0])
+
+    num_tokens = 0
+    for cut in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        left, right = text[cut - _SEAM_CHARACTERS : cut], text[cut : cut + _SEAM_CHARACTERS]
+        added = max(0, count(left) + count(right) - count(left + right)) + _SPARE_TOKENS
+        num_tokens += count(text[cut - _PIECE_CHARACTERS : cut]) - added
+        if num_tokens > max_tokens:
+            return text[: cut + _PIECE_CHARACTERS]
     return None

@@ -54,6 +54,7 @@ class Media:
             own_id, stated = tokenizer.special_id(vision.image_text), self.placeholders["image"]
             is_word = bool(tokenizer.join_bytes([stated], skip_special_tokens=True))
             self._kinds = dict.fromkeys([own_id] if is_word else [stated, own_id], "image")
+        self.placeholder_ids = tuple(self._kinds)  # in every spelling
 
     @classmethod
     def load(cls, settings: Settings, tokenizer: Tokenizer | None) -> Self | None:

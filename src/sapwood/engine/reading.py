@@ -8,7 +8,7 @@ import numpy as np
 
 from sapwood.engine import fields
 from sapwood.engine.context import Context
-from sapwood.engine.encoding import encode_lazily, overlong_start
+from sapwood.engine.encoding import Encoder, encode_lazily, overlong_start
 from sapwood.engine.items import MEDIA_FIELDS, Inputs, Item, naming_item
 from sapwood.engine.media import Media
 from sapwood.protocol.errors import RequestError
@@ -18,6 +18,7 @@ from sapwood.protocol.settings import Settings
 from sapwood.text.tokenizer import Tokenizer
 
 MAX_PROMPT_CHARACTERS = 1 << 23
+MAX_COUNTED_TOKENS = 1 << 19  # of a text that is not run, unless twice the context is more
 MAX_EMBEDDING_VALUE = 1e4  # well within float16
 
 
@@ -30,8 +31,10 @@ class PromptReader:
         self._tokenizer = tokenizer
         self._media = media
         self._num_ids = media.vocab_size(info.vocab_size) if media else info.vocab_size
-        is_pool = info.max_request_tokens < info.context_length
-        holder = "the KV cache (--max-total-tokens)" if is_pool else "the model's context"
+        holder = {
+            info.max_total_tokens: "the KV cache (--max-total-tokens)",
+            info.context_length: "the model's context",
+        }.get(info.max_request_tokens, "one step (--max-prefill-tokens, and free memory)")
         self.capacity = f"{holder} holds {info.max_request_tokens}"
 
     def contexts(
@@ -63,18 +66,27 @@ class PromptReader:
                 yield Context(ids, tuple(spans), positions)
 
     def encode(
-        self, name: str, texts: list[Any], *, add_special_tokens: bool = True
+        self,
+        name: str,
+        texts: list[Any],
+        *,
+        add_special_tokens: bool = True,
+        only_counts: bool = False,
+        encoder: Encoder | None = None,
     ) -> Iterator[list[int]]:
-        tokenizer = self.require_tokenizer(name)
+        """Lazily. With `only_counts` they need not fit the context, but share one limit."""
+        encoder = encoder or self.require_tokenizer(name)
         checked = []
         for index, text in enumerate(texts):
             with naming_item(index, len(texts) > 1):
-                text = fields.string(name, text, MAX_PROMPT_CHARACTERS)
-                start = overlong_start(tokenizer, text, self._info.max_request_tokens)
-                if start and not self._truncates:
-                    raise self.too_long(name, f"over {2 * self._info.max_request_tokens}")
-                checked.append(start or text)
-        encoded = encode_lazily(tokenizer, checked, add_special_tokens=add_special_tokens)
+                checked.append(fields.string(name, text, MAX_PROMPT_CHARACTERS))
+        if only_counts:
+            limit = max(MAX_COUNTED_TOKENS, 2 * self._info.max_request_tokens)
+            if overlong_start(encoder, "".join(checked), limit):
+                raise RequestError(name, f"has over {limit} tokens, too many to count: split it")
+            return encode_lazily(encoder, checked, add_special_tokens=add_special_tokens)
+        bounded = self._bounded_texts(name, checked, encoder)
+        encoded = encode_lazily(encoder, bounded, add_special_tokens=add_special_tokens)
         return (self._in_vocabulary(name, ids) for ids in encoded)
 
     def without_bos(self, context: Context) -> Context:
@@ -93,6 +105,15 @@ class PromptReader:
     def too_long(self, source: str, count: int | str) -> RequestError:
         problem = f"has {count} tokens, but {self.capacity}, output included: shorten it"
         return RequestError(source, problem)
+
+    def _bounded_texts(self, name: str, texts: list[str], encoder: Encoder) -> Iterator[str]:
+        limit = self._info.max_request_tokens
+        for index, text in enumerate(texts):
+            with naming_item(index, len(texts) > 1):
+                start = overlong_start(encoder, text, limit)
+                if start and not self._truncates:
+                    raise self.too_long(name, f"over {limit}")
+            yield start or text
 
     def _bounded(self, source: str, ids: Any) -> Any:
         """Checking millions of ids would hold the GIL, and they cannot fit anyway."""

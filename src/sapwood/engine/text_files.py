@@ -16,6 +16,8 @@ from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
 from sapwood.text.tools.formats import TOOL_FORMATS, TOOL_SIGNS
 
 _JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
+_ASKING_ROLES = ("user", "query", "document")  # a reranker's template has only the last two
+_DEFAULTS_FLAG = "--default-chat-template-kwargs"
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 Fields = dict[str, Any]  # of a ChatTemplate
@@ -67,11 +69,20 @@ def _chat_template(
                 source,
             ),
         }
-        if fields.get("source") is None:
-            return None
         defaults = settings.default_chat_template_kwargs or {}
+        if fields.get("source") is None:
+            if given:
+                raise ValueError("it holds no default template")
+            if defaults:
+                raise StartupError(f"{_DEFAULTS_FLAG}: there is no template; pass --chat-template")
+            return None
         fields |= parsers
-        return ChatTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
+        template = ChatTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
+        if all(map(template.drops, _ASKING_ROLES)):
+            raise ValueError("it never writes the content of `messages`")
+        if unread := defaults.keys() - template.variables:
+            raise StartupError(f"{_DEFAULTS_FLAG}: the template never reads {min(unread)}; drop it")
+        return template
     except RequestError as error:
         raise StartupError(str(error)) from None
     except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
@@ -100,9 +111,9 @@ def _given_template(name: str) -> Fields:
     file = Path(name).expanduser()
     if name in LAYOUTS:
         return _of_layout(LAYOUTS[name])
-    if file.suffix in _JINJA_SUFFIXES:
+    if file.suffix.lower() in _JINJA_SUFFIXES:
         return {"source": file.read_text(encoding="utf-8-sig")}
-    if file.suffix != ".json":
+    if file.suffix.lower() != ".json":
         raise ValueError("no template has that name")
     content = read_json(file)
     if "chat_template" in content:

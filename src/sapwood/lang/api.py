@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, overload
@@ -104,7 +103,7 @@ def gen(
         if given["dtype"] not in DTYPES:
             raise ValueError(f"dtype: must be one of {', '.join(DTYPES)}, not {dtype!r}")
         if given.pop("regex", None):
-            warnings.warn("gen has both dtype and regex: the regex is ignored", stacklevel=2)
+            raise ValueError("regex: cannot be combined with dtype, which is one too: give one")
     if isinstance(json_schema, type):  # a pydantic model
         json_schema = json_schema.model_json_schema()  # type: ignore[attr-defined]
     if isinstance(json_schema, dict):

@@ -77,7 +77,7 @@ def _image_token(own: chat.ChatTemplate) -> str:
     """What an image adds to a message."""
     text = {"type": "text", "text": _MARK}
     try:
-        plain = own.render([{"role": "user", "content": [text, text]}])
+        plain = own.render([{"role": "user", "content": _MARK * 2}])
         shown = own.render([{"role": "user", "content": [text, _IMAGE, text]}])
     except RequestError:
         return ChatTemplate.image_token

@@ -4,12 +4,13 @@ import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
-from itertools import groupby
+from functools import cache, cached_property
+from itertools import groupby, pairwise
 from typing import Any, Literal, Self
 
 from sapwood.protocol.errors import RequestError
-from sapwood.text.messages import MediaPart, Turn, checked_turns
+from sapwood.text import arranging
+from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, checked_turns
 from sapwood.text.sandbox import RESERVED_NAMES, Template
 from sapwood.text.tools import history
 from sapwood.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat
@@ -18,7 +19,7 @@ _PROBE = "sapwood_probe"
 _PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": "f",
+        "name": f"{_PROBE}_tool",
         "description": "",
         "parameters": {"type": "object", "properties": {}},
     },
@@ -44,6 +45,7 @@ class ChatTemplate:
         self._template = Template(self.source)
         self._tool_template = Template(self.tool_source) if self.tool_source else self._template
         self.variables = self._template.variables | self._tool_template.variables
+        self._shows, self._keeps = cache(self._shown), cache(self._is_kept)
         self._checked_variables("--default-chat-template-kwargs", self.defaults)
 
     def published(self) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class ChatTemplate:
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         told_format: ToolFormat | None = None,
+        documents: Sequence[Mapping[str, Any]] = (),
         variables: object = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
@@ -90,18 +93,31 @@ class ChatTemplate:
                 problem = "needs a final assistant message, with no tool calls"
                 raise RequestError("continue_final_message", problem)
             turns = [*turns[:-1], last | {"content": [*last["content"], end_mark]}]
+        elif not add_generation_prompt and self._always_prompts:
+            problem = "cannot be false: this model's template always opens the assistant's turn"
+            raise RequestError("add_generation_prompt", problem)
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
-        try:
-            turns, tools = self._with_tools(turns, tools, told_format)
-            text = self._run(list(map(self._message, turns)), tools, variables)
-        except Exception as error:  # a template can raise anything
-            raise RequestError("messages", f"the chat template failed: {error!s:.300}") from None
+        turns, tools = self._arranged(turns, tools, told_format)
+        text = self._laid_out(turns, tools, variables | {"documents": list(documents) or None})
+        if documents and text == self._laid_out(turns, tools, variables):
+            problem = "this model's template has no place for them: put them in a message"
+            raise RequestError("documents", problem)
 
         if continue_final_message:
             text, found, _ = text.partition(end_mark)
             if not found:
                 raise RequestError("continue_final_message", "the template drops that message")
         return text
+
+    def lay_out_as_given(self, turns: list[Turn], add_generation_prompt: bool) -> str:
+        """For turns of any roles, which are not rearranged."""
+        variables = {**self.defaults, "add_generation_prompt": add_generation_prompt}
+        return self._laid_out(turns, (), variables)
+
+    def drops(self, role: str) -> bool:
+        """Whether a lone message of that role is lost without an error."""
+        shown = self._shows(role)
+        return _PROBE not in shown if shown is not None else "messages" not in self.variables
 
     def _checked_variables(self, name: str, variables: object) -> dict[str, Any]:
         variables = {} if variables is None else variables
@@ -111,20 +127,38 @@ class ChatTemplate:
             raise RequestError(name, f"cannot set {min(taken)}")
         return variables
 
-    def _with_tools(
+    def _arranged(
         self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], told_format: ToolFormat | None
     ) -> tuple[list[Turn], Sequence[Mapping[str, Any]]]:
-        """What the template would drop, tools or calls, is written into the turns."""
+        """What the template would drop, move or run together is written into other turns."""
         layout = told_format or self.tool_format
         has_format = self.tool_call_parser is not None and told_format is None
-        if has_format and self._reads_arguments and (tools or not self.tool_source):
+        if not self._reads_names:
+            turns = arranging.with_names(turns)
+        if has_format and self._reads_calls and (tools or not self.tool_source):
             turns = history.with_ids(turns, layout)
+            turns = turns if self._reads_several_calls else history.one_call_a_turn(turns)
         else:
             turns = history.as_plain_turns(turns, layout)
-        if tools and not (has_format and "tools" in self._tool_template.variables):
-            role = "system" if self._prints({"role": "system", "content": [_PROBE]}) else "user"
-            return history.with_description(turns, tools, layout, role), ()
+        # Some templates show the system prompt only if the user speaks last.
+        speakers = (turn["role"] for turn in turns[::-1] if turn["role"] not in INSTRUCTORS)
+        ending = {"assistant": ["assistant"], "tool": ["call", "tool"]}.get(next(speakers, ""), [])
+        has_system = f"{_PROBE}0" in (self._shows("system", "user", *ending) or "")
+        if tools and not (has_format and self._reads_tools):
+            role = "system" if has_system else "user"
+            turns, tools = history.with_description(turns, tools, layout, role), ()
+        if self._keeps("user"):  # or else trying it tells nothing
+            turns = arranging.with_instructions_folded(turns, self._keeps, has_system)
+            turns = arranging.with_runs_merged(turns, self._keeps)
         return turns, tools
+
+    def _laid_out(
+        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        try:
+            return self._run(list(map(self._message, turns)), tools, variables)
+        except Exception as error:  # a template can raise anything
+            raise RequestError("messages", f"the chat template failed: {error!s:.300}") from None
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         message = turn | {"content": self._content(turn["content"])}
@@ -149,8 +183,8 @@ class ChatTemplate:
         variables: Mapping[str, Any],
     ) -> str:
         template = self._tool_template if tools else self._template
-        arguments = {"messages": messages, "tools": list(tools) or None, "documents": None}
-        return template.render({**variables, **self.named_tokens, **arguments})
+        arguments = {"messages": messages, "tools": list(tools) or None}
+        return template.render({"documents": None, **variables, **self.named_tokens, **arguments})
 
     # What a template reads is found by trying it.
 
@@ -160,9 +194,65 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def _prints(self, turn: Turn) -> bool:
-        question = {"role": "user", "content": ["?"]}
-        return _PROBE in self._trial(self._message(turn), self._message(question))
+    def _shown(self, *roles: str) -> str | None:
+        """A conversation of numbered probes, or None if that is refused.
+
+        The roles "call" and "calls" are the assistant's, with one call and with two.
+        """
+        turns: list[Turn] = []
+        for place, role in enumerate(roles):
+            turn: Turn = {"role": role, "content": [f"{_PROBE}{place}"]}
+            if role in ("call", "calls"):
+                calls = [
+                    _probe_call(n, f"{_PROBE}{place}_{n}") for n in range(1 + (role == "calls"))
+                ]
+                turn = {"role": "assistant", "content": [""], "tool_calls": calls}
+            elif role == "tool":
+                number = roles[:place].count("tool")
+                turn |= {"tool_call_id": f"{number:09d}", "name": f"{_PROBE}_tool"}
+            turns.append(turn)
+        tools = [_PROBE_TOOL] if "tool" in roles else []
+        try:
+            return self._laid_out(turns, tools, {**self.defaults, "add_generation_prompt": True})
+        except RequestError:
+            return None
+
+    def _is_kept(self, *roles: str) -> bool:
+        """Whether each message is shown, in its order and apart from the next."""
+        text = self._shows(*roles) or ""
+        starts = [text.find(f"{_PROBE}{place}") for place in range(len(roles))]
+        return starts[0] >= 0 and all(a + len(_PROBE) + 1 < b for a, b in pairwise(starts))
+
+    @cached_property
+    def _always_prompts(self) -> bool:
+        """A template without the switch may have no opening to write, or may always write it."""
+        if "add_generation_prompt" in self.variables:
+            return False
+        answered, continued = (self._shows("user", "assistant", *more) for more in ([], ["user"]))
+        ended = (answered or "").rstrip().removesuffix(self.named_tokens.get("eos_token", ""))
+        return continued is not None and not continued.startswith(ended)
+
+    @cached_property
+    def _reads_names(self) -> bool:
+        return _PROBE in self._trial(
+            self._message({"role": "user", "content": ["?"], "name": _PROBE})
+        )
+
+    @cached_property
+    def _reads_tools(self) -> bool:
+        question = self._message({"role": "user", "content": ["?"]})
+        return _PROBE in self._trial(question, tools=[_PROBE_TOOL])
+
+    @cached_property
+    def _reads_calls(self) -> bool:
+        """And their results."""
+        shown = self._shows("user", "call", "tool") or ""
+        return self._reads_arguments is not None and f"{_PROBE}2" in shown
+
+    @cached_property
+    def _reads_several_calls(self) -> bool:
+        shown = self._shows("user", "calls", "tool", "tool") or ""
+        return all(f"{_PROBE}{each}" in shown for each in ("1_0", "1_1", "2", "3"))
 
     @cached_property
     def _reads_only_parts(self) -> bool:
@@ -185,8 +275,8 @@ class ChatTemplate:
     @cached_property
     def _reads_arguments(self) -> Literal["object", "json"] | None:
         """Most templates take an object. Some join the arguments to other text, or drop calls."""
-        function = {"name": "f", "arguments": {_PROBE: 1}}
-        call = {"id": "0" * 9, "type": "function", "function": function}
+        key = f"{_PROBE}_key"
+        call = _probe_call(0, key)
         question, answer = (
             self._message({"role": role, "content": [""]}) for role in ("user", "assistant")
         )
@@ -194,9 +284,14 @@ class ChatTemplate:
             self._trial(question, answer | {"tool_calls": [each]}, tools=[_PROBE_TOOL])
             for each in (call, _with_json_arguments(call))
         )
-        if _PROBE in as_object and repr(_PROBE) not in as_object:
+        if key in as_object and repr(key) not in as_object:
             return "object"
-        return "json" if _PROBE in as_json else None
+        return "json" if key in as_json else None
+
+
+def _probe_call(number: int, key: str) -> dict[str, Any]:
+    function = {"name": f"{_PROBE}_tool", "arguments": {key: 1}}
+    return {"id": f"{number:09d}", "type": "function", "function": function}
 
 
 def _as_parts(parts: list[str | MediaPart]) -> Iterator[dict[str, Any]]:

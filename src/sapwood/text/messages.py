@@ -1,6 +1,8 @@
 """Checks OpenAI-style chat messages, and brings them into one form."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -8,7 +10,8 @@ import msgspec
 from sapwood.protocol.errors import RequestError
 
 MAX_MESSAGES = 16_384
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTORS = ("system", "developer")
+_ROLES = (*INSTRUCTORS, "user", "assistant", "tool")
 _MODALITIES = ("image", "multi-images", "video")
 
 
@@ -28,6 +31,21 @@ def checked_turns(messages: object) -> list[Turn]:
     if not isinstance(messages, list) or not 1 <= len(messages) <= MAX_MESSAGES:
         raise RequestError("messages", f"must be a list of 1 to {MAX_MESSAGES} messages")
     return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def checked_documents(documents: object) -> list[dict[str, Any]]:
+    documents = [] if documents is None else documents
+    if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
+        raise RequestError("documents", 'must be a list of objects, such as {"title", "text"}')
+    return documents
+
+
+def kept_apart(texts: Iterable[str]) -> str:
+    """One text, with a line break between neighbours that no white space parts."""
+    return "".join(
+        f"\n{text}" if before[-1:].strip() and text[0].strip() else text
+        for before, text in pairwise(["", *filter(None, texts)])
+    )
 
 
 def text_of(turn: Turn) -> str:
@@ -50,11 +68,7 @@ def _turn(message: object, where: str) -> Turn:
     content = turn.get("content", "" if turn["role"] == "assistant" else None)
     if not isinstance(content, str | list):
         raise RequestError(f"{where}.content", "must be a string or a list of parts")
-    turn["content"] = (
-        [content]
-        if isinstance(content, str)
-        else [_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
-    )
+    turn["content"] = [content] if isinstance(content, str) else _parts(content, f"{where}.content")
     if calls := turn.pop("tool_calls", None):
         if turn["role"] != "assistant" or not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls", "must be a list, in an assistant's message")
@@ -62,6 +76,15 @@ def _turn(message: object, where: str) -> Turn:
             _call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
         ]
     return turn
+
+
+def _parts(content: list[object], where: str) -> list[str | MediaPart]:
+    checked = (_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    parts: list[str | MediaPart] = []
+    for is_text, group in groupby(checked, lambda part: isinstance(part, str)):
+        run = list(group)
+        parts += [kept_apart(map(str, run))] if is_text else run
+    return parts
 
 
 def _part(part: object, where: str) -> str | MediaPart:

@@ -41,6 +41,13 @@ class ReasoningFormat:
             return "past" if self.closing in begun_turn else "inside"
         return "past" if before.endswith(self.closing) or begun_turn.strip() else self.begins
 
+    def answer_in(self, begun_turn: str) -> str:
+        """What follows the reasoning of a turn that is past it."""
+        _, closing, rest = begun_turn.partition(self.closing)
+        if not closing:
+            return begun_turn
+        return rest.removeprefix(self.after_closing).removeprefix(self.answer_opening).lstrip()
+
     def preamble(self, phase: Phase, pieces_of: Callable[[str], list[str | int]]) -> str:
         """A Lark grammar of all that may come before the answer.
 

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
 from sapwood.protocol.errors import StartupError
+from sapwood.text.controls import Controls
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
 from sapwood.text.vocabularies.sentencepiece import from_sentencepiece
 from sapwood.text.vocabularies.tiktoken import from_tiktoken
@@ -96,6 +98,11 @@ class Tokenizer:
                 f"cannot load a tokenizer from {path} ({reason}): "
                 "pass --tokenizer-path, or --skip-tokenizer-init and send token ids"
             ) from error
+
+    @cached_property
+    def controls(self) -> Controls:
+        """Not to be asked for before the last `special_id`."""
+        return Controls(self._backend, self.special_ids, self.frame(1))
 
     def encode(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         """Other threads run meanwhile: unlike the library's `encode`, this releases the GIL."""

@@ -115,7 +115,7 @@ def _prepare(core: Core, body: Body, tenant: str, message_id: str) -> tuple[Body
 
 def _count_tokens(core: Core, body: Body, tenant: str) -> int:
     translated = chat_body(body) | {"max_tokens": 0}
-    prompt, _ = prompt_of(core, translated)
+    prompt, _ = prompt_of(core, translated, only_counts=True)
     if not any(prompt.media.values()):
         return len(prompt.token_ids)
     # Only a whole request has its images' placeholders expanded.

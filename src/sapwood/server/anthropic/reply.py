@@ -3,8 +3,9 @@
 A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
+import json
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from http import HTTPStatus
 
 from fastapi import HTTPException
@@ -137,8 +138,9 @@ def _ending(end: End) -> Json:
 
 
 def _input_of(arguments: str) -> Json:
-    """The field must be an object, even of a call that was cut short."""
-    try:
+    """The field must be an object, even of a call that is cut short or is no JSON."""
+    with suppress(RequestError):
         return parse(arguments.encode())
-    except RequestError:
-        return {}
+    with suppress(RequestError, ValueError, RecursionError):  # a line break inside a string
+        return parse(json.dumps(json.loads(arguments, strict=False)).encode())
+    return {"INVALID_JSON": arguments} if arguments else {}

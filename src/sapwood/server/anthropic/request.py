@@ -5,6 +5,7 @@ import json
 from sapwood.engine import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
+from sapwood.text.messages import kept_apart
 
 MAX_MESSAGES = MAX_BLOCKS = 10_000
 
@@ -74,7 +75,10 @@ def _messages(given: object) -> list[Body]:
             case {"role": "user" | "assistant" | "system" as role, "content": content}:
                 if not turns or turns[-1][0] != role:
                     turns.append((role, []))
-                turns[-1][1].extend(_blocks(f"messages[{place}].content", content))
+                blocks = _blocks(f"messages[{place}].content", content)
+                if turns[-1][1] and blocks and _is_text(turns[-1][1][-1]) and _is_text(blocks[0]):
+                    turns[-1][1].append(("messages", {"type": "text", "text": "\n\n"}))
+                turns[-1][1].extend(blocks)
             case _:
                 problem = "must have content, and the role user, assistant or system"
                 raise RequestError(f"messages[{place}]", problem)
@@ -93,6 +97,10 @@ def _blocks(name: str, content: object) -> list[tuple[str, object]]:
     return [(f"{name}[{place}]", block) for place, block in enumerate(content)]
 
 
+def _is_text(named: tuple[str, object]) -> bool:
+    return isinstance(named[1], dict) and named[1].get("type") == "text"
+
+
 def _assistant_turn(blocks: list[tuple[str, object]]) -> Body:
     texts, thoughts, calls = [], [], []
     for name, block in blocks:
@@ -108,9 +116,9 @@ def _assistant_turn(blocks: list[tuple[str, object]]) -> Body:
                 calls.append({"id": call_id, "type": "function", "function": function})
             case _:
                 raise RequestError(name, "must be a whole text, thinking or tool_use block")
-    extras = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
+    extras = {"reasoning_content": kept_apart(thoughts), "tool_calls": calls}
     present = {key: value for key, value in extras.items() if value}
-    return {"role": "assistant", "content": "".join(texts), **present}
+    return {"role": "assistant", "content": kept_apart(texts), **present}
 
 
 def _turn(role: str, blocks: list[tuple[str, object]]) -> list[Body]:

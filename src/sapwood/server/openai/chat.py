@@ -29,7 +29,10 @@ _NAMES = {
     **dict.fromkeys(("input_ids", "image_data", "video_data", "modalities"), "messages"),
     "top_logprobs_num": "top_logprobs",
 }
-_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_MODEL_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
 
 
@@ -65,17 +68,24 @@ def prepare_chat(
         raise RequestError((names or {}).get(root, error.field), error.problem) from None
 
 
-def prompt_of(core: Core, body: Body) -> tuple[ChatPrompt, Demands]:
+def prompt_of(core: Core, body: Body, *, only_counts: bool = False) -> tuple[ChatPrompt, Demands]:
     template = template_of(core)
     demands = demands_of(body, template.tool_format)
     continues = fields.flag("continue_final_message", body.get("continue_final_message"))
+    opens = fields.flag("add_generation_prompt", body.get("add_generation_prompt"), not continues)
+    if opens and continues:
+        raise RequestError("add_generation_prompt", "cannot go with continue_final_message")
     prompt = chat_prompt(
         core,
         body.get("messages"),
         tools=demands.tools,
         told_format=demands.told_format,
         variables=_variables(body, template),
+        documents=body.get("documents"),
         continue_final_message=continues,
+        add_generation_prompt=opens,
+        parse_special=fields.flag("parse_special", body.get("parse_special")),
+        only_counts=only_counts,
     )
     return prompt, demands
 
@@ -118,11 +128,16 @@ def _prepare(core: Core, body: Body, tenant: str, thought_ids: Sequence[int]) ->
     cut = tokenizer.cut_at_added_tokens
     may_reason = phase == "inside" or not _switches_thinking_off(body, template)
     preamble = reasoning.preamble(phase, cut) if reasoning and has_grammar and may_reason else ""
+    # The constraint is on the answer. Forced calls follow whatever text the turn has so far.
+    is_forced = demands.calling and demands.calling.is_forced
+    begun = "" if thought_ids or is_forced else prompt.begun_turn
+    if reasoning:
+        begun = reasoning.answer_in(begun) if phase == "past" else ""
     dialect = Dialect(
         names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
         raw_logprobs=True,
         preamble=preamble,
-        begun=prompt.begun_turn,
+        begun=begun,
     )
     job = core.prepare(request | {"sampling_params": params}, dialect, tenant)
     return ChatReplies(core, job, body, request["rid"], turn_format)
@@ -135,6 +150,8 @@ def _model_defaults(core: Core) -> Body:
     defaults = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
     if defaults.get("top_k") == 0:  # how transformers spells "no limit"
         del defaults["top_k"]
+    if config.get("stop_strings"):
+        defaults["stop"] = config["stop_strings"]
     return defaults
 
 

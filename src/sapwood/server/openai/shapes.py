@@ -64,7 +64,8 @@ PROMPT_OPTIONS = {
     ),
     "chat_template_kwargs": dict,
     "reasoning_effort": EFFORTS,
-    "continue_final_message": bool,
+    "documents": [dict],
+    **dict.fromkeys(("continue_final_message", "add_generation_prompt", "parse_special"), bool),
 }
 MESSAGES = noted([_MESSAGE], minItems=1)
 

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 from sapwood.engine import fields
 from sapwood.engine.checks import MAX_CHOICES
 from sapwood.engine.core import Core
-from sapwood.engine.encoding import encode_lazily
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
@@ -76,21 +75,21 @@ def routes(core: Core) -> APIRouter:
 
 def _tokenize(core: Core, body: Body) -> Body:
     warn_of_unknown(body, _TOKENIZE.keys())
-    tokenizer, prompt = tokenizer_of(core), body.get("prompt")
+    prompt = body.get("prompt")
     adds = fields.flag("add_special_tokens", body.get("add_special_tokens"), prompt is not None)
     if (prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either this field or messages, and not both")
     if prompt is None:
         if adds:
             raise RequestError("add_special_tokens", "the chat template adds those: leave it out")
-        all_ids = [prompt_of(core, body)[0].token_ids]
+        all_ids = [prompt_of(core, body, only_counts=True)[0].token_ids]
     else:
         texts = prompt if isinstance(prompt, list) else [prompt]
         if len(texts) > MAX_CHOICES:
             raise RequestError("prompt", f"has {len(texts)} texts, but the limit is {MAX_CHOICES}")
         if sum(len(fields.string("prompt", t, MAX_CHARACTERS)) for t in texts) > MAX_CHARACTERS:
             raise RequestError("prompt", f"has over {MAX_CHARACTERS} characters in all: split it")
-        all_ids = list(encode_lazily(tokenizer, texts, add_special_tokens=adds))
+        all_ids = list(core.encode("prompt", texts, add_special_tokens=adds, only_counts=True))
     is_list = isinstance(prompt, list)
     return {
         "tokens": all_ids if is_list else all_ids[0],

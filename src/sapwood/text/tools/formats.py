@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sapwood.protocol.errors import RequestError
@@ -18,12 +18,18 @@ class ToolFormat:
     between: str = "\n"
     pair: str | None = None  # one argument, where they are not one JSON object
     pair_separator: str = ""
-    # Markers that are ordinary text too. What they open is text, unless it calls a declared tool.
+    # Markers that are ordinary text too, so that a tool's name alone after one is no call.
     unsure: tuple[str, ...] = ()
     # The one kind of id that the family's chat template takes.
     call_id: str | None = None
     # What every call begins with. From there, a grammar can hold it to its schema.
     trigger: str | None = None
+
+    @property
+    def openers(self) -> set[str]:
+        """The markers that lead from text towards a call, and are nothing else."""
+        moves = self.states["text"].moves
+        return {marker for marker, target in moves.items() if target != "text"} - {*self.unsure}
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
@@ -46,10 +52,16 @@ def _bare(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _gap(moves: Mapping[str, str]) -> State:
+    """Between markers. Anything else there is text."""
+    return State("gap", moves, otherwise="text")
+
+
 def _json_call(then: str) -> States:
     """From after the brace of {"name": ..., "arguments": ...}, with its keys in any order."""
     ends = {",": "members", "}": then}
-    keys = {'"name"': "to_name", '"arguments"': "to_arguments", '"parameters"': "to_arguments"}
+    spellings = ('"arguments"', '"parameters"', '"args"', '"input"')
+    keys = {'"name"': "to_name", **dict.fromkeys(spellings, "to_arguments")}
     return {
         "members": State("call", {**keys, ":": "other", "}": then}, nests=True),
         "other": State("call", ends, nests=True),
@@ -60,16 +72,22 @@ def _json_call(then: str) -> States:
     }
 
 
-def _section(begin: str, end: str, call_begin: str, call: States) -> States:
+def _section(ends: tuple[str, str], call_ends: tuple[str, str], call: States) -> States:
+    (begin, end), (call_begin, call_end), first = ends, call_ends, next(iter(call))
+    # A call that was only mentioned ends where a section begins.
+    leaving = {name: replace(s, moves={**s.moves, begin: "gap"}) for name, s in call.items()}
     return {
-        "text": State("text", {begin: "gap", call_begin: next(iter(call))}),
-        "gap": State("gap", {call_begin: next(iter(call)), end: "text"}),
-        **call,
+        "text": State("text", {begin: "gap", call_begin: first}),
+        "gap": _gap({call_begin: first, call_end: "gap", end: "text"}),
+        **leaving,
     }
 
 
 _JSON_CALL = '{"name": "$NAME", "arguments": $ARGUMENTS}'
-_ARRAY = {"array": State("gap", {"{": "members", "]": "text"}), **_json_call("array")}
+_ARRAY = {
+    "array": _gap({"{": "members", "]": "text", ",": "array", "}": "array"}),
+    **_json_call("array"),
+}
 
 # What a grammar makes any model write when a call is forced.
 JSON_ARRAY = ToolFormat(
@@ -83,7 +101,11 @@ JSON_ARRAY = ToolFormat(
 HERMES = ToolFormat(
     {
         "text": State("text", {"<tool_call>": "gap"}),
-        "gap": State("gap", {"{": "members", "</tool_call>": "text"}),
+        "gap": _gap(
+            {"{": "members", "</tool_call>": "text", "```": "fence"}
+            | dict.fromkeys(("<tool_call>", "[", "]", ",", "}"), "gap")
+        ),
+        "fence": State("gap", {"json": "gap"}, otherwise="gap"),
         **_json_call("gap"),
         # A model may leave out the last brace.
         "arguments": State("arguments", {",": "members", "}": "gap", "</tool_call>": "text"}, True),
@@ -97,7 +119,9 @@ _MISTRAL = ToolFormat(
         "text": State("text", {"[TOOL_CALLS]": "gap"}),
         # Later models write [TOOL_CALLS]name[ARGS]{...} for each call.
         "gap": State("gap", {"[": "array"}, otherwise="bare_name"),
-        "bare_name": State("name", {"[ARGS]": "bare_arguments", "[CALL_ID]": "id"}),
+        "bare_name": State(
+            "name", {"[ARGS]": "bare_arguments", "[CALL_ID]": "id", "[TOOL_CALLS]": "gap"}
+        ),
         "id": State("call", {"[ARGS]": "bare_arguments"}),
         "bare_arguments": State("arguments", {"[TOOL_CALLS]": "gap", "</s>": "text"}, nests=True),
         **_ARRAY,
@@ -114,7 +138,7 @@ _LLAMA3 = ToolFormat(
         # Llama 3 leaves the tag out when it calls a tool that is not built in.
         "start": State("text", {"{": "members"}, otherwise="text"),
         "text": State("text", {"<|python_tag|>": "gap"}),
-        "gap": State("gap", {"{": "members", ";": "gap", ",": "gap"}, otherwise="text"),
+        "gap": _gap({"{": "members", ";": "gap", ",": "gap"}),
         **_json_call("gap"),
     },
     call='{"name": "$NAME", "parameters": $ARGUMENTS}',
@@ -129,7 +153,7 @@ _PYTHONIC = ToolFormat(
         "name": State("name", {"(": "key", "]": "text"}),
         "key": State("key", {"=": "literal", ")": "gap", "]": "text"}),
         "literal": State("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
-        "gap": State("gap", {",": "name", "]": "text"}, otherwise="text"),
+        "gap": _gap({",": "name", "]": "text"}),
     },
     call="$NAME($ARGUMENTS)",
     around=("[", "]"),
@@ -142,7 +166,7 @@ _PYTHONIC = ToolFormat(
 _QWEN3_CODER = ToolFormat(
     {
         "text": State("text", {"<tool_call>": "gap"}),
-        "gap": State("gap", {"<function=": "name", "</tool_call>": "text"}),
+        "gap": _gap({"<function=": "name", "</tool_call>": "text", "<tool_call>": "gap"}),
         "name": State("name", {">": "body"}),
         "body": State("call", {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}),
         "key": State("key", {">": "value"}),
@@ -156,7 +180,7 @@ _GLM_NEXT = {"<arg_key>": "key", "</tool_call>": "text"}
 _GLM = ToolFormat(
     {
         "text": State("text", {"<tool_call>": "name"}),
-        "name": State("name", _GLM_NEXT),
+        "name": State("name", _GLM_NEXT | {"<tool_call>": "name"}),
         "key": State("key", {"</arg_key>": "to_value"}),
         "to_value": State("call", {"<arg_value>": "value"}),
         "value": State("value", {"</arg_value>": "body"}),
@@ -170,8 +194,8 @@ _CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DEEPSEEK_V31 = ToolFormat(
     _section(
-        *_CALLS,
-        _BEGIN,
+        _CALLS,
+        (_BEGIN, _END),
         {
             "name": State("name", {_SEPARATOR: "arguments"}),
             "arguments": State("arguments", {_END: "gap"}, nests=True),
@@ -184,8 +208,8 @@ _DEEPSEEK_V31 = ToolFormat(
 )
 _DEEPSEEK_V3 = ToolFormat(
     _section(
-        *_CALLS,
-        _BEGIN,
+        _CALLS,
+        (_BEGIN, _END),
         {
             "kind": State("call", {_SEPARATOR: "name"}),
             "name": State("name", {"```json": "arguments", _END: "gap"}),
@@ -201,8 +225,8 @@ _KIMI_CALLS = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 _KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 _KIMI_K2 = ToolFormat(
     _section(
-        *_KIMI_CALLS,
-        "<|tool_call_begin|>",
+        _KIMI_CALLS,
+        ("<|tool_call_begin|>", "<|tool_call_end|>"),
         {
             "prefix": State("call", {"functions.": "name"}, otherwise="name"),
             "name": State("name", {":": "number", _KIMI_ARGUMENTS: "arguments"}),

@@ -1,11 +1,12 @@
 """Writes tools, and a conversation's earlier calls, so that a chat template can show them."""
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from sapwood.text.messages import Turn, text_of
+from sapwood.text.messages import INSTRUCTORS, Turn, text_of
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -24,6 +25,25 @@ def with_ids(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
             turn["tool_call_id"] = ids[turn["tool_call_id"]]
         renamed.append(turn)
     return renamed
+
+
+def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """Each of a turn's calls gets a turn of its own, and its result follows it."""
+    split: list[Turn] = []
+    waiting: deque[dict[str, Any]] = deque()  # calls that have no turn yet
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        if are_results and waiting:
+            places = {call["id"]: place for place, call in enumerate(waiting, 1)}
+            run.sort(key=lambda result: places.get(result.get("tool_call_id"), 0))
+        for turn in run:
+            while waiting and (not are_results or split[-1]["role"] == "tool"):
+                split.append(_calling(waiting.popleft()))
+            waiting += turn.get("tool_calls", ())
+            split.append(
+                turn | {"tool_calls": [waiting.popleft()]} if "tool_calls" in turn else turn
+            )
+    return [*split, *map(_calling, waiting)]
 
 
 def as_plain_turns(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
@@ -52,11 +72,15 @@ def with_description(
         "You will then be given its result. If no function helps, answer in plain words."
     )
     first, *rest = turns
-    if first["role"] in ("system", "developer"):
+    if first["role"] in INSTRUCTORS:
         return [first | {"content": [*first["content"], f"\n\n{description}"]}, *rest]
     if first["role"] == role:
         return [first | {"content": [f"{description}\n\n", *first["content"]]}, *rest]
     return [{"role": role, "content": [description]}, *turns]
+
+
+def _calling(call: dict[str, Any]) -> Turn:
+    return {"role": "assistant", "content": [""], "tool_calls": [call]}
 
 
 def _calls_as_text(turn: Turn, layout: ToolFormat) -> Turn:

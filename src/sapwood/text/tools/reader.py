@@ -1,27 +1,17 @@
 """Reads the tool calls in an output, as it arrives. It parses, and never evaluates."""
 
-import ast
 import json
 import secrets
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-
-import msgspec
 
 from sapwood.text.markup import Move, Scanner, Trimmer
 from sapwood.text.parts import Arguments, CallStart, Text
 from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.values import literal, typed
 
-_MAX_LITERAL_CHARACTERS = 1 << 18  # Python's parser takes hundreds of bytes for each
 _OUTSIDE = ("text", "gap")
-_WORDS = {"true": True, "false": False, "null": None}
-
-# Python would warn of each odd escape in a model's literals.
-_SOURCE = "<model output>"
-warnings.filterwarnings("ignore", module=_SOURCE)
 
 Found = Iterator[Text | CallStart | Arguments]
 
@@ -38,7 +28,7 @@ class _Call:
 
 
 class CallReader:
-    """Calls of undeclared tools are dropped. An output with no markup comes back exactly."""
+    """Whatever is no call that the request allows is text. Without one, that is all, exactly."""
 
     def __init__(
         self,
@@ -53,7 +43,9 @@ class CallReader:
         self._text = Trimmer()
         self._call = _Call()
         self._field: list[str] = []  # the name, key or value being read
-        self._unsure: list[str] | None = None  # all since a marker that may be ordinary text
+        self._markup: list[str] = []  # as written, since the last text or call
+        self._follows_call = False  # so that markup only closes that call
+        self._is_unsure = False  # a marker that is ordinary text too has led to no call yet
 
     def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> Found:
         """`is_cut`: the model had more to say, so an open call is not made to look whole."""
@@ -64,6 +56,7 @@ class CallReader:
         holds = self._scanner.state.holds
         if is_cut or self._scanner.is_nested or holds in ("key", "value", "literal"):
             self.has_broken_call = self._call.index is not None
+            yield from self._send_unfinished(holds)
         elif holds not in _OUTSIDE:  # a closing marker may be the token that ends the output
             yield from self._end_call()
         yield from self._give_back()
@@ -72,8 +65,8 @@ class CallReader:
 
     def _read(self, text: str) -> Found:
         holds, call = self._scanner.state.holds, self._call
-        if self._unsure is not None:
-            self._unsure.append(text)
+        if holds != "text" and call.index is None:
+            self._markup.append(text)
         if holds == "text":
             yield from self._say(text)
         elif holds == "arguments":
@@ -85,19 +78,23 @@ class CallReader:
             self._field.append(text)
 
     def _move(self, move: Move) -> Found:
-        if move.left.holds == "text" and move.marker in self._layout.unsure:
-            self._unsure = []
-        if self._unsure is not None:
-            self._unsure.append(move.marker)
-        elif move.marker:
-            self._text.trims = True
-        yield from self._end_field(move.left.holds)
-        if move.entered.holds in _OUTSIDE and move.left.holds not in _OUTSIDE:
+        left, entered = move.left.holds, move.entered.holds
+        yield from self._end_field(left)
+        if left == "text" and entered == "text":
+            self._text.trims |= bool(move.marker)
+            return
+        reopens = left not in _OUTSIDE and move.marker in self._layout.openers
+        if reopens:  # what came before was a whole call, or only mentioned the marker
             yield from self._end_call()
-        if move.entered.holds == "text":
-            yield from self._give_back()
-        else:
-            yield from self._announce()
+        if left == "text":
+            self._is_unsure = move.marker in self._layout.unsure
+        if left == "text" or reopens or (left == "gap" and entered not in _OUTSIDE):
+            self._follows_call = False
+        if self._call.index is None:
+            self._markup.append(move.marker)
+        if entered in _OUTSIDE and left not in _OUTSIDE and not reopens:
+            yield from self._end_call()
+        yield from self._give_back() if entered == "text" else self._announce()
 
     def _end_field(self, holds: str) -> Found:
         call, text = self._call, "".join(self._field)
@@ -107,18 +104,31 @@ class CallReader:
         elif holds == "key":
             call.key = text.strip()
         elif holds in ("value", "literal"):
-            value = _literal(text.strip()) if holds == "literal" else self._typed(text)
-            separator, call.closing = "{" if call.closing == "{}" else ", ", "}"
-            yield from self._send(f"{separator}{_json(call.key)}: {_json(value)}")
+            schema = self._schemas.get(call.name, {})
+            is_bare = holds == "value"
+            value = typed(self._bare(text), call.key, schema) if is_bare else literal(text.strip())
+            yield from self._send_value(_json(value))
 
     def _announce(self) -> Found:
         call = self._call
-        if call.index is None and call.name in self._schemas:
-            self._unsure, self._text.trims = None, True
-            if self.num_calls != self._max_calls:
-                call.index, self.num_calls = self.num_calls, self.num_calls + 1
-                yield CallStart(call.index, f"call_{secrets.token_hex(12)}", call.name)
-                yield from self._send("")
+        if call.index is None and call.name in self._schemas and self.num_calls != self._max_calls:
+            self._markup, self._is_unsure, self._text.trims = [], False, True
+            call.index, self.num_calls = self.num_calls, self.num_calls + 1
+            yield CallStart(call.index, f"call_{secrets.token_hex(12)}", call.name)
+            yield from self._send("")
+
+    def _send_value(self, value: str) -> Found:
+        call = self._call
+        separator, call.closing = "{" if call.closing == "{}" else ", ", "}"
+        yield from self._send(f"{separator}{_json(call.key)}: {value}")
+
+    def _send_unfinished(self, holds: str) -> Found:
+        """What was held back of a call that is cut short, as JSON that is cut short too."""
+        call = self._call
+        if holds in ("value", "literal"):
+            yield from self._send_value(_json(self._bare("".join(self._field)))[:-1])
+        call.is_quoted = False
+        yield from self._send("")
 
     def _send(self, text: str) -> Found:
         call = self._call
@@ -130,65 +140,28 @@ class CallReader:
 
     def _end_call(self) -> Found:
         call = self._call
-        if self._unsure is None:  # or a name in brackets would be a call
+        if not self._is_unsure:  # or a name in brackets would be a call
             yield from self._announce()
         if call.is_quoted:
-            call.unsent, call.is_quoted = [str(_literal("".join(call.unsent))) or "{}"], False
+            call.unsent, call.is_quoted = [str(literal("".join(call.unsent))) or "{}"], False
         yield from self._send(call.closing)
-        self._call = _Call()
+        self._call, self._follows_call = _Call(), call.index is not None
+        if call.index is None:
+            yield from self._give_back()
 
     def _give_back(self) -> Found:
-        unsure, self._unsure = self._unsure, None
-        yield from self._say("".join(unsure or ()))
+        markup, self._markup = "".join(self._markup), []
+        if not self._follows_call:
+            yield from self._say(markup)
 
     def _say(self, text: str) -> Found:
         if settled := self._text.add(text):
             yield Text(settled)
 
-    def _typed(self, text: str) -> Any:
-        """Bare text says nothing of its type, so the tool's schema does."""
-        if "\n$VALUE\n" in (self._layout.pair or ""):
-            text = text.removeprefix("\n").removesuffix("\n")
-        properties = self._schemas.get(self._call.name, {}).get("properties")
-        types = _types(properties.get(self._call.key) if isinstance(properties, dict) else None)
-        if "string" in types and types <= {"string", "null"}:
-            return None if "null" in types and text == "null" else text
-        value = _literal(text.strip())
-        return text if isinstance(value, str) else value
-
-
-def _types(schema: object) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    named, options, values = schema.get("type"), schema.get("anyOf"), schema.get("enum")
-    types = {each for each in (named if isinstance(named, list) else [named]) if type(each) is str}
-    if isinstance(values, list) and all(isinstance(each, str) for each in values):
-        types.add("string")
-    return types.union(*map(_types, options if isinstance(options, list) else ()))
-
-
-def _literal(text: str) -> Any:
-    """The value of JSON or of a Python literal. Anything else stays text."""
-    for parse in msgspec.json.decode, _python_literal:
-        with suppress(
-            ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError
-        ):
-            # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
-            return msgspec.json.decode(_json(parse(text)))
-    return text
-
-
-def _python_literal(text: str) -> Any:
-    if len(text) > _MAX_LITERAL_CHARACTERS:
-        return text
-    return ast.literal_eval(_JsonWords().visit(ast.parse(text, _SOURCE, mode="eval")))
-
-
-class _JsonWords(ast.NodeTransformer):
-    """Models mix JSON's true, false and null into Python."""
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+    def _bare(self, text: str) -> str:
+        """A value, without the line breaks that its format puts around it."""
+        has_breaks = "\n$VALUE\n" in (self._layout.pair or "")
+        return text.removeprefix("\n").removesuffix("\n") if has_breaks else text
 
 
 def _json(value: object) -> str:

@@ -1,0 +1,80 @@
+"""Rearranges a conversation, so that a template which would lose part of it has nothing to lose."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+from sapwood.text.messages import INSTRUCTORS, Turn
+
+# Whether a template shows each message of a conversation with these roles, apart and in order.
+Keeps = Callable[..., bool]
+
+
+def with_names(turns: list[Turn]) -> list[Turn]:
+    """Says in its text who wrote a message.
+
+    A model copies the form of its own turns, so beyond the user's a name is said only where it
+    tells speakers apart.
+    """
+    speakers = {(turn["role"], turn["name"]) for turn in turns if turn.get("name")}
+    roles = [role for role, _ in speakers]
+    named = {"user", *(role for role in (*INSTRUCTORS, "assistant") if roles.count(role) > 1)}
+    return [
+        turn | {"content": [f"{turn['name']}: ", *turn["content"]]}
+        if turn.get("name") and turn["role"] in named
+        else turn
+        for turn in turns
+    ]
+
+
+def with_runs_merged(turns: list[Turn], keeps: Keeps) -> list[Turn]:
+    """Messages of one role in a row become one, where the template has a place for only one."""
+    merged: list[Turn] = []
+    for role, group in groupby(turns, _voice):
+        run = list(group)
+        pair = [turn["role"] for turn in run[:2]]
+        around = {"system": [*pair, "user"], "user": pair, "assistant": ["user", *pair, "user"]}
+        if len(run) > 1 and role in around and not keeps(*around[role]):
+            run = [_joined(run[0], *run)]
+        merged += run
+    return merged
+
+
+def with_instructions_folded(turns: list[Turn], keeps: Keeps, keeps_first: bool) -> list[Turn]:
+    """A system message that the template has no place for is said where it stands, as the user."""
+    folded: list[Turn] = []
+    is_opening = True
+    for turn in turns:
+        role = turn["role"]
+        is_opening &= role in INSTRUCTORS
+        is_kept = role not in INSTRUCTORS or (
+            keeps_first if is_opening else _keeps_late(role, keeps)
+        )
+        folded.append(turn if is_kept else turn | {"role": "user", "is_folded": True})
+
+    # It joins the user's own words beside it, and does not part a call from its results.
+    arranged: list[Turn] = []
+    for is_asking, group in groupby(folded, lambda turn: turn["role"] in ("user", "tool")):
+        run = list(group)
+        if is_asking and any("is_folded" in turn for turn in run):
+            results = [turn for turn in run if turn["role"] == "tool"]
+            said = _joined({"role": "user"}, *(turn for turn in run if turn["role"] == "user"))
+            run = [*results, said]
+            if results and not keeps("user", "call", "tool", "user"):
+                run[-2:] = [_joined(results[-1], results[-1], said)]
+        arranged += run
+    return arranged
+
+
+def _keeps_late(role: str, keeps: Keeps) -> bool:
+    return keeps("system", "user", "assistant", role, "user") and keeps("system", "user", role)
+
+
+def _voice(turn: Turn) -> str:
+    if "tool_calls" in turn:
+        return "call"
+    return "system" if turn["role"] in INSTRUCTORS else str(turn["role"])
+
+
+def _joined(model: Turn, *turns: Turn) -> Turn:
+    """A turn like `model`, with each turn's content as a paragraph."""
+    return model | {"content": [part for turn in turns for part in ("\n\n", *turn["content"])][1:]}

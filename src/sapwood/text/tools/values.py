@@ -1,0 +1,107 @@
+"""The values of arguments that a model writes as bare text or in Python. Nothing is evaluated."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+_MAX_LITERAL_CHARACTERS = 1 << 18  # Python's parser takes hundreds of bytes for each
+_WORDS = {"true": True, "false": False, "null": None}
+_TYPE_NAMES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+_OF_STRINGS = frozenset({"pattern", "minLength", "maxLength"})
+
+# Python would warn of each odd escape in a model's literals.
+_SOURCE = "<model output>"
+warnings.filterwarnings("ignore", module=_SOURCE)
+
+
+def typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
+    """Bare text says nothing of its type, so the `schema` of the tool's arguments does."""
+    value, kinds = literal(text.strip()), set[str]()
+    for part in _parts(_schemas_of(key, schema), schema):
+        named = part.get("type", "string" if part.keys() & _OF_STRINGS else None)
+        listed = [part["const"]] if "const" in part else part.get("enum")
+        if isinstance(listed, list):
+            if text in listed:
+                return text
+            kinds.update(map(_type_name, listed))
+        else:
+            kinds.update(each for each in _as_list(named) if isinstance(each, str))
+    if "integer" in kinds and not (isinstance(value, float) and value % 1):
+        kinds.add("number")
+    is_text = isinstance(value, str) or ("string" in kinds and _type_name(value) not in kinds)
+    return text if is_text else value
+
+
+def literal(text: str) -> Any:
+    """The value of JSON or of a Python literal. Anything else stays text."""
+    for parse in msgspec.json.decode, _python_literal:
+        with suppress(
+            ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError
+        ):
+            # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
+            return msgspec.json.decode(json.dumps(parse(text), ensure_ascii=False))
+    return text
+
+
+def _schemas_of(key: str, root: Mapping[str, Any]) -> list[Any]:
+    """Those that an argument may be held to."""
+    objects = list(_parts([root], root))
+    listed = (each.get("properties") for each in objects)
+    if named := [each[key] for each in listed if isinstance(each, dict) and key in each]:
+        return named
+    patterned = (each.get("patternProperties") for each in objects)
+    return [
+        *(each.get("additionalProperties") for each in objects),
+        *(schema for each in patterned if isinstance(each, dict) for schema in each.values()),
+    ]
+
+
+def _parts(schemas: list[Any], root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schemas, and all that they refer to or are combined of, each once."""
+    seen = set()
+    while schemas:
+        schema = schemas.pop()
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            for keyword in "anyOf", "oneOf", "allOf", "then", "else":
+                schemas += _as_list(schema.get(keyword))
+            schemas.append(_referent(schema.get("$ref"), root))
+
+
+def _referent(reference: object, root: Any) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            root = root[int(name) if isinstance(root, list) else name]
+        return root
+    return None
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _type_name(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "number")
+
+
+def _python_literal(text: str) -> Any:
+    if len(text) > _MAX_LITERAL_CHARACTERS:
+        return text
+    return ast.literal_eval(_JsonWords().visit(ast.parse(text, _SOURCE, mode="eval")))
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Models mix JSON's true, false and null into Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
