@@ -159,7 +159,7 @@ def test_a_request_must_fit_the_context_and_the_pool():
     body = {"input_ids": [5] * 150, "sampling_params": {"max_new_tokens": None}}
     assert job_of(body).prompts[0].max_new_tokens == 50
     assert "make 278, but the model's context holds 200" in str(refusal({"input_ids": [5] * 150}))
-    small_pool = refusal(body, info={"max_request_tokens": 100})
+    small_pool = refusal(body, info={"max_request_tokens": 100, "max_total_tokens": 100})
     assert "150 tokens, but the KV cache (--max-total-tokens) holds 100" in str(small_pool)
 
 

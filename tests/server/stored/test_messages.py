@@ -6,6 +6,7 @@ from anthropic.types import Message
 
 from sapwood.protocol.errors import RequestError
 from sapwood.server.anthropic.request import chat_body
+from sapwood.text.messages import checked_turns
 
 SCHEMA = {
     "type": "object",
@@ -42,10 +43,11 @@ def both_ways(api, **request):
     return plain
 
 
-def test_text(api, says):
+def test_text(api, says, talker):
     message = both_ways(api, extra_body=says("text"))
     assert [block.text for block in message.content] == ["Planting 森 now."]
-    assert (message.model, message.stop_reason, message.usage.output_tokens) == ("m", "end_turn", 3)
+    assert (message.stop_reason, message.usage.output_tokens) == ("end_turn", 3)
+    assert message.model == talker.http.get("/v1/models").json()["data"][0]["id"]
 
 
 def test_a_stop_sequence(api, says):
@@ -110,8 +112,17 @@ def test_no_field_of_chats_changes_the_number_or_length_of_messages():
 
 
 def test_a_call_cut_short(api, says):
-    message = both_ways(api, tools=TOOLS, max_tokens=1, extra_body=says("oak"))
-    assert (message.stop_reason, [block.input for block in message.content]) == ("max_tokens", [{}])
+    message = api.create(**ASK | {"max_tokens": 1}, tools=TOOLS, extra_body=says("oak"))
+    assert message.stop_reason == "max_tokens"
+    assert [block.input for block in message.content] == [{"INVALID_JSON": '{"kind":'}]
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_messages_and_blocks_are_kept_apart(role):
+    blocks = [{"type": "text", "text": text} for text in ("34", "56")]
+    messages = [{"role": role, "content": content} for content in ("12", blocks)]
+    (turn,) = checked_turns(chat_body({"messages": messages})["messages"])
+    assert turn["content"] == ["12\n\n34\n56"]
 
 
 def test_constraints(api, says):

@@ -31,13 +31,16 @@ def budget_of(thinking: object) -> int | None:
     return None if given is None else fields.integer(name, given, 1, fields.INT64_MAX)
 
 
-def start(core: Core, chat: ChatReplies, body: Body, budget: int | None) -> Deltas:
-    """Submits the job that was prepared from the chat request `body`."""
+def start(
+    core: Core, chat: ChatReplies, body: Body, budget: int | None
+) -> tuple[Generation, Deltas]:
+    """Submits the job that was prepared from the chat request `body`. The deltas begin with its."""
     layout = chat.layout
     if budget is None or layout.reasoning is None or layout.phase == "past":
-        return _relayed(core.submit(chat.job))
+        generation = core.submit(chat.job)
+        return generation, _relayed(generation)
     generation = core.submit(dataclasses.replace(chat.job, stream=True))
-    return _Budgeted(core, chat, body, budget).deltas(generation)
+    return generation, _Budgeted(core, chat, body, budget).deltas(generation)
 
 
 async def _relayed(generation: Generation) -> Deltas:

@@ -17,7 +17,7 @@ from sapwood.server.named_events import NamedEvents
 from sapwood.server.openai.chat import prepare_chat, prompt_of
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.fields import model_name
-from sapwood.server.responses import json_response, while_connected
+from sapwood.server.responses import first_news, json_response, while_connected
 
 _TEXT = {"type!": "text", "text!": str}
 _THINKING = {"type!": "thinking", "thinking!": str, "signature": str}
@@ -85,8 +85,9 @@ def routes(core: Core) -> APIRouter:
             _prepare, core, body, caller_of(request).tenant, message_id
         )
         reply = Reply(chat, message_id, model_name(core, body), core.settings.enable_cache_report)
-        deltas = start(core, chat, translated, budget)
+        generation, deltas = start(core, chat, translated, budget)
         if chat.job.stream:
+            await first_news(request, generation)
             return NamedEvents(reply.events(deltas))
         return json_response(await while_connected(request.receive, reply.whole(deltas)))
 

@@ -20,7 +20,7 @@ _RESPONSE_FORMAT = (
     },
 )
 _SHARED = {
-    "model": noted(str, "Echoed in the reply, and checked if the server takes adapters."),
+    "model": noted(str, "Checked if the server takes adapters. The reply names what answered."),
     **dict.fromkeys(("max_tokens", "min_tokens", "n", "seed", "top_k", "priority"), int),
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
