@@ -141,7 +141,8 @@ class Controls:
             for text, token_id in self.ids.items()
             if token_id in self._never_text and model.token_to_id(text) == token_id
         }
-        return twin, own_ids | {twin.token_to_id(t.content): [i] for i, t in tokens.items()}
+        twin_ids = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
+        return twin, own_ids | {twin_ids[token.content]: [i] for i, token in tokens.items()}
 
 
 def _inside(text: str) -> str:

@@ -111,7 +111,7 @@ class Tokenizer:
 
     def frame(self, num_texts: int) -> list[list[int]]:
         """The ids that it puts before, between and after one text or a pair."""
-        encoding = self._backend.encode(*["a"] * num_texts)
+        encoding = self._backend.encode("a", "a" if num_texts == 2 else None)
         parts: list[list[int]] = [[] for _ in range(num_texts + 1)]
         place = 0
         for token_id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
