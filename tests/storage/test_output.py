@@ -9,9 +9,9 @@ IDS = [f"batch_req_{place}" for place in range(3)]
 RECORDS = [f'{{"id":"{each}","text":"森🌲","error":null}}\n'.encode() for each in IDS]
 
 
-def complete(path, overwrites=False):
+def complete(path, overwrites=False, made_with=dict):
     """Returns the ids that had to be computed."""
-    with closing(Output(path, IDS, overwrites)) as output:
+    with closing(Output(path, IDS, overwrites, made_with)) as output:
         missing = [each for each in IDS if each not in output]
         for each in reversed(missing):
             output.add(each, RECORDS[IDS.index(each)])
@@ -48,7 +48,7 @@ def test_other_content_is_lost_only_on_request(tmp_path, content):
 
 def test_one_writer_at_a_time(tmp_path):
     with (
-        closing(Output(tmp_path / "out", IDS, False)),
+        closing(Output(tmp_path / "out", IDS, False, dict)),
         pytest.raises(StartupError, match="another"),
     ):
         complete(tmp_path / "out")

@@ -35,10 +35,10 @@ def run(args: argparse.Namespace) -> int:
     from sapwood.server.stored.offline import generate  # not for --help or a bad flag
 
     try:
-        generate(settings, args.input, args.output, overwrites=args.overwrite)
+        num_failed = generate(settings, args.input, args.output, overwrites=args.overwrite)
     except OSError as error:
         raise StartupError(f"{error.filename or args.output}: {error.strerror}") from None
     except KeyboardInterrupt:
         print("sapwood: interrupted: run the same command to resume", file=sys.stderr)
         raise
-    return 0
+    return 1 if num_failed else 0

@@ -12,3 +12,13 @@ class NotFoundError(StorageError):
 
 class FullError(StorageError):
     """A limit on what is stored has been reached."""
+
+
+class DiskFullError(StorageError):
+    def __init__(self) -> None:
+        super().__init__("the disk is full: free some space on the one under --file-storage-path")
+
+
+class DisabledError(StorageError):
+    def __init__(self) -> None:
+        super().__init__("this server stores nothing: it was started with --disable-storage")

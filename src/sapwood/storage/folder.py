@@ -15,14 +15,17 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from sapwood.storage.errors import StorageError
+from sapwood.protocol.tenants import ANONYMOUS
+from sapwood.storage import disk, upgrade
+from sapwood.storage.errors import DisabledError, StorageError
 from sapwood.storage.schema import APPLICATION_ID, FORMAT_VERSION, SCHEMA
 
 _BUSY_TIMEOUT_S = 60
+_RETRY_S = 0.01
 _ID = re.compile(r"[a-z]+[-_][0-9a-f]{40}")
 
 
@@ -39,24 +42,19 @@ def now() -> int:
     return int(time.time())
 
 
-@contextmanager
-def storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, sqlite3.DatabaseError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise StorageError(f"--file-storage-path: cannot use the folder ({reason})") from error
-
-
 class Folder:
     """Nothing is made on disk until something is stored."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, heir: str = ANONYMOUS, is_disabled: bool = False) -> None:
+        """`heir` is the tenant that gets what was stored before there were tenants."""
         path = Path(path).expanduser().absolute()
         self.owner = new_id("server-")
         self.files = path / "files"
         self.incoming = path / "incoming" / self.owner
         self._path = path
+        self._heir = heir
+        self._is_disabled = is_disabled
+        self._is_scrub_due = False
         self._database = path / "store.sqlite3"
         self._servers = path / "servers"
         self._lock = threading.RLock()
@@ -66,7 +64,9 @@ class Folder:
     @contextmanager
     def transaction(self, *, creates: bool = False) -> Iterator[sqlite3.Connection]:
         """Excludes every other thread and server. A store that is yet to be made reads as empty."""
-        with self._lock, storage_errors():
+        if self._is_disabled:
+            raise DisabledError
+        with self._lock, self.errors():
             if self._connection and not (self._servers / self.owner).exists():
                 self.close()  # the operator has emptied the folder
             if self._connection is None and (creates or self._database.exists()):
@@ -75,6 +75,47 @@ class Folder:
                 connection.execute("BEGIN IMMEDIATE")
                 _check_format(connection)  # a newer server may have upgraded it meanwhile
                 yield connection
+
+    def scrub(self, *, only_if_due: bool = False) -> None:
+        """Empties the log, which still has what was deleted. If that fails, it stays due."""
+        with self._lock, self.errors():
+            self._is_scrub_due |= not only_if_due
+            deadline_s = time.monotonic() + _BUSY_TIMEOUT_S
+            while self._connection and self._is_scrub_due:
+                # SQLite waits for readers and writers, but not for another server's checkpoint.
+                if not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    self._is_scrub_due = False
+                elif time.monotonic() < deadline_s:
+                    time.sleep(_RETRY_S)
+                else:
+                    raise StorageError("--file-storage-path: another program holds the database")
+
+    def errors(self) -> AbstractContextManager[None]:
+        """Turns the system's and SQLite's errors into ours."""
+        return disk.storage_errors(self._path)
+
+    def check_space(self, num_bytes: int) -> None:
+        with self.errors():
+            disk.check_space(self._path, num_bytes)
+
+    def check_writable(self) -> None:
+        with self.errors():
+            if not self._path.parent.is_dir():
+                raise StorageError(
+                    "--file-storage-path: the folder that should hold it does not exist: "
+                    "make that first, or name another"
+                )
+            folders = [self._path, self.files, self._servers, self.incoming.parent]
+            for folder in list(filter(os.path.lexists, folders)) or [self._path.parent]:
+                disk.try_writing(folder)
+            if self._database.exists() and not os.access(self._database, os.W_OK):
+                raise StorageError("--file-storage-path: its database is read-only")
+
+    def check_format(self) -> None:
+        if os.access(self._database, os.F_OK):
+            with self.errors(), closing(_connect(self._database)) as connection:
+                if not _is_blank(connection):
+                    _check_format(connection)
 
     def is_alive(self, owner: str | None) -> bool:
         """Call within a transaction."""
@@ -107,12 +148,13 @@ class Folder:
             if not self._database.exists():
                 self._database.touch(0o600)  # it holds prompts, and SQLite's default is public
             connection = cleanup.enter_context(closing(_connect(self._database)))
-            if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+            if _is_blank(connection):
                 connection.executescript(SCHEMA)
             _check_format(connection)
             connection.execute("PRAGMA journal_mode = WAL")
             # A commit survives a kill. A power cut may undo the last few, but nothing by halves.
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA secure_delete = ON")
 
             for each in (self.files, self._servers, self.incoming.parent, self.incoming):
                 each.mkdir(mode=0o700, exist_ok=True)
@@ -122,8 +164,21 @@ class Folder:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 self._sweep(connection)
+                if _check_format(connection) < FORMAT_VERSION:
+                    self._upgrade(connection)
             self._cleanup = cleanup.pop_all()
+        self._is_scrub_due = True  # a server may have been killed between a deletion and its scrub
         return connection
+
+    def _upgrade(self, connection: sqlite3.Connection) -> None:
+        """Waits for older servers to stop, since they could no longer store what they work on."""
+        if _ids_in(self._servers) - {self.owner}:
+            raise StorageError(
+                "--file-storage-path: a server of an older Sapwood is using the folder: "
+                "it will be upgraded as soon as that one stops"
+            )
+        self.check_space(upgrade.needed_bytes(connection))
+        upgrade.upgrade(connection, self._heir)
 
     def _sweep(self, connection: sqlite3.Connection) -> None:
         """Removes what killed servers left half done, and only ever names that are our own."""
@@ -139,24 +194,25 @@ class Folder:
         (self._servers / owner).unlink(missing_ok=True)
 
 
-def used_bytes(connection: sqlite3.Connection, budget: str) -> int:
-    query = "SELECT num_bytes FROM usage WHERE budget = ?"
-    return int(connection.execute(query, [budget]).fetchone()[0])
-
-
 def _connect(path: Path | str) -> sqlite3.Connection:
     return sqlite3.connect(path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
 
 
-def _check_format(connection: sqlite3.Connection) -> None:
+def _is_blank(connection: sqlite3.Connection) -> bool:
+    return not connection.execute("SELECT 1 FROM sqlite_master").fetchone()
+
+
+def _check_format(connection: sqlite3.Connection) -> int:
+    """Returns the version."""
     if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise StorageError("--file-storage-path: holds another program's data: name another folder")
-    version = connection.execute("PRAGMA user_version").fetchone()[0]
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
         raise StorageError(
             f"--file-storage-path: the folder has format version {version}, but this Sapwood "
             f"reads up to {FORMAT_VERSION}: upgrade Sapwood, or name another folder"
         )
+    return version
 
 
 def _ids_in(folder: Path) -> set[str]:

@@ -7,7 +7,7 @@ costs at most a torn last line.
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +15,7 @@ import msgspec
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.saved_text import UNDECODABLE, open_text
+from sapwood.storage.provenance import Provenance, changes
 
 _RECORD_START = '{"id":"batch_req_'
 _OR_ELSE = "name another file, or pass --overwrite"
@@ -23,13 +24,18 @@ _OR_ELSE = "name another file, or pass --overwrite"
 class _Record(msgspec.Struct):
     id: str
     error: dict[str, object] | None
+    made_with: Provenance | None = None  # the first release wrote none
 
 
 class Output:
     """Raises StartupError rather than lose a result, or anything else that the file holds."""
 
-    def __init__(self, path: Path, ids: list[str], overwrites: bool) -> None:
-        """`ids` are those of the input's lines, in order."""
+    def __init__(
+        self, path: Path, ids: list[str], overwrites: bool, made_with: Callable[[], Provenance]
+    ) -> None:
+        """`ids` are those of the input's lines, in order. `made_with` describes this run."""
+        self.num_unchecked = 0  # of the kept results, those that do not say what made them
+        self._made_with = made_with
         self._ids = ids
         self._spans: dict[str, tuple[int, int]] = {}  # of each record: its offset and length
         self._is_file = path.is_file() or not path.exists()  # or else a pipe, or a terminal
@@ -72,14 +78,22 @@ class Output:
             for number, line in enumerate(text, 1):
                 if record := _decode(line):
                     if record.error is None:
-                        if record.id not in wanted:
-                            problem = "answers another input or model"
-                            raise StartupError(f"--output: line {number} {problem}: {_OR_ELSE}")
+                        self._check(number, record, record.id in wanted)
                         yield record.id, line.strip().encode() + b"\n"
                 elif line.strip() and not _is_torn(line):
                     raise StartupError(f"--output: line {number} is not a result: {_OR_ELSE}")
         finally:
             text.detach()
+
+    def _check(self, number: int, record: _Record, is_wanted: bool) -> None:
+        self.num_unchecked += record.made_with is None
+        changed = record.made_with and changes(record.made_with, self._made_with())
+        if not is_wanted:
+            problem = "answers another input or model" + f" ({changed})" * bool(changed)
+            raise StartupError(f"--output: line {number} {problem}: {_OR_ELSE}")
+        if changed:
+            problem = f"was answered under other settings ({changed})"
+            raise StartupError(f"--output: line {number} {problem}: restore them, {_OR_ELSE}")
 
     def _replace(self, records: Iterable[tuple[str, bytes]]) -> None:
         draft = self._path.with_name(f".{self._path.name}.sapwood")

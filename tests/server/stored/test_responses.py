@@ -38,7 +38,7 @@ def gist(response):
 def test_a_response_is_stored_until_it_is_deleted(api, says):
     made = api.create(model="m", input="Hi", metadata={"a": "b"}, extra_body=says("text"))
     assert (valid(made).status, made.output_text) == ("completed", "Planting 森 now.")
-    assert (made.model, made.metadata, made.usage.output_tokens) == ("m", {"a": "b"}, 3)
+    assert (made.metadata, made.usage.output_tokens) == ({"a": "b"}, 3)
     assert api.retrieve(made.id) == made
     with pytest.raises(openai.BadRequestError, match="background"):
         api.cancel(made.id)

@@ -120,7 +120,8 @@ def test_generate_resumes(model, tmp_path, capsys, interrupt):
     target.write_bytes(b"".join(whole) + last[:50])
 
     run = subprocess.run(command, env=environment(), cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 1, run.stderr
+    assert ("did not record" in run.stderr) == (interrupt is write_as_if_killed)
     assert "line 1: request: not valid JSON" in run.stderr
     assert f"101 of 102 requests answered ({len(whole) - 1} by an earlier run)" in run.stderr
     after = target.read_bytes().splitlines(keepends=True)
@@ -133,6 +134,9 @@ def test_generate_resumes(model, tmp_path, capsys, interrupt):
     assert main(argv) == 0 and target.read_bytes() == b"".join(after[1:])
     assert main([*argv, "--served-model-name", "other"]) == 1
     assert "another input or model" in capsys.readouterr().err
+    assert main([*argv, "--kv-cache-dtype", "fp8_e5m2"]) == 1
+    assert "--kv-cache-dtype: unset then, fp8_e5m2 now" in capsys.readouterr().err
+    assert target.read_bytes() == b"".join(after[1:])
 
 
 @pytest.mark.parametrize(

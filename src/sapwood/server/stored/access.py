@@ -11,7 +11,7 @@ from sapwood.engine import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.server.description import Shape, noted
-from sapwood.storage.errors import FullError, NotFoundError, StorageError
+from sapwood.storage.errors import DisabledError, FullError, NotFoundError, StorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +20,11 @@ T = TypeVar("T")
 MAX_METADATA_KEYS, MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 16, 64, 512
 MIN_LIFETIME_S, MAX_LIFETIME_S = 3600, 30 * 86400
 
-_STATUSES = {NotFoundError: HTTPStatus.NOT_FOUND, FullError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE}
+_STATUSES = {
+    NotFoundError: HTTPStatus.NOT_FOUND,
+    FullError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    DisabledError: HTTPStatus.BAD_REQUEST,
+}
 
 
 async def in_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

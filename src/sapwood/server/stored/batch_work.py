@@ -1,17 +1,22 @@
 """Runs the stored batches: those made here, and those that a stopped server left unfinished."""
 
 import asyncio
+import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, BinaryIO, TypeVar
 
 from sapwood.engine.core import Core
-from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.errors import StartupError, WorkerError
+from sapwood.protocol.settings import Settings
 from sapwood.server.stored.lines import read_lines, read_texts
+from sapwood.server.stored.provenance import provenance_of
 from sapwood.server.stored.runner import Result, Runner, error_code
 from sapwood.storage.batches import Batch, BatchError, Batches
-from sapwood.storage.errors import StorageError
+from sapwood.storage.errors import DiskFullError, StorageError
+from sapwood.storage.provenance import Provenance, changes
 
 logger = logging.getLogger(__name__)
 
@@ -21,44 +26,75 @@ MAX_REQUESTS = 50_000  # in a batch, as at OpenAI
 MAX_LINES = 4 * MAX_REQUESTS  # blank ones included
 MAX_BATCHES_AT_ONCE = 4
 _RETRY_S = 10.0
+_DISK_RETRY_S = 1.0
 
 
 class BatchWork:
-    def __init__(self, core: Core, batches: Batches, wake: Callable[[], None]) -> None:
-        """`wake` asks for an early call of `look`."""
+    def __init__(
+        self, core: Core, batches: Batches, tenants: Collection[str], wake: Callable[[], None]
+    ) -> None:
+        """Runs the batches of `tenants` alone. `wake` asks for an early call of `look`."""
         self.wake = wake
         # A weight update may rename the model. Batches keep the name that a restart would have.
         self.model = core.settings.served_model_name
-        self._settings = core.settings
+        self._settings = copy.copy(core.settings)
+        self._tenants = tenants
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
         self._runner = Runner(core, max(1, core.info.max_running_requests * 3 // 4))
         self._runs: dict[str, _Run] = {}
 
+    @cached_property
+    def _made_with(self) -> asyncio.Task[Provenance | None]:
+        return asyncio.create_task(asyncio.to_thread(_provenance_if_known, self._settings))
+
     async def look(self) -> None:
-        """Starts what is ours to run, and stops what has been cancelled. Raises StorageError."""
+        """Starts what is ours to run, and stops what no longer is. Raises StorageError."""
+        made_with = self._made_with  # from the first look on, before the model's files can change
         self._runs = {id_: run for id_, run in self._runs.items() if not run.task.done()}
-        for batch in await asyncio.to_thread(self._batches.claim, self.model, MAX_BATCHES_AT_ONCE):
+        claimed = await asyncio.to_thread(
+            self._batches.claim, self.model, self._tenants, MAX_BATCHES_AT_ONCE
+        )
+        tenants = {batch.id: batch.tenant for batch in claimed}
+        for batch_id, run in self._runs.items():
+            if tenants.get(batch_id) != run.tenant and not run.answering.done():  # transferred
+                run.stop()
+        for batch in claimed:
             if batch.id not in self._runs:
                 max_characters = self._settings.max_body_mb << 20
-                self._runs[batch.id] = _Run(batch, self._batches, self._runner, max_characters)
-                self._runs[batch.id].task.add_done_callback(lambda _: self.wake())
+                run = _Run(batch, self._batches, self._runner, max_characters, made_with)
+                run.task.add_done_callback(lambda _: self.wake())
+                self._runs[batch.id] = run
             if batch.status == "cancelling":
                 self._runs[batch.id].answering.cancel()
 
     async def stop(self) -> None:
         """Leaves the batches unfinished, for the next server."""
-        tasks = [task for run in self._runs.values() for task in (run.task, run.answering)]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(run.stop() for run in self._runs.values()))
+
+
+def _provenance_if_known(settings: Settings) -> Provenance | None:
+    """The model is loaded, so its files are free to go."""
+    try:
+        return provenance_of(settings)
+    except (StartupError, OSError):
+        return None
 
 
 class _Run:
     """One batch, from wherever it stands to its end."""
 
-    def __init__(self, batch: Batch, batches: Batches, runner: Runner, max_characters: int) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        batches: Batches,
+        runner: Runner,
+        max_characters: int,
+        made_with: Awaitable[Provenance | None],
+    ) -> None:
+        self.tenant = batch.tenant
         self._batch = batch
+        self._made_with = made_with
         self._batches = batches
         self._runner = runner
         self._max_characters = max_characters
@@ -67,11 +103,16 @@ class _Run:
         self.answering = asyncio.create_task(self._answer())
         self.task = asyncio.create_task(self._run())
 
+    def stop(self) -> Awaitable[object]:
+        self.task.cancel()
+        self.answering.cancel()
+        return asyncio.gather(self.task, self.answering, return_exceptions=True)
+
     async def _run(self) -> None:
         try:
             await asyncio.wait([self.answering])
             failure = None if self.answering.cancelled() else self.answering.result()
-            batch = await self._write(self._batches.finish, self._batch.id, failure)
+            batch = await self._finish(failure)
         except Exception as error:
             is_known = isinstance(error, StorageError | WorkerError)
             logger.error("Batch %s must wait: %s", self._batch.id, error, exc_info=not is_known)
@@ -83,6 +124,17 @@ class _Run:
         finally:
             self._writer.shutdown(wait=False)
 
+    async def _finish(self, failure: BatchError | None) -> Batch:
+        has_complained = False
+        while True:
+            try:
+                return await self._write(self._batches.finish, self._batch.id, failure)
+            except DiskFullError as error:
+                if not has_complained:
+                    logger.error("Batch %s cannot write its files yet: %s", self._batch.id, error)
+                has_complained = True
+            await asyncio.sleep(_DISK_RETRY_S)
+
     async def _answer(self) -> BatchError | None:
         """Returns why the batch as a whole has failed, if it has."""
         batch = self._batch
@@ -93,10 +145,17 @@ class _Run:
                 ):
                     return failure
                 answered = await self._write(self._batches.answered_lines, batch.id)
+                if made_with := await asyncio.shield(self._made_with):
+                    if answered and (changed := changes(batch.made_with or made_with, made_with)):
+                        message = f"the server was restarted with other settings ({changed})"
+                        advice = "the results so far are kept: send the rest as a new batch"
+                        return BatchError("settings_changed", f"{message}; {advice}")
+                    await self._write(self._batches.set_provenance, batch.id, made_with)
                 if answered:
                     logger.info("Batch %s resumes, with %d lines done", batch.id, len(answered))
                 lines = read_lines(file, self._max_characters, batch.id, batch.endpoint)
-                await self._runner.run((x for x in lines if x.number not in answered), self._keep)
+                left = (line for line in lines if line.number not in answered)
+                await self._runner.run(left, batch.tenant, self._keep)
         except StorageError as error:
             return BatchError("storage_error", str(error))
         return None

@@ -11,6 +11,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.responses import json_response
 from sapwood.server.stored.access import (
     Page,
@@ -58,10 +59,10 @@ def routes(store: Store, work: BatchWork) -> APIRouter:
     @router.post("/v1/batches")
     @described("Starts on the requests of an uploaded file.", body=_REQUEST, reply=_BATCH)
     async def create_batch(request: Request) -> Response:
-        batch = _new_batch(await read_body(request), work.model)
-        if (await in_store(store.files.get, batch.input_file_id)).purpose != "batch":
+        caller, batch = caller_of(request), _new_batch(await read_body(request), work.model)
+        if (await in_store(store.files.get, caller, batch.input_file_id)).purpose != "batch":
             raise RequestError("input_file_id", "names a batch's results: upload its requests")
-        await in_store(store.batches.add, batch)
+        await in_store(store.batches.add, caller, batch)
         work.wake()
         return json_response(_shown(batch))
 
@@ -71,18 +72,22 @@ def routes(store: Store, work: BatchWork) -> APIRouter:
     )
     async def list_batches(request: Request) -> Response:
         page = Page(request, _DEFAULT_PAGE, _MAX_PAGE)
-        found = await in_store(store.batches.page, page.after, page.limit + 1, page.ascends)
+        found = await in_store(
+            store.batches.page, caller_of(request), page.after, page.limit + 1, page.ascends
+        )
         return json_response(page.of(list(map(_shown, found))))
 
     @router.get("/v1/batches/{batch_id}")
     @described("Tells how far a batch has come.", reply=_BATCH)
-    async def retrieve_batch(batch_id: str) -> Response:
-        return json_response(_shown(await in_store(store.batches.get, batch_id)))
+    async def retrieve_batch(request: Request, batch_id: str) -> Response:
+        return json_response(
+            _shown(await in_store(store.batches.get, caller_of(request), batch_id))
+        )
 
     @router.post("/v1/batches/{batch_id}/cancel")
     @described("Stops a batch, and keeps its results so far.", reply=_BATCH)
-    async def cancel_batch(batch_id: str) -> Response:
-        batch = await in_store(store.batches.cancel, batch_id)
+    async def cancel_batch(request: Request, batch_id: str) -> Response:
+        batch = await in_store(store.batches.cancel, caller_of(request), batch_id)
         if batch.status in ("completed", "failed"):
             raise RequestError("batch_id", f"the batch has already {batch.status}")
         work.wake()
@@ -113,6 +118,6 @@ def _new_batch(body: Body, model: str) -> Batch:
 
 def _shown(batch: Batch) -> Json:
     shown: Json = msgspec.to_builtins(batch)
-    del shown["output_lifetime_s"]
+    del shown["output_lifetime_s"], shown["tenant"], shown["made_with"]
     errors = {"object": "list", "data": shown["errors"]} if batch.errors else None
     return shown | {"object": "batch", "errors": errors, "expires_at": None}

@@ -1,12 +1,14 @@
 """/v1/files."""
 
+import errno
 import os
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
+from http import HTTPStatus
 from typing import BinaryIO, cast
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -16,6 +18,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.server.body import chunks
 from sapwood.server.description import described, noted
+from sapwood.server.guard import caller_of
 from sapwood.server.responses import json_response
 from sapwood.server.stored.access import (
     Page,
@@ -58,6 +61,8 @@ def routes(files: Files) -> APIRouter:
         "Stores a batch's input.", body=_UPLOAD, body_type="multipart/form-data", reply=_FILE
     )
     async def upload_file(request: Request) -> Response:
+        tenant = caller_of(request).tenant
+        await in_store(files.check_room, tenant)
         form = await _read_form(request)
         try:
             upload = form.get("file")
@@ -68,7 +73,7 @@ def routes(files: Files) -> APIRouter:
             # Only ever a label: the content is kept under its id.
             filename = fields.string("filename", upload.filename, MAX_FILENAME_CHARACTERS)
             content = _content(upload.file)
-            file = await in_store(files.add, content, filename, "batch", _lifetime_s(form))
+            file = await in_store(files.add, tenant, content, filename, "batch", _lifetime_s(form))
         finally:
             await form.close()
         return json_response(_shown(file))
@@ -81,18 +86,20 @@ def routes(files: Files) -> APIRouter:
     )
     async def list_files(request: Request) -> Response:
         page, purpose = Page(request, _MAX_PAGE, _MAX_PAGE), request.query_params.get("purpose")
-        found = await in_store(files.page, page.after, page.limit + 1, page.ascends, purpose)
+        found = await in_store(
+            files.page, caller_of(request), page.after, page.limit + 1, page.ascends, purpose
+        )
         return json_response(page.of(list(map(_shown, found))))
 
     @router.get("/v1/files/{file_id}")
     @described("Describes a file.", reply=_FILE)
-    async def retrieve_file(file_id: str) -> Response:
-        return json_response(_shown(await in_store(files.get, file_id)))
+    async def retrieve_file(request: Request, file_id: str) -> Response:
+        return json_response(_shown(await in_store(files.get, caller_of(request), file_id)))
 
     @router.get("/v1/files/{file_id}/content")
     @described("Downloads a file.", reply=bytes, reply_type="application/octet-stream")
-    async def download_file(file_id: str) -> Response:
-        content = await in_store(files.open, file_id)
+    async def download_file(request: Request, file_id: str) -> Response:
+        content = await in_store(files.open, caller_of(request), file_id)
         headers = {
             "content-length": str(os.fstat(content.fileno()).st_size),
             "content-disposition": f'attachment; filename="{file_id}.jsonl"',
@@ -105,8 +112,8 @@ def routes(files: Files) -> APIRouter:
         "Deletes a file. A batch that reads it runs on.",
         reply={"id!": str, "object!": "file", "deleted!": bool},
     )
-    async def delete_file(file_id: str) -> Response:
-        await in_store(files.delete, file_id)
+    async def delete_file(request: Request, file_id: str) -> Response:
+        await in_store(files.delete, caller_of(request), file_id)
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
     return router
@@ -122,6 +129,11 @@ async def _read_form(request: Request) -> FormData:
             return await parser.parse()
         except (MultiPartException, ValueError) as error:  # the latter from older Starlettes
             raise RequestError("body", f"not a valid form ({error!s:.100})") from None
+        except OSError as error:
+            message = f"the upload cannot be kept in the temporary folder ({error.strerror})"
+            if error.errno == errno.ENOSPC:
+                message = f"the disk is full: {message}"
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, message) from None
 
 
 def _lifetime_s(form: FormData) -> int | None:

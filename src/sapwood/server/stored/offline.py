@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,16 +13,22 @@ from sapwood.engine.core import Core
 from sapwood.engine.progress import progress
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
+from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.server.stored.lines import Line, read_lines
+from sapwood.server.stored.provenance import provenance_of
 from sapwood.server.stored.runner import Result, Runner
 from sapwood.storage.output import Output
+from sapwood.storage.provenance import Provenance
 
 _MAX_SHOWN_ERRORS = 10
 _QUEUE_FACTOR = 4  # the scheduler orders what waits by shared prefix, so let it see ahead
 
 
-def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool) -> None:
-    """Raises StartupError for a file that it must not use, before the model is loaded."""
+def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool) -> int:
+    """Returns how many lines failed.
+
+    Raises StartupError for a file that it must not use, before the model is loaded.
+    """
     if target.is_file() and target.samefile(source):
         raise StartupError("--output: is the input file: name another")
     with source.open("rb") as given:
@@ -33,12 +39,19 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
         ids = [line.id for line in lines()]
         if not ids:
             raise StartupError("--input: the file has no requests")
-        with closing(Output(target, ids, overwrites)) as output:
+        made_with = cache(partial(provenance_of, settings))
+        with closing(Output(target, ids, overwrites, made_with)) as output:
+            if output.num_unchecked:
+                print(
+                    f"{output.num_unchecked:,} results are from a Sapwood that did not record its "
+                    "settings, and are kept: if those were others, pass --overwrite",
+                    file=sys.stderr,
+                )
             num_kept = len(output)
             errors: dict[int, str] = {}
             if num_left := len(ids) - num_kept:
                 left = (line for line in lines() if line.id not in output)
-                errors = _answer(settings, left, num_left, output)
+                errors = _answer(settings, made_with(), left, num_left, output)
             output.sort()
 
     for number in sorted(errors)[:_MAX_SHOWN_ERRORS]:
@@ -47,10 +60,11 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
     counts += f" ({num_kept:,} by an earlier run)" * bool(num_kept)
     counts += f", {len(errors):,} failed" * bool(errors)
     print(f"{counts}: {target}", file=sys.stderr)
+    return len(errors)
 
 
 def _answer(
-    settings: Settings, lines: Iterator[Line], count: int, output: Output
+    settings: Settings, made_with: Provenance, lines: Iterator[Line], count: int, output: Output
 ) -> dict[int, str]:
     """Returns the message for each line that failed."""
     errors = {}
@@ -64,8 +78,8 @@ def _answer(
                 if result.problem:
                     errors[result.line.number] = result.problem.message
 
-            runner = Runner(core, _QUEUE_FACTOR * core.info.max_running_requests)
-            asyncio.run(runner.run(lines, keep))
+            runner = Runner(core, _QUEUE_FACTOR * core.info.max_running_requests, made_with)
+            asyncio.run(runner.run(lines, ANONYMOUS, keep))
     finally:
         core.shutdown()
     return errors

@@ -18,7 +18,6 @@ from sapwood.engine.generation import Generation
 from sapwood.engine.job import Job
 from sapwood.engine.native import NativeReplies
 from sapwood.protocol.errors import RequestError, WorkerError
-from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.server.body import Body
 from sapwood.server.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.openai.chat import prepare_chat
@@ -27,6 +26,7 @@ from sapwood.server.pooling import prepare_embeddings
 from sapwood.server.responses import encode
 from sapwood.server.stored.lines import Line
 from sapwood.server.stored.responses.request import prepare_unstored
+from sapwood.storage.provenance import Provenance
 
 logger = logging.getLogger(__name__)
 
@@ -69,29 +69,39 @@ class Result:
 class Runner:
     """All the files that it runs at once share `max_choices` places in the engine."""
 
-    def __init__(self, core: Core, max_choices: int) -> None:
+    def __init__(self, core: Core, max_choices: int, made_with: Provenance | None = None) -> None:
+        """Each answer's record repeats `made_with`, if that is given."""
         self._core = core
+        self._extras = {"made_with": made_with} if made_with else {}
         self._places = _Places(max_choices)
 
-    async def run(self, lines: Iterator[Line], keep: Callable[[Result], Awaitable[None]]) -> None:
+    async def run(
+        self, lines: Iterator[Line], tenant: str, keep: Callable[[Result], Awaitable[None]]
+    ) -> None:
         """Calls `keep` once for each line, as it ends. Raises WorkerError if the engine is gone."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 while line := await asyncio.to_thread(next, lines, None):
                     # One line is prepared at a time, and none far ahead of its turn.
                     has_begun = asyncio.Event()
-                    tasks.create_task(self._settle(line, has_begun, keep))
+                    tasks.create_task(self._settle(line, tenant, has_begun, keep))
                     await has_begun.wait()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
     async def _settle(
-        self, line: Line, has_begun: asyncio.Event, keep: Callable[[Result], Awaitable[None]]
+        self,
+        line: Line,
+        tenant: str,
+        has_begun: asyncio.Event,
+        keep: Callable[[Result], Awaitable[None]],
     ) -> None:
         for attempt in range(1, MAX_ATTEMPTS + 1):
             try:
                 # The last attempt runs alone, so that no other line can be what kills the worker.
-                result = await self._answer(line, has_begun, is_alone=attempt == MAX_ATTEMPTS)
+                result = await self._answer(
+                    line, tenant, has_begun, is_alone=attempt == MAX_ATTEMPTS
+                )
                 break
             except ANSWERED_ERRORS as error:
                 if isinstance(error, WorkerError) and self._core.supervisor.is_gone:
@@ -106,13 +116,15 @@ class Runner:
         await keep(result)
         has_begun.set()
 
-    async def _answer(self, line: Line, has_begun: asyncio.Event, is_alone: bool) -> Result:
+    async def _answer(
+        self, line: Line, tenant: str, has_begun: asyncio.Event, is_alone: bool
+    ) -> Result:
         if line.error:
             raise line.error
         if line.url not in ENDPOINTS:
             problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(line.url)}"
             raise RequestError("url", problem)
-        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body, ANONYMOUS)
+        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body, tenant)
         prepared = await self._when_taken(prepare)
 
         async def submit() -> Generation:
@@ -125,7 +137,7 @@ class Runner:
             if finish and finish.reason == "abort":  # a cut reply is no result
                 raise HTTPException(finish.status_code or 503, finish.message or "was aborted")
         record = await asyncio.to_thread(
-            lambda: _record(line, HTTPStatus.OK, prepared.whole(results))
+            lambda: _record(line, HTTPStatus.OK, prepared.whole(results), **self._extras)
         )
         num_tokens = sum(delta.completion_tokens for delta in results)
         return Result(line, record, None, num_tokens)
@@ -158,11 +170,13 @@ def error_code(problem: Problem) -> str:
     return "server_error" if is_ours else "invalid_request"
 
 
-def _record(line: Line, status: HTTPStatus, body: object, error: object = None) -> bytes:
+def _record(
+    line: Line, status: HTTPStatus, body: object, error: object = None, **extras: object
+) -> bytes:
     response = {"status_code": status.value, "request_id": line.id, "body": body}
     record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
     # JSON allows these raw, but `str.splitlines` would cut a record at them.
-    encoded = encode(record)
+    encoded = encode(record | extras)
     for separator in "\x85\u2028\u2029":
         encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return encoded + b"\n"

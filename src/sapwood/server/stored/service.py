@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
 from fastapi import APIRouter
 
 from sapwood.engine.core import Core
-from sapwood.protocol.errors import StartupError
-from sapwood.server.stored import batches, files
+from sapwood.protocol.tenants import ANONYMOUS, tenant_of
+from sapwood.server.stored import batches, files, transfer
 from sapwood.server.stored.batch_work import BatchWork
 from sapwood.server.stored.responses import routes as responses
 from sapwood.server.stored.responses.background import Background
@@ -24,9 +25,19 @@ class Stored:
     def __init__(self, core: Core) -> None:
         settings = core.settings
         self._core = core
-        self._store = Store(settings.file_storage_path, int(settings.max_storage_gb * 2**30))
+        clients = [*dict.fromkeys(map(tenant_of, settings.api_key))] or [ANONYMOUS]
+        admin_key, hours = settings.admin_api_key, settings.response_lifetime_hours
+        self._tenants = {*clients, tenant_of(admin_key)} if admin_key else set(clients)
+        self._store = Store(
+            settings.file_storage_path,
+            int(settings.max_storage_gb * 2**30),
+            clients,
+            hours and hours * 3600,
+            is_disabled=settings.disable_storage,
+        )
+        self._complaints: set[str] = set()
         self._has_news = asyncio.Event()
-        self._batches = BatchWork(core, self._store.batches, self._has_news.set)
+        self._batches = BatchWork(core, self._store.batches, self._tenants, self._has_news.set)
         self._background = Background(self._store.responses, self._has_news.set)
         self._looking: asyncio.Task[None] | None = None
 
@@ -35,15 +46,14 @@ class Stored:
             files.routes(self._store.files),
             batches.routes(self._store, self._batches),
             responses.routes(self._core, self._store.responses, self._background),
+            transfer.routes(self._store, self._tenants, self._has_news.set),
         ]
 
     async def start(self) -> None:
-        """Resumes unfinished batches. Raises StartupError if the folder cannot be used."""
-        try:
+        """Resumes unfinished batches. A store that cannot be used stops only its own routes."""
+        if not self._core.settings.disable_storage:
             await self._look()
-        except StorageError as error:
-            raise StartupError(str(error)) from error
-        self._looking = asyncio.create_task(self._keep_looking())
+            self._looking = asyncio.create_task(self._keep_looking())
 
     async def stop(self) -> None:
         """Batches stop at once, to resume at the next start. The routes go on working."""
@@ -58,19 +68,21 @@ class Stored:
         self._store.close()
 
     async def _keep_looking(self) -> None:
-        complaint = None
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_S):
                     await self._has_news.wait()
             self._has_news.clear()
-            try:
-                await self._look()
-            except StorageError as error:
-                if complaint != (complaint := str(error)):
-                    logger.error("%s", complaint)
+            await self._look()
 
     async def _look(self) -> None:
-        await self._batches.look()
-        await self._background.look()
-        await asyncio.to_thread(self._store.purge)
+        complaints = set()
+        purge = partial(asyncio.to_thread, self._store.purge)
+        for step in (self._batches.look, self._background.look, purge):
+            try:
+                await step()
+            except StorageError as error:
+                complaints.add(str(error))
+        for complaint in complaints - self._complaints:
+            logger.error("%s", complaint)
+        self._complaints = complaints

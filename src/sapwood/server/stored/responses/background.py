@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from functools import partial
 
 from sapwood.engine.generation import Generation
+from sapwood.protocol.tenants import Caller
 from sapwood.server.stored.access import in_store
 from sapwood.server.stored.responses.output import Output
 from sapwood.storage.errors import StorageError
@@ -21,11 +23,11 @@ class Background:
         self._responses = responses
         self._running: dict[str, _Running] = {}
 
-    async def start(self, output: Output, generation: Generation) -> None:
+    async def start(self, tenant: str, output: Output, generation: Generation) -> None:
         """Returns once the response is stored as in progress, and before it has changed."""
         try:
             await in_store(
-                self._responses.add, output.response, output.input_items, output.job.stream
+                self._responses.add, tenant, output.response, output.input_items, output.job.stream
             )
         except BaseException:
             generation.close()
@@ -34,14 +36,17 @@ class Background:
         running = self._running[response_id] = _Running(output, generation, self._responses)
         running.task.add_done_callback(lambda _: self._running.pop(response_id))
 
-    async def events(self, response_id: str, first: int) -> AsyncGenerator[bytes, None]:
+    async def events(
+        self, caller: Caller, response_id: str, first: int
+    ) -> AsyncGenerator[bytes, None]:
         """Those of a response that was made with `stream`, from the sequence number `first`."""
         if running := self._running.get(response_id):
             async for event in running.follow(first):
                 yield event
             return
+        read = partial(asyncio.to_thread, self._responses.events, caller, response_id)
         with suppress(StorageError):  # deleted meanwhile: the stream just ends, as on a cancel
-            while (stored := await asyncio.to_thread(self._responses.events, response_id)) == b"":
+            while (stored := await read()) == b"":
                 await asyncio.sleep(_POLL_S)
             for event in (stored or b"").split(b"\n\n")[first:-1]:
                 yield event + b"\n\n"
@@ -68,6 +73,7 @@ class _Running:
         self._events: list[bytes] = []
         self._has_news = asyncio.Event()
         self._is_ending = False
+        self._is_kept = False
         self.task = asyncio.create_task(self._run(generation))
         self.task.add_done_callback(lambda _: generation.close())
         self.task.add_done_callback(lambda _: self._announce())
@@ -90,11 +96,14 @@ class _Running:
             if self._output.job.stream:
                 self._events.append(event)
                 self._announce()
+        if not self._is_kept:  # so it has failed, and its last event says why
+            self._responses.hold(self._output.response, b"".join(self._events) or None)
 
     async def _keep(self, last_event: bytes) -> None:
         self._is_ending = True
         events = b"".join([*self._events, last_event]) if self._output.job.stream else None
         await in_store(self._responses.finish, self._output.response, events)
+        self._is_kept = True
 
     def _announce(self) -> None:
         self._has_news.set()

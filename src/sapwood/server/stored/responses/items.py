@@ -8,6 +8,7 @@ from sapwood.protocol.json import Json
 from sapwood.storage.folder import new_id
 
 MAX_ITEMS = 10_000
+_GAP = "\n\n"  # between texts that came apart, and that a template takes as one
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 
 
@@ -21,11 +22,11 @@ def items_of(given: object) -> list[Json]:
 
 
 def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
-    # A call is incomplete where an earlier response was cut short in its arguments.
-    items = [x for x in items if (x["type"], x["status"]) != ("function_call", "incomplete")]
+    answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
+    items = [_as_text(x) if _is_cut_call(x) and x["call_id"] not in answered else x for x in items]
     opening = list(takewhile(lambda item: _role(item) == "system", items))
     # Many templates allow only one system message.
-    system = "\n\n".join(filter(None, [instructions, *(_text([item]) for item in opening)]))
+    system = _GAP.join(filter(None, [instructions, _text(opening)]))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for role, run in groupby(items[len(opening) :], _role):
         if role == "assistant":
@@ -35,9 +36,21 @@ def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
                 {"role": role, "tool_call_id": x["call_id"], "content": _chat_content(x["output"])}
                 for x in run
             )
+        elif role == "system":
+            messages += ({"role": role, "content": _text([x])} for x in run)
         else:
             messages += ({"role": role, "content": _chat_content(x["content"])} for x in run)
     return messages
+
+
+def _is_cut_call(item: Json) -> bool:
+    return (item["type"], item["status"]) == ("function_call", "incomplete")
+
+
+def _as_text(call: Json) -> Json:
+    """A call that was cut short in its arguments was never made, but the model did write it."""
+    text = f"{call['name']}({call['arguments']}"
+    return {"type": "message", "role": "assistant", "content": [{"text": text}]}
 
 
 def _role(item: Json) -> str:
@@ -64,7 +77,8 @@ def _assistant_turn(items: list[Json]) -> Json:
 
 
 def _text(items: list[Json]) -> str:
-    return "".join(part["text"] for x in items for part in x["content"] or x.get("summary", ()))
+    parts = (part for item in items for part in (*item.get("summary", ()), *item["content"]))
+    return _GAP.join(part["text"] for part in parts if part["text"])
 
 
 def _chat_content(content: str | list[Json]) -> str | list[Json]:
@@ -119,10 +133,7 @@ def _parts(name: str, content: object, role: str) -> list[Json]:
         content = [{"type": "input_text", "text": content}]
     if not isinstance(content, list) or len(content) > MAX_ITEMS:
         raise RequestError(name, f"must be a string, or a list of at most {MAX_ITEMS} parts")
-    parts = [_part(f"{name}[{place}]", part, role) for place, part in enumerate(content)]
-    if _ROLES.get(role) == "system":
-        return [{"type": "input_text", "text": "".join(part["text"] for part in parts)}]
-    return parts
+    return [_part(f"{name}[{place}]", part, role) for place, part in enumerate(content)]
 
 
 def _part(name: str, part: object, role: str) -> Json:

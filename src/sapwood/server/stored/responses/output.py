@@ -175,4 +175,5 @@ class Output:
         for _ in self._close("incomplete"):
             pass
         code = "invalid_prompt" if problem.status == HTTPStatus.BAD_REQUEST else "server_error"
-        self.response |= {"status": "failed", "error": {"code": code, "message": problem.message}}
+        error = {"code": code, "message": problem.message}
+        self.response |= {"status": "failed", "error": error, "completed_at": None}

@@ -46,9 +46,10 @@ def prepare_response(core: Core, body: Body, tenant: str, history: list[Json]) -
     if body.get("input") is None and not history:
         raise RequestError("input", "is required: give a string, or a list of items")
     items = history + items_of([] if body.get("input") is None else body["input"])
-    response = _new_response(body)
+    response = _new_response(body, can_store=not core.settings.disable_storage)
     text, tools = response["text"], response["tools"]
     functions, tool_choice = _chat_tools(tools, response["tool_choice"])
+    verbosity = text.get("verbosity") or body.get("verbosity")
     wants_logprobs = _LOGPROBS in fields.strings("include", body.get("include"), 64, 256)
 
     chat_body = {
@@ -58,7 +59,7 @@ def prepare_response(core: Core, body: Body, tenant: str, history: list[Json]) -
         "n": 1,  # whatever the server prefers
         "max_tokens": body.get("max_output_tokens"),
         "response_format": _chat_format(text["format"]),
-        "verbosity": None if text.get("verbosity") == "medium" else text.get("verbosity"),
+        "verbosity": None if verbosity == "medium" else verbosity,
         "reasoning_effort": response["reasoning"]["effort"],
         "logprobs": wants_logprobs or bool(body.get("top_logprobs")),
         "tools": functions or None,
@@ -87,15 +88,18 @@ def _refuse_what_is_lacking(body: Body) -> None:
         raise RequestError("truncation", "must be auto or disabled")
 
 
-def _new_response(body: Body) -> Json:
+def _new_response(body: Body, can_store: bool) -> Json:
     """What it repeats unchecked, chat checks."""
     background = fields.flag("background", body.get("background"))
-    store = fields.flag("store", body.get("store"), default=True)
+    store = fields.flag("store", body.get("store"), default=True) and can_store
+    if background and not can_store:
+        raise RequestError("background", "needs the store, which --disable-storage has turned off")
     if background and not store:
         raise RequestError("background", "needs store to be true, or nothing could be fetched")
     if not isinstance(body.get("instructions"), str | None):
         raise RequestError("instructions", "must be a string")
     text, reasoning = _object("text", body), _object("reasoning", body)
+    effort = reasoning.get("effort", body.get("reasoning_effort"))
     repeated = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
     return {
         "id": new_id("resp_"),
@@ -114,7 +118,7 @@ def _new_response(body: Body) -> Json:
         "parallel_tool_calls": fields.flag(
             "parallel_tool_calls", body.get("parallel_tool_calls"), default=True
         ),
-        "reasoning": {"effort": reasoning.get("effort"), "summary": None},
+        "reasoning": {"effort": effort, "summary": None},
         "text": text | {"format": text.get("format") or {"type": "text"}},
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": [] if body.get("tools") is None else body["tools"],
@@ -131,8 +135,8 @@ def _object(name: str, body: Body) -> Json:
 
 def _chat_format(given: object) -> Json:
     match given:
-        case {"type": "text" | "json_object" as kind}:
-            return {"type": kind}
+        case {"type": "text" | "json_object" as kind, **rest}:  # which may hold a schema
+            return {"type": kind, **rest}
         case {"type": "json_schema", "schema": dict(schema), **rest}:
             return {"type": "json_schema", "json_schema": {**rest, "schema": schema}}
     raise RequestError(

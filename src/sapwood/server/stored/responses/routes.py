@@ -9,11 +9,12 @@ from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.protocol.tenants import Caller
 from sapwood.server.body import read_body
 from sapwood.server.description import described, noted
 from sapwood.server.guard import caller_of
 from sapwood.server.named_events import NamedEvents
-from sapwood.server.responses import json_response, results_of
+from sapwood.server.responses import first_news, json_response, results_of
 from sapwood.server.stored.access import Page, as_number, in_store, page_query, page_shape
 from sapwood.server.stored.responses import shapes
 from sapwood.server.stored.responses.background import Background
@@ -27,9 +28,9 @@ _DEFAULT_PAGE, _MAX_PAGE = 20, 100
 def routes(core: Core, responses: Responses, background: Background) -> APIRouter:
     router = APIRouter()
 
-    async def keep(output: Output, _last_event: bytes = b"") -> None:
+    async def keep(tenant: str, output: Output, _last_event: bytes = b"") -> None:
         if output.response["store"]:
-            await in_store(responses.add, output.response, output.input_items)
+            await in_store(responses.add, tenant, output.response, output.input_items)
 
     @router.post("/v1/responses")
     @described(
@@ -40,21 +41,22 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
         events=shapes.EVENT,
     )
     async def create_response(request: Request) -> Response:
-        body = await read_body(request)
-        history = await _history(responses, body.get("previous_response_id"))
-        output = await asyncio.to_thread(
-            prepare_response, core, body, caller_of(request).tenant, history
-        )
+        body, caller = await read_body(request), caller_of(request)
+        history = await _history(responses, caller, body.get("previous_response_id"))
+        output = await asyncio.to_thread(prepare_response, core, body, caller.tenant, history)
+        if output.response["store"]:
+            await in_store(responses.check_room, caller.tenant)
         generation, response = core.submit(output.job), output.response
         if response["background"]:
-            await background.start(output, generation)
+            await background.start(caller.tenant, output, generation)
             if output.job.stream:
-                return NamedEvents(background.events(response["id"], 0))
+                return NamedEvents(background.events(caller, response["id"], 0))
             return json_response(response)
         if output.job.stream:
-            return NamedEvents(output.events(generation, partial(keep, output)))
+            await first_news(request, generation)
+            return NamedEvents(output.events(generation, partial(keep, caller.tenant, output)))
         await asyncio.to_thread(output.whole, await results_of(request, generation))
-        await keep(output)
+        await keep(caller.tenant, output)
         return json_response(response)
 
     @router.get("/v1/responses/{response_id}")
@@ -65,20 +67,21 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
         events=shapes.EVENT,
     )
     async def retrieve_response(request: Request, response_id: str) -> Response:
-        response, query = await in_store(responses.get, response_id), request.query_params
+        caller, query = caller_of(request), request.query_params
+        response = await in_store(responses.get, caller, response_id)
         if query.get("stream", "false").lower() not in ("true", "1"):
             return json_response(response)
         after = as_number(query.get("starting_after"))
         first = 1 + fields.integer("starting_after", after, 0, fields.INT64_MAX, default=-1)
-        if await in_store(responses.events, response_id) is None:
+        if await in_store(responses.events, caller, response_id) is None:
             problem = "only a response made with background and stream can be streamed again"
             raise RequestError("stream", f"{problem}, and not once it is cancelled or cut off")
-        return NamedEvents(background.events(response_id, first))
+        return NamedEvents(background.events(caller, response_id, first))
 
     @router.post("/v1/responses/{response_id}/cancel")
     @described("Stops a background response.", reply=shapes.RESPONSE)
-    async def cancel_response(response_id: str) -> Response:
-        response = await in_store(responses.cancel, response_id)
+    async def cancel_response(request: Request, response_id: str) -> Response:
+        response = await in_store(responses.cancel, caller_of(request), response_id)
         if not response["background"]:
             raise RequestError("response_id", "only a background response can be cancelled")
         background.wake()
@@ -88,8 +91,8 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
     @described(
         "Deletes a stored response.", reply={"id!": str, "object!": "response", "deleted!": bool}
     )
-    async def delete_response(response_id: str) -> Response:
-        await in_store(responses.delete, response_id)
+    async def delete_response(request: Request, response_id: str) -> Response:
+        await in_store(responses.delete, caller_of(request), response_id)
         background.wake()
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
@@ -101,7 +104,7 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
     )
     async def list_input_items(request: Request, response_id: str) -> Response:
         page = Page(request, _DEFAULT_PAGE, _MAX_PAGE)
-        items = await in_store(responses.input_items, response_id)
+        _, items = await in_store(responses.with_input_items, caller_of(request), response_id)
         items = items if page.ascends else items[::-1]
         ids = [None, *(item["id"] for item in items)]
         if page.after not in ids:
@@ -111,11 +114,11 @@ def routes(core: Core, responses: Responses, background: Background) -> APIRoute
     return router
 
 
-async def _history(responses: Responses, previous_id: object) -> list[Json]:
+async def _history(responses: Responses, caller: Caller, previous_id: object) -> list[Json]:
     if previous_id is None:
         return []
     previous_id = fields.string("previous_response_id", previous_id, 256)
-    previous = await in_store(responses.get, previous_id)
+    previous, items = await in_store(responses.with_input_items, caller, previous_id)
     if previous["status"] == "in_progress":
         raise RequestError("previous_response_id", "is still in progress: wait for its end")
-    return [*await in_store(responses.input_items, previous_id), *previous["output"]]
+    return [*items, *previous["output"]]
