@@ -135,8 +135,8 @@ def _object(name: str, body: Body) -> Json:
 
 def _chat_format(given: object) -> Json:
     match given:
-        case {"type": "text" | "json_object" as kind, **rest}:  # which may hold a schema
-            return {"type": kind, **rest}
+        case {"type": "text" | "json_object" | "regex" | "grammar"} if isinstance(given, dict):
+            return given  # chat knows every spelling of these
         case {"type": "json_schema", "schema": dict(schema), **rest}:
             return {"type": "json_schema", "json_schema": {**rest, "schema": schema}}
     raise RequestError(
