@@ -38,13 +38,16 @@ def server():
         server.shutdown()
 
 
-def test_a_key_goes_to_no_proxy_and_after_no_redirect(server, monkeypatch):
+def test_only_other_machines_are_reached_by_proxy_and_no_redirect_is_followed(server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)  # which would be sent the whole URL as its path
     monkeypatch.setenv("no_proxy", "")
     server.replies(b"HTTP/1.0 307 Moved\r\nLocation: /elsewhere\r\n\r\n")
     with pytest.raises(StatusError, match="307"):
         Connection(server.url, 30).call("POST", "/here", "acorn")
     assert server.requests == [("/here", "Bearer acorn")]
+    server.replies(OK)
+    Connection("http://grove.invalid", 30).call("POST", "/there")
+    assert server.requests[-1] == ("http://grove.invalid/there", None)
 
 
 def test_a_bad_key_is_not_quoted(server):

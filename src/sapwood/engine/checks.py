@@ -264,10 +264,11 @@ class Checker:
     def _fit(self, source: str, context: Context, params: Params) -> tuple[Context, int]:
         """The prompt and its most new tokens, which together fit a request."""
         limit, truncates = self._info.max_request_tokens, self._settings.allow_auto_truncate
-        if len(context) >= limit:
+        longest = limit - (self._info.task == "generate")  # which needs room for a token
+        if len(context) > longest:
             if not truncates:
                 raise self._reader.too_long(source, len(context))
-            context = context.cut(limit - 1, source)
+            context = context.cut(longest, source)
 
         length = len(context)
         room = limit - length

@@ -34,9 +34,9 @@ def _storage(settings: Settings) -> str:
     if settings.disable_storage:
         return "none: no prompt is kept on disk"
     hours = settings.response_lifetime_hours
-    until = f"Responses for {hours:g} h" if hours else "until deleted (or --disable-storage)"
+    until = f" for {hours:g} h" if hours else ""
     folder = Path(settings.file_storage_path).expanduser().absolute()
-    return f"prompts of Responses, files and batches are kept in {folder}, {until}"
+    return f"prompts are kept in {folder}: those of Responses{until}, and files and batches"
 
 
 def _curl_command(core: Core) -> str:

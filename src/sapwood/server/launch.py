@@ -55,7 +55,8 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
     _check_folders(settings)
-    check_folder(settings.file_storage_path)
+    if not settings.disable_storage:
+        check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])

@@ -1,4 +1,4 @@
-"""A client of one server. A key goes to that address alone: to no proxy, and after no redirect."""
+"""A client of one server. It follows no redirect, and reaches this machine through no proxy."""
 
 import json
 import ssl
@@ -11,6 +11,7 @@ import httpx
 from sapwood.protocol.sse import DONE, SseReader
 
 _MAX_ERROR_BYTES = 1 << 16
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class StatusError(RuntimeError):
@@ -49,7 +50,7 @@ class Connection:
                 headers=headers,
                 timeout=self._timeout_s,
                 verify=self._verify,
-                trust_env=False,
+                trust_env=httpx.URL(self._base_url).host not in _THIS_MACHINE,
             ) as response:
                 if not response.is_success:
                     text = next(response.iter_raw(_MAX_ERROR_BYTES), b"").decode(errors="replace")

@@ -95,8 +95,6 @@ class Settings(
             raise ValueError("ssl_certfile: a private key needs its certificate")
         if self.allow_remote_management and (self.api_key or self.admin_api_key):
             raise ValueError("allow_remote_management: a key decides who may manage; drop one")
-        if self.disable_storage and self.response_lifetime_hours:
-            raise ValueError("response_lifetime_hours: disable_storage keeps no response; drop one")
         if self.tp_size % self.nnodes:
             raise ValueError(f"tp_size: must be a multiple of nnodes, which is {self.nnodes}")
         if self.node_rank >= self.nnodes:

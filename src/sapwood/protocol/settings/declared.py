@@ -88,8 +88,8 @@ class Server:
     disable_storage: bool = setting(
         False, "Keep nothing on disk: no files, no batches and no stored responses."
     )
-    response_lifetime_hours: float | None = setting(
-        None, "Delete each stored response this long after it was made.", unset="never", above=0
+    response_lifetime_hours: float = setting(
+        720.0, "Delete each stored response this long after it was made. 0: never.", at_least=0
     )
     watchdog_timeout: float = setting(
         300.0, "Seconds without a sign of life after which the worker is replaced.", above=0
@@ -181,7 +181,9 @@ class Scheduling:
         "A step's token budget, shared by prompts and outputs. 0 or less: `--max-prefill-tokens`.",
         unset="automatic",
     )
-    max_prefill_tokens: int = setting(16384, "A cap on a step's token budget.", at_least=1)
+    max_prefill_tokens: int = setting(
+        16384, "A cap on a step's token budget, and on a prompt that cannot be chunked.", at_least=1
+    )
     enable_mixed_chunk: bool = setting(False, "Never needed: prompts and outputs share steps.")
     schedule_policy: str = setting(
         "lpm",
