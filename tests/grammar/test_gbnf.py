@@ -61,7 +61,7 @@ def random_grammar(rng):
 
 
 @pytest.mark.parametrize(
-    ("num_grammars", "limits"), [(100, {}), (40, {"_MAX_EXACT": 0}), (10, {"_MAX_STEPS": 0})]
+    ("num_grammars", "limits"), [(100, {}), (40, {"_MAX_EXACT": 0}), (30, {"_MAX_STEPS": 0})]
 )
 def test_random_grammars_admit_what_xgrammar_does(monkeypatch, num_grammars, limits):
     for name, value in limits.items():  # as if the grammars were huge

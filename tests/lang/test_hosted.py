@@ -101,10 +101,8 @@ def speculating(expr):
 
 def test_openai_chat(mock):
     backend = use_openai(mock, "o3-mini", None, None, "Red.")
-    with pytest.warns(UserWarning, match="ignores top_k, regex"):
-        answer = sgl.gen("x", 9, n=2, top_k=3, regex="a")
-        state = say(sgl.user("What?" + sgl.image(RED)) + sgl.assistant(answer))
-        assert (state["x"], state.get_meta_info("x")) == (["Red.", "Red."], {})
+    state = say(sgl.user("What?" + sgl.image(RED)) + sgl.assistant(sgl.gen("x", 9, n=2)))
+    assert (state["x"], state.get_meta_info("x")) == (["Red.", "Red."], {})
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{RED_BASE64}"}}
     assert mock.requests[2] == {
         "path": "/chat/completions",
@@ -133,6 +131,8 @@ def test_azure(mock):
         ("Q" + sgl.gen("x"), "first thing in an assistant turn"),
         (sgl.assistant("A:" + sgl.gen("x")), "first thing in an assistant turn"),
         (sgl.assistant(sgl.gen_int("x")), "completion model"),
+        (sgl.assistant(sgl.gen("x", top_k=3, regex="a")), "cannot obey top_k, regex"),
+        (sgl.assistant(sgl.gen("x", json_schema="{}")), "cannot obey json_schema"),
         (sgl.assistant(sgl.select("x", ["a", "b"])), "completion model"),
     ],
 )
@@ -169,6 +169,13 @@ def test_speculation_on_a_completion_model(mock, texts):
     assert asked == [(200, None)] * len(texts)
 
 
+def test_text_written_ahead_does_not_serve_a_gen_with_a_constraint(mock):
+    use_openai(mock, "davinci-002", " Oak\nAge: old\n")
+    form = "Name:" + sgl.gen(stop="\n") + "\nAge:" + sgl.gen("age", stop="\n", regex="[0-9]+")
+    with pytest.warns(UserWarning), pytest.raises(KeyError, match="cannot obey regex"):
+        speculating(form)["age"]
+
+
 def test_speculation_on_a_chat_model(mock):
     use_openai(mock, "gpt-4o", "Sure!", "Name: Oak", "Name: Oak\nAge: 300", "Bye.")
     shown = sgl.user("One.") + sgl.assistant("Name: Elm\nAge: 9\n") + sgl.user("Another.")
@@ -201,9 +208,10 @@ def test_anthropic(mock):
     mock.texts += ["Red.", "Oak."]
     sgl.set_default_backend(sgl.Anthropic("claude", base_url=mock.url, api_key="none"))
     asked = sgl.system("Be brief.") + sgl.user(sgl.image(RED))
-    with pytest.warns(UserWarning, match="ignores presence_penalty"):
-        state = say(asked + sgl.assistant(sgl.gen(stop="\n", temperature=0, presence_penalty=1)))
-        assert [each["role"] for each in state.messages()] == ["system", "user", "assistant"]
+    with pytest.warns(UserWarning), pytest.raises(KeyError, match="cannot obey presence_penalty"):
+        say(asked + sgl.assistant(sgl.gen("x", presence_penalty=1)))["x"]
+    state = say(asked + sgl.assistant(sgl.gen(stop="\n", temperature=0, min_p=0.1)))
+    assert [each["role"] for each in state.messages()] == ["system", "user", "assistant"]
     source = {"type": "base64", "media_type": "image/png", "data": RED_BASE64}
     assert mock.requests[0] == {
         "path": "/v1/messages",

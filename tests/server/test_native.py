@@ -44,12 +44,6 @@ def test_generate_with_every_key_that_the_frontend_sends(server, method):
     assert response.json()["meta_info"]["finish_reason"] == {"type": "length", "length": 3}
 
 
-def test_a_sampling_parameter_in_the_wrong_place_is_logged(server):
-    params = {"max_new_tokens": 1}
-    server.post("/generate", text="Oak", sampling_params=params, top_p=0.5, log_metrics=True)
-    assert "unknown request fields: ['top_p']" in server.output
-
-
 def test_flush_empties_the_cache(server):
     server.post("/generate", input_ids=list(range(200)), sampling_params={"max_new_tokens": 1})
     assert server.wait_for(num_running=0)["cached_tokens"] > 0

@@ -21,7 +21,7 @@ SHARED = [
     *[("logit_bias", {str(VOCAB_SIZE): 1}), ("logit_bias", {"oak": 1}), ("logit_bias", [1])],
     *[("stop", [1]), ("stop_token_ids", [-1]), ("stop_regex", "(["), ("model", 3)],
     *[("stream_options", []), ("rid", 3), ("best_of", 2), ("suffix", "x"), ("lora_path", "a")],
-    *[("regex", "([a-"), ("ebnf", "root ::= 'a'"), ("json_schema", "{"), ("guided_json", {})],
+    *[("regex", "([a-"), ("ebnf", "root ::= 'a'"), ("json_schema", "{"), ("guided_json", 3)],
     *[("response_format", {"type": "oak"}), ("session_params", 3)],
     *[("tools", [{"type": "function"}]), ("tool_choice", "required")],
     *[("priority", 1), ("session_id", "a"), ("return_routed_experts", True), ("input_ids", [5])],

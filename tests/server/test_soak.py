@@ -67,7 +67,7 @@ def test_every_route_is_described(cramped):
 
 def test_generate_is_described_with_the_fields_that_it_takes():
     assert native_shapes.GENERATE_BODY.keys() == checks.NATIVE_FIELDS - {*checks.UNSUPPORTED_FIELDS}
-    assert native_shapes._SAMPLING_PARAMS.keys() == {*params._SUPPORTED}
+    assert native_shapes._SAMPLING_PARAMS.keys() == {*params.SUPPORTED}
 
 
 def test_examples_get_the_replies_described(cramped, operations):

@@ -28,14 +28,14 @@ _GREEDY_BELOW = 1e-6
 _HOTTEST = 1e20
 _LEAST_REPETITION_PENALTY = 1e-20
 
-_SUPPORTED = (
+SUPPORTED = (
     *("n", "max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "sampling_seed"),
     *("stop", "stop_regex", "stop_token_ids", "ignore_eos", "no_stop_trim", "stream_interval"),
     *("skip_special_tokens", "spaces_between_special_tokens", "custom_params", *KINDS),
 )
 _UNSUPPORTED = ("beam_width", "watermark")
-_KNOWN = frozenset({*_SUPPORTED, *_UNSUPPORTED})
+_KNOWN = frozenset({*SUPPORTED, *_UNSUPPORTED})
 
 
 def check_params(
@@ -51,7 +51,7 @@ def check_params(
     if not isinstance(given, Mapping):
         raise RequestError("sampling_params", f"must be an object, not {fields.shown(given)}")
     for name in given.keys() - _KNOWN:
-        closest = difflib.get_close_matches(str(name)[:40], _SUPPORTED, n=1)
+        closest = difflib.get_close_matches(str(name)[:40], SUPPORTED, n=1)
         hint = f"; did you mean {closest[0]}?" if closest else ""
         raise RequestError("sampling_params", f"has no field {fields.shown(name)}{hint}")
     fields.refuse_if_set(given, _UNSUPPORTED)

@@ -93,6 +93,8 @@ def gen(
     given = {key: value for key, value in locals().items() if value is not None}
     if choices and lora_path is not None:
         raise ValueError("lora_path: choices are scored under the run's adapter, so give it to run")
+    if choices and (regex or json_schema or dtype):
+        raise ValueError("choices: cannot be combined with regex, json_schema or dtype: give one")
     if choices:
         return select(name, choices, temperature or 0.0, choices_method or token_length_normalized)
 

@@ -15,6 +15,7 @@ class Lookahead:
     def __init__(self, num_tokens: int) -> None:
         self._num_tokens = num_tokens
         self._text = ""
+        self._sampling = SamplingParams()  # of that text. A gen that differs cannot use it.
         self._is_cut = False  # by the token limit, so that the last value may be incomplete
 
     def skip(self, text: str | None) -> None:
@@ -26,13 +27,18 @@ class Lookahead:
         self, backend: BaseBackend, transcript: Transcript, params: SamplingParams
     ) -> Completion:
         if params.stop and params.n == 1 and not params.dtype:
-            if self._text and (value := self._take(params)) is not None:
+            sampling = replace(params, max_new_tokens=0, stop=())
+            if (
+                self._text
+                and sampling == self._sampling
+                and (value := self._take(params)) is not None
+            ):
                 return Completion([value])
             num_tokens = max(params.max_new_tokens, self._num_tokens)
             ahead = backend.generate(
                 transcript, replace(params, max_new_tokens=num_tokens, stop=())
             )
-            self._text = ahead.texts[0]
+            self._text, self._sampling = ahead.texts[0], sampling
             self._is_cut = ahead.is_cut and num_tokens > params.max_new_tokens
             value = self._take(params)
             self._is_cut = ahead.is_cut

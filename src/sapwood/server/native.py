@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -9,25 +10,37 @@ from fastapi import APIRouter, Request, Response
 from sapwood.engine.checks import NATIVE_FIELDS
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
-from sapwood.engine.job import Job
+from sapwood.engine.job import NATIVE, Job
 from sapwood.engine.native import NativeReplies
+from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
 from sapwood.server.guard import caller_of
 from sapwood.server.native_shapes import CHOICE, GENERATE_BODY
 from sapwood.server.responses import encode, respond
-from sapwood.server.unknown import warn_of_unknown
+from sapwood.server.sampling import DECISIVE, SAMPLING_FIELDS, sampling_of
+from sapwood.server.spellings import constraint_of, without_constraints
+from sapwood.server.unknown import check_unknown
 
 _INSTANCE = {"text": str, "input_ids": [int], "input_embeds": [[float]], "image_data": object}
+_SAMPLING = SAMPLING_FIELDS | dict.fromkeys(
+    ("max_tokens", "max_completion_tokens"), "max_new_tokens"
+)
+_DECISIVE = {
+    **DECISIVE,
+    **{name: name for name in (*_SAMPLING, "lora_path", "cache_salt", "image_data")},
+    **dict.fromkeys(("return_logprob", "logprobs", "top_logprobs"), "return_logprob"),
+    **dict.fromkeys(("messages", "tools", "tool_choice"), "to /v1/chat/completions"),
+    "echo": "to /v1/completions",
+}
 
 
 def routes(core: Core) -> APIRouter:
     router = APIRouter()
 
     async def prepare(request: Request, body: Body) -> Job:
-        warn_of_unknown(body, NATIVE_FIELDS)
-        return await asyncio.to_thread(core.prepare, body, tenant=caller_of(request).tenant)
+        return await asyncio.to_thread(_prepare, core, body, caller_of(request).tenant)
 
     @router.api_route("/generate", methods=["POST", "PUT"])
     @described(
@@ -63,6 +76,33 @@ def routes(core: Core) -> APIRouter:
     return router
 
 
+def _prepare(core: Core, body: Body, tenant: str) -> Job:
+    """Sampling parameters beside `sampling_params` hold for every item of a batch."""
+    idle = {name for name in ("echo", "logprobs") if body.get(name) is False}
+    check_unknown(without_constraints(body), {*NATIVE_FIELDS, *_SAMPLING, *idle}, _DECISIVE)
+    stray, names = sampling_of(body, _SAMPLING), {}
+    if constraint := constraint_of(body):
+        stray |= constraint.params
+        names = {constraint.parameter: constraint.origin}
+    if stray:
+        given = body.get("sampling_params")
+        if isinstance(given, list):
+            body = body | {"sampling_params": [_joined(each, stray) for each in given]}
+        else:
+            body = body | {"sampling_params": _joined(given, stray)}
+    return core.prepare(body, replace(NATIVE, names=names), tenant)
+
+
+def _joined(params: object, stray: Body) -> object:
+    if not isinstance(params := {} if params is None else params, dict):
+        return params  # the engine refuses it
+    for name in stray.keys() & params.keys():
+        if params[name] not in (None, stray[name]) and (params[name] or name not in KINDS):
+            problem = "disagrees with a field beside sampling_params: give it in one place"
+            raise RequestError(f"sampling_params.{name}", problem)
+    return params | stray
+
+
 def _from_vertex(body: Body) -> Body:
     instances, parameters = body.get("instances"), body.get("parameters")
     if not isinstance(instances, list) or {type(each) for each in instances} != {dict}:
@@ -72,7 +112,10 @@ def _from_vertex(body: Body) -> Body:
     if parameters and parameters.get("stream"):
         raise RequestError("stream", "this route cannot stream: use /generate")
     names = set().union(*instances)
-    warn_of_unknown(dict.fromkeys(names), _INSTANCE.keys())
+    merged = {
+        name: value for each in instances for name, value in each.items() if value is not None
+    }
+    check_unknown(merged, _INSTANCE.keys(), {name: f"parameters.{name}" for name in _DECISIVE})
     columns = {name: [each.get(name) for each in instances] for name in names & _INSTANCE.keys()}
     given = {name: column for name, column in columns.items() if column.count(None) < len(column)}
     if not given.keys() - {"image_data"}:

@@ -1,7 +1,6 @@
 """What the backends of hosted APIs share."""
 
 import importlib
-import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -15,6 +14,8 @@ OPENAI_STYLE_FIELDS = (
     *("max_new_tokens", "n", "stop", "temperature", "top_p"),
     *("frequency_penalty", "presence_penalty"),
 )
+_FILTERS = ("top_k", "min_p")  # which keep the likeliest token, and so leave a greedy answer alone
+_FOR_LOGPROBS = ("logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
 
 
 class HostedBackend(BaseBackend):
@@ -32,12 +33,22 @@ class HostedBackend(BaseBackend):
         return self.model_name
 
     def _changes(self, params: SamplingParams, supported: Collection[str]) -> dict[str, Any]:
-        """The values that are not defaults, which are all that some models accept."""
+        """The values that are not defaults, which are all that some models accept.
+
+        Raises ValueError for one that would change the result, and that the API lacks.
+        """
         self.with_adapter(params.lora_path)  # refuses a gen's own, rather than ignore it
         changes = params.changes()
-        if ignored := [name for name in changes if name not in supported and changes[name]]:
-            message = f"the {type(self).__name__} backend ignores {', '.join(ignored)}"
-            warnings.warn(message, stacklevel=1)
+        idle = {
+            "skip_special_tokens",
+            *_FOR_LOGPROBS,
+            *(_FILTERS if params.temperature == 0 else ()),
+        }
+        if lacking := [n for n in changes if changes[n] and n not in supported and n not in idle]:
+            raise ValueError(
+                f"the {type(self).__name__} backend cannot obey {', '.join(lacking)}: "
+                "leave that out, or run the program on a Runtime, a RuntimeEndpoint or an Engine"
+            )
         return {
             name: [*value] if isinstance(value, tuple) else value
             for name, value in changes.items()

@@ -16,7 +16,7 @@ from sapwood.lang.backend.hosted import (
     import_sdk,
 )
 from sapwood.lang.chat_template import ChatTemplate, get_chat_template_by_model_path
-from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod
+from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod, token_length_normalized
 from sapwood.lang.sampling import SamplingParams
 from sapwood.lang.transcript import Transcript
 
@@ -100,6 +100,8 @@ class OpenAI(HostedBackend):
         """The API scores no prompt, so the model is steered along the choices, token by token."""
         if self.is_chat_model:
             raise NotImplementedError("select needs a completion model: use gen instead")
+        if choices_method is not token_length_normalized:
+            raise ValueError("choices_method: this API gives no scores to compare, so leave it out")
         encoding = self._encoding
         prompt = encoding.encode(transcript.text, allowed_special="all")
         rows = [encoding.encode(choice, allowed_special="all") for choice in choices]

@@ -15,7 +15,6 @@ from sapwood.server.body import Body, read_body
 from sapwood.server.description import described
 from sapwood.server.guard import caller_of
 from sapwood.server.openai import shapes
-from sapwood.server.openai.constraints import constraint_of
 from sapwood.server.openai.echo import Echo
 from sapwood.server.openai.fields import (
     COMPLETION_FIELDS,
@@ -25,6 +24,7 @@ from sapwood.server.openai.fields import (
 )
 from sapwood.server.openai.replies import OpenAIReplies, end_of
 from sapwood.server.responses import respond
+from sapwood.server.spellings import constraint_of
 from sapwood.text.parts import End
 
 _DEFAULT_MAX_TOKENS = 16
@@ -60,7 +60,7 @@ def prepare_completion(core: Core, body: Body, tenant: str) -> "CompletionReplie
     is_list = isinstance(prompt, list) and isinstance(prompt[0], str | list)
     prompts = prompt if is_list else [prompt]
     request["text" if isinstance(prompts[0], str) else "input_ids"] = prompt
-    request |= {name: body.get(name) for name in ("image_data", "video_data")}
+    request |= {name: body.get(name) for name in ("image_data", "video_data", "add_special_tokens")}
 
     params = request["sampling_params"]
     params.setdefault("max_new_tokens", _DEFAULT_MAX_TOKENS)

@@ -6,28 +6,13 @@ from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
 from sapwood.server.body import Body
-from sapwood.server.openai.constraints import Constraint
-from sapwood.server.unknown import warn_of_unknown
+from sapwood.server.sampling import DECISIVE, SAMPLING_FIELDS, sampling_of
+from sapwood.server.spellings import CONSTRAINT_FIELDS, Constraint, without_constraints
+from sapwood.server.unknown import check_unknown
 from sapwood.text.tokenizer import Tokenizer
 
 MAX_MODEL_CHARACTERS = 4096
 
-# Field -> the native sampling parameter that it becomes. The engine checks their values, and
-# refuses those of features that it lacks.
-_SAMPLING = {
-    **{
-        name: name
-        for name in (
-            *("n", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
-            *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-            *("stop", "stop_token_ids", "stop_regex", "no_stop_trim", "ignore_eos"),
-            *("skip_special_tokens", "spaces_between_special_tokens"),
-            *("regex", "ebnf", "json_schema", "structural_tag", "custom_params"),
-        )
-    },
-    "min_tokens": "min_new_tokens",
-    "seed": "sampling_seed",
-}
 # These go to the native request as they are.
 _TOP_LEVEL = (
     *("stream", "rid", "cache_salt", "extra_key", "priority", "session_params", "session_id"),
@@ -40,22 +25,14 @@ _INERT = (
 )
 # Field -> its values that ask for nothing, beside null.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "store": (False,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "include_stop_str_in_output": (False,),
-    **dict.fromkeys(("audio", "web_search_options", "verbosity", "input_embeds", "audio_data"), ()),
-    **dict.fromkeys(("chat_template", "truncate_prompt_tokens", "prompt_logprobs"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "allowed_token_ids", "bad_words", "input_ids"), ()),
+    **dict.fromkeys(("input_ids", "input_embeds", "audio_data"), ()),
 }
+# Other engines' switches, which ask for nothing of a model that does not reason.
+_REASONING = ("reasoning", "thinking", "think", "enable_thinking", "thinking_budget")
 COMPLETION_FIELDS = frozenset(
-    {"prompt", "max_tokens", "logprobs", "echo", "image_data", "video_data"}
+    {"prompt", "max_tokens", "logprobs", "echo", "image_data", "video_data", "add_special_tokens"}
 )
 CHAT_FIELDS = frozenset(
     {"messages", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs"}
@@ -65,13 +42,20 @@ CHAT_FIELDS = frozenset(
 )
 _ROUTE_FIELDS = COMPLETION_FIELDS | CHAT_FIELDS
 KNOWN_FIELDS = _ROUTE_FIELDS.union(
-    ("model", "stream_options", "response_format"), _SAMPLING, _TOP_LEVEL, _INERT, _UNSUPPORTED
+    ("model", "stream_options", *CONSTRAINT_FIELDS, *SAMPLING_FIELDS, *_TOP_LEVEL),
+    _INERT,
+    _UNSUPPORTED,
 )
+_DECISIVE = {
+    **DECISIVE,
+    **{name: name for name in (*_ROUTE_FIELDS, "lora_path", "cache_salt")},
+    **dict.fromkeys(("return_logprob", "top_logprobs_num", "token_ids_logprob"), "logprobs"),
+}
 
 
 def client_names(constraint: Constraint | None) -> dict[str, str]:
     """Native field -> the name under which the client sent it."""
-    names = {native: name for name, native in _SAMPLING.items() if native != name}
+    names = {"min_new_tokens": "min_tokens", "sampling_seed": "seed"}
     return names | ({constraint.parameter: constraint.origin} if constraint else {})
 
 
@@ -84,15 +68,17 @@ def native_request(core: Core, body: Body, own_fields: frozenset[str], id_prefix
             raise fields.unsupported(name)
         if name in _ROUTE_FIELDS and value not in (False, [], "none"):
             raise RequestError(name, "is not a field of this route: leave it out")
-    warn_of_unknown(body, KNOWN_FIELDS)
+    reasons = (
+        "messages" in own_fields and core.chat_template and core.chat_template.reasoning_parser
+    )
+    switches = dict.fromkeys(_REASONING if reasons else (), "reasoning_effort")
+    check_unknown(without_constraints(body), KNOWN_FIELDS - {"nvext"}, _DECISIVE | switches)
 
     request: Body = {name: body[name] for name in _TOP_LEVEL if name in body}
     request["lora_path"] = core.adapters.named_in(body)
     if request.get("rid") is None:
         request["rid"] = id_prefix + secrets.token_hex(16)
-    request["sampling_params"] = (core.settings.preferred_sampling_params or {}) | {
-        native: body[name] for name, native in _SAMPLING.items() if body.get(name) is not None
-    }
+    request["sampling_params"] = (core.settings.preferred_sampling_params or {}) | sampling_of(body)
     return request
 
 

@@ -1,0 +1,115 @@
+"""What a client asks in another engine's words is obeyed or refused, on every route."""
+
+import json
+import re
+
+import pytest
+
+from tests.server.replies import CHAT, COMPLETIONS, MESSAGES
+
+GENERATE, RESPONSES, ANTHROPIC = "/generate", "/v1/responses", "/v1/messages"
+BODIES = {
+    CHAT: {"messages": MESSAGES, "max_tokens": 20},
+    COMPLETIONS: {"prompt": "Name a tree."},
+    GENERATE: {"text": "Name a tree.", "sampling_params": {"max_new_tokens": 20}},
+    RESPONSES: {"input": "Name a tree.", "max_output_tokens": 20, "store": False},
+    ANTHROPIC: {"model": "any", "messages": MESSAGES, "max_tokens": 20},
+}
+SCHEMA, GBNF = {"const": 17}, 'root ::= "17"'
+BESIDE = [
+    *[{"grammar": GBNF}, {"guided_grammar": GBNF}, {"guided_regex": "17"}, {"format": SCHEMA}],
+    *[{"guided_json": SCHEMA}, {"guided_json": json.dumps(SCHEMA)}, {"guided_choice": ["17"]}],
+    *[{"structured_outputs": {"json": SCHEMA}}, {"structured_outputs": {"choice": ["17"]}}],
+    *[{"nvext": {"guided_regex": "17"}}, {"grammar": {"type": "json", "value": SCHEMA}}],
+    *[{"json_schema": {"name": "age", "schema": SCHEMA}}, {"regex": "17", "guided_regex": "17"}],
+]
+FORMATS = [
+    *[{"type": "json_object", "schema": SCHEMA}, {"type": "json_schema", "schema": SCHEMA}],
+    *[{"type": "regex", "pattern": "17"}, {"type": "grammar", "grammar": GBNF}],
+]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
+
+
+def text_of(server, path, **fields):
+    match server.post(path, **BODIES[path] | fields):
+        case {"choices": [{"message": {"content": text}} | {"text": text}]}:
+            return text
+        case {"output": [{"content": [{"text": text}]}]} | {"content": [{"text": text}]}:
+            return text
+        case reply:
+            return reply["text"]
+
+
+def refusal(server, path, **fields):
+    response = server.http.post(path, json=BODIES[path] | fields)
+    assert response.status_code == 400, fields
+    return response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_constraint_is_obeyed_in_every_spelling(server, path):
+    formats = [{"response_format": each} for each in FORMATS]
+    if path == RESPONSES:
+        formats = [{"text": {"format": each}} for each in FORMATS[:2]]
+    for fields in BESIDE + formats:
+        assert text_of(server, path, **fields) == "17", fields
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_what_would_change_the_answer_is_refused_unless_it_is_idle(server, path):
+    refused = [
+        *[("typical_p", 0.9, "top_p"), ("mirostat", 2, "top_p"), ("xtc_probability", 1, "top_p")],
+        *[("repeat_penalty", 1.1, "repetition_penalty"), ("dry_multiplier", 1, "penalty")],
+        *[("grammar_lazy", True, "structural_tag"), ("do_sample", False, "temperature")],
+        *[("temprature", 0, "temperature"), ("topP", 0.5, "top_p"), ("json_shema", SCHEMA, "json")],
+        *[("options", {"temperature": 0}, "top of"), ("extra_body", {"regex": "a"}, "top of")],
+        *[("nvext", {"top_k": 1}, "top of"), ("structured_outputs", {"jsn": SCHEMA}, "json")],
+    ]
+    for name, value, advice in refused:
+        assert re.match(f"{name}.*{advice}", refusal(server, path, **{name: value}))
+    assert "cannot be combined" in refusal(server, path, regex="a", guided_regex="b")
+    idle = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "repeat_penalty": 1, "grammar": ""}
+    idle |= {"dry_multiplier": 0, "dry_base": 1.75, "bad_words": [], "top_n": 3, "echo": False}
+    assert text_of(server, path, regex="ok", options={"num_ctx": 99}, **idle) == "ok"
+
+
+def test_other_names_of_a_parameter_are_obeyed(server):
+    reply = server.post(CHAT, messages=MESSAGES, n_predict=3, ignore_eos=True)
+    assert reply["usage"]["completion_tokens"] == 3
+    assert text_of(server, COMPLETIONS, regex="oak ash", stop_sequences=[" a"]) == "oak"
+    counts = [
+        server.post(COMPLETIONS, prompt="Oak", add_special_tokens=adds)["usage"]["prompt_tokens"]
+        for adds in (True, False)
+    ]
+    assert counts[0] == counts[1] + 1
+
+
+def test_parameters_beside_sampling_params_hold_for_each_prompt(server):
+    body = {"text": ["a", "b"], "sampling_params": [{"ignore_eos": True}, None]}
+    replies = server.post(GENERATE, **body, max_tokens=2, logit_bias={"33": 100})
+    assert [reply["text"] for reply in replies] == ["11", "11"]
+    assert "one place" in refusal(server, GENERATE, max_new_tokens=3)
+    assert "one place" in refusal(server, GENERATE, regex="a", sampling_params={"ebnf": GBNF})
+
+
+@pytest.mark.parametrize("path", [CHAT, ANTHROPIC])
+@pytest.mark.parametrize(
+    ("constraint", "begun", "rest"),
+    [
+        ({"json_schema": CITY}, '{"city":', ' "Rome"}'),
+        ({"json_schema": CITY}, '{\n  "city": "R', 'ome"}'),
+        ({"regex": "Oak, (ash|ash)"}, "Oak, a", "sh"),
+        ({"ebnf": 'root ::= "(" root ")" | "x"'}, "((x", "))"),
+    ],
+)
+def test_a_continued_message_is_the_start_of_the_match(server, path, constraint, begun, rest):
+    def fields(begun):
+        messages = [*MESSAGES, {"role": "assistant", "content": begun}]
+        return constraint | {"messages": messages, "continue_final_message": True}
+
+    assert text_of(server, path, **fields(begun)) == rest
+    assert "no match starts with the final message" in refusal(server, path, **fields("Sure!"))
+    if path == CHAT:  # with logprobs there are no jumps
+        assert text_of(server, path, **fields(begun), logprobs=True) == rest
+        for logprobs in False, True:
+            assert not text_of(server, path, **fields(begun + rest), logprobs=logprobs)
