@@ -8,6 +8,7 @@ import re
 import jsonschema
 import pytest
 
+from sapwood.grammar.schema_regex import build_regex_from_object
 from sapwood.text.tools.declared import Tools
 from tests.grammar.matching import admits, matcher_of, wander
 from tests.grammar.schemas import random_schema
@@ -212,3 +213,14 @@ def test_json_may_be_begun_in_any_layout(layout, whitespace_pattern):
 def test_json_that_cannot_go_on_is_refused(begun):
     with pytest.raises(ValueError, match="no match starts with the final message"):
         matcher_of("json_schema", having(a=INTEGER), begun)
+
+
+@pytest.mark.parametrize("pattern", ["^.*$", r"^[\w\s]+$", r"^\S+$|^a b$", '^[^a]"?$'])
+def test_a_pattern_inside_a_schemas_regex_keeps_the_json_whole(pattern):
+    regex = build_regex_from_object({"type": "string", "pattern": pattern})
+    matcher = matcher_of("regex", regex)
+    for value in "a b", "é", 'b"', "a\\b", "a\tb":
+        assert admits(matcher, json.dumps(value, ensure_ascii=False)) == bool(
+            re.match(pattern, value)
+        )
+    assert not any(admits(matcher, text) for text in ('"b""', '"a\tb"', '"\\"'))

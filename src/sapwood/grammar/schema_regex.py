@@ -3,12 +3,21 @@
 import json
 import math
 import re
+import sys
+from functools import cache
 from typing import Any
+
+import regex
 
 from sapwood.grammar.formats import CALENDAR
 from sapwood.grammar.schemas import Schema, resolve
 
 _CHARACTER = r'(?:[^"\\\x00-\x1f\x7f]|\\["\\/bfnrt])'
+_ESCAPED = "".join(map(chr, range(32))) + '"\\'
+# A class, an escape, an anchor, or a bare character that may need an escape.
+_ATOM = re.compile(
+    r"\[\^?\]?(?:\\.|[^\\\]])*\]|\\(?:[pP]\{.*?\}|x..|u.{4}|U.{8}|.)|[.^$\"\x00-\x1f]", re.DOTALL
+)
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _FORMATS = CALENDAR | {"uuid": r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"}
 _KEYWORDS = {
@@ -127,12 +136,31 @@ class _Builder:
 def _string(schema: Schema) -> str:
     given = schema.keys() & _KEYWORDS["string"]
     if given == {"pattern"}:
-        body = re.sub(r"^\^|(?<!\\)\$$", "", schema["pattern"])
-        return f'"(?:{body})"'
+        return f'"(?:{_ATOM.sub(_inside_string, schema["pattern"])})"'
     if given == {"format"} and schema["format"] in _FORMATS:
         return f'"{_FORMATS[schema["format"]]}"'
     _refuse(given - {"minLength", "maxLength"})
     return f'"{_CHARACTER}{{{schema.get("minLength", 0)},{schema.get("maxLength", "")}}}"'
+
+
+def _inside_string(atom: re.Match[str]) -> str:
+    """Part of a pattern, with the characters that JSON escapes matched as their escapes."""
+    if atom[0] in ("^", "$", r"\A", r"\Z"):
+        return ""
+    try:
+        escaped = [each for each in _ESCAPED if regex.fullmatch(atom[0], each)]
+    except regex.error as error:
+        raise ValueError(f"pattern: {error}") from None
+    if not escaped:
+        return atom[0]
+    runs = regex.finditer(f"(?:(?![{regex.escape(_ESCAPED)}\ud800-\udfff]){atom[0]})+", _unicode())
+    spans = "".join(rf"\U{run.start():08x}-\U{run.end() - 1:08x}" for run in runs)
+    return _either([f"[{spans}]"] * bool(spans) + [_literal(each)[1:-1] for each in escaped])
+
+
+@cache
+def _unicode() -> str:
+    return "".join(map(chr, range(sys.maxunicode + 1)))
 
 
 def _integer(schema: Schema) -> str:
