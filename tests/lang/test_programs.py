@@ -34,6 +34,11 @@ def ask(s, question, ending="?"):
     return question
 
 
+def test_a_dtype_and_a_regex_do_not_go_together():
+    with pytest.raises(ValueError, match="regex: cannot be combined with dtype"):
+        sgl.gen(dtype=int, regex="a+")
+
+
 def test_importing_loads_nothing_heavy():
     script = """if True:
         import sys

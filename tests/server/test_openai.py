@@ -73,7 +73,7 @@ def parts(*texts):
                     for role in ("system", "user", "assistant")
                 ]
             },
-            "[system] system\n[user] user\n[assistant] assistant\n[assistant]",
+            "[system] sy\nstem\n[user] us\ner\n[assistant] as\nsistant\n[assistant]",
         ),
         (
             {"messages": MESSAGES, "chat_template_kwargs": {"mood": ", calm"}},

@@ -198,10 +198,7 @@ def _read(file: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dic
     """The tokenizer, and those names of special tokens that its file gives."""
     data = file.read_bytes()
     if file.suffix != ".json":
-        try:
-            return from_sentencepiece(data, config)
-        except (LookupError, TypeError, AttributeError):
-            raise ValueError(f"{file.name} is no SentencePiece model") from None
+        return from_sentencepiece(data, config)
     if file.name != "tokenizer.json" and "regular_tokens" in (content := json.loads(data)):
         return from_tiktoken(content)
     return tokenizers.Tokenizer.from_buffer(data), {}
