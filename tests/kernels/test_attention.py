@@ -120,6 +120,31 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
 
 
 @pytest.mark.parametrize(
+    ("heads", "dtype", "window", "capability", "invariant"),
+    [
+        (Heads(4, 2, 64), HALF, None, 90, False),
+        (Heads(4, 1, 64), HALF, 70, 90, False),
+        (Heads(2, 1, 20), torch.float32, 5, 80, True),
+        (Heads(4, 1, 30, latent=24), HALF, None, 90, False),
+        pytest.param(Heads(12, 2, 128), HALF, None, 90, False, marks=gpu),
+        pytest.param(Heads(3, 1, 256), HALF, 257, 90, False, marks=gpu),
+    ],
+)
+def test_whole_prompts_seen_both_ways(heads, dtype, window, capability, invariant):
+    attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS, invariant)
+    for lengths, replayed in ([1500 if ON_GPU else 200, 1, 64, 5], False), ([3, 65], True):
+        counts = np.array(lengths, np.int32)
+        zeros, num_pages = np.zeros_like(counts), -(-counts // PAGE)
+        pages = np.arange(num_pages.sum(), dtype=np.int32)[::-1].copy()
+        tokens, tables = np.zeros(counts.sum(), np.int32), offsets_of(num_pages)
+        plan = Plan(PAGE, tokens, zeros, zeros, counts, counts, pages, tables, [], [], causal=False)
+        cache = fill(make_cache(len(pages), heads, dtype), plan)
+        queries = random(len(tokens) + replayed, heads.num_query, heads.size, dtype=dtype)
+        attend = attention.prepare(plan, len(queries), replayed=replayed)
+        check(attend(queries, cache, 0.11, window), plan, queries, cache, window)
+
+
+@pytest.mark.parametrize(
     ("heads", "stored", "capability"),
     [
         (Heads(4, 1, 64), torch.float8_e4m3fn, 90),

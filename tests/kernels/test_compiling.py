@@ -21,6 +21,7 @@ COMMON = {
 }
 USUAL = {"head_dim": 128, "architectures": ["Qwen3ForCausalLM"]}
 WIDE_HEADS = {"head_dim": 256, "sliding_window": 99}
+BOTH_WAYS = {"architectures": ["MistralModel"], "is_causal": False, "sliding_window": 99}
 UNALIGNED = {"head_dim": 20}
 WIDEST = {"head_dim": 256, "dtype": "float32"}
 LATENT_MIXTURE = {
@@ -78,7 +79,7 @@ def compile_all(capability, shared_kib, models, tmp_path, **settings):
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "models"),
     [
-        (90, 227, [USUAL, WIDE_HEADS, UNALIGNED, LATENT_MIXTURE]),
+        (90, 227, [USUAL, WIDE_HEADS, UNALIGNED, BOTH_WAYS, LATENT_MIXTURE]),
         (89, 99, [USUAL, WIDE_HEADS, WIDEST]),
         (80, 163, [USUAL]),
     ],

@@ -1,12 +1,21 @@
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
+import msgspec
 import pytest
 from huggingface_hub import constants, errors
 
 from sapwood.models.checkpoint import fetch
+from sapwood.models.config import read_config
+from sapwood.models.config_files import pin_commits
+from sapwood.models.tensors import open_tensors
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.drafts.standalone import draft_settings
+from tests.checkpoints import tiny_checkpoint
 
 
 def fetch_config(name, download_dir=None):
@@ -66,3 +75,35 @@ def test_each_refusal_by_the_hub_has_its_own_fix(monkeypatch, tmp_path, refusal,
     monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(StartupError, match=message):
         fetch_config("grove/oak", str(tmp_path))
+
+
+def test_a_worker_reads_the_commits_that_its_server_started_with(monkeypatch, tmp_path):
+    old, new = "a" * 40, "b" * 40
+    commits = {old: tiny_checkpoint(tmp_path / old), new: tiny_checkpoint(tmp_path / new, "qwen3")}
+    branches = {None: old}
+
+    def model_info(name, revision, **_):
+        commit = branches.get(revision, revision)
+        files = [SimpleNamespace(rfilename=file.name) for file in commits[commit].iterdir()]
+        return SimpleNamespace(sha=commit, siblings=files)
+
+    def download(name, file, revision, **_):
+        commit = branches.get(revision, revision)
+        (folder := tmp_path / name / commit).mkdir(parents=True, exist_ok=True)
+        return shutil.copy(commits[commit] / file, folder)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    draft = {"speculative_algorithm": "standalone", "speculative_draft_model_path": "grove/acorn"}
+    pin_commits(settings := Settings("grove/oak", download_dir=str(tmp_path), **draft))
+    branches[None] = new
+    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
+    for own in sent, draft_settings(sent, read_config(sent)):
+        assert read_config(own).model_type == "llama"
+        assert not any("q_norm" in name for name in open_tensors(own))
+    assert read_config(Settings("grove/oak", download_dir=str(tmp_path))).model_type == "qwen3"
+
+
+def test_a_folder_has_no_revision(tmp_path):
+    with pytest.raises(StartupError, match="--revision"):
+        pin_commits(Settings(tmp_path, revision="v2"))

@@ -87,12 +87,6 @@ def test_gemma_2_stays_out_of_float16(read):
     assert config.checkpoint_dtype == "bfloat16"
 
 
-def test_gte_qwen2_embeds_causally_with_a_warning(read, caplog):
-    fields = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "is_causal": False}
-    assert read(fields, is_embedding=True).task == "embed"
-    assert "is_causal is false" in caplog.text
-
-
 def test_latent_attention_caches_only_the_latent(read):
     assert read(DEEPSEEK).kv_values_per_token == 61 * (512 + 64)
 
@@ -196,7 +190,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
         (DEEPSEEK | {"qk_rope_head_dim": 7}, "rotates 7"),
         ({"architectures": ["MiniCPMForCausalLM"], "num_experts": 8}, "num_experts"),
         ({"architectures": ["XverseForCausalLM"], "num_experts": 8}, "moe_top_k"),
-        ({"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True}, "bidirect"),
+        ({"use_bidirectional_attention": True}, "both ways.*--is-embedding"),
         (QWEN | {"layer_types": ["linear_attention"]}, "layer_types"),
         (QWEN | {"layer_types": ["full_attention"] * 2}, "layer_types has 2 entries"),
         (QWEN | {"layer_types": ["sliding_attention"]}, "sliding_window is off"),

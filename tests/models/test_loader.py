@@ -71,7 +71,7 @@ def test_only_the_shards_in_the_index_are_fetched(folder, sharded, monkeypatch):
     shards = {path.name for path in sharded.glob("*.safetensors")}
     (sharded / "consolidated.safetensors").write_text("the same weights, in another layout")
     asked = set()
-    monkeypatch.setattr(tensors, "fetch", lambda _, names, **__: asked.update(names) or sharded)
+    monkeypatch.setattr(tensors, "fetch_pinned", lambda _, names: asked.update(names) or sharded)
 
     assert_holds(loaded_weights(sharded), stored(folder))
     assert len(shards) > 3

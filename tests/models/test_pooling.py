@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+from sapwood.worker.startup import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,
@@ -18,6 +19,7 @@ from tests.models.driving import (
     their_model,
 )
 from tests.models.variants import GEMMA2, UNGROUPED
+from tests.worker.test_loop import make_request, make_worker, run
 
 PROMPT = random_ids(20)
 
@@ -86,11 +88,65 @@ def test_the_heads_that_transformers_lacks(tmp_path, architecture):
     assert_same_logits(pooled(load(tmp_path)), head(state))
 
 
-def test_a_model_trained_for_other_pooling_is_refused(tmp_path):
-    file = tiny_checkpoint(tmp_path, auto=AutoModel) / "1_Pooling" / "config.json"
-    file.parent.mkdir()
-    file.write_text(json.dumps({"pooling_mode_lasttoken": True}))
-    load(tmp_path)
-    edit_json(file, pooling_mode_lasttoken=False, pooling_mode_mean_tokens=True)
-    with pytest.raises(StartupError, match="1_Pooling"):
-        load(tmp_path)
+def served(folder, prompts, backend=None, **settings):
+    """Each prompt's vector, from a worker that would cut and share them if it could."""
+    worker = make_worker(folder, backend=backend, chunked_prefill_size=32, **settings)
+    for ids in range(len(prompts)), range(len(prompts), 2 * len(prompts)):
+        replies = run(worker, [make_request(*each, 0) for each in zip(ids, prompts, strict=True)])
+    states = [bytearray(b"".join(event.states for event in events)) for events in replies]
+    return torch.stack([torch.frombuffer(each, dtype=torch.float32) for each in states])
+
+
+LONG = random_ids(90)
+PROMPTS = [LONG, [*LONG[:70], 7], LONG[:5], LONG[:9], [3]]
+BACKENDS = [
+    {"attention_backend": "torch_native", "device": "cpu"},
+    {"device": "cpu"},
+    {"device": "cpu", "enable_deterministic_inference": True},
+    pytest.param({"device": "cuda"}, marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("settings", BACKENDS)
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen2", {"is_causal": False}),
+        ("mistral", {"is_causal": False, "sliding_window": 11}),
+        (
+            "gemma3_text",
+            {
+                "use_bidirectional_attention": True,
+                "sliding_window": 12,
+                "layer_types": ["sliding_attention", "full_attention"],
+            },
+        ),
+    ],
+)
+def test_attention_both_ways(tmp_path, family, fields, settings):
+    folder = tiny_checkpoint(tmp_path, family, auto=AutoModel, **fields)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+    model = their_model(folder, AutoModel)
+    with torch.no_grad():
+        states = [model(torch.tensor([ids])).last_hidden_state[0] for ids in PROMPTS]
+    assert not torch.allclose(states[2][0], states[3][0], atol=1e-2), "the oracle is causal"
+    expected = F.normalize(torch.stack([each.mean(0) for each in states]))
+    assert_same_logits(served(folder, PROMPTS, **settings), expected)
+
+
+def test_a_prompt_that_cannot_be_chunked_is_bounded_by_a_step(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen2", is_causal=False)
+    settings = Settings(folder, is_embedding=True, max_prefill_tokens=700, max_total_tokens=4096)
+    assert start_worker(settings)[1].max_request_tokens == 700
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_classifier_passes_over_the_padding_that_ends_its_input(tmp_path, is_causal):
+    auto = AutoModelForSequenceClassification
+    folder = tiny_checkpoint(tmp_path, auto=auto, pad_token_id=9, is_causal=is_causal)
+    prompts = [[4, 9, 5, 9, 9], [9, 9], [*LONG[:30], *[9] * 40], [9, 4]]
+    model = their_model(folder, auto)
+    with torch.no_grad():
+        expected = torch.cat([model(torch.tensor([ids])).logits for ids in prompts])
+    assert_same_logits(served(folder, prompts), expected)

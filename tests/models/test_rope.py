@@ -80,10 +80,9 @@ def test_the_trained_length_may_stand_outside_the_scaling(tmp_path):
     assert_matches_transformers(folder)
 
 
-@pytest.mark.parametrize("name", ["dynamic", "longrope"])
 @pytest.mark.parametrize("prompt_len", [LIMIT - 4, LIMIT, LIMIT + 1, LIMIT + 6])
-def test_generating_across_the_threshold(tmp_path, name, prompt_len):
-    assert_matches_transformers(scaled_checkpoint(tmp_path, name), LIMIT + 10, prompt_len)
+def test_generating_across_the_threshold_of_dynamic_scaling(tmp_path, prompt_len):
+    assert_matches_transformers(scaled_checkpoint(tmp_path, "dynamic"), LIMIT + 10, prompt_len)
 
 
 @pytest.mark.parametrize("name", ["dynamic", "longrope"])

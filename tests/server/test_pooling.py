@@ -72,7 +72,13 @@ def test_a_classifier_equals_transformers(tmp_path, smollm):
         assert [each["label"] for each in data] == [labels[i] for i in expected.argmax(1).tolist()]
     with sapwood.Engine(folder, dtype="float32") as engine:
         assert engine.encode("Yew")["embedding"] == pytest.approx(expected[2].tolist(), abs=1e-4)
-        pairs = last_outputs(folder, auto, ["Tree? " + text for text in TEXTS])
+        # Its chat template takes any role.
+        turn = "<|im_start|>{}\n{}<|im_end|>\n".format
+        system = turn(
+            "system", "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        )
+        said = [system + turn("query", "Tree? ") + turn("document", text) for text in TEXTS]
+        pairs = last_outputs(folder, auto, said)
         margins = (pairs[:, 1] - pairs[:, 0]).sort(descending=True)
         ranked = engine.rerank("Tree? ", TEXTS)
         assert [each["index"] for each in ranked] == margins.indices.tolist()

@@ -1,13 +1,16 @@
+import shutil
+
 import pytest
 import torch
 
 import sapwood
-from tests.models.driving import stored, their_model
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import edit_json, store, stored, their_model
 from tests.updates.replies import GREEDY, PROMPT, assert_made_by
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_round_of_training(checkpoints, device, monkeypatch):
+def test_a_round_of_training(checkpoints, device, monkeypatch, tmp_path):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = {"device": device, "dtype": "float32", "skip_tokenizer_init": True}
     settings |= {"max_total_tokens": 1 << 21, "cuda_graph_max_bs": 4}  # 1 GiB of KV
@@ -30,6 +33,9 @@ def test_a_round_of_training(checkpoints, device, monkeypatch):
             success, message = engine.update_weights_from_tensor(bad)
             assert not success and message.startswith("named_tensors: ")
         assert not engine.update_weights_from_disk(checkpoints.old / "none")[0]
+        other = shutil.copytree(checkpoints.new, tmp_path / "other")
+        edit_json(other / "generation_config.json", eos_token_id=[2, 7])
+        assert "eos_token_id differs" in engine.update_weights_from_disk(other)[1]
         _, message = engine.update_weights_from_distributed(load_format="flattened_bucket")
         assert message.startswith("load_format: ")
 
@@ -67,3 +73,18 @@ def test_an_adapter_and_drafts_go_on_over_the_new_weights(checkpoints, tp_size, 
             output = engine.generate(None, GREEDY, PROMPT, lora_path="oak")["output_ids"]
             logits = adapted_model(folder, adapter)(torch.tensor([PROMPT + output[:-1]])).logits
             assert output == logits[0, -len(output) :].argmax(1).tolist()
+
+
+def test_files_that_change_beside_a_server_change_no_answer(tmp_path, smollm):
+    folder = tiny_checkpoint(tmp_path / "own", tokenizer_from=smollm)
+    other = shutil.copytree(folder, tmp_path / "other")
+    with sapwood.Engine(folder, device="cpu") as engine:
+        (other / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+        assert "chat template differs" in engine.update_weights_from_disk(other)[1]
+        vocabulary = (other / "tokenizer.json").read_text()
+        (other / "tokenizer.json").write_text(vocabulary.replace("<repo_name>", "<oak>"))
+        assert "tokenizer differs" in engine.update_weights_from_disk(other)[1]
+
+        store(folder, {name: -x for name, x in stored(folder).items()})
+        (replica,) = engine._core.supervisor.replicas
+        assert "written again" in replica._replace()

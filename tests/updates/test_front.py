@@ -32,6 +32,8 @@ def core(notes, monkeypatch):
     dispatcher = SimpleNamespace(forget_cache=lambda _: take(Call("forget_cache")))
     return SimpleNamespace(
         settings=(settings := Settings("oak", revision="v1", enable_lora=True)),
+        info=SimpleNamespace(eos_token_ids=[]),
+        tokenizer=None,
         adapters=Adapters(settings, supervisor=None),
         supervisor=SimpleNamespace(
             call=take, call_each=take, change=take, changing=RLock(), dispatcher=dispatcher

@@ -108,6 +108,10 @@ def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp
     assert updates.read(name, 1000) == changed.tolist()
     assert not torch.equal(ours.embeddings(expanded), loaded.embeddings(expanded))
 
+    overrides = {"image_processor": {"image_mean": [0.1, 0.2, 0.3]}}
+    with pytest.raises(ValueError, match="image processor"):
+        from_disk(Updates(ours.model, Settings(folder, json_model_override_args=overrides)), folder)
+
 
 @pytest.mark.parametrize(
     "device",

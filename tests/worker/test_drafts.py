@@ -179,3 +179,13 @@ def test_a_draft_model_of_another_vocabulary_is_refused(tiny, tmp_path):
     other = tiny_checkpoint(tmp_path, vocab_size=2048)
     with pytest.raises(StartupError, match=r"speculative-draft-model-path: .*vocabulary"):
         make_worker(tiny, speculative_algorithm="STANDALONE", speculative_draft_model_path=other)
+
+
+def test_a_draft_model_keeps_salts_apart(tiny):
+    worker = make_worker(
+        tiny, speculative_algorithm="standalone", speculative_draft_model_path=tiny
+    )
+    drafter, prompt = worker.speculator.drafter, list(range(100))
+    for id, salt in enumerate(["a", "a", "b"]):
+        drafter.draft({worker.sequence_of(make_request(id, prompt, 4, cache_salt=salt)): 2})
+    assert len(drafter.worker.scheduler.cache.root.children) == 2

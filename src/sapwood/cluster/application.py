@@ -13,6 +13,7 @@ from sapwood.cli.config_file import read_config_file
 from sapwood.cluster.front import Front
 from sapwood.cluster.replica import Replica
 from sapwood.cluster.router import PrefixRouter
+from sapwood.models.config_files import pin_commits
 from sapwood.protocol.settings import Settings, by_first_name, options
 
 _RAYS_OWN = {
@@ -51,13 +52,21 @@ def build(arguments: Mapping[str, Any]) -> Any:
             request_router_class=PrefixRouter,
             request_router_kwargs={"method": settings.load_balance_method},
         ),
-    ).bind(dataclasses.replace(settings, dp_size=1))
+    ).bind(_for_replica(settings))
     return serve.deployment(
         Front,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_MAX_ONGOING,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
     ).bind(replicas, settings.max_body_mb)
+
+
+def _for_replica(settings: Settings) -> Settings:
+    """A replica that starts later must load the same commit. A folder may be on its node only."""
+    own = dataclasses.replace(settings, dp_size=1)
+    if not own.model_path.startswith((".", "/", "~")):
+        pin_commits(own)
+    return own
 
 
 def _settings(given: dict[str, Any]) -> Settings:

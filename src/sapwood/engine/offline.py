@@ -13,7 +13,7 @@ from sapwood.engine.given_tensors import pieces_of_tensors
 from sapwood.engine.job import Dialect, Job
 from sapwood.engine.native import NativeReplies
 from sapwood.engine.node import run_node
-from sapwood.engine.pooling import Reranking, encoded
+from sapwood.engine.pooling import Reranking, encoded, pooling_job
 from sapwood.engine.progress import progress
 from sapwood.engine.score import Scoring
 from sapwood.engine.weights import DEFAULT_GROUP, UPDATED, WeightUpdates
@@ -134,14 +134,14 @@ class Engine:
     def encode(self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
         body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
-        job = self._core.prepare(body, _POOLING)
+        job = pooling_job(self._core, body, _POOLING)
         return encoded(job, self._submit(job).results())
 
     async def async_encode(
         self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None
     ) -> Any:
         body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
-        job = await asyncio.to_thread(self._core.prepare, body, _POOLING)
+        job = await asyncio.to_thread(pooling_job, self._core, body, _POOLING)
         return encoded(job, await self._submit(job).async_results())
 
     def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Json]:

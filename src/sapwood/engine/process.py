@@ -11,9 +11,12 @@ from pathlib import Path
 import sapwood
 from sapwood.engine.child import Child
 from sapwood.kernels.cpu.threads import count_threads
+from sapwood.models.config_files import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import LOST_RANK, Failed, Ready, WorkerInfo
 from sapwood.protocol.settings import Settings
+
+_KEYS = ("SAPWOOD_API_KEY", "SAPWOOD_ADMIN_API_KEY")  # of which a worker has no need
 
 
 class WorkerProcess:
@@ -24,6 +27,8 @@ class WorkerProcess:
         self._began_s = time.monotonic()
         self._parent_pid = os.getpid()
         self._is_group = settings.tp_size > 1
+        if settings.node_rank == 0:  # other machines are sent its settings
+            pin_commits(settings)
         self.children = _start_ranks(settings)
         self.channel = self.children[0].channel
 
@@ -112,7 +117,7 @@ def _start_ranks(settings: Settings) -> list[Child]:
 
 def child_environment() -> dict[str, str]:
     """Makes the worker import this same Sapwood, even if it is not installed."""
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name not in _KEYS}
     root = Path(sapwood.__file__).resolve().parents[1]
     if root.name not in (
         "site-packages",

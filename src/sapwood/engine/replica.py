@@ -138,11 +138,11 @@ class Replica:
             logger.warning("%sRestarting the worker", self.client.label)
             try:
                 process = self.process = WorkerProcess(self._settings)
-            except OSError as error:
+            except (OSError, StartupError) as error:
                 return str(error)
         try:
             info = process.wait_until_ready(self._start_limit_s)
-            _check_successor(self._keeper.info, info)
+            _check_successor(self._keeper.info, info, "weights" in self._keeper.standing.changes)
         except StartupError as error:
             process.stop()
             process.channel.connection.close()
@@ -185,9 +185,11 @@ class Replica:
             raise WorkerError(f"it could not repeat {call.method}: {error}")
 
 
-def _check_successor(old: WorkerInfo, new: WorkerInfo) -> None:
+def _check_successor(old: WorkerInfo, new: WorkerInfo, is_updated: bool) -> None:
     """Requests go on being checked against what the first worker said, and workers trust them."""
     if (new.architecture, new.vocab_size) != (old.architecture, old.vocab_size):
         raise StartupError("the model's files have changed")
+    if new.weights_stamp != old.weights_stamp and not is_updated:  # an update will replace them
+        raise StartupError("the model's weights have been written again: restart the server")
     if new.max_request_tokens < old.max_request_tokens:
         raise StartupError(f"a request of {old.max_request_tokens} tokens would no longer fit")

@@ -18,9 +18,12 @@ from sapwood.engine import fields
 from sapwood.engine.core import Core
 from sapwood.engine.given_tensors import MAX_NAME_CHARACTERS, Piece, announced
 from sapwood.engine.standing import Unrepeatable
+from sapwood.engine.successor import check_successor
 from sapwood.models.checkpoint import fetch
+from sapwood.models.recipe import RECIPE_FILES
 from sapwood.protocol.errors import RequestError, StartupError, WorkerError
 from sapwood.protocol.messages import Call
+from sapwood.text.tokenizer import TOKENIZER_FILES
 
 DEFAULT_GROUP = "weight_update_group"
 LOAD_FORMATS = ("auto", "safetensors", "pt")
@@ -63,6 +66,7 @@ class WeightUpdates:
         default = "pt" if self._at_start.load_format == "pt" else "auto"
         load_format = _choice("load_format", options.get("load_format") or default, LOAD_FORMATS)
         located = self._locate(path, load_format)
+        check_successor(self._core, self._at_start, Path(located))
         with self._updating("model_path", options) as terms:
             stamp = self._workers.call(Call("stage_checkpoint", (located, load_format)))
             num_waiting = self._apply(
@@ -212,7 +216,7 @@ class WeightUpdates:
         try:
             folder = fetch(
                 path,
-                ["*config.json", weights],
+                ["*config.json", *TOKENIZER_FILES, *RECIPE_FILES, weights, f"[0-9]_*/{weights}"],
                 revision=revision,
                 download_dir=settings.download_dir,
             )

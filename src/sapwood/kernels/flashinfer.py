@@ -66,7 +66,7 @@ class FlashInferAttention:
             torch.from_numpy(last_places + 1),
             *self._heads[:3],
             plan.page_size,
-            causal=True,
+            causal=plan.causal,
             sm_scale=scale,
             window_left=(window or 0) - 1,
             logits_soft_cap=soft_cap,

@@ -145,7 +145,7 @@ class LayerCache(NamedTuple):
     """One layer's share of the KV pool. Each is [pages, KV heads, page size, stored size].
 
     A backend may order one head's page as it likes. The dtype is the model's, or float8_e4m3fn or
-    float8_e5m2, which are stored without a scale and saturate.
+    float8_e5m2, which saturate. Any scale is the model's to apply.
     """
 
     keys: Tensor
@@ -268,7 +268,7 @@ class Ops(Protocol):
 
 
 class Attend(Protocol):
-    """Causal attention for one step, shared by all layers."""
+    """Attention for one step, shared by all layers. The plan says whether it is causal."""
 
     def __call__(
         self,
@@ -280,8 +280,9 @@ class Attend(Protocol):
     ) -> Tensor:
         """[tokens, heads, head size] -> [tokens, heads x value size].
 
-        With a `window`, a token sees that many positions, its own included. With a `soft_cap`,
-        a scaled score s becomes soft_cap * tanh(s / soft_cap).
+        With a `window`, a token sees that many positions, its own included, and unless
+        causal as far ahead as behind. With a `soft_cap`, a scaled score s becomes
+        soft_cap * tanh(s / soft_cap).
         """
 
 
@@ -292,7 +293,8 @@ class Attention(Protocol):
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         """Lays out a step whose tokens are padded to `num_tokens`. Ends the previous `Attend`.
 
-        If `replayed`, a graph that captures the result serves every later plan of that size.
+        If `replayed`, a graph that captures the result serves every later plan of that size that
+        is as causal.
         """
 
 

@@ -2,15 +2,41 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import Batch, LayerCache, Norm
 from sapwood.models.config import ModelConfig
 from sapwood.models.design import Latent
 from sapwood.models.linear import Linear, Part
+from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever the config's
+
+
+class _Scaling:
+    """Has the cache hold keys and values divided by their scales, with no help from the kernels.
+
+    A query is multiplied by its keys' scale, which leaves the scores as they were, and the result
+    by its values'. Rope commutes with that. A head's norm does not, so its weight is scaled.
+    """
+
+    def __init__(self, scales: CacheScales, config: ModelConfig, weights: Weights) -> None:
+        heads, own = config.rank_heads, weights.shard.cut(config.heads.num_kv)
+        by_head = torch.tensor(scales)[:, own.start : own.stop, None].repeat(1, 1, heads.size)
+        for_keys, for_values = 1 / by_head
+        for_queries, for_results = by_head.repeat_interleave(heads.num_query // heads.num_kv, 1)
+        qkv = torch.cat([for_queries, for_keys, for_values])
+        if config.design.head_norms:
+            qkv[: -heads.num_kv] = 1
+        self.qkv, self.results = (x.flatten().to(weights.device) for x in (qkv, for_results))
+        self._norms = for_queries.to(weights.device), for_keys.to(weights.device)
+
+    def norms(self, norms: tuple[Norm, ...]) -> tuple[Norm, ...]:
+        """Anew in each step, since their weights may have been updated."""
+        pairs = zip(norms, self._norms, strict=False)
+        return tuple(norm._replace(weight=norm.weight * factors) for norm, factors in pairs)
 
 
 class Attention:
@@ -28,18 +54,26 @@ class Attention:
         counts = {"q_proj": heads.num_query, "k_proj": heads.num_kv, "v_proj": heads.num_kv}
         parts = [of_heads(projection, count) for projection, count in counts.items()]
         self.qkv = weights.linear("projection", *parts, has_bias=design.qkv_bias)
-        self.query_norm = self.key_norm = None
+        self.head_norms: tuple[Norm, ...] = ()
         if design.head_norms:
-            self.query_norm = _head_norm(config, f"{name}.q_norm", heads.num_query, weights)
-            self.key_norm = _head_norm(config, f"{name}.k_norm", heads.num_kv, weights)
+            self.head_norms = (
+                _head_norm(config, f"{name}.q_norm", heads.num_query, weights),
+                _head_norm(config, f"{name}.k_norm", heads.num_kv, weights),
+            )
+        scales = config.cache_scales.get(index)
+        self.scaling = _Scaling(scales, config, weights) if scales else None
 
     def attend(self, x: Tensor, rotation: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
         """[tokens, hidden] -> [tokens, this rank's share of the width]"""
+        scaling = self.scaling
+        # First, since a kernel may read these before the one just ahead of it has ended.
+        norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
-        queries = self.ops.rope_and_store(
-            qkv, rotation, cache, batch.slots, self.query_norm, self.key_norm
-        )
-        return batch.attend(queries, cache, *self.scores)
+        if scaling:
+            qkv.mul_(scaling.qkv)
+        queries = self.ops.rope_and_store(qkv, rotation, cache, batch.slots, *norms)
+        mixed = batch.attend(queries, cache, *self.scores)
+        return mixed.mul_(scaling.results) if scaling else mixed
 
 
 class LatentAttention:
@@ -57,7 +91,10 @@ class LatentAttention:
         name, own_heads = f"model.layers.{index}.self_attn", weights.shard.cut(num_heads)
         self.ops = weights.ops
         self.norm = norm
-        self.scale = config.score_scales[index]
+        # The latent is both key and value, so the cache holds all divided by the keys' scale.
+        scales = config.cache_scales.get(index)
+        self.cache_scale = scales.keys[0] if scales else 1.0
+        self.scale = config.score_scales[index] * self.cache_scale
         self.width = num_heads * value_size
 
         def rotated(heads: range, size: int) -> Sequence[int]:
@@ -95,19 +132,24 @@ class LatentAttention:
 
     def attend(self, x: Tensor, rotation: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
         assert rotation is not None
-        adapters = batch.adapter_slots
+        adapters, latent_norm, (rank, plain) = batch.adapter_slots, self.latent_norm, self.key_shape
+        if is_scaled := self.cache_scale != 1:
+            latent_norm = latent_norm._replace(weight=latent_norm.weight.float() / self.cache_scale)
         both = self.inputs.apply(x, adapters, self.norm)
         queries, latents = both[:, : self.split], both[:, self.split :]
+        if is_scaled:
+            latents[:, rank:].div_(self.cache_scale)
         if (query_up := self.query_up) is not None:
             queries = query_up.apply(queries.contiguous(), adapters, self.query_norm)
         absorbed = self.ops.absorb_and_store(
-            queries, latents, rotation, cache, batch.slots, self.latent_norm, self.keys.matrix
+            queries, latents, rotation, cache, batch.slots, latent_norm, self.keys.matrix
         )
         if adapters is not None:
-            rank, plain = self.key_shape
             by_head = queries.unflatten(1, (absorbed.shape[1], -1))
             self.keys.add_updates(by_head[..., :plain], adapters, absorbed[..., :rank])
         mixed = batch.attend(absorbed, cache, self.scale)
+        if is_scaled:
+            mixed.mul_(self.cache_scale)
         values = self.ops.linear_by_head(mixed, self.values.matrix)
         return self.values.add_updates(mixed, adapters, values)
 

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Loads no torch."""
 
+import hashlib
 import json
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
 
 _HUB_TIMEOUT_S = 10.0  # after which the cache answers
 _PARALLEL_DOWNLOADS = 8
@@ -22,22 +24,41 @@ def fetch(
 
     A pattern that matches nothing is no error: the caller looks for what it needs.
     """
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise StartupError(f"{name} is a file: give the folder that holds it")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise StartupError(f"the folder {name} does not exist")
-    return _download(name, patterns, revision, download_dir)
+    if _is_on_hub(name):
+        return _download(name, patterns, revision, download_dir)
+    return Path(name).expanduser()
+
+
+def fetch_pinned(settings: Settings, patterns: Sequence[str], name: str | None = None) -> Path:
+    """`fetch`, by default of the model. A hub model's commit is the one that was first read."""
+    name = name or settings.model_path
+    if name not in settings.commits and _is_on_hub(name):
+        # --revision names a commit of the model's repository, and of no other.
+        revision = settings.revision if name == settings.model_path else None
+        # By its name, so that the cache knows where that leads once there is no network.
+        folder = _download(name, patterns, revision, settings.download_dir)
+        settings.commits[name] = folder.name
+        return folder
+    revision = settings.commits.get(name)
+    return fetch(name, patterns, revision=revision, download_dir=settings.download_dir)
+
+
+def stamp_of(folder: Path) -> str:
+    """Changes when its weights are written again. A trainer's logs beside them do not count."""
+    files = sorted(each for kind in ("*.safetensors", "*.bin") for each in folder.glob(kind))
+    marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()
+
+
+def read_any_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := read_any_json(path), dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
 
@@ -45,6 +66,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _is_on_hub(name: str) -> bool:
+    """Otherwise it is a folder."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return False
+    if path.exists():
+        raise StartupError(f"{name} is a file: give the folder that holds it")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise StartupError(f"the folder {name} does not exist")
+    return True
 
 
 def _download(

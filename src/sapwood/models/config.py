@@ -1,8 +1,7 @@
 """Reads config.json, without transformers. What Sapwood cannot compute is refused by name."""
 
 import json
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,25 +11,23 @@ from sapwood.models.config_files import convert, one_spelling, read_config_files
 from sapwood.models.design import Design
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Count, Family, Implemented
-from sapwood.models.pooling import ROLES, Role, read_labels, refuse_other_pooling
+from sapwood.models.generation import read_token_bias, sampling_defaults
+from sapwood.models.pooling import ROLES, Role, read_labels, read_unscored_id
+from sapwood.models.quantized.cache import CacheScales
+from sapwood.models.recipe import read_recipe
 from sapwood.models.rope import Rope
 from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
+from sapwood.protocol.recipe import Recipe
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.family import Vision
 
-logger = logging.getLogger(__name__)
-
 # Settings that would change the logits, and the values that the decoder implements.
-_IMPLEMENTED: Implemented = {
-    "is_causal": (True,),
-    "use_bidirectional_attention": (None, False),
-    "add_cross_attention": (False,),
-    "per_layer_config": (None, {}),
-}
+_IMPLEMENTED: Implemented = {"add_cross_attention": (False,), "per_layer_config": (None, {})}
+_CAUSAL: Implemented = {"is_causal": (True,), "use_bidirectional_attention": (None, False)}
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,8 @@ class ModelConfig:
     vision: "Vision | None"
     role: Role
     labels: list[str]  # of a classifier's scores
+    unscored_id: int | None  # a classifier's padding
+    recipe: Recipe
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -57,8 +56,20 @@ class ModelConfig:
     checkpoint_dtype: str | None  # such as "bfloat16"
     eos_token_ids: list[int]
     generation_config: dict[str, Any]
+    token_bias: dict[int, float]  # added to the logits of every draw
     quantization_config: dict[str, Any]  # as written; empty for a plain checkpoint
     num_ranks: int  # that share the model
+    # By layer, for an fp8 cache. They are among the weights, so the loader fills them in.
+    cache_scales: dict[int, CacheScales] = field(default_factory=dict)
+
+    @property
+    def causal(self) -> bool:
+        return self.family.causal
+
+    @property
+    def reads_whole_prompts(self) -> bool:
+        """Whether a prompt must be one chunk, none of which comes from the cache."""
+        return not self.causal or self.recipe.pooling.modes != ("lasttoken",)
 
     @property
     def task(self) -> Task:
@@ -181,15 +192,14 @@ def read_config(settings: Settings) -> ModelConfig:
         if settings.model_impl == "transformers":
             raise StartupError("--model-impl transformers runs text models only: leave it out")
         raw = one_spelling(vision.text_config)
-    if settings.is_embedding and raw.get("model_type") == "qwen2" and raw.get("is_causal") is False:
-        # gte-Qwen2. Indexes built with SGLang hold its causal embeddings.
-        logger.warning("The model's is_causal is false, but its embeddings here are causal")
-        raw["is_causal"] = True
     architecture, family, role = _choose_family(raw, settings)
     if settings.is_embedding and role.task == "generate":
         role = Role("embed")
-    if role.task == "embed":
-        refuse_other_pooling(settings)
+    if role.task == "generate" and not family.causal:
+        raise StartupError(
+            "by its is_causal or use_bidirectional_attention the model attends both ways, so it "
+            "cannot generate: serve it with --is-embedding"
+        )
     common, heads, design = convert(raw, _Common), family.heads(), family.design()
     if design.mixture:
         design.mixture.check()
@@ -197,6 +207,9 @@ def read_config(settings: Settings) -> ModelConfig:
     eos_token_ids = _ids(common.eos_token_id) + _ids(
         convert(generation_config, _Common, "generation_config.json").eos_token_id
     )
+    token_bias = {}
+    if role.task == "generate" and settings.sampling_defaults == "model":
+        token_bias = read_token_bias(generation_config, eos_token_ids, family.vocab_size)
     own_length = rope.context_length(common.stated_length or family.max_position_embeddings)
     own_length = min(own_length, design.learned_positions or own_length)
     if settings.context_length is not None and settings.context_length > own_length:
@@ -211,13 +224,15 @@ def read_config(settings: Settings) -> ModelConfig:
         vision=vision,
         role=role,
         labels=read_labels(raw, role),
+        unscored_id=read_unscored_id(raw, role),
+        recipe=read_recipe(settings, role.task, family.hidden_size),
         vocab_size=family.vocab_size,
         hidden_size=family.hidden_size,
         intermediate_size=family.mlp_width(),
         num_layers=family.num_hidden_layers,
         heads=heads,
         design=design,
-        windows=family.windows(),
+        windows=[window and family.reach(window) for window in family.windows()],
         score_scales=family.score_scales(),
         norm_eps=family.rms_norm_eps,
         tied_embeddings=family.tie_word_embeddings,
@@ -231,7 +246,8 @@ def read_config(settings: Settings) -> ModelConfig:
             for token_id in dict.fromkeys(eos_token_ids or _ids(family.eos_token_id))
             if 0 <= token_id < family.vocab_size
         ],
-        generation_config=generation_config,
+        generation_config=sampling_defaults(generation_config),
+        token_bias=token_bias,
         quantization_config=outer.quantization_config or common.quantization_config or {},
         num_ranks=settings.tp_size,
     )
@@ -259,7 +275,7 @@ def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family
             break
         from sapwood.models.fallback.probe import read_foreign
 
-        _refuse_unimplemented(raw, _IMPLEMENTED)
+        _refuse_unimplemented(raw, _IMPLEMENTED | _CAUSAL)
         if family := read_foreign(name, settings):
             return name, family, Role("generate")
     own = f"Sapwood has the families {', '.join([*FAMILIES, *VISION_FAMILIES])}"

@@ -1,11 +1,13 @@
 """A model's JSON files as plain data, in one spelling. Loads no torch."""
 
 import json
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.checkpoint import fetch_pinned, read_json
+from sapwood.models.vision import read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -21,12 +23,7 @@ def read_config_files(
     its own, unless an override must be merged with it.
     """
     overrides = json.loads(settings.json_model_override_args)
-    folder = fetch(
-        settings.model_path,
-        ["config.json", "generation_config.json"],
-        revision=settings.revision,
-        download_dir=settings.download_dir,
-    )
+    folder = fetch_pinned(settings, ["config.json", "generation_config.json"])
     if not (folder / "config.json").is_file():
         raise StartupError(
             f"{settings.model_path} has no config.json: give a model in the transformers format"
@@ -38,6 +35,20 @@ def read_config_files(
         raw = one_spelling(written) | one_spelling(overrides)
     generation_file = folder / "generation_config.json"
     return raw, read_json(generation_file) if generation_file.is_file() else {}
+
+
+def pin_commits(settings: Settings) -> None:
+    """Settles which commit each hub model is, for all who are later given these settings."""
+    if settings.revision not in (None, "main") and Path(settings.model_path).expanduser().is_dir():
+        raise StartupError("--revision is for a model on the hub, and this is a folder: drop it")
+    if settings.model_path not in settings.commits:
+        raw, _ = read_config_files(settings)
+        read_vision(raw, settings)  # which may fetch a tower from a repository of its own
+    if (draft := settings.speculative_draft_model_path) and draft not in settings.commits:
+        try:
+            fetch_pinned(settings, ["config.json"], draft)
+        except StartupError as error:
+            raise StartupError(f"--speculative-draft-model-path: {error}") from None
 
 
 def one_spelling(raw: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +76,7 @@ def one_spelling(raw: dict[str, Any]) -> dict[str, Any]:
     return raw | {"rope_scaling": scaling} if spellings else raw
 
 
-def convert(raw: dict[str, Any], schema: type[T], file: str = "config.json") -> T:
+def convert(raw: object, schema: type[T], file: str = "config.json") -> T:
     try:
         return msgspec.convert(raw, schema, strict=False)
     except msgspec.ValidationError as error:

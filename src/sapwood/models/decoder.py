@@ -70,7 +70,7 @@ class Layer:
 
 
 class Decoder:
-    """A causal language model. `loader` builds one from a checkpoint."""
+    """A language model. `loader` builds one from a checkpoint."""
 
     replayable = True  # whether a CUDA graph can capture `forward`
     collectives: Collectives | None = None  # if it is one rank's shard
@@ -95,7 +95,7 @@ class Decoder:
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
         self.norm = _residual_norm(config, "model.norm", weights)
         self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
-        self._pool = Pool(config.role, hidden, len(config.labels), weights)
+        self._pool = Pool(config.role, config.recipe.pooling, hidden, len(config.labels), weights)
         self.tower = config.vision.build_tower(weights) if config.vision and is_first else None
 
     @property
@@ -135,9 +135,17 @@ class Decoder:
             logits.div_(design.logit_cap).tanh_().mul_(design.logit_cap)
         return logits
 
-    def pool(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
-        """Last tokens' rows from `forward` -> float32 embeddings of length 1, or labels' scores."""
-        return self._pool(self.final_states(hidden), adapter_slots)
+    def pool(
+        self,
+        hidden: Tensor,
+        adapter_slots: Tensor | None = None,
+        prompts: list[slice] | None = None,
+    ) -> Tensor:
+        """Rows from `forward` -> float32 embeddings, or labels' scores.
+
+        `prompts` has the rows of each. Without it, each row is a prompt's last.
+        """
+        return self._pool(self.final_states(hidden), adapter_slots, prompts)
 
     def _embed(self, batch: Batch) -> Tensor:
         if self.embedding is None:  # rank 0 will fill it

@@ -1,5 +1,7 @@
-"""What a model that does not generate makes of a prompt's last state."""
+"""What a model that does not generate makes of a prompt's final states."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,16 +9,12 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from sapwood.models.checkpoint import fetch, read_json
 from sapwood.models.config_files import convert
 from sapwood.models.families.base import Count
 from sapwood.models.linear import Linear, Part
 from sapwood.models.weights import Weights
-from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
-from sapwood.protocol.settings import Settings
-
-_POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers' record of how a model was trained
+from sapwood.protocol.recipe import LayerNorm, Mode, Normalize, Pooling, Stage
 
 
 class Role(NamedTuple):
@@ -44,6 +42,7 @@ class _Labels(Struct):
     id2label: dict[int, str] | None = None
     num_labels: Count | None = None
     classification_out_size: Count | None = None
+    pad_token_id: int | None = None
 
 
 def read_labels(raw: dict[str, Any], role: Role) -> list[str]:
@@ -56,46 +55,78 @@ def read_labels(raw: dict[str, Any], role: Role) -> list[str]:
     return [names.get(index, f"LABEL_{index}") for index in range(count)]
 
 
-def refuse_other_pooling(settings: Settings) -> None:
-    folder = fetch(
-        settings.model_path,
-        [_POOLING_FILE],
-        revision=settings.revision,
-        download_dir=settings.download_dir,
-    )
-    if (folder / _POOLING_FILE).is_file():
-        stated = read_json(folder / _POOLING_FILE)
-        if not (stated.get("pooling_mode_lasttoken") or stated.get("pooling_mode") == "lasttoken"):
-            raise StartupError(
-                f"the model's {_POOLING_FILE} asks for pooling that is not supported: "
-                "use a model whose embedding is its last token's state"
-            )
+def read_unscored_id(raw: dict[str, Any], role: Role) -> int | None:
+    """transformers' classifiers read the last token that is not this one."""
+    return convert(raw, _Labels).pad_token_id if role.head == "score" else None
 
 
 class Pool:
     """Makes an embedding, or applies a classifier's layers, with a ReLU between two."""
 
-    def __init__(self, role: Role, hidden: int, num_labels: int, weights: Weights) -> None:
-        def load(name: str, *shape: int) -> Tensor:
-            return weights.stack({name: shape[0]}, *shape[1:], dtype=torch.float32)
-
+    def __init__(
+        self, role: Role, pooling: Pooling, hidden: int, num_labels: int, weights: Weights
+    ) -> None:
         outputs = {role.head: num_labels} if role.head else {}
         if role.has_hidden_layer:
             outputs = {f"{role.head}.0": hidden, f"{role.head}.2": num_labels}
         parts = [Part.whole(f"{name}.weight", count, hidden) for name, count in outputs.items()]
         # These hold only adapters: scores are multiplied out in float32, which no backend does.
         self.linears = [Linear(weights.ops, "exact", [part]) for part in parts]
-        self._matrices = [load(part.name, *part.shape) for part in parts]
+        self._matrices = [_load(weights, part.name, *part.shape) for part in parts]
         self._biases = [
-            load(f"{name}.bias", count) if role.has_hidden_layer else None
+            _load(weights, f"{name}.bias", count) if role.has_hidden_layer else None
             for name, count in outputs.items()
         ]
+        self._pooling = pooling
+        self._stages = [_build(stage, weights) for stage in pooling.stages]
 
-    def __call__(self, states: Tensor, adapter_slots: Tensor | None) -> Tensor:
-        """[rows, hidden] -> float32 [rows, hidden or labels]"""
-        x = states.float()
+    def __call__(
+        self, states: Tensor, adapter_slots: Tensor | None, prompts: list[slice] | None
+    ) -> Tensor:
+        """[rows, hidden] -> float32 [prompts, width or labels]. By default a row is a prompt."""
+        modes = self._pooling.modes
+        if prompts is None:
+            x = states.float().repeat(1, len(modes))
+        else:
+            each = (states[rows].float() for rows in prompts)
+            x = torch.stack([torch.cat([_MODES[mode](own) for mode in modes]) for own in each])
         for index, linear in enumerate(self.linears):
             x = x.relu_() if index else x
             y = F.linear(x, self._matrices[index], self._biases[index])
             x = linear.add_updates(x.to(states.dtype), adapter_slots, y)
-        return x if self.linears else F.normalize(x)
+        for stage in self._stages:
+            x = stage(x)
+        return x[:, : self._pooling.truncate_dim]
+
+
+def _weighted_mean(states: Tensor) -> Tensor:
+    places = torch.arange(1, len(states) + 1, dtype=states.dtype, device=states.device)
+    return places @ states / places.sum()
+
+
+# [tokens, hidden] -> [hidden]
+_MODES: dict[Mode, Callable[[Tensor], Tensor]] = {
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+    "max": lambda states: states.amax(0),
+    "mean": lambda states: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states: states.sum(0) / math.sqrt(len(states)),
+    "weightedmean": _weighted_mean,
+}
+
+
+def _build(stage: Stage, weights: Weights) -> Callable[[Tensor], Tensor]:
+    if isinstance(stage, Normalize):
+        return F.normalize
+    if isinstance(stage, LayerNorm):
+        name, width = f"{stage.folder}.norm", stage.dimension
+        scale, shift = (_load(weights, f"{name}.{kind}", width) for kind in ("weight", "bias"))
+        return lambda x: F.layer_norm(x, [width], scale, shift)
+    name, activate = f"{stage.folder}.linear", getattr(torch.nn, stage.activation)()
+    matrix = _load(weights, f"{name}.weight", stage.out_features, stage.in_features)
+    bias = _load(weights, f"{name}.bias", stage.out_features) if stage.bias else None
+    return lambda x: activate(F.linear(x, matrix, bias))
+
+
+def _load(weights: Weights, name: str, *shape: int) -> Tensor:
+    return weights.stack({name: shape[0]}, *shape[1:], dtype=torch.float32)

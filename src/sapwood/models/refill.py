@@ -25,7 +25,7 @@ from sapwood.protocol.settings import Settings
 
 MAX_READ_VALUES = 1 << 24
 # All that a config decides of the logits, beside rope and the shapes of tensors.
-_FIXED = ("model_type", "role", "heads", "design", "windows", "score_scales", "norm_eps")
+_FIXED = ("model_type", "role", "heads", "design", "causal", "windows", "score_scales", "norm_eps")
 _FREE_KEYS = ("eos_token_id", "tie_word_embeddings")  # which are never why a config is refused
 _MAX_KEYS_SHOWN = 4
 
@@ -49,6 +49,12 @@ class Refill:
             raise ValueError(
                 f"its config differs in {_differences(own, config)}: only a new start changes that"
             )
+        if own.vision and config.vision and own.vision.sight != config.vision.sight:
+            raise ValueError("its vision tower or image processor has other settings")
+        if config.token_bias and config.token_bias != own.token_bias:
+            raise ValueError("its generation_config.json bars or favours other tokens")
+        if own.recipe.pooling != config.recipe.pooling:
+            raise ValueError("its modules.json pools otherwise: only a new start changes that")
         if own.family.is_foreign:
             from sapwood.models.fallback.successor import read_successor
 
@@ -56,6 +62,8 @@ class Refill:
         else:
             # The flags said how to hold the model. They say nothing of what it is updated from.
             config, stored = read_checkpoint(config, settings, Quantizer(config, None, *self._form))
+            if config.cache_scales != own.cache_scales:
+                raise ValueError("its KV cache's scales differ: only a new start changes them")
             if own.has_own_head and not config.has_own_head:
                 stored[HEAD] = stored[EMBEDDING]
             if config.has_own_head and not own.has_own_head:

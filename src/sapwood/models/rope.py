@@ -43,6 +43,11 @@ class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         """The model's context, given the length that its config states."""
         return stated
 
+    @property
+    def recomputed_past(self) -> int | None:
+        """A sequence that grows past this length is computed again, as if it were all prompt."""
+        return None
+
     def cache_key(self, prompt_len: int) -> int:
         """Two prompts may share keys and values only if this number is the same for both."""
         return 0
@@ -181,7 +186,10 @@ class Dynamic(Rope, kw_only=True, frozen=True):
         limit, power = self.max_position_embeddings, self.head_size / (self.head_size - 2)
 
         def rotate(positions: Tensor, prompt_lens: Tensor) -> Tensor:
-            excess = (_lengths(positions, prompt_lens) - limit).clamp(min=0)
+            # The length at which a token is first seen, however its sequence is cut into steps:
+            # all of the prompt at once, then a token at a time.
+            lengths = torch.maximum(prompt_lens, positions + 1)[:, None]
+            excess = (lengths - limit).clamp(min=0)
             bases = self.rope_theta * (1 + excess * (self.factor / limit)) ** power
             return self.rotation(positions, 1 / bases**exponents)
 
@@ -201,6 +209,10 @@ class LongRope(Rope, kw_only=True, frozen=True):
         if not len(self.short_factor) == len(self.long_factor) == num_pairs:
             raise ValueError(f"`short_factor` and `long_factor` need {num_pairs} entries each")
 
+    @property
+    def recomputed_past(self) -> int:
+        return self.trained_length
+
     def cache_key(self, prompt_len: int) -> int:
         return int(prompt_len > self.trained_length)
 
@@ -214,7 +226,7 @@ class LongRope(Rope, kw_only=True, frozen=True):
         short, long = (self.frequencies() / factors).to(device)
 
         def rotate(positions: Tensor, prompt_lens: Tensor) -> Tensor:
-            is_long = _lengths(positions, prompt_lens) > self.trained_length
+            is_long = prompt_lens[:, None] > self.trained_length
             return self.rotation(positions, torch.where(is_long, long, short))
 
         return rotate
@@ -265,15 +277,6 @@ def read_rope(
             "and cannot go with dynamic or longrope scaling"
         )
     return rope
-
-
-def _lengths(positions: Tensor, prompt_lens: Tensor) -> Tensor:
-    """[tokens, 1] the length that a token is rotated for, however its sequence is cut into steps.
-
-    It is the sequence's length at the time the token would first be seen: all of the prompt at
-    once, then a token at a time.
-    """
-    return torch.maximum(prompt_lens, positions + 1)[:, None]
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

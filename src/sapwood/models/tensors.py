@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sapwood.models.checkpoint import fetch, first_line, read_json
+from sapwood.models.checkpoint import fetch_pinned, first_line, read_json
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -22,6 +22,18 @@ def open_tensors(settings: Settings) -> dict[str, Tensor]:
             raise StartupError(f"{min(repeated)} is in {path} and in another shard too")
         tensors |= shard
     return tensors
+
+
+def open_module(settings: Settings, module: str) -> dict[str, Tensor]:
+    """Those in a subfolder of sentence-transformers', each named after it."""
+    names = ["model.safetensors", *["pytorch_model.bin"] * (settings.load_format == "pt")]
+    for name in (f"{module}/{each}" for each in names):
+        if (file := _fetch_files(settings, name) / name).is_file():
+            return {f"{module}.{key}": x for key, x in _open_file(file).items()}
+    raise StartupError(
+        f"{settings.model_path} lacks {module}/{names[0]}, which its modules.json calls for: "
+        "--load-format pt also reads pytorch_model.bin"
+    )
 
 
 def check_names(missing: list[str], unused: list[str]) -> None:
@@ -45,15 +57,7 @@ def _find_files(settings: Settings) -> list[Path]:
     whole = "pytorch_model.bin" if settings.load_format == "pt" else "model.safetensors"
     index = f"{whole}.index.json"
 
-    def fetch_files(*names: str) -> Path:
-        return fetch(
-            settings.model_path,
-            [glob.escape(name) for name in names],
-            revision=settings.revision,
-            download_dir=settings.download_dir,
-        )
-
-    folder = fetch_files(whole, index)
+    folder = _fetch_files(settings, whole, index)
     if (folder / whole).is_file():
         return [folder / whole]
     if not (folder / index).is_file():
@@ -63,11 +67,15 @@ def _find_files(settings: Settings) -> list[Path]:
             "can also be dummy, for random weights"
         )
     shards = _shard_names(folder / index)
-    folder = fetch_files(*shards)
+    folder = _fetch_files(settings, *shards)
     for shard in shards:
         if not (folder / shard).is_file():
             raise StartupError(f"{settings.model_path} lacks {shard}, which {index} lists")
     return [folder / shard for shard in shards]
+
+
+def _fetch_files(settings: Settings, *names: str) -> Path:
+    return fetch_pinned(settings, [glob.escape(name) for name in names])
 
 
 def _open_file(path: Path) -> dict[str, Tensor]:

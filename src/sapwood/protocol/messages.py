@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from sapwood.protocol.recipe import Recipe
 from sapwood.protocol.request import Request
 
 # "complete": nothing can follow in its grammar. "refused" is the request's fault, "error" ours.
@@ -65,6 +66,8 @@ class WorkerInfo(Struct):
     task: Task = "generate"
     labels: list[str] = []  # of a classifier's scores
     logit_processors: list[str] = []
+    recipe: Recipe = Recipe()
+    weights_stamp: str = ""  # of their files, if the model is a folder
 
 
 class Load(Struct):

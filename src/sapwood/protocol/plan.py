@@ -38,13 +38,15 @@ class Plan:
     rows: Ints  # [chunks] the sequence's row of device state
     starts: Ints  # [chunks] the position of the chunk's first token
     counts: Ints  # [chunks]
-    prompt_lens: Ints  # [chunks]
+    prompt_lens: Ints  # [chunks] as rope counts them: see `Sequence.take_as_prompt`
     pages: Ints  # every chunk's page table, end to end
     table_offsets: Ints  # [chunks] where its table begins in `pages`
     groups: list[Group]
     copies: list[tuple[int, int]]  # (source, target) pages, copied in order before the step
     adapters: dict[int, int] = field(default_factory=dict)  # slot -> the adapter that it must hold
     adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`
+    # If not, a token also sees the rest of its chunk, which is then a whole prompt.
+    causal: bool = True
 
     @cached_property
     def token_offsets(self) -> Ints:

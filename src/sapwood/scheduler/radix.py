@@ -43,13 +43,17 @@ class Lease:
 
     __slots__ = ("namespace", "pages", "path", "tail", "tokens")
 
-    def __init__(self, tokens: array[int], shaped_by: bytes) -> None:
-        """`shaped_by` names everything but the tokens that the KV depends on."""
+    def __init__(self, tokens: array[int], shaped_by: bytes = b"") -> None:
         self.tokens = tokens
-        self.namespace = sha256(shaped_by).digest()
         self.pages = array("i")
         self.path: list[Node] = []
         self.tail: Node | None = None
+        self.rename(shaped_by)
+
+    def rename(self, shaped_by: bytes) -> None:
+        """`shaped_by` names everything but the tokens that the KV depends on."""
+        assert not self.pages
+        self.namespace, self.path = sha256(shaped_by).digest(), []
 
     def key(self, start: int, end: int) -> bytes:
         return self.namespace + self.tokens[start:end].tobytes()

@@ -28,6 +28,9 @@ class Policy:
     spare_pages_per_running: float = 1.0  # kept for growth when admitting another
     longest_prefix_first: bool = True
     adapter_slots: int = 0
+    # Whether each prompt is one chunk, all of whose states are wanted. The cache must not share.
+    # One that is over the budget has a step to itself.
+    whole_prompts: bool = False
 
 
 class Scheduler:
@@ -53,7 +56,7 @@ class Scheduler:
         With `drafts`, none may. The budget must hold them beside all that running sequences need.
         """
         self.cache.step += 1
-        step = Step(self.policy.token_budget)
+        step = Step(self.policy.token_budget, self.policy.whole_prompts)
         num_running = len(self.running)
         self._yield_to_priority()
         self._continue_running(step, drafts)
@@ -73,6 +76,10 @@ class Scheduler:
         event = sequence.extend(token_ids, finish)
         if event.finish:
             self._retire(sequence)
+        elif len(sequence.tokens) > sequence.max_computed:
+            if sequence.row >= 0:
+                self._preempt(sequence)
+            sequence.take_as_prompt()
         return event
 
     def end(self, sequence: Sequence, finish: Finish, error: str | None = None) -> Event:
@@ -85,9 +92,7 @@ class Scheduler:
     def preempt_last(self) -> Sequence:
         """It will be computed again, from whatever of it the cache still holds."""
         sequence = next(reversed(self.running.values()))
-        self._stop_running(sequence)
-        sequence.num_preemptions += 1
-        self.waiting.add(sequence)
+        self._preempt(sequence)
         return sequence
 
     def load(self) -> Load:
@@ -100,6 +105,11 @@ class Scheduler:
             free_tokens=len(cache.free_pages) * cache.page_size,
             num_steps=self._num_steps,
         )
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        sequence.num_preemptions += 1
+        self.waiting.add(sequence)
 
     def _yield_to_priority(self) -> None:
         """Frees rows, slots and pages for the waiting sequences that outrank running ones."""
@@ -132,15 +142,16 @@ class Scheduler:
             if start < num_known:
                 # A long prompt leaves the budget to a waiting one that outranks it.
                 end = start + 1 if sequence.request.priority < urgency else step.reach(sequence)
-            elif start + 1 < sequence.max_len:
+            elif start + 1 < sequence.max_len and start < sequence.max_computed:
                 end = start + 1
             else:
-                continue  # the token in flight is its last
+                continue  # the token in flight is its last, or will have it computed again
             if end > len(sequence.pages) * page_size and not self._make_room(sequence, end):
                 return
             self._compute(step, sequence, end)
             if drafts and end == num_known and (draft := drafts.get(sequence)):
-                self._add_draft(step, sequence, draft[: max(0, step.room)])
+                room = min(step.room, sequence.max_computed - end)
+                self._add_draft(step, sequence, draft[: max(0, room)])
 
     def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:
         """A draft takes only pages that no running sequence is about to need."""
@@ -170,6 +181,8 @@ class Scheduler:
                 if sequence.num_preemptions:
                     return  # the queue does not count how often one of these is overtaken
                 continue
+            if step.is_whole and step.sequences and len(sequence.tokens) > step.room:
+                return
             num_matched = self._num_matched(sequence)
             partial = self.cache.match_partial(sequence, sequence.max_cached)
             if partial.num_tokens_next_step - partial.num_tokens >= MIN_TOKENS_TO_WAIT_FOR:

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it: tokens, of which some are computed."""
 
 from array import array
-from collections.abc import Callable
+from typing import Protocol
 
 from sapwood.protocol.messages import Event, Finish
 from sapwood.protocol.request import Request
@@ -10,6 +10,15 @@ from sapwood.scheduler.radix import Lease
 
 LOGPROBS_PER_TOKEN = 32
 TOKENS_PER_STATE = 4
+
+
+class Lengths(Protocol):
+    """How a model's keys and values depend on a sequence's length. A rope scaling says."""
+
+    @property
+    def recomputed_past(self) -> int | None: ...
+
+    def cache_key(self, prompt_len: int) -> int: ...
 
 
 class Sequence(Lease):
@@ -22,8 +31,10 @@ class Sequence(Lease):
     """
 
     __slots__ = (
+        "_lengths",
         "adapter_slot",
         "finished",
+        "max_computed",
         "max_len",
         "next_scored",
         "num_cached",
@@ -31,6 +42,7 @@ class Sequence(Lease):
         "num_preemptions",
         "prompt_len",
         "request",
+        "rope_len",
         "rope_positions",
         "rope_shift",
         "row",
@@ -40,20 +52,20 @@ class Sequence(Lease):
     def __init__(
         self,
         request: Request,
-        length_key: Callable[[int], int] = lambda _: 0,
+        lengths: Lengths | None = None,
         aliases: Aliases | None = None,
     ) -> None:
-        """`length_key` tells apart the prompt lengths for which the model's KV differs."""
         tokens = array("i", request.prompt)
         for span in request.spans:
             assert aliases is not None
             alias = array("i", [aliases.of(span.digest)])
             tokens[span.start : span.start + span.length] = alias * span.length
-        shaped_by = f"{length_key(len(tokens))}/{request.adapter}/{request.cache_salt}"
-        super().__init__(tokens, shaped_by.encode())
+        super().__init__(tokens)
         self.request = request
+        self._lengths = lengths
         self.prompt_len = len(self.tokens)
         self.max_len = self.prompt_len + request.max_new_tokens
+        self.take_as_prompt()
         self.row = -1  # of device state, while it runs
         self.adapter_slot = -1  # where its adapter was when it last ran
         self.num_computed = 0
@@ -72,6 +84,16 @@ class Sequence(Lease):
         self.next_scored = (
             0 if request.wants_states else self.prompt_len if start is None else start
         )
+
+    def take_as_prompt(self) -> None:
+        """Its keys and values are to be those of a prompt of all its tokens. It holds no page."""
+        lengths, request = self._lengths, self.request
+        self.rope_len = len(self.tokens)
+        key = lengths.cache_key(self.rope_len) if lengths else 0
+        limit = lengths.recomputed_past if lengths else None
+        # Those keys and values serve up to this length.
+        self.max_computed = limit if limit and self.rope_len <= limit else self.max_len
+        self.rename(f"{key}/{request.adapter}/{request.cache_salt}".encode())
 
     @property
     def must_continue(self) -> bool:

@@ -20,8 +20,9 @@ class ScoredSpan(NamedTuple):
 
 
 class Step:
-    def __init__(self, token_budget: int) -> None:
+    def __init__(self, token_budget: int, is_whole: bool = False) -> None:
         self.room = token_budget
+        self.is_whole = is_whole  # see `Policy.whole_prompts`
         self.sequences: list[Sequence] = []
         self.starts: list[int] = []
         self.ends: list[int] = []
@@ -34,6 +35,8 @@ class Step:
 
     def reach(self, sequence: Sequence) -> int:
         """How far into its known tokens the room that is left takes a sequence."""
+        if self.is_whole:
+            return len(sequence.tokens)
         num_tokens = max(1, self.room // sequence.token_cost)
         return min(len(sequence.tokens), sequence.num_computed + num_tokens)
 
@@ -77,7 +80,7 @@ class Step:
         """The tokens whose logits may be wanted: each chunk's last before any draft, then the
         scored spans', then the drafts'. None if that is simply every token.
         """
-        if len(self.token_ids) == len(self.sequences) and not self.scored:
+        if self.is_whole or (len(self.token_ids) == len(self.sequences) and not self.scored):
             return None
         scored = [np.arange(span.end - span.start) + span.token_offset for span in self.scored]
         lasts, drafted = plan.token_offsets + plan.counts - 1, []
@@ -86,14 +89,14 @@ class Step:
             drafted.append(lasts[chunk] + 1 + np.arange(len(draft)))
         return np.concatenate([lasts, *scored, *drafted], dtype=np.int32)
 
-    def plan(self, page_size: int, *, group: bool) -> Plan:
+    def plan(self, page_size: int, *, group: bool, causal: bool = True) -> Plan:
         sequences = self.sequences
         rows, starts, ends, prompt_lens, table_lens = np.array(
             [
                 [sequence.row for sequence in sequences],
                 self.starts,
                 self.ends,
-                [sequence.prompt_len for sequence in sequences],
+                [sequence.rope_len for sequence in sequences],
                 [len(sequence.pages) for sequence in sequences],
             ],
             dtype=np.int32,
@@ -116,6 +119,7 @@ class Step:
             table_offsets=offsets_of(table_lens),
             groups=find_groups(shared_tables, page_size),
             copies=self.copies,
+            causal=causal,
             adapters=self.adapters,
             adapter_slots=(
                 np.array([s.adapter_slot for s in sequences], np.int32) if self.adapters else None

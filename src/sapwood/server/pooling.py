@@ -15,9 +15,10 @@ from sapwood.engine.checks import POOLING_FIELDS
 from sapwood.engine.core import Core
 from sapwood.engine.delta import Delta
 from sapwood.engine.job import Dialect, Job
-from sapwood.engine.pooling import Reranking, encoded, vector_of
+from sapwood.engine.pooling import Reranking, encoded, pooling_job, unit, vector_of
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Task
+from sapwood.protocol.recipe import Normalize
 from sapwood.server.body import Body, read_body
 from sapwood.server.description import described, noted
 from sapwood.server.guard import caller_of
@@ -119,15 +120,16 @@ def routes(core: Core) -> APIRouter:
 
 
 def prepare_embeddings(core: Core, body: Body, tenant: str) -> Pooled:
-    size = core.info.hidden_size
+    pooling = core.info.recipe.pooling
+    size = pooling.width(core.info.hidden_size)
     dimensions = fields.integer("dimensions", body.get("dimensions"), 1, size, size)
     if (encoding := body.get("encoding_format")) not in (None, "float", "base64"):
         raise RequestError("encoding_format", "must be float or base64")
 
     def entry(result: Delta) -> dict[str, Any]:
         vector = vector_of(result)[:dimensions]
-        if dimensions < size:
-            vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
+        if dimensions < size and Normalize() in pooling.stages[-1:]:
+            vector = unit(vector)
         spelled = base64.b64encode(vector.tobytes()).decode() if encoding == "base64" else None
         return {"object": "embedding", "embedding": spelled or vector.tolist()}
 
@@ -165,8 +167,8 @@ def _prepare_listing(
         "text" if is_text else "input_ids": given,
         "lora_path": core.adapters.named_in(body),
     }
-    job = core.prepare(
-        request, Dialect({"text": "input", "input_ids": "input"}, pools=True), tenant
+    job = pooling_job(
+        core, request, Dialect({"text": "input", "input_ids": "input"}, pools=True), tenant
     )
 
     def whole(results: list[Delta]) -> object:
@@ -183,7 +185,7 @@ def _prepare_listing(
 
 def _prepare_native(core: Core, body: Body, tenant: str) -> Pooled:
     warn_of_unknown(body, POOLING_FIELDS)
-    job = core.prepare(body, Dialect(pools=True), tenant)
+    job = pooling_job(core, body, Dialect(pools=True), tenant)
     return Pooled(job, partial(encoded, job))
 
 

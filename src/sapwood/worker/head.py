@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from sapwood.protocol.messages import TokenLogprobs
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import ScoredSpan, Step
 from sapwood.worker.logprobs import Logprobs
+from sapwood.worker.requests import num_pooled
 from sapwood.worker.sampler import Sampler
 
 # Prompts are scored in slices: 8,192 rows of 152,000 float32 logits would be 5 GB.
@@ -124,8 +125,7 @@ class Head:
                 outcome.drafted = Drafted(hidden[first:], logits, ahead)
         elif completed and self._model.config.task != "generate":
             slots = _adapter_slots(outcome.read_only, hidden.device) if step.adapters else None
-            pooled = self._model.pool(_select(hidden, completed), slots)
-            pooled = pooled.to("cpu", non_blocking=True)
+            pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
             outcome.states += zip(outcome.read_only, pooled, strict=True)
         return outcome.queued(hidden.device)
 
@@ -143,6 +143,16 @@ class Head:
             self._sample(outcome, _select(drafted.logits, [rows[each] for each in outcome.sampled]))
         uses_device = outcome.sampled or outcome.states
         return outcome.queued(drafted.logits.device) if uses_device else outcome
+
+    def _pool(self, step: Step, chunks: list[int], hidden: Tensor, slots: Tensor | None) -> Tensor:
+        if not step.is_whole:
+            return self._model.pool(_select(hidden, chunks), slots)
+        firsts, config = [*accumulate(step.ends, initial=0)], self._model.config
+        prompts = [
+            slice(firsts[chunk], firsts[chunk] + num_pooled(step.sequences[chunk].request, config))
+            for chunk in chunks
+        ]
+        return self._model.pool(hidden, slots, prompts)
 
     def _sample(self, outcome: Outcome, logits: Tensor) -> None:
         sampled = outcome.sampled

@@ -29,6 +29,7 @@ from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.features import Features
 from sapwood.worker.guides import Advance, Compiled
 from sapwood.worker.head import Drafted, Head, Outcome, Result
+from sapwood.worker.requests import as_checkpoint_says
 from sapwood.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Worker:
         self.guides = head.sampler.guides
         self.overlap = overlap
         self.speculator: Speculator | None = None
+        self._config = runner.model.config
         self._group = group
         self._aliases = Aliases()
         self._features = Features(runner.model, runner.device, runner.adapters)
@@ -67,7 +69,7 @@ class Worker:
         return not self._in_flight and (self._is_paused or not has_work)
 
     def sequence_of(self, request: Request) -> Sequence:
-        return Sequence(request, self.runner.model.config.rope.cache_key, self._aliases)
+        return Sequence(as_checkpoint_says(request, self._config), self._config.rope, self._aliases)
 
     def submit(self, requests: list[Request]) -> list[Event]:
         """Returns the events of those that it must refuse."""
@@ -119,7 +121,8 @@ class Worker:
         if self._is_paused or (step := self.scheduler.next_step(drafts)) is None:
             return self._report(events + self._commit())
         try:
-            plan = step.plan(self.scheduler.cache.page_size, group=self._group)
+            page_size = self.scheduler.cache.page_size
+            plan = step.plan(page_size, group=self._group, causal=self._config.causal)
             spans = self._features.of_step(step, plan)
             hidden = self.runner.forward(plan, step.output_indices(plan), spans)
             events += self._commit()

@@ -122,6 +122,7 @@ class Runner:
     def _stage_padding(self, size: int, has_adapters: bool) -> tuple[Attend, Tensor | None]:
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
         one_token = Plan(self.pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
+        one_token.causal = self.model.config.causal
         adapter_slots = self._stage_adapters(one_token, size) if has_adapters else None
         return self._stage(one_token, zero, size, replayed=True), adapter_slots
 

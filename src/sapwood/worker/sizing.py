@@ -1,5 +1,6 @@
 """Derives the sizes that the settings leave open: a step, the KV pool and the graphs."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,11 +26,16 @@ class Sizes(NamedTuple):
     token_budget: int
     max_running: int
     num_pages: int
+    max_whole_prompt: int = 0  # if prompts are not chunked. It may be over the budget.
+
+    @property
+    def max_step_tokens(self) -> int:
+        return max(self.token_budget, self.max_whole_prompt)
 
     @property
     def max_rows(self) -> int:
         """Of any product. The last token of a step can be both scored and a chunk's end."""
-        return self.token_budget + 1
+        return self.max_step_tokens + 1
 
 
 def choose_sizes(
@@ -57,7 +63,13 @@ def choose_sizes(
             f". Adapters' slots are {slot_bytes / GIB:.1f} GiB of those weights: see "
             "--max-loras-per-batch, --max-lora-rank and --lora-target-modules"
         )
-    working_bytes = _working_bytes(config, dtype if on_gpu else torch.float32, budget, max_running)
+    needs = partial(_working_bytes, config, dtype if on_gpu else torch.float32, max_running)
+    longest = 0
+    if config.reads_whole_prompts:
+        longest = min(config.context_length, settings.max_prefill_tokens)
+        while longest > budget and needs(longest) > (memory.free_bytes - weight_bytes) / 2:
+            longest //= 2
+    working_bytes = needs(max(budget, longest))
     working_bytes += GIB if on_gpu else 0
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
@@ -93,10 +105,11 @@ def choose_sizes(
         num_pages = min(
             max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE / settings.dp_size))
         )
-    return Sizes(min(budget, num_pages * page_size), max_running, num_pages)
+    pool_tokens = num_pages * page_size
+    return Sizes(min(budget, pool_tokens), max_running, num_pages, min(longest, pool_tokens))
 
 
-def _working_bytes(config: ModelConfig, dtype: torch.dtype, budget: int, max_running: int) -> int:
+def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, budget: int) -> int:
     """A generous bound on all but weights and KV. `dtype` is the activations'."""
     heads = config.heads
     query_width = heads.num_query * heads.size

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
 from sapwood.kernels.interface import LayerCache, StepLimits
 from sapwood.models.adapters.layout import Layout
+from sapwood.models.checkpoint import stamp_of
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
@@ -43,6 +45,7 @@ def start_worker(
 ) -> tuple[Worker, WorkerInfo]:
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
+    stamp = stamp_of(Path(settings.model_path).expanduser())
     processors = load_processors(settings)
     # First, since the model's KV pool takes whatever memory is left.
     draft_model = _start_draft_model(settings, config)
@@ -66,7 +69,7 @@ def start_worker(
         generation_config=config.generation_config,
         context_length=config.context_length,
         max_total_tokens=pool_tokens,
-        max_request_tokens=min(pool_tokens, config.context_length),
+        max_request_tokens=min(sizes.max_whole_prompt or pool_tokens, config.context_length),
         max_running_requests=sizes.max_running,
         device=str(device),
         device_name=name_of(device),
@@ -78,6 +81,8 @@ def start_worker(
         hidden_size=config.hidden_size,
         task=config.task,
         labels=config.labels,
+        recipe=config.recipe,
+        weights_stamp=stamp,
         logit_processors=list(worker.head.sampler.processors),
     )
 
@@ -103,6 +108,10 @@ def start_runner(
         empty = partial(torch.empty, dtype=choose_kv_dtype(settings, dtype), device=device)
         pool = LayerCache(*(empty(*shape, size) for size in heads.stored_sizes))
         runner = Runner(model, backend.attention(limits), pool, limits)
+        if runner.attention.name == "flashinfer" and not config.causal and any(config.windows):
+            raise StartupError(
+                "--attention-backend flashinfer has no window that looks both ways: leave it out"
+            )
         if settings.has_adapters:
             layout = Layout.of(settings, config)
             runner.adapters = Adapters(model, layout, settings, limits.max_tokens)
@@ -134,8 +143,10 @@ def _assemble(
         spare_pages_per_running=settings.schedule_conservativeness,
         longest_prefix_first=settings.schedule_policy == "lpm",
         adapter_slots=settings.max_loras_per_batch,
+        whole_prompts=config.reads_whole_prompts,
     )
-    cache = RadixCache(sizes.num_pages, page_size, share=not settings.disable_radix_cache)
+    shares = not (settings.disable_radix_cache or policy.whole_prompts)
+    cache = RadixCache(sizes.num_pages, page_size, share=shares)
     guides = Guides(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(backend.sample, config.vocab_size, runner.last_token_ids, guides, processors)
     scheduler = Scheduler(cache, policy)

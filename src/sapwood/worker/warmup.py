@@ -47,7 +47,7 @@ def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = Non
     generates = runner.model.config.task == "generate"
     finish = runner.model.logits if generates else runner.model.pool
     max_logit_rows = max(SCORED_ROWS, sizes.max_running)
-    powers = [1 << bits for bits in range(sizes.token_budget.bit_length())]
+    powers = [1 << bits for bits in range(sizes.max_step_tokens.bit_length())]
     between = [power + 1 for power in powers]
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
         hidden = runner.rehearse(size)

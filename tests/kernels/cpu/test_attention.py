@@ -123,6 +123,25 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
     assert ((rounding(queries, ours, 0.3, *options) - expected).abs() <= sizes / 256 + 2e-5).all()
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 40, 300])
+def test_whole_prompts_seen_both_ways(kernels, window, deterministic):
+    heads, counts, pages = Heads(4, 2, 32), [700, 1, 33, 64], count()
+    tables = [[next(pages) for _ in range(-(-each // PAGE_SIZE))] for each in counts]
+    plan = make_plan(tables, [0] * len(counts), counts)
+    plan.causal = False
+    qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.slots)
+    results = []
+    for ops, attention in [
+        (CpuOps(kernels), CpuAttention(kernels, heads, deterministic=deterministic)),
+        (ReferenceOps(), ReferenceAttention(torch.device("cpu"))),
+    ]:
+        cache = empty_cache(plan.pages.max() + 1, heads, torch.float32)
+        queries = ops.rope_and_store(qkv, None, cache, slots)
+        results.append(attention.prepare(plan, len(qkv))(queries, cache, 0.3, window))
+    torch.testing.assert_close(*results, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("num_heads", "latent", "rotary"), [(2, 512, 64), (13, 44, 6)])
 def test_latent_attention(kernels, num_heads, latent, rotary, dtype):

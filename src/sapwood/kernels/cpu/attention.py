@@ -7,18 +7,18 @@ from torch import Tensor
 
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of
-from sapwood.kernels.cpu.tiles import Layout, lay_out, lay_out_alike
+from sapwood.kernels.cpu.tiles import Layout, lay_out, lay_out_alike, sight
 from sapwood.kernels.interface import Attend, Heads, LayerCache
 from sapwood.protocol.plan import Plan
 
 _TASKS_PER_THREAD = 4  # so that the threads finish close together
-_NO_WINDOW = 2**31 - 1
 
 
 class _Work(NamedTuple):
     arguments: tuple[int, int, int, int, int, int, int]
     layout: Layout  # the arguments point into these two
     parts: Tensor
+    num_seen: int  # positions, by each token
 
 
 class CpuAttention:
@@ -73,7 +73,7 @@ class _Step:
             address(queries, (num_tokens, heads.num_query, heads.size)),
             scale,
             soft_cap or 0.0,
-            min(window or _NO_WINDOW, _NO_WINDOW),
+            work.num_seen,
             out.data_ptr(),
             self._attention.rounds_weights,
         )
@@ -86,5 +86,7 @@ class _Step:
         parts = torch.empty(shape, dtype=torch.float32)
         spans, readers, pages, first_parts = (array.ctypes.data for array in layout)
         arguments = spans, len(layout.spans), readers, pages, first_parts, num_tokens
-        work = self._work_by_window[window] = _Work((*arguments, parts.data_ptr()), layout, parts)
+        _, num_seen = sight(self._plan, window)
+        work = _Work((*arguments, parts.data_ptr()), layout, parts, num_seen)
+        self._work_by_window[window] = work
         return work

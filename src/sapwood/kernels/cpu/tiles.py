@@ -13,6 +13,7 @@ from sapwood.protocol.plan import Ints, Plan
 _MAX_READERS = 32
 # Cutting finer costs more in merging than it saves in waiting for the last thread.
 _MIN_SPAN_POSITIONS = 256
+_FAR = 1 << 29  # beyond any position, and twice it fits 32 bits
 _BLOCK_KEYS = 256  # `kBlockKeys` of csrc/attention.h
 
 
@@ -27,9 +28,16 @@ class Layout(NamedTuple):
     """The arrays of `Attention` in csrc/level.h."""
 
     spans: Ints  # [spans, (first reader, readers, table offset, begin, end)]
-    readers: Ints  # [readers, (token, position, part)]
+    readers: Ints  # [readers, (token, the last position that it sees, part)]
     pages: Ints
     first_parts: Ints  # [tokens + 1]
+
+
+def sight(plan: Plan, window: int | None) -> tuple[int, int]:
+    """How many positions a token sees ahead of its own, and in all. Its span may end sooner."""
+    behind = min(window or _FAR, _FAR)
+    ahead = 0 if plan.causal else behind - 1
+    return ahead, behind + ahead
 
 
 def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
@@ -38,9 +46,8 @@ def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
     if window is not None:
         whole = _within(window, whole, plan, plan.page_size)
     share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_wanted + 1
-    return _as_arrays(
-        [piece for span in whole for piece in _cut(span, share, plan.page_size)], plan
-    )
+    pieces = [piece for span in whole for piece in _cut(span, share, plan.page_size)]
+    return _as_arrays(pieces, plan, window)
 
 
 def lay_out_alike(plan: Plan, window: int | None = None) -> Layout:
@@ -50,30 +57,33 @@ def lay_out_alike(plan: Plan, window: int | None = None) -> Layout:
     step holds. Nothing is shared between sequences, and no span is cut to occupy more threads.
     """
     spans = _strips(replace(plan, groups=[]))
-    return _as_arrays(spans if window is None else _within(window, spans, plan, _BLOCK_KEYS), plan)
+    if window is not None:
+        spans = _within(window, spans, plan, _BLOCK_KEYS)
+    return _as_arrays(spans, plan, window)
 
 
-def _as_arrays(spans: list[_Span], plan: Plan) -> Layout:
+def _as_arrays(spans: list[_Span], plan: Plan, window: int | None) -> Layout:
+    ahead, _ = sight(plan, window)
     tokens = np.array([token for span in spans for token in span.tokens])
     parts = tokens.argsort(kind="stable").argsort()  # so that each token's lie together
     first_readers = accumulate((len(span.tokens) for span in spans), initial=0)
     table = [(at, len(span.tokens), *span[1:]) for span, at in zip(spans, first_readers)]  # noqa: B905
     return Layout(
         np.array(table, np.int32),
-        np.stack([tokens, plan.positions[tokens], parts], axis=1, dtype=np.int32),
+        np.stack([tokens, plan.positions[tokens] + ahead, parts], axis=1, dtype=np.int32),
         np.ascontiguousarray(plan.pages, np.int32),
         np.concatenate([[0], np.bincount(tokens).cumsum()], dtype=np.int32),
     )
 
 
 def _strips(plan: Plan) -> list[_Span]:
-    """Spans, cut across their tokens. A chunk's own strips each stop at their last token's key."""
+    """Spans, cut across their tokens. A causal chunk's own each stop at their last token's key."""
     spans, lists, _ = find_spans(plan)
     tokens, strips = lists.tolist(), []
     for index, (first, count, table, begin, end) in enumerate(spans.T.tolist()):
         for before in range(0, count, _MAX_READERS):
             through = min(count, before + _MAX_READERS)
-            stop = end if index < len(plan.groups) else end - count + through
+            stop = end if index < len(plan.groups) or not plan.causal else end - count + through
             strips.append(_Span(tokens[first + before : first + through], table, begin, stop))
     return strips
 
@@ -82,10 +92,14 @@ def _within(window: int, spans: list[_Span], plan: Plan, unit: int) -> list[_Spa
     """Drops each run of `unit` positions that none of a span's readers sees."""
     positions, trimmed = plan.positions.tolist(), []
     for span in spans:
-        first_seen = min(positions[token] for token in span.tokens) - window + 1
-        begin = max(span.begin, first_seen - first_seen % unit)
-        if begin < span.end:
-            trimmed.append(span._replace(begin=begin))
+        own = [positions[token] for token in span.tokens]
+        first_seen = min(own) - window + 1
+        begin, end = (
+            max(span.begin, first_seen - first_seen % unit),
+            min(span.end, max(own) + window),
+        )
+        if begin < end:
+            trimmed.append(span._replace(begin=begin, end=end))
     return trimmed
 
 

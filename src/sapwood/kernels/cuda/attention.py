@@ -66,6 +66,7 @@ class TritonAttention:
             plan.table_offsets.tobytes(),
             (plan.positions // plan.page_size).tobytes(),
             plan.counts.tobytes(),
+            plan.causal or plan.starts.tobytes(),
         )
         if self._last is None or self._last[0] != outline:
             self._last = (
@@ -76,12 +77,13 @@ class TritonAttention:
         layout.positions[:] = plan.positions
         upload(layout.packed, self._layout.device, out=self._layout)
         if not replayed:
-            return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts))
+            return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts), plan.causal)
         # Room for any plan's parts, and a program for each tile of a usual one.
         num_parts = 0 if self._invariant else tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
-        return partial(self._attend, _Grids([num_narrow, num_wide * has_wide], num_parts))
+        grids = _Grids([num_narrow, num_wide * has_wide], num_parts)
+        return partial(self._attend, grids, plan.causal)
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
@@ -91,6 +93,7 @@ class TritonAttention:
     def _attend(
         self,
         grids: _Grids,
+        causal: bool,
         queries: Tensor,
         cache: LayerCache,
         scale: float,
@@ -120,7 +123,8 @@ class TritonAttention:
                 paged.attention_kernel,
                 (grids.num_tiles[wide] * self._num_groups,),
                 *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
-                *(scale * math.log2(math.e), cap, wide, window, self._num_groups, self._group),
+                *(scale * math.log2(math.e), cap, wide, causal, window),
+                *(self._num_groups, self._group),
                 *(size, rotary_size, cache.keys.shape[2], shape.block_rows, shape.block_keys),
                 *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,

@@ -34,6 +34,7 @@ def attention_kernel(
     scale: tl.tensor,
     cap: tl.tensor | None,
     WIDE: tl.constexpr,
+    CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
@@ -68,7 +69,12 @@ def attention_kernel(
         start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
         tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
         positions = tl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
-        end = tl.minimum(end, tl.max(positions) + 1)
+        lasts = positions  # the last key that each row sees
+        if not CAUSAL:
+            lasts = tl.zeros_like(positions) + (end - 1)
+            if WINDOW is not None:
+                lasts = tl.minimum(lasts, positions + (WINDOW - 1))
+        end = tl.minimum(end, tl.max(lasts) + 1)
         if WINDOW is not None:
             start = tl.maximum(start, (tl.min(positions) - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS)
         if WIDE:
@@ -86,11 +92,11 @@ def attention_kernel(
             tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
             tl.zeros((BLOCK_ROWS,), tl.float32),
         )
-        query = queries, positions, scale
+        query = queries, positions, lasts, scale
         cache = keys_ptr, values_ptr, table_ptr, kv_head
         if key_blocks is not None and value_blocks is not None:
             # | behind some rows' window | seen by every row | ahead of some rows |
-            clear_end = tl.minimum(end, tl.min(positions) + 1) // BLOCK_KEYS * BLOCK_KEYS
+            clear_end = tl.minimum(end, tl.min(lasts) + 1) // BLOCK_KEYS * BLOCK_KEYS
             if WINDOW is not None:
                 clear = tl.cdiv(tl.max(positions) - WINDOW + 1, BLOCK_KEYS) * BLOCK_KEYS
                 clear = tl.maximum(start, tl.minimum(clear, clear_end))
@@ -220,7 +226,7 @@ def _attend_masked(
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    queries, positions, scale = query
+    queries, positions, lasts, scale = query
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, BLOCK_KEYS):
@@ -237,7 +243,8 @@ def _attend_masked(
             values = tl.where(written, value_blocks.load([row, 0]).to(queries.dtype), 0.0)
         keys, values = keys.to(queries.dtype), values.to(queries.dtype)
         scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
-        state = _accumulate(state, _masked(scores, positions - first, WINDOW), scale, values)
+        scores = _masked(scores, positions - first, lasts - first, WINDOW)
+        state = _accumulate(state, scores, scale, values)
     return state
 
 
@@ -257,7 +264,7 @@ def _attend_latent(
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Each block of latents is loaded once, and serves both products."""
-    queries, positions, scale = query
+    queries, positions, lasts, scale = query
     keys_ptr, values_ptr, table_ptr, _ = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS)[:, None], tl.arange(0, queries.shape[1])[None, :]
     rotary_dims = tl.arange(0, rotary_queries.shape[1])[None, :]
@@ -278,7 +285,7 @@ def _attend_latent(
         else:
             scores = tl.dot(rotary_queries, keys.T, input_precision="ieee")
             scores = tl.dot(queries, latents.T, scores, input_precision="ieee")
-        scores = _masked(_capped(scores, cap), positions - first, WINDOW)
+        scores = _masked(_capped(scores, cap), positions - first, lasts - first, WINDOW)
         state = _accumulate(state, scores, scale, latents, swapped)
     return state
 
@@ -291,10 +298,12 @@ def _capped(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
 
 
 @triton.jit
-def _masked(scores: tl.tensor, places: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """`places` is each row's position, counted from the block's first key."""
+def _masked(
+    scores: tl.tensor, places: tl.tensor, lasts: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """Each row's position and the last key that it sees are counted from the block's first."""
     offsets = tl.arange(0, scores.shape[1])[None, :]
-    visible = offsets <= places[:, None]
+    visible = offsets <= lasts[:, None]
     if WINDOW is not None:
         visible &= offsets > (places - WINDOW)[:, None]
     return tl.where(visible, scores, -float("inf"))

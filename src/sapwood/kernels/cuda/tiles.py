@@ -10,7 +10,8 @@ The packed array, in which every offset counts from the array's start:
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
     tiles      for each: list offset, tokens, table offset, first key and end key (both at page
-               bounds), and which of its tokens' parts it is (or WHOLE)
+               bounds, but for a chunk's end if it is not causal), and which of its tokens' parts
+               it is (or WHOLE)
 """
 
 from typing import NamedTuple
@@ -48,13 +49,13 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     spans, lists, parents = find_spans(plan)
     firsts, counts, tables, key_starts, key_ends = spans
 
-    # Across tokens. In a chunk's own span, each strip stops at its last token's key.
+    # Across tokens. In a causal chunk's own span, each strip stops at its last token's key.
     is_wide = counts > (MAX_NARROW_STRIPS * narrow.max_tokens if wide else num_real)
     capacities = np.where(is_wide, (wide or narrow).max_tokens, narrow.max_tokens)
     span, index = _enumerate(-(-counts // capacities))
     num_before = index * capacities[span]
     sizes = np.minimum(capacities[span], counts[span] - num_before)
-    num_after = (counts[span] - num_before - sizes) * (span >= num_groups)
+    num_after = (counts[span] - num_before - sizes) * ((span >= num_groups) & plan.causal)
     ends, is_wide = key_ends[span] - num_after, is_wide[span]
     lengths = -(-(ends - key_starts[span]) // plan.page_size)  # in pages
 
@@ -70,6 +71,8 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     strip, piece = _enumerate(num_pieces)
     bounds = (np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]) * plan.page_size
     bounds += key_starts[span[strip]]
+    if not plan.causal:
+        bounds[1] = np.minimum(bounds[1], ends[strip])
 
     # A span's parts follow those of the groups above it. The extra last entry is "no group".
     parts_before = np.zeros(len(counts), np.int32)

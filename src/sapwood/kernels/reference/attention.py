@@ -19,6 +19,7 @@ class _Slice(NamedTuple):
     tokens: slice  # of the step
     start: int  # the positions of those tokens
     end: int
+    num_keys: int  # that they may see
     pages: Tensor
 
 
@@ -39,16 +40,16 @@ class ReferenceAttention:
             stride = max(1, self._max_pairs // (first + count))
             for done in range(0, count, stride):
                 stop = min(count, done + stride)
-                num_pages = -(-(first + stop) // plan.page_size)
+                num_keys = first + (stop if plan.causal else count)
+                own_pages = pages[table : table + -(-num_keys // plan.page_size)]
                 tokens = slice(offset + done, offset + stop)
-                slices.append(
-                    _Slice(tokens, first + done, first + stop, pages[table : table + num_pages])
-                )
-        return partial(_attend, slices)
+                slices.append(_Slice(tokens, first + done, first + stop, num_keys, own_pages))
+        return partial(_attend, slices, plan.causal)
 
 
 def _attend(
     slices: list[_Slice],
+    causal: bool,
     queries: Tensor,
     cache: LayerCache,
     scale: float,
@@ -56,17 +57,18 @@ def _attend(
     soft_cap: float | None = None,
 ) -> Tensor:
     out = queries.new_zeros(*queries.shape[:2], cache.values.shape[-1])
-    for tokens, start, end, pages in slices:
+    for tokens, start, end, num_keys, pages in slices:
         # [1, KV heads, positions, head size]
         keys, values = (
-            x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :end].to(queries.dtype)
+            x.transpose(0, 1)[None, :, pages].flatten(2, 3)[:, :, :num_keys].to(queries.dtype)
             for x in cache
         )
         if keys.shape[-1] < queries.shape[-1]:  # the rest of each key is its latent
             keys = torch.cat([values, keys], dim=-1)
-        positions = torch.arange(end, device=queries.device)
-        distances = positions[start:, None] - positions
-        visible = (distances >= 0) & (distances < (window or end))
+        positions = torch.arange(num_keys, device=queries.device)
+        distances = positions[start:end, None] - positions
+        reach = window or num_keys
+        visible = (distances > (-1 if causal else -reach)) & (distances < reach)
         own = queries[None, tokens].clone().transpose(1, 2)  # aligned, wherever the tokens lie
         if soft_cap is None and keys.shape == values.shape:
             mixed = F.scaled_dot_product_attention(

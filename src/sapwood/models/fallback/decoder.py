@@ -23,6 +23,7 @@ from sapwood.models.pooling import Pool, Role
 from sapwood.models.quantized.quantizer import Quantizer
 from sapwood.models.weights import Weights, rounding
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.recipe import Normalize
 from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class ForeignDecoder(Decoder):
         self.tower = self.head = None
         # transformers' mixtures may wait for the device to learn which experts were chosen.
         self.replayable = not any("expert" in name for name, _ in model.named_parameters())
-        self._pool = Pool(Role("embed"), config.hidden_size, 0, weights)
+        self._pool = Pool(Role("embed"), config.recipe.pooling, config.hidden_size, 0, weights)
         self._looks = family.looks
         self._slot_holders: list[Linear] = []
         for name, site in family.modules.items():
@@ -124,6 +125,11 @@ def load_foreign(
 ) -> Decoder:
     family = config.family
     assert isinstance(family, Foreign)
+    if any(not isinstance(stage, Normalize) for stage in config.recipe.pooling.stages):
+        raise StartupError(
+            f"{config.architecture} runs on transformers' code, where the modules with weights "
+            "in its modules.json are not supported"
+        )
     logger.info("Running %s with transformers' code, on Sapwood's attention", config.architecture)
     model = load_source(family.model_class, family.source, settings, ATTENTION, dtype)
     unpacked: dict[str, Tensor] = {}

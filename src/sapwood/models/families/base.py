@@ -56,6 +56,8 @@ class Family(Struct, kw_only=True):
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] = {}
     partial_rotary_factor: float | None = None
+    is_causal: bool = True
+    use_bidirectional_attention: bool | None = None
 
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +115,14 @@ class Family(Struct, kw_only=True):
     def windows(self) -> list[int | None]:
         """For each layer, the positions that a token sees, its own included. None is all."""
         return [None] * self.num_hidden_layers
+
+    @property
+    def causal(self) -> bool:
+        return self.is_causal and not self.use_bidirectional_attention
+
+    def reach(self, window: int) -> int:
+        """What the config's window means to `Attend`. Both ways, it leaves out the token's own."""
+        return window if self.causal else window + 1
 
     def windows_by_type(self, layer_types: list[LayerType], window: int | None) -> list[int | None]:
         if len(layer_types) != self.num_hidden_layers:

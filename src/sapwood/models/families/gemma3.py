@@ -44,6 +44,9 @@ class Gemma3(Gemma2, kw_only=True):
     def design(self) -> Design:
         return super().design()._replace(head_norms=True)
 
+    def reach(self, window: int) -> int:
+        return super().reach(window // 2 if self.use_bidirectional_attention else window)
+
     def ropes(self) -> tuple[Rope, Rope | None]:
         flat = dict(self.rope_scaling)
         full, sliding = flat.pop("full_attention", None), flat.pop("sliding_attention", None)

@@ -1,6 +1,5 @@
 """A checkpoint's quantised matrices: finding them, cutting them for a rank, and fusing them."""
 
-import logging
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +15,7 @@ from sapwood.models.quantized.layouts import LAYOUTS, Layout
 from sapwood.models.quantized.scheme import Scheme
 from sapwood.protocol.errors import StartupError
 
-logger = logging.getLogger(__name__)
-
-# What was measured of activations and the KV cache on sample text.
+# What was measured of activations on sample text. Each product here measures its own inputs.
 _CALIBRATED = tuple(
     f".{of}_{kind}"
     for of in ("input", "activation", "output", "q", "k", "v", "kv", "prob")
@@ -91,8 +88,6 @@ def gather(tensors: dict[str, Tensor], description: Description, device: torch.d
         return dict(tensors)
     layout = LAYOUTS[description.method]
     stored: Stored = {name: x for name, x in tensors.items() if not name.endswith(_CALIBRATED)}
-    if len(stored) < len(tensors):
-        logger.info("The checkpoint's scales for activations and the KV cache are not used")
     split_names = (name.rpartition(".") for name in tensors)
     for module in dict.fromkeys(module for module, _, end in split_names if end in layout.marks):
         own = {

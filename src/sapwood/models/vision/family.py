@@ -76,6 +76,11 @@ class Vision(ABC):
         """How an image is treated, in a prompt that has that many."""
         return asked
 
+    @property
+    @abstractmethod
+    def sight(self) -> object:
+        """All but weights that shapes an image's features, however the files spell it."""
+
     @abstractmethod
     def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features | str]:
         """What replaces a placeholder. Lazy, so that a caller can stop once it is too long."""

@@ -67,6 +67,10 @@ class Idefics3(Vision):
             raise StartupError("the model's scale_factor must divide its tower's rows of patches")
         self._edge = edge
 
+    @property
+    def sight(self) -> object:
+        return self.vit, self.scale, self._edge, self.preprocessor.effects
+
     def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features | str]:
         tile, resize = self.vit.image_size, self.preprocessor.resize
         for frame in clip.frames:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from msgspec import Struct
 
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.checkpoint import fetch_pinned, read_json
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import Count, Features, TokenId, language_model, renamed
 from sapwood.models.vision.pixels import PREPROCESSOR_FILES, Size, read_preprocessor
@@ -158,7 +158,7 @@ def _tower_settings(settings: Settings, name: str) -> Settings:
 def _tower_folder(tower: Settings) -> Path:
     files = ["config.json", *PREPROCESSOR_FILES]
     try:
-        return fetch(tower.model_path, files, revision=None, download_dir=tower.download_dir)
+        return fetch_pinned(tower, files)
     except StartupError as error:
         hint = "set mm_vision_tower with --json-model-override-args"
         raise StartupError(f"cannot find the model's vision tower ({error}); {hint}") from error

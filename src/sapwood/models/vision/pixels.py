@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from PIL import Image
 
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.checkpoint import fetch_pinned, read_json
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import Count
 from sapwood.protocol.errors import StartupError
@@ -59,6 +59,12 @@ class Preprocessor(Struct, kw_only=True):
             Edges(shortest_edge=self.size) if isinstance(self.size, int) else self.size or Edges()
         )
 
+    @property
+    def effects(self) -> tuple[object, ...]:
+        """Sizes aside, which each family reads in its own way."""
+        switches = self.do_rescale, self.do_normalize, self.do_image_splitting
+        return self.image_mean, self.image_std, self.resample, self.rescale_factor, *switches
+
     def resize(self, image: Image.Image, size: Size) -> Image.Image:
         return image.resize(size, self.resample)
 
@@ -101,12 +107,7 @@ def read_preprocessor(
     raw: dict[str, Any], settings: Settings, folder: Path | None = None, **defaults: object
 ) -> Preprocessor:
     """That in `folder`, or the model's own. The config's `image_processor` overrides its keys."""
-    folder = folder or fetch(
-        settings.model_path,
-        PREPROCESSOR_FILES,
-        revision=settings.revision,
-        download_dir=settings.download_dir,
-    )
+    folder = folder or fetch_pinned(settings, PREPROCESSOR_FILES)
     alone, combined = (
         read_json(folder / name) if (folder / name).is_file() else {} for name in PREPROCESSOR_FILES
     )

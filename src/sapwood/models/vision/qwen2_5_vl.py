@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import (
@@ -108,6 +109,11 @@ class Qwen25VL(Vision):
         self._max_pixels = preprocessor.max_pixels or preprocessor.edges.longest_edge or 1003520
         if self._min_pixels > self._max_pixels:
             raise StartupError("the model's image processor has min_pixels above max_pixels")
+
+    @property
+    def sight(self) -> object:
+        vit = asdict(self.vit) | {"rope_parameters": self.vit.rope_theta}
+        return vit, self._min_pixels, self._max_pixels, self.preprocessor.effects
 
     def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features]:
         vit, max_pixels = self.vit, self._max_pixels

@@ -90,6 +90,11 @@ class Recipe:
 class Tiled(Vision):
     recipe: Recipe
 
+    @property
+    def sight(self) -> object:
+        preprocessor = self.recipe.preprocessor
+        return vars(self.recipe) | {"preprocessor": (preprocessor.edges, preprocessor.effects)}
+
     def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features]:
         recipe, preprocessor = self.recipe, self.recipe.preprocessor
         if modality == "video":

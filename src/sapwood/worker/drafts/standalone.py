@@ -31,11 +31,13 @@ def draft_settings(settings: Settings, target: ModelConfig) -> Settings:
     own = Settings(
         settings.speculative_draft_model_path,
         speculative_algorithm="none",
+        sampling_defaults="openai",  # its own generation_config.json decides nothing
         load_format="dummy" if settings.load_format == "dummy" else None,
         max_total_tokens=min(settings.max_total_tokens or MAX_POOL_TOKENS, MAX_POOL_TOKENS),
         max_running_requests=_MAX_RUNNING,
         **{name: getattr(settings, name) for name in _INHERITED},
     )
+    own.commits = settings.commits
     config = read_config(own)
     if config.task != "generate" or abs(config.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
         raise StartupError(

@@ -22,6 +22,11 @@ _LOOPBACK = "127.0.0.1"
 _OWN = {"model_path", "download_dir", "base_gpu_id", "gpu_id_step", "node_rank", "log_level"}
 # These may differ too, and mean nothing to a rank that has joined.
 _UNUSED = {"dist_init_addr", "tokenizer_path", "served_model_name", "host", "port"}
+# These change the answers, so the first machine's value does not simply overrule another.
+_DECISIVE = {
+    *("revision", "load_format", "dtype", "json_model_override_args", "is_embedding"),
+    *("quantization", "torchao_config", "kv_cache_dtype", "enable_deterministic_inference"),
+}
 _MAX_HELLO_BYTES = 256
 _HELLO_WAIT_S = 5.0
 _RETRY_S = 0.5
@@ -168,6 +173,8 @@ def _adopt(first: Settings, own: Settings) -> Settings:
             option.default,
             getattr(first, option.name),
         ):
+            if option.name in _DECISIVE:
+                raise StartupError(f"{option.flags[0]} differs on the first machine: drop it here")
             logger.warning("%s differs on the first machine, whose value counts", option.flags[0])
     return adopted
 

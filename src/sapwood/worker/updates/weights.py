@@ -1,7 +1,6 @@
 """One rank's part in an update. New tensors are staged and checked, and only then written."""
 
 import copy
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood.models.checkpoint import first_line
+from sapwood.models.checkpoint import first_line, stamp_of
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear, Stack
 from sapwood.models.quantized.encoded import Stored
@@ -162,7 +161,7 @@ class Updates:
         settings.model_path, settings.load_format = path, load_format
         settings.context_length = None  # the model keeps its own, whatever this config states
         with _refusing():
-            stamp, stored = _stamp(path), self._refill.checkpoint(settings)
+            stamp, stored = stamp_of(Path(path)), self._refill.checkpoint(settings)
             self._refill.check(stored)
         return stamp, stored
 
@@ -217,13 +216,5 @@ def _refusing(prefix: str = "") -> Iterator[None]:
 
 
 def _require_unchanged(source: _Source | None) -> None:
-    if source and _stamp(source[0]) != source[1]:
+    if source and stamp_of(Path(source[0])) != source[1]:
         raise ValueError("its files changed while they were read: finish writing them")
-
-
-def _stamp(path: str) -> str:
-    """A trainer's logs beside the weights do not count."""
-    folder = Path(path)
-    files = sorted(each for kind in ("*.safetensors", "*.bin") for each in folder.glob(kind))
-    marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(marks).encode()).hexdigest()

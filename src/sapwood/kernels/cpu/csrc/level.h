@@ -131,7 +131,8 @@ struct LatentRope {
   float* out;  // [tokens, heads, head size], of which only each head's rotary end is written
 };
 
-// A token that reads a span, and the part in which it leaves the result.
+// A token that reads a span, and the part in which it leaves the result. `position` is the last
+// that it sees: its own, in causal attention.
 struct Reader {
   int32_t token, position, part;
 };

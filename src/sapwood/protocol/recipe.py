@@ -1,0 +1,59 @@
+"""How a model that embeds or classifies makes a vector of a text, as its checkpoint says."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+Squash = Literal["Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU"]  # of torch.nn
+
+
+class Dense(Struct, frozen=True, tag=True):
+    folder: str  # that has its weights
+    in_features: int
+    out_features: int
+    bias: bool
+    activation: Squash
+
+
+class LayerNorm(Struct, frozen=True, tag=True):
+    folder: str
+    dimension: int
+
+
+class Normalize(Struct, frozen=True, tag=True):
+    pass
+
+
+Stage = Dense | LayerNorm | Normalize
+
+
+class Pooling(Struct, frozen=True):
+    """From a prompt's final states to its vector."""
+
+    modes: tuple[Mode, ...] = ("lasttoken",)  # each gives a vector, and they are joined
+    stages: tuple[Stage, ...] = ()
+    truncate_dim: int | None = None
+
+    def width(self, hidden_size: int) -> int:
+        widths = [each.out_features for each in self.stages if isinstance(each, Dense)]
+        width = widths[-1] if widths else len(self.modes) * hidden_size
+        return min(width, self.truncate_dim or width)
+
+
+class Recipe(Struct, frozen=True):
+    # Whether a text is put in the chat template. None if the checkpoint has no modules.json.
+    uses_template: bool | None = None
+    add_generation_prompt: bool = False
+    # What goes before a text: any text, and in reranking the query and a document.
+    prompt: str = ""
+    query_prompt: str = ""
+    document_prompt: str = ""
+    lowers_case: bool = False
+    max_tokens: int | None = None  # a longer text is cut
+    cuts_start: bool = False  # rather than the end
+
+    pooling: Pooling = Pooling()
+    similarity: Similarity = "cosine"
+    score_activation: Literal["Identity", "Tanh", "Sigmoid"] = "Identity"  # in reranking

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from sapwood.models.config import read_config
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.request import Sampling
+from sapwood.protocol.settings import Settings
+from tests.checkpoints import tiny_checkpoint
+from tests.models.driving import edit_json, random_ids, their_model
+from tests.worker.test_loop import joined, make_request, make_worker, run
+
+PROMPT = random_ids(9)
+
+
+def their_reply(folder):
+    return their_model(folder).generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 9:].tolist()
+
+
+def test_the_tokens_that_a_checkpoint_bars_or_favours(tmp_path):
+    folder = tiny_checkpoint(tmp_path)
+    for key, spelt in [
+        ("suppress_tokens", lambda reply: [reply[0], 9999]),
+        ("bad_words_ids", lambda reply: [[reply[1]], [2]]),
+        ("sequence_bias", lambda reply: [[[reply[2]], -30.0], [[77], 1.5]]),
+    ]:
+        before = their_reply(folder)
+        edit_json(folder / "generation_config.json", **{key: spelt(before)})
+        request = make_request(0, PROMPT, 8, sampling=Sampling(temperature=0))
+        (events,) = run(make_worker(folder), [request])
+        assert joined(events, "token_ids") == their_reply(folder) != before
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"bad_words_ids": [[4, 5]]}, {"forced_bos_token_id": 0}, {"no_repeat_ngram_size": 3}],
+)
+def test_other_ways_to_choose_tokens_are_refused(tmp_path, fields):
+    file = tiny_checkpoint(tmp_path) / "generation_config.json"
+    edit_json(file, num_beams=1, typical_p=1.0, do_sample=False)
+    assert read_config(Settings(tmp_path)).generation_config["temperature"] == 0
+    edit_json(file, **fields)
+    with pytest.raises(StartupError, match=f"{min(fields)}.*--sampling-defaults openai"):
+        read_config(Settings(tmp_path))
+    read_config(Settings(tmp_path, sampling_defaults="openai"))
