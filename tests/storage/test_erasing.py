@@ -2,11 +2,14 @@
 
 import random
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from sapwood.protocol.tenants import ANONYMOUS, Caller
 from sapwood.storage.errors import NotFoundError
+from sapwood.storage.rows import insert, padded
 from tests.storage import version_1
 from tests.storage.storing import ME, add_turn, all_bytes, begun_batch, response
 
@@ -15,16 +18,37 @@ def marks_in(data):
     return set(re.findall(rb"<\d+>", data))
 
 
+@pytest.mark.parametrize("page_bytes", [1024, 4096])
+def test_sqlite_leaves_no_copy_of_a_padded_row(tmp_path, page_bytes):
+    rng, live = random.Random(0), []
+    with closing(sqlite3.connect(tmp_path / "rows", isolation_level=None)) as connection:
+        connection.executescript(
+            f"PRAGMA page_size = {page_bytes}; PRAGMA secure_delete = ON; PRAGMA synchronous = OFF;"
+            "CREATE TABLE trees (id INTEGER PRIMARY KEY, num_bytes, lead, text, tail)"
+        )
+        for _ in range(40):
+            connection.execute("BEGIN")
+            for row_id in rng.sample(range(10**12), 200):
+                text = b"<%d>" % row_id * rng.randrange(1, page_bytes // 40)
+                insert(connection, "trees", {"id": row_id} | padded(connection, text=text * 2))
+                live.append(row_id)
+            for _ in range(190):
+                gone = live.pop(rng.randrange(len(live)))
+                connection.execute("DELETE FROM trees WHERE id = ?", [gone])
+            connection.execute("COMMIT")
+            assert marks_in(all_bytes(tmp_path)) == {b"<%d>" % each for each in live}
+
+
 @pytest.mark.parametrize("is_upgraded", [False, True])  # whose pages are larger
 def test_the_folder_holds_just_the_text_that_responses_still_need(open_store, folder, is_upgraded):
     if is_upgraded:
         version_1.build(folder)
     store, rng, inputs = open_store(1 << 30), random.Random(0), {}
-    for step in range(2000):
+    for step in range(400):
         if inputs and rng.random() < 0.45:
             del inputs[gone := rng.choice(list(inputs))]
             store.responses.delete(ME, gone)
-            if step % 40 == 0:
+            if step % 8 == 0:
                 assert marks_in(all_bytes(folder)) == marks_in(repr(inputs).encode())
         else:
             previous_id = rng.choice(list(inputs)) if inputs and rng.random() < 0.3 else None

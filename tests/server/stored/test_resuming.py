@@ -59,6 +59,8 @@ def test_a_batch_survives_a_full_queue_and_a_kill(model, tmp_path, loses_worker)
             assert second.openai.responses.retrieve(orphan.id).status == "in_progress"
             before = [json.loads(x) for (x,) in sql(folder, "SELECT record FROM results")]
             assert "resumes" not in second.output
+            ((stored,),) = sql(folder, "SELECT batch FROM batches WHERE NOT is_finished")
+            assert json.loads(stored)["made_with"]["--dtype"] == "float32"
             first.process.kill()
             first.process.wait()
         finally:

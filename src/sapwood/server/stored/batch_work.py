@@ -5,7 +5,6 @@ import copy
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any, BinaryIO, TypeVar
 
 from sapwood.engine.core import Core
@@ -39,18 +38,25 @@ class BatchWork:
         self.model = core.settings.served_model_name
         self._settings = copy.copy(core.settings)
         self._tenants = tenants
+        self._standing = core.supervisor.standing
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
         self._runner = Runner(core, max(1, core.info.max_running_requests * 3 // 4))
         self._runs: dict[str, _Run] = {}
 
-    @cached_property
-    def _made_with(self) -> asyncio.Task[Provenance | None]:
-        return asyncio.create_task(asyncio.to_thread(_provenance_if_known, self._settings))
+    def start(self) -> None:
+        """Reads the model's files now, before they can change. No client waits for that."""
+        reading = asyncio.to_thread(_provenance_if_known, self._settings)
+        self._at_start = asyncio.create_task(reading)
+
+    async def _made_with(self) -> Provenance | None:
+        at_start = await asyncio.shield(self._at_start)
+        if at_start and "weights" in self._standing.changes:
+            return at_start | {"weights": "updated while serving"}
+        return at_start
 
     async def look(self) -> None:
         """Starts what is ours to run, and stops what no longer is. Raises StorageError."""
-        made_with = self._made_with  # from the first look on, before the model's files can change
         self._runs = {id_: run for id_, run in self._runs.items() if not run.task.done()}
         claimed = await asyncio.to_thread(
             self._batches.claim, self.model, self._tenants, MAX_BATCHES_AT_ONCE
@@ -62,7 +68,7 @@ class BatchWork:
         for batch in claimed:
             if batch.id not in self._runs:
                 max_characters = self._settings.max_body_mb << 20
-                run = _Run(batch, self._batches, self._runner, max_characters, made_with)
+                run = _Run(batch, self._batches, self._runner, max_characters, self._made_with)
                 run.task.add_done_callback(lambda _: self.wake())
                 self._runs[batch.id] = run
             if batch.status == "cancelling":
@@ -90,7 +96,7 @@ class _Run:
         batches: Batches,
         runner: Runner,
         max_characters: int,
-        made_with: Awaitable[Provenance | None],
+        made_with: Callable[[], Awaitable[Provenance | None]],
     ) -> None:
         self.tenant = batch.tenant
         self._batch = batch
@@ -145,12 +151,11 @@ class _Run:
                 ):
                     return failure
                 answered = await self._write(self._batches.answered_lines, batch.id)
-                if made_with := await asyncio.shield(self._made_with):
-                    if answered and (changed := changes(batch.made_with or made_with, made_with)):
-                        message = f"the server was restarted with other settings ({changed})"
-                        advice = "the results so far are kept: send the rest as a new batch"
-                        return BatchError("settings_changed", f"{message}; {advice}")
-                    await self._write(self._batches.set_provenance, batch.id, made_with)
+                then, now = batch.made_with, await self._made_with()
+                if answered and then and now and (changed := changes(then, now)):
+                    message = f"it would resume under other settings ({changed})"
+                    advice = "the results so far are kept: send the rest as a new batch"
+                    return BatchError("settings_changed", f"{message}; {advice}")
                 if answered:
                     logger.info("Batch %s resumes, with %d lines done", batch.id, len(answered))
                 lines = read_lines(file, self._max_characters, batch.id, batch.endpoint)
@@ -176,6 +181,9 @@ class _Run:
     async def _keep(self, result: Result) -> None:
         number, problem = result.line.number, result.problem
         error = problem and BatchError(error_code(problem), problem.message, number, problem.param)
+        if (made_with := await self._made_with()) and made_with != self._batch.made_with:
+            await self._write(self._batches.set_provenance, self._batch.id, made_with)
+            self._batch.made_with = made_with
         await self._write(self._batches.add_result, self._batch.id, number, result.record, error)
 
     async def _write(self, method: Callable[..., T], *args: Any) -> T:

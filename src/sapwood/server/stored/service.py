@@ -52,6 +52,7 @@ class Stored:
     async def start(self) -> None:
         """Resumes unfinished batches. A store that cannot be used stops only its own routes."""
         if not self._core.settings.disable_storage:
+            self._batches.start()
             await self._look()
             self._looking = asyncio.create_task(self._keep_looking())
 
