@@ -124,6 +124,11 @@ def test_a_one_of_is_refused_if_a_value_could_suit_two_branches():
             matcher_of("json_schema", {"oneOf": branches})
 
 
+def test_no_spelling_takes_a_key_past_its_schema():
+    matcher = matcher_of("json_schema", {"properties": {"a": INTEGER}, "additionalProperties": {}})
+    assert admits(matcher, r'{"b\n": "x"}') and not admits(matcher, r'{"\u0061": "x"}')
+
+
 def test_dates_are_real():
     years = [0, 4, 100, 400, 1900, 2000, 2023, 2024, 2025, 2100, 9996]
     days = [(y, m, d) for y in years for m in range(14) for d in (0, 1, 28, 29, 30, 31, 32)]
@@ -149,6 +154,16 @@ def test_dates_are_real():
         ({"type": "number", "minimum": -0.25, "maximum": -0.05}, -0.1, -0.04),
         ({"name": "person", "strict": True, "schema": PERSON}, {"name": "Ash"}, {}),
         ({"type": "json_schema", "json_schema": {"schema": PERSON}}, {"name": "Ash"}, {}),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.001, 0),
+        ({"type": "number", "minimum": -23.1, "exclusiveMaximum": -23}, -23.01, -23),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, 1, 2),
+        ({"$ref": "#/x/day", "x": {"day": {"format": "date"}}}, "2024-02-29", "2025-02-29"),
+        ({"minProperties": 2, "allOf": [PERSON, having(a=INTEGER)]}, {"name": "", "a": 1}, {}),
+        (
+            {"$defs": {"p": PERSON | {"$anchor": "p"}}, "allOf": [{"$ref": "#p"}, having(a={})]},
+            {"name": "Ash", "a": 1},
+            {"a": 1},
+        ),
         (having(schema=INTEGER), {"schema": 1}, 1),
     ],
 )

@@ -6,7 +6,6 @@ were closed alone. So each also admits the keys of its *companions*, at any dept
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from copy import deepcopy
 from itertools import combinations, product
 
 from sapwood.grammar.schemas import COMBINERS, Schema, resolve, subschemas, typed
@@ -16,20 +15,20 @@ _Related = defaultdict[int, list[Schema]]  # by a schema's `id`
 
 
 def close_objects(root: Schema) -> None:
-    """In place. Whatever is malformed is left for the compiler to refuse."""
-    for schema, names in _closed_keys(root, _companions(root)):
+    """In place. Raises ValueError, but whatever is malformed is left for the compiler to refuse."""
+    companions = _companions(root)
+    for schema, names in _closed_keys(root, companions):
         _close(schema, names)
+    for schema in subschemas(root):
+        _check_count([schema, *companions[id(schema)]])
 
 
-def with_rivals_keys(root: Schema) -> Schema | None:
-    """A copy, closed so that a `oneOf`'s branches exclude each other only if they truly do.
+def with_rivals_keys(root: Schema) -> Schema:
+    """Closes it in place, so that a `oneOf`'s branches exclude each other only if they truly do.
 
     Closing keeps branch B from taking A's keys, but A's values may suit B as it was written, and
     are then invalid. So here B takes A's keys, unless it requires one that A never writes.
     """
-    if not any("oneOf" in schema for schema in subschemas(root)):
-        return None
-    root = deepcopy(root)
     branches = (typed(schema, "oneOf", list) for schema in subschemas(root))
     rivals = _related(root, (pair for each in branches for pair in combinations(each, 2)))
     companions = _companions(root)
@@ -46,6 +45,16 @@ def with_rivals_keys(root: Schema) -> Schema | None:
         ]
         _close(schema, names + borrowed)
     return root
+
+
+def _check_count(group: list[Schema]) -> None:
+    """A grammar cannot keep a model from writing a key of its own twice."""
+    num_sure = len({name for each in group for name in _required(each)}) + 1
+    if typed(group[0], "minProperties", int) > num_sure and not any(
+        each.get("additionalProperties") is False and "patternProperties" not in each
+        for each in group
+    ):
+        raise ValueError("minProperties cannot count keys that are not listed: require them")
 
 
 def _close(schema: Schema, names: list[str]) -> None:

@@ -23,8 +23,10 @@ def unwrapped(given: Any) -> Any:
 
 def resolve(reference: object, root: Schema) -> object:
     """What a local `$ref` points to, or None."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+    if not isinstance(reference, str) or not reference.startswith("#"):
         return None
+    if reference[1:2] not in ("", "/"):
+        return next((each for each in _nested(root) if each.get("$anchor") == reference[1:]), None)
     target: object = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(target, list):
@@ -34,8 +36,19 @@ def resolve(reference: object, root: Schema) -> object:
     return target
 
 
-def subschemas(schema: object) -> Iterator[Schema]:
-    """Itself too, but not a `const` or a property's name that looks like one."""
+def subschemas(root: Schema) -> Iterator[Schema]:
+    """Itself too, and all that a `$ref` leads to. Not a `const` or a name that looks like one."""
+    tops: list[object] = [root]
+    seen = set()
+    for top in tops:  # it grows meanwhile
+        for schema in _nested(top) if id(top) not in seen else ():
+            if id(schema) not in seen:
+                seen.add(id(schema))
+                tops.append(resolve(schema.get("$ref"), root))
+                yield schema
+
+
+def _nested(schema: object) -> Iterator[Schema]:
     if not isinstance(schema, dict):
         return
     yield schema
@@ -45,7 +58,7 @@ def subschemas(schema: object) -> Iterator[Schema]:
     for key in ("properties", "patternProperties", "$defs", "definitions"):
         children += typed(schema, key, dict).values()
     for child in children:
-        yield from subschemas(child)
+        yield from _nested(child)
 
 
 def typed(schema: Schema, key: str, kind: type) -> Any:

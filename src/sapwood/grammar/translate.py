@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -15,7 +16,7 @@ from sapwood.grammar.lark import rules_to_lark
 from sapwood.grammar.matchers import OVERLAPPING, after_tokens, new_matcher, problem_of
 from sapwood.grammar.numbers import fit_numbers
 from sapwood.grammar.patterns import lark_regex
-from sapwood.grammar.schemas import Schema, subschemas, typed, unwrapped
+from sapwood.grammar.schemas import Schema, subschemas, unwrapped
 from sapwood.grammar.tags import tags_to_lark
 
 _GBNF_ROOT = re.compile(r"(?m)^[ \t]*root\s*::=")
@@ -103,18 +104,24 @@ class Translator:
     def _schema(self, given: object) -> dict[str, Any]:
         schema = _checked(unwrapped(given))
         for each in subschemas(schema):
+            each.pop("$schema", None)  # an older draft would pass over the newer keywords
             if each.get("uniqueItems") is False:  # it asks for nothing, but would be refused
                 del each["uniqueItems"]
         fit_numbers(schema)
         narrow_formats(schema)
-        if trial := with_rivals_keys(schema):
-            grammar = json.dumps({"grammars": [{"json_schema": trial}]})
-            if problem_of(new_matcher(self._tokenizer, grammar)) == OVERLAPPING:
-                raise ValueError(OVERLAPPING)
+        as_given = deepcopy(schema) if self._overlaps(schema) else None
         close_objects(schema)
-        for each in subschemas(schema):
-            _check_count_of_keys(each)
-        return {"json_schema": schema | {"x-guidance": self._layout}}
+        # Closing may have parted the branches, or only seem to have.
+        if as_given and not self._overlaps(schema) and self._overlaps(with_rivals_keys(as_given)):
+            raise ValueError(OVERLAPPING)
+        return {"json_schema": schema | {"x-guidance": self._layout | _escapes(schema)}}
+
+    def _overlaps(self, schema: Schema) -> bool:
+        """Whether one value may suit two branches of a `oneOf`."""
+        if not any("oneOf" in each for each in subschemas(schema)):
+            return False
+        grammar = json.dumps({"grammars": [{"json_schema": schema}]})
+        return problem_of(new_matcher(self._tokenizer, grammar)) == OVERLAPPING
 
 
 def _checked(schema: object) -> Schema:
@@ -134,12 +141,18 @@ def _checked(schema: object) -> Schema:
     return schema
 
 
-def _check_count_of_keys(schema: Schema) -> None:
-    """A grammar cannot keep a model from writing a key of its own twice."""
-    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
-    num_sure = len(typed(schema, "required", list)) + 1
-    if not is_closed and typed(schema, "minProperties", int) > num_sure:
-        raise ValueError("minProperties cannot count keys that are not listed: require them")
+def _escapes(schema: Schema) -> dict[str, str]:
+    """With \\u, a key could be spelled so that it gets past its own schema."""
+    needs_them = "\\u00" in json.dumps(schema, ensure_ascii=False)  # for a control character
+    if needs_them or not any(map(_mixes_keys, subschemas(schema))):
+        return {}
+    return {"json_allowed_escapes": '"\\bfnrt'}
+
+
+def _mixes_keys(schema: Schema) -> bool:
+    """Whether some keys have schemas of their own, beside keys that the model makes up."""
+    is_open = schema.get("additionalProperties") is not False
+    return "patternProperties" in schema or (is_open and bool(schema.get("properties")))
 
 
 def _parse(text: str) -> object:
