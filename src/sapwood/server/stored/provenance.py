@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sapwood.models.adapters.config import named_paths
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import fetch_pinned
 from sapwood.protocol.settings import Settings, flag_of
 from sapwood.storage.provenance import Provenance
 
@@ -32,34 +32,28 @@ _DIGEST_CHARACTERS = 12
 def provenance_of(settings: Settings) -> Provenance:
     """Blocks. Raises StartupError for a model that cannot be found."""
 
-    def identity(name: str, patterns: Iterable[str], revision: str | None = None) -> str:
+    def identity(name: str, patterns: Iterable[str]) -> str:
         """A folder goes by its files' contents, so that a copy of it is the same model."""
         if (path := Path(name).expanduser()).is_file():
             return _digest([path])
         if path.is_dir():
             return _digest({file for pattern in patterns for file in path.glob(pattern)})
-        snapshot = fetch(
-            name, ["*config.json"], revision=revision, download_dir=settings.download_dir
-        )
-        return f"commit {snapshot.name}"
+        commit = settings.commits.get(name) or fetch_pinned(settings, ["*config.json"], name).name
+        return f"commit {commit}"
 
-    model, tokenizer, template = (
-        settings.model_path,
-        settings.tokenizer_path,
-        settings.chat_template,
-    )
+    model, tokenizer = settings.model_path, settings.tokenizer_path
     found = {
         flag_of(name): _shown(value)
         for name in DECISIVE_SETTINGS.split()
         if (value := getattr(settings, name)) != getattr(Settings, name)
     }
-    found["weights"] = identity(model, _WEIGHTS, settings.revision)
+    found["weights"] = identity(model, _WEIGHTS)
     is_local = Path(model).expanduser().is_dir()  # a commit stands for all of its files
     if is_local:
         found["config files"] = identity(model, _CONFIGS)
     if (is_local or tokenizer != model) and not settings.skip_tokenizer_init:
         found["tokenizer and template files"] = identity(tokenizer, _TOKENIZER)
-    if template:
+    if template := settings.chat_template:
         is_file = Path(template).expanduser().is_file()
         found["--chat-template"] = identity(template, ()) if is_file else template
     for name, path in named_paths(settings):
