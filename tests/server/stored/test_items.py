@@ -13,10 +13,10 @@ def messages(*items):
 @pytest.mark.parametrize("role", ["system", "developer", "assistant"])
 def test_texts_that_become_one_are_kept_apart(role):
     apart = ({"role": role, "content": text} for text in ("12", "34"))
-    for given in (apart, [{"role": role, "content": PARTS}]):
-        assert [each["content"] for each in messages(*given)] == ["12\n\n34"]
+    assert [each["content"] for each in messages(*apart)] == ["12\n\n34"]
+    assert messages({"role": role, "content": PARTS})[0]["content"] == "12\n34"
     later = messages({"role": "user", "content": "Hi"}, {"role": role, "content": PARTS})
-    assert later[1]["content"] == "12\n\n34"
+    assert later[1]["content"] == "12\n34"
 
 
 def test_all_reasoning_is_passed_on():

@@ -6,9 +6,10 @@ from sapwood.engine.fields import shown
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.storage.folder import new_id
+from sapwood.text.messages import kept_apart
 
 MAX_ITEMS = 10_000
-_GAP = "\n\n"  # between texts that came apart, and that a template takes as one
+_GAP = "\n\n"  # between items that a template takes as one
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 
 
@@ -77,8 +78,8 @@ def _assistant_turn(items: list[Json]) -> Json:
 
 
 def _text(items: list[Json]) -> str:
-    parts = (part for item in items for part in (*item.get("summary", ()), *item["content"]))
-    return _GAP.join(part["text"] for part in parts if part["text"])
+    groups = (parts for item in items for parts in (item.get("summary", ()), item["content"]))
+    return _GAP.join(filter(None, (kept_apart(part["text"] for part in each) for each in groups)))
 
 
 def _chat_content(content: str | list[Json]) -> str | list[Json]:
