@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.checkpoint import fetch_pinned, read_json
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.chat import ChatTemplate
@@ -27,13 +27,8 @@ def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None
     if settings.skip_tokenizer_init:
         return None, None
     file = Path(settings.tokenizer_path).expanduser()
-    folder = fetch(
-        str(file.absolute().parent) if file.is_file() else settings.tokenizer_path,
-        TOKENIZER_FILES,
-        # A revision names a commit of the model's repository, and of no other.
-        revision=settings.revision if settings.tokenizer_path == settings.model_path else None,
-        download_dir=settings.download_dir,
-    )
+    name = str(file.absolute().parent) if file.is_file() else settings.tokenizer_path
+    folder = fetch_pinned(settings, TOKENIZER_FILES, name)
     config = tokenizer_config(folder)
     is_slow = settings.tokenizer_mode == "slow"
     tokenizer = Tokenizer.load(

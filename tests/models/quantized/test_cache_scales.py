@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import sapwood
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
@@ -99,6 +100,21 @@ def test_a_latent_is_scaled_too(tmp_path, settings):
     assert (ours(folder, **FP8, **settings) - expected).abs().mean() > 0.1
     edit(folder, {}, {"k_scale": 1024.0, "v_scale": 1024.0})
     assert (ours(folder, **FP8, **settings) - expected).abs().mean() < 0.01
+
+
+def test_each_rank_takes_its_own_heads_scales(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3")
+    edit(folder, {}, {"k_scale": [0.003, 70.0], "v_scale": [30.0, 0.002]})
+    settings = {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, **FP8}
+    with sapwood.Engine(folder, tp_size=2, **settings) as engine:
+        reply = engine.generate(
+            input_ids=PROMPT,
+            sampling_params={"max_new_tokens": 0},
+            return_logprob=True,
+            logprob_start_len=0,
+        )
+    found = torch.tensor([entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]])
+    assert (found - ours(folder, device="cpu", **FP8)).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize("scales", [{"k_scale": 0.0}, {"v_scale": [1.0] * 3}, {"k_zero_point": 2}])
