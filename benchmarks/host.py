@@ -59,9 +59,8 @@ def main(model: str) -> None:
                         for sizes in ((REQUESTS, 1), (STREAMS, TOKENS))
                     )
                     token_s = (stream_s - request_s) / (TOKENS - 1)
-                    print(
-                        f"{path:22} {request_s * 1e3:.2f} ms a request, {token_s * 1e6:.0f} µs a token"
-                    )
+                    figures = f"{request_s * 1e3:.2f} ms a request, {token_s * 1e6:.0f} µs a token"
+                    print(f"{path:22} {figures}")
         finally:
             server.terminate()
 
