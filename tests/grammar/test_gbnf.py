@@ -144,13 +144,14 @@ def real(wordy_model):
 
 
 def follows_masks(matcher, token_ids):
+    """Whether they can be the whole output, so that EOS may follow."""
     matcher = matcher.deep_copy()
     for token_id in token_ids:
         if not matcher.compute_logit_bias()[token_id]:
             assert problem_of(matcher) is None
             return False
         matcher.consume_token(token_id)
-    return matcher.is_accepting()
+    return matcher.is_accepting() and bool(matcher.compute_logit_bias()[2])
 
 
 def test_token_literals(real):

@@ -326,3 +326,18 @@ def test_a_real_model_whose_template_knows_no_tools_calls_one_and_reads_the_resu
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 31 degrees in Paris."}
     reply = create(messages=[*messages, reply.choices[0].message, result], **fields)
     assert "31" in reply.choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    ("begun", "rest"), [('<think>Hm</think>\n\n"o', 'ak"'), ("<think>Hm", '"oak"')]
+)
+def test_begun_reasoning_is_no_part_of_the_match(thinker, begun, rest):
+    messages = [*MESSAGES, {"role": "assistant", "content": begun}]
+    fields = thinker.wanting("</think>", '"') | {"max_tokens": 20, "json_schema": {"const": "oak"}}
+    reply = thinker.post(CHAT, messages=messages, continue_final_message=True, **fields)
+    assert reply["choices"][0]["message"]["content"] == rest
+
+
+def test_another_engines_switch_of_reasoning_is_refused(thinker):
+    response = thinker.http.post(CHAT, json=PROMPTS[CHAT] | {"enable_thinking": False})
+    assert response.status_code == 400 and "reasoning_effort" in response.text

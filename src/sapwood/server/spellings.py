@@ -13,7 +13,7 @@ from sapwood.server.body import Body
 
 _ANY_OBJECT = {"type": "object"}
 # A field -> what its value is: one of `KINDS`, or something that `_read` turns into one.
-_FIELDS = {
+_FIELDS: dict[str, str] = {
     **{kind: kind for kind in KINDS},
     "guided_json": "json_schema",
     **dict.fromkeys(("guided_regex", "regex_pattern"), "regex"),
