@@ -15,7 +15,7 @@ import threading
 import time
 
 import sapwood as sgl
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.lang.backend.engine import EngineBackend
 
 TARGET = 0.95

@@ -21,8 +21,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import sapwood
-from sapwood.engine.dispatch import keys_of
-from sapwood.engine.routing import Router
+from sapwood.engine.replicas.dispatch import keys_of
+from sapwood.engine.replicas.routing import Router
 from sapwood.protocol.request import Request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler

@@ -17,7 +17,7 @@ import textwrap
 import time
 
 import sapwood
-from sapwood.engine.chat import chat_prompt
+from sapwood.engine.api.chat import chat_prompt
 
 PROSE = (
     "A coppice is a wood whose trees are cut to the ground every few years. Hazel, ash and sweet "

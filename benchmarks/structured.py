@@ -17,7 +17,7 @@ import statistics
 import time
 
 import sapwood
-from sapwood.engine.chat import chat_prompt
+from sapwood.engine.api.chat import chat_prompt
 
 PEOPLE = [
     "Mara Lindqvist, 34, is a forester who lives in Uppsala, Sweden. She is married.",

@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sapwood.global_config import global_config
+from sapwood.version import __version__
 
 if TYPE_CHECKING:
-    from sapwood.engine.offline import Engine
+    from sapwood.engine.api.offline import Engine
     from sapwood.lang.api import (
         assistant,
         assistant_begin,
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     )
     from sapwood.protocol.settings import Settings as ServerArgs
 
-__version__ = "0.1.0"
 __all__ = [
     "Anthropic",
     "Engine",
@@ -83,7 +83,7 @@ __all__ = [
 
 # Imported on first use, so that `import sapwood` costs nothing. The rest are in `lang.api`.
 _HOMES = {
-    "Engine": "engine.offline",
+    "Engine": "engine.api.offline",
     "ServerArgs": "srt.server_args",
     "Anthropic": "lang.backend.anthropic",
     "LiteLLM": "lang.backend.litellm",

@@ -12,7 +12,7 @@ import torch
 import sapwood as sgl
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.server.folders import permitted_path
+from sapwood.server.admin.folders import permitted_path
 from tests.adapters.making import EVERYTHING, adapted_model, make_adapter, speaking_checkpoint
 from tests.checkpoints import tiny_checkpoint
 from tests.server.running import Server, wait_until, worker_of

@@ -3,10 +3,10 @@
 import msgspec
 
 from sapwood.engine.adapters import Adapters
-from sapwood.engine.checks import Checker
-from sapwood.engine.job import NATIVE
-from sapwood.engine.reading import PromptReader
-from sapwood.engine.sessions import Sessions
+from sapwood.engine.inputs.checks import Checker
+from sapwood.engine.inputs.job import NATIVE
+from sapwood.engine.inputs.reading import PromptReader
+from sapwood.engine.inputs.sessions import Sessions
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings
 from tests.text import samples

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sapwood.engine.chat import chat_prompt
+from sapwood.engine.api.chat import chat_prompt
 from sapwood.text.chat import ChatTemplate
 from tests.text import samples
 from tests.text.prompting import core_of

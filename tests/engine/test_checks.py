@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from sapwood.engine import checks, encoding
-from sapwood.engine.job import Dialect
+from sapwood.engine.inputs import checks, encoding
+from sapwood.engine.inputs.job import Dialect
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import LogprobOptions, Sampling
 from tests.engine.jobs import TOKENIZER, VOCAB_SIZE, job_of

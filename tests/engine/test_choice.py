@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from sapwood.engine.choice import Choice
-from sapwood.engine.delta import Conclusion
+from sapwood.engine.outputs.choice import Choice
+from sapwood.engine.outputs.delta import Conclusion
 from sapwood.protocol.messages import Event, TokenLogprobs
 from tests.engine.jobs import TOKENIZER, job_of
 from tests.text.samples import BOS, EOS, random_chunks, random_text

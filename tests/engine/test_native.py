@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sapwood.engine import sessions
+from sapwood.engine.inputs import sessions
 from sapwood.protocol.errors import RequestError
 from tests.text import samples
 

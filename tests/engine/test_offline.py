@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sapwood.engine.chat import chat_prompt
-from sapwood.engine.job import Dialect
+from sapwood.engine.api.chat import chat_prompt
+from sapwood.engine.inputs.job import Dialect
 from tests.text import samples
 
 GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from sapwood.engine.standing import Unrepeatable
+from sapwood.engine.replicas.replay_log import Unrepeatable
 from sapwood.protocol.errors import RequestError, WorkerError
 from sapwood.protocol.messages import Call
 from tests.server.running import wait_until

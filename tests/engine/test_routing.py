@@ -2,8 +2,8 @@ import random
 from collections import Counter
 
 from benchmarks import routing as benchmark
-from sapwood.engine.dispatch import keys_of
-from sapwood.engine.routing import BRANCHES_PER_COPY, SPARE_REQUESTS, Router, prefix_keys
+from sapwood.engine.replicas.dispatch import keys_of
+from sapwood.engine.replicas.routing import BRANCHES_PER_COPY, SPARE_REQUESTS, Router, prefix_keys
 from sapwood.protocol.request import Request, Span
 
 IDLE = dict.fromkeys("abcd", 0)

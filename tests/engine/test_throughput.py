@@ -1,6 +1,6 @@
 import logging
 
-from sapwood.engine import throughput
+from sapwood.engine.replicas import throughput
 from sapwood.protocol.messages import Load
 
 

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from sapwood.engine.job import Dialect
+from sapwood.engine.inputs.job import Dialect
 from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.matchers import load_tokenizer
 from sapwood.grammar.translate import Translator

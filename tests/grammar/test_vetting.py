@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from sapwood.engine.grammars import Grammars
+from sapwood.engine.inputs.grammars import Grammars
 from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
 from sapwood.protocol.errors import RequestError, StartupError
@@ -88,7 +88,7 @@ def test_a_bad_whitespace_pattern_stops_the_start(pattern, cause):
 
 KILLED = """
 import os
-from sapwood.engine.grammars import Constraint, Grammars
+from sapwood.engine.inputs.grammars import Constraint, Grammars
 from tests.text import samples
 
 grammars = Grammars(samples.wrapped(samples.byte_level()), 320, frozenset({2}), None)

@@ -10,7 +10,7 @@ import pytest
 
 import sapwood as sgl
 from sapwood import utils
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from tests.checkpoints import tiny_checkpoint
 from tests.lang.scripted import say
 from tests.server.running import SMALL, environment, wait_until

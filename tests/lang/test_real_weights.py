@@ -14,7 +14,7 @@ import pytest
 import tiktoken
 
 import sapwood as sgl
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import StartupError
 from sapwood.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from tests.lang.scripted import say

@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from sapwood.protocol.errors import RequestError
-from sapwood.server import json_pieces
-from sapwood.server.body import parse
+from sapwood.server.http import json_pieces
+from sapwood.server.http.body import parse
 
 
 def drawn(rng, depth=0):

@@ -9,7 +9,7 @@ import time
 import pytest
 import uvicorn
 
-from sapwood.server.connection import MAX_HEAD_BYTES, Connection
+from sapwood.server.http.connection import MAX_HEAD_BYTES, Connection
 from tests.server.running import wait_until
 
 KEEP_ALIVE_S = 1

@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request
 from fastapi.testclient import TestClient
 
 from sapwood.protocol.settings import Settings
-from sapwood.server.description import described
-from sapwood.server.guard import Guard, caller_of
+from sapwood.server.http.description import described
+from sapwood.server.http.guard import Guard, caller_of
 
 OPEN = {"host": "0.0.0.0"}
 NAMED = {"host": "other.example", "origin": "http://other.example"}

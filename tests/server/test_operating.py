@@ -22,8 +22,8 @@ from tokenizers import Tokenizer
 
 from sapwood.protocol.messages import Event
 from sapwood.protocol.settings import Settings, options
-from sapwood.server.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake, lane_of
-from sapwood.server.metrics import Metrics
+from sapwood.server.admin.metrics import Metrics
+from sapwood.server.http.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake, lane_of
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import Server, environment, wait_until, worker_of
 
@@ -319,7 +319,7 @@ def test_metrics_count_a_draft_only_up_to_its_stop_string(operated, model):
 
 def test_the_tokens_of_one_step_share_its_wait(monkeypatch):
     metrics, event = Metrics(Mock(settings=Settings("m"))), Event(0, [7], 0)
-    monkeypatch.setattr("sapwood.server.metrics.time", Mock(perf_counter=count().__next__))
+    monkeypatch.setattr("sapwood.server.admin.metrics.time", Mock(perf_counter=count().__next__))
     metrics.began(0, MagicMock(), 0, 0)
     metrics.stepped([[event]])
     metrics._histograms["inter_token_latency"] = waits = Mock()

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from sapwood.server.connection import MAX_HEAD_BYTES
-from sapwood.server.json_pieces import MAX_DEPTH
+from sapwood.server.http.connection import MAX_HEAD_BYTES
+from sapwood.server.http.json_pieces import MAX_DEPTH
 from sapwood.server.openai.fields import KNOWN_FIELDS
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import strict_json

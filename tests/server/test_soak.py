@@ -13,8 +13,8 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from benchmarks.soak import POOL_TOKENS, soak
-from sapwood.engine import checks, params
-from sapwood.server import native_shapes
+from sapwood.engine.inputs import checks, params
+from sapwood.server.native import shapes as native_shapes
 from tests.server.running import Server
 
 CHECKS = [

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from sapwood.engine.reading import PromptReader
+from sapwood.engine.inputs.reading import PromptReader
 from sapwood.protocol.settings import Settings
 from tests.text import samples
 

@@ -4,7 +4,7 @@ import random
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings

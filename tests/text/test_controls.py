@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from sapwood.engine.chat import chat_prompt, templated_ids
+from sapwood.engine.api.chat import chat_prompt, templated_ids
 from sapwood.text.chat import ChatTemplate
 from sapwood.text.layouts import LAYOUTS
 from tests.text import samples

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from sapwood.engine import encoding, reading
-from sapwood.engine.encoding import overlong_start
+from sapwood.engine.inputs import encoding, reading
+from sapwood.engine.inputs.encoding import overlong_start
 from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import RequestError
 from sapwood.text.tokenizer import TOKENIZER_FILES

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.chat import ChatTemplate

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sapwood.engine.text_files import tokenizer_config
+from sapwood.engine.inputs.text_files import tokenizer_config
 from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import StartupError
 from sapwood.text.detokenizer import Detokenizer

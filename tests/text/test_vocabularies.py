@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import tiktoken
 
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER

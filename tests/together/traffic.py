@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from itertools import count
 
-from sapwood.engine.job import Selection
+from sapwood.engine.inputs.job import Selection
 from tests.text import samples
 from tests.together.models import ADAPTERS
 from tests.vision.pictures import data_url, noise

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sapwood.engine import weights
 from sapwood.engine.adapters import Adapters
+from sapwood.engine.api import weights
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call
 from sapwood.protocol.settings import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sapwood.engine.given_tensors import pieces_of_tensors
+from sapwood.engine.api.given_tensors import pieces_of_tensors
 from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling

@@ -12,8 +12,8 @@ import torch
 import transformers
 from PIL import Image
 
-from sapwood.engine.media import Media
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
 from sapwood.models.fallback.judge import Judge
@@ -263,7 +263,7 @@ def test_only_the_same_format_judges_a_checkpoint(oracle_of):
 def test_the_engines_side_loads_no_torch(oracle_of):
     code = """
 import sys
-from sapwood.engine.media import Media
+from sapwood.engine.inputs.media import Media
 from sapwood.protocol.settings import Settings
 assert not {"PIL", "sapwood.models.vision.family"} & sys.modules.keys()
 for folder in sys.argv[1:]:

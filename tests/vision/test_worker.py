@@ -7,8 +7,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from sapwood.engine.media import Media
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.request import Array, LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
 from tests.vision.oracles import FAMILIES

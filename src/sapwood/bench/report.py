@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from sapwood import __version__
 from sapwood.bench.results import BenchError, Latency, OfflineResult, OnlineResult, Skipped
+from sapwood.version import __version__
 
 Result = OfflineResult | OnlineResult | Skipped
 

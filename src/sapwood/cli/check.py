@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--load-format dummy: there are no weights to compare; leave it out")
 
     # These load torch and transformers, which --help and a bad flag do without.
-    from sapwood.engine.offline import Engine
+    from sapwood.engine.api.offline import Engine
     from sapwood.models.config import read_config
     from sapwood.models.fallback.judge import Judge
 
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _prompt(args: argparse.Namespace, settings: Settings, vocab_size: int) -> list[int]:
-    from sapwood.engine.text_files import load_text
+    from sapwood.engine.inputs.text_files import load_text
 
     tokenizer, _ = load_text(settings)
     if tokenizer is not None:

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-from sapwood import __version__
 from sapwood.protocol.errors import StartupError, WorkerError
+from sapwood.version import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {

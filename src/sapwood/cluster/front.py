@@ -15,10 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.cluster.router import keys_of
-from sapwood.server.body import chunks
-from sapwood.server.errors import Problem, is_anthropic
-from sapwood.server.intake import LARGE_BYTES, Intake
-from sapwood.server.responses import encode, problem_response
+from sapwood.server.http.body import chunks
+from sapwood.server.http.errors import Problem, is_anthropic
+from sapwood.server.http.intake import LARGE_BYTES, Intake
+from sapwood.server.http.responses import encode, problem_response
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "query_string", "headers")
 _MAX_ATTEMPTS = 2  # it may be this request that kills replicas

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 from ray.serve.request_router import RequestRouter
 
-from sapwood.engine.routing import Router, prefix_keys
+from sapwood.engine.replicas.routing import Router, prefix_keys
 
 _GUESSED_CACHE_TOKENS = 1 << 18  # until a replica has reported its own
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.models.adapters.config import find_folder, named_paths
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import RequestError, StartupError
@@ -14,7 +14,7 @@ from sapwood.protocol.messages import Call
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from sapwood.engine.supervisor import Supervisor
+    from sapwood.engine.replicas.supervisor import Supervisor
 
 MAX_NAME_CHARACTERS = 4096  # a path may serve as a name
 MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise

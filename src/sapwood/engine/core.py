@@ -18,19 +18,19 @@ from typing import Any
 
 import msgspec
 
-from sapwood.engine import fields
 from sapwood.engine.adapters import Adapters
-from sapwood.engine.checks import MAX_NAME_CHARACTERS, Checker, check_preferred_params
-from sapwood.engine.generation import Generation
 from sapwood.engine.info import model_info, server_info
-from sapwood.engine.job import BACKGROUND, EVERYTHING, NATIVE, Dialect, Job, Selection
-from sapwood.engine.media import Media
-from sapwood.engine.process import WorkerProcess
-from sapwood.engine.profiles import merged, trace_of
-from sapwood.engine.reading import PromptReader
-from sapwood.engine.sessions import sessions_by_tenant
-from sapwood.engine.supervisor import Supervisor, replica_settings, total_load
-from sapwood.engine.text_files import load_text
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.checks import MAX_NAME_CHARACTERS, Checker, check_preferred_params
+from sapwood.engine.inputs.job import BACKGROUND, EVERYTHING, NATIVE, Dialect, Job, Selection
+from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.reading import PromptReader
+from sapwood.engine.inputs.sessions import sessions_by_tenant
+from sapwood.engine.inputs.text_files import load_text
+from sapwood.engine.outputs.generation import Generation
+from sapwood.engine.replicas.process import WorkerProcess
+from sapwood.engine.replicas.profiles import merged, trace_of
+from sapwood.engine.replicas.supervisor import Supervisor, replica_settings, total_load
 from sapwood.models.adapters.room import max_rank_for, modules_for
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile

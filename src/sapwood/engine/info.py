@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from sapwood import __version__
-from sapwood.engine.supervisor import Supervisor
+from sapwood.engine.replicas.supervisor import Supervisor
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings, options
 from sapwood.text.chat import ChatTemplate
+from sapwood.version import __version__
 
 _PUBLIC_SETTINGS = """
     model_path tokenizer_path served_model_name tokenizer_mode skip_tokenizer_init load_format

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from sapwood.engine.progress import progress
+from sapwood.engine.api.progress import progress
 from sapwood.lang.interpreter import ProgramState
 
 Item = TypeVar("Item")

@@ -10,26 +10,18 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sapwood.engine.core import Core
-from sapwood.server import (
-    adapters,
-    control,
-    health,
-    info,
-    manual,
-    native,
-    pooling,
-    profiling,
-    sessions,
-    weights,
-)
+from sapwood.server.admin import adapters, control, health, profiling, weights
+from sapwood.server.admin.request_log import RequestLog
 from sapwood.server.anthropic import messages
-from sapwood.server.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.guard import Guard
-from sapwood.server.intake import Intake
-from sapwood.server.openai import chat, completions, models, parsing, score, tokens
+from sapwood.server.http import manual
+from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.guard import Guard
+from sapwood.server.http.intake import Intake
+from sapwood.server.http.responses import problem_response, with_direct_send
+from sapwood.server.native import generate as native
+from sapwood.server.native import info, sessions
+from sapwood.server.openai import chat, completions, models, parsing, pooling, score, tokens
 from sapwood.server.page import routes as page
-from sapwood.server.request_log import RequestLog
-from sapwood.server.responses import problem_response, with_direct_send
 from sapwood.server.stored.service import Stored
 
 _CLIENT_CLOSED_REQUEST = 499
@@ -79,7 +71,7 @@ class Application:
 
         app: ASGIApp = self._app
         if settings.enable_metrics:
-            from sapwood.server.metrics import Metrics  # its library takes time and memory
+            from sapwood.server.admin.metrics import Metrics  # its library takes time and memory
 
             metrics = Metrics(core)
             self._include(metrics.routes())

@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from sapwood.engine.core import Core
-from sapwood.engine.node import run_node
+from sapwood.engine.replicas.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.server.banner import banner
-from sapwood.server.exposure import is_loopback, is_management_private
+from sapwood.server.http.exposure import is_loopback, is_management_private
 from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
@@ -58,7 +58,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
     if not settings.disable_storage:
         check_folder(settings.file_storage_path)
     # FastAPI takes half a second to import, and this thread is about to wait for the worker.
-    with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.http"):
+    with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.serving"):
         settings = dataclasses.replace(settings, port=listener.getsockname()[1])
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
@@ -66,7 +66,7 @@ def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
         try:
             if not settings.skip_server_warmup:
                 warm_up(core)
-            from sapwood.server.http import serve
+            from sapwood.server.serving import serve
 
             def announce() -> None:
                 print(banner(core, time.monotonic() - start_s), flush=True)

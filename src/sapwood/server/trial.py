@@ -1,8 +1,8 @@
 """The server's own requests, which show that the whole engine works."""
 
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.job import Dialect, Job
+from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import StartupError, WorkerError
 
 _WARMUP_TOKENS = 8

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sapwood.engine.offline import Engine
+from sapwood.engine.api.offline import Engine
 from sapwood.lang.backend.native import NativeBackend, Replies
 from sapwood.protocol.json import Json
 

@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any
 
-from sapwood.engine.process import child_environment
+from sapwood.engine.environment import child_environment
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed

@@ -11,11 +11,11 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.generation import Generation
-from sapwood.server.body import Body
+from sapwood.engine.inputs import fields
+from sapwood.engine.outputs.delta import Delta
+from sapwood.engine.outputs.generation import Generation
+from sapwood.server.http.body import Body
 from sapwood.server.openai.chat import prepare_chat
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.fields import tokenizer_of

@@ -10,14 +10,14 @@ from sapwood.protocol.errors import RequestError
 from sapwood.server.anthropic.budget import budget_of, start
 from sapwood.server.anthropic.reply import Reply
 from sapwood.server.anthropic.request import chat_body, client_names
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described, noted
-from sapwood.server.guard import caller_of
-from sapwood.server.named_events import NamedEvents
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.named_events import NamedEvents
+from sapwood.server.http.responses import first_news, json_response, while_connected
 from sapwood.server.openai.chat import prepare_chat, prompt_of
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.fields import model_name
-from sapwood.server.responses import first_news, json_response, while_connected
 
 _TEXT = {"type!": "text", "text!": str}
 _THINKING = {"type!": "thinking", "thinking!": str, "signature": str}

@@ -10,12 +10,12 @@ from http import HTTPStatus
 
 from fastapi import HTTPException
 
-from sapwood.engine.delta import Delta
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.body import parse
-from sapwood.server.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.named_events import named_event
+from sapwood.server.http.body import parse
+from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.named_events import named_event
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
 

@@ -2,9 +2,9 @@
 
 import json
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import Body
+from sapwood.server.http.body import Body
 from sapwood.text.messages import kept_apart
 
 MAX_MESSAGES = MAX_BLOCKS = 10_000

@@ -6,20 +6,20 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
-from sapwood.engine.chat import ChatPrompt, chat_prompt, template_of
+from sapwood.engine.api.chat import ChatPrompt, chat_prompt, template_of
 from sapwood.engine.core import Core
-from sapwood.engine.job import Dialect
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.job import Dialect
 from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described
-from sapwood.server.guard import caller_of
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import respond
 from sapwood.server.openai import shapes
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.constraints import Demands, demands_of
 from sapwood.server.openai.fields import CHAT_FIELDS, client_names, native_request, tokenizer_of
-from sapwood.server.responses import respond
 from sapwood.text.chat import ChatTemplate
 from sapwood.text.reasoning import REASONING_FORMATS, Phase
 from sapwood.text.tools.formats import JSON_ARRAY

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.job import Job
+from sapwood.engine.inputs.job import Job
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.json import Json
-from sapwood.server.body import Body
+from sapwood.server.http.body import Body
 from sapwood.server.openai.replies import OpenAIReplies, end_of
 from sapwood.text.parts import Arguments, CallStart, End, Message, Part, Reasoning, Text
 from sapwood.text.turn import TurnFormat, TurnReader

@@ -4,16 +4,18 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.job import Dialect, Job
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.messages import TokenLogprobs
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described
-from sapwood.server.guard import caller_of
+from sapwood.server.common.spellings import constraint_of
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import respond
 from sapwood.server.openai import shapes
 from sapwood.server.openai.echo import Echo
 from sapwood.server.openai.fields import (
@@ -23,8 +25,6 @@ from sapwood.server.openai.fields import (
     tokenizer_of,
 )
 from sapwood.server.openai.replies import OpenAIReplies, end_of
-from sapwood.server.responses import respond
-from sapwood.server.spellings import constraint_of
 from sapwood.text.parts import End
 
 _DEFAULT_MAX_TOKENS = 16

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import Body
-from sapwood.server.spellings import Constraint, constraint_of
+from sapwood.server.common.spellings import Constraint, constraint_of
+from sapwood.server.http.body import Body
 from sapwood.text.tools.declared import Schema, Tools
 from sapwood.text.tools.formats import HERMES, JSON_ARRAY, ToolFormat
 from sapwood.text.turn import Calling

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from sapwood.engine.job import Prompt
+from sapwood.engine.inputs.job import Prompt
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.tokenizer import Tokenizer
 

@@ -2,13 +2,13 @@
 
 import secrets
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import Body
-from sapwood.server.sampling import DECISIVE, SAMPLING_FIELDS, sampling_of
-from sapwood.server.spellings import CONSTRAINT_FIELDS, Constraint, without_constraints
-from sapwood.server.unknown import check_unknown
+from sapwood.server.common.sampling import DECISIVE, SAMPLING_FIELDS, sampling_of
+from sapwood.server.common.spellings import CONSTRAINT_FIELDS, Constraint, without_constraints
+from sapwood.server.common.unknown import check_unknown
+from sapwood.server.http.body import Body
 from sapwood.text.tokenizer import Tokenizer
 
 MAX_MODEL_CHARACTERS = 4096

@@ -6,8 +6,8 @@ from http import HTTPStatus
 from fastapi import APIRouter, HTTPException, Response
 
 from sapwood.engine.core import Core
-from sapwood.server.description import described
-from sapwood.server.responses import json_response
+from sapwood.server.http.description import described
+from sapwood.server.http.responses import json_response
 
 _CARD = {
     **dict.fromkeys(("id!", "owned_by!", "root!", "parent"), str),

@@ -4,13 +4,13 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described, noted
+from sapwood.engine.inputs import fields
+from sapwood.server.common.unknown import warn_of_unknown
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.responses import json_response
 from sapwood.server.openai import shapes
-from sapwood.server.responses import json_response
-from sapwood.server.unknown import warn_of_unknown
 from sapwood.text.parts import Message
 from sapwood.text.reasoning import REASONING_FORMATS, split_reasoning
 from sapwood.text.tools.declared import Tools

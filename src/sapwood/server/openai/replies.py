@@ -8,15 +8,15 @@ import numpy as np
 from fastapi import HTTPException
 from msgspec.structs import replace
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.job import Job
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.job import Job
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.body import Body
+from sapwood.server.http.body import Body
+from sapwood.server.http.responses import encode
 from sapwood.server.openai.fields import model_name, tokenizer_of
-from sapwood.server.responses import encode
 from sapwood.text.parts import End
 
 _MARK = "<text>"

@@ -4,15 +4,15 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
+from sapwood.engine.api.score import SCORE_FIELDS, Scoring
 from sapwood.engine.core import Core
-from sapwood.engine.score import SCORE_FIELDS, Scoring
-from sapwood.server.body import read_body
-from sapwood.server.description import described
-from sapwood.server.guard import caller_of
+from sapwood.server.common.unknown import warn_of_unknown
+from sapwood.server.http.body import read_body
+from sapwood.server.http.description import described
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import json_response, results_of
 from sapwood.server.openai import shapes
 from sapwood.server.openai.fields import model_name
-from sapwood.server.responses import json_response, results_of
-from sapwood.server.unknown import warn_of_unknown
 
 
 def routes(core: Core) -> APIRouter:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sapwood.server.description import noted
+from sapwood.server.http.description import noted
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
-from sapwood.engine.checks import MAX_CHOICES
 from sapwood.engine.core import Core
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.checks import MAX_CHOICES
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described
+from sapwood.server.common.unknown import warn_of_unknown
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described
+from sapwood.server.http.responses import json_response
 from sapwood.server.openai import shapes
 from sapwood.server.openai.chat import prompt_of
 from sapwood.server.openai.fields import tokenizer_of
-from sapwood.server.responses import json_response
-from sapwood.server.unknown import warn_of_unknown
 
 MAX_CHARACTERS = 1 << 21  # in all of a request's texts, which need not fit the model's context
 MAX_TOKENS = 1 << 21

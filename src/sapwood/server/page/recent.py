@@ -9,9 +9,9 @@ from itertools import chain, count
 
 from msgspec import Struct, structs
 
-from sapwood.engine.context import TokenIds
-from sapwood.engine.delta import Conclusion
-from sapwood.engine.job import Job, Prompt
+from sapwood.engine.inputs.context import TokenIds
+from sapwood.engine.inputs.job import Job, Prompt
+from sapwood.engine.outputs.delta import Conclusion
 from sapwood.protocol.messages import Event
 from sapwood.protocol.request import Request, Span
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
-from sapwood.server.body import read_body
-from sapwood.server.description import described, noted
-from sapwood.server.guard import caller_of
+from sapwood.server.http.body import read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import json_response
 from sapwood.server.page.recent import Recent
 from sapwood.server.page.state import State, Viewer
-from sapwood.server.responses import json_response
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {

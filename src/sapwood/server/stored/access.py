@@ -7,10 +7,10 @@ from typing import ParamSpec, TypeVar
 
 from fastapi import HTTPException, Request
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.description import Shape, noted
+from sapwood.server.http.description import Shape, noted
 from sapwood.storage.errors import DisabledError, FullError, NotFoundError, StorageError
 
 P = ParamSpec("P")

@@ -6,13 +6,14 @@ from typing import get_args
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.body import Body, read_body
-from sapwood.server.description import described, noted
-from sapwood.server.guard import caller_of
-from sapwood.server.responses import json_response
+from sapwood.server.common.unknown import warn_of_unknown
+from sapwood.server.http.body import Body, read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import json_response
 from sapwood.server.stored.access import (
     Page,
     in_store,
@@ -23,7 +24,6 @@ from sapwood.server.stored.access import (
 )
 from sapwood.server.stored.batch_work import BatchWork
 from sapwood.server.stored.runner import ENDPOINTS
-from sapwood.server.unknown import warn_of_unknown
 from sapwood.storage.batches import Batch, Status
 from sapwood.storage.folder import new_id
 from sapwood.storage.store import Store

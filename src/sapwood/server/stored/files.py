@@ -13,13 +13,13 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.body import chunks
-from sapwood.server.description import described, noted
-from sapwood.server.guard import caller_of
-from sapwood.server.responses import json_response
+from sapwood.server.http.body import chunks
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.responses import json_response
 from sapwood.server.stored.access import (
     Page,
     as_number,

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import count
 from typing import BinaryIO
 
-from sapwood.engine import fields
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.saved_text import UNDECODABLE, open_text
-from sapwood.server.body import Body, parse
+from sapwood.server.http.body import Body, parse
 
 MAX_CUSTOM_ID_CHARACTERS = 512
 _BLANK = " \t\n\ufeff"  # files that were joined keep a byte order mark in the middle

@@ -9,8 +9,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
+from sapwood.engine.api.progress import progress
 from sapwood.engine.core import Core
-from sapwood.engine.progress import progress
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.protocol.tenants import ANONYMOUS

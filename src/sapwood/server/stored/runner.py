@@ -11,19 +11,19 @@ from typing import Protocol, TypeVar
 
 from fastapi import HTTPException
 
+from sapwood.engine.api.replies import NativeReplies
 from sapwood.engine.core import Core
-from sapwood.engine.delta import Delta
-from sapwood.engine.fields import shown
-from sapwood.engine.generation import Generation
-from sapwood.engine.job import Job
-from sapwood.engine.native import NativeReplies
+from sapwood.engine.inputs.fields import shown
+from sapwood.engine.inputs.job import Job
+from sapwood.engine.outputs.delta import Delta
+from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.errors import RequestError, WorkerError
-from sapwood.server.body import Body
-from sapwood.server.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.body import Body
+from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.responses import encode
 from sapwood.server.openai.chat import prepare_chat
 from sapwood.server.openai.completions import prepare_completion
-from sapwood.server.pooling import prepare_embeddings
-from sapwood.server.responses import encode
+from sapwood.server.openai.pooling import prepare_embeddings
 from sapwood.server.stored.lines import Line
 from sapwood.server.stored.responses.request import prepare_unstored
 from sapwood.storage.provenance import Provenance

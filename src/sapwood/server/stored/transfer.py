@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.tenants import ANONYMOUS, tenant_of
-from sapwood.server.body import read_body
-from sapwood.server.description import described, noted
-from sapwood.server.responses import json_response
+from sapwood.server.http.body import read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.responses import json_response
 from sapwood.server.stored.access import in_store
 from sapwood.storage.store import Store
 

@@ -1,3 +1,3 @@
-from sapwood.engine.offline import Engine
+from sapwood.engine.api.offline import Engine
 
 __all__ = ["Engine"]

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import msgspec
 
-from sapwood import __version__
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed
 from sapwood.protocol.settings import Settings, options
+from sapwood.version import __version__
 from sapwood.worker.ranks.group import Group
 
 logger = logging.getLogger(__name__)

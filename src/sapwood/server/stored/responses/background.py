@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
 
-from sapwood.engine.generation import Generation
+from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.tenants import Caller
 from sapwood.server.stored.access import in_store
 from sapwood.server.stored.responses.output import Output

@@ -2,7 +2,7 @@
 
 from itertools import groupby, takewhile
 
-from sapwood.engine.fields import shown
+from sapwood.engine.inputs.fields import shown
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.storage.folder import new_id

@@ -7,11 +7,11 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from http import HTTPStatus
 
-from sapwood.engine.delta import Delta
-from sapwood.engine.generation import Generation
+from sapwood.engine.outputs.delta import Delta
+from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.json import Json
-from sapwood.server.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.named_events import named_event
+from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.named_events import named_event
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.storage.folder import new_id, now
 from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text

@@ -1,10 +1,10 @@
 """Turns the body of /v1/responses into a chat request."""
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.server.body import Body
+from sapwood.server.http.body import Body
 from sapwood.server.openai.chat import prepare_chat
 from sapwood.server.openai.fields import model_name
 from sapwood.server.stored.access import metadata_of

@@ -5,16 +5,16 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from sapwood.engine import fields
 from sapwood.engine.core import Core
+from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.tenants import Caller
-from sapwood.server.body import read_body
-from sapwood.server.description import described, noted
-from sapwood.server.guard import caller_of
-from sapwood.server.named_events import NamedEvents
-from sapwood.server.responses import first_news, json_response, results_of
+from sapwood.server.http.body import read_body
+from sapwood.server.http.description import described, noted
+from sapwood.server.http.guard import caller_of
+from sapwood.server.http.named_events import NamedEvents
+from sapwood.server.http.responses import first_news, json_response, results_of
 from sapwood.server.stored.access import Page, as_number, in_store, page_query, page_shape
 from sapwood.server.stored.responses import shapes
 from sapwood.server.stored.responses.background import Background

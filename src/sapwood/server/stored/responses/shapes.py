@@ -1,6 +1,6 @@
 """The shapes of Responses, for /openapi.json."""
 
-from sapwood.server.description import noted
+from sapwood.server.http.description import noted
 
 _TEXT = {"type!": ("input_text", "output_text"), "text!": str}
 _IMAGE = {"type!": "input_image", "image_url!": str}

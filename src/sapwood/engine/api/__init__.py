@@ -1,0 +1,1 @@
+"""What callers use: the offline `Engine`, and the work that it shares with the server."""

@@ -1,0 +1,1 @@
+"""From a `GenerateInput` to a `Request`: checks, tokens, media, grammars and sessions."""

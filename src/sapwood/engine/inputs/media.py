@@ -1,0 +1,224 @@
+"""Replaces a prompt's placeholders with the tokens of its images and videos.
+
+A text model imports neither a decoder of images nor a vision family, and no model imports torch.
+"""
+
+import hashlib
+from typing import TYPE_CHECKING, NamedTuple, Self, get_args
+
+import numpy as np
+
+from sapwood.engine.inputs import fields
+from sapwood.engine.inputs.context import TokenIds
+from sapwood.models.config_files import read_config_files
+from sapwood.models.vision import read_vision
+from sapwood.protocol.clip import Modality
+from sapwood.protocol.errors import RequestError
+from sapwood.protocol.request import Array, Span
+from sapwood.protocol.settings import Settings
+from sapwood.text.media import MediaError
+from sapwood.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from sapwood.models.vision.family import Features, Vision
+    from sapwood.text.media.reader import Reader
+
+MAX_ITEMS = 1024  # in one prompt
+
+
+class Expanded(NamedTuple):
+    token_ids: TokenIds
+    spans: list[Span]
+    # int32 [3, tokens], where images have axes of their own. None exceeds its token's index.
+    rope_positions: np.ndarray | None
+
+
+class _Item(NamedTuple):
+    field: str
+    number: int
+    content: object
+    modality: Modality
+
+
+class Media:
+    """Any thread may use it."""
+
+    def __init__(self, settings: Settings, vision: "Vision", tokenizer: Tokenizer | None) -> None:
+        self._settings = settings
+        self._vision = vision
+        self._tokenizer = tokenizer
+        self.placeholders = vision.placeholders  # "image", and perhaps "video" -> a token's id
+        self._kinds = {token_id: kind for kind, token_id in self.placeholders.items()}
+        if tokenizer and vision.image_text:
+            # Such a config seldom states its id, and the default may be a word of this vocabulary.
+            own_id, stated = tokenizer.special_id(vision.image_text), self.placeholders["image"]
+            is_word = bool(tokenizer.join_bytes([stated], skip_special_tokens=True))
+            self._kinds = dict.fromkeys([own_id] if is_word else [stated, own_id], "image")
+        self.placeholder_ids = tuple(self._kinds)  # in every spelling
+
+    @classmethod
+    def load(cls, settings: Settings, tokenizer: Tokenizer | None) -> Self | None:
+        """None for a model that reads only text."""
+        vision = read_vision(read_config_files(settings)[0], settings)
+        return None if vision is None else cls(settings, vision, tokenizer)
+
+    def vocab_size(self, own_size: int) -> int:
+        """Above every id that a prompt may hold before `expand`, given the model's own."""
+        return max(own_size, max(self._kinds) + 1)
+
+    def reader(self, *, is_trusted: bool = False) -> "Reader":
+        """One for each request, whose limits its prompts then share."""
+        from sapwood.text.media.reader import Reader
+
+        return Reader(self._settings, is_trusted=is_trusted)
+
+    def expand(
+        self,
+        token_ids: TokenIds,
+        image_data: object,
+        video_data: object,
+        modalities: object,
+        max_tokens: int,
+        reader: "Reader",
+    ) -> Expanded:
+        """Blocks. Raises RequestError, as soon as the media alone are over `max_tokens`."""
+        pairs = self._paired(token_ids, self._items(image_data, video_data, modalities))
+        if not pairs:
+            return Expanded(token_ids, [], None)
+        prompt, done = _Prompt(), 0
+        for place, item in pairs:
+            prompt.add_text(token_ids[done:place])
+            try:
+                self._add(prompt, item, int(token_ids[place]), max_tokens, reader)
+            except MediaError as error:
+                raise RequestError(item.field, f"entry {item.number} {error}") from None
+            done = place + 1
+        prompt.add_text(token_ids[done:])
+        return prompt.finish()
+
+    def _items(self, image_data: object, video_data: object, modalities: object) -> list[_Item]:
+        images, videos = _entries("image_data", image_data), _entries("video_data", video_data)
+        asked = _modalities(modalities, len(images))
+        return [
+            *(
+                _Item("image_data", index, each, self._vision.modality(asked[index], len(images)))
+                for index, each in enumerate(images)
+            ),
+            *(_Item("video_data", index, each, "video") for index, each in enumerate(videos)),
+        ]
+
+    def _paired(self, token_ids: TokenIds, items: list[_Item]) -> list[tuple[int, _Item]]:
+        """Each item and its placeholder's position. Videos take an image's if they have none."""
+        pairs: list[tuple[int, _Item]] = []
+        for kind, token_id in self.placeholders.items():
+            field = f"{kind}_data"
+            own = [item for item in items if item.field == field or len(self.placeholders) == 1]
+            spellings = [each for each, its_kind in self._kinds.items() if its_kind == kind]
+            places = np.flatnonzero(np.isin(token_ids, spellings)).tolist()
+            if len(places) != len(own):
+                text = self._tokenizer and self._tokenizer.token_text(spellings[-1])
+                raise RequestError(
+                    own[0].field if own else field,
+                    f"has {len(own)} entries, but the prompt has {len(places)} of the token "
+                    f"{text or token_id}: write it once for each",
+                )
+            pairs += zip(places, own, strict=True)
+        return sorted(pairs, key=lambda pair: pair[0])
+
+    def _add(
+        self, prompt: "_Prompt", item: _Item, token_id: int, max_tokens: int, reader: "Reader"
+    ) -> None:
+        # The original LLaVA's placeholder has no embedding, nor a logit for a penalty to act on.
+        filler = token_id if self._vision.image_text is None else 0
+        prompt.start_item()
+        max_frames = self._settings.video_frames or self._vision.num_video_frames
+        as_video = item.modality == "video"
+        with reader.open(item.content, max_frames, as_video=as_video) as (clip, is_video):
+            for piece in self._vision.lay_out(clip, "video" if is_video else item.modality):
+                if isinstance(piece, str):
+                    prompt.add_text(self._encode(piece))
+                    continue
+                reader.keep(sum(each.nbytes for each in piece.inputs.values()))
+                prompt.add_features(piece, filler)
+                if prompt.num_features > max_tokens:
+                    raise MediaError(
+                        f"brings the prompt to at least {prompt.length} tokens, but at most "
+                        f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
+                    )
+
+    def _encode(self, text: str) -> TokenIds:
+        if self._tokenizer is None:
+            raise MediaError("needs a tokenizer with this model: drop --skip-tokenizer-init")
+        return np.array(self._tokenizer.encode([text], add_special_tokens=False)[0], np.int32)
+
+
+class _Prompt:
+    """An `Expanded` in the making."""
+
+    def __init__(self) -> None:
+        self.length = self.num_features = 0
+        self._token_ids: list[TokenIds] = []
+        self._spans: list[Span] = []
+        self._positions: list[np.ndarray] = []
+        self._has_axes = False
+        self._next_position = 0
+        self._item_start = self._item_position = 0
+
+    def start_item(self) -> None:
+        self._item_start, self._item_position = self.length, self._next_position
+
+    def add_text(self, token_ids: TokenIds, positions: np.ndarray | None = None) -> None:
+        if not len(token_ids):
+            return
+        if positions is None:
+            in_turn = np.arange(len(token_ids), dtype=np.int32) + self._next_position
+            positions = np.tile(in_turn, (3, 1))
+        self._token_ids.append(token_ids)
+        self._positions.append(positions)
+        self._next_position = max(self._next_position, int(positions.max()) + 1)
+        self.length += len(token_ids)
+
+    def add_features(self, features: "Features", token_id: int) -> None:
+        if not features.length:  # all that was left of a thin image once its padding was cropped
+            return
+        inputs = {name: Array.of(array) for name, array in features.inputs.items()}
+        keyed, positions = dict(inputs), features.positions
+        if positions is not None:
+            # They shape the keys and values too, as does the place from which they count.
+            keyed[f"positions at {self.length - self._item_start}"] = Array.of(positions)
+            positions, self._has_axes = positions + self._item_position, True
+        self._spans.append(Span(self.length, features.length, _digest(keyed), inputs))
+        self.num_features += features.length
+        self.add_text(np.full(features.length, token_id, np.int32), positions)
+
+    def finish(self) -> Expanded:
+        positions = np.concatenate(self._positions, axis=1) if self._has_axes else None
+        return Expanded(np.concatenate(self._token_ids), self._spans, positions)
+
+
+def _digest(arrays: dict[str, Array]) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in arrays.items():
+        digest.update(repr((name, array.dtype, array.shape)).encode())
+        digest.update(array.data)
+    return digest.digest()
+
+
+def _entries(field: str, value: object) -> list[object]:
+    if not isinstance(value, list | tuple):
+        value = [value]
+    if len(value) > MAX_ITEMS:
+        raise RequestError(field, f"has {len(value)} entries, but the limit is {MAX_ITEMS}")
+    return list(value) if fields.is_set(list(value)) else []
+
+
+def _modalities(value: object, num_images: int) -> list[Modality]:
+    """One for each image, from one for all or one for each."""
+    known: tuple[Modality, ...] = get_args(Modality)
+    names = fields.strings("modalities", value, MAX_ITEMS, 16) or ["image"]
+    if unknown := set(names) - set(known):
+        problem = f"must be one of {', '.join(known)}, not {fields.shown(min(unknown))}"
+        raise RequestError("modalities", problem)
+    if num_images and len(names) not in (1, num_images):
+        raise RequestError("modalities", f"has {len(names)} values for {num_images} images")
+    return [known[known.index(name)] for name in names] * (num_images if len(names) == 1 else 1)

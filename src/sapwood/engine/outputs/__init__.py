@@ -1,0 +1,1 @@
+"""From a worker's `Event` to a caller's `Delta`."""

@@ -1,0 +1,1 @@
+"""Starts workers, routes requests to them, watches them and replaces them."""

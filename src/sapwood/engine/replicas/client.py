@@ -1,0 +1,232 @@
+"""Talks to a ready worker on behalf of any number of threads and event loops."""
+
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from sapwood.engine.inputs.job import BACKGROUND, Job
+from sapwood.engine.outputs.choice import Choice
+from sapwood.engine.outputs.delta import Conclusion
+from sapwood.engine.outputs.generation import Mailbox, Waiter, wake
+from sapwood.engine.replicas.observer import Observer
+from sapwood.engine.replicas.process import WorkerProcess
+from sapwood.engine.replicas.throughput import Throughput
+from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.messages import Abort, Call, Command, Event, Events, Failed, Reply, Submit
+from sapwood.protocol.request import Request
+from sapwood.protocol.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_MAX_REPORTS_PER_WAKE = 32
+_REPORT = Events | Reply | Failed
+
+
+@dataclass(slots=True)
+class Ticket:
+    """One choice while a worker has it."""
+
+    job: Job
+    request: Request
+    choice: Choice
+    mailbox: Mailbox
+    may_retry: bool = True
+
+
+class WorkerClient:
+    """One thread writes, since the worker reads only between steps. Another never stops reading."""
+
+    def __init__(
+        self,
+        process: WorkerProcess,
+        replica: int,
+        settings: Settings,
+        observers: Sequence[Observer],
+        on_loss: Callable[[int, list[Ticket], str], None],
+    ) -> None:
+        """`on_loss` takes over what the worker leaves unfinished."""
+        self.failure: str | None = None
+        self.throughput = Throughput()
+        self.num_reports = 0
+        self.label = f"Replica {replica}: " if settings.dp_size > 1 else ""  # for the log
+        self._settings = settings  # whose weight version changes between two events
+        self._replica = replica
+        self._observers = observers
+        self._on_loss = on_loss
+        self._process = process
+        self._has_sent_vocabulary = False
+        # Nothing is added to the next three once `failure` is set. A finalizer may fail the client
+        # on a thread that holds the lock already.
+        self._lock = threading.RLock()
+        self._running: dict[int, Ticket] = {}
+        self._background: set[int] = set()  # those of them that give way to all others
+        self._calls: deque[Future[Reply]] = deque()  # in the order of their commands
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
+        self._writer = threading.Thread(target=self._write, name="sapwood-writer", daemon=True)
+        self._writer.start()
+        self._reader = threading.Thread(target=self._read, name="sapwood-reader", daemon=True)
+        self._reader.start()
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_foreground(self) -> int:
+        return len(self._running) - len(self._background)
+
+    def num_ahead_of(self, ticket: Ticket) -> int:
+        return self.num_unfinished if ticket.request.priority == BACKGROUND else self.num_foreground
+
+    def submit(self, tickets: list[Ticket]) -> bool:
+        """Takes one job's, unless the worker has gone."""
+        job, running = tickets[0].job, {ticket.request.id: ticket for ticket in tickets}
+        with self._lock:
+            if self.failure:
+                return False
+            if not self._running:
+                self.throughput.restart()
+            for observer, ticket in itertools.product(self._observers, tickets):
+                observer.began(ticket.request.id, job, ticket.choice.index, self._replica)
+            self._running.update(running)
+            if job.prompts[0].priority == BACKGROUND:
+                self._background.update(running)
+            if job.vocabulary and not self._has_sent_vocabulary:
+                self._commands.put(job.vocabulary)
+                self._has_sent_vocabulary = True
+            self._commands.put(Submit([ticket.request for ticket in tickets]))
+        return True
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """Takes no lock: the collector may call it on any thread, at any point."""
+        tickets = list(filter(None, map(self._running.get, request_ids)))
+        for ticket in tickets:
+            ticket.may_retry = False
+        if tickets:
+            self._commands.put(Abort([ticket.request.id for ticket in tickets]))
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        return list(self._running.copy().values())
+
+    def ask(self, call: Call) -> Future[Reply]:
+        """The future raises WorkerError if the worker goes before it answers."""
+        future: Future[Reply] = Future()
+        future.set_running_or_notify_cancel()  # the answer will come, wanted or not
+        with self._lock:
+            if self.failure:
+                future.set_exception(WorkerError(self.failure))
+            else:
+                self._calls.append(future)
+                self._commands.put(call)
+        return future
+
+    def close(self, reason: str) -> None:
+        self._set_failure(reason)
+        self._process.stop()
+
+    def kill(self, reason: str) -> None:
+        if self._set_failure(reason):
+            logger.error("%s%s", self.label, reason)
+        self._process.kill()
+
+    def wait_until_gone(self, timeout_s: float | None = None) -> bool:
+        """Returns whether the worker has ended, and everyone who waited on it has been told."""
+        self._reader.join(timeout_s)
+        return not self._reader.is_alive()
+
+    def _set_failure(self, reason: str) -> bool:
+        """Returns whether this is the first."""
+        with self._lock:
+            is_first = self.failure is None
+            self.failure = self.failure or reason
+        return is_first
+
+    def _write(self) -> None:
+        try:
+            while command := self._commands.get():
+                self._process.channel.send(command)
+        except OSError:
+            pass  # the reader finds out why
+        except Exception:
+            logger.exception("cannot send to the worker")
+            self.close("the engine failed to send to its worker")
+
+    def _read(self) -> None:
+        try:
+            reason = self._read_reports()
+        except (EOFError, OSError):
+            reason = self.failure or self._process.describe_exit()
+        except Exception:
+            logger.exception("cannot read from the worker")
+            reason = "the engine failed to read from its worker"
+        if self._set_failure(reason):
+            logger.error("%s%s", self.label, reason)
+        self._fail_everything(self.failure or reason)
+        self._commands.put(None)
+        self._process.stop()
+        self._writer.join()
+        self._process.channel.connection.close()
+
+    def _read_reports(self) -> str:
+        """Returns why the worker gave up."""
+        channel = self._process.channel
+        while True:
+            waiters: list[Waiter] = []
+            try:
+                # When behind, catch up before waking anyone: callers then get fewer, longer deltas.
+                for _ in range(_MAX_REPORTS_PER_WAKE):
+                    report: Events | Reply | Failed = channel.receive(_REPORT)
+                    self.num_reports += 1
+                    if isinstance(report, Failed):
+                        return f"the worker failed: {report.message}"
+                    if isinstance(report, Events):
+                        self._deliver(report.events, waiters)
+                    else:
+                        self._calls.popleft().set_result(report)
+                    if not waiters or not channel.has_message():
+                        break
+            finally:
+                wake(waiters)
+
+    def _deliver(self, events: list[Event], waiters: list[Waiter]) -> None:
+        self.throughput.count(sum([len(event.token_ids) for event in events]))
+        taken: dict[int, list[Event]] = {}  # by request id: a draft gives one several
+        for event in events:
+            ticket = self._running.get(event.request_id)
+            if ticket is None:  # it ran on past a stop string
+                continue
+            choice, mailbox = ticket.choice, ticket.mailbox
+            choice.weight_version = self._settings.weight_version
+            taken.setdefault(event.request_id, []).append(event)
+            with mailbox.lock:
+                if not choice.add(event):
+                    continue
+                if choice.finish:
+                    del self._running[event.request_id]
+                    self._background.discard(event.request_id)
+                    last = [taken.pop(event.request_id)]
+                    for observer in self._observers:
+                        observer.stepped(last)
+                        observer.ended(event.request_id, choice.finish)
+                    if not event.finish:  # queued before the caller can ask for a flush
+                        self._commands.put(Abort([event.request_id]))
+                if waiter := mailbox.post(choice):
+                    waiters.append(waiter)
+        for observer in self._observers:
+            observer.stepped(taken.values())
+
+    def _fail_everything(self, reason: str) -> None:
+        tickets = list(self._running.values())
+        for observer, request_id in itertools.product(self._observers, self._running):
+            observer.ended(request_id, Conclusion("abort", message=reason, status_code=503))
+        self._running.clear()
+        self._background.clear()
+        self._on_loss(self._replica, tickets, reason)
+        while self._calls:
+            self._calls.popleft().set_exception(WorkerError(reason))

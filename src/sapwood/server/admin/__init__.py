@@ -1,0 +1,1 @@
+"""The routes of operators and trainers: probes, metrics, control, adapters and weights."""

@@ -1,0 +1,29 @@
+"""Which of the server's folders a request may have it load."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from sapwood.engine.api.weights import MAX_PATH_CHARACTERS
+from sapwood.engine.inputs import fields
+from sapwood.protocol.errors import RequestError
+from sapwood.protocol.settings import Settings
+from sapwood.server.http.exposure import is_management_private
+
+
+def permitted_path(settings: Settings, field: str, given: object) -> str:
+    """A folder within --load-dirs. Without that flag, any path or hub id, if only an administrator
+    or this machine can ask."""
+    text = fields.string(field, given, MAX_PATH_CHARACTERS)
+    if not settings.load_dirs:
+        if is_management_private(settings):
+            return text
+        problem = "other machines reach this server, so it needs --load-dirs or --admin-api-key"
+        raise RequestError(field, problem)
+    # A relative path starts in one of them. Links are followed first, and so cannot lead out.
+    roots = [Path(each).expanduser().resolve() for each in settings.load_dirs]
+    for root in roots:
+        with suppress(OSError, ValueError, RuntimeError):
+            folder = (root / text).resolve()
+            if any(map(folder.is_relative_to, roots)) and folder.is_dir():
+                return str(folder)
+    raise RequestError(field, "is not a folder within --load-dirs")

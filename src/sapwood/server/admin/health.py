@@ -1,0 +1,69 @@
+"""Tells probes whether the server can answer. Being busy or paused is no fault."""
+
+import asyncio
+from contextlib import suppress
+
+from fastapi import APIRouter, Response
+
+from sapwood.engine.core import Core
+from sapwood.engine.replicas.supervisor import QueueFullError
+from sapwood.protocol.errors import WorkerError
+from sapwood.server.http.description import described
+from sapwood.server.trial import check_trial, trial_job
+
+_STALL_S = 20
+_POLL_S = 1
+
+
+def routes(core: Core) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/ready")
+    @router.get("/ping")
+    @router.get("/health")
+    @described(
+        "200 while there is a worker, and 503 while there is none.", keyless=True, inert=True
+    )
+    async def health() -> Response:
+        _check_worker(core)
+        return Response()
+
+    @router.get("/health_generate")
+    @described(f"Runs one token. 503 after {_STALL_S} s without any progress.", keyless=True)
+    async def health_generate() -> Response:
+        _check_worker(core)
+        try:
+            async with asyncio.timeout(_STALL_S):
+                await _see_progress(core)
+        except TimeoutError:
+            raise WorkerError(f"the worker has made no progress for {_STALL_S} s") from None
+        return Response()
+
+    return router
+
+
+def _check_worker(core: Core) -> None:
+    if core.failure:  # whose text is not for callers without a key
+        raise WorkerError("the worker is not running")
+
+
+async def _see_progress(core: Core) -> None:
+    """Waits for one token. Behind a long queue, others' steps are proof enough."""
+    before = await core.supervisor.recent_load(_STALL_S)
+
+    async def others_advance() -> bool:
+        _check_worker(core)
+        load = await core.supervisor.recent_load(_STALL_S)
+        return core.is_paused or bool(before and load and load.num_steps > before.num_steps)
+
+    if core.is_paused:
+        return
+    with suppress(QueueFullError), core.submit(trial_job(core, num_tokens=1)) as generation:
+        while True:
+            with suppress(TimeoutError):
+                check_trial(await asyncio.wait_for(anext(generation), _POLL_S))
+                return
+            if await others_advance():
+                return
+    while not await others_advance():
+        await asyncio.sleep(_POLL_S / 10)

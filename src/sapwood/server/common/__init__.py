@@ -1,0 +1,1 @@
+"""What the APIs share, so that none of them imports another."""

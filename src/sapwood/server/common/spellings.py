@@ -1,0 +1,141 @@
+"""The constraint that a body asks for, in the spelling of whichever engine its client knows."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.engine.inputs import fields
+from sapwood.grammar.constraint import KINDS
+from sapwood.grammar.schemas import unwrapped
+from sapwood.protocol.errors import RequestError
+from sapwood.server.http.body import Body
+
+_ANY_OBJECT = {"type": "object"}
+# A field -> what its value is: one of `KINDS`, or something that `_read` turns into one.
+_FIELDS: dict[str, str] = {
+    **{kind: kind for kind in KINDS},
+    "guided_json": "json_schema",
+    **dict.fromkeys(("guided_regex", "regex_pattern"), "regex"),
+    **dict.fromkeys(("guided_grammar", "grammar_string"), "ebnf"),
+    "guided_choice": "choice",
+    **{name: name for name in ("grammar", "format", "response_format")},
+}
+_VLLM_FIELDS = {
+    **{name: name for name in ("regex", "structural_tag", "choice", "json_object")},
+    "json": "json_schema",
+    "grammar": "ebnf",
+}
+# Objects that hold such fields.
+_HOLDERS = {"structured_outputs": _VLLM_FIELDS, "guided_decoding": _VLLM_FIELDS, "nvext": _FIELDS}
+# vLLM's options that ask for what is done anyway.
+_VLLM_OPTIONS = (
+    *("disable_fallback", "disable_any_whitespace", "disable_additional_properties"),
+    *("backend", "_backend", "_backend_was_auto"),
+)
+# The type of a format -> the kind of its constraint.
+_TYPES = {
+    **dict.fromkeys(("json_object", "json_schema", "json"), "json_schema"),
+    **dict.fromkeys(("grammar", "ebnf"), "ebnf"),
+    "regex": "regex",
+}
+_IN_FORMATS = ("json_schema", "schema", "grammar", "ebnf", "regex", "pattern", "value")
+CONSTRAINT_FIELDS = frozenset({*_FIELDS, *_HOLDERS})
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A native sampling parameter, which the client's field `origin` asks for."""
+
+    origin: str
+    parameter: str
+    value: Any  # as plain data, if it was not given as a string
+
+    @property
+    def params(self) -> Body:
+        text = json.dumps(self.value) if isinstance(self.value, dict) else self.value
+        return {**dict.fromkeys(KINDS, ""), self.parameter: text}  # in place of a preferred one
+
+
+def constraint_of(body: Body) -> Constraint | None:
+    given = [*_constraints(body, _FIELDS)]
+    for name, inner_fields in _HOLDERS.items():
+        if not isinstance(holder := body.get(name) or {}, dict):
+            raise RequestError(name, f"must be an object, not {fields.shown(holder)}")
+        for key in holder.keys() - {*inner_fields, *_VLLM_OPTIONS}:
+            if inner_fields is _VLLM_FIELDS and fields.is_set(holder[key]):
+                raise RequestError(name, f"takes {', '.join(inner_fields)}, not {key[:40]!r}")
+        given += _constraints(holder, inner_fields, f"{name}.")
+    # Clients that serve several engines send one constraint in each one's spelling.
+    for other in given[1:]:
+        if other.params != given[0].params:
+            raise RequestError(other.origin, f"cannot be combined with {given[0].origin}: give one")
+    return given[-1] if given else None
+
+
+def without_constraints(body: Body) -> Body:
+    """The fields that `constraint_of` does not read."""
+    rest = {name: value for name, value in body.items() if name not in CONSTRAINT_FIELDS}
+    if isinstance(nvext := body.get("nvext"), dict):
+        rest["nvext"] = {name: value for name, value in nvext.items() if name not in _FIELDS}
+    return rest
+
+
+def _constraints(holder: Body, meanings: dict[str, str], prefix: str = "") -> Iterator[Constraint]:
+    for name, meaning in meanings.items():
+        value = holder.get(name)
+        if value not in (None, "") and (read := _read(prefix + name, meaning, value)):
+            yield Constraint(prefix + name, *read)
+
+
+def _read(name: str, meaning: str, value: Any) -> tuple[str, Any] | None:
+    match meaning, value:
+        case "choice", [*words] if all(isinstance(word, str) for word in words):
+            literals = " | ".join(json.dumps(word, ensure_ascii=False) for word in words)
+            return ("ebnf", f"root ::= {literals}") if words else None
+        case "choice", _:
+            raise RequestError(name, "must be a list of strings")
+        case "json_object", _:
+            return ("json_schema", _ANY_OBJECT) if fields.flag(name, value) else None
+        case "grammar", str():
+            return "ebnf", value
+        case "format", "json":
+            return "json_schema", _ANY_OBJECT
+        case "format", "text":
+            return None
+        case "format", dict():
+            return "json_schema", value
+        case "format", _:
+            raise RequestError(name, 'must be "json", or a JSON schema')
+        case "grammar" | "response_format", _:
+            return _format(name, value)
+    return meaning, value
+
+
+def _format(name: str, given: object) -> tuple[str, Any] | None:
+    """An object with a `type`, as in `response_format`."""
+    match given:
+        case {"type": "structural_tag"}:
+            return "structural_tag", given
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)}}:
+            return "json_schema", unwrapped(schema)
+        case {"type": str(kind), **rest} if kind == "text" or kind in _TYPES:
+            held = [rest[key] for key in _IN_FORMATS if rest.get(key) is not None]
+        case _:
+            problem = "must have the type text, json_object, json_schema, regex, grammar"
+            raise RequestError(name, f"{problem} or structural_tag")
+    match kind, held:
+        case "text", []:
+            return None
+        case "json_object", []:
+            return "json_schema", _ANY_OBJECT
+        case "json_object" | "json_schema" | "json", [dict(schema)]:
+            if "json_schema" not in rest or "type" in schema:  # else a wrapper that holds none
+                return "json_schema", unwrapped(schema)
+        case "regex" | "grammar" | "ebnf", [str(text)]:
+            return _TYPES[kind], text
+    raise RequestError(
+        name,
+        'must be {"type": "json_schema", "json_schema": {"schema": {...}}}, '
+        '{"type": "regex", "pattern": ...} or {"type": "grammar", "grammar": ...}',
+    )

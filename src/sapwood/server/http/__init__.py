@@ -1,0 +1,1 @@
+"""HTTP itself: connections, access, routing, bodies, errors and event streams."""

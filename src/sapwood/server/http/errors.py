@@ -1,0 +1,84 @@
+"""Errors as HTTP replies, in the shape that the route's clients read."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, Self
+
+from starlette.exceptions import HTTPException
+
+from sapwood.engine.replicas.supervisor import QueueFullError
+from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.server.http.description import Shape
+
+ANSWERED_ERRORS = (RequestError, WorkerError, HTTPException)
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: HTTPStatus
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        """Takes one of `ANSWERED_ERRORS`."""
+        if isinstance(error, RequestError):
+            return cls(HTTPStatus.BAD_REQUEST, str(error), error.field)
+        if isinstance(error, HTTPException):
+            return cls(HTTPStatus(error.status_code), error.detail)
+        if isinstance(error, QueueFullError):
+            return cls(HTTPStatus.TOO_MANY_REQUESTS, str(error))
+        return cls(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+
+    @classmethod
+    def fault(cls) -> Self:
+        return cls(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed: its log has the cause")
+
+    def body(self, path: str) -> dict[str, Any]:
+        if is_anthropic(path):
+            other = "api_error" if self.status >= 500 else "invalid_request_error"
+            error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
+            return {"type": "error", "error": error}
+        if not _is_openai(path):
+            return {"error": {"message": self.message}}
+        fields = {
+            "message": self.message,
+            "type": _TYPES.get(self.status, "BadRequestError"),
+            "param": self.param,
+            "code": self.status.value,
+        }
+        # SGLang's clients read the flat keys, and OpenAI's the nested ones.
+        return {"object": "error", **fields, "error": fields}
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+def _is_openai(path: str) -> bool:
+    return path.startswith("/v1/") or path == "/invocations"
+
+
+def error_shape(path: str) -> Shape:
+    if is_anthropic(path):
+        return {"type!": "error", "error!": {"type!": str, "message!": str}}
+    if not _is_openai(path):
+        return {"error!": ({"message!": str}, "Unauthorized")}
+    fields = {"message!": str, "type!": str, "param!": (str, None), "code!": int}
+    return {"object!": "error", **fields, "error!": fields}, {"error!": "Unauthorized"}
+
+
+_ANTHROPIC_TYPES = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
+_TYPES = {
+    HTTPStatus.TOO_MANY_REQUESTS: "RateLimitError",
+    HTTPStatus.NOT_FOUND: "NotFoundError",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
+    HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
+}

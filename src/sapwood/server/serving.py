@@ -1,0 +1,100 @@
+"""Runs the application on uvicorn."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+
+from sapwood.engine.core import Core
+from sapwood.protocol.errors import WorkerError
+from sapwood.server.app import Application
+from sapwood.server.http.connection import Connection
+
+# Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
+# never send a request down one that is just being closed.
+_KEEP_ALIVE_S = 75
+_LAST_WORDS_S = 2  # for the worker to confirm aborts, and again for clients to read them
+_POLL_S = 0.05
+_BACKLOG = 4096
+
+
+def serve(core: Core, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped.
+
+    Raises WorkerError if no worker can be kept alive.
+    """
+    server = _Server(core, on_ready)
+    core.supervisor.keep_serving(server.give_up)
+    server.run([listener])
+    if server.failure:
+        raise WorkerError(server.failure)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, core: Core, on_ready: Callable[[], None]) -> None:
+        self.failure: str | None = None
+        self._core = core
+        self._on_ready = on_ready
+        self._application = Application(core)
+        self._is_hurried = False
+        config = uvicorn.Config(
+            self._application.asgi,
+            interface="asgi3",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_certfile=core.settings.ssl_certfile,
+            ssl_keyfile=core.settings.ssl_keyfile,
+        )
+        super().__init__(config)
+
+    def give_up(self, reason: str) -> None:
+        self.failure, self.should_exit, self._is_hurried = reason, True, True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only a first SIGTERM waits for requests."""
+        self._is_hurried = self.should_exit or sig != signal.SIGTERM
+        super().handle_exit(sig, frame)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._application.start()
+        await super().startup(sockets)
+        gc.freeze()  # or each full collection walks every imported module, and pauses all streams
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn closes the port and the idle connections, and waits for the others."""
+        ending = asyncio.create_task(self._end_requests())
+        await asyncio.gather(self._application.stop(), super().shutdown(sockets))
+        while self._core.supervisor.num_unfinished and not self.force_exit:  # with no connection
+            await asyncio.sleep(_POLL_S)
+        ending.cancel()
+        await self._application.close()
+        self._core.shutdown()  # frees any thread that waits on it, which the loop would wait for
+
+    async def _end_requests(self) -> None:
+        """Each means is harsher than the one before."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._core.settings.shutdown_timeout):
+                while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
+                    await asyncio.sleep(_POLL_S)
+        with suppress(WorkerError):
+            self._core.supervisor.dispatcher.turn_away("the server is shutting down: try again")
+            self._core.abort()  # so that every client gets a well-formed end
+        await asyncio.sleep(_LAST_WORDS_S)
+        await asyncio.to_thread(self._core.shutdown)
+        await asyncio.sleep(_LAST_WORDS_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(_LAST_WORDS_S)
+        self.force_exit = True
