@@ -119,6 +119,12 @@ class Settings(
         setattr(self, name, value)
         setattr(self, switch, False)
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values, which are not checked. It shares `commits`."""
+        derived = copy.copy(self)
+        vars(derived).update(changes)
+        return derived
+
     def without_secrets(self) -> Self:
         public = copy.copy(self)
         for option in options():
