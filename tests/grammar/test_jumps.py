@@ -11,7 +11,7 @@ from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.messages import Vocabulary
 from sapwood.protocol.request import LogprobOptions, Sampling
-from sapwood.worker import guides
+from sapwood.worker.sampling import grammars as guides
 from tests.grammar.matching import BYTES
 from tests.grammar.schemas import random_schema
 from tests.worker.test_loop import joined, make_request, make_worker, run

@@ -12,7 +12,7 @@ from sapwood.srt.sampling.custom_logit_processor import (
     DisallowedTokensLogitsProcessor,
     Qwen3ThinkingBudgetLogitProcessor,
 )
-from sapwood.worker.processors.registry import load_processors
+from sapwood.worker.sampling.processors.registry import load_processors
 
 GREEDY = {"temperature": 0, "max_new_tokens": 3}
 

@@ -16,9 +16,9 @@ from sapwood.kernels.backend import triton_backend
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.models.config import read_config
 from sapwood.protocol.settings import Settings
-from sapwood.worker.sizing import Sizes
-from sapwood.worker.startup import start_worker
-from sapwood.worker.warmup import rehearse
+from sapwood.worker.startup.build import start_worker
+from sapwood.worker.startup.sizing import Sizes
+from sapwood.worker.startup.warmup import rehearse
 
 
 class AbsentCard:

@@ -7,7 +7,7 @@ import torch
 
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 from tests.models.driving import random_ids, their_model
 
 PROMPT = random_ids(100)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from sapwood.protocol.settings import Settings
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,

@@ -16,7 +16,7 @@ from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.worker.ranks import collectives
 from sapwood.worker.ranks.group import Group
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 
 PROMPTS = [list(range(3, 103)), [*range(3, 73), 9, 8, 7], [7]]
 

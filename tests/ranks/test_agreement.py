@@ -15,7 +15,7 @@ from sapwood.models.loader import load_model
 from sapwood.models.shard import Shard
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.settings import Settings
-from sapwood.worker.adapters import Adapters
+from sapwood.worker.execution.adapters import Adapters
 from tests.adapters.making import make_adapter
 from tests.models.driving import CPU
 from tests.ranks.test_shards import Threads

@@ -12,11 +12,11 @@ from sapwood.kernels.backend import reference_backend
 from sapwood.models.config import read_config
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.settings import Settings
-from sapwood.worker import startup
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.ranks.follower import follow
 from sapwood.worker.ranks.group import Group
 from sapwood.worker.ranks.leader import lead, warming_together
-from sapwood.worker.runner import Runner
+from sapwood.worker.startup import build as startup
 
 
 def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypatch):

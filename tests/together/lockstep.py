@@ -14,7 +14,7 @@ from sapwood.protocol.messages import Call, Events
 from sapwood.worker.calls import rank_calls
 from sapwood.worker.drafts.speculator import Costs, Speculator
 from sapwood.worker.serve import serve
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 
 
 class _Held:

@@ -12,8 +12,8 @@ from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
+from sapwood.worker.barrier import Gate
 from sapwood.worker.calls import attempt
-from sapwood.worker.gate import Gate
 from sapwood.worker.updates.memory import HalfCapturedError, Loan, Memory
 from sapwood.worker.updates.weights import Updates
 from tests.checkpoints import tiny_checkpoint

@@ -16,7 +16,7 @@ from sapwood.engine.inputs.media import Media
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
-from sapwood.models.fallback.judge import Judge
+from sapwood.models.fallback.reference import Judge
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings

@@ -15,7 +15,7 @@ from sapwood.models.decoder import EMBEDDING
 from sapwood.protocol.messages import LOGPROB_FLOOR
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.oracle import Oracle
 

@@ -8,7 +8,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.device import Memory
 from sapwood.worker.profiler import summarize
-from sapwood.worker.sizing import GIB, choose_sizes, step_sizes
+from sapwood.worker.startup.sizing import GIB, choose_sizes, step_sizes
 
 LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
 TOKEN_BYTES = 128 * 1024

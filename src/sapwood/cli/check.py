@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     # These load torch and transformers, which --help and a bad flag do without.
     from sapwood.engine.api.offline import Engine
     from sapwood.models.config import read_config
-    from sapwood.models.fallback.judge import Judge
+    from sapwood.models.fallback.reference import Judge
 
     config = read_config(settings)
     if config.task != "generate":

@@ -22,9 +22,9 @@ from sapwood.lang.expressions import (
     Select,
     Text,
 )
-from sapwood.lang.lane import Lane
 from sapwood.lang.media import read_picture
 from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.serial_executor import Lane
 from sapwood.lang.speculation import Lookahead, speculate_turn
 from sapwood.lang.transcript import Entry, Transcript
 from sapwood.lang.variables import Variable

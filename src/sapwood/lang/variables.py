@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.lang.lane import describe
+from sapwood.lang.serial_executor import describe
 
 
 @dataclass(slots=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Batch, LayerCache, Norm
 from sapwood.models.config import ModelConfig
-from sapwood.models.design import Latent
 from sapwood.models.linear import Linear, Part
 from sapwood.models.quantized.cache import CacheScales
+from sapwood.models.spec import Latent
 from sapwood.models.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever the config's

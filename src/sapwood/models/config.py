@@ -8,7 +8,6 @@ import msgspec
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.config_files import convert, one_spelling, read_config_files
-from sapwood.models.design import Design
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Count, Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
@@ -16,6 +15,7 @@ from sapwood.models.pooling import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.recipe import read_recipe
 from sapwood.models.rope import Rope
+from sapwood.models.spec import Design
 from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 from sapwood.models.config import ModelConfig
-from sapwood.models.design import Mixture
 from sapwood.models.linear import Part
+from sapwood.models.spec import Mixture
 from sapwood.models.weights import Weights
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Norm, Ops
-from sapwood.models.design import NormKind
 from sapwood.models.linear import EXACT, Kind, Linear, Part, Stack
 from sapwood.models.shard import Shard
+from sapwood.models.spec import NormKind
 
 if TYPE_CHECKING:
     from sapwood.models.quantized.quantizer import Quantizer

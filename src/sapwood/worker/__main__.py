@@ -71,7 +71,7 @@ class _Process:
             from sapwood.worker.calls import rank_calls
             from sapwood.worker.ranks.leader import lead_calls
             from sapwood.worker.serve import serve
-            from sapwood.worker.startup import start_worker
+            from sapwood.worker.startup.build import start_worker
 
         if (group := self._group) and self._rank:
             from sapwood.worker.ranks.follower import follow

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from sapwood.protocol.messages import Reply
 from sapwood.protocol.settings import Settings
-from sapwood.worker.runner import Runner
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.updates.memory import Memory
 from sapwood.worker.updates.weights import Updates
 

@@ -24,13 +24,13 @@ from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.worker.adapters import LOST
 from sapwood.worker.drafts.speculator import Speculator
-from sapwood.worker.features import Features
-from sapwood.worker.guides import Advance, Compiled
-from sapwood.worker.head import Drafted, Head, Outcome, Result
+from sapwood.worker.execution.adapters import LOST
+from sapwood.worker.execution.encoder_cache import Features
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.requests import as_checkpoint_says
-from sapwood.worker.runner import Runner
+from sapwood.worker.sampling.grammars import Advance, Compiled
+from sapwood.worker.sampling.head import Drafted, Head, Outcome, Result
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import NoReturn
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Abort, Call, Command, Events, Submit, Vocabulary
 from sapwood.scheduler.view import view_cache
+from sapwood.worker.barrier import Gate
 from sapwood.worker.calls import Calls, attempt
-from sapwood.worker.gate import Gate
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
 

@@ -12,7 +12,7 @@ from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
 from sapwood.protocol.settings import Settings
-from sapwood.worker.startup import start_worker
+from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, random_ids
 from tests.worker.oracle import real_prompts

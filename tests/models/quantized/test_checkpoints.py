@@ -94,7 +94,7 @@ def test_logits_are_those_of_the_weights_as_their_library_reads_them(name, exact
 )
 def test_a_worker_serves_each(name, device):
     from sapwood.protocol.request import LogprobOptions
-    from sapwood.worker.startup import start_worker
+    from sapwood.worker.startup.build import start_worker
     from tests.worker.test_loop import joined, make_request, run
 
     ids, logits = expected_of(name)
@@ -268,7 +268,7 @@ def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
 
 
 def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
-    from sapwood.models.fallback.judge import Judge
+    from sapwood.models.fallback.reference import Judge
 
     judge = Judge(Settings(configured(tmp_path, {"ignore": ["layers.0"]})))
     judge.compare([1, 2], [[(0.0, 3)]], "float32", "cpu")

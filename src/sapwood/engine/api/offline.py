@@ -22,7 +22,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Profile
 from sapwood.protocol.settings import Settings
 from sapwood.protocol.tenants import ANONYMOUS
-from sapwood.worker.processors.registry import entries_of
+from sapwood.worker.sampling.processors.registry import entries_of
 
 _OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
 _POOLING = Dialect({"text": "prompt"}, is_trusted=True, pools=True)

@@ -9,7 +9,7 @@ from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
 from sapwood.lang.backend.server_process import ServerProcess, free_port
 from sapwood.protocol.json import Json
 from sapwood.protocol.settings import Settings
-from sapwood.worker.processors.registry import entries_of
+from sapwood.worker.sampling.processors.registry import entries_of
 
 # Where a client finds a server that listens on every address.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Heads
-from sapwood.models.design import Design
 from sapwood.models.rope import Rope, read_rope
+from sapwood.models.spec import Design
 from sapwood.protocol.errors import StartupError
 
 Count = Annotated[int, Meta(gt=0)]

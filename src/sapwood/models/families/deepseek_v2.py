@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.design import Design, Mixture
 from sapwood.models.families.base import Amount, Count, Implemented
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.rope import Positive
+from sapwood.models.spec import Design, Mixture
 
 
 class DeepseekV2(LatentFamily, kw_only=True):

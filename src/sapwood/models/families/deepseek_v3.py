@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from sapwood.models.design import Mixture
 from sapwood.models.families.base import Amount, Count, Implemented, Stored
 from sapwood.models.families.deepseek_v2 import DeepseekV2
 from sapwood.models.rope import Positive
+from sapwood.models.spec import Mixture
 
 
 class DeepseekV3(DeepseekV2, kw_only=True):

@@ -1,7 +1,7 @@
 """Gemma: GELU, norms that store their weight less 1, and embeddings scaled up."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Family
+from sapwood.models.spec import Design
 
 
 class Gemma(Family, kw_only=True):

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, LayerType
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.rope import Positive
+from sapwood.models.spec import Design
 
 
 class Gemma2(Gemma, kw_only=True):

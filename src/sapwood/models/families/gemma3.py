@@ -7,10 +7,10 @@ import logging
 from typing import Any, ClassVar
 
 from sapwood.models.config_files import one_spelling
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Implemented, Stored
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.rope import Positive, Rope
+from sapwood.models.spec import Design
 from sapwood.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)

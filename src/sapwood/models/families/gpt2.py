@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Epsilon, Family, Stored, split_rows
 from sapwood.models.rope import NoRope, Rope
+from sapwood.models.spec import Design
 
 
 class Gpt2(Family, kw_only=True):

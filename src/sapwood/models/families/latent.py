@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.design import Design, Latent
 from sapwood.models.families.base import Count, Family, Implemented
+from sapwood.models.spec import Design, Latent
 
 
 class LatentFamily(Family, kw_only=True):

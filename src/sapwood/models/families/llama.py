@@ -1,7 +1,7 @@
 """Llama: the shared decoder as it is, with biases if the config asks for them."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Family
+from sapwood.models.spec import Design
 
 
 class Llama(Family, kw_only=True):

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.families.llama import Llama
 from sapwood.models.rope import Positive
+from sapwood.models.spec import Design
 
 
 class MiniCpm(Llama, kw_only=True):

@@ -1,10 +1,10 @@
 """MiniCPM3: MiniCPM's scalings, with latent attention."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Epsilon
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.families.minicpm import with_scalings
 from sapwood.models.rope import Positive
+from sapwood.models.spec import Design
 
 
 class MiniCpm3(LatentFamily, kw_only=True):

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.design import Design, Mixture
 from sapwood.models.families.base import Count, Epsilon
 from sapwood.models.families.mistral import Mistral
+from sapwood.models.spec import Design, Mixture
 
 
 class Mixtral(Mistral, kw_only=True):

@@ -1,7 +1,7 @@
 """Qwen2: biases on queries, keys and values, and an optional window on the later layers."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Family, LayerType
+from sapwood.models.spec import Design
 
 
 class Qwen2(Family, kw_only=True):

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.design import Design, Mixture
 from sapwood.models.families.base import Amount, Count
 from sapwood.models.families.qwen2 import Qwen2
+from sapwood.models.spec import Design, Mixture
 
 
 class Qwen2Moe(Qwen2, kw_only=True):

@@ -1,8 +1,8 @@
 """Qwen3: Qwen2 with a norm on each query and key in place of the biases."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count
 from sapwood.models.families.qwen2 import Qwen2
+from sapwood.models.spec import Design
 
 
 class Qwen3(Qwen2, kw_only=True):

@@ -1,8 +1,8 @@
 """Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's routed experts without the shared one."""
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count
 from sapwood.models.families.qwen2_moe import Qwen2Moe
+from sapwood.models.spec import Design
 
 
 class Qwen3Moe(Qwen2Moe, kw_only=True):

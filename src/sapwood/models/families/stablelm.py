@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from sapwood.models.design import Design
 from sapwood.models.families.base import Count, Epsilon, Family
+from sapwood.models.spec import Design
 
 
 class StableLm(Family, kw_only=True):

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.design import Design, Mixture
 from sapwood.models.families.base import Amount, Count, Family
+from sapwood.models.spec import Design, Mixture
 from sapwood.protocol.errors import StartupError
 
 

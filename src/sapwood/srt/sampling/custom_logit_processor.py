@@ -1,5 +1,5 @@
-from sapwood.worker.processors.base import CustomLogitProcessor
-from sapwood.worker.processors.builtin import (
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor
+from sapwood.worker.sampling.processors.builtin import (
     DeepSeekR1ThinkingBudgetLogitProcessor,
     DisallowedTokensLogitsProcessor,
     Glm4MoeThinkingBudgetLogitProcessor,

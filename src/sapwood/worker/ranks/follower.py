@@ -11,10 +11,10 @@ from sapwood.models.config import read_config
 from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.settings import Settings
 from sapwood.worker.calls import attempt, rank_calls
-from sapwood.worker.features import SpanInputs
+from sapwood.worker.execution.encoder_cache import SpanInputs
 from sapwood.worker.ranks.group import Group, Value
 from sapwood.worker.ranks.orders import Forward, Logits, Order, Prepare, Warm
-from sapwood.worker.startup import start_runner
+from sapwood.worker.startup.build import start_runner
 
 
 @torch.inference_mode()

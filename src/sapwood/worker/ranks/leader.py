@@ -12,11 +12,11 @@ from sapwood.kernels.backend import Backend
 from sapwood.protocol.messages import Call
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.worker.calls import Calls, attempt
-from sapwood.worker.features import SpanInputs
+from sapwood.worker.execution.encoder_cache import SpanInputs
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.ranks.agreement import OTHER_RANK
 from sapwood.worker.ranks.group import BrokenGroup, Group
 from sapwood.worker.ranks.orders import Forward, Inputs, Logits, Prepare, Warm
-from sapwood.worker.runner import Runner
 
 
 def lead(group: Group, runner: Runner) -> None:

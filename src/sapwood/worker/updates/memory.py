@@ -12,8 +12,8 @@ from torch import Tensor, UntypedStorage
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.weights import tensors_of
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.ranks.agreement import agreed
-from sapwood.worker.runner import Runner
 
 
 class HalfCapturedError(Exception):

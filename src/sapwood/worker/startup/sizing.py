@@ -12,8 +12,8 @@ from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.device import Memory, choose_kv_dtype
-from sapwood.worker.features import CACHE_BYTES
-from sapwood.worker.head import SCORED_ROWS
+from sapwood.worker.execution.encoder_cache import CACHE_BYTES
+from sapwood.worker.sampling.head import SCORED_ROWS
 
 GIB = 1 << 30
 # Keeps every slot and row of the pool within 32 bits, and its bookkeeping small.

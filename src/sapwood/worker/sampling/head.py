@@ -15,9 +15,9 @@ from sapwood.models.decoder import Decoder
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import ScoredSpan, Step
-from sapwood.worker.logprobs import Logprobs
 from sapwood.worker.requests import num_pooled
-from sapwood.worker.sampler import Sampler
+from sapwood.worker.sampling.logprobs import Logprobs
+from sapwood.worker.sampling.sampler import Sampler
 
 # Prompts are scored in slices: 8,192 rows of 152,000 float32 logits would be 5 GB.
 SCORED_ROWS = 256

@@ -12,8 +12,8 @@ from typing import Any
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.processors.base import CustomLogitProcessor, defined_processors
-from sapwood.worker.processors.builtin import BUILT_IN
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor, defined_processors
+from sapwood.worker.sampling.processors.builtin import BUILT_IN
 
 
 def load_processors(settings: Settings) -> dict[str, CustomLogitProcessor]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from sapwood.kernels.interface import Attend, Attention, Batch, LayerCache, StepLimits, upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import PENDING, Ints, Plan
-from sapwood.worker.adapters import Adapters
-from sapwood.worker.features import SpanInputs
+from sapwood.worker.execution.adapters import Adapters
+from sapwood.worker.execution.encoder_cache import SpanInputs
 
 _NUM_INPUTS = 5  # for each token: its id, where to find that, its position, prompt length and slot
 _PAGES_PER_COPY = 16  # bounds the temporary

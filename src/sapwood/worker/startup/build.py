@@ -18,25 +18,25 @@ from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
-from sapwood.worker.adapters import Adapters
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
 from sapwood.worker.drafts.costs import costs_of
 from sapwood.worker.drafts.drafter import Drafter
 from sapwood.worker.drafts.ngram import NgramDrafter
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
-from sapwood.worker.guides import Guides
-from sapwood.worker.head import Head
+from sapwood.worker.execution.adapters import Adapters
+from sapwood.worker.execution.runner import Runner
 from sapwood.worker.loop import Worker
-from sapwood.worker.processors.base import CustomLogitProcessor
-from sapwood.worker.processors.registry import load_processors
 from sapwood.worker.ranks.group import Group
 from sapwood.worker.ranks.joining import join
 from sapwood.worker.ranks.leader import lead, warming_together
-from sapwood.worker.runner import Runner
-from sapwood.worker.sampler import Sampler
-from sapwood.worker.sizing import Sizes, choose_sizes
-from sapwood.worker.warmup import warm_up
+from sapwood.worker.sampling.grammars import Guides
+from sapwood.worker.sampling.head import Head
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor
+from sapwood.worker.sampling.processors.registry import load_processors
+from sapwood.worker.sampling.sampler import Sampler
+from sapwood.worker.startup.sizing import Sizes, choose_sizes
+from sapwood.worker.startup.warmup import warm_up
 
 
 @torch.inference_mode()

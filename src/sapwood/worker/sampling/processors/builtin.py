@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from sapwood.worker.processors.base import CustomLogitProcessor
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.scheduler.sequence import Sequence
-from sapwood.worker.processors.base import CustomLogitProcessor
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 
 logger = logging.getLogger(__name__)
 

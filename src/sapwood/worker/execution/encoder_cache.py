@@ -14,7 +14,7 @@ from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Request, Span
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.worker.adapters import Adapters
+from sapwood.worker.execution.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sapwood.kernels.interface import DRAW, Sample, SamplerState, upload
 from sapwood.scheduler.sequence import Sequence
-from sapwood.worker.guides import Guides
-from sapwood.worker.processors.base import CustomLogitProcessor
-from sapwood.worker.processors.running import run_processors
+from sapwood.worker.sampling.grammars import Guides
+from sapwood.worker.sampling.processors.base import CustomLogitProcessor
+from sapwood.worker.sampling.processors.running import run_processors
 
 
 @dataclass(slots=True)

@@ -11,9 +11,9 @@ from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.worker.head import SCORED_ROWS
 from sapwood.worker.loop import Worker
-from sapwood.worker.sizing import Sizes, max_graph_tokens, step_sizes
+from sapwood.worker.sampling.head import SCORED_ROWS
+from sapwood.worker.startup.sizing import Sizes, max_graph_tokens, step_sizes
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The second half of a step: from final states to tokens."""

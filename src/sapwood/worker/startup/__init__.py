@@ -1,0 +1,1 @@
+"""From the settings to a worker that is ready: sizing, building and warming up."""
