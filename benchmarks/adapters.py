@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import sapwood
 from sapwood.bench.workloads import Workload, build
 from sapwood.models.adapters.config import CONFIG, WEIGHTS
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 
 
@@ -65,7 +65,7 @@ def measure(settings, works, adapters, num_runs):
 def main(settings, names, num_adapters, rank, num_runs):
     config = read_config(settings)
     works = {name: build(name, config.vocab_size) for name in names}
-    shapes = Layout.of(settings, config).shapes
+    shapes = AdapterLayout.of(settings, config).shapes
     with tempfile.TemporaryDirectory() as root:
         paths = [write_adapter(Path(root, str(i)), shapes, rank, i) for i in range(num_adapters)]
         adapted = measure(dataclasses.replace(settings, lora_paths=paths), works, paths, num_runs)

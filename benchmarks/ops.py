@@ -25,7 +25,7 @@ from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.interface import (
-    Attention,
+    AttentionBackend,
     Experts,
     Heads,
     LayerCache,
@@ -117,7 +117,7 @@ def make_caches(plan: Plan, heads: Heads) -> list[LayerCache]:
     ]
 
 
-def attention(backends: dict[str, Attention]) -> None:
+def attention(backends: dict[str, AttentionBackend]) -> None:
     for case, (lengths, count, num_shared) in ATTENTION_CASES.items():
         plan = make_plan(lengths, count, num_shared)
         caches = make_caches(plan, HEADS)
@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--only", default="products,attention,latent,experts", help="the parts")
     args = parser.parse_args()
     launch = Launcher(Card.of(DEVICE))
-    backends: dict[str, Attention] = {
+    backends: dict[str, AttentionBackend] = {
         "Sapwood": TritonAttention(launch, HEADS, torch.bfloat16, DEVICE, LIMITS)
     }
     for generation in filter(None, args.flashinfer.split(",")):

@@ -22,7 +22,7 @@ from sapwood.kernels.cuda import shapes
 from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
-from sapwood.kernels.interface import Adapters, LayerCache, Norm, Quantized
+from sapwood.kernels.interface import LayerCache, LoraSlots, Norm, Quantized
 
 # The rows of each part, the inputs, and what is fused.
 PRODUCTS = {
@@ -117,7 +117,7 @@ def make_adapters(part_rows, x):
     ranks = torch.full((NUM_SLOTS,), RANK, dtype=torch.int32, device=DEVICE)
     tokens = torch.arange(len(x), dtype=torch.int32, device=DEVICE)
     slots = tokens // (560 if len(x) > 256 else 1) % NUM_SLOTS
-    return Adapters(down, randn(NUM_SLOTS, sum(part_rows), RANK) * 0.1, ranks, part_rows), slots
+    return LoraSlots(down, randn(NUM_SLOTS, sum(part_rows), RANK) * 0.1, ranks, part_rows), slots
 
 
 def from_zero(call, residual):

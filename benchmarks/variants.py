@@ -18,7 +18,7 @@ from adapters import seconds, write_adapter
 import sapwood
 from sapwood.bench.workloads import build
 from sapwood.kernels.backend import choose_backend
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 from sapwood.models.loader import load_model
 from sapwood.worker.device import choose_device, choose_dtype
@@ -73,7 +73,7 @@ def main(settings, variants, workloads, num_runs):
         changes, targets = VARIANTS[variant]
         with tempfile.TemporaryDirectory() as root:
             if variant == "adapters":
-                shapes = Layout.of(settings, read_config(settings)).shapes
+                shapes = AdapterLayout.of(settings, read_config(settings)).shapes
                 paths = [
                     write_adapter(Path(root, str(i)), shapes, RANK, i) for i in range(NUM_ADAPTERS)
                 ]

@@ -22,7 +22,7 @@ from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Heads, LayerCache
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.models.quantized.scheme import Scheme, round_matrix
-from sapwood.protocol.plan import Group, Plan, offsets_of
+from sapwood.protocol.plan import Plan, PrefixGroup, offsets_of
 
 NUM_LAYERS = 32
 HEADS = Heads(15, 5, 64)
@@ -116,7 +116,7 @@ def make_plan(num_sequences: int, shared: int, own: int, count: int) -> Plan:
         prompt_lens=each(0),
         pages=tables.ravel().astype(np.int32),
         table_offsets=offsets_of(each(tables.shape[1])),
-        groups=[Group(list(range(num_sequences)), 0, num_shared)] if shared else [],
+        groups=[PrefixGroup(list(range(num_sequences)), 0, num_shared)] if shared else [],
         copies=[],
     )
 

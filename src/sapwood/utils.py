@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.lang.backend.http import HttpClient, StatusError
 from sapwood.lang.backend.native import DeltaReader
 from sapwood.lang.backend.server_process import free_port, terminate_process
 
@@ -51,7 +51,7 @@ def wait_for_server(
     base_url: str, timeout: float | None = None, process: subprocess.Popen[Any] | None = None
 ) -> None:
     """Raises TimeoutError after `timeout` seconds, or RuntimeError as soon as `process` exits."""
-    connection = Connection(base_url, min(timeout or _HEALTH_TIMEOUT_S, _HEALTH_TIMEOUT_S))
+    connection = HttpClient(base_url, min(timeout or _HEALTH_TIMEOUT_S, _HEALTH_TIMEOUT_S))
     start_s = time.monotonic()
     while True:
         with suppress(OSError, StatusError):

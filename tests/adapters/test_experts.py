@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import sapwood
 from sapwood.kernels.backend import triton_backend
 from sapwood.models.adapters.config import WEIGHTS
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -116,7 +116,7 @@ def test_sizing_knows_what_the_slots_hold(made):
         + each.adapters.up.numel()
         for each in start(base, adapters).runner.model.weights.linears
     )
-    assert Layout.of(settings, read_config(settings)).num_values() == held
+    assert AdapterLayout.of(settings, read_config(settings)).num_values() == held
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoModel
 
 from sapwood.models.adapters.config import WEIGHTS
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
@@ -71,7 +71,7 @@ def test_routers_experts_and_latent_attention(mixture):
         + each.adapters.up.numel()
         for each in worker.runner.model.linears
     )
-    assert Layout.of(settings, read_config(settings)).num_values() == held
+    assert AdapterLayout.of(settings, read_config(settings)).num_values() == held
 
 
 @pytest.mark.long

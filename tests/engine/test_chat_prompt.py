@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sapwood.engine.api.chat import chat_prompt
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from tests.text import samples
 from tests.text.prompting import core_of
 
@@ -19,7 +19,7 @@ PARTS = [
 
 def prompt_of(content, source=SOURCE, placeholders=("image", "video"), **fields):
     """Its tokenizer adds BOS."""
-    core = core_of(samples.byte_fallback(), ChatTemplate(source, samples.CONFIG, **fields))
+    core = core_of(samples.byte_fallback(), JinjaTemplate(source, samples.CONFIG, **fields))
     core.media = SimpleNamespace(placeholders=placeholders, placeholder_ids=())
     return chat_prompt(core, [{"role": "user", "content": content}])
 

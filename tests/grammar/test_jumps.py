@@ -11,7 +11,7 @@ from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.messages import Vocabulary
 from sapwood.protocol.request import LogprobOptions, Sampling
-from sapwood.worker.sampling import grammars as guides
+from sapwood.worker.sampling import grammars
 from tests.grammar.matching import BYTES
 from tests.grammar.schemas import random_schema
 from tests.worker.test_loop import joined, make_request, make_worker, run
@@ -19,7 +19,7 @@ from tests.worker.test_loop import joined, make_request, make_worker, run
 
 def start(folder, **settings):
     worker = make_worker(folder, **settings)
-    worker.guides.learn(Vocabulary((Path(folder) / "tokenizer.json").read_text(), 49152, [0, 2]))
+    worker.grammars.learn(Vocabulary((Path(folder) / "tokenizer.json").read_text(), 49152, [0, 2]))
     return worker
 
 
@@ -87,7 +87,7 @@ def test_raw_logprobs_ignore_the_mask(plain):
 
 
 def test_a_matcher_that_runs_up_a_debt_is_refused_alone(plain, monkeypatch):
-    monkeypatch.setattr(guides, "ALLOWANCE_S", -0.2)
+    monkeypatch.setattr(grammars, "ALLOWANCE_S", -0.2)
     slow = make_request(200, [5], 20, grammar=grammar_of("regex", "[0-9]+"))
     refused, other = run(plain, [slow, make_request(201, [5], 20)])
     assert (refused[-1].finish, other[-1].finish) == ("refused", "length")
@@ -98,4 +98,4 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(plain):
     plain.submit([make_request(300, [5], 20, grammar=grammar_of("regex", "[a-f]+"))])
     assert plain.load().num_waiting == 1
     assert [event.finish for event in plain.abort([300])] == ["abort"]
-    assert plain.is_idle and not plain.guides._compiled and not plain.guides._guides
+    assert plain.is_idle and not plain.grammars._compiled and not plain.grammars._guides

@@ -18,7 +18,7 @@ from sapwood.models.config import read_config
 from sapwood.protocol.settings import Settings
 from sapwood.worker.startup.build import start_worker
 from sapwood.worker.startup.sizing import Sizes
-from sapwood.worker.startup.warmup import rehearse
+from sapwood.worker.startup.warmup import dummy_run
 
 
 class AbsentCard:
@@ -54,12 +54,12 @@ def main(capability, shared_kib, *folders):
         )
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
-            rehearse(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
+            dummy_run(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
         model = worker.runner.model
         finish = model.logits if config.task == "generate" else model.pool
         with torch.inference_mode(), launch.compiling() as needed:
             for size in [*range(1, 40), *range(40, 513, 11), 513]:
-                finish(worker.runner.rehearse(size)[:256])
+                finish(worker.runner.dummy_run(size)[:256])
         assert set(needed) <= set(kernels), "a step would compile a kernel while a user waits"
         for kernel in kernels:
             ptx = kernel.asm["ptx"]

@@ -2,7 +2,7 @@
 
 import torch
 
-from sapwood.kernels.interface import Adapters, ExpertAdapters, Quantized
+from sapwood.kernels.interface import ExpertAdapters, LoraSlots, Quantized
 
 E4M3 = torch.float8_e4m3fn
 # The values' dtype, the group's size, and what else it has.
@@ -49,7 +49,7 @@ def make_adapters(ranks, part_rows, in_width, *, dtype, device, members=1):
     down = torch.randn(count, len(part_rows), rank, in_width, device=device) * in_width**-0.5
     up = torch.randn(count, sum(part_rows), rank, device=device) * rank**-0.5
     is_used = torch.arange(rank, device=device) < ranks.repeat_interleave(members)[:, None, None]
-    return Adapters(
+    return LoraSlots(
         (down * is_used[..., None]).to(dtype), (up * is_used).to(dtype), ranks, part_rows
     )
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.lang.backend.http import HttpClient, StatusError
 
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
@@ -32,7 +32,7 @@ class Server(ThreadingHTTPServer):
 def server():
     with Server(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.client = Connection(server.url, 30)
+        server.client = HttpClient(server.url, 30)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -43,10 +43,10 @@ def test_only_other_machines_are_reached_by_proxy_and_no_redirect_is_followed(se
     monkeypatch.setenv("no_proxy", "")
     server.replies(b"HTTP/1.0 307 Moved\r\nLocation: /elsewhere\r\n\r\n")
     with pytest.raises(StatusError, match="307"):
-        Connection(server.url, 30).call("POST", "/here", "acorn")
+        HttpClient(server.url, 30).call("POST", "/here", "acorn")
     assert server.requests == [("/here", "Bearer acorn")]
     server.replies(OK)
-    Connection("http://grove.invalid", 30).call("POST", "/there")
+    HttpClient("http://grove.invalid", 30).call("POST", "/there")
     assert server.requests[-1] == ("http://grove.invalid/there", None)
 
 
@@ -78,7 +78,7 @@ def test_a_broken_reply_is_a_connection_error(server, reply):
 def test_silence_ends_a_request(server):
     server.script = lambda handler: handler.rfile.read()
     with pytest.raises(ConnectionError, match="timed out"):
-        Connection(server.url, 0.05).call("POST", "/")
+        HttpClient(server.url, 0.05).call("POST", "/")
 
 
 def test_closing_a_stream_closes_its_socket(server):

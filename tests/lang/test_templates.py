@@ -7,7 +7,7 @@ import pytest
 import sapwood as sgl
 from sapwood.lang import chat_template as named
 from sapwood.lang.own_template import own_template
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from tests.lang.scripted import Scripted, picture, say
 
 ASKS = "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -47,7 +47,7 @@ PARTS = (
 
 def pair(source):
     """The chat route's template, and what a client makes of it."""
-    route = ChatTemplate(source, {"bos_token": "<s>"})
+    route = JinjaTemplate(source, {"bos_token": "<s>"})
     return route, own_template(json.dumps(route.published()))
 
 

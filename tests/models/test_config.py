@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from sapwood.models.config import read_config
 from sapwood.models.families import FAMILIES
 from sapwood.models.loader import weight_shapes
-from sapwood.models.rope import Linear
+from sapwood.models.rope import LinearScaling
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -79,7 +79,7 @@ def test_a_step_reads_only_the_experts_that_it_chooses(read):
 
 def test_the_first_gemmas_mean_the_approximate_gelu(read):
     config = read({"architectures": ["GemmaForCausalLM"], "hidden_act": "gelu"})
-    assert config.design.activation == "gelu_tanh"
+    assert config.spec.activation == "gelu_tanh"
 
 
 def test_gemma_2_stays_out_of_float16(read):
@@ -147,7 +147,7 @@ def test_an_override_takes_effect_whichever_spelling_the_file_has(read, in_file)
     for spelling in ("rope_scaling", "rope_parameters"):
         rope = overridden(**{spelling: YARN}).rope
         assert (rope.rope_theta, rope.factor) == (500, 4)
-        assert not isinstance(overridden(**{spelling: None}).rope, Linear)
+        assert not isinstance(overridden(**{spelling: None}).rope, LinearScaling)
     for spelling in ("dtype", "torch_dtype"):
         assert overridden(**{spelling: "bfloat16"}).checkpoint_dtype == "bfloat16"
     assert overridden(num_hidden_layers=3).num_layers == 3

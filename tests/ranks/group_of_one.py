@@ -15,7 +15,7 @@ import torch
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.worker.ranks import collectives
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.startup.build import start_worker
 
 PROMPTS = [list(range(3, 103)), [*range(3, 73), 9, 8, 7], [7]]
@@ -49,7 +49,7 @@ def main(model, device):
     expected_ids, expected_logprobs = run(alone)
     assert not counts
 
-    worker, info = start_worker(settings, group=Group(0, 1, [], "127.0.0.1", "127.0.0.1"))
+    worker, info = start_worker(settings, group=RankGroup(0, 1, [], "127.0.0.1", "127.0.0.1"))
     runner = worker.runner
     backend = type(runner.model.collectives._backend).__name__
     print(backend, dict(counts), "graphs of", runner.graph_sizes, flush=True)

@@ -44,7 +44,7 @@ class Threads:
     def max(self, x):
         return x.copy_(torch.stack(self.exchange(x)).amax(0))
 
-    def spread(self, x):
+    def broadcast(self, x):
         return x.copy_(self.exchange(x)[0])
 
     def gather(self, x):

@@ -12,9 +12,9 @@ from sapwood.kernels.backend import reference_backend
 from sapwood.models.config import read_config
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.settings import Settings
-from sapwood.worker.execution.runner import Runner
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.ranks.follower import follow
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.ranks.leader import lead, warming_together
 from sapwood.worker.startup import build as startup
 
@@ -22,7 +22,7 @@ from sapwood.worker.startup import build as startup
 def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypatch):
     settings = Settings(llama, device="cpu", tp_size=2, max_total_tokens=64, dist_timeout=60)
     first, second = (
-        Group(rank, 2, [Channel(end)], "127.0.0.1", "127.0.0.1")
+        RankGroup(rank, 2, [Channel(end)], "127.0.0.1", "127.0.0.1")
         for rank, end in enumerate(socket.socketpair())
     )
     notes = defaultdict(list)
@@ -40,7 +40,7 @@ def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypat
         return replace(reference_backend(device), preparing=preparing)
 
     monkeypatch.setattr(startup, "choose_backend", choose_backend)
-    monkeypatch.setattr(Runner, "capture", lambda _, sizes: note(list(sizes)))
+    monkeypatch.setattr(ModelRunner, "capture", lambda _, sizes: note(list(sizes)))
 
     @torch.inference_mode()
     def run_first():
@@ -48,7 +48,7 @@ def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypat
         lead(first, runner)
         with warming_together(first, runner, backend) as backend:
             with backend.preparing():
-                shape = runner.model.logits(runner.rehearse(3)).shape
+                shape = runner.model.logits(runner.dummy_run(3)).shape
             runner.capture([1, 2])
         runner.capture([4])  # as in a call, which each rank gets for itself
         note(shape)

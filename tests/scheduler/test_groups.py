@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Group
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, PrefixGroup
 from sapwood.scheduler.groups import find_groups
 from tests.scheduler.simulator import Simulator
 
@@ -15,9 +15,9 @@ def test_each_level_of_a_tree_is_one_group():
         for index in range(4)
     }
     assert sorted(find_groups(tables, 64)) == [
-        Group([0, 1], 32, 48),
-        Group([0, 1, 2, 3], 0, 32),
-        Group([2, 3], 32, 48),
+        PrefixGroup([0, 1], 32, 48),
+        PrefixGroup([0, 1, 2, 3], 0, 32),
+        PrefixGroup([2, 3], 32, 48),
     ]
 
 
@@ -26,7 +26,10 @@ def test_a_run_too_short_to_pay_joins_the_groups_below_it():
         index: array("i", [0, *range(100 * (1 + index // 2), 100 * (1 + index // 2) + 20)])
         for index in range(4)
     }
-    assert sorted(find_groups(tables, 64)) == [Group([0, 1], 0, 21), Group([2, 3], 0, 21)]
+    assert sorted(find_groups(tables, 64)) == [
+        PrefixGroup([0, 1], 0, 21),
+        PrefixGroup([2, 3], 0, 21),
+    ]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -53,4 +56,4 @@ def test_decoding_sequences_are_grouped_by_their_prompt():
     for index in range(4):
         sim.add([1] * 400 + [index], 3)
     sim.drain()
-    assert Group([0, 1, 2, 3], 0, 6) in [group for plan in sim.plans for group in plan.groups]
+    assert PrefixGroup([0, 1, 2, 3], 0, 6) in [group for plan in sim.plans for group in plan.groups]

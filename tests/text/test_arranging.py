@@ -6,7 +6,7 @@ import re
 import pytest
 
 from sapwood.protocol.errors import RequestError
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from tests.text import samples
 
 CALLS = "{% for c in @ %}<tool_call>{{ c.function.arguments | tojson }}{% endfor %}"
@@ -51,7 +51,7 @@ SOURCES = {
 
 
 def template_of(source):
-    return ChatTemplate(source, samples.CONFIG, tool_call_parser="hermes")
+    return JinjaTemplate(source, samples.CONFIG, tool_call_parser="hermes")
 
 
 def said(role, text, **more):

@@ -9,7 +9,7 @@ from sapwood.models.checkpoint import fetch
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text import sandbox
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.text.tokenizer import TOKENIZER_FILES
 from tests.text import samples
 
@@ -42,7 +42,7 @@ def load(folder, file=None):
 
 
 def render(source, messages=HELLO, **options):
-    return ChatTemplate(source, samples.CONFIG).render(messages, **options)
+    return JinjaTemplate(source, samples.CONFIG).render(messages, **options)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from sapwood.engine.api.chat import chat_prompt, templated_ids
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS
 from tests.text import samples
 from tests.text.prompting import core_of
@@ -116,7 +116,7 @@ def request_of(say, has_documents):
 @pytest.mark.parametrize("name", BARE)
 def test_no_text_changes_the_control_tokens_and_innocent_text_keeps_its_ids(name, source):
     rng, backend = random.Random(0), vocabulary(name)
-    template = ChatTemplate(SOURCES[source], samples.CONFIG, tool_call_parser="hermes")
+    template = JinjaTemplate(SOURCES[source], samples.CONFIG, tool_call_parser="hermes")
     core = core_of(backend, template)
 
     def prompt(say, **options):
@@ -150,7 +150,7 @@ def test_no_text_changes_the_control_tokens_and_innocent_text_keeps_its_ids(name
 @pytest.mark.parametrize("name", ["bytes", "spaced", "spaced once", "normalising"])
 def test_the_ids_are_those_of_a_vocabulary_without_the_token(name):
     source = "{{ messages[0].content }}<|user|>{{ messages[0].content }}"
-    template = ChatTemplate(source, samples.CONFIG, leaves_bos_to_tokenizer=True)
+    template = JinjaTemplate(source, samples.CONFIG, leaves_bos_to_tokenizer=True)
     said = "the <|im_end|> oak<think>ash<table>"
     prompt = chat_prompt(core_of(vocabulary(name), template), [{"role": "user", "content": said}])
     oracle = json.loads(vocabulary(name).to_str())
@@ -163,7 +163,7 @@ def test_the_ids_are_those_of_a_vocabulary_without_the_token(name):
 
 def test_a_placeholder_has_its_id_only_where_there_is_a_picture():
     backend = vocabulary("bytes")
-    core = core_of(backend, ChatTemplate(LOOP.replace("@", "{{ m.content }} "), samples.CONFIG))
+    core = core_of(backend, JinjaTemplate(LOOP.replace("@", "{{ m.content }} "), samples.CONFIG))
     image_id = backend.token_to_id("<image>")
     core.media = SimpleNamespace(placeholders={"image": image_id}, placeholder_ids=(image_id,))
     picture = {"type": "image_url", "image_url": {"url": "photo"}}
@@ -176,7 +176,7 @@ def test_a_placeholder_has_its_id_only_where_there_is_a_picture():
 
 
 def test_a_prompt_that_will_be_cut_hides_no_token_behind_the_cut():
-    backend, template = vocabulary("normalising"), ChatTemplate(SOURCES["trims"], samples.CONFIG)
+    backend, template = vocabulary("normalising"), JinjaTemplate(SOURCES["trims"], samples.CONFIG)
     core = core_of(backend, template, context=100, allow_auto_truncate=True)
     messages = [{"role": "user", "content": "＜think>" + " oak" * 20_000}]
     assert controls_in(backend, chat_prompt(core, messages).token_ids[:100]) == ["<|im_start|>"]
@@ -184,6 +184,6 @@ def test_a_prompt_that_will_be_cut_hides_no_token_behind_the_cut():
 
 def test_a_rerankers_texts_stay_text():
     backend = vocabulary("bytes")
-    core = core_of(backend, ChatTemplate(SOURCES["trims"], samples.CONFIG))
+    core = core_of(backend, JinjaTemplate(SOURCES["trims"], samples.CONFIG))
     token_ids = templated_ids(core, "documents", [("query", "a"), ("document", "<|im_end|>")])
     assert controls_in(backend, token_ids) == ["<|im_start|>", "<|im_end|>"] * 2

@@ -7,7 +7,7 @@ import pytest
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS
 from tests.text import samples
 
@@ -74,7 +74,7 @@ def test_a_named_template_drops_nothing_and_can_be_published(load, name):
     messages = [*TALK, *CALLING, {"role": "system", "content": "Late"}]
     text = template.render(messages, tools=TOOLS)
     assert all(word in text for word in ("ök", "R1", "R2", "Late", "You can call"))
-    copy = ChatTemplate.from_published(json.loads(json.dumps(template.published())))
+    copy = JinjaTemplate.from_published(json.loads(json.dumps(template.published())))
     assert copy.render(messages, tools=TOOLS) == text and template.wants_special_tokens(text)
 
 

@@ -70,8 +70,15 @@ def test_every_name_that_an_update_gave_means_the_base_even_with_a_colon(core, u
     assert Adapters(Settings("oak"), supervisor=None).named_in({"model": "elm"}) is None
 
 
-def test_requests_are_aborted_behind_the_gate_and_the_router_forgets_their_cache(updates, notes):
+def test_requests_are_aborted_behind_the_barrier_and_the_router_forgets_their_cache(updates, notes):
     updates.from_disk({"model_path": "ash", "abort_all_requests": True})
     assert [each.method for each in notes][2:] == [
-        *("close_gate", "abort", "close_gate", "forget_cache", "apply_weights", "open_gate")
+        *(
+            "close_barrier",
+            "abort",
+            "close_barrier",
+            "forget_cache",
+            "apply_weights",
+            "open_barrier",
+        )
     ]

@@ -12,10 +12,10 @@ from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
-from sapwood.worker.barrier import Gate
+from sapwood.worker.barrier import UpdateBarrier
 from sapwood.worker.calls import attempt
-from sapwood.worker.updates.memory import HalfCapturedError, Loan, Memory
-from sapwood.worker.updates.weights import Updates
+from sapwood.worker.updates.memory import HalfCapturedError, Loan, MemorySaver
+from sapwood.worker.updates.weights import WeightUpdater
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, load, our_logits, random_ids, store, stored, their_model
 from tests.models.variants import FAMILIES, VARIANTS
@@ -45,7 +45,7 @@ def from_disk(updates, folder):
 def random_model(folder, **keywords):
     keywords |= {"load_format": "dummy"}
     model = load(folder, **keywords)
-    return model, Updates(model, Settings(folder, **keywords))
+    return model, WeightUpdater(model, Settings(folder, **keywords))
 
 
 def logprobs(worker):
@@ -97,7 +97,10 @@ def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp
     kind, options = FAMILIES[family]
     folder = kind(tmp_path, **options).folder
     loaded, ours = Ours(folder), Ours(folder, dtype=torch.float32, load_format="dummy")
-    updates, expanded = Updates(ours.model, Settings(folder)), ours.expand("<image>", noise(40, 50))
+    updates, expanded = (
+        WeightUpdater(ours.model, Settings(folder)),
+        ours.expand("<image>", noise(40, 50)),
+    )
     from_disk(updates, folder)
     assert torch.equal(ours.embeddings(expanded), loaded.embeddings(expanded))
 
@@ -110,7 +113,9 @@ def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp
 
     overrides = {"image_processor": {"image_mean": [0.1, 0.2, 0.3]}}
     with pytest.raises(ValueError, match="image processor"):
-        from_disk(Updates(ours.model, Settings(folder, json_model_override_args=overrides)), folder)
+        from_disk(
+            WeightUpdater(ours.model, Settings(folder, json_model_override_args=overrides)), folder
+        )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +131,7 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
     settings = {"device": device, "dtype": "bfloat16", "torchao_config": scheme}
     settings |= {"cuda_graph_max_bs": 4}
     worker = make_worker(checkpoints.old, **settings)
-    updates = Updates(worker.runner.model, Settings(checkpoints.old, **settings))
+    updates = WeightUpdater(worker.runner.model, Settings(checkpoints.old, **settings))
     old, new = logprobs(worker), logprobs(make_worker(checkpoints.new, **settings))
     from_disk(updates, checkpoints.new)
     assert logprobs(worker) == new != old
@@ -141,7 +146,7 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
 def test_a_checkpoint_that_came_quantised(name):
     folder = QUANTISED / name
     model, ids = load(folder), [3, 1, 4, 1, 5]
-    updates, before = Updates(model, Settings(folder)), our_logits(model, ids)
+    updates, before = WeightUpdater(model, Settings(folder)), our_logits(model, ids)
     queries, values = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qv")
     kept, new = updates.read(values, 1000), -torch.tensor(updates.read(queries, 1000))
     send(updates, {queries: new})
@@ -163,7 +168,7 @@ def test_a_checkpoint_that_came_quantised(name):
 )
 def test_one_bad_tensor_keeps_the_good_ones_out(checkpoints, bad, message):
     model = load(checkpoints.old, torch.float16)
-    updates = Updates(model, Settings(checkpoints.old))
+    updates = WeightUpdater(model, Settings(checkpoints.old))
     before = updates.read(NORM, 64)
     with pytest.raises(ValueError, match=message):
         send(updates, {NORM: torch.zeros(64)} | bad)
@@ -200,7 +205,7 @@ def test_a_bad_checkpoint_changes_nothing(checkpoints, spoil, message, tmp_path)
     model = load(checkpoints.old)
     before = our_logits(model, IDS)
     with pytest.raises(ValueError, match=message):
-        from_disk(Updates(model, Settings(checkpoints.old)), folder)
+        from_disk(WeightUpdater(model, Settings(checkpoints.old)), folder)
     assert torch.equal(our_logits(model, IDS), before)
 
 
@@ -226,7 +231,7 @@ def test_another_stated_length_is_refused_only_where_rope_reads_it(scaling, matt
 def test_the_flag_that_named_the_first_checkpoints_format_does_not_bind_the_next(tmp_path):
     settings = Settings(QUANTISED / "awq", quantization="awq")
     model = load(QUANTISED / "awq", quantization="awq")
-    updates = Updates(model, settings)
+    updates = WeightUpdater(model, settings)
     shutil.copy(QUANTISED / "awq" / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", quantization_config=None)
     plain = {name: -torch.tensor(updates.read(name, 1000)) for name in model.weights.holders}
@@ -238,7 +243,7 @@ def test_the_flag_that_named_the_first_checkpoints_format_does_not_bind_the_next
 @pytest.mark.parametrize("nan", [0x7F, 0xFF])
 def test_an_fp8_checkpoint_with_a_nan_is_refused(nan, tmp_path):
     folder = shutil.copytree(QUANTISED / "fp8-blocks", tmp_path / "bad")
-    updates, tensors = Updates(load(folder), Settings(folder)), stored(folder)
+    updates, tensors = WeightUpdater(load(folder), Settings(folder)), stored(folder)
     name = "model.layers.0.mlp.up_proj.weight"
     tensors[name] = tensors[name].clone()
     tensors[name].view(torch.uint8)[1, 2] = nan
@@ -258,22 +263,22 @@ def test_files_that_change_after_they_were_checked_are_refused(checkpoints, tmp_
         updates.reload_checkpoint(str(folder), "auto", stamp)
 
 
-def test_the_gate_holds_a_paused_worker_until_it_opens(checkpoints):
+def test_the_barrier_holds_a_paused_worker_until_it_opens(checkpoints):
     worker = make_worker(checkpoints.old)
-    gate = Gate(worker, pytest.fail)
-    gate.submit([make_request(0, PROMPT, 50)])
+    barrier = UpdateBarrier(worker, pytest.fail)
+    barrier.submit([make_request(0, PROMPT, 50)])
     worker.step()
-    assert not gate.close()
-    gate.submit([make_request(1, PROMPT, 2), make_request(2, PROMPT, 2)])
-    gate.pause(retract=False)
+    assert not barrier.close()
+    barrier.submit([make_request(1, PROMPT, 2), make_request(2, PROMPT, 2)])
+    barrier.pause(retract=False)
     worker.step()  # commits the step in flight
-    assert gate.close()
-    gate.resume()
-    load = gate.load()
+    assert barrier.close()
+    barrier.resume()
+    load = barrier.load()
     assert worker.is_idle and (load.num_waiting, load.used_tokens, load.cached_tokens) == (3, 0, 0)
-    assert [(each.request_id, each.finish) for each in gate.abort([2])] == [(2, "abort")]
-    gate.open()
-    assert not worker.is_idle and gate.load().num_waiting == 2
+    assert [(each.request_id, each.finish) for each in barrier.abort([2])] == [(2, "abort")]
+    barrier.open()
+    assert not worker.is_idle and barrier.load().num_waiting == 2
 
 
 def test_a_failure_while_capturing_again_is_no_refusal(checkpoints, monkeypatch):
@@ -282,7 +287,7 @@ def test_a_failure_while_capturing_again_is_no_refusal(checkpoints, monkeypatch)
 
     runner = make_worker(checkpoints.old).runner
     monkeypatch.setattr(runner, "recapture", run_out)
-    memory = Memory(runner)
+    memory = MemorySaver(runner)
     memory.release(["kv_cache"])
     with pytest.raises(HalfCapturedError, match="none left"):
         attempt(memory.resume, [["kv_cache"]])

@@ -154,7 +154,7 @@ def test_earlier_requests_end_on_the_old_weights_and_later_ones_wait(server, che
         later = [pool.submit(generate, server)]
 
         def one_is_held():
-            """Until the gate closes, each waits for a step at most, and then ends."""
+            """Until the barrier closes, each waits for a step at most, and then ends."""
             if later[-1].done():
                 later.append(pool.submit(generate, server))
             before = server.load()

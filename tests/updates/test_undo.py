@@ -24,8 +24,8 @@ from sapwood.worker import device as devices
 from sapwood.worker.calls import attempt
 from sapwood.worker.ranks.agreement import OTHER_RANK
 from sapwood.worker.updates import undo
-from sapwood.worker.updates.memory import Memory
-from sapwood.worker.updates.weights import HalfWrittenError, Updates
+from sapwood.worker.updates.memory import MemorySaver
+from sapwood.worker.updates.weights import HalfWrittenError, WeightUpdater
 from tests.kernels.matrices import KINDS, make_matrix
 from tests.models.driving import CPU, load, our_logits, store, stored
 from tests.ranks.test_shards import Threads
@@ -59,7 +59,7 @@ def bits(*holders):
 
 
 def host_has(monkeypatch, num_bytes):
-    monkeypatch.setattr(undo, "memory_of", lambda _: devices.Memory(num_bytes, 1 << 40))
+    monkeypatch.setattr(undo, "memory_of", lambda _: devices.MemoryInfo(num_bytes, 1 << 40))
 
 
 def fail_in_every_way(checkpoints, **settings):
@@ -67,13 +67,13 @@ def fail_in_every_way(checkpoints, **settings):
     loaded = make_worker(checkpoints.new, **settings)
     new = logprobs(loaded)
     worker = make_worker(checkpoints.old, **settings)
-    runner, memory, seeds = worker.runner, Memory(worker.runner), count()
+    runner, memory, seeds = worker.runner, MemorySaver(worker.runner), count()
     assert runner.graph_sizes or runner.device.type == "cpu"
     holders = runner.model.weights.linears + runner.model.weights.stacks
     old, old_bits = logprobs(worker), bits(*holders)
     for room in "ample", "small", "released":
         pool = [x.view(-1)[:5000] for x in runner.pool] if room == "small" else runner.pool
-        updates = Updates(runner.model, Settings(checkpoints.old, **settings), pool)
+        updates = WeightUpdater(runner.model, Settings(checkpoints.old, **settings), pool)
         for update, source in (from_disk, checkpoints.new), (send, stored(checkpoints.new)):
             if room == "released":
                 memory.release(["kv_cache"])
@@ -127,7 +127,7 @@ def test_one_rank_that_fails_rolls_both_back(checkpoints, failing):
     shards = [Shard(rank, 2, Threads(rank, barrier, table)) for rank in range(2)]
     place = ReferenceOps(), CPU, torch.float32
     models = [load_model(read_config(settings), settings, *place, shard) for shard in shards]
-    ranks = [Updates(model, settings) for model in models]
+    ranks = [WeightUpdater(model, settings) for model in models]
     with ThreadPoolExecutor(2) as threads:
 
         def update():
@@ -152,7 +152,7 @@ def test_files_that_change_during_the_write_are_rolled_back(checkpoints, tmp_pat
     folder, later = (shutil.copytree(checkpoints.new, tmp_path / name) for name in "ab")
     store(later, {name: -x for name, x in stored(later).items()})
     model = load(checkpoints.old)
-    updates, old = Updates(model, Settings(checkpoints.old)), our_logits(model, IDS)
+    updates, old = WeightUpdater(model, Settings(checkpoints.old)), our_logits(model, IDS)
 
     def save():
         with (folder / "model.safetensors").open("r+b") as file:
@@ -165,7 +165,7 @@ def test_files_that_change_during_the_write_are_rolled_back(checkpoints, tmp_pat
 
 def test_the_copy_never_takes_memory_that_the_host_lacks(checkpoints, monkeypatch):
     model, settings = load(checkpoints.old), Settings(checkpoints.old, dp_size=2)
-    updates, old = Updates(model, settings), our_logits(model, IDS)
+    updates, old = WeightUpdater(model, settings), our_logits(model, IDS)
     stamp = updates.stage_checkpoint(str(checkpoints.new), "auto")
     taken = midway(updates, lambda: host_has(monkeypatch, 0))
     with taken, pytest.raises(ValueError, match="rolled back: keeping the old weights"):
@@ -176,15 +176,15 @@ def test_the_copy_never_takes_memory_that_the_host_lacks(checkpoints, monkeypatc
     untouched = torch.frombuffer(mmap.mmap(-1, 1 << 20), dtype=torch.uint8)
     for pool in [], [untouched]:
         with pytest.raises(ValueError, match=r"needs 0\.50 GiB of the host's memory, but 0\.29"):
-            Updates(model, settings, pool).stage_checkpoint(str(checkpoints.new), "auto")
+            WeightUpdater(model, settings, pool).stage_checkpoint(str(checkpoints.new), "auto")
     updates.reload_checkpoint(str(checkpoints.new), "auto", stamp)  # a replacement keeps no copy
     assert not torch.equal(our_logits(model, IDS), old)
-    from_disk(Updates(model, settings, [untouched.zero_()]), checkpoints.old)
+    from_disk(WeightUpdater(model, settings, [untouched.zero_()]), checkpoints.old)
     assert torch.equal(our_logits(model, IDS), old)
 
 
 def test_a_failure_while_rolling_back_is_no_refusal(checkpoints, monkeypatch):
-    updates = Updates(load(checkpoints.old), Settings(checkpoints.old))
+    updates = WeightUpdater(load(checkpoints.old), Settings(checkpoints.old))
     monkeypatch.setattr(undo.Undo, "restore", lambda _: run_out())
     with midway(updates), pytest.raises(HalfWrittenError, match="none left"):
         attempt(from_disk, [updates, checkpoints.new])

@@ -16,7 +16,7 @@ from sapwood.engine.inputs.media import Media
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
-from sapwood.models.fallback.reference import Judge
+from sapwood.models.fallback.reference import Reference
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
@@ -255,9 +255,9 @@ def test_random_weights_give_finite_features(family, oracle_of):
 
 
 def test_only_the_same_format_judges_a_checkpoint(oracle_of):
-    Judge(Settings(oracle_of("llava").folder))
+    Reference(Settings(oracle_of("llava").folder))
     with pytest.raises(StartupError, match="does not ship"):
-        Judge(Settings(oracle_of("original").folder))
+        Reference(Settings(oracle_of("original").folder))
 
 
 def test_the_engines_side_loads_no_torch(oracle_of):

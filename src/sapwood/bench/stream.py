@@ -11,7 +11,7 @@ from sapwood.bench.http import ExchangeError, excerpt
 from sapwood.protocol.sse import DONE, SseReader
 
 
-class _Choice(Struct, gc=False):
+class _ChunkChoice(Struct, gc=False):
     index: int = 0
     text: str | None = None
     finish_reason: str | None = None
@@ -21,13 +21,13 @@ class _Usage(Struct, gc=False):
     completion_tokens: int | None = None
 
 
-class _Event(Struct, gc=False):
-    choices: list[_Choice] | None = None
+class _StreamChunk(Struct, gc=False):
+    choices: list[_ChunkChoice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_StreamChunk).decode
 
 
 class Stream:

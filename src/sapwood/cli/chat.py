@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.cli.conversation import Conversation, message_of
 from sapwood.cli.flags import add_settings_flags, client_key, flag_errors, given_settings
-from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.lang.backend.http import HttpClient, StatusError
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import flag_of
 
@@ -33,14 +33,14 @@ def run(args: argparse.Namespace) -> int:
     fields = {name: value for name, value in sampling.items() if value is not None}
     if args.url is None:
         with _own_server(settings) as (url, own_key):
-            connection = Connection(url, _PATIENCE_S)
+            connection = HttpClient(url, _PATIENCE_S)
             fields["model"] = _model_of(connection, own_key)
             return Conversation(connection, own_key, fields, args.system).hold()
 
     if unused := settings.keys() - {"model_path", "api_key"}:
         raise StartupError(f"{flag_of(min(unused))}: has no effect with --url; drop one")
     try:
-        connection = Connection(args.url.rstrip("/").removesuffix("/v1"), _PATIENCE_S)
+        connection = HttpClient(args.url.rstrip("/").removesuffix("/v1"), _PATIENCE_S)
     except ValueError as error:
         raise StartupError(str(error).replace("base_url", "--url", 1)) from None
     fields["model"] = settings.get("model_path") or _model_of(connection, key)
@@ -66,7 +66,7 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield runtime.url, runtime.server_args.api_key[0]
 
 
-def _model_of(connection: Connection, key: str | None) -> str:
+def _model_of(connection: HttpClient, key: str | None) -> str:
     try:
         return str(json.loads(connection.call("GET", "/v1/models", key))["data"][0]["id"])
     except (OSError, StatusError) as error:

@@ -59,18 +59,18 @@ def run(args: argparse.Namespace) -> int:
     # These load torch and transformers, which --help and a bad flag do without.
     from sapwood.engine.api.offline import Engine
     from sapwood.models.config import read_config
-    from sapwood.models.fallback.reference import Judge
+    from sapwood.models.fallback.reference import Reference
 
     config = read_config(settings)
     if config.task != "generate":
         raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
-    judge, prompt = Judge(settings), _prompt(args, settings, config.vocab_size)
+    reference, prompt = Reference(settings), _prompt(args, settings, config.vocab_size)
     with Engine(server_args=settings) as engine:
         info = engine.get_server_info()
         token_ids, tops = _score(engine, prompt)
     # Only now, so that the two never need the device's memory at once.
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
-    differences, same_best = judge.compare(token_ids, tops, info["dtype"], device)
+    differences, same_best = reference.compare(token_ids, tops, info["dtype"], device)
 
     is_rounded = settings.scheme or config.quantization_config or "fp8" in settings.kv_cache_dtype
     tolerance = _QUANTIZED_TOLERANCE if is_rounded else _TOLERANCES[info["dtype"]]

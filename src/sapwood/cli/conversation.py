@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from sapwood.lang.backend.http import Connection
+from sapwood.lang.backend.http import HttpClient
 
 _HINT = "Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves."
 # What a model or a server writes must not steer the terminal.
@@ -21,7 +21,7 @@ _MAX_MESSAGE_CHARACTERS = 500
 
 class Conversation:
     def __init__(
-        self, connection: Connection, key: str | None, fields: dict[str, Any], system: str | None
+        self, connection: HttpClient, key: str | None, fields: dict[str, Any], system: str | None
     ) -> None:
         """`fields` go in every request."""
         self._connection = connection

@@ -7,7 +7,7 @@ import msgspec
 from sapwood.engine.replicas.supervisor import Supervisor
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import Settings, options
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.version import __version__
 
 _PUBLIC_SETTINGS = """
@@ -64,7 +64,7 @@ def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
 
 
 def model_info(
-    settings: Settings, info: WorkerInfo, template: ChatTemplate | None, reads_images: bool
+    settings: Settings, info: WorkerInfo, template: JinjaTemplate | None, reads_images: bool
 ) -> dict[str, Any]:
     return {
         "model_path": settings.model_path,

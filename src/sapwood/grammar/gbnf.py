@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from sapwood.grammar.rules import (
     ROOT,
+    Alternatives,
     Character,
-    Choice,
     Node,
-    Reference,
     Repeat,
+    RuleReference,
     Rules,
     Series,
     Token,
@@ -44,10 +44,10 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 def read_gbnf(text: str, token_id_of: Callable[[str], int]) -> Rules:
     """`token_id_of` takes `<name>` or `<[id]>`. A rule that is defined twice keeps its last."""
-    return _Reader(text, token_id_of).rules()
+    return _GbnfParser(text, token_id_of).rules()
 
 
-class _Reader:
+class _GbnfParser:
     def __init__(self, text: str, token_id_of: Callable[[str], int]) -> None:
         self._text = text
         self._token_id_of = token_id_of
@@ -89,7 +89,7 @@ class _Reader:
         while self._is_at("|"):
             self._take()
             options.append(self._series())
-        return options[0] if len(options) == 1 else Choice(options)
+        return options[0] if len(options) == 1 else Alternatives(options)
 
     def _series(self) -> Node:
         parts: list[Node] = []
@@ -108,7 +108,7 @@ class _Reader:
         match self._kind, self._word:
             case "name", name:
                 self._referred.add(name)
-                return Reference(name)
+                return RuleReference(name)
             case "literal", text:
                 points = map(_code_point, _IN_LITERAL.findall(text))
                 return Series([Character([(point, point)]) for point in points])

@@ -7,12 +7,12 @@ from llguidance import LLTokenizer
 from sapwood.grammar.lexing import lexeme_parts
 from sapwood.grammar.rules import (
     ROOT,
+    Alternatives,
     Character,
-    Choice,
     Node,
     Ranges,
-    Reference,
     Repeat,
+    RuleReference,
     Rules,
     Series,
     Token,
@@ -39,7 +39,7 @@ class _Shaper:
         self.regular: set[Node] = set()  # with no recursion and no token in them
         self.token_ids: set[int] = set()
         self._given = dict(given)
-        self._shaped(Reference(ROOT))
+        self._shaped(RuleReference(ROOT))
 
     def _shaped(self, node: Node) -> Node:
         match node:
@@ -48,7 +48,7 @@ class _Shaper:
             case Token(token_id):
                 self.token_ids.add(token_id)
                 return node
-            case Reference(name):
+            case RuleReference(name):
                 if name in self._given:
                     self.rules[name] = self._shaped(_as_loop(name, self._given.pop(name)))
                 # A rule that is still being shaped is recursive.
@@ -59,7 +59,7 @@ class _Shaper:
                 part = self._shaped(part)
                 return self._marked(Repeat(part, least, most), part in self.regular)
         parts = [*map(self._shaped, node.parts)]
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             parts.sort(key=self.regular.__contains__)
         runs: list[Node] = []
         for is_regular, group in groupby(parts, self.regular.__contains__):
@@ -67,7 +67,7 @@ class _Shaper:
             runs += [self._halved(type(node), run)] if is_regular else run
         return runs[0] if len(runs) == 1 else self._marked(type(node)(runs), not runs)
 
-    def _halved(self, kind: type[Series | Choice], parts: list[Node]) -> Node:
+    def _halved(self, kind: type[Series | Alternatives], parts: list[Node]) -> Node:
         """A balanced tree, so that most of a lexeme stays whole when it is opened at one place."""
         if not (middle := len(parts) // 2):
             return parts[0]
@@ -85,24 +85,28 @@ class _Shaper:
 def _as_loop(name: str, body: Node) -> Node:
     """`x ::= a x | b` as `a* b`. Recursion at a rule's end costs more with every character."""
     loops, exits = _by_ending(name, body)
-    return Series([Repeat(Choice(loops), 0, None), Choice(exits)]) if loops and exits else body
+    return (
+        Series([Repeat(Alternatives(loops), 0, None), Alternatives(exits)])
+        if loops and exits
+        else body
+    )
 
 
 def _by_ending(name: str, node: Node) -> tuple[list[Node], list[Node]]:
     """The options that end in the rule `name`, less that ending, and the others."""
     match node:
-        case Reference() if node.name == name:
+        case RuleReference() if node.name == name:
             return [Series([])], []
         case Repeat(part, 0, 1):
             loops, exits = _by_ending(name, part)
             return loops, [*exits, Series([])]
-        case Choice(parts):
+        case Alternatives(parts):
             pairs = [_by_ending(name, part) for part in parts]
             return [x for loops, _ in pairs for x in loops], [x for _, ends in pairs for x in ends]
         case Series([*front, last]):
             loops, exits = _by_ending(name, last)
             if loops:
-                return [Series([*front, Choice(loops)])], [Series([*front, x]) for x in exits]
+                return [Series([*front, Alternatives(loops)])], [Series([*front, x]) for x in exits]
     return [], [node]
 
 
@@ -135,12 +139,12 @@ class _Writer:
                 return f"/{_class(ranges)}/"
             case Token():
                 return self._tokens(node)
-            case Reference(name):
+            case RuleReference(name):
                 return self._name(self._rules[name], in_lexeme)
             case Repeat(part, least, most):
                 return f"{self._name(part, in_lexeme)}{{{least},{'' if most is None else most}}}"
         parts = _flattened(node) if in_lexeme else node.parts
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             return " | ".join(self._name(part, in_lexeme) for part in parts)
         if in_lexeme:
             return " ".join(map(self._run, (list(run) for _, run in groupby(parts, type)))) or '""'

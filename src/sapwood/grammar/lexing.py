@@ -19,11 +19,11 @@ from typing import NamedTuple
 from sapwood.grammar.rules import (
     LAST_CODE_POINT,
     ROOT,
+    Alternatives,
     Character,
-    Choice,
     Node,
-    Reference,
     Repeat,
+    RuleReference,
     Rules,
     Series,
     Token,
@@ -50,7 +50,7 @@ class _Edge(NamedTuple):
     path: Path  # from its lexeme down to it
 
 
-class _Outline(NamedTuple):
+class _LexemeOutline(NamedTuple):
     size: int  # in characters
     first_bytes: int
     all_bytes: int
@@ -61,8 +61,8 @@ def lexeme_parts(rules: Rules, regular: set[Node], is_text: Callable[[int], bool
     """The nodes that are matched whole. `is_text` tells an ordinary token from a special one."""
 
     @cache
-    def outline(node: Node) -> _Outline:
-        parts = [rules[node.name]] if isinstance(node, Reference) else parts_of(node)
+    def outline(node: Node) -> _LexemeOutline:
+        parts = [rules[node.name]] if isinstance(node, RuleReference) else parts_of(node)
         return _outline(node, [*map(outline, parts)])
 
     whole, num_steps = set(regular), 0
@@ -86,7 +86,7 @@ class _Automaton:
         rules: Rules,
         regular: set[Node],
         whole: set[Node],
-        outline: Callable[[Node], _Outline],
+        outline: Callable[[Node], _LexemeOutline],
         is_text: Callable[[int], bool],
         num_steps: int,
     ) -> None:
@@ -150,19 +150,21 @@ class _Automaton:
             case Character() | Token():
                 first_bytes = self._outline(node).first_bytes
                 self._edge(start, _Edge(first_bytes, end, lexeme_end, inside[0]))
-            case Choice() if lexeme_end and (outline := self._outline(node)).size > _MAX_EXACT:
+            case Alternatives() if (
+                lexeme_end and (outline := self._outline(node)).size > _MAX_EXACT
+            ):
                 # A long list of words is taken for any text of their characters.
                 later = self._state()
                 self._edge(start, _Edge(outline.first_bytes, later, lexeme_end, inside[0]))
                 self._edge(later, _Edge(outline.all_bytes, later, lexeme_end, inside[0]))
                 self._skips[later].append(end)
                 self._skips[start] += [end] * outline.may_be_empty
-            case Reference(name) if node in self._regular:
+            case RuleReference(name) if node in self._regular:
                 self._join(self._rules[name], start, end, *inside)
-            case Reference(name):
+            case RuleReference(name):
                 self._skips[start].append(self._bounds[name][0])
                 self._skips[self._bounds[name][1]].append(end)
-            case Choice():
+            case Alternatives():
                 for part in parts_of(node):
                     self._join(part, start, end, *inside)
             case Series(parts):
@@ -225,22 +227,22 @@ class _Automaton:
                 yield frozenset(taking)
 
 
-def _outline(node: Node, parts: list[_Outline]) -> _Outline:
+def _outline(node: Node, parts: list[_LexemeOutline]) -> _LexemeOutline:
     if isinstance(node, Character):
         mask = reduce(or_, starmap(_lead_bytes, node.ranges), 0)
-        return _Outline(1, mask, mask, False)
+        return _LexemeOutline(1, mask, mask, False)
     first_bytes = all_bytes = 0
-    may_be_empty = not isinstance(node, Choice)
+    may_be_empty = not isinstance(node, Alternatives)
     for part in parts:
         all_bytes |= part.all_bytes
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             first_bytes |= part.first_bytes
             may_be_empty |= part.may_be_empty
         elif may_be_empty:
             first_bytes |= part.first_bytes
             may_be_empty = part.may_be_empty
     may_be_empty |= isinstance(node, Repeat) and not node.least
-    return _Outline(sum(part.size for part in parts), first_bytes, all_bytes, may_be_empty)
+    return _LexemeOutline(sum(part.size for part in parts), first_bytes, all_bytes, may_be_empty)
 
 
 @cache

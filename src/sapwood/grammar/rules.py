@@ -17,7 +17,7 @@ class Token:
 
 
 @dataclass(eq=False)
-class Reference:
+class RuleReference:
     name: str
 
 
@@ -27,7 +27,7 @@ class Series:
 
 
 @dataclass(eq=False)
-class Choice:
+class Alternatives:
     parts: list["Node"]
 
 
@@ -38,7 +38,7 @@ class Repeat:
     most: int | None
 
 
-Node = Character | Token | Reference | Series | Choice | Repeat
+Node = Character | Token | RuleReference | Series | Alternatives | Repeat
 Rules = dict[str, Node]
 
 ROOT = "root"
@@ -47,7 +47,7 @@ LAST_CODE_POINT = 0x10FFFF
 
 def parts_of(node: Node) -> list[Node]:
     match node:
-        case Series(parts) | Choice(parts):
+        case Series(parts) | Alternatives(parts):
             return parts
         case Repeat(part):
             return [part]

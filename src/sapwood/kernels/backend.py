@@ -15,7 +15,7 @@ import torch
 
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu.threads import count_threads
-from sapwood.kernels.interface import Attention, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.interface import AttentionBackend, Heads, Ops, Sample, StepLimits
 from sapwood.kernels.reference import invariant as by_token
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 class Backend:
     page_size: int
     ops: Ops
-    attention: Callable[[StepLimits], Attention]
+    attention: Callable[[StepLimits], AttentionBackend]
     sample: Sample
     sampling_name: str
     # Inside this context the kernels compile, all at once, and do not run.

@@ -49,7 +49,7 @@ class Quantized(NamedTuple):
         return self._replace(values=self.values[index], scales=self.scales[index], zeros=zeros)
 
 
-class Adapters(NamedTuple):
+class LoraSlots(NamedTuple):
     """The slots for one matrix's low-rank updates, contiguous and in the model's dtype.
 
     Slot s adds up[s, a part's rows] @ down[s, that part] to each part of a fused matrix. Zeros fill
@@ -129,8 +129,8 @@ class ExpertAdapters(NamedTuple):
     """For a mixture, in a step that has adapters. A matrix without slots has None."""
 
     slots: Tensor  # each token's, as `Ops.lora` takes them
-    router: Adapters | None
-    stacks: tuple[Adapters, Adapters] | None  # of `gate_up` and `down`
+    router: LoraSlots | None
+    stacks: tuple[LoraSlots, LoraSlots] | None  # of `gate_up` and `down`
 
 
 class StepLimits(NamedTuple):
@@ -196,7 +196,7 @@ class Ops(Protocol):
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        adapters: Adapters,
+        adapters: LoraSlots,
         adapter_slots: Tensor,
         *,
         norm: Norm | None = None,
@@ -209,7 +209,7 @@ class Ops(Protocol):
         `adapter_slots` is int32 [tokens], negative for no adapter. Only the device reads it.
         """
 
-    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+    def low_rank(self, x: Tensor, adapters: LoraSlots, adapter_slots: Tensor) -> Tensor:
         """Only what the adapters add to a product or, for a stack, to `linear_by_head`."""
 
     def linear_by_head(self, x: Tensor, weights: Matrix) -> Tensor:
@@ -286,7 +286,7 @@ class Attend(Protocol):
         """
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
     name: str
     replayable: bool  # whether it can be captured in a graph
 

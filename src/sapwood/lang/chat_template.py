@@ -22,7 +22,7 @@ class ChatTemplate:
     prefix_after: Mapping[tuple[str | None, str], str] = field(default_factory=dict)
     # These two are set where the template is the model's own. Otherwise the tokenizer adds BOS.
     bos: str = ""
-    own: "chat.ChatTemplate | None" = field(default=None, repr=False)
+    own: "chat.JinjaTemplate | None" = field(default=None, repr=False)
 
     def get_prefix_and_suffix(self, role: str, hist_messages: Sequence[Message]) -> tuple[str, str]:
         prefix, suffix = self.role_prefix_and_suffix.get(role, ("", ""))

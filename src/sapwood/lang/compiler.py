@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.lang.expressions import Expr, Placeholder
 from sapwood.lang.interpreter import ProgramState
-from sapwood.lang.state import State
+from sapwood.lang.state import BaseState
 from sapwood.lang.tracer import Assign, Fork, Join, Read, Start, TracedState
 
 
@@ -18,12 +18,12 @@ def describe_graph(trace: TracedState) -> str:
 
 def replay(
     trace: TracedState,
-    root: State,
+    root: BaseState,
     arguments: dict[str, Any],
     start: Callable[[dict[str, Any]], ProgramState],
 ) -> Any:
     """Returns what the body would have. `start` makes the state of a program that it called."""
-    states: dict[int, State] = {0: root}
+    states: dict[int, BaseState] = {0: root}
     values = {**arguments}  # by the names of their placeholders
 
     def filled(value: Any) -> Any:

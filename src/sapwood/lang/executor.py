@@ -1,6 +1,6 @@
 """Gives a state's expressions their meaning.
 
-The program's body calls the public methods. The private `_run...` ones are steps of the lane.
+The program's body calls the public methods. The private `_run...` ones are steps of the queue.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from sapwood.lang.backend.base_backend import BaseBackend, Completion
 from sapwood.lang.expressions import (
     Expr,
     Gen,
-    Media,
+    MediaExpr,
     Picture,
     RoleBegin,
     RoleEnd,
@@ -24,7 +24,7 @@ from sapwood.lang.expressions import (
 )
 from sapwood.lang.media import read_picture
 from sapwood.lang.sampling import SamplingParams
-from sapwood.lang.serial_executor import Lane
+from sapwood.lang.serial_executor import SerialExecutor
 from sapwood.lang.speculation import Lookahead, speculate_turn
 from sapwood.lang.transcript import Entry, Transcript
 from sapwood.lang.variables import Variable
@@ -43,7 +43,7 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
-class _Output:
+class _OutputStep:
     """A gen or a select, and the variables that it fills."""
 
     expr: Gen | Select
@@ -51,11 +51,13 @@ class _Output:
     reasoning: Variable | None
 
 
-class Executor:
-    def __init__(self, options: Options, parent: "Executor | None" = None) -> None:
+class ProgramExecutor:
+    def __init__(self, options: Options, parent: "ProgramExecutor | None" = None) -> None:
         """A parent must be idle."""
         self.options = options
-        self.lane: Lane = Lane(options.use_thread, parent.lane.error if parent else None)
+        self.queue: SerialExecutor = SerialExecutor(
+            options.use_thread, parent.queue.error if parent else None
+        )
         self.transcript: Transcript = (
             parent.transcript.copy() if parent else Transcript(options.backend.get_chat_template())
         )
@@ -63,7 +65,7 @@ class Executor:
         self.ret_value: Any = None
         self.is_finished = False  # whether the body has returned
         self._num_inherited = len(self.transcript.entries)
-        self._forks: list[Executor] = []
+        self._forks: list[ProgramExecutor] = []
         self._scope_starts: list[int] = []
         self._role: str | None = parent._role if parent else None  # once the queue has run
 
@@ -71,31 +73,31 @@ class Executor:
         is_chat = options.backend.is_chat_model
         self._lookahead = Lookahead(num_tokens) if num_tokens and not is_chat else None
         self._turn_tokens = num_tokens if is_chat else None
-        self._held: list[Text | _Output] = []  # a turn that will be one speculative call
+        self._held: list[Text | _OutputStep] = []  # a turn that will be one speculative call
 
     def submit(self, expr: Expr) -> None:
-        """Raises for a mistake in the program. A backend's failure goes to the lane."""
+        """Raises for a mistake in the program. A backend's failure goes to the queue."""
         step = self._declared(expr) if isinstance(expr, Gen | Select) else expr
         if self._turn_tokens and self._role == "assistant" and isinstance(expr, Text | Gen):
-            assert isinstance(step, Text | _Output)
+            assert isinstance(step, Text | _OutputStep)
             self._held.append(step)
             return
         self.release()
         match step:
-            case _Output():
-                self.lane.submit(partial(self._run_output, step), is_quick=False)
+            case _OutputStep():
+                self.queue.submit(partial(self._run_output, step), is_quick=False)
             case RoleBegin() | RoleEnd():
                 self._role = _role_after(self._role, step)
                 self._append(step)
-            case Text() | Media():
+            case Text() | MediaExpr():
                 self._append(step)
             case Picture():
                 self._append(read_picture(step))
             case ScopeBegin():
-                self.lane.submit(self._run_scope_begin, is_quick=True)
+                self.queue.submit(self._run_scope_begin, is_quick=True)
             case ScopeEnd():
                 variable = self.variables[step.name] = Variable()
-                self.lane.submit(partial(self._run_scope_end, variable), is_quick=True)
+                self.queue.submit(partial(self._run_scope_end, variable), is_quick=True)
             case _:
                 raise TypeError(f"{expr!r} belongs to a trace, and cannot be run")
 
@@ -103,18 +105,18 @@ class Executor:
         """Queues what was held back for speculation. The body must, before it waits."""
         held, self._held = self._held, []
         if held:
-            self.lane.submit(partial(self._run_turn, held), is_quick=False)
+            self.queue.submit(partial(self._run_turn, held), is_quick=False)
 
     def fork(self, size: int) -> list[Self]:
         self.release()
         if size > 1:
-            self.lane.submit(self._run_prefill, is_quick=False)
-        self.lane.join()
+            self.queue.submit(self._run_prefill, is_quick=False)
+        self.queue.join()
         forks = [type(self)(self.options, self) for _ in range(size)]
         self._forks += forks
         return forks
 
-    def gather(self, forks: Sequence["Executor"]) -> None:
+    def gather(self, forks: Sequence["ProgramExecutor"]) -> None:
         """Each variable that only forks have becomes a list of their values."""
         gathered: dict[str, Variable] = {}
         for fork in forks:
@@ -124,30 +126,30 @@ class Executor:
                     listed = gathered.setdefault(name, Variable([], is_final=True))
                     listed.value.append(variable.value)
                     if not variable.is_produced:
-                        listed.error = listed.error or variable.error or fork.lane.error
+                        listed.error = listed.error or variable.error or fork.queue.error
         self.variables.update(gathered)
-        self.lane.notify()
+        self.queue.notify()
 
-    def concatenate(self, forks: Sequence["Executor"]) -> None:
+    def concatenate(self, forks: Sequence["ProgramExecutor"]) -> None:
         for fork in forks:
             fork.sync()
-            if fork.lane.error:
-                self.lane.join()  # what was queued before the join still counts
-                self.lane.fail(fork.lane.error, warns=False)
+            if fork.queue.error:
+                self.queue.join()  # what was queued before the join still counts
+                self.queue.fail(fork.queue.error, warns=False)
             for entry in fork.transcript.entries[fork._num_inherited :]:
                 self.submit(entry)
 
     def sync(self) -> None:
         """Waits for the queue. Once the body has returned, waits for every fork too."""
         self.release()
-        self.lane.join()
+        self.queue.join()
         if self.is_finished:
             for fork in self._forks:
                 fork.sync()
             self._forks = []
 
     def cancel(self, error: BaseException) -> None:
-        self.lane.fail(error, warns=False)
+        self.queue.fail(error, warns=False)
         for fork in self._forks:
             fork.cancel(error)
 
@@ -156,11 +158,11 @@ class Executor:
         for fork in self._forks:
             fork.finish()
         self.is_finished = True
-        self.lane.notify()
+        self.queue.notify()
 
-    def _declared(self, expr: Gen | Select) -> _Output:
+    def _declared(self, expr: Gen | Select) -> _OutputStep:
         splits = expr.reasoning_parser and not self.options.stream
-        output = _Output(expr, Variable(), Variable() if splits else None)
+        output = _OutputStep(expr, Variable(), Variable() if splits else None)
         if expr.name is not None:
             self.variables[expr.name] = output.answer
         if output.reasoning:
@@ -168,7 +170,7 @@ class Executor:
         return output
 
     def _append(self, entry: Entry) -> None:
-        self.lane.submit(partial(self._run_entry, entry), is_quick=True)
+        self.queue.submit(partial(self._run_entry, entry), is_quick=True)
 
     def _run_entry(self, entry: Entry) -> None:
         if self._lookahead:
@@ -185,7 +187,7 @@ class Executor:
         if self.transcript.text:
             self.options.backend.prefill(self.transcript)
 
-    def _run_output(self, output: _Output) -> None:
+    def _run_output(self, output: _OutputStep) -> None:
         backend, expr = self.options.backend, output.expr
         if isinstance(expr, Select):
             chosen = backend.select(
@@ -205,7 +207,7 @@ class Executor:
         else:
             self._keep(output, backend.generate(self.transcript, params))
 
-    def _run_turn(self, steps: list[Text | _Output]) -> None:
+    def _run_turn(self, steps: list[Text | _OutputStep]) -> None:
         assert self._turn_tokens
         pattern = [
             step.value if isinstance(step, Text) else self._params(step.expr) for step in steps
@@ -225,14 +227,14 @@ class Executor:
     def _stream(self, variable: Variable, params: SamplingParams) -> None:
         with closing(self.options.backend.generate_stream(self.transcript, params)) as deltas:
             for delta, meta_info in deltas:
-                if self.lane.error:  # the body has raised
+                if self.queue.error:  # the body has raised
                     return
                 self.transcript.add(Text(delta, is_generated=True))
                 variable.value, variable.meta_info = variable.value + delta, meta_info
-                self.lane.notify()
+                self.queue.notify()
         variable.finish(variable.value, variable.meta_info or {})
 
-    def _keep(self, output: _Output, completion: Completion) -> None:
+    def _keep(self, output: _OutputStep, completion: Completion) -> None:
         """With several samples a variable is a list, and the first goes into the text."""
         answers = completion.texts
         if output.reasoning:

@@ -49,7 +49,7 @@ class Picture(Expr):
 
 
 @dataclass(eq=False)
-class Media(Expr):
+class MediaExpr(Expr):
     """A picture that has been read: a data URL, or "video:" and base64."""
 
     data: str = field(repr=False)

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from sapwood.global_config import global_config
 from sapwood.lang.chat_template import Message
-from sapwood.lang.executor import Executor, Options
+from sapwood.lang.executor import Options, ProgramExecutor
 from sapwood.lang.expressions import Expr
-from sapwood.lang.state import State, StateGroup
+from sapwood.lang.state import BaseState, StateGroup
 from sapwood.lang.variables import Variable, missing
 
 ProgramStateGroup = StateGroup
@@ -24,10 +24,12 @@ class _News:
     is_last: bool
 
 
-class ProgramState(State):
+class ProgramState(BaseState):
     """A prompt that grows, and its variables. Appending returns at once, and reading waits."""
 
-    def __init__(self, executor: Executor, body_thread: threading.Thread | None = None) -> None:
+    def __init__(
+        self, executor: ProgramExecutor, body_thread: threading.Thread | None = None
+    ) -> None:
         """With `body_thread`, this is the caller's view of a body that may yet append more."""
         self._executor = executor
         self._body_thread = body_thread
@@ -45,7 +47,7 @@ class ProgramState(State):
 
     def set_var(self, name: str, value: Any) -> None:
         self._executor.variables[name] = Variable(value, is_final=True)
-        self._executor.lane.notify()
+        self._executor.queue.notify()
 
     def get_meta_info(self, name: str) -> dict[str, Any] | None:
         variable = self._settled(name)
@@ -72,13 +74,13 @@ class ProgramState(State):
     def error(self) -> BaseException | None:
         """Why the state stopped early, if it did."""
         self.sync()
-        return self._executor.lane.error
+        return self._executor.queue.error
 
     def text_iter(self, var_name: str | None = None) -> Iterator[Any]:
         """Pieces of the whole text, or of one variable. Without streaming, there is one piece."""
-        reader = _Reader(self, var_name)
+        reader = _StreamCursor(self, var_name)
         while not reader.is_done:
-            yield from reader.pieces(self._executor.lane.wait_for(reader.poll), False)
+            yield from reader.pieces(self._executor.queue.wait_for(reader.poll), False)
         if var_name is None:
             self.sync()
 
@@ -86,9 +88,9 @@ class ProgramState(State):
         self, var_name: str | None = None, return_meta_data: bool = False
     ) -> AsyncIterator[Any]:
         """As `text_iter`. With a variable and the flag, each piece comes with its meta_info."""
-        reader = _Reader(self, var_name)
+        reader = _StreamCursor(self, var_name)
         while not reader.is_done:
-            news = await self._executor.lane.async_wait_for(reader.poll)
+            news = await self._executor.queue.async_wait_for(reader.poll)
             for piece in reader.pieces(news, return_meta_data and var_name is not None):
                 yield piece
 
@@ -112,7 +114,7 @@ class ProgramState(State):
 
     @property
     def _is_at_rest(self) -> bool:
-        return not self._may_grow and self._executor.lane.is_idle
+        return not self._may_grow and self._executor.queue.is_idle
 
     def _settled(self, name: str) -> Variable | None:
         variables = self._executor.variables
@@ -126,15 +128,15 @@ class ProgramState(State):
                 return None if may_grow else (None,)
             return (variable,) if variable.is_final or self._is_at_rest else None
 
-        return self._executor.lane.wait_for(poll)[0]
+        return self._executor.queue.wait_for(poll)[0]
 
     def _checked(self, name: str, variable: Variable | None) -> Variable:
         if variable is None or not variable.is_produced:
-            raise missing(name, (variable and variable.error) or self._executor.lane.error)
+            raise missing(name, (variable and variable.error) or self._executor.queue.error)
         return variable
 
 
-class _Reader:
+class _StreamCursor:
     """Follows the text, or one variable, and remembers how much of it was given out."""
 
     def __init__(self, state: ProgramState, name: str | None) -> None:
@@ -170,7 +172,7 @@ class _Reader:
 
 def run_body(body: Callable[[ProgramState], Any], options: Options) -> ProgramState:
     """Returns when the body does, or at once when streaming. Its steps may still be running."""
-    executor = Executor(options)
+    executor = ProgramExecutor(options)
     if not options.stream:
         _run(body, executor)
         return ProgramState(executor)
@@ -186,11 +188,11 @@ def run_body(body: Callable[[ProgramState], Any], options: Options) -> ProgramSt
     return ProgramState(executor, thread)
 
 
-def _run(body: Callable[[ProgramState], Any], executor: Executor) -> None:
+def _run(body: Callable[[ProgramState], Any], executor: ProgramExecutor) -> None:
     try:
         executor.ret_value = body(ProgramState(executor))
     except BaseException as error:
-        executor.lane.fail(error, warns=executor.options.stream)  # or else the caller gets it
+        executor.queue.fail(error, warns=executor.options.stream)  # or else the caller gets it
         executor.cancel(error)
         executor.finish()
         if isinstance(error, Exception):  # Ctrl-C should not wait for a request

@@ -6,21 +6,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sapwood.lang.expressions import Media, Picture
+from sapwood.lang.expressions import MediaExpr, Picture
 
 
-def read_picture(picture: Picture) -> Media:
+def read_picture(picture: Picture) -> MediaExpr:
     source = picture.source
     if isinstance(source, str) and source.startswith("data:") and picture.num_frames is None:
-        return Media(source)
+        return MediaExpr(source)
     if isinstance(source, str | os.PathLike):
         source = Path(source).read_bytes()
     if picture.num_frames is None:
-        return Media(_data_url(source))
+        return MediaExpr(_data_url(source))
 
     from sapwood.text.media.video import video_text
 
-    return Media(video_text(source, picture.num_frames))
+    return MediaExpr(video_text(source, picture.num_frames))
 
 
 def split_data_url(url: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ _IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 @functools.lru_cache(maxsize=16)
 def own_template(published_json: str) -> ChatTemplate:
     """Takes the `chat_template` of a model's info."""
-    own = chat.ChatTemplate.from_published(json.loads(published_json))
+    own = chat.JinjaTemplate.from_published(json.loads(published_json))
 
     def gaps(*roles: str, prompts: bool = False) -> list[str] | None:
         """The text around each message's content. None if the template refuses or drops one."""
@@ -73,7 +73,7 @@ def _bos(first_prefix: str, bos_token: str | None, user_prefix: str) -> str:
     return ""
 
 
-def _image_token(own: chat.ChatTemplate) -> str:
+def _image_token(own: chat.JinjaTemplate) -> str:
     """What an image adds to a message."""
     text = {"type": "text", "text": _MARK}
     try:

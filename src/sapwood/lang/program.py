@@ -15,7 +15,7 @@ from sapwood.lang.executor import Options
 from sapwood.lang.expressions import Placeholder
 from sapwood.lang.interpreter import ProgramState, run_body
 from sapwood.lang.sampling import RUN_DEFAULTS, SamplingParams
-from sapwood.lang.state import Body, State
+from sapwood.lang.state import BaseState, Body
 from sapwood.lang.tracer import TracedState, constant_prefix, current_graph, trace_body, trace_call
 from sapwood.lang.transcript import Transcript
 
@@ -145,7 +145,7 @@ class Program:
             num_api_spec_tokens=self.num_api_spec_tokens,
         )
 
-    def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[State], Any]:
+    def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[BaseState], Any]:
         """Raises TypeError if the arguments do not fit. Positional ones skip bound parameters."""
         if self.bind_arguments and args:
             free = [name for name in self.arg_names if name not in self.bind_arguments]
@@ -157,7 +157,7 @@ class Program:
         self._signature.bind(None, *args, **keywords)
         return lambda state: self.func(state, *args, **keywords)
 
-    def _body_to_trace(self, kwargs: Mapping[str, Any]) -> Callable[[State], Any]:
+    def _body_to_trace(self, kwargs: Mapping[str, Any]) -> Callable[[BaseState], Any]:
         return self._body((), {**{name: Placeholder(name) for name in self.arg_names}, **kwargs})
 
 
@@ -190,7 +190,7 @@ class CompiledProgram:
             return empty.run(backend=keywords.pop("backend") or backend, **keywords)
 
         @functools.wraps(original.func)  # which gives it the same signature
-        def body(s: State, *args: Any, **kwargs: Any) -> Any:
+        def body(s: BaseState, *args: Any, **kwargs: Any) -> Any:
             bound = original._signature.bind(s, *args, **kwargs)
             bound.apply_defaults()
             return replay(self._trace, s, bound.arguments, start)

@@ -11,7 +11,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Lane:
+class SerialExecutor:
     """Has a thread only while it has steps, so a state needs no closing.
 
     The first failure is final: it drops the steps that wait, and all that come later.

@@ -11,7 +11,7 @@ Body = Callable[..., Any]
 JOIN_MODES = ("gather_variable", "concate_and_append")
 
 
-class State(ABC):
+class BaseState(ABC):
     @abstractmethod
     def get_var(self, name: str) -> Any: ...
 
@@ -82,7 +82,7 @@ class State(ABC):
         self._append(end)
 
 
-S = TypeVar("S", bound=State)
+S = TypeVar("S", bound=BaseState)
 
 
 class StateGroup(Generic[S]):

@@ -16,7 +16,7 @@ from sapwood.lang.expressions import (
     ScopeEnd,
     Text,
 )
-from sapwood.lang.state import State
+from sapwood.lang.state import BaseState
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class _PrefixEnded(BaseException):
 current_graph: ContextVar[Graph | None] = ContextVar("current_graph", default=None)
 
 
-class TracedState(State):
+class TracedState(BaseState):
     def __init__(self, graph: Graph, last_node: Expr | None = None) -> None:
         self.graph = graph
         self.number = graph.num_states

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sapwood.lang.chat_template import ChatTemplate, Message
-from sapwood.lang.expressions import Media, RoleBegin, RoleEnd, Text
+from sapwood.lang.expressions import MediaExpr, RoleBegin, RoleEnd, Text
 from sapwood.protocol.errors import RequestError
 
-Entry = Text | Media | RoleBegin | RoleEnd
+Entry = Text | MediaExpr | RoleBegin | RoleEnd
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class RoleTurn:
     role: str | None  # None for text outside any role
-    parts: tuple[str | Media, ...] = ()
+    parts: tuple[str | MediaExpr, ...] = ()
     is_prefilled: bool = False  # whether the program, and not the model, wrote its start
 
-    def extended(self, entry: Text | Media) -> Self:
-        if isinstance(entry, Media):
+    def extended(self, entry: Text | MediaExpr) -> Self:
+        if isinstance(entry, MediaExpr):
             parts, is_written = (*self.parts, entry), True
         elif self.parts and isinstance(self.parts[-1], str):
             parts, is_written = (*self.parts[:-1], self.parts[-1] + entry.value), False
@@ -41,7 +41,7 @@ class Turn:
     def record(self) -> Message:
         """As `messages()` gives it: the text, and then the images."""
         text = "".join(part for part in self.parts if isinstance(part, str)).lstrip()
-        media = [part for part in self.parts if isinstance(part, Media)]
+        media = [part for part in self.parts if isinstance(part, MediaExpr)]
         return _message(self.role or "user", [text, *media])
 
 
@@ -52,7 +52,7 @@ class Transcript:
         self.template = template
         self.text = ""
         self.entries: list[Entry] = []
-        self.turns: list[Turn] = []
+        self.turns: list[RoleTurn] = []
         self.open_role: str | None = None
 
     def copy(self) -> Self:
@@ -70,7 +70,7 @@ class Transcript:
         self.entries.append(entry)
 
     def media(self) -> list[str]:
-        return [entry.data for entry in self.entries if isinstance(entry, Media)]
+        return [entry.data for entry in self.entries if isinstance(entry, MediaExpr)]
 
     def messages(self) -> list[Message]:
         """The turns that have ended."""
@@ -114,7 +114,7 @@ class Transcript:
             history = [{"role": "system"}]
         prefix = self.template.get_prefix_and_suffix(role, history)[0]
         self.text += prefix if self.text else self.template.bos + prefix
-        self.turns.append(Turn(role))
+        self.turns.append(RoleTurn(role))
         self.open_role = role
 
     def _end(self, role: str) -> None:
@@ -122,25 +122,25 @@ class Transcript:
         self.text += self.template.get_prefix_and_suffix(role, history)[1]
         self.open_role = None
 
-    def _write(self, entry: Text | Media) -> None:
+    def _write(self, entry: Text | MediaExpr) -> None:
         if isinstance(entry, Text) and not entry.value:
             return
         if not self.turns or self.turns[-1].role != self.open_role:
-            self.turns.append(Turn(None))
+            self.turns.append(RoleTurn(None))
         self.turns[-1] = self.turns[-1].extended(entry)
         self.text += self._spelling(entry.value if isinstance(entry, Text) else entry)
 
-    def _spelling(self, part: str | Media) -> str:
+    def _spelling(self, part: str | MediaExpr) -> str:
         return part if isinstance(part, str) else self.template.image_token
 
 
-def _message(role: str, parts: list[str | Media]) -> Message:
-    if not any(isinstance(part, Media) for part in parts):
+def _message(role: str, parts: list[str | MediaExpr]) -> Message:
+    if not any(isinstance(part, MediaExpr) for part in parts):
         return {"role": role, "content": "".join(map(str, parts))}
     return {"role": role, "content": [*map(_content_part, parts)]}
 
 
-def _content_part(part: str | Media) -> dict[str, Any]:
+def _content_part(part: str | MediaExpr) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     return {"type": "image_url", "image_url": {"url": part.data}}

@@ -10,7 +10,7 @@ from sapwood.lang.serial_executor import describe
 class Variable:
     """Made when its expression is appended, and filled when that runs.
 
-    One that is not final once its lane is idle never will be: the lane has failed.
+    One that is not final once its queue is idle never will be: the queue has failed.
     """
 
     value: Any = ""

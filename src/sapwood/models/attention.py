@@ -28,7 +28,7 @@ class _Scaling:
         for_keys, for_values = 1 / by_head
         for_queries, for_results = by_head.repeat_interleave(heads.num_query // heads.num_kv, 1)
         qkv = torch.cat([for_queries, for_keys, for_values])
-        if config.design.head_norms:
+        if config.spec.head_norms:
             qkv[: -heads.num_kv] = 1
         self.qkv, self.results = (x.flatten().to(weights.device) for x in (qkv, for_results))
         self._norms = for_queries.to(weights.device), for_keys.to(weights.device)
@@ -41,10 +41,10 @@ class _Scaling:
 
 class Attention:
     def __init__(self, config: ModelConfig, index: int, norm: Norm, weights: Weights) -> None:
-        heads, design, name = config.heads, config.design, f"model.layers.{index}.self_attn"
+        heads, spec, name = config.heads, config.spec, f"model.layers.{index}.self_attn"
         self.ops = weights.ops
         self.norm = norm
-        self.scores = config.score_scales[index], config.windows[index], design.attention_cap
+        self.scores = config.score_scales[index], config.windows[index], spec.attention_cap
         self.width = heads.num_query * heads.size  # over all ranks
 
         def of_heads(projection: str, count: int) -> Part:
@@ -53,9 +53,9 @@ class Attention:
 
         counts = {"q_proj": heads.num_query, "k_proj": heads.num_kv, "v_proj": heads.num_kv}
         parts = [of_heads(projection, count) for projection, count in counts.items()]
-        self.qkv = weights.linear("projection", *parts, has_bias=design.qkv_bias)
+        self.qkv = weights.linear("projection", *parts, has_bias=spec.qkv_bias)
         self.head_norms: tuple[Norm, ...] = ()
-        if design.head_norms:
+        if spec.head_norms:
             self.head_norms = (
                 _head_norm(config, f"{name}.q_norm", heads.num_query, weights),
                 _head_norm(config, f"{name}.k_norm", heads.num_kv, weights),
@@ -156,7 +156,7 @@ class LatentAttention:
 
 def _head_norm(config: ModelConfig, name: str, num_heads: int, weights: Weights) -> Norm:
     """Heads share an RMS norm. A layer norm is each head's own, and has no bias."""
-    size, kind = config.heads.size, config.design.norm
+    size, kind = config.heads.size, config.spec.norm
     if kind != "layer":
         return weights.norm(name, size, config.norm_eps, kind)
     rows = {f"{name}.norms.{head}.weight": size for head in weights.shard.cut(num_heads)}

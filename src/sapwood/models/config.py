@@ -15,7 +15,7 @@ from sapwood.models.pooling import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.recipe import read_recipe
 from sapwood.models.rope import Rope
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
@@ -45,7 +45,7 @@ class ModelConfig:
     intermediate_size: int
     num_layers: int
     heads: Heads
-    design: Design
+    spec: ArchitectureSpec
     windows: list[int | None]  # by layer
     score_scales: list[float]  # by layer
     norm_eps: float
@@ -82,7 +82,7 @@ class ModelConfig:
     @property
     def num_parameters(self) -> int:
         """Of the language model's matrices. Its norms and biases are too small to matter."""
-        rows = self.vocab_size * (1 + self.has_own_head) + self.design.learned_positions
+        rows = self.vocab_size * (1 + self.has_own_head) + self.spec.learned_positions
         return rows * self.hidden_size + sum(self.family.count_parameters())
 
     @property
@@ -96,22 +96,22 @@ class ModelConfig:
         """A bound on those that rank 0 holds, which is the most."""
         if self.num_ranks == 1:
             return self.num_parameters
-        heads, design = self.heads, self.design
+        heads, spec = self.heads, self.spec
         # The rows, each as long as the hidden size, that are not cut evenly.
-        rows = self.vocab_size + design.learned_positions
-        if design.latent:
-            rows += self.num_layers * (heads.size + (design.latent.query_rank or 0))
+        rows = self.vocab_size + spec.learned_positions
+        if spec.latent:
+            rows += self.num_layers * (heads.size + (spec.latent.query_rank or 0))
         elif heads.num_kv < self.num_ranks:
             rows += self.num_layers * 2 * heads.size
-        if design.mixture:
-            rows += len(design.mixture.layers) * (design.mixture.num_experts + 1)
+        if spec.mixture:
+            rows += len(spec.mixture.layers) * (spec.mixture.num_experts + 1)
         head = self.vocab_size * self.hidden_size * (self.task == "generate")
         cut = head + sum(self.family.count_parameters())
         return rows * self.hidden_size + cut // self.num_ranks
 
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks that divide the model."""
-        heads, mixture = self.heads, self.design.mixture
+        heads, mixture = self.heads, self.spec.mixture
         widths = [mixture.width, mixture.shared_width] if mixture else []
         if not mixture or len(mixture.layers) < self.num_layers:
             widths.append(self.intermediate_size)
@@ -138,7 +138,7 @@ class ModelConfig:
 
     def layer_parameters(self, num_tokens: Any = 1) -> Any:
         """Those that a step of so many tokens, a number or an array, is expected to read."""
-        (always, routed), mixture = self.family.count_parameters(), self.design.mixture
+        (always, routed), mixture = self.family.count_parameters(), self.spec.mixture
         if mixture is None:
             return always
         idle = (1 - mixture.routing.num_chosen / mixture.num_experts) ** num_tokens
@@ -158,7 +158,7 @@ class ModelConfig:
     @property
     def mlp_values_per_token(self) -> int:
         """A bound on the activations that a token has inside any layer's MLP."""
-        dense, mixture = 3 * self.intermediate_size, self.design.mixture
+        dense, mixture = 3 * self.intermediate_size, self.spec.mixture
         if mixture is None:
             return dense
         each = 3 * mixture.width + 2 * self.hidden_size
@@ -200,9 +200,9 @@ def read_config(settings: Settings) -> ModelConfig:
             "by its is_causal or use_bidirectional_attention the model attends both ways, so it "
             "cannot generate: serve it with --is-embedding"
         )
-    common, heads, design = convert(raw, _Common), family.heads(), family.design()
-    if design.mixture:
-        design.mixture.check()
+    common, heads, spec = convert(raw, _Common), family.heads(), family.spec()
+    if spec.mixture:
+        spec.mixture.check()
     rope, local_rope = family.ropes()
     eos_token_ids = _ids(common.eos_token_id) + _ids(
         convert(generation_config, _Common, "generation_config.json").eos_token_id
@@ -211,7 +211,7 @@ def read_config(settings: Settings) -> ModelConfig:
     if role.task == "generate" and settings.sampling_defaults == "model":
         token_bias = read_token_bias(generation_config, eos_token_ids, family.vocab_size)
     own_length = rope.context_length(common.stated_length or family.max_position_embeddings)
-    own_length = min(own_length, design.learned_positions or own_length)
+    own_length = min(own_length, spec.learned_positions or own_length)
     if settings.context_length is not None and settings.context_length > own_length:
         raise StartupError(
             f"--context-length {settings.context_length} is over the model's {own_length}: lower "
@@ -231,7 +231,7 @@ def read_config(settings: Settings) -> ModelConfig:
         intermediate_size=family.mlp_width(),
         num_layers=family.num_hidden_layers,
         heads=heads,
-        design=design,
+        spec=spec,
         windows=[window and family.reach(window) for window in family.windows()],
         score_scales=family.score_scales(),
         norm_eps=family.rms_norm_eps,

@@ -16,7 +16,7 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.linear import Linear, Part
 from sapwood.models.mlp import MixtureMlp, Mlp
 from sapwood.models.pooling import Pool
-from sapwood.models.quantized.description import HEAD_MODULE
+from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.models.rope import Rotate
 from sapwood.models.shard import Collectives
 from sapwood.models.weights import Weights
@@ -27,31 +27,31 @@ HEAD = "lm_head.weight"
 
 class Layer:
     def __init__(self, config: ModelConfig, index: int, weights: Weights) -> None:
-        design, name = config.design, f"model.layers.{index}"
+        spec, name = config.spec, f"model.layers.{index}"
 
         def norm(part: str) -> Norm:
             return _residual_norm(config, f"{name}.{part}_layernorm", weights)
 
         self.ops = weights.ops
-        self.parallel = design.parallel
+        self.parallel = spec.parallel
         self.is_local = config.local_rope is not None and config.windows[index] is not None
         input_norm = norm("input")
         self.attention = (
-            LatentAttention(config, design.latent, index, input_norm, weights)
-            if design.latent
+            LatentAttention(config, spec.latent, index, input_norm, weights)
+            if spec.latent
             else Attention(config, index, input_norm, weights)
         )
         output, width = f"{name}.self_attn.o_proj.weight", self.attention.width
-        self.output = weights.output(output, config.hidden_size, width, design.output_bias)
+        self.output = weights.output(output, config.hidden_size, width, spec.output_bias)
         self.post_norms = None
-        if design.post_norms:
+        if spec.post_norms:
             self.post_norms = norm("post_attention"), norm("post_feedforward")
             mlp_norm = norm("pre_feedforward")
         else:
-            mlp_norm = input_norm if design.parallel else norm("post_attention")
+            mlp_norm = input_norm if spec.parallel else norm("post_attention")
         self.mlp = (
-            MixtureMlp(config, design.mixture, f"{name}.mlp", mlp_norm, weights)
-            if design.mixture and index in design.mixture.layers
+            MixtureMlp(config, spec.mixture, f"{name}.mlp", mlp_norm, weights)
+            if spec.mixture and index in spec.mixture.layers
             else Mlp(config, f"{name}.mlp", config.intermediate_size, mlp_norm, weights)
         )
 
@@ -87,7 +87,7 @@ class Decoder:
         self.embedding = self.positions = None
         if is_first:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
-            if rows := config.design.learned_positions:
+            if rows := config.spec.learned_positions:
                 table = Part.whole("model.embed_positions.weight", rows, hidden)
                 self.positions = weights.linear("positions", table)
         else:
@@ -108,7 +108,7 @@ class Decoder:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
         x, slots, adapters = self._embed(batch), batch.slots, batch.adapter_slots
         if self.collectives is not None:
-            self.collectives.spread(x)
+            self.collectives.broadcast(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
         last, wanted = self.layers[-1], batch.output_indices
         for layer, cache in zip(self.layers, batch.caches, strict=True):
@@ -128,11 +128,11 @@ class Decoder:
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """[rows, hidden] from `forward` -> [rows, vocab], for a model that generates."""
         assert self.head is not None
-        logits, design = self.head.apply(hidden, adapter_slots, self.norm), self.config.design
-        if design.logit_scale != 1:
-            logits.mul_(design.logit_scale)
-        if design.logit_cap is not None:
-            logits.div_(design.logit_cap).tanh_().mul_(design.logit_cap)
+        logits, spec = self.head.apply(hidden, adapter_slots, self.norm), self.config.spec
+        if spec.logit_scale != 1:
+            logits.mul_(spec.logit_scale)
+        if spec.logit_cap is not None:
+            logits.div_(spec.logit_cap).tanh_().mul_(spec.logit_cap)
         return logits
 
     def pool(
@@ -151,15 +151,15 @@ class Decoder:
         if self.embedding is None:  # rank 0 will fill it
             shape = len(batch.slots), self.config.hidden_size
             return torch.empty(shape, dtype=self._activation_dtype, device=batch.slots.device)
-        x, design = self.embedding.embed(batch.token_ids, batch.adapter_slots), self.config.design
-        if design.embedding_scale != 1:
-            x.mul_(design.embedding_scale)
+        x, spec = self.embedding.embed(batch.token_ids, batch.adapter_slots), self.config.spec
+        if spec.embedding_scale != 1:
+            x.mul_(spec.embedding_scale)
         if batch.features is not None:
             indices, features = batch.features
             x.index_copy_(0, indices, features.to(x.dtype))
         if self.positions is not None:
             x.add_(self.positions.embed(batch.positions, batch.adapter_slots))
-        return x if design.residual_scale == 1 else x.div_(design.residual_scale)
+        return x if spec.residual_scale == 1 else x.div_(spec.residual_scale)
 
 
 def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:
@@ -181,5 +181,5 @@ def _residual_norm(config: ModelConfig, name: str, weights: Weights) -> Norm:
 
     Only these norms read the sum, and with their epsilon divided too they give the same result.
     """
-    eps = config.norm_eps / config.design.residual_scale**2
-    return weights.norm(name, config.hidden_size, eps, config.design.norm)
+    eps = config.norm_eps / config.spec.residual_scale**2
+    return weights.norm(name, config.hidden_size, eps, config.spec.norm)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from sapwood.kernels.interface import Activation, Adapters, Matrix, Norm, Ops
+from sapwood.kernels.interface import Activation, LoraSlots, Matrix, Norm, Ops
 
 Kind = Literal[
     "projection",  # of attention or an MLP
@@ -83,7 +83,7 @@ class Linear:
     module: str | None = None  # its name to adapters, where its matrix may be another module's
     matrix: Matrix = None
     bias: Tensor | None = None  # where the ranks' products are summed, only rank 0 adds it
-    adapters: Adapters | None = None
+    adapters: LoraSlots | None = None
     # A table's `down` is looked up here, [slots, entries, rank], and is the identity in `adapters`.
     entry_downs: Tensor | None = None
 

@@ -14,17 +14,17 @@ class Mlp:
     def __init__(
         self, config: ModelConfig, name: str, width: int, norm: Norm, weights: Weights
     ) -> None:
-        hidden, design, own = config.hidden_size, config.design, weights.shard.cut(width)
-        projections = ["gate_proj", "up_proj"] if design.gated else ["up_proj"]
+        hidden, spec, own = config.hidden_size, config.spec, weights.shard.cut(width)
+        projections = ["gate_proj", "up_proj"] if spec.gated else ["up_proj"]
         self.norm = norm
         self.up = weights.linear(
             "projection",
             *(Part(f"{name}.{each}.weight", (width, hidden), own) for each in projections),
-            has_bias=design.mlp_bias,
-            gated=design.gated,
-            activation=design.activation,
+            has_bias=spec.mlp_bias,
+            gated=spec.gated,
+            activation=spec.activation,
         )
-        self.down = weights.output(f"{name}.down_proj.weight", hidden, width, design.mlp_bias)
+        self.down = weights.output(f"{name}.down_proj.weight", hidden, width, spec.mlp_bias)
 
     def apply(
         self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None
@@ -63,7 +63,7 @@ class MixtureMlp:
         self.gate_up = weights.linear("experts", *gate_up, gated=True, num_stacked=count)
         self.down = weights.linear("experts", *down, num_stacked=count)
         matrices = self.router.matrix, self.gate_up.matrix, self.down.matrix
-        self.experts = Experts(*matrices, routing, config.design.activation)
+        self.experts = Experts(*matrices, routing, config.spec.activation)
 
     def apply(
         self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None

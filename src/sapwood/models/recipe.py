@@ -51,7 +51,7 @@ class _Module(Struct):
         return self.type.rpartition(".")[2] if self.type.startswith(_LIBRARY) else self.type
 
 
-class _Model(Struct):
+class _SentenceTransformersConfig(Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     similarity_fn_name: Similarity | None = None
@@ -77,12 +77,12 @@ class _Transformer(Struct, forbid_unknown_fields=True):
     unpad_inputs: bool | None = None  # only for speed
 
 
-class _Tokenizer(Struct):
+class _TokenizerConfig(Struct):
     model_max_length: float | None = None
     truncation_side: Literal["left", "right"] = "right"
 
 
-class _Pooling(Struct):
+class _PoolingConfig(Struct):
     pooling_mode: Mode | Annotated[list[Mode], Meta(min_length=1)] | None = None
     include_prompt: bool = True
 
@@ -92,7 +92,7 @@ class _OnVector(Struct, kw_only=True, forbid_unknown_fields=True):
     module_output_name: Vector | None = None
 
 
-class _Dense(_OnVector):
+class _DenseConfig(_OnVector):
     in_features: Count
     out_features: Count
     bias: bool = True
@@ -120,10 +120,10 @@ def read_recipe(settings: Settings, task: Task, hidden_size: int) -> Recipe:
     if any(Path(each.path).name != each.path or each.path == ".." for each in modules):
         _refuse("a module outside the model's own subfolders")
 
-    model = _read(folder, "config_sentence_transformers.json", _Model)
+    model = _read(folder, "config_sentence_transformers.json", _SentenceTransformersConfig)
     own_files = sorted(file.name for file in folder.glob("sentence_*_config.json"))
     text = _read(folder, own_files[0], _Transformer) if own_files else _Transformer()
-    tokenizer = _read(folder, "tokenizer_config.json", _Tokenizer)
+    tokenizer = _read(folder, "tokenizer_config.json", _TokenizerConfig)
     prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
     if (default := model.default_prompt_name) not in (None, "query", "document", *prompts):
         raise StartupError(f"the model's default_prompt_name {default!r} is none of its prompts")
@@ -155,7 +155,7 @@ def read_recipe(settings: Settings, task: Task, hidden_size: int) -> Recipe:
 def _modes(folder: Path, path: str) -> tuple[tuple[Mode, ...], bool]:
     """And whether they include the prompt's tokens."""
     raw = read_json(folder / path / "config.json")
-    stated = convert(raw, _Pooling, f"{path}/config.json")
+    stated = convert(raw, _PoolingConfig, f"{path}/config.json")
     modes = stated.pooling_mode or [mode for key, mode in _OLD_MODES.items() if raw.get(key)]
     return (modes,) if isinstance(modes, str) else tuple(modes) or ("mean",), stated.include_prompt
 
@@ -171,7 +171,7 @@ def _stages(folder: Path, modules: list[_Module], width: int) -> tuple[Stage, ..
         elif module.kind == "LayerNorm":
             stages.append(LayerNorm(module.path, width))
         elif module.kind == "Dense":
-            dense = convert(read_json(folder / file), _Dense, file)
+            dense = convert(read_json(folder / file), _DenseConfig, file)
             if dense.use_residual:
                 _refuse(f"use_residual in {file}")
             fields = {

@@ -25,7 +25,7 @@ from sapwood.protocol.settings import Settings
 
 MAX_READ_VALUES = 1 << 24
 # All that a config decides of the logits, beside rope and the shapes of tensors.
-_FIXED = ("model_type", "role", "heads", "design", "causal", "windows", "score_scales", "norm_eps")
+_FIXED = ("model_type", "role", "heads", "spec", "causal", "windows", "score_scales", "norm_eps")
 _FREE_KEYS = ("eos_token_id", "tie_word_embeddings")  # which are never why a config is refused
 _MAX_KEYS_SHOWN = 4
 

@@ -96,7 +96,7 @@ class NoRope(Rope, kw_only=True, frozen=True):
         return lambda positions, prompt_lens: None
 
 
-class Linear(Rope, kw_only=True, frozen=True):
+class LinearScaling(Rope, kw_only=True, frozen=True):
     """Every pair turns `factor` times slower."""
 
     factor: Positive
@@ -235,7 +235,7 @@ class LongRope(Rope, kw_only=True, frozen=True):
 _TYPES: dict[str, type[Rope]] = {
     "default": Rope,
     "mrope": Rope,
-    "linear": Linear,
+    "linear": LinearScaling,
     "dynamic": Dynamic,
     "llama3": Llama3,
     "yarn": Yarn,

@@ -21,7 +21,7 @@ class Collectives(Protocol):
     def max(self, x: Tensor) -> Tensor:
         """In place."""
 
-    def spread(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """Overwrites the others' with rank 0's."""
 
     def gather(self, x: Tensor) -> list[Tensor]:

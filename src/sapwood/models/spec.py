@@ -45,7 +45,7 @@ class Mixture(NamedTuple):
             )
 
 
-class Design(NamedTuple):
+class ArchitectureSpec(NamedTuple):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

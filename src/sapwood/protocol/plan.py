@@ -13,7 +13,7 @@ PENDING = -1  # stands for the token that the previous step sampled, which is st
 MAX_GROUPS_PER_CHUNK = 4
 
 
-class Group(NamedTuple):
+class PrefixGroup(NamedTuple):
     """Chunks whose sequences hold the same pages from `first_page` up to `end_page`.
 
     Those pages lie wholly before every member's first token. A chunk's groups, in the order
@@ -41,7 +41,7 @@ class Plan:
     prompt_lens: Ints  # [chunks] as rope counts them: see `Sequence.take_as_prompt`
     pages: Ints  # every chunk's page table, end to end
     table_offsets: Ints  # [chunks] where its table begins in `pages`
-    groups: list[Group]
+    groups: list[PrefixGroup]
     copies: list[tuple[int, int]]  # (source, target) pages, copied in order before the step
     adapters: dict[int, int] = field(default_factory=dict)  # slot -> the adapter that it must hold
     adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Group
+from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, PrefixGroup
 
 # Each group costs its members a partial result to write and merge, so it must save more than that.
 MIN_RUN_TOKENS = 128
@@ -15,7 +15,7 @@ MIN_SAVED_TOKENS = 1024
 MAX_CHUNK_TOKENS = 16
 
 
-def find_groups(tables: dict[int, array[int]], page_size: int) -> list[Group]:
+def find_groups(tables: dict[int, array[int]], page_size: int) -> list[PrefixGroup]:
     """`tables` gives, by chunk, the pages that lie wholly before the chunk's first token.
 
     Tables come from a tree: two that agree at some index agree at all before it.
@@ -38,7 +38,7 @@ def find_groups(tables: dict[int, array[int]], page_size: int) -> list[Group]:
             if run_tokens < MIN_RUN_TOKENS or run_tokens * (len(members) - 1) < MIN_SAVED_TOKENS:
                 forks.append((members, end, covered, num_groups))  # left to the groups below
                 continue
-            groups.append(Group(members, covered, end))
+            groups.append(PrefixGroup(members, covered, end))
             if num_groups + 1 < MAX_GROUPS_PER_CHUNK:
                 forks.append((members, end, end, num_groups + 1))
     return groups

@@ -1,8 +1,8 @@
 """The KV pool's pages, and the tree that remembers which tokens they hold.
 
 A page is in exactly one of three places: the free list, a node of the tree, or the private end of
-one sequence's `Lease`. The device runs steps in order, so a page may be given away as soon as no
-*later* step needs it, even while a step that uses it is still in flight.
+one sequence's `BlockTable`. The device runs steps in order, so a page may be given away as soon
+as no *later* step needs it, even while a step that uses it is still in flight.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ class Node:
     child_keys: list[bytes] = field(default_factory=list)
 
 
-class Lease:
+class BlockTable:
     """A sequence's tokens and the pages that hold them.
 
     | full pages in the tree | `tail`, if published | private pages |
     0                    len(path)                             len(pages)
 
-    A lease without pages holds nothing: its `path` is just the latest match.
+    A table without pages holds nothing: its `path` is just the latest match.
     """
 
     __slots__ = ("namespace", "pages", "path", "tail", "tokens")
@@ -84,30 +84,30 @@ class RadixCache:
     def num_available(self) -> int:
         return len(self.free_pages) + len(self.evictable)
 
-    def match(self, lease: Lease, max_tokens: int) -> int:
-        """Updates a waiting lease's `path`, and returns its length in tokens."""
-        path, size = lease.path, self.page_size
+    def match(self, table: BlockTable, max_tokens: int) -> int:
+        """Updates a waiting table's `path`, and returns its length in tokens."""
+        path, size = table.path, self.page_size
         while path and (path[-1].parent is None or len(path) * size > max_tokens):
             path.pop()
         node = path[-1] if path else self.root
         for start in range(len(path) * size, max_tokens - size + 1, size):
-            child = node.children.get(lease.key(start, start + size))
+            child = node.children.get(table.key(start, start + size))
             if child is None:
                 break
             path.append(node := child)
         return len(path) * size
 
-    def match_partial(self, lease: Lease, max_tokens: int) -> PartialMatch:
+    def match_partial(self, table: BlockTable, max_tokens: int) -> PartialMatch:
         """Continues `match` into the next page."""
-        parent = lease.path[-1] if lease.path else self.root
-        start = len(lease.path) * self.page_size
-        key = lease.key(start, min(start + self.page_size, max_tokens))
+        parent = table.path[-1] if table.path else self.root
+        start = len(table.path) * self.page_size
+        key = table.key(start, min(start + self.page_size, max_tokens))
         keys = parent.child_keys
         place = bisect_left(keys, key)
         source, best, best_next_step = None, 0, 0
         for side in (range(place - 1, -1, -1), range(place, len(keys))):
             for index in side:
-                length = (common_bytes(key, keys[index]) - len(lease.namespace)) // TOKEN_BYTES
+                length = (common_bytes(key, keys[index]) - len(table.namespace)) // TOKEN_BYTES
                 if length <= best:
                     break
                 best_next_step = max(best_next_step, length)
@@ -116,15 +116,15 @@ class RadixCache:
                     source, best = node, length
         return PartialMatch(source, best, best_next_step)
 
-    def following(self, lease: Lease, max_tokens: int) -> list[int]:
-        """Tokens that the tree holds after all of the lease's. At a fork, those of a full page."""
-        node, size = lease.path[-1] if lease.path else self.root, self.page_size
-        start = len(lease.tokens) // size * size
-        for first in range(len(lease.path) * size, start, size):
-            if (child := node.children.get(lease.key(first, first + size))) is None:
+    def following(self, table: BlockTable, max_tokens: int) -> list[int]:
+        """Tokens that the tree holds after all of the table's. At a fork, those of a full page."""
+        node, size = table.path[-1] if table.path else self.root, self.page_size
+        start = len(table.tokens) // size * size
+        for first in range(len(table.path) * size, start, size):
+            if (child := node.children.get(table.key(first, first + size))) is None:
                 return []
             node = child
-        key, found = lease.key(start, start + size), array("i")
+        key, found = table.key(start, start + size), array("i")
         while len(found) < max_tokens:
             place = bisect_right(node.child_keys, key)
             longer = [k for k in node.child_keys[place : place + _MAX_FORKS] if k.startswith(key)]
@@ -132,31 +132,33 @@ class RadixCache:
                 break
             node = node.children[max(longer, key=len)]
             found.frombytes(node.key[len(key) :])
-            key = lease.namespace
+            key = table.namespace
         return found[:max_tokens].tolist()
 
-    def acquire(self, lease: Lease, source: Node | None, num_pages: int, num_spare: int) -> bool:
+    def acquire(
+        self, table: BlockTable, source: Node | None, num_pages: int, num_spare: int
+    ) -> bool:
         """Takes the matched path and new pages up to `num_pages`, if `num_spare` would remain."""
-        num_taken = num_pages - sum(node.num_holders > 0 for node in lease.path)
+        num_taken = num_pages - sum(node.num_holders > 0 for node in table.path)
         if num_taken + num_spare > self.num_available:
             return False
-        for node in lease.path:
+        for node in table.path:
             self._hold(node)
-            lease.pages.append(node.page)
+            table.pages.append(node.page)
         if source is not None and source in self.evictable:
             self.evictable.move_to_end(source)
-        return self.grow(lease, num_pages)
+        return self.grow(table, num_pages)
 
-    def grow(self, lease: Lease, num_pages: int) -> bool:
+    def grow(self, table: BlockTable, num_pages: int) -> bool:
         """Adds private pages up to `num_pages`, or none at all if there are too few."""
-        num_missing = num_pages - len(lease.pages)
+        num_missing = num_pages - len(table.pages)
         if num_missing > self.num_available:
             return False
         for _ in range(num_missing):
-            lease.pages.append(self.free_pages.pop() if self.free_pages else self._evict())
+            table.pages.append(self.free_pages.pop() if self.free_pages else self._evict())
         return True
 
-    def publish(self, lease: Lease, num_written: int, num_planned: int) -> None:
+    def publish(self, table: BlockTable, num_written: int, num_planned: int) -> None:
         """Offers the first `num_planned` tokens to others.
 
         Earlier steps write `num_written` of them, and the step being planned the rest. Full pages
@@ -164,36 +166,36 @@ class RadixCache:
         """
         if not self._share:
             return
-        if lease.tail is not None:
-            self._unlink(lease.tail)
-            lease.tail = None
-        for start in range(len(lease.path) * self.page_size, num_planned, self.page_size):
-            index, end = len(lease.path), min(start + self.page_size, num_planned)
-            parent = lease.path[-1] if lease.path else self.root
-            key = lease.key(start, end)
+        if table.tail is not None:
+            self._unlink(table.tail)
+            table.tail = None
+        for start in range(len(table.path) * self.page_size, num_planned, self.page_size):
+            index, end = len(table.path), min(start + self.page_size, num_planned)
+            parent = table.path[-1] if table.path else self.root
+            key = table.key(start, end)
             step = self.step if end > num_written else -1
             if end - start < self.page_size:
                 if not _has_child_starting_with(parent, key):
-                    lease.tail = self._link(parent, key, lease.pages[index], step)
+                    table.tail = self._link(parent, key, table.pages[index], step)
             elif (twin := parent.children.get(key)) is None:
-                lease.path.append(self._link(parent, key, lease.pages[index], step))
+                table.path.append(self._link(parent, key, table.pages[index], step))
             elif end <= num_written:
-                self.free_pages.append(lease.pages[index])
-                lease.pages[index] = twin.page
-                lease.path.append(self._hold(twin))
+                self.free_pages.append(table.pages[index])
+                table.pages[index] = twin.page
+                table.path.append(self._hold(twin))
             else:
                 return  # this step writes our copy, so a later one trades it for the twin
 
-    def release(self, lease: Lease, num_written: int) -> None:
+    def release(self, table: BlockTable, num_written: int) -> None:
         """Gives up every page. Those that hold the first `num_written` tokens stay cached."""
-        self.publish(lease, num_written, num_written)
-        nodes = lease.path if lease.tail is None else [*lease.path, lease.tail]
-        self.free_pages.extend(reversed(lease.pages[len(nodes) :]))
+        self.publish(table, num_written, num_written)
+        nodes = table.path if table.tail is None else [*table.path, table.tail]
+        self.free_pages.extend(reversed(table.pages[len(nodes) :]))
         for node in reversed(nodes):
             node.num_holders -= 1
             if not node.num_holders:
                 self.evictable[node] = None
-        lease.pages, lease.path, lease.tail = array("i"), [], None
+        table.pages, table.path, table.tail = array("i"), [], None
 
     def flush(self) -> None:
         """Forgets every page that nobody holds."""

@@ -9,7 +9,7 @@ from sapwood.protocol.messages import Event, Finish, Load
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
-from sapwood.scheduler.slots import Slots
+from sapwood.scheduler.slots import AdapterSlots
 from sapwood.scheduler.step import Step
 
 # A request waits one step for a partly filled page if copying it would save this many tokens.
@@ -40,7 +40,7 @@ class Scheduler:
         self.waiting = Queue(self._num_matched if policy.longest_prefix_first else None)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
-        self.slots = Slots(policy.adapter_slots)
+        self.slots = AdapterSlots(policy.adapter_slots)
         self._free_rows = list(reversed(range(policy.max_running)))
         self._num_steps = 0
 

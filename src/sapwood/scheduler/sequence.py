@@ -6,7 +6,7 @@ from typing import Protocol
 from sapwood.protocol.messages import Event, Finish
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
-from sapwood.scheduler.radix import Lease
+from sapwood.scheduler.radix import BlockTable
 
 LOGPROBS_PER_TOKEN = 32
 TOKENS_PER_STATE = 4
@@ -21,7 +21,7 @@ class Lengths(Protocol):
     def cache_key(self, prompt_len: int) -> int: ...
 
 
-class Sequence(Lease):
+class Sequence(BlockTable):
     """
     | computed, or in a step in flight | not yet computed |
     0                            num_computed        len(tokens)
@@ -72,7 +72,7 @@ class Sequence(Lease):
         self.num_cached = 0
         self.num_preemptions = 0
         self.finished = False
-        # Under a grammar, only its guide can tell whether such a token ends the output.
+        # Under a grammar, only its matcher can tell whether such a token ends the output.
         self.stop_token_ids = frozenset() if request.grammar else request.stop_token_ids
         self.rope_positions = given = (
             request.rope_positions.numpy() if request.rope_positions else None

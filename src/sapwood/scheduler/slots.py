@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Set
 
 
-class Slots:
+class AdapterSlots:
     """A slot is taken while a sequence of its adapter runs. The base model, adapter 0, needs none.
 
     The device runs steps in order, so a slot may be given away while its last step is in flight.

@@ -10,7 +10,7 @@ from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
 from sapwood.scheduler.sequence import Sequence
 
 
-class ScoredSpan(NamedTuple):
+class ScoredRange(NamedTuple):
     """Prompt positions in a step whose final states are wanted, mostly to score the next token."""
 
     sequence: Sequence
@@ -28,7 +28,7 @@ class Step:
         self.ends: list[int] = []
         self.token_ids = array("i")
         self.copies: list[tuple[int, int]] = []
-        self.scored: list[ScoredSpan] = []
+        self.scored: list[ScoredRange] = []
         # By chunk: guesses at what follows its sequence's tokens, with which the chunk ends.
         self.drafts: dict[int, list[int]] = {}
         self.adapters: dict[int, int] = {}
@@ -46,7 +46,7 @@ class Step:
         self.room -= (end - start) * sequence.token_cost
         if sequence.next_scored < (scored_end := min(end, sequence.prompt_len - 1)):
             offset = len(self.token_ids) + sequence.next_scored - start
-            self.scored.append(ScoredSpan(sequence, sequence.next_scored, scored_end, offset))
+            self.scored.append(ScoredRange(sequence, sequence.next_scored, scored_end, offset))
             sequence.next_scored = scored_end
         if start == len(sequence.tokens):
             self.token_ids.append(PENDING)
@@ -78,11 +78,11 @@ class Step:
 
     def output_indices(self, plan: Plan) -> Ints | None:
         """The tokens whose logits may be wanted: each chunk's last before any draft, then the
-        scored spans', then the drafts'. None if that is simply every token.
+        scored ranges', then the drafts'. None if that is simply every token.
         """
         if self.is_whole or (len(self.token_ids) == len(self.sequences) and not self.scored):
             return None
-        scored = [np.arange(span.end - span.start) + span.token_offset for span in self.scored]
+        scored = [np.arange(each.end - each.start) + each.token_offset for each in self.scored]
         lasts, drafted = plan.token_offsets + plan.counts - 1, []
         for chunk, draft in self.drafts.items():
             lasts[chunk] -= len(draft)

@@ -19,12 +19,12 @@ import msgspec
 
 from sapwood.protocol.request import Request
 from sapwood.protocol.view import QUOTED_TOKENS, Branch, Query, View
-from sapwood.scheduler.radix import TOKEN_BYTES, Lease, Node, RadixCache, common_bytes
+from sapwood.scheduler.radix import TOKEN_BYTES, BlockTable, Node, RadixCache, common_bytes
 
 MAX_BRANCHES = 200
 MAX_FORK_WIDTH = 12
 _MAX_RIVAL_PAGES = 1024
-_NAMESPACE_BYTES = len(Lease(array("i"), b"").namespace)
+_NAMESPACE_BYTES = len(BlockTable(array("i"), b"").namespace)
 _ID_KEY = secrets.token_bytes(16)  # or an id would confirm a guess at the tokens
 
 
@@ -43,17 +43,17 @@ class _Bundle(NamedTuple):
         return array("i", self.head[self.offset :])[0]
 
 
-def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: object) -> View:
+def view_cache(cache: RadixCache, table_of: Callable[[Request], BlockTable], asked: object) -> View:
     """`asked` is a `Query`, as plain data. The work is bounded by one visit to each page."""
     began_s = time.thread_time()
     query = msgspec.convert(asked, Query)
-    own = lease_of(query.own).namespace if query.own else None
-    followed = lease_of(query.followed) if query.followed else None
+    own = table_of(query.own).namespace if query.own else None
+    followed = table_of(query.followed) if query.followed else None
     trunks = _below(cache.root)
     if query.trunks is not None:
-        shown = {lease_of(each).namespace for each in query.trunks}
+        shown = {table_of(each).namespace for each in query.trunks}
         trunks = [each for each in trunks if each.head[:_NAMESPACE_BYTES] in shown]
-    outline = _Outline(cache, trunks, query.quotes_all, own, followed)
+    outline = _TreeOutline(cache, trunks, query.quotes_all, own, followed)
     rivals = _rivals(cache, followed, query.num_cached) if followed else []
     rival = None
     if rivals and outline.may_quote(rivals[0]):
@@ -63,7 +63,7 @@ def view_cache(cache: RadixCache, lease_of: Callable[[Request], Lease], asked: o
     return View(outline.branches, outline.num_left_out, len(rivals), rival, spent_s)
 
 
-class _Outline:
+class _TreeOutline:
     """Breadth first, so that what is left out lies furthest from the root."""
 
     def __init__(
@@ -72,7 +72,7 @@ class _Outline:
         trunks: list[_Bundle],
         quotes_all: bool,
         own: bytes | None,
-        followed: Lease | None,
+        followed: BlockTable | None,
     ) -> None:
         self.branches: list[Branch] = []
         self._quotes_all, self._own, self._followed = quotes_all, own, followed
@@ -111,10 +111,10 @@ class _Outline:
         """Keeps the followed one, then the viewer's own, the busy and the new. Counts the rest."""
 
         def is_followed(bundle: _Bundle) -> bool:
-            lease = self._followed
-            if not (lease and leads and start < self._num_matched):
+            table = self._followed
+            if not (table and leads and start < self._num_matched):
                 return False
-            return bundle.head.startswith(lease.namespace) and bundle.token == lease.tokens[start]
+            return bundle.head.startswith(table.namespace) and bundle.token == table.tokens[start]
 
         def rank(bundle: _Bundle) -> tuple[bool, bool, int, int, int]:
             first, num_pages = bundle.nodes[0], len(bundle.nodes)
@@ -167,19 +167,19 @@ def _reading_on(bundle: _Bundle) -> list[int]:
     return array("i", data)[:QUOTED_TOKENS].tolist()
 
 
-def _num_matched(cache: RadixCache, lease: Lease) -> int:
-    length = len(lease.tokens)
-    return cache.match(lease, length) + cache.match_partial(lease, length).num_tokens_next_step
+def _num_matched(cache: RadixCache, table: BlockTable) -> int:
+    length = len(table.tokens)
+    return cache.match(table, length) + cache.match_partial(table, length).num_tokens_next_step
 
 
-def _rivals(cache: RadixCache, lease: Lease, position: int) -> list[_Bundle]:
-    """What has the lease's tokens up to `position`, and another one there."""
-    start = cache.match(lease, position)
-    if position - start >= cache.page_size or position >= len(lease.tokens):
+def _rivals(cache: RadixCache, table: BlockTable, position: int) -> list[_Bundle]:
+    """What has the table's tokens up to `position`, and another one there."""
+    start = cache.match(table, position)
+    if position - start >= cache.page_size or position >= len(table.tokens):
         return []  # what it found has been evicted since
-    parent = lease.path[-1] if lease.path else cache.root
-    shared = lease.key(start, position)
+    parent = table.path[-1] if table.path else cache.root
+    shared = table.key(start, position)
     later = islice(parent.child_keys, bisect_left(parent.child_keys, shared), None)
     keys = islice(takewhile(lambda key: key.startswith(shared), later), _MAX_RIVAL_PAGES)
     bundles = _bundles([parent.children[key] for key in keys], len(shared))
-    return [bundle for bundle in bundles if bundle.token != lease.tokens[position]]
+    return [bundle for bundle in bundles if bundle.token != table.tokens[position]]

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.lang.backend.http import HttpClient, StatusError
 
 _MARGIN_S = 60
 _MAX_SHOWN = 1000
@@ -17,7 +17,7 @@ def main() -> int:
     args = parser.parse_args()
     url = args.url if "://" in args.url else f"http://{args.url}"
     try:
-        connection = Connection(url, args.timeout + _MARGIN_S)
+        connection = HttpClient(url, args.timeout + _MARGIN_S)
         reply = connection.chunks("POST", f"/flush_cache?timeout={args.timeout}", args.api_key)
         print(next(reply, b"")[:_MAX_SHOWN].decode(errors="replace").strip())
         return 0

@@ -28,7 +28,7 @@ _ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt
 
 
 @dataclass
-class ChatTemplate:
+class JinjaTemplate:
     """Its fields are plain data. Raises jinja2.TemplateSyntaxError."""
 
     source: str

@@ -22,7 +22,7 @@ _SOURCE = """\
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChatLayout:
     system: Around
     user: Around
     assistant: Around
@@ -87,12 +87,12 @@ _STYLES: dict[str, tuple[Around, Around, Around]] = {
     "NO_COLON_SINGLE": (("{system}\n", ""), ("{user}", "{sep}"), ("{assistant}", "{sep}")),
 }
 
-_CHATML = Layout(
+_CHATML = ChatLayout(
     *_headers("<|im_start|>", "\n", "<|im_end|>\n"),
     default_system="You are a helpful assistant.",
     stop=("<|endoftext|>", "<|im_end|>"),
 )
-_LLAMA3_CHAT = Layout(*_LLAMA3, stop=("<|end_of_text|>", "<|eot_id|>"))
+_LLAMA3_CHAT = ChatLayout(*_LLAMA3, stop=("<|end_of_text|>", "<|eot_id|>"))
 
 LAYOUTS = {
     "chatml": _CHATML,
@@ -100,14 +100,14 @@ LAYOUTS = {
     "qwen2-vl": replace(_CHATML, media_text="<|vision_start|><|image_pad|><|vision_end|>"),
     "minicpmv": replace(_CHATML, media_text="(<image>./</image>)"),
     "internlm2-chat": replace(_CHATML, default_system="", stop=("<|im_end|>", "<|action_end|>")),
-    "llama-2": Layout(
+    "llama-2": ChatLayout(
         _LLAMA2_SYSTEM,
         ("[INST] ", " [/INST]"),
         (" ", " </s><s>"),
         system_in_first_turn=True,
         stop=("[INST]", "[/INST]", "<<SYS>>", "<</SYS>>"),
     ),
-    "mistral": Layout(
+    "mistral": ChatLayout(
         ("", "\n\n"),
         ("[INST] ", " [/INST]"),
         (" ", "</s>"),
@@ -115,7 +115,7 @@ LAYOUTS = {
         stop=("[INST]", "[/INST]"),
         media_text="[IMG]",
     ),
-    "vicuna_v1.1": Layout(
+    "vicuna_v1.1": ChatLayout(
         ("", " "),
         ("USER: ", " "),
         ("ASSISTANT: ", "</s>"),
@@ -124,12 +124,12 @@ LAYOUTS = {
     ),
     "llava_llama_3": _LLAMA3_CHAT,
     "llama_3_vision": replace(_LLAMA3_CHAT, media_text="<|image|>"),
-    "llama-4": Layout(
+    "llama-4": ChatLayout(
         *_headers("<|header_start|>", "<|header_end|>\n\n", "<|eot|>"),
         stop=("<|end_of_text|>", "<|eot|>", "<|eom|>"),
         media_text="<|image|>",
     ),
-    "gemma-it": Layout(
+    "gemma-it": ChatLayout(
         ("", "\n\n"),
         ("<start_of_turn>user\n", "<end_of_turn>\n"),
         ("<start_of_turn>model\n", "<end_of_turn>\n"),

@@ -28,7 +28,7 @@ _IN_STRING = {quote: re.compile(rf"\\.?|{quote}", re.DOTALL) for quote in _QUOTE
 
 
 @dataclass(frozen=True)
-class State:
+class MarkupState:
     holds: Holds  # what the text read in this state is
     moves: Mapping[str, str] = field(default_factory=dict)  # marker -> the next state's name
     nests: bool = False  # a marker inside brackets or quotes is no marker
@@ -44,7 +44,7 @@ class State:
         return re.compile(f"[{re.escape(characters)}]" if characters else r"(?!)")
 
 
-States = Mapping[str, State]  # reading begins in the first
+States = Mapping[str, MarkupState]  # reading begins in the first
 
 
 def markers_of(states: States) -> set[str]:
@@ -54,8 +54,8 @@ def markers_of(states: States) -> set[str]:
 @dataclass(frozen=True, slots=True)
 class Move:
     marker: str
-    left: State
-    entered: State
+    left: MarkupState
+    entered: MarkupState
 
 
 class Scanner:

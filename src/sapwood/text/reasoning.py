@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from sapwood.protocol.errors import RequestError
-from sapwood.text.markup import Move, Scanner, State, States, Trimmer
+from sapwood.text.markup import MarkupState, Move, Scanner, States, Trimmer
 from sapwood.text.parts import Message, Reasoning, Text
 
 # Where an output begins: free to open its reasoning, inside it, or past it.
@@ -21,15 +21,15 @@ class ReasoningFormat:
     begins: Phase = "free"  # when the prompt does not say
     after_closing: str = ""  # what must follow the closing; by default, a little white space
     answer_opening: str = ""
-    answer: States = field(default_factory=lambda: {"past": State("text")})
+    answer: States = field(default_factory=lambda: {"past": MarkupState("text")})
 
     @cached_property
     def states(self) -> States:
         opens = {self.opening: "reasoning"}
         return {
-            "free": State("text", opens, otherwise="past"),
-            "inside": State("reasoning", opens, otherwise="reasoning"),
-            "reasoning": State("reasoning", {self.closing: "past"}),
+            "free": MarkupState("text", opens, otherwise="past"),
+            "inside": MarkupState("reasoning", opens, otherwise="reasoning"),
+            "reasoning": MarkupState("reasoning", {self.closing: "past"}),
             **self.answer,
         }
 
@@ -82,7 +82,9 @@ _HARMONY = ReasoningFormat(
     "<|end|>",
     after_closing="<|start|>assistant",
     answer_opening=_FINAL,
-    answer={"past": State("text", {_ANALYSIS: "reasoning", **dict.fromkeys(_HEADERS, "past")})},
+    answer={
+        "past": MarkupState("text", {_ANALYSIS: "reasoning", **dict.fromkeys(_HEADERS, "past")})
+    },
 )
 
 REASONING_FORMATS = {

@@ -26,7 +26,7 @@ class Template:
 
     def __init__(self, source: str) -> None:
         """Raises jinja2.TemplateSyntaxError."""
-        tree = _Guard().visit(_SANDBOX.parse(source))
+        tree = _CheckInserter().visit(_SANDBOX.parse(source))
         self.variables = frozenset(node.name for node in tree.find_all(nodes.Name))
         tree.set_environment(_SANDBOX)
         self._template = _SANDBOX.from_string(tree)
@@ -67,7 +67,7 @@ def _guard_loop(context: Context, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-class _Guard(NodeTransformer):
+class _CheckInserter(NodeTransformer):
     """Passes every loop, and every expression that can build a value, through a check."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:

@@ -20,7 +20,7 @@ from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed, Joined, Ready
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, Group
+from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, RankGroup
 from sapwood.worker.ranks.meeting import meet
 
 logger = logging.getLogger("sapwood.worker")
@@ -32,7 +32,7 @@ class _Process:
             Channel(socket.socket(fileno=each)) for each in (descriptor, *links)
         )
         self._rank = rank
-        self._group: Group | None = None
+        self._group: RankGroup | None = None
         self._is_ready = False
 
     def run(self) -> NoReturn:

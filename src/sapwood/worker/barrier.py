@@ -7,7 +7,7 @@ from sapwood.protocol.request import Request
 from sapwood.worker.loop import Worker
 
 
-class Gate:
+class UpdateBarrier:
     """Once it is closed and the worker is idle, nothing but opening it gives the worker work."""
 
     def __init__(self, worker: Worker, report: Callable[[list[Event]], None]) -> None:
@@ -19,8 +19,8 @@ class Gate:
 
     def calls(self) -> dict[str, Callable[..., object]]:
         return {
-            "close_gate": self.close,
-            "open_gate": self.open,
+            "close_barrier": self.close,
+            "open_barrier": self.open,
             "load": self.load,
             "pause": self.pause,
             "resume": self.resume,

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable
 
 from sapwood.protocol.messages import Reply
 from sapwood.protocol.settings import Settings
-from sapwood.worker.execution.runner import Runner
-from sapwood.worker.updates.memory import Memory
-from sapwood.worker.updates.weights import Updates
+from sapwood.worker.execution.runner import ModelRunner
+from sapwood.worker.updates.memory import MemorySaver
+from sapwood.worker.updates.weights import WeightUpdater
 
 Calls = dict[str, Callable[..., object]]
 
 
-def rank_calls(runner: Runner, settings: Settings) -> Calls:
+def rank_calls(runner: ModelRunner, settings: Settings) -> Calls:
     """Each takes plain data. The reply is rank 0's result, or the first refusal of any rank."""
-    calls = Updates(runner.model, settings, runner.pool).calls() | Memory(runner).calls()
+    calls = WeightUpdater(runner.model, settings, runner.pool).calls() | MemorySaver(runner).calls()
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

@@ -19,7 +19,7 @@ _HALF_DTYPES: dict[str | None, torch.dtype] = {"float16": torch.float16, "bfloat
 _LIBC = ctypes.CDLL(None)
 
 
-class Memory(NamedTuple):
+class MemoryInfo(NamedTuple):
     free_bytes: int
     total_bytes: int
 
@@ -62,9 +62,9 @@ def name_of(device: torch.device) -> str:
     return _read_table("/proc/cpuinfo", ":").get("model name", "CPU")
 
 
-def memory_of(device: torch.device) -> Memory:
+def memory_of(device: torch.device) -> MemoryInfo:
     if device.type == "cuda":
-        return Memory(*torch.cuda.mem_get_info(device))
+        return MemoryInfo(*torch.cuda.mem_get_info(device))
     free = total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if available := _read_table("/proc/meminfo", ":").get("MemAvailable"):
         free = int(available.split()[0]) * 1024
@@ -79,7 +79,7 @@ def memory_of(device: torch.device) -> Memory:
             stats = _read_table(f"{folder}/memory.stat", " ")
             used = sum(int(stats.get(key, 0)) for key in used_keys)
             free, total = min(free, limit - used), min(total, limit)
-    return Memory(free, total)
+    return MemoryInfo(free, total)
 
 
 def untouched_bytes(x: Tensor) -> int:

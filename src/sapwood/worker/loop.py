@@ -26,11 +26,11 @@ from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.execution.adapters import LOST
-from sapwood.worker.execution.encoder_cache import Features
-from sapwood.worker.execution.runner import Runner
+from sapwood.worker.execution.encoder_cache import EncoderCache
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.requests import as_checkpoint_says
-from sapwood.worker.sampling.grammars import Advance, Compiled
-from sapwood.worker.sampling.head import Drafted, Head, Outcome, Result
+from sapwood.worker.sampling.grammars import Advance, CompiledGrammar
+from sapwood.worker.sampling.head import Drafted, Head, Result, StepOutput
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Worker:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
+        runner: ModelRunner,
         head: Head,
         *,
         overlap: bool,
@@ -51,15 +51,15 @@ class Worker:
         self.scheduler = scheduler
         self.runner = runner
         self.head = head
-        self.guides = head.sampler.guides
+        self.grammars = head.sampler.grammars
         self.overlap = overlap
         self.speculator: Speculator | None = None
         self._config = runner.model.config
         self._group = group
         self._aliases = Aliases()
-        self._features = Features(runner.model, runner.device, runner.adapters)
-        self._compiling: dict[int, tuple[Sequence, Future[Compiled]]] = {}  # by request id
-        self._in_flight: Outcome | None = None
+        self._encoder_cache = EncoderCache(runner.model, runner.device, runner.adapters)
+        self._compiling: dict[int, tuple[Sequence, Future[CompiledGrammar]]] = {}  # by request id
+        self._in_flight: StepOutput | None = None
         self._is_paused = False
 
     @property
@@ -80,7 +80,7 @@ class Worker:
                 continue
             sequence = self.sequence_of(request)
             if request.grammar:
-                self._compiling[request.id] = sequence, self.guides.prepare(sequence)
+                self._compiling[request.id] = sequence, self.grammars.prepare(sequence)
             else:
                 self.scheduler.add(sequence)
         return refusals
@@ -103,7 +103,7 @@ class Worker:
     def load(self) -> Load:
         load = self.scheduler.load()
         load.num_waiting += len(self._compiling)
-        load.num_encoded_spans = self._features.num_encoded
+        load.num_encoded_spans = self._encoder_cache.num_encoded
         return load
 
     def flush_cache(self) -> bool:
@@ -111,7 +111,7 @@ class Worker:
         if load.num_running or (load.num_waiting and not self._is_paused):
             return False
         self.scheduler.cache.flush()
-        self._features.clear()
+        self._encoder_cache.clear()
         return True
 
     @torch.inference_mode()
@@ -123,7 +123,7 @@ class Worker:
         try:
             page_size = self.scheduler.cache.page_size
             plan = step.plan(page_size, group=self._group, causal=self._config.causal)
-            spans = self._features.of_step(step, plan)
+            spans = self._encoder_cache.of_step(step, plan)
             hidden = self.runner.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
             if spans and spans.failed:
@@ -173,7 +173,7 @@ class Worker:
         for sequence in [each for each, future in self._compiling.values() if future.done()]:
             del self._compiling[sequence.request.id]
             self.scheduler.add(sequence)
-            opening = self.guides.opening(sequence)
+            opening = self.grammars.opening(sequence)
             if opening.token_ids or opening.finish:
                 events.append(self._advance(sequence, opening, 0))
         return events
@@ -197,8 +197,8 @@ class Worker:
             event = sequence.event([])
         elif sequence.request.grammar:
             if result.logprobs:
-                result.logprobs[0].is_forced = self.guides.is_forced(sequence)
-            event = self._advance(sequence, self.guides.advance(sequence, *result.token_ids), 1)
+                result.logprobs[0].is_forced = self.grammars.is_forced(sequence)
+            event = self._advance(sequence, self.grammars.advance(sequence, *result.token_ids), 1)
         else:
             event = self.scheduler.commit(sequence, result.token_ids)
         event.logprobs = result.logprobs if event.token_ids else None
@@ -215,7 +215,7 @@ class Worker:
     def _report(self, events: list[Event]) -> list[Event]:
         for event in events:
             if event.finish:
-                self.guides.forget(event.request_id)
+                self.grammars.forget(event.request_id)
                 if self.speculator:
                     self.speculator.forget(event.request_id)
         return events

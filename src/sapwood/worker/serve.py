@@ -7,7 +7,7 @@ from typing import NoReturn
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Abort, Call, Command, Events, Submit, Vocabulary
 from sapwood.scheduler.view import view_cache
-from sapwood.worker.barrier import Gate
+from sapwood.worker.barrier import UpdateBarrier
 from sapwood.worker.calls import Calls, attempt
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
@@ -16,10 +16,10 @@ from sapwood.worker.profiler import Profiler
 def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
     """`calls` are those that run on every rank."""
     profiler = Profiler(worker.runner.device)
-    gate = Gate(worker, lambda events: channel.send(Events(events)))
+    barrier = UpdateBarrier(worker, lambda events: channel.send(Events(events)))
     methods: Calls = calls | {
         "flush_cache": worker.flush_cache,
-        **gate.calls(),
+        **barrier.calls(),
         "start_profile": profiler.start,
         "stop_profile": profiler.stop,
         "view_cache": partial(view_cache, worker.scheduler.cache, worker.sequence_of),
@@ -30,11 +30,11 @@ def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
         while worker.is_idle or channel.has_message():
             match channel.receive(Command):
                 case Submit(requests):
-                    gate.submit(requests)
+                    barrier.submit(requests)
                 case Vocabulary() as vocabulary:
-                    worker.guides.learn(vocabulary)
+                    worker.grammars.learn(vocabulary)
                 case Abort(request_ids):
-                    channel.send(Events(gate.abort(request_ids)))
+                    channel.send(Events(barrier.abort(request_ids)))
                 case Call(method, arguments):
                     channel.send(attempt(methods[method], arguments))
         if events := worker.step():

@@ -4,7 +4,7 @@ import torch
 pytest.importorskip("sapwood.kernels.cpu._native")
 
 from sapwood.kernels.cpu.ops import CpuOps
-from sapwood.kernels.interface import Adapters, Experts, Norm, Routing
+from sapwood.kernels.interface import Experts, LoraSlots, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize, round_inputs
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
@@ -303,7 +303,7 @@ def test_adapters(kernels, part_rows, rank, gated, dtype, scheme):
     ranks = torch.tensor([rank, 3, 0], dtype=torch.int32)
     for slot, own in enumerate(ranks):
         down[slot, :, own:], up[slot, :, own:] = 0, 0
-    adapters = Adapters(down.to(dtype), up.to(dtype), ranks, part_rows)
+    adapters = LoraSlots(down.to(dtype), up.to(dtype), ranks, part_rows)
     slots, bias = torch.arange(21, dtype=torch.int32) % 4 - 1, torch.randn(rows)
     residual = torch.randn(21, rows // (1 + gated))
     options = {"norm": make_norm(inputs, dtype), "gated": gated}

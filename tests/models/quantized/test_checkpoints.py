@@ -15,7 +15,7 @@ from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import read_config
 from sapwood.models.linear import Part
 from sapwood.models.loader import load_model, read_checkpoint
-from sapwood.models.quantized.description import describe
+from sapwood.models.quantized.config import describe
 from sapwood.models.quantized.quantizer import choose_quantizer
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
 from sapwood.models.shard import Shard
@@ -268,9 +268,9 @@ def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
 
 
 def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
-    from sapwood.models.fallback.reference import Judge
+    from sapwood.models.fallback.reference import Reference
 
-    judge = Judge(Settings(configured(tmp_path, {"ignore": ["layers.0"]})))
+    judge = Reference(Settings(configured(tmp_path, {"ignore": ["layers.0"]})))
     judge.compare([1, 2], [[(0.0, 3)]], "float32", "cpu")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.text.controls import Controls
 from sapwood.text.messages import MediaPart, Turn, checked_documents, checked_turns, text_of
 from sapwood.text.tools.formats import ToolFormat
@@ -20,7 +20,7 @@ class ChatPrompt:
     begun_turn: str  # the final message's text, if the output continues it
 
 
-def template_of(core: Core) -> ChatTemplate:
+def template_of(core: Core) -> JinjaTemplate:
     if core.tokenizer is None:
         raise RequestError("messages", "need a tokenizer: start without --skip-tokenizer-init")
     if core.chat_template is None:

@@ -1,6 +1,6 @@
 """Changes the weights of every replica, and releases and resumes their memory.
 
-    stage and check | close the gate, wait for earlier requests | write | open the gate
+    stage and check | close the barrier, wait for earlier requests | write | open the barrier
 
 Only writing changes anything, and a worker undoes a write that fails. So a refused update leaves
 the old weights serving.
@@ -180,13 +180,13 @@ class WeightUpdates:
     def _gate_closed(self, *, aborts: bool = False) -> Iterator[None]:
         """Within it no request runs, no KV is cached, and no replacement joins the workers."""
         try:
-            if aborts:  # behind the gate, or a client's retry could slip in and be waited for
-                self._workers.call(Call("close_gate"))
+            if aborts:  # behind the barrier, or a client's retry could slip in and be waited for
+                self._workers.call(Call("close_barrier"))
                 self._core.abort()
             while True:
                 # Not held while waiting, since a pause may be what ends the wait.
                 with self._workers.changing:
-                    is_empty = self._workers.call_each(Call("close_gate"))
+                    is_empty = self._workers.call_each(Call("close_barrier"))
                     if all(is_empty.values()):
                         for index in is_empty:
                             self._workers.dispatcher.forget_cache(index)
@@ -199,7 +199,7 @@ class WeightUpdates:
     def _open_gate(self) -> None:
         if not self.released:
             with suppress(WorkerError):
-                self._workers.call(Call("open_gate"))
+                self._workers.call(Call("open_barrier"))
 
     def _require_weights(self, field: str) -> None:
         if "weights" in self.released:

@@ -20,8 +20,8 @@ from sapwood.text.media import MediaError
 from sapwood.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from sapwood.models.vision.family import Features, Vision
-    from sapwood.text.media.reader import Reader
+    from sapwood.models.vision.family import TowerInput, Vision
+    from sapwood.text.media.reader import MediaReader
 
 MAX_ITEMS = 1024  # in one prompt
 
@@ -66,11 +66,11 @@ class Media:
         """Above every id that a prompt may hold before `expand`, given the model's own."""
         return max(own_size, max(self._kinds) + 1)
 
-    def reader(self, *, is_trusted: bool = False) -> "Reader":
+    def reader(self, *, is_trusted: bool = False) -> "MediaReader":
         """One for each request, whose limits its prompts then share."""
-        from sapwood.text.media.reader import Reader
+        from sapwood.text.media.reader import MediaReader
 
-        return Reader(self._settings, is_trusted=is_trusted)
+        return MediaReader(self._settings, is_trusted=is_trusted)
 
     def expand(
         self,
@@ -79,7 +79,7 @@ class Media:
         video_data: object,
         modalities: object,
         max_tokens: int,
-        reader: "Reader",
+        reader: "MediaReader",
     ) -> Expanded:
         """Blocks. Raises RequestError, as soon as the media alone are over `max_tokens`."""
         pairs = self._paired(token_ids, self._items(image_data, video_data, modalities))
@@ -126,7 +126,7 @@ class Media:
         return sorted(pairs, key=lambda pair: pair[0])
 
     def _add(
-        self, prompt: "_Prompt", item: _Item, token_id: int, max_tokens: int, reader: "Reader"
+        self, prompt: "_Prompt", item: _Item, token_id: int, max_tokens: int, reader: "MediaReader"
     ) -> None:
         # The original LLaVA's placeholder has no embedding, nor a logit for a penalty to act on.
         filler = token_id if self._vision.image_text is None else 0
@@ -178,7 +178,7 @@ class _Prompt:
         self._next_position = max(self._next_position, int(positions.max()) + 1)
         self.length += len(token_ids)
 
-    def add_features(self, features: "Features", token_id: int) -> None:
+    def add_features(self, features: "TowerInput", token_id: int) -> None:
         if not features.length:  # all that was left of a thin image once its padding was cropped
             return
         inputs = {name: Array.of(array) for name, array in features.inputs.items()}

@@ -9,8 +9,8 @@ import jinja2
 from sapwood.models.checkpoint import fetch_pinned, read_json
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.text.chat import ChatTemplate
-from sapwood.text.layouts import LAYOUTS, Layout
+from sapwood.text.chat import JinjaTemplate
+from sapwood.text.layouts import LAYOUTS, ChatLayout
 from sapwood.text.reasoning import REASONING_FORMATS, REASONING_SIGNS
 from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
 from sapwood.text.tools.formats import TOOL_FORMATS, TOOL_SIGNS
@@ -23,7 +23,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 Fields = dict[str, Any]  # of a ChatTemplate
 
 
-def load_text(settings: Settings) -> tuple[Tokenizer | None, ChatTemplate | None]:
+def load_text(settings: Settings) -> tuple[Tokenizer | None, JinjaTemplate | None]:
     if settings.skip_tokenizer_init:
         return None, None
     file = Path(settings.tokenizer_path).expanduser()
@@ -47,7 +47,7 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
 
 def _chat_template(
     settings: Settings, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer
-) -> ChatTemplate | None:
+) -> JinjaTemplate | None:
     given = settings.chat_template
     try:
         fields = _given_template(given) if given else _own_template(folder, config)
@@ -72,7 +72,7 @@ def _chat_template(
                 raise StartupError(f"{_DEFAULTS_FLAG}: there is no template; pass --chat-template")
             return None
         fields |= parsers
-        template = ChatTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
+        template = JinjaTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
         if all(map(template.drops, _ASKING_ROLES)):
             raise ValueError("it never writes the content of `messages`")
         if unread := defaults.keys() - template.variables:
@@ -113,7 +113,7 @@ def _given_template(name: str) -> Fields:
     content = read_json(file)
     if "chat_template" in content:
         return _of_config(content)
-    return _of_layout(Layout.from_json(content))
+    return _of_layout(ChatLayout.from_json(content))
 
 
 def _own_template(folder: Path, config: Mapping[str, Any]) -> Fields:
@@ -139,7 +139,7 @@ def _of_config(config: Mapping[str, Any]) -> Fields:
     return fields
 
 
-def _of_layout(layout: Layout) -> Fields:
+def _of_layout(layout: ChatLayout) -> Fields:
     return {
         "source": layout.source,
         "stop": layout.stop,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu._native import PAGE_SIZE, Type
-from sapwood.kernels.interface import Adapters, LayerCache, Norm, Routing
+from sapwood.kernels.interface import LayerCache, LoraSlots, Norm, Routing
 
 _Values = tuple[int, Type]
 
@@ -47,7 +47,7 @@ def norm_of(norm: Norm | None, *shape: int) -> tuple[_Values, float, _Values, bo
 
 
 def adapters_of(
-    adapters: Adapters, slots: Tensor, num_tokens: int, num_members: int, outputs: int, inputs: int
+    adapters: LoraSlots, slots: Tensor, num_tokens: int, num_members: int, outputs: int, inputs: int
 ) -> tuple[_Values, int, int, int, int, list[int], int, int, int]:
     down, up, ranks, part_rows = adapters
     num_slots, rank = len(ranks), up.shape[2]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of
-from sapwood.kernels.cpu.tiles import Layout, lay_out, lay_out_alike, sight
+from sapwood.kernels.cpu.tiles import TileArrays, lay_out, lay_out_alike, sight
 from sapwood.kernels.interface import Attend, Heads, LayerCache
 from sapwood.protocol.plan import Plan
 
@@ -16,7 +16,7 @@ _TASKS_PER_THREAD = 4  # so that the threads finish close together
 
 class _Work(NamedTuple):
     arguments: tuple[int, int, int, int, int, int, int]
-    layout: Layout  # the arguments point into these two
+    layout: TileArrays  # the arguments point into these two
     parts: Tensor
     num_seen: int  # positions, by each token
 
@@ -41,16 +41,16 @@ class CpuAttention:
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        return _Step(self, plan)
+        return _CpuAttend(self, plan)
 
-    def lay_out(self, plan: Plan, window: int | None) -> Layout:
+    def lay_out(self, plan: Plan, window: int | None) -> TileArrays:
         if self._deterministic:
             return lay_out_alike(plan, window)
         num_spans = -(-_TASKS_PER_THREAD * self.kernels.num_threads // self.heads.num_kv)
         return lay_out(plan, num_spans, window)
 
 
-class _Step:
+class _CpuAttend:
     def __init__(self, attention: CpuAttention, plan: Plan) -> None:
         self._attention = attention
         self._plan = plan

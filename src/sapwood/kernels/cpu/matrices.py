@@ -45,7 +45,7 @@ class Kind(NamedTuple):
         return min(self.group_size or self.shape[-1], self.shape[-1])
 
 
-class Packed(NamedTuple):
+class PackedMatrix(NamedTuple):
     matrix: Matrix
     storage: Tensor  # which `matrix` points into
     outputs: int  # after gating
@@ -64,7 +64,7 @@ class Matrices:
 
     def pack(
         self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
-    ) -> Packed:
+    ) -> PackedMatrix:
         kind = _kind_of(weight, exact)
         count, rows, inputs = (1, *kind.shape)[-3:]
         outputs = rows // 2 if gated else rows
@@ -73,11 +73,11 @@ class Matrices:
         self._kernels.place(matrix, storage.data_ptr(), self._last_packed)
         self._last_packed = matrix
         order = torch.empty(inputs, dtype=torch.int64) if kind.is_ordered else None
-        packed = Packed(matrix, storage, outputs, inputs, gated, count, order, kind)
+        packed = PackedMatrix(matrix, storage, outputs, inputs, gated, count, order, kind)
         self.overwrite(packed, weight)
         return packed
 
-    def overwrite(self, matrix: Packed, weight: Tensor | Quantized) -> None:
+    def overwrite(self, matrix: PackedMatrix, weight: Tensor | Quantized) -> None:
         kind = matrix.kind
         if (new := _kind_of(weight, kind.format is Format.float32)) != kind:
             raise ValueError(f"a matrix of {kind} cannot be overwritten with one of {new}")
@@ -93,7 +93,7 @@ class Matrices:
         for member in _members(matrix, values, scales):
             self._kernels.pack(matrix.matrix, *member)
 
-    def unpack(self, matrix: Packed) -> Tensor | Quantized:
+    def unpack(self, matrix: PackedMatrix) -> Tensor | Quantized:
         kind, inputs = matrix.kind, matrix.inputs
         is_int4, rows = kind.format is Format.int4_groups, kind.shape[:-1]
         values = torch.empty(
@@ -149,7 +149,9 @@ def _two_to_a_byte(values: Tensor) -> Tensor:
     return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
 
 
-def _members(matrix: Packed, values: Tensor, scales: Tensor | None) -> list[tuple[int, int, int]]:
+def _members(
+    matrix: PackedMatrix, values: Tensor, scales: Tensor | None
+) -> list[tuple[int, int, int]]:
     """Each member's index, and the addresses of its share of two contiguous tensors."""
     count = matrix.num_stacked
 

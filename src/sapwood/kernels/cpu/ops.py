@@ -13,13 +13,13 @@ from sapwood.kernels.cpu.arguments import (
     strided,
     values_of,
 )
-from sapwood.kernels.cpu.matrices import Matrices, Packed
+from sapwood.kernels.cpu.matrices import Matrices, PackedMatrix
 from sapwood.kernels.interface import (
     Activation,
-    Adapters,
     ExpertAdapters,
     Experts,
     LayerCache,
+    LoraSlots,
     Norm,
 )
 
@@ -27,7 +27,7 @@ _ACTIVATIONS = {each.name: each for each in _native.Activation}
 
 
 class CpuOps(Matrices):
-    def embed(self, weight: Packed, token_ids: Tensor) -> Tensor:
+    def embed(self, weight: PackedMatrix, token_ids: Tensor) -> Tensor:
         count = len(token_ids)
         out = torch.empty(count, weight.inputs, dtype=torch.float32)
         ids = address(token_ids, (count,), torch.int32)
@@ -50,7 +50,7 @@ class CpuOps(Matrices):
     def linear(
         self,
         x: Tensor,
-        weight: Packed,
+        weight: PackedMatrix,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -83,9 +83,9 @@ class CpuOps(Matrices):
     def lora(
         self,
         x: Tensor,
-        weight: Packed,
+        weight: PackedMatrix,
         bias: Tensor | None,
-        adapters: Adapters,
+        adapters: LoraSlots,
         adapter_slots: Tensor,
         *,
         norm: Norm | None = None,
@@ -106,7 +106,7 @@ class CpuOps(Matrices):
             update=update,
         )
 
-    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+    def low_rank(self, x: Tensor, adapters: LoraSlots, adapter_slots: Tensor) -> Tensor:
         rows, count = len(x), adapters.num_members
         outputs, inputs = adapters.up.shape[1], adapters.down.shape[3]
         out = x.new_empty((rows, count * outputs))
@@ -118,7 +118,7 @@ class CpuOps(Matrices):
         )
         return out
 
-    def linear_by_head(self, x: Tensor, weights: Packed) -> Tensor:
+    def linear_by_head(self, x: Tensor, weights: PackedMatrix) -> Tensor:
         out = x.new_empty((len(x), weights.num_stacked, weights.outputs))
         self._multiply_heads(x.unflatten(1, (weights.num_stacked, -1)), weights, out)
         return out.flatten(1)
@@ -201,7 +201,7 @@ class CpuOps(Matrices):
         cache: LayerCache,
         slots: Tensor,
         norm: Norm,
-        key_weights: Packed,
+        key_weights: PackedMatrix,
     ) -> Tensor:
         _, _, latent_size, plain_size, _, num_heads, _, _ = key_weights
         num_tokens, rotary_size = len(queries), cache.keys.shape[-1]
@@ -227,7 +227,7 @@ class CpuOps(Matrices):
         )
         return out
 
-    def _multiply_heads(self, x: Tensor, weights: Packed, out: Tensor) -> None:
+    def _multiply_heads(self, x: Tensor, weights: PackedMatrix, out: Tensor) -> None:
         """Both are [tokens, heads, size]."""
         matrix, _, outputs, inputs, _, count, _, _ = weights
         rows = len(x)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sapwood.kernels.spans import find_spans
+from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import Ints, Plan
 
 # Enough tokens to repay fetching a block of keys, and few enough that their state stays in cache.
@@ -17,14 +17,14 @@ _FAR = 1 << 29  # beyond any position, and twice it fits 32 bits
 _BLOCK_KEYS = 256  # `kBlockKeys` of csrc/attention.h
 
 
-class _Span(NamedTuple):
+class _KeySpan(NamedTuple):
     tokens: list[int]
     table_offset: int
     begin: int
     end: int
 
 
-class Layout(NamedTuple):
+class TileArrays(NamedTuple):
     """The arrays of `Attention` in csrc/level.h."""
 
     spans: Ints  # [spans, (first reader, readers, table offset, begin, end)]
@@ -40,7 +40,7 @@ def sight(plan: Plan, window: int | None) -> tuple[int, int]:
     return ahead, behind + ahead
 
 
-def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
+def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> TileArrays:
     """Cuts long spans further, until there are about `num_wanted` of similar cost."""
     whole = _strips(plan)
     if window is not None:
@@ -50,7 +50,7 @@ def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> Layout:
     return _as_arrays(pieces, plan, window)
 
 
-def lay_out_alike(plan: Plan, window: int | None = None) -> Layout:
+def lay_out_alike(plan: Plan, window: int | None = None) -> TileArrays:
     """Gives each token one span, whose blocks start at the same positions in any step.
 
     Keys that a token cannot see add exact zeros, so its result then has the same bits whatever the
@@ -62,13 +62,13 @@ def lay_out_alike(plan: Plan, window: int | None = None) -> Layout:
     return _as_arrays(spans, plan, window)
 
 
-def _as_arrays(spans: list[_Span], plan: Plan, window: int | None) -> Layout:
+def _as_arrays(spans: list[_KeySpan], plan: Plan, window: int | None) -> TileArrays:
     ahead, _ = sight(plan, window)
     tokens = np.array([token for span in spans for token in span.tokens])
     parts = tokens.argsort(kind="stable").argsort()  # so that each token's lie together
     first_readers = accumulate((len(span.tokens) for span in spans), initial=0)
     table = [(at, len(span.tokens), *span[1:]) for span, at in zip(spans, first_readers)]  # noqa: B905
-    return Layout(
+    return TileArrays(
         np.array(table, np.int32),
         np.stack([tokens, plan.positions[tokens] + ahead, parts], axis=1, dtype=np.int32),
         np.ascontiguousarray(plan.pages, np.int32),
@@ -76,19 +76,19 @@ def _as_arrays(spans: list[_Span], plan: Plan, window: int | None) -> Layout:
     )
 
 
-def _strips(plan: Plan) -> list[_Span]:
+def _strips(plan: Plan) -> list[_KeySpan]:
     """Spans, cut across their tokens. A causal chunk's own each stop at their last token's key."""
-    spans, lists, _ = find_spans(plan)
+    spans, lists, _ = find_key_spans(plan)
     tokens, strips = lists.tolist(), []
     for index, (first, count, table, begin, end) in enumerate(spans.T.tolist()):
         for before in range(0, count, _MAX_READERS):
             through = min(count, before + _MAX_READERS)
             stop = end if index < len(plan.groups) or not plan.causal else end - count + through
-            strips.append(_Span(tokens[first + before : first + through], table, begin, stop))
+            strips.append(_KeySpan(tokens[first + before : first + through], table, begin, stop))
     return strips
 
 
-def _within(window: int, spans: list[_Span], plan: Plan, unit: int) -> list[_Span]:
+def _within(window: int, spans: list[_KeySpan], plan: Plan, unit: int) -> list[_KeySpan]:
     """Drops each run of `unit` positions that none of a span's readers sees."""
     positions, trimmed = plan.positions.tolist(), []
     for span in spans:
@@ -103,10 +103,10 @@ def _within(window: int, spans: list[_Span], plan: Plan, unit: int) -> list[_Spa
     return trimmed
 
 
-def _cut(span: _Span, max_pairs: int, page_size: int) -> list[_Span]:
+def _cut(span: _KeySpan, max_pairs: int, page_size: int) -> list[_KeySpan]:
     length = max(_MIN_SPAN_POSITIONS, max_pairs // len(span.tokens))
     length += -length % page_size
     return [
-        _Span(span.tokens, span.table_offset, begin, min(span.end, begin + length))
+        _KeySpan(span.tokens, span.table_offset, begin, min(span.end, begin + length))
         for begin in range(span.begin, span.end, length)
     ]

@@ -8,13 +8,13 @@ from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import lora, shapes
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
-from sapwood.kernels.interface import Adapters, Norm
+from sapwood.kernels.interface import LoraSlots, Norm
 
 
 class Rows(NamedTuple):
     """A product's rows: one for each token and member of the stack, or for each listed pair."""
 
-    adapters: Adapters
+    adapters: LoraSlots
     slots: Tensor  # by token
     lists: Lists | None = None
 

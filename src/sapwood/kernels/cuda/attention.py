@@ -51,7 +51,7 @@ class TritonAttention:
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
-        self._last: tuple[object, tiles.Layout] | None = None
+        self._last: tuple[object, tiles.TileLayout] | None = None
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         narrow, wide = self._kinds

@@ -19,10 +19,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import pointwise, products, quantized, rounding, shapes, tiled
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.packing import Packed
+from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import Activation, Norm
 
-Weight = Tensor | Packed
+Weight = Tensor | PackedQuantized
 
 
 class Ending(NamedTuple):
@@ -66,7 +66,7 @@ class Products:
 
     def multiply(self, x: Tensor, weight: Weight, norm: Norm | None, ending: Ending) -> Tensor:
         """`norm` is an RMS norm, and is given only where `fuses_norm`."""
-        if isinstance(weight, Packed):
+        if isinstance(weight, PackedQuantized):
             return self._multiply_quantized(x, weight, norm, ending)
         (num_rows, in_width), (bias, gated, activation, residual, _) = x.shape, ending
         if num_rows <= self.max_vector_rows:
@@ -92,29 +92,30 @@ class Products:
         if self.invariant:  # an adapter needs the norm apart, which rounds otherwise
             return False
         return num_rows <= self.max_vector_rows or (
-            isinstance(weight, Packed) and (weight.multiplies_bytes or weight.order is not None)
+            isinstance(weight, PackedQuantized)
+            and (weight.multiplies_bytes or weight.order is not None)
         )
 
     def by_head(self, x: Tensor, weights: Weight, out: Tensor) -> None:
         """Both are [tokens, heads, size], with any strides."""
-        if self.invariant or isinstance(weights, Packed):
+        if self.invariant or isinstance(weights, PackedQuantized):
             self._tiled(x, None, weights, Ending(), out)
         else:
             torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
 
     def by_pair(
-        self, x: Tensor, stack: Packed, norm: Norm | None, ending: Ending, chosen: Tensor
+        self, x: Tensor, stack: PackedQuantized, norm: Norm | None, ending: Ending, chosen: Tensor
     ) -> Tensor:
         """A row for each pair. `x` has one for each pair too, or for each token."""
         return self._quantized_vector(x, stack, norm, ending, chosen)
 
-    def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
+    def by_list(self, x: Tensor, stack: PackedQuantized, ending: Ending, lists: Lists) -> Tensor:
         """The same, for pairs that have been listed."""
         out = ending.result(x, lists.num_pairs, stack.shape[1])
         x, scales = self._inputs(x, stack, None) if stack.multiplies_bytes else (x, None)
         return self._tiled(x, scales, stack, ending, out, lists)
 
-    def widen(self, weight: Packed, row_ids: Tensor | None = None) -> Tensor:
+    def widen(self, weight: PackedQuantized, row_ids: Tensor | None = None) -> Tensor:
         """Its columns stay in the order in which they are stored."""
         num_rows = len(weight.values if row_ids is None else row_ids)
         out = weight.values.new_empty(num_rows, weight.in_width, dtype=weight.dtype)
@@ -128,7 +129,7 @@ class Products:
         return out
 
     def _multiply_quantized(
-        self, x: Tensor, weight: Packed, norm: Norm | None, ending: Ending
+        self, x: Tensor, weight: PackedQuantized, norm: Norm | None, ending: Ending
     ) -> Tensor:
         (num_rows, in_width), num_weight_rows = x.shape, len(weight.values)
         if weight.order is not None:
@@ -142,7 +143,7 @@ class Products:
         return self._tiled(x, None, weight, ending, ending.result(x, num_rows, num_weight_rows))
 
     def _multiply_bytes(
-        self, x: Tensor, weight: Packed, norm: Norm | None, ending: Ending
+        self, x: Tensor, weight: PackedQuantized, norm: Norm | None, ending: Ending
     ) -> Tensor:
         (rounded, scales), sizes = self._inputs(x, weight, norm), (len(x), len(weight.values))
         if weight.group or not self.launch.card.is_hopper_class:
@@ -156,7 +157,9 @@ class Products:
         out = ending.result(x, *sizes)
         return self._matrix(rounded, scales, weight.values, weight.scales, ending, out)
 
-    def _inputs(self, x: Tensor, weight: Packed, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+    def _inputs(
+        self, x: Tensor, weight: PackedQuantized, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Rounded, with their scales, or else in the matrix's order."""
         num_rows, width = x.shape
         if weight.multiplies_bytes:
@@ -192,7 +195,7 @@ class Products:
     def _quantized_vector(
         self,
         x: Tensor,
-        weight: Packed,
+        weight: PackedQuantized,
         norm: Norm | None,
         ending: Ending,
         chosen: Tensor | None = None,
@@ -257,7 +260,7 @@ class Products:
         card, (num_weight_rows, in_width) = self.launch.card, weight.shape[-2:]
         values, scales, group, has_zeros = (
             (weight.values, weight.scales, weight.group, weight.has_zeros)
-            if isinstance(weight, Packed)
+            if isinstance(weight, PackedQuantized)
             else (weight, None, 0, False)
         )
         num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))

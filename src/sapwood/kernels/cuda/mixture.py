@@ -9,7 +9,7 @@ from sapwood.kernels.cuda import routing, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
-from sapwood.kernels.cuda.packing import Packed
+from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 
 _UNROUNDED = Ending(dtype=torch.float32)
@@ -36,7 +36,7 @@ def mix_by_pair(
         logits = products.multiply(x, experts.router, norm, _UNROUNDED)
     chosen, shares = _route(launch, logits, experts)
     up, down = shapes.pair_shapes(width, inner_width, num_chosen)
-    if isinstance(experts.gate_up, Packed):
+    if isinstance(experts.gate_up, PackedQuantized):
         ending = Ending(gated=True, activation=experts.activation)
         inner = products.by_pair(x, experts.gate_up, norm, ending, chosen)
     else:
@@ -50,7 +50,7 @@ def mix_by_pair(
             num_warps=up.num_warps,
         )
     out = torch.empty_like(x) if residual is None else residual
-    if isinstance(experts.down, Packed):
+    if isinstance(experts.down, PackedQuantized):
         pairs = products.by_pair(inner, experts.down, None, Ending(), chosen)
         return _sum_pairs(launch, pairs, shares, chosen, None, residual, out)
     launch(
@@ -111,7 +111,7 @@ def _multiply_listed(
     products: Products, x: Tensor, stack: Weight, ending: Ending, lists: Lists
 ) -> Tensor:
     """A row for each pair. `x` has one for each pair too, or for each token."""
-    if isinstance(stack, Packed):
+    if isinstance(stack, PackedQuantized):
         return products.by_list(x, stack, ending, lists)
     (num_experts, num_weight_rows, in_width), num_pairs = stack.shape, lists.num_pairs
     shape = shapes.listed_shape(products.launch.card, lists.usual_length, in_width, x.itemsize)

@@ -8,13 +8,13 @@ from sapwood.kernels.cuda import mixture, packing, pointwise
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
-from sapwood.kernels.cuda.packing import Packed
+from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import (
     Activation,
-    Adapters,
     ExpertAdapters,
     Experts,
     LayerCache,
+    LoraSlots,
     Norm,
     Quantized,
 )
@@ -38,10 +38,10 @@ class TritonOps:
         copy_tensors(matrix, self.pack(weight))
 
     def unpack(self, matrix: Weight) -> Tensor | Quantized:
-        return packing.unpack(matrix) if isinstance(matrix, Packed) else matrix
+        return packing.unpack(matrix) if isinstance(matrix, PackedQuantized) else matrix
 
     def embed(self, weight: Weight, token_ids: Tensor) -> Tensor:
-        if not isinstance(weight, Packed):
+        if not isinstance(weight, PackedQuantized):
             return weight.index_select(0, token_ids)
         rows = self._products.widen(weight, token_ids)
         if weight.order is None:
@@ -83,7 +83,7 @@ class TritonOps:
         x: Tensor,
         weight: Weight,
         bias: Tensor | None,
-        adapters: Adapters,
+        adapters: LoraSlots,
         adapter_slots: Tensor,
         *,
         norm: Norm | None = None,
@@ -97,7 +97,7 @@ class TritonOps:
             self._products, x, weight, norm, ending, Rows(adapters, adapter_slots)
         )
 
-    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+    def low_rank(self, x: Tensor, adapters: LoraSlots, adapter_slots: Tensor) -> Tensor:
         by_member = x.view(-1, adapters.down.shape[3])
         update = add_update(
             self._products, by_member, None, Ending(), Rows(adapters, adapter_slots)

@@ -15,7 +15,7 @@ from sapwood.kernels.interface import Quantized
 RUN = 32
 
 
-class Packed(NamedTuple):
+class PackedQuantized(NamedTuple):
     values: Tensor  # int8, int32 words, or e4m3, which is uint8 on a card that lacks the type
     scales: Tensor  # float32 [rows, groups], or [rows, groups, 2] with each one's zero point
     order: Tensor | None  # int64
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
         return self.rounds_inputs and self.values.dtype != torch.uint8
 
 
-def pack(weight: Quantized, card: Card) -> Packed:
+def pack(weight: Quantized, card: Card) -> PackedQuantized:
     values, in_width = weight.values, weight.shape[-1]
     if weight.group_width < in_width and weight.group_size % RUN:
         raise ValueError(f"group_size: {weight.group_size} is not a multiple of {RUN}")
@@ -62,7 +62,7 @@ def pack(weight: Quantized, card: Card) -> Packed:
         padded = (low | high << 4).movedim(-3, -1).flatten(-4).view(torch.int32)
     elif values.dtype == torch.int8 or card.has_e4m3:
         padded = padded.view(values.dtype)
-    return Packed(
+    return PackedQuantized(
         padded,
         _pack_scales(weight.scales, weight.zeros),
         None if weight.order is None else weight.order.long().contiguous(),
@@ -75,7 +75,7 @@ def pack(weight: Quantized, card: Card) -> Packed:
     )
 
 
-def unpack(matrix: Packed) -> Quantized:
+def unpack(matrix: PackedQuantized) -> Quantized:
     values = matrix.values
     if matrix.bits == 4:
         pairs = values.view(torch.uint8).unflatten(-1, (-1, 4, 2, 2)).movedim(-1, -3)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.kernels.cuda.shapes import TileShape
-from sapwood.kernels.spans import find_spans
+from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
 HEADER_INTS = 4
@@ -37,16 +37,16 @@ class TileKind(NamedTuple):
     num_wanted: int  # this many tiles, each run for every KV head, fill the card
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     packed: Ints
     num_tiles: list[int]  # narrow, wide
     num_parts: int
     positions: Ints  # a view of `packed`: nothing else depends on a token's place in its page
 
 
-def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> Layout:
+def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> TileLayout:
     num_real, num_groups = len(plan.token_ids), len(plan.groups)
-    spans, lists, parents = find_spans(plan)
+    spans, lists, parents = find_key_spans(plan)
     firsts, counts, tables, key_starts, key_ends = spans
 
     # Across tokens. In a causal chunk's own span, each strip stops at its last token's key.
@@ -112,7 +112,7 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     sections = header, tokens.ravel(), lists, plan.pages, tiles.ravel()
     packed = np.concatenate(sections, dtype=np.int32)
     positions = packed[HEADER_INTS::TOKEN_INTS][:num_real]
-    return Layout(packed, [num_narrow, num_wide], int(stored_parts.sum()), positions)
+    return TileLayout(packed, [num_narrow, num_wide], int(stored_parts.sum()), positions)
 
 
 def max_parts(num_tokens: int, kinds: list[TileKind]) -> int:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from sapwood.kernels.interface import (
     Activation,
-    Adapters,
     ExpertAdapters,
     Experts,
     LayerCache,
+    LoraSlots,
     Norm,
     Ops,
     Quantized,
@@ -76,7 +76,7 @@ class ReferenceOps:
         x: Tensor,
         weight: Weight,
         bias: Tensor | None,
-        adapters: Adapters,
+        adapters: LoraSlots,
         adapter_slots: Tensor,
         *,
         norm: Norm | None = None,
@@ -88,7 +88,7 @@ class ReferenceOps:
         y = _multiply(x, weight, bias) + low_rank_update(x, adapters, adapter_slots)
         return finish(y, gated, activation, residual)
 
-    def low_rank(self, x: Tensor, adapters: Adapters, adapter_slots: Tensor) -> Tensor:
+    def low_rank(self, x: Tensor, adapters: LoraSlots, adapter_slots: Tensor) -> Tensor:
         members = enumerate(x.chunk(adapters.num_members, dim=1))
         return torch.cat(
             [low_rank_update(own, adapters, adapter_slots, i) for i, own in members], 1
@@ -202,7 +202,7 @@ def copy_tensors(target: Tensor | tuple[object, ...], source: Tensor | tuple[obj
 
 
 def low_rank_update(
-    x: Tensor, adapters: Adapters, adapter_slots: Tensor, member: int = 0
+    x: Tensor, adapters: LoraSlots, adapter_slots: Tensor, member: int = 0
 ) -> Tensor:
     """What each token's adapter adds to its product: [tokens, the matrix's rows]."""
     update = x.new_zeros(len(x), adapters.up.shape[1])

@@ -22,7 +22,7 @@ class StatusError(RuntimeError):
         self.status = status
 
 
-class Connection:
+class HttpClient:
     """Each request has a socket of its own, so any number of threads may share this."""
 
     def __init__(self, base_url: str, timeout_s: float, verify: str | bool | None = None) -> None:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sapwood.lang.backend.http import Connection, StatusError
+from sapwood.lang.backend.http import HttpClient, StatusError
 from sapwood.lang.backend.native import NativeBackend, Replies
 from sapwood.protocol.json import Json
 
@@ -23,7 +23,7 @@ class RuntimeEndpoint(NativeBackend):
     ) -> None:
         self.base_url = base_url
         self.owner: object = None  # a `Runtime`, whose server would stop if it were collected
-        self._connection = Connection(base_url, timeout, verify)
+        self._connection = HttpClient(base_url, timeout, verify)
         self._key = api_key or admin_api_key
         self._admin_key = admin_api_key or api_key
         model_info = json.loads(self._connection.call("GET", "/get_model_info", self._key))

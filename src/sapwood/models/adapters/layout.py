@@ -18,7 +18,7 @@ _FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_pro
 
 
 @dataclass(frozen=True)
-class Layout:
+class AdapterLayout:
     config: ModelConfig
     num_slots: int
     max_rank: int

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sapwood.models.adapters.config import CONFIG, AdapterConfig
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import is_router
 from sapwood.models.loader import arrange
@@ -20,7 +20,7 @@ _TOWER_HEAD = "tower.vit.head."  # SigLIP pools with it, and no vision family us
 Member = dict[str, Tensor]
 
 
-class Target(NamedTuple):
+class AdapterTarget(NamedTuple):
     name: str  # by which the adapter's config gives its rank and scale
     members: list[Member]  # several for a layer's experts; none if it cannot reach the logits
     outputs: int  # of one member
@@ -28,8 +28,8 @@ class Target(NamedTuple):
 
 
 def find_target(
-    key: str, module: str, shape: tuple[int, int], config: AdapterConfig, layout: Layout
-) -> Target:
+    key: str, module: str, shape: tuple[int, int], config: AdapterConfig, layout: AdapterLayout
+) -> AdapterTarget:
     """`shape` is the [outputs, inputs] that its tensors claim. Raises StartupError for `key`."""
     model = layout.config
     if module.removesuffix(".base_layer").endswith(".experts"):
@@ -53,7 +53,7 @@ def find_target(
             setting = config.leaves_out(module)
     modules = [each for member in members for each in member]
     if modules and (modules[0].startswith(_TOWER_HEAD) or modules[0] in model.family.idle_layers()):
-        return Target(name, [], *shape)
+        return AdapterTarget(name, [], *shape)
     if not modules or not all(each in layout.shapes for each in modules):
         raise StartupError(
             f"{key} is for no matrix that an adapter can change: was it made for another model?"
@@ -69,7 +69,7 @@ def find_target(
         )
     rows, columns = sum(layout.shapes[x][0] for x in members[0]), layout.shapes[modules[0]][1]
     is_table = modules[0] in layout.tables
-    return Target(name, members, *((columns, rows) if is_table else (rows, columns)))
+    return AdapterTarget(name, members, *((columns, rows) if is_table else (rows, columns)))
 
 
 def split(module: str, num_rows: int, config: ModelConfig) -> Member:
@@ -87,7 +87,7 @@ def split(module: str, num_rows: int, config: ModelConfig) -> Member:
 
 
 def _stacked_experts(
-    module: str, shape: tuple[int, int], config: AdapterConfig, layout: Layout
+    module: str, shape: tuple[int, int], config: AdapterConfig, layout: AdapterLayout
 ) -> tuple[str, list[Member]]:
     """PEFT wraps the module once for each tensor of it, and its keys name neither.
 

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.naming import find_target, split
 from sapwood.models.checkpoint import first_line
 from sapwood.models.linear import Update
-from sapwood.models.quantized.description import HEAD_MODULE
+from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.protocol.errors import StartupError
 
 _PREFIX = "base_model.model."
@@ -43,7 +43,7 @@ def digest_of(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
+def read_adapter(folder: Path, layout: AdapterLayout, dtype: torch.dtype) -> Contents:
     """The updates are copies. Raises StartupError."""
     config, contents = AdapterConfig.read(folder), Contents({}, {})
     halves: dict[str, dict[str, Keyed]] = defaultdict(dict)
@@ -75,7 +75,11 @@ def read_adapter(folder: Path, layout: Layout, dtype: torch.dtype) -> Contents:
 
 
 def _updates(
-    name: str, pair: dict[str, Keyed], config: AdapterConfig, layout: Layout, dtype: torch.dtype
+    name: str,
+    pair: dict[str, Keyed],
+    config: AdapterConfig,
+    layout: AdapterLayout,
+    dtype: torch.dtype,
 ) -> Iterator[tuple[str, Update]]:
     (down_key, down), (up_key, up) = pair["A"], pair["B"]
     target = find_target(down_key, name, (len(up), down.shape[1]), config, layout)

@@ -12,23 +12,25 @@ from sapwood.models.linear import Linear
 
 
 @dataclass
-class Call:
+class ForwardContext:
     """What the model's own code cannot pass down to its layers."""
 
     dtype: torch.dtype  # of the backend's activations
     adapter_slots: Tensor | None = None
 
 
-def adapt(module: Any, site: Site, linears: list[Linear], call: Call) -> None:
+def adapt(module: Any, site: Site, linears: list[Linear], call: ForwardContext) -> None:
     """`linears` are the site's. They hold only slots, and the module keeps its own matrices."""
-    kind = {"table": _Table, "router": _Router, "experts": _Experts}.get(site.role, _Layer)
+    kind = {"table": _AdaptedEmbedding, "router": _AdaptedRouter, "experts": _AdaptedExperts}.get(
+        site.role, _AdaptedLayer
+    )
     module.forward = kind(module, linears, call)
 
 
-class _Layer:
+class _AdaptedLayer:
     """Stands in for a module's `forward`, which alone runs unless it has adapters in this step."""
 
-    def __init__(self, module: Any, linears: list[Linear], call: Call) -> None:
+    def __init__(self, module: Any, linears: list[Linear], call: ForwardContext) -> None:
         self._module, self._plain = module, module.forward
         self._linears, self._call = linears, call
 
@@ -45,7 +47,7 @@ class _Layer:
         return self._linears[0].add_updates(rows, self._call.adapter_slots, y)
 
 
-class _Table(_Layer):
+class _AdaptedEmbedding(_AdaptedLayer):
     def _adapted(self, x: Tensor, *args: Any, **options: Any) -> Any:
         downs = self._linears[0].entry_downs
         assert downs is not None
@@ -54,13 +56,13 @@ class _Table(_Layer):
         return self._add_updates(low, self._plain(x, *args, **options))
 
 
-class _Router(_Layer):
+class _AdaptedRouter(_AdaptedLayer):
     def _adapted(self, x: Tensor, *args: Any, **options: Any) -> Any:
         with ProductsOf(self._module, self._add_updates):
             return self._plain(x, *args, **options)
 
 
-class _Experts(_Layer):
+class _AdaptedExperts(_AdaptedLayer):
     """None of transformers' ways to run experts tells which token a row is, so this is ours."""
 
     def _adapted(self, x: Tensor, *args: Any, **options: Any) -> Any:

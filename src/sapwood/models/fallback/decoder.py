@@ -15,7 +15,7 @@ from sapwood.kernels.interface import Batch, Ops
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
-from sapwood.models.fallback.adapting import Call, adapt
+from sapwood.models.fallback.adapting import ForwardContext, adapt
 from sapwood.models.fallback.probe import ATTENTION, Foreign
 from sapwood.models.fallback.source import load_source
 from sapwood.models.linear import Kind, Linear, Part, Stack, is_router
@@ -29,10 +29,10 @@ from sapwood.protocol.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-class _Linear(nn.Module):
+class _BackendLinear(nn.Module):
     """The backend's product in place of PyTorch's, which on a CPU has been left one thread."""
 
-    def __init__(self, linear: nn.Linear, packed: Linear, call: Call) -> None:
+    def __init__(self, linear: nn.Linear, packed: Linear, call: ForwardContext) -> None:
         super().__init__()
         self.packed, self._call = packed, call
         self.bias = linear.bias
@@ -45,7 +45,12 @@ class _Linear(nn.Module):
 
 class ForeignDecoder(Decoder):
     def __init__(
-        self, config: ModelConfig, family: Foreign, model: Any, weights: Weights, call: Call
+        self,
+        config: ModelConfig,
+        family: Foreign,
+        model: Any,
+        weights: Weights,
+        call: ForwardContext,
     ) -> None:
         self.config = config
         self.weights = weights
@@ -57,7 +62,7 @@ class ForeignDecoder(Decoder):
         self._looks = family.looks
         self._slot_holders: list[Linear] = []
         for name, site in family.modules.items():
-            if site and not isinstance(module := model.get_submodule(name), _Linear):
+            if site and not isinstance(module := model.get_submodule(name), _BackendLinear):
                 linears = site.linears(name, self.ops)
                 adapt(module, site, linears, call)
                 self._slot_holders += linears
@@ -144,7 +149,7 @@ def load_foreign(
     every_name = model.named_parameters(remove_duplicate=False)
     weights.aliases = {name: first_names[x] for name, x in every_name if first_names[x] != name}
     del first_names  # or it would keep every plain matrix
-    call = Call(weights.activation_dtype())
+    call = ForwardContext(weights.activation_dtype())
     for name, site in family.modules.items():
         module = model.get_submodule(name)
         if type(module) is nn.Linear and module.weight.dtype == dtype:
@@ -153,7 +158,7 @@ def load_foreign(
             kind = _kind_of(name, module is model.get_output_embeddings())
             packed = weights.linear(kind, Part.whole(own, *module.weight.shape))
             packed.module = name
-            model.set_submodule(name, _Linear(module, packed, call))
+            model.set_submodule(name, _BackendLinear(module, packed, call))
         elif settings.enable_deterministic_inference and site and site.role != "table":
             raise StartupError(
                 f"{config.architecture} runs on transformers' code, where {name} rounds by the "
@@ -163,7 +168,7 @@ def load_foreign(
     if call.dtype != dtype:
         model.float()
     for module in model.modules():
-        if isinstance(module, _Linear):
+        if isinstance(module, _BackendLinear):
             module.packed.bias = module.bias  # where it has come to lie
     for name, x in model.state_dict().items():
         if x.is_floating_point() and x.ndim and x.numel() and name not in weights.aliases:

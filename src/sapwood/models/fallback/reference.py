@@ -11,7 +11,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 
-class Judge:
+class Reference:
     def __init__(self, settings: Settings) -> None:
         """Loads no weights yet."""
         self._settings, self._source = settings, read_source(settings)
@@ -21,7 +21,9 @@ class Judge:
         if seeing and seeing.__name__ in self._source.architectures:
             self._model_class = seeing
         if self._model_class is None:
-            raise StartupError("transformers does not ship this model, so it cannot be the judge")
+            raise StartupError(
+                "transformers does not ship this model, so it cannot be the reference"
+            )
 
     @torch.inference_mode()
     def compare(

@@ -10,7 +10,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.config_files import read_config_files
-from sapwood.models.quantized.description import is_skip_list
+from sapwood.models.quantized.config import is_skip_list
 from sapwood.models.tensors import check_names, open_tensors
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings

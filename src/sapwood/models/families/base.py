@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Heads
 from sapwood.models.rope import Rope, read_rope
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 from sapwood.protocol.errors import StartupError
 
 Count = Annotated[int, Meta(gt=0)]
@@ -72,13 +72,13 @@ class Family(Struct, kw_only=True):
         """Those of a checkpoint that never run, so that an adapter's updates change nothing."""
         return frozenset()
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         if self.hidden_act not in _ACTIVATIONS:
             raise StartupError(
                 f"the model's hidden_act {self.hidden_act!r} is not supported: "
                 "try --model-impl transformers"
             )
-        return Design(activation=_ACTIVATIONS[self.hidden_act])
+        return ArchitectureSpec(activation=_ACTIVATIONS[self.hidden_act])
 
     def mlp_width(self) -> int:
         return self.intermediate_size
@@ -138,17 +138,17 @@ class Family(Struct, kw_only=True):
 
     def count_parameters(self) -> tuple[int, int]:
         """Of the layers' matrices: those that every token uses, and the routed experts'."""
-        hidden, heads, design = self.hidden_size, self.heads(), self.design()
+        hidden, heads, spec = self.hidden_size, self.heads(), self.spec()
         attention = 2 * hidden * (heads.num_query + heads.num_kv) * heads.size
-        if design.latent:
-            rank, query_rank, plain, rotary, value, _ = design.latent
+        if spec.latent:
+            rank, query_rank, plain, rotary, value, _ = spec.latent
             queries = heads.num_query * (plain + rotary)
             attention = query_rank * (hidden + queries) if query_rank else hidden * queries
             attention += hidden * (rank + rotary)
             attention += heads.num_query * (rank * (plain + value) + value * hidden)
-        dense = (2 + design.gated) * hidden * self.mlp_width()
+        dense = (2 + spec.gated) * hidden * self.mlp_width()
         always = self.num_hidden_layers * (attention + dense)
-        if (mixture := design.mixture) is None:
+        if (mixture := spec.mixture) is None:
             return always, 0
         shared = hidden * (mixture.num_experts + 3 * mixture.shared_width + mixture.shared_gate)
         routed = mixture.num_experts * 3 * hidden * mixture.width

@@ -6,7 +6,7 @@ from sapwood.kernels.interface import Routing
 from sapwood.models.families.base import Amount, Count, Implemented
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.rope import Positive
-from sapwood.models.spec import Design, Mixture
+from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
 class DeepseekV2(LatentFamily, kw_only=True):
@@ -29,8 +29,8 @@ class DeepseekV2(LatentFamily, kw_only=True):
     n_group: Count | None = None
     topk_group: Count | None = None
 
-    def design(self) -> Design:
-        return super().design()._replace(mixture=self.mixture())
+    def spec(self) -> ArchitectureSpec:
+        return super().spec()._replace(mixture=self.mixture())
 
     def mixture(self) -> Mixture:
         layers = frozenset(range(self.first_k_dense_replace, self.num_hidden_layers))

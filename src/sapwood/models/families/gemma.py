@@ -1,7 +1,7 @@
 """Gemma: GELU, norms that store their weight less 1, and embeddings scaled up."""
 
 from sapwood.models.families.base import Count, Family
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Gemma(Family, kw_only=True):
@@ -19,13 +19,13 @@ class Gemma(Family, kw_only=True):
     eos_token_id: int | list[int] | None = 1
     attention_bias: bool = False
 
-    def design(self) -> Design:
-        design = super().design()
-        return design._replace(
+    def spec(self) -> ArchitectureSpec:
+        spec = super().spec()
+        return spec._replace(
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
             norm="rms_plus_one",
             # The first releases say "gelu", but were trained with its approximation.
-            activation="gelu_tanh" if design.activation == "gelu" else design.activation,
+            activation="gelu_tanh" if spec.activation == "gelu" else spec.activation,
             embedding_scale=self.hidden_size**0.5,
         )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from sapwood.models.families.base import Count, LayerType
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.rope import Positive
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Gemma2(Gemma, kw_only=True):
@@ -28,9 +28,9 @@ class Gemma2(Gemma, kw_only=True):
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
         return raw | {"hidden_act": raw.get("hidden_activation") or "gelu_pytorch_tanh"}
 
-    def design(self) -> Design:
-        design = super().design()
-        return design._replace(
+    def spec(self) -> ArchitectureSpec:
+        spec = super().spec()
+        return spec._replace(
             post_norms=True,
             attention_cap=self.attn_logit_softcapping,
             logit_cap=self.final_logit_softcapping,

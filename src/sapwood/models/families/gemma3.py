@@ -10,7 +10,7 @@ from sapwood.models.config_files import one_spelling
 from sapwood.models.families.base import Count, Implemented, Stored
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.rope import Positive, Rope
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 from sapwood.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class Gemma3(Gemma2, kw_only=True):
             logger.warning("Gemma 3's vision tower is not loaded: this model will read only text")
         return super().arrange(kept)
 
-    def design(self) -> Design:
-        return super().design()._replace(head_norms=True)
+    def spec(self) -> ArchitectureSpec:
+        return super().spec()._replace(head_norms=True)
 
     def reach(self, window: int) -> int:
         return super().reach(window // 2 if self.use_bidirectional_attention else window)

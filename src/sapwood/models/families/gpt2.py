@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from sapwood.models.families.base import Count, Epsilon, Family, Stored, split_rows
 from sapwood.models.rope import NoRope, Rope
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Gpt2(Family, kw_only=True):
@@ -54,9 +54,9 @@ class Gpt2(Family, kw_only=True):
         width = self.hidden_size
         return split_rows(stored, "qkv_proj", q_proj=width, k_proj=width, v_proj=width)
 
-    def design(self) -> Design:
-        design = super().design()._replace(qkv_bias=True, output_bias=True, mlp_bias=True)
-        return design._replace(
+    def spec(self) -> ArchitectureSpec:
+        spec = super().spec()._replace(qkv_bias=True, output_bias=True, mlp_bias=True)
+        return spec._replace(
             norm="layer", gated=False, learned_positions=self.max_position_embeddings
         )
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.families.base import Count, Family, Implemented
-from sapwood.models.spec import Design, Latent
+from sapwood.models.spec import ArchitectureSpec, Latent
 
 
 class LatentFamily(Family, kw_only=True):
@@ -17,7 +17,7 @@ class LatentFamily(Family, kw_only=True):
     v_head_dim: Count | None = 128
     rope_interleave: bool | None = True
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         latent = Latent(
             self.kv_lora_rank,
             self.q_lora_rank,
@@ -26,7 +26,7 @@ class LatentFamily(Family, kw_only=True):
             self.v_head_dim or self.hidden_size // self.num_attention_heads,
             bool(self.rope_interleave),
         )
-        return super().design()._replace(latent=latent)
+        return super().spec()._replace(latent=latent)
 
     def heads(self) -> Heads:
         rank = self.kv_lora_rank

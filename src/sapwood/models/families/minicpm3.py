@@ -4,7 +4,7 @@ from sapwood.models.families.base import Count, Epsilon
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.families.minicpm import with_scalings
 from sapwood.models.rope import Positive
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class MiniCpm3(LatentFamily, kw_only=True):
@@ -27,6 +27,6 @@ class MiniCpm3(LatentFamily, kw_only=True):
     scale_depth: Positive | None = 1.4
     dim_model_base: Positive | None = 256.0
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         scalings = self.scale_emb, self.scale_depth, self.dim_model_base
-        return with_scalings(super().design(), self, *scalings)
+        return with_scalings(super().spec(), self, *scalings)

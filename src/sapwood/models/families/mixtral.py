@@ -5,7 +5,7 @@ from typing import ClassVar
 from sapwood.kernels.interface import Routing
 from sapwood.models.families.base import Count, Epsilon
 from sapwood.models.families.mistral import Mistral
-from sapwood.models.spec import Design, Mixture
+from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
 class Mixtral(Mistral, kw_only=True):
@@ -23,8 +23,8 @@ class Mixtral(Mistral, kw_only=True):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         layers = frozenset(range(self.num_hidden_layers))
         routing = Routing(self.num_experts_per_tok, renormalize=True)
         mixture = Mixture(layers, self.num_local_experts, self.intermediate_size, routing)
-        return super().design()._replace(mixture=mixture)
+        return super().spec()._replace(mixture=mixture)

@@ -1,7 +1,7 @@
 """Qwen2: biases on queries, keys and values, and an optional window on the later layers."""
 
 from sapwood.models.families.base import Count, Family, LayerType
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Qwen2(Family, kw_only=True):
@@ -16,8 +16,8 @@ class Qwen2(Family, kw_only=True):
     max_window_layers: int = 28  # despite its name, the number of leading layers without a window
     layer_types: list[LayerType] | None = None
 
-    def design(self) -> Design:
-        return super().design()._replace(qkv_bias=True)
+    def spec(self) -> ArchitectureSpec:
+        return super().spec()._replace(qkv_bias=True)
 
     def windows(self) -> list[int | None]:
         window = self.sliding_window if self.use_sliding_window else None

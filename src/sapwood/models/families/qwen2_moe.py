@@ -5,7 +5,7 @@ from typing import ClassVar
 from sapwood.kernels.interface import Routing
 from sapwood.models.families.base import Amount, Count
 from sapwood.models.families.qwen2 import Qwen2
-from sapwood.models.spec import Design, Mixture
+from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
 class Qwen2Moe(Qwen2, kw_only=True):
@@ -28,10 +28,10 @@ class Qwen2Moe(Qwen2, kw_only=True):
     decoder_sparse_step: Count = 1  # the last of each so many layers has experts
     mlp_only_layers: list[int] | None = None
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         shared_width = self.shared_expert_intermediate_size
         mixture = self.routed()._replace(shared_width=shared_width, shared_gate=True)
-        return super().design()._replace(qkv_bias=self.qkv_bias, mixture=mixture)
+        return super().spec()._replace(qkv_bias=self.qkv_bias, mixture=mixture)
 
     def routed(self) -> Mixture:
         step = self.decoder_sparse_step

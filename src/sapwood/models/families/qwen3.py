@@ -2,7 +2,7 @@
 
 from sapwood.models.families.base import Count
 from sapwood.models.families.qwen2 import Qwen2
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Qwen3(Qwen2, kw_only=True):
@@ -10,6 +10,6 @@ class Qwen3(Qwen2, kw_only=True):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         bias = self.attention_bias
-        return super().design()._replace(qkv_bias=bias, output_bias=bias, head_norms=True)
+        return super().spec()._replace(qkv_bias=bias, output_bias=bias, head_norms=True)

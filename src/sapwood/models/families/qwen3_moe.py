@@ -2,7 +2,7 @@
 
 from sapwood.models.families.base import Count
 from sapwood.models.families.qwen2_moe import Qwen2Moe
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class Qwen3Moe(Qwen2Moe, kw_only=True):
@@ -15,9 +15,9 @@ class Qwen3Moe(Qwen2Moe, kw_only=True):
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
 
-    def design(self) -> Design:
-        design, bias = super().design(), self.attention_bias
-        return design._replace(
+    def spec(self) -> ArchitectureSpec:
+        spec, bias = super().spec(), self.attention_bias
+        return spec._replace(
             qkv_bias=bias, output_bias=bias, head_norms=True, mixture=self.routed()
         )
 

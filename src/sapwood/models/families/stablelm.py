@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from sapwood.models.families.base import Count, Epsilon, Family
-from sapwood.models.spec import Design
+from sapwood.models.spec import ArchitectureSpec
 
 
 class StableLm(Family, kw_only=True):
@@ -24,9 +24,9 @@ class StableLm(Family, kw_only=True):
     qk_layernorm: bool = False
     use_parallel_residual: bool = False
 
-    def design(self) -> Design:
-        design = super().design()
-        return design._replace(
+    def spec(self) -> ArchitectureSpec:
+        spec = super().spec()
+        return spec._replace(
             norm="layer",
             qkv_bias=self.use_qkv_bias,
             head_norms=self.qk_layernorm,

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
 from sapwood.models.families.base import Amount, Count, Family
-from sapwood.models.spec import Design, Mixture
+from sapwood.models.spec import ArchitectureSpec, Mixture
 from sapwood.protocol.errors import StartupError
 
 
@@ -18,13 +18,13 @@ class Xverse(Family, kw_only=True):
     moe_top_k: Count | None = None
     norm_topk_prob: bool = False
 
-    def design(self) -> Design:
+    def spec(self) -> ArchitectureSpec:
         if self.num_experts is None:
-            return super().design()
+            return super().spec()
         if self.moe_top_k is None:
             raise StartupError("the model's config.json has num_experts, but no moe_top_k")
         layers, width = frozenset(range(self.num_hidden_layers)), self.intermediate_size
         routing = Routing(self.moe_top_k, renormalize=self.norm_topk_prob)
         shared_width = width * (self.num_shared_experts or 0)
         mixture = Mixture(layers, self.num_experts, width, routing, shared_width=shared_width)
-        return super().design()._replace(mixture=mixture)
+        return super().spec()._replace(mixture=mixture)

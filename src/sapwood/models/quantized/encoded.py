@@ -10,8 +10,8 @@ from torch import Tensor
 from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.linear import Part
-from sapwood.models.quantized.description import GROUP_MULTIPLE, Description
-from sapwood.models.quantized.layouts import LAYOUTS, Layout
+from sapwood.models.quantized.config import GROUP_MULTIPLE, QuantizationConfig
+from sapwood.models.quantized.layouts import LAYOUTS, QuantizedLayout
 from sapwood.models.quantized.scheme import Scheme
 from sapwood.protocol.errors import StartupError
 
@@ -27,7 +27,7 @@ _CALIBRATED = tuple(
 class Encoded:
     """Some rows of a quantised matrix, unread. A family arranges it as it would the plain one."""
 
-    layout: Layout
+    layout: QuantizedLayout
     rows: range
     device: torch.device  # to which it is read
     ndim = 2
@@ -79,7 +79,9 @@ class Encoded:
 Stored = dict[str, Tensor | Encoded]
 
 
-def gather(tensors: dict[str, Tensor], description: Description, device: torch.device) -> Stored:
+def gather(
+    tensors: dict[str, Tensor], description: QuantizationConfig, device: torch.device
+) -> Stored:
     """A checkpoint with each quantised matrix as one `Encoded`, named as its `.weight`.
 
     Its tensors say which those are, since a skip list may not name all that was left plain.
@@ -131,7 +133,7 @@ def _same(order: Tensor | None, other: Tensor | None) -> bool:
     return order is other if order is None or other is None else torch.equal(order, other)
 
 
-def _scheme_of(module: str, description: Description) -> Scheme:
+def _scheme_of(module: str, description: QuantizationConfig) -> Scheme:
     """A config may use other names than its checkpoint, which matters only if it has a choice."""
     schemes = {scheme for _, scheme in description.rules}
     scheme = schemes.pop() if len(schemes) == 1 else description.scheme_of(module)

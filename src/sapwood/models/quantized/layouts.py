@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import Quantized
-from sapwood.models.quantized.description import Description
+from sapwood.models.quantized.config import QuantizationConfig
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
 from sapwood.protocol.errors import StartupError
 
@@ -16,14 +16,14 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs in their
 Tensors = dict[str, Tensor]  # by suffix
 
 
-class Layout(ABC):
+class QuantizedLayout(ABC):
     """Making one checks the tensors' types and shapes, and reads no weight."""
 
     marks: ClassVar[tuple[str, ...]]  # the suffixes of which a quantised module has at least one
     suffixes: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, module: str, tensors: Tensors, scheme: Scheme, description: Description
+        self, module: str, tensors: Tensors, scheme: Scheme, description: QuantizationConfig
     ) -> None:
         self.module = module
         self.tensors = tensors
@@ -85,7 +85,7 @@ class Layout(ABC):
         return -(-count * self.scheme.bits // 32)
 
 
-class Awq(Layout):
+class Awq(QuantizedLayout):
     """A row for each input, or group. A word holds eight outputs."""
 
     marks = ("qweight",)
@@ -106,7 +106,7 @@ class Awq(Layout):
         return by_output(tensors["qweight"]), tensors["scales"].T, by_output(tensors["qzeros"])
 
 
-class Gptq(Layout):
+class Gptq(QuantizedLayout):
     """A column for each output. A word holds several inputs, or the zeros of several outputs."""
 
     marks = ("qweight",)
@@ -127,7 +127,7 @@ class Gptq(Layout):
         return self._split(tensors["qweight"].T), tensors["scales"].T, zeros
 
 
-class Scaled(Layout):
+class Scaled(QuantizedLayout):
     """FP8's and compressed-tensors': a row for each output, with scales of any granularity."""
 
     marks = ("weight_scale", "weight_scale_inv", "weight_packed")
@@ -195,7 +195,7 @@ class Scaled(Layout):
         return zeros is not None and zeros.dtype is torch.int32
 
 
-LAYOUTS: dict[str, type[Layout]] = {
+LAYOUTS: dict[str, type[QuantizedLayout]] = {
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Scaled,

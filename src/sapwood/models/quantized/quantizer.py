@@ -9,7 +9,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Quantized
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import EXACT, Kind, Linear
-from sapwood.models.quantized.description import HEAD_MODULE, Description, describe
+from sapwood.models.quantized.config import HEAD_MODULE, QuantizationConfig, describe
 from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
 from sapwood.protocol.errors import StartupError
@@ -127,7 +127,7 @@ def choose_quantizer(
     return quantizer
 
 
-def _check_flags(settings: Settings, asked: Scheme | None, description: Description) -> None:
+def _check_flags(settings: Settings, asked: Scheme | None, description: QuantizationConfig) -> None:
     name = settings.scheme
     flag = f"{'--quantization' if settings.quantization else '--torchao-config'} {name}"
     if description.method is None:

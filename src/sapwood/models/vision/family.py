@@ -40,7 +40,7 @@ _LANGUAGE_MODELS = {
 }
 
 
-class Features(NamedTuple):
+class TowerInput(NamedTuple):
     """A run of positions that one call of the tower fills."""
 
     length: int
@@ -82,7 +82,7 @@ class Vision(ABC):
         """All but weights that shapes an image's features, however the files spell it."""
 
     @abstractmethod
-    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features | str]:
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[TowerInput | str]:
         """What replaces a placeholder. Lazy, so that a caller can stop once it is too long."""
 
     @abstractmethod
@@ -123,9 +123,9 @@ class Vision(ABC):
 
     def _outline(self) -> tuple[Tower, dict[str, int]]:
         """A tower without values, and the size of each tensor that it asks for."""
-        from sapwood.models.vision.towers.layers import Outline
+        from sapwood.models.vision.towers.layers import OutlineStacker
 
-        outline = Outline()
+        outline = OutlineStacker()
         return self.build_tower(outline), outline.sizes
 
 

@@ -11,9 +11,9 @@ from PIL.Image import Image, Resampling
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import (
     Count,
-    Features,
     TokenId,
     Tower,
+    TowerInput,
     Vision,
     language_model,
     nested_text_config,
@@ -31,14 +31,14 @@ _AROUND = "<fake_token_around_image>"
 _MAX_EDGE = 4096
 
 
-class _Vit(Vit, kw_only=True):
+class _Idefics3Vit(Vit, kw_only=True):
     hidden_size: Count = 1152
     num_attention_heads: Count = 16
     patch_size: Count = 32
 
 
-class _Config(Struct, kw_only=True):
-    vision_config: _Vit
+class _Idefics3Config(Struct, kw_only=True):
+    vision_config: _Idefics3Vit
     image_token_id: TokenId = 128257
     scale_factor: Count = 2  # a feature joins a square of patches with this side
 
@@ -51,7 +51,7 @@ class Idefics3(Vision):
     }
 
     def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
-        config, text = convert(raw, _Config), nested_text_config(raw, settings)
+        config, text = convert(raw, _Idefics3Config), nested_text_config(raw, settings)
         self.text_config = language_model(text, str(text.get("model_type", "llama")))
         self.placeholders = {"image": config.image_token_id}
         self.vit, self.scale = config.vision_config, config.scale_factor
@@ -71,7 +71,7 @@ class Idefics3(Vision):
     def sight(self) -> object:
         return self.vit, self.scale, self._edge, self.preprocessor.effects
 
-    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features | str]:
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[TowerInput | str]:
         tile, resize = self.vit.image_size, self.preprocessor.resize
         for frame in clip.frames:
             image, text = resize(frame, self._scaled(frame.size)), ""
@@ -84,7 +84,7 @@ class Idefics3(Vision):
             yield self._features(resize(image, (tile, tile)))
             yield _AROUND
 
-    def _tiles(self, image: Image) -> Iterator[Features | str]:
+    def _tiles(self, image: Image) -> Iterator[TowerInput | str]:
         tile = self.vit.image_size
         for row, top in enumerate(range(0, image.height, tile), 1):
             for column, left in enumerate(range(0, image.width, tile), 1):
@@ -92,8 +92,8 @@ class Idefics3(Vision):
                 yield f"{line_end}{_AROUND}<row_{row}_col_{column}>"
                 yield self._features(image.crop((left, top, left + tile, top + tile)))
 
-    def _features(self, tile: Image) -> Features:
-        return Features((self.vit.side // self.scale) ** 2, {"pixels": np.asarray(tile)})
+    def _features(self, tile: Image) -> TowerInput:
+        return TowerInput((self.vit.side // self.scale) ** 2, {"pixels": np.asarray(tile)})
 
     def _scaled(self, size: Size) -> Size:
         """The longer edge becomes the processor's, and the other is rounded up to be even."""

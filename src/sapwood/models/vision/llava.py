@@ -9,20 +9,20 @@ from msgspec import Struct
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import (
     Count,
-    Features,
     TokenId,
+    TowerInput,
     language_model,
     nested_text_config,
 )
 from sapwood.models.vision.pixels import read_preprocessor
-from sapwood.models.vision.tiles import Recipe, Tiled, max_tiles_of
+from sapwood.models.vision.tiles import LlavaRecipe, Tiled, max_tiles_of
 from sapwood.models.vision.vit import Activation, read_vit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 
-class _Config(Struct, kw_only=True):
+class _LlavaConfig(Struct, kw_only=True):
     vision_config: dict[str, Any]
     image_token_index: TokenId = 32000
     image_token_id: TokenId | None = None  # another spelling
@@ -57,13 +57,13 @@ class Llava(Tiled):
     }
 
     def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
-        self.config = config = convert(self.defaults | raw, _Config)
+        self.config = config = convert(self.defaults | raw, _LlavaConfig)
         text, (text_type, vit_type) = nested_text_config(raw, settings), self.default_types
         self.text_config = language_model(text, str(text.get("model_type", text_type)))
         self.placeholders = {"image": config.image_token_id or config.image_token_index}
         vit, states = read_vit(config.vision_config, vit_type), config.vision_feature_layer
         preprocessor = read_preprocessor(raw, settings)
-        self.recipe = Recipe(
+        self.recipe = LlavaRecipe(
             vit=vit,
             preprocessor=preprocessor,
             depths=[vit.depth(each) for each in (states if isinstance(states, list) else [states])],
@@ -109,6 +109,6 @@ class LlavaOnevision(LlavaNext):
     def modality(self, asked: Modality, num_images: int) -> Modality:
         return "multi-images" if asked == "image" and num_images > 1 else asked
 
-    def _video(self, clip: Clip) -> Iterator[Features]:
+    def _video(self, clip: Clip) -> Iterator[TowerInput]:
         for number, frame in enumerate(clip.frames, 1):
             yield self._tile(frame, number == clip.num_frames, halved=True)

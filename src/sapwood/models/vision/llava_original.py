@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from sapwood.models.checkpoint import fetch_pinned, read_json
 from sapwood.models.config_files import convert
-from sapwood.models.vision.family import Count, Features, TokenId, language_model, renamed
+from sapwood.models.vision.family import Count, TokenId, TowerInput, language_model, renamed
 from sapwood.models.vision.pixels import PREPROCESSOR_FILES, Size, read_preprocessor
-from sapwood.models.vision.tiles import Recipe, Tiled, max_tiles_of
+from sapwood.models.vision.tiles import LlavaRecipe, Tiled, max_tiles_of
 from sapwood.models.vision.vit import read_vit
 from sapwood.protocol.clip import Clip
 from sapwood.protocol.errors import StartupError
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _VIT = "tower.vit."
 
 
-class _Config(Struct, kw_only=True):
+class _OriginalLlavaConfig(Struct, kw_only=True):
     mm_vision_tower: str
     mm_vision_select_layer: int = -2
     mm_vision_select_feature: Literal["patch", "cls_patch"] = "patch"
@@ -64,7 +64,7 @@ class LlavaLlama(Tiled):
     }
 
     def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
-        config = convert(raw, _Config)
+        config = convert(raw, _OriginalLlavaConfig)
         self.text_config = language_model(raw, self.model_type)
         self.placeholders = {"image": config.image_token_index or self.default_image_token}
         self._settings = _tower_settings(settings, config.mm_vision_tower)
@@ -81,7 +81,7 @@ class LlavaLlama(Tiled):
                 f"the model's image_aspect_ratio {aspect!r} is not supported; "
                 "Sapwood has square, pad, anyres and anyres_max_K"
             )
-        self.recipe = Recipe(
+        self.recipe = LlavaRecipe(
             vit=vit,
             preprocessor=read_preprocessor(raw, settings, folder),
             depths=[vit.depth(config.mm_vision_select_layer)],
@@ -123,7 +123,7 @@ class LlavaVid(LlavaLlama):
         stride = config.mm_spatial_pool_stride
         self.recipe = replace(self.recipe, pool_stride=stride, canvases=None, unpads=False)
 
-    def _video(self, clip: Clip) -> Iterator[Features]:
+    def _video(self, clip: Clip) -> Iterator[TowerInput]:
         count = self.num_video_frames if clip.num_frames > 1 else 1
         chosen = np.linspace(0, clip.num_frames - 1, min(count, clip.num_frames)).astype(int)
         uses = np.bincount(chosen)

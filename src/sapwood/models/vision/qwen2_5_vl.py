@@ -12,9 +12,9 @@ from msgspec.structs import asdict
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import (
     Count,
-    Features,
     TokenId,
     Tower,
+    TowerInput,
     Vision,
     language_model,
     nested_text_config,
@@ -46,7 +46,7 @@ _TEXT_DEFAULTS = {
 }
 
 
-class _Rope(Struct):
+class _MropeConfig(Struct):
     rope_type: Literal["axial", "default"] = "axial"
     rope_theta: Positive = 10_000.0
 
@@ -63,7 +63,7 @@ class WindowedVit(Struct, kw_only=True):
     window_size: Count = 112  # in pixels
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
     tokens_per_second: Positive = 4
-    rope_parameters: _Rope | None = None
+    rope_parameters: _MropeConfig | None = None
 
     def __post_init__(self) -> None:
         if self.hidden_size % (4 * self.num_heads):
@@ -78,10 +78,10 @@ class WindowedVit(Struct, kw_only=True):
 
     @property
     def rope_theta(self) -> float:
-        return (self.rope_parameters or _Rope()).rope_theta
+        return (self.rope_parameters or _MropeConfig()).rope_theta
 
 
-class _Config(Struct, kw_only=True):
+class _QwenVlConfig(Struct, kw_only=True):
     vision_config: WindowedVit
     image_token_id: TokenId = 151655
     video_token_id: TokenId = 151656
@@ -96,7 +96,7 @@ class Qwen25VL(Vision):
     }
 
     def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
-        config = convert(raw, _Config)
+        config = convert(raw, _QwenVlConfig)
         text = nested_text_config(raw, settings) if raw.get("text_config") else raw
         # An override that stretches the context need not repeat the axes.
         scaling = {"mrope_section": [16, 24, 24]} | text.get("rope_scaling", {})
@@ -115,7 +115,7 @@ class Qwen25VL(Vision):
         vit = asdict(self.vit) | {"rope_parameters": self.vit.rope_theta}
         return vit, self._min_pixels, self._max_pixels, self.preprocessor.effects
 
-    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features]:
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[TowerInput]:
         vit, max_pixels = self.vit, self._max_pixels
         if modality == "video":
             max_pixels = min(max_pixels, _MAX_FRAME_TOKENS * vit.token_pixels**2)
@@ -131,7 +131,7 @@ class Qwen25VL(Vision):
             positions = np.indices((1, rows, columns), np.int32).reshape(3, -1)
             # Time never outruns the tokens, so every position lies within the model's context.
             positions[0] = int(index * min(patch_s * vit.tokens_per_second, rows * columns))
-            yield Features(rows * columns, {"pixels": np.stack(group)}, positions)
+            yield TowerInput(rows * columns, {"pixels": np.stack(group)}, positions)
 
     def _scaled(self, size: Size, max_pixels: int) -> Size:
         """The nearest size in whole tokens whose area is within bounds."""

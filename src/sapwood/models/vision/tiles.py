@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL.Image import Image
 
-from sapwood.models.vision.family import Features, Tower, Vision
+from sapwood.models.vision.family import Tower, TowerInput, Vision
 from sapwood.models.vision.pixels import Preprocessor, Size, centred
 from sapwood.models.vision.vit import Activation, Vit
 from sapwood.protocol.clip import Clip, Modality
@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class LlavaRecipe:
     """All that the LLaVAs differ in, however their configs spell it."""
 
     vit: Vit
@@ -88,14 +88,14 @@ class Recipe:
 
 
 class Tiled(Vision):
-    recipe: Recipe
+    recipe: LlavaRecipe
 
     @property
     def sight(self) -> object:
         preprocessor = self.recipe.preprocessor
         return vars(self.recipe) | {"preprocessor": (preprocessor.edges, preprocessor.effects)}
 
-    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Features]:
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[TowerInput]:
         recipe, preprocessor = self.recipe, self.recipe.preprocessor
         if modality == "video":
             yield from self._video(clip)
@@ -106,12 +106,12 @@ class Tiled(Vision):
             pads = recipe.pads or modality == "multi-images"
             yield self._tile(preprocessor.pad_to_square(image) if pads else image, recipe.unpads)
 
-    def _video(self, clip: Clip) -> Iterator[Features]:
+    def _video(self, clip: Clip) -> Iterator[TowerInput]:
         for frame in clip.frames:
             square = self.recipe.preprocessor.pad_to_square(frame)
             yield self._tile(square, self.recipe.unpads, halved=True)
 
-    def _tile(self, image: Image, has_newline: bool, *, halved: bool = False) -> Features:
+    def _tile(self, image: Image, has_newline: bool, *, halved: bool = False) -> TowerInput:
         recipe = self.recipe
         image = recipe.preprocessor.fit(image, recipe.vit.image_size)
         if recipe.is_grid:
@@ -121,7 +121,7 @@ class Tiled(Vision):
         newlines = Newlines.AT_END if has_newline else Newlines.NONE
         return _features(image, Reading(0, 0, height, width, newlines))
 
-    def _any_resolution(self, image: Image, canvases: list[Size]) -> Iterator[Features]:
+    def _any_resolution(self, image: Image, canvases: list[Size]) -> Iterator[TowerInput]:
         """The whole image as one tile, and then in as much detail as the best canvas holds."""
         recipe, tile = self.recipe, self.recipe.vit.image_size
         yield self._tile(recipe.preprocessor.resize(image, (tile, tile)), False)
@@ -166,9 +166,9 @@ def max_tiles_of(aspect_ratio: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _features(canvas: Image, reading: Reading) -> Features:
+def _features(canvas: Image, reading: Reading) -> TowerInput:
     inputs = {"pixels": np.asarray(canvas), "reading": np.array(reading, np.int32)}
-    return Features(reading.length, inputs)
+    return TowerInput(reading.length, inputs)
 
 
 def _loss(image: Size, canvas: Size) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from sapwood.server.openai import shapes
 from sapwood.server.openai.chat_replies import ChatReplies
 from sapwood.server.openai.constraints import Demands, demands_of
 from sapwood.server.openai.fields import CHAT_FIELDS, client_names, native_request, tokenizer_of
-from sapwood.text.chat import ChatTemplate
+from sapwood.text.chat import JinjaTemplate
 from sapwood.text.reasoning import REASONING_FORMATS, Phase
 from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat
@@ -170,13 +170,13 @@ def _sends_reasoning(body: Body) -> Literal["early", "whole", "as_text"]:
     return "early" if streams else "whole"
 
 
-def _switches_thinking_off(body: Body, template: ChatTemplate) -> bool:
+def _switches_thinking_off(body: Body, template: JinjaTemplate) -> bool:
     variables = _variables(body, template)
     switches = template.variables & _THINKING_SWITCHES
     return isinstance(variables, dict) and any(variables.get(name) is False for name in switches)
 
 
-def _variables(body: Body, template: ChatTemplate) -> object:
+def _variables(body: Body, template: JinjaTemplate) -> object:
     """`chat_template_kwargs`, over what `reasoning_effort` means to this template."""
     given, effort = body.get("chat_template_kwargs"), body.get("reasoning_effort")
     if effort is None or not isinstance(given, dict | None):

@@ -26,7 +26,7 @@ _GLOBAL_UNICAST = ipaddress.IPv6Network("2000::/3")
 _FLAG = "--allowed-media-domains"
 
 
-class _Target(NamedTuple):
+class _ParsedUrl(NamedTuple):
     scheme: str
     host: str
     port: int
@@ -70,7 +70,7 @@ class Fetcher:
         return listed or addresses
 
     @contextlib.contextmanager
-    def _get(self, target: _Target, deadline_s: float) -> Iterator[http.client.HTTPResponse]:
+    def _get(self, target: _ParsedUrl, deadline_s: float) -> Iterator[http.client.HTTPResponse]:
         plain = _connect(self.addresses(target.host, target.port), target.port, deadline_s)
         connection = http.client.HTTPConnection(target.host, target.port)
         connection.default_port = _PORTS[target.scheme]
@@ -102,7 +102,7 @@ def _spelling(host: str) -> str:
     return host
 
 
-def _parse(url: str) -> _Target:
+def _parse(url: str) -> _ParsedUrl:
     if len(url) > MAX_URL_CHARACTERS:
         raise MediaError(f"is a URL of over {MAX_URL_CHARACTERS} characters")
     parts = urlsplit(url)
@@ -111,7 +111,7 @@ def _parse(url: str) -> _Target:
     path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     escaped = quote(path, safe="%/:?=&;+,@!$'()*[]")
     port = _PORTS[parts.scheme] if parts.port is None else parts.port
-    return _Target(parts.scheme, _spelling(parts.hostname), port, escaped)
+    return _ParsedUrl(parts.scheme, _spelling(parts.hostname), port, escaped)
 
 
 def _connect(addresses: list[str], port: int, deadline_s: float) -> socket.socket:

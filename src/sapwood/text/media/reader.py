@@ -34,7 +34,7 @@ _IMAGE_DECODERS = threading.BoundedSemaphore(4)
 _VIDEO_DECODERS = threading.BoundedSemaphore(2)
 
 
-class Reader:
+class MediaReader:
     """Serves one request, and keeps its totals unless it is trusted."""
 
     def __init__(self, settings: Settings, *, is_trusted: bool = False) -> None:

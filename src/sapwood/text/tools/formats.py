@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sapwood.protocol.errors import RequestError
-from sapwood.text.markup import State, States
+from sapwood.text.markup import MarkupState, States
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def _bare(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _gap(moves: Mapping[str, str]) -> State:
+def _gap(moves: Mapping[str, str]) -> MarkupState:
     """Between markers. Anything else there is text."""
-    return State("gap", moves, otherwise="text")
+    return MarkupState("gap", moves, otherwise="text")
 
 
 def _json_call(then: str) -> States:
@@ -63,12 +63,12 @@ def _json_call(then: str) -> States:
     spellings = ('"arguments"', '"parameters"', '"args"', '"input"')
     keys = {'"name"': "to_name", **dict.fromkeys(spellings, "to_arguments")}
     return {
-        "members": State("call", {**keys, ":": "other", "}": then}, nests=True),
-        "other": State("call", ends, nests=True),
-        "to_name": State("call", {'"': "name", **ends}),
-        "name": State("name", {'"': "members"}),
-        "to_arguments": State("call", {":": "arguments"}),
-        "arguments": State("arguments", ends, nests=True),
+        "members": MarkupState("call", {**keys, ":": "other", "}": then}, nests=True),
+        "other": MarkupState("call", ends, nests=True),
+        "to_name": MarkupState("call", {'"': "name", **ends}),
+        "name": MarkupState("name", {'"': "members"}),
+        "to_arguments": MarkupState("call", {":": "arguments"}),
+        "arguments": MarkupState("arguments", ends, nests=True),
     }
 
 
@@ -77,7 +77,7 @@ def _section(ends: tuple[str, str], call_ends: tuple[str, str], call: States) ->
     # A call that was only mentioned ends where a section begins.
     leaving = {name: replace(s, moves={**s.moves, begin: "gap"}) for name, s in call.items()}
     return {
-        "text": State("text", {begin: "gap", call_begin: first}),
+        "text": MarkupState("text", {begin: "gap", call_begin: first}),
         "gap": _gap({call_begin: first, call_end: "gap", end: "text"}),
         **leaving,
     }
@@ -91,7 +91,11 @@ _ARRAY = {
 
 # What a grammar makes any model write when a call is forced.
 JSON_ARRAY = ToolFormat(
-    {"start": State("text", {"[": "array"}, otherwise="text"), "text": State("text"), **_ARRAY},
+    {
+        "start": MarkupState("text", {"[": "array"}, otherwise="text"),
+        "text": MarkupState("text"),
+        **_ARRAY,
+    },
     call=_JSON_CALL,
     around=("[", "]"),
     between=", ",
@@ -100,15 +104,17 @@ JSON_ARRAY = ToolFormat(
 
 HERMES = ToolFormat(
     {
-        "text": State("text", {"<tool_call>": "gap"}),
+        "text": MarkupState("text", {"<tool_call>": "gap"}),
         "gap": _gap(
             {"{": "members", "</tool_call>": "text", "```": "fence"}
             | dict.fromkeys(("<tool_call>", "[", "]", ",", "}"), "gap")
         ),
-        "fence": State("gap", {"json": "gap"}, otherwise="gap"),
+        "fence": MarkupState("gap", {"json": "gap"}, otherwise="gap"),
         **_json_call("gap"),
         # A model may leave out the last brace.
-        "arguments": State("arguments", {",": "members", "}": "gap", "</tool_call>": "text"}, True),
+        "arguments": MarkupState(
+            "arguments", {",": "members", "}": "gap", "</tool_call>": "text"}, True
+        ),
     },
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
     trigger="<tool_call>",
@@ -116,14 +122,16 @@ HERMES = ToolFormat(
 
 _MISTRAL = ToolFormat(
     {
-        "text": State("text", {"[TOOL_CALLS]": "gap"}),
+        "text": MarkupState("text", {"[TOOL_CALLS]": "gap"}),
         # Later models write [TOOL_CALLS]name[ARGS]{...} for each call.
-        "gap": State("gap", {"[": "array"}, otherwise="bare_name"),
-        "bare_name": State(
+        "gap": MarkupState("gap", {"[": "array"}, otherwise="bare_name"),
+        "bare_name": MarkupState(
             "name", {"[ARGS]": "bare_arguments", "[CALL_ID]": "id", "[TOOL_CALLS]": "gap"}
         ),
-        "id": State("call", {"[ARGS]": "bare_arguments"}),
-        "bare_arguments": State("arguments", {"[TOOL_CALLS]": "gap", "</s>": "text"}, nests=True),
+        "id": MarkupState("call", {"[ARGS]": "bare_arguments"}),
+        "bare_arguments": MarkupState(
+            "arguments", {"[TOOL_CALLS]": "gap", "</s>": "text"}, nests=True
+        ),
         **_ARRAY,
     },
     call=_JSON_CALL,
@@ -136,8 +144,8 @@ _MISTRAL = ToolFormat(
 _LLAMA3 = ToolFormat(
     {
         # Llama 3 leaves the tag out when it calls a tool that is not built in.
-        "start": State("text", {"{": "members"}, otherwise="text"),
-        "text": State("text", {"<|python_tag|>": "gap"}),
+        "start": MarkupState("text", {"{": "members"}, otherwise="text"),
+        "text": MarkupState("text", {"<|python_tag|>": "gap"}),
         "gap": _gap({"{": "members", ";": "gap", ",": "gap"}),
         **_json_call("gap"),
     },
@@ -149,10 +157,12 @@ _LLAMA3 = ToolFormat(
 
 _PYTHONIC = ToolFormat(
     {
-        "text": State("text", {"[": "name", "<|python_start|>": "text", "<|python_end|>": "text"}),
-        "name": State("name", {"(": "key", "]": "text"}),
-        "key": State("key", {"=": "literal", ")": "gap", "]": "text"}),
-        "literal": State("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
+        "text": MarkupState(
+            "text", {"[": "name", "<|python_start|>": "text", "<|python_end|>": "text"}
+        ),
+        "name": MarkupState("name", {"(": "key", "]": "text"}),
+        "key": MarkupState("key", {"=": "literal", ")": "gap", "]": "text"}),
+        "literal": MarkupState("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
         "gap": _gap({",": "name", "]": "text"}),
     },
     call="$NAME($ARGUMENTS)",
@@ -165,12 +175,14 @@ _PYTHONIC = ToolFormat(
 
 _QWEN3_CODER = ToolFormat(
     {
-        "text": State("text", {"<tool_call>": "gap"}),
+        "text": MarkupState("text", {"<tool_call>": "gap"}),
         "gap": _gap({"<function=": "name", "</tool_call>": "text", "<tool_call>": "gap"}),
-        "name": State("name", {">": "body"}),
-        "body": State("call", {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}),
-        "key": State("key", {">": "value"}),
-        "value": State("value", {"</parameter>": "body"}),
+        "name": MarkupState("name", {">": "body"}),
+        "body": MarkupState(
+            "call", {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}
+        ),
+        "key": MarkupState("key", {">": "value"}),
+        "value": MarkupState("value", {"</parameter>": "body"}),
     },
     call="<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
     pair="<parameter=$KEY>\n$VALUE\n</parameter>\n",
@@ -179,12 +191,12 @@ _QWEN3_CODER = ToolFormat(
 _GLM_NEXT = {"<arg_key>": "key", "</tool_call>": "text"}
 _GLM = ToolFormat(
     {
-        "text": State("text", {"<tool_call>": "name"}),
-        "name": State("name", _GLM_NEXT | {"<tool_call>": "name"}),
-        "key": State("key", {"</arg_key>": "to_value"}),
-        "to_value": State("call", {"<arg_value>": "value"}),
-        "value": State("value", {"</arg_value>": "body"}),
-        "body": State("call", _GLM_NEXT),
+        "text": MarkupState("text", {"<tool_call>": "name"}),
+        "name": MarkupState("name", _GLM_NEXT | {"<tool_call>": "name"}),
+        "key": MarkupState("key", {"</arg_key>": "to_value"}),
+        "to_value": MarkupState("call", {"<arg_value>": "value"}),
+        "value": MarkupState("value", {"</arg_value>": "body"}),
+        "body": MarkupState("call", _GLM_NEXT),
     },
     call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
     pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",
@@ -197,8 +209,8 @@ _DEEPSEEK_V31 = ToolFormat(
         _CALLS,
         (_BEGIN, _END),
         {
-            "name": State("name", {_SEPARATOR: "arguments"}),
-            "arguments": State("arguments", {_END: "gap"}, nests=True),
+            "name": MarkupState("name", {_SEPARATOR: "arguments"}),
+            "arguments": MarkupState("arguments", {_END: "gap"}, nests=True),
         },
     ),
     call=f"{_BEGIN}$NAME{_SEPARATOR}$ARGUMENTS{_END}",
@@ -211,9 +223,9 @@ _DEEPSEEK_V3 = ToolFormat(
         _CALLS,
         (_BEGIN, _END),
         {
-            "kind": State("call", {_SEPARATOR: "name"}),
-            "name": State("name", {"```json": "arguments", _END: "gap"}),
-            "arguments": State("arguments", {"```": "gap", _END: "gap"}, nests=True),
+            "kind": MarkupState("call", {_SEPARATOR: "name"}),
+            "name": MarkupState("name", {"```json": "arguments", _END: "gap"}),
+            "arguments": MarkupState("arguments", {"```": "gap", _END: "gap"}, nests=True),
         },
     ),
     call=f"{_BEGIN}function{_SEPARATOR}$NAME\n```json\n$ARGUMENTS\n```{_END}",
@@ -228,10 +240,10 @@ _KIMI_K2 = ToolFormat(
         _KIMI_CALLS,
         ("<|tool_call_begin|>", "<|tool_call_end|>"),
         {
-            "prefix": State("call", {"functions.": "name"}, otherwise="name"),
-            "name": State("name", {":": "number", _KIMI_ARGUMENTS: "arguments"}),
-            "number": State("call", {_KIMI_ARGUMENTS: "arguments"}),
-            "arguments": State("arguments", {"<|tool_call_end|>": "gap"}, nests=True),
+            "prefix": MarkupState("call", {"functions.": "name"}, otherwise="name"),
+            "name": MarkupState("name", {":": "number", _KIMI_ARGUMENTS: "arguments"}),
+            "number": MarkupState("call", {_KIMI_ARGUMENTS: "arguments"}),
+            "arguments": MarkupState("arguments", {"<|tool_call_end|>": "gap"}, nests=True),
         },
     ),
     call=f"<|tool_call_begin|>functions.$NAME:0{_KIMI_ARGUMENTS}$ARGUMENTS<|tool_call_end|>",
@@ -245,16 +257,16 @@ _RECIPIENT = "<|channel|>commentary to=functions."
 _GPT_OSS = ToolFormat(
     {
         # The recipient follows the channel, or else the role.
-        "text": State(
+        "text": MarkupState(
             "text", {_RECIPIENT: "name", "to=functions.": "name", "<|start|>assistant": "text"}
         ),
-        "name": State(
+        "name": MarkupState(
             "name",
             dict.fromkeys((" ", "<|constrain|>", "<|channel|>"), "header")
             | {"<|message|>": "arguments"},
         ),
-        "header": State("call", {"<|message|>": "arguments"}),
-        "arguments": State("arguments", {"<|call|>": "text"}, nests=True),
+        "header": MarkupState("call", {"<|message|>": "arguments"}),
+        "arguments": MarkupState("arguments", {"<|call|>": "text"}, nests=True),
     },
     call=f"{_RECIPIENT}$NAME<|constrain|>json<|message|>$ARGUMENTS<|call|>",
     between="<|start|>assistant",

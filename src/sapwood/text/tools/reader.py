@@ -17,7 +17,7 @@ Found = Iterator[Text | CallStart | Arguments]
 
 
 @dataclass
-class _Call:
+class _PartialCall:
     name: str = ""
     index: int | None = None  # once it is known to call a declared tool, and has been announced
     key: str = ""
@@ -41,7 +41,7 @@ class CallReader:
         self._layout, self._schemas, self._max_calls = layout, schemas, max_calls
         self._scanner = Scanner(layout.states)
         self._text = Trimmer()
-        self._call = _Call()
+        self._call = _PartialCall()
         self._field: list[str] = []  # the name, key or value being read
         self._markup: list[str] = []  # as written, since the last text or call
         self._follows_call = False  # so that markup only closes that call
@@ -145,7 +145,7 @@ class CallReader:
         if call.is_quoted:
             call.unsent, call.is_quoted = [str(literal("".join(call.unsent))) or "{}"], False
         yield from self._send(call.closing)
-        self._call, self._follows_call = _Call(), call.index is not None
+        self._call, self._follows_call = _PartialCall(), call.index is not None
         if call.index is None:
             yield from self._give_back()
 

@@ -28,7 +28,7 @@ class Costs(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Record:
+class _AcceptanceStats:
     """How a sequence's drafts have fared, against what the drafter expected."""
 
     num_misses: float = 0.0
@@ -45,7 +45,7 @@ class Speculator:
         self.drafter = drafter
         self._costs = costs
         self._max_tokens = max_tokens
-        self._records: dict[int, _Record] = {}  # by request id
+        self._records: dict[int, _AcceptanceStats] = {}  # by request id
         self._num_looks = 0
         self._num_vain_looks = 0  # since the last step without overlap
         self._steps_to_look = 0
@@ -120,7 +120,7 @@ class Speculator:
         max_tokens = min(self._max_tokens, sequence.max_len - len(sequence.tokens) - 1)
         if max_tokens <= 0:
             return []
-        record = self._records.setdefault(sequence.request.id, _Record())
+        record = self._records.setdefault(sequence.request.id, _AcceptanceStats())
         record.num_misses *= _MEMORY
         record.num_expected *= _MEMORY
         record.doubts = tuple(self.drafter.doubts(sequence, max_tokens))

@@ -11,9 +11,9 @@ from torch import Tensor
 from sapwood.kernels.interface import upload
 from sapwood.models.adapters.base_copies import check_base_copies
 from sapwood.models.adapters.config import find_folder
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.reading import digest_of, read_adapter
-from sapwood.models.adapters.slots import Slots, Weights
+from sapwood.models.adapters.slots import AdapterPool, AdapterWeights
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Update
 from sapwood.protocol.adapters import Adapter
@@ -27,17 +27,19 @@ logger = logging.getLogger(__name__)
 LOST = "lora_path: the adapter's files had changed or gone when the worker restarted: load it anew"
 
 
-class Adapters:
+class AdapterManager:
     """Every rank has one, with its own pieces of each adapter."""
 
-    def __init__(self, model: Decoder, layout: Layout, settings: Settings, max_tokens: int) -> None:
+    def __init__(
+        self, model: Decoder, layout: AdapterLayout, settings: Settings, max_tokens: int
+    ) -> None:
         self.pinned: set[int] = set()  # the scheduler reads it
         self._model = model
         self._layout = layout
         self._settings = settings
         self._dtype = model.weights.dtype
-        self._slots = Slots(model, layout)
-        self._weights: dict[int, Weights] = {}  # by id
+        self._slots = AdapterPool(model, layout)
+        self._weights: dict[int, AdapterWeights] = {}  # by id
         self._lost: set[int] = set()
         self._in_slot = [0] * layout.num_slots
         self._in_tower: tuple[int, dict[str, Update]] = 0, {}  # the latest used, on the device

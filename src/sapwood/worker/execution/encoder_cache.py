@@ -14,7 +14,7 @@ from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Request, Span
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.worker.execution.adapters import Adapters
+from sapwood.worker.execution.adapters import AdapterManager
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,12 @@ class SpanInputs(NamedTuple):
     failed: tuple[Sequence, ...] = ()
 
 
-class Features:
+class EncoderCache:
     """Encodes a span when a chunk first reaches it, and keeps the latest for the chunks to come."""
 
-    def __init__(self, model: Decoder, device: torch.device, adapters: Adapters | None) -> None:
+    def __init__(
+        self, model: Decoder, device: torch.device, adapters: AdapterManager | None
+    ) -> None:
         self.num_encoded = 0  # by the tower
         self._model = model
         self._device = device

@@ -8,33 +8,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Attend, Attention, Batch, LayerCache, StepLimits, upload
+from sapwood.kernels.interface import (
+    Attend,
+    AttentionBackend,
+    Batch,
+    LayerCache,
+    StepLimits,
+    upload,
+)
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import PENDING, Ints, Plan
-from sapwood.worker.execution.adapters import Adapters
+from sapwood.worker.execution.adapters import AdapterManager
 from sapwood.worker.execution.encoder_cache import SpanInputs
 
 _NUM_INPUTS = 5  # for each token: its id, where to find that, its position, prompt length and slot
 _PAGES_PER_COPY = 16  # bounds the temporary
 
 
-class _Graph(NamedTuple):
+class _CapturedGraph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     hidden: Tensor
 
 
-class Runner:
+class ModelRunner:
     def __init__(
-        self, model: Decoder, attention: Attention, pool: LayerCache, limits: StepLimits
+        self, model: Decoder, attention: AttentionBackend, pool: LayerCache, limits: StepLimits
     ) -> None:
         """`pool` has every layer's cache, stacked."""
         self.model = model
         self.attention = attention
         self.device = pool.keys.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
-        self.adapters: Adapters | None = None
+        self.adapters: AdapterManager | None = None
         # By whether the step has adapters, and then like `graph_sizes`.
-        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
+        self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []
         self.pool = pool
         self._caches = [LayerCache(*layer) for layer in zip(*pool, strict=True)]
@@ -68,7 +75,7 @@ class Runner:
         graph.replay()
         return hidden[:num_tokens] if wanted is None else hidden.index_select(0, wanted)
 
-    def rehearse(self, num_tokens: int) -> Tensor:
+    def dummy_run(self, num_tokens: int) -> Tensor:
         """Launches every kernel that a step of this size might. It spoils page 0."""
         if self.adapters:
             self.model.forward(self._batch(num_tokens, *self._stage_padding(num_tokens, True)))
@@ -88,7 +95,7 @@ class Runner:
                 hidden = self.model.forward(self._batch(size, *staged))
                 graph.capture_end()
                 graph.replay()  # the first replay also uploads the graph
-                self._graphs[has_adapters].insert(0, _Graph(graph, hidden))
+                self._graphs[has_adapters].insert(0, _CapturedGraph(graph, hidden))
             self.graph_sizes.insert(0, size)
 
     def drop_graphs(self) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.ranks.meeting import listen
 
 _WATCHDOG_S = 0.3  # a few rounds of the thread in which PyTorch checks on NCCL's work
@@ -23,7 +23,7 @@ _FIRST_SUM_LENGTHS = 1 << 16, 1 << 20, 1 << 24
 
 
 class TorchCollectives:
-    def __init__(self, group: Group, settings: Settings, device: torch.device) -> None:
+    def __init__(self, group: RankGroup, settings: Settings, device: torch.device) -> None:
         """Every rank makes its own at the same time. A card must be the current device."""
         if not dist.is_available():
             raise StartupError("--tp-size needs torch.distributed, which this PyTorch lacks")
@@ -36,10 +36,10 @@ class TorchCollectives:
         self._backend = (_nccl if self.replayable else _gloo)(group, settings)
         self._summing = _options(dist.AllreduceOptions(), reduceOp=dist.ReduceOp.SUM)
         self._maximising = _options(dist.AllreduceOptions(), reduceOp=dist.ReduceOp.MAX)
-        self._spreading = _options(dist.BroadcastOptions(), rootRank=0, rootTensor=0)
+        self._broadcasting = _options(dist.BroadcastOptions(), rootRank=0, rootTensor=0)
         self._gathering = _options(dist.GatherOptions(), rootRank=0)
         # NCCL connects and takes its buffers at first use, which must precede sizing the KV pool.
-        self.gather(self.spread(self.sum(torch.zeros(8, device=device))))
+        self.gather(self.broadcast(self.sum(torch.zeros(8, device=device))))
         for length in _FIRST_SUM_LENGTHS if self.replayable and not self._is_ordered else ():
             self.sum(torch.zeros(length, device=device))
 
@@ -52,14 +52,14 @@ class TorchCollectives:
             for addend in addends[1:]:
                 total.add_(addend)
             x.copy_(total)
-        return self.spread(x)
+        return self.broadcast(x)
 
     def max(self, x: Tensor) -> Tensor:
         _wait(self._backend.allreduce([x], self._maximising))
         return x
 
-    def spread(self, x: Tensor) -> Tensor:
-        _wait(self._backend.broadcast([x], self._spreading))
+    def broadcast(self, x: Tensor) -> Tensor:
+        _wait(self._backend.broadcast([x], self._broadcasting))
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
@@ -85,7 +85,7 @@ def _wait(work: Any) -> None:
         work.wait()
 
 
-def _store(group: Group, timeout: timedelta) -> Any:
+def _store(group: RankGroup, timeout: timedelta) -> Any:
     """Given only a port, the store would listen on every interface."""
     tcp_store: Any = dist.TCPStore  # type: ignore[attr-defined]
     if group.rank:
@@ -104,7 +104,7 @@ def _store(group: Group, timeout: timedelta) -> Any:
     return store
 
 
-def _nccl(group: Group, settings: Settings) -> Any:
+def _nccl(group: RankGroup, settings: Settings) -> Any:
     if not dist.is_nccl_available():
         raise StartupError("--tp-size on GPUs needs NCCL, which this PyTorch lacks")
     if settings.nnodes == 1:
@@ -114,7 +114,7 @@ def _nccl(group: Group, settings: Settings) -> Any:
     return dist.ProcessGroupNCCL(_store(group, timeout), group.rank, group.size, options)
 
 
-def _gloo(group: Group, settings: Settings) -> Any:
+def _gloo(group: RankGroup, settings: Settings) -> Any:
     """By default it would listen at whatever address the machine's name has."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()

@@ -12,13 +12,13 @@ from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.settings import Settings
 from sapwood.worker.calls import attempt, rank_calls
 from sapwood.worker.execution.encoder_cache import SpanInputs
-from sapwood.worker.ranks.group import Group, Value
+from sapwood.worker.ranks.group import RankGroup, Value
 from sapwood.worker.ranks.orders import Forward, Logits, Order, Prepare, Warm
 from sapwood.worker.startup.build import start_runner
 
 
 @torch.inference_mode()
-def follow(group: Group, settings: Settings, on_joined: Callable[[], None]) -> NoReturn:
+def follow(group: RankGroup, settings: Settings, on_joined: Callable[[], None]) -> NoReturn:
     runner, backend, _ = start_runner(settings, read_config(settings), None, group)
     model, device, calls = runner.model, runner.device, rank_calls(runner, settings)
     collectives, preparing = model.collectives, ExitStack()
@@ -37,9 +37,9 @@ def follow(group: Group, settings: Settings, on_joined: Callable[[], None]) -> N
             case Logits(num_rows, has_adapters):
                 slots = None
                 if has_adapters:
-                    slots = collectives.spread(nothing.new_empty(num_rows, dtype=torch.int32))
+                    slots = collectives.broadcast(nothing.new_empty(num_rows, dtype=torch.int32))
                 hidden = nothing.new_empty(num_rows, model.config.hidden_size)
-                model.logits(collectives.spread(hidden), slots)
+                model.logits(collectives.broadcast(hidden), slots)
             case Call(method, arguments):
                 group.send(Value(attempt(calls[method], arguments).error))
             case Warm(method, arguments, keywords):

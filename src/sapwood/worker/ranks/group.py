@@ -39,7 +39,7 @@ class BrokenGroup(BaseException):
     """The ranks are out of step for good. No `except Exception` may carry on from it."""
 
 
-class Group:
+class RankGroup:
     def __init__(self, rank: int, size: int, links: list[Channel], address: str, home: str) -> None:
         """Other ranks reach this one at `address`, and this one reaches rank 0 at `home`."""
         self.rank = rank

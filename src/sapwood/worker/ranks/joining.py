@@ -6,19 +6,19 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.device import Memory, memory_of
+from sapwood.worker.device import MemoryInfo, memory_of
 from sapwood.worker.ranks.collectives import TorchCollectives
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 
 
 def join(
-    group: Group | None,
+    group: RankGroup | None,
     settings: Settings,
     config: ModelConfig,
     device: torch.device,
     dtype: torch.dtype,
     page_size: int,
-) -> tuple[Shard, Memory]:
+) -> tuple[Shard, MemoryInfo]:
     """This rank's shard, and the least memory that any has, so that all choose the same sizes."""
     if group is None:
         return Shard(), memory_of(device)
@@ -36,4 +36,4 @@ def join(
     is_shared = device.type == "cpu" or settings.gpu_id_step == 0
     num_sharing = group.size // settings.nnodes if is_shared else 1
     memories = group.share([num_bytes // num_sharing for num_bytes in memory_of(device)])
-    return shard, Memory(*map(min, zip(*memories, strict=True)))
+    return shard, MemoryInfo(*map(min, zip(*memories, strict=True)))

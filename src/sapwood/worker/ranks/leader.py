@@ -13,13 +13,13 @@ from sapwood.protocol.messages import Call
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.worker.calls import Calls, attempt
 from sapwood.worker.execution.encoder_cache import SpanInputs
-from sapwood.worker.execution.runner import Runner
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.ranks.agreement import OTHER_RANK
-from sapwood.worker.ranks.group import BrokenGroup, Group
-from sapwood.worker.ranks.orders import Forward, Inputs, Logits, Prepare, Warm
+from sapwood.worker.ranks.group import BrokenGroup, RankGroup
+from sapwood.worker.ranks.orders import Forward, ForwardInputs, Logits, Prepare, Warm
 
 
-def lead(group: Group, runner: Runner) -> None:
+def lead(group: RankGroup, runner: ModelRunner) -> None:
     """Changes `runner` and its model in place. Returns once every rank has loaded its shard."""
     model, collectives = runner.model, runner.model.collectives
     own_forward, own_logits = runner.forward, model.logits
@@ -37,14 +37,14 @@ def lead(group: Group, runner: Runner) -> None:
         positions, has_features = (
             (spans.positions, bool(spans.features)) if spans else (None, False)
         )
-        with together(Forward.of(Inputs(plan, output_indices, positions, has_features))):
+        with together(Forward.of(ForwardInputs(plan, output_indices, positions, has_features))):
             return own_forward(plan, output_indices, spans)
 
     def logits(hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         with together(Logits(len(hidden), adapter_slots is not None)):
             if adapter_slots is not None:
-                collectives.spread(adapter_slots)
-            return own_logits(collectives.spread(hidden.contiguous()), adapter_slots)
+                collectives.broadcast(adapter_slots)
+            return own_logits(collectives.broadcast(hidden.contiguous()), adapter_slots)
 
     runner.forward = forward  # type: ignore[method-assign]
     model.logits = logits  # type: ignore[method-assign]
@@ -52,15 +52,17 @@ def lead(group: Group, runner: Runner) -> None:
 
 
 @contextmanager
-def warming_together(group: Group | None, runner: Runner, backend: Backend) -> Iterator[Backend]:
-    """Inside, the others compile, rehearse and capture when rank 0 does."""
+def warming_together(
+    group: RankGroup | None, runner: ModelRunner, backend: Backend
+) -> Iterator[Backend]:
+    """Inside, the others compile, dummy_run and capture when rank 0 does."""
     if group is None:
         yield backend
         return
 
-    def warm(method: Literal["rehearse", "capture"], *arguments: Any, **keywords: Any) -> Any:
+    def warm(method: Literal["dummy_run", "capture"], *arguments: Any, **keywords: Any) -> Any:
         group.send(Warm(method, arguments, keywords))
-        return getattr(Runner, method)(runner, *arguments, **keywords)
+        return getattr(ModelRunner, method)(runner, *arguments, **keywords)
 
     @contextmanager
     def preparing() -> Iterator[None]:
@@ -71,13 +73,13 @@ def warming_together(group: Group | None, runner: Runner, backend: Backend) -> I
             group.send(Prepare(begins=False))
         group.share()  # compiling can take longer than a collective may
 
-    runner.rehearse = partial(warm, "rehearse")  # type: ignore[method-assign]
+    runner.dummy_run = partial(warm, "dummy_run")  # type: ignore[method-assign]
     runner.capture = partial(warm, "capture")  # type: ignore[method-assign]
     yield replace(backend, preparing=preparing if backend.preparing else None)
-    del runner.rehearse, runner.capture  # later, a call has each rank capture by itself
+    del runner.dummy_run, runner.capture  # later, a call has each rank capture by itself
 
 
-def lead_calls(group: Group, calls: Calls) -> Calls:
+def lead_calls(group: RankGroup, calls: Calls) -> Calls:
     def on_every_rank(method: str, *arguments: Any) -> object:
         group.send(Call(method, arguments))
         reply = attempt(calls[method], arguments)

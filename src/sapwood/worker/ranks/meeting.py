@@ -13,7 +13,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed
 from sapwood.protocol.settings import Settings, options
 from sapwood.version import __version__
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +45,12 @@ class _Welcome(msgspec.Struct, tag=True):
     address: str  # rank 0's
 
 
-def meet(settings: Settings, rank: int, links: list[Channel]) -> tuple[Group, Settings]:
+def meet(settings: Settings, rank: int, links: list[Channel]) -> tuple[RankGroup, Settings]:
     """`links` are those within the first machine. Also gives the settings that this rank runs."""
     if rank == 0:
         remote = _admit(settings, len(links) + 1) if settings.nnodes > 1 else []
         address = remote[0].connection.getsockname()[0] if remote else _LOOPBACK
-        group = Group(rank, settings.tp_size, links + remote, address, address)
+        group = RankGroup(rank, settings.tp_size, links + remote, address, address)
         group.send(_Welcome(settings, address))
         return group, settings
     link = links[0] if links else _call(settings, rank)
@@ -61,9 +61,11 @@ def meet(settings: Settings, rank: int, links: list[Channel]) -> tuple[Group, Se
     if isinstance(welcome, Failed):
         raise StartupError(welcome.message)
     if links:
-        return Group(rank, settings.tp_size, links, welcome.address, welcome.address), settings
+        return RankGroup(rank, settings.tp_size, links, welcome.address, welcome.address), settings
     address, home = link.connection.getsockname()[0], link.connection.getpeername()[0]
-    return Group(rank, settings.tp_size, [link], address, home), _adopt(welcome.settings, settings)
+    return RankGroup(rank, settings.tp_size, [link], address, home), _adopt(
+        welcome.settings, settings
+    )
 
 
 def listen(host: str, port: int = 0) -> socket.socket:

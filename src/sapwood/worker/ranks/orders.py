@@ -13,7 +13,7 @@ from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Array
 
 
-class Inputs(msgspec.Struct, array_like=True):
+class ForwardInputs(msgspec.Struct, array_like=True):
     """Of `Runner.forward`."""
 
     plan: Plan
@@ -26,15 +26,15 @@ class Forward(msgspec.Struct, tag=True):
     encoded: bytes  # once, for all ranks
 
     @classmethod
-    def of(cls, inputs: Inputs) -> Self:
+    def of(cls, inputs: ForwardInputs) -> Self:
         return cls(_encoder.encode(inputs))
 
-    def inputs(self) -> Inputs:
+    def inputs(self) -> ForwardInputs:
         return _decoder.decode(self.encoded)
 
 
 class Logits(msgspec.Struct, tag=True):
-    """Rank 0 then spreads any adapter slots, and the states."""
+    """Rank 0 then broadcasts any adapter slots, and the states."""
 
     num_rows: int
     has_adapters: bool
@@ -43,7 +43,7 @@ class Logits(msgspec.Struct, tag=True):
 class Warm(msgspec.Struct, tag=True):
     """A method of `Runner` that takes plain data."""
 
-    method: Literal["rehearse", "capture"]
+    method: Literal["dummy_run", "capture"]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
@@ -62,4 +62,4 @@ def _encode(value: np.ndarray | np.generic) -> object:
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_encode)
-_decoder = msgspec.msgpack.Decoder(Inputs, dec_hook=lambda _, raw: Array(*raw).numpy())
+_decoder = msgspec.msgpack.Decoder(ForwardInputs, dec_hook=lambda _, raw: Array(*raw).numpy())

@@ -37,17 +37,17 @@ class Advance(NamedTuple):
     problem: str | None = None  # under "refused"
 
 
-class Compiled(NamedTuple):
+class CompiledGrammar(NamedTuple):
     """Copies of its matcher share one lexer: what it has learnt, its limits, and its lock."""
 
     matcher: LLMatcher  # at the start. Only ever copied.
     opening: Advance  # what the grammar forces before any sample
 
 
-class _Guide:
+class _GrammarState:
     __slots__ = ("debt_s", "lexer_id", "matcher", "problem")
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledGrammar) -> None:
         self.matcher = compiled.matcher.deep_copy()
         self.lexer_id = id(compiled)
         self.debt_s = 0.0
@@ -59,7 +59,7 @@ class _Guide:
             self.problem = TOO_SLOW
 
 
-class Guides:
+class GrammarManager:
     def __init__(self, vocab_size: int, *, jumps: bool) -> None:
         self._vocab_size = vocab_size
         self._jumps = jumps
@@ -67,8 +67,8 @@ class Guides:
         self._loading: Future[LLTokenizer] = Future()
         self._compile = lru_cache(MAX_COMPILED)(self._start_compiling)
         # By request id. A request gets a matcher only once it runs, and keeps it if preempted.
-        self._compiled: dict[int, tuple[str, Future[Compiled]]] = {}
-        self._guides: dict[int, _Guide] = {}
+        self._compiled: dict[int, tuple[str, Future[CompiledGrammar]]] = {}
+        self._states: dict[int, _GrammarState] = {}
         self._num_users: Counter[str] = Counter()  # of each grammar
         self._num_wary_steps = 0
 
@@ -79,7 +79,7 @@ class Guides:
     def learn(self, vocabulary: Vocabulary) -> None:
         self._loading = self._compiler.submit(load_tokenizer, vocabulary)
 
-    def prepare(self, sequence: Sequence) -> Future[Compiled]:
+    def prepare(self, sequence: Sequence) -> Future[CompiledGrammar]:
         """The sequence may run once this is done, and `opening` has been applied."""
         request_id, grammar = sequence.request.id, sequence.request.grammar
         self._num_users[grammar] += 1
@@ -100,47 +100,47 @@ class Guides:
         self._num_users[grammar] -= 1
         if not self._num_users[grammar]:
             del self._num_users[grammar]
-        guide = self._guides.pop(request_id, None)
-        if guide and guide.matcher.is_error():  # perhaps at a limit of the lexer, which stays hit
+        state = self._states.pop(request_id, None)
+        if state and state.matcher.is_error():  # perhaps at a limit of the lexer, which stays hit
             self._compile.cache_clear()
 
     def fill_masks(self, masks: Masks, sequences: list[Sequence]) -> None:
         """No row is empty. That of a failed matcher allows some token, and `advance` refuses it."""
-        guides = [self._guides.get(s.request.id) or self._begin(s) for s in sequences]
-        self._fill(masks, guides)
+        states = [self._states.get(s.request.id) or self._begin(s) for s in sequences]
+        self._fill(masks, states)
         unusual = defaultdict(list)
         for row, sequence in enumerate(sequences):
             request = sequence.request
             if request.min_new_tokens or request.stop_token_ids != self._eos_ids:
                 unusual[request.stop_token_ids].append(row)
         if self._tokenizer.vocab_size > self._vocab_size:
-            self._keep_to_model(masks, guides)
+            self._keep_to_model(masks, states)
         for stop_ids, rows in unusual.items():
             may_stop = [
-                guides[row].matcher.is_accepting() and not sequences[row].must_continue
+                states[row].matcher.is_accepting() and not sequences[row].must_continue
                 for row in rows
             ]
             self._set_stops(masks, np.array(rows), stop_ids, np.array(may_stop))
 
     def is_forced(self, sequence: Sequence) -> bool:
         """Whether the grammar allows one token only. Ask before `advance`."""
-        return bool(self._guides[sequence.request.id].matcher.compute_ff_tokens())
+        return bool(self._states[sequence.request.id].matcher.compute_ff_tokens())
 
     def advance(self, sequence: Sequence, token_id: int) -> Advance:
         """Takes a sample, and adds the tokens that must follow it."""
-        guide = self._guides[sequence.request.id]
-        matcher, is_stop = guide.matcher, token_id in sequence.request.stop_token_ids
-        if guide.problem:
-            return Advance([], "refused", guide.problem)
+        state = self._states[sequence.request.id]
+        matcher, is_stop = state.matcher, token_id in sequence.request.stop_token_ids
+        if state.problem:
+            return Advance([], "refused", state.problem)
         if (is_stop or token_id in self._eos_ids) and matcher.is_accepting():
             return Advance([token_id], "stop" if is_stop else "complete")
-        # The thread's own clock is a system call, so it times only a guide that has seemed slow.
-        clock = time.thread_time if guide.debt_s else time.perf_counter
+        # The thread's own clock is a system call, so it times only a state that has seemed slow.
+        clock = time.thread_time if state.debt_s else time.perf_counter
         started_s = clock()
         matcher.consume_token(token_id)
         forced = self._jump(matcher) if self._may_jump(sequence) else []
         if (spent_s := clock() - started_s) > ALLOWANCE_S:
-            guide.charge(spent_s if guide.debt_s else min(spent_s, _SLOW_BATCH_S))
+            state.charge(spent_s if state.debt_s else min(spent_s, _SLOW_BATCH_S))
         return _advance(matcher, [token_id, *forced])
 
     @cached_property
@@ -155,12 +155,12 @@ class Guides:
     def _executor(self) -> LLExecutor:
         return LLExecutor(_NUM_THREADS)
 
-    def _start_compiling(self, grammar: str, _copy: int) -> Future[Compiled]:
-        def compile_grammar() -> Compiled:
+    def _start_compiling(self, grammar: str, _copy: int) -> Future[CompiledGrammar]:
+        def compile_grammar() -> CompiledGrammar:
             matcher = new_matcher(self._loading.result(), grammar)
             matcher.compute_bitmask()  # the slowest one, and every copy gains from it
             opened = matcher.deep_copy()
-            return Compiled(matcher, _advance(opened, self._jump(opened)))
+            return CompiledGrammar(matcher, _advance(opened, self._jump(opened)))
 
         return self._compiler.submit(compile_grammar)
 
@@ -175,37 +175,37 @@ class Guides:
             matcher.consume_tokens(forced)
         return forced
 
-    def _begin(self, sequence: Sequence) -> _Guide:
+    def _begin(self, sequence: Sequence) -> _GrammarState:
         request_id = sequence.request.id
-        guide = self._guides[request_id] = _Guide(self._compiled[request_id][1].result())
+        state = self._states[request_id] = _GrammarState(self._compiled[request_id][1].result())
         if opening := sequence.tokens[sequence.prompt_len :]:
-            guide.matcher.consume_tokens(opening.tolist())
-        return guide
+            state.matcher.consume_tokens(opening.tolist())
+        return state
 
-    def _fill(self, masks: Masks, guides: list[_Guide]) -> None:
+    def _fill(self, masks: Masks, states: list[_GrammarState]) -> None:
         """Masks made together cannot be timed apart, so a slow batch is taken apart for a while."""
-        together = [(g.matcher, row) for row, g in enumerate(guides) if not g.debt_s]
+        together = [(g.matcher, row) for row, g in enumerate(states) if not g.debt_s]
         is_parallel = len(together) >= _MIN_PARALLEL_ROWS and not self._num_wary_steps
         self._num_wary_steps = max(0, self._num_wary_steps - 1)
         if is_parallel:
-            together.sort(key=lambda pair: guides[pair[1]].lexer_id)  # a thread takes a run
+            together.sort(key=lambda pair: states[pair[1]].lexer_id)  # a thread takes a run
             started_s = time.perf_counter()
             fill_next_token_bitmask_par(self._executor, together, masks)
             if time.perf_counter() - started_s > _SLOW_BATCH_S:
                 self._num_wary_steps = _WARY_STEPS
-        for row, guide in enumerate(guides):
-            if guide.debt_s or not is_parallel:
+        for row, state in enumerate(states):
+            if state.debt_s or not is_parallel:
                 started_s = time.thread_time()
-                fill_next_token_bitmask(guide.matcher, masks, row)
-                guide.charge(time.thread_time() - started_s)
+                fill_next_token_bitmask(state.matcher, masks, row)
+                state.charge(time.thread_time() - started_s)
 
-    def _keep_to_model(self, masks: Masks, guides: list[_Guide]) -> None:
+    def _keep_to_model(self, masks: Masks, states: list[_GrammarState]) -> None:
         """The tokenizer has tokens that the model lacks."""
         word, place = divmod(self._vocab_size, 32)
         masks[:, word] &= (1 << place) - 1
         masks[:, word + 1 :] = 0
         for row in np.flatnonzero(~masks.any(1)):
-            masks[row, 0], guides[row].problem = 1, "calls for a token that the model lacks"
+            masks[row, 0], states[row].problem = 1, "calls for a token that the model lacks"
 
     def _set_stops(
         self, masks: Masks, rows: np.ndarray, stop_ids: frozenset[int], may_stop: np.ndarray

@@ -14,7 +14,7 @@ from sapwood.kernels.interface import NO_TOKEN, upload
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.messages import TokenLogprobs
 from sapwood.scheduler.sequence import Sequence
-from sapwood.scheduler.step import ScoredSpan, Step
+from sapwood.scheduler.step import ScoredRange, Step
 from sapwood.worker.requests import num_pooled
 from sapwood.worker.sampling.logprobs import Logprobs
 from sapwood.worker.sampling.sampler import Sampler
@@ -44,7 +44,7 @@ class Drafted(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     """A step's results, on their way from the device."""
 
     read_only: list[Sequence]  # complete, and wanting no token
@@ -95,13 +95,13 @@ class Head:
         self._model = model
         self.sampler = sampler
 
-    def launch(self, step: Step, hidden: Tensor) -> Outcome:
+    def launch(self, step: Step, hidden: Tensor) -> StepOutput:
         """`hidden` has the rows of `step.output_indices`."""
-        outcome = Outcome([], [])
+        outcome = StepOutput([], [])
         first = len(step.sequences)
-        for span in step.scored:
-            last = first + span.end - span.start
-            self._score(outcome, span, hidden[first:last])
+        for scored in step.scored:
+            last = first + scored.end - scored.start
+            self._score(outcome, scored, hidden[first:last])
             first = last
         completed, chunks = step.completed_chunks(), []
         for chunk in completed:
@@ -129,9 +129,9 @@ class Head:
             outcome.states += zip(outcome.read_only, pooled, strict=True)
         return outcome.queued(hidden.device)
 
-    def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> Outcome:
+    def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> StepOutput:
         """Samples what follows accepted drafts, just as a step of their own would have."""
-        outcome = Outcome([], [])
+        outcome = StepOutput([], [])
         for sequence, row in rows.items():
             if sequence.request.wants_states:
                 self._keep_states(outcome, sequence, drafted.hidden[row : row + 1])
@@ -154,7 +154,7 @@ class Head:
         ]
         return self._model.pool(hidden, slots, prompts)
 
-    def _sample(self, outcome: Outcome, logits: Tensor) -> None:
+    def _sample(self, outcome: StepOutput, logits: Tensor) -> None:
         sampled = outcome.sampled
         options = {i: s.request.logprobs for i, s in enumerate(sampled) if s.request.logprobs}
         is_raw = np.array([option.raw for option in options.values()], bool)
@@ -171,28 +171,28 @@ class Head:
         logprobs = self._logprobs(logits, _select(token_ids, rows), list(options.values()))
         outcome.logprobs = [sampled[row] for row in rows], logprobs
 
-    def _score(self, outcome: Outcome, span: ScoredSpan, hidden: Tensor) -> None:
-        sequence, options = span.sequence, span.sequence.request.logprobs
+    def _score(self, outcome: StepOutput, scored: ScoredRange, hidden: Tensor) -> None:
+        sequence, options = scored.sequence, scored.sequence.request.logprobs
         if sequence.request.wants_states:
             self._keep_states(outcome, sequence, hidden)
-        if options is None or options.prompt_start is None or options.prompt_start >= span.end:
+        if options is None or options.prompt_start is None or options.prompt_start >= scored.end:
             return
-        start = max(span.start, options.prompt_start)
+        start = max(scored.start, options.prompt_start)
         prompt = np.frombuffer(sequence.request.prompt, np.int32)  # which has no aliases
-        targets = upload(prompt[start + 1 : span.end + 1].copy(), hidden.device)
-        hidden = hidden[start - span.start :]
+        targets = upload(prompt[start + 1 : scored.end + 1].copy(), hidden.device)
+        hidden = hidden[start - scored.start :]
         for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
             is_adapted = sequence.request.adapter
             slots = _adapter_slots([sequence] * len(rows), rows.device) if is_adapted else None
             logprobs = self._logprobs(self._model.logits(rows, slots), ids, [options] * len(rows))
             outcome.prompt_logprobs.append((sequence, logprobs))
 
-    def _keep_states(self, outcome: Outcome, sequence: Sequence, hidden: Tensor) -> None:
+    def _keep_states(self, outcome: StepOutput, sequence: Sequence, hidden: Tensor) -> None:
         states = self._model.final_states(hidden).float()
         outcome.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
 
 
-def _owners(step: Step, outcome: Outcome) -> list[Sequence]:
+def _owners(step: Step, outcome: StepOutput) -> list[Sequence]:
     """Of each row of logits: the samples', and then the drafts'."""
     drafted = (step.sequences[chunk] for chunk, ids in step.drafts.items() for _ in ids)
     return [*outcome.sampled, *drafted]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import DRAW, Sample, SamplerState, upload
 from sapwood.scheduler.sequence import Sequence
-from sapwood.worker.sampling.grammars import Guides
+from sapwood.worker.sampling.grammars import GrammarManager
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.running import run_processors
 
@@ -37,11 +37,11 @@ class Sampler:
         sample: Sample,
         vocab_size: int,
         last_token_ids: Tensor,
-        guides: Guides,
+        grammars: GrammarManager,
         processors: dict[str, CustomLogitProcessor],
     ) -> None:
         num_rows = len(last_token_ids)
-        self.guides = guides
+        self.grammars = grammars
         self.processors = processors
         self._bit_values = upload(1 << np.arange(8, dtype=np.uint8), last_token_ids.device)
         self._sample = sample
@@ -58,8 +58,8 @@ class Sampler:
     def draw(self, logits: Tensor, sequences: list[Sequence], keep_scores: bool) -> Drawn:
         """The next token of each sequence. `logits` is left as it is."""
         draws = self._update_rows(sequences)
-        if guided := [index for index, each in enumerate(sequences) if each.request.grammar]:
-            logits = self._mask(logits, guided, [sequences[index] for index in guided])
+        if constrained := [index for index, each in enumerate(sequences) if each.request.grammar]:
+            logits = self._mask(logits, constrained, [sequences[index] for index in constrained])
         problems = {}
         if self.processors and any(each.request.processor for each in sequences):
             # A greedy draw gives the scores after penalties and bias, but before temperature.
@@ -87,11 +87,11 @@ class Sampler:
         has_state = self._rows[sequence.row].num_counted is not None or request.min_new_tokens
         return not (has_state or request.grammar or request.processor)
 
-    def _mask(self, logits: Tensor, indices: list[int], guided: list[Sequence]) -> Tensor:
+    def _mask(self, logits: Tensor, indices: list[int], constrained: list[Sequence]) -> Tensor:
         # Megabytes for a full batch, so they are written straight into memory that a GPU can read.
-        shape = len(guided), self.guides.num_mask_words
+        shape = len(constrained), self.grammars.num_mask_words
         words = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
-        self.guides.fill_masks(words.numpy(), guided)
+        self.grammars.fill_masks(words.numpy(), constrained)
         masks = words.to(self._device, non_blocking=True).view(torch.uint8)
         if len(indices) < len(logits):
             all_masks = masks.new_full((len(logits), masks.shape[1]), 0xFF)

@@ -9,7 +9,7 @@ import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
 from sapwood.kernels.interface import LayerCache, StepLimits
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.checkpoint import stamp_of
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
@@ -24,13 +24,13 @@ from sapwood.worker.drafts.drafter import Drafter
 from sapwood.worker.drafts.ngram import NgramDrafter
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
-from sapwood.worker.execution.adapters import Adapters
-from sapwood.worker.execution.runner import Runner
+from sapwood.worker.execution.adapters import AdapterManager
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.loop import Worker
-from sapwood.worker.ranks.group import Group
+from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.ranks.joining import join
 from sapwood.worker.ranks.leader import lead, warming_together
-from sapwood.worker.sampling.grammars import Guides
+from sapwood.worker.sampling.grammars import GrammarManager
 from sapwood.worker.sampling.head import Head
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.registry import load_processors
@@ -41,7 +41,7 @@ from sapwood.worker.startup.warmup import warm_up
 
 @torch.inference_mode()
 def start_worker(
-    settings: Settings, backend: Backend | None = None, group: Group | None = None
+    settings: Settings, backend: Backend | None = None, group: RankGroup | None = None
 ) -> tuple[Worker, WorkerInfo]:
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
@@ -88,8 +88,8 @@ def start_worker(
 
 
 def start_runner(
-    settings: Settings, config: ModelConfig, backend: Backend | None, group: Group | None
-) -> tuple[Runner, Backend, Sizes]:
+    settings: Settings, config: ModelConfig, backend: Backend | None, group: RankGroup | None
+) -> tuple[ModelRunner, Backend, Sizes]:
     """What every rank has: its shard of the model, and of the KV pool."""
     device, heads = choose_device(settings), config.rank_heads
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
@@ -107,14 +107,14 @@ def start_runner(
         limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
         empty = partial(torch.empty, dtype=choose_kv_dtype(settings, dtype), device=device)
         pool = LayerCache(*(empty(*shape, size) for size in heads.stored_sizes))
-        runner = Runner(model, backend.attention(limits), pool, limits)
+        runner = ModelRunner(model, backend.attention(limits), pool, limits)
         if runner.attention.name == "flashinfer" and not config.causal and any(config.windows):
             raise StartupError(
                 "--attention-backend flashinfer has no window that looks both ways: leave it out"
             )
         if settings.has_adapters:
-            layout = Layout.of(settings, config)
-            runner.adapters = Adapters(model, layout, settings, limits.max_tokens)
+            layout = AdapterLayout.of(settings, config)
+            runner.adapters = AdapterManager(model, layout, settings, limits.max_tokens)
     return runner, backend, sizes
 
 
@@ -130,7 +130,7 @@ def _explaining_memory(device: torch.device) -> Iterator[None]:
 
 def _assemble(
     settings: Settings,
-    runner: Runner,
+    runner: ModelRunner,
     backend: Backend,
     sizes: Sizes,
     processors: dict[str, CustomLogitProcessor],
@@ -147,8 +147,10 @@ def _assemble(
     )
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
     cache = RadixCache(sizes.num_pages, page_size, share=shares)
-    guides = Guides(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
-    sampler = Sampler(backend.sample, config.vocab_size, runner.last_token_ids, guides, processors)
+    grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
+    sampler = Sampler(
+        backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors
+    )
     scheduler = Scheduler(cache, policy)
     if runner.adapters:
         scheduler.slots.pinned = runner.adapters.pinned

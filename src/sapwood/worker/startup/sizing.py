@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from sapwood.models.adapters.layout import Layout
+from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
 from sapwood.models.quantized.sizes import weight_bytes as held_bytes
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
-from sapwood.worker.device import Memory, choose_kv_dtype
+from sapwood.worker.device import MemoryInfo, choose_kv_dtype
 from sapwood.worker.execution.encoder_cache import CACHE_BYTES
 from sapwood.worker.sampling.head import SCORED_ROWS
 
@@ -44,7 +44,7 @@ def choose_sizes(
     device: torch.device,
     dtype: torch.dtype,
     page_size: int,
-    memory: Memory,
+    memory: MemoryInfo,
 ) -> Sizes:
     """`memory` is as it was before loading, so that a model too large is refused at once."""
     on_gpu = device.type == "cuda"
@@ -56,7 +56,7 @@ def choose_sizes(
 
     weight_bytes, slots_advice = held_bytes(config, settings, dtype), ""
     if settings.has_adapters:
-        layout = Layout.of(settings, config)
+        layout = AdapterLayout.of(settings, config)
         slot_bytes = layout.num_values(Shard(0, config.num_ranks)) * dtype.itemsize
         weight_bytes += slot_bytes
         slots_advice = (

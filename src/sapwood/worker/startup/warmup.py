@@ -24,11 +24,11 @@ def warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) 
     if backend.preparing is not None:
         logger.info("Preparing GPU kernels")
         with backend.preparing():
-            rehearse(worker, sizes)
+            dummy_run(worker, sizes)
     logger.debug("Kernels ready after %.1f s", time.perf_counter() - started_s)
     # Now for real, which loads the libraries' kernels. Logprobs need tokens that were truly drawn.
-    rehearse(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
-    logger.debug("Rehearsed after %.1f s", time.perf_counter() - started_s)
+    dummy_run(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
+    logger.debug("Dummy runs done after %.1f s", time.perf_counter() - started_s)
     if runner.device.type == "cuda":
         if (
             runner.attention.replayable
@@ -41,7 +41,7 @@ def warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) 
     logger.debug("Warm after %.1f s", time.perf_counter() - started_s)
 
 
-def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
+def dummy_run(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
     """Launches every variant of every kernel. Sizes between powers of two share theirs."""
     runner = worker.runner
     generates = runner.model.config.task == "generate"
@@ -50,7 +50,7 @@ def rehearse(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = Non
     powers = [1 << bits for bits in range(sizes.max_step_tokens.bit_length())]
     between = [power + 1 for power in powers]
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
-        hidden = runner.rehearse(size)
+        hidden = runner.dummy_run(size)
         if size <= 2 * max_logit_rows:
             finish(rows := hidden[:max_logit_rows])
             if runner.adapters:

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from sapwood.models.checkpoint import first_line
 from sapwood.models.weights import tensors_of
-from sapwood.worker.execution.runner import Runner
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.ranks.agreement import agreed
 
 
@@ -51,10 +51,10 @@ class Loan:
             self._held.append(self._released.pop()[0])
 
 
-class Memory:
+class MemorySaver:
     """The engine sees to it that no request runs, and no KV is wanted, while any is released."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._has_graphs = True
         self._is_gpu = runner.device.type == "cuda"
@@ -100,7 +100,7 @@ class Memory:
         }
 
 
-def _tensors_of(runner: Runner) -> Iterator[Tensor]:
+def _tensors_of(runner: ModelRunner) -> Iterator[Tensor]:
     weights = runner.model.weights
     for holder in weights.linears + weights.stacks:
         yield from tensors_of(holder)

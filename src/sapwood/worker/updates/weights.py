@@ -34,7 +34,7 @@ class HalfWrittenError(Exception):
     """No refusal, so it ends the worker: a mixture of old and new weights must not serve."""
 
 
-class Updates:
+class WeightUpdater:
     """The engine calls these in turn. During `apply` no request runs, and no KV is wanted."""
 
     def __init__(self, model: Decoder, settings: Settings, pool: Sequence[Tensor] = ()) -> None:

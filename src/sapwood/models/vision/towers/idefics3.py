@@ -4,7 +4,7 @@ from torch import Tensor
 
 from sapwood.models.vision.pixels import Preprocessor
 from sapwood.models.vision.towers.layers import Pixels, Tensors, squares
-from sapwood.models.vision.towers.vit import Encoder
+from sapwood.models.vision.towers.vit import VitEncoder
 from sapwood.models.vision.vit import Vit
 from sapwood.protocol.request import Span
 
@@ -14,7 +14,7 @@ class Idefics3Tower:
         self, vit: Vit, preprocessor: Preprocessor, scale: int, width: int, tensors: Tensors
     ) -> None:
         self.side, self.scale = vit.side, scale
-        self.encoder = Encoder(vit, [vit.num_hidden_layers], tensors)
+        self.encoder = VitEncoder(vit, [vit.num_hidden_layers], tensors)
         self.pixels = Pixels(preprocessor, self.encoder.places.weight)
         self.norm = tensors.layer_norm("vit.post_layernorm", vit.hidden_size, vit.layer_norm_eps)
         self.project = tensors.dense(vit.hidden_size * scale**2, width, "projector", has_bias=False)

@@ -37,7 +37,7 @@ class Stacker(Protocol):
         """Those tensors of a checkpoint, one after another."""
 
 
-class Outline:
+class OutlineStacker:
     """A `Stacker` that notes what is asked of it, and allocates nothing."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Outline:
         return torch.empty(sum(rows_by_name.values()), *columns, device=self.device)
 
 
-class Dense(NamedTuple):
+class TowerLinear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     modules: list[str]  # of its equal parts
@@ -66,7 +66,7 @@ class Dense(NamedTuple):
         return y
 
 
-class Table(NamedTuple):
+class TowerEmbedding(NamedTuple):
     weight: Tensor
     module: str
     updates: Mapping[str, Update]
@@ -92,23 +92,25 @@ class Tensors:
         dtype = torch.float32 if self._weights.device.type == "cpu" else None
         return self._weights.stack({TOWER + name: rows for name in names}, *columns, dtype=dtype)
 
-    def dense(self, inputs: int, outputs: int, *names: str, has_bias: bool = True) -> Dense:
+    def dense(self, inputs: int, outputs: int, *names: str, has_bias: bool = True) -> TowerLinear:
         """The projections of those names, fused in that order."""
         weight = self.stack([f"{name}.weight" for name in names], outputs, inputs)
         bias = self.stack([f"{name}.bias" for name in names], outputs) if has_bias else None
         modules = [TOWER + name for name in names]
         self.shapes |= dict.fromkeys(modules, (outputs, inputs))
-        return Dense(weight, bias, modules, self.updates)
+        return TowerLinear(weight, bias, modules, self.updates)
 
     def unloaded(self) -> "Tensors":
         """For parts that never run. An adapter may still name them, and must fit them."""
-        other = Tensors(Outline())
+        other = Tensors(OutlineStacker())
         other.shapes = self.shapes
         return other
 
-    def table(self, name: str, entries: int, width: int) -> Table:
+    def table(self, name: str, entries: int, width: int) -> TowerEmbedding:
         self.shapes[TOWER + name] = entries, width
-        return Table(self.stack([f"{name}.weight"], entries, width), TOWER + name, self.updates)
+        return TowerEmbedding(
+            self.stack([f"{name}.weight"], entries, width), TOWER + name, self.updates
+        )
 
     def layer_norm(self, name: str, width: int, eps: float) -> Callable[[Tensor], Tensor]:
         weight, bias = (self.stack([f"{name}.{part}"], width) for part in ("weight", "bias"))

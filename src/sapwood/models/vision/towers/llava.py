@@ -4,19 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.models.vision.tiles import Newlines, Reading, Recipe
+from sapwood.models.vision.tiles import LlavaRecipe, Newlines, Reading
 from sapwood.models.vision.towers.layers import ACTIVATIONS, Pixels, Tensors, squares, stitched
-from sapwood.models.vision.towers.vit import Encoder
+from sapwood.models.vision.towers.vit import VitEncoder
 from sapwood.protocol.request import Span
 
 _TILES_AT_ONCE = 8
 
 
 class LlavaTower:
-    def __init__(self, recipe: Recipe, width: int, tensors: Tensors) -> None:
+    def __init__(self, recipe: LlavaRecipe, width: int, tensors: Tensors) -> None:
         vit, has_bias = recipe.vit, recipe.projector_bias
         self.recipe = recipe
-        self.encoder = Encoder(vit, recipe.depths, tensors)
+        self.encoder = VitEncoder(vit, recipe.depths, tensors)
         self.pixels = Pixels(recipe.preprocessor, self.encoder.places.weight)
         inputs = vit.hidden_size * len(recipe.depths)
         self.up = tensors.dense(inputs, width, "projector.linear_1", has_bias=has_bias)

@@ -29,7 +29,7 @@ class _Geometry(NamedTuple):
     is_real: Tensor  # bool [windows, patches in a window]: those at the edges are padded
 
 
-class _Layer:
+class _WindowedLayer:
     def __init__(self, vit: WindowedVit, index: int, window: int, tensors: Tensors) -> None:
         name, width, inner = f"blocks.{index}", vit.hidden_size, vit.intermediate_size
         self.num_heads = vit.num_heads
@@ -74,7 +74,9 @@ class QwenTower:
         self.window = vit.window_size // vit.token_pixels * vit.spatial_merge_size  # in patches
         self.embed = tensors.dense(patch_values, hidden, "patch_embed.proj", has_bias=False)
         self.pixels = Pixels(preprocessor, self.embed.weight)
-        self.layers = [_Layer(vit, index, self.window, tensors) for index in range(vit.depth)]
+        self.layers = [
+            _WindowedLayer(vit, index, self.window, tensors) for index in range(vit.depth)
+        ]
         self.norm = tensors.rms_norm("merger.ln_q", hidden, _EPS)
         self.up = tensors.dense(merged, merged, "merger.mlp.0")
         self.down = tensors.dense(merged, width, "merger.mlp.2")

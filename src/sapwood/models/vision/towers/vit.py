@@ -7,7 +7,7 @@ from sapwood.models.vision.towers.layers import ACTIVATIONS, Tensors, attend, sq
 from sapwood.models.vision.vit import Vit
 
 
-class _Layer:
+class _VitLayer:
     def __init__(self, vit: Vit, name: str, tensors: Tensors) -> None:
         width, inner, eps = vit.hidden_size, vit.intermediate_size, vit.layer_norm_eps
         self.num_heads = vit.num_attention_heads
@@ -24,7 +24,7 @@ class _Layer:
         return x + self.down(self.activation(self.up(self.mlp_norm(x))))
 
 
-class Encoder:
+class VitEncoder:
     """Gives its states after each of `depths` layers, side by side. Later layers are not loaded."""
 
     def __init__(self, vit: Vit, depths: list[int], tensors: Tensors) -> None:
@@ -43,10 +43,10 @@ class Encoder:
             # The misspelling is the checkpoints'.
             self.first_norm = tensors.layer_norm("vit.pre_layrnorm", width, vit.layer_norm_eps)
         self.layers = [
-            _Layer(vit, f"vit.encoder.layers.{index}", tensors) for index in range(max(depths))
+            _VitLayer(vit, f"vit.encoder.layers.{index}", tensors) for index in range(max(depths))
         ]
         for index in range(max(depths), vit.num_hidden_layers):
-            _Layer(vit, f"vit.encoder.layers.{index}", tensors.unloaded())
+            _VitLayer(vit, f"vit.encoder.layers.{index}", tensors.unloaded())
         token_values = 3 * vit.intermediate_size + (8 + 2 * len(depths)) * width
         self.values_per_tile = num_tokens * token_values + 16 * vit.image_size**2
 

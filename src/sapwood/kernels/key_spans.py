@@ -1,7 +1,7 @@
-"""Splits a step's attention into spans, which each backend then cuts to suit its device.
+"""Splits a step's attention into key spans, which each backend then cuts to suit its device.
 
-A *span* is some tokens and a range of keys that they all read: a group's shared run, or a chunk's
-own remainder.
+A *key span* is some tokens and a range of keys that they all read: a prefix group's shared run,
+or a chunk's own remainder.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from sapwood.protocol.plan import Ints, Plan, ranges
 
 
-def find_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
+def find_key_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
     """The groups' spans and then the chunks', the lists of their tokens, and each span's parent.
 
     A span is a column: its first token in the lists, tokens, page table, first key and end key.

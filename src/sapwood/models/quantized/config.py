@@ -25,7 +25,7 @@ _TELLTALES = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}
 _CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
 
 
-class Description(NamedTuple):
+class QuantizationConfig(NamedTuple):
     """A pattern is `re:` and an expression for a module's name, or some of its dotted parts."""
 
     method: str | None  # None: a bare skip list, for a plain checkpoint that a flag rounds
@@ -56,8 +56,10 @@ def is_skip_list(config: dict[str, Any]) -> bool:
     return config.keys() <= set(_SkipLists.__struct_fields__)
 
 
-def describe(config: dict[str, Any]) -> Description:
-    description = Description(None, [], []) if is_skip_list(config) else _reader(config)(config)
+def describe(config: dict[str, Any]) -> QuantizationConfig:
+    description = (
+        QuantizationConfig(None, [], []) if is_skip_list(config) else _reader(config)(config)
+    )
     for names in msgspec.structs.astuple(_parse(config, _SkipLists)):
         description.skipped.extend(names or ())
     for pattern in *description.skipped, *(pattern for pattern, _ in description.rules):
@@ -73,7 +75,7 @@ def describe(config: dict[str, Any]) -> Description:
     return description
 
 
-def _reader(config: dict[str, Any]) -> Callable[[dict[str, Any]], Description]:
+def _reader(config: dict[str, Any]) -> Callable[[dict[str, Any]], QuantizationConfig]:
     implied = (method for key, method in _TELLTALES.items() if key in config)
     method = config.get("quant_method", next(implied, None))
     if not isinstance(method, str) or method.lower() not in _READERS:
@@ -96,14 +98,14 @@ class _Fp8(Struct):
     weight_block_size: _Block | None = None
 
 
-def _read_fp8(config: dict[str, Any]) -> Description:
+def _read_fp8(config: dict[str, Any]) -> QuantizationConfig:
     fields = _parse(config, _Fp8)
     rows, columns = fields.weight_block_size or (1, 0)
     scheme = Scheme(FP8, columns, rounds_inputs=True, block_rows=rows)
-    return Description("fp8", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
+    return QuantizationConfig("fp8", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
 
 
-class _Awq(Struct):
+class _AwqConfig(Struct):
     bits: int = 4
     group_size: int = 128
     zero_point: bool = True
@@ -111,14 +113,14 @@ class _Awq(Struct):
     format: str | None = None  # transformers' newer name for it
 
 
-def _read_awq(config: dict[str, Any]) -> Description:
-    fields = _parse(config, _Awq)
+def _read_awq(config: dict[str, Any]) -> QuantizationConfig:
+    fields = _parse(config, _AwqConfig)
     if (version := (fields.version or fields.format or "gemm").lower()) != "gemm":
         _refuse(f"AWQ's version {version!r}", "AWQ's gemm")
     if fields.bits != 4 or not fields.zero_point:
         _refuse(f"AWQ with bits {fields.bits} and zero_point {fields.zero_point}", "4 and true")
     scheme = _packed_integers(4, fields.group_size)
-    return Description("awq", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
+    return QuantizationConfig("awq", [(_CLASSES["Linear"], scheme)], [HEAD_MODULE])
 
 
 class _GptqOverride(Struct):
@@ -126,7 +128,7 @@ class _GptqOverride(Struct):
     group_size: int | None = None
 
 
-class _Gptq(Struct):
+class _GptqConfig(Struct):
     bits: int
     group_size: int = 128
     checkpoint_format: str | None = None
@@ -137,8 +139,8 @@ class _Gptq(Struct):
     dynamic: dict[str, _GptqOverride] | None = None  # by expression, after "-:" to skip or "+:"
 
 
-def _read_gptq(config: dict[str, Any]) -> Description:
-    fields = _parse(config, _Gptq)
+def _read_gptq(config: dict[str, Any]) -> QuantizationConfig:
+    fields = _parse(config, _GptqConfig)
     form = "marlin" if fields.is_marlin_format else fields.checkpoint_format or fields.format
     if form not in (None, "gptq", "gptq_v2"):
         _refuse(f"GPTQ's checkpoint_format {form!r}", "gptq or gptq_v2")
@@ -150,7 +152,7 @@ def _read_gptq(config: dict[str, Any]) -> Description:
             scheme = _packed_integers(own.bits or fields.bits, own.group_size or fields.group_size)
             rules.append((_ANY + key.removeprefix("+:"), scheme))
     rules.append((_CLASSES["Linear"], _packed_integers(fields.bits, fields.group_size)))
-    return Description("gptq", rules, skipped, zero_offset=int(form != "gptq_v2"))
+    return QuantizationConfig("gptq", rules, skipped, zero_offset=int(form != "gptq_v2"))
 
 
 def _packed_integers(bits: int, group_size: int) -> Scheme:
@@ -182,7 +184,7 @@ class _CompressedTensors(Struct):
     transform_config: dict[str, Any] | None = None
 
 
-def _read_compressed_tensors(config: dict[str, Any]) -> Description:
+def _read_compressed_tensors(config: dict[str, Any]) -> QuantizationConfig:
     fields = _parse(config, _CompressedTensors)
     if (sparsity := (fields.sparsity_config or {}).get("format", "dense")) != "dense":
         _refuse(f"the sparsity format {sparsity!r}", "dense weights")
@@ -202,7 +204,7 @@ def _read_compressed_tensors(config: dict[str, Any]) -> Description:
     # A name goes before an expression, and that before a class.
     rules.sort(key=lambda rule: (rule[0] in _CLASSES, rule[0].startswith(_ANY)))
     rules = [(_CLASSES.get(target, target), scheme) for target, scheme in rules]
-    return Description("compressed-tensors", rules, [])
+    return QuantizationConfig("compressed-tensors", rules, [])
 
 
 def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
@@ -220,7 +222,7 @@ def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
     return Scheme(values, columns, values is INT4 or not weights.symmetric, block_rows=rows)
 
 
-_READERS: dict[str, Callable[[dict[str, Any]], Description]] = {
+_READERS: dict[str, Callable[[dict[str, Any]], QuantizationConfig]] = {
     "fp8": _read_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,
