@@ -160,7 +160,7 @@ class Simulation:
     def _end_step(self, index: int, step) -> None:
         for chunk in step.completed_chunks():
             sequence = step.sequences[chunk]
-            if self.schedulers[index].commit(sequence, [VOCAB[0]]).finish:
+            if self.schedulers[index].commit(sequence, sequence.event([VOCAB[0]])).finish:
                 self.loads[index] -= 1
                 self.tally.prompt_tokens += sequence.prompt_len
                 self.tally.cached_tokens += sequence.num_cached

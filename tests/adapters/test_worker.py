@@ -21,7 +21,7 @@ from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.protocol.settings import Settings
-from sapwood.worker.calls import rank_calls
+from sapwood.worker.serve import rank_calls
 from tests.adapters.making import EVERYTHING, PROJECTIONS, adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import CPU, random_ids, store, stored

@@ -98,4 +98,4 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(plain):
     plain.submit([make_request(300, [5], 20, grammar=grammar_of("regex", "[a-f]+"))])
     assert plain.load().num_waiting == 1
     assert [event.finish for event in plain.abort([300])] == ["abort"]
-    assert plain.is_idle and not plain.grammars._compiled and not plain.grammars._guides
+    assert plain.is_idle and not plain.grammars._compiled and not plain.grammars._states

@@ -18,7 +18,7 @@ from sapwood.models.config import read_config
 from sapwood.protocol.settings import Settings
 from sapwood.worker.startup.build import start_worker
 from sapwood.worker.startup.sizing import Sizes
-from sapwood.worker.startup.warmup import dummy_run
+from sapwood.worker.startup.warmup import run_every_kernel
 
 
 class AbsentCard:
@@ -54,7 +54,7 @@ def main(capability, shared_kib, *folders):
         )
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
-            dummy_run(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
+            run_every_kernel(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
         model = worker.runner.model
         finish = model.logits if config.task == "generate" else model.pool
         with torch.inference_mode(), launch.compiling() as needed:

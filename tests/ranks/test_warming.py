@@ -13,13 +13,11 @@ from sapwood.models.config import read_config
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.settings import Settings
 from sapwood.worker.execution.runner import ModelRunner
-from sapwood.worker.ranks.follower import follow
 from sapwood.worker.ranks.group import RankGroup
-from sapwood.worker.ranks.leader import lead, warming_together
-from sapwood.worker.startup import build as startup
+from sapwood.worker.startup import build
 
 
-def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypatch):
+def test_a_follower_compiles_runs_and_captures_with_rank_0(llama, monkeypatch):
     settings = Settings(llama, device="cpu", tp_size=2, max_total_tokens=64, dist_timeout=60)
     first, second = (
         RankGroup(rank, 2, [Channel(end)], "127.0.0.1", "127.0.0.1")
@@ -39,23 +37,22 @@ def test_a_follower_compiles_rehearses_and_captures_with_rank_0(llama, monkeypat
     def choose_backend(_, __, device, ___):
         return replace(reference_backend(device), preparing=preparing)
 
-    monkeypatch.setattr(startup, "choose_backend", choose_backend)
+    monkeypatch.setattr(build, "choose_backend", choose_backend)
     monkeypatch.setattr(ModelRunner, "capture", lambda _, sizes: note(list(sizes)))
 
     @torch.inference_mode()
     def run_first():
-        runner, backend, _ = startup.start_runner(settings, read_config(settings), None, first)
-        lead(first, runner)
-        with warming_together(first, runner, backend) as backend:
-            with backend.preparing():
-                shape = runner.model.logits(runner.dummy_run(3)).shape
-            runner.capture([1, 2])
-        runner.capture([4])  # as in a call, which each rank gets for itself
+        executor, _ = build.start_executor(settings, read_config(settings), None, first)
+        with executor.preparing():
+            shape = executor.logits(executor.dummy_run(3)).shape
+        executor.capture([1, 2])
+        executor.runner.capture([4])  # as in a call, which each rank gets for itself
         note(shape)
 
     def run_second():
+        executor, _ = build.start_executor(settings, read_config(settings), None, second)
         with suppress(EOFError):
-            follow(second, settings, on_joined=lambda: None)
+            executor.follow({}, on_joined=lambda: None)
 
     threads = [
         threading.Thread(target=run, name=name, daemon=True)

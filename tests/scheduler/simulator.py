@@ -118,7 +118,7 @@ class Simulator:
     def commit(self):
         for sequence, tokens in self.in_flight:
             if not sequence.finished:
-                self.record(self.scheduler.commit(sequence, tokens))
+                self.record(self.scheduler.commit(sequence, sequence.event(tokens)))
         self.in_flight = []
 
     def record(self, event):

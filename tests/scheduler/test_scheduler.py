@@ -164,10 +164,10 @@ def test_cached_requests_go_first_but_not_for_ever(cache_aware):
 def test_tokens_after_a_stop_or_the_limit_are_dropped():
     sim = Simulator()
     stops = sim.scheduler.find(sim.add([1], 3, stop_token_ids=frozenset([0])))
-    event = sim.scheduler.commit(stops, [2, 0, 3, 3])
+    event = sim.scheduler.commit(stops, stops.event([2, 0, 3, 3]))
     assert (event.token_ids, event.finish) == ([2, 0], "stop")
     runs_out = sim.scheduler.find(sim.add([1], 2, stop_token_ids=frozenset([0])))
-    event = sim.scheduler.commit(runs_out, [2, 3, 0])
+    event = sim.scheduler.commit(runs_out, runs_out.event([2, 3, 0]))
     assert (event.token_ids, event.finish) == ([2, 3], "length")
 
 

@@ -11,9 +11,8 @@ from unittest import mock
 from sapwood.engine.core import Core
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Call, Events
-from sapwood.worker.calls import rank_calls
 from sapwood.worker.drafts.speculator import Costs, Speculator
-from sapwood.worker.serve import serve
+from sapwood.worker.serve import rank_calls, serve
 from sapwood.worker.startup.build import start_worker
 
 

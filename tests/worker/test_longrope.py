@@ -91,7 +91,7 @@ def test_forced_tokens_never_mix_the_two_rotations(sequence_of, seed):
     for id in range(6):
         scheduler.add(sequence := sequence_of(make_request(id, STEM[: rng.randint(60, 72)], 20)))
         if rng.random() < 0.3:
-            scheduler.commit(sequence, [1] * 6)
+            scheduler.commit(sequence, sequence.event([1] * 6))
     is_long, sampled = {}, []  # by slot
     while scheduler.running or scheduler.waiting:
         if step := scheduler.next_step():
@@ -106,7 +106,7 @@ def test_forced_tokens_never_mix_the_two_rotations(sequence_of, seed):
                 assert {is_long[slot] for slot in slots} == {kind}
                 assert kind or end <= LIMIT
         for sequence in sampled:
-            scheduler.commit(sequence, [1] * rng.choice([1, 1, 5]))
+            scheduler.commit(sequence, sequence.event([1] * rng.choice([1, 1, 5])))
         sampled = [step.sequences[chunk] for chunk in step.completed_chunks()] if step else []
 
 

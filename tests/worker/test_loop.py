@@ -162,7 +162,7 @@ def test_a_step_may_add_several_tokens(tiny, overlap):
     """Tokens that follow a sample are computed together, and count towards the penalties."""
     worker = make_worker(tiny, overlap=overlap)
     commit = worker.scheduler.commit
-    worker.scheduler.commit = lambda sequence, sampled: commit(sequence, [*sampled, 5, 6])
+    worker.scheduler.commit = lambda each, event: commit(each, each.event([*event.token_ids, 5, 6]))
     request = make_request(0, [9, 8, 7], 11, sampling=Sampling(0, frequency_penalty=-2))
     (events,) = run(worker, [request])
     oracle, expected = Oracle(tiny), []

@@ -8,7 +8,7 @@ from sapwood.protocol.recipe import Recipe
 from sapwood.protocol.request import Request
 
 # "complete": nothing can follow in its grammar. "refused" is the request's fault, "error" ours.
-Finish = Literal["stop", "complete", "length", "abort", "refused", "error"]
+FinishReason = Literal["stop", "complete", "length", "abort", "refused", "error"]
 Task = Literal["generate", "embed", "classify"]
 
 
@@ -31,7 +31,7 @@ class Event(Struct, array_like=True, omit_defaults=True, gc=False):
     request_id: int
     token_ids: list[int]  # none, one or several; under "stop" the last is the stop token
     num_cached: int  # prompt tokens that came from the cache when the request first ran
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None  # one per entry of `token_ids`
     # The next scored prompt tokens. All have arrived by the event with the first new token.
     prompt_logprobs: list[TokenLogprobs] | None = None

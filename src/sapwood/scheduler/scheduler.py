@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from sapwood.protocol.messages import Event, Finish, Load
+from sapwood.protocol.messages import Event, FinishReason, Load
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
@@ -69,11 +69,9 @@ class Scheduler:
         step.adapters = self.slots.in_use()
         return step
 
-    def commit(
-        self, sequence: Sequence, token_ids: list[int], finish: Finish | None = None
-    ) -> Event:
-        """Records the outcome of a completed chunk: its sample, then any tokens that follow."""
-        event = sequence.extend(token_ids, finish)
+    def commit(self, sequence: Sequence, event: Event) -> Event:
+        """Records what a completed chunk gave: its sample, then any tokens that follow."""
+        sequence.extend(event)
         if event.finish:
             self._retire(sequence)
         elif len(sequence.tokens) > sequence.max_computed:
@@ -82,12 +80,10 @@ class Scheduler:
             sequence.take_as_prompt()
         return event
 
-    def end(self, sequence: Sequence, finish: Finish, error: str | None = None) -> Event:
+    def end(self, sequence: Sequence, finish: FinishReason, error: str | None = None) -> Event:
         """Ends a request early, wherever it is."""
         self._retire(sequence)
-        event = sequence.event([], finish)
-        event.error = error
-        return event
+        return sequence.event([], finish, error)
 
     def preempt_last(self) -> Sequence:
         """It will be computed again, from whatever of it the cache still holds."""

@@ -3,7 +3,7 @@
 from array import array
 from typing import Protocol
 
-from sapwood.protocol.messages import Event, Finish
+from sapwood.protocol.messages import Event, FinishReason
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.radix import BlockTable
@@ -115,21 +115,25 @@ class Sequence(BlockTable):
         num_logprobs = options.num_top + len(options.token_ids) if options else 0
         return 1 + num_logprobs // LOGPROBS_PER_TOKEN + TOKENS_PER_STATE * self.request.wants_states
 
-    def extend(self, token_ids: list[int], finish: Finish | None = None) -> Event:
-        """Appends tokens up to the first that ends the request. The event has those it kept.
+    def extend(self, event: Event) -> None:
+        """Appends its tokens up to the first that ends the request, and leaves it with those.
 
-        `finish` is how the last of them ends it, if that is known already.
+        Its `finish` is how the last of them ends it, if that is known already.
         """
+        token_ids = event.token_ids
         for count, token_id in enumerate(token_ids, 1):
             is_stop = token_id in self.stop_token_ids and not self.must_continue
             self.tokens.append(token_id)
-            if is_stop:
-                return self.event(token_ids[:count], "stop")
-            if len(self.tokens) == self.max_len and not (finish and count == len(token_ids)):
-                return self.event(token_ids[:count], "length")
-        return self.event(token_ids, finish if self.request.max_new_tokens else "length")
+            if is_stop or (
+                len(self.tokens) == self.max_len and not (event.finish and count == len(token_ids))
+            ):
+                event.token_ids, event.finish = token_ids[:count], "stop" if is_stop else "length"
+                return
+        if not self.request.max_new_tokens:
+            event.finish = "length"
 
-    def event(self, token_ids: list[int], finish: Finish | None = None) -> Event:
-        return Event(
-            self.request.id, token_ids, self.num_cached, finish, None, None, self.num_preemptions
-        )
+    def event(
+        self, token_ids: list[int], finish: FinishReason | None = None, error: str | None = None
+    ) -> Event:
+        cached, preemptions = self.num_cached, self.num_preemptions
+        return Event(self.request.id, token_ids, cached, finish, None, None, preemptions, error)

@@ -68,21 +68,19 @@ class _Process:
         with _uncollected():
             if settings.tp_size > 1:
                 settings = self._meet(settings)
-            from sapwood.worker.calls import rank_calls
-            from sapwood.worker.ranks.leader import lead_calls
-            from sapwood.worker.serve import serve
-            from sapwood.worker.startup.build import start_worker
+            from sapwood.models.config import read_config
+            from sapwood.worker.serve import rank_calls, serve
+            from sapwood.worker.startup.build import start_executor, start_worker
 
-        if (group := self._group) and self._rank:
-            from sapwood.worker.ranks.follower import follow
-
+        if self._rank:
             logging.getLogger("sapwood").setLevel(logging.ERROR)  # rank 0 has the same to say
-            follow(group, settings, lambda: self._channel.send(Joined()))
-        worker, info = start_worker(settings, group=group)
-        calls = rank_calls(worker.runner, settings)
-        if group:
-            calls = lead_calls(group, calls)
-            group.send(Joined())
+            executor, _ = start_executor(settings, read_config(settings), None, self._group)
+            calls = rank_calls(executor.runner, settings)
+            executor.follow(calls, on_joined=lambda: self._channel.send(Joined()))
+        worker, info = start_worker(settings, group=self._group)
+        calls = worker.executor.on_every_rank(rank_calls(worker.runner, settings))
+        if self._group:
+            self._group.send(Joined())
         logging.getLogger("sapwood").setLevel(level)
         self._is_ready = True
         self._channel.send(Ready(info))

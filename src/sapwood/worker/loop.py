@@ -27,14 +27,13 @@ from sapwood.scheduler.step import Step
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.execution.adapters import LOST
 from sapwood.worker.execution.encoder_cache import EncoderCache
-from sapwood.worker.execution.runner import ModelRunner
+from sapwood.worker.execution.executor import Executor
 from sapwood.worker.requests import as_checkpoint_says
 from sapwood.worker.sampling.grammars import Advance, CompiledGrammar
-from sapwood.worker.sampling.head import Drafted, Head, Result, StepOutput
+from sapwood.worker.sampling.head import Drafted, Head, StepOutput
 
 logger = logging.getLogger(__name__)
 
-_NOT_FINITE = "the model's logits are not finite; if the dtype is float16, use bfloat16"
 _COMPILE_WAIT_S = 0.001  # with nothing else to do, between looks for commands
 
 
@@ -42,20 +41,21 @@ class Worker:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: ModelRunner,
+        executor: Executor,
         head: Head,
         *,
         overlap: bool,
-        group: bool,
+        tree_attention: bool,
     ) -> None:
         self.scheduler = scheduler
-        self.runner = runner
+        self.executor = executor
+        self.runner = runner = executor.runner
         self.head = head
         self.grammars = head.sampler.grammars
         self.overlap = overlap
         self.speculator: Speculator | None = None
         self._config = runner.model.config
-        self._group = group
+        self._tree_attention = tree_attention
         self._aliases = Aliases()
         self._encoder_cache = EncoderCache(runner.model, runner.device, runner.adapters)
         self._compiling: dict[int, tuple[Sequence, Future[CompiledGrammar]]] = {}  # by request id
@@ -122,9 +122,9 @@ class Worker:
             return self._report(events + self._commit())
         try:
             page_size = self.scheduler.cache.page_size
-            plan = step.plan(page_size, group=self._group, causal=self._config.causal)
+            plan = step.plan(page_size, group=self._tree_attention, causal=self._config.causal)
             spans = self._encoder_cache.of_step(step, plan)
-            hidden = self.runner.forward(plan, step.output_indices(plan), spans)
+            hidden = self.executor.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
             if spans and spans.failed:
                 events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
@@ -175,40 +175,34 @@ class Worker:
             self.scheduler.add(sequence)
             opening = self.grammars.opening(sequence)
             if opening.token_ids or opening.finish:
-                events.append(self._advance(sequence, opening, 0))
+                events.append(self._advance(sequence, sequence.event([]), opening))
         return events
 
     def _commit(self) -> list[Event]:
         """Waits for the step in flight, and gives each sequence what it produced."""
-        outcome, self._in_flight = self._in_flight, None
-        results = outcome.wait().items() if outcome else ()
+        output, self._in_flight = self._in_flight, None
+        events = output.wait().items() if output else ()
         # A finished one has been aborted since.
-        return [self._give(each, result) for each, result in results if not each.finished]
+        return [self._give(each, event) for each, event in events if not each.finished]
 
-    def _give(self, sequence: Sequence, result: Result) -> Event:
-        if not result.is_finite:
-            event = self.scheduler.end(sequence, "error", _NOT_FINITE)
-            # 0 x NaN is NaN, so it may have spoiled earlier tokens of its chunk, too.
-            self.scheduler.cache.flush()
+    def _give(self, sequence: Sequence, event: Event) -> Event:
+        if event.finish and event.error:
+            self.scheduler.end(sequence, event.finish)
+            if event.finish == "error":  # 0 x NaN is NaN, so earlier tokens may be spoiled too
+                self.scheduler.cache.flush()
             return event
-        if result.problem:
-            return self.scheduler.end(sequence, "refused", result.problem)
-        if result.token_ids is None:
-            event = sequence.event([])
-        elif sequence.request.grammar:
-            if result.logprobs:
-                result.logprobs[0].is_forced = self.grammars.is_forced(sequence)
-            event = self._advance(sequence, self.grammars.advance(sequence, *result.token_ids), 1)
-        else:
-            event = self.scheduler.commit(sequence, result.token_ids)
-        event.logprobs = result.logprobs if event.token_ids else None
-        event.prompt_logprobs, event.states = result.prompt_logprobs, result.states
-        return event
+        if event.token_ids and sequence.request.grammar:
+            if event.logprobs:
+                event.logprobs[0].is_forced = self.grammars.is_forced(sequence)
+            return self._advance(sequence, event, self.grammars.advance(sequence, *event.token_ids))
+        return self.scheduler.commit(sequence, event) if event.token_ids or event.finish else event
 
-    def _advance(self, sequence: Sequence, advance: Advance, num_sampled: int) -> Event:
+    def _advance(self, sequence: Sequence, event: Event, advance: Advance) -> Event:
         if advance.problem:
             return self.scheduler.end(sequence, "refused", f"the constraint {advance.problem}")
-        event = self.scheduler.commit(sequence, advance.token_ids, advance.finish)
+        num_sampled = len(event.token_ids)
+        event.token_ids, event.finish = advance.token_ids, advance.finish
+        self.scheduler.commit(sequence, event)
         event.num_jumped = max(0, len(event.token_ids) - num_sampled)
         return event
 

@@ -6,11 +6,23 @@ from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Abort, Call, Command, Events, Submit, Vocabulary
+from sapwood.protocol.settings import Settings
 from sapwood.scheduler.view import view_cache
 from sapwood.worker.barrier import UpdateBarrier
 from sapwood.worker.calls import Calls, attempt
+from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.loop import Worker
 from sapwood.worker.profiler import Profiler
+from sapwood.worker.updates.memory import MemorySaver
+from sapwood.worker.updates.weights import WeightUpdater
+
+
+def rank_calls(runner: ModelRunner, settings: Settings) -> Calls:
+    """Those that change or read a model, and so run on every one of its ranks."""
+    calls = WeightUpdater(runner.model, settings, runner.pool).calls() | MemorySaver(runner).calls()
+    if adapters := runner.adapters:
+        calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
+    return calls
 
 
 def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:

@@ -7,15 +7,14 @@ and agree wherever their distributions nearly do.
 
 import itertools
 from collections.abc import Mapping
+from typing import Protocol
 
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.messages import WorkerInfo
+from sapwood.protocol.messages import Event, WorkerInfo
 from sapwood.protocol.request import Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.scheduler.sequence import Sequence
-from sapwood.worker.drafts.costs import relative_cost
-from sapwood.worker.loop import Worker
 
 MAX_POOL_TOKENS = 32768
 _MAX_RUNNING = 64
@@ -47,9 +46,22 @@ def draft_settings(settings: Settings, target: ModelConfig) -> Settings:
     return own
 
 
+class StepLoop(Protocol):
+    """What a drafter needs of a `Worker`."""
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def submit(self, requests: list[Request]) -> list[Event]: ...
+
+    def step(self) -> list[Event]: ...
+
+
 class ModelDrafter:
-    def __init__(self, worker: Worker, info: WorkerInfo, target: ModelConfig) -> None:
-        self.token_cost = relative_cost(worker.runner.model.config, target, worker.runner.device)
+    def __init__(
+        self, worker: StepLoop, info: WorkerInfo, target: ModelConfig, token_cost: float
+    ) -> None:
+        self.token_cost = token_cost
         self.worker = worker
         self._max_len = info.max_request_tokens
         # Two models may pad one vocabulary differently.

@@ -3,7 +3,7 @@
 A result needs no message, since the collectives inside the model bring it to rank 0.
 """
 
-from typing import Any, Literal, Self
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -40,12 +40,12 @@ class Logits(msgspec.Struct, tag=True):
     has_adapters: bool
 
 
-class Warm(msgspec.Struct, tag=True):
-    """A method of `Runner` that takes plain data."""
+class DummyRun(msgspec.Struct, tag=True):
+    num_tokens: int
 
-    method: Literal["dummy_run", "capture"]
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
+
+class Capture(msgspec.Struct, tag=True):
+    sizes: list[int]
 
 
 class Prepare(msgspec.Struct, tag=True):
@@ -54,7 +54,7 @@ class Prepare(msgspec.Struct, tag=True):
     begins: bool
 
 
-Order = Forward | Logits | Warm | Prepare | Call | Joined
+Order = Forward | Logits | DummyRun | Capture | Prepare | Call | Joined
 
 
 def _encode(value: np.ndarray | np.generic) -> object:

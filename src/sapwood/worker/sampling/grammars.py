@@ -14,7 +14,7 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from numpy.typing import NDArray
 
 from sapwood.grammar.matchers import TOO_SLOW, load_tokenizer, new_matcher, problem_of
-from sapwood.protocol.messages import Finish, Vocabulary
+from sapwood.protocol.messages import FinishReason, Vocabulary
 from sapwood.scheduler.sequence import Sequence
 
 Masks = NDArray[np.int32]  # [rows, words]: bit i of a row is set if token i is allowed
@@ -33,7 +33,7 @@ _WARY_STEPS = 3
 
 class Advance(NamedTuple):
     token_ids: list[int]
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     problem: str | None = None  # under "refused"
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,28 +11,17 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import NO_TOKEN, upload
-from sapwood.models.decoder import Decoder
-from sapwood.protocol.messages import TokenLogprobs
+from sapwood.protocol.messages import Event
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import ScoredRange, Step
+from sapwood.worker.execution.executor import Executor
 from sapwood.worker.requests import num_pooled
 from sapwood.worker.sampling.logprobs import Logprobs
 from sapwood.worker.sampling.sampler import Sampler
 
 # Prompts are scored in slices: 8,192 rows of 152,000 float32 logits would be 5 GB.
 SCORED_ROWS = 256
-
-
-@dataclass(slots=True)
-class Result:
-    """What a step gave one sequence."""
-
-    token_ids: list[int] | None = None  # None until its chunks reach its end
-    is_finite: bool = True
-    logprobs: list[TokenLogprobs] | None = None
-    prompt_logprobs: list[TokenLogprobs] | None = None
-    states: bytes = b""
-    problem: str | None = None  # of its logit processor
+_NOT_FINITE = "the model's logits are not finite; if the dtype is float16, use bfloat16"
 
 
 class Drafted(NamedTuple):
@@ -65,84 +54,90 @@ class StepOutput:
             self.arrived.record()
         return self
 
-    def wait(self) -> dict[Sequence, Result]:
+    def wait(self) -> dict[Sequence, Event]:
+        """Not yet committed. One without a token or a finish is of a prompt that goes on."""
         if self.arrived is not None:
             self.arrived.synchronize()
         token_ids = [] if self.token_ids is None else self.token_ids.tolist()
-        drawn = chain(zip(self.sampled, token_ids, strict=True), self.drawn_ahead.items())
-        results = {each: Result([token_id], token_id != NO_TOKEN) for each, token_id in drawn}
-        results.update((sequence, Result([])) for sequence in self.read_only)
+        drawn = [*zip(self.sampled, token_ids, strict=True), *self.drawn_ahead.items()]
+        events = {each: each.event([token_id]) for each, token_id in drawn}
+        not_finite = [each for each, token_id in drawn if token_id == NO_TOKEN]
+        events.update((each, each.event([], "length")) for each in self.read_only)
         if self.logprobs is not None:
             sequences, logprobs = self.logprobs
             for sequence, entry in zip(sequences, logprobs.read(), strict=True):
-                results[sequence].logprobs = [entry]
+                events[sequence].logprobs = [entry]
         for sequence, logprobs in self.prompt_logprobs:
-            result, entries = results.setdefault(sequence, Result()), logprobs.read()
-            result.prompt_logprobs = (result.prompt_logprobs or []) + entries
-            result.is_finite &= not any(math.isnan(entry.logprob) for entry in entries)
+            event, entries = events.setdefault(sequence, sequence.event([])), logprobs.read()
+            event.prompt_logprobs = (event.prompt_logprobs or []) + entries
+            if any(math.isnan(entry.logprob) for entry in entries):
+                not_finite.append(sequence)
         for sequence, states in self.states:
-            result = results.setdefault(sequence, Result())
-            result.states += states.numpy().tobytes()
-            result.is_finite &= bool(states.isfinite().all())
+            events.setdefault(sequence, sequence.event([])).states += states.numpy().tobytes()
+            if not states.isfinite().all():
+                not_finite.append(sequence)
         for sequence, problem in self.problems.items():
-            results[sequence].problem = problem
-        return results
+            events[sequence] = sequence.event([], "refused", problem)
+        for sequence in not_finite:
+            events[sequence] = sequence.event([], "error", _NOT_FINITE)
+        return events
 
 
 class Head:
-    def __init__(self, model: Decoder, sampler: Sampler, *, invariant: bool = False) -> None:
+    def __init__(self, executor: Executor, sampler: Sampler, *, invariant: bool = False) -> None:
         self._logprobs = partial(Logprobs, invariant=invariant)
-        self._model = model
+        self._executor = executor
+        self._model = executor.model
         self.sampler = sampler
 
     def launch(self, step: Step, hidden: Tensor) -> StepOutput:
         """`hidden` has the rows of `step.output_indices`."""
-        outcome = StepOutput([], [])
+        output = StepOutput([], [])
         first = len(step.sequences)
         for scored in step.scored:
             last = first + scored.end - scored.start
-            self._score(outcome, scored, hidden[first:last])
+            self._score(output, scored, hidden[first:last])
             first = last
         completed, chunks = step.completed_chunks(), []
         for chunk in completed:
             sequence = step.sequences[chunk]
             if sequence.request.wants_states:
-                self._keep_states(outcome, sequence, hidden[chunk : chunk + 1])
+                self._keep_states(output, sequence, hidden[chunk : chunk + 1])
             if sequence.request.max_new_tokens:
-                outcome.sampled.append(sequence)
+                output.sampled.append(sequence)
                 chunks.append(chunk)
             else:
-                outcome.read_only.append(sequence)
+                output.read_only.append(sequence)
         if chunks:  # one product for drafts too, since it reads the whole matrix
-            slots = _adapter_slots(_owners(step, outcome), hidden.device) if step.adapters else None
+            slots = _adapter_slots(_owners(step, output), hidden.device) if step.adapters else None
             rows = [*chunks, *range(first, len(hidden))] if step.drafts else chunks
-            logits = self._model.logits(_select(hidden, rows), slots)
-            self._sample(outcome, logits[: len(chunks)] if step.drafts else logits)
+            logits = self._executor.logits(_select(hidden, rows), slots)
+            self._sample(output, logits[: len(chunks)] if step.drafts else logits)
             if step.drafts:
                 logits = _select(logits, list(range(len(chunks), len(rows))))
                 lengths = {step.sequences[chunk]: len(ids) for chunk, ids in step.drafts.items()}
                 ahead = self.sampler.draw_ahead(logits, lengths).to("cpu", non_blocking=True)
-                outcome.drafted = Drafted(hidden[first:], logits, ahead)
+                output.drafted = Drafted(hidden[first:], logits, ahead)
         elif completed and self._model.config.task != "generate":
-            slots = _adapter_slots(outcome.read_only, hidden.device) if step.adapters else None
+            slots = _adapter_slots(output.read_only, hidden.device) if step.adapters else None
             pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
-            outcome.states += zip(outcome.read_only, pooled, strict=True)
-        return outcome.queued(hidden.device)
+            output.states += zip(output.read_only, pooled, strict=True)
+        return output.queued(hidden.device)
 
     def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> StepOutput:
         """Samples what follows accepted drafts, just as a step of their own would have."""
-        outcome = StepOutput([], [])
+        output = StepOutput([], [])
         for sequence, row in rows.items():
             if sequence.request.wants_states:
-                self._keep_states(outcome, sequence, drafted.hidden[row : row + 1])
+                self._keep_states(output, sequence, drafted.hidden[row : row + 1])
             if self.sampler.can_draw_ahead(sequence) and not sequence.request.logprobs:
-                outcome.drawn_ahead[sequence] = drafted.token_ids.tolist()[row]
+                output.drawn_ahead[sequence] = drafted.token_ids.tolist()[row]
             else:
-                outcome.sampled.append(sequence)
-        if outcome.sampled:
-            self._sample(outcome, _select(drafted.logits, [rows[each] for each in outcome.sampled]))
-        uses_device = outcome.sampled or outcome.states
-        return outcome.queued(drafted.logits.device) if uses_device else outcome
+                output.sampled.append(sequence)
+        if output.sampled:
+            self._sample(output, _select(drafted.logits, [rows[each] for each in output.sampled]))
+        uses_device = output.sampled or output.states
+        return output.queued(drafted.logits.device) if uses_device else output
 
     def _pool(self, step: Step, chunks: list[int], hidden: Tensor, slots: Tensor | None) -> Tensor:
         if not step.is_whole:
@@ -154,12 +149,12 @@ class Head:
         ]
         return self._model.pool(hidden, slots, prompts)
 
-    def _sample(self, outcome: StepOutput, logits: Tensor) -> None:
-        sampled = outcome.sampled
+    def _sample(self, output: StepOutput, logits: Tensor) -> None:
+        sampled = output.sampled
         options = {i: s.request.logprobs for i, s in enumerate(sampled) if s.request.logprobs}
         is_raw = np.array([option.raw for option in options.values()], bool)
-        token_ids, scores, outcome.problems = self.sampler.draw(logits, sampled, not is_raw.all())
-        outcome.token_ids = token_ids.to("cpu", non_blocking=True)
+        token_ids, scores, output.problems = self.sampler.draw(logits, sampled, not is_raw.all())
+        output.token_ids = token_ids.to("cpu", non_blocking=True)
         if not options:
             return
         rows = list(options)
@@ -169,12 +164,12 @@ class Head:
                 upload(is_raw[:, None], logits.device), logits, _select(scores, rows)
             )
         logprobs = self._logprobs(logits, _select(token_ids, rows), list(options.values()))
-        outcome.logprobs = [sampled[row] for row in rows], logprobs
+        output.logprobs = [sampled[row] for row in rows], logprobs
 
-    def _score(self, outcome: StepOutput, scored: ScoredRange, hidden: Tensor) -> None:
+    def _score(self, output: StepOutput, scored: ScoredRange, hidden: Tensor) -> None:
         sequence, options = scored.sequence, scored.sequence.request.logprobs
         if sequence.request.wants_states:
-            self._keep_states(outcome, sequence, hidden)
+            self._keep_states(output, sequence, hidden)
         if options is None or options.prompt_start is None or options.prompt_start >= scored.end:
             return
         start = max(scored.start, options.prompt_start)
@@ -184,18 +179,20 @@ class Head:
         for rows, ids in zip(hidden.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True):
             is_adapted = sequence.request.adapter
             slots = _adapter_slots([sequence] * len(rows), rows.device) if is_adapted else None
-            logprobs = self._logprobs(self._model.logits(rows, slots), ids, [options] * len(rows))
-            outcome.prompt_logprobs.append((sequence, logprobs))
+            logprobs = self._logprobs(
+                self._executor.logits(rows, slots), ids, [options] * len(rows)
+            )
+            output.prompt_logprobs.append((sequence, logprobs))
 
-    def _keep_states(self, outcome: StepOutput, sequence: Sequence, hidden: Tensor) -> None:
+    def _keep_states(self, output: StepOutput, sequence: Sequence, hidden: Tensor) -> None:
         states = self._model.final_states(hidden).float()
-        outcome.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
+        output.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
 
 
-def _owners(step: Step, outcome: StepOutput) -> list[Sequence]:
+def _owners(step: Step, output: StepOutput) -> list[Sequence]:
     """Of each row of logits: the samples', and then the drafts'."""
     drafted = (step.sequences[chunk] for chunk, ids in step.drafts.items() for _ in ids)
-    return [*outcome.sampled, *drafted]
+    return [*output.sampled, *drafted]
 
 
 def _adapter_slots(sequences: list[Sequence], device: torch.device) -> Tensor:

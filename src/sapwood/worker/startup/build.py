@@ -19,17 +19,17 @@ from sapwood.protocol.settings import Settings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
-from sapwood.worker.drafts.costs import costs_of
+from sapwood.worker.drafts.costs import costs_of, relative_cost
 from sapwood.worker.drafts.drafter import Drafter
 from sapwood.worker.drafts.ngram import NgramDrafter
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
 from sapwood.worker.execution.adapters import AdapterManager
+from sapwood.worker.execution.executor import Executor
 from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.loop import Worker
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.ranks.joining import join
-from sapwood.worker.ranks.leader import lead, warming_together
 from sapwood.worker.sampling.grammars import GrammarManager
 from sapwood.worker.sampling.head import Head
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
@@ -49,17 +49,14 @@ def start_worker(
     processors = load_processors(settings)
     # First, since the model's KV pool takes whatever memory is left.
     draft_model = _start_draft_model(settings, config)
-    runner, backend, sizes = start_runner(settings, config, backend, group)
-    device = runner.device
+    executor, sizes = start_executor(settings, config, backend, group)
+    backend, device = executor.backend, executor.runner.device
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
-    if group:
-        lead(group, runner)
     with _explaining_memory(device):
-        worker = _assemble(settings, runner, backend, sizes, processors)
+        worker = _assemble(settings, executor, sizes, processors)
         worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
-            with warming_together(group, runner, backend) as shared_backend:
-                warm_up(worker, settings, shared_backend, sizes)
+            warm_up(worker, settings, sizes)
     pool_tokens = sizes.num_pages * backend.page_size
     return worker, WorkerInfo(
         architecture=config.architecture,
@@ -87,9 +84,10 @@ def start_worker(
     )
 
 
-def start_runner(
+@torch.inference_mode()
+def start_executor(
     settings: Settings, config: ModelConfig, backend: Backend | None, group: RankGroup | None
-) -> tuple[ModelRunner, Backend, Sizes]:
+) -> tuple[Executor, Sizes]:
     """What every rank has: its shard of the model, and of the KV pool."""
     device, heads = choose_device(settings), config.rank_heads
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
@@ -115,7 +113,7 @@ def start_runner(
         if settings.has_adapters:
             layout = AdapterLayout.of(settings, config)
             runner.adapters = AdapterManager(model, layout, settings, limits.max_tokens)
-    return runner, backend, sizes
+    return Executor(runner, backend, group), sizes
 
 
 @contextmanager
@@ -130,13 +128,11 @@ def _explaining_memory(device: torch.device) -> Iterator[None]:
 
 def _assemble(
     settings: Settings,
-    runner: ModelRunner,
-    backend: Backend,
+    executor: Executor,
     sizes: Sizes,
     processors: dict[str, CustomLogitProcessor],
 ) -> Worker:
-    model, device, page_size = runner.model, runner.device, backend.page_size
-    config = model.config
+    runner, backend, config = executor.runner, executor.backend, executor.model.config
     policy = Policy(
         sizes.token_budget,
         sizes.max_running,
@@ -146,7 +142,7 @@ def _assemble(
         whole_prompts=config.reads_whole_prompts,
     )
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
-    cache = RadixCache(sizes.num_pages, page_size, share=shares)
+    cache = RadixCache(sizes.num_pages, backend.page_size, share=shares)
     grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(
         backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors
@@ -156,11 +152,11 @@ def _assemble(
         scheduler.slots.pinned = runner.adapters.pinned
     return Worker(
         scheduler,
-        runner,
-        Head(model, sampler, invariant=settings.enable_deterministic_inference),
+        executor,
+        Head(executor, sampler, invariant=settings.enable_deterministic_inference),
         # A CPU computes as it is called, so overlap would only hold each token back a step.
-        overlap=device.type == "cuda" and not settings.disable_overlap_schedule,
-        group=not settings.disable_tree_attention,
+        overlap=runner.device.type == "cuda" and not settings.disable_overlap_schedule,
+        tree_attention=not settings.disable_tree_attention,
     )
 
 
@@ -181,5 +177,6 @@ def _speculator(
         return None
     drafter: Drafter = NgramDrafter(worker.scheduler.cache)
     if draft_model:
-        drafter = ModelDrafter(*draft_model, target=config)
+        own = draft_model[0].runner.model.config
+        drafter = ModelDrafter(*draft_model, config, relative_cost(own, config, device))
     return Speculator(drafter, costs_of(config, device), settings.speculative_num_draft_tokens)

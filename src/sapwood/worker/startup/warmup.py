@@ -6,7 +6,6 @@ from array import array
 
 import torch
 
-from sapwood.kernels.backend import Backend
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from sapwood.protocol.settings import Settings
 from sapwood.scheduler.sequence import Sequence
@@ -18,16 +17,16 @@ from sapwood.worker.startup.sizing import Sizes, max_graph_tokens, step_sizes
 logger = logging.getLogger(__name__)
 
 
-def warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) -> None:
-    runner, started_s = worker.runner, time.perf_counter()
+def warm_up(worker: Worker, settings: Settings, sizes: Sizes) -> None:
+    executor, runner, started_s = worker.executor, worker.runner, time.perf_counter()
     graph_sizes = step_sizes(max_graph_tokens(settings, runner.model.config, sizes))
-    if backend.preparing is not None:
+    if executor.backend.preparing is not None:
         logger.info("Preparing GPU kernels")
-        with backend.preparing():
-            dummy_run(worker, sizes)
+        with executor.preparing():
+            run_every_kernel(worker, sizes)
     logger.debug("Kernels ready after %.1f s", time.perf_counter() - started_s)
     # Now for real, which loads the libraries' kernels. Logprobs need tokens that were truly drawn.
-    dummy_run(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
+    run_every_kernel(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
     logger.debug("Dummy runs done after %.1f s", time.perf_counter() - started_s)
     if runner.device.type == "cuda":
         if (
@@ -35,22 +34,22 @@ def warm_up(worker: Worker, settings: Settings, backend: Backend, sizes: Sizes) 
             and runner.model.replayable
             and not settings.disable_cuda_graph
         ):
-            runner.capture(graph_sizes)
+            executor.capture(graph_sizes)
         torch.cuda.synchronize()
         torch.set_num_threads(1)  # from now on the host only copies a few small arrays
     logger.debug("Warm after %.1f s", time.perf_counter() - started_s)
 
 
-def dummy_run(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
-    """Launches every variant of every kernel. Sizes between powers of two share theirs."""
-    runner = worker.runner
+def run_every_kernel(worker: Worker, sizes: Sizes, logprobs: LogprobOptions | None = None) -> None:
+    """Dummy runs that launch every variant. Sizes between powers of two share theirs."""
+    executor, runner = worker.executor, worker.runner
     generates = runner.model.config.task == "generate"
-    finish = runner.model.logits if generates else runner.model.pool
+    finish = executor.logits if generates else runner.model.pool
     max_logit_rows = max(SCORED_ROWS, sizes.max_running)
     powers = [1 << bits for bits in range(sizes.max_step_tokens.bit_length())]
     between = [power + 1 for power in powers]
     for size in sorted({*powers, *between, sizes.max_rows}, reverse=True):
-        hidden = runner.dummy_run(size)
+        hidden = executor.dummy_run(size)
         if size <= 2 * max_logit_rows:
             finish(rows := hidden[:max_logit_rows])
             if runner.adapters:
