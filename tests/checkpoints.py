@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import Checkpoint
 
 _TOKENIZER_FILES = [
     "tokenizer.json",
@@ -57,7 +57,7 @@ def tiny_checkpoint(
 
 
 def _copy_tokenizer(name, folder):
-    source = fetch(name, _TOKENIZER_FILES, revision=None, download_dir=None)
+    source = Checkpoint(name).fetch(_TOKENIZER_FILES)
     for file in _TOKENIZER_FILES:
         if (source / file).is_file():
             shutil.copyfile(source / file, folder / file)

@@ -22,7 +22,7 @@ from urllib.request import Request, urlopen
 import torch
 
 from sapwood.models.config import read_config
-from sapwood.models.quantized.sizes import weight_bytes
+from sapwood.models.sizes import weight_bytes
 from sapwood.protocol.settings import Settings
 
 CONTEXTS = [800, 8000]

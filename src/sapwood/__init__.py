@@ -32,10 +32,10 @@ if TYPE_CHECKING:
         video,
     )
     from sapwood.lang.backend.anthropic import Anthropic
+    from sapwood.lang.backend.endpoint import RuntimeEndpoint
     from sapwood.lang.backend.litellm import LiteLLM
     from sapwood.lang.backend.openai import OpenAI
     from sapwood.lang.backend.runtime import Runtime
-    from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
     from sapwood.lang.backend.vertexai import VertexAI
     from sapwood.lang.choices import (
         greedy_token_selection,
@@ -89,7 +89,7 @@ _HOMES = {
     "LiteLLM": "lang.backend.litellm",
     "OpenAI": "lang.backend.openai",
     "Runtime": "lang.backend.runtime",
-    "RuntimeEndpoint": "lang.backend.runtime_endpoint",
+    "RuntimeEndpoint": "lang.backend.endpoint",
     "VertexAI": "lang.backend.vertexai",
     "greedy_token_selection": "lang.choices",
     "token_length_normalized": "lang.choices",

@@ -8,10 +8,9 @@ import msgspec
 import pytest
 from huggingface_hub import constants, errors
 
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import read_config
-from sapwood.models.config_files import pin_commits
-from sapwood.models.tensors import open_tensors
+from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.drafts.standalone import draft_settings
@@ -19,7 +18,7 @@ from tests.checkpoints import tiny_checkpoint
 
 
 def fetch_config(name, download_dir=None):
-    return fetch(str(name), ["config.json"], revision=None, download_dir=download_dir)
+    return Checkpoint(str(name), download_dir=download_dir).fetch(["config.json"])
 
 
 @pytest.fixture
@@ -29,8 +28,8 @@ def offline(monkeypatch):
 
 def test_a_folder_loads_neither_torch_nor_the_hub_client(tmp_path):
     script = (
-        "import sys; from sapwood.models.checkpoint import fetch;"
-        "print(fetch(sys.argv[1], [], revision=None, download_dir=None));"
+        "import sys; from sapwood.models.checkpoint import Checkpoint;"
+        "print(Checkpoint(sys.argv[1]).fetch([]));"
         "assert not {'torch', 'huggingface_hub'} & sys.modules.keys()"
     )
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
@@ -95,12 +94,17 @@ def test_a_worker_reads_the_commits_that_its_server_started_with(monkeypatch, tm
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     draft = {"speculative_algorithm": "standalone", "speculative_draft_model_path": "grove/acorn"}
-    pin_commits(settings := Settings("grove/oak", download_dir=str(tmp_path), **draft))
+    given = Settings("grove/oak", tokenizer_path="grove/bark", download_dir=str(tmp_path), **draft)
+    settings = pin_commits(given)
     branches[None] = new
+    assert given.commits == ()
+    assert dict(pin_commits(settings).commits) == {
+        f"grove/{name}": old for name in ("oak", "bark", "acorn")
+    }
     sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
     for own in sent, draft_settings(sent, read_config(sent)):
         assert read_config(own).model_type == "llama"
-        assert not any("q_norm" in name for name in open_tensors(own))
+        assert not any("q_norm" in name for name in Checkpoint.of(own).tensors())
     assert read_config(Settings("grove/oak", download_dir=str(tmp_path))).model_type == "qwen3"
 
 

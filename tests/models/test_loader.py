@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sapwood.models import tensors
-from sapwood.models.checkpoint import read_json
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import read_json
 from sapwood.models.decoder import EMBEDDING, HEAD
 from sapwood.models.resident import MappedFiles
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     assert_matches_transformers,
@@ -164,7 +164,7 @@ def test_a_copied_tensor_leaves_memory_but_keeps_its_values(tmp_path):
         return int(re.search(r"RssFile:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     store(tmp_path, {"x": torch.ones(4 << 20)})
-    in_file, in_memory = tensors.open_tensors(Settings(tmp_path))["x"], torch.ones(4 << 20)
+    in_file, in_memory = Checkpoint(str(tmp_path)).tensors()["x"], torch.ones(4 << 20)
     files = MappedFiles()
     assert in_file.all()
     before = mapped_kib()

@@ -5,12 +5,11 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from sapwood.engine.inputs.text_files import load_text
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text import sandbox
 from sapwood.text.chat import JinjaTemplate
-from sapwood.text.tokenizer import TOKENIZER_FILES
 from tests.text import samples
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -55,7 +54,7 @@ def folder(tmp_path):
 
 def test_chat_ids_equal_transformers(folder, smollm):
     rng = random.Random(0)
-    for source in folder, fetch(smollm, TOKENIZER_FILES, revision=None, download_dir=None):
+    for source in folder, Checkpoint(smollm).fetch(TOKENIZER_FILES):
         tokenizer, template = load(source)
         oracle = PreTrainedTokenizerFast.from_pretrained(source)
         for _ in range(40):

@@ -8,9 +8,8 @@ import tokenizers
 
 from sapwood.engine.inputs import encoding, reading
 from sapwood.engine.inputs.encoding import overlong_start
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.protocol.errors import RequestError
-from sapwood.text.tokenizer import TOKENIZER_FILES
 from tests.text import samples
 from tests.text.prompting import core_of
 
@@ -19,7 +18,7 @@ UNITS = [" ", "a", "é1", "🌲", "\n", "-", "<|im_end|>", "the oak ", "12"]
 
 @pytest.fixture(scope="module")
 def real(smollm):
-    folder = fetch(smollm, TOKENIZER_FILES, revision=None, download_dir=None)
+    folder = Checkpoint(smollm).fetch(TOKENIZER_FILES)
     return samples.wrapped(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 

@@ -5,21 +5,20 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sapwood.engine.inputs.text_files import tokenizer_config
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.protocol.errors import StartupError
 from sapwood.text.detokenizer import Detokenizer
-from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from sapwood.text.tokenizer import Tokenizer
 from tests.text import samples
 
 
 def load(folder):
-    return Tokenizer.load(folder, tokenizer_config(folder))
+    return Tokenizer.load(folder, Checkpoint(str(folder)).tokenizer_files().config)
 
 
 @pytest.fixture(scope="module")
 def smollm_folder(smollm):
-    return fetch(smollm, TOKENIZER_FILES, revision=None, download_dir=None)
+    return Checkpoint(smollm).fetch(TOKENIZER_FILES)
 
 
 def streamed(tokenizer, chunks, skip_special_tokens=True):

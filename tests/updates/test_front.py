@@ -24,11 +24,11 @@ def core(notes, monkeypatch):
         notes.append(call)
         return {0: True}
 
-    def fetch(name, _, *, revision, download_dir):
-        notes.append(Call("fetch", (name, revision)))
-        return Path("/", name)
+    def fetch(checkpoint, _):
+        notes.append(Call("fetch", (checkpoint.name, checkpoint.revision)))
+        return Path("/", checkpoint.name)
 
-    monkeypatch.setattr(weights, "fetch", fetch)
+    monkeypatch.setattr(weights.Checkpoint, "fetch", fetch)
     dispatcher = SimpleNamespace(forget_cache=lambda _: take(Call("forget_cache")))
     return SimpleNamespace(
         settings=(settings := Settings("oak", revision="v1", enable_lora=True)),

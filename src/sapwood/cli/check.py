@@ -60,8 +60,9 @@ def run(args: argparse.Namespace) -> int:
     from sapwood.engine.api.offline import Engine
     from sapwood.models.config import read_config
     from sapwood.models.fallback.reference import Reference
+    from sapwood.models.pinning import pin_commits
 
-    config = read_config(settings)
+    config = read_config(settings := pin_commits(settings))
     if config.task != "generate":
         raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
     reference, prompt = Reference(settings), _prompt(args, settings, config.vocab_size)

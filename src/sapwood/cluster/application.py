@@ -13,7 +13,7 @@ from sapwood.cli.config_file import read_config_file
 from sapwood.cluster.front import Front
 from sapwood.cluster.replica import Replica
 from sapwood.cluster.router import PrefixRouter
-from sapwood.models.config_files import pin_commits
+from sapwood.models.pinning import pin_commits
 from sapwood.protocol.settings import Settings, by_first_name, options
 
 _RAYS_OWN = {
@@ -64,9 +64,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
 def _for_replica(settings: Settings) -> Settings:
     """A replica that starts later must load the same commit. A folder may be on its node only."""
     own = dataclasses.replace(settings, dp_size=1)
-    if not own.model_path.startswith((".", "/", "~")):
-        pin_commits(own)
-    return own
+    return own if own.model_path.startswith((".", "/", "~")) else pin_commits(own)
 
 
 def _settings(given: dict[str, Any]) -> Settings:

@@ -32,6 +32,7 @@ from sapwood.engine.replicas.process import WorkerProcess
 from sapwood.engine.replicas.profiles import merged, trace_of
 from sapwood.engine.replicas.supervisor import Supervisor, replica_settings, total_load
 from sapwood.models.adapters.room import max_rank_for, modules_for
+from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.settings import Settings
@@ -49,7 +50,7 @@ class Core:
 
     def __init__(self, settings: Settings) -> None:
         """Returns once every worker is ready. Raises StartupError."""
-        self.settings = settings
+        self.settings = settings = pin_commits(settings)
         self.sessions = sessions_by_tenant(settings)
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")

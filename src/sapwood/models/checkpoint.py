@@ -1,148 +1,170 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. Loads no torch."""
+"""A model's files: its config, its tokenizer and its tensors. Only the last load torch."""
 
+import glob
 import hashlib
 import json
-import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatch
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from sapwood.models.config_files import one_spelling, read_json, read_optional_json
+from sapwood.models.hub import download
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
-_HUB_TIMEOUT_S = 10.0  # after which the cache answers
-_PARALLEL_DOWNLOADS = 8
-_QUIET_S = 1.0  # a fetch that the cache answers ends sooner, and so shows no progress bars
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*.json",
+    "*.model",
+    "*.tok.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "processor_config.json",
+]
 
 
-def fetch(
-    name: str, patterns: Sequence[str], *, revision: str | None, download_dir: str | None
-) -> Path:
-    """The folder `name`, or the one that holds the hub model's files that match `patterns`.
-
-    A pattern that matches nothing is no error: the caller looks for what it needs.
-    """
-    if _is_on_hub(name):
-        return _download(name, patterns, revision, download_dir)
-    return Path(name).expanduser()
+class TokenizerFiles(NamedTuple):
+    source: Path  # the folder, or the one file that was named
+    folder: Path
+    config: dict[str, Any]  # tokenizer_config.json, with what some keep in files beside it
 
 
-def fetch_pinned(settings: Settings, patterns: Sequence[str], name: str | None = None) -> Path:
-    """`fetch`, by default of the model. A hub model's commit is the one that was first read."""
-    name = name or settings.model_path
-    if name not in settings.commits and _is_on_hub(name):
-        # --revision names a commit of the model's repository, and of no other.
-        revision = settings.revision if name == settings.model_path else None
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is a folder, a hub id or a single file. The only such file so far is a tokenizer."""
+
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+    commit: str | None = None  # of a hub model, once it is pinned. It outranks `revision`.
+    load_format: str = "auto"
+    overrides: str = "{}"  # of config.json, as JSON
+
+    @classmethod
+    def of(cls, settings: Settings, name: str | None = None) -> Self:
+        """By default the model's. --revision and the overrides are of that one, and of no other."""
+        name = name or settings.model_path
+        is_model = name == settings.model_path
+        return cls(
+            name,
+            settings.revision if is_model else None,
+            settings.download_dir,
+            dict(settings.commits).get(name),
+            settings.load_format,
+            settings.json_model_override_args if is_model else "{}",
+        )
+
+    @property
+    def path(self) -> Path:
+        """Nothing is there if it is on the hub."""
+        return Path(self.name).expanduser()
+
+    def pinned(self, patterns: Sequence[str] = ("config.json",)) -> Self:
+        """With the commit that its revision leads to now, if it is on the hub and has none yet."""
+        if self.commit or self.path.exists():
+            return self
         # By its name, so that the cache knows where that leads once there is no network.
-        folder = _download(name, patterns, revision, settings.download_dir)
-        settings.commits[name] = folder.name
-        return folder
-    revision = settings.commits.get(name)
-    return fetch(name, patterns, revision=revision, download_dir=settings.download_dir)
+        return replace(self, commit=self.fetch(patterns).name)
 
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """A folder that holds its files that match. A pattern that matches nothing is no error."""
+        if self.path.is_dir():
+            return self.path
+        if self.path.exists():
+            raise StartupError(f"{self.name} is a file: give the folder that holds it")
+        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
+            raise StartupError(f"the folder {self.name} does not exist")
+        return download(self.name, patterns, self.commit or self.revision, self.download_dir)
 
-def stamp_of(folder: Path) -> str:
-    """Changes when its weights are written again. A trainer's logs beside them do not count."""
-    files = sorted(each for kind in ("*.safetensors", "*.bin") for each in folder.glob(kind))
-    marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(marks).encode()).hexdigest()
+    def configs(self, *, for_transformers: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+        """config.json with the overrides, and generation_config.json.
 
+        Some of transformers' models read the spellings of rope differently, so for it the file
+        keeps its own, unless an override must be merged with it.
+        """
+        folder = self.fetch(["config.json", "generation_config.json"])
+        if not (folder / "config.json").is_file():
+            raise StartupError(
+                f"{self.name} has no config.json: give a model in the transformers format"
+            )
+        written, overrides = read_json(folder / "config.json"), json.loads(self.overrides)
+        if for_transformers and not any(key.startswith("rope_") for key in overrides):
+            raw = written | overrides
+        else:
+            raw = one_spelling(written) | one_spelling(overrides)
+        return raw, read_optional_json(folder / "generation_config.json")
 
-def read_any_json(path: Path) -> object:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    def tokenizer_files(self) -> TokenizerFiles:
+        is_file = self.path.is_file()
+        folder = self.path.absolute().parent if is_file else self.fetch(TOKENIZER_FILES)
+        added, special, config = (
+            read_optional_json(folder / f"{name}.json")
+            for name in ("added_tokens", "special_tokens_map", "tokenizer_config")
+        )
+        listed = {id_: {"content": text, "normalized": False} for text, id_ in added.items()}
+        config = {"added_tokens_decoder": listed} | special | config
+        return TokenizerFiles(self.path if is_file else folder, folder, config)
 
+    def tensors(self) -> dict[str, "Tensor"]:
+        """They are mapped from disk, and read only when used."""
+        from sapwood.models.tensors import open_tensors
 
-def read_json(path: Path) -> dict[str, Any]:
-    if not isinstance(content := read_any_json(path), dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
+        return open_tensors(self._weight_files())
 
+    def module_tensors(self, module: str) -> dict[str, "Tensor"]:
+        """Those in a subfolder of sentence-transformers', each named after it."""
+        from sapwood.models.tensors import open_tensors
 
-def first_line(error: BaseException) -> str:
-    """Another library's message, cut to fit in one of ours."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _is_on_hub(name: str) -> bool:
-    """Otherwise it is a folder."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return False
-    if path.exists():
-        raise StartupError(f"{name} is a file: give the folder that holds it")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise StartupError(f"the folder {name} does not exist")
-    return True
-
-
-def _download(
-    name: str, patterns: Sequence[str], revision: str | None, download_dir: str | None
-) -> Path:
-    from huggingface_hub import errors
-
-    try:
-        return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
-    except errors.GatedRepoError as error:
+        names = ["model.safetensors", *["pytorch_model.bin"] * (self.load_format == "pt")]
+        for name in (f"{module}/{each}" for each in names):
+            if (file := self._fetch_files(name) / name).is_file():
+                return {f"{module}.{key}": x for key, x in open_tensors([file]).items()}
         raise StartupError(
-            f"{name} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no revision {revision!r}: check --revision") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"{name} is neither a folder nor a model on the Hugging Face Hub: "
-            "check the name, or set HF_TOKEN if it is private"
-        ) from error
-    except Exception as error:  # the hub client's HTTP library, and so its errors, vary by release
-        reason = first_line(error.__cause__ or error)
-        raise StartupError(
-            f"{name} is not a folder, is not fully cached, and cannot be downloaded: {reason}"
-        ) from error
+            f"{self.name} lacks {module}/{names[0]}, which its modules.json calls for: "
+            "--load-format pt also reads pytorch_model.bin"
+        )
+
+    def stamp(self) -> str:
+        """Changes when a folder's weights are written again. Logs beside them do not count."""
+        files = sorted(each for kind in ("*.safetensors", "*.bin") for each in self.path.glob(kind))
+        marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return hashlib.sha256(repr(marks).encode()).hexdigest()
+
+    def _weight_files(self) -> list[Path]:
+        """Downloads one set of weights, and none of the other formats that the hub may hold."""
+        whole = "pytorch_model.bin" if self.load_format == "pt" else "model.safetensors"
+        index = f"{whole}.index.json"
+        folder = self._fetch_files(whole, index)
+        if (folder / whole).is_file():
+            return [folder / whole]
+        if not (folder / index).is_file():
+            raise StartupError(
+                f"{self.name} has neither {whole} nor {index}: load_format can be "
+                "safetensors, or pt for pytorch_model.bin. At the start that is --load-format, "
+                "which can also be dummy, for random weights"
+            )
+        shards = _shard_names(folder / index)
+        folder = self._fetch_files(*shards)
+        for shard in shards:
+            if not (folder / shard).is_file():
+                raise StartupError(f"{self.name} lacks {shard}, which {index} lists")
+        return [folder / shard for shard in shards]
+
+    def _fetch_files(self, *names: str) -> Path:
+        return self.fetch([glob.escape(name) for name in names])
 
 
-def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path:
-    """File by file, as transformers does: not every mirror lists a commit's tree, which
-    `snapshot_download` needs."""
-    import huggingface_hub as hub
-
-    try:
-        info = hub.model_info(name, revision=where["revision"], timeout=_HUB_TIMEOUT_S)
-    except hub.errors.RevisionNotFoundError:
-        raise
-    except Exception as error:
-        try:
-            return Path(hub.snapshot_download(name, local_files_only=True, **where))
-        except hub.errors.LocalEntryNotFoundError:
-            raise error from None
-
-    def folder_with(file: str) -> Path:
-        path = hub.try_to_load_from_cache(name, file, **where)
-        if not isinstance(path, str) or info.sha not in Path(path).parts:
-            path = hub.hf_hub_download(name, file, tqdm_class=_late_progress_bar(), **where)
-        return Path(path).parents[file.count("/")]
-
-    files = [each.rfilename for each in info.siblings or ()]
-    wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
-    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        # Only a file tells where the folder is.
-        return list(pool.map(folder_with, wanted or ["config.json"]))[-1]
-
-
-def _late_progress_bar() -> Any:
-    from huggingface_hub.utils.tqdm import tqdm
-
-    visible_from = time.monotonic() + _QUIET_S
-
-    class LateBar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"leave": False})  # type: ignore[no-untyped-call]
-
-        def display(self, *args: Any, **options: Any) -> Any:
-            return time.monotonic() > visible_from and super().display(*args, **options)
-
-    return LateBar
+def _shard_names(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in files.values()
+    ):
+        raise StartupError(f"the weight_map in {index} must map tensors to files in its folder")
+    return sorted(set(files.values()))

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.config_files import convert, one_spelling, read_config_files
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import Count, convert, one_spelling
 from sapwood.models.families import FAMILIES
-from sapwood.models.families.base import Count, Family, Implemented
+from sapwood.models.families.base import Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
-from sapwood.models.pooling import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.recipe import read_recipe
+from sapwood.models.roles import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.rope import Rope
 from sapwood.models.spec import ArchitectureSpec
 from sapwood.models.vision import VISION_FAMILIES, read_vision
@@ -186,7 +187,7 @@ class _Common(msgspec.Struct):
 
 
 def read_config(settings: Settings) -> ModelConfig:
-    raw, generation_config = read_config_files(settings)
+    raw, generation_config = Checkpoint.of(settings).configs()
     outer = convert(raw, _Common)
     if vision := read_vision(raw, settings):
         if settings.model_impl == "transformers":
@@ -269,11 +270,11 @@ def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family
                 _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
                 return name, convert(fields, schema), role
     for name in names if settings.model_impl != "sapwood" else ():
-        from sapwood.models.fallback.source import is_shipped
+        from sapwood.models.families.foreign.source import is_shipped
 
         if not is_shipped(raw):
             break
-        from sapwood.models.fallback.probe import read_foreign
+        from sapwood.models.families.foreign.probe import read_foreign
 
         _refuse_unimplemented(raw, _IMPLEMENTED | _CAUSAL)
         if family := read_foreign(name, settings):

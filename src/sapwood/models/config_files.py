@@ -2,53 +2,36 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from sapwood.models.checkpoint import fetch_pinned, read_json
-from sapwood.models.vision import read_vision
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
-def read_config_files(
-    settings: Settings, *, for_transformers: bool = False
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """config.json with the user's overrides, and generation_config.json.
-
-    Some of transformers' models read the spellings of rope differently, so for it the file keeps
-    its own, unless an override must be merged with it.
-    """
-    overrides = json.loads(settings.json_model_override_args)
-    folder = fetch_pinned(settings, ["config.json", "generation_config.json"])
-    if not (folder / "config.json").is_file():
-        raise StartupError(
-            f"{settings.model_path} has no config.json: give a model in the transformers format"
-        )
-    written = read_json(folder / "config.json")
-    if for_transformers and not any(key.startswith("rope_") for key in overrides):
-        raw = written | overrides
-    else:
-        raw = one_spelling(written) | one_spelling(overrides)
-    generation_file = folder / "generation_config.json"
-    return raw, read_json(generation_file) if generation_file.is_file() else {}
+def read_any_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def pin_commits(settings: Settings) -> None:
-    """Settles which commit each hub model is, for all who are later given these settings."""
-    if settings.revision not in (None, "main") and Path(settings.model_path).expanduser().is_dir():
-        raise StartupError("--revision is for a model on the hub, and this is a folder: drop it")
-    if settings.model_path not in settings.commits:
-        raw, _ = read_config_files(settings)
-        read_vision(raw, settings)  # which may fetch a tower from a repository of its own
-    if (draft := settings.speculative_draft_model_path) and draft not in settings.commits:
-        try:
-            fetch_pinned(settings, ["config.json"], draft)
-        except StartupError as error:
-            raise StartupError(f"--speculative-draft-model-path: {error}") from None
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_any_json(path), dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to fit in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def one_spelling(raw: dict[str, Any]) -> dict[str, Any]:

@@ -15,16 +15,17 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Ops
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
 from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
-from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
+from sapwood.models.quantizer import Quantizer, choose_quantizer, rounding
 from sapwood.models.resident import MappedFiles
 from sapwood.models.shard import Shard
-from sapwood.models.tensors import check_names, open_module, open_tensors
-from sapwood.models.weights import Fill, Quantize, Weights, rounding
+from sapwood.models.tensors import check_names
+from sapwood.models.weights import Fill, Quantize, Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.recipe import Normalize
 from sapwood.protocol.settings import Settings
@@ -85,14 +86,15 @@ def read_checkpoint(
     config: ModelConfig, settings: Settings, quantizer: Quantizer | None = None
 ) -> tuple[ModelConfig, Stored]:
     """Exactly the tensors of `weight_shapes`, unread, and the config with what they add to it."""
-    tensors = open_tensors(settings)
+    checkpoint = Checkpoint.of(settings)
+    tensors = checkpoint.tensors()
     scales = take_cache_scales(tensors)
     if settings.kv_cache_dtype.startswith("fp8"):
         config = replace(config, cache_scales=by_layer(scales, config.heads))
     stored = arrange(quantizer.gather(tensors) if quantizer else tensors, config)
     for stage in config.recipe.pooling.stages:
         if not isinstance(stage, Normalize):
-            stored |= open_module(settings, stage.folder)
+            stored |= checkpoint.module_tensors(stage.folder)
     if config.task != "generate" and EMBEDDING in stored:
         stored.pop(HEAD, None)
     if config.tied_embeddings and not _tie(stored):

@@ -2,62 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from msgspec import Struct
 from torch import Tensor
 
-from sapwood.models.config_files import convert
-from sapwood.models.families.base import Count
 from sapwood.models.linear import Linear, Part
+from sapwood.models.roles import Role
 from sapwood.models.weights import Weights
-from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import LayerNorm, Mode, Normalize, Pooling, Stage
-
-
-class Role(NamedTuple):
-    """What the ending of an architecture's name says about the model's head."""
-
-    task: Task
-    head: str | None = None  # a classifier's name in the checkpoint
-    has_hidden_layer: bool = False
-
-
-# An ending comes before any that it ends with.
-ROLES = {
-    "ForCausalLM": Role("generate"),
-    "LMHeadModel": Role("generate"),
-    "ForConditionalGeneration": Role("generate"),
-    "ForSequenceClassification": Role("classify", "score"),
-    "ForClassification": Role("classify", "classification_head"),
-    "ForRewardModel": Role("classify", "score", has_hidden_layer=True),
-    "EmbeddingModel": Role("embed"),
-    "Model": Role("embed"),
-}
-
-
-class _Labels(Struct):
-    id2label: dict[int, str] | None = None
-    num_labels: Count | None = None
-    classification_out_size: Count | None = None
-    pad_token_id: int | None = None
-
-
-def read_labels(raw: dict[str, Any], role: Role) -> list[str]:
-    if role.task != "classify":
-        return []
-    stated = convert(raw, _Labels)
-    names = stated.id2label or {}
-    count = stated.classification_out_size or stated.num_labels or len(names) or 2
-    count = 1 if role.has_hidden_layer else count
-    return [names.get(index, f"LABEL_{index}") for index in range(count)]
-
-
-def read_unscored_id(raw: dict[str, Any], role: Role) -> int | None:
-    """transformers' classifiers read the last token that is not this one."""
-    return convert(raw, _Labels).pad_token_id if role.head == "score" else None
 
 
 class Pool:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 from msgspec import Meta, Struct
 
-from sapwood.models.checkpoint import fetch_pinned, read_any_json, read_json
-from sapwood.models.config_files import convert
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import Count, convert, read_any_json, read_json, read_optional_json
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import (
@@ -22,7 +22,6 @@ from sapwood.protocol.recipe import (
 from sapwood.protocol.settings import Settings
 
 T = TypeVar("T")
-Count = Annotated[int, Meta(gt=0)]
 Vector = Literal["sentence_embedding"]
 
 MODULES = "modules.json"
@@ -103,7 +102,7 @@ class _DenseConfig(_OnVector):
 def read_recipe(settings: Settings, task: Task, hidden_size: int) -> Recipe:
     if task == "generate":
         return Recipe()
-    folder = fetch_pinned(settings, RECIPE_FILES)
+    folder = Checkpoint.of(settings).fetch(RECIPE_FILES)
     if not (folder / MODULES).is_file():
         if task != "embed":
             return Recipe()
@@ -193,7 +192,7 @@ def _activation(path: str) -> str:
 
 def _read(folder: Path, file: str, schema: type[T]) -> T:
     """A key that is null or empty asks for nothing."""
-    raw = read_json(folder / file) if (folder / file).is_file() else {}
+    raw = read_optional_json(folder / file)
     return convert({key: x for key, x in raw.items() if x not in (None, {})}, schema, file)
 
 

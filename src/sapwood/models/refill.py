@@ -17,8 +17,8 @@ from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part, Stack
 from sapwood.models.loader import arrange, outline, read_checkpoint
 from sapwood.models.quantized.encoded import Stored, by_rows
-from sapwood.models.quantized.quantizer import Quantizer, choose_quantizer
 from sapwood.models.quantized.scheme import FP8
+from sapwood.models.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
 from sapwood.models.rope import Rope
 from sapwood.protocol.settings import Settings

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +12,10 @@ from sapwood.models.linear import EXACT, Kind, Linear, Part, Stack
 from sapwood.models.shard import Shard
 from sapwood.models.spec import NormKind
 
-if TYPE_CHECKING:
-    from sapwood.models.quantized.quantizer import Quantizer
-
 # Writes `part.take(the whole tensor)` into a tensor of `part.held_shape`.
 Fill = Callable[[Part, Tensor], object]
 # What `Ops.pack` gets for a `Linear`, given a function that reads its plain matrix.
 Quantize = Callable[[Linear, Callable[[], Tensor]], Any]
-
-
-def rounding(quantizer: "Quantizer | None") -> Quantize | None:
-    """For matrices that no checkpoint holds quantised."""
-    if quantizer is None:
-        return None
-    return lambda linear, read: quantizer.quantize(linear, None, read)
 
 
 def tensors_of(holder: Linear | Stack) -> list[Tensor]:

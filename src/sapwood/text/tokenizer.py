@@ -16,19 +16,6 @@ from sapwood.text.vocabularies.sentencepiece import from_sentencepiece
 from sapwood.text.vocabularies.tiktoken import from_tiktoken
 
 # What a tokenizer and its chat template may need of a checkpoint.
-TOKENIZER_FILES = [
-    "config.json",
-    "tokenizer*.json",
-    "*.model",
-    "*.tok.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "processor_config.json",
-]
-
 _OWN_FILES = ("tokenizer.json", "*.tok.json", "tokenizer.model")  # need no transformers
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -16,8 +16,8 @@ from sapwood.models.config import read_config
 from sapwood.models.linear import Part
 from sapwood.models.loader import load_model, read_checkpoint
 from sapwood.models.quantized.config import describe
-from sapwood.models.quantized.quantizer import choose_quantizer
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
+from sapwood.models.quantizer import choose_quantizer
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings

@@ -8,7 +8,7 @@ from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import read_config
 from sapwood.models.quantized import scheme as schemes
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
-from sapwood.models.quantized.sizes import weight_bytes
+from sapwood.models.sizes import weight_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from tests.checkpoints import tiny_checkpoint

@@ -1,13 +1,12 @@
 """Checks that a checkpoint to update from reads and ends texts as the served model does."""
 
-import copy
 from pathlib import Path
 
 import tokenizers
 
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.text_files import load_text
-from sapwood.models.checkpoint import read_json
+from sapwood.models.config_files import read_json
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.tokenizer import Tokenizer
@@ -33,9 +32,7 @@ def _differing(core: Core, at_start: Settings, folder: Path) -> str | None:
                 return "eos_token_id"
     is_own = at_start.tokenizer_path == at_start.model_path  # or else the operator chose it
     if core.tokenizer and is_own and (folder / "tokenizer.json").is_file():
-        settings = copy.copy(at_start)
-        settings.tokenizer_path = str(folder)
-        tokenizer, template = load_text(settings)
+        tokenizer, template = load_text(at_start.replace(tokenizer_path=str(folder)))
         assert tokenizer is not None
         if not _vocabulary(tokenizer).items() <= _vocabulary(core.tokenizer).items():
             return "tokenizer"

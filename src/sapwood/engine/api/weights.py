@@ -19,11 +19,10 @@ from sapwood.engine.api.successor import check_successor
 from sapwood.engine.core import Core
 from sapwood.engine.inputs import fields
 from sapwood.engine.replicas.replay_log import Unrepeatable
-from sapwood.models.checkpoint import fetch
+from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.models.recipe import RECIPE_FILES
 from sapwood.protocol.errors import RequestError, StartupError, WorkerError
 from sapwood.protocol.messages import Call
-from sapwood.text.tokenizer import TOKENIZER_FILES
 
 DEFAULT_GROUP = "weight_update_group"
 LOAD_FORMATS = ("auto", "safetensors", "pt")
@@ -214,13 +213,9 @@ class WeightUpdates:
         weights = "pytorch_model*.bin*" if load_format == "pt" else "model*.safetensors*"
         revision = settings.revision if path == settings.model_path else None
         try:
-            folder = fetch(
-                path,
-                ["*config.json", *TOKENIZER_FILES, *RECIPE_FILES, weights, f"[0-9]_*/{weights}"],
-                revision=revision,
-                download_dir=settings.download_dir,
-            )
-            return str(folder.resolve())
+            checkpoint = Checkpoint(path, revision, settings.download_dir)
+            files = ["*config.json", *TOKENIZER_FILES, *RECIPE_FILES, weights, f"[0-9]_*/{weights}"]
+            return str(checkpoint.fetch(files).resolve())
         except (StartupError, OSError, ValueError, RuntimeError) as error:
             raise RequestError("model_path", f"{error!s:.500}") from None
 

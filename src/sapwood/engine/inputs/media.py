@@ -10,7 +10,7 @@ import numpy as np
 
 from sapwood.engine.inputs import fields
 from sapwood.engine.inputs.context import TokenIds
-from sapwood.models.config_files import read_config_files
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.vision import read_vision
 from sapwood.protocol.clip import Modality
 from sapwood.protocol.errors import RequestError
@@ -59,7 +59,7 @@ class Media:
     @classmethod
     def load(cls, settings: Settings, tokenizer: Tokenizer | None) -> Self | None:
         """None for a model that reads only text."""
-        vision = read_vision(read_config_files(settings)[0], settings)
+        vision = read_vision(Checkpoint.of(settings).configs()[0], settings)
         return None if vision is None else cls(settings, vision, tokenizer)
 
     def vocab_size(self, own_size: int) -> int:

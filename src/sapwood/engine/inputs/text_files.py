@@ -6,13 +6,14 @@ from typing import Any
 
 import jinja2
 
-from sapwood.models.checkpoint import fetch_pinned, read_json
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import read_json, read_optional_json
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS, ChatLayout
 from sapwood.text.reasoning import REASONING_FORMATS, REASONING_SIGNS
-from sapwood.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from sapwood.text.tokenizer import Tokenizer
 from sapwood.text.tools.formats import TOOL_FORMATS, TOOL_SIGNS
 
 _JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
@@ -26,23 +27,10 @@ Fields = dict[str, Any]  # of a ChatTemplate
 def load_text(settings: Settings) -> tuple[Tokenizer | None, JinjaTemplate | None]:
     if settings.skip_tokenizer_init:
         return None, None
-    file = Path(settings.tokenizer_path).expanduser()
-    name = str(file.absolute().parent) if file.is_file() else settings.tokenizer_path
-    folder = fetch_pinned(settings, TOKENIZER_FILES, name)
-    config = tokenizer_config(folder)
+    source, folder, config = Checkpoint.of(settings, settings.tokenizer_path).tokenizer_files()
     is_slow = settings.tokenizer_mode == "slow"
-    tokenizer = Tokenizer.load(
-        file if file.is_file() else folder, config, through_transformers=is_slow
-    )
+    tokenizer = Tokenizer.load(source, config, through_transformers=is_slow)
     return tokenizer, _chat_template(settings, folder, config, tokenizer)
-
-
-def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, with what some checkpoints keep in files beside it."""
-    config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
-    added = _read(folder / "added_tokens.json")
-    listed = {token_id: {"content": text, "normalized": False} for text, token_id in added.items()}
-    return {"added_tokens_decoder": listed} | config
 
 
 def _chat_template(
@@ -118,7 +106,7 @@ def _given_template(name: str) -> Fields:
 
 def _own_template(folder: Path, config: Mapping[str, Any]) -> Fields:
     """A processor's template comes first: unlike its tokenizer's, it knows of images."""
-    configs = [*(_read(folder / name) for name in _PROCESSOR_FILES), config]
+    configs = [*(read_optional_json(folder / name) for name in _PROCESSOR_FILES), config]
     if (file := folder / "chat_template.jinja").exists():
         fields: Fields = {"source": file.read_text(encoding="utf-8-sig")}
     else:
@@ -146,7 +134,3 @@ def _of_layout(layout: ChatLayout) -> Fields:
         "media_text": layout.media_text,
         "leaves_bos_to_tokenizer": True,
     }
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() else {}

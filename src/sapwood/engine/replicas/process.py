@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from sapwood.engine.environment import child_environment
 from sapwood.engine.replicas.child import Child
 from sapwood.kernels.cpu.threads import count_threads
-from sapwood.models.config_files import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import LOST_RANK, Failed, Ready, WorkerInfo
 from sapwood.protocol.settings import Settings
@@ -24,8 +23,6 @@ class WorkerProcess:
         self._began_s = time.monotonic()
         self._parent_pid = os.getpid()
         self._is_group = settings.tp_size > 1
-        if settings.node_rank == 0:  # other machines are sent its settings
-            pin_commits(settings)
         self.children = _start_ranks(settings)
         self.channel = self.children[0].channel
 

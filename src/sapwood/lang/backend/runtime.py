@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from sapwood.lang.backend.runtime_endpoint import RuntimeEndpoint
+from sapwood.lang.backend.endpoint import RuntimeEndpoint
 from sapwood.lang.backend.server_process import ServerProcess, free_port
 from sapwood.protocol.json import Json
 from sapwood.protocol.settings import Settings

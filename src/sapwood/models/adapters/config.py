@@ -10,7 +10,8 @@ from typing import Annotated, Self, TypeAlias
 import msgspec
 import regex
 
-from sapwood.models.checkpoint import fetch, read_json
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import read_json
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -120,7 +121,7 @@ def named_paths(settings: Settings) -> list[tuple[str, str]]:
 
 def find_folder(path: str, settings: Settings) -> Path:
     """`path` is a folder, or a hub id."""
-    return fetch(path, [CONFIG, WEIGHTS], revision=None, download_dir=settings.download_dir)
+    return Checkpoint(path, download_dir=settings.download_dir).fetch([CONFIG, WEIGHTS])
 
 
 def _is_among(module: str, modules: Modules) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.naming import find_target, split
-from sapwood.models.checkpoint import first_line
+from sapwood.models.config_files import first_line
 from sapwood.models.linear import Update
 from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.protocol.errors import StartupError

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.models.fallback.sites import ProductsOf, Site
+from sapwood.models.families.foreign.sites import ProductsOf, Site
 from sapwood.models.linear import Linear
 
 

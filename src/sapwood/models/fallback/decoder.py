@@ -16,12 +16,13 @@ from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.adapting import ForwardContext, adapt
-from sapwood.models.fallback.probe import ATTENTION, Foreign
-from sapwood.models.fallback.source import load_source
+from sapwood.models.families.foreign.probe import ATTENTION, Foreign
+from sapwood.models.families.foreign.source import load_source
 from sapwood.models.linear import Kind, Linear, Part, Stack, is_router
-from sapwood.models.pooling import Pool, Role
-from sapwood.models.quantized.quantizer import Quantizer
-from sapwood.models.weights import Weights, rounding
+from sapwood.models.pooling import Pool
+from sapwood.models.quantizer import Quantizer, rounding
+from sapwood.models.roles import Role
+from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.recipe import Normalize
 from sapwood.protocol.settings import Settings

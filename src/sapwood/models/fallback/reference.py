@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from sapwood.models.fallback.source import load_source, read_source
+from sapwood.models.families.foreign.source import load_source, read_source
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 

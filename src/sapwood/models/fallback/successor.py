@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from sapwood.models.config import ModelConfig
-from sapwood.models.fallback.probe import ATTENTION, Foreign
-from sapwood.models.fallback.source import load_source
+from sapwood.models.families.foreign.probe import ATTENTION, Foreign
+from sapwood.models.families.foreign.source import load_source
 from sapwood.protocol.settings import Settings
 
 # What a trainer changes in a config, without changing the logits.

@@ -7,11 +7,11 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Heads
+from sapwood.models.config_files import Count
 from sapwood.models.rope import Rope, read_rope
 from sapwood.models.spec import ArchitectureSpec
 from sapwood.protocol.errors import StartupError
 
-Count = Annotated[int, Meta(gt=0)]
 Amount = Annotated[int, Meta(ge=0)]
 Epsilon = Annotated[float, Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]

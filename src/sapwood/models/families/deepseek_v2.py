@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.families.base import Amount, Count, Implemented
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Amount, Implemented
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.rope import Positive
 from sapwood.models.spec import ArchitectureSpec, Mixture

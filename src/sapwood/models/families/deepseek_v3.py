@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from sapwood.models.families.base import Amount, Count, Implemented, Stored
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Amount, Implemented, Stored
 from sapwood.models.families.deepseek_v2 import DeepseekV2
 from sapwood.models.rope import Positive
 from sapwood.models.spec import Mixture

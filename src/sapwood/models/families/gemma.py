@@ -1,6 +1,7 @@
 """Gemma: GELU, norms that store their weight less 1, and embeddings scaled up."""
 
-from sapwood.models.families.base import Count, Family
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Family
 from sapwood.models.spec import ArchitectureSpec
 
 

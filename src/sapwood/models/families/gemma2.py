@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from sapwood.models.families.base import Count, LayerType
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import LayerType
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.rope import Positive
 from sapwood.models.spec import ArchitectureSpec

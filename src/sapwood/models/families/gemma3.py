@@ -6,8 +6,8 @@ Of a checkpoint that can also see, only the language model is loaded.
 import logging
 from typing import Any, ClassVar
 
-from sapwood.models.config_files import one_spelling
-from sapwood.models.families.base import Count, Implemented, Stored
+from sapwood.models.config_files import Count, one_spelling
+from sapwood.models.families.base import Implemented, Stored
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.rope import Positive, Rope
 from sapwood.models.spec import ArchitectureSpec

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.families.base import Count, Family, Implemented
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Family, Implemented
 from sapwood.models.spec import ArchitectureSpec, Latent
 
 

@@ -1,6 +1,7 @@
 """MiniCPM3: MiniCPM's scalings, with latent attention."""
 
-from sapwood.models.families.base import Count, Epsilon
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Epsilon
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.families.minicpm import with_scalings
 from sapwood.models.rope import Positive

@@ -1,6 +1,7 @@
 """Mistral: a sliding window, on every layer unless `layer_types` picks some."""
 
-from sapwood.models.families.base import Count, Family, LayerType
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Family, LayerType
 
 
 class Mistral(Family, kw_only=True):

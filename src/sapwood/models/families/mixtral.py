@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.families.base import Count, Epsilon
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Epsilon
 from sapwood.models.families.mistral import Mistral
 from sapwood.models.spec import ArchitectureSpec, Mixture
 

@@ -1,6 +1,7 @@
 """Qwen2: biases on queries, keys and values, and an optional window on the later layers."""
 
-from sapwood.models.families.base import Count, Family, LayerType
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Family, LayerType
 from sapwood.models.spec import ArchitectureSpec
 
 

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.families.base import Amount, Count
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Amount
 from sapwood.models.families.qwen2 import Qwen2
 from sapwood.models.spec import ArchitectureSpec, Mixture
 

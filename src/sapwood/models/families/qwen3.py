@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with a norm on each query and key in place of the biases."""
 
-from sapwood.models.families.base import Count
+from sapwood.models.config_files import Count
 from sapwood.models.families.qwen2 import Qwen2
 from sapwood.models.spec import ArchitectureSpec
 

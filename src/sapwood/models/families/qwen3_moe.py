@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's routed experts without the shared one."""
 
-from sapwood.models.families.base import Count
+from sapwood.models.config_files import Count
 from sapwood.models.families.qwen2_moe import Qwen2Moe
 from sapwood.models.spec import ArchitectureSpec
 

@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from sapwood.models.families.base import Count, Epsilon, Family
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Epsilon, Family
 from sapwood.models.spec import ArchitectureSpec
 
 

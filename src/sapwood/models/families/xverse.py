@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.families.base import Amount, Count, Family
+from sapwood.models.config_files import Count
+from sapwood.models.families.base import Amount, Family
 from sapwood.models.spec import ArchitectureSpec, Mixture
 from sapwood.protocol.errors import StartupError
 

@@ -4,27 +4,25 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import convert, one_spelling
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.request import Span
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sapwood.models.vision.towers.layers import Adaptable, Stacker, Tensors
+    from sapwood.models.vision.towers.layers import Adaptable, Stacker, Tensors, Tower
 
 T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
-TOWER = "tower."  # starts the name of each of a tower's tensors
 # What a checkpoint may hold beyond the layer whose features are taken, or for another layout.
 _SPARE = re.compile(
     r"tower\.(newline|vit\.(encoder\.layers|post_layernorm|head|embeddings\.position_ids)\b.*)"
@@ -49,13 +47,6 @@ class TowerInput(NamedTuple):
     positions: np.ndarray | None = None
 
 
-class Tower(Protocol):
-    working_values: int  # a bound on how many activations `encode` holds at once
-
-    def encode(self, span: Span) -> "Tensor":
-        """[span.length, the language model's hidden size]"""
-
-
 class Vision(ABC):
     """A family, made from config.json and the settings. Any thread may use it."""
 
@@ -63,6 +54,7 @@ class Vision(ABC):
     placeholders: dict[str, int]  # the token for an "image", and for a "video" if there is one
     # The image placeholder's text, where a checkpoint's tokenizer may lack it.
     image_text: ClassVar[str | None] = None
+    tower_checkpoint: Checkpoint | None = None  # pinned, if the config names one apart
     num_video_frames = 16  # taken from a video file
     # The start of a tensor's name in a checkpoint, and its start here. The first match counts.
     renames: ClassVar[Mapping[str, str]]
@@ -86,7 +78,7 @@ class Vision(ABC):
         """What replaces a placeholder. Lazy, so that a caller can stop once it is too long."""
 
     @abstractmethod
-    def _tower(self, tensors: "Tensors") -> Tower: ...
+    def _tower(self, tensors: "Tensors") -> "Tower": ...
 
     def build_tower(self, weights: "Stacker") -> "Adaptable":
         from sapwood.models.vision.towers.layers import Adaptable, Tensors
@@ -121,7 +113,7 @@ class Vision(ABC):
         """Adds those that the family keeps outside its checkpoint."""
         return tensors
 
-    def _outline(self) -> tuple[Tower, dict[str, int]]:
+    def _outline(self) -> tuple["Tower", dict[str, int]]:
         """A tower without values, and the size of each tensor that it asks for."""
         from sapwood.models.vision.towers.layers import OutlineStacker
 

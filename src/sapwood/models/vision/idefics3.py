@@ -8,11 +8,9 @@ import numpy as np
 from msgspec import Struct
 from PIL.Image import Image, Resampling
 
-from sapwood.models.config_files import convert
+from sapwood.models.config_files import Count, convert
 from sapwood.models.vision.family import (
-    Count,
     TokenId,
-    Tower,
     TowerInput,
     Vision,
     language_model,
@@ -25,7 +23,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from sapwood.models.vision.towers.layers import Tensors
+    from sapwood.models.vision.towers.layers import Tensors, Tower
 
 _AROUND = "<fake_token_around_image>"
 _MAX_EDGE = 4096
@@ -100,7 +98,7 @@ class Idefics3(Vision):
         size = _with_longer_edge(size, self._edge, multiple=2)
         return _with_longer_edge(size, _MAX_EDGE) if max(size) > _MAX_EDGE else size
 
-    def _tower(self, tensors: "Tensors") -> Tower:
+    def _tower(self, tensors: "Tensors") -> "Tower":
         from sapwood.models.vision.towers.idefics3 import Idefics3Tower
 
         return Idefics3Tower(self.vit, self.preprocessor, self.scale, self.text_width, tensors)

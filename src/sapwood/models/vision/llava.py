@@ -6,16 +6,11 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from sapwood.models.config_files import convert
-from sapwood.models.vision.family import (
-    Count,
-    TokenId,
-    TowerInput,
-    language_model,
-    nested_text_config,
-)
+from sapwood.models.config_files import Count, convert
+from sapwood.models.vision.family import TokenId, TowerInput, language_model, nested_text_config
+from sapwood.models.vision.llava_recipe import LlavaRecipe
 from sapwood.models.vision.pixels import read_preprocessor
-from sapwood.models.vision.tiles import LlavaRecipe, Tiled, max_tiles_of
+from sapwood.models.vision.tiles import Tiled, max_tiles_of
 from sapwood.models.vision.vit import Activation, read_vit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError

@@ -1,6 +1,5 @@
 """LLaVA as its authors save it: a language model's flat config, which names a separate tower."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,11 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from msgspec import Struct
 
-from sapwood.models.checkpoint import fetch_pinned, read_json
-from sapwood.models.config_files import convert
-from sapwood.models.vision.family import Count, TokenId, TowerInput, language_model, renamed
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import Count, convert, read_json
+from sapwood.models.vision.family import TokenId, TowerInput, language_model, renamed
+from sapwood.models.vision.llava_recipe import LlavaRecipe
 from sapwood.models.vision.pixels import PREPROCESSOR_FILES, Size, read_preprocessor
-from sapwood.models.vision.tiles import LlavaRecipe, Tiled, max_tiles_of
+from sapwood.models.vision.tiles import Tiled, max_tiles_of
 from sapwood.models.vision.vit import read_vit
 from sapwood.protocol.clip import Clip
 from sapwood.protocol.errors import StartupError
@@ -67,8 +67,7 @@ class LlavaLlama(Tiled):
         config = convert(raw, _OriginalLlavaConfig)
         self.text_config = language_model(raw, self.model_type)
         self.placeholders = {"image": config.image_token_index or self.default_image_token}
-        self._settings = _tower_settings(settings, config.mm_vision_tower)
-        folder = _tower_folder(self._settings)
+        self.tower_checkpoint, folder = _find_tower(settings, config.mm_vision_tower)
         tower = read_json(folder / "config.json")
         # A whole CLIP or SigLIP model has a text half too.
         own = convert(tower.get("vision_config", tower), dict[str, Any])
@@ -97,9 +96,9 @@ class LlavaLlama(Tiled):
         self, tensors: dict[str, "Tensor"], wanted: Mapping[str, int]
     ) -> dict[str, "Tensor"]:
         missing = {name for name in wanted if name.startswith(_VIT)} - tensors.keys()
-        if not missing:
+        if not (missing and self.tower_checkpoint):
             return tensors
-        stored = renamed(_open_tower(self._settings), {"vision_model.": _VIT, "": _VIT})
+        stored = renamed(_open_tower(self.tower_checkpoint), {"vision_model.": _VIT, "": _VIT})
         return tensors | {name: stored[name] for name in missing & stored.keys()}
 
 
@@ -147,32 +146,22 @@ def _canvases(pinpoints: list[Size] | str | None, tile: int) -> list[Size]:
     return [(tile * x, tile * y) for x in columns for y in rows]
 
 
-def _tower_settings(settings: Settings, name: str) -> Settings:
-    """Those that would load the tower as a model. It may be a folder inside the model's own."""
-    inside = Path(settings.model_path).expanduser() / name
-    tower = copy.copy(settings)
-    tower.model_path, tower.revision = str(inside) if inside.is_dir() else name, None
-    return tower
-
-
-def _tower_folder(tower: Settings) -> Path:
-    files = ["config.json", *PREPROCESSOR_FILES]
+def _find_tower(settings: Settings, name: str) -> tuple[Checkpoint, Path]:
+    """With the folder of its configs. It may lie inside the model's own."""
+    inside = Checkpoint.of(settings).path / name
     try:
-        return fetch_pinned(tower, files)
+        tower = Checkpoint.of(settings, str(inside) if inside.is_dir() else name).pinned()
+        return tower, tower.fetch(["config.json", *PREPROCESSOR_FILES])
     except StartupError as error:
         hint = "set mm_vision_tower with --json-model-override-args"
         raise StartupError(f"cannot find the model's vision tower ({error}); {hint}") from error
 
 
-def _open_tower(tower: Settings) -> dict[str, "Tensor"]:
+def _open_tower(tower: Checkpoint) -> dict[str, "Tensor"]:
     """`--load-format pt` allows a pickled tower, and does not demand one."""
-    from sapwood.models.tensors import open_tensors
-
-    safe = copy.copy(tower)
-    safe.load_format = "safetensors"
     try:
-        return open_tensors(safe)
+        return replace(tower, load_format="safetensors").tensors()
     except StartupError:
         if tower.load_format != "pt":
             raise
-    return open_tensors(tower)
+    return tower.tensors()

@@ -10,9 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 from PIL import Image
 
-from sapwood.models.checkpoint import fetch_pinned, read_json
-from sapwood.models.config_files import convert
-from sapwood.models.vision.family import Count
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import Count, convert, read_optional_json
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -107,10 +106,8 @@ def read_preprocessor(
     raw: dict[str, Any], settings: Settings, folder: Path | None = None, **defaults: object
 ) -> Preprocessor:
     """That in `folder`, or the model's own. The config's `image_processor` overrides its keys."""
-    folder = folder or fetch_pinned(settings, PREPROCESSOR_FILES)
-    alone, combined = (
-        read_json(folder / name) if (folder / name).is_file() else {} for name in PREPROCESSOR_FILES
-    )
+    folder = folder or Checkpoint.of(settings).fetch(PREPROCESSOR_FILES)
+    alone, combined = (read_optional_json(folder / name) for name in PREPROCESSOR_FILES)
     overrides = convert(raw.get("image_processor", {}), dict[str, Any], "image_processor")
     known = [field.name for field in msgspec.structs.fields(Preprocessor)]
     if unknown := overrides.keys() - known:

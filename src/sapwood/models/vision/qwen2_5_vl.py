@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from msgspec import Struct
@@ -11,22 +11,20 @@ from msgspec.structs import asdict
 
 from sapwood.models.config_files import convert
 from sapwood.models.vision.family import (
-    Count,
     TokenId,
-    Tower,
     TowerInput,
     Vision,
     language_model,
     nested_text_config,
 )
-from sapwood.models.vision.pixels import Positive, Size, read_preprocessor
-from sapwood.models.vision.vit import Activation
+from sapwood.models.vision.pixels import Size, read_preprocessor
+from sapwood.models.vision.vit import WindowedVit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from sapwood.models.vision.towers.layers import Tensors
+    from sapwood.models.vision.towers.layers import Tensors, Tower
 
 # As Qwen samples video: two frames a second, of at most this many tokens for each pair.
 _DEFAULT_INTERVAL_S = 0.5
@@ -44,41 +42,6 @@ _TEXT_DEFAULTS = {
     "rope_theta": 1e6,
     "eos_token_id": 151645,
 }
-
-
-class _MropeConfig(Struct):
-    rope_type: Literal["axial", "default"] = "axial"
-    rope_theta: Positive = 10_000.0
-
-
-class WindowedVit(Struct, kw_only=True):
-    depth: Count = 32
-    hidden_size: Count = 3584
-    intermediate_size: Count = 3420
-    hidden_act: Activation = "silu"
-    num_heads: Count = 16
-    patch_size: Count = 14
-    temporal_patch_size: Count = 2  # the frames in a patch
-    spatial_merge_size: Count = 2  # a token joins a square of patches with this side
-    window_size: Count = 112  # in pixels
-    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
-    tokens_per_second: Positive = 4
-    rope_parameters: _MropeConfig | None = None
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % (4 * self.num_heads):
-            raise ValueError("the tower's `hidden_size` must be a multiple of 4 x `num_heads`")
-        if self.window_size < self.token_pixels:
-            raise ValueError("the tower's `window_size` is smaller than one token")
-
-    @property
-    def token_pixels(self) -> int:
-        """The side of the square that one token stands for."""
-        return self.patch_size * self.spatial_merge_size
-
-    @property
-    def rope_theta(self) -> float:
-        return (self.rope_parameters or _MropeConfig()).rope_theta
 
 
 class _QwenVlConfig(Struct, kw_only=True):
@@ -145,7 +108,7 @@ class Qwen25VL(Vision):
             columns, rows = (math.ceil(each * lack / unit) for each in size)
         return columns * unit, rows * unit
 
-    def _tower(self, tensors: "Tensors") -> Tower:
+    def _tower(self, tensors: "Tensors") -> "Tower":
         from sapwood.models.vision.towers.qwen2_5_vl import QwenTower
 
         return QwenTower(self.vit, self.preprocessor, self._max_pixels, self.text_width, tensors)

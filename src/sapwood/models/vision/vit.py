@@ -1,11 +1,11 @@
-"""The configs of CLIP's and SigLIP's vision transformers, with their defaults."""
+"""The configs of CLIP's, SigLIP's and Qwen's vision transformers, with their defaults."""
 
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from sapwood.models.config_files import convert
-from sapwood.models.vision.family import Count
+from sapwood.models.config_files import Count, convert
+from sapwood.models.vision.pixels import Positive
 from sapwood.protocol.errors import StartupError
 
 Activation = Literal["gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "silu"]
@@ -54,6 +54,41 @@ class ClipVit(Vit, kw_only=True):
     patch_size: Count = 32
     hidden_act: Activation = "quick_gelu"
     layer_norm_eps: float = 1e-5
+
+
+class _MropeConfig(Struct):
+    rope_type: Literal["axial", "default"] = "axial"
+    rope_theta: Positive = 10_000.0
+
+
+class WindowedVit(Struct, kw_only=True):
+    depth: Count = 32
+    hidden_size: Count = 3584
+    intermediate_size: Count = 3420
+    hidden_act: Activation = "silu"
+    num_heads: Count = 16
+    patch_size: Count = 14
+    temporal_patch_size: Count = 2  # the frames in a patch
+    spatial_merge_size: Count = 2  # a token joins a square of patches with this side
+    window_size: Count = 112  # in pixels
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    tokens_per_second: Positive = 4
+    rope_parameters: _MropeConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % (4 * self.num_heads):
+            raise ValueError("the tower's `hidden_size` must be a multiple of 4 x `num_heads`")
+        if self.window_size < self.token_pixels:
+            raise ValueError("the tower's `window_size` is smaller than one token")
+
+    @property
+    def token_pixels(self) -> int:
+        """The side of the square that one token stands for."""
+        return self.patch_size * self.spatial_merge_size
+
+    @property
+    def rope_theta(self) -> float:
+        return (self.rope_parameters or _MropeConfig()).rope_theta
 
 
 def read_vit(raw: dict[str, Any], default_type: str) -> Vit:

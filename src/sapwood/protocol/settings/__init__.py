@@ -55,11 +55,11 @@ class Settings(
     decoded from a message is silent. A dataclass takes the fields of its last base first.
     """
 
-    # Hub id -> the commit that was first read. Copies share it, and workers are sent it.
-    commits: dict[str, str] = field(init=False, repr=False, compare=False)
+    # (hub id, commit), as `pin_commits` found them at the start. Workers are sent them.
+    commits: tuple[tuple[str, str], ...] = field(init=False, repr=False, compare=False)
 
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
-        self.commits = {}
+        self.commits = ()
         given = by_first_name({"model_path": model_path, **keywords})
         given |= {name: key for name, key in keys_from_environment().items() if name not in given}
         if (name := "json_model_override_args") in given:
@@ -120,7 +120,7 @@ class Settings(
         setattr(self, switch, False)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values, which are not checked. It shares `commits`."""
+        """A copy with other values, which are not checked."""
         derived = copy.copy(self)
         vars(derived).update(changes)
         return derived

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from sapwood.engine.api.progress import progress
 from sapwood.engine.core import Core
+from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.protocol.tenants import ANONYMOUS
@@ -39,6 +40,7 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
         ids = [line.id for line in lines()]
         if not ids:
             raise StartupError("--input: the file has no requests")
+        settings = pin_commits(settings)  # so that what is recorded is what runs
         made_with = cache(partial(provenance_of, settings))
         with closing(Output(target, ids, overwrites, made_with)) as output:
             if output.num_unchecked:

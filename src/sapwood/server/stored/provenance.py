@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sapwood.models.adapters.config import named_paths
-from sapwood.models.checkpoint import fetch_pinned
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.protocol.settings import Settings, flag_of
 from sapwood.storage.provenance import Provenance
 
@@ -34,12 +34,12 @@ def provenance_of(settings: Settings) -> Provenance:
 
     def identity(name: str, patterns: Iterable[str]) -> str:
         """A folder goes by its files' contents, so that a copy of it is the same model."""
-        if (path := Path(name).expanduser()).is_file():
+        checkpoint = Checkpoint.of(settings, name)
+        if (path := checkpoint.path).is_file():
             return _digest([path])
         if path.is_dir():
             return _digest({file for pattern in patterns for file in path.glob(pattern)})
-        commit = settings.commits.get(name) or fetch_pinned(settings, ["*config.json"], name).name
-        return f"commit {commit}"
+        return f"commit {checkpoint.pinned(['*config.json']).commit}"
 
     model, tokenizer = settings.model_path, settings.tokenizer_path
     found = {

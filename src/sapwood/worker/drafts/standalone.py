@@ -35,8 +35,7 @@ def draft_settings(settings: Settings, target: ModelConfig) -> Settings:
         max_total_tokens=min(settings.max_total_tokens or MAX_POOL_TOKENS, MAX_POOL_TOKENS),
         max_running_requests=_MAX_RUNNING,
         **{name: getattr(settings, name) for name in _INHERITED},
-    )
-    own.commits = settings.commits
+    ).replace(commits=settings.commits)
     config = read_config(own)
     if config.task != "generate" or abs(config.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
         raise StartupError(

@@ -1,6 +1,5 @@
 """Forms a group. Ranks of one machine are born linked, and others call rank 0. Loads no torch."""
 
-import copy
 import logging
 import socket
 import time
@@ -166,19 +165,15 @@ def _link(connection: socket.socket) -> Channel:
 
 
 def _adopt(first: Settings, own: Settings) -> Settings:
-    adopted = copy.copy(first)
     for option in options():
-        value = getattr(own, option.name)
-        if option.name in _OWN:
-            setattr(adopted, option.name, value)
-        elif option.name not in _UNUSED and value not in (
+        if option.name not in _OWN | _UNUSED and getattr(own, option.name) not in (
             option.default,
             getattr(first, option.name),
         ):
             if option.name in _DECISIVE:
                 raise StartupError(f"{option.flags[0]} differs on the first machine: drop it here")
             logger.warning("%s differs on the first machine, whose value counts", option.flags[0])
-    return adopted
+    return first.replace(**{name: getattr(own, name) for name in _OWN})
 
 
 def _split(settings: Settings) -> tuple[str, int]:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
 from sapwood.kernels.interface import LayerCache, StepLimits
 from sapwood.models.adapters.layout import AdapterLayout
-from sapwood.models.checkpoint import stamp_of
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
@@ -45,7 +44,7 @@ def start_worker(
 ) -> tuple[Worker, WorkerInfo]:
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
-    stamp = stamp_of(Path(settings.model_path).expanduser())
+    stamp = Checkpoint.of(settings).stamp()
     processors = load_processors(settings)
     # First, since the model's KV pool takes whatever memory is left.
     draft_model = _start_draft_model(settings, config)

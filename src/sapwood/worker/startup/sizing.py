@@ -7,8 +7,8 @@ import torch
 
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
-from sapwood.models.quantized.sizes import weight_bytes as held_bytes
 from sapwood.models.shard import Shard
+from sapwood.models.sizes import weight_bytes as held_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.device import MemoryInfo, choose_kv_dtype

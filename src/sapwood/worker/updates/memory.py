@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, UntypedStorage
 
-from sapwood.models.checkpoint import first_line
+from sapwood.models.config_files import first_line
 from sapwood.models.weights import tensors_of
 from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.ranks.agreement import agreed

@@ -1,17 +1,16 @@
 """One rank's part in an update. New tensors are staged and checked, and only then written."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sapwood.models.checkpoint import first_line, stamp_of
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import first_line
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Linear, Stack
 from sapwood.models.quantized.encoded import Stored
@@ -157,11 +156,12 @@ class WeightUpdater:
         return Refill(self._model, self._settings)
 
     def _read_checkpoint(self, path: str, load_format: str) -> tuple[str, Stored]:
-        settings = copy.copy(self._settings)
-        settings.model_path, settings.load_format = path, load_format
-        settings.context_length = None  # the model keeps its own, whatever this config states
+        # The model keeps its own context length, whatever this config states.
+        settings = self._settings.replace(
+            model_path=path, load_format=load_format, context_length=None
+        )
         with _refusing():
-            stamp, stored = stamp_of(Path(path)), self._refill.checkpoint(settings)
+            stamp, stored = Checkpoint(path).stamp(), self._refill.checkpoint(settings)
             self._refill.check(stored)
         return stamp, stored
 
@@ -216,5 +216,5 @@ def _refusing(prefix: str = "") -> Iterator[None]:
 
 
 def _require_unchanged(source: _Source | None) -> None:
-    if source and stamp_of(Path(source[0])) != source[1]:
+    if source and Checkpoint(source[0]).stamp() != source[1]:
         raise ValueError("its files changed while they were read: finish writing them")

@@ -12,11 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sapwood.kernels.interface import upload
 from sapwood.models.linear import Update
-from sapwood.models.vision.family import TOWER, Tower
 from sapwood.models.vision.pixels import Preprocessor
 from sapwood.models.vision.vit import Activation
 from sapwood.protocol.request import Span
 
+TOWER = "tower."  # starts the name of each of a tower's tensors
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
@@ -26,6 +26,13 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 # Not cuDNN's, which plans anew for each shape.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Tower(Protocol):
+    working_values: int  # a bound on how many activations `encode` holds at once
+
+    def encode(self, span: Span) -> Tensor:
+        """[span.length, the language model's hidden size]"""
 
 
 class Stacker(Protocol):

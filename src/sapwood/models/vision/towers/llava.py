@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.models.vision.tiles import LlavaRecipe, Newlines, Reading
+from sapwood.models.vision.llava_recipe import LlavaRecipe, Newlines, Reading
 from sapwood.models.vision.towers.layers import ACTIVATIONS, Pixels, Tensors, squares, stitched
 from sapwood.models.vision.towers.vit import VitEncoder
 from sapwood.protocol.request import Span

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.models.vision.pixels import Preprocessor
-from sapwood.models.vision.qwen2_5_vl import WindowedVit
 from sapwood.models.vision.towers.layers import (
     ACTIVATIONS,
     Pixels,
@@ -16,6 +15,7 @@ from sapwood.models.vision.towers.layers import (
     squares,
     stitched,
 )
+from sapwood.models.vision.vit import WindowedVit
 from sapwood.protocol.request import Span
 
 _EPS = 1e-6

@@ -8,10 +8,10 @@ import torch
 from transformers import CONFIG_MAPPING
 from transformers.utils.logging import disable_progress_bar
 
-from sapwood.models.checkpoint import first_line
-from sapwood.models.config_files import read_config_files
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config_files import first_line
 from sapwood.models.quantized.config import is_skip_list
-from sapwood.models.tensors import check_names, open_tensors
+from sapwood.models.tensors import check_names
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -26,7 +26,7 @@ def is_shipped(raw: dict[str, Any]) -> bool:
 
 def read_source(settings: Settings) -> Any:
     """The config as transformers holds it, or None if transformers lacks its `model_type`."""
-    raw, _ = read_config_files(settings, for_transformers=True)
+    raw, _ = Checkpoint.of(settings).configs(for_transformers=True)
     if not is_shipped(raw):
         return None
     if isinstance(given := raw.get("quantization_config"), dict) and is_skip_list(given):
@@ -49,7 +49,7 @@ def load_source(
             return model_class._from_config(source, **options).eval()
     if not sys.stderr.isatty():
         disable_progress_bar()
-    stored = open_tensors(settings)
+    stored = Checkpoint.of(settings).tensors()
     try:
         model, report = model_class.from_pretrained(
             None, config=source, state_dict=stored, output_loading_info=True, **options

@@ -12,6 +12,7 @@ from sapwood.models.linear import EXACT, Kind, Linear
 from sapwood.models.quantized.config import HEAD_MODULE, QuantizationConfig, describe
 from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
+from sapwood.models.weights import Quantize
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 
@@ -125,6 +126,13 @@ def choose_quantizer(
             "as it loads"
         )
     return quantizer
+
+
+def rounding(quantizer: Quantizer | None) -> Quantize | None:
+    """For matrices that no checkpoint holds quantised."""
+    if quantizer is None:
+        return None
+    return lambda linear, read: quantizer.quantize(linear, None, read)
 
 
 def _check_flags(settings: Settings, asked: Scheme | None, description: QuantizationConfig) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.checkpoint import first_line
-from sapwood.models.fallback.sites import Site, Survey
-from sapwood.models.fallback.source import read_source
+from sapwood.models.config_files import first_line
 from sapwood.models.families.base import Family, Stored, rename
+from sapwood.models.families.foreign.sites import Site, Survey
+from sapwood.models.families.foreign.source import read_source
 from sapwood.models.families.mixtral import Mixtral
 from sapwood.models.rope import NoRope, Rope
 from sapwood.protocol.errors import StartupError

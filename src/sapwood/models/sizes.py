@@ -4,7 +4,7 @@ import torch
 
 from sapwood.models.config import ModelConfig
 from sapwood.models.loader import outline
-from sapwood.models.quantized.quantizer import choose_quantizer
+from sapwood.models.quantizer import choose_quantizer
 from sapwood.models.shard import Shard
 from sapwood.protocol.settings import Settings
 

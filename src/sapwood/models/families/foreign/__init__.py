@@ -1,0 +1,1 @@
+"""The family of a model that runs with transformers' code: `fallback` then runs it."""

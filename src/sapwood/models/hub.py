@@ -1,0 +1,67 @@
+"""Downloads from the Hugging Face Hub. Its client is imported only then."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from sapwood.models.config_files import first_line
+from sapwood.protocol.errors import StartupError
+
+_HUB_TIMEOUT_S = 10.0  # after which the cache answers
+_PARALLEL_DOWNLOADS = 8
+
+
+def download(
+    name: str, patterns: Sequence[str], revision: str | None, download_dir: str | None
+) -> Path:
+    """The cache's folder for a commit, which is named after it, with the files that match."""
+    from huggingface_hub import errors
+
+    try:
+        return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{name} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no revision {revision!r}: check --revision") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"{name} is neither a folder nor a model on the Hugging Face Hub: "
+            "check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # the hub client's HTTP library, and so its errors, vary by release
+        reason = first_line(error.__cause__ or error)
+        raise StartupError(
+            f"{name} is not a folder, is not fully cached, and cannot be downloaded: {reason}"
+        ) from error
+
+
+def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path:
+    """File by file, as transformers does: not every mirror lists a commit's tree, which
+    `snapshot_download` needs."""
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=where["revision"], timeout=_HUB_TIMEOUT_S)
+    except hub.errors.RevisionNotFoundError:
+        raise
+    except Exception as error:
+        try:
+            return Path(hub.snapshot_download(name, local_files_only=True, **where))
+        except hub.errors.LocalEntryNotFoundError:
+            raise error from None
+
+    def folder_with(file: str) -> Path:
+        path = hub.try_to_load_from_cache(name, file, **where)
+        if not isinstance(path, str) or info.sha not in Path(path).parts:
+            path = hub.hf_hub_download(name, file, **where)
+        return Path(path).parents[file.count("/")]
+
+    files = [each.rfilename for each in info.siblings or ()]
+    wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        # Only a file tells where the folder is.
+        return list(pool.map(folder_with, wanted or ["config.json"]))[-1]

@@ -1,0 +1,30 @@
+"""Settles which commit each hub model is, once, for every worker that starts from then on."""
+
+from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
+from sapwood.models.vision import read_vision
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.settings import Settings
+
+
+def pin_commits(settings: Settings) -> Settings:
+    """The same settings, with `commits`. Those that they have already stay."""
+    model = Checkpoint.of(settings)
+    if model.revision not in (None, "main") and model.path.is_dir():
+        raise StartupError("--revision is for a model on the hub, and this is a folder: drop it")
+    settings = _with(settings, model := model.pinned())
+    if (vision := read_vision(model.configs()[0], settings)) and vision.tower_checkpoint:
+        settings = _with(settings, vision.tower_checkpoint)
+    if not settings.skip_tokenizer_init:
+        tokenizer = Checkpoint.of(settings, settings.tokenizer_path)
+        settings = _with(settings, tokenizer.pinned(TOKENIZER_FILES))
+    if draft := settings.speculative_draft_model_path:
+        try:
+            settings = _with(settings, Checkpoint.of(settings, draft).pinned())
+        except StartupError as error:
+            raise StartupError(f"--speculative-draft-model-path: {error}") from None
+    return settings
+
+
+def _with(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    pin = {checkpoint.name: checkpoint.commit} if checkpoint.commit else {}
+    return settings.replace(commits=tuple((dict(settings.commits) | pin).items()))
