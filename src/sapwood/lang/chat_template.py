@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sapwood.text.layouts import LAYOUTS, Around, headed
+
 if TYPE_CHECKING:
     from sapwood.text import chat
 
@@ -99,64 +101,46 @@ _PATH_PATTERNS = [
 ]
 
 
-def _roles(
-    system: tuple[str, str], user: tuple[str, str], assistant: tuple[str, str]
-) -> dict[str, tuple[str, str]]:
+def _roles(system: Around, user: Around, assistant: Around) -> dict[str, Around]:
     return {"system": system, "user": user, "assistant": assistant}
 
 
-def _headed(header: str, suffix: str, names: str = "system user assistant") -> Any:
-    """Roles that differ only in the name in their header."""
-    return _roles(*((header.format(name), suffix) for name in names.split()))
+def _of_layout(name: str, **changes: Any) -> ChatTemplate:
+    """The server's layout of that name, whose last stop string is the one that ends a turn."""
+    layout = LAYOUTS[name]
+    opening, closing = layout.assistant
+    roles = _roles(layout.system, layout.user, (opening.rstrip(" "), closing))
+    system, stop = layout.default_system or None, layout.stop[-1:]
+    return replace(ChatTemplate(name, system, roles, stop, layout.media_text), **changes)
+
+
+def _with_bare_system(template: ChatTemplate) -> ChatTemplate:
+    roles = template.role_prefix_and_suffix | {"system": ("", "")}
+    return replace(template, role_prefix_and_suffix=roles)
 
 
 def _built_in() -> list[ChatTemplate]:
-    im_end = "<|im_end|>"
-    chatml = ChatTemplate("chatml", None, _headed("<|im_start|>{}\n", f"{im_end}\n"), (im_end,))
-    qwen = replace(chatml, name="qwen", default_system_prompt="You are a helpful assistant.")
-    llama_3 = ChatTemplate(
-        "llama-3-instruct",
-        None,
-        _headed("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>"),
-        ("<|eot_id|>",),
-    )
+    chatml = _of_layout("chatml", default_system_prompt=None, image_token="<image>")
+    llama_3 = _of_layout("llava_llama_3")
+    command_r = "<|START_OF_TURN_TOKEN|><|%s_TOKEN|>"
     return [
-        ChatTemplate("default", None, _headed("{}:", "\n", "SYSTEM USER ASSISTANT")),
+        ChatTemplate("default", None, _roles(*headed("%s:", "\n", "SYSTEM USER ASSISTANT"))),
         ChatTemplate("claude", None, _roles(("", ""), ("\n\nHuman: ", ""), ("\n\nAssistant:", ""))),
         chatml,
-        qwen,
-        replace(qwen, name="qwen2-vl", image_token="<|vision_start|><|image_pad|><|vision_end|>"),
-        replace(qwen, name="chatml-llava", image_token="<image>\n"),
-        replace(qwen, name="minicpmv", image_token="(<image>./</image>)"),
+        replace(_of_layout("chatml"), name="qwen", image_token="<image>"),
+        *map(_of_layout, ["qwen2-vl", "chatml-llava", "minicpmv"]),
         replace(chatml, name="dbrx-instruct"),
-        replace(
-            chatml,
-            name="yi-1.5",
-            role_prefix_and_suffix=chatml.role_prefix_and_suffix | {"system": ("", "")},
-        ),
-        llama_3,
-        replace(llama_3, name="llama-3-instruct-llava", image_token="<image>\n"),
-        ChatTemplate(
-            "vicuna_v1.1",
-            "A chat between a curious user and an artificial intelligence assistant. The assistant "
-            "gives helpful, detailed, and polite answers to the user's questions.",
-            _roles(("", " "), ("USER: ", " "), ("ASSISTANT:", "</s>")),
-            image_token=" <image>\n",
-        ),
+        _with_bare_system(replace(chatml, name="yi-1.5")),
+        replace(llama_3, name="llama-3-instruct", image_token="<image>"),
+        replace(llama_3, name="llama-3-instruct-llava"),
+        _of_layout("vicuna_v1.1", image_token=" <image>\n"),
         ChatTemplate(
             "llama-2-chat",
             None,
             _roles(("[INST] <<SYS>>\n", "\n<</SYS>>\n\n"), ("[INST] ", " [/INST]"), ("", " </s>")),
             prefix_after={("system", "user"): "", ("assistant", "user"): "<s>[INST] "},
         ),
-        ChatTemplate(
-            "gemma-it",
-            None,
-            _headed("<start_of_turn>{}\n", "<end_of_turn>\n", "- user model")
-            | {"system": ("", "")},
-            ("<end_of_turn>",),
-            "<start_of_image>",
-        ),
+        _with_bare_system(_of_layout("gemma-it")),
         ChatTemplate(
             "deepseek-v3",
             None,
@@ -177,16 +161,12 @@ def _built_in() -> list[ChatTemplate]:
         ChatTemplate(
             "c4ai-command-r",
             None,
-            _headed(
-                "<|START_OF_TURN_TOKEN|><|{}_TOKEN|>",
-                "<|END_OF_TURN_TOKEN|>",
-                "SYSTEM USER CHATBOT",
-            ),
+            _roles(*headed(command_r, "<|END_OF_TURN_TOKEN|>", "SYSTEM USER CHATBOT")),
         ),
         ChatTemplate(
             "granite-3-instruct",
             None,
-            _headed("<|start_of_role|>{}<|end_of_role|>", "<|end_of_text|>\n"),
+            _roles(*headed("<|start_of_role|>%s<|end_of_role|>", "<|end_of_text|>\n")),
             ("<|end_of_text|>",),
         ),
     ]

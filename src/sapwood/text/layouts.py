@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-Around = tuple[str, str]
+Around = tuple[str, str]  # what comes before a turn's text, and after it
+Roles = tuple[Around, Around, Around]  # of the system, the user and the assistant
 
 _SOURCE = """\
 {% set given = messages[0].role == 'system' %}
@@ -63,32 +64,30 @@ class ChatLayout:
         )
 
 
-def _headers(before: str, after: str, end: str) -> tuple[Around, Around, Around]:
-    system, user, assistant = (
-        (f"{before}{role}{after}", end) for role in ("system", "user", "assistant")
-    )
+def headed(header: str, end: str, names: str = "system user assistant") -> Roles:
+    """Roles that differ only in the name that stands for `%s` in their header."""
+    system, user, assistant = ((header % name, end) for name in names.split())
     return system, user, assistant
 
 
 _LLAMA2_SYSTEM = ("<<SYS>>\n", "\n<</SYS>>\n\n")
-_LLAMA3 = _headers("<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>")
+_LLAMA3 = headed("<|start_header_id|>%s<|end_header_id|>\n\n", "<|eot_id|>")
 _SYSTEM = ("{system}\n", "{sep}")
-# What comes before and after the text of the system, the user and the assistant.
-_STYLES: dict[str, tuple[Around, Around, Around]] = {
-    "CHATML": _headers("{", "}\n", "{sep}\n"),
+_STYLES: dict[str, Roles] = {
+    "CHATML": headed("{%s}\n", "{sep}\n"),
     "LLAMA2": (_LLAMA2_SYSTEM, ("{user} ", " {assistant}"), (" ", "{sep2}")),
     "LLAMA3": (
         _LLAMA3[0],
-        *_headers("<|start_header_id|>{", "}<|end_header_id|>\n\n", "<|eot_id|>")[1:],
+        *headed("<|start_header_id|>{%s}<|end_header_id|>\n\n", "<|eot_id|>")[1:],
     ),
     "ADD_COLON_SINGLE": (_SYSTEM, ("{user}: ", "{sep}"), ("{assistant}: ", "{sep}")),
     "ADD_COLON_TWO": (_SYSTEM, ("{user}: ", "{sep}"), ("{assistant}: ", "{sep2}")),
-    "ADD_NEW_LINE_SINGLE": _headers("{", "}\n", "{sep}"),
+    "ADD_NEW_LINE_SINGLE": headed("{%s}\n", "{sep}"),
     "NO_COLON_SINGLE": (("{system}\n", ""), ("{user}", "{sep}"), ("{assistant}", "{sep}")),
 }
 
 _CHATML = ChatLayout(
-    *_headers("<|im_start|>", "\n", "<|im_end|>\n"),
+    *headed("<|im_start|>%s\n", "<|im_end|>\n"),
     default_system="You are a helpful assistant.",
     stop=("<|endoftext|>", "<|im_end|>"),
 )
@@ -125,7 +124,7 @@ LAYOUTS = {
     "llava_llama_3": _LLAMA3_CHAT,
     "llama_3_vision": replace(_LLAMA3_CHAT, media_text="<|image|>"),
     "llama-4": ChatLayout(
-        *_headers("<|header_start|>", "<|header_end|>\n\n", "<|eot|>"),
+        *headed("<|header_start|>%s<|header_end|>\n\n", "<|eot|>"),
         stop=("<|end_of_text|>", "<|eot|>", "<|eom|>"),
         media_text="<|image|>",
     ),
