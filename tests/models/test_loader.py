@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sapwood.models import tensors
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import read_json
 from sapwood.models.decoder import EMBEDDING, HEAD
@@ -71,11 +70,11 @@ def test_only_the_shards_in_the_index_are_fetched(folder, sharded, monkeypatch):
     shards = {path.name for path in sharded.glob("*.safetensors")}
     (sharded / "consolidated.safetensors").write_text("the same weights, in another layout")
     asked = set()
-    monkeypatch.setattr(tensors, "fetch_pinned", lambda _, names: asked.update(names) or sharded)
+    monkeypatch.setattr(Checkpoint, "fetch", lambda _, names: asked.update(names) or sharded)
 
     assert_holds(loaded_weights(sharded), stored(folder))
     assert len(shards) > 3
-    assert asked == shards | {"model.safetensors", INDEX}
+    assert asked == shards | {"model.safetensors", INDEX, "config.json", "generation_config.json"}
 
 
 def test_faulty_shards(sharded):
