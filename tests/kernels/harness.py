@@ -18,6 +18,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
 if not ON_GPU:
     interpreter.mend_fp8()
+    interpreter.mend_scalar_masks()
 
 
 def launcher(capability=90):

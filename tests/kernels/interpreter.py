@@ -33,6 +33,18 @@ def mend_fp8():
     interpreter._convert_float = convert
 
 
+def mend_scalar_masks():
+    """It gives a comparison its operands' type, so a scalar one spreads into integers."""
+    original = interpreter.InterpreterBuilder.create_splat
+
+    def splat(builder, shape, scalar):
+        if scalar.data.dtype == np.bool_:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return original(builder, shape, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat
+
+
 def add_as_matrix_units(monkeypatch):
     """Its own products add in whatever order suits a tile. A card's add 32 bytes of inputs at a
     time, in order, and round after each step."""
