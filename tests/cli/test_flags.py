@@ -84,6 +84,7 @@ def test_a_bad_config_file(tmp_path, content, problem):
         *("api-key:", "api-key: #Xk29sLq", "api-key: &Xk29sLq", "api-key: !Xk29sLq", "api-key: ~"),
         *("api-key: ''", "api-key: []", "api-key: [oak, ~]", "api-key:\n  -", "api-key: ' '"),
         *("api-key: $SAPWOOD_API_KEY", "api-key: $(KEY)", "api-key: '{{key}}'", "api-key: [a, a]"),
+        *("api-key: Bearer Xk29sLq", "api-key: Xk29sLq, oak"),
         *("admin-api-key:", "ssl-certfile:", "load-dirs: []", "port:", "host: ''"),
         *("allowed-origins: grove.example", "allowed-media-domains: https://grove.example"),
     ],
@@ -96,12 +97,14 @@ def test_a_slip_never_passes_for_the_default(tmp_path, line):
 
 
 def test_variables_in_a_config_file(tmp_path, monkeypatch):
-    for name, value in {"KEYS": "ash #oak\n", "PORT": "81", "ON": "true", "BLANK": ""}.items():
+    for name, value in {"KEYS": "#oak", "PORT": "81", "ON": "true", "BLANK": ""}.items():
         monkeypatch.setenv(name, value)
     lines = (
-        "api-key: ${KEYS}\nport: ${PORT}\nenable-metrics: ${ON}\nweight-version: $${PORT}-${PORT}"
+        "api-key: [ash, '${KEYS}']\nport: ${PORT}\nenable-metrics: ${ON}\n"
+        "weight-version: $${PORT}-${PORT}\npreferred-sampling-params:\n  top_k: ${PORT}"
     )
     expected = {"port": 81, "enable_metrics": True, "weight_version": "${PORT}-81"}
+    expected["preferred_sampling_params"] = {"top_k": 81}
     assert from_config(tmp_path, lines.encode(), "m") == ServerArgs(
         "m", api_key=["ash", "#oak"], **expected
     )
@@ -135,8 +138,15 @@ def test_where_keys_come_from(tmp_path, monkeypatch):
         from_config(tmp_path, b"model: m", "--api-key", "a", "b")
     with pytest.raises(SystemExit):
         keys("m --api-key")  # as under a variable that is not set
-    monkeypatch.setenv("SAPWOOD_API_KEY", "c d")
+    monkeypatch.setenv("SAPWOOD_API_KEY", "c, d\n")
     assert (keys("m"), keys("m --api-key a")) == (("c", "d"), ("a",))
+    for flags in "m --api-key Bearer a", "m --api-key a, b":
+        with pytest.raises(StartupError, match="keys alone"):
+            keys(flags)
+    monkeypatch.setenv("SAPWOOD_API_KEY", "a long key")
+    with pytest.raises(StartupError, match="without spaces"):
+        keys("m")
     monkeypatch.setenv("SAPWOOD_API_KEY", "")
+    assert keys("m --api-key a") == ("a",)
     with pytest.raises(StartupError, match="SAPWOOD_API_KEY is empty"):
         keys("m")

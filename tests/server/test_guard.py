@@ -13,6 +13,7 @@ from sapwood.server.http.guard import Guard, caller_of
 
 OPEN = {"host": "0.0.0.0"}
 NAMED = {"host": "other.example", "origin": "http://other.example"}
+NAMED_GET = {"host": "other.example", "accept-language": "en"}
 CROSS = {"host": "localhost", "origin": "http://other.example", "sec-fetch-site": "cross-site"}
 KEY = {"x-api-key": "acorn"}
 HERE, ELSEWHERE = "127.0.0.1", "192.0.2.9"
@@ -48,18 +49,20 @@ ALL, CLIENT, PAGE, NONE = (200, 200, 200), (200, 403, 200), (403, 403, 200), (40
         ({}, "POST", {"host": "localhost", "origin": "null"}, PAGE),
         ({}, "POST", NAMED, PAGE),
         ({}, "POST", NAMED | {"sec-fetch-site": "same-origin"}, PAGE),
-        ({}, "GET", {"host": "other.example"}, PAGE),
-        ({}, "GET", {"host": "other.example", "x-forwarded-for": ELSEWHERE}, PAGE),
-        ({}, "GET", {"host": "LOCALHOST.:80"}, ALL),
-        ({}, "GET", {"host": "host.docker.internal:80"}, ALL),
+        ({}, "GET", NAMED_GET, PAGE),
+        ({}, "GET", NAMED_GET | {"x-forwarded-for": ELSEWHERE}, PAGE),
+        ({}, "GET", {"host": "other.example"}, ALL),
+        ({}, "GET", NAMED_GET | {"sec-fetch-mode": "cors"}, ALL),  # Node's fetch
+        ({}, "GET", NAMED_GET | {"host": "LOCALHOST.:80"}, ALL),
+        ({}, "GET", NAMED_GET | {"host": "host.docker.internal:80"}, ALL),
         ({}, "POST", {"host": "gpu-box:80", "origin": "http://gpu-box:80"}, ALL),
         ({}, "POST", {"host": "other.example"}, ALL),  # no browser's, for it has no Origin
         ({}, "POST", {"host": "localhost", "origin": "chrome-extension://oak"}, CLIENT),
         (OPEN, "POST", NAMED, PAGE),
-        (OPEN, "GET", {"host": "other.example"}, PAGE),
+        (OPEN, "GET", NAMED_GET, PAGE),
         (OPEN, "POST", {"host": "192.0.2.1:80", "origin": "http://192.0.2.1:80"}, ALL),
         ({"allowed_origins": ["HTTP://other.example:80/"]}, "POST", NAMED, ALL),
-        ({"allowed_origins": [NAMED["origin"]]}, "GET", {"host": "other.example"}, ALL),
+        ({"allowed_origins": [NAMED["origin"]]}, "GET", NAMED_GET, ALL),
         ({"allowed_origins": ["*"]}, "POST", CROSS, CLIENT),
         ({"allowed_origins": ["*"], "api_key": "acorn"}, "POST", CROSS | KEY, ALL),
         ({"api_key": "acorn"}, "POST", CROSS | KEY, CLIENT),

@@ -12,6 +12,7 @@ from sapwood.protocol.saved_text import decode_text
 from sapwood.protocol.settings import Option, by_first_name, options
 
 MAX_CONFIG_BYTES = 1 << 20
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$")  # as JSON has it
 _VARIABLE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 
 
@@ -31,12 +32,12 @@ class _Loader(yaml.SafeLoader):
         except ValueError as error:
             problem = "escapes half of a character" if isinstance(error, UnicodeError) else error
             raise ValueError(f"{_line(node)}: {problem}") from None
+        if node.value != text and node.style is None and _NUMBER.fullmatch(node.value):
+            node.tag = self.resolve(yaml.ScalarNode, node.value, (True, False))
         return node
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d+)?[eE][-+]?\d+$"), list("-0123456789")
-)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456789"))
 
 
 def read_config_file(path: str) -> dict[str, Any]:

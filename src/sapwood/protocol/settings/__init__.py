@@ -61,7 +61,7 @@ class Settings(
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
         self.commits = ()
         given = by_first_name({"model_path": model_path, **keywords})
-        given |= {name: key for name, key in keys_from_environment().items() if name not in given}
+        given |= keys_from_environment(given)
         if (name := "json_model_override_args") in given:
             given[name] = json.dumps(json_object(name, given[name]))
         if given.get("torchao_config") == "":  # SGLang's default

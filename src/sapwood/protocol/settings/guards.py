@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Container
 
 KEY_VARIABLES = {"api_key": "SAPWOOD_API_KEY", "admin_api_key": "SAPWOOD_ADMIN_API_KEY"}
 MAX_KEYS = 1024
@@ -13,11 +14,15 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s,*]+")
 _HOST = re.compile(r"\*|\w[\w.-]*|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?")
 
 
-def keys_from_environment() -> dict[str, str]:
-    found = {name: os.environ[each] for name, each in KEY_VARIABLES.items() if each in os.environ}
-    for name, value in found.items():
-        if not value.strip():
-            raise ValueError(f"{name}: {KEY_VARIABLES[name]} is empty: give it a key, or unset it")
+def keys_from_environment(given: Container[str]) -> dict[str, object]:
+    """For the settings that are not `given`. Commas part the keys of tenants."""
+    found: dict[str, object] = {}
+    for name, variable in KEY_VARIABLES.items():
+        if name in given or (text := os.environ.get(variable)) is None:
+            continue
+        if not text.strip():
+            raise ValueError(f"{name}: {variable} is empty: give it a key, or unset it")
+        found[name] = [*map(str.strip, text.split(","))] if name == "api_key" else text.strip()
     return found
 
 
@@ -25,6 +30,8 @@ def check_keys(keys: tuple[str, ...], admin_key: str | None) -> None:
     for name, given in ("api_key", keys), ("admin_api_key", [admin_key or ""]):
         if any(map(_PLACEHOLDER.fullmatch, given)):
             raise ValueError(f"{name}: is the name of a variable, which nothing has replaced")
+    if any(key.lower() == "bearer" or key.endswith(",") for key in keys[:-1]):
+        raise ValueError("api_key: give the keys alone, with no Bearer and no commas")
     if len(keys) > MAX_KEYS:
         raise ValueError(f"api_key: has {len(keys)} keys, but the limit is {MAX_KEYS}")
     if len(set(keys)) < len(keys):

@@ -109,8 +109,6 @@ class Option:
             return json_object(self.name, given)
         rule = self.rule
         is_sequence = self.is_list and isinstance(given, list | tuple)
-        if self.is_list and rule.secret and isinstance(given, str) and given.strip():
-            given, is_sequence = given.split(), True  # as a variable holds several
         items = tuple(map(self._respell, given if is_sequence else [given]))
         value = items if self.is_list else items[0]
 

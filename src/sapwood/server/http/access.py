@@ -65,7 +65,13 @@ class Access:
         # Such a page's GET has no Origin. From another machine it looks like any other client's.
         is_near = is_loopback(settings.host) or _is_this_machine(scope)
         is_named = any(each.partition("://")[2] == host for each in settings.allowed_origins)
-        return scope["method"] == "GET" and is_near and not is_named
+        return scope["method"] == "GET" and is_near and not is_named and _may_be_browser(headers)
+
+
+def _may_be_browser(headers: Headers) -> bool:
+    """A page can change Accept-Language but not remove it, and can set no Sec-Fetch header."""
+    is_node = "sec-fetch-mode" in headers and "sec-fetch-site" not in headers
+    return "accept-language" in headers and not is_node
 
 
 def _is_this_machine(scope: Scope) -> bool:
