@@ -35,7 +35,7 @@ from sapwood.kernels.interface import (
 )
 from sapwood.kernels.reference.ops import route
 from sapwood.protocol.plan import Plan, offsets_of
-from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
+from sapwood.scheduler.prefix_groups import MAX_CHUNK_TOKENS, find_prefix_groups
 
 DEVICE = torch.device("cuda")
 HEADS = Heads(32, 8, 128)
@@ -104,7 +104,7 @@ def make_plan(lengths: list[int], count: int, num_shared: int) -> Plan:
         prompt_lens=starts,
         pages=np.random.default_rng(0).permutation(num_pages).astype(np.int32)[np.hstack(tables)],
         table_offsets=offsets_of(np.array([len(table) for table in tables], np.int32)),
-        groups=find_groups(settled, PAGE_SIZE) if count <= MAX_CHUNK_TOKENS else [],
+        prefix_groups=find_prefix_groups(settled, PAGE_SIZE) if count <= MAX_CHUNK_TOKENS else [],
         copies=[],
     )
 

@@ -116,7 +116,7 @@ def make_plan(num_sequences: int, shared: int, own: int, count: int) -> Plan:
         prompt_lens=each(0),
         pages=tables.ravel().astype(np.int32),
         table_offsets=offsets_of(each(tables.shape[1])),
-        groups=[PrefixGroup(list(range(num_sequences)), 0, num_shared)] if shared else [],
+        prefix_groups=[PrefixGroup(list(range(num_sequences)), 0, num_shared)] if shared else [],
         copies=[],
     )
 

@@ -14,7 +14,7 @@ from sapwood.kernels.cuda.shapes import TileShape
 from sapwood.kernels.interface import Heads, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.protocol.plan import Plan, offsets_of
-from sapwood.scheduler import groups
+from sapwood.scheduler import prefix_groups
 
 gpu = pytest.mark.gpu
 PAGE = 64
@@ -25,8 +25,8 @@ LIMITS = StepLimits(max_tokens=8192, max_chunks=64, max_table_pages=1024)
 def eager_to_share(monkeypatch):
     """Small trees then have groups at every depth."""
     torch.manual_seed(0)
-    monkeypatch.setattr(groups, "MIN_RUN_TOKENS", 1)
-    monkeypatch.setattr(groups, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(prefix_groups, "MIN_RUN_TOKENS", 1)
+    monkeypatch.setattr(prefix_groups, "MIN_SAVED_TOKENS", 1)
 
 
 def random_plan(rng, num_chunks, max_run_pages, chunk_sizes):
@@ -52,7 +52,7 @@ def random_plan(rng, num_chunks, max_run_pages, chunk_sizes):
         prompt_lens=starts,
         pages=shuffled[np.concatenate(tables)],
         table_offsets=offsets_of(np.array([len(table) for table in tables], np.int32)),
-        groups=groups.find_groups(shared, PAGE),
+        prefix_groups=prefix_groups.find_prefix_groups(shared, PAGE),
         copies=[],
     )
 

@@ -129,12 +129,12 @@ def test_products_by_head(name):
     ],
 )
 def test_attention_whatever_the_chunks_and_sharing(name, heads, window, monkeypatch):
-    monkeypatch.setattr(test_attention.groups, "MIN_RUN_TOKENS", 1)
-    monkeypatch.setattr(test_attention.groups, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(test_attention.prefix_groups, "MIN_RUN_TOKENS", 1)
+    monkeypatch.setattr(test_attention.prefix_groups, "MIN_SAVED_TOKENS", 1)
     attention, dtype = backend_of(name, heads).attention(test_attention.LIMITS), DTYPES[name]
     rng, max_run_pages = pyrandom.Random(0), 30 if ON_GPU else 1
     plans = (test_attention.random_plan(rng, 4, max_run_pages, [1, 3, 20]) for _ in range(99))
-    plan = next(plan for plan in plans if plan.groups and plan.counts.max() == 20)
+    plan = next(plan for plan in plans if plan.prefix_groups and plan.counts.max() == 20)
     cache = test_attention.fill(test_attention.make_cache(plan.pages.max() + 1, heads, dtype), plan)
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=dtype)
     whole = attention.prepare(plan, len(queries))(queries, cache, 0.11, window)
@@ -148,7 +148,7 @@ def test_attention_whatever_the_chunks_and_sharing(name, heads, window, monkeypa
             starts=plan.positions[own],
             counts=one,
             table_offsets=tables[own],
-            groups=[],
+            prefix_groups=[],
         )
         attend = attention.prepare(alone, 1, replayed=True)
         assert torch.equal(attend(queries[own].clone(), cache, 0.11, window), whole[own])

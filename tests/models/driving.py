@@ -85,14 +85,14 @@ class Sequences:
             prompt_lens=np.array(self.prompt_lens, np.int32),
             pages=self.pages,
             table_offsets=offsets_of(np.full_like(counts, PAGES_PER_SEQUENCE)),
-            groups=[],
+            prefix_groups=[],
             copies=[],
         )
         batch = Batch(
             token_ids=torch.from_numpy(plan.token_ids),
             positions=torch.from_numpy(plan.positions),
             prompt_lens=torch.from_numpy(plan.prompt_lens.repeat(counts)),
-            slots=torch.from_numpy(plan.slots),
+            kv_slots=torch.from_numpy(plan.kv_slots),
             caches=self.caches,
             attend=ReferenceAttention(CPU).prepare(plan, len(plan.token_ids)),
             output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),

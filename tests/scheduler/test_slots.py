@@ -33,7 +33,7 @@ def test_random_traffic_reads_no_page_or_slot_of_another_adapter(seed):
             sim.abort(rng.choice(sim.requests[-8:]).id)
         sim.step()
     sim.drain()
-    assert num_swaps(sim, 0) and not sim.scheduler.slots.in_use()
+    assert num_swaps(sim, 0) and not sim.scheduler.adapter_slots.in_use()
     for request in sim.requests:
         if sim.last_events[request.id].finish != "abort":
             assert sim.outputs[request.id] == expected_output(request, False)[0]
@@ -66,7 +66,7 @@ def test_a_higher_priority_takes_a_slot_at_once():
 @pytest.mark.parametrize("pinned", [set(), {1}])
 def test_a_pinned_adapter_keeps_its_slot(pinned):
     sim = Simulator(adapter_slots=2)
-    sim.scheduler.slots.pinned = frozenset(pinned)
+    sim.scheduler.adapter_slots.pinned = frozenset(pinned)
     for adapter in 1, 2, 3, 4, 1:
         sim.add([1], adapter=adapter)
         sim.drain()

@@ -346,7 +346,7 @@ class Batch:
     token_ids: Tensor
     positions: Tensor  # for rope only; [3, tokens] where a prompt's images have axes of their own
     prompt_lens: Tensor  # of the token's sequence: some rope scalings depend on it
-    slots: Tensor
+    kv_slots: Tensor
     caches: list[LayerCache]  # by layer
     attend: Attend
     # [outputs] the tokens whose final state is wanted; None for all. Past the last layer's

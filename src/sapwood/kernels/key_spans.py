@@ -19,7 +19,7 @@ def find_key_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
     parents = key_starts - 1
     lists = [np.arange(len(plan.token_ids), dtype=np.int32)]
     group_spans, group_parents, num_listed = [], [], len(lists[0])
-    for group, (member_list, first_page, end_page) in enumerate(plan.groups):
+    for group, (member_list, first_page, end_page) in enumerate(plan.prefix_groups):
         members, end_key = np.array(member_list), end_page * plan.page_size
         lists.append(ranges(plan.token_offsets[members], plan.counts[members]))
         table = plan.table_offsets[members[0]]
@@ -31,7 +31,7 @@ def find_key_spans(plan: Plan) -> tuple[Ints, Ints, Ints]:
         num_listed += len(lists[-1])
     key_ends = plan.starts + plan.counts
     spans = np.array([plan.token_offsets, plan.counts, plan.table_offsets, key_starts, key_ends])
-    if not plan.groups:
+    if not plan.prefix_groups:
         return spans, lists[0], parents
     spans = np.hstack([np.array(group_spans).T, spans])
     return spans, np.concatenate(lists), np.concatenate([group_parents, parents])

@@ -71,7 +71,7 @@ class Attention:
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
         if scaling:
             qkv.mul_(scaling.qkv)
-        queries = self.ops.rope_and_store(qkv, rotation, cache, batch.slots, *norms)
+        queries = self.ops.rope_and_store(qkv, rotation, cache, batch.kv_slots, *norms)
         mixed = batch.attend(queries, cache, *self.scores)
         return mixed.mul_(scaling.results) if scaling else mixed
 
@@ -142,7 +142,7 @@ class LatentAttention:
         if (query_up := self.query_up) is not None:
             queries = query_up.apply(queries.contiguous(), adapters, self.query_norm)
         absorbed = self.ops.absorb_and_store(
-            queries, latents, rotation, cache, batch.slots, latent_norm, self.keys.matrix
+            queries, latents, rotation, cache, batch.kv_slots, latent_norm, self.keys.matrix
         )
         if adapters is not None:
             by_head = queries.unflatten(1, (absorbed.shape[1], -1))

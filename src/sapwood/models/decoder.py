@@ -106,7 +106,7 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
-        x, slots, adapters = self._embed(batch), batch.slots, batch.adapter_slots
+        x, slots, adapters = self._embed(batch), batch.kv_slots, batch.adapter_slots
         if self.collectives is not None:
             self.collectives.broadcast(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
@@ -149,8 +149,8 @@ class Decoder:
 
     def _embed(self, batch: Batch) -> Tensor:
         if self.embedding is None:  # rank 0 will fill it
-            shape = len(batch.slots), self.config.hidden_size
-            return torch.empty(shape, dtype=self._activation_dtype, device=batch.slots.device)
+            shape = len(batch.kv_slots), self.config.hidden_size
+            return torch.empty(shape, dtype=self._activation_dtype, device=batch.kv_slots.device)
         x, spec = self.embedding.embed(batch.token_ids, batch.adapter_slots), self.config.spec
         if spec.embedding_scale != 1:
             x.mul_(spec.embedding_scale)

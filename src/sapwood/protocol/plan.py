@@ -41,7 +41,7 @@ class Plan:
     prompt_lens: Ints  # [chunks] as rope counts them: see `Sequence.take_as_prompt`
     pages: Ints  # every chunk's page table, end to end
     table_offsets: Ints  # [chunks] where its table begins in `pages`
-    groups: list[PrefixGroup]
+    prefix_groups: list[PrefixGroup]
     copies: list[tuple[int, int]]  # (source, target) pages, copied in order before the step
     adapters: dict[int, int] = field(default_factory=dict)  # slot -> the adapter that it must hold
     adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`
@@ -59,7 +59,7 @@ class Plan:
         return ranges(self.starts, self.counts)
 
     @cached_property
-    def slots(self) -> Ints:
+    def kv_slots(self) -> Ints:
         """[tokens] where each token's keys and values go: page x page size + place in the page."""
         page_indices, places = np.divmod(self.positions, self.page_size)
         pages = self.pages[self.table_offsets.repeat(self.counts) + page_indices]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sapwood.protocol.messages import Event, FinishReason, Load
+from sapwood.scheduler.adapter_slots import AdapterSlots
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
-from sapwood.scheduler.slots import AdapterSlots
 from sapwood.scheduler.step import Step
 
 # A request waits one step for a partly filled page if copying it would save this many tokens.
@@ -40,7 +40,7 @@ class Scheduler:
         self.waiting = Queue(self._num_matched if policy.longest_prefix_first else None)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
-        self.slots = AdapterSlots(policy.adapter_slots)
+        self.adapter_slots = AdapterSlots(policy.adapter_slots)
         self._free_rows = list(reversed(range(policy.max_running)))
         self._num_steps = 0
 
@@ -66,7 +66,7 @@ class Scheduler:
         if not step.sequences:
             return None
         self._num_steps += 1
-        step.adapters = self.slots.in_use()
+        step.adapters = self.adapter_slots.in_use()
         return step
 
     def commit(self, sequence: Sequence, event: Event) -> Event:
@@ -118,7 +118,7 @@ class Scheduler:
             num_pages += self._pages_for(len(first.tokens)) - num_shared
             while self._outranks_last(first) and (
                 num_rows > len(self._free_rows)
-                or not self.slots.has_room(first.request.adapter)
+                or not self.adapter_slots.has_room(first.request.adapter)
                 or num_pages + self._num_spare(len(self.running) + num_rows - 1)
                 > self.cache.num_available
             ):
@@ -173,7 +173,7 @@ class Scheduler:
             sequence = next(candidates, None)
             if sequence is None:
                 return
-            if not self.slots.has_room(sequence.request.adapter):
+            if not self.adapter_slots.has_room(sequence.request.adapter):
                 if sequence.num_preemptions:
                     return  # the queue does not count how often one of these is overtaken
                 continue
@@ -210,14 +210,14 @@ class Scheduler:
             ranked = sorted(self.running.values(), key=lambda each: -each.request.priority)
             self.running = {each.request.id: each for each in ranked}
         sequence.row = self._free_rows.pop()
-        sequence.adapter_slot = self.slots.take(sequence.request.adapter)
+        sequence.adapter_slot = self.adapter_slots.take(sequence.request.adapter)
         sequence.num_computed = num_cached
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self.cache.release(sequence, min(sequence.num_computed, len(sequence.tokens)))
         self._free_rows.append(sequence.row)
-        self.slots.give_back(sequence.request.adapter)
+        self.adapter_slots.give_back(sequence.request.adapter)
         sequence.row, sequence.num_computed = -1, 0
 
     def _retire(self, sequence: Sequence) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.protocol.plan import PENDING, Ints, Plan, offsets_of
-from sapwood.scheduler.groups import MAX_CHUNK_TOKENS, find_groups
+from sapwood.scheduler.prefix_groups import MAX_CHUNK_TOKENS, find_prefix_groups
 from sapwood.scheduler.sequence import Sequence
 
 
@@ -89,7 +89,7 @@ class Step:
             drafted.append(lasts[chunk] + 1 + np.arange(len(draft)))
         return np.concatenate([lasts, *scored, *drafted], dtype=np.int32)
 
-    def plan(self, page_size: int, *, group: bool, causal: bool = True) -> Plan:
+    def plan(self, page_size: int, *, tree_attention: bool, causal: bool = True) -> Plan:
         sequences = self.sequences
         rows, starts, ends, prompt_lens, table_lens = np.array(
             [
@@ -103,7 +103,7 @@ class Step:
         )
         shared_tables = {
             index: sequence.pages[: self.starts[index] // page_size]
-            for index, sequence in enumerate(sequences if group else ())
+            for index, sequence in enumerate(sequences if tree_attention else ())
             if sequence.path
             and sequence.path[0].num_holders > 1
             and self.ends[index] - self.starts[index] <= MAX_CHUNK_TOKENS
@@ -117,7 +117,7 @@ class Step:
             prompt_lens=prompt_lens,
             pages=np.frombuffer(bytearray().join([s.pages for s in sequences]), dtype=np.int32),
             table_offsets=offsets_of(table_lens),
-            groups=find_groups(shared_tables, page_size),
+            prefix_groups=find_prefix_groups(shared_tables, page_size),
             copies=self.copies,
             causal=causal,
             adapters=self.adapters,

@@ -122,7 +122,9 @@ class Worker:
             return self._report(events + self._commit())
         try:
             page_size = self.scheduler.cache.page_size
-            plan = step.plan(page_size, group=self._tree_attention, causal=self._config.causal)
+            plan = step.plan(
+                page_size, tree_attention=self._tree_attention, causal=self._config.causal
+            )
             spans = self._encoder_cache.of_step(step, plan)
             hidden = self.executor.forward(plan, step.output_indices(plan), spans)
             events += self._commit()

@@ -19,22 +19,22 @@ from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import narrow
 from sapwood.protocol.plan import Plan, offsets_of
-from sapwood.scheduler import groups
+from sapwood.scheduler import prefix_groups
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 @pytest.fixture(autouse=True)
 def eager_to_share(monkeypatch):
-    monkeypatch.setattr(groups, "MIN_RUN_TOKENS", 1)
-    monkeypatch.setattr(groups, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(prefix_groups, "MIN_RUN_TOKENS", 1)
+    monkeypatch.setattr(prefix_groups, "MIN_SAVED_TOKENS", 1)
 
 
 def make_plan(tables, starts, counts):
     shared = {
         chunk: array("i", table[: starts[chunk] // PAGE_SIZE])
         for chunk, table in enumerate(tables)
-        if counts[chunk] <= groups.MAX_CHUNK_TOKENS
+        if counts[chunk] <= prefix_groups.MAX_CHUNK_TOKENS
     }
     starts, counts = np.array([starts, counts], np.int32)
     return Plan(
@@ -46,7 +46,7 @@ def make_plan(tables, starts, counts):
         prompt_lens=starts,
         pages=np.concatenate(tables, dtype=np.int32),
         table_offsets=offsets_of(np.array([len(table) for table in tables], np.int32)),
-        groups=groups.find_groups(shared, PAGE_SIZE),
+        prefix_groups=prefix_groups.find_prefix_groups(shared, PAGE_SIZE),
         copies=[],
     )
 
@@ -130,7 +130,7 @@ def test_whole_prompts_seen_both_ways(kernels, window, deterministic):
     tables = [[next(pages) for _ in range(-(-each // PAGE_SIZE))] for each in counts]
     plan = make_plan(tables, [0] * len(counts), counts)
     plan.causal = False
-    qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.slots)
+    qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.kv_slots)
     results = []
     for ops, attention in [
         (CpuOps(kernels), CpuAttention(kernels, heads, deterministic=deterministic)),

@@ -56,7 +56,7 @@ def lay_out_alike(plan: Plan, window: int | None = None) -> TileArrays:
     Keys that a token cannot see add exact zeros, so its result then has the same bits whatever the
     step holds. Nothing is shared between sequences, and no span is cut to occupy more threads.
     """
-    spans = _strips(replace(plan, groups=[]))
+    spans = _strips(replace(plan, prefix_groups=[]))
     if window is not None:
         spans = _within(window, spans, plan, _BLOCK_KEYS)
     return _as_arrays(spans, plan, window)
@@ -83,7 +83,9 @@ def _strips(plan: Plan) -> list[_KeySpan]:
     for index, (first, count, table, begin, end) in enumerate(spans.T.tolist()):
         for before in range(0, count, _MAX_READERS):
             through = min(count, before + _MAX_READERS)
-            stop = end if index < len(plan.groups) or not plan.causal else end - count + through
+            stop = (
+                end if index < len(plan.prefix_groups) or not plan.causal else end - count + through
+            )
             strips.append(_KeySpan(tokens[first + before : first + through], table, begin, stop))
     return strips
 

@@ -56,12 +56,12 @@ class TritonAttention:
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         narrow, wide = self._kinds
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
-        if self._invariant and plan.groups:
-            plan = replace(plan, groups=[])
+        if self._invariant and plan.prefix_groups:
+            plan = replace(plan, prefix_groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
         outline = (
             num_tokens,
-            plan.groups,
+            plan.prefix_groups,
             plan.pages.tobytes(),
             plan.table_offsets.tobytes(),
             (plan.positions // plan.page_size).tobytes(),

@@ -45,7 +45,7 @@ class TileLayout(NamedTuple):
 
 
 def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> TileLayout:
-    num_real, num_groups = len(plan.token_ids), len(plan.groups)
+    num_real, num_groups = len(plan.token_ids), len(plan.prefix_groups)
     spans, lists, parents = find_key_spans(plan)
     firsts, counts, tables, key_starts, key_ends = spans
 

@@ -91,7 +91,7 @@ class ForeignDecoder(Decoder):
                 values = F.pad(values, (0, heads.size - value_size))
             qkv = torch.cat([x[0].transpose(0, 1) for x in (queries, keys, values)], dim=1)
             qkv = qkv.flatten(1).to(self._embedding.weight.dtype).contiguous()
-            stored = self.ops.rope_and_store(qkv, None, cache, batch.slots)
+            stored = self.ops.rope_and_store(qkv, None, cache, batch.kv_slots)
             mixed = batch.attend(stored, cache, scale, window, soft_cap)
             return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
 

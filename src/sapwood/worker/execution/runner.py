@@ -111,13 +111,13 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
         inputs = np.zeros((_NUM_INPUTS, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens, slots = inputs[:, :num_tokens]
+        token_ids, sources, positions, prompt_lens, kv_slots = inputs[:, :num_tokens]
         token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
         positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
-        slots[:] = plan.slots
+        kv_slots[:] = plan.kv_slots
         inputs[-1, num_tokens:] = -1
         upload(inputs.ravel(), self.device, out=self._inputs)
         return self.attention.prepare(plan, size, replayed=replayed)
@@ -135,9 +135,9 @@ class ModelRunner:
 
     def _batch(self, size: int, attend: Attend, adapter_slots: Tensor | None) -> Batch:
         inputs = self._inputs[: _NUM_INPUTS * _aligned(size)].view(_NUM_INPUTS, -1)
-        _, sources, positions, prompt_lens, slots = inputs[:, :size]
+        _, sources, positions, prompt_lens, kv_slots = inputs[:, :size]
         token_ids = self._buffer.index_select(0, sources)
-        tokens = token_ids, positions, prompt_lens, slots
+        tokens = token_ids, positions, prompt_lens, kv_slots
         return Batch(*tokens, self._caches, attend, adapter_slots=adapter_slots)
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:

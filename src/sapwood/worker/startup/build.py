@@ -148,7 +148,7 @@ def _assemble(
     )
     scheduler = Scheduler(cache, policy)
     if runner.adapters:
-        scheduler.slots.pinned = runner.adapters.pinned
+        scheduler.adapter_slots.pinned = runner.adapters.pinned
     return Worker(
         scheduler,
         executor,

@@ -18,7 +18,7 @@ from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import Settings
 from sapwood.worker.ranks.agreement import agreed
-from sapwood.worker.updates.group import TrainerGroup
+from sapwood.worker.updates.trainer_group import TrainerGroup
 from sapwood.worker.updates.undo import Undo
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ MIN_SAVED_TOKENS = 1024
 MAX_CHUNK_TOKENS = 16
 
 
-def find_groups(tables: dict[int, array[int]], page_size: int) -> list[PrefixGroup]:
+def find_prefix_groups(tables: dict[int, array[int]], page_size: int) -> list[PrefixGroup]:
     """`tables` gives, by chunk, the pages that lie wholly before the chunk's first token.
 
     Tables come from a tree: two that agree at some index agree at all before it.
