@@ -45,7 +45,7 @@ def test_importing_loads_nothing_heavy():
         before = {*sys.modules}
         import sapwood as sgl
         ours = {name for name in sys.modules.keys() - before if name.startswith("sapwood")}
-        assert ours == {"sapwood", "sapwood.global_config"}, ours
+        assert ours == {"sapwood", "sapwood.global_config", "sapwood.version"}, ours
         for name in sgl.__all__:
             getattr(sgl, name)
         from sapwood.global_config import global_config

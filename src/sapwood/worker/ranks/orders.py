@@ -14,7 +14,7 @@ from sapwood.protocol.request import Array
 
 
 class ForwardInputs(msgspec.Struct, array_like=True):
-    """Of `Runner.forward`."""
+    """Of `ModelRunner.forward`."""
 
     plan: Plan
     output_indices: Ints | None
