@@ -40,8 +40,8 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
         ids = [line.id for line in lines()]
         if not ids:
             raise StartupError("--input: the file has no requests")
-        settings = pin_commits(settings)  # so that what is recorded is what runs
-        made_with = cache(partial(provenance_of, settings))
+        pinned = cache(partial(pin_commits, settings))  # so that what is recorded is what runs
+        made_with = cache(lambda: provenance_of(pinned()))
         with closing(Output(target, ids, overwrites, made_with)) as output:
             if output.num_unchecked:
                 print(
@@ -53,7 +53,7 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
             errors: dict[int, str] = {}
             if num_left := len(ids) - num_kept:
                 left = (line for line in lines() if line.id not in output)
-                errors = _answer(settings, made_with(), left, num_left, output)
+                errors = _answer(pinned(), made_with(), left, num_left, output)
             output.sort()
 
     for number in sorted(errors)[:_MAX_SHOWN_ERRORS]:
