@@ -2,12 +2,14 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import xgrammar
+from llguidance import LLParserLimits
 from tokenizers import Tokenizer
 
-from sapwood.grammar import lexing
+from sapwood.grammar import counts, lexing, matchers
 from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
 from sapwood.grammar.spelling import exact_tokenizer
@@ -82,6 +84,44 @@ def test_random_grammars_admit_what_xgrammar_does(monkeypatch, num_grammars, lim
             assert admits(ours, text) == expected, (grammar, text)
             num_admitted += expected
     assert num_admitted > 100
+
+
+def random_counts(rng):
+    """A grammar of counted words, and the same as a regex."""
+
+    def count(*leasts):
+        least = rng.choice(leasts)
+        return f"{{{least},{rng.randint(max(least, 2), 4)}}}"
+
+    def word():
+        letter = rng.choice(["a", "[ab]", "[bé]"])
+        if rng.random() < 0.3:
+            return f"({rng.choice(['a', '[ab]', '[abé]'])} {letter}{count(0, 0, 1)})"
+        return letter + count(0, 1, 1, 1, 2, 3)
+
+    def gap():
+        return rng.choice(["", "", "", "é?", "b?", "é*", "(é? b?)", "(|é é)", "é"])
+
+    piece = rng.choice([word(), f"({word()}|{word()})", f"({word()}|é)"])
+    loop = f"({gap()} {piece} {gap()}){count(0, 1, 1, 1, 2, 3)}"
+    whole = f"({gap()} {loop} {gap()}){rng.choice(['', '', '', '{2}', '{1,2}'])}"
+    return "root ::= " + re.sub(r"\[.*?\]|([abé])", _quoted, whole), whole.replace(" ", "")
+
+
+def _quoted(found):
+    return f'"{found[1]}"' if found[1] else found[0]
+
+
+def test_counts_of_counts_keep_their_language(monkeypatch):
+    monkeypatch.setattr(counts, "MAX_WAYS", 0)  # as if they were large
+    rng = random.Random(0)
+    for _ in range(250):
+        grammar, pattern = random_counts(rng)
+        ours, plain = matcher_of("ebnf", grammar), matcher_of("regex", pattern)
+        for _ in range(120):
+            runs = (rng.choice("aaabé") * rng.randint(1, 6) for _ in range(rng.randrange(5)))
+            text = "".join(runs)
+            assert admits(ours, text) == admits(plain, text), (grammar, text)
 
 
 @pytest.mark.parametrize(
@@ -182,3 +222,25 @@ def test_token_literals(real):
 def test_masks_of_a_real_vocabulary_stay_within_the_matchers_limits(real, grammar, text):
     tokenizer, compiled = real
     assert follows_masks(compiled(grammar), tokenizer.tokenize_str(text))
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        '(word " "?){1,200}',
+        '(word " "?){10,200}',
+        '(" "? word [ \\n]*){0,200} "."',
+        '((word | [0-9]{1,5}) " "?){1,200}',
+        '(word | " "){1,400}',
+        '(name " "?){1,200}',
+        '(line "\\n"?){1,10}',
+        '([^\\n]{10,80} "\\n"?){1,10} "."',
+    ],
+)
+def test_counts_of_counts_take_little_work_for_each_mask_of_a_long_text(real, monkeypatch, root):
+    # Work stands for time: this is a quarter of what llguidance allows a mask by default.
+    monkeypatch.setattr(matchers, "_LIMITS", LLParserLimits(step_lexer_fuel=50_000))
+    tokenizer, compiled = real
+    rules = "word ::= [a-zA-Z,.]{1,20}\nname ::= [a-zA-Z,.] [a-z,.]{0,19}\nline ::= [^\\n]{1,80}"
+    text = " ".join(["The oak grows slowly in temperate woods, and its acorns feed the jays."] * 11)
+    assert follows_masks(compiled(f"root ::= {root}\n{rules}"), tokenizer.tokenize_str(text))

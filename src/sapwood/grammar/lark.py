@@ -4,6 +4,7 @@ from itertools import groupby
 
 from llguidance import LLTokenizer
 
+from sapwood.grammar.counts import with_plain_counts
 from sapwood.grammar.lexing import lexeme_parts
 from sapwood.grammar.rules import (
     ROOT,
@@ -24,7 +25,7 @@ _SURROGATES = (0xD800, 0xDFFF)
 
 
 def rules_to_lark(rules: Rules, tokenizer: LLTokenizer) -> str:
-    shaper = _Shaper(rules)
+    shaper = _Shaper(with_plain_counts(rules))
     whole = lexeme_parts(
         shaper.rules, shaper.regular, lambda token_id: not tokenizer.is_special_token(token_id)
     )

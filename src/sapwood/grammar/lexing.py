@@ -7,6 +7,10 @@ where one lexeme could end and the same byte could either follow it or continue 
 So every regular part starts as one lexeme, and those that clash are opened into smaller ones until
 none does. Single characters never clash. The search runs on an automaton that admits more than the
 grammar does, so it may open too much, but never too little.
+
+One clash loses nothing: that of a word with itself, in the next round of a loop that needs only one
+round. The longer word leaves a shorter one, or none. So a count of such words is opened at the
+start, where it can be, and the lexer is spared every other way to count them.
 """
 
 from collections import defaultdict
@@ -16,6 +20,7 @@ from itertools import starmap, takewhile
 from operator import or_
 from typing import NamedTuple
 
+from sapwood.grammar import counts
 from sapwood.grammar.rules import (
     LAST_CODE_POINT,
     ROOT,
@@ -65,17 +70,56 @@ def lexeme_parts(rules: Rules, regular: set[Node], is_text: Callable[[int], bool
         parts = [rules[node.name]] if isinstance(node, RuleReference) else parts_of(node)
         return _outline(node, [*map(outline, parts)])
 
-    whole, num_steps = set(regular), 0
-    try:
-        while rules[ROOT] not in whole:
-            automaton = _Automaton(rules, regular, whole, outline, is_text, num_steps)
-            if not (clashing := automaton.clashing()):
-                break
-            whole -= {node for node in clashing if not isinstance(node, Character)}
-            num_steps = automaton.num_steps
-    except _OutOfStepsError:
-        return {node for node in regular if isinstance(node, Character)}
-    return whole
+    def settled(whole: set[Node]) -> set[Node]:
+        num_steps = 0
+        try:
+            while rules[ROOT] not in whole:
+                automaton = _Automaton(rules, regular, whole, outline, is_text, num_steps)
+                if not (clashing := automaton.clashing()):
+                    break
+                whole -= {node for node in clashing if not isinstance(node, Character)}
+                num_steps = automaton.num_steps
+        except _OutOfStepsError:
+            return {node for node in regular if isinstance(node, Character)}
+        return whole
+
+    words, around = _counted_words(rules, regular, outline)
+    if words and words <= (whole := settled(regular - around)):
+        return whole
+    return settled(set(regular))
+
+
+def _counted_words(
+    rules: Rules, regular: set[Node], outline: Callable[[Node], _LexemeOutline]
+) -> tuple[set[Node], set[Node]]:
+    """The words that may touch themselves in a large count, and the nodes that hold them."""
+    words: set[Node] = set()
+    around: set[Node] = set()
+
+    @cache
+    def holds_word(node: Node, num_rounds: int) -> bool:
+        """`num_rounds` is of a loop whose round may be `node` alone."""
+        if node not in regular:
+            num_rounds = 0
+        elif num_rounds and num_rounds * counts.most_letters(node, rules) > counts.MAX_WAYS:
+            words.add(node)
+            return True
+        rounds = dict.fromkeys(parts_of(node), num_rounds)
+        match node:
+            case RuleReference(name) if node in regular:
+                rounds = {rules[name]: num_rounds}
+            case Repeat(part, least, most) if most != 1:
+                rounds = {part: (most or 0) if least <= 1 else 0}
+            case Series(parts) if num_rounds:
+                needed = [part for part in parts if not outline(part).may_be_empty]
+                rounds = {part: num_rounds * (needed in ([], [part])) for part in parts}
+        if is_found := sum(starmap(holds_word, rounds.items())) > 0:
+            around.add(node)
+        return is_found
+
+    for body in rules.values():
+        holds_word(body, 0)
+    return words, around
 
 
 class _Automaton:
@@ -96,9 +140,10 @@ class _Automaton:
         self._skips: list[list[int]] = []  # of each state: where it leads without reading
         self._edges: dict[int, _Edge] = {}  # by the state that it leaves
         self._lexeme_ends: set[int] = set()
+        self._loop_ends: dict[int, int] = {}  # by the end of a word that may take all it can
         self._bounds = {name: (self._state(), self._state()) for name in rules}
         for name, body in rules.items():
-            if body not in regular:
+            if body not in regular or name == ROOT:
                 self._join(body, *self._bounds[name])
 
     def clashing(self) -> set[Node]:
@@ -107,6 +152,7 @@ class _Automaton:
         pending = [*self._branches(self._reach([self._bounds[ROOT][0]])[0])]
         seen = set(pending)
         seen_ends: dict[frozenset[int], int] = {}  # -> the bytes that may follow
+        after_word = cache(self._after_word)
         while pending:
             taken = [self._edges[source] for source in pending.pop()]
             onward, ends = self._reach((edge.target for edge in taken), self._lexeme_ends)
@@ -117,11 +163,17 @@ class _Automaton:
                 branches += self._branches(following)
             paths = {edge.lexeme_end: edge.path for edge in taken}
             for edge in map(self._edges.__getitem__, onward):
-                if edge.first_bytes & seen_ends[ends]:
+                is_word = ends == {edge.lexeme_end} and edge.lexeme_end in self._loop_ends
+                if edge.first_bytes & (after_word(edge.lexeme_end) if is_word else seen_ends[ends]):
                     clashing.update(_shared(edge.path, paths[edge.lexeme_end]))
             pending += set(branches) - seen
             seen.update(branches)
         return clashing
+
+    def _after_word(self, word_end: int) -> int:
+        """The bytes that may follow it, other than as itself in its loop's next round."""
+        others = [s for s in self._reach([word_end])[0] if self._edges[s].lexeme_end != word_end]
+        return self._first_bytes(others + self._reach([self._loop_ends[word_end]])[0])
 
     def _state(self) -> int:
         self._spend(2)
@@ -137,14 +189,27 @@ class _Automaton:
         if self.num_steps > _MAX_STEPS:
             raise _OutOfStepsError
 
-    def _join(self, node: Node, start: int, end: int, path: Path = (), lexeme_end: int = 0) -> None:
-        """Adds the ways through `node`. There is a `path` only inside a lexeme."""
+    def _join(
+        self,
+        node: Node,
+        start: int,
+        end: int,
+        path: Path = (),
+        lexeme_end: int = 0,
+        loop_end: int = 0,
+    ) -> None:
+        """Adds the ways through `node`. There is a `path` only inside a lexeme.
+
+        `loop_end` follows the innermost loop, if one round of that is enough.
+        """
         self._spend(1)
         if not path and (node in self._whole or isinstance(node, Token)):
             lexeme_end = self._state()
             self._lexeme_ends.add(lexeme_end)
             self._skips[lexeme_end].append(end)
             end = lexeme_end
+            if loop_end and counts.most_letters(node, self._rules):
+                self._loop_ends[lexeme_end] = loop_end
         inside = ((*path, node), lexeme_end) if lexeme_end else ((), 0)
         match node:
             case Character() | Token():
@@ -160,25 +225,27 @@ class _Automaton:
                 self._skips[later].append(end)
                 self._skips[start] += [end] * outline.may_be_empty
             case RuleReference(name) if node in self._regular:
-                self._join(self._rules[name], start, end, *inside)
+                self._join(self._rules[name], start, end, *inside, loop_end)
             case RuleReference(name):
                 self._skips[start].append(self._bounds[name][0])
                 self._skips[self._bounds[name][1]].append(end)
             case Alternatives():
                 for part in parts_of(node):
-                    self._join(part, start, end, *inside)
+                    self._join(part, start, end, *inside, loop_end)
             case Series(parts):
                 for part in parts[:-1]:
-                    self._join(part, start, start := self._state(), *inside)
+                    self._join(part, start, start := self._state(), *inside, loop_end)
                 if parts:
-                    self._join(parts[-1], start, end, *inside)
+                    self._join(parts[-1], start, end, *inside, loop_end)
                 else:
                     self._skips[start].append(end)
             case Repeat(part, least, most):
                 before, after = self._state(), self._state()
                 self._skips[start] += [before] if least else [before, end]
                 self._skips[after] += [end] if most == 1 else [end, before]
-                self._join(part, before, after, *inside)
+                if most != 1:
+                    loop_end = end if least <= 1 else 0
+                self._join(part, before, after, *inside, loop_end)
 
     def _reach(
         self, states: Iterable[int], stops: Iterable[int] = ()

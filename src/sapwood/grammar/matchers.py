@@ -12,7 +12,12 @@ OVERLAPPING = "oneOf needs branches that plainly exclude each other: use anyOf"
 
 # A lexer state takes up to 2 kB. An ambiguous grammar makes items for each token of the vocabulary.
 # Verbose errors would quote the whole grammar and the output.
-_LIMITS = LLParserLimits(max_lexer_states=100_000, step_max_items=400_000, verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_lexer_states=100_000,
+    step_max_items=400_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
 _MAX_PROBLEM_CHARACTERS = 300
 _BEGUN = "\0"  # which no JSON holds
 # Sets of tokens that a mask takes whole where it can. llguidance's own leave the last characters of
