@@ -1,6 +1,7 @@
 """A schema admits no invalid value, and loses no valid shape."""
 
 import calendar
+import ipaddress
 import json
 import random
 import re
@@ -224,7 +225,9 @@ def test_json_may_be_begun_in_any_layout(layout, whitespace_pattern):
         jsonschema.validate(json.loads(text[:end] + wander(matcher, rng, b'"]1')), schema)
 
 
-@pytest.mark.parametrize("begun", ["Sure: {", '{"town"', '{"a": 1 2', '{"a": 1 ', '{"a": 1}}'])
+@pytest.mark.parametrize(
+    "begun", ['Sure: {"b', "[1", '"a', '{"town"', '{"a": 1 2', '{"a": 1 ', '{"a": 1}}']
+)
 def test_json_that_cannot_go_on_is_refused(begun):
     with pytest.raises(ValueError, match="no match starts with the final message"):
         matcher_of("json_schema", having(a=INTEGER), begun)
@@ -239,3 +242,70 @@ def test_a_pattern_inside_a_schemas_regex_keeps_the_json_whole(pattern):
             re.match(pattern, value)
         )
     assert not any(admits(matcher, text) for text in ('"b""', '"a\tb"', '"\\"'))
+
+
+@pytest.mark.parametrize(
+    ("kind", "constraint", "begun", "reply"),
+    [
+        ("regex", "(Rome|Milan)", "The capital is ", "Rome"),
+        ("regex", "(Rome|Milan)", "Ro", "me"),
+        ("regex", "(Rome|Milan)", "Right: ", "Milan"),
+        ("ebnf", 'root ::= "yes"', '{"answer": "', "yes"),
+        ("json_schema", {"type": "object"}, "```json\n", "{}"),
+        ("json_schema", having(a=INTEGER), "[Answer] for {name}: ", '{"a": 1}'),
+        ("json_schema", having(a=INTEGER), 'Like {"b": 2}, see [1, p. 2]:', '{"a": 1}'),
+        ("json_schema", having(a=INTEGER), '"Oaks", as JSON: ', '{"a": 1}'),
+        ("json_schema", having(a=INTEGER), "Sure: {", '"a": 1}'),
+        ("json_schema", having(a=INTEGER), '```json\n{\n  "a":', " 1}"),
+        ("json_schema", {"type": "array"}, "List: [", "1]"),
+    ],
+)
+def test_a_lead_in_is_no_part_of_the_match(kind, constraint, begun, reply):
+    assert admits(matcher_of(kind, constraint, begun), reply)
+
+
+@pytest.mark.parametrize(
+    ("draft", "key", "name", "reference"),
+    [
+        ("07", "$id", "#a", "#a"),
+        ("04", "id", "#a", "#a"),
+        ("04", "id", "http://example.com/a.json#", "http://example.com/a.json"),
+        ("07", "$id", "#/definitions/a", "#/definitions/a"),
+    ],
+)
+def test_older_drafts_name_a_schema_by_its_id(draft, key, name, reference):
+    schema = having(id={"$ref": reference}) | {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "definitions": {"a": {key: name, **having(n=INTEGER)}},
+    }
+    matcher = matcher_of("json_schema", schema)
+    assert admits(matcher, '{"id": {"n": 1}}') and not admits(matcher, '{"id": {"n": ""}}')
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [INTEGER, INTEGER | {"enum": [1]}, {"const": 1}, {"allOf": [INTEGER]}, {"$ref": "#/$defs/n"}],
+)
+@pytest.mark.parametrize("is_nullable", [False, True])
+def test_nullable_admits_null(inner, is_nullable):
+    schema = having(a=inner | {"nullable": is_nullable}) | {"$defs": {"n": INTEGER}}
+    matcher = matcher_of("json_schema", schema)
+    admitted = [admits(matcher, json.dumps({"a": value})) for value in (1, None, "")]
+    assert admitted == [True, is_nullable, False]
+
+
+def test_ipv6_is_what_python_takes_for_it():
+    matcher, rng = matcher_of("json_schema", {"type": "string", "format": "ipv6"}), random.Random(0)
+    num_valid = 0
+    for _ in range(3000):
+        groups = rng.choices(["0", "fFff", "1a", "", "12345"], [9, 9, 9, 1, 1], k=rng.randrange(9))
+        groups += rng.choice([[], [], ["192.0.2.255"], ["1.2.3.256"], ["01.2.3.4"]])
+        cut = rng.randint(0, len(groups))
+        text = ":".join(groups[:cut]) + rng.choice([":", "::"]) + ":".join(groups[cut:])
+        try:
+            is_valid = bool(ipaddress.IPv6Address(text).packed)
+        except ValueError:
+            is_valid = False
+        assert admits(matcher, f'"{text}"') == is_valid, text
+        num_valid += is_valid and "." in text
+    assert num_valid > 50

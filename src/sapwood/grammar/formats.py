@@ -1,4 +1,4 @@
-"""The formats of strings for which llguidance's own patterns admit too much."""
+"""The formats of strings for which llguidance's own patterns admit too much or too little."""
 
 from sapwood.grammar.schemas import Schema, subschemas
 
@@ -15,15 +15,35 @@ _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
 CALENDAR = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}[Tt]{_TIME}"}
 _MAX_HOSTNAME_CHARACTERS = 253
+_GROUP = "[0-9A-Fa-f]{1,4}"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+
+
+def _ipv6_ending(most: int) -> str:
+    """Up to that many groups, of which an IPv4 address may be the last two."""
+    endings = [(1, _GROUP), (2, _IPV4)]
+    options = [f"(?:{_GROUP}:){{0,{most - size}}}{last}" for size, last in endings if size <= most]
+    return f"(?:{'|'.join(options)})?" if options else ""
+
+
+_IPV6 = "|".join(
+    [
+        f"(?:{_GROUP}:){{6}}(?:{_GROUP}:{_GROUP}|{_IPV4})",
+        f"::{_ipv6_ending(7)}",
+        *(f"(?:{_GROUP}:){{{count}}}:{_ipv6_ending(7 - count)}" for count in range(1, 8)),
+    ]
+)
+_PATTERNS = CALENDAR | {"ipv6": f"(?:{_IPV6})"}
 
 
 def narrow_formats(root: Schema) -> None:
     """In place."""
     for schema in [*subschemas(root)]:
         match schema.get("format"):
-            case str(name) if name in CALENDAR:
+            case str(name) if name in _PATTERNS:
                 del schema["format"]
-                _demand(schema, "pattern", f"^{CALENDAR[name]}$")
+                _demand(schema, "pattern", f"^{_PATTERNS[name]}$")
             case "hostname":
                 _demand(schema, "maxLength", _MAX_HOSTNAME_CHARACTERS)
 

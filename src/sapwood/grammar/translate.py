@@ -7,9 +7,10 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from sapwood.grammar.begun import begun_tokens, laid_out
+from sapwood.grammar.begun import DepartureError, begun_tokens, laid_out, opened_json
 from sapwood.grammar.closing import close_objects, with_rivals_keys
 from sapwood.grammar.constraint import Constraint
+from sapwood.grammar.dialects import modernize
 from sapwood.grammar.formats import narrow_formats
 from sapwood.grammar.gbnf import read_gbnf
 from sapwood.grammar.lark import rules_to_lark
@@ -59,13 +60,22 @@ class Translator:
         return grammar if constraint.preamble else self._after_begun(grammar, constraint)
 
     def _after_begun(self, grammar: str, constraint: Constraint) -> str:
-        is_json = constraint.kind == "json_schema"
-        if not (text := laid_out(constraint.begun, self._gap) if is_json else constraint.begun):
+        """Text that no match starts with is a lead-in, after which the match is still to come."""
+        text, opened = constraint.begun, ""
+        if constraint.kind == "json_schema":
+            opened = opened_json(text)
+            text = laid_out(opened or text, self._gap)
+        if not text:
             return grammar
         matcher = new_matcher(self._tokenizer, grammar)
         if problem := problem_of(matcher):
             raise ValueError(problem)
-        token_ids = begun_tokens(matcher, self._tokenizer, self._special_ids, text)
+        try:
+            token_ids = begun_tokens(matcher, self._tokenizer, self._special_ids, text)
+        except DepartureError:
+            if opened:
+                raise
+            return grammar
         return after_tokens(grammar, token_ids)
 
     def _parts(self, constraint: Constraint) -> list[dict[str, Any]]:
@@ -103,10 +113,7 @@ class Translator:
 
     def _schema(self, given: object) -> dict[str, Any]:
         schema = _checked(unwrapped(given))
-        for each in subschemas(schema):
-            each.pop("$schema", None)  # an older draft would pass over the newer keywords
-            if each.get("uniqueItems") is False:  # it asks for nothing, but would be refused
-                del each["uniqueItems"]
+        modernize(schema)
         fit_numbers(schema)
         narrow_formats(schema)
         as_given = deepcopy(schema) if self._overlaps(schema) else None
