@@ -215,6 +215,46 @@ def test_other_spellings(name, text, expected):
     assert parsed(name, text) == ("", expected)
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize("value", ["use @ to close", "@", "a@\n@ \n", "@ <b>"])
+def test_a_value_may_hold_its_closing_tag(name, value):
+    value = value.replace("@", "</arg_value>" if name == "glm45" else "</parameter>")
+    calls = [("plant", {"kind": value, "count": 2}), ("plant", {"kind": value})]
+    output = LAYOUTS[name].write(calls)
+    assert parsed(name, output) == parsed(name, *output) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "text", "arguments"),
+    [
+        ("qwen3_coder", f"<tool_call><function=plant>\n{PLANT}\n</function>", "", PLANT),
+        ("qwen3_coder", "<tool_call><function=plant>an oak</function>", "an oak", "{}"),
+        ("hermes", '<tool_call>{"name": "plant", ' + PLANT[1:], "", PLANT),
+        ("hermes", '<tool_call>{"name": "plant", "arguments" ' + PLANT + "}", "", PLANT),
+        ("hermes", '<tool_call>{"name": "plant", "name": "Bob"}', "", '{"name": "Bob"}'),
+        ("hermes", '<tool_call>{"a": [1], "name": "plant", "args": {}}', '"a": [1]', "{}"),
+        ("llama3", '{"type": "function", "age":3,"name":"plant"}', "", '{"age": 3}'),
+        ("pythonic", '[plant("oak; [ash]", 2)]', "", PLANT),
+        ("pythonic", '[plant("a=b", wet=True,)]', "", '{"kind": "a=b", "wet": true}'),
+        ("pythonic", '[rest("1")]', '"1"', "{}"),
+        ("kimi_k2", f"<|tool_call_begin|>functions.plant:0{PLANT}", f"0{PLANT}", "{}"),
+    ],
+)
+def test_what_a_call_holds_out_of_place_is_arguments_or_text(name, output, text, arguments):
+    for chunks in [output], output:
+        said, ((_, found),) = read(name, *chunks)
+        assert (said, found) == (text, arguments)
+
+
+@pytest.mark.parametrize("name", [*OUTPUTS, "array"])
+def test_a_word_is_kept_wherever_in_a_call_it_stands(name):
+    output = LAYOUTS[name].write(BOTH)
+    for place in range(len(output)):
+        for is_cut in False, True:
+            text = f"{output[:place]}(Yew!){'' if is_cut else output[place:]}"
+            assert "Yew" in str(read(name, text, is_cut=is_cut)), text
+
+
 def test_reasoning_and_tool_markers_never_begin_with_one_another():
     for layout in [*LAYOUTS.values(), *REASONING_FORMATS.values()]:
         for state in layout.states.values():

@@ -160,12 +160,12 @@ def test_reasoning_can_be_held_until_it_is_whole():
     assert parts[0] == Reasoning("red green") and isinstance(parts[1], Text)
 
 
-def test_a_forced_call_cut_anywhere_is_no_text_and_no_finished_call():
+def test_a_forced_call_cut_anywhere_is_text_until_it_has_its_name():
     layout = TurnFormat(calling=Calling(JSON_ARRAY, {"plant": {}}, is_forced=True))
     output = JSON_ARRAY.write([("plant", {"kind": "oak"})])
     for end in range(len(output)):
         _, text, _, reason, _ = outcome(layout, [ids_of(output[:end])], "length")
-        assert (text, reason) == ("", "length")
+        assert (text, reason) == ("" if '"plant"' in output[:end] else output[:end], "length")
 
 
 def test_a_stop_inside_the_arguments_is_no_finished_call():

@@ -16,10 +16,12 @@ Holds = Literal[
     "reasoning",
     "gap",  # markup outside any call
     "call",  # markup inside a call
+    "stray",  # inside a call, where the format has no place for anything
     "name",
     "arguments",  # all of them, as JSON
     "key",
     "value",  # of that key, as bare text
+    "value_end",  # after a closing tag, which may yet turn out to be part of the value
     "literal",  # of that key, in Python's syntax
 ]
 

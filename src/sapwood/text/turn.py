@@ -19,7 +19,7 @@ class Calling:
     layout: ToolFormat
     schemas: dict[str, dict[str, Any]]
     max_calls: int | None = None
-    is_forced: bool = False  # so that anything else is the start of a call that was cut short
+    is_forced: bool = False  # a grammar makes the answer nothing but calls
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,7 @@ class TurnReader:
         if self._held:
             yield Reasoning("".join(self._held))
             self._held.clear()
-        if self._calls and self._layout.calling:
-            for part in self._calls.add(text, is_last=is_last, is_cut=is_cut):
-                if not (self._layout.calling.is_forced and isinstance(part, Text)):
-                    yield part
+        if self._calls:
+            yield from self._calls.add(text, is_last=is_last, is_cut=is_cut)
         elif text:
             yield Text(text)

@@ -31,6 +31,10 @@ class ToolFormat:
         moves = self.states["text"].moves
         return {marker for marker, target in moves.items() if target != "text"} - {*self.unsure}
 
+    @property
+    def is_python(self) -> bool:
+        return any(state.holds == "literal" for state in self.states.values())
+
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
             self.call.replace("$NAME", name).replace("$ARGUMENTS", self._arguments(arguments))
@@ -41,9 +45,9 @@ class ToolFormat:
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
         if self.pair is None:
             return json.dumps(arguments, ensure_ascii=False)
-        is_python = any(state.holds == "literal" for state in self.states.values())
+        spell = repr if self.is_python else _bare
         return self.pair_separator.join(
-            self.pair.replace("$KEY", key).replace("$VALUE", repr(v) if is_python else _bare(v))
+            self.pair.replace("$KEY", key).replace("$VALUE", spell(v))
             for key, v in arguments.items()
         )
 
@@ -63,11 +67,11 @@ def _json_call(then: str) -> States:
     spellings = ('"arguments"', '"parameters"', '"args"', '"input"')
     keys = {'"name"': "to_name", **dict.fromkeys(spellings, "to_arguments")}
     return {
-        "members": MarkupState("call", {**keys, ":": "other", "}": then}, nests=True),
-        "other": MarkupState("call", ends, nests=True),
-        "to_name": MarkupState("call", {'"': "name", **ends}),
+        "members": MarkupState("stray", {**keys, ":": "other", **ends}, nests=True),
+        "other": MarkupState("stray", ends, nests=True),
+        "to_name": MarkupState("stray", {'"': "name", **ends}),
         "name": MarkupState("name", {'"': "members"}),
-        "to_arguments": MarkupState("call", {":": "arguments"}),
+        "to_arguments": MarkupState("stray", {":": "arguments", **ends}, nests=True),
         "arguments": MarkupState("arguments", ends, nests=True),
     }
 
@@ -161,7 +165,7 @@ _PYTHONIC = ToolFormat(
             "text", {"[": "name", "<|python_start|>": "text", "<|python_end|>": "text"}
         ),
         "name": MarkupState("name", {"(": "key", "]": "text"}),
-        "key": MarkupState("key", {"=": "literal", ")": "gap", "]": "text"}),
+        "key": MarkupState("key", {"=": "literal", ",": "key", ")": "gap", "]": "text"}, True),
         "literal": MarkupState("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
         "gap": _gap({",": "name", "]": "text"}),
     },
@@ -173,16 +177,16 @@ _PYTHONIC = ToolFormat(
     unsure=("[",),
 )
 
+_QWEN_NEXT = {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}
 _QWEN3_CODER = ToolFormat(
     {
         "text": MarkupState("text", {"<tool_call>": "gap"}),
         "gap": _gap({"<function=": "name", "</tool_call>": "text", "<tool_call>": "gap"}),
         "name": MarkupState("name", {">": "body"}),
-        "body": MarkupState(
-            "call", {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}
-        ),
+        "body": MarkupState("stray", _QWEN_NEXT),
         "key": MarkupState("key", {">": "value"}),
-        "value": MarkupState("value", {"</parameter>": "body"}),
+        "value": MarkupState("value", {"</parameter>": "value_end"}),
+        "value_end": MarkupState("value_end", _QWEN_NEXT, otherwise="value"),
     },
     call="<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
     pair="<parameter=$KEY>\n$VALUE\n</parameter>\n",
@@ -194,9 +198,9 @@ _GLM = ToolFormat(
         "text": MarkupState("text", {"<tool_call>": "name"}),
         "name": MarkupState("name", _GLM_NEXT | {"<tool_call>": "name"}),
         "key": MarkupState("key", {"</arg_key>": "to_value"}),
-        "to_value": MarkupState("call", {"<arg_value>": "value"}),
-        "value": MarkupState("value", {"</arg_value>": "body"}),
-        "body": MarkupState("call", _GLM_NEXT),
+        "to_value": MarkupState("stray", {"<arg_value>": "value"}),
+        "value": MarkupState("value", {"</arg_value>": "value_end"}),
+        "value_end": MarkupState("value_end", _GLM_NEXT, otherwise="value"),
     },
     call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
     pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",

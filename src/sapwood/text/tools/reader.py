@@ -1,6 +1,7 @@
 """Reads the tool calls in an output, as it arrives. It parses, and never evaluates."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import Any
 from sapwood.text.markup import Move, Scanner, Trimmer
 from sapwood.text.parts import Arguments, CallStart, Text
 from sapwood.text.tools.formats import ToolFormat
-from sapwood.text.tools.values import literal, typed
+from sapwood.text.tools.values import listed_keys, literal, members, typed
 
 _OUTSIDE = ("text", "gap")
+_HEADER = re.compile(r"[\w\s<|>.-]*")  # an id, a number or a channel, and no argument
 
 Found = Iterator[Text | CallStart | Arguments]
 
@@ -25,6 +27,8 @@ class _PartialCall:
     unsent: list[str] = field(default_factory=list)  # arguments may come before the name
     spacing: Trimmer = field(default_factory=lambda: Trimmer(trims=True))
     is_quoted: bool = False  # its arguments are JSON inside a JSON string
+    keys: set[str] = field(default_factory=set)  # of the arguments that were sent one by one
+    strays: list[str] = field(default_factory=list)  # what it held outside its name and arguments
 
 
 class CallReader:
@@ -43,6 +47,7 @@ class CallReader:
         self._text = Trimmer()
         self._call = _PartialCall()
         self._field: list[str] = []  # the name, key or value being read
+        self._value_end = 0  # where in that the last closing tag is
         self._markup: list[str] = []  # as written, since the last text or call
         self._follows_call = False  # so that markup only closes that call
         self._is_unsure = False  # a marker that is ordinary text too has led to no call yet
@@ -53,7 +58,15 @@ class CallReader:
             yield from self._move(piece) if isinstance(piece, Move) else self._read(piece)
         if not is_last:
             return
-        holds = self._scanner.state.holds
+        state = self._scanner.state
+        holds, rest = state.holds, "".join(self._field)
+        if holds == "value_end":
+            yield from self._end_field(holds, "")
+        elif holds in ("stray", "call"):
+            # Neither the start of a marker, nor a word of a header such as the call's number
+            is_markup = any(each.startswith(rest.strip()) for each in state.moves)
+            if not (is_markup or (holds == "call" and _HEADER.fullmatch(rest))):
+                self._call.strays.append(rest)
         if is_cut or self._scanner.is_nested or holds in ("key", "value", "literal"):
             self.has_broken_call = self._call.index is not None
             yield from self._send_unfinished(holds)
@@ -74,12 +87,17 @@ class CallReader:
                 call.is_quoted |= bool(call.closing) and text.startswith('"')
                 call.closing = ""
                 yield from self._send(text)
-        elif holds not in ("gap", "call"):
+        elif holds != "gap":
             self._field.append(text)
 
     def _move(self, move: Move) -> Found:
         left, entered = move.left.holds, move.entered.holds
-        yield from self._end_field(left)
+        if left == "value" and entered == "value_end":
+            self._value_end = len(self._field)
+        if {left, entered} == {"value", "value_end"} or (entered, move.marker) == ("stray", ":"):
+            self._field.append(move.marker)  # the field goes on
+        else:
+            yield from self._end_field(left, move.marker)
         if left == "text" and entered == "text":
             self._text.trims |= bool(move.marker)
             return
@@ -96,18 +114,25 @@ class CallReader:
             yield from self._end_call()
         yield from self._give_back() if entered == "text" else self._announce()
 
-    def _end_field(self, holds: str) -> Found:
-        call, text = self._call, "".join(self._field)
+    def _end_field(self, holds: str, marker: str) -> Found:
+        call = self._call
+        text = "".join(self._field[: self._value_end] if holds == "value_end" else self._field)
         self._field.clear()
+        schema = self._schemas.get(call.name, {})
         if holds == "name" and call.index is None:
             call.name = text.strip()
+        elif holds == "name":
+            call.strays.append(f'"name": "{text}"')
+        elif holds == "stray" or (holds == "call" and not _HEADER.fullmatch(text)):
+            call.strays.append(text)
+        elif holds == "key" and self._layout.is_python and marker != "=":
+            yield from self._send_positional(text.strip(), listed_keys(schema))
         elif holds == "key":
             call.key = text.strip()
-        elif holds in ("value", "literal"):
-            schema = self._schemas.get(call.name, {})
-            is_bare = holds == "value"
-            value = typed(self._bare(text), call.key, schema) if is_bare else literal(text.strip())
-            yield from self._send_value(_json(value))
+        elif holds == "value_end":
+            yield from self._send_value(_json(typed(self._bare(text), call.key, schema)))
+        elif holds == "literal":
+            yield from self._send_value(_json(literal(text.strip())))
 
     def _announce(self) -> Found:
         call = self._call
@@ -118,17 +143,52 @@ class CallReader:
             yield from self._send("")
 
     def _send_value(self, value: str) -> Found:
+        self._call.keys.add(self._call.key)
+        yield from self._send_member(f"{_json(self._call.key)}: {value}")
+
+    def _send_member(self, text: str) -> Found:
         call = self._call
         separator, call.closing = "{" if call.closing == "{}" else ", ", "}"
-        yield from self._send(f"{separator}{_json(call.key)}: {value}")
+        yield from self._send(separator + text)
+
+    def _send_positional(self, text: str, listed: list[str]) -> Found:
+        call = self._call
+        free = [key for key in listed if key not in call.keys]
+        if free and (value := literal(text)) != text:
+            call.key = free[0]
+            yield from self._send_value(_json(value))
+        else:
+            call.strays.append(text)
+
+    def _send_strays(self, is_whole: bool) -> Found:
+        """As arguments, where they can still be added to those. Otherwise as text."""
+        call, said = self._call, []
+        if call.index is None:  # all of it is given back
+            return
+        listed = listed_keys(self._schemas[call.name])
+        for text in filter(None, (each.strip().removeprefix(":").strip() for each in call.strays)):
+            found = members(text)
+            is_label = [*found] == ["id"] or found == {"type": "function"}  # of the call itself
+            if is_label and not (call.closing and found.keys() <= {*listed}):
+                continue
+            if found and is_whole and call.closing and call.keys.isdisjoint(found):
+                for call.key, value in found.items():
+                    yield from self._send_value(_json(value))
+            elif text != "{}":
+                said.append(text)
+        if said:  # the white space parts it from other text, and is dropped where there is none
+            yield from self._say(f"\n{', '.join(said)}\n")
 
     def _send_unfinished(self, holds: str) -> Found:
         """What was held back of a call that is cut short, as JSON that is cut short too."""
-        call = self._call
+        call, text = self._call, "".join(self._field)
         if holds in ("value", "literal"):
-            yield from self._send_value(_json(self._bare("".join(self._field)))[:-1])
+            yield from self._send_value(_json(self._bare(text))[:-1])
+        elif holds == "key" and text.strip():
+            yield from self._send_member(_json(text.strip())[:-1])
         call.is_quoted = False
         yield from self._send("")
+        yield from self._send_strays(is_whole=False)
 
     def _send(self, text: str) -> Found:
         call = self._call
@@ -144,6 +204,7 @@ class CallReader:
             yield from self._announce()
         if call.is_quoted:
             call.unsent, call.is_quoted = [str(literal("".join(call.unsent))) or "{}"], False
+        yield from self._send_strays(is_whole=True)
         yield from self._send(call.closing)
         self._call, self._follows_call = _PartialCall(), call.index is not None
         if call.index is None:

@@ -26,6 +26,8 @@ def typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
     for part in _parts(_schemas_of(key, schema), schema):
         named = part.get("type", "string" if part.keys() & _OF_STRINGS else None)
         listed = [part["const"]] if "const" in part else part.get("enum")
+        if part.get("nullable") is True:
+            kinds.add("null")
         if isinstance(listed, list):
             if text in listed:
                 return text
@@ -47,6 +49,18 @@ def literal(text: str) -> Any:
             # The round trip refuses what JSON cannot hold, such as infinities and lone surrogates.
             return msgspec.json.decode(json.dumps(parse(text), ensure_ascii=False))
     return text
+
+
+def members(text: str) -> dict[str, Any]:
+    """Those of an object, with or without its braces. Any other text has none."""
+    values = map(literal, (text, f"{{{text}}}"))
+    return next((value for value in values if isinstance(value, dict)), {})
+
+
+def listed_keys(schema: Mapping[str, Any]) -> list[str]:
+    """The names of a tool's arguments, in their order."""
+    listed = (each.get("properties") for each in _parts([schema], schema))
+    return [key for each in listed if isinstance(each, dict) for key in each]
 
 
 def _schemas_of(key: str, root: Mapping[str, Any]) -> list[Any]:
