@@ -35,6 +35,16 @@ SOURCES = {
     "keeps the system only for a question": looping(
         condition=OTHERS, before="{% if messages[-1].role == 'user' %}" + FIRST + "{% endif %}"
     ),
+    "keeps the system only inside a question": looping(
+        "[{{ m.role }}]{% if m.role == 'user' and loop.first %}" + FIRST + "|{% endif %}" + TURN,
+        condition=OTHERS,
+    ),
+    "runs the system into an answer": looping(
+        "{{ '[user]' if m.role != 'assistant' }}{{ m.content }}|"
+        + CALLS.replace("@", "m.tool_calls"),
+        condition=OTHERS,
+        before=FIRST,
+    ),
     "runs systems together": looping(
         condition=OTHERS,
         before="{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}",
@@ -82,6 +92,15 @@ def test_every_message_is_shown_once_in_order_and_apart(name):
         assert found == [*filter(None, contents)] and "_W" not in text and "Fells" in text
         for key in (each["tool_call_id"] for each in messages if each["role"] == "tool"):
             assert text.index(f'"{key}"') < text.index(f"R{key}")
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_system_message_is_kept_whoever_speaks_next(name):
+    template = template_of(SOURCES[name])
+    for others in [], ["assistant"], ["assistant", "user"]:
+        messages = [said(role, f"W{place}_") for place, role in enumerate(["system", *others])]
+        text = template.render(messages)
+        assert re.findall(r"W\d_", text) == [m["content"] for m in messages] and "_W" not in text
 
 
 def test_a_late_system_message_stays_one_where_it_can_and_is_the_users_elsewhere():

@@ -13,14 +13,14 @@ from sapwood.text.chat import JinjaTemplate
 from tests.text import samples
 
 HELLO = [{"role": "user", "content": "hello"}]
-SAID = "{{ messages[0].content }}"
+SAID = "{{ messages | join('|', 'content') }}"
 
 # Writes BOS itself, and uses each helper that published templates rely on.
 ELABORATE = """{{ bos_token }}
 {% set seen = namespace(turns=0) %}
 {% macro tag(role) %}[{{ role | upper }}{{ caller() if caller }}]{% endmacro %}
 {% for message in messages if message.role != 'tool' %}
-    {% if loop.index > 9 %}{% break %}{% endif %}
+    {% if loop.index > 99 %}{% break %}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
     {% set body | trim %} {{ message.content }} {% endset %}
     {% if message.role == 'assistant' %}
@@ -167,11 +167,35 @@ def test_a_template_that_drops_the_messages_stops_the_start(folder, source):
         load(folder, str(folder / "mine.jinja"))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[-1].content }}",
+        "{% for m in messages[-4:] %}{{ m.content }} {% endfor %}",
+        "{% for m in messages %}{{ m.role + m.text }}{% endfor %}",
+    ],
+)
+def test_a_template_that_loses_messages_starts_only_as_the_checkpoints_own(folder, source):
+    (file := folder / "chat_template.jinja").write_text(source)
+    with pytest.raises(StartupError, match=r"drops a message|failed"):
+        load(folder, str(file))
+    template = load(folder)[1]
+    with pytest.raises(RequestError, match=r"would drop|failed"):
+        template.render([*HELLO, {"role": "assistant", "content": "hi"}] * 2 + HELLO)
+    if "m.text" not in source:
+        text = template.render([{"role": "system", "content": "Judge."}, *HELLO])
+        assert text.split() == ["Judge.", "hello"]
+
+
 def test_a_rerankers_template_need_not_know_the_user(folder):
     (folder / "chat_template.jinja").write_text(
         "{{ messages | selectattr('role', 'eq', 'query') | list }}"
     )
     assert load(folder)[1].drops("user")
+    (folder / "pair.jinja").write_text(
+        "{{ messages | selectattr('role', 'in', ['query', 'document']) | list }}"
+    )
+    assert load(folder, str(folder / "pair.jinja"))[1].shows_pairs
 
 
 @pytest.mark.parametrize("name", ["broken.jinja", "missing.jinja", "chatlm"])

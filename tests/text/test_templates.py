@@ -202,7 +202,7 @@ def test_bad_calls_and_parts_name_their_field(load, message, field):
 
 def test_images_are_parts_or_text_as_the_template_reads_them(load):
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": PICTURE}]
-    assert load(PARTS).render(messages) == "Sa<img>b\nc"
+    assert load(PARTS).render(messages) == "S\n\na<img>b\nc"
     assert load(PLAIN).render(messages) == "[system]S[user]a<image>\nb\nc"
 
 

@@ -66,7 +66,8 @@ def with_instructions_folded(turns: list[Turn], keeps: Keeps, keeps_first: bool)
 
 
 def _keeps_late(role: str, keeps: Keeps) -> bool:
-    return keeps("system", "user", "assistant", role, "user") and keeps("system", "user", role)
+    endings = ["assistant", role, "user"], [role], [role, "user"]
+    return all(keeps("system", "user", *ending) for ending in endings)
 
 
 def _voice(turn: Turn) -> str:

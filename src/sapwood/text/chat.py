@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from sapwood.protocol.errors import RequestError
 from sapwood.text import arranging
-from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, checked_turns
+from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, checked_turns, text_of
 from sapwood.text.sandbox import RESERVED_NAMES, Template
 from sapwood.text.tools import history
 from sapwood.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat
@@ -24,6 +24,7 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_NUM_PROBE_ROUNDS = 16  # some templates keep only the last few
 _ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 
 
@@ -98,7 +99,11 @@ class JinjaTemplate:
             raise RequestError("add_generation_prompt", problem)
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         turns, tools = self._arranged(turns, tools, told_format)
-        text = self._laid_out(turns, tools, variables | {"documents": list(documents) or None})
+        with_documents = variables | {"documents": list(documents) or None}
+        text = self._laid_out(turns, tools, with_documents)
+        if self.conversation_fault and (lost := self._first_lost(turns, tools, with_documents)):
+            problem = f"this model's template would drop one of the {lost['role']}'s: send fewer"
+            raise RequestError("messages", f"{problem}, or pass --chat-template")
         if documents and text == self._laid_out(turns, tools, variables):
             problem = "this model's template has no place for them: put them in a message"
             raise RequestError("documents", problem)
@@ -118,6 +123,23 @@ class JinjaTemplate:
         """Whether a lone message of that role is lost without an error."""
         shown = self._shows(role)
         return _PROBE not in shown if shown is not None else "messages" not in self.variables
+
+    @cached_property
+    def conversation_fault(self) -> str | None:
+        """Why it cannot lay out an ordinary conversation, if it cannot."""
+        roles = ["user", *["assistant", "user"] * _NUM_PROBE_ROUNDS]
+        turns: list[Turn] = [{"role": role, "content": ["?"]} for role in roles]
+        try:
+            lost = self._first_lost(turns, (), {**self.defaults, "add_generation_prompt": True})
+        except RequestError as error:
+            return str(error)
+        return None if lost is None else f"it drops a message of the {lost['role']}'s"
+
+    @property
+    def shows_pairs(self) -> bool:
+        """Whether it lays out a query and a document, as a reranker's does."""
+        shown = self._shows("query", "document") or ""
+        return f"{_PROBE}0" in shown and f"{_PROBE}1" in shown
 
     def _checked_variables(self, name: str, variables: object) -> dict[str, Any]:
         variables = {} if variables is None else variables
@@ -140,10 +162,7 @@ class JinjaTemplate:
             turns = turns if self._reads_several_calls else history.one_call_a_turn(turns)
         else:
             turns = history.as_plain_turns(turns, layout)
-        # Some templates show the system prompt only if the user speaks last.
-        speakers = (turn["role"] for turn in turns[::-1] if turn["role"] not in INSTRUCTORS)
-        ending = {"assistant": ["assistant"], "tool": ["call", "tool"]}.get(next(speakers, ""), [])
-        has_system = f"{_PROBE}0" in (self._shows("system", "user", *ending) or "")
+        has_system = self._has_place_for_system(turns)
         if tools and not (has_format and self._reads_tools):
             role = "system" if has_system else "user"
             turns, tools = history.with_description(turns, tools, layout, role), ()
@@ -151,6 +170,27 @@ class JinjaTemplate:
             turns = arranging.with_instructions_folded(turns, self._keeps, has_system)
             turns = arranging.with_runs_merged(turns, self._keeps)
         return turns, tools
+
+    def _has_place_for_system(self, turns: list[Turn]) -> bool:
+        """Many templates show a system prompt only if the user speaks next, or last."""
+        speakers = [turn["role"] for turn in turns if turn["role"] not in INSTRUCTORS]
+        ending = {"assistant": ["assistant"], "tool": ["call", "tool"]}
+        roles = ["user", *ending.get(speakers[-1], [])] if "user" in speakers else []
+        shapes = [roles]
+        if speakers and speakers[0] != "user":  # an answer may be laid out by what follows it
+            shapes = [["assistant", *roles], ["assistant", "user"]]
+        texts = (self._shows("system", *shape) or "" for shape in shapes)
+        return all(f"{_PROBE}0" in text and f"{_PROBE}0{_PROBE}" not in text for text in texts)
+
+    def _first_lost(
+        self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> Turn | None:
+        """Raises RequestError if the template fails."""
+        marks = [secrets.token_hex(8) for _ in turns]
+        pairs = list(zip(turns, marks, strict=True))
+        marked = [turn | {"content": [*turn["content"], mark]} for turn, mark in pairs]
+        text = self._laid_out(marked, tools, variables)
+        return next((turn for turn, mark in pairs if text_of(turn) and mark not in text), None)
 
     def _laid_out(
         self, turns: list[Turn], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]

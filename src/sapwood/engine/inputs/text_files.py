@@ -63,6 +63,10 @@ def _chat_template(
         template = JinjaTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
         if all(map(template.drops, _ASKING_ROLES)):
             raise ValueError("it never writes the content of `messages`")
+        # A checkpoint's own may be for one turn, and refuses the requests that it would cut.
+        is_for_scoring = template.drops("user") and template.shows_pairs
+        if given and not is_for_scoring and template.conversation_fault:
+            raise ValueError(template.conversation_fault)
         if unread := defaults.keys() - template.variables:
             raise StartupError(f"{_DEFAULTS_FLAG}: the template never reads {min(unread)}; drop it")
         return template
