@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from sapwood.models.config import read_config
+from sapwood.models.generation import read_token_bias
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import Sampling
 from sapwood.protocol.settings import Settings
@@ -42,3 +43,19 @@ def test_other_ways_to_choose_tokens_are_refused(tmp_path, fields):
     with pytest.raises(StartupError, match=f"{min(fields)}.*--sampling-defaults openai"):
         read_config(Settings(tmp_path))
     read_config(Settings(tmp_path, sampling_defaults="openai"))
+
+
+@pytest.mark.parametrize(
+    ("harmless", "harmful"),
+    [
+        ({"min_length": 1}, {"min_length": 30}),
+        ({"min_length": -1, "min_new_tokens": 4, "forced_eos_token_id": 2}, {"num_beams": 2}),
+        ({"typical_p": 0.9, "do_sample": False}, {"do_sample": True}),
+        ({"eta_cutoff": 0.1}, {"do_sample": True}),
+        ({"penalty_alpha": 0.6, "do_sample": True}, {"do_sample": False}),
+    ],
+)
+def test_a_value_that_chooses_no_token_does_not_stop_the_start(harmless, harmful):
+    assert read_token_bias(harmless, [2], 100) == {}
+    with pytest.raises(StartupError):
+        read_token_bias(harmless | harmful, [2], 100)

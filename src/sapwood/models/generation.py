@@ -11,29 +11,28 @@ from sapwood.protocol.errors import StartupError
 FILE = "generation_config.json"
 
 # Keys by which transformers would choose other tokens, and the value of each that changes nothing.
+# `forced_eos_token_id` is not among them: it only marks a reply that its limit cuts short.
 _UNBUILT: dict[str, object] = {
     "begin_suppress_tokens": [],
     "forced_decoder_ids": [],
     "force_words_ids": [],
     "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
-    "min_new_tokens": 0,
-    "min_length": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0,
     "guidance_scale": 1,
     "dola_layers": None,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "top_h": None,
     "token_healing": False,
     "watermarking_config": None,
 }
+# Numbers that do so only strictly between these bounds. A length counts the prompt, never empty.
+_UNBUILT_BETWEEN = {
+    "min_length": (1, math.inf),
+    "num_beams": (1, math.inf),
+    "no_repeat_ngram_size": (0, math.inf),
+    "encoder_no_repeat_ngram_size": (0, math.inf),
+}
+_IF_SAMPLING = dict.fromkeys(("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"), (0, 1))
+_IF_GREEDY = {"penalty_alpha": (0, math.inf)}
 
 
 class _Biases(Struct):
@@ -46,6 +45,10 @@ def read_token_bias(raw: dict[str, Any], eos_ids: list[int], vocab_size: int) ->
     """What is added to those tokens' logits. Whatever else would choose tokens is refused."""
     for key, neutral in _UNBUILT.items():
         if raw.get(key) not in (None, neutral):
+            raise _unsupported(key)
+    ranges = _UNBUILT_BETWEEN | (_IF_SAMPLING if raw.get("do_sample") else _IF_GREEDY)
+    for key, (low, high) in ranges.items():
+        if isinstance(value := raw.get(key), int | float) and low < value < high:
             raise _unsupported(key)
     stated = convert(raw, _Biases, FILE)
     # transformers never takes the end of a reply for a bad word.
