@@ -19,7 +19,7 @@ def sql(folder, statement):
 
 def all_bytes(folder):
     """By another process, since closing a file here would drop SQLite's locks on it."""
-    paths = [path for path in folder.rglob("*") if path.is_file()]
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != "reserve"]
     return subprocess.run(["cat", *paths], check=True, capture_output=True).stdout
 
 

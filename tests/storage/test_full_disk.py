@@ -8,7 +8,7 @@ from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.storage.errors import DiskFullError
 from sapwood.storage.store import Store, check_folder
 from tests.storage.disks import filled, small_disk
-from tests.storage.storing import ME, add_turn, begun_batch, read
+from tests.storage.storing import ME, add_turn, all_bytes, begun_batch, read
 
 
 @pytest.fixture
@@ -65,3 +65,19 @@ def test_a_batch_fails_at_once_and_gets_its_files_later(disk, store):
     finished = store.batches.finish(batch.id)
     assert (finished.status, finished.errors) == ("failed", failed.errors)
     assert read(store, finished.output_file_id) == b"1\n"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("num_words", [1, 50_000])
+def test_responses_can_be_deleted_on_a_disk_that_is_full(tmp_path, restarts, num_words):
+    with small_disk(tmp_path, 16) as disk, closing(Store(disk / "store", 1 << 30)) as store:
+        ids = {word: add_turn(store, None, word * num_words)[0] for word in ("<ash>", "<oak>")}
+        for _ in range(40):
+            kept, _ = add_turn(store, None, "<elm>" * 200)
+        for word, response_id in ids.items():
+            if restarts:
+                store.close()
+            with filled(disk):
+                store.responses.delete(ME, response_id)
+                assert word.encode() not in all_bytes(disk / "store")
+        assert store.responses.get(ME, kept)

@@ -208,7 +208,7 @@ def test_a_tenant_fills_its_own_share_and_nothing_is_dropped(open_store):
     with pytest.raises(FullError):
         store.files.add("ash", [bytes(40_000)], "a", "batch")
     assert add_turn(store, None, "x" * 1000, OAK) and begun_batch(store, caller=OAK)
-    assert len([store.responses.get(ASH, each) for each in kept]) == 2
+    assert len([store.responses.get(ASH, each) for each in kept]) == 3
 
 
 def test_things_expire(open_store, folder, monkeypatch):
@@ -274,3 +274,10 @@ def test_a_good_folder_is_checked_without_a_trace(tmp_path):
     for name in ("new", "old"):
         check_folder(tmp_path / name)
     assert (all_bytes(tmp_path), sorted(tmp_path.rglob("*"))) == before
+
+
+def test_a_tenant_is_judged_by_its_own_share_and_by_what_it_stored(open_store, folder):
+    add_turn(open_store(), None, "x" * 50_000, ASH)
+    store = open_store(80_000, ["ash", "oak"])
+    assert add_turn(store, None, "x", OAK)
+    assert sql(folder, "SELECT num_bytes FROM usage WHERE tenant = 'oak'")[0][0] < 1024

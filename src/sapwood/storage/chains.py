@@ -7,12 +7,14 @@ import msgspec
 from sapwood.protocol.json import Json
 from sapwood.storage.rows import Row, padded, update
 
-_TURNS = """
+_OF_CHAIN = """
 WITH RECURSIVE chain (id, depth) AS (
     VALUES (?, 0)
     UNION ALL SELECT previous_id, depth + 1 FROM responses JOIN chain USING (id)
-) SELECT items FROM chain JOIN responses USING (id) ORDER BY depth DESC
+) SELECT {} FROM chain JOIN responses USING (id) ORDER BY depth DESC
 """
+_TURNS = _OF_CHAIN.format("items")
+_SIZES = _OF_CHAIN.format("num_bytes + length(lead) + length(tail)")
 
 decode_items = msgspec.json.Decoder(list[Json]).decode
 
@@ -21,6 +23,11 @@ def conversation(connection: Connection, response_id: str) -> list[Json]:
     """From the first input to this response's output."""
     turns = connection.execute(_TURNS, [response_id])
     return [item for (items,) in turns for item in decode_items(items)]
+
+
+def erasable_bytes(connection: Connection, response_id: str) -> int:
+    """The most that removing this response can erase."""
+    return sum(size for (size,) in connection.execute(_SIZES, [response_id]))
 
 
 def turn(

@@ -85,25 +85,22 @@ class Files:
                 raise NotFoundError("file", file_id) from None
 
     def delete(self, caller: Caller, file_id: str) -> None:
-        with self._folder.transaction() as connection:
+        def expire(connection: Connection) -> None:
             self.find(connection, caller, file_id)
             connection.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
             self._erase_expired(connection)
-        self._folder.scrub()
+
+        self._folder.erase(expire)
 
     def purge(self) -> None:
-        with self._folder.transaction() as connection:
-            has_erased = self._erase_expired(connection)
-        if has_erased:
-            self._folder.scrub()
+        self._folder.erase(self._erase_expired)
 
-    def _erase_expired(self, connection: Connection) -> bool:
+    def _erase_expired(self, connection: Connection) -> None:
         """The contents go first, which on a full disk makes room for the commit."""
         gone = connection.execute(_UNNEEDED, [now()]).fetchall()
         for (file_id,) in gone:
             (self._folder.files / file_id).unlink(missing_ok=True)
         connection.executemany("DELETE FROM files WHERE id = ?", gone)
-        return bool(gone)
 
     # The rest lets a batch make files a part of its own transactions.
 

@@ -2,6 +2,7 @@
 
 store.sqlite3     all but the contents of files
 files/<file id>
+reserve           space that is given up to delete on a full disk
 servers/<owner>   locked by a server for its life, so that even a SIGKILL shows at once
 incoming/<owner>  what that server is still writing
 """
@@ -14,19 +15,24 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.storage import disk, upgrade
-from sapwood.storage.errors import DisabledError, StorageError
+from sapwood.storage.errors import DisabledError, DiskFullError, StorageError
+from sapwood.storage.reserve import Reserve
 from sapwood.storage.schema import APPLICATION_ID, FORMAT_VERSION, SCHEMA
 
 _BUSY_TIMEOUT_S = 60
 _RETRY_S = 0.01
+_LOG_PAGES = 1100  # SQLite lets its log reach 1,000, and all may be new to the database
 _ID = re.compile(r"[a-z]+[-_][0-9a-f]{40}")
+
+T = TypeVar("T")
 
 
 def new_id(prefix: str) -> str:
@@ -57,6 +63,7 @@ class Folder:
         self._is_scrub_due = False
         self._database = path / "store.sqlite3"
         self._servers = path / "servers"
+        self._reserve = Reserve(path / "reserve")
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._cleanup = ExitStack()
@@ -75,6 +82,27 @@ class Folder:
                 connection.execute("BEGIN IMMEDIATE")
                 _check_format(connection)  # a newer server may have upgraded it meanwhile
                 yield connection
+
+    def erase(self, delete: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs a transaction that deletes, and scrubs. It works on a full disk too."""
+
+        def commit() -> T:
+            with self.transaction() as connection:
+                num_changes = connection.total_changes
+                result = delete(connection)
+                self._is_scrub_due |= connection.total_changes > num_changes
+                return result
+
+        with self._lock, ExitStack() as room:
+            result = self._with_room(room, commit)
+            self._with_room(room, lambda: self.scrub(only_if_due=True))
+            return result
+
+    def reserve(self, connection: sqlite3.Connection, num_bytes: int) -> None:
+        """Sets aside the space that it takes to erase that much at once."""
+        (page_bytes,) = connection.execute("PRAGMA page_size").fetchone()
+        # The log gets the zeroed pages, and those that are moved into their place.
+        self._reserve.grow_to(_LOG_PAGES * page_bytes + 3 * num_bytes)
 
     def scrub(self, *, only_if_due: bool = False) -> None:
         """Empties the log, which still has what was deleted. If that fails, it stays due."""
@@ -141,6 +169,13 @@ class Folder:
         connection.executescript(SCHEMA)
         return connection
 
+    def _with_room(self, room: ExitStack, step: Callable[[], T]) -> T:
+        try:
+            return step()
+        except DiskFullError:
+            room.enter_context(self._reserve.given_up())
+            return step()
+
     def _open(self) -> sqlite3.Connection:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as cleanup, descriptor_of(self._path) as descriptor:
@@ -164,8 +199,10 @@ class Folder:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 self._sweep(connection)
-                if _check_format(connection) < FORMAT_VERSION:
+                if is_old := _check_format(connection) < FORMAT_VERSION:
                     self._upgrade(connection)
+            query = "SELECT coalesce(max(num_bytes), 0) FROM responses"
+            self.reserve(connection, connection.execute(query).fetchone()[0] if is_old else 0)
             self._cleanup = cleanup.pop_all()
         self._is_scrub_due = True  # a server may have been killed between a deletion and its scrub
         return connection

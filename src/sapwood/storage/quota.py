@@ -6,7 +6,7 @@ from sqlite3 import Connection
 from sapwood.storage.errors import FullError
 from sapwood.storage.schema import ROW_BYTES
 
-_USED = """SELECT total(num_bytes), total(num_bytes * (tenant = ?)) FROM usage WHERE budget = ?"""
+_USED = """SELECT total(num_bytes) FROM usage WHERE tenant = ? AND budget = ?"""
 _WORDS = {
     "files": ("files and batches", "delete some files"),
     "responses": (
@@ -25,12 +25,10 @@ class Quota:
     num_tenants: int
 
     def check(self, connection: Connection, tenant: str, num_bytes: int) -> None:
-        uses = connection.execute(_USED, [tenant, self.budget]).fetchone()
-        limits = self.max_bytes, self.max_bytes // self.num_tenants
-        for used, limit in zip(uses, limits, strict=True):
-            if used + num_bytes + ROW_BYTES > limit:
-                what, advice = _WORDS[self.budget]
-                raise FullError(
-                    f"{what} would pass their limit of {limit} bytes: "
-                    f"{advice}, or raise --max-storage-gb"
-                )
+        (used,) = connection.execute(_USED, [tenant, self.budget]).fetchone()
+        if used + num_bytes + ROW_BYTES > (limit := self.max_bytes // self.num_tenants):
+            what, advice = _WORDS[self.budget]
+            raise FullError(
+                f"{what} would pass their limit of {limit} bytes: "
+                f"{advice}, or raise --max-storage-gb"
+            )

@@ -16,6 +16,7 @@ from sapwood.storage.schema import SEEN
 
 _INTERRUPTED = {"code": "server_error", "message": "the server stopped before it had finished"}
 _EXPIRIES_PER_TRANSACTION = 256
+_EXPIRED_BYTES_PER_TRANSACTION = 256 << 10
 
 
 class Responses:
@@ -54,11 +55,13 @@ class Responses:
                 "owner": self._folder.owner if response["status"] == "in_progress" else None,
             }
             insert(connection, "responses", row)
+            self._folder.reserve(connection, chains.erasable_bytes(connection, response["id"]))
 
     def finish(self, response: Json, events: bytes | None) -> None:
         """Does nothing if the response has been cancelled or deleted meanwhile."""
         with self._folder.transaction() as connection:
             _end(connection, response, events)
+            self._folder.reserve(connection, chains.erasable_bytes(connection, response["id"]))
 
     def hold(self, response: Json, events: bytes | None) -> None:
         """For when `finish` has failed. The end is served from memory until `purge` writes it."""
@@ -95,23 +98,16 @@ class Responses:
         return response
 
     def delete(self, caller: Caller, response_id: str) -> None:
-        with self._folder.transaction() as connection:
+        def remove(connection: Connection) -> None:
             self._columns(connection, caller, "id", response_id)
             chains.remove(connection, response_id)
-        self._folder.scrub()
+
+        self._folder.erase(remove)
 
     def purge(self) -> None:
         """Erases expired responses, and writes the ends that are held."""
-        query = "SELECT id FROM responses WHERE NOT is_deleted AND created_at <= ? LIMIT ?"
-        while self._lifetime_s:
-            with self._folder.transaction() as connection:
-                values = [self._expired_at(), _EXPIRIES_PER_TRANSACTION]
-                expired = connection.execute(query, values).fetchall()
-                for (response_id,) in expired:
-                    chains.remove(connection, response_id)
-            if not expired:
-                break
-            self._folder.scrub()
+        while self._lifetime_s and self._folder.erase(self._remove_expired):
+            pass
         for response_id, end in self._held.copy().items():
             self.finish(*end)
             self._held.pop(response_id, None)
@@ -120,6 +116,19 @@ class Responses:
         query = "SELECT 1 FROM responses WHERE id = ? AND owner IS NOT NULL"
         with self._folder.transaction() as connection:
             return {each for each in response_ids if connection.execute(query, [each]).fetchone()}
+
+    def _remove_expired(self, connection: Connection) -> bool:
+        """Some of them: no more than the reserve has room for. Returns whether there were any."""
+        query = "SELECT id FROM responses WHERE NOT is_deleted AND created_at <= ? LIMIT ?"
+        values = [self._expired_at(), _EXPIRIES_PER_TRANSACTION]
+        num_bytes = 0
+        for (response_id,) in (expired := connection.execute(query, values).fetchall()):
+            size = chains.erasable_bytes(connection, response_id)
+            if num_bytes and num_bytes + size > _EXPIRED_BYTES_PER_TRANSACTION:
+                break
+            num_bytes += size
+            chains.remove(connection, response_id)
+        return bool(expired)
 
     def _find(self, connection: Connection, caller: Caller, response_id: str) -> Json:
         """Writes nothing, so that it works on a full disk."""

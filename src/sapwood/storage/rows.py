@@ -18,12 +18,12 @@ Row = dict[str, Any]
 
 
 def padded(connection: Connection, **texts: bytes | None) -> Row:
-    """Takes all of a row's columns of text, and adds `lead`, `tail` and `num_bytes`."""
+    """Takes all of a row's columns of text, and adds `lead`, `tail` and the text's `num_bytes`."""
     (page_bytes,) = connection.execute("PRAGMA page_size").fetchone()
     num_bytes = sum(map(len, filter(None, texts.values())))
     lead = bytes(page_bytes // 8)  # no less than the least that stays in the row's own page
     tail = bytes(-num_bytes % (page_bytes - 4))
-    return {**texts, "lead": lead, "tail": tail, "num_bytes": len(lead) + num_bytes + len(tail)}
+    return {**texts, "lead": lead, "tail": tail, "num_bytes": num_bytes}
 
 
 def insert(connection: Connection, table: str, row: Mapping[str, Any]) -> None:
