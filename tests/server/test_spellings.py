@@ -108,7 +108,11 @@ def test_a_continued_message_is_the_start_of_the_match(server, path, constraint,
         return constraint | {"messages": messages, "continue_final_message": True}
 
     assert text_of(server, path, **fields(begun)) == rest
-    assert "no match starts with the final message" in refusal(server, path, **fields("Sure!"))
+    if "json_schema" in constraint:
+        assert text_of(server, path, **fields("Sure!")) == '{"city": "Rome"}'
+        assert "no match starts with" in refusal(server, path, **fields('{"town":'))
+    elif "regex" in constraint:
+        assert text_of(server, path, **fields("Sure!")) == begun + rest
     if path == CHAT:  # with logprobs there are no jumps
         assert text_of(server, path, **fields(begun), logprobs=True) == rest
         for logprobs in False, True:

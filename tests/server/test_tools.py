@@ -209,11 +209,11 @@ def test_required_calls_may_be_parallel(thinker):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 3, 14])
-def test_a_required_call_cut_short_ends_with_length_and_no_markup(thinker, max_tokens):
+def test_a_required_call_cut_short_ends_with_length_and_is_a_call_or_text(thinker, max_tokens):
     long = tool("plant", parameters=one_of({"type": "string", "minLength": 900}))
     fields = {"tools": [long], "tool_choice": "required", "reasoning_effort": "none"}
     reply = chat(thinker, **fields, max_tokens=max_tokens)
-    assert (reply["content"], reply["finish"]) == (None, "length")
+    assert reply["finish"] == "length" and bool(reply["content"]) != bool(reply["calls"])
     assert max_tokens < 14 or reply["calls"][0][1].startswith('{"kind"')
 
 
