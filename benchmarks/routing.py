@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 import sapwood
 from sapwood.engine.replicas.dispatch import keys_of
-from sapwood.engine.replicas.routing import Router
+from sapwood.engine.replicas.routing import ReplicaRouter
 from sapwood.protocol.request import Request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
@@ -117,7 +117,7 @@ class Simulation:
             RadixCache(size * POOL_TOKENS // PAGE_SIZE, PAGE_SIZE) for _ in range(num_replicas)
         ]
         self.schedulers = [Scheduler(cache, policy) for cache in caches]
-        self.router: Router[int] = Router(method, size * POOL_TOKENS)
+        self.router: ReplicaRouter[int] = ReplicaRouter(method, size * POOL_TOKENS)
         self.loads = dict.fromkeys(range(num_replicas), 0)
         self.tally = Tally()
         self._token_s = TOKEN_S / size
@@ -169,7 +169,7 @@ class Simulation:
         self._start_step(index)
 
 
-def route(router: Router[int], loads: dict[int, int], request: Request) -> int:
+def route(router: ReplicaRouter[int], loads: dict[int, int], request: Request) -> int:
     keys = keys_of(request) if router.reads_prompts else []
     index = router.choose(loads, keys)
     router.record(index, keys)
@@ -178,7 +178,7 @@ def route(router: Router[int], loads: dict[int, int], request: Request) -> int:
 
 def cost_s(num_replicas: int, num_tokens: int, seed: int) -> float:
     """The mean time on a core, with full tables. Every other prompt repeats a recent one."""
-    rng, router = random.Random(seed), Router[int]("cache_aware", POOL_TOKENS)
+    rng, router = random.Random(seed), ReplicaRouter[int]("cache_aware", POOL_TOKENS)
     num_warm, recent, total_s = num_replicas * POOL_TOKENS // num_tokens * 2, [], 0.0
     for count in range(num_warm + 2000):
         is_new = count % 2 == 0

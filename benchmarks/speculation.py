@@ -18,6 +18,7 @@ import time
 
 import sapwood
 from sapwood.engine.api.chat import chat_prompt
+from sapwood.text.messages import checked_turns
 
 PROSE = (
     "A coppice is a wood whose trees are cut to the ground every few years. Hazel, ash and sweet "
@@ -56,7 +57,10 @@ def run(engine, calls):
     """Seconds for each output token, tokens for each step, and the replies' ids."""
     asked = [
         (
-            [chat_prompt(engine._core, [{"role": "user", "content": q}]).token_ids for q in qs],
+            [
+                chat_prompt(engine._core, checked_turns([{"role": "user", "content": q}])).token_ids
+                for q in qs
+            ],
             [params | {"sampling_seed": seed} for seed in range(len(qs))],
         )
         for qs, params in calls

@@ -18,6 +18,7 @@ import time
 
 import sapwood
 from sapwood.engine.api.chat import chat_prompt
+from sapwood.text.messages import checked_turns
 
 PEOPLE = [
     "Mara Lindqvist, 34, is a forester who lives in Uppsala, Sweden. She is married.",
@@ -51,7 +52,7 @@ def jumps(settings, num_rounds):
     with engine() as jumping, engine(disable_regex_jump_forward=True) as plain:
         times_s, num_steps, outputs = {jumping: [], plain: []}, {}, {}
         asked = [[{"role": "user", "content": f"Extract as JSON: {each}"}] for each in PEOPLE]
-        prompts = [chat_prompt(plain._core, each).token_ids for each in asked]
+        prompts = [chat_prompt(plain._core, checked_turns(each)).token_ids for each in asked]
         params = {"json_schema": SCHEMA, "temperature": 0, "max_new_tokens": 256}
         for each in [jumping, plain] * (num_rounds + 1):
             each.flush_cache()

@@ -5,8 +5,6 @@ from pathlib import Path
 import sapwood
 
 ROOT = Path(sapwood.__file__).parent
-PENDING = {"Access", "Adapters", "Batch", "Call", "Constraint", "Output", "Prompt", "Replica"}
-PENDING |= {"Reply", "Server", "Text"}
 
 
 def test_a_class_name_means_one_thing():
@@ -17,4 +15,4 @@ def test_a_class_name_means_one_thing():
                 files[node.name.lstrip("_")].append(str(file.relative_to(ROOT)))
     assert "Engine" in files
     clashes = {name: found for name, found in files.items() if len(found) > 1}
-    assert {name: clashes[name] for name in clashes.keys() - PENDING} == {}
+    assert clashes == {}

@@ -23,7 +23,7 @@ import torch
 
 from sapwood.models.config import read_config
 from sapwood.models.sizes import weight_bytes
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 CONTEXTS = [800, 8000]
 OUTPUT_TOKENS = 64
@@ -78,10 +78,12 @@ class Server:
 
 
 def report_memory(server: Server, model: str) -> None:
-    info, config = server.call("/get_server_info"), read_config(Settings(model))
+    info, config = server.call("/get_server_info"), read_config(ModelSettings(model))
     load = info["internal_states"][0]
     dtype = getattr(torch, info["dtype"])
-    settings = Settings(model, **{key: info[key] for key in ("quantization", "torchao_config")})
+    settings = ModelSettings(
+        model, **{key: info[key] for key in ("quantization", "torchao_config")}
+    )
     weights_mb = weight_bytes(config, settings, dtype) / MB
     token_bytes = config.kv_values_per_token * dtype.itemsize
     kv_mb = (load["used_tokens"] + load["cached_tokens"]) * token_bytes / MB

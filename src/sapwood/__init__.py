@@ -42,7 +42,7 @@ if TYPE_CHECKING:
         token_length_normalized,
         unconditional_likelihood_normalized,
     )
-    from sapwood.protocol.settings import Settings as ServerArgs
+    from sapwood.protocol.settings import ServerArgs
 
 __all__ = [
     "Anthropic",

@@ -14,7 +14,7 @@ from sapwood.models.adapters.config import WEIGHTS
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import adapted_model, make_adapter
 from tests.adapters.test_worker import (
     PROMPT,
@@ -67,7 +67,7 @@ def test_other_families(tmp_path, variant):
 def test_the_triton_kernels_serve_them_too(made):
     from tests.kernels.harness import DEVICE, launcher
 
-    heads = read_config(Settings(made[0])).heads
+    heads = read_config(ModelSettings(made[0])).heads
     backend = triton_backend(launcher(), heads, DEVICE, torch.float32)
     check_one_batch(*made, PROMPT[:9], backend=backend)
 
@@ -110,7 +110,7 @@ def test_experts_have_slots_only_if_an_adapter_or_the_flag_asks(made, tmp_path):
 
 def test_sizing_knows_what_the_slots_hold(made):
     base, adapters = made
-    settings = Settings(base, lora_paths=adapters)
+    settings = ModelSettings(base, lora_paths=adapters)
     held = sum(
         (each.adapters.down if each.entry_downs is None else each.entry_downs).numel()
         + each.adapters.up.numel()

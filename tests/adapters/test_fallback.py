@@ -9,7 +9,7 @@ from sapwood.models.adapters.config import WEIGHTS
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import adapted_model, make_adapter
 from tests.adapters.test_experts import CONFIGS, adapter_by_expert
 from tests.adapters.test_worker import PROMPT, changed, check_one_batch, long, start
@@ -65,7 +65,7 @@ def test_every_layer_the_embeddings_and_the_head(tmp_path, model_type):
 
 def test_routers_experts_and_latent_attention(mixture):
     worker = check_one_batch(*mixture, **FALLBACK)
-    settings = Settings(mixture[0], lora_paths=mixture[1], **FALLBACK)
+    settings = ModelSettings(mixture[0], lora_paths=mixture[1], **FALLBACK)
     held = sum(
         (each.adapters.down if each.entry_downs is None else each.entry_downs).numel()
         + each.adapters.up.numel()

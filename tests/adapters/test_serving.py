@@ -11,7 +11,7 @@ import torch
 
 import sapwood as sgl
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 from sapwood.server.admin.folders import permitted_path
 from tests.adapters.making import EVERYTHING, adapted_model, make_adapter, speaking_checkpoint
 from tests.checkpoints import tiny_checkpoint
@@ -85,7 +85,7 @@ def test_a_models_name_picks_an_adapter_on_every_route(server, base):
         reply = server.openai.chat.completions.create(
             model=model, messages=HELLO, max_tokens=8, temperature=0, extra_body=extra
         )
-        assert reply.model == model
+        assert reply.model == ("ash" if extra or model.endswith("ash") else "grove")
         return reply.choices[0].message.content
 
     expected = chat("grove", lora_path="ash")
@@ -165,10 +165,10 @@ def test_loading_is_for_administrators_and_within_limits(server, base, shelf):
     for body, problem in [
         ({"lora_name": "ash"}, "unload it first"),
         ({"lora_name": "grove"}, "own name"),
-        ({"lora_name": ""}, "lora_name: is empty"),
+        ({"lora_name": ""}, "lora_name: must be a string of at least 1"),
         ({"pinned": True}, "one slot must be left"),
         ({"lora_path": "empty"}, "no adapter_config.json"),
-        ({"lora_path": None}, "lora_path: must be a string"),
+        ({"lora_path": None}, "lora_path: is required"),
         *(({"lora_path": path}, "--load-dirs") for path in (str(base), "..", "link", "a\0")),
     ]:
         reply = manage(server, "load", **{"lora_name": "new", "lora_path": "oak"} | body)
@@ -182,9 +182,9 @@ def test_loading_is_for_administrators_and_within_limits(server, base, shelf):
 
 def test_a_server_that_others_reach_loads_nothing_unless_told_who_may_or_from_where():
     for settings in {}, {"host": "0.0.0.0", "admin_api_key": "k"}:
-        assert permitted_path(Settings("m", **settings), "lora_path", "/a") == "/a"
+        assert permitted_path(ServerSettings(**settings), "lora_path", "/a") == "/a"
     with pytest.raises(RequestError, match="--load-dirs or --admin-api-key"):
-        permitted_path(Settings("m", host="0.0.0.0", api_key="k"), "lora_path", "/a")
+        permitted_path(ServerSettings(host="0.0.0.0", api_key="k"), "lora_path", "/a")
 
 
 @pytest.mark.long

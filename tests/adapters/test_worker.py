@@ -20,7 +20,7 @@ from sapwood.models.shard import Shard
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.serve import rank_calls
 from tests.adapters.making import EVERYTHING, PROJECTIONS, adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
@@ -112,7 +112,9 @@ def test_nothing_of_an_adapter_stays_in_a_slot_that_a_smaller_one_takes(base, ad
 def test_the_triton_kernels_serve_them_too(base, adapters):
     from tests.kernels.harness import DEVICE, launcher
 
-    backend = triton_backend(launcher(), read_config(Settings(base)).heads, DEVICE, torch.float32)
+    backend = triton_backend(
+        launcher(), read_config(ModelSettings(base)).heads, DEVICE, torch.float32
+    )
     check_one_batch(base, adapters, PROMPT[:9], backend=backend, max_loras_per_batch=2)
 
 
@@ -282,7 +284,7 @@ def test_every_way_in_which_peft_chooses_modules_is_taken(base, tmp_path, config
 @pytest.mark.parametrize("scheme", [None, "int4wo-32", "fp8wo"])
 def test_a_saved_head_is_compared_with_the_rows_that_each_rank_holds(tmp_path, scheme, tied):
     folder = tiny_checkpoint(tmp_path, tie_word_embeddings=tied)
-    settings = Settings(folder, torchao_config=scheme)
+    settings = ModelSettings(folder, torchao_config=scheme)
     head = stored(folder)["model.embed_tokens.weight" if tied else "lm_head.weight"]
     trained = torch.cat([head[:-1], head[:1]])
     for rank in range(2):
@@ -300,7 +302,7 @@ def test_a_saved_embedding_is_compared_with_the_latest_weights(base, adapters, t
     store(second, {name: -x for name, x in stored(base).items()})
     later = make_adapter(tmp_path / "later", second, target_modules=EVERYTHING)
     runner = make_worker(first, enable_lora=True, **settings).runner
-    calls = rank_calls(runner, Settings(first, **settings))
+    calls = rank_calls(runner, ModelSettings(first, **settings))
     earlier = Adapter(1, adapters[0], runner.adapters.load(1, adapters[0]))
     calls["stage_checkpoint"](str(second), "auto")
     calls["apply_weights"]()

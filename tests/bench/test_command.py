@@ -16,7 +16,7 @@ from sapwood.bench.workloads import build
 from sapwood.cli.main import main
 from sapwood.models.config import read_config
 from sapwood.protocol.messages import Profile
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerArgs
 from tests.checkpoints import tiny_checkpoint
 
 CEILINGS = Ceilings("a device", 1e10, 1e11)
@@ -25,7 +25,7 @@ CEILINGS = Ceilings("a device", 1e10, 1e11)
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder = tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
-    return Settings(folder, skip_tokenizer_init=True, device="cpu", max_total_tokens=1024)
+    return ServerArgs(folder, skip_tokenizer_init=True, device="cpu", max_total_tokens=1024)
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,16 @@ from sapwood.bench.ceilings import Ceilings
 from sapwood.bench.roofline import roofline_s
 from sapwood.bench.workloads import DEFAULT_NAMES, NAMES, Shared, Workload, build
 from sapwood.models.config import read_config
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 H100 = Ceilings("H100", 3.2e12, 709e12)
 
 
 @pytest.fixture
 def shape(pytestconfig):
-    return lambda name: read_config(Settings(pytestconfig.rootpath / "benchmarks/shapes" / name))
+    return lambda name: read_config(
+        ModelSettings(pytestconfig.rootpath / "benchmarks/shapes" / name)
+    )
 
 
 @pytest.mark.parametrize(

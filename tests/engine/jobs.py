@@ -2,13 +2,15 @@
 
 import msgspec
 
-from sapwood.engine.adapters import Adapters
+from sapwood.engine.adapters import AdapterRegistry
+from sapwood.engine.api.bodies import GenerateBody, bare_names
 from sapwood.engine.inputs.checks import Checker
-from sapwood.engine.inputs.job import NATIVE
+from sapwood.engine.inputs.generate_input import inputs_of
 from sapwood.engine.inputs.reading import PromptReader
 from sapwood.engine.inputs.sessions import Sessions
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.schema import from_python
+from sapwood.protocol.settings import ModelSettings
 from tests.text import samples
 
 TOKENIZER = samples.wrapped(samples.byte_level())
@@ -34,11 +36,18 @@ _INFO = WorkerInfo(
 )
 
 
-def job_of(body, dialect=NATIVE, *, tokenizer=TOKENIZER, info=None, tenant="", **settings):
+def asked_in(body, **options):
+    """The arguments of `Core.prepare` for the fields of /generate."""
+    with bare_names():
+        typed = from_python(body, GenerateBody)
+    inputs = inputs_of(typed, is_trusted=options.get("is_trusted", False))
+    return inputs, msgspec.structs.replace(typed.options(), **options)
+
+
+def job_of(body, options=None, *, tokenizer=TOKENIZER, info=None, tenant="", **settings):
     info = msgspec.structs.replace(_INFO, **info or {})
-    settings = Settings("model", **settings)
+    settings = ModelSettings("model", **settings)
     reader = PromptReader(settings, info, tokenizer, None)
-    adapters = Adapters(settings, supervisor=None)
-    return Checker(settings, info, tokenizer, reader, {tenant: Sessions()}, adapters).job(
-        body, dialect, tenant
-    )
+    adapters = AdapterRegistry(settings, supervisor=None)
+    checker = Checker(settings, info, tokenizer, reader, {tenant: Sessions()}, adapters.find)
+    return checker.job(*asked_in(body, tenant=tenant, **options or {}))

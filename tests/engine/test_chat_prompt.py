@@ -6,6 +6,7 @@ import pytest
 
 from sapwood.engine.api.chat import chat_prompt
 from sapwood.text.chat import JinjaTemplate
+from sapwood.text.messages import checked_turns
 from tests.text import samples
 from tests.text.prompting import core_of
 
@@ -21,7 +22,7 @@ def prompt_of(content, source=SOURCE, placeholders=("image", "video"), **fields)
     """Its tokenizer adds BOS."""
     core = core_of(samples.byte_fallback(), JinjaTemplate(source, samples.CONFIG, **fields))
     core.media = SimpleNamespace(placeholders=placeholders, placeholder_ids=())
-    return chat_prompt(core, [{"role": "user", "content": content}])
+    return chat_prompt(core, checked_turns([{"role": "user", "content": content}]))
 
 
 @pytest.mark.parametrize("content", ["the oak", PARTS])

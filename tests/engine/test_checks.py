@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from sapwood.engine.inputs import checks, encoding
-from sapwood.engine.inputs.job import Dialect
 from sapwood.protocol.errors import RequestError
-from sapwood.protocol.request import LogprobOptions, Sampling
+from sapwood.protocol.request import LogprobOptions, Request, Sampling
 from tests.engine.jobs import TOKENIZER, VOCAB_SIZE, job_of
 from tests.text.samples import EOS
 
@@ -105,9 +104,8 @@ def test_any_value_in_any_field_is_refused_or_can_be_sent(monkeypatch):
             continue
         num_accepted += 1
         for each in job.prompts:
-            sent = each.params.sampling, each.logprobs, each.cache_salt, each.max_new_tokens
-            kinds = tuple[Sampling, LogprobOptions | None, str, int]
-            assert msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=kinds) == sent
+            sent = msgspec.msgpack.encode(each.request)
+            assert msgspec.msgpack.decode(sent, type=Request) == each.request
             assert 0 <= each.token_ids.min() <= each.token_ids.max() < VOCAB_SIZE
     assert num_accepted > 500
 
@@ -118,7 +116,7 @@ def test_null_and_empty_mean_the_default():
     body = dict.fromkeys(BAD_FIELDS) | {"input_ids": [5], "sampling_params": params}
     body |= {"image_data": [], "lora_path": [None], "return_hidden_states": False, "novel": 1}
     body["priority"] = 0
-    assert job_of(body).prompts[0].params == job_of({"input_ids": [5]}).prompts[0].params
+    assert job_of(body).prompts[0].request == job_of({"input_ids": [5]}).prompts[0].request
 
 
 @pytest.mark.parametrize(
@@ -132,13 +130,13 @@ def test_null_and_empty_mean_the_default():
     ],
 )
 def test_extreme_values_reach_the_worker_within_its_range(params, sampling):
-    assert job_of({"text": "a", "sampling_params": params}).prompts[0].params.sampling == sampling
+    assert job_of({"text": "a", "sampling_params": params}).prompts[0].request.sampling == sampling
 
 
 def test_eos_ids_are_merged_and_ignored_together():
     params = [{"stop_token_ids": [7]}, {"stop_token_ids": [7], "ignore_eos": True}]
     prompts = job_of({"text": ["a", "b"], "sampling_params": params}).prompts
-    assert [prompt.params.stop_token_ids for prompt in prompts] == [{EOS, 9, 7}, set()]
+    assert [prompt.request.stop_token_ids for prompt in prompts] == [{EOS, 9, 7}, set()]
 
 
 def test_in_a_batch_scalars_are_shared_and_lists_are_per_item():
@@ -147,7 +145,7 @@ def test_in_a_batch_scalars_are_shared_and_lists_are_per_item():
     job = job_of(body)
     assert [job.rid_of(index) for index in range(4)] == ["r_0_0", "r_0_1", "r_1_0", "r_1_1"]
     expected = [LogprobOptions(0, 0, [3, 4]), LogprobOptions(None, 0, [3, 4])]
-    assert [prompt.logprobs for prompt in job.prompts] == expected
+    assert [prompt.request.logprobs for prompt in job.prompts] == expected
 
     assert refusal(body | {"rid": ["a"]}).problem == "has 1 values for 2 prompts"
     assert refusal(body | {"rid": ["a", "a"]}).field == "rid"
@@ -157,7 +155,7 @@ def test_in_a_batch_scalars_are_shared_and_lists_are_per_item():
 
 def test_a_request_must_fit_the_context_and_the_pool():
     body = {"input_ids": [5] * 150, "sampling_params": {"max_new_tokens": None}}
-    assert job_of(body).prompts[0].max_new_tokens == 50
+    assert job_of(body).prompts[0].request.max_new_tokens == 50
     assert "make 278, but the model's context holds 200" in str(refusal({"input_ids": [5] * 150}))
     small_pool = refusal(body, info={"max_request_tokens": 100, "max_total_tokens": 100})
     assert "150 tokens, but the KV cache (--max-total-tokens) holds 100" in str(small_pool)
@@ -168,13 +166,13 @@ def test_auto_truncate_keeps_the_start_of_the_prompt(length, kept, new):
     body = {"input_ids": [*range(length)], "sampling_params": {"min_new_tokens": 128}}
     (prompt,) = job_of(body, allow_auto_truncate=True).prompts
     assert prompt.token_ids.tolist() == [*range(kept)]
-    assert prompt.max_new_tokens == prompt.min_new_tokens == new
+    assert prompt.request.max_new_tokens == prompt.request.min_new_tokens == new
 
 
 def test_only_the_native_api_reads_an_empty_prompt():
     body = {"text": "", "sampling_params": {"max_new_tokens": 0}}
     assert len(job_of(body).prompts[0].token_ids) == 0
-    assert refusal(body, Dialect()).field == "text"
+    assert refusal(body, {"allows_empty_prompt": False}).field == "text"
 
 
 @pytest.mark.parametrize(
@@ -196,7 +194,7 @@ def test_totals_are_limited_unless_the_caller_is_trusted(body, field):
     body = body | {"return_logprob": True}
     info = {"max_request_tokens": 100_000}
     assert refusal(body, info=info).field == field
-    assert job_of(body, Dialect(is_trusted=True), info=info).prompts
+    assert job_of(body, {"is_trusted": True}, info=info).prompts
 
 
 @pytest.mark.parametrize("field", ["logit_bias", "stop_token_ids", "token_ids_logprob"])
@@ -208,7 +206,7 @@ def test_a_list_of_ids_counts_once_for_each_choice(field):
     holder = body if field == "token_ids_logprob" else params
     holder[field] = dict.fromkeys(ids, 1) if field == "logit_bias" else list(ids)
     assert refusal(body).field == field
-    assert job_of(body, Dialect(is_trusted=True)).num_choices == 16_384
+    assert job_of(body, {"is_trusted": True}).num_choices == 16_384
 
 
 @pytest.fixture
@@ -228,7 +226,8 @@ def tokenized(monkeypatch):
 def test_a_huge_text_is_refused_or_cut_without_being_read_whole(tokenized):
     text = "oak and ash " * 10_000
     error = refusal({"text": ["oak", text]})
-    assert "over 200 tokens" in str(error) and "holds 200" in str(error) and "item 1" in str(error)
+    assert "holds 200" in str(error) and "item 1" in str(error) and not tokenized
+    assert "over 5000 tokens" in str(refusal({"text": text}, info={"max_request_tokens": 5000}))
     (cut,) = job_of({"text": text}, allow_auto_truncate=True).prompts
     assert max(tokenized) <= len(text) // 3
     (whole,) = job_of({"text": text}, info={"max_request_tokens": 10**6}).prompts
@@ -245,6 +244,11 @@ def test_a_batch_is_tokenized_in_groups_and_only_up_to_its_first_fault(tokenized
     assert [prompt.token_ids.tolist() for prompt in prompts] == TOKENIZER.encode(texts)
 
 
+def test_a_batch_is_refused_for_its_longest_text_before_the_others_are_read(tokenized):
+    assert "item 1000 " in str(refusal({"text": ["oak"] * 1000 + ["森" * 300]}))
+    assert sum(tokenized) == 300
+
+
 def test_text_beyond_the_models_vocabulary_points_at_the_tokenizer():
     error = refusal({"text": "oak"}, info={"vocab_size": 10})
     assert error.field == "text" and "--tokenizer-path" in error.problem
@@ -259,4 +263,4 @@ def test_without_a_tokenizer_whatever_needs_text_is_refused():
 def test_salt_and_extra_key_cannot_be_traded_for_each_other():
     pairs = [(None, None), ("ab", None), ("a", "b"), (None, "ab")]
     jobs = [job_of({"text": "a", "cache_salt": salt, "extra_key": key}) for salt, key in pairs]
-    assert len({job.prompts[0].cache_salt for job in jobs}) == len(pairs)
+    assert len({job.prompts[0].request.cache_salt for job in jobs}) == len(pairs)

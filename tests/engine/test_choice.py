@@ -5,8 +5,7 @@ import random
 import pytest
 
 from sapwood.engine.outputs.choice import Choice
-from sapwood.engine.outputs.delta import Conclusion
-from sapwood.protocol.messages import Event, TokenLogprobs
+from sapwood.protocol.messages import ABORTED, Event, TokenLogprobs
 from tests.engine.jobs import TOKENIZER, job_of
 from tests.text.samples import BOS, EOS, random_chunks, random_text
 
@@ -17,7 +16,8 @@ def ids_of(text):
 
 def deltas_of(chunks, finish, params, *, stream=False, logprobs=False, takes=lambda: True):
     body = {"text": "the", "sampling_params": params, "stream": stream, "return_logprob": logprobs}
-    choice = Choice(job_of(body), 0, TOKENIZER)
+    job = job_of(body)
+    choice = Choice(job, 0, job.prompts[0].request, None, TOKENIZER)
     deltas = []
     for place, ids in enumerate(chunks, 1):
         scores = [TokenLogprobs(-each, [], [], []) for each in ids] if logprobs else None
@@ -36,7 +36,8 @@ def joined(deltas):
         "ids": [each for delta in deltas for each in delta.token_ids],
         "logprobs": [each.logprob for delta in deltas for each in delta.logprobs],
         "offsets": [each for delta in deltas for each in delta.text_offsets],
-        "finish": deltas[-1].finish,
+        "finish": (deltas[-1].finish, deltas[-1].matched),
+        "status_code": deltas[-1].status_code,
         "count": deltas[-1].completion_tokens,
     }
 
@@ -48,11 +49,11 @@ def expected_reply(ids, finish, params):
         text = TOKENIZER.decode(ids[:count], skip_special_tokens=skip)
         if found := [(text.find(stop), len(stop), stop) for stop in params["stop"] if stop in text]:
             start, length, stop = min(found)
-            return text[: start + length * keep], ids[:count], Conclusion("stop", stop)
+            return text[: start + length * keep], ids[:count], ("stop", stop)
     if finish == "length":
-        return text, ids, Conclusion("length")
+        return text, ids, ("length", None)
     text = TOKENIZER.decode(ids if keep else ids[:-1], skip_special_tokens=skip)
-    return text, ids, Conclusion("stop", ids[-1])
+    return text, ids, ("stop", ids[-1])
 
 
 def test_any_chunking_gives_the_same_reply():
@@ -97,14 +98,14 @@ def test_split_characters_arrive_whole():
 def test_no_part_of_a_stop_is_sent(params):
     chunks = [[each] for each in ids_of("red green blue, the oak")]
     reply = joined(deltas_of(chunks, "length", params, stream=True))
-    assert (reply["text"], reply["finish"]) == ("red gr", Conclusion("stop", "een bl"))
+    assert (reply["text"], reply["finish"]) == ("red gr", ("stop", "een bl"))
     assert reply["ids"] == ids_of("red green blue")
 
 
 def test_a_skipped_special_token_can_be_a_stop_string():
     ids = [*ids_of("red <"), BOS, *ids_of(" blue")]
     reply = joined(deltas_of([ids], "length", {"stop": "<s>"}))
-    assert (reply["text"], reply["finish"]) == ("red <", Conclusion("stop", "<s>"))
+    assert (reply["text"], reply["finish"]) == ("red <", ("stop", "<s>"))
 
 
 def test_offsets_point_at_each_tokens_first_character():
@@ -123,5 +124,5 @@ def test_the_interval_spares_the_first_and_last_tokens():
 )
 def test_an_early_end_keeps_the_output_so_far(finish, params, status_code):
     reply = joined(deltas_of([ids_of("red " + "a" * 80), []], finish, params))
-    assert (reply["finish"].reason, reply["finish"].status_code) == ("abort", status_code)
+    assert reply["finish"][0] in ABORTED and reply["status_code"] == status_code
     assert reply["text"].startswith("red aaa")

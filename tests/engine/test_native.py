@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from sapwood.engine.inputs import sessions
 from sapwood.protocol.errors import RequestError
+from tests.engine.jobs import asked_in
 from tests.text import samples
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
@@ -139,7 +140,7 @@ def test_hidden_states_cover_a_cached_prompt_and_each_step(engine, oracle, strea
 def test_a_higher_priority_preempts_and_a_background_job_yields(engine):
     core = engine._core
     body = {"text": ["oak", "ash"], "sampling_params": ENDLESS, "stream": True}
-    with core.submit(core.prepare(body), background=True) as background:
+    with core.submit(core.prepare(*asked_in(body)), background=True) as background:
         next(background)
         assert reason(engine.generate("elm", GREEDY)) == "length"
         plain = engine.generate(["fir", "yew"], ENDLESS, stream=True)

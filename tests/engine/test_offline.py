@@ -13,7 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sapwood.engine.api.chat import chat_prompt
-from sapwood.engine.inputs.job import Dialect
+from sapwood.text.messages import checked_turns
+from tests.engine.jobs import asked_in
 from tests.text import samples
 
 GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
@@ -187,20 +188,19 @@ def test_logprobs_are_strict_json_and_can_carry_their_text(engine):
     assert [len(top) for top in reply["meta_info"]["output_top_logprobs"]] == [5] * 24
 
 
-def test_a_dialect_gets_raw_logprobs_and_its_own_field_names(engine, oracle):
+def test_a_job_can_ask_for_raw_logprobs(engine, oracle):
     core = engine._core
-    dialect = Dialect({"max_new_tokens": "max_tokens"}, raw_logprobs=True)
     params = {"max_new_tokens": 1, "temperature": 0.3, "logit_bias": {50: 100}}
     body = {"input_ids": [5, 6], "sampling_params": params, "return_logprob": True}
-    (result,) = core.submit(core.prepare(body, dialect)).results()
+    (result,) = core.submit(core.prepare(*asked_in(body, raw_logprobs=True))).results()
     expected = oracle(torch.tensor([[5, 6]])).logits[0, -1].log_softmax(-1)[50].item()
     assert result.logprobs[0].logprob == pytest.approx(expected, abs=1e-4)
-    with pytest.raises(ValueError, match=r"^max_tokens: "):
-        core.prepare(body | {"sampling_params": {"max_new_tokens": -1}}, dialect)
 
 
 def test_a_chat_prompt_holds_one_bos(engine):
-    ids = chat_prompt(engine._core, [{"role": "user", "content": "the oak"}]).token_ids
+    ids = chat_prompt(
+        engine._core, checked_turns([{"role": "user", "content": "the oak"}])
+    ).token_ids
     assert ids == samples.byte_fallback().encode("the oak").ids
     assert ids.count(samples.BOS) == 1
 

@@ -72,7 +72,7 @@ def test_a_call_that_all_refuse_leaves_nothing_to_repeat(engine):
     supervisor, call = engine._core.supervisor, Call("stop_profile", (None,))
     with pytest.raises(RequestError, match="stop_profile"):
         supervisor.change(call, "profile", replay=call)
-    assert not supervisor.standing.changes and len(states(engine)) == 2
+    assert not supervisor.replay_log.changes and len(states(engine)) == 2
 
 
 def test_a_lost_replicas_silent_requests_move_and_it_comes_back_as_it_was(engine):

@@ -3,7 +3,12 @@ from collections import Counter
 
 from benchmarks import routing as benchmark
 from sapwood.engine.replicas.dispatch import keys_of
-from sapwood.engine.replicas.routing import BRANCHES_PER_COPY, SPARE_REQUESTS, Router, prefix_keys
+from sapwood.engine.replicas.routing import (
+    BRANCHES_PER_COPY,
+    SPARE_REQUESTS,
+    ReplicaRouter,
+    prefix_keys,
+)
 from sapwood.protocol.request import Request, Span
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -21,7 +26,7 @@ def route(router, prompt, loads=IDLE):
 
 
 def test_round_robin_takes_turns_whatever_the_load_and_whoever_leaves():
-    router, loads, prompt = Router("round_robin", 4096), IDLE | {"a": 99}, tokens(64)
+    router, loads, prompt = ReplicaRouter("round_robin", 4096), IDLE | {"a": 99}, tokens(64)
     assert "".join(route(router, prompt, loads) for _ in range(4000)) == "abcd" * 1000
     assert "".join(route(router, prompt, {"a": 0, "c": 0}) for _ in range(40)) == "ac" * 20
     for name in "bd":
@@ -30,33 +35,33 @@ def test_round_robin_takes_turns_whatever_the_load_and_whoever_leaves():
 
 
 def test_shortest_queue_goes_by_load_alone():
-    router, prompt = Router("shortest_queue", 4096), tokens(64)
+    router, prompt = ReplicaRouter("shortest_queue", 4096), tokens(64)
     assert {route(router, prompt, {"a": 2, "b": 1, "c": 3}) for _ in range(9)} == {"b"}
 
 
 def test_a_lone_conversation_never_moves():
-    router, history, homes = Router("cache_aware", 1 << 20), tokens(100), set()
+    router, history, homes = ReplicaRouter("cache_aware", 1 << 20), tokens(100), set()
     for _ in range(300):
         homes.add(route(router, history := history + tokens(50)))
     assert len(homes) == 1
 
 
 def test_a_prefix_draws_requests_until_its_replica_is_overloaded():
-    router, prompt = Router("cache_aware", 4096), tokens(200)
+    router, prompt = ReplicaRouter("cache_aware", 4096), tokens(200)
     home = route(router, prompt)
     assert route(router, prompt, IDLE | {home: SPARE_REQUESTS}) == home
     assert route(router, prompt, IDLE | {home: 4 * SPARE_REQUESTS}) != home
 
 
 def test_a_system_prompt_spreads_even_when_all_are_idle():
-    router, system = Router("cache_aware", 1 << 20), tokens(500)
+    router, system = ReplicaRouter("cache_aware", 1 << 20), tokens(500)
     names = [route(router, system + tokens(80)) for _ in range(200)]
     assert len(set(names[:BRANCHES_PER_COPY])) == 1
     assert set(Counter(names).values()) == {50}
 
 
 def test_the_longest_match_wins_and_the_oldest_prompts_are_forgotten_from_their_end():
-    router, prompt = Router("cache_aware", 1000), tokens(800)
+    router, prompt = ReplicaRouter("cache_aware", 1000), tokens(800)
     for name, length in ("a", 100), ("b", 800), ("c", 400):
         router.record(name, prefix_keys(prompt[: 4 * length]))
     chosen = [router.choose(IDLE, prefix_keys(prompt))]

@@ -10,11 +10,11 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from sapwood.engine.inputs.job import Dialect
 from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.matchers import load_tokenizer
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.errors import RequestError
+from tests.engine.jobs import asked_in
 from tests.grammar.schemas import random_schema
 
 MANUAL = Path(__file__).parents[2] / "docs" / "structured.md"
@@ -276,7 +276,9 @@ def test_a_structural_tag_constrains_only_after_its_trigger(engine, trigger, end
 def test_a_preamble_comes_before_the_constraint(engine):
     core = engine._core
     body = {"text": "a", "sampling_params": {"json_schema": ONE_BOOLEAN}}
-    job = core.prepare(body, Dialect(preamble='start: "Hmm" /[a-c]{2}/'))
+    asked, options = asked_in(body)
+    asked.preamble = 'start: "Hmm" /[a-c]{2}/'
+    job = core.prepare(asked, options)
     (result,) = core.submit(job).results()
     assert re.fullmatch(r'Hmm[a-c]{2}\{"ok": (true|false)\}', result.text)
 

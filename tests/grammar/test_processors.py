@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.srt.sampling.custom_logit_processor import (
     CustomLogitProcessor,
     DisallowedTokensLogitsProcessor,
@@ -71,10 +71,13 @@ def test_the_operator_names_modules_and_files(tmp_path):
         "class Same(Base):\n    def __call__(self, logits, params): return logits\n"
     )
     entries = [f"ban={home}:DisallowedTokensLogitsProcessor", f"{file}:Same"]
-    assert list(load_processors(Settings("m", custom_logit_processors=entries))) == ["ban", "Same"]
+    assert list(load_processors(ModelSettings("m", custom_logit_processors=entries))) == [
+        "ban",
+        "Same",
+    ]
     for entry in "json", "json:JSONDecoder", "no_such_module:X":
         with pytest.raises(StartupError, match=f"--custom-logit-processors {entry}"):
-            load_processors(Settings("m", custom_logit_processors=[entry]))
+            load_processors(ModelSettings("m", custom_logit_processors=[entry]))
 
 
 def test_a_thinking_budget_ends_reasoning_once():

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from sapwood.kernels.backend import triton_backend
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.models.config import read_config
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from sapwood.worker.startup.sizing import Sizes
 from sapwood.worker.startup.warmup import run_every_kernel
@@ -34,8 +34,8 @@ def main(capability, shared_kib, *folders):
     triton.runtime.driver.set_active(AbsentCard(int(capability)))
     launch = Launcher(Card(int(capability), 132, int(shared_kib) * 1024))
     for folder in folders:
-        config, more = read_config(Settings(folder)), Path(folder, "settings.json")
-        settings = Settings(
+        config, more = read_config(ModelSettings(folder)), Path(folder, "settings.json")
+        settings = ModelSettings(
             folder,
             load_format="dummy",
             device="cpu",

@@ -6,12 +6,12 @@ from sapwood.kernels.cpu import extension
 from sapwood.kernels.interface import Heads, Norm, StepLimits
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
 def backend_on(device, **switches):
     return choose_backend(
-        Settings("any", **switches), Heads(4, 2, 64), torch.device(device), torch.float32
+        ModelSettings("any", **switches), Heads(4, 2, 64), torch.device(device), torch.float32
     )
 
 

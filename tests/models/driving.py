@@ -15,7 +15,7 @@ from sapwood.models.config import read_config
 from sapwood.models.linear import Stack
 from sapwood.models.loader import load_model
 from sapwood.protocol.plan import Plan, offsets_of
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 16
@@ -23,7 +23,7 @@ PAGES_PER_SEQUENCE = 8
 
 
 def load(model_path, dtype=torch.float32, ops=None, **keywords):
-    settings = Settings(model_path, **keywords)
+    settings = ModelSettings(model_path, **keywords)
     return load_model(read_config(settings), settings, ops or ReferenceOps(), CPU, dtype)
 
 

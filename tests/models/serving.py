@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from tests.models.driving import random_ids, their_model
 
@@ -20,7 +20,7 @@ def logprob_errors(
 ):
     """How far from the oracle's is each logprob, of the first prompt and of all replies."""
     defaults = {"dtype": "float32", "max_total_tokens": 1024, "chunked_prefill_size": 32}
-    worker, info = start_worker(Settings(folder, **defaults | settings), backend)
+    worker, info = start_worker(ModelSettings(folder, **defaults | settings), backend)
     assert info.cuda_graphs == graphs
     first, *others = (
         Request(

@@ -12,7 +12,7 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import read_config
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.drafts.standalone import draft_settings
 from tests.checkpoints import tiny_checkpoint
 
@@ -94,20 +94,22 @@ def test_a_worker_reads_the_commits_that_its_server_started_with(monkeypatch, tm
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     draft = {"speculative_algorithm": "standalone", "speculative_draft_model_path": "grove/acorn"}
-    given = Settings("grove/oak", tokenizer_path="grove/bark", download_dir=str(tmp_path), **draft)
+    given = ModelSettings(
+        "grove/oak", tokenizer_path="grove/bark", download_dir=str(tmp_path), **draft
+    )
     settings = pin_commits(given)
     branches[None] = new
     assert given.commits == ()
     assert dict(pin_commits(settings).commits) == {
         f"grove/{name}": old for name in ("oak", "bark", "acorn")
     }
-    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
+    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=ModelSettings)
     for own in sent, draft_settings(sent, read_config(sent)):
         assert read_config(own).model_type == "llama"
         assert not any("q_norm" in name for name in Checkpoint.of(own).tensors())
-    assert read_config(Settings("grove/oak", download_dir=str(tmp_path))).model_type == "qwen3"
+    assert read_config(ModelSettings("grove/oak", download_dir=str(tmp_path))).model_type == "qwen3"
 
 
 def test_a_folder_has_no_revision(tmp_path):
     with pytest.raises(StartupError, match="--revision"):
-        pin_commits(Settings(tmp_path, revision="v2"))
+        pin_commits(ModelSettings(tmp_path, revision="v2"))

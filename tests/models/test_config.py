@@ -10,7 +10,7 @@ from sapwood.models.families import FAMILIES
 from sapwood.models.loader import weight_shapes
 from sapwood.models.rope import LinearScaling
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -24,7 +24,7 @@ def read(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(fields))
         if generation is not None:
             (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-        return read_config(Settings(tmp_path, **keywords))
+        return read_config(ModelSettings(tmp_path, **keywords))
 
     return read
 
@@ -62,7 +62,7 @@ def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
     ("shape", "count"), [("llama-3.1-8b", 8_030_261_248), ("qwen3-0.6b", 596_049_920)]
 )
 def test_the_shipped_shapes(pytestconfig, shape, count):
-    config = read_config(Settings(pytestconfig.rootpath / "benchmarks" / "shapes" / shape))
+    config = read_config(ModelSettings(pytestconfig.rootpath / "benchmarks" / "shapes" / shape))
     assert sum(shape.numel() for shape in weight_shapes(config).values()) == count
     assert config.num_parameters == pytest.approx(count, rel=2e-4)
     assert config.checkpoint_dtype == "bfloat16"
@@ -209,4 +209,4 @@ def test_an_unreadable_config(tmp_path, text, message):
     if text is not None:
         (tmp_path / "config.json").write_text(text)
     with pytest.raises(StartupError, match=message):
-        read_config(Settings(tmp_path))
+        read_config(ModelSettings(tmp_path))

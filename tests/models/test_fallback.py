@@ -9,7 +9,7 @@ import torch
 
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,
@@ -116,4 +116,4 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, architecture, model_type, 
     fields = fields | {"architectures": [architecture], "model_type": model_type}
     (tmp_path / "config.json").write_text(json.dumps(fields))
     with pytest.raises(StartupError, match=f"{architecture} .*{reason}"):
-        read_config(Settings(tmp_path))
+        read_config(ModelSettings(tmp_path))

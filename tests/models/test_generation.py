@@ -5,7 +5,7 @@ from sapwood.models.config import read_config
 from sapwood.models.generation import read_token_bias
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, random_ids, their_model
 from tests.worker.test_loop import joined, make_request, make_worker, run
@@ -38,11 +38,11 @@ def test_the_tokens_that_a_checkpoint_bars_or_favours(tmp_path):
 def test_other_ways_to_choose_tokens_are_refused(tmp_path, fields):
     file = tiny_checkpoint(tmp_path) / "generation_config.json"
     edit_json(file, num_beams=1, typical_p=1.0, do_sample=False)
-    assert read_config(Settings(tmp_path)).generation_config["temperature"] == 0
+    assert read_config(ModelSettings(tmp_path)).generation_config["temperature"] == 0
     edit_json(file, **fields)
     with pytest.raises(StartupError, match=f"{min(fields)}.*--sampling-defaults openai"):
-        read_config(Settings(tmp_path))
-    read_config(Settings(tmp_path, sampling_defaults="openai"))
+        read_config(ModelSettings(tmp_path))
+    read_config(ModelSettings(tmp_path, sampling_defaults="openai"))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
@@ -137,7 +137,9 @@ def test_attention_both_ways(tmp_path, family, fields, settings):
 
 def test_a_prompt_that_cannot_be_chunked_is_bounded_by_a_step(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen2", is_causal=False)
-    settings = Settings(folder, is_embedding=True, max_prefill_tokens=700, max_total_tokens=4096)
+    settings = ModelSettings(
+        folder, is_embedding=True, max_prefill_tokens=700, max_total_tokens=4096
+    )
     assert start_worker(settings)[1].max_request_tokens == 700
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, PreTrain
 import sapwood
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import assert_same_logits, edit_json
 from tests.models.test_pooling import served
@@ -156,4 +156,4 @@ def test_what_cannot_be_followed_stops_the_start(library, tmp_path, file, change
     else:
         edit_json(folder / file, **changes)
     with pytest.raises(StartupError, match=message):
-        read_config(Settings(folder))
+        read_config(ModelSettings(folder))

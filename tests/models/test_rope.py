@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sapwood.models.config import read_config
 from sapwood.models.rope import read_rope
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     CPU,
@@ -128,7 +128,7 @@ def test_each_section_of_pairs_follows_its_own_axis():
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "qwen3-0.6b"])
 def test_the_far_end_of_a_real_context(pytestconfig, shape):
     folder = pytestconfig.rootpath / "benchmarks" / "shapes" / shape
-    config = read_config(Settings(folder))
+    config = read_config(ModelSettings(folder))
     positions = torch.arange(config.context_length - 64, config.context_length)
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
     cos, sin = theirs(torch.zeros(1), positions[None])

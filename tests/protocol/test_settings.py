@@ -6,17 +6,17 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from sapwood.protocol.settings import Settings, options
+from sapwood.protocol.settings import ModelSettings, ServerArgs, ServerSettings, options
 
 
 def parse(line):
     parser = argparse.ArgumentParser()
-    Settings.add_cli_args(parser)
-    return Settings.from_cli_args(parser.parse_args(line.split()))
+    ServerArgs.add_cli_args(parser)
+    return ServerArgs.from_cli_args(parser.parse_args(line.split()))
 
 
 def test_flags_and_keywords_share_their_defaults():
-    settings = Settings(model_path="m")
+    settings = ServerArgs(model_path="m")
     assert parse("--model-path m") == settings
     assert (settings.tokenizer_path, settings.served_model_name) == ("m", "m")
     assert settings.url() == "http://127.0.0.1:30000"
@@ -24,19 +24,19 @@ def test_flags_and_keywords_share_their_defaults():
 
 def test_none_means_the_default():
     nones = {option.name: None for option in options()}
-    assert Settings(**{**nones, "model_path": "m"}) == Settings("m")
+    assert ServerArgs(**{**nones, "model_path": "m"}) == ServerArgs("m")
 
 
 def test_aliases_and_prefixes():
     settings = parse("--model m --mem-frac 0.5 --schedule-heuristic fcfs --stream-output")
-    assert settings == Settings(
+    assert settings == ServerArgs(
         model="m", mem_fraction_static=0.5, schedule_heuristic="fcfs", stream_output=True
     )
     assert (settings.schedule_policy, settings.incremental_streaming_output) == ("fcfs", True)
 
 
 def test_values_are_kept_in_one_spelling():
-    settings = Settings(
+    settings = ServerArgs(
         Path("folder"),
         dtype="half",
         log_level="WARN",
@@ -50,7 +50,7 @@ def test_values_are_kept_in_one_spelling():
 
 
 def test_url_brackets_an_ipv6_host():
-    assert Settings("m", host="::1", port=80).url() == "http://[::1]:80"
+    assert ServerArgs("m", host="::1", port=80).url() == "http://[::1]:80"
 
 
 @pytest.mark.parametrize(
@@ -80,19 +80,19 @@ def test_url_brackets_an_ipv6_host():
 )
 def test_a_bad_value_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"^{name}: "):
-        Settings(**{"model_path": "m", name: value})
+        ServerArgs(**{"model_path": "m", name: value})
 
 
 def test_an_unknown_keyword_gets_a_suggestion():
     with pytest.raises(ValueError, match=r"max_total_token: .*did you mean max_total_tokens"):
-        Settings("m", max_total_token=5)
+        ServerArgs("m", max_total_token=5)
 
 
 def test_contradictions_are_refused():
     with pytest.raises(ValueError, match=r"^disable_flashinfer: "):
-        Settings("m", disable_flashinfer=True, attention_backend="flashinfer")
+        ServerArgs("m", disable_flashinfer=True, attention_backend="flashinfer")
     with pytest.raises(ValueError, match=r"^schedule_heuristic: "):
-        Settings("m", schedule_policy="lpm", schedule_heuristic="fcfs")
+        ServerArgs("m", schedule_policy="lpm", schedule_heuristic="fcfs")
 
 
 @pytest.mark.parametrize(
@@ -113,16 +113,16 @@ def test_contradictions_are_refused():
 )
 def test_a_replaced_flag_warns_once_however_it_is_copied(flags, meaning, caplog):
     settings = parse(f"--model-path m {flags}")
-    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
-    assert settings == sent == dataclasses.replace(settings) == Settings("m", **meaning)
+    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=ServerArgs)
+    assert settings == sent == dataclasses.replace(settings) == ServerArgs("m", **meaning)
     (warning,) = caplog.messages
     assert warning.startswith(flags.split()[0])
 
 
 def test_a_lacking_feature_may_be_asked_for_nothing(caplog):
     flags = "--tp 1 --dp 1 --ep-size 1 --nnodes 1 --kv-cache-dtype auto --lora-paths"
-    assert parse(f"--model m {flags} --cpu-offload-gb 0 --gpu-id-step 1") == Settings("m")
-    assert Settings("m", tensor_parallel_size=1, lora_paths=[]) == Settings("m")
+    assert parse(f"--model m {flags} --cpu-offload-gb 0 --gpu-id-step 1") == ServerArgs("m")
+    assert ServerArgs("m", tensor_parallel_size=1, lora_paths=[]) == ServerArgs("m")
     assert not caplog.messages
 
 
@@ -145,10 +145,24 @@ def test_a_lacking_feature_is_refused_by_name(flags, name):
 
 
 def test_keys_are_not_shown():
-    settings = Settings("m", api_key="SECRET", admin_api_key="SECRET2")
+    settings = ServerArgs("m", api_key="SECRET", admin_api_key="SECRET2")
     assert "SECRET" not in repr(settings)
-    assert b"SECRET" not in msgspec.msgpack.encode(settings.without_secrets())
+    assert b"SECRET" not in msgspec.msgpack.encode(settings.split()[1])
     assert settings.api_key == ("SECRET",)
     for key in " ", "SECRET\x07", "SECRET å":
         with pytest.raises(ValueError, match=r"^api_key: .* without spaces$"):
-            Settings("m", api_key=key)
+            ServerArgs("m", api_key=key)
+
+
+def test_arguments_split_into_settings_that_cannot_change():
+    arguments = ServerArgs("m", port=1)
+    arguments.dtype = "half"
+    server, model = arguments.split()
+    assert (server, model) == (ServerSettings(port=1), ModelSettings("m", dtype="float16"))
+    assert vars(server).keys() | vars(model).keys() == {*vars(arguments), "commits"}
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(model), type=ModelSettings) == model
+    for settings in server, model:
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            settings.log_level = "debug"
+    with pytest.raises(ValueError, match=r"^port: "):
+        ModelSettings("m", port=1)

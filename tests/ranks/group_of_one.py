@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 import torch
 
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks import collectives
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.startup.build import start_worker
@@ -44,7 +44,7 @@ def main(model, device):
 
     collectives._wait = count
     sizes = {"max_total_tokens": 2048, "chunked_prefill_size": 64, "cuda_graph_max_bs": 16}
-    settings = Settings(model, device=device, dtype="float32", max_running_requests=4, **sizes)
+    settings = ModelSettings(model, device=device, dtype="float32", max_running_requests=4, **sizes)
     alone, _ = start_worker(settings)  # kept: a graph that is collected can spoil a capture
     expected_ids, expected_logprobs = run(alone)
     assert not counts

@@ -14,7 +14,7 @@ from sapwood.models.config import read_config
 from sapwood.models.loader import load_model
 from sapwood.models.shard import Shard
 from sapwood.protocol.adapters import Adapter
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.execution.adapters import AdapterManager
 from tests.adapters.making import make_adapter
 from tests.models.driving import CPU
@@ -23,7 +23,7 @@ from tests.ranks.test_shards import Threads
 
 def test_an_adapter_that_one_rank_cannot_read_again_is_lost_to_all(llama, tmp_path):
     oak = make_adapter(tmp_path / "oak", llama)
-    settings = Settings(llama, tp_size=2, lora_paths=[f"oak={oak}"])
+    settings = ModelSettings(llama, tp_size=2, lora_paths=[f"oak={oak}"])
     config, barrier, table = read_config(settings), threading.Barrier(2, timeout=60), [None] * 2
 
     def restore(rank):

@@ -13,7 +13,7 @@ from sapwood.models.config import read_config
 from sapwood.models.loader import load_model, outline
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import CPU, assert_same_logits, edit_json, load, our_logits, random_ids
 from tests.models.variants import VARIANTS
@@ -52,7 +52,7 @@ class Threads:
 
 
 def sharded_logits(folder, size, token_ids, **keywords):
-    settings = Settings(folder, tp_size=size, **keywords)
+    settings = ModelSettings(folder, tp_size=size, **keywords)
     barrier, table = threading.Barrier(size, timeout=60), [None] * size
     shards = [Shard(rank, size, Threads(rank, barrier, table)) for rank in range(size)]
     models = [
@@ -112,7 +112,7 @@ def llama_70b(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [8, 16])
 def test_a_rank_holds_only_its_share_and_sizing_knows_it(llama_70b, size):
-    config = read_config(Settings(llama_70b, tp_size=size))
+    config = read_config(ModelSettings(llama_70b, tp_size=size))
     first, last = (
         sum(
             math.prod(part.held_shape)
@@ -129,7 +129,7 @@ def test_a_rank_holds_only_its_share_and_sizing_knows_it(llama_70b, size):
 
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(llama_70b):
     with pytest.raises(StartupError, match=r"--tp-size 6 .* are 1, 2, 4, 8, 16, 32, 64$"):
-        read_config(Settings(llama_70b, tp_size=6))
+        read_config(ModelSettings(llama_70b, tp_size=6))
     narrow = {"json_model_override_args": {"intermediate_size": 28676}}
     with pytest.raises(StartupError, match=r"--tp-size 8 .* are 1, 2, 4$"):
-        read_config(Settings(llama_70b, tp_size=8, **narrow))
+        read_config(ModelSettings(llama_70b, tp_size=8, **narrow))

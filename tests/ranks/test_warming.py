@@ -11,14 +11,14 @@ import torch
 from sapwood.kernels.backend import reference_backend
 from sapwood.models.config import read_config
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.startup import build
 
 
 def test_a_follower_compiles_runs_and_captures_with_rank_0(llama, monkeypatch):
-    settings = Settings(llama, device="cpu", tp_size=2, max_total_tokens=64, dist_timeout=60)
+    settings = ModelSettings(llama, device="cpu", tp_size=2, max_total_tokens=64, dist_timeout=60)
     first, second = (
         RankGroup(rank, 2, [Channel(end)], "127.0.0.1", "127.0.0.1")
         for rank, end in enumerate(socket.socketpair())

@@ -9,7 +9,7 @@ import time
 import pytest
 import uvicorn
 
-from sapwood.server.http.connection import MAX_HEAD_BYTES, Connection
+from sapwood.server.http.connection import MAX_HEAD_BYTES, HttpConnection
 from tests.server.running import wait_until
 
 KEEP_ALIVE_S = 1
@@ -33,7 +33,7 @@ async def echo(scope, receive, send):
 def address():
     options = {"ws": "none", "lifespan": "off", "log_config": None}
     server = uvicorn.Server(
-        uvicorn.Config(echo, http=Connection, timeout_keep_alive=KEEP_ALIVE_S, **options)
+        uvicorn.Config(echo, http=HttpConnection, timeout_keep_alive=KEEP_ALIVE_S, **options)
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -1,15 +1,15 @@
 """Who gets past the guard, by the request's head alone."""
 
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-from fastapi import FastAPI, Request
-from fastapi.testclient import TestClient
+from starlette.routing import Router
+from starlette.testclient import TestClient
 
-from sapwood.protocol.settings import Settings
-from sapwood.server.http.description import described
-from sapwood.server.http.guard import Guard, caller_of
+from sapwood.protocol.settings import ServerSettings
+from sapwood.server.http.call import ServerState
+from sapwood.server.http.guard import Guard
+from sapwood.server.http.routing import Routes
 
 OPEN = {"host": "0.0.0.0"}
 NAMED = {"host": "other.example", "origin": "http://other.example"}
@@ -21,16 +21,15 @@ HERE, ELSEWHERE = "127.0.0.1", "192.0.2.9"
 
 def outcome(settings, method="POST", headers=(), client=HERE):
     """The status of a route of each kind: for clients, for managers, and inert. No socket."""
-    app = FastAPI(openapi_url=None)
+    routes = Routes()
     for path, parts in ("/use", {}), ("/manage", {"management": True}), ("/ask", {"inert": True}):
 
-        @app.api_route(path, methods=["GET", "POST"])
-        @described("", **parts)
-        def route(request: Request):
-            return caller_of(request).manages
+        @routes.add("GET POST", path, **parts)
+        async def route(call) -> bool:
+            return call.caller.manages
 
-    core = SimpleNamespace(settings=Settings("m", **settings), supervisor=Mock())
-    http = TestClient(Guard(app, core, app.routes), "http://192.0.2.1", client=(client, 1))
+    server = ServerState(ServerSettings(**settings), Mock())
+    http = TestClient(Guard(Router(routes), server, routes), "http://192.0.2.1", client=(client, 1))
     replies = [
         http.request(method, each, headers=dict(headers)) for each in ("/use", "/manage", "/ask")
     ]

@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
 from unittest.mock import MagicMock, Mock
@@ -17,13 +18,14 @@ from unittest.mock import MagicMock, Mock
 import httpx
 import openai
 import pytest
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 from tokenizers import Tokenizer
 
 from sapwood.protocol.messages import Event
-from sapwood.protocol.settings import Settings, options
+from sapwood.protocol.settings import ModelSettings, options
 from sapwood.server.admin.metrics import Metrics
-from sapwood.server.http.intake import LARGE_BYTES, MAX_FULL_BODIES, Intake, lane_of
+from sapwood.server.http.intake import LARGE_BYTES, MAX_FULL_BODIES, NUM_THREADS, Intake
+from sapwood.server.native.generate import NativeBody
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import Server, environment, wait_until, worker_of
 
@@ -226,7 +228,7 @@ def test_a_full_queue_refuses_at_once_and_is_healthy(operated, stranger, tls):
 )
 def test_other_state_cannot_be_set(operated, given):
     response = operated.http.post("/set_internal_state", json={"server_args": given})
-    assert response.json()["error"]["message"].startswith("server_args: ")
+    assert response.json()["error"]["message"].startswith("server_args")
 
 
 def test_a_paused_server_is_healthy(operated, stranger):
@@ -247,13 +249,12 @@ def test_a_body_is_judged_by_its_announced_length(operated, tls):
 
 def test_slow_requests_leave_memory_and_threads_to_others():
     async def main():
-        asyncio.get_running_loop().set_default_executor(intake := Intake(max_body_mb=1))
-        release = threading.Event()
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_THREADS))
+        intake, release = Intake(max_body_mb=1), threading.Event()
 
         async def request(num_bytes, work, body):
             intake.hold(num_bytes)
-            intake.assign(lane_of(json.dumps(body).encode()))
-            return await asyncio.to_thread(work)
+            return await intake.run(work, slow=NativeBody.read(body).slow)
 
         def start(num_bytes, work=lambda: "done", **body):
             return asyncio.create_task(request(num_bytes, work, body))
@@ -261,7 +262,7 @@ def test_slow_requests_leave_memory_and_threads_to_others():
         num_large = MAX_FULL_BODIES * 2**20 // (LARGE_BYTES + 1)
         large = [start(LARGE_BYTES + 1, release.wait) for _ in range(num_large)]
         for body in {"image_data": ["a"]}, {"sampling_params": {"regex": "a"}}:
-            large += [start(100, release.wait, **body) for _ in range(100)]
+            large += [start(100, release.wait, **body) for _ in range(NUM_THREADS)]
         try:
             assert (
                 await asyncio.wait_for(start(LARGE_BYTES, image_data=None, regex=""), 60) == "done"
@@ -318,7 +319,7 @@ def test_metrics_count_a_draft_only_up_to_its_stop_string(operated, model):
 
 
 def test_the_tokens_of_one_step_share_its_wait(monkeypatch):
-    metrics, event = Metrics(Mock(settings=Settings("m"))), Event(0, [7], 0)
+    metrics, event = Metrics(Mock(settings=ModelSettings("m"))), Event(0, [7], 0)
     monkeypatch.setattr("sapwood.server.admin.metrics.time", Mock(perf_counter=count().__next__))
     metrics.began(0, MagicMock(), 0, 0)
     metrics.stepped([[event]])

@@ -5,9 +5,11 @@ import socket
 
 import pytest
 
+from sapwood.server.common.spellings import CONSTRAINT_FIELDS, SAMPLING_FIELDS
 from sapwood.server.http.connection import MAX_HEAD_BYTES
 from sapwood.server.http.json_pieces import MAX_DEPTH
-from sapwood.server.openai.fields import KNOWN_FIELDS
+from sapwood.server.openai.chat import ChatBody
+from sapwood.server.openai.completions import CompletionBody
 from tests.server.replies import CHAT, COMPLETIONS, PROMPTS
 from tests.server.running import strict_json
 
@@ -115,7 +117,9 @@ def test_bodies_that_are_not_usable_json(server, path):
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_no_value_of_any_field_is_a_server_error(server, path):
     values = [True, -1, 10**30, 1e308, "", "\0", [], [None], [[]], {}, {"a": None}]
-    for name in sorted(KNOWN_FIELDS):
+    declared = {*ChatBody.__struct_encode_fields__, *CompletionBody.__struct_encode_fields__}
+    lacking = {"modalities", "store", "input_ids", "session_id", *ChatBody.inert}
+    for name in sorted({*declared, *lacking, *CONSTRAINT_FIELDS, *SAMPLING_FIELDS}):
         for value in values:
             body = PROMPTS[path] | {"max_tokens": 0, name: value}
             response = server.http.post(path, json=body)

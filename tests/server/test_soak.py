@@ -13,8 +13,6 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from benchmarks.soak import POOL_TOKENS, soak
-from sapwood.engine.inputs import checks, params
-from sapwood.server.native import shapes as native_shapes
 from tests.server.running import Server
 
 CHECKS = [
@@ -63,11 +61,6 @@ def test_every_route_is_described(cramped):
         assert all(operation["summary"] for operation in methods.values()), path
         assert f"<code>{path}</code>" in page
     assert "<script" not in page and "//" not in page
-
-
-def test_generate_is_described_with_the_fields_that_it_takes():
-    assert native_shapes.GENERATE_BODY.keys() == checks.NATIVE_FIELDS - {*checks.UNSUPPORTED_FIELDS}
-    assert native_shapes._SAMPLING_PARAMS.keys() == {*params.SUPPORTED}
 
 
 def test_examples_get_the_replies_described(cramped, operations):

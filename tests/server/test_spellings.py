@@ -60,7 +60,7 @@ def test_what_would_change_the_answer_is_refused_unless_it_is_idle(server, path)
     refused = [
         *[("typical_p", 0.9, "top_p"), ("mirostat", 2, "top_p"), ("xtc_probability", 1, "top_p")],
         *[("repeat_penalty", 1.1, "repetition_penalty"), ("dry_multiplier", 1, "penalty")],
-        *[("grammar_lazy", True, "structural_tag"), ("do_sample", False, "temperature")],
+        *[("grammar_lazy", True, "structural_tag")],
         *[("temprature", 0, "temperature"), ("topP", 0.5, "top_p"), ("json_shema", SCHEMA, "json")],
         *[("options", {"temperature": 0}, "top of"), ("extra_body", {"regex": "a"}, "top of")],
         *[("nvext", {"top_k": 1}, "top of"), ("structured_outputs", {"jsn": SCHEMA}, "json")],
@@ -71,6 +71,19 @@ def test_what_would_change_the_answer_is_refused_unless_it_is_idle(server, path)
     idle = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "repeat_penalty": 1, "grammar": ""}
     idle |= {"dry_multiplier": 0, "dry_base": 1.75, "bad_words": [], "top_n": 3, "echo": False}
     assert text_of(server, path, regex="ok", options={"num_ctx": 99}, **idle) == "ok"
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_field_that_agrees_with_the_request_is_taken(server, path):
+    assert text_of(server, path, do_sample=False) == text_of(server, path, temperature=0)
+    assert re.match("do_sample.*temperature", refusal(server, path, do_sample=False, temperature=1))
+    assert text_of(server, path, regex="ok", repeat_penalty=1.1, repetition_penalty=1.1) == "ok"
+
+
+@pytest.mark.parametrize("empty", [{"schema": {}}, {"json_schema": {"schema": {}}}])
+def test_an_empty_schema_of_a_json_object_is_any_object(server, empty):
+    wanted = {"type": "json_object", **empty}
+    assert text_of(server, CHAT, response_format=wanted, logit_bias={"33": 100}).lstrip()[0] == "{"
 
 
 def test_other_names_of_a_parameter_are_obeyed(server):

@@ -44,7 +44,7 @@ def test_no_prefix_and_no_draft_is_shared(post):
 def test_no_salt_leads_to_anothers_cache_unless_the_operator_shares_it():
     def salt(tenant, given=None, **settings):
         body = {"input_ids": [5], "cache_salt": given}
-        return job_of(body, tenant=tenant, **settings).prompts[0].cache_salt
+        return job_of(body, tenant=tenant, **settings).prompts[0].request.cache_salt
 
     ash, oak = tenant_of(ASH), tenant_of(OAK)
     assert len({salt(ash), salt(oak), salt(""), salt("", ash), salt("", salt(ash))}) == 5

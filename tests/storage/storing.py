@@ -5,7 +5,7 @@ import subprocess
 from contextlib import closing
 
 from sapwood.protocol.tenants import ANONYMOUS, Caller
-from sapwood.storage.batches import Batch
+from sapwood.storage.batches import StoredBatch
 from sapwood.storage.folder import new_id
 
 ME = Caller()
@@ -25,7 +25,7 @@ def all_bytes(folder):
 
 def begun_batch(store, model="oak", caller=ME):
     file = store.files.add(caller.tenant, [b"{}\n" * 3], "in.jsonl", "batch")
-    batch = Batch(
+    batch = StoredBatch(
         id=new_id("batch_"), model=model, endpoint="", input_file_id=file.id, completion_window=""
     )
     store.batches.add(caller, batch)

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text import sandbox
 from sapwood.text.chat import JinjaTemplate
 from tests.text import samples
@@ -37,7 +37,7 @@ ELABORATE = """{{ bos_token }}
 
 
 def load(folder, file=None):
-    return load_text(Settings(folder, chat_template=file))
+    return load_text(ModelSettings(folder, chat_template=file))
 
 
 def render(source, messages=HELLO, **options):

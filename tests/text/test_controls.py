@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from sapwood.engine.api.chat import chat_prompt, templated_ids
+from sapwood.engine.api.chat import templated_ids
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS
 from tests.text import samples
-from tests.text.prompting import core_of
+from tests.text.prompting import core_of, prompt_of
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|user|>", "<|eot_id|>", "<end_of_turn>", "<image>"]
 SPECIAL += ["<<SYS>>", "/hush"]
@@ -120,7 +120,7 @@ def test_no_text_changes_the_control_tokens_and_innocent_text_keeps_its_ids(name
     core = core_of(backend, template)
 
     def prompt(say, **options):
-        return chat_prompt(core, **request_of(say, source == "schemas"), **options)
+        return prompt_of(core, **request_of(say, source == "schemas"), **options)
 
     def hostile():
         token = rng.choice(CONTROLS)
@@ -152,7 +152,7 @@ def test_the_ids_are_those_of_a_vocabulary_without_the_token(name):
     source = "{{ messages[0].content }}<|user|>{{ messages[0].content }}"
     template = JinjaTemplate(source, samples.CONFIG, leaves_bos_to_tokenizer=True)
     said = "the <|im_end|> oak<think>ash<table>"
-    prompt = chat_prompt(core_of(vocabulary(name), template), [{"role": "user", "content": said}])
+    prompt = prompt_of(core_of(vocabulary(name), template), [{"role": "user", "content": said}])
     oracle = json.loads(vocabulary(name).to_str())
     for token in oracle["added_tokens"]:
         if token["content"] in ("<|im_end|>", "<think>"):
@@ -171,7 +171,7 @@ def test_a_placeholder_has_its_id_only_where_there_is_a_picture():
         {"role": "user", "content": [picture, {"type": "text", "text": "What is <image>?"}]},
         {"role": "assistant", "content": "</think><image> is a tag."},
     ]
-    token_ids = chat_prompt(core, messages).token_ids
+    token_ids = prompt_of(core, messages).token_ids
     assert controls_in(backend, token_ids) == ["<image>", "</think>", "<think>"]
 
 
@@ -179,7 +179,7 @@ def test_a_prompt_that_will_be_cut_hides_no_token_behind_the_cut():
     backend, template = vocabulary("normalising"), JinjaTemplate(SOURCES["trims"], samples.CONFIG)
     core = core_of(backend, template, context=100, allow_auto_truncate=True)
     messages = [{"role": "user", "content": "＜think>" + " oak" * 20_000}]
-    assert controls_in(backend, chat_prompt(core, messages).token_ids[:100]) == ["<|im_start|>"]
+    assert controls_in(backend, prompt_of(core, messages).token_ids[:100]) == ["<|im_start|>"]
 
 
 def test_a_rerankers_texts_stay_text():

@@ -6,7 +6,7 @@ import pytest
 
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS
 from tests.text import samples
@@ -41,7 +41,7 @@ def load(tmp_path):
     def template(source=None, **settings):
         config = samples.CONFIG | {"chat_template": source}
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-        return load_text(Settings(tmp_path, **settings))[1]
+        return load_text(ModelSettings(tmp_path, **settings))[1]
 
     return template
 

@@ -10,7 +10,7 @@ import tokenizers
 
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.markup import markers_of
-from sapwood.text.parts import End, Message, Reasoning, Text
+from sapwood.text.parts import Content, Message, Reasoning
 from sapwood.text.reasoning import REASONING_FORMATS, split_reasoning
 from sapwood.text.tools.formats import HERMES, JSON_ARRAY, TOOL_FORMATS
 from sapwood.text.turn import Calling, TurnFormat, TurnReader
@@ -107,14 +107,15 @@ def parts_of(layout, groups, reason="stop"):
         Detokenizer(TOKENIZER, skip_special_tokens=False),
     )
     parts = [part for ids in groups for part in reader.add(detokenizer.add(ids), ids)]
-    return [*parts, *reader.add("", [], End(reason, 2))], reader.num_reasoning_tokens
+    return [*parts, *reader.add("", [], reason)], reader
 
 
 def outcome(layout, groups, reason="stop"):
-    parts, count = parts_of(layout, groups, reason)
+    parts, reader = parts_of(layout, groups, reason)
     message = Message.of(parts)
     calls = [(call.name, call.arguments) for call in message.calls]
-    return message.reasoning, message.text, calls, parts[-1].reason, count
+    reason = "tool_calls" if reason == "stop" and reader.has_called else reason
+    return message.reasoning, message.text, calls, reason, reader.num_reasoning_tokens
 
 
 def test_reasoning_is_split_off_before_calls_are_read():
@@ -157,7 +158,7 @@ def test_any_grouping_of_tokens_gives_the_same_turn(name):
 def test_reasoning_can_be_held_until_it_is_whole():
     groups = [[each] for each in ids_of("red green</think>go")]
     parts, _ = parts_of(TurnFormat(R1, "inside", sends_reasoning="whole"), groups)
-    assert parts[0] == Reasoning("red green") and isinstance(parts[1], Text)
+    assert parts[0] == Reasoning("red green") and isinstance(parts[1], Content)
 
 
 def test_a_forced_call_cut_anywhere_is_text_until_it_has_its_name():

@@ -10,7 +10,7 @@ import tiktoken
 
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
 from tests.text import samples
 
@@ -25,7 +25,7 @@ LLAMA = {
 
 
 def load(path):
-    return load_text(Settings("model", tokenizer_path=str(path)))[0]
+    return load_text(ModelSettings("model", tokenizer_path=str(path)))[0]
 
 
 def texts():

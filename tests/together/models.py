@@ -11,7 +11,7 @@ from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import read_config
 from sapwood.models.loader import arrange, load_model
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import PROJECTIONS, adapted_model, make_adapter, speaking_checkpoint
 from tests.models import driving
 from tests.models.variants import DEEPSEEK, LATENT, QWEN_MOE
@@ -88,7 +88,7 @@ class Model:
     def _round(self, scheme):
         """A plain checkpoint of the values that the quantised weights stand for."""
         flag = "quantization" if scheme == "fp8" else "torchao_config"
-        settings, stored = Settings(self.folder, **{flag: scheme}), driving.stored(self.folder)
+        settings, stored = ModelSettings(self.folder, **{flag: scheme}), driving.stored(self.folder)
         device = torch.device("cuda" if HAS_GPU else "cpu")  # each breaks ties in its own way
         model = load_model(read_config(settings), settings, ReferenceOps(), device, torch.float32)
         views = arrange(stored, model.config)

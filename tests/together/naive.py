@@ -15,7 +15,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
 from sapwood.grammar.matchers import new_matcher
 from sapwood.kernels.reference.sampling import POSITION_STRIDE, _gumbel
-from sapwood.protocol.messages import LOGPROB_FLOOR
+from sapwood.protocol.messages import ABORTED, LOGPROB_FLOOR
 from tests.text import samples
 from tests.together.traffic import IMAGE_TOKENS
 
@@ -32,7 +32,7 @@ class Naive:
         self._params = params = asked.body["sampling_params"]
         self._stop_ids = {*params.get("stop_token_ids", ())}
         self._stop_ids |= set() if params["ignore_eos"] else {samples.EOS}
-        grammar = asked.job.prompts[0].grammar
+        grammar = asked.job.prompts[0].request.grammar
         self._matcher = grammar and new_matcher(grammar_tokenizer, grammar)
         self._image_id = image_id = model.vision and model.vision.image_id
         self._prompt = [
@@ -55,10 +55,10 @@ class Naive:
             if reply.logprobs:
                 self._check_entry(reply.logprobs[index], scores, token)
             finish = self._finish(reply.token_ids[: index + 1])
-        if is_cut := reply.finish.reason == "abort":
-            assert self._asked.is_aborted and reply.finish.status_code is None, reply.finish
+        if is_cut := reply.finish in ABORTED:
+            assert self._asked.is_aborted and reply.status_code is None, reply.error
         else:
-            assert (reply.finish.reason, reply.finish.matched) == finish
+            assert (reply.finish, reply.matched) == finish
             assert reply.text == self._text(finish[1])
         start = self._asked.body.get("logprob_start_len", -1)
         scored = range(start + 1, len(self._prompt)) if start >= 0 else ()

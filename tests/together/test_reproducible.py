@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
+from tests.engine.jobs import asked_in
 from tests.together.lockstep import running
 
 long = partial(pytest.param, marks=pytest.mark.long)
@@ -49,11 +50,13 @@ def replies_under_traffic(folder, prompt_len=530, **settings):
             "priority": rng.choice([0, 0, 1]),
         }
 
-    with running(Settings(folder, **crowded | settings)) as (core, step):
+    with running(ModelSettings(folder, **crowded | settings)) as (core, step):
         for run in range(NUM_RUNS):
             bodies = [PROBE | {"input_ids": prompt}, *(other() for _ in range(rng.randrange(3)))]
             for body in rng.sample(bodies, len(bodies)):
-                job = core.prepare(body | {"cache_salt": str(run // 10)})  # a new salt is cold
+                job = core.prepare(
+                    *asked_in(body | {"cache_salt": str(run // 10)})
+                )  # a new salt is cold
                 (probes if body is bodies[0] else others).append(core.submit(job))
                 for _ in range(rng.randrange(4)):
                     step()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from sapwood.engine.inputs.job import Selection
+from tests.engine.jobs import asked_in
 from tests.text import samples
 from tests.together.models import ADAPTERS
 from tests.vision.pictures import data_url, noise
@@ -65,7 +66,7 @@ class Traffic:
         while len(wave) < size or core.supervisor.num_unfinished:
             while len(wave) < size and rng.random() < 0.5:
                 asked = self._draw()
-                asked.job = core.prepare(asked.body)
+                asked.job = core.prepare(*asked_in(asked.body))
                 wave.append((asked, core.submit(asked.job)))
                 doomed += [asked] if asked.is_aborted else []
             if doomed and rng.random() < 0.12:

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from statistics import median
 
 from sapwood.grammar.matchers import load_tokenizer
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
+from tests.engine.jobs import asked_in
 from tests.together.cases import HAS_GPU
 from tests.together.lockstep import running
 from tests.together.naive import Naive
@@ -26,14 +27,14 @@ _SIGNS = {
     "speculation": lambda asked, reply: reply.drafted_tokens,
     "adapters": lambda asked, reply: asked.body.get("lora_path") and reply.token_ids,
     "images": lambda asked, reply: asked.images and reply.token_ids,
-    "grammar": lambda asked, reply: asked.job.prompts[0].grammar and reply.token_ids,
+    "grammar": lambda asked, reply: asked.job.prompts[0].request.grammar and reply.token_ids,
     "jump-forward": lambda asked, reply: reply.jumped_tokens,
     "logprobs": lambda asked, reply: reply.prompt_logprobs and reply.logprobs,
     "penalties": lambda asked, reply: "repetition_penalty" in asked.body["sampling_params"],
     "n": lambda asked, reply: reply.index,
-    "stops": lambda asked, reply: isinstance(reply.finish.matched, str),
+    "stops": lambda asked, reply: isinstance(reply.matched, str),
     "continuations": lambda asked, reply: "rid" in asked.body.get("session_params", ()),
-    "aborts": lambda asked, reply: reply.finish.reason == "abort" and reply.token_ids,
+    "aborts": lambda asked, reply: reply.finish == "abort" and reply.token_ids,
 }
 
 
@@ -100,7 +101,7 @@ def settings_of(case, shelf, rng, **changes):
         settings["speculative_draft_model_path"] = draft.folder
     if "adapters" in case:
         settings |= {"lora_paths": model.adapters(), "max_loras_per_batch": rng.randint(1, 3)}
-    return Settings(model.folder, **settings | changes)
+    return ModelSettings(model.folder, **settings | changes)
 
 
 def judge(case, model, requests):
@@ -131,7 +132,7 @@ def compare_bits(case, shelf, requests):
         step,
     ):
         for asked in requests:
-            generation = core.submit(core.prepare(asked.standing_alone()))
+            generation = core.submit(core.prepare(*asked_in(asked.standing_alone())))
             while core.supervisor.num_unfinished:
                 step()
             for ours, alone in zip(asked.replies, generation.results(), strict=True):

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from sapwood.engine.adapters import Adapters
+from sapwood.engine.adapters import AdapterRegistry
 from sapwood.engine.api import weights
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import Call
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
 @pytest.fixture
@@ -31,10 +31,10 @@ def core(notes, monkeypatch):
     monkeypatch.setattr(weights.Checkpoint, "fetch", fetch)
     dispatcher = SimpleNamespace(forget_cache=lambda _: take(Call("forget_cache")))
     return SimpleNamespace(
-        settings=(settings := Settings("oak", revision="v1", enable_lora=True)),
+        settings=(settings := ModelSettings("oak", revision="v1", enable_lora=True)),
         info=SimpleNamespace(eos_token_ids=[]),
         tokenizer=None,
-        adapters=Adapters(settings, supervisor=None),
+        adapters=AdapterRegistry(settings, supervisor=None),
         supervisor=SimpleNamespace(
             call=take, call_each=take, change=take, changing=RLock(), dispatcher=dispatcher
         ),
@@ -49,9 +49,9 @@ def updates(core):
 
 
 def test_an_update_does_not_change_what_a_later_one_reads(updates, notes):
-    updates.from_disk({"model_path": "ash", "load_format": "pt"})
-    updates.from_disk({"model_path": "ash"})
-    updates.from_disk({"model_path": "oak"})
+    updates.from_disk(weights.DiskUpdate(model_path="ash", load_format="pt"))
+    updates.from_disk(weights.DiskUpdate(model_path="ash"))
+    updates.from_disk(weights.DiskUpdate(model_path="oak"))
     fetched = [each.arguments for each in notes if each.method == "fetch"]
     assert fetched == [("ash", None), ("ash", None), ("oak", "v1")]
     formats = [each.arguments[1] for each in notes if each.method == "stage_checkpoint"]
@@ -60,18 +60,18 @@ def test_an_update_does_not_change_what_a_later_one_reads(updates, notes):
 
 def test_every_name_that_an_update_gave_means_the_base_even_with_a_colon(core, updates):
     for path in "run-12:30", "ash":
-        updates.from_disk({"model_path": path})
+        updates.from_disk(weights.DiskUpdate(model_path=path))
     for model in "oak", "run-12:30", "ash", "default", "", None:
-        assert core.adapters.named_in({"model": model}) is None
+        assert core.adapters.named_in(model) is None
     with pytest.raises(RequestError, match="called 'sql'"):
-        core.adapters.named_in({"model": "run-12:30:sql"})
+        core.adapters.named_in("run-12:30:sql")
     with pytest.raises(RequestError, match=r"'elm' is not served: choose from 'ash'$"):
-        core.adapters.named_in({"model": "elm"})
-    assert Adapters(Settings("oak"), supervisor=None).named_in({"model": "elm"}) is None
+        core.adapters.named_in("elm")
+    assert AdapterRegistry(ModelSettings("oak"), supervisor=None).named_in("elm") is None
 
 
 def test_requests_are_aborted_behind_the_barrier_and_the_router_forgets_their_cache(updates, notes):
-    updates.from_disk({"model_path": "ash", "abort_all_requests": True})
+    updates.from_disk(weights.DiskUpdate(model_path="ash", abort_all_requests=True))
     assert [each.method for each in notes][2:] == [
         *(
             "close_barrier",

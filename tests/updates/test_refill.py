@@ -11,7 +11,7 @@ from sapwood.engine.api.given_tensors import pieces_of_tensors
 from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.loader import read_checkpoint
 from sapwood.protocol.request import LogprobOptions, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.barrier import UpdateBarrier
 from sapwood.worker.calls import attempt
 from sapwood.worker.updates.memory import HalfCapturedError, Loan, MemorySaver
@@ -45,7 +45,7 @@ def from_disk(updates, folder):
 def random_model(folder, **keywords):
     keywords |= {"load_format": "dummy"}
     model = load(folder, **keywords)
-    return model, WeightUpdater(model, Settings(folder, **keywords))
+    return model, WeightUpdater(model, ModelSettings(folder, **keywords))
 
 
 def logprobs(worker):
@@ -71,7 +71,7 @@ def test_from_disk_tensor_by_tensor_and_back(name, tmp_path):
     for pair in stored(folder).items():
         send(updates, [pair])
     assert torch.equal(our_logits(model, IDS), expected)
-    for own, x in read_checkpoint(model.config, Settings(folder))[1].items():
+    for own, x in read_checkpoint(model.config, ModelSettings(folder))[1].items():
         torch.testing.assert_close(torch.tensor(updates.read(own, 21)), x[:21], atol=2e-7, rtol=0)
 
 
@@ -98,7 +98,7 @@ def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp
     folder = kind(tmp_path, **options).folder
     loaded, ours = Ours(folder), Ours(folder, dtype=torch.float32, load_format="dummy")
     updates, expanded = (
-        WeightUpdater(ours.model, Settings(folder)),
+        WeightUpdater(ours.model, ModelSettings(folder)),
         ours.expand("<image>", noise(40, 50)),
     )
     from_disk(updates, folder)
@@ -114,7 +114,8 @@ def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp
     overrides = {"image_processor": {"image_mean": [0.1, 0.2, 0.3]}}
     with pytest.raises(ValueError, match="image processor"):
         from_disk(
-            WeightUpdater(ours.model, Settings(folder, json_model_override_args=overrides)), folder
+            WeightUpdater(ours.model, ModelSettings(folder, json_model_override_args=overrides)),
+            folder,
         )
 
 
@@ -131,7 +132,7 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
     settings = {"device": device, "dtype": "bfloat16", "torchao_config": scheme}
     settings |= {"cuda_graph_max_bs": 4}
     worker = make_worker(checkpoints.old, **settings)
-    updates = WeightUpdater(worker.runner.model, Settings(checkpoints.old, **settings))
+    updates = WeightUpdater(worker.runner.model, ModelSettings(checkpoints.old, **settings))
     old, new = logprobs(worker), logprobs(make_worker(checkpoints.new, **settings))
     from_disk(updates, checkpoints.new)
     assert logprobs(worker) == new != old
@@ -146,7 +147,7 @@ def test_packed_and_quantised_matrices(checkpoints, scheme, device):
 def test_a_checkpoint_that_came_quantised(name):
     folder = QUANTISED / name
     model, ids = load(folder), [3, 1, 4, 1, 5]
-    updates, before = WeightUpdater(model, Settings(folder)), our_logits(model, ids)
+    updates, before = WeightUpdater(model, ModelSettings(folder)), our_logits(model, ids)
     queries, values = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qv")
     kept, new = updates.read(values, 1000), -torch.tensor(updates.read(queries, 1000))
     send(updates, {queries: new})
@@ -168,7 +169,7 @@ def test_a_checkpoint_that_came_quantised(name):
 )
 def test_one_bad_tensor_keeps_the_good_ones_out(checkpoints, bad, message):
     model = load(checkpoints.old, torch.float16)
-    updates = WeightUpdater(model, Settings(checkpoints.old))
+    updates = WeightUpdater(model, ModelSettings(checkpoints.old))
     before = updates.read(NORM, 64)
     with pytest.raises(ValueError, match=message):
         send(updates, {NORM: torch.zeros(64)} | bad)
@@ -205,7 +206,7 @@ def test_a_bad_checkpoint_changes_nothing(checkpoints, spoil, message, tmp_path)
     model = load(checkpoints.old)
     before = our_logits(model, IDS)
     with pytest.raises(ValueError, match=message):
-        from_disk(WeightUpdater(model, Settings(checkpoints.old)), folder)
+        from_disk(WeightUpdater(model, ModelSettings(checkpoints.old)), folder)
     assert torch.equal(our_logits(model, IDS), before)
 
 
@@ -229,7 +230,7 @@ def test_another_stated_length_is_refused_only_where_rope_reads_it(scaling, matt
 
 
 def test_the_flag_that_named_the_first_checkpoints_format_does_not_bind_the_next(tmp_path):
-    settings = Settings(QUANTISED / "awq", quantization="awq")
+    settings = ModelSettings(QUANTISED / "awq", quantization="awq")
     model = load(QUANTISED / "awq", quantization="awq")
     updates = WeightUpdater(model, settings)
     shutil.copy(QUANTISED / "awq" / "config.json", tmp_path)
@@ -243,7 +244,7 @@ def test_the_flag_that_named_the_first_checkpoints_format_does_not_bind_the_next
 @pytest.mark.parametrize("nan", [0x7F, 0xFF])
 def test_an_fp8_checkpoint_with_a_nan_is_refused(nan, tmp_path):
     folder = shutil.copytree(QUANTISED / "fp8-blocks", tmp_path / "bad")
-    updates, tensors = WeightUpdater(load(folder), Settings(folder)), stored(folder)
+    updates, tensors = WeightUpdater(load(folder), ModelSettings(folder)), stored(folder)
     name = "model.layers.0.mlp.up_proj.weight"
     tensors[name] = tensors[name].clone()
     tensors[name].view(torch.uint8)[1, 2] = nan

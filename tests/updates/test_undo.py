@@ -19,7 +19,7 @@ from sapwood.models.linear import Linear
 from sapwood.models.loader import load_model
 from sapwood.models.shard import Shard
 from sapwood.models.weights import tensors_of
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker import device as devices
 from sapwood.worker.calls import attempt
 from sapwood.worker.ranks.agreement import OTHER_RANK
@@ -73,7 +73,7 @@ def fail_in_every_way(checkpoints, **settings):
     old, old_bits = logprobs(worker), bits(*holders)
     for room in "ample", "small", "released":
         pool = [x.view(-1)[:5000] for x in runner.pool] if room == "small" else runner.pool
-        updates = WeightUpdater(runner.model, Settings(checkpoints.old, **settings), pool)
+        updates = WeightUpdater(runner.model, ModelSettings(checkpoints.old, **settings), pool)
         for update, source in (from_disk, checkpoints.new), (send, stored(checkpoints.new)):
             if room == "released":
                 memory.release(["kv_cache"])
@@ -122,7 +122,7 @@ def test_tritons_matrices_come_back(kind):
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_one_rank_that_fails_rolls_both_back(checkpoints, failing):
-    settings = Settings(checkpoints.old, tp_size=2)
+    settings = ModelSettings(checkpoints.old, tp_size=2)
     barrier, table = threading.Barrier(2, timeout=60), [None] * 2
     shards = [Shard(rank, 2, Threads(rank, barrier, table)) for rank in range(2)]
     place = ReferenceOps(), CPU, torch.float32
@@ -152,7 +152,7 @@ def test_files_that_change_during_the_write_are_rolled_back(checkpoints, tmp_pat
     folder, later = (shutil.copytree(checkpoints.new, tmp_path / name) for name in "ab")
     store(later, {name: -x for name, x in stored(later).items()})
     model = load(checkpoints.old)
-    updates, old = WeightUpdater(model, Settings(checkpoints.old)), our_logits(model, IDS)
+    updates, old = WeightUpdater(model, ModelSettings(checkpoints.old)), our_logits(model, IDS)
 
     def save():
         with (folder / "model.safetensors").open("r+b") as file:
@@ -164,7 +164,7 @@ def test_files_that_change_during_the_write_are_rolled_back(checkpoints, tmp_pat
 
 
 def test_the_copy_never_takes_memory_that_the_host_lacks(checkpoints, monkeypatch):
-    model, settings = load(checkpoints.old), Settings(checkpoints.old, dp_size=2)
+    model, settings = load(checkpoints.old), ModelSettings(checkpoints.old, dp_size=2)
     updates, old = WeightUpdater(model, settings), our_logits(model, IDS)
     stamp = updates.stage_checkpoint(str(checkpoints.new), "auto")
     taken = midway(updates, lambda: host_has(monkeypatch, 0))
@@ -184,7 +184,7 @@ def test_the_copy_never_takes_memory_that_the_host_lacks(checkpoints, monkeypatc
 
 
 def test_a_failure_while_rolling_back_is_no_refusal(checkpoints, monkeypatch):
-    updates = WeightUpdater(load(checkpoints.old), Settings(checkpoints.old))
+    updates = WeightUpdater(load(checkpoints.old), ModelSettings(checkpoints.old))
     monkeypatch.setattr(undo.Undo, "restore", lambda _: run_out())
     with midway(updates), pytest.raises(HalfWrittenError, match="none left"):
         attempt(from_disk, [updates, checkpoints.new])

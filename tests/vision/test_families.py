@@ -12,14 +12,14 @@ import torch
 import transformers
 from PIL import Image
 
-from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.media import MediaExpander
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
 from sapwood.models.fallback.reference import Reference
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.server.running import environment
 from tests.vision.oracles import FAMILIES
 from tests.vision.pictures import as_entry, file_of, frames, noise, video_file
@@ -30,9 +30,9 @@ WITH_STILLS = [family for family in FAMILIES if family != "original-video"]
 
 class Ours:
     def __init__(self, folder, device="cpu", dtype=torch.float32, **keywords):
-        settings = Settings(folder, **keywords)
+        settings = ModelSettings(folder, **keywords)
         self.tokenizer, _ = load_text(settings)
-        self.media = Media.load(settings, self.tokenizer)
+        self.media = MediaExpander.load(settings, self.tokenizer)
         config = read_config(settings)
         self.model = load_model(config, settings, ReferenceOps(), torch.device(device), dtype)
 
@@ -231,7 +231,7 @@ def test_qwens_flat_config_means_the_same(oracle_of, ours_of, tmp_path):
     text = json.loads((oracle.folder / "config.json").read_text())["text_config"]
     del text["rope_parameters"], text["model_type"]
     text |= {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
-    flat = read_config(Settings(edited(oracle, tmp_path, **text, text_config=None)))
+    flat = read_config(ModelSettings(edited(oracle, tmp_path, **text, text_config=None)))
     nested = ours_of("qwen2.5-vl").model.config
     assert (flat.rope, flat.num_parameters) == (nested.rope, nested.num_parameters)
 
@@ -255,19 +255,19 @@ def test_random_weights_give_finite_features(family, oracle_of):
 
 
 def test_only_the_same_format_judges_a_checkpoint(oracle_of):
-    Reference(Settings(oracle_of("llava").folder))
+    Reference(ModelSettings(oracle_of("llava").folder))
     with pytest.raises(StartupError, match="does not ship"):
-        Reference(Settings(oracle_of("original").folder))
+        Reference(ModelSettings(oracle_of("original").folder))
 
 
 def test_the_engines_side_loads_no_torch(oracle_of):
     code = """
 import sys
-from sapwood.engine.inputs.media import Media
-from sapwood.protocol.settings import Settings
+from sapwood.engine.inputs.media import MediaExpander
+from sapwood.protocol.settings import ModelSettings
 assert not {"PIL", "sapwood.models.vision.family"} & sys.modules.keys()
 for folder in sys.argv[1:]:
-    Media.load(Settings(folder), None).reader()
+    MediaExpander.load(ModelSettings(folder), None).reader()
 assert not {"torch", "transformers", "av"} & sys.modules.keys()
 """
     folders = [oracle_of(each).folder for each in ("llava", "original", "idefics3", "qwen2.5-vl")]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.media import MediaError, reader, video
 from sapwood.text.media.reader import MediaReader
 from tests.vision.pictures import as_pngs, data_url, file_of, frames, noise, video_file
@@ -21,7 +21,9 @@ PNG = file_of(IMAGE)
 
 
 def read(item, max_frames=4, as_video=False, **settings):
-    opened = MediaReader(Settings("model", **settings)).open(item, max_frames, as_video=as_video)
+    opened = MediaReader(ModelSettings("model", **settings)).open(
+        item, max_frames, as_video=as_video
+    )
     with opened as (clip, _):
         found = list(clip.frames)
     assert len(found) == clip.num_frames and {frame.mode for frame in found} == {"RGB"}
@@ -141,9 +143,9 @@ def test_totals_span_a_request_unless_it_is_trusted(monkeypatch):
                 pass
 
     monkeypatch.setattr(reader, "MAX_TOTAL_PIXELS", 200)
-    read_thrice(MediaReader(Settings("model"), is_trusted=True))
+    read_thrice(MediaReader(ModelSettings("model"), is_trusted=True))
     with pytest.raises(MediaError, match="over 200 pixels"):
-        read_thrice(MediaReader(Settings("model")))
+        read_thrice(MediaReader(ModelSettings("model")))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,10 +7,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.media import MediaExpander
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.request import Array, LogprobOptions, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.vision.oracles import FAMILIES
 from tests.vision.pictures import as_entry, frames, noise
 from tests.worker.test_loop import joined, make_request, make_worker, run
@@ -25,9 +25,9 @@ class Driver:
         tight = {"max_total_tokens": POOL_TOKENS, "schedule_conservativeness": 0}
         settings = tight | {"chunked_prefill_size": 13} | settings
         self.worker = make_worker(oracle.folder, device=device, **settings)
-        plain = Settings(oracle.folder)
+        plain = ModelSettings(oracle.folder)
         self.tokenizer, _ = load_text(plain)
-        self.media = Media.load(plain, self.tokenizer)
+        self.media = MediaExpander.load(plain, self.tokenizer)
 
     def request(self, text, media, num_new):
         ids = np.array(self.tokenizer.encode([text])[0], np.int32)

@@ -14,7 +14,7 @@ from sapwood.models.config import read_config
 from sapwood.models.decoder import EMBEDDING
 from sapwood.protocol.messages import LOGPROB_FLOOR
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.oracle import Oracle
@@ -27,7 +27,7 @@ def tiny(tmp_path_factory):
 
 def make_worker(folder, *, overlap=True, backend=None, **settings):
     plain = {"dtype": "float32", "max_total_tokens": 4096, "speculative_algorithm": "none"}
-    worker, _ = start_worker(Settings(folder, **plain | settings), backend)
+    worker, _ = start_worker(ModelSettings(folder, **plain | settings), backend)
     worker.overlap = overlap
     return worker
 
@@ -147,7 +147,7 @@ def test_the_triton_backend_runs_each_family(family, config, tmp_path):
     from tests.kernels.harness import DEVICE, launcher
 
     folder = tiny_checkpoint(tmp_path, family, num_hidden_layers=1, **config)
-    heads = read_config(Settings(folder)).heads
+    heads = read_config(ModelSettings(folder)).heads
     backend = triton_backend(launcher(), heads, DEVICE, torch.float32)
     prompt = random.Random(0).choices(range(256), k=70)
     options = {"sampling": Sampling(0, repetition_penalty=1.3), "logprobs": LogprobOptions(66, 2)}

@@ -5,7 +5,7 @@ import torch
 
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo
 from sapwood.worker.profiler import summarize
 from sapwood.worker.startup.sizing import GIB, choose_sizes, step_sizes
@@ -15,7 +15,7 @@ TOKEN_BYTES = 128 * 1024
 
 
 def sizes_on(free_gib, **settings):
-    settings = Settings(LLAMA_8B, **settings)
+    settings = ModelSettings(LLAMA_8B, **settings)
     memory = MemoryInfo(free_gib * GIB, free_gib * GIB)
     return choose_sizes(
         settings, read_config(settings), torch.device("cuda"), torch.bfloat16, 64, memory

@@ -11,12 +11,12 @@ from sapwood.bench.results import BenchError, DeviceUse, Kernel, OfflineResult, 
 from sapwood.bench.roofline import roofline_s
 from sapwood.bench.workloads import Workload, build
 from sapwood.models.config import ModelConfig
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerArgs
 
 _NUM_TOP_KERNELS = 25
 
 
-def start_engine(settings: Settings) -> tuple[Engine, float]:
+def start_engine(settings: ServerArgs) -> tuple[Engine, float]:
     """Also returns the seconds from the start to the first reply."""
     start = time.perf_counter()
     engine = Engine(server_args=settings)

@@ -23,7 +23,7 @@ from sapwood.cli.flags import (
 )
 from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings, flag_of, options
+from sapwood.protocol.settings import ServerArgs, flag_of, options
 
 _UNIFORM_SIZES = {"num_requests": 256, "input_len": 512, "output_len": 256}
 _OFFLINE_ONLY = ("runs", "profile")
@@ -94,7 +94,7 @@ def _run_offline(args: argparse.Namespace, names: list[str]) -> bool:
     from sapwood.bench.ceilings import measure_ceilings
     from sapwood.models.config import read_config
 
-    config = read_config(settings)
+    config = read_config(settings.split()[1])
     report.describe(
         f"Model     {settings.model_path} ({config.num_parameters / 1e9:.2f} B parameters)",
         settings={
@@ -184,7 +184,7 @@ def _workload_names(args: argparse.Namespace) -> list[str]:
     return names or list(workloads.DEFAULT_NAMES)
 
 
-def _is_only_a_shape(settings: Settings) -> bool:
+def _is_only_a_shape(settings: ServerArgs) -> bool:
     folder = Path(settings.model_path).expanduser()
     return (
         settings.load_format in ("auto", "dummy")

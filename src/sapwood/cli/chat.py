@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sapwood.cli.conversation import Conversation, message_of
+from sapwood.cli.conversation import TerminalChat, message_of
 from sapwood.cli.flags import add_settings_flags, client_key, flag_errors, given_settings
 from sapwood.lang.backend.http import HttpClient, StatusError
 from sapwood.protocol.errors import StartupError
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         with _own_server(settings) as (url, own_key):
             connection = HttpClient(url, _PATIENCE_S)
             fields["model"] = _model_of(connection, own_key)
-            return Conversation(connection, own_key, fields, args.system).hold()
+            return TerminalChat(connection, own_key, fields, args.system).hold()
 
     if unused := settings.keys() - {"model_path", "api_key"}:
         raise StartupError(f"{flag_of(min(unused))}: has no effect with --url; drop one")
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         raise StartupError(str(error).replace("base_url", "--url", 1)) from None
     fields["model"] = settings.get("model_path") or _model_of(connection, key)
-    return Conversation(connection, key, fields, args.system).hold()
+    return TerminalChat(connection, key, fields, args.system).hold()
 
 
 @contextmanager

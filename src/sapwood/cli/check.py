@@ -13,7 +13,7 @@ from sapwood.cli.flags import (
     warn_of_unread,
 )
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 _TEXT = (
     "A tree grows outwards. Each spring a thin layer under the bark adds new wood, which carries "
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from_args(args, speculative_algorithm="none")  # so that decoding is checked
+    given = settings_from_args(args, speculative_algorithm="none")  # so that decoding is checked
+    _, settings = given.split()
     warn_of_unread(args, FOR_LISTENING + FOR_THE_API)
     if args.prompt_tokens is not None and args.prompt_tokens < 2:
         raise StartupError("--prompt-tokens: must be at least 2")
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     if config.task != "generate":
         raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
     reference, prompt = Reference(settings), _prompt(args, settings, config.vocab_size)
-    with Engine(server_args=settings) as engine:
+    with Engine(server_args=given.replace(commits=settings.commits)) as engine:
         info = engine.get_server_info()
         token_ids, tops = _score(engine, prompt)
     # Only now, so that the two never need the device's memory at once.
@@ -90,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _prompt(args: argparse.Namespace, settings: Settings, vocab_size: int) -> list[int]:
+def _prompt(args: argparse.Namespace, settings: ModelSettings, vocab_size: int) -> list[int]:
     from sapwood.engine.inputs.text_files import load_text
 
     tokenizer, _ = load_text(settings)

@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
             problem = "escapes half of a character" if isinstance(error, UnicodeError) else error
             raise ValueError(f"{_line(node)}: {problem}") from None
         if node.value != text and node.style is None and _NUMBER.fullmatch(node.value):
-            node.tag = self.resolve(yaml.ScalarNode, node.value, (True, False))
+            node.tag = self.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
         return node
 
 
@@ -41,7 +41,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """Keywords for `Settings`. Raises ValueError, which never quotes the file: it may hold keys."""
+    """Keywords for `ServerArgs`. A ValueError never quotes the file, which may hold keys."""
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)

@@ -19,7 +19,7 @@ _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _MAX_MESSAGE_CHARACTERS = 500
 
 
-class Conversation:
+class TerminalChat:
     def __init__(
         self, connection: HttpClient, key: str | None, fields: dict[str, Any], system: str | None
     ) -> None:

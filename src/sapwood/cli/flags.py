@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings, flag_of, groups, options
+from sapwood.protocol.settings import ServerArgs, flag_of, groups, options
 
 logger = logging.getLogger(__name__)
 
@@ -85,10 +85,10 @@ def warn_of_unread(args: argparse.Namespace, names: Sequence[str]) -> None:
         logger.warning("No server starts, so these have no effect: %s", ", ".join(flags))
 
 
-def settings_from_args(args: argparse.Namespace, **defaults: Any) -> Settings:
+def settings_from_args(args: argparse.Namespace, **defaults: Any) -> ServerArgs:
     """`defaults` are a command's own. Raises StartupError, naming the flag, if a value is wrong."""
     with flag_errors():
-        return Settings(**defaults | given_settings(args))
+        return ServerArgs(**defaults | given_settings(args))
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def flag_errors() -> Iterator[None]:
         raise StartupError(f"{flag_of(name)}: {problem}") from None
 
 
-def settings_from_argv(argv: Sequence[str]) -> Settings:
+def settings_from_argv(argv: Sequence[str]) -> ServerArgs:
     parser = argparse.ArgumentParser()
     add_settings_flags(parser)
     return settings_from_args(parser.parse_args(argv))

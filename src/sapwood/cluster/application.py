@@ -1,6 +1,5 @@
 """Describes the deployment. Ray places it, restarts it and scales it."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,10 +10,10 @@ from ray.serve.config import RequestRouterConfig
 
 from sapwood.cli.config_file import read_config_file
 from sapwood.cluster.front import Front
-from sapwood.cluster.replica import Replica
+from sapwood.cluster.replica import ClusterReplica
 from sapwood.cluster.router import PrefixRouter
 from sapwood.models.pinning import pin_commits
-from sapwood.protocol.settings import Settings, by_first_name, options
+from sapwood.protocol.settings import ModelSettings, ServerArgs, by_first_name, options
 
 _RAYS_OWN = {
     **dict.fromkeys(["host", "port"], "Ray's proxy listens: set its http_options"),
@@ -35,10 +34,12 @@ def build(arguments: Mapping[str, Any]) -> Any:
     given = dict(arguments)
     num_cpus = float(given.pop("num_cpus", 1))
     settings = _settings(given)
+    server, model = settings.split()
     # Enough to keep a replica's batch full, and its cache-aware queue choosing.
     max_ongoing = 2 * (settings.max_running_requests or 256)
     replicas = serve.deployment(
-        Replica,
+        ClusterReplica,
+        name="Replica",
         num_replicas=settings.dp_size,
         ray_actor_options={
             "num_cpus": num_cpus,
@@ -52,7 +53,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
             request_router_class=PrefixRouter,
             request_router_kwargs={"method": settings.load_balance_method},
         ),
-    ).bind(_for_replica(settings))
+    ).bind(server, _for_replica(model))
     return serve.deployment(
         Front,
         ray_actor_options={"num_cpus": 0},
@@ -61,13 +62,13 @@ def build(arguments: Mapping[str, Any]) -> Any:
     ).bind(replicas, settings.max_body_mb)
 
 
-def _for_replica(settings: Settings) -> Settings:
+def _for_replica(settings: ModelSettings) -> ModelSettings:
     """A replica that starts later must load the same commit. A folder may be on its node only."""
-    own = dataclasses.replace(settings, dp_size=1)
+    own = settings.replace(dp_size=1)
     return own if own.model_path.startswith((".", "/", "~")) else pin_commits(own)
 
 
-def _settings(given: dict[str, Any]) -> Settings:
+def _settings(given: dict[str, Any]) -> ServerArgs:
     """`serve run` gives every value as text, and a Serve config file as YAML has read it."""
     in_file = read_config_file(given.pop("config")) if "config" in given else {}
     values = by_first_name({name.replace("-", "_"): value for name, value in given.items()})
@@ -80,4 +81,4 @@ def _settings(given: dict[str, Any]) -> Settings:
     chosen = in_file | values
     for name in chosen.keys() & _RAYS_OWN.keys():
         raise ValueError(f"{name}: {_RAYS_OWN[name]}")
-    return Settings(**chosen)
+    return ServerArgs(**chosen)

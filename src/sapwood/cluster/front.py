@@ -5,20 +5,19 @@ A deployment of its own, since the proxy chooses a replica before it has read th
 
 import asyncio
 from http import HTTPStatus
-from types import SimpleNamespace
 from typing import Any
 
-from fastapi import HTTPException, Request, Response
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from starlette.requests import ClientDisconnect
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.cluster.router import keys_of
-from sapwood.server.http.body import chunks
-from sapwood.server.http.errors import Problem, is_anthropic
+from sapwood.server.http.errors import Problem
 from sapwood.server.http.intake import LARGE_BYTES, Intake
-from sapwood.server.http.responses import encode, problem_response
+from sapwood.server.http.responses import last_events, problem_response
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "query_string", "headers")
 _MAX_ATTEMPTS = 2  # it may be this request that kills replicas
@@ -32,14 +31,13 @@ _FULL = Problem(
 class Front:
     def __init__(self, replicas: Any, max_body_mb: int) -> None:
         self._replicas = replicas.options(stream=True)
-        self._app = SimpleNamespace(state=SimpleNamespace(intake=Intake(max_body_mb)))
+        self._intake = Intake(max_body_mb)
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope["root_path"].rstrip("/")) or "/"
         scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
-        limited = Request({**scope, "app": self._app}, request.receive)
         try:
-            body = b"".join([chunk async for chunk in chunks(limited)])
+            body = b"".join([chunk async for chunk in self._intake.chunks(request)])
         except HTTPException as error:
             return problem_response(Problem.of(error), path)
         except ClientDisconnect:
@@ -62,8 +60,9 @@ class _Relay(Response):
             try:
                 return await self._relay(send)
             except RayActorError:
-                if self._has_sent:
-                    return await send({"type": "http.response.body", "body": self._last_words()})
+                if self._has_sent:  # so it is a stream: any other reply is one message
+                    last = b"".join(last_events(_LOST, self._path))
+                    return await send({"type": "http.response.body", "body": last})
             except (BackPressureError, DeploymentUnavailableError) as error:
                 problem = _FULL if isinstance(error, BackPressureError) else _DOWN
                 break
@@ -85,10 +84,3 @@ class _Relay(Response):
         except BaseException:  # above all, the client has left
             reply.cancel()
             raise
-
-    def _last_words(self) -> bytes:
-        """Only a stream can be cut short: any other reply is one message."""
-        event = b"data: %b\n\n" % encode(_LOST.body(self._path))
-        return (
-            b"event: error\n" + event if is_anthropic(self._path) else event + b"data: [DONE]\n\n"
-        )

@@ -9,7 +9,7 @@ from starlette.types import Message, Scope
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings, ServerSettings
 from sapwood.server.app import Application
 from sapwood.server.trial import warm_up
 
@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 _MAX_HELD_MESSAGES = 8  # beyond these a stream waits, and its tokens merge into longer events
 
 
-class Replica:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        self._core = await asyncio.to_thread(Core, settings)
+class ClusterReplica:
+    async def __init__(self, settings: ServerSettings, model: ModelSettings) -> None:  # type: ignore[misc]
+        self._core = await asyncio.to_thread(Core, model, len(settings.api_key))
         if not settings.skip_server_warmup:
             await asyncio.to_thread(warm_up, self._core)
-        self._application = Application(self._core, is_stateless=True)
+        self._application = Application(settings, self._core, is_stateless=True)
         await self._application.start()
 
     def check_health(self) -> None:

@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Raw
 from ray.serve.request_router import RequestRouter
 
-from sapwood.engine.replicas.routing import Router, prefix_keys
+from sapwood.engine.replicas.routing import ReplicaRouter, prefix_keys
 
 _GUESSED_CACHE_TOKENS = 1 << 18  # until a replica has reported its own
 
 
-class _Prompt(msgspec.Struct):
+class _CacheFields(msgspec.Struct):
     """The fields of any API that shape the cache, undecoded."""
 
     model: Raw = Raw()
@@ -31,7 +31,7 @@ class _Prompt(msgspec.Struct):
 def keys_of(body: bytes) -> list[int]:
     """Nothing is tokenized: as a conversation grows, so does its JSON, at the end."""
     try:
-        fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+        fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_CacheFields))
     except (ValueError, RecursionError):  # whichever replica gets it says what is wrong
         return []
     return prefix_keys(b"".join(fields[4:]), b",".join(fields[:4]))
@@ -39,7 +39,7 @@ def keys_of(body: bytes) -> list[int]:
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
     def initialize_state(self, method: str) -> None:
-        self._router: Router[Any] = Router(method, _GUESSED_CACHE_TOKENS)
+        self._router: ReplicaRouter[Any] = ReplicaRouter(method, _GUESSED_CACHE_TOKENS)
 
     def update_replicas(self, replicas: list[Any]) -> None:
         super().update_replicas(replicas)

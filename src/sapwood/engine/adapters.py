@@ -1,22 +1,20 @@
 """The adapters that requests may name."""
 
 import itertools
-from collections.abc import Callable, KeysView, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import KeysView
+from typing import Annotated, Any
 from weakref import WeakSet
 
-from sapwood.engine.inputs import fields
+from msgspec import Meta, Struct
+
+from sapwood.engine.replicas.supervisor import Supervisor
 from sapwood.models.adapters.config import find_folder, named_paths
 from sapwood.protocol.adapters import Adapter
-from sapwood.protocol.errors import RequestError, StartupError
+from sapwood.protocol.errors import RequestError, StartupError, shown
 from sapwood.protocol.messages import Call
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.schema import convert, doc, is_set
+from sapwood.protocol.settings import ModelSettings
 
-if TYPE_CHECKING:
-    from sapwood.engine.replicas.supervisor import Supervisor
-
-MAX_NAME_CHARACTERS = 4096  # a path may serve as a name
 MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise
 
 _UNNAMED = ("", "default")  # what clients send as `model` when they have no name to give
@@ -24,7 +22,19 @@ _MAX_LISTED = 8
 _NO_ROOM = "needs the flag --lora-paths or --enable-lora"
 
 
-class Outcome(dict[str, Any]):
+_Name = Annotated[str, Meta(min_length=1, max_length=4096)]  # a path may serve as a name
+
+
+class UnloadAdapter(Struct):
+    lora_name: _Name
+
+
+class LoadAdapter(UnloadAdapter):
+    lora_path: Annotated[_Name, doc("A PEFT folder on the server, or a hub id.")]
+    pinned: Annotated[bool, doc("Once on the device, it is never swapped out.")] = False
+
+
+class AdapterOutcome(dict[str, Any]):
     """`success`, `error_message` and `loaded_adapters`, as keys and as attributes."""
 
     def __getattr__(self, name: str) -> Any:
@@ -33,16 +43,17 @@ class Outcome(dict[str, Any]):
         return self[name]
 
 
-class Adapters:
+class AdapterRegistry:
     """Unloading takes a name away at once, and the weights only when no job needs them.
 
     A job holds its `Adapter`, from its check to its end. So nothing that was accepted is refused
     or changed later, and unloading never waits.
     """
 
-    def __init__(self, settings: Settings, supervisor: "Supervisor") -> None:
+    def __init__(self, settings: ModelSettings, supervisor: Supervisor) -> None:
         """Loads those of --lora-paths. Raises StartupError."""
         self._settings = settings
+        self.base_name = settings.served_model_name
         self._base_names = {settings.served_model_name, settings.model_path}  # replaced whole
         self._supervisor = supervisor
         self._ids = itertools.count(1)
@@ -51,7 +62,7 @@ class Adapters:
         self._held: WeakSet[Adapter] = WeakSet()  # by a name or by a job
         for name, path in named_paths(settings):
             try:
-                self.load(name, path)
+                self.load(convert({"lora_name": name, "lora_path": path}, LoadAdapter))
             except RequestError as error:
                 raise StartupError(f"--lora-paths {name}: {error.problem}") from None
 
@@ -59,36 +70,38 @@ class Adapters:
     def names(self) -> KeysView[str]:
         return self._by_name.keys()
 
-    def attempt(self, change: Callable[..., None], *arguments: object) -> Outcome:
-        """Loads or unloads, and gives a refusal as SGLang does: in the reply."""
-        problem = ""
-        try:
-            change(*arguments)
-        except RequestError as error:
-            problem = str(error)
+    def outcome(self, error: RequestError | None = None) -> AdapterOutcome:
+        """Of loading or unloading. As in SGLang, a refusal is in the reply."""
         paths = {name: adapter.path for name, adapter in self._by_name.items()}
-        return Outcome(success=not problem, error_message=problem, loaded_adapters=paths)
+        message = str(error or "")
+        return AdapterOutcome(success=not error, error_message=message, loaded_adapters=paths)
 
-    def find(self, field: str, given: object) -> Adapter | None:
+    def find(self, field: str, name: str | None) -> Adapter | None:
         """None is the base model."""
-        if not fields.is_set(given):
+        if not name:
             return None
-        name = fields.string(field, given, MAX_NAME_CHARACTERS)
         if adapter := self._by_name.get(name):
             return adapter
         hint = (
             "/v1/models lists those that are" if self._settings.has_adapters else f"it {_NO_ROOM}"
         )
-        raise RequestError(field, f"no adapter called {fields.shown(name)} is loaded: {hint}")
+        raise RequestError(field, f"no adapter called {shown(name)} is loaded: {hint}")
 
     def add_base_name(self, name: str) -> None:
         """The earlier names stay, since a client may have read one before a weight update."""
         self._base_names = self._base_names | {name}
+        if self._settings.served_model_name == self._settings.model_path:  # so none was chosen
+            self.base_name = name
 
-    def named_in(self, body: Mapping[str, Any]) -> object:
-        """The `lora_path` of a request whose `model` may name an adapter too."""
-        model, given, bases = body.get("model"), body.get("lora_path"), self._base_names
-        if not isinstance(model, str):
+    def name_of(self, model: str | None, lora_path: Any) -> str:
+        """What a reply calls the model: the one that answers, whichever the request named."""
+        adapter = self.named_in(model, lora_path)
+        return adapter if adapter and isinstance(adapter, str) else self.base_name
+
+    def named_in(self, model: str | None, given: Any = None) -> Any:
+        """The `lora_path` of a request that has `given` one, but whose `model` may name one too."""
+        bases = self._base_names
+        if model is None:
             return given
         if model in self._by_name:
             name = model
@@ -101,19 +114,18 @@ class Adapters:
         elif ":" in model:
             name = model.partition(":")[2]
         else:
-            raise RequestError("model", f"{fields.shown(model)} is not served: {self._choices()}")
+            raise RequestError("model", f"{shown(model)} is not served: {self._choices()}")
         if self.find("model", name) is None:
             raise RequestError("model", "names no adapter after its colon")
-        if fields.is_set(given) and given != name:
+        if is_set(given) and given != name:
             raise RequestError("lora_path", "differs from the adapter that model names: drop one")
         return name
 
-    def load(self, name: object, path: object, pinned: object = False) -> None:
-        """`path` is a folder or a hub id. A refusal leaves everything as it was."""
+    def load(self, asked: LoadAdapter) -> None:
+        """A refusal leaves everything as it was."""
         if not self._settings.has_adapters:
             raise RequestError("lora_path", _NO_ROOM)
-        name, pinned = _text("lora_name", name), fields.flag("pinned", pinned)
-        path = self._fetch(_text("lora_path", str(path) if isinstance(path, Path) else path))
+        name, pinned, path = asked.lora_name, asked.pinned, self._fetch(asked.lora_path)
         with self._supervisor.changing:
             self._check_room(name, pinned)
             adapter_id = next(self._ids)
@@ -128,8 +140,8 @@ class Adapters:
             self._by_name = self._by_name | {name: adapter}
             self._publish()
 
-    def unload(self, name: object) -> None:
-        name = _text("lora_name", name)
+    def unload(self, asked: UnloadAdapter) -> None:
+        name = asked.lora_name
         with self._supervisor.changing:
             self.find("lora_name", name)
             self._pinned.discard(self._by_name[name].id)
@@ -137,7 +149,7 @@ class Adapters:
             self._publish()
 
     def _choices(self) -> str:
-        names = [self._settings.served_model_name, *self._by_name]
+        names = [self.base_name, *self._by_name]
         rest = ", or another that /v1/models lists" if len(names) > _MAX_LISTED else ""
         return f"choose from {', '.join(f'{name!a:.200}' for name in names[:_MAX_LISTED])}{rest}"
 
@@ -151,7 +163,7 @@ class Adapters:
 
     def _check_room(self, name: str, pinned: bool) -> None:
         settings = self._settings
-        if name == settings.served_model_name:
+        if name == self.base_name:
             raise RequestError("lora_name", "is the model's own name: choose another")
         if name in self._by_name:
             raise RequestError("lora_name", "another adapter has that name: unload it first")
@@ -167,10 +179,3 @@ class Adapters:
         held = [Adapter(each.id, each.path, each.digest) for each in self._held]
         call = Call("keep_adapters", (held, sorted(self._pinned)))
         self._supervisor.change(call, "adapters", replay=call)
-
-
-def _text(field: str, given: object) -> str:
-    text = fields.string(field, given, MAX_NAME_CHARACTERS)
-    if not text:
-        raise RequestError(field, "is empty")
-    return text

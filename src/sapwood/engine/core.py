@@ -1,6 +1,6 @@
 """The engine behind every API: the offline `Engine` and the HTTP routes are thin layers on it.
 
-    job = core.prepare({"text": "Oaks", "stream": True})  # raises RequestError
+    job = core.prepare(GenerateInput(text="Oaks"), JobOptions(stream=True))  # raises RequestError
     with core.submit(job) as generation:  # leaving aborts whatever is unfinished
         for delta in generation:  # or `async for`; raises WorkerError
             ...
@@ -11,21 +11,20 @@ loop calls them through `asyncio.to_thread`.
 
 import time
 import weakref
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta, Struct, structs
 
-from sapwood.engine.adapters import Adapters
-from sapwood.engine.info import model_info, server_info
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.checks import MAX_NAME_CHARACTERS, Checker, check_preferred_params
-from sapwood.engine.inputs.job import BACKGROUND, EVERYTHING, NATIVE, Dialect, Job, Selection
-from sapwood.engine.inputs.media import Media
+from sapwood.engine.adapters import AdapterRegistry
+from sapwood.engine.info import ModelInfo, model_info, server_info
+from sapwood.engine.inputs.checks import Checker, check_preferred_params
+from sapwood.engine.inputs.generate_input import MAX_NAME_CHARACTERS, Inputs
+from sapwood.engine.inputs.job import BACKGROUND, EVERYTHING, Job, JobOptions, Selection
+from sapwood.engine.inputs.media import MediaExpander
 from sapwood.engine.inputs.reading import PromptReader
-from sapwood.engine.inputs.sessions import sessions_by_tenant
+from sapwood.engine.inputs.sessions import SessionsByTenant
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.engine.outputs.generation import Generation
 from sapwood.engine.replicas.process import WorkerProcess
@@ -35,28 +34,41 @@ from sapwood.models.adapters.room import max_rank_for, modules_for
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
-from sapwood.protocol.settings import Settings
-from sapwood.protocol.tenants import ANONYMOUS
+from sapwood.protocol.schema import doc
+from sapwood.protocol.settings import ModelSettings, ServerSettings
 
-PAUSE_MODES = ("abort", "retract", "in_place")
+PauseMode = Literal["abort", "retract", "in_place"]
 
 _PAUSE = "pause"
 _FLUSH_RETRY_S = 0.02
-_MAX_RID_CHARACTERS = 2 * MAX_NAME_CHARACTERS  # a request's own may gain suffixes
+
+
+class AbortBody(Struct):
+    rid: Annotated[str, Meta(max_length=2 * MAX_NAME_CHARACTERS)] = ""  # it may have suffixes
+    prefix: Annotated[bool, doc("All whose id starts so.")] = False
+    abort_all: bool = False
+
+    def selection(self, tenant: str | None = None) -> Selection:
+        """An empty `rid` never ends everything."""
+        if not (self.abort_all or self.rid):
+            raise RequestError("rid", "give a request's id, or set abort_all")
+        return Selection(None if self.abort_all else self.rid, self.prefix, tenant)
 
 
 class Core:
     """Owns the workers. While none serves, whatever needs one raises WorkerError."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings, num_tenants: int = 1) -> None:
         """Returns once every worker is ready. Raises StartupError."""
-        self.settings = settings = pin_commits(settings)
-        self.sessions = sessions_by_tenant(settings)
+        settings = pin_commits(settings)
+        self.sessions = SessionsByTenant(num_tenants)
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
         if settings.has_adapters:
-            settings.max_lora_rank = max_rank_for(settings)
-            settings.lora_target_modules = modules_for(settings)
+            settings = settings.replace(max_lora_rank=max_rank_for(settings))
+            settings = settings.replace(lora_target_modules=modules_for(settings))
+        self.settings = settings  # as at the start
+        self.checkpoint = settings.model_path, settings.load_format  # until a weight update
         check_preferred_params(settings)
         with ExitStack() as on_failure:
             processes = []
@@ -65,16 +77,16 @@ class Core:
                 on_failure.callback(process.channel.connection.close)
                 on_failure.callback(process.stop)
             self.tokenizer, self.chat_template = load_text(settings)  # while the workers load
-            self.media = Media.load(settings, self.tokenizer)
+            self.media = MediaExpander.load(settings, self.tokenizer)
             workers = [(process, process.wait_until_ready()) for process in processes]
             self.supervisor = Supervisor(settings, workers, self.tokenizer)
             on_failure.pop_all()
             on_failure.callback(self.supervisor.close)
             self.info = self.supervisor.info
             reader = PromptReader(settings, self.info, self.tokenizer, self.media)
-            self.adapters = Adapters(settings, self.supervisor)
+            self.adapters = AdapterRegistry(settings, self.supervisor)
             self._checker = Checker(
-                settings, self.info, self.tokenizer, reader, self.sessions, self.adapters
+                settings, self.info, self.tokenizer, reader, self.sessions, self.adapters.find
             )
             on_failure.pop_all()
         self.encode = reader.encode
@@ -90,14 +102,9 @@ class Core:
         """Why no worker serves, or None while one does."""
         return self.supervisor.failure
 
-    def prepare(
-        self, body: Mapping[str, Any], dialect: Dialect = NATIVE, tenant: str = ANONYMOUS
-    ) -> Job:
-        """Checks and tokenizes the body of a native request. Its values may be anything."""
-        try:
-            return self._checker.job(body, dialect, tenant)
-        except RequestError as error:
-            raise RequestError(dialect.names.get(error.field, error.field), error.problem) from None
+    def prepare(self, inputs: Inputs, options: JobOptions) -> Job:
+        """Checks them against the model, tokenizes, reads their media and compiles grammars."""
+        return self._checker.job(inputs, options)
 
     def submit(self, job: Job, *, background: bool = False) -> Generation:
         """Starts the job. Iterate over the result, or take `results()` / `async_results()`.
@@ -105,38 +112,23 @@ class Core:
         In the `background` it runs only on what other requests leave.
         """
         if background:
-            prompts = [replace(prompt, priority=BACKGROUND) for prompt in job.prompts]
-            job = replace(job, prompts=prompts)
+            for prompt in job.prompts:
+                prompt.request = structs.replace(prompt.request, priority=BACKGROUND)
         generation = self.supervisor.submit(job, owner=self)
         if turns := [turn for prompt in job.prompts for turn in prompt.turns]:
-            self.sessions[job.prompts[0].tenant].add(turns)
+            self.sessions[job.options.tenant].add(turns)
         return generation
 
     def abort(self, selection: Selection = EVERYTHING) -> None:
         """Ends those choices, with the reason "abort"."""
         self.supervisor.dispatcher.abort(selection)
 
-    def abort_request(
-        self, rid: object, abort_all: object, prefix: object, tenant: str | None = None
-    ) -> None:
-        """`abort`, for a caller's unchecked values. An empty `rid` never ends everything."""
-        if fields.flag("abort_all", abort_all):
-            self.abort(Selection(tenant=tenant))
-        elif rid:
-            rid = fields.string("rid", rid, _MAX_RID_CHARACTERS)
-            self.abort(Selection(rid, fields.flag("prefix", prefix), tenant))
-        else:
-            raise RequestError("rid", "give a request's id, or set abort_all")
-
     @property
     def is_paused(self) -> bool:
-        return _PAUSE in self.supervisor.standing.changes
+        return _PAUSE in self.supervisor.replay_log.changes
 
-    def pause_generation(self, mode: object = None) -> None:
+    def pause_generation(self, mode: PauseMode) -> None:
         """Holds all requests, once it has aborted them, or sent them back to wait, or neither."""
-        mode = "abort" if mode is None else mode
-        if mode not in PAUSE_MODES:
-            raise RequestError("mode", f"must be one of {', '.join(PAUSE_MODES)}")
         if mode == "abort":
             self.abort()
         call = Call("pause", (mode == "retract",))
@@ -171,13 +163,22 @@ class Core:
 
         return merged(msgspec.convert([*self.supervisor.call_each(stop).values()], list[Profile]))
 
-    def server_info(self) -> dict[str, Any]:
+    def server_info(self, server: ServerSettings) -> dict[str, Any]:
         """The reply of /get_server_info."""
-        return server_info(self.settings, self.supervisor)
+        return server_info(vars(server) | vars(self._settings_now()), self.supervisor)
 
-    def model_info(self) -> dict[str, Any]:
+    def model_info(self) -> ModelInfo:
         """The reply of /get_model_info. Does not block."""
-        return model_info(self.settings, self.info, self.chat_template, self.media is not None)
+        reads_images = self.media is not None
+        return model_info(self._settings_now(), self.info, self.chat_template, reads_images)
+
+    def _settings_now(self) -> ModelSettings:
+        return self.settings.replace(
+            model_path=self.checkpoint[0],
+            load_format=self.checkpoint[1],
+            served_model_name=self.adapters.base_name,
+            weight_version=self.supervisor.weight_version,
+        )
 
     def shutdown(self) -> None:
         """Stops the workers. Happens by itself at exit, and when the core is collected."""

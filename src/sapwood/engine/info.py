@@ -1,12 +1,13 @@
 """What an engine says about itself. A setting is published only if it is listed here."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import msgspec
 
 from sapwood.engine.replicas.supervisor import Supervisor
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.settings import Settings, options
+from sapwood.protocol.settings import ModelSettings, options
 from sapwood.text.chat import JinjaTemplate
 from sapwood.version import __version__
 
@@ -33,8 +34,25 @@ _PUBLIC_SETTINGS = """
 """
 
 
-def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
-    """The sizes are those of one replica."""
+class ModelInfo(TypedDict):
+    model_path: str
+    tokenizer_path: str
+    served_model_name: str
+    weight_version: str
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    is_generation: bool
+    has_image_understanding: bool
+    has_audio_understanding: bool
+    preferred_sampling_params: dict[str, Any] | None
+    chat_template: dict[str, Any] | None
+    tool_call_parser: str | None
+    reasoning_parser: str | None
+
+
+def server_info(settings: Mapping[str, Any], supervisor: Supervisor) -> dict[str, Any]:
+    """`settings` has every one, as it is now. The sizes are those of one replica."""
     info, replicas = supervisor.info, supervisor.replicas
     states = [
         msgspec.structs.asdict(load)
@@ -42,7 +60,7 @@ def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
         for index, load in supervisor.loads().items()
     ]
     constant = [option.name for option in options() if option.rule.no_effect or option.rule.unbuilt]
-    return {name: getattr(settings, name) for name in _PUBLIC_SETTINGS.split() + constant} | {
+    return {name: settings[name] for name in _PUBLIC_SETTINGS.split() + constant} | {
         # These give what the worker chose, rather than "auto".
         "context_length": info.context_length,
         "max_running_requests": info.max_running_requests,
@@ -64,8 +82,8 @@ def server_info(settings: Settings, supervisor: Supervisor) -> dict[str, Any]:
 
 
 def model_info(
-    settings: Settings, info: WorkerInfo, template: JinjaTemplate | None, reads_images: bool
-) -> dict[str, Any]:
+    settings: ModelSettings, info: WorkerInfo, template: JinjaTemplate | None, reads_images: bool
+) -> ModelInfo:
     return {
         "model_path": settings.model_path,
         "tokenizer_path": settings.tokenizer_path,
@@ -78,7 +96,7 @@ def model_info(
         "has_image_understanding": reads_images,
         "has_audio_understanding": False,
         "preferred_sampling_params": settings.preferred_sampling_params,
-        "chat_template": template and template.published(),
-        "tool_call_parser": template and template.tool_call_parser,
-        "reasoning_parser": template and template.reasoning_parser,
+        "chat_template": template.published() if template else None,
+        "tool_call_parser": template.tool_call_parser if template else None,
+        "reasoning_parser": template.reasoning_parser if template else None,
     }

@@ -21,7 +21,7 @@ from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import CompiledOps, ReferenceOps
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from sapwood.kernels.cpu._native import Kernels
@@ -42,7 +42,7 @@ class Backend:
 
 
 def choose_backend(
-    settings: Settings, heads: Heads, device: torch.device, dtype: torch.dtype
+    settings: ModelSettings, heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> Backend:
     _check_combinations(settings, device)
     invariant = settings.enable_deterministic_inference
@@ -106,7 +106,7 @@ def choose_backend(
     return backend
 
 
-def uses_cpu_kernels(settings: Settings) -> bool:
+def uses_cpu_kernels(settings: ModelSettings) -> bool:
     """Whether a model on the CPU would run on the C++ extension."""
     return extension.is_built() and not _asks_for_pytorch(settings)
 
@@ -160,14 +160,14 @@ def triton_backend(
     )
 
 
-def _asks_for_pytorch(settings: Settings) -> str | None:
+def _asks_for_pytorch(settings: ModelSettings) -> str | None:
     """The flag, if any. On a CPU it moves the whole layer, whose kernels share their layouts."""
     if settings.attention_backend == "torch_native":
         return "--attention-backend torch_native"
     return "--enable-torch-compile" if settings.enable_torch_compile else None
 
 
-def _check_combinations(settings: Settings, device: torch.device) -> None:
+def _check_combinations(settings: ModelSettings, device: torch.device) -> None:
     on_gpu, cache = device.type == "cuda", f"--kv-cache-dtype {settings.kv_cache_dtype}"
     if settings.enable_deterministic_inference:
         varying = {

@@ -23,7 +23,7 @@ from sapwood.lang.expressions import (
     Text,
 )
 from sapwood.lang.media import read_picture
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.serial_executor import SerialExecutor
 from sapwood.lang.speculation import Lookahead, speculate_turn
 from sapwood.lang.transcript import Entry, Transcript
@@ -36,7 +36,7 @@ class Options:
     """What all the states of one run share."""
 
     backend: BaseBackend
-    defaults: SamplingParams
+    defaults: GenOptions
     stream: bool = False
     use_thread: bool = True
     num_api_spec_tokens: int | None = None
@@ -219,12 +219,12 @@ class ProgramExecutor:
             else:
                 self._keep(step, Completion([text]))
 
-    def _params(self, expr: Gen | Select) -> SamplingParams:
+    def _params(self, expr: Gen | Select) -> GenOptions:
         assert isinstance(expr, Gen)
         params = self.options.defaults.updated(expr.overrides)
         return params.with_stops(self.transcript.template.stop_str)
 
-    def _stream(self, variable: Variable, params: SamplingParams) -> None:
+    def _stream(self, variable: Variable, params: GenOptions) -> None:
         with closing(self.options.backend.generate_stream(self.transcript, params)) as deltas:
             for delta, meta_info in deltas:
                 if self.queue.error:  # the body has raised

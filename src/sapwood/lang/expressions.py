@@ -58,7 +58,7 @@ class MediaExpr(Expr):
 @dataclass(eq=False)
 class Gen(Expr):
     name: str | None
-    overrides: dict[str, Any]  # fields of SamplingParams
+    overrides: dict[str, Any]  # fields of GenOptions
     reasoning_parser: str | None = None
 
 

@@ -10,7 +10,7 @@ from sapwood.lang.expressions import Select as SglSelect
 from sapwood.lang.expressions import Text as SglConstantText
 from sapwood.lang.program import Program as SglFunction
 from sapwood.lang.sampling import DTYPES
-from sapwood.lang.sampling import SamplingParams as SglSamplingParams
+from sapwood.lang.sampling import GenOptions as SglSamplingParams
 
 __all__ = [
     "REGEX_BOOL",

@@ -14,7 +14,7 @@ from sapwood.lang.compiler import describe_graph, replay
 from sapwood.lang.executor import Options
 from sapwood.lang.expressions import Placeholder
 from sapwood.lang.interpreter import ProgramState, run_body
-from sapwood.lang.sampling import RUN_DEFAULTS, SamplingParams
+from sapwood.lang.sampling import RUN_DEFAULTS, GenOptions
 from sapwood.lang.state import BaseState, Body
 from sapwood.lang.tracer import TracedState, constant_prefix, current_graph, trace_body, trace_call
 from sapwood.lang.transcript import Transcript
@@ -141,7 +141,7 @@ class Program:
     def _options(self, backend: object, defaults: Mapping[str, Any]) -> Options:
         return Options(
             resolve_backend(backend).with_adapter(defaults.get("lora_path")),
-            SamplingParams().updated(defaults),
+            GenOptions().updated(defaults),
             num_api_spec_tokens=self.num_api_spec_tokens,
         )
 

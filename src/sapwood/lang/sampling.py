@@ -15,7 +15,7 @@ DTYPES: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class SamplingParams:
+class GenOptions:
     """The names are those of a native request, save for `dtype`, a key of `DTYPES`."""
 
     max_new_tokens: int = 128
@@ -60,7 +60,7 @@ class SamplingParams:
         return {name: value for name, value in self.values().items() if value != _DEFAULTS[name]}
 
 
-_DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
+_DEFAULTS = {field.name: field.default for field in fields(GenOptions)}
 _GEN_ONLY = {"min_new_tokens", "dtype", "regex", "json_schema", "skip_special_tokens"}
 
 # What `run` and `run_batch` take as defaults for every `gen`.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sapwood.lang.backend.base_backend import BaseBackend, Completion
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 NUM_TRIES = 3
@@ -15,7 +15,7 @@ class Lookahead:
     def __init__(self, num_tokens: int) -> None:
         self._num_tokens = num_tokens
         self._text = ""
-        self._sampling = SamplingParams()  # of that text. A gen that differs cannot use it.
+        self._sampling = GenOptions()  # of that text. A gen that differs cannot use it.
         self._is_cut = False  # by the token limit, so that the last value may be incomplete
 
     def skip(self, text: str | None) -> None:
@@ -24,7 +24,7 @@ class Lookahead:
         self._text = self._text.removeprefix(text or "") if matches else ""
 
     def generate(
-        self, backend: BaseBackend, transcript: Transcript, params: SamplingParams
+        self, backend: BaseBackend, transcript: Transcript, params: GenOptions
     ) -> Completion:
         if params.stop and params.n == 1 and not params.dtype:
             sampling = replace(params, max_new_tokens=0, stop=())
@@ -47,7 +47,7 @@ class Lookahead:
         self._text = ""
         return backend.generate(transcript, params)
 
-    def _take(self, params: SamplingParams) -> str | None:
+    def _take(self, params: GenOptions) -> str | None:
         end = _earliest(self._text, [*params.stop])
         if end is None and self._is_cut:
             return None
@@ -59,11 +59,11 @@ class Lookahead:
 def speculate_turn(
     backend: BaseBackend,
     transcript: Transcript,
-    pattern: list[str | SamplingParams],
+    pattern: list[str | GenOptions],
     num_tokens: int,
 ) -> list[str]:
     """For a chat model: the text of each term of an assistant turn, of constants and gens."""
-    gens = [term for term in pattern if isinstance(term, SamplingParams)]
+    gens = [term for term in pattern if isinstance(term, GenOptions)]
     if not gens:
         return [*map(str, pattern)]
     shared = {replace(params, max_new_tokens=num_tokens, stop=()) for params in gens}
@@ -80,7 +80,7 @@ def speculate_turn(
     )
 
 
-def _match(reply: str, pattern: list[str | SamplingParams]) -> list[str] | None:
+def _match(reply: str, pattern: list[str | GenOptions]) -> list[str] | None:
     """The constants after the last gen need not be there, since no value depends on them."""
     last = max(place for place, term in enumerate(pattern) if not isinstance(term, str))
     texts = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from sapwood.models.config_files import one_spelling, read_json, read_optional_json
 from sapwood.models.hub import download
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ class Checkpoint:
     overrides: str = "{}"  # of config.json, as JSON
 
     @classmethod
-    def of(cls, settings: Settings, name: str | None = None) -> Self:
+    def of(cls, settings: ModelSettings, name: str | None = None) -> Self:
         """By default the model's. --revision and the overrides are of that one, and of no other."""
         name = name or settings.model_path
         is_model = name == settings.model_path

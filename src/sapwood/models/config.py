@@ -21,7 +21,7 @@ from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import Recipe
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.family import Vision
@@ -186,7 +186,7 @@ class _Common(msgspec.Struct):
         )
 
 
-def read_config(settings: Settings) -> ModelConfig:
+def read_config(settings: ModelSettings) -> ModelConfig:
     raw, generation_config = Checkpoint.of(settings).configs()
     outer = convert(raw, _Common)
     if vision := read_vision(raw, settings):
@@ -256,7 +256,7 @@ def read_config(settings: Settings) -> ModelConfig:
     return config
 
 
-def _choose_family(raw: dict[str, Any], settings: Settings) -> tuple[str, Family, Role]:
+def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, Family, Role]:
     names = convert(raw, _Common).architectures
     if not names:
         raise StartupError(

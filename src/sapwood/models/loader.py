@@ -28,7 +28,7 @@ from sapwood.models.tensors import check_names
 from sapwood.models.weights import Fill, Quantize, Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.recipe import Normalize
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def load_model(
     config: ModelConfig,
-    settings: Settings,
+    settings: ModelSettings,
     ops: Ops,
     device: torch.device,
     dtype: torch.dtype,
@@ -83,7 +83,7 @@ def load_model(
 
 
 def read_checkpoint(
-    config: ModelConfig, settings: Settings, quantizer: Quantizer | None = None
+    config: ModelConfig, settings: ModelSettings, quantizer: Quantizer | None = None
 ) -> tuple[ModelConfig, Stored]:
     """Exactly the tensors of `weight_shapes`, unread, and the config with what they add to it."""
     checkpoint = Checkpoint.of(settings)

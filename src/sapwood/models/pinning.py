@@ -3,10 +3,10 @@
 from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.models.vision import read_vision
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
-def pin_commits(settings: Settings) -> Settings:
+def pin_commits(settings: ModelSettings) -> ModelSettings:
     """The same settings, with `commits`. Those that they have already stay."""
     model = Checkpoint.of(settings)
     if model.revision not in (None, "main") and model.path.is_dir():
@@ -25,6 +25,6 @@ def pin_commits(settings: Settings) -> Settings:
     return settings
 
 
-def _with(settings: Settings, checkpoint: Checkpoint) -> Settings:
+def _with(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:
     pin = {checkpoint.name: checkpoint.commit} if checkpoint.commit else {}
     return settings.replace(commits=tuple((dict(settings.commits) | pin).items()))

@@ -14,7 +14,7 @@ from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gat
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
 from sapwood.models.weights import Quantize
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Quantizer:
 
 
 def choose_quantizer(
-    config: ModelConfig, settings: Settings, device: torch.device, dtype: torch.dtype
+    config: ModelConfig, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> Quantizer | None:
     """None for a plain model that stays plain."""
     if not config.quantization_config and not settings.scheme:
@@ -135,7 +135,9 @@ def rounding(quantizer: Quantizer | None) -> Quantize | None:
     return lambda linear, read: quantizer.quantize(linear, None, read)
 
 
-def _check_flags(settings: Settings, asked: Scheme | None, description: QuantizationConfig) -> None:
+def _check_flags(
+    settings: ModelSettings, asked: Scheme | None, description: QuantizationConfig
+) -> None:
     name = settings.scheme
     flag = f"{'--quantization' if settings.quantization else '--torchao-config'} {name}"
     if description.method is None:

@@ -19,7 +19,7 @@ from sapwood.protocol.recipe import (
     Similarity,
     Stage,
 )
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 T = TypeVar("T")
 Vector = Literal["sentence_embedding"]
@@ -99,7 +99,7 @@ class _DenseConfig(_OnVector):
     use_residual: bool = False
 
 
-def read_recipe(settings: Settings, task: Task, hidden_size: int) -> Recipe:
+def read_recipe(settings: ModelSettings, task: Task, hidden_size: int) -> Recipe:
     if task == "generate":
         return Recipe()
     folder = Checkpoint.of(settings).fetch(RECIPE_FILES)

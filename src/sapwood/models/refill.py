@@ -21,7 +21,7 @@ from sapwood.models.quantized.scheme import FP8
 from sapwood.models.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
 from sapwood.models.rope import Rope
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 MAX_READ_VALUES = 1 << 24
 # All that a config decides of the logits, beside rope and the shapes of tensors.
@@ -33,7 +33,7 @@ _MAX_KEYS_SHOWN = 4
 class Refill:
     """Raises ValueError, with nothing changed, for tensors that do not fit the model."""
 
-    def __init__(self, model: Decoder, settings: Settings) -> None:
+    def __init__(self, model: Decoder, settings: ModelSettings) -> None:
         self._config = model.config
         self._weights = model.weights
         self._form = model.weights.device, model.weights.dtype
@@ -42,7 +42,7 @@ class Refill:
         whole = model if model.config.family.is_foreign else outline(model.config)
         self._shapes = {name: held[0][1].shape for name, held in whole.weights.holders.items()}
 
-    def checkpoint(self, settings: Settings) -> Stored:
+    def checkpoint(self, settings: ModelSettings) -> Stored:
         """Every tensor of another checkpoint of this model. It may raise StartupError too."""
         own, config = self._config, read_config(settings)
         if not _compute_alike(own, config):

@@ -6,10 +6,10 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.loader import outline
 from sapwood.models.quantizer import choose_quantizer
 from sapwood.models.shard import Shard
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
-def weight_bytes(config: ModelConfig, settings: Settings, dtype: torch.dtype) -> int:
+def weight_bytes(config: ModelConfig, settings: ModelSettings, dtype: torch.dtype) -> int:
     """Those of rank 0, which holds the most."""
     total = config.rank_parameters * dtype.itemsize
     quantizer = choose_quantizer(config, settings, torch.device("meta"), dtype)

@@ -1,5 +1,9 @@
 """The errors that users are meant to read."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Number
+
 
 class RequestError(ValueError):
     """A request that cannot be served as written. The message names the field and the fix."""
@@ -20,3 +24,28 @@ class StartupError(RuntimeError):
 
 class WorkerError(RuntimeError):
     """The worker has stopped, or failed while it computed a request."""
+
+
+def unsupported(field: str) -> RequestError:
+    return RequestError(field, "is not supported by this version of Sapwood: leave it out")
+
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives an error's field, or the one that it lies within, the name that the client knows."""
+    try:
+        yield
+    except RequestError as error:
+        root = error.field.partition("[")[0].partition(".")[0]
+        raise RequestError(names.get(root, error.field), error.problem) from None
+
+
+def shown(value: object) -> str:
+    """The value as an error message gives it: never at length."""
+    if isinstance(value, str):
+        return ascii(value[:40]) + ("..." if len(value) > 40 else "")
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    if value is None or isinstance(value, Number):
+        return str(value)
+    return f"a list of {len(value)}" if isinstance(value, list) else f"a {type(value).__name__}"

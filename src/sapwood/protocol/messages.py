@@ -9,6 +9,7 @@ from sapwood.protocol.request import Request
 
 # "complete": nothing can follow in its grammar. "refused" is the request's fault, "error" ours.
 FinishReason = Literal["stop", "complete", "length", "abort", "refused", "error"]
+ABORTED = ("abort", "refused", "error")  # the reasons that leave an output cut short
 Task = Literal["generate", "embed", "classify"]
 
 
@@ -90,7 +91,7 @@ class Profile(Struct):
     kernels: list[tuple[str, int, float]]  # name, launches, seconds; longest first
 
 
-# From the engine. The first message on a channel is the `Settings`.
+# From the engine. The first message on a channel is the `ModelSettings`.
 
 
 class Submit(Struct, tag=True):

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.engine.core import Core
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 
 
-def banner(core: Core, elapsed_s: float) -> str:
+def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
     backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
@@ -22,15 +22,15 @@ def banner(core: Core, elapsed_s: float) -> str:
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
             *[replicas] * (settings.dp_size > 1),
-            f"Storage   {_storage(settings)}",
-            f"Page      {settings.url()}/",
-            f"Try       {_curl_command(core)}",
-            f"Ready at {settings.url()} after {elapsed_s:.1f} s",
+            f"Storage   {_storage(server)}",
+            f"Page      {server.url()}/",
+            f"Try       {_curl_command(server, core)}",
+            f"Ready at {server.url()} after {elapsed_s:.1f} s",
         ]
     )
 
 
-def _storage(settings: Settings) -> str:
+def _storage(settings: ServerSettings) -> str:
     if settings.disable_storage:
         return "none: no prompt is kept on disk"
     hours = settings.response_lifetime_hours
@@ -39,11 +39,11 @@ def _storage(settings: Settings) -> str:
     return f"prompts are kept in {folder}: those of Responses{until}, and files and batches"
 
 
-def _curl_command(core: Core) -> str:
+def _curl_command(server: ServerSettings, core: Core) -> str:
     """On one line. Where a key is needed it has the word KEY, since this goes to a log."""
     path, body = _request(core)
-    words = ["curl", core.settings.url() + path, "-H", "Content-Type: application/json"]
-    if core.settings.api_key:
+    words = ["curl", server.url() + path, "-H", "Content-Type: application/json"]
+    if server.api_key:
         words += ["-H", "Authorization: Bearer KEY"]
     return shlex.join([*words, "-d", json.dumps(body)])
 

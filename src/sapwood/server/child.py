@@ -13,13 +13,13 @@ from contextlib import suppress
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerArgs
 from sapwood.server.launch import run_server
 
 
 def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
-    settings = channel.receive(Settings)
+    settings = channel.receive(ServerArgs)
     threading.Thread(target=_follow_parent, args=[channel], daemon=True).start()
     try:
         run_server(settings, on_ready=lambda: channel.send(None))

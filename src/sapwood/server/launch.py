@@ -1,6 +1,5 @@
 """A server's life: claim the port, start the engine, warm up, serve, stop."""
 
-import dataclasses
 import importlib
 import logging
 import signal
@@ -16,7 +15,7 @@ from pathlib import Path
 from sapwood.engine.core import Core
 from sapwood.engine.replicas.node import run_node
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings, ServerArgs, ServerSettings
 from sapwood.server.banner import banner
 from sapwood.server.http.exposure import is_loopback, is_management_private
 from sapwood.server.trial import warm_up
@@ -25,7 +24,7 @@ from sapwood.storage.store import check_folder
 logger = logging.getLogger(__name__)
 
 
-def launch_server(server_args: Settings, pipe_finish_writer: Connection | None = None) -> None:
+def launch_server(server_args: ServerArgs, pipe_finish_writer: Connection | None = None) -> None:
     """Serves until SIGINT or SIGTERM. Raises StartupError, or WorkerError for a lost worker.
 
     `pipe_finish_writer` is sent "ready", or the traceback of what prevented that.
@@ -38,41 +37,41 @@ def launch_server(server_args: Settings, pipe_finish_writer: Connection | None =
         raise
 
 
-def run_server(settings: Settings, on_ready: Callable[[], None]) -> None:
+def run_server(args: ServerArgs, on_ready: Callable[[], None]) -> None:
     with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
-        _run(settings, on_ready)
+        _run(*args.split(), on_ready)
 
 
-def _run(settings: Settings, on_ready: Callable[[], None]) -> None:
+def _run(settings: ServerSettings, model: ModelSettings, on_ready: Callable[[], None]) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
-    if settings.node_rank:  # only the first machine serves
-        run_node(settings)
+    if model.node_rank:  # only the first machine serves
+        run_node(model)
         return
     _check_certificate(settings)
     if settings.enable_weight_updates and not is_management_private(settings):
         raise StartupError(
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
-    _check_folders(settings)
+    _check_folders(settings, model)
     if not settings.disable_storage:
         check_folder(settings.file_storage_path)
-    # FastAPI takes half a second to import, and this thread is about to wait for the worker.
+    # The routes take a while to import, and this thread is about to wait for the worker.
     with _listen(settings.host, settings.port) as listener, _importing("sapwood.server.serving"):
-        settings = dataclasses.replace(settings, port=listener.getsockname()[1])
+        settings = settings.replace(port=listener.getsockname()[1])
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
-        core = Core(settings)
+        core = Core(model, len(settings.api_key))
         try:
             if not settings.skip_server_warmup:
                 warm_up(core)
             from sapwood.server.serving import serve
 
             def announce() -> None:
-                print(banner(core, time.monotonic() - start_s), flush=True)
+                print(banner(settings, core, time.monotonic() - start_s), flush=True)
                 on_ready()
 
-            serve(core, listener, announce)
+            serve(settings, core, listener, announce)
         finally:
             core.shutdown()
 
@@ -99,7 +98,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _check_certificate(settings: Settings) -> None:
+def _check_certificate(settings: ServerSettings) -> None:
     """uvicorn would find a fault only after the model has loaded, or ask for a password."""
     if not settings.ssl_certfile:
         return
@@ -115,10 +114,10 @@ def _check_certificate(settings: Settings) -> None:
         ) from error
 
 
-def _check_folders(settings: Settings) -> None:
+def _check_folders(settings: ServerSettings, model: ModelSettings) -> None:
     """Otherwise a mistyped one would show only in some client's refusal."""
     named = [("--load-dirs", each) for each in settings.load_dirs]
-    named.append(("--allowed-local-media-path", settings.allowed_local_media_path or "."))
+    named.append(("--allowed-local-media-path", model.allowed_local_media_path or "."))
     for flag, name in named:
         if not Path(name).expanduser().is_dir():
             raise StartupError(f"{flag}: {name!r} is not a folder")
@@ -130,7 +129,7 @@ def _check_folders(settings: Settings) -> None:
             raise StartupError(f"--profile-dir: cannot make {folder} ({error.strerror})") from None
 
 
-def _configure_logging(settings: Settings) -> None:
+def _configure_logging(settings: ServerSettings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     levels = logging.getLevelNamesMapping()
     http_level = levels[(settings.log_level_http or settings.log_level).upper()]

@@ -12,8 +12,9 @@ import uvicorn
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.settings import ServerSettings
 from sapwood.server.app import Application
-from sapwood.server.http.connection import Connection
+from sapwood.server.http.connection import HttpConnection
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
 # never send a request down one that is just being closed.
@@ -23,29 +24,33 @@ _POLL_S = 0.05
 _BACKLOG = 4096
 
 
-def serve(core: Core, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def serve(
+    settings: ServerSettings, core: Core, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
     """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped.
 
     Raises WorkerError if no worker can be kept alive.
     """
-    server = _Server(core, on_ready)
+    server = _Uvicorn(settings, core, on_ready)
+    core.supervisor.max_queued = settings.max_queued_requests
     core.supervisor.keep_serving(server.give_up)
     server.run([listener])
     if server.failure:
         raise WorkerError(server.failure)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, core: Core, on_ready: Callable[[], None]) -> None:
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, settings: ServerSettings, core: Core, on_ready: Callable[[], None]) -> None:
         self.failure: str | None = None
         self._core = core
+        self._grace_s = settings.shutdown_timeout
         self._on_ready = on_ready
-        self._application = Application(core)
+        self._application = Application(settings, core)
         self._is_hurried = False
         config = uvicorn.Config(
             self._application.asgi,
             interface="asgi3",
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -53,8 +58,8 @@ class _Server(uvicorn.Server):
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            ssl_certfile=core.settings.ssl_certfile,
-            ssl_keyfile=core.settings.ssl_keyfile,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
         )
         super().__init__(config)
 
@@ -85,7 +90,7 @@ class _Server(uvicorn.Server):
     async def _end_requests(self) -> None:
         """Each means is harsher than the one before."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._core.settings.shutdown_timeout):
+            async with asyncio.timeout(self._grace_s):
                 while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
                     await asyncio.sleep(_POLL_S)
         with suppress(WorkerError):

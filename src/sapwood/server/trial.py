@@ -1,7 +1,9 @@
 """The server's own requests, which show that the whole engine works."""
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.inputs.generate_input import GenerateInput
+from sapwood.engine.inputs.job import Job, JobOptions
+from sapwood.engine.inputs.params import SamplingParams
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import StartupError, WorkerError
 
@@ -10,20 +12,18 @@ _WARMUP_TOKENS = 8
 
 def trial_job(core: Core, num_tokens: int, num_prompts: int = 1) -> Job:
     """Works with any vocabulary and no tokenizer. A prompt of one token never hits the cache."""
-    params = {
-        "max_new_tokens": min(num_tokens, core.info.max_request_tokens - 1),
-        "n": 1,  # these three whatever --preferred-sampling-params says
-        "min_new_tokens": 0,
-        "temperature": 0,
-        "ignore_eos": True,
-    }
-    body = {"input_ids": [[0]] * num_prompts, "sampling_params": params, "log_metrics": False}
-    return core.prepare(body, Dialect(pools=core.info.task != "generate"))
+    most = min(num_tokens, core.info.max_request_tokens - 1)
+    # All of these, whatever --preferred-sampling-params says.
+    params = SamplingParams(
+        max_new_tokens=most, n=1, min_new_tokens=0, temperature=0, ignore_eos=True
+    )
+    inputs = [GenerateInput(input_ids=[0], sampling_params=params)] * num_prompts
+    return core.prepare(inputs, JobOptions(log_metrics=False, pools=core.info.task != "generate"))
 
 
 def check_trial(result: Delta) -> None:
-    if result.finish and result.finish.status_code:
-        raise WorkerError(result.finish.message)
+    if result.status_code:
+        raise WorkerError(result.error)
 
 
 def warm_up(core: Core) -> None:

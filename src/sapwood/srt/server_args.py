@@ -1,4 +1,4 @@
 from sapwood.cli.flags import settings_from_argv as prepare_server_args
-from sapwood.protocol.settings import Settings as ServerArgs
+from sapwood.protocol.settings import ServerArgs
 
 __all__ = ["ServerArgs", "prepare_server_args"]

@@ -38,13 +38,13 @@ class BatchError(Struct):
     param: str | None = None
 
 
-class Counts(Struct):
+class RequestCounts(Struct):
     total: int = 0
     completed: int = 0
     failed: int = 0
 
 
-class Batch(Struct, kw_only=True):
+class StoredBatch(Struct, kw_only=True):
     """Stored as JSON, under the names that OpenAI gives these fields."""
 
     id: str
@@ -57,7 +57,7 @@ class Batch(Struct, kw_only=True):
     metadata: dict[str, str] | None = None
     output_lifetime_s: int | None = None
     status: Status = "validating"
-    request_counts: Counts = field(default_factory=Counts)
+    request_counts: RequestCounts = field(default_factory=RequestCounts)
     errors: list[BatchError] = field(default_factory=list)
     output_file_id: str | None = None
     error_file_id: str | None = None
@@ -91,9 +91,9 @@ class Batches:
         self._folder = folder
         self._files = files
         self._quota = quota
-        self._held: dict[str, Batch] = {}  # ends that wait for the disk, served from memory
+        self._held: dict[str, StoredBatch] = {}  # ends that wait for the disk, served from memory
 
-    def add(self, caller: Caller, batch: Batch) -> None:
+    def add(self, caller: Caller, batch: StoredBatch) -> None:
         with self._folder.transaction() as connection:
             self._files.find(connection, caller, batch.input_file_id)
             row = _row(connection, batch)
@@ -104,11 +104,13 @@ class Batches:
             row |= {"id": batch.id, "tenant": caller.tenant, "input_file_id": batch.input_file_id}
             insert(connection, "batches", row)
 
-    def get(self, caller: Caller, batch_id: str) -> Batch:
+    def get(self, caller: Caller, batch_id: str) -> StoredBatch:
         with self._folder.transaction() as connection:
             return self._or_held(_find(connection, batch_id, caller))
 
-    def page(self, caller: Caller, after: str | None, limit: int, ascends: bool) -> list[Batch]:
+    def page(
+        self, caller: Caller, after: str | None, limit: int, ascends: bool
+    ) -> list[StoredBatch]:
         query = f"""SELECT tenant, batch FROM batches
             WHERE {SEEN} AND (:after IS NULL OR id {">" if ascends else "<"} :after)
             ORDER BY id {"ASC" if ascends else "DESC"} LIMIT :limit"""
@@ -116,7 +118,7 @@ class Batches:
             rows = connection.execute(query, caller._asdict() | {"after": after, "limit": limit})
             return [self._or_held(_decode(*row)) for row in rows]
 
-    def cancel(self, caller: Caller, batch_id: str) -> Batch:
+    def cancel(self, caller: Caller, batch_id: str) -> StoredBatch:
         """Asks whichever server runs the batch to finish it."""
         if (batch := self.get(caller, batch_id)).is_finished:
             return batch
@@ -137,7 +139,7 @@ class Batches:
         if gone:
             self._folder.scrub()
 
-    def claim(self, model: str, tenants: Collection[str], limit: int) -> list[Batch]:
+    def claim(self, model: str, tenants: Collection[str], limit: int) -> list[StoredBatch]:
         """Takes batches whose server has gone, and returns all that are this server's.
 
         It holds at most `limit`, beside cancelled ones, which any server can finish. A free place
@@ -164,12 +166,12 @@ class Batches:
                 update(connection, "batches", batch.id, {"owner": me})
         return mine + taken
 
-    def _or_held(self, batch: Batch) -> Batch:
+    def _or_held(self, batch: StoredBatch) -> StoredBatch:
         return batch if batch.is_finished else self._held.get(batch.id, batch)
 
     # The rest is for the server that has claimed the batch.
 
-    def open_input(self, batch: Batch) -> BinaryIO:
+    def open_input(self, batch: StoredBatch) -> BinaryIO:
         with self._folder.errors():
             return (self._folder.files / batch.input_file_id).open("rb")
 
@@ -207,7 +209,7 @@ class Batches:
                 listed = sorted([*batch.errors, error], key=lambda each: each.line or 0)
                 batch.errors = listed[:MAX_LISTED_ERRORS]
 
-    def finish(self, batch_id: str, failure: BatchError | None = None) -> Batch:
+    def finish(self, batch_id: str, failure: BatchError | None = None) -> StoredBatch:
         """Turns the results so far into files. No call of `add_result` may be under way.
 
         After a DiskFullError clients see the batch as failed, and a later call makes its files.
@@ -231,7 +233,7 @@ class Batches:
         self._folder.scrub()
         return batch
 
-    def _write_end(self, batch: Batch, failure: BatchError | None) -> Batch:
+    def _write_end(self, batch: StoredBatch, failure: BatchError | None) -> StoredBatch:
         batch_id = batch.id
         counts = batch.request_counts
         with ExitStack() as stack:
@@ -274,23 +276,23 @@ class Batches:
             yield from (record for _, record in rows)
 
     @contextmanager
-    def _editing(self, batch_id: str) -> Iterator[tuple[Connection, Batch]]:
+    def _editing(self, batch_id: str) -> Iterator[tuple[Connection, StoredBatch]]:
         with self._folder.transaction() as connection:
             batch = _find(connection, batch_id)
             yield connection, batch
             update(connection, "batches", batch_id, _row(connection, batch))
 
 
-def _row(connection: Connection, batch: Batch) -> Row:
+def _row(connection: Connection, batch: StoredBatch) -> Row:
     encoded = msgspec.json.encode(structs.replace(batch, tenant=ANONYMOUS))
     return padded(connection, batch=encoded) | {"is_finished": batch.is_finished}
 
 
-def _decode(tenant: str, encoded: bytes) -> Batch:
-    return structs.replace(msgspec.json.decode(encoded, type=Batch), tenant=tenant)
+def _decode(tenant: str, encoded: bytes) -> StoredBatch:
+    return structs.replace(msgspec.json.decode(encoded, type=StoredBatch), tenant=tenant)
 
 
-def _find(connection: Connection, batch_id: str, caller: Caller = _SERVER) -> Batch:
+def _find(connection: Connection, batch_id: str, caller: Caller = _SERVER) -> StoredBatch:
     query = f"SELECT tenant, batch FROM batches WHERE id = :id AND {SEEN}"
     if row := connection.execute(query, caller._asdict() | {"id": batch_id}).fetchone():
         return _decode(*row)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.storage.batches import Batches
 from sapwood.storage.errors import DiskFullError, StorageError
@@ -73,7 +73,7 @@ def check_folder(path: Path | str) -> None:
     folder = Folder(path)
     try:
         with suppress(DiskFullError):
-            if str(path) != Settings.file_storage_path:
+            if str(path) != ServerSettings.file_storage_path:
                 folder.check_writable()
         with suppress(DiskFullError):
             folder.check_format()

@@ -1,18 +1,19 @@
-"""Checks OpenAI-style chat messages, and brings them into one form."""
+"""A conversation's turns, as a template is given them, and OpenAI-style messages as turns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta, Struct
 
+from sapwood.protocol.clip import Modality
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import HIDDEN, convert
 
-MAX_MESSAGES = 16_384
 INSTRUCTORS = ("system", "developer")
-_ROLES = (*INSTRUCTORS, "user", "assistant", "tool")
-_MODALITIES = ("image", "multi-images", "video")
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,83 @@ class MediaPart:
 Turn = dict[str, Any]
 
 
-def checked_turns(messages: object) -> list[Turn]:
-    if not isinstance(messages, list) or not 1 <= len(messages) <= MAX_MESSAGES:
-        raise RequestError("messages", f"must be a list of 1 to {MAX_MESSAGES} messages")
-    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+class _ContentPart(Struct, tag_field="type"):
+    pass
 
 
-def checked_documents(documents: object) -> list[dict[str, Any]]:
-    documents = [] if documents is None else documents
-    if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
-        raise RequestError("documents", 'must be a list of objects, such as {"title", "text"}')
-    return documents
+class _TextPart(_ContentPart, tag="text"):
+    text: str
+
+
+class _RefusalPart(_ContentPart, tag="refusal"):
+    refusal: str
+
+
+class _Url(Struct):
+    url: str
+
+
+class _ImagePart(_ContentPart, tag="image_url"):
+    image_url: str | _Url
+    modalities: Modality | None = None
+
+
+class _VideoPart(_ContentPart, tag="video_url"):
+    video_url: str | _Url
+
+
+class _Invocation(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _MadeCall(Struct):
+    function: _Invocation
+    id: str | None = None
+
+
+class ChatMessage(Struct):
+    """Any other key reaches the chat template as it is."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_TextPart | _RefusalPart | _ImagePart | _VideoPart] | None = None
+    tool_calls: list[_MadeCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    function_call: Annotated[Any, HIDDEN] = None
+
+
+ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=16_384)]
+
+
+def checked_turns(messages: Any) -> list[Turn]:
+    pairs = zip(convert(messages, ChatMessages, "messages"), messages, strict=True)
+    return [_turn(*pair, f"messages[{index}]") for index, pair in enumerate(pairs)]
+
+
+def content_of(parts: Iterable[str | MediaPart]) -> list[str | MediaPart]:
+    """Texts in a row become one."""
+    content: list[str | MediaPart] = []
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        content += [kept_apart(map(str, run))] if is_text else run
+    return content
+
+
+def call_of(call_id: str, name: str, arguments: str | Json | None, field: str) -> Json:
+    """An entry of a turn's `tool_calls`. `field` is at fault if the arguments are no object."""
+    try:
+        decoded = (
+            msgspec.json.decode(arguments or "{}")
+            if isinstance(arguments, str)
+            else arguments or {}
+        )
+    except (ValueError, RecursionError):
+        decoded = None
+    if not isinstance(decoded, dict):
+        raise RequestError(field, "must be the JSON of an object")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": decoded}}
 
 
 def kept_apart(texts: Iterable[str]) -> str:
@@ -52,72 +119,30 @@ def text_of(turn: Turn) -> str:
     return "".join(part for part in turn["content"] if isinstance(part, str))
 
 
-def _turn(message: object, where: str) -> Turn:
-    if not isinstance(message, dict):
-        raise RequestError(where, "must be an object with a role and content")
-    if message.get("role") not in _ROLES:
-        raise RequestError(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-    if message.get("function_call"):
+def _turn(message: ChatMessage, given: Json, where: str) -> Turn:
+    if message.function_call:
         raise RequestError(f"{where}.function_call", "is not supported: use tool_calls")
-    # Templates test whether a key is there, and clients send null for "not there".
-    turn = {key: value for key, value in message.items() if value is not None}
-    for key in ("tool_call_id", "name", "reasoning_content"):
-        if not isinstance(turn.get(key, ""), str):
-            raise RequestError(f"{where}.{key}", "must be a string")
-
-    content = turn.get("content", "" if turn["role"] == "assistant" else None)
-    if not isinstance(content, str | list):
+    if message.content is None and message.role != "assistant":
         raise RequestError(f"{where}.content", "must be a string or a list of parts")
-    turn["content"] = [content] if isinstance(content, str) else _parts(content, f"{where}.content")
-    if calls := turn.pop("tool_calls", None):
-        if turn["role"] != "assistant" or not isinstance(calls, list):
-            raise RequestError(f"{where}.tool_calls", "must be a list, in an assistant's message")
-        turn["tool_calls"] = [
-            _call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
-        ]
+    if message.tool_calls and message.role != "assistant":
+        raise RequestError(f"{where}.tool_calls", "belong in an assistant's message")
+    # Templates test whether a key is there, and clients send null for "not there".
+    turn = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
+    content = "" if message.content is None else message.content
+    turn["content"] = [content] if isinstance(content, str) else content_of(map(_part, content))
+    for index, call in enumerate(message.tool_calls or ()):
+        field, function = f"{where}.tool_calls[{index}].function.arguments", call.function
+        made = call_of(call.id or "", function.name, function.arguments, field)
+        turn.setdefault("tool_calls", []).append(made)
     return turn
 
 
-def _parts(content: list[object], where: str) -> list[str | MediaPart]:
-    checked = (_part(part, f"{where}[{index}]") for index, part in enumerate(content))
-    parts: list[str | MediaPart] = []
-    for is_text, group in groupby(checked, lambda part: isinstance(part, str)):
-        run = list(group)
-        parts += [kept_apart(map(str, run))] if is_text else run
-    return parts
-
-
-def _part(part: object, where: str) -> str | MediaPart:
+def _part(part: _ContentPart) -> str | MediaPart:
     match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "video_url", "video_url": {"url": str(url)} | str(url)}:
-            return MediaPart("video", url)
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url), **rest}:
-            modality = rest.get("modalities")
-            if modality is not None and modality not in _MODALITIES:
-                problem = f"must be one of {', '.join(_MODALITIES)}"
-                raise RequestError(f"{where}.modalities", problem)
+        case _ImagePart(_Url(url) | str(url), modality):
             return MediaPart("image", url, modality)
-    raise RequestError(
-        where,
-        'must be {"type": "text", "text": ...}, {"type": "image_url", "image_url": {"url": ...}} '
-        "or the same with video_url",
-    )
-
-
-def _call(call: object, where: str) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str(name), **function}, **rest}:
-            call_id, arguments = rest.get("id") or "", function.get("arguments") or {}
-        case _:
-            raise RequestError(where, 'must be {"id": ..., "function": {"name", "arguments"}}')
-    if not isinstance(call_id, str):
-        raise RequestError(f"{where}.id", "must be a string")
-    try:
-        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise RequestError(f"{where}.function.arguments", "must be the JSON of an object")
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        case _VideoPart(_Url(url) | str(url)):
+            return MediaPart("video", url)
+        case _TextPart(text) | _RefusalPart(text):
+            return text
+    raise AssertionError(part)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +12,7 @@ class Reasoning:
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class Content:
     text: str
 
 
@@ -31,17 +31,11 @@ class Arguments:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class End:
-    reason: Literal["stop", "length", "tool_calls", "abort"]
-    matched: int | str | None = None
-
-
-Part = Reasoning | Text | CallStart | Arguments | End
+Part = Reasoning | Content | CallStart | Arguments
 
 
 @dataclass
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str = ""  # JSON, unless the turn was cut short or the model erred
@@ -53,7 +47,7 @@ class Message:
 
     reasoning: str = ""
     text: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
     @classmethod
     def of(cls, parts: Iterable[Part]) -> Self:
@@ -63,11 +57,11 @@ class Message:
             match part:
                 case Reasoning():
                     reasoning.append(part.text)
-                case Text():
+                case Content():
                     text.append(part.text)
                 case CallStart():
                     starts.append(part)
                 case Arguments():
                     arguments[part.index].append(part.text)
-        calls = [Call(each.id, each.name, "".join(arguments[each.index])) for each in starts]
+        calls = [ToolCall(each.id, each.name, "".join(arguments[each.index])) for each in starts]
         return cls("".join(reasoning), "".join(text), calls)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from sapwood.protocol.errors import RequestError
 from sapwood.text.markup import MarkupState, Move, Scanner, States, Trimmer
-from sapwood.text.parts import Message, Reasoning, Text
+from sapwood.text.parts import Content, Message, Reasoning
 
 # Where an output begins: free to open its reasoning, inside it, or past it.
 Phase = Literal["free", "inside", "past"]
@@ -116,7 +116,7 @@ class ReasoningReader:
         self._scanner = Scanner(layout.states, phase)
         self._reasoning, self._answer = Trimmer(trims=True), Trimmer()
 
-    def add(self, text: str, *, is_last: bool = False) -> Iterator[Reasoning | Text]:
+    def add(self, text: str, *, is_last: bool = False) -> Iterator[Reasoning | Content]:
         for piece in self._scanner.add(text, is_last=is_last):
             if isinstance(piece, Move):
                 self._answer.trims |= bool(piece.marker)
@@ -124,9 +124,9 @@ class ReasoningReader:
                 if settled := self._reasoning.add(piece):
                     yield Reasoning(settled)
             elif settled := self._answer.add(piece):
-                yield Text(settled)
+                yield Content(settled)
         if is_last and (spaces := self._answer.flush()):
-            yield Text(spaces)
+            yield Content(spaces)
 
 
 class ReasoningCounter:

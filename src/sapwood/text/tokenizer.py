@@ -134,6 +134,10 @@ class Tokenizer:
                 pieces += [before, token_id]
         return [piece for piece in (*pieces, text) if piece != ""]
 
+    def longest_token(self) -> int:
+        """In characters. Reads the whole vocabulary."""
+        return max(map(len, self._backend.get_vocab()))
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
         return self._spellings[token_id]

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sapwood.protocol.messages import FinishReason
 from sapwood.text.markup import markers_of
-from sapwood.text.parts import End, Part, Reasoning, Text
+from sapwood.text.parts import Content, Part, Reasoning
 from sapwood.text.reasoning import Phase, ReasoningCounter, ReasoningFormat, ReasoningReader
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.text.tools.formats import ToolFormat
@@ -59,9 +60,16 @@ class TurnReader:
     def num_reasoning_tokens(self) -> int:
         return self._counter.num_tokens if self._counter else 0
 
-    def add(self, text: str, token_ids: Iterable[int], end: End | None = None) -> list[Part]:
-        is_last = end is not None
-        pieces = self._reasoning.add(text, is_last=is_last) if self._reasoning else [Text(text)]
+    @property
+    def has_called(self) -> bool:
+        """Whether it has made calls, and all of them whole."""
+        return bool(self._calls and self._calls.num_calls and not self._calls.has_broken_call)
+
+    def add(
+        self, text: str, token_ids: Iterable[int], finish: FinishReason | None = None
+    ) -> list[Part]:
+        is_last = finish is not None
+        pieces = self._reasoning.add(text, is_last=is_last) if self._reasoning else [Content(text)]
         parts: list[Part] = []
         for piece in pieces:
             parts += (
@@ -69,19 +77,15 @@ class TurnReader:
             )
         if self._counter:
             self._counter.add(map(self._tokenizer.token_bytes, token_ids))
-        if end is None:
-            return parts
-
-        parts += self._said("", is_last=True, is_cut=end.reason != "stop")
-        if self._calls and self._calls.num_calls and not self._calls.has_broken_call:
-            end = End("tool_calls") if end.reason == "stop" else end
-        return [*parts, end]
+        if is_last:
+            parts += self._said("", is_last=True, is_cut=finish != "stop")
+        return parts
 
     def _thought(self, piece: Reasoning) -> list[Part]:
         if self._layout.sends_reasoning == "whole":
             self._held.append(piece.text)
             return []
-        return [Text(piece.text) if self._layout.sends_reasoning == "as_text" else piece]
+        return [Content(piece.text) if self._layout.sends_reasoning == "as_text" else piece]
 
     def _said(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> Iterator[Part]:
         if self._held:
@@ -90,4 +94,4 @@ class TurnReader:
         if self._calls:
             yield from self._calls.add(text, is_last=is_last, is_cut=is_cut)
         elif text:
-            yield Text(text)
+            yield Content(text)

@@ -19,7 +19,7 @@ from typing import NoReturn
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed, Joined, Ready
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, RankGroup
 from sapwood.worker.ranks.meeting import meet
 
@@ -38,7 +38,7 @@ class _Process:
     def run(self) -> NoReturn:
         threading.Thread(target=self._exit_on_hangup, daemon=True).start()
         try:
-            self._work(self._channel.receive(Settings))
+            self._work(self._channel.receive(ModelSettings))
         except (EOFError, BrokenPipeError):
             self._exit()
         except StartupError as error:
@@ -54,7 +54,7 @@ class _Process:
             self._channel.send(failure)
         os._exit(1)
 
-    def _work(self, settings: Settings) -> NoReturn:
+    def _work(self, settings: ModelSettings) -> NoReturn:
         logging.basicConfig(format="%(message)s")
         # A warning at start-up says that something asked for is not in effect, so it always shows.
         level = logging.getLevelNamesMapping()[settings.log_level.upper()]
@@ -86,7 +86,7 @@ class _Process:
         self._channel.send(Ready(info))
         serve(worker, self._channel, calls)
 
-    def _meet(self, settings: Settings) -> Settings:
+    def _meet(self, settings: ModelSettings) -> ModelSettings:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the store's chatter
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # a stack trace for each collective
         if settings.nnodes > 1 and self._rank == 0:

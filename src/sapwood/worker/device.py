@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sapwood.kernels.backend import uses_cpu_kernels
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 _HALF_DTYPES: dict[str | None, torch.dtype] = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 _LIBC = ctypes.CDLL(None)
@@ -24,7 +24,7 @@ class MemoryInfo(NamedTuple):
     total_bytes: int
 
 
-def choose_device(settings: Settings) -> torch.device:
+def choose_device(settings: ModelSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -38,7 +38,7 @@ def choose_device(settings: Settings) -> torch.device:
 
 
 def choose_dtype(
-    settings: Settings, checkpoint_dtype: str | None, device: torch.device
+    settings: ModelSettings, checkpoint_dtype: str | None, device: torch.device
 ) -> torch.dtype:
     if settings.dtype != "auto":
         return _HALF_DTYPES.get(settings.dtype, torch.float32)
@@ -51,7 +51,7 @@ def choose_dtype(
     return torch.bfloat16 if "avx512_bf16" in flags else torch.float32
 
 
-def choose_kv_dtype(settings: Settings, dtype: torch.dtype) -> torch.dtype:
+def choose_kv_dtype(settings: ModelSettings, dtype: torch.dtype) -> torch.dtype:
     narrow = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
     return narrow.get(settings.kv_cache_dtype, dtype)
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import Abort, Call, Command, Events, Submit, Vocabulary
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.view import view_cache
 from sapwood.worker.barrier import UpdateBarrier
 from sapwood.worker.calls import Calls, attempt
@@ -17,7 +17,7 @@ from sapwood.worker.updates.memory import MemorySaver
 from sapwood.worker.updates.weights import WeightUpdater
 
 
-def rank_calls(runner: ModelRunner, settings: Settings) -> Calls:
+def rank_calls(runner: ModelRunner, settings: ModelSettings) -> Calls:
     """Those that change or read a model, and so run on every one of its ranks."""
     calls = WeightUpdater(runner.model, settings, runner.pool).calls() | MemorySaver(runner).calls()
     if adapters := runner.adapters:

@@ -11,7 +11,7 @@ from sapwood.kernels.interface import Heads
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json, random_ids
@@ -41,7 +41,7 @@ def prompt_logprobs(model, prompts, backend=None, **settings):
 )
 def test_each_family_equals_the_reference(kernels, tmp_path, family, config):
     folder, prompts = tiny_checkpoint(tmp_path, family, **config), [random_ids(300), [5, 6, 7]]
-    ours = cpu_backend(kernels, read_config(Settings(folder)).heads)
+    ours = cpu_backend(kernels, read_config(ModelSettings(folder)).heads)
     torch.testing.assert_close(
         prompt_logprobs(folder, prompts, ours, chunked_prefill_size=77),
         prompt_logprobs(folder, prompts, reference_backend(CPU)),
@@ -86,7 +86,7 @@ def test_quantisation_keeps_a_real_models_perplexity(smollm):
 )
 def test_what_a_cpu_gets(tmp_path, caplog, settings, expected):
     edit_json(tiny_checkpoint(tmp_path) / "config.json", dtype="float16")
-    worker, info = start_worker(Settings(tmp_path, device="cpu", **settings))
+    worker, info = start_worker(ModelSettings(tmp_path, device="cpu", **settings))
     assert (info.dtype, info.attention_backend, info.sampling_backend) == expected
     (events,) = run(worker, [make_request(0, [5, 6, 7], 4)])
     assert len(joined(events, "token_ids")) == 4 and "slower" not in caplog.text
@@ -94,7 +94,7 @@ def test_what_a_cpu_gets(tmp_path, caplog, settings, expected):
 
 def test_heads_that_are_too_wide_are_refused():
     with pytest.raises(StartupError, match="head_dim is 2048"):
-        choose_backend(Settings("m"), Heads(1, 1, 2048), CPU, None)
+        choose_backend(ModelSettings("m"), Heads(1, 1, 2048), CPU, None)
 
 
 def test_a_level_that_the_machine_lacks_is_refused():

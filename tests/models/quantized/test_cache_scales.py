@@ -8,7 +8,7 @@ import sapwood
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import load, random_ids, store, stored, their_model
 from tests.models.variants import DEEPSEEK
@@ -127,7 +127,7 @@ def test_scales_that_cannot_be_used_refuse_only_an_fp8_cache(tmp_path, scales):
 
 def test_an_update_cannot_bring_other_scales(tmp_path):
     edit(tiny_checkpoint(tmp_path), {}, {"kv_scale": 2.0})
-    refill = Refill(load(tmp_path, **FP8), settings := Settings(tmp_path, **FP8))
+    refill = Refill(load(tmp_path, **FP8), settings := ModelSettings(tmp_path, **FP8))
     refill.checkpoint(settings)
     edit(tmp_path, {}, {"kv_scale": 3.0})
     with pytest.raises(ValueError, match="scales differ"):

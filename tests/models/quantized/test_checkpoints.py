@@ -20,7 +20,7 @@ from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
 from sapwood.models.quantizer import choose_quantizer
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     CPU,
@@ -98,7 +98,7 @@ def test_a_worker_serves_each(name, device):
     from tests.worker.test_loop import joined, make_request, run
 
     ids, logits = expected_of(name)
-    worker, _ = start_worker(Settings(FIXTURES / name, device=device, max_total_tokens=256))
+    worker, _ = start_worker(ModelSettings(FIXTURES / name, device=device, max_total_tokens=256))
     (events,) = run(worker, [make_request(0, ids, 2, logprobs=LogprobOptions(prompt_start=0))])
     got = torch.tensor([entry.logprob for entry in joined(events, "prompt_logprobs")])
     expected = logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
@@ -114,7 +114,7 @@ def test_random_weights_follow_the_config_and_its_skip_list(name):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_each_rank_holds_its_piece_of_the_same_numbers(name):
-    settings = Settings(FIXTURES / name)
+    settings = ModelSettings(FIXTURES / name)
     config, whole = read_config(settings), {}
     for linear in projections(load(FIXTURES / name)):
         pieces = dequantize(linear.matrix).split([len(part.rows) for part in linear.parts])
@@ -131,7 +131,7 @@ def test_each_rank_holds_its_piece_of_the_same_numbers(name):
 
 
 def test_a_cut_through_a_group_makes_smaller_groups_if_the_kernels_take_them():
-    settings = Settings(FIXTURES / "compressed-packed")
+    settings = ModelSettings(FIXTURES / "compressed-packed")
     config = read_config(settings)
     quantizer = choose_quantizer(config, settings, CPU, torch.float32)
     down = read_checkpoint(config, settings, quantizer)[1][f"{DOWN}.weight"]
@@ -270,7 +270,7 @@ def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
 def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
     from sapwood.models.fallback.reference import Reference
 
-    judge = Reference(Settings(configured(tmp_path, {"ignore": ["layers.0"]})))
+    judge = Reference(ModelSettings(configured(tmp_path, {"ignore": ["layers.0"]})))
     judge.compare([1, 2], [[(0.0, 3)]], "float32", "cpu")
 
 
@@ -299,7 +299,7 @@ def test_packed_tensors_without_a_config_are_recognised(tmp_path):
 
 @pytest.mark.parametrize("name", ["awq", "gptq-4-ordered", "compressed-fp8"])
 def test_a_plain_replacement_is_rounded_into_the_kind_that_is_held(name):
-    settings = Settings(FIXTURES / name)
+    settings = ModelSettings(FIXTURES / name)
     quantizer = choose_quantizer(read_config(settings), settings, CPU, torch.float32)
     down, new = projections(load(FIXTURES / name))[-1], torch.randn(64, 128)
     down.ops.overwrite(down.matrix, quantizer.quantize(down, [new], lambda: new))

@@ -10,7 +10,7 @@ from sapwood.models.quantized import scheme as schemes
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
 from sapwood.models.sizes import weight_bytes
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import assert_same_logits, load, our_logits, random_ids, their_model
 
@@ -107,7 +107,7 @@ def test_what_is_quantised_and_the_memory_set_aside_for_it(
         assert matrix.values.dtype == expected[linear.kind]
         assert matrix.rounds_inputs == ("quantization" in flag)
         num_bytes += matrix.values.numel() * Scheme.of(matrix).bits // 8 + 4 * matrix.scales.numel()
-    settings = Settings(tmp_path, **flag)
+    settings = ModelSettings(tmp_path, **flag)
     estimate = weight_bytes(read_config(settings), settings, torch.bfloat16)
     assert estimate == num_bytes
 

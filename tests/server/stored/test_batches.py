@@ -78,7 +78,7 @@ def test_a_saved_file_with_bad_lines_gives_the_results_of_a_clean_one(server):
     [
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}, "choices"),
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 2, "max_tokens": None}, "output"),
-        ("/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 2}}, "output_ids"),
+        ("/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 3}}, "output_ids"),
     ],
 )
 def test_other_endpoints(server, url, body, key):
@@ -144,3 +144,13 @@ def test_an_aborted_line_is_tried_again_and_never_passes_for_an_answer(server):
     batch = when(server, batch.id, has_ended)
     assert [(error.line, error.code) for error in batch.errors.data] == [(1, "server_error")]
     assert [each["custom_id"] for each in records(server, batch.output_file_id)] == ["fine"]
+
+
+def test_a_native_line_is_read_as_its_route_reads_it(server):
+    bodies = [{"max_tokens": 2, "ignore_eos": True}, {"typical_p": 0.5}]
+    idle = {"prompt": None, "max_tokens": None, "text": "Oak"}
+    lines = [request(str(n), "/generate", **idle | each) for n, each in enumerate(bodies)]
+    batch = ended(server, start(server, lines, "/generate").id)
+    assert [(each.line, each.param) for each in batch.errors.data] == [(2, "typical_p")]
+    record = server.http.get(f"/v1/files/{batch.output_file_id}/content").json()
+    assert len(record["response"]["body"]["output_ids"]) == 2

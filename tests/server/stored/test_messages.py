@@ -5,8 +5,8 @@ import pytest
 from anthropic.types import Message
 
 from sapwood.protocol.errors import RequestError
-from sapwood.server.anthropic.request import chat_body
-from sapwood.text.messages import checked_turns
+from sapwood.server.anthropic.request import CountBody, MessagesBody
+from sapwood.text.messages import MediaPart
 
 SCHEMA = {
     "type": "object",
@@ -106,9 +106,9 @@ def test_generate_counts_reasoning_too(talker, says):
 
 
 def test_no_field_of_chats_changes_the_number_or_length_of_messages():
-    assert chat_body(ASK)["n"] == 1
+    assert MessagesBody.read(ASK).params(None).n == 1
     with pytest.raises(RequestError, match="max_completion_tokens"):
-        chat_body(ASK | {"max_completion_tokens": 500})
+        MessagesBody.read(ASK | {"max_completion_tokens": 500})
 
 
 def test_a_call_cut_short(api, says):
@@ -121,7 +121,7 @@ def test_a_call_cut_short(api, says):
 def test_messages_and_blocks_are_kept_apart(role):
     blocks = [{"type": "text", "text": text} for text in ("34", "56")]
     messages = [{"role": role, "content": content} for content in ("12", blocks)]
-    (turn,) = checked_turns(chat_body({"messages": messages})["messages"])
+    (turn,) = CountBody.read({"messages": messages}).conversation().turns
     assert turn["content"] == ["12\n\n34\n56"]
 
 
@@ -196,10 +196,10 @@ def test_images_and_a_begun_answer_are_translated():
     ]
     content = [{"type": "image", "source": source} for source in sources]
     begun = {"role": "assistant", "content": "It is"}
-    body = chat_body({"messages": [{"role": "user", "content": content}, begun]})
-    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    assert body["messages"] == [{"role": "user", "content": [part, part]}, begun]
-    assert body["continue_final_message"]
+    body = CountBody.read({"messages": [{"role": "user", "content": content}, begun]})
+    asked, part = body.conversation(), MediaPart("image", "data:image/png;base64,AAAA")
+    assert [turn["content"] for turn in asked.turns] == [[part, part], ["It is"]]
+    assert asked.continues and asked.slow == "media"
 
 
 def test_an_abort_is_an_error_event(talker, api):
@@ -214,7 +214,7 @@ def test_an_abort_is_an_error_event(talker, api):
     [
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0]"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "messages[0].content[0]",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.server.stored.provenance import provenance_of
 from sapwood.storage.provenance import changes
 
@@ -25,7 +25,7 @@ def checkpoint(tmp_path):
 
 
 def made_with(folder, **settings):
-    return provenance_of(Settings(str(folder), served_model_name="oak", **settings))
+    return provenance_of(ModelSettings(str(folder), served_model_name="oak", **settings))
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_a_copy_at_another_speed_is_the_same(checkpoint):
 def test_a_hub_model_goes_by_its_commit(smollm):
     if Path(smollm).is_dir():
         pytest.skip("needs the hub")
-    assert re.fullmatch("commit [0-9a-f]{40}", provenance_of(Settings(smollm))["weights"])
+    assert re.fullmatch("commit [0-9a-f]{40}", provenance_of(ModelSettings(smollm))["weights"])

@@ -191,7 +191,7 @@ def test_a_client_that_leaves_stops_the_work(talker, stream):
         ({"input": [{"role": ["user"], "content": ""}]}, "input[0]"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "reasoning", "summary": [1]}]}, "input[0].summary"),
+        ({"input": [{"type": "reasoning", "summary": [1]}]}, "input[0].summary[0]"),
         ({"max_output_tokens": 10**6, "stream": True}, "max_output_tokens"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),

@@ -6,9 +6,10 @@ from typing import Any
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.json import Json
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.controls import Controls
-from sapwood.text.messages import MediaPart, Turn, checked_documents, checked_turns, text_of
+from sapwood.text.messages import MediaPart, Turn, text_of
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -16,7 +17,7 @@ from sapwood.text.tools.formats import ToolFormat
 class ChatPrompt:
     text: str
     token_ids: list[int]  # with one placeholder for each image and video
-    media: dict[str, list[str]]  # fields of the native request
+    media: Json  # fields of `GenerateInput`
     begun_turn: str  # the final message's text, if the output continues it
 
 
@@ -30,18 +31,18 @@ def template_of(core: Core) -> JinjaTemplate:
 
 def chat_prompt(
     core: Core,
-    messages: object,
+    turns: list[Turn],
     *,
     tools: Sequence[Mapping[str, Any]] = (),
     told_format: ToolFormat | None = None,
-    documents: object = None,
-    variables: object = None,
+    documents: Sequence[Json] = (),
+    variables: Json | None = None,
     continue_final_message: bool = False,
     add_generation_prompt: bool = True,
     parse_special: bool = False,
     only_counts: bool = False,
 ) -> ChatPrompt:
-    """Checks OpenAI-style messages, as plain dicts, and lays them out. Blocks.
+    """Lays the turns out, and tokenizes them. Blocks.
 
     With `parse_special`, a control token has its id whoever spelled it. With `only_counts`, the
     prompt need not fit the context.
@@ -49,7 +50,6 @@ def chat_prompt(
     template = template_of(core)
     if template.drops("user"):
         raise RequestError("messages", "this model's template is for scoring: pass --chat-template")
-    turns, documents = checked_turns(messages), checked_documents(documents)
     if core.media and "video" not in core.media.placeholders:
         turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
     placeholder_ids = core.media.placeholder_ids if core.media else ()
@@ -61,7 +61,9 @@ def chat_prompt(
             tools=masked(tools),
             told_format=told_format,
             documents=masked(documents),
-            variables=_masked_variables(variables, controls) if controls else variables,
+            variables=_masked_variables(variables, controls)
+            if controls and variables
+            else variables,
             continue_final_message=continue_final_message,
             add_generation_prompt=add_generation_prompt,
         )
@@ -135,10 +137,8 @@ def _masked_turns(
     return list(map(masked, turns))
 
 
-def _masked_variables(variables: object, controls: Controls) -> object:
+def _masked_variables(variables: Json, controls: Controls) -> Json:
     """A word such as "high" is there for the template to compare."""
-    if not isinstance(variables, dict):
-        return variables
     return {
         name: value if isinstance(value, str) and value.isalpha() else controls.masked(value)
         for name, value in variables.items()

@@ -3,19 +3,22 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
-from sapwood.engine.inputs import fields
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, shown
+from sapwood.protocol.schema import Positive, as_plain, convert
 
 MAX_TENSORS = 1 << 17  # in one update: a large mixture has some 50,000
-MAX_NAME_CHARACTERS = 1024
 MAX_VALUES = 1 << 34
-_MAX_DIMENSIONS = 5
 _PIECE_BYTES = 16 << 20
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+
+
+TensorName = Annotated[str, Meta(max_length=1024)]
+Shape = Annotated[list[Positive], Meta(min_length=1, max_length=5)]
 
 
 class Header(NamedTuple):
@@ -24,7 +27,7 @@ class Header(NamedTuple):
     shape: list[int]
 
 
-class Piece(NamedTuple):
+class TensorPiece(NamedTuple):
     name: str
     dtype: str
     shape: list[int]
@@ -32,7 +35,7 @@ class Piece(NamedTuple):
     data: bytes
 
 
-def pieces_of_tensors(named_tensors: Any) -> Iterator[Piece]:
+def pieces_of_tensors(named_tensors: Any) -> Iterator[TensorPiece]:
     """From PyTorch's tensors or NumPy's arrays. Only one at a time is copied to the host."""
     field = "named_tensors"
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
@@ -48,7 +51,7 @@ def pieces_of_tensors(named_tensors: Any) -> Iterator[Piece]:
     seen.finish()
 
 
-def pieces_of_file(content: bytes) -> Iterator[Piece]:
+def pieces_of_file(content: bytes) -> Iterator[TensorPiece]:
     """From the bytes of a safetensors file."""
     from safetensors import SafetensorError, deserialize
 
@@ -86,18 +89,16 @@ class _Seen:
 
     def add(self, name: Any, dtype: object, shape: Any) -> Header:
         field, dtype_field, shape_field = self._fields
-        name = fields.string(field, name, MAX_NAME_CHARACTERS)
+        name = convert(as_plain(name, field), TensorName, field)
         if name in self._names:
             raise RequestError(field, f"has {name!a} twice")
         if len(self._names) == MAX_TENSORS:
             raise RequestError(field, f"has over {MAX_TENSORS} tensors: send them in parts")
         self._names.add(name)
         if (dtype := str(dtype).removeprefix("torch.")) not in _DTYPES.values():
-            problem = f"{name!a} is {fields.shown(dtype)}: use {', '.join(_DTYPES.values())}"
+            problem = f"{name!a} is {shown(dtype)}: use {', '.join(_DTYPES.values())}"
             raise RequestError(dtype_field, problem)
-        if not isinstance(shape, list | tuple) or not 0 < len(shape) <= _MAX_DIMENSIONS:
-            raise RequestError(shape_field, f"{name!a} needs 1 to {_MAX_DIMENSIONS} dimensions")
-        shape = [fields.integer(shape_field, size, 1, MAX_VALUES) for size in shape]
+        shape = convert(as_plain(shape, shape_field), Shape, shape_field)
         if math.prod(shape) > MAX_VALUES:
             raise RequestError(shape_field, f"{name!a} has over {MAX_VALUES} values")
         return Header(name, dtype, shape)
@@ -112,7 +113,7 @@ def _bytes_of(x: Any) -> memoryview:
         return np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     if torch is None or not isinstance(x, torch.Tensor):
-        raise RequestError("named_tensors", f"must hold tensors, not {fields.shown(x)}")
+        raise RequestError("named_tensors", f"must hold tensors, not {shown(x)}")
     try:
         return memoryview(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     except (RuntimeError, TypeError):
@@ -120,6 +121,6 @@ def _bytes_of(x: Any) -> memoryview:
         raise RequestError("named_tensors", problem) from None
 
 
-def _cut(header: Header, raw: memoryview) -> Iterator[Piece]:
+def _cut(header: Header, raw: memoryview) -> Iterator[TensorPiece]:
     for start in range(0, len(raw), _PIECE_BYTES):
-        yield Piece(*header, start, bytes(raw[start : start + _PIECE_BYTES]))
+        yield TensorPiece(*header, start, bytes(raw[start : start + _PIECE_BYTES]))

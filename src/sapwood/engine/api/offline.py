@@ -1,31 +1,45 @@
 """`sapwood.Engine`: the engine as a library, with no HTTP."""
 
 import asyncio
-import copy
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
+from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
+from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
 from sapwood.engine.api.given_tensors import pieces_of_tensors
-from sapwood.engine.api.pooling import Reranking, encoded, pooling_job
+from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, encoded, pooling_job
 from sapwood.engine.api.progress import progress
-from sapwood.engine.api.replies import NativeReplies
-from sapwood.engine.api.score import Scoring
-from sapwood.engine.api.weights import DEFAULT_GROUP, UPDATED, WeightUpdates
-from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.api.replies import GenerateReply, NativeReplies
+from sapwood.engine.api.score import ScoreBody, Scoring
+from sapwood.engine.api.weights import (
+    DEFAULT_GROUP,
+    UPDATED,
+    DiskUpdate,
+    GroupUpdate,
+    JoinGroup,
+    LeaveGroup,
+    MemoryTags,
+    ReadWeights,
+    TensorUpdate,
+    WeightUpdates,
+)
+from sapwood.engine.core import AbortBody, Core, PauseMode
+from sapwood.engine.inputs.generate_input import inputs_of
+from sapwood.engine.inputs.job import Job
+from sapwood.engine.inputs.sessions import SessionId
 from sapwood.engine.outputs.generation import Generation
 from sapwood.engine.replicas.node import run_node
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, renamed
 from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Profile
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.schema import as_plain, convert, from_python
+from sapwood.protocol.settings import ServerArgs
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.worker.sampling.processors.registry import entries_of
 
-_OFFLINE = Dialect({"text": "prompt"}, allows_empty_prompt=True, is_trusted=True)
-_POOLING = Dialect({"text": "prompt"}, is_trusted=True, pools=True)
+_NAMES = {"text": "prompt"}
 
 
 class Engine:
@@ -36,20 +50,21 @@ class Engine:
     """
 
     def __init__(
-        self, model_path: Any = None, *, server_args: Settings | None = None, **settings: Any
+        self, model_path: Any = None, *, server_args: ServerArgs | None = None, **settings: Any
     ) -> None:
         if server_args is not None:
-            if model_path is not None or settings or not isinstance(server_args, Settings):
+            if model_path is not None or settings or not isinstance(server_args, ServerArgs):
                 raise ValueError("server_args: give one ServerArgs, or else keywords without it")
-            chosen = copy.copy(server_args)  # an update changes the engine's own
-            chosen.custom_logit_processors = tuple(entries_of(vars(server_args)))
+            entries = tuple(entries_of(vars(server_args)))
+            chosen = server_args.replace(custom_logit_processors=entries)
         else:
-            entries = {"custom_logit_processors": entries_of(settings)}
-            chosen = Settings(model_path, **{"log_level": "error"} | settings | entries)
+            settings["custom_logit_processors"] = entries_of(settings)
+            chosen = ServerArgs(model_path, **{"log_level": "error"} | settings)
+        self._server_settings, model_settings = chosen.split()
         if chosen.node_rank:  # this machine only lends its ranks, until the first one shuts down
-            run_node(chosen)
+            run_node(model_settings)
             raise SystemExit
-        self._core = Core(chosen)
+        self._core = Core(model_settings)
         self._updates = WeightUpdates(self._core)
 
     def generate(
@@ -86,7 +101,7 @@ class Engine:
         generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _stream(generation, replies)
-        done: dict[int, Json] = {}
+        done: dict[int, GenerateReply] = {}
         with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
             for result in generation:
                 done[result.index] = replies.reply(result)
@@ -124,7 +139,7 @@ class Engine:
         generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _async_stream(generation, replies)
-        done: dict[int, Json] = {}
+        done: dict[int, GenerateReply] = {}
         with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
             async for result in generation:
                 done[result.index] = replies.reply(result)
@@ -133,20 +148,20 @@ class Engine:
 
     def encode(self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
-        body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
-        job = pooling_job(self._core, body, _POOLING)
+        job = self._prepare_pooling(locals())
         return encoded(job, self._submit(job).results())
 
     async def async_encode(
         self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None
     ) -> Any:
-        body = {"text": prompt, "image_data": image_data, "lora_path": lora_path}
-        job = await asyncio.to_thread(pooling_job, self._core, body, _POOLING)
+        job = await asyncio.to_thread(self._prepare_pooling, dict(locals()))
         return encoded(job, await self._submit(job).async_results())
 
-    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Json]:
+    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Ranked]:
         """The documents, best first, each with its `score` and its `index` in the list given."""
-        reranking = Reranking(self._core, locals(), ANONYMOUS, is_trusted=True)
+        reranking = Reranking(
+            self._core, from_python(locals(), RerankBody), ANONYMOUS, is_trusted=True
+        )
         return reranking.whole(self._submit(reranking.job).results())
 
     def score(
@@ -159,28 +174,29 @@ class Engine:
         lora_path: str | None = None,
     ) -> list[list[float]]:
         """For each item, each label's probability of following the query and the item."""
-        scoring = Scoring(self._core, locals(), ANONYMOUS, is_trusted=True)
+        scoring = Scoring(self._core, from_python(locals(), ScoreBody), ANONYMOUS, is_trusted=True)
         return scoring.scores(self._submit(scoring.job).results())
 
     def load_lora_adapter(self, lora_name: str, lora_path: Any, pinned: bool = False) -> Json:
         """Loads a PEFT folder. A refusal is not raised: see `success` and `error_message`."""
-        adapters = self._core.adapters
-        return adapters.attempt(adapters.load, lora_name, lora_path, pinned)
+        return self._change_adapters(self._core.adapters.load, LoadAdapter, locals())
 
     def unload_lora_adapter(self, lora_name: str) -> Json:
         """Requests that have been accepted finish with the adapter."""
-        return self._core.adapters.attempt(self._core.adapters.unload, lora_name)
+        return self._change_adapters(self._core.adapters.unload, UnloadAdapter, locals())
 
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Returns the id for `session_params`. As in SGLang, the capacity has no effect."""
-        return self._core.sessions[ANONYMOUS].open(session_id)
+        return self._core.sessions[ANONYMOUS].open(
+            _checked("session_id", session_id, SessionId | None)
+        )
 
     def close_session(self, session_id: str) -> None:
-        self._core.sessions[ANONYMOUS].close(session_id)
+        self._core.sessions[ANONYMOUS].close(_checked("session_id", session_id, SessionId))
 
     def pause_generation(self, mode: str = "abort") -> None:
         """Holds generation. Running requests are aborted, `retract`ed or kept `in_place`."""
-        self._core.pause_generation(mode)
+        self._core.pause_generation(_checked("mode", mode, PauseMode | None) or "abort")
 
     def continue_generation(self) -> None:
         self._core.continue_generation()
@@ -189,7 +205,7 @@ class Engine:
         self, rid: str | None = None, abort_all: bool = False, *, prefix: bool = False
     ) -> None:
         """Ends that request, or with `prefix` all whose id starts so. They keep their output."""
-        self._core.abort_request(rid, abort_all, prefix)
+        self._core.abort(from_python(locals(), AbortBody).selection())
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and does nothing, while requests run."""
@@ -205,7 +221,7 @@ class Engine:
     ) -> tuple[bool, str, int]:
         """Returns whether it worked, a message, and how many requests it kept waiting."""
         try:
-            return True, UPDATED, self._updates.from_disk(locals())
+            return True, UPDATED, self._updates.from_disk(from_python(locals(), DiskUpdate))
         except RequestError as error:
             return False, str(error), 0
 
@@ -220,7 +236,8 @@ class Engine:
     ) -> tuple[bool, str]:
         """Takes any of the model's tensors, whole, as (name, tensor) pairs or a dict."""
         pieces = pieces_of_tensors(named_tensors)
-        return _outcome(UPDATED, self._updates.from_pieces, pieces, "named_tensors", locals())
+        update = partial(self._updates.from_pieces, pieces=pieces, field="named_tensors")
+        return _outcome(UPDATED, update, TensorUpdate, locals())
 
     def init_weights_update_group(
         self,
@@ -232,10 +249,10 @@ class Engine:
         backend: str = "nccl",
     ) -> tuple[bool, str]:
         """Joins a trainer's process group, and returns once the trainer has too."""
-        return _outcome("The group has formed.", self._updates.join_group, locals())
+        return _outcome("The group has formed.", self._updates.join_group, JoinGroup, locals())
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> tuple[bool, str]:
-        return _outcome("The group is gone.", self._updates.leave_group, locals())
+        return _outcome("The group is gone.", self._updates.leave_group, LeaveGroup, locals())
 
     def update_weights_from_distributed(
         self,
@@ -253,25 +270,25 @@ class Engine:
         shape: Any = None,
     ) -> tuple[bool, str]:
         """Takes what the group's rank 0 broadcasts, in the order named: one tensor, or lists."""
-        return _outcome(UPDATED, self._updates.from_group, locals())
+        return _outcome(UPDATED, self._updates.from_group, GroupUpdate, locals())
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> Any:
         """A tensor's leading rows, as lists."""
-        return self._updates.read(locals())
+        return self._updates.read(from_python(locals(), ReadWeights))
 
     def release_memory_occupation(self, tags: list[str] | None = None) -> None:
         """Frees the device's memory: that of "weights", of the "kv_cache", or by default both."""
-        self._updates.release_memory(locals())
+        self._updates.release_memory(from_python(locals(), MemoryTags))
 
     def resume_memory_occupation(self, tags: list[str] | None = None) -> None:
-        self._updates.resume_memory(locals())
+        self._updates.resume_memory(from_python(locals(), MemoryTags))
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force. `internal_states` holds each replica's present load."""
-        return self._core.server_info()
+        return self._core.server_info(self._server_settings)
 
     def get_model_info(self) -> dict[str, Any]:
-        return self._core.model_info()
+        return dict(self._core.model_info())
 
     def start_profile(self) -> None:
         """Starts recording which kernels run."""
@@ -297,13 +314,36 @@ class Engine:
 
     def _prepare(self, arguments: dict[str, Any]) -> Job:
         """The arguments of `generate` are the fields of /generate, save for one name."""
-        fields.flag("progress_bar", arguments["progress_bar"])
-        return self._core.prepare(arguments | {"text": arguments["prompt"]}, _OFFLINE)
+        _checked("progress_bar", arguments["progress_bar"], bool | None)
+        with renamed(_NAMES):
+            with bare_names():
+                body = from_python(arguments | {"text": arguments["prompt"]}, GenerateBody)
+            inputs = inputs_of(body, is_trusted=True)
+            return self._core.prepare(inputs, body.options(is_trusted=True))
+
+    def _prepare_pooling(self, arguments: dict[str, Any]) -> Job:
+        with renamed(_NAMES):
+            body = from_python(arguments | {"text": arguments["prompt"]}, EncodeBody)
+            inputs = inputs_of(body, is_trusted=True)
+            return pooling_job(self._core, inputs, body.options(is_trusted=True, pools=True))
+
+    def _change_adapters(self, change: Callable[[Any], None], kind: Any, arguments: Json) -> Json:
+        try:
+            change(from_python(arguments, kind))
+        except RequestError as error:
+            return self._core.adapters.outcome(error)
+        return self._core.adapters.outcome()
 
 
-def _outcome(message: str, act: Callable[..., object], *arguments: object) -> tuple[bool, str]:
+def _checked(name: str, value: object, kind: Any) -> Any:
+    return convert(as_plain(value, name), kind, name)
+
+
+def _outcome(
+    message: str, act: Callable[[Any], object], kind: Any, arguments: Json
+) -> tuple[bool, str]:
     try:
-        act(*arguments)
+        act(from_python(arguments, kind))
     except RequestError as error:
         return False, str(error)
     return True, message
@@ -315,17 +355,19 @@ def _shows_bar(job: Job, progress_bar: bool | None) -> bool:
     return progress_bar
 
 
-def _in_order(job: Job, replies: dict[int, Json]) -> Json | list[Json]:
+def _in_order(job: Job, replies: dict[int, GenerateReply]) -> Any:
     return [replies[index] for index in range(job.num_choices)] if job.is_batch else replies[0]
 
 
-def _stream(generation: Generation, replies: NativeReplies) -> Iterator[Json]:
+def _stream(generation: Generation, replies: NativeReplies) -> Iterator[GenerateReply]:
     with generation:
         for delta in generation:
             yield replies.reply(delta)
 
 
-async def _async_stream(generation: Generation, replies: NativeReplies) -> AsyncIterator[Json]:
+async def _async_stream(
+    generation: Generation, replies: NativeReplies
+) -> AsyncIterator[GenerateReply]:
     with generation:
         async for delta in generation:
             yield replies.reply(delta)

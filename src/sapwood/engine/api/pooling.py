@@ -1,25 +1,35 @@
 """Jobs for a model that embeds or classifies: each prompt is read, and gives one vector."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 import numpy as np
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from sapwood.engine.api.recipe import RecipeReader
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.checks import MAX_CHOICES, MAX_TOTAL_PROMPT_TOKENS
-from sapwood.engine.inputs.context import TokenIds
-from sapwood.engine.inputs.items import inputs_of
-from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.inputs.checks import MAX_TOTAL_PROMPT_TOKENS
+from sapwood.engine.inputs.generate_input import (
+    MAX_PROMPT_CHARACTERS,
+    AdapterName,
+    Inputs,
+    ModelName,
+    Priority,
+    PromptText,
+    Rid,
+    Salt,
+    inputs_of,
+    listed,
+)
+from sapwood.engine.inputs.job import Job, JobOptions
+from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.errors import RequestError, WorkerError, renamed
 from sapwood.protocol.json import Json
 from sapwood.protocol.recipe import Similarity
-from sapwood.protocol.tenants import ANONYMOUS
+from sapwood.protocol.schema import Positive
 
 MAX_DOCUMENTS = 16_384
 
@@ -39,20 +49,41 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
-def pooling_job(
-    core: Core, body: Mapping[str, Any], dialect: Dialect, tenant: str = ANONYMOUS
-) -> Job:
+class RerankBody(Struct, kw_only=True):
+    query: Annotated[str, Meta(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
+    documents: Annotated[list[PromptText], Meta(min_length=1, max_length=MAX_DOCUMENTS)]
+    top_n: Positive | None = None
+    return_documents: bool = True
+    model: ModelName | None = None
+    rid: Rid | None = None
+    cache_salt: Salt | None = None
+    priority: Priority | None = None
+    lora_path: AdapterName | None = None
+
+
+class EncodeReply(TypedDict):
+    embedding: list[float]
+    meta_info: Json
+
+
+class Ranked(TypedDict):
+    score: float
+    document: str | None
+    index: int
+    meta_info: Json
+
+
+def pooling_job(core: Core, given: Inputs, options: JobOptions) -> Job:
     """`core.prepare`, with texts read as the checkpoint says. Token ids stay as they are."""
-    recipe, field = core.info.recipe, dialect.names.get("text", "text")
-    is_plain = recipe.uses_template is None or body.get("add_special_tokens") is False
-    if is_plain or body.get("text") is None:
-        return core.prepare(body, dialect, tenant)
-    _, texts, is_list = inputs_of(body)
-    if len(texts) > MAX_CHOICES and not dialect.is_trusted:
-        raise RequestError(field, f"has over {MAX_CHOICES} inputs: split the request")
-    ids = _gathered(RecipeReader(core, field).texts(texts, recipe.prompt), field, dialect)
-    body = {**body, "text": None, "input_ids": ids if is_list else ids[0]}
-    return core.prepare(body, replace(dialect, names={"input_ids": field}), tenant)
+    recipe, inputs = core.info.recipe, listed(given)
+    texts = [each.text for each in inputs if each.text is not None]
+    if not texts or recipe.uses_template is None or not options.add_special_tokens:
+        return core.prepare(given, options)
+    all_ids = _gathered(RecipeReader(core, "text").texts(texts, recipe.prompt), "text", options)
+    for each, ids in zip(inputs, all_ids, strict=True):
+        each.text, each.input_ids = None, ids
+    with renamed({"input_ids": "text"}):
+        return core.prepare(given, options)
 
 
 def unit(vectors: Floats) -> Floats:
@@ -63,13 +94,13 @@ def unit(vectors: Floats) -> Floats:
 def vector_of(result: Delta) -> NDArray[np.float32]:
     """Raises WorkerError if the choice did not get that far."""
     if not result.states:
-        raise WorkerError(result.finish and result.finish.message)
+        raise WorkerError(result.error)
     return np.frombuffer(result.states, np.float32)
 
 
-def encoded(job: Job, results: list[Delta]) -> Json | list[Json]:
+def encoded(job: Job, results: list[Delta]) -> EncodeReply | list[EncodeReply]:
     """The reply of /encode and /classify."""
-    replies = [
+    replies: list[EncodeReply] = [
         {"embedding": vector_of(result).tolist(), "meta_info": _meta_info(job, result)}
         for result in results
     ]
@@ -80,22 +111,9 @@ class Reranking:
     """A classifier reads each document with the query. An embedder compares their vectors."""
 
     def __init__(
-        self, core: Core, body: Mapping[str, Any], tenant: str, *, is_trusted: bool = False
+        self, core: Core, body: RerankBody, tenant: str, *, is_trusted: bool = False
     ) -> None:
-        query, documents = body.get("query"), body.get("documents")
-        if not isinstance(documents, list | tuple) or not 0 < len(documents) <= MAX_DOCUMENTS:
-            raise RequestError("documents", f"must be a list of 1 to {MAX_DOCUMENTS} strings")
-        if not isinstance(query, str) or not query:
-            raise RequestError("query", "must be a string, and not empty")
-        if not all(isinstance(each, str) for each in documents):
-            raise RequestError("documents", "must hold only strings")
-        self._documents = documents
-        self._top_n = fields.integer(
-            "top_n", body.get("top_n"), 1, fields.INT64_MAX, len(documents)
-        )
-        self._returns_documents = fields.flag(
-            "return_documents", body.get("return_documents"), True
-        )
+        self._body, query, documents = body, body.query, body.documents
         self._compares = core.info.task == "embed"
         self._recipe = recipe = core.info.recipe
         if core.info.task == "generate":
@@ -105,23 +123,22 @@ class Reranking:
         next(core.encode("query", [query]))  # so that a huge one is refused before it is copied
         if len(query) * len(documents) > 1 << 28:
             raise RequestError("documents", "are too many for so long a query: split them")
-        dialect = Dialect({"input_ids": "documents"}, is_trusted=is_trusted, pools=True)
-        shared = {name: body.get(name) for name in ("rid", "cache_salt", "priority")}
-        shared["lora_path"] = core.adapters.named_in(body)
-        if listed := [name for name, value in shared.items() if fields.is_list(value)]:
-            raise RequestError(listed[0], "must be one value, for all the documents")
+        options = JobOptions(tenant=tenant, is_trusted=is_trusted, pools=True)
+        adapter = core.adapters.named_in(body.model, body.lora_path)
         reader = RecipeReader(core, "documents")
         if self._compares:
             prompts: Iterable[list[int]] = chain(
-                reader.texts([*documents], recipe.document_prompt),
+                reader.texts(documents, recipe.document_prompt),
                 reader.texts([query], recipe.query_prompt),
             )
         else:
-            prompts = reader.pairs(query, [*documents])
-        ids = _gathered(prompts, "documents", dialect)
-        self.job = core.prepare(shared | {"input_ids": ids}, dialect, tenant)
+            prompts = reader.pairs(query, documents)
+        ids = _gathered(prompts, "documents", options)
+        with renamed({"input_ids": "documents"}):
+            inputs = inputs_of(body, is_trusted=is_trusted, input_ids=ids, lora_path=adapter)
+            self.job = core.prepare(inputs, options)
 
-    def whole(self, results: list[Delta]) -> list[Json]:
+    def whole(self, results: list[Delta]) -> list[Ranked]:
         vectors = np.stack([vector_of(result) for result in results])
         if self._compares:
             scores = _SIMILARITIES[self._recipe.similarity](vectors[:-1], vectors[-1])
@@ -131,20 +148,20 @@ class Reranking:
         return [
             {
                 "score": float(shown[index]),
-                "document": self._documents[index] if self._returns_documents else None,
+                "document": self._body.documents[index] if self._body.return_documents else None,
                 "index": index,
                 "meta_info": _meta_info(self.job, results[index]),
             }
-            for index in np.argsort(-scores, kind="stable")[: self._top_n].tolist()
+            for index in np.argsort(-scores, kind="stable")[: self._body.top_n].tolist()
         ]
 
 
-def _gathered(prompts: Iterable[list[int]], field: str, dialect: Dialect) -> list[TokenIds]:
+def _gathered(prompts: Iterable[list[int]], field: str, options: JobOptions) -> list[TokenIds]:
     arrays, num_tokens = [], 0
     for ids in prompts:
         arrays.append(np.array(ids, np.int32))
         num_tokens += len(ids)
-        if num_tokens > MAX_TOTAL_PROMPT_TOKENS and not dialect.is_trusted:
+        if num_tokens > MAX_TOTAL_PROMPT_TOKENS and not options.is_trusted:
             raise RequestError(field, f"has over {MAX_TOTAL_PROMPT_TOKENS} tokens in all: split it")
     return arrays
 

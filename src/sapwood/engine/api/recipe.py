@@ -3,14 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import Any
 
 from sapwood.engine.api.chat import templated_ids
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.engine.inputs.encoding import encode_lazily, overlong_start
-from sapwood.engine.inputs.items import naming_item
-from sapwood.engine.inputs.reading import MAX_PROMPT_CHARACTERS
 from sapwood.protocol.errors import RequestError
 
 _PAIR_ROLES = "query", "document"
@@ -29,20 +25,18 @@ class RecipeReader:
         limit = self._recipe.max_tokens
         self._max_tokens = limit if limit and limit <= core.info.max_request_tokens else None
 
-    def texts(self, texts: list[Any], prompt: str) -> Iterator[list[int]]:
-        checked = self._checked(texts)
+    def texts(self, texts: list[str], prompt: str) -> Iterator[list[int]]:
         if self._recipe.uses_template and self._core.info.task == "embed":
-            return (self._templated(prompt, [("user", text)]) for text in checked)
+            return (self._templated(prompt, [("user", text)]) for text in texts)
         before, after = self._tokenizer.frame(1)
         room = self._room(before, after)
-        encoded = self._encoded(prompt + text for text in checked)
+        encoded = self._encoded(prompt + text for text in texts)
         return ([*before, *self._cut(ids, room), *after] for ids in encoded)
 
     def pairs(self, query: str, documents: list[str]) -> Iterator[list[int]]:
         """In the first form that the model has, of those that docs/pooling.md lists."""
         recipe, template = self._recipe, self._core.chat_template
         before, between, after = self._tokenizer.frame(2)
-        documents = self._checked(documents)
         is_given = bool(self._core.settings.chat_template)
         if template and (is_given or recipe.uses_template is not False) and self._takes_pairs():
             is_meant = is_given or recipe.uses_template or _NAMES_PAIR_ROLES.search(template.source)
@@ -61,12 +55,6 @@ class RecipeReader:
             return [*before, *next(ids), *between, *next(ids), *after]
 
         return map(framed, self._encoded(documents))
-
-    def _checked(self, texts: list[Any]) -> list[str]:
-        for index, text in enumerate(texts):
-            with naming_item(index, len(texts) > 1):
-                fields.string(self._field, text, MAX_PROMPT_CHARACTERS)
-        return texts
 
     def _cased(self, text: str) -> str:
         """A tokenizer lowers letter by letter, and so knows no final sigma."""

@@ -4,19 +4,64 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.job import Job, Prompt
-from sapwood.engine.outputs.delta import Conclusion, Delta
-from sapwood.protocol.json import Json
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.messages import TokenLogprobs
+from sapwood.protocol.schema import doc
 from sapwood.text.reasoning import REASONING_FORMATS, ReasoningCounter
 
 _MARKER_TOKENS = 16  # enough of a prompt's end to show whether it opens or closes the reasoning
 _ERROR_TYPES: dict[int | None, str] = {400: "BadRequestError", 500: "InternalServerError"}
+
+
+_Entries = Annotated[list[list[Any]], doc("[logprob, token id, text or null] for each token.")]
+
+
+class FinishInfo(TypedDict):
+    type: Literal["stop", "length", "abort"]
+    matched: NotRequired[int | str | None]
+    length: NotRequired[int]
+    message: NotRequired[str | None]
+    status_code: NotRequired[int | None]
+    err_type: NotRequired[str | None]
+
+
+class _Extras(TypedDict, total=False):
+    input_token_logprobs: _Entries
+    output_token_logprobs: _Entries
+    input_top_logprobs: list[_Entries | None]
+    output_top_logprobs: list[_Entries]
+    input_token_ids_logprobs: list[_Entries | None]
+    output_token_ids_logprobs: list[_Entries]
+    normalized_prompt_logprob: float | None
+    hidden_states: list[Any]
+    spec_verify_ct: int
+    spec_accept_length: float
+    e2e_latency: Annotated[float, doc("In seconds.")]
+
+
+class MetaInfo(_Extras):
+    id: str
+    finish_reason: FinishInfo | None
+    prompt_tokens: int
+    completion_tokens: int
+    completion_tokens_wo_jump_forward: int
+    reasoning_tokens: int
+    cached_tokens: int
+    num_retractions: int
+    weight_version: str
+
+
+class GenerateReply(TypedDict):
+    text: NotRequired[str]
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: NotRequired[Annotated[int, doc("Of the choice, in a stream that has several.")]]
 
 
 @dataclass(slots=True)
@@ -32,10 +77,10 @@ class NativeReplies:
     """One job's replies. A streamed one repeats all that came before, unless set otherwise."""
 
     def __init__(self, core: Core, job: Job) -> None:
-        self._job = job
+        self.job = job
         self._tokenizer = core.tokenizer
         self._hidden_size = core.info.hidden_size
-        self._weight_version = core.settings.weight_version
+        self._weight_version = core.supervisor.weight_version
         self._speculates = core.settings.speculative_algorithm != "none"
         self._is_cumulative = job.stream and not core.settings.incremental_streaming_output
         self._sent: dict[int, _Sent] = defaultdict(_Sent)
@@ -44,17 +89,17 @@ class NativeReplies:
         self._counters: dict[int, ReasoningCounter] = {}
         self._prompt_means: dict[int, float] = {}
 
-    def whole(self, results: Iterable[Delta]) -> Json | list[Json]:
+    def whole(self, results: Iterable[Delta]) -> GenerateReply | list[GenerateReply]:
         """The reply to a job that does not stream, from its choices in order."""
         replies = [self.reply(delta) for delta in results]
-        return replies if self._job.is_batch else replies[0]
+        return replies if self.job.is_batch else replies[0]
 
-    def reply(self, delta: Delta) -> Json:
+    def reply(self, delta: Delta) -> GenerateReply:
         """Takes each of the job's deltas once, in the order received."""
-        prompt = self._job.prompt_of(delta.index)
+        prompt = self.job.prompt_of(delta.index)
         text, token_ids = delta.text, delta.token_ids
-        columns = self._logprobs(prompt, delta) if prompt.logprobs else {}
-        if prompt.wants_states:
+        columns = self._logprobs(prompt, delta) if prompt.request.logprobs else {}
+        if prompt.request.wants_states:
             columns["hidden_states"] = hidden_states(delta, self._hidden_size)
         if self._is_cumulative:
             # New lists each time: the caller may keep or change earlier replies.
@@ -66,9 +111,9 @@ class NativeReplies:
                 sent.columns.setdefault(key, []).extend(entries)
                 columns[key] = sent.columns[key].copy()
 
-        meta_info: dict[str, Any] = {
-            "id": self._job.rid_of(delta.index),
-            "finish_reason": delta.finish and _finish_reason(delta.finish, prompt),
+        meta_info: MetaInfo = {
+            "id": self.job.rid_of(delta.index),
+            "finish_reason": _ending(delta, prompt) if delta.finish else None,
             "prompt_tokens": delta.prompt_tokens,
             "completion_tokens": delta.completion_tokens,
             "completion_tokens_wo_jump_forward": delta.completion_tokens - delta.jumped_tokens,
@@ -76,21 +121,22 @@ class NativeReplies:
             "cached_tokens": delta.cached_tokens,
             "num_retractions": delta.num_preemptions,
             "weight_version": delta.weight_version or self._weight_version,
-            **columns,
         }
+        if columns:
+            meta_info.update(cast(MetaInfo, columns))
         if self._speculates:
             num_steps = delta.completion_tokens - delta.jumped_tokens - delta.drafted_tokens
             meta_info["spec_verify_ct"] = num_steps
             meta_info["spec_accept_length"] = delta.completion_tokens / max(1, num_steps)
-        if prompt.logprobs:
+        if prompt.request.logprobs:
             meta_info["normalized_prompt_logprob"] = self._prompt_mean(delta)
         if delta.finish:
             meta_info["e2e_latency"] = delta.latency_s
             self._sent.pop(delta.index, None)
-        reply: Json = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
+        reply: GenerateReply = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
         if self._tokenizer is None:
             del reply["text"]
-        if self._job.stream and self._job.is_batch:
+        if self.job.is_batch and self.job.stream:
             reply["index"] = delta.index
         return reply
 
@@ -125,23 +171,23 @@ class NativeReplies:
     def _columns(
         self, side: str, prompt: Prompt, token_ids: list[int], scores: list[TokenLogprobs | None]
     ) -> dict[str, list[Any]]:
-        assert prompt.logprobs
+        assert prompt.request.logprobs
         logprobs = [score.logprob if score else None for score in scores]
         columns: dict[str, list[Any]] = {
             f"{side}_token_logprobs": self._entries(logprobs, token_ids)
         }
-        if prompt.logprobs.num_top:
+        if prompt.request.logprobs.num_top:
             columns[f"{side}_top_logprobs"] = [
                 score and self._entries(score.top_logprobs, score.top_ids) for score in scores
             ]
-        if asked_ids := prompt.logprobs.token_ids:
+        if asked_ids := prompt.request.logprobs.token_ids:
             columns[f"{side}_token_ids_logprobs"] = [
                 score and self._entries(score.asked_logprobs, asked_ids) for score in scores
             ]
         return columns
 
     def _entries(self, logprobs: Iterable[float | None], token_ids: list[int]) -> list[list[Any]]:
-        tokenizer = self._tokenizer if self._job.text_in_logprobs else None
+        tokenizer = self._tokenizer if self.job.options.text_in_logprobs else None
         return [
             [logprob, token_id, tokenizer.token_text(token_id) if tokenizer else None]
             for logprob, token_id in zip(logprobs, token_ids, strict=True)
@@ -156,14 +202,14 @@ def hidden_states(delta: Delta, hidden_size: int) -> list[Any]:
     return rows
 
 
-def _finish_reason(finish: Conclusion, prompt: Prompt) -> dict[str, Any]:
-    if finish.reason == "stop":
-        return {"type": "stop", "matched": finish.matched}
-    if finish.reason == "length":
-        return {"type": "length", "length": prompt.max_new_tokens}
+def _ending(delta: Delta, prompt: Prompt) -> FinishInfo:
+    if delta.finish == "stop":
+        return {"type": "stop", "matched": delta.matched}
+    if delta.finish == "length":
+        return {"type": "length", "length": prompt.request.max_new_tokens}
     return {
         "type": "abort",
-        "message": finish.message,
-        "status_code": finish.status_code,
-        "err_type": _ERROR_TYPES.get(finish.status_code),
+        "message": delta.error,
+        "status_code": delta.status_code,
+        "err_type": _ERROR_TYPES.get(delta.status_code),
     }

@@ -8,11 +8,11 @@ from sapwood.engine.core import Core
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.models.config_files import read_json
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 
 
-def check_successor(core: Core, at_start: Settings, folder: Path) -> None:
+def check_successor(core: Core, at_start: ModelSettings, folder: Path) -> None:
     """An update changes only weights. A file that the folder lacks says nothing against that."""
     try:
         differing = _differing(core, at_start, folder)
@@ -23,7 +23,7 @@ def check_successor(core: Core, at_start: Settings, folder: Path) -> None:
         raise RequestError("model_path", problem)
 
 
-def _differing(core: Core, at_start: Settings, folder: Path) -> str | None:
+def _differing(core: Core, at_start: ModelSettings, folder: Path) -> str | None:
     eos_ids = {*core.info.eos_token_ids, *(core.tokenizer.eos_ids if core.tokenizer else ())}
     for file in filter(Path.is_file, [folder / "config.json", folder / "generation_config.json"]):
         stated = read_json(file).get("eos_token_id")

@@ -6,42 +6,92 @@ Only writing changes anything, and a worker undoes a write that fails. So a refu
 the old weights serving.
 """
 
-import copy
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, get_args
 
-from sapwood.engine.api.given_tensors import MAX_NAME_CHARACTERS, Piece, announced
+from msgspec import Meta, Struct
+
+from sapwood.engine.api.given_tensors import Shape, TensorName, TensorPiece, announced
 from sapwood.engine.api.successor import check_successor
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.engine.replicas.replay_log import Unrepeatable
 from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.models.recipe import RECIPE_FILES
 from sapwood.protocol.errors import RequestError, StartupError, WorkerError
 from sapwood.protocol.messages import Call
+from sapwood.protocol.schema import HIDDEN, doc, shaped
 
 DEFAULT_GROUP = "weight_update_group"
-LOAD_FORMATS = ("auto", "safetensors", "pt")
-BACKENDS = ("nccl", "gloo")
-MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
-MAX_PATH_CHARACTERS = 4096
 UPDATED = "The weights are updated."
 
 _POLL_S = 0.005
-_MAX_WORLD_SIZE = 1 << 16
 _FROM_TENSORS = Unrepeatable("its weights were updated from tensors, of which there is no file")
 _RELEASED = Unrepeatable("its memory is released")
 
-Options = Mapping[str, Any]  # a request's fields, unchecked
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
+_Label = Annotated[str, Meta(max_length=256)]
+_Rank = Annotated[int, Meta(ge=1, le=1 << 16)]
 
 
-class _Terms(NamedTuple):
-    version: str | None
-    aborts: bool
+class UpdateTerms(Struct, kw_only=True):
+    weight_version: Annotated[_Label, doc("The label that replies then carry.")] | None = None
+    abort_all_requests: Annotated[bool, doc("Rather than wait for those that run.")] = False
+    flush_cache: Annotated[bool, doc("Has no effect: the cache is always flushed.")] = True
+
+
+class DiskUpdate(UpdateTerms, kw_only=True):
+    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_format: Literal["auto", "safetensors", "pt"] | None = None
+
+
+class TensorUpdate(UpdateTerms, kw_only=True):
+    load_format: Annotated[Any, HIDDEN] = None
+
+    def __post_init__(self) -> None:
+        """SGLang's other formats send one flat tensor in place of those that are named."""
+        if self.load_format not in (None, "auto"):
+            raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
+
+
+class GroupUpdate(TensorUpdate, kw_only=True):
+    """Give three lists, or one name with its dtype and its shape."""
+
+    names: Annotated[Any, shaped(list[TensorName])] = None
+    dtypes: Annotated[Any, shaped(list[str])] = None
+    shapes: Annotated[Any, shaped(list[Shape])] = None
+    name: Annotated[Any, shaped(TensorName)] = None
+    dtype: Annotated[Any, shaped(str)] = None
+    shape: Annotated[Any, shaped(Shape)] = None
+    group_name: _Label = DEFAULT_GROUP
+
+
+class LeaveGroup(Struct, kw_only=True):
+    group_name: _Label = DEFAULT_GROUP
+
+
+class JoinGroup(LeaveGroup, kw_only=True):
+    master_address: Annotated[str, Meta(min_length=1, max_length=255)]
+    master_port: Annotated[int, Meta(ge=1, le=65535)]
+    rank_offset: _Rank
+    world_size: _Rank
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+
+class ReadWeights(Struct):
+    name: TensorName
+    truncate_size: Annotated[int, doc("How many rows.", ge=1, le=2**31)] = 100
+
+
+class MemoryTags(Struct):
+    tags: Annotated[MemoryTag | list[MemoryTag] | None, doc("By default, all.")] = None
+
+    def chosen(self) -> frozenset[str]:
+        tags = self.tags or get_args(MemoryTag)
+        return frozenset([tags] if isinstance(tags, str) else tags)
 
 
 class WeightUpdates:
@@ -51,62 +101,48 @@ class WeightUpdates:
     """
 
     def __init__(self, core: Core) -> None:
-        self.released: frozenset[str] = frozenset()  # of `MEMORY_TAGS`
+        self.released: frozenset[str] = frozenset()  # of `MemoryTag`
         self._core = core
-        self._at_start = copy.copy(core.settings)  # an update changes the core's own
         self._workers = core.supervisor
         self._lock = threading.Lock()
 
-    def from_disk(self, options: Options) -> int:
-        settings, given = self._core.settings, options.get("model_path")
-        path = fields.string(
-            "model_path", str(given) if isinstance(given, Path) else given, MAX_PATH_CHARACTERS
-        )
-        default = "pt" if self._at_start.load_format == "pt" else "auto"
-        load_format = _choice("load_format", options.get("load_format") or default, LOAD_FORMATS)
+    def from_disk(self, update: DiskUpdate) -> int:
+        settings, path = self._core.settings, update.model_path
+        load_format = update.load_format or ("pt" if settings.load_format == "pt" else "auto")
         located = self._locate(path, load_format)
-        check_successor(self._core, self._at_start, Path(located))
-        with self._updating("model_path", options) as terms:
+        check_successor(self._core, settings, Path(located))
+        with self._updating("model_path"):
             stamp = self._workers.call(Call("stage_checkpoint", (located, load_format)))
-            num_waiting = self._apply(
-                terms, Call("reload_checkpoint", (located, load_format, stamp))
-            )
+            replay = Call("reload_checkpoint", (located, load_format, stamp))
+            num_waiting = self._apply(update, replay)
             self._core.adapters.add_base_name(path)
-            if settings.served_model_name == settings.model_path:
-                settings.served_model_name = path
-            settings.model_path, settings.load_format = path, load_format
+            self._core.checkpoint = path, load_format
             return num_waiting
 
-    def from_pieces(self, pieces: Iterable[Piece], field: str, options: Options) -> int:
-        _require_plain_tensors(options)
-        with self._updating(field, options) as terms:
-            return self._from_tensors((Call("take_piece", tuple(each)) for each in pieces), terms)
+    def from_pieces(self, update: TensorUpdate, pieces: Iterable[TensorPiece], field: str) -> int:
+        with self._updating(field):
+            return self._from_tensors((Call("take_piece", tuple(each)) for each in pieces), update)
 
-    def from_group(self, options: Options) -> int:
-        def either(name: str) -> Any:
-            return options.get(name) if options.get(f"{name}s") is None else options[f"{name}s"]
+    def from_group(self, update: GroupUpdate) -> int:
+        headers = announced(
+            update.name if update.names is None else update.names,
+            update.dtype if update.dtypes is None else update.dtypes,
+            update.shape if update.shapes is None else update.shapes,
+        )
+        call = Call("take_broadcasts", (update.group_name or DEFAULT_GROUP, headers))
+        with self._updating("names"):
+            return self._from_tensors([call], update)
 
-        _require_plain_tensors(options)
-        headers = announced(either("name"), either("dtype"), either("shape"))
-        group = _group_name(options)
-        with self._updating("names", options) as terms:
-            return self._from_tensors([Call("take_broadcasts", (group, headers))], terms)
-
-    def join_group(self, options: Options) -> None:
+    def join_group(self, group: JoinGroup) -> None:
         """The ranks of each replica in turn follow `rank_offset`."""
-        settings, name = self._core.settings, _group_name(options)
-        host = fields.string("master_address", options.get("master_address"), 255)
-        if not host:
-            raise RequestError("master_address", "is empty: give the trainer's host")
-        port = fields.integer("master_port", options.get("master_port"), 1, 65535)
-        backend = _choice("backend", options.get("backend") or "nccl", BACKENDS)
-        offset = fields.integer("rank_offset", options.get("rank_offset"), 1, _MAX_WORLD_SIZE)
-        least = offset + settings.dp_size * settings.tp_size
-        size = fields.integer("world_size", options.get("world_size"), least, _MAX_WORLD_SIZE)
+        settings, name = self._core.settings, group.group_name or DEFAULT_GROUP
+        if group.world_size < (least := group.rank_offset + settings.dp_size * settings.tp_size):
+            raise RequestError("world_size", f"must be at least {least}, to hold every rank")
+        meeting = group.master_address, group.master_port, group.backend
 
         def join(replica: int) -> Call:
-            first_rank = offset + replica * settings.tp_size
-            return Call("join_group", (name, host, port, backend, first_rank, size))
+            first_rank = group.rank_offset + replica * settings.tp_size
+            return Call("join_group", (name, *meeting, first_rank, group.world_size))
 
         with self._lock, _blaming("group_name"):
             try:
@@ -115,26 +151,24 @@ class WeightUpdates:
                 self._workers.call(Call("leave_group", (name,)))  # some ranks may have joined
                 raise
 
-    def leave_group(self, options: Options) -> None:
+    def leave_group(self, group: LeaveGroup) -> None:
         with self._lock:
-            self._workers.call(Call("leave_group", (_group_name(options),)))
+            self._workers.call(Call("leave_group", (group.group_name or DEFAULT_GROUP,)))
 
-    def read(self, options: Options) -> Any:
-        name = fields.string("name", options.get("name"), MAX_NAME_CHARACTERS)
-        rows = fields.integer("truncate_size", options.get("truncate_size"), 1, 2**31, 100)
+    def read(self, asked: ReadWeights) -> Any:
         with self._lock, _blaming("name"):
             self._require_weights("name")
-            return self._workers.call(Call("read_weights", (name, rows)))
+            return self._workers.call(Call("read_weights", (asked.name, asked.truncate_size)))
 
-    def release_memory(self, options: Options) -> None:
-        chosen = _tags(options.get("tags"))
+    def release_memory(self, tags: MemoryTags) -> None:
+        chosen = tags.chosen()
         with self._lock, self._gate_closed(), _blaming("tags"):
             self.released |= chosen  # even if it fails halfway: only resuming makes it safe again
             call = Call("release_memory", (sorted(chosen - {"cuda_graph"}),))
             self._workers.change(call, "memory", replay=_RELEASED)
 
-    def resume_memory(self, options: Options) -> None:
-        chosen = _tags(options.get("tags"))
+    def resume_memory(self, tags: MemoryTags) -> None:
+        chosen = tags.chosen()
         with self._lock, _blaming("tags"):
             if not self.released:
                 return
@@ -147,32 +181,28 @@ class WeightUpdates:
             self._open_gate()
 
     @contextmanager
-    def _updating(self, field: str, options: Options) -> Iterator[_Terms]:
-        if (version := options.get("weight_version")) is not None:
-            version = fields.string("weight_version", version, 256)
-        aborts = fields.flag("abort_all_requests", options.get("abort_all_requests"))
-        fields.flag("flush_cache", options.get("flush_cache"))  # it is always flushed
+    def _updating(self, field: str) -> Iterator[None]:
         with self._lock, _blaming(field):
             self._require_weights(field)
             try:
-                yield _Terms(version, aborts)
+                yield
             except BaseException:
                 with suppress(WorkerError):
                     self._workers.call(Call("discard_weights"))
                 raise
 
-    def _from_tensors(self, deliveries: Iterable[Call], terms: _Terms) -> int:
+    def _from_tensors(self, deliveries: Iterable[Call], terms: UpdateTerms) -> int:
         with self._workers.changing:  # a replacement that joined halfway would lack some
             for call in deliveries:
                 self._workers.call(call)
             self._workers.call(Call("stage_tensors"))
         return self._apply(terms, _FROM_TENSORS)
 
-    def _apply(self, terms: _Terms, replay: Call | Unrepeatable) -> int:
-        with self._gate_closed(aborts=terms.aborts):
+    def _apply(self, terms: UpdateTerms, replay: Call | Unrepeatable) -> int:
+        with self._gate_closed(aborts=terms.abort_all_requests):
             self._workers.change(Call("apply_weights"), "weights", replay=replay)
-            if terms.version is not None:
-                self._core.settings.weight_version = terms.version
+            if terms.weight_version is not None:
+                self._workers.weight_version = terms.weight_version
             return self._core.load().num_waiting
 
     @contextmanager
@@ -207,9 +237,7 @@ class WeightUpdates:
 
     def _locate(self, path: str, load_format: str) -> str:
         """Downloads here, where that holds up no request and alarms no watchdog."""
-        settings = self._at_start  # --revision is of that model, and of no other
-        if not path:
-            raise RequestError("model_path", "is empty: name a checkpoint's folder")
+        settings = self._core.settings  # --revision is of that model, and of no other
         weights = "pytorch_model*.bin*" if load_format == "pt" else "model*.safetensors*"
         revision = settings.revision if path == settings.model_path else None
         try:
@@ -227,24 +255,3 @@ def _blaming(field: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(field, error.problem) from None
-
-
-def _require_plain_tensors(options: Options) -> None:
-    """SGLang's other formats send one flat tensor in place of those that are named."""
-    if options.get("load_format") not in (None, "auto"):
-        raise RequestError("load_format", "is not supported: give tensors by checkpoint name")
-
-
-def _choice(field: str, value: object, known: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise RequestError(field, f"must be one of {', '.join(known)}, not {fields.shown(value)}")
-    return value
-
-
-def _tags(given: object) -> frozenset[str]:
-    tags = fields.strings("tags", given, 8, 32) or MEMORY_TAGS
-    return frozenset(_choice("tags", tag, MEMORY_TAGS) for tag in tags)
-
-
-def _group_name(options: Options) -> str:
-    return fields.string("group_name", options.get("group_name") or DEFAULT_GROUP, 256)

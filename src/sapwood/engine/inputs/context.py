@@ -6,10 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import Span
-
-TokenIds = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +28,6 @@ class Context:
         moved = (replace(span, start=len(self) + span.start) for span in later.spans)
         token_ids = np.concatenate([self.token_ids, later.token_ids])
         return Context(token_ids, (*self.spans, *moved), positions)
-
-    @property
-    def span_bytes(self) -> int:
-        return sum(len(array.data) for span in self.spans for array in span.inputs.values())
 
     def cut(self, end: int, field: str) -> "Context":
         """`[:end]`. `field` is at fault if that ends within a span."""
@@ -54,3 +49,7 @@ class Context:
         if self.rope_positions is None:
             return np.tile(np.arange(len(self), dtype=np.int32), (3, 1))
         return self.rope_positions
+
+
+def span_bytes(spans: tuple[Span, ...]) -> int:
+    return sum(len(array.data) for span in spans for array in span.inputs.values())

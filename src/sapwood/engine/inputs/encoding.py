@@ -10,12 +10,12 @@ _SEAM_CHARACTERS = 1 << 8  # on either side of a cut
 _SPARE_TOKENS = 4  # for what a cut may cost further from it
 
 
-class Encoder(Protocol):
+class TextEncoder(Protocol):
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]: ...
 
 
 def encode_lazily(
-    encoder: Encoder, texts: Iterable[str], *, add_special_tokens: bool
+    encoder: TextEncoder, texts: Iterable[str], *, add_special_tokens: bool
 ) -> Iterator[list[int]]:
     """A group at a time: the caller can refuse an early text before later ones cost anything."""
     group: list[str] = []
@@ -29,7 +29,7 @@ def encode_lazily(
     yield from encoder.encode(group, add_special_tokens=add_special_tokens)
 
 
-def overlong_start(encoder: Encoder, text: str, max_tokens: int) -> str | None:
+def overlong_start(encoder: TextEncoder, text: str, max_tokens: int) -> str | None:
     """A start of a long text that alone has over `max_tokens`, so the rest need not be read.
 
     Pieces are counted one by one, less the tokens that cutting them apart has added. The start

@@ -4,18 +4,18 @@ A text model imports neither a decoder of images nor a vision family, and no mod
 """
 
 import hashlib
-from typing import TYPE_CHECKING, NamedTuple, Self, get_args
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.context import TokenIds
+from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.vision import read_vision
 from sapwood.protocol.clip import Modality
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.request import Array, Span
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.schema import convert, is_set
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.media import MediaError
 from sapwood.text.tokenizer import Tokenizer
 
@@ -40,10 +40,12 @@ class _Item(NamedTuple):
     modality: Modality
 
 
-class Media:
+class MediaExpander:
     """Any thread may use it."""
 
-    def __init__(self, settings: Settings, vision: "Vision", tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, settings: ModelSettings, vision: "Vision", tokenizer: Tokenizer | None
+    ) -> None:
         self._settings = settings
         self._vision = vision
         self._tokenizer = tokenizer
@@ -57,7 +59,7 @@ class Media:
         self.placeholder_ids = tuple(self._kinds)  # in every spelling
 
     @classmethod
-    def load(cls, settings: Settings, tokenizer: Tokenizer | None) -> Self | None:
+    def load(cls, settings: ModelSettings, tokenizer: Tokenizer | None) -> Self | None:
         """None for a model that reads only text."""
         vision = read_vision(Checkpoint.of(settings).configs()[0], settings)
         return None if vision is None else cls(settings, vision, tokenizer)
@@ -85,7 +87,7 @@ class Media:
         pairs = self._paired(token_ids, self._items(image_data, video_data, modalities))
         if not pairs:
             return Expanded(token_ids, [], None)
-        prompt, done = _Prompt(), 0
+        prompt, done = _Expansion(), 0
         for place, item in pairs:
             prompt.add_text(token_ids[done:place])
             try:
@@ -126,7 +128,12 @@ class Media:
         return sorted(pairs, key=lambda pair: pair[0])
 
     def _add(
-        self, prompt: "_Prompt", item: _Item, token_id: int, max_tokens: int, reader: "MediaReader"
+        self,
+        prompt: "_Expansion",
+        item: _Item,
+        token_id: int,
+        max_tokens: int,
+        reader: "MediaReader",
     ) -> None:
         # The original LLaVA's placeholder has no embedding, nor a logit for a penalty to act on.
         filler = token_id if self._vision.image_text is None else 0
@@ -152,7 +159,7 @@ class Media:
         return np.array(self._tokenizer.encode([text], add_special_tokens=False)[0], np.int32)
 
 
-class _Prompt:
+class _Expansion:
     """An `Expanded` in the making."""
 
     def __init__(self) -> None:
@@ -209,16 +216,13 @@ def _entries(field: str, value: object) -> list[object]:
         value = [value]
     if len(value) > MAX_ITEMS:
         raise RequestError(field, f"has {len(value)} entries, but the limit is {MAX_ITEMS}")
-    return list(value) if fields.is_set(list(value)) else []
+    return list(value) if is_set(list(value)) else []
 
 
 def _modalities(value: object, num_images: int) -> list[Modality]:
     """One for each image, from one for all or one for each."""
-    known: tuple[Modality, ...] = get_args(Modality)
-    names = fields.strings("modalities", value, MAX_ITEMS, 16) or ["image"]
-    if unknown := set(names) - set(known):
-        problem = f"must be one of {', '.join(known)}, not {fields.shown(min(unknown))}"
-        raise RequestError("modalities", problem)
+    given = convert(value or None, Modality | list[Modality] | None, "modalities")
+    names: list[Modality] = [given or "image"] if not isinstance(given, list) else given
     if num_images and len(names) not in (1, num_images):
         raise RequestError("modalities", f"has {len(names)} values for {num_images} images")
-    return [known[known.index(name)] for name in names] * (num_images if len(names) == 1 else 1)
+    return names * (num_images if len(names) == 1 else 1)

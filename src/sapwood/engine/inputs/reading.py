@@ -2,29 +2,42 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sapwood.engine.inputs import fields
 from sapwood.engine.inputs.context import Context
-from sapwood.engine.inputs.encoding import Encoder, encode_lazily, overlong_start
-from sapwood.engine.inputs.items import MEDIA_FIELDS, Inputs, Item, naming_item
-from sapwood.engine.inputs.media import Media
+from sapwood.engine.inputs.encoding import TextEncoder, encode_lazily, overlong_start
+from sapwood.engine.inputs.generate_input import (
+    MAX_PROMPT_CHARACTERS,
+    GenerateInput,
+    Inputs,
+    listed,
+    naming_item,
+)
+from sapwood.engine.inputs.job import JobOptions
+from sapwood.engine.inputs.media import MediaExpander
+from sapwood.engine.inputs.token_ids import checked_ids, is_list
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.request import Array, Span
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.schema import is_set, valid_text
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 
-MAX_PROMPT_CHARACTERS = 1 << 23
 MAX_COUNTED_TOKENS = 1 << 19  # of a text that is not run, unless twice the context is more
+_LEAST_LONGEST_TOKEN = 32  # characters: room for what a tokenizer drops, such as white space
 MAX_EMBEDDING_VALUE = 1e4  # well within float16
 
 
 class PromptReader:
     def __init__(
-        self, settings: Settings, info: WorkerInfo, tokenizer: Tokenizer | None, media: Media | None
+        self,
+        settings: ModelSettings,
+        info: WorkerInfo,
+        tokenizer: Tokenizer | None,
+        media: MediaExpander | None,
     ) -> None:
         self._truncates = settings.allow_auto_truncate
         self._info = info
@@ -37,55 +50,56 @@ class PromptReader:
         }.get(info.max_request_tokens, "one step (--max-prefill-tokens, and free memory)")
         self.capacity = f"{holder} holds {info.max_request_tokens}"
 
-    def contexts(
-        self, inputs: Inputs, items: list[Item], *, add_special_tokens: bool, is_trusted: bool
-    ) -> Iterator[Context]:
+    def contexts(self, given: Inputs, options: JobOptions) -> Iterator[Context]:
         """Lazily, so that the caller can refuse an early prompt before later ones cost anything."""
-        source, prompts, is_list = inputs
-        values: Iterator[Any] = iter(prompts)
+        inputs = listed(given)
+        source = inputs[0].source
+        values: Any = [getattr(each, source) for each in inputs]
         if source == "text":
-            values = self.encode(source, prompts, add_special_tokens=add_special_tokens)
+            if len(values) > 1 and not self._truncates:
+                self._try_longest(values, options.add_special_tokens)
+            values = self.encode(source, values, add_special_tokens=options.add_special_tokens)
         media = None if source == "input_embeds" else self._media
-        reader = media and media.reader(is_trusted=is_trusted)
-        for index, (value, item) in enumerate(zip(values, items, strict=True)):
-            with naming_item(index, is_list):
+        reader = media and media.reader(is_trusted=options.is_trusted)
+        for index, (value, each) in enumerate(zip(values, inputs, strict=True)):
+            with naming_item(index, given is inputs):
                 if not media:
-                    self._refuse_media(item)
+                    self._refuse_media(each)
                 if source == "input_embeds":
                     yield _embedded(value, self._info.hidden_size)
                     continue
-                ids = fields.token_ids(source, self._bounded(source, value), self._num_ids)
+                ids = checked_ids(source, self._bounded(source, value), self._num_ids)
                 if not (media and reader):
                     yield Context(ids)
                     continue
-                images, videos, modalities = (item[name] for name in MEDIA_FIELDS)
-                limit = self._info.max_request_tokens
-                ids, spans, positions = media.expand(ids, images, videos, modalities, limit, reader)
+                shown, limit = (each.image_data, each.video_data), self._info.max_request_tokens
+                ids, spans, positions = media.expand(ids, *shown, each.modalities, limit, reader)
                 if self._num_ids > self._info.vocab_size:
-                    ids = fields.token_ids(source, ids, self._info.vocab_size)
+                    ids = checked_ids(source, ids, self._info.vocab_size)
                 yield Context(ids, tuple(spans), positions)
 
     def encode(
         self,
         name: str,
-        texts: list[Any],
+        texts: list[str],
         *,
         add_special_tokens: bool = True,
         only_counts: bool = False,
-        encoder: Encoder | None = None,
+        encoder: TextEncoder | None = None,
     ) -> Iterator[list[int]]:
         """Lazily. With `only_counts` they need not fit the context, but share one limit."""
         encoder = encoder or self.require_tokenizer(name)
-        checked = []
         for index, text in enumerate(texts):
             with naming_item(index, len(texts) > 1):
-                checked.append(fields.string(name, text, MAX_PROMPT_CHARACTERS))
+                if len(valid_text(text, name)) > MAX_PROMPT_CHARACTERS:
+                    problem = f"has {len(text)} characters, but the limit is"
+                    raise RequestError(name, f"{problem} {MAX_PROMPT_CHARACTERS}")
         if only_counts:
             limit = max(MAX_COUNTED_TOKENS, 2 * self._info.max_request_tokens)
-            if overlong_start(encoder, "".join(checked), limit):
+            if overlong_start(encoder, "".join(texts), limit):
                 raise RequestError(name, f"has over {limit} tokens, too many to count: split it")
-            return encode_lazily(encoder, checked, add_special_tokens=add_special_tokens)
-        bounded = self._bounded_texts(name, checked, encoder)
+            return encode_lazily(encoder, texts, add_special_tokens=add_special_tokens)
+        bounded = self._bounded_texts(name, texts, encoder)
         encoded = encode_lazily(encoder, bounded, add_special_tokens=add_special_tokens)
         return (self._in_vocabulary(name, ids) for ids in encoded)
 
@@ -106,19 +120,42 @@ class PromptReader:
         problem = f"has {count} tokens, but {self.capacity}, output included: shorten it"
         return RequestError(source, problem)
 
-    def _bounded_texts(self, name: str, texts: list[str], encoder: Encoder) -> Iterator[str]:
-        limit = self._info.max_request_tokens
-        for index, text in enumerate(texts):
+    def _bounded_texts(self, name: str, texts: list[str], encoder: TextEncoder) -> list[str]:
+        """Longest first, so that a batch is most likely refused before much of it is read."""
+        limit, bounded = self._info.max_request_tokens, texts.copy()
+        long = [index for index, text in enumerate(texts) if 4 * len(text) > limit]
+        for index in sorted(long, key=lambda index: -len(texts[index])):
             with naming_item(index, len(texts) > 1):
+                text = texts[index]
+                is_long = len(text) > limit * _LEAST_LONGEST_TOKEN
+                if is_long and len(text) > (most := limit * self._longest_token):
+                    if not self._truncates:
+                        problem = f"has {len(text)} characters, but {self.capacity} tokens"
+                        raise RequestError(name, f"{problem}, so at most {most} fit: shorten it")
+                    text = text[:most]
                 start = overlong_start(encoder, text, limit)
                 if start and not self._truncates:
                     raise self.too_long(name, f"over {limit}")
-            yield start or text
+                bounded[index] = start or text
+        return bounded
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(self.require_tokenizer("text").longest_token(), _LEAST_LONGEST_TOKEN)
+
+    def _try_longest(self, texts: list[str], add_special_tokens: bool) -> None:
+        """Refuses a batch at once for the text that is likeliest not to fit."""
+        index = max(range(len(texts)), key=lambda index: len(texts[index]))
+        if len(texts[index]) > self._info.max_request_tokens:
+            with naming_item(index, in_batch=True):
+                (ids,) = self.encode("text", [texts[index]], add_special_tokens=add_special_tokens)
+                if len(ids) > self._info.max_request_tokens:
+                    raise self.too_long("text", len(ids))
 
     def _bounded(self, source: str, ids: Any) -> Any:
         """Checking millions of ids would hold the GIL, and they cannot fit anyway."""
         limit = self._info.max_request_tokens
-        if not fields.is_list(ids) or len(ids) <= 2 * limit:
+        if not is_list(ids) or len(ids) <= 2 * limit:
             return ids
         if self._truncates and not self._media:  # a cut could part an image from its placeholder
             return ids[: 2 * limit]
@@ -130,9 +167,9 @@ class PromptReader:
             raise RequestError(name, f"{problem}: remove it, or check --tokenizer-path")
         return ids
 
-    def _refuse_media(self, item: Item) -> None:
+    def _refuse_media(self, given: GenerateInput) -> None:
         for name in ("image_data", "video_data"):
-            if fields.is_set(item[name]):
+            if is_set(getattr(given, name)):
                 reason = (
                     "cannot go with input_embeds" if self._media else "this model reads only text"
                 )

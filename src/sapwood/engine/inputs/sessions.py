@@ -3,41 +3,44 @@
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta, Struct, structs
 
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.context import Context
+from sapwood.engine.inputs.context import Context, span_bytes
 from sapwood.protocol.errors import RequestError
-from sapwood.protocol.settings import Settings
-from sapwood.protocol.tenants import ANONYMOUS, tenant_of
 
 MAX_SESSIONS = 1 << 16
 MAX_STORED_BYTES = 1 << 29
 _MIN_SHARE_BYTES = 1 << 24
-_MAX_ID_CHARACTERS = 512
 _TURN_BYTES = 1024  # its objects and names
 _OUTPUT_TOKEN_BYTES = 40  # in a list
 
 
-class Continuation(NamedTuple):
-    """A request's `session_params`."""
+SessionId = Annotated[str, Meta(max_length=512)]
 
-    id: str
-    rid: str | None
-    offset: int
-    replace: bool
-    drop_previous_output: bool
+
+class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
+    """Continues an earlier request of a session."""
+
+    id: SessionId | None = None
+    rid: SessionId | None = None
+    offset: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
+    replace: bool | None = None
+    drop_previous_output: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.id is None and any(each is not None for each in structs.astuple(self)):
+            raise RequestError("session_params.id", "is required")
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
+class SessionTurn:
     """One choice in a session. Its `Choice` fills in the output."""
 
-    continuation: Continuation
+    continuation: SessionParams
     rid: str
     context: Context
     max_new_tokens: int
@@ -52,7 +55,7 @@ class Turn:
         output_bytes = _OUTPUT_TOKEN_BYTES * (
             len(self.output_ids) if self.is_finished else self.max_new_tokens
         )
-        return _TURN_BYTES + num_bytes + self.context.span_bytes + output_bytes
+        return _TURN_BYTES + num_bytes + span_bytes(self.context.spans) + output_bytes
 
 
 class NoSuchTurnError(LookupError):
@@ -65,12 +68,14 @@ class Sessions:
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
-        self._sessions: OrderedDict[str, dict[str, Turn]] = OrderedDict()  # turns: oldest first
-        self._charges: OrderedDict[Turn, int] = OrderedDict()  # in bytes
+        self._sessions: OrderedDict[str | None, dict[str, SessionTurn]] = (
+            OrderedDict()
+        )  # turns: oldest first
+        self._charges: OrderedDict[SessionTurn, int] = OrderedDict()  # in bytes
         self._num_bytes = 0
 
-    def open(self, session_id: object = None) -> str:
-        name = secrets.token_hex(16) if session_id is None else _id("session_id", session_id)
+    def open(self, session_id: str | None = None) -> str:
+        name = secrets.token_hex(16) if session_id is None else session_id
         with self._lock:
             if name in self._sessions:
                 raise RequestError("session_id", "is open already: close it, or choose another")
@@ -79,13 +84,12 @@ class Sessions:
                 self._close(next(iter(self._sessions)))
         return name
 
-    def close(self, session_id: object) -> None:
+    def close(self, session_id: str) -> None:
         """Its running requests go on. Closing a session that is not open does nothing."""
-        name = _id("session_id", session_id)
         with self._lock:
-            self._close(name)
+            self._close(session_id)
 
-    def history(self, continuation: Continuation) -> Context | None:
+    def history(self, continuation: SessionParams) -> Context | None:
         """What precedes the request's own prompt, or None if it starts a new root."""
         with self._lock:
             turns = self._sessions.get(continuation.id)
@@ -107,7 +111,7 @@ class Sessions:
         offset = continuation.offset
         return context.cut(offset, "session_params.offset") if offset else context
 
-    def add(self, turns: list[Turn]) -> None:
+    def add(self, turns: list[SessionTurn]) -> None:
         """Records a submitted job's turns, and removes those that they replace."""
         with self._lock:
             for continuation in {turn.continuation for turn in turns if turn.continuation.replace}:
@@ -121,7 +125,7 @@ class Sessions:
             while self._num_bytes > self._max_bytes:
                 self._forget(next(iter(self._charges)))
 
-    def _replace(self, continuation: Continuation) -> None:
+    def _replace(self, continuation: SessionParams) -> None:
         ancestors = {continuation.rid}
         for turn in list(self._sessions.get(continuation.id, {}).values()):
             if continuation.rid is None or turn.continuation.rid in ancestors:
@@ -129,42 +133,25 @@ class Sessions:
                 self._forget(turn)
             turn.is_replaced |= turn.rid in ancestors
 
-    def _close(self, session_id: str) -> None:
+    def _close(self, session_id: str | None) -> None:
         for turn in self._sessions.pop(session_id, {}).values():
             self._num_bytes -= self._charges.pop(turn)
 
-    def _charge(self, turn: Turn) -> None:
+    def _charge(self, turn: SessionTurn) -> None:
         before = self._charges.get(turn, 0)
         self._charges[turn] = turn.num_bytes
         self._num_bytes += self._charges[turn] - before
 
-    def _forget(self, turn: Turn) -> None:
+    def _forget(self, turn: SessionTurn) -> None:
         del self._sessions[turn.continuation.id][turn.rid]
         self._num_bytes -= self._charges.pop(turn)
 
 
-def sessions_by_tenant(settings: Settings) -> dict[str, Sessions]:
+class SessionsByTenant(dict[str, Sessions]):
     """Each has an equal share of the memory, so that none can push out another's."""
-    max_bytes = max(MAX_STORED_BYTES // max(len(settings.api_key), 1), _MIN_SHARE_BYTES)
-    keys = filter(None, (*settings.api_key, settings.admin_api_key))
-    return {tenant: Sessions(max_bytes) for tenant in (ANONYMOUS, *map(tenant_of, keys))}
 
+    def __init__(self, num_tenants: int) -> None:
+        self._max_bytes = max(MAX_STORED_BYTES // max(num_tenants, 1), _MIN_SHARE_BYTES)
 
-def check_continuation(given: object) -> Continuation | None:
-    if given is None or (isinstance(given, Mapping) and not given):
-        return None
-    if not isinstance(given, Mapping) or given.keys() - set(Continuation._fields):
-        problem = f"must be an object of {', '.join(Continuation._fields)}"
-        raise RequestError("session_params", problem)
-    rid = given.get("rid")
-    return Continuation(
-        _id("session_params.id", given.get("id")),
-        None if rid is None else _id("session_params.rid", rid),
-        fields.integer("session_params.offset", given.get("offset"), -(2**31), 2**31, 0),
-        fields.flag("session_params.replace", given.get("replace")),
-        fields.flag("session_params.drop_previous_output", given.get("drop_previous_output")),
-    )
-
-
-def _id(name: str, value: object) -> str:
-    return fields.string(name, value, _MAX_ID_CHARACTERS)
+    def __missing__(self, tenant: str) -> Sessions:
+        return self.setdefault(tenant, Sessions(self._max_bytes))

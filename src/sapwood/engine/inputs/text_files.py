@@ -9,7 +9,7 @@ import jinja2
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import read_json, read_optional_json
 from sapwood.protocol.errors import RequestError, StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS, ChatLayout
 from sapwood.text.reasoning import REASONING_FORMATS, REASONING_SIGNS
@@ -24,7 +24,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 Fields = dict[str, Any]  # of a ChatTemplate
 
 
-def load_text(settings: Settings) -> tuple[Tokenizer | None, JinjaTemplate | None]:
+def load_text(settings: ModelSettings) -> tuple[Tokenizer | None, JinjaTemplate | None]:
     if settings.skip_tokenizer_init:
         return None, None
     source, folder, config = Checkpoint.of(settings, settings.tokenizer_path).tokenizer_files()
@@ -34,7 +34,7 @@ def load_text(settings: Settings) -> tuple[Tokenizer | None, JinjaTemplate | Non
 
 
 def _chat_template(
-    settings: Settings, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer
+    settings: ModelSettings, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer
 ) -> JinjaTemplate | None:
     given = settings.chat_template
     try:

@@ -4,9 +4,11 @@ import time
 from copy import copy
 
 from sapwood.engine.inputs.job import Job
-from sapwood.engine.outputs.delta import Conclusion, Delta
+from sapwood.engine.outputs.delta import Delta
+from sapwood.engine.outputs.generation import Mailbox
 from sapwood.protocol.errors import RequestError
-from sapwood.protocol.messages import Event, TokenLogprobs
+from sapwood.protocol.messages import Event, FinishReason, TokenLogprobs
+from sapwood.protocol.request import Request
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.stops import StopScanner
 from sapwood.text.tokenizer import Tokenizer
@@ -20,22 +22,29 @@ class Choice:
     taken, which for a job that does not stream is once.
     """
 
-    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, job: Job, index: int, request: Request, mailbox: Mailbox, tokenizer: Tokenizer | None
+    ) -> None:
         prompt = job.prompt_of(index)
         params = prompt.params
-        self.index = index
-        self.finish: Conclusion | None = None
+        self.job, self.index, self.request, self.mailbox = job, index, request, mailbox
+        self.may_retry = True  # on another replica, if its own is lost
+        self.finish: FinishReason | None = None
+        self._matched: int | str | None = None
+        self._error: str | None = None
         self.weight_version = ""  # of the weights behind its latest event; the client sets it
-        self._params = params
+        self._stops = prompt.stops
+        self._keeps_stop = bool(params.no_stop_trim)
+        self._skips_special = params.skips_special_tokens
+        self._interval = params.stream_interval or 1
         self._turn = prompt.turns[index % job.n] if prompt.turns else None
         self._streams = job.stream
-        self._has_logprobs = prompt.logprobs is not None
+        self._has_logprobs = request.logprobs is not None
         self._tokenizer = tokenizer
         self._detokenizer: Detokenizer | None = None
         if tokenizer:
-            skips = params.skip_special_tokens
-            self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skips)
-        self._scanner = params.stops and StopScanner(params.stops, keep_match=params.no_stop_trim)
+            self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=self._skips_special)
+        self._scanner = prompt.stops and StopScanner(prompt.stops, keep_match=self._keeps_stop)
         self._decodes_each_token = bool(tokenizer and (self._scanner or self._has_logprobs))
         self.submitted_s = time.perf_counter()
         self._latency_s = 0.0
@@ -60,9 +69,9 @@ class Choice:
 
         # These need nothing of the worker.
         if prompt.lost_turn:
-            self.end(Conclusion("abort", message=prompt.lost_turn, status_code=400))
+            self._end("refused", error=prompt.lost_turn)
         elif not self._num_prompt_tokens:
-            self.end(Conclusion("length"))
+            self._end("length")
 
     @property
     def has_begun(self) -> bool:
@@ -78,7 +87,7 @@ class Choice:
         if event.states:
             self._states.append(event.states)
         num_before = len(self._token_ids)
-        self._hides_last_token = event.finish == "stop" and not self._params.no_stop_trim
+        self._hides_last_token = event.finish == "stop" and not self._keeps_stop
         if self._decodes_each_token:
             self._add_each_token(event)
         else:
@@ -93,17 +102,21 @@ class Choice:
             self._turn.output_ids += self._token_ids[num_before:]
             self._turn.is_finished = self.finish is not None
             if self._turn.is_replaced and not (self.finish or event.finish):
-                self.end(Conclusion("abort", message="a later request in its session replaced it"))
+                self._end("abort", error="a later request in its session replaced it")
         if event.finish and not self.finish:
-            self.end(_finish_of(event))
+            matched = event.token_ids[-1] if event.finish == "stop" else None
+            error = "the request was aborted" if event.finish == "abort" else event.error
+            self._end("stop" if event.finish == "complete" else event.finish, matched, error)
         if self.finish:
             return True
         # The first token never waits for the interval.
-        least = self._params.stream_interval if self._num_taken else 1
+        least = self._interval if self._num_taken else 1
         return self._streams and len(self._token_ids) >= least
 
-    def end(self, finish: Conclusion) -> None:
-        self.finish = finish
+    def _end(
+        self, finish: FinishReason, matched: int | str | None = None, error: str | None = None
+    ) -> None:
+        self.finish, self._matched, self._error = finish, matched, error
         if self._turn:
             self._turn.is_finished = True
         self._latency_s = time.perf_counter() - self.submitted_s
@@ -116,6 +129,8 @@ class Choice:
             text=self._take_text(),
             token_ids=token_ids,
             finish=self.finish,
+            matched=self._matched,
+            error=self._error,
             prompt_tokens=self._num_prompt_tokens,
             completion_tokens=self._num_taken,
             cached_tokens=self._num_cached,
@@ -157,17 +172,17 @@ class Choice:
             try:
                 matched = self._decode(token_id, is_hidden)
             except RequestError as error:
-                return self.end(Conclusion("abort", message=str(error), status_code=400))
+                return self._end("refused", error=str(error))
             if matched is not None:
-                return self.end(Conclusion("stop", matched))
+                return self._end("stop", matched)
         return None
 
     def _decode(self, token_id: int, is_hidden: bool) -> str | None:
         """Adds the token's text. Returns the stop string that it completes, if any."""
         assert self._tokenizer and self._detokenizer
-        if self._params.skip_special_tokens and token_id in self._tokenizer.special_ids:
+        if self._skips_special and token_id in self._tokenizer.special_ids:
             # It adds no text, but callers do write stop=["<|im_end|>"].
-            name, stops = self._tokenizer.token_text(token_id), self._params.stops
+            name, stops = self._tokenizer.token_text(token_id), self._stops
             return name if stops and name in stops.strings else None
 
         # A stop token's text counts only if it completes a stop string, so try it on copies.
@@ -182,17 +197,3 @@ class Choice:
         if matched is not None or not is_hidden:
             self._text_pieces.append(text)
         return matched
-
-
-def _finish_of(event: Event) -> Conclusion:
-    if event.finish == "stop":
-        return Conclusion("stop", event.token_ids[-1])
-    if event.finish == "complete":
-        return Conclusion("stop")
-    if event.finish == "length":
-        return Conclusion("length")
-    if event.finish == "abort":
-        return Conclusion("abort", message="the request was aborted")
-    return Conclusion(
-        "abort", message=event.error, status_code=400 if event.finish == "refused" else 500
-    )

@@ -1,21 +1,10 @@
 """What a caller receives: the part of a choice that is new since it last looked."""
 
-from typing import Literal
-
 from msgspec import Struct
 
-from sapwood.protocol.messages import TokenLogprobs
+from sapwood.protocol.messages import FinishReason, TokenLogprobs
 
-
-class Conclusion(Struct, frozen=True):
-    """Why a choice ended."""
-
-    reason: Literal["stop", "length", "abort"]
-    # Under "stop": the token id or the text that matched, or None if a grammar is complete.
-    matched: int | str | None = None
-    message: str | None = None  # under "abort"
-    # Under "abort", when the choice failed: 400 by the request's fault, 500 by ours.
-    status_code: int | None = None
+_STATUS_CODES: dict[str | None, int] = {"refused": 400, "error": 500}
 
 
 class Delta(Struct, gc=False):
@@ -27,7 +16,10 @@ class Delta(Struct, gc=False):
     index: int  # of the choice
     text: str  # may lag behind `token_ids`: split characters and possible stops are held back
     token_ids: list[int]
-    finish: Conclusion | None  # on the last delta, and only there
+    # On the last delta, and only there. A grammar that is complete is a "stop" with no match.
+    finish: FinishReason | None
+    matched: int | str | None  # under "stop": the token id or the text
+    error: str | None  # why it was cut short
     # The counts are totals so far.
     prompt_tokens: int
     completion_tokens: int
@@ -46,3 +38,8 @@ class Delta(Struct, gc=False):
     # Of `completion_tokens`, those that cost no step: a grammar's, and those of accepted drafts.
     jumped_tokens: int = 0
     drafted_tokens: int = 0
+
+    @property
+    def status_code(self) -> int | None:
+        """If the choice failed: 400 by the request's fault, 500 by ours."""
+        return _STATUS_CODES.get(self.finish)

@@ -5,14 +5,21 @@ import contextlib
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
 
-from sapwood.engine.outputs.choice import Choice
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import WorkerError
 
 Waiter = asyncio.Future[None] | threading.Event
+
+
+class NewsSource(Protocol):
+    """A choice, as its mailbox sees it."""
+
+    index: int
+
+    def take(self) -> Delta: ...
 
 
 class Mailbox:
@@ -26,23 +33,23 @@ class Mailbox:
         self.is_closed = False  # its reader has left
         self._num_unfinished = num_choices
         self._begun: set[int] = set()  # the choices of which the reader has had something
-        self._ready: dict[Choice, None] = {}  # an ordered set
+        self._ready: dict[NewsSource, None] = {}  # an ordered set
         self._waiter: Waiter | None = None
         self._failure: str | None = None
         self._drops_news = False  # rather than give it ahead of the failure
 
-    def post(self, choice: Choice) -> Waiter | None:
+    def post(self, choice: NewsSource) -> Waiter | None:
         """Call with the lock held. Returns whom to wake."""
         self._ready[choice] = None
         waiter, self._waiter = self._waiter, None
         return waiter
 
-    def post_finished(self, choices: list[Choice]) -> None:
+    def post_finished(self, choices: Sequence[NewsSource]) -> None:
         """For those that need nothing of a worker, before anyone can wait."""
         with self.lock:
             self._ready.update(dict.fromkeys(choices))
 
-    def withdraw(self, choices: list[Choice]) -> bool:
+    def withdraw(self, choices: Sequence[NewsSource]) -> bool:
         """Takes back all news of them, unless the reader has had some."""
         with self.lock:
             if self.is_closed or any(choice.index in self._begun for choice in choices):
@@ -63,9 +70,9 @@ class Mailbox:
         with self.lock:
             if self._ready and not self._drops_news:
                 for choice in self._ready:
-                    deltas.append(choice.take())
+                    deltas.append(delta := choice.take())
                     self._begun.add(choice.index)
-                    self._num_unfinished -= choice.finish is not None
+                    self._num_unfinished -= delta.finish is not None
                 self._ready.clear()
             elif self._num_unfinished:
                 if self._failure:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Sequence
 
 from sapwood.protocol.channel import Channel
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 _EXIT_GRACE_S = 5.0
 _KILL_GRACE_S = 30.0
@@ -23,7 +23,7 @@ class Child:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ModelSettings,
         environment: dict[str, str],
         rank: int,
         links: Sequence[socket.socket],
@@ -48,7 +48,7 @@ class Child:
         ours.settimeout(None)  # whatever `socket.setdefaulttimeout` says
         self.channel = Channel(ours)
         with contextlib.suppress(OSError):  # its exit status says what became of it
-            self.channel.send(settings.without_secrets())
+            self.channel.send(settings)
 
     def hang_up(self) -> None:
         """Also wakes the threads that wait on the channel."""

@@ -6,36 +6,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from queue import SimpleQueue
 
-from sapwood.engine.inputs.job import BACKGROUND, Job
+from sapwood.engine.inputs.job import BACKGROUND
 from sapwood.engine.outputs.choice import Choice
-from sapwood.engine.outputs.delta import Conclusion
-from sapwood.engine.outputs.generation import Mailbox, Waiter, wake
+from sapwood.engine.outputs.generation import Waiter, wake
 from sapwood.engine.replicas.observer import Observer
 from sapwood.engine.replicas.process import WorkerProcess
 from sapwood.engine.replicas.throughput import Throughput
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.messages import Abort, Call, Command, Event, Events, Failed, Reply, Submit
-from sapwood.protocol.request import Request
-from sapwood.protocol.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _MAX_REPORTS_PER_WAKE = 32
 _REPORT = Events | Reply | Failed
-
-
-@dataclass(slots=True)
-class Ticket:
-    """One choice while a worker has it."""
-
-    job: Job
-    request: Request
-    choice: Choice
-    mailbox: Mailbox
-    may_retry: bool = True
 
 
 class WorkerClient:
@@ -45,16 +30,17 @@ class WorkerClient:
         self,
         process: WorkerProcess,
         replica: int,
-        settings: Settings,
+        label: str,
+        weight_version: Callable[[], str],
         observers: Sequence[Observer],
-        on_loss: Callable[[int, list[Ticket], str], None],
+        on_loss: Callable[[int, list[Choice], str], None],
     ) -> None:
         """`on_loss` takes over what the worker leaves unfinished."""
         self.failure: str | None = None
         self.throughput = Throughput()
         self.num_reports = 0
-        self.label = f"Replica {replica}: " if settings.dp_size > 1 else ""  # for the log
-        self._settings = settings  # whose weight version changes between two events
+        self.label = label  # for the log
+        self._weight_version = weight_version  # which changes between two events
         self._replica = replica
         self._observers = observers
         self._on_loss = on_loss
@@ -63,7 +49,7 @@ class WorkerClient:
         # Nothing is added to the next three once `failure` is set. A finalizer may fail the client
         # on a thread that holds the lock already.
         self._lock = threading.RLock()
-        self._running: dict[int, Ticket] = {}
+        self._running: dict[int, Choice] = {}
         self._background: set[int] = set()  # those of them that give way to all others
         self._calls: deque[Future[Reply]] = deque()  # in the order of their commands
         self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
@@ -80,38 +66,38 @@ class WorkerClient:
     def num_foreground(self) -> int:
         return len(self._running) - len(self._background)
 
-    def num_ahead_of(self, ticket: Ticket) -> int:
-        return self.num_unfinished if ticket.request.priority == BACKGROUND else self.num_foreground
+    def num_ahead_of(self, choice: Choice) -> int:
+        return self.num_unfinished if choice.request.priority == BACKGROUND else self.num_foreground
 
-    def submit(self, tickets: list[Ticket]) -> bool:
+    def submit(self, choices: list[Choice]) -> bool:
         """Takes one job's, unless the worker has gone."""
-        job, running = tickets[0].job, {ticket.request.id: ticket for ticket in tickets}
+        job, running = choices[0].job, {choice.request.id: choice for choice in choices}
         with self._lock:
             if self.failure:
                 return False
             if not self._running:
                 self.throughput.restart()
-            for observer, ticket in itertools.product(self._observers, tickets):
-                observer.began(ticket.request.id, job, ticket.choice.index, self._replica)
+            for observer, choice in itertools.product(self._observers, choices):
+                observer.began(choice.request.id, job, choice.index, self._replica)
             self._running.update(running)
-            if job.prompts[0].priority == BACKGROUND:
+            if choices[0].request.priority == BACKGROUND:
                 self._background.update(running)
             if job.vocabulary and not self._has_sent_vocabulary:
                 self._commands.put(job.vocabulary)
                 self._has_sent_vocabulary = True
-            self._commands.put(Submit([ticket.request for ticket in tickets]))
+            self._commands.put(Submit([choice.request for choice in choices]))
         return True
 
     def abort(self, request_ids: Iterable[int]) -> None:
         """Takes no lock: the collector may call it on any thread, at any point."""
-        tickets = list(filter(None, map(self._running.get, request_ids)))
-        for ticket in tickets:
-            ticket.may_retry = False
-        if tickets:
-            self._commands.put(Abort([ticket.request.id for ticket in tickets]))
+        choices = list(filter(None, map(self._running.get, request_ids)))
+        for choice in choices:
+            choice.may_retry = False
+        if choices:
+            self._commands.put(Abort([choice.request.id for choice in choices]))
 
     @property
-    def tickets(self) -> list[Ticket]:
+    def choices(self) -> list[Choice]:
         return list(self._running.copy().values())
 
     def ask(self, call: Call) -> Future[Reply]:
@@ -197,12 +183,13 @@ class WorkerClient:
     def _deliver(self, events: list[Event], waiters: list[Waiter]) -> None:
         self.throughput.count(sum([len(event.token_ids) for event in events]))
         taken: dict[int, list[Event]] = {}  # by request id: a draft gives one several
+        version = self._weight_version()
         for event in events:
-            ticket = self._running.get(event.request_id)
-            if ticket is None:  # it ran on past a stop string
+            choice = self._running.get(event.request_id)
+            if choice is None:  # it ran on past a stop string
                 continue
-            choice, mailbox = ticket.choice, ticket.mailbox
-            choice.weight_version = self._settings.weight_version
+            mailbox = choice.mailbox
+            choice.weight_version = version
             taken.setdefault(event.request_id, []).append(event)
             with mailbox.lock:
                 if not choice.add(event):
@@ -222,11 +209,11 @@ class WorkerClient:
             observer.stepped(taken.values())
 
     def _fail_everything(self, reason: str) -> None:
-        tickets = list(self._running.values())
+        choices = list(self._running.values())
         for observer, request_id in itertools.product(self._observers, self._running):
-            observer.ended(request_id, Conclusion("abort", message=reason, status_code=503))
+            observer.ended(request_id, "error")
         self._running.clear()
         self._background.clear()
-        self._on_loss(self._replica, tickets, reason)
+        self._on_loss(self._replica, choices, reason)
         while self._calls:
             self._calls.popleft().set_exception(WorkerError(reason))

@@ -10,22 +10,22 @@ from sapwood.engine.inputs.job import Job, Selection
 from sapwood.engine.inputs.sessions import MAX_SESSIONS
 from sapwood.engine.outputs.choice import Choice
 from sapwood.engine.outputs.generation import Generation, Mailbox
-from sapwood.engine.replicas.client import Ticket, WorkerClient
-from sapwood.engine.replicas.routing import BYTES_PER_TOKEN, Router, prefix_keys
+from sapwood.engine.replicas.client import WorkerClient
+from sapwood.engine.replicas.routing import BYTES_PER_TOKEN, ReplicaRouter, prefix_keys
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.request import Request
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 
 _REQUESTS_PER_SUBMIT = 512  # workers start on a large job while the rest is still being built
 
-Samples = list[Ticket]  # of one prompt: they go to one replica, which computes that prompt once
+Samples = list[Choice]  # of one prompt: they go to one replica, which computes that prompt once
 
 
 class Dispatcher:
     def __init__(
         self,
-        settings: Settings,
+        settings: ModelSettings,
         tokenizer: Tokenizer | None,
         cache_tokens: int,
         serving: Callable[[], dict[int, WorkerClient]],
@@ -39,11 +39,11 @@ class Dispatcher:
         self._seeds = random.Random(None if seed is None else seed % 2**64)
         self._request_ids = itertools.count()
         self._lock = threading.RLock()  # an abort cannot overtake a request that is on its way
-        self._router: Router[int] | None = None
+        self._router: ReplicaRouter[int] | None = None
         if settings.dp_size > 1:
-            self._router = Router(settings.load_balance_method, cache_tokens)
+            self._router = ReplicaRouter(settings.load_balance_method, cache_tokens)
         # Of sessions, by tenant and id, least recently used first.
-        self._homes: OrderedDict[tuple[str, str], int] = OrderedDict()
+        self._homes: OrderedDict[tuple[str, str | None], int] = OrderedDict()
 
     def submit(self, job: Job, owner: object) -> Generation:
         """The generation keeps `owner` alive."""
@@ -54,16 +54,15 @@ class Dispatcher:
         try:
             batch: list[Samples] = []
             for place, prompt in enumerate(job.prompts):
-                choices = [Choice(job, place * job.n + j, self._tokenizer) for j in range(job.n)]
+                seed = prompt.params.sampling_seed
+                seed = self._seeds.getrandbits(63) if seed is None else seed
+                requests = enumerate(prompt.samples(self._request_ids, seed), place * job.n)
+                choices = [Choice(job, *each, mailbox, self._tokenizer) for each in requests]
                 if choices[0].finish:
                     mailbox.post_finished(choices)
                     continue
-                seed = prompt.params.seed
-                seed = self._seeds.getrandbits(63) if seed is None else seed
-                requests = prompt.requests(self._request_ids, seed)
-                request_ids += (request.id for request in requests)
-                pairs = zip(requests, choices, strict=True)
-                batch.append([Ticket(job, request, choice, mailbox) for request, choice in pairs])
+                request_ids += (choice.request.id for choice in choices)
+                batch.append(choices)
                 if len(batch) * job.n >= _REQUESTS_PER_SUBMIT:
                     self._send(batch)
                     batch = []
@@ -77,16 +76,16 @@ class Dispatcher:
         self._serving()
         with self._lock:
             for client in self._serving().values():
-                chosen = (t for t in client.tickets if selection.has(t.job, t.choice.index))
-                client.abort(ticket.request.id for ticket in chosen)
+                chosen = (t for t in client.choices if selection.has(t.job, t.index))
+                client.abort(choice.request.id for choice in chosen)
 
     def turn_away(self, reason: str) -> None:
         """Fails the jobs that have not begun, so that their callers send them elsewhere."""
         with self._lock:
-            tickets = [each for client in self._serving().values() for each in client.tickets]
-        for mailbox, own in _by_mailbox(tickets).items():
+            choices = [each for client in self._serving().values() for each in client.choices]
+        for mailbox, own in _by_mailbox(choices).items():
             is_whole = len(own) == own[0].job.num_choices
-            if is_whole and not any(ticket.choice.has_begun for ticket in own):
+            if is_whole and not any(choice.has_begun for choice in own):
                 mailbox.fail(reason, drops_news=True)
 
     def forget_cache(self, index: int) -> None:
@@ -94,39 +93,38 @@ class Dispatcher:
             if self._router:
                 self._router.forget(index)
 
-    def rescue(self, index: int, tickets: list[Ticket], reason: str) -> None:
+    def rescue(self, index: int, choices: list[Choice], reason: str) -> None:
         """Takes a lost worker's requests. Those that have shown nothing start again elsewhere.
 
         They do so only once, since it may be one of them that kills workers.
         """
         self.forget_cache(index)
-        for mailbox, lost in _by_mailbox(tickets).items():
+        for mailbox, lost in _by_mailbox(choices).items():
             may_retry = self._router and all(each.may_retry for each in lost)
             if not (may_retry and self._retry(mailbox, lost)):
                 mailbox.fail(reason)
 
-    def _retry(self, mailbox: Mailbox, lost: list[Ticket]) -> bool:
-        if not mailbox.withdraw([ticket.choice for ticket in lost]):
+    def _retry(self, mailbox: Mailbox, lost: list[Choice]) -> bool:
+        if not mailbox.withdraw(lost):
             return False
         by_prompt: dict[int, Samples] = defaultdict(list)
-        for ticket in lost:
-            by_prompt[ticket.choice.index // ticket.job.n].append(self._anew(ticket))
+        for choice in lost:
+            by_prompt[choice.index // choice.job.n].append(self._anew(choice))
         try:
             self._send(list(by_prompt.values()))
         except WorkerError:
             return False
         self.num_retries += len(lost)
         if mailbox.is_closed:  # meanwhile, when they were with no worker
-            self._abandon(mailbox, [ticket.request.id for ticket in lost])
+            self._abandon(mailbox, [choice.request.id for choice in lost])
         return True
 
-    def _anew(self, ticket: Ticket) -> Ticket:
-        job, index = ticket.job, ticket.choice.index
-        if turns := job.prompt_of(index).turns:
-            turns[index % job.n].output_ids.clear()
-        choice = Choice(job, index, self._tokenizer)
-        choice.submitted_s = ticket.choice.submitted_s
-        return Ticket(job, ticket.request, choice, ticket.mailbox, may_retry=False)
+    def _anew(self, lost: Choice) -> Choice:
+        if turns := lost.job.prompt_of(lost.index).turns:
+            turns[lost.index % lost.job.n].output_ids.clear()
+        choice = Choice(lost.job, lost.index, lost.request, lost.mailbox, self._tokenizer)
+        choice.submitted_s, choice.may_retry = lost.submitted_s, False
+        return choice
 
     def _abandon(self, mailbox: Mailbox, request_ids: list[int]) -> None:
         """Takes no lock: the collector may call it on any thread, at any point."""
@@ -152,18 +150,19 @@ class Dispatcher:
                     shares[index].append(samples)
                 batch = []
                 for index, share in shares.items():
-                    tickets = list(itertools.chain.from_iterable(share))
-                    if clients[index].submit(tickets):
-                        self.num_routed[index] += len(tickets)
+                    choices = list(itertools.chain.from_iterable(share))
+                    if clients[index].submit(choices):
+                        self.num_routed[index] += len(choices)
                     else:
                         batch += share
 
-    def _route(self, ticket: Ticket, loads: dict[int, int]) -> int:
+    def _route(self, choice: Choice, loads: dict[int, int]) -> int:
         if self._router is None:
             return 0
-        keys = keys_of(ticket.request) if self._router.reads_prompts else []
-        prompt = ticket.job.prompt_of(ticket.choice.index)
-        session = (prompt.tenant, prompt.turns[0].continuation.id) if prompt.turns else None
+        keys = keys_of(choice.request) if self._router.reads_prompts else []
+        prompt = choice.job.prompt_of(choice.index)
+        tenant = choice.job.options.tenant
+        session = (tenant, prompt.turns[0].continuation.id) if prompt.turns else None
         index = None if session is None else self._homes.pop(session, None)
         if index is None or index not in loads:
             index = self._router.choose(loads, keys)
@@ -175,10 +174,10 @@ class Dispatcher:
         return index
 
 
-def _by_mailbox(tickets: list[Ticket]) -> dict[Mailbox, list[Ticket]]:
-    groups: dict[Mailbox, list[Ticket]] = defaultdict(list)
-    for ticket in tickets:
-        groups[ticket.mailbox].append(ticket)
+def _by_mailbox(choices: list[Choice]) -> dict[Mailbox, list[Choice]]:
+    groups: dict[Mailbox, list[Choice]] = defaultdict(list)
+    for choice in choices:
+        groups[choice.mailbox].append(choice)
     return groups
 
 

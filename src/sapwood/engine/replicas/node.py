@@ -6,12 +6,12 @@ import select
 from sapwood.engine.replicas.process import WorkerProcess
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed, Joined
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
-def run_node(settings: Settings) -> None:
+def run_node(settings: ModelSettings) -> None:
     """Returns when the first machine shuts down. Raises StartupError if it cannot be joined.
 
     The first machine's server replaces a group that it loses, so this one then joins again.
@@ -26,7 +26,7 @@ def run_node(settings: Settings) -> None:
         logger.error("The group is lost, since %s. Joining it again.", loss)
 
 
-def _attend(process: WorkerProcess, settings: Settings) -> str | None:
+def _attend(process: WorkerProcess, settings: ModelSettings) -> str | None:
     """Waits for any rank's end. Gives the reason, unless it was told to stop."""
     children = {child.channel.connection: child for child in process.children}
     num_joined = 0

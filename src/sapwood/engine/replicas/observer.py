@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from sapwood.engine.inputs.job import Job
-from sapwood.engine.outputs.delta import Conclusion
-from sapwood.protocol.messages import Event
+from sapwood.protocol.messages import Event, FinishReason
 
 
 class Observer(Protocol):
@@ -17,5 +16,5 @@ class Observer(Protocol):
     def stepped(self, gains: Iterable[list[Event]]) -> None:
         """For some requests, the events that each took from one step: none past a stop string."""
 
-    def ended(self, request_id: int, finish: Conclusion) -> None:
+    def ended(self, request_id: int, finish: FinishReason) -> None:
         """Once for each `began`. A request that moves to another replica ends, and begins again."""

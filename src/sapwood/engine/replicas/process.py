@@ -1,6 +1,5 @@
 """Starts and stops a worker: a process for each of this machine's ranks."""
 
-import copy
 import os
 import signal
 import socket
@@ -12,13 +11,13 @@ from sapwood.engine.replicas.child import Child
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import LOST_RANK, Failed, Ready, WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
 class WorkerProcess:
     """The channel and the pid are the first rank's. No rank outlives that one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         """Returns at once, while the worker loads the model."""
         self._began_s = time.monotonic()
         self._parent_pid = os.getpid()
@@ -90,7 +89,7 @@ class WorkerProcess:
         return statuses
 
 
-def _start_ranks(settings: Settings) -> list[Child]:
+def _start_ranks(settings: ModelSettings) -> list[Child]:
     count, environment = settings.tp_size // settings.nnodes, child_environment()
     if (num_sharing := count * settings.dp_size) > 1:
         environment.setdefault("OMP_NUM_THREADS", str(max(1, count_threads() // num_sharing)))
@@ -102,8 +101,7 @@ def _start_ranks(settings: Settings) -> list[Child]:
                 links[each].append(closing.enter_context(end))
                 end.settimeout(None)
         for index in range(count):
-            own = copy.copy(settings)
-            own.base_gpu_id += index * settings.gpu_id_step
+            own = settings.replace(base_gpu_id=settings.base_gpu_id + index * settings.gpu_id_step)
             rank = settings.node_rank * count + index
             children.append(Child(own, environment, rank, links[index]))
     return children

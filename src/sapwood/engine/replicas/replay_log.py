@@ -13,7 +13,7 @@ class Unrepeatable:
     reason: str  # completes "a worker cannot be replaced, since ..."
 
 
-class Standing:
+class ReplayLog:
     """The latest change under each key, oldest first."""
 
     def __init__(self) -> None:

@@ -11,11 +11,11 @@ import msgspec
 
 from sapwood.engine.replicas.client import WorkerClient
 from sapwood.engine.replicas.process import WorkerProcess
-from sapwood.engine.replicas.replay_log import Standing
+from sapwood.engine.replicas.replay_log import ReplayLog
 from sapwood.engine.replicas.throughput import ThroughputLog
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.messages import Call, Load, Reply, WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _START_MARGIN = 10  # a replacement has this many times as long as the first wor
 class Keeper(Protocol):
     """What a replica needs of the one who has them all."""
 
-    standing: Standing
+    replay_log: ReplayLog
     info: WorkerInfo  # which requests are checked against
 
     def connect(self, index: int, process: WorkerProcess) -> WorkerClient: ...
@@ -49,7 +49,7 @@ class Replica:
         self,
         keeper: Keeper,
         index: int,
-        settings: Settings,
+        settings: ModelSettings,
         process: WorkerProcess,
         info: WorkerInfo,
     ) -> None:
@@ -142,7 +142,7 @@ class Replica:
                 return str(error)
         try:
             info = process.wait_until_ready(self._start_limit_s)
-            _check_successor(self._keeper.info, info, "weights" in self._keeper.standing.changes)
+            _check_successor(self._keeper.info, info, "weights" in self._keeper.replay_log.changes)
         except StartupError as error:
             process.stop()
             process.channel.connection.close()
@@ -158,11 +158,11 @@ class Replica:
 
     def _join(self, client: WorkerClient, info: WorkerInfo) -> None:
         """Brings a new worker to where the others are, and only then lets requests reach it."""
-        standing, has_warned = self._keeper.standing, False
+        replay_log, has_warned = self._keeper.replay_log, False
         while True:
-            with standing.lock:
-                if not (obstacle := standing.obstacle):
-                    for call in standing.changes.values():
+            with replay_log.lock:
+                if not (obstacle := replay_log.obstacle):
+                    for call in replay_log.changes.values():
                         assert isinstance(call, Call)
                         self._repeat(client, call)
                     self._num_earlier_tokens = self.num_tokens

@@ -46,7 +46,7 @@ def prefix_keys(prompt: bytes, namespace: Hashable = None) -> list[int]:
     return keys
 
 
-class _Replica(Generic[Name]):
+class _CacheGuess(Generic[Name]):
     """A guess at what its cache holds: the prompts most recently sent there."""
 
     def __init__(self, name: Name, num_recent: float) -> None:
@@ -75,7 +75,7 @@ class _Replica(Generic[Name]):
             self.num_bytes -= size
 
 
-class Router(Generic[Name]):
+class ReplicaRouter(Generic[Name]):
     """For one thread at a time."""
 
     def __init__(self, method: str, cache_tokens: int) -> None:
@@ -83,7 +83,7 @@ class Router(Generic[Name]):
         self.cache_tokens = cache_tokens
         self.reads_prompts = method == "cache_aware"
         self._reads_loads = method != "round_robin"
-        self._replicas: dict[Name, _Replica[Name]] = {}
+        self._replicas: dict[Name, _CacheGuess[Name]] = {}
 
     def choose(self, loads: Mapping[Name, int], keys: list[int]) -> Name:
         """`loads` has the unfinished requests of each replica that may be chosen."""
@@ -115,7 +115,7 @@ class Router(Generic[Name]):
         for name in self._replicas.keys() - names:
             self.forget(name)
 
-    def _willing(self, loads: Mapping[Name, int]) -> list[_Replica[Name]]:
+    def _willing(self, loads: Mapping[Name, int]) -> list[_CacheGuess[Name]]:
         """Those that are not overloaded. The least loaded is always one."""
         replicas = [self._replicas[name] for name in loads]
         mean_load = sum(loads.values()) / len(loads)
@@ -134,10 +134,10 @@ class Router(Generic[Name]):
         """A newcomer takes its turn with the others, and does not make up for the past."""
         for name in filterfalse(self._replicas.__contains__, names):
             least = min((each.num_recent for each in self._replicas.values()), default=0)
-            self._replicas[name] = _Replica(name, least)
+            self._replicas[name] = _CacheGuess(name, least)
 
 
-def _best_holders(replicas: list[_Replica[Name]], keys: list[int]) -> list[_Replica[Name]]:
+def _best_holders(replicas: list[_CacheGuess[Name]], keys: list[int]) -> list[_CacheGuess[Name]]:
     """Those with the longest match, or all of them if that prefix has earned another copy."""
     holders, num_matched, most_matched = replicas, 0, len(keys)
     place = 0  # a bisection, which begins where a new prompt fails

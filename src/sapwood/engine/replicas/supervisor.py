@@ -1,7 +1,6 @@
 """The replicas as one: sends them work and calls, keeps them alike, and bounds the queue."""
 
 import asyncio
-import copy
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -16,11 +15,11 @@ from sapwood.engine.replicas.client import WorkerClient
 from sapwood.engine.replicas.dispatch import Dispatcher
 from sapwood.engine.replicas.observer import Observer
 from sapwood.engine.replicas.process import WorkerProcess
-from sapwood.engine.replicas.replay_log import Standing, Unrepeatable
+from sapwood.engine.replicas.replay_log import ReplayLog, Unrepeatable
 from sapwood.engine.replicas.replica import SHUT_DOWN, Replica
 from sapwood.protocol.errors import RequestError, WorkerError
 from sapwood.protocol.messages import Call, Load, Reply, WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 
 Calls = Call | Callable[[int], Call]  # one for all replicas, or one for each index
@@ -30,10 +29,9 @@ class QueueFullError(WorkerError):
     """Too many requests wait already. The same one may succeed later."""
 
 
-def replica_settings(settings: Settings, index: int) -> Settings:
-    own = copy.copy(settings)
-    own.base_gpu_id += index * settings.tp_size * settings.gpu_id_step
-    return own
+def replica_settings(settings: ModelSettings, index: int) -> ModelSettings:
+    step = settings.tp_size * settings.gpu_id_step
+    return settings.replace(base_gpu_id=settings.base_gpu_id + index * step)
 
 
 def total_load(loads: Iterable[Load]) -> Load:
@@ -45,17 +43,19 @@ class Supervisor:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ModelSettings,
         workers: list[tuple[WorkerProcess, WorkerInfo]],
         tokenizer: Tokenizer | None,
     ) -> None:
         self.info = min((info for _, info in workers), key=lambda info: info.max_total_tokens)
         self.observers: list[Observer] = []
-        self.standing = Standing()
-        self.changing = self.standing.lock  # within it no replacement joins, and nothing changes
+        self.weight_version = settings.weight_version
+        self.max_queued: int | None = None  # a server sets it
+        self.replay_log = ReplayLog()
+        self.changing = self.replay_log.lock  # within it no replacement joins, and nothing changes
         self.dispatcher = Dispatcher(settings, tokenizer, self.info.max_total_tokens, self._serving)
         self.replicas: list[Replica] = []
-        self._settings = settings
+        self._has_several = settings.dp_size > 1
         self._on_give_up: Callable[[str], None] | None = None
         self._final_failure: str | None = None
         self._lock = threading.RLock()
@@ -66,7 +66,7 @@ class Supervisor:
             replica.start_watching()
 
     def keep_serving(self, on_give_up: Callable[[str], None]) -> None:
-        """From now on a full queue refuses jobs. `on_give_up` learns when no replica is left."""
+        """From now on a lost worker is replaced. `on_give_up` learns when no replica is left."""
         with self._lock:
             self._on_give_up = on_give_up
             if self._final_failure:
@@ -101,10 +101,10 @@ class Supervisor:
 
     def check_room(self) -> None:
         """A job is taken whole if there is any room, so that no size of job is refused for ever."""
-        max_queued = self._settings.max_queued_requests
+        max_queued = self.max_queued
         serving = [replica for replica in self.replicas if not replica.failure]
         room = sum(each.info.max_running_requests - each.client.num_foreground for each in serving)
-        if self._on_give_up and serving and room + max_queued <= 0:
+        if max_queued is not None and serving and room + max_queued <= 0:
             raise QueueFullError(
                 f"the queue is full (--max-queued-requests is {max_queued}): try again shortly"
             )
@@ -135,7 +135,7 @@ class Supervisor:
             replies = self._ask(clients, calls)
             values = [reply.value for reply in replies.values() if reply.error is None]
             if values:
-                self.standing.record(key, replay)
+                self.replay_log.record(key, replay)
             for index, reply in replies.items():
                 if reply.error is None:
                     continue
@@ -171,14 +171,22 @@ class Supervisor:
             replica.stop()
 
     def connect(self, index: int, process: WorkerProcess) -> WorkerClient:
-        return WorkerClient(process, index, self._settings, self.observers, self.dispatcher.rescue)
+        label = f"Replica {index}: " * self._has_several
+        return WorkerClient(
+            process,
+            index,
+            label,
+            lambda: self.weight_version,
+            self.observers,
+            self.dispatcher.rescue,
+        )
 
     def review(self) -> None:
         """Gives up for good if no replica serves, and none can again."""
         with self._lock:
             if self._final_failure or not (reason := self.failure):
                 return
-            if self._restarts and (obstacle := self.standing.obstacle):
+            if self._restarts and (obstacle := self.replay_log.obstacle):
                 reason += f", and cannot be replaced, since {obstacle}"
             elif self._restarts and not all(each.final_failure for each in self.replicas):
                 return

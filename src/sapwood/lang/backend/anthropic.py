@@ -6,7 +6,7 @@ from sapwood.lang.backend.base_backend import Completion, Deltas
 from sapwood.lang.backend.hosted import HostedBackend, import_sdk, split_system
 from sapwood.lang.chat_template import Message
 from sapwood.lang.media import split_data_url
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 _FIELDS = ("max_new_tokens", "stop", "temperature", "top_p", "top_k")
@@ -19,16 +19,16 @@ class Anthropic(HostedBackend):
         super().__init__(model_name, "claude")
         self.client = import_sdk("anthropic", "anthropic").Anthropic(**client_keywords)
 
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion:
         reply = self.client.messages.create(**self._arguments(transcript, params))
         return Completion(["".join(block.text for block in reply.content if block.type == "text")])
 
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         with self.client.messages.stream(**self._arguments(transcript, params)) as stream:
             for text in stream.text_stream:
                 yield text, {}
 
-    def _arguments(self, transcript: Transcript, params: SamplingParams) -> dict[str, Any]:
+    def _arguments(self, transcript: Transcript, params: GenOptions) -> dict[str, Any]:
         system, messages = split_system(self._messages(transcript))
         sampling = self._changes(params, _FIELDS)
         optional = {"system": system, "stop_sequences": sampling.pop("stop", None)}

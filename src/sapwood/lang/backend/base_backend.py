@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from sapwood.lang.chat_template import ChatTemplate, get_chat_template
 from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 # New text, with the meta_info so far.
@@ -32,10 +32,10 @@ class BaseBackend(ABC):
     def get_model_name(self) -> str: ...
 
     @abstractmethod
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion: ...
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion: ...
 
     @abstractmethod
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         """For one sample. Closing the generator ends the request."""
 
     def get_chat_template(self) -> ChatTemplate:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.lang.backend.base_backend import BaseBackend, Completion, Deltas
 from sapwood.lang.chat_template import ChatTemplate, Message, get_chat_template
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 # What every API in OpenAI's style takes.
@@ -32,7 +32,7 @@ class HostedBackend(BaseBackend):
     def get_model_name(self) -> str:
         return self.model_name
 
-    def _changes(self, params: SamplingParams, supported: Collection[str]) -> dict[str, Any]:
+    def _changes(self, params: GenOptions, supported: Collection[str]) -> dict[str, Any]:
         """The values that are not defaults, which are all that some models accept.
 
         Raises ValueError for one that would change the result, and that the API lacks.

@@ -13,7 +13,7 @@ from sapwood.lang.backend.hosted import (
     import_sdk,
 )
 from sapwood.lang.chat_template import ChatTemplate
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 
@@ -43,13 +43,13 @@ class LiteLLM(HostedBackend):
         }
         self._client = {name: value for name, value in client.items() if value is not None}
 
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion:
         return chat_completion(self._create(transcript, params))
 
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         yield from chat_deltas(self._create(transcript, params, stream=True))
 
-    def _create(self, transcript: Transcript, params: SamplingParams, **options: Any) -> Any:
+    def _create(self, transcript: Transcript, params: GenOptions, **options: Any) -> Any:
         sampling = self._changes(params, (*OPENAI_STYLE_FIELDS, "top_k"))
         return self._sdk.completion(
             model=self.model_name,

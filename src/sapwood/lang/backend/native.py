@@ -14,7 +14,7 @@ from sapwood.lang.backend.scoring import choose
 from sapwood.lang.chat_template import get_chat_template, get_chat_template_by_model_path
 from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod
 from sapwood.lang.own_template import own_template
-from sapwood.lang.sampling import DTYPES, SamplingParams
+from sapwood.lang.sampling import DTYPES, GenOptions
 from sapwood.lang.transcript import Transcript
 from sapwood.protocol.json import Json
 
@@ -57,12 +57,12 @@ class NativeBackend(BaseBackend):
         adapted._no_output = self._no_output | {"lora_path": lora_path}
         return adapted
 
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion:
         reply = self._request(_prompt_fields(transcript) | _sampling_fields(params))
         replies = [*map(_checked, reply if isinstance(reply, list) else [reply])]
         return Completion([each["text"] for each in replies], replies[0]["meta_info"])
 
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         return self.deltas(_prompt_fields(transcript) | _sampling_fields(params))
 
     def deltas(self, body: Json) -> Deltas:
@@ -148,7 +148,7 @@ def _prompt_fields(transcript: Transcript) -> Json:
     return fields
 
 
-def _sampling_fields(params: SamplingParams) -> Json:
+def _sampling_fields(params: GenOptions) -> Json:
     """Sends every value, so that a server's own defaults cannot change a program."""
     regex = params.regex
     if params.dtype:

@@ -17,7 +17,7 @@ from sapwood.lang.backend.hosted import (
 )
 from sapwood.lang.chat_template import ChatTemplate, get_chat_template_by_model_path
 from sapwood.lang.choices import ChoicesDecision, ChoicesSamplingMethod, token_length_normalized
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 _COMPLETION_MODELS = ("gpt-3.5-turbo-instruct", "davinci-002", "babbage-002")
@@ -73,7 +73,7 @@ class OpenAI(HostedBackend):
         self.token_usage = TokenUsage()
         self._given_encoding = encoding
 
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion:
         reply = self.token_usage.count(self._create(transcript, params))
         if self.is_chat_model:
             return chat_completion(reply)
@@ -81,7 +81,7 @@ class OpenAI(HostedBackend):
         texts = [f"{quote}{choice.text}{quote}" for choice in reply.choices]
         return Completion(texts, is_cut=reply.choices[0].finish_reason == "length")
 
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         options = {"stream": True, "stream_options": {"include_usage": True}}
         with self._create(transcript, params, **options) as stream:
             chunks = map(self.token_usage.count, stream)
@@ -139,7 +139,7 @@ class OpenAI(HostedBackend):
             f"the model wrote {text!r}, which is no choice's token: check `encoding`"
         )
 
-    def _create(self, transcript: Transcript, params: SamplingParams, **options: Any) -> Any:
+    def _create(self, transcript: Transcript, params: GenOptions, **options: Any) -> Any:
         if params.dtype and (self.is_chat_model or params.dtype not in ("int", "str")):
             raise ValueError("dtype: this API has only int and str, and only on completion models")
         options |= self._changes(params, (*OPENAI_STYLE_FIELDS, "dtype"))
@@ -191,7 +191,7 @@ def _forcing(token_ids: Iterable[int]) -> dict[str, int]:
     return {str(token_id): _FORCING_BIAS for token_id in [*token_ids][:_MAX_BIASED_TOKENS]}
 
 
-def _quote(params: SamplingParams) -> str:
+def _quote(params: GenOptions) -> str:
     return '"' if params.dtype == "str" else ""
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from sapwood.lang.backend.endpoint import RuntimeEndpoint
 from sapwood.lang.backend.server_process import ServerProcess, free_port
 from sapwood.protocol.json import Json
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerArgs
 from sapwood.worker.sampling.processors.registry import entries_of
 
 # Where a client finds a server that listens on every address.
@@ -33,7 +33,7 @@ class Runtime:
         if model_override_args is not None:
             server_args = dict(**server_args, json_model_override_args=model_override_args)
         server_args["custom_logit_processors"] = entries_of(server_args)
-        settings = self.server_args = Settings(model_path, log_level=log_level, **server_args)
+        settings = self.server_args = ServerArgs(model_path, log_level=log_level, **server_args)
         settings.port = free_port(settings.host, settings.port)
         self.url = settings.url()
         if settings.host in _LOOPBACK:

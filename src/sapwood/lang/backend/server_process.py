@@ -12,7 +12,7 @@ from sapwood.engine.environment import child_environment
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerArgs
 
 _EXIT_GRACE_S = 30.0
 _LAST_PORT = 65535
@@ -21,7 +21,7 @@ _LAST_PORT = 65535
 class ServerProcess:
     """Runs `server/child.py`, until `stop()`, until this is collected, or until we exit."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerArgs) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(

@@ -8,7 +8,7 @@ from sapwood.lang.backend.base_backend import Completion, Deltas
 from sapwood.lang.backend.hosted import HostedBackend, import_sdk, split_system
 from sapwood.lang.chat_template import Message
 from sapwood.lang.media import split_data_url
-from sapwood.lang.sampling import SamplingParams
+from sapwood.lang.sampling import GenOptions
 from sapwood.lang.transcript import Transcript
 
 _FIELDS = (
@@ -35,16 +35,16 @@ class VertexAI(HostedBackend):
             ]
         self._safety_settings = safety_settings
 
-    def generate(self, transcript: Transcript, params: SamplingParams) -> Completion:
+    def generate(self, transcript: Transcript, params: GenOptions) -> Completion:
         reply = self.client.models.generate_content(**self._arguments(transcript, params))
         return Completion([_text_of(reply)])
 
-    def generate_stream(self, transcript: Transcript, params: SamplingParams) -> Deltas:
+    def generate_stream(self, transcript: Transcript, params: GenOptions) -> Deltas:
         arguments = self._arguments(transcript, params)
         for chunk in self.client.models.generate_content_stream(**arguments):
             yield _text_of(chunk), {}
 
-    def _arguments(self, transcript: Transcript, params: SamplingParams) -> dict[str, Any]:
+    def _arguments(self, transcript: Transcript, params: GenOptions) -> dict[str, Any]:
         system, messages = split_system(self._messages(transcript))
         sampling = self._changes(params, _FIELDS)
         if sampling.get("top_k", 1) <= 0:

@@ -13,7 +13,7 @@ import regex
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import read_json
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -109,7 +109,7 @@ class AdapterConfig(msgspec.Struct, dict=True):
         return _compile_ends(self.alpha_pattern)
 
 
-def named_paths(settings: Settings) -> list[tuple[str, str]]:
+def named_paths(settings: ModelSettings) -> list[tuple[str, str]]:
     """Those of --lora-paths. An adapter without a name is called by its path."""
 
     def split(entry: str) -> tuple[str, str]:
@@ -119,7 +119,7 @@ def named_paths(settings: Settings) -> list[tuple[str, str]]:
     return [*map(split, settings.lora_paths)]
 
 
-def find_folder(path: str, settings: Settings) -> Path:
+def find_folder(path: str, settings: ModelSettings) -> Path:
     """`path` is a folder, or a hub id."""
     return Checkpoint(path, download_dir=settings.download_dir).fetch([CONFIG, WEIGHTS])
 

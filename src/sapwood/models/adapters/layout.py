@@ -10,7 +10,7 @@ from sapwood.models.linear import Linear
 from sapwood.models.loader import outline
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 _RANK_MULTIPLE = 16  # of a slot, for the kernels' sake
 # SGLang's names, which also stand for their parts.
@@ -30,7 +30,7 @@ class AdapterLayout:
     vocabulary: frozenset[str]  # and the embeddings and the head
 
     @classmethod
-    def of(cls, settings: Settings, config: ModelConfig) -> Self:
+    def of(cls, settings: ModelSettings, config: ModelConfig) -> Self:
         linears, tower = _outline(config)
         shapes = {
             module: part.shape

@@ -7,12 +7,12 @@ from safetensors import SafetensorError, safe_open
 
 from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_folder, named_paths
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 _LEAST_RANK, _RANK_FOR_LATER = 16, 64
 
 
-def max_rank_for(settings: Settings) -> int:
+def max_rank_for(settings: ModelSettings) -> int:
     if settings.max_lora_rank is not None:
         return settings.max_lora_rank
     ranks = [_RANK_FOR_LATER if settings.enable_lora else _LEAST_RANK]
@@ -24,7 +24,7 @@ def max_rank_for(settings: Settings) -> int:
     return max(ranks)
 
 
-def modules_for(settings: Settings) -> tuple[str, ...]:
+def modules_for(settings: ModelSettings) -> tuple[str, ...]:
     """No name stands for all but routed experts, whose slots dwarf the others."""
     if settings.lora_target_modules:
         return settings.lora_target_modules
@@ -32,7 +32,7 @@ def modules_for(settings: Settings) -> tuple[str, ...]:
     return ("all",) if has_experts else ()
 
 
-def _changes_experts(path: str, settings: Settings) -> bool:
+def _changes_experts(path: str, settings: ModelSettings) -> bool:
     try:
         with safe_open(find_folder(path, settings) / WEIGHTS, framework="numpy") as file:
             return any(".experts." in key for key in file.keys())  # noqa: SIM118

@@ -25,7 +25,7 @@ from sapwood.models.roles import Role
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.recipe import Normalize
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def _put_features(batch: Batch, module: nn.Module, inputs: object, embeddings: T
 
 def load_foreign(
     config: ModelConfig,
-    settings: Settings,
+    settings: ModelSettings,
     ops: Ops,
     device: torch.device,
     dtype: torch.dtype,

@@ -8,11 +8,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 
 from sapwood.models.families.foreign.source import load_source, read_source
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
 class Reference:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         """Loads no weights yet."""
         self._settings, self._source = settings, read_source(settings)
         self._model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self._source), None)

@@ -6,14 +6,14 @@ from torch import Tensor
 from sapwood.models.config import ModelConfig
 from sapwood.models.families.foreign.probe import ATTENTION, Foreign
 from sapwood.models.families.foreign.source import load_source
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 # What a trainer changes in a config, without changing the logits.
 _INCIDENTAL = ("_", "transformers_version", "dtype", "use_cache", "bos_", "eos_", "pad_")
 
 
 def read_successor(
-    own: ModelConfig, new: ModelConfig, settings: Settings, dtype: torch.dtype
+    own: ModelConfig, new: ModelConfig, settings: ModelSettings, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Under the names that transformers holds them by, which are not always its files'."""
     assert isinstance(own.family, Foreign) and isinstance(new.family, Foreign)

@@ -7,7 +7,7 @@ nothing but this file.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.family import Vision
@@ -27,7 +27,7 @@ VISION_FAMILIES = {
 }
 
 
-def read_vision(raw: dict[str, Any], settings: Settings) -> "Vision | None":
+def read_vision(raw: dict[str, Any], settings: ModelSettings) -> "Vision | None":
     """`raw` is config.json with the user's overrides. None for a model that reads only text."""
     names = raw.get("architectures")
     for architecture, (module, name) in VISION_FAMILIES.items():

@@ -13,7 +13,7 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import convert, one_spelling
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -139,7 +139,7 @@ def language_model(config: dict[str, Any], model_type: str) -> dict[str, Any]:
     return config | {"architectures": [_LANGUAGE_MODELS[model_type]], "model_type": model_type}
 
 
-def nested_text_config(raw: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def nested_text_config(raw: dict[str, Any], settings: ModelSettings) -> dict[str, Any]:
     """`text_config`, with what is said of it outside, and the user's overrides at the top level."""
     text = one_spelling(convert(raw.get("text_config") or {}, dict[str, Any]))
     for key in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):

@@ -20,7 +20,7 @@ from sapwood.models.vision.pixels import Size, read_preprocessor
 from sapwood.models.vision.vit import Vit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.towers.layers import Tensors, Tower
@@ -48,7 +48,7 @@ class Idefics3(Vision):
         "model.connector.modality_projection.proj.": "tower.projector.",
     }
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         config, text = convert(raw, _Idefics3Config), nested_text_config(raw, settings)
         self.text_config = language_model(text, str(text.get("model_type", "llama")))
         self.placeholders = {"image": config.image_token_id}

@@ -14,7 +14,7 @@ from sapwood.models.vision.tiles import Tiled, max_tiles_of
 from sapwood.models.vision.vit import Activation, read_vit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 
 class _LlavaConfig(Struct, kw_only=True):
@@ -51,7 +51,7 @@ class Llava(Tiled):
         "model.image_newline": "tower.newline",
     }
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         self.config = config = convert(self.defaults | raw, _LlavaConfig)
         text, (text_type, vit_type) = nested_text_config(raw, settings), self.default_types
         self.text_config = language_model(text, str(text.get("model_type", text_type)))
@@ -76,7 +76,7 @@ class LlavaNext(Llava):
         "image_grid_pinpoints": [(336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008)]
     }
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         super().__init__(raw, settings)
         canvases = [(width, height) for height, width in self.config.image_grid_pinpoints or ()]
         self.recipe = replace(self.recipe, canvases=canvases, stitches=True, unpads=True)
@@ -94,7 +94,7 @@ class LlavaOnevision(LlavaNext):
     default_types: ClassVar = "qwen2", "siglip"
     num_video_frames = 32
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         super().__init__(raw, settings)
         self.placeholders["video"] = self.config.video_token_id or self.config.video_token_index
         if (max_tiles := max_tiles_of(self.config.vision_aspect_ratio)) is None:

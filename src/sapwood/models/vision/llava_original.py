@@ -18,7 +18,7 @@ from sapwood.models.vision.tiles import Tiled, max_tiles_of
 from sapwood.models.vision.vit import read_vit
 from sapwood.protocol.clip import Clip
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,7 +63,7 @@ class LlavaLlama(Tiled):
         "model.image_newline": "tower.newline",
     }
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         config = convert(raw, _OriginalLlavaConfig)
         self.text_config = language_model(raw, self.model_type)
         self.placeholders = {"image": config.image_token_index or self.default_image_token}
@@ -115,7 +115,7 @@ class LlavaQwen(LlavaLlama):
 class LlavaVid(LlavaLlama):
     """A video is always `num_frames` frames, pooled, with no newlines."""
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         super().__init__(raw, settings)
         config = convert(raw, _VideoConfig)
         self.num_video_frames = config.num_frames
@@ -146,7 +146,7 @@ def _canvases(pinpoints: list[Size] | str | None, tile: int) -> list[Size]:
     return [(tile * x, tile * y) for x in columns for y in rows]
 
 
-def _find_tower(settings: Settings, name: str) -> tuple[Checkpoint, Path]:
+def _find_tower(settings: ModelSettings, name: str) -> tuple[Checkpoint, Path]:
     """With the folder of its configs. It may lie inside the model's own."""
     inside = Checkpoint.of(settings).path / name
     try:

@@ -13,7 +13,7 @@ from PIL import Image
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import Count, convert, read_optional_json
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 PREPROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 # Padding a long strip would square its length, so a longer one is shrunk first.
@@ -103,7 +103,7 @@ def centred(image: Image.Image, size: Size, colour: tuple[int, ...] = (0, 0, 0))
 
 
 def read_preprocessor(
-    raw: dict[str, Any], settings: Settings, folder: Path | None = None, **defaults: object
+    raw: dict[str, Any], settings: ModelSettings, folder: Path | None = None, **defaults: object
 ) -> Preprocessor:
     """That in `folder`, or the model's own. The config's `image_processor` overrides its keys."""
     folder = folder or Checkpoint.of(settings).fetch(PREPROCESSOR_FILES)

@@ -21,7 +21,7 @@ from sapwood.models.vision.pixels import Size, read_preprocessor
 from sapwood.models.vision.vit import WindowedVit
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
     from sapwood.models.vision.towers.layers import Tensors, Tower
@@ -58,7 +58,7 @@ class Qwen25VL(Vision):
         "model.language_model.": "model.",
     }
 
-    def __init__(self, raw: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         config = convert(raw, _QwenVlConfig)
         text = nested_text_config(raw, settings) if raw.get("text_config") else raw
         # An override that stretches the context need not repeat the axes.

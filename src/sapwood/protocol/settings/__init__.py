@@ -5,20 +5,22 @@ import copy
 import difflib
 import json
 import logging
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from functools import cache
 from typing import Any, Self
 
 from sapwood.protocol.settings.declared import (
-    Access,
-    Kernels,
-    Model,
-    Requests,
-    Scheduling,
-    Server,
-    Watching,
+    AccessFlags,
+    KernelFlags,
+    LogFlags,
+    MediaFlags,
+    ModelFlags,
+    RequestFlags,
+    SchedulingFlags,
+    ServerFlags,
+    WatchingFlags,
 )
-from sapwood.protocol.settings.foreign import Knobs, Unbuilt
+from sapwood.protocol.settings.foreign import IdleFlags, UnbuiltFlags
 from sapwood.protocol.settings.guards import (
     as_origin,
     check_hosts,
@@ -26,75 +28,117 @@ from sapwood.protocol.settings.guards import (
     keys_from_environment,
 )
 from sapwood.protocol.settings.option import Option, flag_of, json_object
-from sapwood.protocol.settings.optional import Adapters, Decoding, Devices, Quantization
+from sapwood.protocol.settings.optional import (
+    AdapterFlags,
+    DecodingFlags,
+    DeviceFlags,
+    QuantizationFlags,
+)
 
-__all__ = ["Option", "Settings", "by_first_name", "flag_of", "groups", "options"]
+__all__ = [
+    "ModelSettings",
+    "Option",
+    "ServerArgs",
+    "ServerSettings",
+    "by_first_name",
+    "flag_of",
+    "groups",
+    "options",
+]
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(init=False)
-class Settings(
-    Knobs,
-    Unbuilt,
-    Kernels,
-    Decoding,
-    Devices,
-    Adapters,
-    Quantization,
-    Watching,
-    Requests,
-    Scheduling,
-    Access,
-    Server,
-    Model,
-):
-    """How to load and serve a model. SGLang calls this `ServerArgs`.
+# In the manual's order.
+_GROUPS = (
+    *(ModelFlags, ServerFlags, AccessFlags, MediaFlags, SchedulingFlags, RequestFlags),
+    *(LogFlags, WatchingFlags, QuantizationFlags, AdapterFlags, DeviceFlags, DecodingFlags),
+    *(KernelFlags, UnbuiltFlags, IdleFlags),
+)
 
-    A keyword of None means the default. Only `__init__` checks and warns, so a copy that is
-    decoded from a message is silent. A dataclass takes the fields of its last base first.
-    """
+
+class _Settings:
+    """A keyword of None means the default. Only `__init__` checks and warns, so that a copy, or one
+    that is decoded from a message, is silent."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"{name}: settings do not change; use replace()")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        derived = copy.copy(self)
+        vars(derived).update(changes)
+        return derived
+
+    def _take(self, given: dict[str, Any]) -> None:
+        for option in options(type(self)):
+            is_given = option.name in given
+            vars(self)[option.name] = (
+                option.check(given.pop(option.name)) if is_given else option.default
+            )
+        for name in given:
+            raise ValueError(f"{name}: is not one of {type(self).__name__}")
+
+
+@dataclass(init=False)
+class ServerSettings(WatchingFlags, LogFlags, AccessFlags, ServerFlags, _Settings):
+    """How to listen, whom to let in, and what to keep and to log. No worker is sent these."""
+
+    def __init__(self, **keywords: Any) -> None:
+        given = by_first_name(keywords)
+        self._take(given | keys_from_environment(given))
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_certfile: a private key needs its certificate")
+        if self.allow_remote_management and (self.api_key or self.admin_api_key):
+            raise ValueError("allow_remote_management: a key decides who may manage; drop one")
+        check_keys(self.api_key, self.admin_api_key)
+        vars(self)["allowed_origins"] = tuple(map(as_origin, self.allowed_origins))
+
+
+@dataclass(init=False)
+class ModelSettings(
+    IdleFlags,
+    UnbuiltFlags,
+    KernelFlags,
+    DecodingFlags,
+    DeviceFlags,
+    AdapterFlags,
+    QuantizationFlags,
+    LogFlags,
+    RequestFlags,
+    SchedulingFlags,
+    MediaFlags,
+    ModelFlags,
+    _Settings,
+):
+    """How to load and run one model."""
 
     # (hub id, commit), as `pin_commits` found them at the start. Workers are sent them.
-    commits: tuple[tuple[str, str], ...] = field(init=False, repr=False, compare=False)
+    commits: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
 
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
-        self.commits = ()
         given = by_first_name({"model_path": model_path, **keywords})
-        given |= keys_from_environment(given)
         if (name := "json_model_override_args") in given:
             given[name] = json.dumps(json_object(name, given[name]))
         if given.get("torchao_config") == "":  # SGLang's default
             del given["torchao_config"]
         if isinstance(paths := given.get("lora_paths"), dict):
             given["lora_paths"] = [f"{name}={path}" for name, path in paths.items()]
-        for option in options():
-            value = option.check(given[option.name]) if option.name in given else option.default
-            setattr(self, option.name, value)
-
+        self._take(given)
         self._check_together()
-        check_keys(self.api_key, self.admin_api_key)
         check_hosts(self.allowed_media_domains)
-        self.allowed_origins = tuple(map(as_origin, self.allowed_origins))
-        self.tokenizer_path = self.tokenizer_path or self.model_path
-        self.served_model_name = self.served_model_name or self.model_path
+        vars(self).update(
+            tokenizer_path=self.tokenizer_path or self.model_path,
+            served_model_name=self.served_model_name or self.model_path,
+        )
         self._respell("disable_flashinfer", "attention_backend", "triton")
         self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
-
-    @property
-    def scheme(self) -> str | None:
-        """How the weights are quantised, whichever setting says so."""
-        return self.quantization or self.torchao_config
 
     def _check_together(self) -> None:
         if not self.model_path:
             raise ValueError("model_path: name a checkpoint folder or a Hugging Face hub id")
         if self.quantization and self.torchao_config:
             raise ValueError("torchao_config: quantization is given too; drop one")
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise ValueError("ssl_certfile: a private key needs its certificate")
-        if self.allow_remote_management and (self.api_key or self.admin_api_key):
-            raise ValueError("allow_remote_management: a key decides who may manage; drop one")
         if self.tp_size % self.nnodes:
             raise ValueError(f"tp_size: must be a multiple of nnodes, which is {self.nnodes}")
         if self.node_rank >= self.nnodes:
@@ -116,21 +160,43 @@ class Settings(
         if getattr(self, name) not in (None, value):
             raise ValueError(f"{switch}: contradicts {name}={getattr(self, name)!r}; drop one")
         logger.warning("%s is an old spelling of %s %s", flag_of(switch), flag_of(name), value)
-        setattr(self, name, value)
-        setattr(self, switch, False)
+        vars(self).update({name: value, switch: False})
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with other values, which are not checked."""
-        derived = copy.copy(self)
-        vars(derived).update(changes)
-        return derived
 
-    def without_secrets(self) -> Self:
-        public = copy.copy(self)
-        for option in options():
-            if option.rule.secret:
-                setattr(public, option.name, option.default)
-        return public
+@dataclass(init=False)
+class ServerArgs(
+    IdleFlags,
+    UnbuiltFlags,
+    KernelFlags,
+    DecodingFlags,
+    DeviceFlags,
+    AdapterFlags,
+    QuantizationFlags,
+    WatchingFlags,
+    LogFlags,
+    RequestFlags,
+    SchedulingFlags,
+    MediaFlags,
+    AccessFlags,
+    ServerFlags,
+    ModelFlags,
+    _Settings,
+):
+    """All settings in one, as SGLang has them. They may be changed until they are used."""
+
+    commits: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
+
+    def __init__(self, model_path: Any = None, **keywords: Any) -> None:
+        for half in _halves(by_first_name({"model_path": model_path, **keywords})):
+            vars(self).update(vars(half))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+
+    def split(self) -> tuple[ServerSettings, ModelSettings]:
+        """Checks them again, as they now are."""
+        server, model = _halves(vars(self))
+        return server, model.replace(commits=self.commits)
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> None:
@@ -143,20 +209,24 @@ class Settings(
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         return cls(**{option.name: getattr(args, option.name) for option in options()})
 
-    def url(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
+
+def _halves(given: dict[str, Any]) -> tuple[ServerSettings, ModelSettings]:
+    def own(kind: type) -> dict[str, Any]:
+        return {option.name: given.get(option.name) for option in options(kind)}
+
+    model = ModelSettings(**own(ModelSettings))
+    return ServerSettings(**own(ServerSettings)), model
 
 
 @cache
-def groups() -> list[tuple[str, list[Option]]]:
+def groups(kind: type = ServerArgs) -> list[tuple[str, list[Option]]]:
     """Each with its description, whose first line is a title."""
-    bases = reversed(Settings.__bases__)
-    return [(base.__doc__ or "", [Option.of(each) for each in fields(base)]) for base in bases]
+    own = [group for group in _GROUPS if issubclass(kind, group)]
+    return [(group.__doc__ or "", [Option.of(each) for each in fields(group)]) for group in own]
 
 
-def options() -> list[Option]:
-    return [option for _, members in groups() for option in members]
+def options(kind: type = ServerArgs) -> list[Option]:
+    return [option for _, members in groups(kind) for option in members]
 
 
 def by_first_name(keywords: dict[str, Any]) -> dict[str, Any]:

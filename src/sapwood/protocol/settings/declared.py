@@ -13,7 +13,7 @@ _OTHER_ATTENTION_BACKENDS = (
 
 
 @dataclass(init=False, repr=False)
-class Model:
+class ModelFlags:
     """The model"""
 
     model_path: str = setting(
@@ -69,11 +69,13 @@ class Model:
 
 
 @dataclass(init=False, repr=False)
-class Server:
+class ServerFlags:
     """The server"""
 
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(30000, "0 takes any free port.", at_least=0, at_most=65535)
+    ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.", guards=True)
+    ssl_keyfile: str | None = setting(None, "Its private key.", unset="in the certificate's file")
     skip_server_warmup: bool = setting(False, "Start serving without a trial request.")
     file_storage_path: str = setting(
         "sapwood_storage",
@@ -91,16 +93,17 @@ class Server:
     response_lifetime_hours: float = setting(
         720.0, "Delete each stored response this long after it was made. 0: never.", at_least=0
     )
-    watchdog_timeout: float = setting(
-        300.0, "Seconds without a sign of life after which the worker is replaced.", above=0
-    )
     shutdown_timeout: float = setting(
         25.0, "Seconds that requests get to finish after SIGTERM.", at_least=0
     )
 
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
+
 
 @dataclass(init=False, repr=False)
-class Access:
+class AccessFlags:
     """Access and limits"""
 
     api_key: tuple[str, ...] = setting(
@@ -120,9 +123,6 @@ class Access:
     allow_remote_management: bool = setting(
         False, "Without any key, let other machines call the management routes."
     )
-    share_cache: bool = setting(
-        False, "Let tenants share cached prefixes, and so find out about each other's prompts."
-    )
     load_dirs: tuple[str, ...] = setting(
         (),
         "The folders within which a request may have adapters or weights loaded.",
@@ -132,22 +132,11 @@ class Access:
     show_prompts: bool = setting(
         False, "Let an administrator read cached and recent prompts on the server's page."
     )
-    ssl_certfile: str | None = setting(None, "A PEM certificate chain: serve HTTPS.", guards=True)
-    ssl_keyfile: str | None = setting(None, "Its private key.", unset="in the certificate's file")
     allowed_origins: tuple[str, ...] = setting(
         (), "Web origins whose pages may call the server (CORS). `*` is any.", unset="none"
     )
-    allowed_media_domains: tuple[str, ...] = setting(
-        (), "Hosts that images and videos may be fetched from. `*` is any public one.", unset="none"
-    )
-    allowed_local_media_path: str | None = setting(
-        None, "A folder whose images and videos requests may name.", unset="none"
-    )
     enable_weight_updates: bool = setting(
         False, "Let an administrator change and read the weights over HTTP."
-    )
-    max_image_pixels: int = setting(
-        50_000_000, "The most pixels in an image or a video's frame, before resizing.", at_least=1
     )
     max_body_mb: int = setting(64, "The largest request body, in MiB.", at_least=1, at_most=4096)
     max_queued_requests: int = setting(
@@ -156,7 +145,22 @@ class Access:
 
 
 @dataclass(init=False, repr=False)
-class Scheduling:
+class MediaFlags:
+    """Images and videos"""
+
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Hosts that images and videos may be fetched from. `*` is any public one.", unset="none"
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "A folder whose images and videos requests may name.", unset="none"
+    )
+    max_image_pixels: int = setting(
+        50_000_000, "The most pixels in an image or a video's frame, before resizing.", at_least=1
+    )
+
+
+@dataclass(init=False, repr=False)
+class SchedulingFlags:
     """Memory and scheduling"""
 
     mem_fraction_static: float | None = setting(
@@ -196,10 +200,16 @@ class Scheduling:
         1.0, "Spare pages kept for each running request before another is admitted.", at_least=0
     )
     enable_priority_scheduling: bool = setting(False, "Honour a request's `priority`.")
+    share_cache: bool = setting(
+        False, "Let tenants share cached prefixes, and so find out about each other's prompts."
+    )
+    watchdog_timeout: float = setting(
+        300.0, "Seconds without a sign of life after which the worker is replaced.", above=0
+    )
 
 
 @dataclass(init=False, repr=False)
-class Requests:
+class RequestFlags:
     """Requests and replies"""
 
     stream_interval: int = setting(1, "The fewest tokens in a streamed event.", at_least=1)
@@ -262,8 +272,8 @@ class Requests:
 
 
 @dataclass(init=False, repr=False)
-class Watching:
-    """Logs and metrics"""
+class LogFlags:
+    """Logs"""
 
     log_level: str = setting(
         "info",
@@ -271,6 +281,15 @@ class Watching:
         choices=_LOG_LEVELS,
         synonyms={"warn": "warning"},
     )
+    decode_log_interval: int = setting(
+        40, "The fewest steps between throughput lines, which are also 5 s apart.", at_least=1
+    )
+
+
+@dataclass(init=False, repr=False)
+class WatchingFlags:
+    """Request logs and metrics"""
+
     log_level_http: str | None = setting(
         None,
         "The same for the HTTP server. At `info` it logs a line for each request.",
@@ -285,9 +304,6 @@ class Watching:
         at_least=0,
         at_most=3,
     )
-    decode_log_interval: int = setting(
-        40, "The fewest steps between throughput lines, which are also 5 s apart.", at_least=1
-    )
     enable_metrics: bool = setting(False, "Serve Prometheus metrics at `/metrics`.")
     profile_dir: str | None = setting(
         None, "The folder in which `/stop_profile` writes traces.", unset="none are written"
@@ -295,7 +311,7 @@ class Watching:
 
 
 @dataclass(init=False, repr=False)
-class Kernels:
+class KernelFlags:
     """Kernels and fast paths"""
 
     attention_backend: str | None = setting(

@@ -25,7 +25,7 @@ def _knob(default: Any, reason: str, *aliases: str) -> Any:
 
 
 @dataclass(init=False, repr=False)
-class Unbuilt:
+class UnbuiltFlags:
     """Features that Sapwood lacks
 
     These take only their defaults. Any other value stops the start, and is named.
@@ -38,7 +38,7 @@ class Unbuilt:
 
 
 @dataclass(init=False, repr=False)
-class Knobs:
+class IdleFlags:
     """Tuning knobs without effect
 
     These are accepted. One that is not at its default gets a warning.

@@ -48,7 +48,7 @@ class Rule:
 
 
 def setting(default: Any, help: str, **rule: Any) -> Any:
-    """Declares a field of `Settings`."""
+    """Declares a field of a group of settings."""
     declared = Rule(help, **rule)
     return field(default=default, repr=not declared.secret, metadata={"rule": declared})
 

@@ -8,7 +8,7 @@ MAX_DRAFT_TOKENS = 32
 
 
 @dataclass(init=False, repr=False)
-class Quantization:
+class QuantizationFlags:
     """Quantisation
 
     A checkpoint that comes quantised needs no flag.
@@ -34,9 +34,14 @@ class Quantization:
         choices=("auto", "fp8_e4m3", "fp8_e5m2"),
     )
 
+    @property
+    def scheme(self) -> str | None:
+        """How the weights are quantised, whichever setting says so."""
+        return self.quantization or self.torchao_config
+
 
 @dataclass(init=False, repr=False)
-class Adapters:
+class AdapterFlags:
     """LoRA adapters"""
 
     lora_paths: tuple[str, ...] = setting(
@@ -68,7 +73,7 @@ class Adapters:
 
 
 @dataclass(init=False, repr=False)
-class Devices:
+class DeviceFlags:
     """More than one device"""
 
     tp_size: int = setting(
@@ -100,7 +105,7 @@ class Devices:
 
 
 @dataclass(init=False, repr=False)
-class Decoding:
+class DecodingFlags:
     """Speculation and reproducible output"""
 
     speculative_algorithm: str = setting(

@@ -1,60 +1,43 @@
 """The routes that load and unload adapters."""
 
-import asyncio
-from collections.abc import Callable
-from http import HTTPStatus
+from typing import TypedDict
 
-from fastapi import APIRouter, Request, Response
+from starlette.responses import Response
 
-from sapwood.engine.core import Core
+from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
 from sapwood.server.admin.folders import permitted_path
-from sapwood.server.common.unknown import warn_of_unknown
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described, noted
+from sapwood.server.http.call import HttpCall
 from sapwood.server.http.responses import json_response
-
-_LOAD = {
-    "lora_name!": str,
-    "lora_path!": noted(str, "A PEFT folder on the server, or a hub id."),
-    "pinned": noted(bool, "Once on the device, it is never swapped out."),
-}
-_REPLY = {"success!": bool, "error_message!": str, "loaded_adapters!": dict}
+from sapwood.server.http.routing import Routes
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class AdaptersReply(TypedDict):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
 
-    def load(body: Body) -> None:
-        warn_of_unknown(body, {"lora_name", "lora_path", "pinned"})
-        path = permitted_path(core.settings, "lora_path", body.get("lora_path"))
-        core.adapters.load(body.get("lora_name"), path, body.get("pinned"))
 
-    def unload(body: Body) -> None:
-        warn_of_unknown(body, {"lora_name"})
-        core.adapters.unload(body.get("lora_name"))
+routes = Routes(
+    management=True,
+    reply=AdaptersReply,
+    refusal=lambda call, error: call.model().adapters.outcome(error),
+)
 
-    async def answer(change: Callable[[Body], None], request: Request) -> Response:
-        reply = dict(
-            await asyncio.to_thread(core.adapters.attempt, change, await read_body(request))
-        )
-        if reply["success"]:
-            return json_response(reply)
-        error = {"error": {"message": reply["error_message"]}}  # as every native route has it
-        return json_response(reply | error, HTTPStatus.BAD_REQUEST)
 
-    @router.post("/load_lora_adapter")
-    @described("Loads a LoRA adapter under a new name.", body=_LOAD, reply=_REPLY, management=True)
-    async def load_lora_adapter(request: Request) -> Response:
-        return await answer(load, request)
-
-    @router.post("/unload_lora_adapter")
-    @described(
-        "Unloads an adapter. Requests that have been accepted finish with it.",
-        body={"lora_name!": str},
-        reply=_REPLY,
-        management=True,
+@routes.add("POST", "/load_lora_adapter")
+async def load_lora_adapter(call: HttpCall, body: LoadAdapter) -> Response:
+    """Loads a LoRA adapter under a new name."""
+    adapters = call.model().adapters
+    body.lora_path = await call.run(
+        permitted_path, call.server.settings, "lora_path", body.lora_path
     )
-    async def unload_lora_adapter(request: Request) -> Response:
-        return await answer(unload, request)
+    await call.run(adapters.load, body, slow="workers")
+    return json_response(adapters.outcome())
 
-    return router
+
+@routes.add("POST", "/unload_lora_adapter")
+async def unload_lora_adapter(call: HttpCall, body: UnloadAdapter) -> Response:
+    """Unloads an adapter. Requests that have been accepted finish with it."""
+    adapters = call.model().adapters
+    await call.run(adapters.unload, body, slow="workers")
+    return json_response(adapters.outcome())

@@ -3,17 +3,14 @@
 from contextlib import suppress
 from pathlib import Path
 
-from sapwood.engine.api.weights import MAX_PATH_CHARACTERS
-from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 from sapwood.server.http.exposure import is_management_private
 
 
-def permitted_path(settings: Settings, field: str, given: object) -> str:
+def permitted_path(settings: ServerSettings, field: str, text: str) -> str:
     """A folder within --load-dirs. Without that flag, any path or hub id, if only an administrator
     or this machine can ask."""
-    text = fields.string(field, given, MAX_PATH_CHARACTERS)
     if not settings.load_dirs:
         if is_management_private(settings):
             return text

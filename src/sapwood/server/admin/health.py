@@ -3,43 +3,34 @@
 import asyncio
 from contextlib import suppress
 
-from fastapi import APIRouter, Response
-
 from sapwood.engine.core import Core
 from sapwood.engine.replicas.supervisor import QueueFullError
 from sapwood.protocol.errors import WorkerError
-from sapwood.server.http.description import described
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
 from sapwood.server.trial import check_trial, trial_job
 
 _STALL_S = 20
 _POLL_S = 1
 
+routes = Routes(keyless=True)
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
 
-    @router.get("/ready")
-    @router.get("/ping")
-    @router.get("/health")
-    @described(
-        "200 while there is a worker, and 503 while there is none.", keyless=True, inert=True
-    )
-    async def health() -> Response:
-        _check_worker(core)
-        return Response()
+@routes.add("GET", "/health", "/ping", "/ready", inert=True)
+async def health(call: HttpCall) -> None:
+    """200 while there is a worker, and 503 while there is none."""
+    _check_worker(call.model())
 
-    @router.get("/health_generate")
-    @described(f"Runs one token. 503 after {_STALL_S} s without any progress.", keyless=True)
-    async def health_generate() -> Response:
-        _check_worker(core)
-        try:
-            async with asyncio.timeout(_STALL_S):
-                await _see_progress(core)
-        except TimeoutError:
-            raise WorkerError(f"the worker has made no progress for {_STALL_S} s") from None
-        return Response()
 
-    return router
+@routes.add("GET", "/health_generate")
+async def health_generate(call: HttpCall) -> None:
+    """Runs one token. 503 after 20 s without any progress."""
+    _check_worker(call.model())
+    try:
+        async with asyncio.timeout(_STALL_S):
+            await _see_progress(call.model())
+    except TimeoutError:
+        raise WorkerError(f"the worker has made no progress for {_STALL_S} s") from None
 
 
 def _check_worker(core: Core) -> None:

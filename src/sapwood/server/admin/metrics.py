@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fastapi import APIRouter, Response
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CollectorRegistry,
@@ -18,13 +17,14 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.job import Job
-from sapwood.engine.outputs.delta import Conclusion
-from sapwood.protocol.messages import Event, Load
-from sapwood.server.http.description import described
+from sapwood.protocol.messages import ABORTED, Event, FinishReason, Load
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS_S = [
@@ -87,21 +87,19 @@ class Metrics(Collector):
         self._histograms = {name: _Histogram() for name in _HISTOGRAMS}
         self._by_route: dict[str, _Histogram] = defaultdict(_Histogram)
 
-    def routes(self) -> APIRouter:
-        router = APIRouter()
+    def routes(self) -> Routes:
+        routes = Routes(keyless=True, inert=True)
         registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
 
-        @router.get("/metrics")
-        @described(
-            "Prometheus metrics.", reply=str, reply_type="text/plain", keyless=True, inert=True
-        )
-        async def metrics() -> Response:
+        @routes.add("GET", "/metrics", reply=str, reply_type="text/plain")
+        async def metrics(call: HttpCall) -> Response:
+            """Prometheus metrics."""
             self._load = await self._supervisor.recent_load()
             return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
 
-        return router
+        return routes
 
     def timing(self, app: ASGIApp) -> ASGIApp:
         """Labels are routes' patterns, so clients cannot make more of them."""
@@ -115,7 +113,7 @@ class Metrics(Collector):
         return timed
 
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
-        if job.log_metrics:
+        if job.options.log_metrics:
             num_prompt_tokens = len(job.prompt_of(index).token_ids)
             self._unfinished[request_id] = _Progress(time.perf_counter(), num_prompt_tokens)
 
@@ -144,16 +142,16 @@ class Metrics(Collector):
             for wait_s, count in waits.items():
                 self._histograms["inter_token_latency"].add(wait_s, count)
 
-    def ended(self, request_id: int, finish: Conclusion) -> None:
+    def ended(self, request_id: int, finish: FinishReason) -> None:
         progress = self._unfinished.pop(request_id, None)
         if progress is None:
             return
         with self._lock:
             self._counts["num_requests"] += 1
-            if progress.num_tokens or finish.reason != "abort":  # else its prompt was never read
+            if progress.num_tokens or finish not in ABORTED:  # else its prompt was never read
                 self._counts["prompt_tokens"] += progress.num_prompt_tokens
                 self._counts["cached_tokens"] += progress.num_cached
-            if finish.reason == "abort":
+            if finish in ABORTED:
                 self._counts["num_aborted_requests"] += 1
                 return
             self._histograms["e2e_request_latency"].add(time.perf_counter() - progress.began_s)

@@ -5,50 +5,50 @@ import logging
 import secrets
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
+from msgspec import Struct
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.protocol.errors import RequestError, WorkerError
 from sapwood.protocol.messages import Profile
-from sapwood.server.common.unknown import warn_of_unknown
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described, noted
+from sapwood.protocol.schema import Positive, doc
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
 
 logger = logging.getLogger(__name__)
 
 MAX_PROFILE_S = 120  # a recording grows with every kernel, so a forgotten one must end
 _POLL_S = 0.02
 _NUM_KERNELS_SHOWN = 20
-_BODY = {
-    "output_dir": noted(str, "A folder within --profile-dir."),
-    "num_steps": noted(int, "Stop once this many steps have passed.", minimum=1),
-    "activities": noted([("CPU", "GPU")], "With CPU, a GPU's trace shows the host's work too."),
-}
-_PLAIN = {"reply": str, "reply_type": "text/plain", "management": True}
+
+routes = Routes(management=True, reply_type="text/plain")
+
+_Activity = Literal["CPU", "GPU"]
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
-    recorder = _Recorder(core)
+class ProfileBody(Struct):
+    output_dir: Annotated[str, doc("A folder within --profile-dir.", max_length=1024)] | None = None
+    num_steps: Annotated[Positive, doc("Stop once this many steps have passed.")] | None = None
+    activities: Annotated[
+        _Activity | list[_Activity], doc("With CPU, a GPU's trace shows the host's work too.")
+    ] = "GPU"
 
-    @router.api_route("/start_profile", methods=["GET", "POST"])
-    @described(
-        "Starts recording where the worker's time goes.", body=_BODY, may_be_empty=True, **_PLAIN
-    )
-    async def start_profile(request: Request) -> Response:
-        await recorder.start(await read_body(request, may_be_empty=True))
-        return PlainTextResponse("Profiling has started.\n")
 
-    @router.api_route("/stop_profile", methods=["GET", "POST"])
-    @described("Stops recording, and lists the kernels that took longest.", **_PLAIN)
-    async def stop_profile() -> Response:
-        return PlainTextResponse(await recorder.stop())
+@routes.add("GET POST", "/start_profile", may_be_empty=True)
+async def start_profile(call: HttpCall, body: ProfileBody) -> str:
+    """Starts recording where the worker's time goes."""
+    trace = _trace_path(call.server.settings.profile_dir, body.output_dir)
+    await _recorder_of(call.model()).start(trace, body.num_steps or 0, "CPU" in body.activities)
+    return "Profiling has started.\n"
 
-    return router
+
+@routes.add("GET POST", "/stop_profile")
+async def stop_profile(call: HttpCall) -> str:
+    """Stops recording, and lists the kernels that took longest."""
+    return await _recorder_of(call.model()).stop()
 
 
 class _Recorder:
@@ -58,15 +58,9 @@ class _Recorder:
         self._trace: Path | None = None
         self._stopper: asyncio.Task[None] | None = None
 
-    async def start(self, body: Body) -> None:
-        warn_of_unknown(body, _BODY.keys())
-        num_steps = fields.integer("num_steps", body.get("num_steps"), 1, fields.INT64_MAX, 0)
-        activities = fields.strings("activities", body.get("activities"), 8, 32)
-        if not set(activities) <= {"CPU", "GPU"}:
-            raise RequestError("activities", "may hold only CPU and GPU")
+    async def start(self, trace: Path | None, num_steps: int, with_host: bool) -> None:
         async with self._lock:
-            trace = _trace_path(self._core.settings.profile_dir, body.get("output_dir"))
-            await asyncio.to_thread(self._core.start_profile, with_host="CPU" in activities)
+            await asyncio.to_thread(self._core.start_profile, with_host)
             first_step = (await asyncio.to_thread(self._core.load)).num_steps
             if self._stopper:  # of a recording that was lost with its worker
                 self._stopper.cancel()
@@ -95,15 +89,17 @@ class _Recorder:
         return (await asyncio.to_thread(self._core.load)).num_steps
 
 
-def _trace_path(profile_dir: str | None, output_dir: object) -> Path | None:
+_recorder_of = cache(_Recorder)
+
+
+def _trace_path(profile_dir: str | None, output_dir: str | None) -> Path | None:
     if profile_dir is None:
         if output_dir is not None:
             raise RequestError("output_dir", "needs a server that was started with --profile-dir")
         return None
     root = Path(profile_dir).expanduser().resolve()
-    name = "" if output_dir is None else fields.string("output_dir", output_dir, 1024)
     try:
-        folder = (root / name).resolve()
+        folder = (root / (output_dir or "")).resolve()
         if is_inside := folder.is_relative_to(root):
             folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, RuntimeError):  # the last for a loop of links

@@ -5,23 +5,41 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.engine.inputs.job import Job
-from sapwood.engine.outputs.delta import Conclusion
 from sapwood.protocol.errors import RequestError
-from sapwood.protocol.messages import Event
-from sapwood.server.http.body import read_body
-from sapwood.server.http.description import described, noted
+from sapwood.protocol.messages import Event, FinishReason
+from sapwood.protocol.schema import HIDDEN
+from sapwood.server.http.call import HttpCall, ServerState
+from sapwood.server.http.routing import Routes
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # these lines are asked for by name, whatever --log-level says
 
 _CLIPPED_TOKENS = 64  # at each end of a text
-_MAX_LEVEL = 3
+
+routes = Routes(management=True)
+
+
+class LoggingBody(Struct):
+    log_requests: bool | None = None
+    log_requests_level: Annotated[int, Meta(ge=0, le=3)] | None = None
+    dump_requests_folder: Annotated[Any, HIDDEN] = None
+
+
+@routes.add("GET POST", "/configure_logging", example={"log_requests": False}, may_be_empty=True)
+async def configure_logging(call: HttpCall, body: LoggingBody) -> None:
+    """Changes what is logged about requests."""
+    if body.dump_requests_folder:
+        problem = "Sapwood writes no dumps of requests: set log_requests_level to 2"
+        raise RequestError("dump_requests_folder", problem)
+    asked = {"log_requests": body.log_requests, "log_requests_level": body.log_requests_level}
+    changes = {name: value for name, value in asked.items() if value is not None}
+    call.server.settings = call.server.settings.replace(**changes)
 
 
 @dataclass(slots=True)
@@ -35,46 +53,22 @@ class _Logged:
 class RequestLog:
     """An `Observer`. Whatever a client wrote is quoted, so it cannot forge a line."""
 
-    def __init__(self, core: Core) -> None:
-        self._settings = core.settings
+    def __init__(self, server: ServerState, core: Core) -> None:
+        self._server = server
         self._tokenizer = core.tokenizer
         self._unfinished: dict[int, _Logged] = {}
 
-    def routes(self) -> APIRouter:
-        router = APIRouter()
-
-        @router.api_route("/configure_logging", methods=["GET", "POST"])
-        @described(
-            "Changes what is logged about requests.",
-            body={"log_requests": bool, "log_requests_level": noted(int, minimum=0, maximum=3)},
-            example={"log_requests": False},
-            may_be_empty=True,
-            management=True,
-        )
-        async def configure_logging(request: Request) -> Response:
-            body, settings = await read_body(request, may_be_empty=True), self._settings
-            if body.get("dump_requests_folder"):
-                problem = "Sapwood writes no dumps of requests: set log_requests_level to 2"
-                raise RequestError("dump_requests_folder", problem)
-            is_on = fields.flag("log_requests", body.get("log_requests"), settings.log_requests)
-            name = "log_requests_level"
-            level = fields.integer(name, body.get(name), 0, _MAX_LEVEL, settings.log_requests_level)
-            settings.log_requests, settings.log_requests_level = is_on, level
-            return Response()
-
-        return router
-
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
-        if not self._settings.log_requests:
+        if not self._server.settings.log_requests:
             return
         prompt, rid = job.prompt_of(index), job.rid_of(index)
-        sampling = prompt.params.sampling
+        sampling = prompt.request.sampling
         self._unfinished[request_id] = _Logged(rid, time.monotonic())
         logger.info(
             "Request %r: %d prompt tokens, up to %d new, temperature %g, top_p %g%s",
             rid,
             len(prompt.token_ids),
-            prompt.max_new_tokens,
+            prompt.request.max_new_tokens,
             sampling.temperature,
             sampling.top_p,
             "" if index % job.n else self._text(prompt.token_ids.tolist()),  # once for n samples
@@ -86,12 +80,12 @@ class RequestLog:
                 logged.num_cached = event.num_cached
                 logged.token_ids += event.token_ids
 
-    def ended(self, request_id: int, finish: Conclusion) -> None:
+    def ended(self, request_id: int, finish: FinishReason) -> None:
         if logged := self._unfinished.pop(request_id, None):
             logger.info(
                 "Finished %r: %s after %.2f s, %d new tokens, %d cached%s",
                 logged.rid,
-                finish.reason,
+                finish,
                 time.monotonic() - logged.began_s,
                 len(logged.token_ids),
                 logged.num_cached,
@@ -99,7 +93,7 @@ class RequestLog:
             )
 
     def _text(self, token_ids: list[int]) -> str:
-        level = self._settings.log_requests_level
+        level = self._server.settings.log_requests_level
         if level == 0:
             return ""
         parts = [token_ids]

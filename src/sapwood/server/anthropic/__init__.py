@@ -1,1 +1,1 @@
-"""Anthropic's Messages API. Each request is translated to a chat request."""
+"""Anthropic's Messages API."""

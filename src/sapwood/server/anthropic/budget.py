@@ -4,7 +4,6 @@ Reasoning that reaches the budget is cut at that token and closed. A second job 
 and finds all but the closing marker in the cache. So the worker knows nothing of budgets.
 """
 
-import asyncio
 import dataclasses
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -12,35 +11,27 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.engine.outputs.delta import Delta
 from sapwood.engine.outputs.generation import Generation
-from sapwood.server.http.body import Body
-from sapwood.server.openai.chat import prepare_chat
-from sapwood.server.openai.chat_replies import ChatReplies
-from sapwood.server.openai.fields import tokenizer_of
+from sapwood.server.common.answer import Answer
+from sapwood.server.common.conversation import Conversation, prepare_answer
+from sapwood.server.http.call import HttpCall
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.reasoning import ReasoningCounter
 
 Deltas = AsyncGenerator[Delta, None]
 
 
-def budget_of(thinking: object) -> int | None:
-    given = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
-    name = "thinking.budget_tokens"
-    return None if given is None else fields.integer(name, given, 1, fields.INT64_MAX)
-
-
 def start(
-    core: Core, chat: ChatReplies, body: Body, budget: int | None
+    call: HttpCall, core: Core, asked: Conversation, answer: Answer, budget: int | None
 ) -> tuple[Generation, Deltas]:
-    """Submits the job that was prepared from the chat request `body`. The deltas begin with its."""
-    layout = chat.layout
+    """Submits the job that was prepared from `asked`. The deltas begin with its."""
+    job, layout = answer.job, answer.layout
     if budget is None or layout.reasoning is None or layout.phase == "past":
-        generation = core.submit(chat.job)
+        generation = core.submit(job)
         return generation, _relayed(generation)
-    generation = core.submit(dataclasses.replace(chat.job, stream=True))
-    return generation, _Budgeted(core, chat, body, budget).deltas(generation)
+    generation = core.submit(dataclasses.replace(job, options=replace(job.options, stream=True)))
+    return generation, _Budgeted(call, core, asked, answer, budget).deltas(generation)
 
 
 async def _relayed(generation: Generation) -> Deltas:
@@ -50,15 +41,17 @@ async def _relayed(generation: Generation) -> Deltas:
 
 
 class _Budgeted:
-    def __init__(self, core: Core, chat: ChatReplies, body: Body, budget: int) -> None:
-        reasoning = chat.layout.reasoning
+    def __init__(
+        self, call: HttpCall, core: Core, asked: Conversation, answer: Answer, budget: int
+    ) -> None:
+        reasoning = answer.layout.reasoning
         assert reasoning
-        self._core, self._body, self._budget = core, body, budget
-        self._tokenizer = tokenizer_of(core)
-        (self._prompt,) = chat.job.prompts
-        self._counter = ReasoningCounter(reasoning, chat.layout.phase)
+        self._call, self._core, self._asked, self._budget = call, core, asked, budget
+        self._tokenizer = answer.tokenizer
+        self._request, self._params = answer.job.prompts[0].request, answer.job.prompts[0].params
+        self._counter = ReasoningCounter(reasoning, answer.layout.phase)
         closing = reasoning.closing + reasoning.after_closing
-        closing += reasoning.answer_opening if self._prompt.grammar else ""
+        closing += reasoning.answer_opening if self._request.grammar else ""
         (self._closing_ids,) = self._tokenizer.encode([closing], add_special_tokens=False)
         self._token_ids: list[int] = []
 
@@ -75,7 +68,7 @@ class _Budgeted:
                 return
 
         thought = self._token_ids + self._closing_ids
-        skips = self._prompt.params.skip_special_tokens
+        skips = self._params.skips_special_tokens
         text = Detokenizer(self._tokenizer, skip_special_tokens=skips).add(thought)
         yield replace(
             delta,
@@ -95,7 +88,7 @@ class _Budgeted:
 
     def _is_spent_by(self, delta: Delta) -> bool:
         """Takes its tokens up to the cut, which so does not depend on how they were grouped."""
-        room = self._prompt.max_new_tokens - len(self._closing_ids)
+        room = self._request.max_new_tokens - len(self._closing_ids)
         for count, token_id in enumerate(delta.token_ids, 1):
             self._token_ids.append(token_id)
             self._counter.add([self._tokenizer.token_bytes(token_id)])
@@ -104,12 +97,13 @@ class _Budgeted:
         return False
 
     async def _answer(self, thought: Sequence[int]) -> Deltas:
-        limits = {
-            "max_completion_tokens": self._prompt.max_new_tokens - len(thought),
-            "min_tokens": max(0, self._prompt.min_new_tokens - len(thought)),
-        }
-        body = self._body | limits
-        chat = await asyncio.to_thread(
-            prepare_chat, self._core, body, self._prompt.tenant, thought_ids=thought
+        options = replace(
+            self._asked.options,
+            max_new_tokens=self._request.max_new_tokens - len(thought),
+            min_new_tokens=max(0, self._request.min_new_tokens - len(thought)),
         )
-        return _relayed(self._core.submit(chat.job))
+        asked, call = replace(self._asked, options=options), self._call
+        rest = await call.run(
+            prepare_answer, self._core, asked, call.tenant, thought, slow=asked.slow
+        )
+        return _relayed(self._core.submit(rest.job))

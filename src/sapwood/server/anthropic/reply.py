@@ -7,44 +7,63 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from http import HTTPStatus
+from typing import Literal, NotRequired, TypedDict
 
-from fastapi import HTTPException
+from msgspec import Struct
+from starlette.exceptions import HTTPException
 
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.server.anthropic.request import TextBlock, ThinkingBlock, ToolUseBlock
+from sapwood.server.common.answer import Answer
 from sapwood.server.http.body import parse
-from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.http.named_events import named_event
-from sapwood.server.openai.chat_replies import ChatReplies
-from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
+from sapwood.server.http.responses import named_event
+from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 
 _SIGNATURE = "sapwood"  # clients drop thinking that has none. Nothing checks it.
-# Block -> its delta, and the field that carries the text.
-_DELTAS = {
-    "text": ("text_delta", "text"),
-    "thinking": ("thinking_delta", "thinking"),
-    "tool_use": ("input_json_delta", "partial_json"),
-}
+
+ReplyBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
-class Reply:
-    def __init__(self, chat: ChatReplies, message_id: str, model: str, reports_cache: bool) -> None:
-        self._chat = chat
+class MessageUsage(Struct):
+    """The three counts of the input add up to the prompt."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    output_tokens: int
+    cache_creation_input_tokens: int = 0
+
+
+class MessageReply(Struct, tag="message"):
+    id: str
+    model: str
+    content: list[ReplyBlock]
+    usage: MessageUsage
+    role: Literal["assistant"] = "assistant"
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None = None
+    stop_sequence: str | None = None
+
+
+class MessageEvent(TypedDict):
+    type: str
+    message: NotRequired[MessageReply]
+    index: NotRequired[int]
+    content_block: NotRequired[ReplyBlock]
+    delta: NotRequired[Json]
+    usage: NotRequired[MessageUsage]
+
+
+class MessageBuilder:
+    def __init__(self, answer: Answer, message_id: str, reports_cache: bool) -> None:
+        self._answer = answer
         self._reports_cache = reports_cache
-        self._message: Json = {
-            "id": message_id,
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-        }
-        self._block: Json | None = None  # the one that is being written
+        self._message = MessageReply(message_id, answer.model, [], MessageUsage(0, 0, 0))
+        self._has_started = False
+        self._block: ReplyBlock | None = None  # the one that is being written
         self._pieces: list[str] = []  # of its text
 
-    async def whole(self, deltas: AsyncGenerator[Delta, None]) -> Json:
+    async def whole(self, deltas: AsyncGenerator[Delta, None]) -> MessageReply:
         async with aclosing(deltas):
             async for delta in deltas:
                 for _ in self._advance(delta):
@@ -53,88 +72,80 @@ class Reply:
 
     async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
         async with aclosing(deltas):
-            try:
-                async for delta in deltas:
-                    for event in self._advance(delta):
-                        yield named_event(event)
-            except ANSWERED_ERRORS as error:
-                yield named_event(Problem.of(error).body("/v1/messages"))
+            async for delta in deltas:
+                for event in self._advance(delta):
+                    yield named_event(event)
 
-    def _advance(self, delta: Delta) -> Iterator[Json]:
+    def _advance(self, delta: Delta) -> Iterator[MessageEvent]:
         """Each event must be encoded before the next is asked for: they share the message."""
-        if "usage" not in self._message:  # only now is it known how much was cached
-            self._message["usage"] = self._usage(delta) | {"output_tokens": 0}
+        if not self._has_started:  # only now is it known how much was cached
+            self._has_started, self._message.usage = True, self._usage(delta, 0)
             yield {"type": "message_start", "message": self._message}
-        for part in self._chat.parts(delta):
+        for part in self._answer.parts(delta):
             match part:
                 case Reasoning(text):
-                    yield from self._write("thinking", text)
-                case Text(text):
-                    yield from self._write("text", text)
+                    if not isinstance(self._block, ThinkingBlock):
+                        yield from self._open(ThinkingBlock("", ""))
+                    yield self._write("thinking_delta", "thinking", text)
+                case Content(text):
+                    if not isinstance(self._block, TextBlock):
+                        yield from self._open(TextBlock(""))
+                    yield self._write("text_delta", "text", text)
                 case CallStart(_, call_id, name):
-                    yield from self._open({"type": "tool_use", "id": call_id, "name": name})
+                    yield from self._open(ToolUseBlock(call_id, name, {}))
                 case Arguments(_, text):
-                    yield from self._write("tool_use", text)
-                case End():
-                    ending, usage = _ending(part), self._usage(delta)
-                    yield from self._close()
-                    self._message |= {**ending, "usage": usage}
-                    yield {"type": "message_delta", "delta": ending, "usage": usage}
-                    yield {"type": "message_stop"}
+                    yield self._write("input_json_delta", "partial_json", text)
+        if delta.finish:
+            yield from self._end(delta)
 
-    def _open(self, block: Json) -> Iterator[Json]:
+    def _open(self, block: ReplyBlock) -> Iterator[MessageEvent]:
         yield from self._close()
-        empty: dict[str, Json] = {
-            "text": {"text": ""},
-            "thinking": {"thinking": "", "signature": ""},
-            "tool_use": {"input": {}},
-        }
-        self._block, self._pieces = block | empty[block["type"]], []
-        self._message["content"].append(self._block)
-        yield self._event("start", content_block=self._block)
+        self._block, self._pieces = block, []
+        self._message.content.append(block)
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _write(self, kind: str, text: str) -> Iterator[Json]:
-        if self._block is None or self._block["type"] != kind:
-            yield from self._open({"type": kind})
+    def _write(self, kind: str, field: str, text: str) -> MessageEvent:
         self._pieces.append(text)
-        delta, field = _DELTAS[kind]
-        yield self._event("delta", delta={"type": delta, field: text})
+        change = {"type": kind, field: text}
+        return {"type": "content_block_delta", "index": self._index, "delta": change}
 
-    def _close(self) -> Iterator[Json]:
-        if (block := self._block) is None:
-            return
-        self._block, kind, text = None, block["type"], "".join(self._pieces)
-        if kind == "tool_use":
-            block["input"] = _input_of(text)
+    def _close(self) -> Iterator[MessageEvent]:
+        block, self._block, text = self._block, None, "".join(self._pieces)
+        match block:
+            case None:
+                return
+            case TextBlock():
+                block.text = text
+            case ToolUseBlock():
+                block.input = _input_of(text)
+            case ThinkingBlock():
+                block.thinking, block.signature = text, _SIGNATURE
+                yield self._write("signature_delta", "signature", _SIGNATURE)
+        yield {"type": "content_block_stop", "index": self._index}
+
+    def _end(self, delta: Delta) -> Iterator[MessageEvent]:
+        message = self._message
+        if delta.finish == "abort":  # no stop reason says so, and it must not pass for whole
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "the request was aborted")
+        if self._answer.ends_in_calls(delta):
+            message.stop_reason = "tool_use"
+        elif isinstance(delta.matched, str):
+            message.stop_reason, message.stop_sequence = "stop_sequence", delta.matched
         else:
-            block[kind] = text
-        if kind == "thinking":
-            block["signature"] = _SIGNATURE
-            yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
-        yield self._event("stop")
+            message.stop_reason = "max_tokens" if delta.finish == "length" else "end_turn"
+        message.usage = self._usage(delta, delta.completion_tokens)
+        yield from self._close()
+        ending = {"stop_reason": message.stop_reason, "stop_sequence": message.stop_sequence}
+        yield {"type": "message_delta", "delta": ending, "usage": message.usage}
+        yield {"type": "message_stop"}
 
-    def _event(self, step: str, **fields: object) -> Json:
-        index = len(self._message["content"]) - 1
-        return {"type": f"content_block_{step}", "index": index, **fields}
+    @property
+    def _index(self) -> int:
+        return len(self._message.content) - 1
 
-    def _usage(self, delta: Delta) -> Json:
-        """Anthropic's three counts of the input add up to the prompt."""
+    def _usage(self, delta: Delta, num_output: int) -> MessageUsage:
         num_cached = delta.cached_tokens if self._reports_cache else 0
-        return {
-            "input_tokens": delta.prompt_tokens - num_cached,
-            "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": num_cached,
-            "output_tokens": delta.completion_tokens,
-        }
-
-
-def _ending(end: End) -> Json:
-    if end.reason == "abort":  # no stop reason says so, and a cut reply must not pass for whole
-        raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "the request was aborted")
-    if end.reason == "stop" and isinstance(end.matched, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": end.matched}
-    reason = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}[end.reason]
-    return {"stop_reason": reason, "stop_sequence": None}
+        return MessageUsage(delta.prompt_tokens - num_cached, num_cached, num_output)
 
 
 def _input_of(arguments: str) -> Json:

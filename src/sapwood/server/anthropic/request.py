@@ -1,227 +1,247 @@
-"""Turns the body of /v1/messages into that of a chat request."""
+"""The body of /v1/messages, and the conversation that it holds."""
 
-import json
+import secrets
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from sapwood.engine.inputs import fields
+from msgspec import Meta, Struct, field
+
+from sapwood.engine.inputs.params import StopStrings
 from sapwood.protocol.errors import RequestError
-from sapwood.server.http.body import Body
-from sapwood.text.messages import kept_apart
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import HIDDEN, Count, Positive
+from sapwood.server.common.conversation import Conversation, Effort, TurnBody
+from sapwood.server.common.demands import ToolMode, ToolUse
+from sapwood.server.common.generating import NOT_HERE
+from sapwood.server.common.spellings import format_of, one_constraint
+from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
+from sapwood.text.tools.declared import TOOL_LIST, ToolName, Tools
 
-MAX_MESSAGES = MAX_BLOCKS = 10_000
-
-# Any other field goes to chat as it is, so its extras work here too.
-_OWN_FIELDS = {
-    *("messages", "system", "stop_sequences", "tools", "tool_choice", "thinking"),
-    *("output_config", "output_format"),
-    # These change nothing that is generated. Every prefix is cached unasked.
-    *("metadata", "cache_control", "inference_geo", "speed", "context_management"),
-}
-_LACKING = ("container", "mcp_servers", "logprobs", "top_logprobs", "max_completion_tokens")
-_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_MANY = Meta(max_length=10_000)
+_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none"}  # the others require a call
 
 
-def chat_body(body: Body) -> Body:
-    fields.refuse_if_set(body, _LACKING)
-    if body.get("n") not in (None, 1):
-        raise RequestError("n", "a message is one sample: leave it out")
-    config = body.get("output_config") or {}
-    if not isinstance(config, dict):
-        raise RequestError("output_config", f"must be an object, not {fields.shown(config)}")
-    messages = _system(body.get("system")) + _messages(body.get("messages"))
-    return {
-        # A last turn of the assistant's is the start of its answer.
-        "continue_final_message": messages[-1]["role"] == "assistant",
-        **_stop(body.get("stop_sequences")),
-        **_tools(body.get("tools")),
-        **_tool_choice(body.get("tool_choice")),
-        **_format(config.get("format") or body.get("output_format")),
-        **_thinking(body.get("thinking"), config.get("effort")),
-        **{name: value for name, value in body.items() if name not in _OWN_FIELDS},
-        "messages": messages,
-        "n": 1,  # whatever the server prefers
-    }
+class Block(Struct, tag_field="type"):
+    pass
 
 
-def client_names(body: Body) -> dict[str, str]:
-    """Chat field -> the name under which the client sent it."""
-    return {
-        "messages": "messages",  # without chat's index, which counts the system prompt too
-        "stop": "stop_sequences",
-        "response_format": "output_config.format",
-        "reasoning_effort": "thinking" if body.get("thinking") else "output_config.effort",
-    }
+class TextBlock(Block, tag="text"):
+    text: str
 
 
-def _system(system: object) -> list[Body]:
-    if not system:
-        return []
-    texts = []
-    for name, block in _blocks("system", system):
-        match block:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise RequestError(name, "must be a text block")
-    return [{"role": "system", "content": "\n\n".join(texts)}]
+class ThinkingBlock(Block, tag="thinking"):
+    thinking: str
+    signature: str | None = None
 
 
-def _messages(given: object) -> list[Body]:
-    if not isinstance(given, list) or not 0 < len(given) <= MAX_MESSAGES:
-        raise RequestError("messages", f"must be a list of 1 to {MAX_MESSAGES} messages")
-    # Messages of one role in a row are one turn.
-    turns: list[tuple[str, list[tuple[str, object]]]] = []
-    for place, message in enumerate(given):
-        match message:
-            case {"role": "user" | "assistant" | "system" as role, "content": content}:
-                if not turns or turns[-1][0] != role:
-                    turns.append((role, []))
-                blocks = _blocks(f"messages[{place}].content", content)
-                if turns[-1][1] and blocks and _is_text(turns[-1][1][-1]) and _is_text(blocks[0]):
-                    turns[-1][1].append(("messages", {"type": "text", "text": "\n\n"}))
-                turns[-1][1].extend(blocks)
-            case _:
-                problem = "must have content, and the role user, assistant or system"
-                raise RequestError(f"messages[{place}]", problem)
-    messages = []
-    for role, blocks in turns:
-        messages += [_assistant_turn(blocks)] if role == "assistant" else _turn(role, blocks)
-    return messages
+class _RedactedBlock(Block, tag="redacted_thinking"):
+    pass
 
 
-def _blocks(name: str, content: object) -> list[tuple[str, object]]:
+class ToolUseBlock(Block, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+class _Source(Struct):
+    """An image has a url, or a media_type and base64 data. A document has text as its data."""
+
+    type: str | None = None
+    url: str | None = None
+    media_type: str | None = None
+    data: str | None = None
+
+
+class _ImageBlock(Block, tag="image"):
+    source: _Source
+
+
+class _DocumentBlock(Block, tag="document"):
+    source: _Source
+    title: str | None = None
+    context: str | None = None
+
+
+_Shown = TextBlock | _ImageBlock | _DocumentBlock
+
+
+class _ResultBlock(Block, tag="tool_result"):
+    tool_use_id: str
+    content: str | Annotated[list[_Shown], _MANY] | None = None
+    is_error: bool | None = None
+
+
+class _Said(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: (
+        str
+        | Annotated[
+            list[_Shown | _ResultBlock | ThinkingBlock | _RedactedBlock | ToolUseBlock], _MANY
+        ]
+    )
+
+
+class _SchemaTool(Struct):
+    name: ToolName
+    input_schema: Json
+    description: str | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Positive | None = None
+
+
+class _SchemaFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct):
+    effort: Effort | None = None
+    format: _SchemaFormat | None = None
+
+
+class CountBody(TurnBody, kw_only=True):
+    # Every prefix is cached unasked.
+    inert = (*TurnBody.inert, "cache_control", "inference_geo", "speed", "context_management")
+    lacking = dict.fromkeys(("container", "mcp_servers"), NOT_HERE)
+    generates = False
+
+    messages: Annotated[list[_Said], Meta(min_length=1, max_length=10_000)]
+    system: str | Annotated[list[TextBlock], _MANY] = ""
+    tools: Annotated[list[_SchemaTool], TOOL_LIST] = field(default_factory=list)
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: Annotated[_SchemaFormat | None, HIDDEN] = None  # its earlier name
+    stop: StopStrings | None = field(default=None, name="stop_sequences")
+    n: Literal[1] = 1  # whatever the server prefers
+
+    def conversation(self) -> Conversation:
+        config, turns = self.output_config or _OutputConfig(), [*self._turns()]
+        wanted, constraints = config.format or self.output_format, [self.asked_constraint]
+        if wanted:
+            given = {"type": wanted.type, "schema": wanted.schema}
+            constraints.append(format_of("output_config.format", given))
+        effort = config.effort  # with no word on it, the model does as its template says
+        if self.thinking:
+            effort = "none" if self.thinking.type == "disabled" else effort or "medium"
+        continues = self.continue_final_message
+        return Conversation(
+            options=self,
+            turns=turns,
+            tool_use=self._tool_use(),
+            constraint=one_constraint(constraints),
+            effort=self.reasoning_effort or effort,
+            default_rid=f"msg_{secrets.token_hex(16)}",
+            # A last turn of the assistant's is the start of its answer.
+            continues=turns[-1]["role"] == "assistant" if continues is None else continues,
+            names={"reasoning_effort": "thinking" if self.thinking else "output_config.effort"},
+        )
+
+    def _turns(self) -> Iterator[Turn]:
+        """Messages of one role in a row are one turn."""
+        if self.system:
+            texts = [self.system] if isinstance(self.system, str) else [x.text for x in self.system]
+            yield {"role": "system", "content": ["\n\n".join(texts)]}
+        for role, run in groupby(enumerate(self.messages), lambda pair: pair[1].role):
+            blocks: list[tuple[str, Block]] = []
+            for place, message in run:
+                own = _blocks(f"messages[{place}].content", message.content)
+                if blocks and own and {type(blocks[-1][1]), type(own[0][1])} == {TextBlock}:
+                    blocks.append(("messages", TextBlock("\n\n")))
+                blocks += own
+            yield from [_assistant_turn(blocks)] if role == "assistant" else _turns(role, blocks)
+
+    def _tool_use(self) -> ToolUse:
+        tools = Tools.of_functions(
+            {
+                "name": x.name,
+                "description": x.description,
+                "parameters": x.input_schema,
+                "strict": x.strict,
+            }
+            for x in self.tools
+        )
+        choice, is_parallel = self.tool_choice or _ToolChoice("auto"), self.parallel_tool_calls
+        if choice.type == "tool" and choice.name is None:
+            raise RequestError("tool_choice", "of the type tool needs a name")
+        is_parallel = not choice.disable_parallel_tool_use if is_parallel is None else is_parallel
+        named = choice.name if choice.type == "tool" else None
+        return ToolUse(tools, _MODES.get(choice.type, "required"), is_parallel, named)
+
+
+class MessagesBody(CountBody, kw_only=True):
+    inert = (*CountBody.inert, "output_format")
+    generates = True
+
+    max_new_tokens: Count = field(name="max_tokens")
+
+
+def _blocks(name: str, content: str | list[Any]) -> list[tuple[str, Block]]:
     """Each with the name that an error gives it."""
     if isinstance(content, str):
-        return [(name, {"type": "text", "text": content})]
-    if not isinstance(content, list) or len(content) > MAX_BLOCKS:
-        raise RequestError(name, f"must be a string, or a list of at most {MAX_BLOCKS} blocks")
+        return [(name, TextBlock(content))]
     return [(f"{name}[{place}]", block) for place, block in enumerate(content)]
 
 
-def _is_text(named: tuple[str, object]) -> bool:
-    return isinstance(named[1], dict) and named[1].get("type") == "text"
-
-
-def _assistant_turn(blocks: list[tuple[str, object]]) -> Body:
+def _assistant_turn(blocks: list[tuple[str, Block]]) -> Turn:
     texts, thoughts, calls = [], [], []
     for name, block in blocks:
         match block:
-            case {"type": "text", "text": str(text)}:
+            case TextBlock(text):
                 texts.append(text)
-            case {"type": "thinking", "thinking": str(text)}:
+            case ThinkingBlock(text):
                 thoughts.append(text)
-            case {"type": "redacted_thinking"}:
+            case ToolUseBlock(call_id, tool, values):
+                calls.append(call_of(call_id, tool, values, name))
+            case _RedactedBlock():
                 pass  # only its maker could read it
-            case {"type": "tool_use", "id": str(call_id), "name": str(tool), "input": dict(values)}:
-                function = {"name": tool, "arguments": json.dumps(values, ensure_ascii=False)}
-                calls.append({"id": call_id, "type": "function", "function": function})
             case _:
-                raise RequestError(name, "must be a whole text, thinking or tool_use block")
+                raise RequestError(name, "must be a text, thinking or tool_use block")
     extras = {"reasoning_content": kept_apart(thoughts), "tool_calls": calls}
     present = {key: value for key, value in extras.items() if value}
-    return {"role": "assistant", "content": kept_apart(texts), **present}
+    return {"role": "assistant", "content": [kept_apart(texts)], **present}
 
 
-def _turn(role: str, blocks: list[tuple[str, object]]) -> list[Body]:
-    """Chat has a message for each tool's result, and they come first."""
-    messages, parts = [], []
+def _turns(role: str, blocks: list[tuple[str, Block]]) -> list[Turn]:
+    """Each tool's result has a turn of its own, and they come first."""
+    turns: list[Turn] = []
+    parts = []
     for name, block in blocks:
-        match block:
-            case {"type": "tool_result", "tool_use_id": str(call_id), **rest}:
-                inner = _blocks(f"{name}.content", rest.get("content") or "")
-                result = [_part(*each) for each in inner]
-                if rest.get("is_error"):  # no template has a place for the flag
-                    result.insert(0, {"type": "text", "text": "Error: "})
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": _plain(result)}
-                )
-            case _:
-                parts.append(_part(name, block))
-    if parts or not messages:
-        messages.append({"role": role, "content": _plain(parts)})
-    return messages
+        if isinstance(block, _ResultBlock):
+            result = [_part(*each) for each in _blocks(f"{name}.content", block.content or "")]
+            if block.is_error:  # no template has a place for the flag
+                result.insert(0, "Error: ")
+            turns.append(
+                {"role": "tool", "tool_call_id": block.tool_use_id, "content": content_of(result)}
+            )
+        else:
+            parts.append(_part(name, block))
+    if parts or not turns:
+        turns.append({"role": role, "content": content_of(parts or [""])})
+    return turns
 
 
-def _part(name: str, block: object) -> Body:
+def _part(name: str, block: Block) -> str | MediaPart:
     match block:
-        case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
-            heads = [
-                str(rest[key]) for key in ("title", "context") if isinstance(rest.get(key), str)
-            ]
-            return {"type": "text", "text": "\n\n".join([*heads, text, ""])}
-        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-            return {"type": "image_url", "image_url": {"url": url}}
-        case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
-            return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
+        case TextBlock(text):
+            return text
+        case _DocumentBlock(_Source("text", data=str(text)), title, context):
+            return "\n\n".join(x for x in (title, context, text, "") if x is not None)
+        case _ImageBlock(_Source("url", url=str(url))):
+            return MediaPart("image", url)
+        case _ImageBlock(_Source(media_type=str(kind), data=str(data))):
+            return MediaPart("image", f"data:{kind};base64,{data}")
     kinds = "text, image (base64 or url), document (plain text) or tool_result"
     raise RequestError(name, f"must be a whole block of {kinds}")
-
-
-def _plain(parts: list[Body]) -> str | list[Body]:
-    return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts or ""
-
-
-def _stop(sequences: object) -> Body:
-    return {} if sequences is None else {"stop": sequences}
-
-
-def _tools(tools: object) -> Body:
-    if not isinstance(tools, list | None):
-        raise RequestError("tools", f"must be a list, not {fields.shown(tools)}")
-    functions = []
-    for place, tool in enumerate(tools or []):
-        match tool:
-            case {"name": str(name), "input_schema": dict(schema), **rest}:
-                function = {
-                    "name": name,
-                    "description": rest.get("description"),
-                    "parameters": schema,
-                    "strict": rest.get("strict"),
-                }
-                given = {key: value for key, value in function.items() if value is not None}
-                functions.append({"type": "function", "function": given})
-            case _:
-                problem = "needs a name and an input_schema: no tool is built in"
-                raise RequestError(f"tools[{place}]", problem)
-    return {"tools": functions} if functions else {}
-
-
-def _tool_choice(choice: object) -> Body:
-    chosen: object
-    match choice:
-        case None:
-            return {}
-        case {"type": "auto" | "any" | "none" as kind, **rest}:
-            chosen = _TOOL_CHOICES[kind]
-        case {"type": "tool", "name": str(name), **rest}:
-            chosen = {"type": "function", "function": {"name": name}}
-        case _:
-            raise RequestError(
-                "tool_choice", "must be of type auto, any, none, or tool with a name"
-            )
-    name = "disable_parallel_tool_use"
-    is_single = fields.flag(f"tool_choice.{name}", rest.get(name))
-    return {"tool_choice": chosen, "parallel_tool_calls": not is_single}
-
-
-def _format(given: object) -> Body:
-    match given:
-        case None:
-            return {}
-        case {"type": "json_schema", "schema": dict(schema)}:
-            named = {"name": "output", "schema": schema}
-            return {"response_format": {"type": "json_schema", "json_schema": named}}
-    raise RequestError("output_config.format", "must be of type json_schema, with a schema")
-
-
-def _thinking(thinking: object, effort: object) -> Body:
-    """With no word on it, the model does as its template says."""
-    match thinking:
-        case None:
-            return {"reasoning_effort": effort}
-        case {"type": "disabled"}:
-            return {"reasoning_effort": "none"}
-        case {"type": "enabled" | "adaptive"}:
-            return {"reasoning_effort": effort or "medium"}
-    raise RequestError("thinking", "must be of type enabled, adaptive or disabled")

@@ -1,15 +1,28 @@
-"""The constraint that a body asks for, in the spelling of whichever engine its client knows."""
+"""Sampling parameters and constraints, in the spelling of whichever engine a client knows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from sapwood.engine.inputs import fields
+from msgspec import Struct
+
+from sapwood.engine.inputs.params import SamplingParams
 from sapwood.grammar.constraint import KINDS
 from sapwood.grammar.schemas import unwrapped
-from sapwood.protocol.errors import RequestError
-from sapwood.server.http.body import Body
+from sapwood.protocol.errors import RequestError, shown
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import convert, doc, is_set, json_schema
+
+_LIMITS = ("n_predict", "num_predict", "max_output_tokens", "max_gen_len", "max_tokens_to_sample")
+# Field -> the parameter that it is.
+SAMPLING_FIELDS = {
+    **{name: name for name in json_schema(SamplingParams)["properties"] if name not in KINDS},
+    **dict.fromkeys(_LIMITS, "max_new_tokens"),
+    **dict.fromkeys(("seed", "random_seed"), "sampling_seed"),
+    **dict.fromkeys(("stop_sequences", "stop_sequence", "stopping_strings"), "stop"),
+    "min_tokens": "min_new_tokens",
+}
 
 _ANY_OBJECT = {"type": "object"}
 # A field -> what its value is: one of `KINDS`, or something that `_read` turns into one.
@@ -43,37 +56,78 @@ _IN_FORMATS = ("json_schema", "schema", "grammar", "ebnf", "regex", "pattern", "
 CONSTRAINT_FIELDS = frozenset({*_FIELDS, *_HOLDERS})
 
 
+class ResponseFormat(Struct):
+    """OpenAI's spelling. Other engines' work too."""
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: Annotated[Json, doc("Has the `schema`.")] | None = None
+    structures: Annotated[list[Json], doc("Each has begin, schema and end.")] | None = None
+    triggers: list[str] | None = None
+
+
 @dataclass(frozen=True)
-class Constraint:
+class AskedConstraint:
     """A native sampling parameter, which the client's field `origin` asks for."""
 
     origin: str
     parameter: str
     value: Any  # as plain data, if it was not given as a string
+    is_format: bool = False  # of a reply, which tools may take the place of
 
     @property
-    def params(self) -> Body:
+    def names(self) -> dict[str, str]:
+        return {self.parameter: self.origin}
+
+    @property
+    def params(self) -> Json:
         text = json.dumps(self.value) if isinstance(self.value, dict) else self.value
         return {**dict.fromkeys(KINDS, ""), self.parameter: text}  # in place of a preferred one
 
 
-def constraint_of(body: Body) -> Constraint | None:
+def sampling_of(body: Json, spellings: dict[str, str] = SAMPLING_FIELDS) -> Json:
+    """The parameters at the top of a body, by their own names, less the constraint."""
+    params: Json = {}
+    for name, native in spellings.items():
+        if (value := body.get(name)) is None or (value == [] and native in params):
+            continue
+        if name in _LIMITS and value in (-1, -2):  # llama.cpp's ways to say "as many as fit"
+            value = None
+        if params.get(native) not in (None, [], value):
+            raise RequestError(name, f"disagrees with another spelling of {native}: give one")
+        params[native] = value
+    if body.get("do_sample") is False and params.setdefault("temperature", 0) != 0:
+        raise RequestError("do_sample", "false means a temperature of 0: drop one of the two")
+    return params
+
+
+def constraint_of(body: Json) -> AskedConstraint | None:
     given = [*_constraints(body, _FIELDS)]
     for name, inner_fields in _HOLDERS.items():
         if not isinstance(holder := body.get(name) or {}, dict):
-            raise RequestError(name, f"must be an object, not {fields.shown(holder)}")
+            raise RequestError(name, f"must be an object, not {shown(holder)}")
         for key in holder.keys() - {*inner_fields, *_VLLM_OPTIONS}:
-            if inner_fields is _VLLM_FIELDS and fields.is_set(holder[key]):
+            if inner_fields is _VLLM_FIELDS and is_set(holder[key]):
                 raise RequestError(name, f"takes {', '.join(inner_fields)}, not {key[:40]!r}")
         given += _constraints(holder, inner_fields, f"{name}.")
-    # Clients that serve several engines send one constraint in each one's spelling.
+    return one_constraint(given)
+
+
+def one_constraint(constraints: Iterable[AskedConstraint | None]) -> AskedConstraint | None:
+    """Clients that serve several engines send one constraint in each one's spelling."""
+    given = list(filter(None, constraints))
     for other in given[1:]:
         if other.params != given[0].params:
             raise RequestError(other.origin, f"cannot be combined with {given[0].origin}: give one")
     return given[-1] if given else None
 
 
-def without_constraints(body: Body) -> Body:
+def format_of(name: str, given: object) -> AskedConstraint | None:
+    """For an API's own field that does what `response_format` does."""
+    read = _format(name, given)
+    return AskedConstraint(name, *read, is_format=True) if read else None
+
+
+def without_constraints(body: Json) -> Json:
     """The fields that `constraint_of` does not read."""
     rest = {name: value for name, value in body.items() if name not in CONSTRAINT_FIELDS}
     if isinstance(nvext := body.get("nvext"), dict):
@@ -81,11 +135,13 @@ def without_constraints(body: Body) -> Body:
     return rest
 
 
-def _constraints(holder: Body, meanings: dict[str, str], prefix: str = "") -> Iterator[Constraint]:
+def _constraints(
+    holder: Json, meanings: dict[str, str], prefix: str = ""
+) -> Iterator[AskedConstraint]:
     for name, meaning in meanings.items():
         value = holder.get(name)
         if value not in (None, "") and (read := _read(prefix + name, meaning, value)):
-            yield Constraint(prefix + name, *read)
+            yield AskedConstraint(prefix + name, *read, prefix + name == "response_format")
 
 
 def _read(name: str, meaning: str, value: Any) -> tuple[str, Any] | None:
@@ -96,7 +152,7 @@ def _read(name: str, meaning: str, value: Any) -> tuple[str, Any] | None:
         case "choice", _:
             raise RequestError(name, "must be a list of strings")
         case "json_object", _:
-            return ("json_schema", _ANY_OBJECT) if fields.flag(name, value) else None
+            return ("json_schema", _ANY_OBJECT) if convert(value, bool, name) else None
         case "grammar", str():
             return "ebnf", value
         case "format", "json":
@@ -117,8 +173,13 @@ def _format(name: str, given: object) -> tuple[str, Any] | None:
     match given:
         case {"type": "structural_tag"}:
             return "structural_tag", given
-        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)}}:
-            return "json_schema", unwrapped(schema)
+        case {
+            "type": "json_schema" | "json_object" as kind,
+            "json_schema": {"schema": dict(schema)},
+        }:
+            return "json_schema", unwrapped(
+                schema
+            ) if schema or kind == "json_schema" else _ANY_OBJECT
         case {"type": str(kind), **rest} if kind == "text" or kind in _TYPES:
             held = [rest[key] for key in _IN_FORMATS if rest.get(key) is not None]
         case _:
@@ -127,7 +188,7 @@ def _format(name: str, given: object) -> tuple[str, Any] | None:
     match kind, held:
         case "text", []:
             return None
-        case "json_object", []:
+        case "json_object", [] | [{}] if not any(held):
             return "json_schema", _ANY_OBJECT
         case "json_object" | "json_schema" | "json", [dict(schema)]:
             if "json_schema" not in rest or "type" in schema:  # else a wrapper that holds none

@@ -1,17 +1,18 @@
 """Request fields that are not ours. One that would change the answer is never passed over."""
 
-import logging
 import re
 from collections.abc import Mapping, Set
 from difflib import get_close_matches
-from functools import lru_cache
 
 from sapwood.protocol.errors import RequestError
-from sapwood.server.http.body import Body
+from sapwood.protocol.json import Json
+from sapwood.server.common.spellings import CONSTRAINT_FIELDS, SAMPLING_FIELDS, without_constraints
+from sapwood.server.http.body import warn_of_unknown
 
 MAX_UNKNOWN_FIELDS = 256
 
-logger = logging.getLogger(__name__)
+# The fields of every generating route that change the answer, with the spelling to advise.
+DECISIVE = {name: name for name in (*SAMPLING_FIELDS, *CONSTRAINT_FIELDS)}
 
 _SAMPLERS = "sample with temperature, top_k, top_p and min_p"
 _PENALTIES = "use repetition_penalty, frequency_penalty or presence_penalty"
@@ -61,26 +62,38 @@ _HOLDERS = (
 _NEAR = 0.85  # top_n is not that near to top_p, but max_token is to max_tokens
 
 
-def check_unknown(body: Body, known: Set[str], decisive: Mapping[str, str]) -> None:
-    """For a route that generates. Refuses what would change the answer, and logs the rest.
+def check_unknown(
+    body: Json, known: Set[str], decisive: Mapping[str, str], *, is_respelled: bool = True
+) -> Json:
+    """For a route that generates. Refuses what would change the answer, and gives the rest.
 
-    `decisive` has the known fields that change it, each with the spelling to advise.
+    `decisive` has the known fields that change it, each with the spelling to advise. A body
+    `is_respelled` if `sampling_of` and `constraint_of` read it.
     """
     unknown = {name: value for name, value in body.items() if name not in known}
+    if unknown and is_respelled:
+        unknown = {n: x for n, x in without_constraints(unknown).items() if not _is_met(n, body)}
+    refuse_decisive(unknown, decisive)
+    warn_of_unknown(unknown.keys() - _FOREIGN.keys())
+    return unknown
+
+
+def refuse_decisive(unknown: Json, decisive: Mapping[str, str]) -> None:
     _refuse_decisive(unknown, decisive)
     for name in _HOLDERS:
         if isinstance(held := unknown.get(name), dict):
             _refuse_decisive(held, decisive, f"{name}.")
-    warn_of_unknown(unknown, _FOREIGN.keys())
 
 
-def warn_of_unknown(body: Body, known: Set[str]) -> None:
-    """Clients add fields for every server that they know, so a refusal would break them."""
-    if unknown := body.keys() - known:
-        _warn_once(repr(sorted(unknown))[:200])
+def _is_met(name: str, body: Json) -> bool:
+    """Whether another engine's field asks only for what the request gets anyway."""
+    if name == "repeat_penalty":
+        holders = [x for x in (body, body.get("sampling_params")) if isinstance(x, dict)]
+        return any(each.get("repetition_penalty") == body[name] for each in holders)
+    return name == "do_sample" and body[name] is False
 
 
-def _refuse_decisive(given: Body, decisive: Mapping[str, str], prefix: str = "") -> None:
+def _refuse_decisive(given: Json, decisive: Mapping[str, str], prefix: str = "") -> None:
     if len(given) > MAX_UNKNOWN_FIELDS:
         problem = f"has {len(given)} unknown fields, but the limit is {MAX_UNKNOWN_FIELDS}"
         raise RequestError(prefix.rstrip(".") or "body", problem)
@@ -98,8 +111,3 @@ def _refuse_decisive(given: Body, decisive: Mapping[str, str], prefix: str = "")
             if near:
                 where = ", at the top of the body" * bool(prefix)
                 raise RequestError(field, f"would have no effect: write {decisive[near[0]]}{where}")
-
-
-@lru_cache(maxsize=256)
-def _warn_once(names: str) -> None:
-    logger.warning("Passing over unknown request fields: %s", names)

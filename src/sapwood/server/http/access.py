@@ -8,7 +8,7 @@ import socket
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import Caller, tenant_of
 from sapwood.server.http.exposure import is_loopback
 
@@ -17,7 +17,7 @@ _UNREGISTRABLE = (".localhost", ".internal")
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         keys, admin_key = settings.api_key, settings.admin_api_key
         self.has_keys = bool(keys or admin_key)

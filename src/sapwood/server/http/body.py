@@ -1,62 +1,55 @@
-"""Reads a request's JSON, within limits."""
+"""From a request's bytes to the Struct that its route declares."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from http import HTTPStatus
-from typing import Any
+import logging
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Self, TypeVar
 
-from fastapi import HTTPException, Request
+from msgspec import Struct
 
 from sapwood.protocol.errors import RequestError
-from sapwood.server.http.intake import Intake, lane_of
-from sapwood.server.http.json_pieces import decode
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import convert
+from sapwood.server.http import json_pieces
 
-MAX_SILENCE_S = 75
-_QUICK_BYTES = 4 << 10  # such a body parses in less time than a thread takes to answer
+logger = logging.getLogger(__name__)
 
-Body = dict[str, Any]
+S = TypeVar("S", bound=Struct)
 
 
-async def read_body(request: Request, *, may_be_empty: bool = False) -> Body:
+class Respelled(Struct):
+    """A body that clients write in several ways. `read` brings them all to the declared one."""
+
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        raise NotImplementedError
+
+
+def parse(raw: bytes | bytearray) -> Json:
     """The result holds only finite numbers and valid Unicode: msgspec decodes nothing else."""
-    raw = bytearray()
-    async for chunk in chunks(request):
-        raw += chunk
-    if not raw and may_be_empty:
-        return {}
-
-    def read() -> tuple[Body, str | None]:
-        return parse(raw), lane_of(raw)
-
-    body, lane = read() if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(read)
-    request.app.state.intake.assign(lane)
-    return body
-
-
-async def chunks(request: Request) -> AsyncIterator[bytes]:
-    """The body as it arrives, up to --max-body-mb."""
-    intake: Intake = request.app.state.intake
-    intake.check_size(int(request.headers.get("content-length", 0)))
-    stream, num_bytes = request.stream(), 0
-    while True:
-        try:
-            async with asyncio.timeout(MAX_SILENCE_S):
-                chunk = await anext(stream, None)
-        except TimeoutError:
-            message = f"body: nothing more arrived for {MAX_SILENCE_S} s"
-            raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, message) from None
-        if chunk is None:
-            return
-        num_bytes += len(chunk)
-        intake.hold(num_bytes)
-        yield chunk
-
-
-def parse(raw: bytes | bytearray) -> Body:
     try:
-        body = decode(raw)
+        body = json_pieces.decode(raw)
     except ValueError as error:
         raise RequestError("body", str(error)) from None
     if not isinstance(body, dict):
         raise RequestError("body", "must be a JSON object")
     return body
+
+
+def typed(given: Json, kind: type[S]) -> S:
+    if issubclass(kind, Respelled):
+        return kind.read(given)
+    warn_of_unknown(given.keys() - kind.__struct_encode_fields__)
+    body: S = convert(given, kind)
+    return body
+
+
+def warn_of_unknown(names: Iterable[str]) -> None:
+    """Clients add fields for every server that they know, so a refusal would break them."""
+    if unknown := sorted(names):
+        _warn_once(repr(unknown)[:200])
+
+
+@lru_cache(maxsize=256)
+def _warn_once(names: str) -> None:
+    logger.warning("Passing over unknown request fields: %s", names)

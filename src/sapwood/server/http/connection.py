@@ -12,7 +12,7 @@ from sapwood.server.http.responses import encode
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """Limits a request's head in size and in time, and declines offers of another protocol.
 
     The keep-alive timer runs from the connection's start, or its last reply, until a head is whole.

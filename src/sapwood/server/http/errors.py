@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from starlette.exceptions import HTTPException
 
 from sapwood.engine.replicas.supervisor import QueueFullError
 from sapwood.protocol.errors import RequestError, WorkerError
-from sapwood.server.http.description import Shape
 
 ANSWERED_ERRORS = (RequestError, WorkerError, HTTPException)
 
@@ -59,13 +58,15 @@ def _is_openai(path: str) -> bool:
     return path.startswith("/v1/") or path == "/invocations"
 
 
-def error_shape(path: str) -> Shape:
-    if is_anthropic(path):
-        return {"type!": "error", "error!": {"type!": str, "message!": str}}
-    if not _is_openai(path):
-        return {"error!": ({"message!": str}, "Unauthorized")}
-    fields = {"message!": str, "type!": str, "param!": (str, None), "code!": int}
-    return {"object!": "error", **fields, "error!": fields}, {"error!": "Unauthorized"}
+class ErrorDetail(TypedDict):
+    message: str
+    type: NotRequired[str]  # under /v1, as are the next two, but for Anthropic's routes
+    param: NotRequired[str | None]
+    code: NotRequired[int]
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail | Literal["Unauthorized"]
 
 
 _ANTHROPIC_TYPES = {

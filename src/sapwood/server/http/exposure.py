@@ -2,7 +2,7 @@
 
 import ipaddress
 
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ServerSettings
 
 
 def is_loopback(host: str) -> bool:
@@ -12,7 +12,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def is_management_private(settings: Settings) -> bool:
+def is_management_private(settings: ServerSettings) -> bool:
     """Whether only this machine, or the holder of a key that clients lack, can manage it."""
     return bool(settings.admin_api_key) or (
         is_loopback(settings.host) and not settings.allow_remote_management

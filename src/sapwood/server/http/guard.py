@@ -3,20 +3,18 @@
 from collections.abc import Iterable
 from http import HTTPStatus
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sapwood.engine.core import Core
 from sapwood.engine.replicas.supervisor import QueueFullError
 from sapwood.protocol.tenants import ANONYMOUS, Caller
 from sapwood.server.http.access import Access
-from sapwood.server.http.description import Description, description_of
+from sapwood.server.http.call import ServerState
 from sapwood.server.http.errors import Problem, is_anthropic
 from sapwood.server.http.responses import json_response, problem_response
+from sapwood.server.http.routing import CALLER, SERVER, Traits, TypedRoute
 
-_CALLER = "sapwood.caller"
-_UNKNOWN = Description("")  # so a key is needed, unless a route says otherwise
+_UNKNOWN = Traits()  # so a key is needed, unless a route says otherwise
 _FOREIGN_PAGE = (
     "another site's page may not use this route. If this is your own page, or your own name for "
     "this server, give its origin to --allowed-origins, or address the server by its IP"
@@ -31,14 +29,14 @@ _OTHER_MACHINE = (
 class Guard:
     """Goes by the path that the router will see, and by the router's own patterns."""
 
-    def __init__(self, app: ASGIApp, core: Core, routes: Iterable[APIRoute]) -> None:
+    def __init__(self, app: ASGIApp, server: ServerState, routes: Iterable[TypedRoute]) -> None:
         self._app = app
-        self._supervisor = core.supervisor
-        self._settings = core.settings
-        self._access = Access(core.settings)
-        self._routes = [(route, description_of(route.endpoint) or _UNKNOWN) for route in routes]
+        self._server = server
+        self._access = Access(server.settings)
+        self._routes = list(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER] = self._server
         await (self._refusal(scope) or self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Response | None:
@@ -55,7 +53,7 @@ class Guard:
                 return _forbidden(_FOREIGN_PAGE, path)
             caller = caller._replace(manages=False)
         if route.management and not (caller.manages or (has_key and route.self_service)):
-            if self._settings.admin_api_key:
+            if self._server.settings.admin_api_key:
                 return _unauthorized(path)
             return _forbidden(_ONLY_A_TENANT if has_key else _OTHER_MACHINE, path)
         is_exempt = has_key or route.inert  # no other site's page has a key
@@ -63,22 +61,17 @@ class Guard:
             return _forbidden(_FOREIGN_PAGE, path)
         if route.events and method != "GET":  # it generates: spare it reading the body
             try:
-                self._supervisor.check_room()
+                self._server.model().supervisor.check_room()
             except QueueFullError as error:
                 return problem_response(Problem.of(error), path)
-        scope[_CALLER] = caller
+        scope[CALLER] = caller
         return None
 
-    def _describe(self, path: str, method: str) -> Description:
-        for route, description in self._routes:
-            if route.path_regex.match(path) and method in (route.methods or ()):
-                return description
+    def _describe(self, path: str, method: str) -> Traits:
+        for route in self._routes:
+            if route.path_regex.match(path) and method in route.methods:
+                return route.traits
         return _UNKNOWN
-
-
-def caller_of(request: Request) -> Caller:
-    caller: Caller = request.scope[_CALLER]
-    return caller
 
 
 def _unauthorized(path: str) -> Response:

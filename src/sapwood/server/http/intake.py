@@ -2,57 +2,66 @@
 
 import asyncio
 import os
-import re
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable
 from http import HTTPStatus
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Literal, TypeVar
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 T = TypeVar("T")
+# What makes a call slow: a large body, downloads and decoders, a compiler, or waiting on workers.
+Slow = Literal["large", "media", "grammar", "workers"]
 
 LARGE_BYTES = 256 << 10
 MAX_FULL_BODIES = 16  # as much memory as that many bodies of the largest size
-_OVERLAP_BYTES = 64
-_NUM_THREADS = 64  # some only wait; each starts when first needed
-_LANE_THREADS = {"large": max(2, (os.cpu_count() or 1) // 2), "media": 16, "grammar": 32}
-# Guesses, in every API's spelling, at requests that wait for a download, a decoder or a compiler.
-_IS_SET = rb'"\s*:\s*(?:"[^"]|\{|\[[^\]])'
-_MEDIA = re.compile(rb'"(?:image|video)(?:"|_(?:data|url)%b)' % _IS_SET)
-_GRAMMAR = re.compile(
-    rb'"(?:regex|(?:json_)?schema|ebnf|structural_tag|structures|tools)' + _IS_SET
-)
+MAX_SILENCE_S = 75
+
+_AT_ONCE = {"large": max(2, (os.cpu_count() or 1) // 2), "media": 16, "grammar": 32, "workers": 40}
+NUM_THREADS = 64 + sum(_AT_ONCE.values())  # so that some are always left; each starts when needed
 
 
-def lane_of(body: bytes | bytearray) -> str | None:
-    starts = range(0, len(body), LARGE_BYTES)  # a search holds the GIL
-    if any(_MEDIA.search(body, start, start + LARGE_BYTES + _OVERLAP_BYTES) for start in starts):
-        return "media"
-    if len(body) > LARGE_BYTES:
-        return "large"
-    return "grammar" if _GRAMMAR.search(body) else None
-
-
-class Intake(ThreadPoolExecutor):
-    """The event loop's executor, behind `asyncio.to_thread`. Slow kinds of request get lanes.
-
-    A request is known by its task, which the HTTP server makes for it alone.
-    """
+class Intake:
+    """A request is known by its task, which the HTTP server makes for it alone."""
 
     def __init__(self, max_body_mb: int) -> None:
-        super().__init__(_NUM_THREADS, "sapwood")
-        self._lanes = {
-            name: ThreadPoolExecutor(count, f"sapwood-{name}")
-            for name, count in _LANE_THREADS.items()
-        }
-        self._lane_names: WeakKeyDictionary[asyncio.Task[Any], str] = WeakKeyDictionary()
+        self._turns = {name: asyncio.Semaphore(count) for name, count in _AT_ONCE.items()}
         self._max_body_bytes = max_body_mb << 20
         self._large: dict[asyncio.Task[Any] | None, int] = {}  # their bytes so far
 
-    def check_size(self, num_bytes: int) -> None:
-        """Whether the current request's body may grow to that size."""
+    async def run(self, work: Callable[..., T], *arguments: Any, slow: Slow | None = None) -> T:
+        """In a thread. Slow work takes turns with the rest of its kind."""
+        if slow is None and asyncio.current_task() not in self._large:
+            return await asyncio.to_thread(work, *arguments)
+        async with self._turns[slow or "large"]:
+            return await asyncio.to_thread(work, *arguments)
+
+    async def chunks(self, request: Request) -> AsyncGenerator[bytes, None]:
+        """The body as it arrives, up to --max-body-mb."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        stream, num_bytes = request.stream(), 0
+        while True:
+            try:
+                async with asyncio.timeout(MAX_SILENCE_S):
+                    chunk = await anext(stream, None)
+            except TimeoutError:
+                message = f"body: nothing more arrived for {MAX_SILENCE_S} s"
+                raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, message) from None
+            if chunk is None:
+                return
+            num_bytes += len(chunk)
+            self.hold(num_bytes)
+            yield chunk
+
+    def hold(self, num_bytes: int) -> None:
+        """Counts what has arrived of the current request's body, until that request ends."""
+        self._check_size(num_bytes)
+        if num_bytes > LARGE_BYTES and (task := asyncio.current_task()):
+            if task not in self._large:
+                task.add_done_callback(self._large.pop)
+            self._large[task] = num_bytes
+
+    def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._max_body_bytes:
             message = f"body: larger than the limit of {self._max_body_bytes} bytes (--max-body-mb)"
             raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
@@ -61,28 +70,3 @@ class Intake(ThreadPoolExecutor):
             if others_bytes + num_bytes > MAX_FULL_BODIES * self._max_body_bytes:
                 message = "body: too many large requests are under way: try again shortly"
                 raise HTTPException(HTTPStatus.TOO_MANY_REQUESTS, message)
-
-    def hold(self, num_bytes: int) -> None:
-        """Counts what has arrived of the current request's body, until that request ends."""
-        self.check_size(num_bytes)
-        if num_bytes > LARGE_BYTES and (task := asyncio.current_task()):
-            if task not in self._large:
-                task.add_done_callback(self._large.pop)
-                self.assign("large")
-            self._large[task] = num_bytes
-
-    def assign(self, lane: str | None) -> None:
-        """Chooses the threads of the current request."""
-        if lane and (task := asyncio.current_task()):
-            self._lane_names[task] = lane
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        task = asyncio.current_task()
-        if task and (name := self._lane_names.get(task)):
-            return self._lanes[name].submit(fn, *args, **kwargs)
-        return super().submit(fn, *args, **kwargs)
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for lane in self._lanes.values():
-            lane.shutdown(wait, cancel_futures=True)
-        super().shutdown(wait, cancel_futures=cancel_futures)

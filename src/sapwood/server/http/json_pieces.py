@@ -1,5 +1,7 @@
 """Decodes JSON a piece at a time, within limits. The decoder holds the GIL while it runs.
 
+One call on 64 MiB of token ids would stop every stream for 1.8 s. In pieces they wait 10 ms.
+
 The text is cut before commas. Each piece is made whole by opening what was open at its start, and
 closing what is open at its end. Marks at those edges show where it joins its neighbours:
 

@@ -3,18 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 from html import escape
 from typing import Any
 
-from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
-from fastapi.routing import APIRoute
+from starlette.responses import HTMLResponse, Response
 
-from sapwood.protocol.settings import Settings
-from sapwood.server.http.description import described
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import alternatives, in_words
+from sapwood.server.http.call import HttpCall
 from sapwood.server.http.openapi import document
-from sapwood.server.http.responses import json_response
+from sapwood.server.http.routing import Routes, TypedRoute
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Sapwood's API</title>
@@ -23,29 +21,25 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Sapwood's
 padding: 1em } body > details { border-top: 1px solid #8884; padding: .5em 0 } i { opacity: .7 }
 summary { cursor: pointer } h4 { margin: .8em 0 .2em } ul { margin: 0 } pre { overflow: auto }
 </style>"""
-_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "maxLength", "maxItems", "default")
 
 
-def routes(settings: Settings, all_routes: Sequence[APIRoute]) -> APIRouter:
-    """`all_routes` is read at the first request, so it may come to hold these too."""
-    router = APIRouter()
+def routes(all_routes: Sequence[TypedRoute]) -> Routes:
+    """`all_routes` is read at each request, so it may come to hold these too."""
+    routes = Routes(inert=True)
 
-    @cache
-    def whole() -> Any:
-        keys = {"needs_key": settings.api_key, "needs_admin_key": settings.admin_api_key}
-        return document(all_routes, **{name: bool(key) for name, key in keys.items()})
+    @routes.add("GET", "/openapi.json")
+    async def openapi(call: HttpCall) -> Json:
+        """This API, in OpenAPI 3.1."""
+        keys, admin_key = call.server.settings.api_key, call.server.settings.admin_api_key
+        return document(all_routes, needs_key=bool(keys), needs_admin_key=bool(admin_key))
 
-    @router.get("/openapi.json")
-    @described("This API, in OpenAPI 3.1.", reply=dict, inert=True)
-    async def openapi() -> Response:
-        return json_response(whole())
+    @routes.add("GET", "/docs", reply=str, reply_type="text/html")
+    async def docs(call: HttpCall) -> Response:
+        """This API, as a page."""
+        page = await call.run(_page, await openapi(call))
+        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
 
-    @router.get("/docs")
-    @described("This API, as a page.", reply=str, reply_type="text/html", inert=True)
-    async def docs() -> Response:
-        return HTMLResponse(_page(whole()), headers={"Content-Security-Policy": _POLICY})
-
-    return router
+    return routes
 
 
 def _page(api: Any) -> str:
@@ -86,24 +80,21 @@ def _replies(operation: Any) -> list[tuple[str, Any]]:
     return [("Reply", operation["responses"]["200"]), ("Error", operation["responses"]["default"])]
 
 
-def _schema(schema: Any) -> str:
-    kind, members = _kind(schema)
-    bounds = "".join(f", {name} {json.dumps(schema[name])}" for name in _BOUNDS if name in schema)
-    return f"<i>{escape(kind + bounds)}</i> {escape(schema.get('description', ''))}{members}"
+def _schema(schema: Json) -> str:
+    """In words, with a list of the fields of each object in it."""
+    options = alternatives(schema)
+    notes = dict.fromkeys(each.get("description", "") for each in (schema, *options))
+    default = schema.get("default")
+    kind = in_words(schema) + f", by default {json.dumps(default)}" * (default is not None)
+    lists = dict.fromkeys(filter(None, map(_members, options)))
+    return f"<i>{escape(kind)}</i> {escape(' '.join(notes))}{'or'.join(lists)}"
 
 
-def _kind(schema: Any) -> tuple[str, str]:
-    """Its type in words, and a list of the fields of any objects in it."""
-    if "anyOf" in schema:
-        kinds, members = zip(*map(_kind, schema["anyOf"]), strict=True)
-        return " | ".join(dict.fromkeys(kinds)), "or".join(dict.fromkeys(filter(None, members)))
-    if "enum" in schema:
-        return " | ".join(map(json.dumps, schema["enum"])), ""
+def _members(schema: Json) -> str:
     if "items" in schema:
-        kind, fields = _kind(schema["items"])
-        return f"[{kind}]", fields
+        return "or".join(filter(None, map(_members, alternatives(schema["items"]))))
     items = ""
     for name, each in schema.get("properties", {}).items():
         label = f"<b>{escape(name)}</b>" if name in schema.get("required", ()) else escape(name)
         items += f"<li><code>{label}</code> {_schema(each)}</li>"
-    return schema.get("type", "any"), items and f"<ul>{items}</ul>"
+    return items and f"<ul>{items}</ul>"

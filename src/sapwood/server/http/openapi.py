@@ -1,13 +1,14 @@
-"""Turns the routes' descriptions into an OpenAPI document."""
+"""Turns the routes' declarations into an OpenAPI document."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from fastapi.routing import APIRoute
-
-from sapwood.server.http.description import JSON, Description, Shape, description_of, json_schema
-from sapwood.server.http.errors import error_shape
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import json_schema
+from sapwood.server.http.errors import ErrorReply
+from sapwood.server.http.responses import JSON
+from sapwood.server.http.routing import TypedRoute
 from sapwood.version import __version__
 
 _ABOUT = (
@@ -20,14 +21,13 @@ _KEYS = {
 }
 
 
-def document(routes: Iterable[APIRoute], *, needs_key: bool, needs_admin_key: bool) -> Any:
+def document(routes: Iterable[TypedRoute], *, needs_key: bool, needs_admin_key: bool) -> Json:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        description = description_of(route.endpoint) or Description("")
-        is_locked = (needs_admin_key and description.management) or needs_key
-        for method in sorted(route.methods or ()):
-            operation = _operation(route.path_format, method, description)
-            if is_locked and not description.keyless:
+        is_locked = (needs_admin_key and route.traits.management) or needs_key
+        for method in sorted(route.methods):
+            operation = _operation(route, method)
+            if is_locked and not route.traits.keyless:
                 operation["security"] = [{name: []} for name in _KEYS]
             paths.setdefault(route.path_format, {})[method.lower()] = operation
     return {
@@ -38,41 +38,39 @@ def document(routes: Iterable[APIRoute], *, needs_key: bool, needs_admin_key: bo
     }
 
 
-def _operation(path: str, method: str, description: Description) -> dict[str, Any]:
-    content = _content(description.reply_type, description.reply)
-    if description.events is not None:
+def _operation(route: TypedRoute, method: str) -> Json:
+    path, traits = route.path_format, route.traits
+    content = _content(traits.reply_type, route.reply)
+    if traits.events is not None:
         # OpenAPI 3.1 has no word for a stream's items, so this one is an extension.
-        events = {"schema": {"type": "string"}, "x-event-data": json_schema(description.events)}
+        events = {"schema": {"type": "string"}, "x-event-data": json_schema(traits.events)}
         content["text/event-stream"] = events
-    operation: dict[str, Any] = {
+    in_query = json_schema(route.query)["properties"] if route.query else {}
+    operation: Json = {
         "operationId": re.sub(r"\W+", "_", method.lower() + path).strip("_"),
-        "summary": description.summary,
-        "tags": ["management"] if description.management else [],
+        "summary": route.summary,
+        "tags": ["management"] if traits.management else [],
         "parameters": [
-            *(_parameter(f"{name}!", "path", str) for name in re.findall(r"{(\w+)}", path)),
-            *(_parameter(name, "query", shape) for name, shape in description.query.items()),
+            *(_parameter(name, "path", json_schema(str)) for name in route.param_convertors),
+            *(_parameter(name, "query", schema) for name, schema in in_query.items()),
         ],
         "responses": {
             "200": {"description": "Done.", **({"content": content} if content else {})},
-            "default": {"description": "An error.", "content": _content(JSON, error_shape(path))},
+            "default": {"description": "An error.", "content": _content(JSON, ErrorReply)},
         },
     }
-    if description.body is not None and method != "GET":
-        body = _content(description.body_type, description.body)
-        if description.example is not None:
-            body[description.body_type]["example"] = description.example
-        operation["requestBody"] = {"required": not description.may_be_empty, "content": body}
+    if (body := _content(*traits.upload or (JSON, route.body))) and method != "GET":
+        if traits.example is not None:
+            body[JSON]["example"] = traits.example
+        is_optional = traits.may_be_empty and route.body and not body[JSON]["schema"]["required"]
+        operation["requestBody"] = {"required": not is_optional, "content": body}
     return operation
 
 
-def _content(media_type: str, shape: Shape) -> dict[str, Any]:
-    return {} if shape is None else {media_type: {"schema": json_schema(shape)}}
+def _content(media_type: str, kind: Any) -> Json:
+    schema = {"type": "string", "format": "binary"} if kind is bytes else json_schema(kind)
+    return {} if kind is None else {media_type: {"schema": schema}}
 
 
-def _parameter(name: str, place: str, shape: Shape) -> dict[str, Any]:
-    return {
-        "name": name.removesuffix("!"),
-        "in": place,
-        "required": name.endswith("!"),
-        "schema": json_schema(shape),
-    }
+def _parameter(name: str, place: str, schema: Json) -> Json:
+    return {"name": name, "in": place, "required": place == "path", "schema": schema}

@@ -1,32 +1,35 @@
 """/generate and its kin. The engine checks a request and shapes its reply, as it does offline."""
 
-import asyncio
 import os
-from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Self, TypedDict
 
-from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
+from starlette.responses import Response
 
-from sapwood.engine.api.replies import NativeReplies
+from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
+from sapwood.engine.api.pooling import EncodeReply, encoded, pooling_job
+from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.checks import NATIVE_FIELDS
-from sapwood.engine.inputs.job import NATIVE, Job
+from sapwood.engine.inputs.generate_input import inputs_of
 from sapwood.engine.outputs.delta import Delta
 from sapwood.grammar.constraint import KINDS
-from sapwood.protocol.errors import RequestError
-from sapwood.server.common.sampling import DECISIVE, SAMPLING_FIELDS, sampling_of
-from sapwood.server.common.spellings import constraint_of, without_constraints
-from sapwood.server.common.unknown import check_unknown
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described, noted
-from sapwood.server.http.guard import caller_of
-from sapwood.server.http.responses import encode, respond
-from sapwood.server.native.shapes import CHOICE, GENERATE_BODY
+from sapwood.protocol.errors import RequestError, renamed
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import HIDDEN, convert, doc
+from sapwood.server.common.running import Unstreamed, respond
+from sapwood.server.common.spellings import SAMPLING_FIELDS, constraint_of, sampling_of
+from sapwood.server.common.unknown import DECISIVE, check_unknown
+from sapwood.server.http.body import Respelled
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.intake import Slow
+from sapwood.server.http.responses import encode
+from sapwood.server.http.routing import Routes
 
-_INSTANCE = {"text": str, "input_ids": [int], "input_embeds": [[float]], "image_data": object}
+_IN_INSTANCES = frozenset({"text", "input_ids", "input_embeds", "image_data"})
 _SAMPLING = SAMPLING_FIELDS | dict.fromkeys(
     ("max_tokens", "max_completion_tokens"), "max_new_tokens"
 )
+_KNOWN = frozenset({*GenerateBody.__struct_fields__, *_SAMPLING})
 _DECISIVE = {
     **DECISIVE,
     **{name: name for name in (*_SAMPLING, "lora_path", "cache_salt", "image_data")},
@@ -34,68 +37,123 @@ _DECISIVE = {
     **dict.fromkeys(("messages", "tools", "tool_choice"), "to /v1/chat/completions"),
     "echo": "to /v1/completions",
 }
+_EIGHT_TOKENS = {"sampling_params": {"max_new_tokens": 8}}
+
+routes = Routes()
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class NativeBody(GenerateBody, Respelled, kw_only=True):
+    """Give text, input_ids or input_embeds: one prompt, or a list of them for a batch.
 
-    async def prepare(request: Request, body: Body) -> Job:
-        return await asyncio.to_thread(_prepare, core, body, caller_of(request).tenant)
+    A sampling parameter beside `sampling_params` holds for every prompt.
+    """
 
-    @router.api_route("/generate", methods=["POST", "PUT"])
-    @described(
-        "Generates, in SGLang's format. A batch, or n above 1, gets a list.",
-        body=GENERATE_BODY,
-        example={"text": "Oaks grow", "sampling_params": {"max_new_tokens": 8}},
-        reply=(CHOICE, [CHOICE]),
-        events=CHOICE,
+    client_names: Annotated[Any, HIDDEN] = None
+
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        idle = {name for name in ("echo", "logprobs") if given.get(name) is False}
+        check_unknown(given, _KNOWN | idle, _DECISIVE)
+        stray, names = sampling_of(given, _SAMPLING), {}
+        if constraint := constraint_of(given):
+            stray, names = stray | constraint.params, constraint.names
+        if isinstance(params := given.get("sampling_params"), list) and stray:
+            params = [_joined(each, stray) for each in params]
+        elif stray:
+            params = _joined(params, stray)
+        with renamed(names), bare_names():
+            body: Self = convert(given | {"sampling_params": params, "client_names": names}, cls)
+        return body
+
+    @property
+    def slow(self) -> Slow | None:
+        given = self.sampling_params
+        all_params = filter(None, given if isinstance(given, list) else [given])
+        has_grammar = any(each.constraint_kinds for each in all_params)
+        return _slow_media(self) or ("grammar" if has_grammar else None)
+
+
+class VertexBody(Struct):
+    instances: Annotated[
+        list[Json], Meta(min_length=1), doc("Each has text, input_ids or input_embeds; image_data.")
+    ]
+    parameters: Annotated[Json, doc("Other fields of /generate.")] = {}
+
+
+class Predictions(TypedDict):
+    predictions: list[GenerateReply]
+
+
+class GenerateReplies(NativeReplies):
+    def __init__(self, core: Core, body: NativeBody, tenant: str) -> None:
+        """Checks and tokenizes the body. Blocks."""
+        with renamed(body.client_names):
+            super().__init__(core, core.prepare(inputs_of(body), body.options(tenant=tenant)))
+
+    def events(self, delta: Delta) -> tuple[bytes]:
+        return (encode(self.reply(delta)),)
+
+
+@routes.add(
+    "POST PUT",
+    "/generate",
+    example={"text": "Oaks grow", **_EIGHT_TOKENS},
+    reply=GenerateReply | list[GenerateReply],
+    events=GenerateReply,
+)
+async def generate(call: HttpCall, body: NativeBody) -> Response:
+    """Generates, in SGLang's format. A batch, or n above 1, gets a list."""
+    return await respond(
+        call, call.model(), GenerateReplies, body, await call.read(lambda: body.slow)
     )
-    async def generate(request: Request) -> Response:
-        job = await prepare(request, await read_body(request))
-        return await respond(request, core, _GenerateReplies(core, job))
-
-    @router.post("/" + os.environ.get("AIP_PREDICT_ROUTE", "vertex_generate").removeprefix("/"))
-    @described(
-        "Generates, in Vertex AI's format.",
-        body={"instances!": [_INSTANCE], "parameters": noted(dict, "Other fields of /generate.")},
-        example={
-            "instances": [{"text": "Oaks grow"}],
-            "parameters": {"sampling_params": {"max_new_tokens": 8}},
-        },
-        reply={"predictions!": [CHOICE]},
-    )
-    async def vertex_generate(request: Request) -> Response:
-        job = await prepare(request, _from_vertex(await read_body(request)))
-        return await respond(request, core, _Predictions(core, job))
-
-    @router.post("/concate_and_append_request")
-    @described("Does nothing. SGLang's client calls it after a join, which the cache makes cheap.")
-    async def concate_and_append_request() -> Response:
-        return Response()
-
-    return router
 
 
-def _prepare(core: Core, body: Body, tenant: str) -> Job:
-    """Sampling parameters beside `sampling_params` hold for every item of a batch."""
-    idle = {name for name in ("echo", "logprobs") if body.get(name) is False}
-    check_unknown(without_constraints(body), {*NATIVE_FIELDS, *_SAMPLING, *idle}, _DECISIVE)
-    stray, names = sampling_of(body, _SAMPLING), {}
-    if constraint := constraint_of(body):
-        stray |= constraint.params
-        names = {constraint.parameter: constraint.origin}
-    if stray:
-        given = body.get("sampling_params")
-        if isinstance(given, list):
-            body = body | {"sampling_params": [_joined(each, stray) for each in given]}
-        else:
-            body = body | {"sampling_params": _joined(given, stray)}
-    return core.prepare(body, replace(NATIVE, names=names), tenant)
+@routes.add(
+    "POST",
+    "/" + os.environ.get("AIP_PREDICT_ROUTE", "vertex_generate").removeprefix("/"),
+    example={"instances": [{"text": "Oaks grow"}], "parameters": _EIGHT_TOKENS},
+    reply=Predictions,
+)
+async def vertex_generate(call: HttpCall, body: VertexBody) -> Response:
+    """Generates, in Vertex AI's format."""
+    batch = await call.read(_from_vertex, body)
+    return await respond(call, call.model(), _prepare_predictions, batch, batch.slow)
 
 
-def _joined(params: object, stray: Body) -> object:
+@routes.add(
+    "POST PUT",
+    "/encode",
+    "/classify",
+    example={"text": "Oaks grow"},
+    reply=EncodeReply | list[EncodeReply],
+)
+async def encode_prompts(call: HttpCall, body: EncodeBody) -> Response:
+    """Each prompt's embedding, or a classifier's raw scores."""
+    return await respond(call, call.model(), _prepare_encoding, body, _slow_media(body))
+
+
+@routes.add("POST", "/concate_and_append_request")
+async def concate_and_append_request(call: HttpCall) -> None:
+    """Does nothing. SGLang's client calls it after a join, which the cache makes cheap."""
+
+
+def _prepare_predictions(core: Core, body: NativeBody, tenant: str) -> Unstreamed:
+    replies = GenerateReplies(core, body, tenant)
+    return Unstreamed(replies.job, lambda x: Predictions(predictions=[*map(replies.reply, x)]))
+
+
+def _prepare_encoding(core: Core, body: EncodeBody, tenant: str) -> Unstreamed:
+    job = pooling_job(core, inputs_of(body), body.options(tenant=tenant, pools=True))
+    return Unstreamed(job, lambda results: encoded(job, results))
+
+
+def _slow_media(body: EncodeBody) -> Slow | None:
+    return "media" if body.image_data or body.video_data else None
+
+
+def _joined(params: object, stray: Json) -> object:
     if not isinstance(params := {} if params is None else params, dict):
-        return params  # the engine refuses it
+        return params  # its declaration refuses it
     for name in stray.keys() & params.keys():
         if params[name] not in (None, stray[name]) and (params[name] or name not in KINDS):
             problem = "disagrees with a field beside sampling_params: give it in one place"
@@ -103,35 +161,13 @@ def _joined(params: object, stray: Body) -> object:
     return params | stray
 
 
-def _from_vertex(body: Body) -> Body:
-    instances, parameters = body.get("instances"), body.get("parameters")
-    if not isinstance(instances, list) or {type(each) for each in instances} != {dict}:
-        raise RequestError("instances", "must be a list of one or more objects")
-    if not isinstance(parameters, dict | None):
-        raise RequestError("parameters", "must be an object")
-    if parameters and parameters.get("stream"):
+def _from_vertex(body: VertexBody) -> NativeBody:
+    if body.parameters.get("stream"):
         raise RequestError("stream", "this route cannot stream: use /generate")
-    names = set().union(*instances)
-    merged = {
-        name: value for each in instances for name, value in each.items() if value is not None
-    }
-    check_unknown(merged, _INSTANCE.keys(), {name: f"parameters.{name}" for name in _DECISIVE})
-    columns = {name: [each.get(name) for each in instances] for name in names & _INSTANCE.keys()}
-    given = {name: column for name, column in columns.items() if column.count(None) < len(column)}
-    if not given.keys() - {"image_data"}:
+    merged = {name: x for each in body.instances for name, x in each.items() if x is not None}
+    advice = {name: f"parameters.{name}" for name in _DECISIVE}
+    check_unknown(merged, _IN_INSTANCES, advice, is_respelled=False)
+    columns = {n: [each.get(n) for each in body.instances] for n in merged.keys() & _IN_INSTANCES}
+    if not columns.keys() - {"image_data"}:
         raise RequestError("instances", "each needs text, input_ids or input_embeds")
-    return (parameters or {}) | given
-
-
-class _GenerateReplies(NativeReplies):
-    def __init__(self, core: Core, job: Job) -> None:
-        super().__init__(core, job)
-        self.job = job
-
-    def events(self, delta: Delta) -> tuple[bytes]:
-        return (encode(self.reply(delta)),)
-
-
-class _Predictions(_GenerateReplies):
-    def whole(self, results: Any) -> dict[str, Any]:
-        return {"predictions": [self.reply(delta) for delta in results]}
+    return NativeBody.read(body.parameters | columns)

@@ -1,33 +1,33 @@
 """The routes that open and close continuations."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated, Any
 
-from sapwood.engine.core import Core
-from sapwood.server.http.body import read_body
-from sapwood.server.http.description import described, noted
-from sapwood.server.http.guard import caller_of
-from sapwood.server.http.responses import json_response
+from msgspec import Struct
+
+from sapwood.engine.inputs.sessions import SessionId
+from sapwood.protocol.schema import doc
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
+
+routes = Routes()
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class OpenSession(Struct):
+    session_id: SessionId | None = None
+    capacity_of_str_len: Annotated[Any, doc("Has no effect.")] = None
 
-    @router.api_route("/open_session", methods=["GET", "POST"])
-    @described(
-        "Opens a session for `session_params`, and gives its id.",
-        body={"session_id": str, "capacity_of_str_len": noted(int, "Has no effect.")},
-        may_be_empty=True,
-        example={},
-        reply=str,
-    )
-    async def open_session(request: Request) -> Response:
-        body = await read_body(request, may_be_empty=True)
-        return json_response(core.sessions[caller_of(request).tenant].open(body.get("session_id")))
 
-    @router.api_route("/close_session", methods=["GET", "POST"])
-    @described("Forgets a session.", body={"session_id!": str}, example={"session_id": "oak"})
-    async def close_session(request: Request) -> Response:
-        core.sessions[caller_of(request).tenant].close((await read_body(request)).get("session_id"))
-        return Response()
+class CloseSession(Struct):
+    session_id: SessionId
 
-    return router
+
+@routes.add("GET POST", "/open_session", may_be_empty=True, example={})
+async def open_session(call: HttpCall, body: OpenSession) -> str:
+    """Opens a session for `session_params`, and gives its id."""
+    return call.model().sessions[call.tenant].open(body.session_id)
+
+
+@routes.add("GET POST", "/close_session", example={"session_id": "oak"})
+async def close_session(call: HttpCall, body: CloseSession) -> None:
+    """Forgets a session."""
+    call.model().sessions[call.tenant].close(body.session_id)

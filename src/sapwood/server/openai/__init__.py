@@ -1,1 +1,1 @@
-"""The OpenAI-style routes. Each request is translated to a native one."""
+"""OpenAI's API, and the routes that other engines have added beside it."""

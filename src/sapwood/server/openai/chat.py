@@ -1,189 +1,185 @@
 """/v1/chat/completions."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
-from typing import Literal
+import secrets
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal, Self
 
-from fastapi import APIRouter, Request, Response
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+from starlette.responses import Response
 
-from sapwood.engine.api.chat import ChatPrompt, chat_prompt, template_of
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.job import Dialect
-from sapwood.grammar.constraint import KINDS
+from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described
-from sapwood.server.http.guard import caller_of
-from sapwood.server.http.responses import respond
-from sapwood.server.openai import shapes
-from sapwood.server.openai.chat_replies import ChatReplies
-from sapwood.server.openai.constraints import Demands, demands_of
-from sapwood.server.openai.fields import CHAT_FIELDS, client_names, native_request, tokenizer_of
-from sapwood.text.chat import JinjaTemplate
-from sapwood.text.reasoning import REASONING_FORMATS, Phase
-from sapwood.text.tools.formats import JSON_ARRAY
-from sapwood.text.turn import TurnFormat
+from sapwood.protocol.json import Json
+from sapwood.protocol.schema import Count, doc, shaped
+from sapwood.server.common.conversation import Conversation, TurnBody, prepare_answer
+from sapwood.server.common.demands import ToolUse
+from sapwood.server.common.running import respond
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
+from sapwood.server.openai.replies import BaseChoice, CompletionReply, OpenAIReplies
+from sapwood.text.messages import ChatMessages, checked_turns
+from sapwood.text.parts import Arguments, CallStart, Content, Message, Part, Reasoning
+from sapwood.text.tools.declared import ChatTools, Tools
 
-_NAMES = {
-    **dict.fromkeys(("input_ids", "image_data", "video_data", "modalities"), "messages"),
-    "top_logprobs_num": "top_logprobs",
-}
-_MODEL_DEFAULTS = (
-    *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
-_THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
+routes = Routes()
+
+_Logprobs = Annotated[
+    dict[str, list[Json]] | None,
+    doc("In `content`, each token, logprob, bytes, top_logprobs and, under a constraint, forced."),
+]
+_Calls = Annotated[list[Json], doc("Each id, type and function, which has name and arguments.")]
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class _Named(Struct):
+    name: str
 
-    @router.post("/v1/chat/completions")
-    @described("Writes the assistant's next message.", **shapes.CHAT)
-    async def chat(request: Request) -> Response:
-        replies = await asyncio.to_thread(
-            prepare_chat, core, await read_body(request), caller_of(request).tenant
+
+class _NamedChoice(Struct):
+    function: _Named
+    type: Literal["function"] = "function"
+
+
+class ChatBody(TurnBody, kw_only=True):
+    messages: Annotated[Any, shaped(ChatMessages)]
+    tools: Annotated[Any, shaped(ChatTools)] = None
+    tool_choice: Annotated[Any, shaped(Literal["auto", "none", "required"], _NamedChoice)] = None
+    max_completion_tokens: Annotated[Count, doc("Outranks max_tokens.")] | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        """Clients that serve old and new servers alike send both names of the limit."""
+        has_newer = given.get("max_completion_tokens") is not None
+        return super().read(given | {"max_tokens": None} if has_newer else given)
+
+    def conversation(self) -> Conversation:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        limit = self.max_completion_tokens
+        return Conversation(
+            options=self if limit is None else replace(self, max_new_tokens=limit),
+            turns=checked_turns(self.messages),
+            tool_use=self._tool_use(),
+            constraint=self.asked_constraint,
+            effort=self.reasoning_effort,
+            default_rid=f"chatcmpl-{secrets.token_hex(16)}",
+            continues=bool(self.continue_final_message),
+            num_top_logprobs=self.top_logprobs if self.logprobs else None,
+            names={} if limit is None else {"max_new_tokens": "max_completion_tokens"},
         )
-        return await respond(request, core, replies)
 
-    return router
-
-
-def prepare_chat(
-    core: Core,
-    body: Body,
-    tenant: str,
-    names: Mapping[str, str] | None = None,
-    thought_ids: Sequence[int] = (),
-) -> ChatReplies:
-    """Checks and tokenizes a body. Blocks. `names` renames its fields in errors, for other APIs.
-
-    `thought_ids` is the turn's whole reasoning, if only its answer is left to write.
-    """
-    try:
-        return _prepare(core, body, tenant, thought_ids)
-    except RequestError as error:
-        root = error.field.partition("[")[0].partition(".")[0]
-        raise RequestError((names or {}).get(root, error.field), error.problem) from None
+    def _tool_use(self) -> ToolUse:
+        tools, is_parallel = Tools.of(self.tools), self.parallel_tool_calls is not False
+        match self.tool_choice:
+            case None | "auto" | "none" | "required" as mode:
+                return ToolUse(tools, mode or "auto", is_parallel)
+            case {"function": {"name": str(name)}}:
+                return ToolUse(tools, "required", named=name)
+        problem = 'must be auto, none, required or {"type": "function", "function": {"name": ...}}'
+        raise RequestError("tool_choice", problem)
 
 
-def prompt_of(core: Core, body: Body, *, only_counts: bool = False) -> tuple[ChatPrompt, Demands]:
-    template = template_of(core)
-    demands = demands_of(body, template.tool_format)
-    continues = fields.flag("continue_final_message", body.get("continue_final_message"))
-    opens = fields.flag("add_generation_prompt", body.get("add_generation_prompt"), not continues)
-    if opens and continues:
-        raise RequestError("add_generation_prompt", "cannot go with continue_final_message")
-    prompt = chat_prompt(
-        core,
-        body.get("messages"),
-        tools=demands.tools,
-        told_format=demands.told_format,
-        variables=_variables(body, template),
-        documents=body.get("documents"),
-        continue_final_message=continues,
-        add_generation_prompt=opens,
-        parse_special=fields.flag("parse_special", body.get("parse_special")),
-        only_counts=only_counts,
-    )
-    return prompt, demands
+class AssistantMessage(Struct):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None
+    tool_calls: _Calls | None
 
 
-def _prepare(core: Core, body: Body, tenant: str, thought_ids: Sequence[int]) -> ChatReplies:
-    template, tokenizer = template_of(core), tokenizer_of(core)
-    request = native_request(core, body, CHAT_FIELDS, id_prefix="chatcmpl-")
-    request["return_logprob"] = fields.flag("logprobs", body.get("logprobs"))
-    request["top_logprobs_num"] = body.get("top_logprobs")
-    if request["top_logprobs_num"] and not request["return_logprob"]:
-        raise RequestError("top_logprobs", "needs logprobs to be true")
-    prompt, demands = prompt_of(core, body)
-    request |= {"input_ids": [*prompt.token_ids, *thought_ids], **prompt.media}
-
-    params = {"max_new_tokens": None, **_model_defaults(core), **request["sampling_params"]}
-    # Clients that serve old and new servers alike send both names, and then the newer counts.
-    has_newer = body.get("max_completion_tokens") is not None
-    limit_name = "max_completion_tokens" if has_newer else "max_tokens"
-    if body.get(limit_name) is not None:
-        params["max_new_tokens"] = body[limit_name]
-    if template.stop:
-        params["stop"] = _with_stops(params.get("stop"), list(template.stop))
-    if demands.constraint:
-        params |= demands.constraint.params
-
-    reasoning = REASONING_FORMATS.get(template.reasoning_parser or "")
-    phase: Phase = "past"
-    if reasoning and not thought_ids:
-        phase = reasoning.phase_after(prompt.text, prompt.begun_turn)
-    if phase == "inside" and body.get("reasoning_effort") == "none":
-        raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
-    sends = _sends_reasoning(body)
-    # An array of calls is read from the answer's first character, so that has to be found.
-    splits = sends != "as_text" or (demands.calling and demands.calling.layout is JSON_ARRAY)
-    turn_format = TurnFormat(reasoning if splits else None, phase, demands.calling, sends)
-    if turn_format.needs_special_tokens(tokenizer):
-        params["skip_special_tokens"] = False
-
-    has_grammar = any(params.get(kind) for kind in KINDS)
-    cut = tokenizer.cut_at_added_tokens
-    may_reason = phase == "inside" or not _switches_thinking_off(body, template)
-    preamble = reasoning.preamble(phase, cut) if reasoning and has_grammar and may_reason else ""
-    # The constraint is on the answer. Forced calls follow whatever text the turn has so far.
-    is_forced = demands.calling and demands.calling.is_forced
-    begun = "" if thought_ids or is_forced else prompt.begun_turn
-    if reasoning:
-        begun = reasoning.answer_in(begun) if phase == "past" else ""
-    dialect = Dialect(
-        names={**client_names(demands.constraint), **_NAMES, "max_new_tokens": limit_name},
-        raw_logprobs=True,
-        preamble=preamble,
-        begun=begun,
-    )
-    job = core.prepare(request | {"sampling_params": params}, dialect, tenant)
-    return ChatReplies(core, job, body, request["rid"], turn_format)
+class MessageChoice(BaseChoice, kw_only=True):
+    message: AssistantMessage
+    logprobs: _Logprobs = None
 
 
-def _model_defaults(core: Core) -> Body:
-    if core.settings.sampling_defaults == "openai":
-        return {}
-    config = core.info.generation_config
-    defaults = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
-    if defaults.get("top_k") == 0:  # how transformers spells "no limit"
-        del defaults["top_k"]
-    if config.get("stop_strings"):
-        defaults["stop"] = config["stop_strings"]
-    return defaults
+class Change(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: _Calls | UnsetType = UNSET
+    hidden_states: list[float] | UnsetType = UNSET
 
 
-def _with_stops(given: object, stops: list[str]) -> object:
-    given = [given] if given and isinstance(given, str) else given or []
-    return given + stops if isinstance(given, list) else given  # the engine refuses the rest
+class ChangeChoice(BaseChoice, kw_only=True):
+    delta: Change
+    logprobs: _Logprobs = None
+
+    def add_states(self, states: list[float]) -> None:
+        self.delta.hidden_states = states
 
 
-def _sends_reasoning(body: Body) -> Literal["early", "whole", "as_text"]:
-    separates, streams = (
-        fields.flag(name, body.get(name), True)
-        for name in ("separate_reasoning", "stream_reasoning")
-    )
-    if not separates:
-        return "as_text"
-    return "early" if streams else "whole"
+@routes.add(
+    "POST",
+    "/v1/chat/completions",
+    "/invocations",  # SageMaker's name
+    example={"messages": [{"role": "user", "content": "Name a tree."}], "max_tokens": 8},
+    reply=CompletionReply[MessageChoice],
+    events=CompletionReply[ChangeChoice],
+)
+async def chat(call: HttpCall, body: ChatBody) -> Response:
+    """Writes the assistant's next message."""
+    asked = await call.read(body.conversation)
+    return await respond(call, call.model(body.model), ChatReplies, asked, asked.slow)
 
 
-def _switches_thinking_off(body: Body, template: JinjaTemplate) -> bool:
-    variables = _variables(body, template)
-    switches = template.variables & _THINKING_SWITCHES
-    return isinstance(variables, dict) and any(variables.get(name) is False for name in switches)
+class ChatReplies(OpenAIReplies):
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, core: Core, asked: Conversation, tenant: str) -> None:
+        """Checks and tokenizes the conversation. Blocks."""
+        self._answer = prepare_answer(core, asked, tenant)
+        super().__init__(core, self._answer.job, asked.options)
+        self._is_plain &= self._answer.layout.is_plain
+
+    def _ends_in_calls(self, last: Delta) -> bool:
+        return self._answer.ends_in_calls(last)
+
+    def _num_reasoning_tokens(self) -> int:
+        return self._answer.num_reasoning_tokens
+
+    def _contents(self, delta: Delta, is_first: bool) -> list[BaseChoice]:
+        parts = self._answer.parts(delta)
+        logprobs = {"content": self._answer.logprobs(delta)} if self._has_logprobs else None
+        if not self.job.stream:
+            return [MessageChoice(index=delta.index, message=_message(parts), logprobs=logprobs)]
+        changes = list(_changes(parts)) or [Change(content="")] * bool(delta.finish or logprobs)
+        opening = [Change("assistant", "")] * is_first
+        choices = [ChangeChoice(index=delta.index, delta=each) for each in opening + changes]
+        if changes:
+            choices[-1].logprobs = logprobs
+        return [*choices]
 
 
-def _variables(body: Body, template: JinjaTemplate) -> object:
-    """`chat_template_kwargs`, over what `reasoning_effort` means to this template."""
-    given, effort = body.get("chat_template_kwargs"), body.get("reasoning_effort")
-    if effort is None or not isinstance(given, dict | None):
-        return given
-    if effort not in shapes.EFFORTS:
-        raise RequestError("reasoning_effort", f"must be one of {', '.join(shapes.EFFORTS)}")
-    variables: Body = dict.fromkeys(template.variables & _THINKING_SWITCHES, effort != "none")
-    if "reasoning_effort" in template.variables:
-        variables["reasoning_effort"] = effort
-    return variables | (given or {})
+def _message(parts: list[Part]) -> AssistantMessage:
+    said = Message.of(parts)
+    calls = [_call(call.id, call.name, call.arguments) for call in said.calls]
+    content = said.text or (None if calls else "")
+    return AssistantMessage("assistant", content, said.reasoning or None, calls or None)
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _changes(parts: list[Part]) -> Iterator[Change]:
+    """One for each event. Many clients read only one kind of change from an event."""
+
+    def kind(part: Part) -> object:
+        return part.index if isinstance(part, CallStart | Arguments) else type(part)
+
+    for _, group in groupby(parts, kind):
+        run = list(group)
+        text = "".join(p.text for p in run if isinstance(p, Reasoning | Content | Arguments))
+        match run[0]:
+            case Reasoning():
+                yield Change(reasoning_content=text)
+            case Content():
+                yield Change(content=text)
+            case CallStart(index, call_id, name):
+                yield Change(tool_calls=[{"index": index, **_call(call_id, name, text)}])
+            case Arguments(index):
+                yield Change(tool_calls=[{"index": index, "function": {"arguments": text}}])

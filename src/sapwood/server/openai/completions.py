@@ -1,106 +1,119 @@
 """/v1/completions."""
 
-import asyncio
+import secrets
+from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, Request, Response
+from msgspec import UNSET, Struct
+from starlette.responses import Response
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.inputs.generate_input import MediaData
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import renamed
 from sapwood.protocol.json import Json
 from sapwood.protocol.messages import TokenLogprobs
-from sapwood.server.common.spellings import constraint_of
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described
-from sapwood.server.http.guard import caller_of
-from sapwood.server.http.responses import respond
-from sapwood.server.openai import shapes
-from sapwood.server.openai.echo import Echo
-from sapwood.server.openai.fields import (
-    COMPLETION_FIELDS,
-    client_names,
-    native_request,
+from sapwood.protocol.schema import Count, doc, shaped
+from sapwood.server.common.generating import (
+    GeneratingBody,
+    check_outcome,
+    prompt_fields,
+    token_name,
     tokenizer_of,
 )
-from sapwood.server.openai.replies import OpenAIReplies, end_of
-from sapwood.text.parts import End
+from sapwood.server.common.running import respond
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.intake import Slow
+from sapwood.server.http.routing import Routes
+from sapwood.server.openai.echo import Echo
+from sapwood.server.openai.replies import BaseChoice, CompletionReply, OpenAIReplies
 
 _DEFAULT_MAX_TOKENS = 16
-_NAMES = {
-    "text": "prompt",
-    "input_ids": "prompt",
-    "max_new_tokens": "max_tokens",
-    "top_logprobs_num": "logprobs",
-}
+_NAMES = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}
+
+routes = Routes()
+
+TextsOrIds = Annotated[Any, shaped(str, list[str], list[Count], list[list[Count]])]
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class CompletionBody(GeneratingBody, kw_only=True):
+    prompt: TextsOrIds
+    image_data: MediaData = None
+    video_data: MediaData = None
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Annotated[Count, doc("How many of the likeliest tokens to list.")] | None = None
 
-    @router.post("/v1/completions")
-    @described("Continues a prompt, or a list of them.", **shapes.COMPLETIONS)
-    async def complete(request: Request) -> Response:
-        replies = await asyncio.to_thread(
-            prepare_completion, core, await read_body(request), caller_of(request).tenant
-        )
-        return await respond(request, core, replies)
+    @classmethod
+    def read(cls, given: Json) -> Self:
+        return super().read(given | {"logprobs": None} if given.get("logprobs") is False else given)
 
-    return router
+    @property
+    def slow(self) -> Slow | None:
+        if self.image_data or self.video_data:
+            return "media"
+        return "grammar" if self.asked_constraint else None
 
 
-def prepare_completion(core: Core, body: Body, tenant: str) -> "CompletionReplies":
-    """Checks and tokenizes a body. Blocks."""
-    tokenizer = tokenizer_of(core)
-    request = native_request(core, body, COMPLETION_FIELDS, id_prefix="cmpl-")
-    prompt = body.get("prompt")
-    if not isinstance(prompt, str | list) or prompt == []:
-        raise RequestError("prompt", "must be text, token ids, or a list of either")
-    is_list = isinstance(prompt, list) and isinstance(prompt[0], str | list)
-    prompts = prompt if is_list else [prompt]
-    request["text" if isinstance(prompts[0], str) else "input_ids"] = prompt
-    request |= {name: body.get(name) for name in ("image_data", "video_data", "add_special_tokens")}
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
 
-    params = request["sampling_params"]
-    params.setdefault("max_new_tokens", _DEFAULT_MAX_TOKENS)
-    if body.get("max_tokens") is not None:
-        params["max_new_tokens"] = body["max_tokens"]
-    if constraint := constraint_of(body):
-        params |= constraint.params
-    echo = fields.flag("echo", body.get("echo"))
-    if body.get("logprobs") is not None and body["logprobs"] is not False:
-        request["return_logprob"] = True
-        request["top_logprobs_num"] = body["logprobs"]
-        request["logprob_start_len"] = 0 if echo else -1
 
-    job = core.prepare(
-        request, Dialect(client_names(constraint) | _NAMES, raw_logprobs=True), tenant
-    )
-    pairs = zip(job.prompts, prompts, strict=True)
-    echoes = [Echo.of(checked, given, tokenizer) for checked, given in pairs] if echo else None
-    return CompletionReplies(core, job, body, request["rid"], echoes)
+class TextChoice(BaseChoice, kw_only=True):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+@routes.add(
+    "POST",
+    "/v1/completions",
+    example={"prompt": "Oaks grow", "max_tokens": 8},
+    reply=CompletionReply[TextChoice],
+    events=CompletionReply[TextChoice],
+)
+async def complete(call: HttpCall, body: CompletionBody) -> Response:
+    """Continues a prompt, or a list of them."""
+    return await respond(call, call.model(body.model), CompletionReplies, body, body.slow)
 
 
 class CompletionReplies(OpenAIReplies):
     whole_object = event_object = "text_completion"
 
-    def __init__(
-        self, core: Core, job: Job, body: Body, rid: object, echoes: list[Echo] | None
-    ) -> None:
-        super().__init__(core, job, body, rid)
-        self._echoes = echoes  # one for each prompt
+    def __init__(self, core: Core, body: CompletionBody, tenant: str) -> None:
+        """Checks and tokenizes the body. Blocks."""
+        self._tokenizer = tokenizer_of(core)
+        with renamed(body.client_names(body.asked_constraint) | _NAMES):
+            params = body.params(body.asked_constraint).over(
+                core.settings.preferred_sampling_params
+            )
+            if params.max_new_tokens is UNSET:
+                params.max_new_tokens = _DEFAULT_MAX_TOKENS
+            job = body.job(
+                core,
+                tenant,
+                f"cmpl-{secrets.token_hex(16)}",
+                add_special_tokens=body.add_special_tokens,
+                sampling_params=params,
+                return_logprob=body.logprobs is not None,
+                top_logprobs_num=body.logprobs,
+                logprob_start_len=0 if body.echo else -1,
+                **prompt_fields("prompt", body.prompt),
+            )
+        super().__init__(core, job, body)
+        is_list = isinstance(body.prompt, list) and isinstance(body.prompt[0], str | list)
+        pairs = zip(job.prompts, body.prompt if is_list else [body.prompt], strict=True)
+        self._echoes = [Echo.of(*pair, self._tokenizer) for pair in pairs] if body.echo else None
 
-    def _contents(self, delta: Delta, is_first: bool) -> tuple[list[Json], End | None]:
-        end = end_of(delta)
+    def _contents(self, delta: Delta, is_first: bool) -> list[BaseChoice]:
+        check_outcome(delta)
         echo = self._echoes[delta.index // self.job.n] if self._echoes else None
-        content = {
-            "text": echo.text + delta.text if echo and is_first else delta.text,
-            "logprobs": self._logprobs(delta, echo, is_first) if self._has_logprobs else None,
-        }
-        return [content], end
+        text = echo.text + delta.text if echo and is_first else delta.text
+        logprobs = self._logprobs(delta, echo, is_first) if self._has_logprobs else None
+        return [TextChoice(index=delta.index, text=text, logprobs=logprobs)]
 
-    def _logprobs(self, delta: Delta, echo: Echo | None, is_first: bool) -> Json:
+    def _logprobs(self, delta: Delta, echo: Echo | None, is_first: bool) -> TextLogprobs:
         token_ids, offsets = delta.token_ids, delta.text_offsets
         scores: list[TokenLogprobs | None] = [*delta.logprobs]
         if echo:
@@ -111,15 +124,15 @@ class CompletionReplies(OpenAIReplies):
             token_ids = self.job.prompt_of(delta.index).token_ids[:num_listed].tolist() + token_ids
             offsets = echo.offsets[:num_listed] + offsets
             scores = [None, *delta.prompt_logprobs, *scores]
-        return {
-            "tokens": [self._token_name(token_id) for token_id in token_ids],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self._top(score) for score in scores],
-            "text_offset": offsets,
-        }
+        return TextLogprobs(
+            tokens=[token_name(self._tokenizer, token_id) for token_id in token_ids],
+            token_logprobs=[score.logprob if score else None for score in scores],
+            top_logprobs=[self._top(score) if score else None for score in scores],
+            text_offset=offsets,
+        )
 
     def _top(self, score: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token_id, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
-            top.setdefault(self._token_name(token_id), logprob)  # of two alike, the likelier
+            top.setdefault(token_name(self._tokenizer, token_id), logprob)  # of two, the likelier
         return top

@@ -20,9 +20,9 @@ class Echo:
         if isinstance(given, str):
             text, skips_special = given, False
         else:
-            skips_special = prompt.params.skip_special_tokens
+            skips_special = prompt.params.skips_special_tokens
             text = tokenizer.decode(token_ids, skip_special_tokens=skips_special)
-        if not prompt.logprobs:
+        if not prompt.request.logprobs:
             return cls(text, [])
 
         # The tokens may spell more than the text: a BOS, a leading space, an EOS.

@@ -2,49 +2,54 @@
 
 import time
 from http import HTTPStatus
+from typing import Literal, TypedDict
 
-from fastapi import APIRouter, HTTPException, Response
+from msgspec import Struct
+from starlette.exceptions import HTTPException
 
 from sapwood.engine.core import Core
-from sapwood.server.http.description import described
-from sapwood.server.http.responses import json_response
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
 
-_CARD = {
-    **dict.fromkeys(("id!", "owned_by!", "root!", "parent"), str),
-    **dict.fromkeys(("created!", "max_model_len!"), int),
-    "object!": "model",
-}
+_STARTED_AT = int(time.time())
+
+routes = Routes(inert=True)
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
-    common = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "sapwood",
-        "max_model_len": core.info.max_request_tokens,
+class ModelCard(Struct):
+    id: str
+    root: str
+    parent: str | None
+    max_model_len: int
+    created: int
+    object: Literal["model"] = "model"
+    owned_by: str = "sapwood"
+
+
+class ModelCards(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+@routes.add("GET", "/v1/models")
+async def list_models(call: HttpCall) -> ModelCards:
+    """Lists the model and its adapters."""
+    return {"object": "list", "data": [*_cards(call.model()).values()]}
+
+
+@routes.add("GET", "/v1/models/{model_id:path}")
+async def retrieve_model(call: HttpCall, model_id: str) -> ModelCard:
+    """Describes the model or an adapter."""
+    core = call.model(model_id)
+    name = core.adapters.base_name
+    if found := _cards(core).get(model_id.removeprefix(f"{name}:")):
+        return found
+    raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
+
+
+def _cards(core: Core) -> dict[str, ModelCard]:
+    base, length = core.adapters.base_name, core.info.max_request_tokens
+    return {
+        name: ModelCard(name, name, None if name == base else base, length, _STARTED_AT)
+        for name in (base, *core.adapters.names)
     }
-
-    def cards() -> dict[str, dict[str, object]]:
-        base = core.settings.served_model_name  # which a weight update may change
-        return {
-            name: {"id": name, "root": name, "parent": None if name == base else base, **common}
-            for name in (base, *core.adapters.names)
-        }
-
-    @router.get("/v1/models")
-    @described(
-        "Lists the model and its adapters.", reply={"object!": "list", "data!": [_CARD]}, inert=True
-    )
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [*cards().values()]})
-
-    @router.get("/v1/models/{model_id:path}")
-    @described("Describes the model or an adapter.", reply=_CARD, inert=True)
-    async def retrieve_model(model_id: str) -> Response:
-        name = core.settings.served_model_name
-        if found := cards().get(model_id.removeprefix(f"{name}:")):
-            return json_response(found)
-        raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
-
-    return router

@@ -1,84 +1,81 @@
 """The chat route's parsers, for text that the client already has."""
 
-import asyncio
+from typing import Annotated, Any, TypedDict
 
-from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
 
-from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.server.common.unknown import warn_of_unknown
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described, noted
-from sapwood.server.http.responses import json_response
-from sapwood.server.openai import shapes
+from sapwood.protocol.schema import doc, shaped
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
 from sapwood.text.parts import Message
 from sapwood.text.reasoning import REASONING_FORMATS, split_reasoning
-from sapwood.text.tools.declared import Tools
+from sapwood.text.tools.declared import ChatTools, Tools
 from sapwood.text.tools.formats import TOOL_FORMATS, tool_format
 from sapwood.text.tools.reader import CallReader
 
-MAX_CHARACTERS = 1 << 20
+routes = Routes()
+
+_Output = Annotated[str, Meta(max_length=1 << 20)]
 _DEFAULT = "By default, the served model's."
 
 
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
+class CallsBody(Struct):
+    text: _Output
+    tools: Annotated[Any, shaped(ChatTools)] = None
+    tool_call_parser: Annotated[str | None, doc(f"{', '.join(TOOL_FORMATS)}. {_DEFAULT}")] = None
 
-    @router.post("/parse_function_call")
-    @described(
-        "Finds the tool calls in a model's output.",
-        body={
-            "text!": str,
-            "tools!": [shapes.TOOL],
-            "tool_call_parser": noted(tuple(TOOL_FORMATS), _DEFAULT),
-        },
-        example={
-            "text": '<tool_call>{"name": "plant", "arguments": {}}</tool_call>',
-            "tools": [{"type": "function", "function": {"name": "plant"}}],
-            "tool_call_parser": "hermes",
-        },
-        reply={
-            "normal_text!": str,
-            "calls!": [{"tool_index!": int, "name!": str, "parameters!": str}],
-        },
+
+class FoundCall(Struct):
+    tool_index: int
+    name: str
+    parameters: str
+
+
+class FoundCalls(TypedDict):
+    normal_text: str
+    calls: list[FoundCall]
+
+
+class ReasoningBody(Struct):
+    text: _Output
+    reasoning_parser: Annotated[str | None, doc(f"{', '.join(REASONING_FORMATS)}. {_DEFAULT}")] = (
+        None
     )
-    async def parse_function_call(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(_calls, core, await read_body(request)))
-
-    @router.post("/separate_reasoning")
-    @described(
-        "Splits a model's output into its reasoning and its answer.",
-        body={"text!": str, "reasoning_parser": noted(tuple(REASONING_FORMATS), _DEFAULT)},
-        example={"text": "<think>Hm.</think>Oak.", "reasoning_parser": "qwen3"},
-        reply={"reasoning_text!": str, "text!": str},
-    )
-    async def separate_reasoning(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(_reasoning, core, await read_body(request)))
-
-    return router
 
 
-def _calls(core: Core, body: Body) -> Body:
-    warn_of_unknown(body, {"text", "tools", "tool_call_parser"})
-    text, tools = _text(body), Tools.of(body.get("tools"))
-    name, template = body.get("tool_call_parser"), core.chat_template
+class FoundReasoning(Struct):
+    reasoning_text: str
+    text: str
+
+
+@routes.add(
+    "POST",
+    "/parse_function_call",
+    example={
+        "text": '<tool_call>{"name": "plant", "arguments": {}}</tool_call>',
+        "tools": [{"type": "function", "function": {"name": "plant"}}],
+        "tool_call_parser": "hermes",
+    },
+)
+async def parse_function_call(call: HttpCall, body: CallsBody) -> FoundCalls:
+    """Finds the tool calls in a model's output."""
+    tools = await call.read(Tools.of, body.tools)
+    name, template = body.tool_call_parser, call.model().chat_template
     layout = template.tool_format if template and name is None else tool_format(name)
-    message = Message.of(CallReader(layout, tools.schemas).add(text, is_last=True))
+    reader = CallReader(layout, tools.schemas)
+    message = await call.run(lambda: Message.of(reader.add(body.text, is_last=True)))
     places = {name: place for place, name in enumerate(tools.schemas)}
-    calls = [
-        {"tool_index": places[call.name], "name": call.name, "parameters": call.arguments}
-        for call in message.calls
-    ]
+    calls = [FoundCall(places[each.name], each.name, each.arguments) for each in message.calls]
     return {"normal_text": message.text, "calls": calls}
 
 
-def _reasoning(core: Core, body: Body) -> Body:
-    warn_of_unknown(body, {"text", "reasoning_parser"})
-    name, template = body.get("reasoning_parser"), core.chat_template
+@routes.add(
+    "POST",
+    "/separate_reasoning",
+    example={"text": "<think>Hm.</think>Oak.", "reasoning_parser": "qwen3"},
+)
+async def separate_reasoning(call: HttpCall, body: ReasoningBody) -> FoundReasoning:
+    """Splits a model's output into its reasoning and its answer."""
+    name, template = body.reasoning_parser, call.model().chat_template
     name = template.reasoning_parser if template and name is None else name
-    reasoning, answer = split_reasoning(_text(body), name)
-    return {"reasoning_text": reasoning, "text": answer}
-
-
-def _text(body: Body) -> str:
-    return fields.string("text", body.get("text"), MAX_CHARACTERS)
+    return FoundReasoning(*await call.run(split_reasoning, body.text, name))

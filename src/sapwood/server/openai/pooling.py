@@ -1,195 +1,176 @@
-"""The routes of models that embed or classify."""
+"""The routes that embed, classify, rank and score."""
 
-import asyncio
 import base64
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+from starlette.responses import Response
 
-from sapwood.engine.api.pooling import Reranking, encoded, pooling_job, unit, vector_of
+from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, pooling_job, unit, vector_of
+from sapwood.engine.api.score import ScoreBody, Scoring
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.engine.inputs.checks import POOLING_FIELDS
-from sapwood.engine.inputs.job import Dialect, Job
+from sapwood.engine.inputs.generate_input import (
+    AdapterName,
+    ModelName,
+    PerPrompt,
+    Priority,
+    Rid,
+    Salt,
+    inputs_of,
+)
+from sapwood.engine.inputs.job import JobOptions
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, renamed
 from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import Normalize
-from sapwood.server.common.unknown import warn_of_unknown
-from sapwood.server.http.body import Body, read_body
-from sapwood.server.http.description import described, noted
-from sapwood.server.http.guard import caller_of
-from sapwood.server.http.responses import json_response, results_of
-from sapwood.server.openai.fields import model_name
+from sapwood.protocol.schema import Positive
+from sapwood.server.common.generating import prompt_fields
+from sapwood.server.common.running import Unstreamed, respond
+from sapwood.server.http.call import HttpCall
+from sapwood.server.http.routing import Routes
+from sapwood.server.openai.completions import TextsOrIds
 
-_SHARED = {"rid": (str, [str]), "cache_salt": str, "priority": int, "lora_path": str}
-_INPUT = {"input!": (str, [str], [int], [[int]]), "model": str, "user": str, **_SHARED}
-_EMBEDDINGS = {**_INPUT, "encoding_format": ("float", "base64"), "dimensions": int}
-_RERANK = {
-    "query!": str,
-    "documents!": [str],
-    "top_n": int,
-    "return_documents": bool,
-    "model": str,
-    **_SHARED,
-    "rid": str,
-}
-_ENCODED = {"embedding!": [float], "meta_info!": dict}
-_LISTING = {
-    "object!": "list",
-    "model!": str,
-    "usage!": {"prompt_tokens!": int, "total_tokens!": int},
-}
+T = TypeVar("T")
+
+routes = Routes()
 
 
-@dataclass
-class Pooled:
-    """A job that never streams, and how to shape its reply."""
-
-    job: Job
-    whole: Callable[[list[Delta]], object]
-
-    def events(self, delta: Delta) -> tuple[bytes, ...]:
-        return ()
-
-
-def routes(core: Core) -> APIRouter:
-    router = APIRouter()
-
-    async def answer(request: Request, prepare: Callable[[Core, Body, str], Pooled]) -> Response:
-        pooled = await asyncio.to_thread(
-            prepare, core, await read_body(request), caller_of(request).tenant
-        )
-        results = await results_of(request, core.submit(pooled.job))
-        return json_response(await asyncio.to_thread(pooled.whole, results))
-
-    @router.api_route("/encode", methods=["POST", "PUT"])
-    @router.api_route("/classify", methods=["POST", "PUT"])
-    @described(
-        "Each prompt's embedding, or a classifier's raw scores.",
-        body={"text": (str, [str]), "input_ids": ([int], [[int]]), "image_data": object, **_SHARED},
-        example={"text": "Oaks grow"},
-        reply=(_ENCODED, [_ENCODED]),
-    )
-    async def encode(request: Request) -> Response:
-        return await answer(request, _prepare_native)
-
-    @router.post("/v1/embeddings")
-    @described(
-        "Embeds, in OpenAI's format.",
-        body=_EMBEDDINGS,
-        example={"input": "Oaks grow"},
-        reply={
-            **_LISTING,
-            "data!": [{"object!": str, "index!": int, "embedding!": ([float], str)}],
-        },
-    )
-    async def embeddings(request: Request) -> Response:
-        return await answer(request, prepare_embeddings)
-
-    @router.post("/v1/classify")
-    @described(
-        "Each input's likeliest label, and the probabilities of all.",
-        body=_INPUT,
-        example={"input": "Oaks grow"},
-        reply={
-            **_LISTING,
-            "data!": [{"index!": int, "label!": str, "probs!": [float], "num_classes!": int}],
-        },
-    )
-    async def classify(request: Request) -> Response:
-        return await answer(request, _prepare_classes)
-
-    @router.post("/v1/rerank")
-    @described(
-        "Orders documents by how well they suit a query.",
-        body=_RERANK,
-        example={"query": "Which tree has acorns?", "documents": ["The oak.", "The ash."]},
-        reply=noted(
-            [{"score!": float, "document": str, "index!": int, "meta_info!": dict}], "Best first."
-        ),
-    )
-    async def rerank(request: Request) -> Response:
-        return await answer(request, _prepare_reranking)
-
-    return router
+class ClassifyBody(Struct, kw_only=True):
+    input: TextsOrIds
+    model: ModelName | None = None
+    user: Any = None
+    rid: PerPrompt[Rid] = None
+    cache_salt: PerPrompt[Salt] = None
+    priority: PerPrompt[Priority] = None
+    lora_path: PerPrompt[AdapterName] = None
 
 
-def prepare_embeddings(core: Core, body: Body, tenant: str) -> Pooled:
+class EmbeddingsBody(ClassifyBody, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+
+
+class EmbeddingEntry(Struct):
+    index: int
+    embedding: list[float] | str
+    object: Literal["embedding"] = "embedding"
+
+
+class ClassEntry(Struct):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class Listing(Struct, Generic[T]):
+    model: str
+    data: list[T]
+    usage: dict[str, int]
+    object: Literal["list"] = "list"
+
+
+class ScoreReply(TypedDict):
+    object: Literal["scoring"]
+    model: str
+    scores: list[list[float]]
+    usage: dict[str, int]
+
+
+@routes.add("POST", "/v1/embeddings", example={"input": "Oaks grow"}, reply=Listing[EmbeddingEntry])
+async def embeddings(call: HttpCall, body: EmbeddingsBody) -> Response:
+    """Embeds, in OpenAI's format."""
+    return await respond(call, call.model(body.model), prepare_embeddings, body)
+
+
+@routes.add("POST", "/v1/classify", example={"input": "Oaks grow"}, reply=Listing[ClassEntry])
+async def classify(call: HttpCall, body: ClassifyBody) -> Response:
+    """Each input's likeliest label, and the probabilities of all."""
+    return await respond(call, call.model(body.model), _prepare_classes, body)
+
+
+@routes.add(
+    "POST",
+    "/v1/rerank",
+    example={"query": "Which tree has acorns?", "documents": ["The oak.", "The ash."]},
+    reply=list[Ranked],
+)
+async def rerank(call: HttpCall, body: RerankBody) -> Response:
+    """Orders documents by how well they suit a query, best first."""
+    return await respond(call, call.model(body.model), _prepare_reranking, body)
+
+
+@routes.add(
+    "POST",
+    "/v1/score",
+    example={"query": "A tree: ", "items": ["oak", "owl"], "label_token_ids": [5, 6]},
+    reply=ScoreReply,
+)
+async def score(call: HttpCall, body: ScoreBody) -> Response:
+    """Gives, for each item, the probability of each label as the token after query and item."""
+    return await respond(call, call.model(body.model), _prepare_scores, body)
+
+
+def prepare_embeddings(core: Core, body: EmbeddingsBody, tenant: str) -> Unstreamed:
     pooling = core.info.recipe.pooling
     size = pooling.width(core.info.hidden_size)
-    dimensions = fields.integer("dimensions", body.get("dimensions"), 1, size, size)
-    if (encoding := body.get("encoding_format")) not in (None, "float", "base64"):
-        raise RequestError("encoding_format", "must be float or base64")
+    if (dimensions := body.dimensions or size) > size:
+        raise RequestError("dimensions", f"must be at most {size}, not {dimensions}")
 
-    def entry(result: Delta) -> dict[str, Any]:
+    def entry(result: Delta) -> EmbeddingEntry:
         vector = vector_of(result)[:dimensions]
         if dimensions < size and Normalize() in pooling.stages[-1:]:
             vector = unit(vector)
-        spelled = base64.b64encode(vector.tobytes()).decode() if encoding == "base64" else None
-        return {"object": "embedding", "embedding": spelled or vector.tolist()}
+        if body.encoding_format == "base64":
+            return EmbeddingEntry(result.index, base64.b64encode(vector.tobytes()).decode())
+        return EmbeddingEntry(result.index, vector.tolist())
 
-    return _prepare_listing(core, body, tenant, _EMBEDDINGS, "embed", entry)
+    return _prepare_listing(core, body, tenant, "embed", entry)
 
 
-def _prepare_classes(core: Core, body: Body, tenant: str) -> Pooled:
-    def entry(result: Delta) -> dict[str, Any]:
+def _prepare_classes(core: Core, body: ClassifyBody, tenant: str) -> Unstreamed:
+    def entry(result: Delta) -> ClassEntry:
         scores = vector_of(result).astype(float)
         # A lone score is set against 0, which gives its sigmoid.
         probs = np.exp(scores - np.logaddexp.reduce(scores if len(scores) > 1 else [*scores, 0]))
         label = core.info.labels[int(scores.argmax())]
-        return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+        return ClassEntry(result.index, label, probs.tolist(), len(probs))
 
-    return _prepare_listing(core, body, tenant, _INPUT, "classify", entry)
+    return _prepare_listing(core, body, tenant, "classify", entry)
 
 
 def _prepare_listing(
-    core: Core,
-    body: Body,
-    tenant: str,
-    shape: Body,
-    task: Task,
-    entry: Callable[[Delta], dict[str, Any]],
-) -> Pooled:
-    warn_of_unknown(body, {name.removesuffix("!") for name in shape})
+    core: Core, body: ClassifyBody, tenant: str, task: Task, entry: Callable[[Delta], T]
+) -> Unstreamed:
     if core.info.task not in (task, "generate"):  # the engine says what to do about the latter
         raise RequestError("model", f"cannot {task}: use /encode")
-    model = model_name(core, body)
-    given = body.get("input")
-    if not given:
-        raise RequestError("input", "must be text or token ids, or a list of either, and not empty")
-    is_text = not isinstance(given, list) or isinstance(given[0], str)
-    request = {name: body.get(name) for name in _SHARED} | {
-        "text" if is_text else "input_ids": given,
-        "lora_path": core.adapters.named_in(body),
-    }
-    job = pooling_job(
-        core, request, Dialect({"text": "input", "input_ids": "input"}, pools=True), tenant
-    )
-
-    def whole(results: list[Delta]) -> object:
-        num_tokens = sum(result.prompt_tokens for result in results)
-        return {
-            "object": "list",
-            "model": model,
-            "data": [{"index": result.index, **entry(result)} for result in results],
-            "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
-        }
-
-    return Pooled(job, whole)
+    if body.input == "":
+        raise RequestError("input", "is empty: give a text")
+    model = core.adapters.name_of(body.model, body.lora_path)
+    adapter = core.adapters.named_in(body.model, body.lora_path)
+    with renamed({"text": "input", "input_ids": "input"}):
+        inputs = inputs_of(body, lora_path=adapter, **prompt_fields("input", body.input))
+        job = pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True))
+    return Unstreamed(job, lambda results: Listing(model, [*map(entry, results)], _usage(results)))
 
 
-def _prepare_native(core: Core, body: Body, tenant: str) -> Pooled:
-    warn_of_unknown(body, POOLING_FIELDS)
-    job = pooling_job(core, body, Dialect(pools=True), tenant)
-    return Pooled(job, partial(encoded, job))
-
-
-def _prepare_reranking(core: Core, body: Body, tenant: str) -> Pooled:
-    warn_of_unknown(body, {name.removesuffix("!") for name in _RERANK})
+def _prepare_reranking(core: Core, body: RerankBody, tenant: str) -> Unstreamed:
     reranking = Reranking(core, body, tenant)
-    return Pooled(reranking.job, reranking.whole)
+    return Unstreamed(reranking.job, reranking.whole)
+
+
+def _prepare_scores(core: Core, body: ScoreBody, tenant: str) -> Unstreamed:
+    scoring, model = Scoring(core, body, tenant), core.adapters.name_of(body.model, body.lora_path)
+
+    def whole(results: list[Delta]) -> ScoreReply:
+        scores, usage = scoring.scores(results), _usage(results) | {"completion_tokens": 0}
+        return {"object": "scoring", "model": model, "scores": scores, "usage": usage}
+
+    return Unstreamed(scoring.job, whole)
+
+
+def _usage(results: list[Delta]) -> dict[str, int]:
+    num_tokens = sum(result.prompt_tokens for result in results)
+    return {"prompt_tokens": num_tokens, "total_tokens": num_tokens}

@@ -2,57 +2,69 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from fastapi import HTTPException
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
 from sapwood.engine.inputs.job import Job
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError
-from sapwood.protocol.json import Json
-from sapwood.server.http.body import Body
+from sapwood.protocol.schema import doc
+from sapwood.server.common.generating import GeneratingBody, StreamOptions
 from sapwood.server.http.responses import encode
-from sapwood.server.openai.fields import model_name, tokenizer_of
-from sapwood.text.parts import End
 
 _MARK = "<text>"
+
+
+class CompletionUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    reasoning_tokens: int  # where SGLang's clients look
+    prompt_tokens_details: Annotated[dict[str, int] | None, doc("Has cached_tokens.")]
+    completion_tokens_details: Annotated[dict[str, int], doc("Has reasoning_tokens.")]
+
+
+class BaseChoice(Struct, kw_only=True):
+    index: int
+    hidden_states: list[float] | UnsetType = UNSET
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
+    matched_stop: int | str | None = None
+
+    def add_states(self, states: list[float]) -> None:
+        self.hidden_states = states
+
+
+C = TypeVar("C", bound=BaseChoice)
+
+
+class CompletionReply(Struct, Generic[C]):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[C]
+    usage: CompletionUsage | None
 
 
 class OpenAIReplies(ABC):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, core: Core, job: Job, body: Body, rid: object) -> None:
-        stream_options = body.get("stream_options")
-        if not isinstance(stream_options, dict | None):
-            raise RequestError("stream_options", "must be an object")
-        stream_options = stream_options or {}
-
-        # /generate ends such a choice as aborted, but here a choice has no place for the reason.
-        if lost_turn := next(filter(None, (prompt.lost_turn for prompt in job.prompts)), None):
-            raise RequestError(*lost_turn.split(": ", 1))
-
-        self.job = job
-        self._tokenizer = tokenizer_of(core)
-        self._envelope = {
-            # Every choice's id begins with a lone rid, so /abort_request finds them all by it.
-            "id": rid if isinstance(rid, str) else job.rid_of(0),
-            "object": self.event_object if job.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model_name(core, body),
-        }
-        self._ends_with_usage, self._repeats_usage = (
-            fields.flag(f"stream_options.{name}", stream_options.get(name))
-            for name in ("include_usage", "continuous_usage_stats")
-        )
-        self._has_logprobs = job.prompts[0].logprobs is not None
+    def __init__(self, core: Core, job: Job, body: GeneratingBody) -> None:
+        self.job, first = job, job.prompts[0]
+        # Every choice's id begins with a lone rid, so /abort_request finds them all by it.
+        rid = job.rid_of(0) if isinstance(body.rid, list) else first.batch_rid or first.rid
+        kind = self.event_object if job.stream else self.whole_object
+        model = core.adapters.name_of(body.model, body.lora_path)
+        self._envelope = rid, kind, int(time.time()), model
+        self._options = body.stream_options or StreamOptions()
+        self._has_logprobs = first.request.logprobs is not None
         # Whether a delta's text is all that its event holds.
         self._is_plain = not (
-            self._has_logprobs or self._repeats_usage or job.prompts[0].wants_states
+            self._has_logprobs or self._options.continuous_usage_stats or first.request.wants_states
         )
         self._hidden_size = core.info.hidden_size
         self._states: dict[int, list[float]] = {}  # at each choice's last position so far
@@ -62,23 +74,19 @@ class OpenAIReplies(ABC):
         self._num_unfinished = job.num_choices
 
     @abstractmethod
-    def _contents(self, delta: Delta, is_first: bool) -> tuple[list[Json], End | None]:
-        """The route's own keys of the choice, for each event that it needs, and its end.
+    def _contents(self, delta: Delta, is_first: bool) -> list[BaseChoice]:
+        """One for each event that the delta needs. A whole reply, and plain text, need one."""
 
-        A whole reply, and plain text, need exactly one.
-        """
-
-    def _opening(self) -> Json | None:
-        """What a stream sends before any of a choice's content, if the route has such a thing."""
-        return None
+    def _ends_in_calls(self, last: Delta) -> bool:
+        return False
 
     def _num_reasoning_tokens(self) -> int:
         return 0
 
-    def whole(self, results: list[Delta]) -> Json:
+    def whole(self, results: list[Delta]) -> CompletionReply[BaseChoice]:
         self._latest = {delta.index: delta for delta in results}
         choices = [choice for delta in results for choice in self._choices(delta, is_first=True)]
-        return {**self._envelope, "choices": choices, "usage": self.usage()}
+        return CompletionReply(*self._envelope, choices, self._usage())
 
     def events(self, delta: Delta) -> list[bytes]:
         is_first = delta.index not in self._latest
@@ -87,19 +95,16 @@ class OpenAIReplies(ABC):
             before, after = self._frames.get(delta.index) or self._new_frame(delta)
             return [before + encode(delta.text) + after]
 
-        choices = self._choices(delta, is_first)
-        if is_first and (opening := self._opening()):
-            choices.insert(0, _choice(delta.index, opening))
-        events = [self._event([choice]) for choice in choices]
+        events = [self._event([choice]) for choice in self._choices(delta, is_first)]
         if delta.finish:
             self._num_unfinished -= 1
-            if self._ends_with_usage and not self._num_unfinished:
+            if self._options.include_usage and not self._num_unfinished:
                 events.append(self._event([]))
         return events
 
-    def _event(self, choices: list[Json]) -> bytes:
-        usage = self.usage() if self._repeats_usage or not choices else None
-        return encode({**self._envelope, "choices": choices, "usage": usage})
+    def _event(self, choices: list[BaseChoice]) -> bytes:
+        usage = self._usage() if self._options.continuous_usage_stats or not choices else None
+        return encode(CompletionReply(*self._envelope, choices, usage))
 
     def _new_frame(self, delta: Delta) -> tuple[bytes, bytes]:
         """Most of a choice's events differ only in their text, so the rest is encoded once."""
@@ -108,53 +113,31 @@ class OpenAIReplies(ABC):
         self._frames[delta.index] = before, after
         return before, after
 
-    def _choices(self, delta: Delta, is_first: bool) -> list[Json]:
-        contents, end = self._contents(delta, is_first)
-        choices = [_choice(delta.index, content) for content in contents]
+    def _choices(self, delta: Delta, is_first: bool) -> list[BaseChoice]:
+        choices = self._contents(delta, is_first)
         if delta.states:
             rows = np.frombuffer(delta.states, np.float32)
             self._states[delta.index] = rows[-self._hidden_size :].tolist()
-        if end and delta.index in self._states:
-            choices[-1].get("delta", choices[-1])["hidden_states"] = self._states.pop(delta.index)
-        if end:
-            choices[-1] |= {"finish_reason": end.reason, "matched_stop": end.matched}
+        if delta.finish in ("stop", "length", "abort"):  # `_contents` has raised for any other
+            last = choices[-1]
+            if delta.index in self._states:
+                last.add_states(self._states.pop(delta.index))
+            if self._ends_in_calls(delta):
+                last.finish_reason = "tool_calls"
+            else:
+                last.finish_reason, last.matched_stop = delta.finish, delta.matched
         return choices
 
-    def usage(self) -> Json:
+    def _usage(self) -> CompletionUsage:
         """A prompt counts once, however many samples it has."""
         num_prompt = sum(len(prompt.token_ids) for prompt in self.job.prompts)
-        num_completion = sum(delta.completion_tokens for delta in self._latest.values())
-        num_reasoning = self._num_reasoning_tokens()
-        usage: Json = {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": num_completion,
-            "total_tokens": num_prompt + num_completion,
-            "reasoning_tokens": num_reasoning,  # where SGLang's clients look
-            "prompt_tokens_details": None,
-            "completion_tokens_details": {"reasoning_tokens": num_reasoning},
-        }
+        num_new = sum(delta.completion_tokens for delta in self._latest.values())
+        num_reasoning, cached = self._num_reasoning_tokens(), None
         if self._reports_cache:
             # Later samples always hit what the first has computed, which is no saving to report.
             firsts = (delta for delta in self._latest.values() if delta.index % self.job.n == 0)
-            num_cached = sum(delta.cached_tokens for delta in firsts)
-            usage["prompt_tokens_details"] = {"cached_tokens": num_cached}
-        return usage
-
-    def _token_name(self, token_id: int) -> str:
-        """Part of a character is spelled out as OpenAI does, so that no two such names collide."""
-        spelling = self._tokenizer.token_bytes(token_id)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-def end_of(delta: Delta) -> End | None:
-    finish = delta.finish
-    if finish and finish.status_code:  # a choice has no place for the reason of a failure
-        raise HTTPException(finish.status_code, finish.message)
-    return End(finish.reason, finish.matched) if finish else None
-
-
-def _choice(index: int, content: Json) -> Json:
-    return {"index": index, **content, "finish_reason": None, "matched_stop": None}
+            cached = {"cached_tokens": sum(delta.cached_tokens for delta in firsts)}
+        details = {"reasoning_tokens": num_reasoning}
+        return CompletionUsage(
+            num_prompt, num_new, num_prompt + num_new, num_reasoning, cached, details
+        )

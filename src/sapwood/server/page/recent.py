@@ -9,10 +9,9 @@ from itertools import chain, count
 
 from msgspec import Struct, structs
 
-from sapwood.engine.inputs.context import TokenIds
 from sapwood.engine.inputs.job import Job, Prompt
-from sapwood.engine.outputs.delta import Conclusion
-from sapwood.protocol.messages import Event
+from sapwood.engine.inputs.token_ids import TokenIds
+from sapwood.protocol.messages import Event, FinishReason
 from sapwood.protocol.request import Request, Span
 
 # More than are listed: on a busy server, one must outlast the time it takes to click on it.
@@ -64,8 +63,8 @@ class Recent:
         self._visits: deque[Visit] = deque()
         self._num_tokens = 0
         self._totals = Totals(time.perf_counter())
-        # By request id: when it began, its replica, and its prompt, unless it is a later sample.
-        self._unstarted: dict[int, tuple[float, int, Prompt | None]] = {}
+        # By request id: when it began, its replica and tenant, and a first sample's prompt.
+        self._unstarted: dict[int, tuple[float, int, str, Prompt | None]] = {}
         self._decoding: set[int] = set()
 
     def visits(self) -> list[Visit]:
@@ -79,9 +78,9 @@ class Recent:
             return structs.replace(self._totals, generated_tokens=generated_tokens)
 
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
-        if job.log_metrics:
+        if job.options.log_metrics:
             prompt = None if index % job.n else job.prompt_of(index)
-            self._unstarted[request_id] = time.perf_counter(), replica, prompt
+            self._unstarted[request_id] = time.perf_counter(), replica, job.options.tenant, prompt
 
     def stepped(self, gains: Iterable[list[Event]]) -> None:
         if unstarted := self._unstarted:
@@ -89,14 +88,14 @@ class Recent:
                 if event.request_id in unstarted and _follows_prompt(event):
                     self._start(event)
 
-    def ended(self, request_id: int, finish: Conclusion) -> None:
+    def ended(self, request_id: int, finish: FinishReason) -> None:
         self._unstarted.pop(request_id, None)
         with self._lock:
             self._pass_time()
             self._decoding.discard(request_id)
 
     def _start(self, event: Event) -> None:
-        began_s, replica, prompt = self._unstarted.pop(event.request_id)
+        began_s, replica, tenant, prompt = self._unstarted.pop(event.request_id)
         with self._lock:
             self._pass_time()
             self._decoding.add(event.request_id)
@@ -104,20 +103,23 @@ class Recent:
             self._totals.started += 1
             self._totals.first_token_s += wait_s
             if prompt:
-                self._add(prompt, replica, event.num_cached, wait_s)
+                self._add(prompt, tenant, replica, event.num_cached, wait_s)
 
-    def _add(self, prompt: Prompt, replica: int, num_cached: int, wait_s: float) -> None:
-        logprob_start = prompt.logprobs.prompt_start if prompt.logprobs else None
+    def _add(
+        self, prompt: Prompt, tenant: str, replica: int, num_cached: int, wait_s: float
+    ) -> None:
+        request = prompt.request
+        logprob_start = request.logprobs.prompt_start if request.logprobs else None
         visit = Visit(
             number=next(self._numbers),
-            tenant=prompt.tenant,
+            tenant=tenant,
             rid=prompt.rid_of(0),
             replica=replica,
             token_ids=prompt.token_ids.copy(),  # a view would keep all that it was cut from
-            spans=tuple(structs.replace(span, inputs={}) for span in prompt.context.spans),
-            cache_salt=prompt.cache_salt,
-            adapter=prompt.adapter.id if prompt.adapter else 0,
-            scored_from=0 if prompt.wants_states else logprob_start,
+            spans=tuple(structs.replace(span, inputs={}) for span in request.spans),
+            cache_salt=request.cache_salt,
+            adapter=request.adapter,
+            scored_from=0 if request.wants_states else logprob_start,
             num_cached=num_cached,
             first_token_s=wait_s,
         )

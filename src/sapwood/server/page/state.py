@@ -28,6 +28,7 @@ class Viewer:
     caller: Caller
     salt: str | None  # a secret, under which the playground sends its requests
     reads_all: bool
+    is_confined: bool  # to its own tenant's part of the cache
 
     def may_see(self, visit: Visit) -> bool:
         return self.caller.manages or visit.tenant == self.caller.tenant
@@ -39,7 +40,7 @@ class Viewer:
         return self.reads_all or self.owns(visit)
 
 
-class State:
+class PageState:
     def __init__(self, core: Core, recent: Recent) -> None:
         self._core = core
         self._recent = recent
@@ -52,7 +53,7 @@ class State:
         chosen = self._chosen(chosen_number, visits, viewer)
         own = next(filter(viewer.owns, reversed(visits)), None)
         query = Query(viewer.reads_all, own.request() if own else None)
-        if not viewer.caller.manages and (core.settings.api_key or core.settings.admin_api_key):
+        if viewer.is_confined:
             latest = {(each.cache_salt, each.adapter): each for each in visits}
             query.trunks = [each.request() for each in [*latest.values()][-_MAX_TRUNKS:]]
         if chosen:
@@ -62,7 +63,7 @@ class State:
         load = await core.supervisor.recent_load()
         return {
             "model": {
-                "name": core.settings.served_model_name,
+                "name": core.adapters.base_name,
                 "dtype": core.info.dtype,
                 "device": core.info.device_name,
                 "reads_images": core.media is not None,

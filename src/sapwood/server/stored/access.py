@@ -1,24 +1,23 @@
-"""What the routes share: calling the store, reading their common fields, and listing."""
+"""What the routes share: calling the store, their common fields, and listing."""
 
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import ParamSpec, TypeVar
+from typing import Annotated, Any, Generic, Literal, ParamSpec, TypeVar
 
-from fastapi import HTTPException, Request
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 
-from sapwood.engine.inputs import fields
-from sapwood.protocol.errors import RequestError
-from sapwood.protocol.json import Json
-from sapwood.server.http.description import Shape, noted
+from sapwood.protocol.schema import doc
 from sapwood.storage.errors import DisabledError, FullError, NotFoundError, StorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # OpenAI's limits.
-MAX_METADATA_KEYS, MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 16, 64, 512
-MIN_LIFETIME_S, MAX_LIFETIME_S = 3600, 30 * 86400
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
+Metadata = Annotated[dict[_Key, _Value], Meta(max_length=16)]
 
 _STATUSES = {
     NotFoundError: HTTPStatus.NOT_FOUND,
@@ -36,60 +35,37 @@ async def in_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
         raise HTTPException(status, str(error)) from error
 
 
-def metadata_of(value: object) -> dict[str, str] | None:
-    if value is None:
-        return None
-    if not isinstance(value, dict) or len(value) > MAX_METADATA_KEYS:
-        raise RequestError("metadata", f"must be an object of at most {MAX_METADATA_KEYS} strings")
-    for key, each in value.items():
-        fields.string("metadata", key, MAX_KEY_CHARACTERS)
-        fields.string(f"metadata.{key}", each, MAX_VALUE_CHARACTERS)
-    return value
+class Lifetime(Struct):
+    anchor: Literal["created_at"]
+    seconds: Annotated[int, Meta(ge=3600, le=30 * 86400)]
 
 
-def lifetime_s_of(name: str, value: object) -> int | None:
-    match value:
-        case None:
-            return None
-        case {"anchor": "created_at", "seconds": seconds}:
-            return fields.integer(f"{name}.seconds", seconds, MIN_LIFETIME_S, MAX_LIFETIME_S)
-    raise RequestError(name, 'must be {"anchor": "created_at", "seconds": N}')
+class Deleted(Struct):
+    id: str
+    object: str
+    deleted: bool = True
 
 
-def as_number(text: object) -> object:
-    """Queries and forms hold only text. What spells no number is left for the check to refuse."""
-    return int(text) if isinstance(text, str) and text.isdecimal() and len(text) < 19 else text
+class Page(Struct, Generic[T]):
+    data: list[T]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+    object: Literal["list"] = "list"
 
 
-class Page:
-    """One page of a list, as the query asks for it."""
+class PageQuery(Struct):
+    after: Annotated[str, doc("The last id of the page before.")] = ""
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
 
-    def __init__(self, request: Request, default_limit: int, max_limit: int) -> None:
-        query = request.query_params
-        self.after = query.get("after") or None
-        self.limit = fields.integer(
-            "limit", as_number(query.get("limit")), 1, max_limit, default_limit
-        )
-        if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise RequestError("order", f"must be asc or desc, not {fields.shown(order)}")
-        self.ascends = order == "asc"
+    @property
+    def wanted(self) -> tuple[str | None, int, bool]:
+        """Where to start, how many to read so as to know of more, and whether they ascend."""
+        return self.after or None, self.limit + 1, self.order == "asc"
 
-    def of(self, items: list[Json]) -> Json:
-        """Takes the items that follow `after`: more than `limit`, if there are more."""
+    def page(self, items: list[Any]) -> Page[Any]:
+        """Takes the items that follow `after`."""
         data = items[: self.limit]
-        return {
-            "object": "list",
-            "data": data,
-            "first_id": data[0]["id"] if data else None,
-            "last_id": data[-1]["id"] if data else None,
-            "has_more": len(items) > self.limit,
-        }
-
-
-def page_query(max_limit: int) -> dict[str, Shape]:
-    limit = noted(int, minimum=1, maximum=max_limit)
-    return {"after": noted(str, "The last id of the page before."), "limit": limit}
-
-
-def page_shape(item: Shape) -> Shape:
-    return {"object!": "list", "data!": [item], "first_id": str, "last_id": str, "has_more!": bool}
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        return Page(data, first, last, len(items) > self.limit)

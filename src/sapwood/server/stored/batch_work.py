@@ -1,7 +1,6 @@
 """Runs the stored batches: those made here, and those that a stopped server left unfinished."""
 
 import asyncio
-import copy
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +8,11 @@ from typing import Any, BinaryIO, TypeVar
 
 from sapwood.engine.core import Core
 from sapwood.protocol.errors import StartupError, WorkerError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.server.stored.lines import read_lines, read_texts
 from sapwood.server.stored.provenance import provenance_of
-from sapwood.server.stored.runner import Result, Runner, error_code
-from sapwood.storage.batches import Batch, BatchError, Batches
+from sapwood.server.stored.runner import BatchRunner, LineResult, error_code
+from sapwood.storage.batches import BatchError, Batches, StoredBatch
 from sapwood.storage.errors import DiskFullError, StorageError
 from sapwood.storage.provenance import Provenance, changes
 
@@ -30,18 +29,24 @@ _DISK_RETRY_S = 1.0
 
 class BatchWork:
     def __init__(
-        self, core: Core, batches: Batches, tenants: Collection[str], wake: Callable[[], None]
+        self,
+        core: Core,
+        batches: Batches,
+        tenants: Collection[str],
+        max_line_mb: int,
+        wake: Callable[[], None],
     ) -> None:
         """Runs the batches of `tenants` alone. `wake` asks for an early call of `look`."""
         self.wake = wake
         # A weight update may rename the model. Batches keep the name that a restart would have.
         self.model = core.settings.served_model_name
-        self._settings = copy.copy(core.settings)
+        self._settings = core.settings
+        self._max_characters = max_line_mb << 20
         self._tenants = tenants
-        self._standing = core.supervisor.standing
+        self._replay_log = core.supervisor.replay_log
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
-        self._runner = Runner(core, max(1, core.info.max_running_requests * 3 // 4))
+        self._runner = BatchRunner(core, max(1, core.info.max_running_requests * 3 // 4))
         self._runs: dict[str, _Run] = {}
 
     def start(self) -> None:
@@ -51,7 +56,7 @@ class BatchWork:
 
     async def _made_with(self) -> Provenance | None:
         at_start = await asyncio.shield(self._at_start)
-        if at_start and "weights" in self._standing.changes:
+        if at_start and "weights" in self._replay_log.changes:
             return at_start | {"weights": "updated while serving"}
         return at_start
 
@@ -67,8 +72,9 @@ class BatchWork:
                 run.stop()
         for batch in claimed:
             if batch.id not in self._runs:
-                max_characters = self._settings.max_body_mb << 20
-                run = _Run(batch, self._batches, self._runner, max_characters, self._made_with)
+                run = _Run(
+                    batch, self._batches, self._runner, self._max_characters, self._made_with
+                )
                 run.task.add_done_callback(lambda _: self.wake())
                 self._runs[batch.id] = run
             if batch.status == "cancelling":
@@ -79,7 +85,7 @@ class BatchWork:
         await asyncio.gather(*(run.stop() for run in self._runs.values()))
 
 
-def _provenance_if_known(settings: Settings) -> Provenance | None:
+def _provenance_if_known(settings: ModelSettings) -> Provenance | None:
     """The model is loaded, so its files are free to go."""
     try:
         return provenance_of(settings)
@@ -92,9 +98,9 @@ class _Run:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: StoredBatch,
         batches: Batches,
-        runner: Runner,
+        runner: BatchRunner,
         max_characters: int,
         made_with: Callable[[], Awaitable[Provenance | None]],
     ) -> None:
@@ -130,7 +136,7 @@ class _Run:
         finally:
             self._writer.shutdown(wait=False)
 
-    async def _finish(self, failure: BatchError | None) -> Batch:
+    async def _finish(self, failure: BatchError | None) -> StoredBatch:
         has_complained = False
         while True:
             try:
@@ -178,7 +184,7 @@ class _Run:
         self._batches.begin(self._batch.id, num_requests)
         return None
 
-    async def _keep(self, result: Result) -> None:
+    async def _keep(self, result: LineResult) -> None:
         number, problem = result.line.number, result.problem
         error = problem and BatchError(error_code(problem), problem.message, number, problem.param)
         if (made_with := await self._made_with()) and made_with != self._batch.made_with:

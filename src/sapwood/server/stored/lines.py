@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
-from sapwood.engine.inputs import fields
-from sapwood.protocol.errors import RequestError
+from msgspec import Meta
+
+from sapwood.protocol.errors import RequestError, shown
+from sapwood.protocol.json import Json
 from sapwood.protocol.saved_text import UNDECODABLE, open_text
-from sapwood.server.http.body import Body, parse
+from sapwood.protocol.schema import convert
+from sapwood.server.http.body import parse
 
-MAX_CUSTOM_ID_CHARACTERS = 512
+_CustomId = Annotated[str, Meta(max_length=512)]
 _BLANK = " \t\n\ufeff"  # files that were joined keep a byte order mark in the middle
 
 # A line that is only a body goes to the route of the first of these fields that it has.
@@ -32,7 +35,7 @@ class Line:
     id: str  # of its result: the same however the file was saved, and wherever the line moves
     custom_id: str | None = None
     url: str = ""
-    body: Body = field(default_factory=dict)
+    body: Json = field(default_factory=dict)
     error: RequestError | None = None
 
 
@@ -78,32 +81,32 @@ def read_lines(
         yield line
 
 
-def _parse(raw: bytes) -> Body:
+def _parse(raw: bytes) -> Json:
     try:
         return parse(raw)
     except RequestError as error:
         raise RequestError("request", error.problem) from None
 
 
-def _fill(line: Line, request: Body, endpoint: str | None, first_uses: dict[str, int]) -> None:
+def _fill(line: Line, request: Json, endpoint: str | None, first_uses: dict[str, int]) -> None:
     if (custom_id := request.pop("custom_id", None)) is not None or endpoint:
-        line.custom_id = fields.string("custom_id", custom_id, MAX_CUSTOM_ID_CHARACTERS)
-        first = first_uses.setdefault(line.custom_id, line.number)
+        line.custom_id = convert(custom_id, _CustomId, "custom_id")
+        first = first_uses.setdefault(custom_id, line.number)
         if first != line.number:
             raise RequestError("custom_id", f"is that of line {first}: give each line its own")
     if not (endpoint or request.keys() & {"method", "url", "body"}):
         request = {"body": request}
 
     if request.get("method") not in (None, "POST"):
-        raise RequestError("method", f"must be POST, not {fields.shown(request['method'])}")
+        raise RequestError("method", f"must be POST, not {shown(request['method'])}")
     body = request.get("body")
     if not isinstance(body, dict):
-        raise RequestError("body", f"must be an object, not {fields.shown(body)}")
-    if fields.flag("stream", body.get("stream")):
+        raise RequestError("body", f"must be an object, not {shown(body)}")
+    if body.get("stream"):
         raise RequestError("stream", "a batch cannot stream: leave it out")
     url = request.get("url") or endpoint or next((_URLS[k] for k in _URLS if k in body), None)
     if url is None:
         raise RequestError("body", f"needs one of the fields {', '.join(_URLS)}")
     if endpoint and url != endpoint:
-        raise RequestError("url", f"must be the batch's {endpoint}, not {fields.shown(url)}")
-    line.url, line.body = fields.string("url", url, 256), body
+        raise RequestError("url", f"must be the batch's {endpoint}, not {shown(url)}")
+    line.url, line.body = convert(url, str, "url"), body

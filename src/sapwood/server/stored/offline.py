@@ -13,11 +13,11 @@ from sapwood.engine.api.progress import progress
 from sapwood.engine.core import Core
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings, ServerArgs
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.server.stored.lines import Line, read_lines
 from sapwood.server.stored.provenance import provenance_of
-from sapwood.server.stored.runner import Result, Runner
+from sapwood.server.stored.runner import BatchRunner, LineResult
 from sapwood.storage.output import Output
 from sapwood.storage.provenance import Provenance
 
@@ -25,18 +25,19 @@ _MAX_SHOWN_ERRORS = 10
 _QUEUE_FACTOR = 4  # the scheduler orders what waits by shared prefix, so let it see ahead
 
 
-def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool) -> int:
+def generate(args: ServerArgs, source: Path, target: Path, *, overwrites: bool) -> int:
     """Returns how many lines failed.
 
     Raises StartupError for a file that it must not use, before the model is loaded.
     """
+    _, settings = args.split()
     if target.is_file() and target.samefile(source):
         raise StartupError("--output: is the input file: name another")
     with source.open("rb") as given:
         file: BinaryIO = given if given.seekable() else io.BytesIO(given.read())
         # The model's name is part of each id, so one model never resumes another's output.
         name = settings.served_model_name
-        lines = partial(read_lines, file, settings.max_body_mb << 20, name, None)
+        lines = partial(read_lines, file, args.max_body_mb << 20, name, None)
         ids = [line.id for line in lines()]
         if not ids:
             raise StartupError("--input: the file has no requests")
@@ -66,7 +67,11 @@ def generate(settings: Settings, source: Path, target: Path, *, overwrites: bool
 
 
 def _answer(
-    settings: Settings, made_with: Provenance, lines: Iterator[Line], count: int, output: Output
+    settings: ModelSettings,
+    made_with: Provenance,
+    lines: Iterator[Line],
+    count: int,
+    output: Output,
 ) -> dict[int, str]:
     """Returns the message for each line that failed."""
     errors = {}
@@ -74,13 +79,13 @@ def _answer(
     try:
         with progress(count, is_shown=True) as advance:
 
-            async def keep(result: Result) -> None:
+            async def keep(result: LineResult) -> None:
                 output.add(result.line.id, result.record)
                 advance(result)
                 if result.problem:
                     errors[result.line.number] = result.problem.message
 
-            runner = Runner(core, _QUEUE_FACTOR * core.info.max_running_requests, made_with)
+            runner = BatchRunner(core, _QUEUE_FACTOR * core.info.max_running_requests, made_with)
             asyncio.run(runner.run(lines, ANONYMOUS, keep))
     finally:
         core.shutdown()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sapwood.models.adapters.config import named_paths
 from sapwood.models.checkpoint import Checkpoint
-from sapwood.protocol.settings import Settings, flag_of
+from sapwood.protocol.settings import ModelSettings, flag_of
 from sapwood.storage.provenance import Provenance
 
 # Devices, kernels and batching are not here: they change only the rounding, as other traffic does.
@@ -29,7 +29,7 @@ _MAX_SHOWN_CHARACTERS = 80
 _DIGEST_CHARACTERS = 12
 
 
-def provenance_of(settings: Settings) -> Provenance:
+def provenance_of(settings: ModelSettings) -> Provenance:
     """Blocks. Raises StartupError for a model that cannot be found."""
 
     def identity(name: str, patterns: Iterable[str]) -> str:
@@ -45,7 +45,7 @@ def provenance_of(settings: Settings) -> Provenance:
     found = {
         flag_of(name): _shown(value)
         for name in DECISIVE_SETTINGS.split()
-        if (value := getattr(settings, name)) != getattr(Settings, name)
+        if (value := getattr(settings, name)) != getattr(ModelSettings, name)
     }
     found["weights"] = identity(model, _WEIGHTS)
     is_local = Path(model).expanduser().is_dir()  # a commit stands for all of its files

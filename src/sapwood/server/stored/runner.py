@@ -7,25 +7,24 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
-from sapwood.engine.api.replies import NativeReplies
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.fields import shown
-from sapwood.engine.inputs.job import Job
-from sapwood.engine.outputs.delta import Delta
 from sapwood.engine.outputs.generation import Generation
-from sapwood.protocol.errors import RequestError, WorkerError
-from sapwood.server.http.body import Body
+from sapwood.protocol.errors import RequestError, WorkerError, shown
+from sapwood.protocol.messages import ABORTED
+from sapwood.server.common.running import Prepared
+from sapwood.server.http.body import typed
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.http.responses import encode
-from sapwood.server.openai.chat import prepare_chat
-from sapwood.server.openai.completions import prepare_completion
-from sapwood.server.openai.pooling import prepare_embeddings
+from sapwood.server.native.generate import GenerateReplies, NativeBody
+from sapwood.server.openai.chat import ChatBody, ChatReplies
+from sapwood.server.openai.completions import CompletionBody, CompletionReplies
+from sapwood.server.openai.pooling import EmbeddingsBody, prepare_embeddings
 from sapwood.server.stored.lines import Line
-from sapwood.server.stored.responses.request import prepare_unstored
+from sapwood.server.stored.responses.request import UnstoredBody, prepare_unstored
 from sapwood.storage.provenance import Provenance
 
 logger = logging.getLogger(__name__)
@@ -36,37 +35,29 @@ MAX_ATTEMPTS = 3  # fewer than the deaths of a worker that stop a server
 _RETRY_S = 0.25
 
 
-class Prepared(Protocol):
-    @property
-    def job(self) -> Job: ...
-
-    def whole(self, results: list[Delta]) -> object: ...
+def _prepare_chat(core: Core, body: ChatBody, tenant: str) -> ChatReplies:
+    return ChatReplies(core, body.conversation(), tenant)
 
 
-class _Native(NativeReplies):
-    def __init__(self, core: Core, body: Body, tenant: str) -> None:
-        self.job = core.prepare(body, tenant=tenant)
-        super().__init__(core, self.job)
-
-
-ENDPOINTS: dict[str, Callable[[Core, Body, str], Prepared]] = {
-    "/v1/chat/completions": prepare_chat,
-    "/v1/completions": prepare_completion,
-    "/v1/responses": prepare_unstored,
-    "/v1/embeddings": prepare_embeddings,
-    "/generate": _Native,
+# A line is decoded and prepared just as a request to its route is.
+ENDPOINTS: dict[str, tuple[Any, Callable[[Core, Any, str], Prepared]]] = {
+    "/v1/chat/completions": (ChatBody, _prepare_chat),
+    "/v1/completions": (CompletionBody, CompletionReplies),
+    "/v1/responses": (UnstoredBody, prepare_unstored),
+    "/v1/embeddings": (EmbeddingsBody, prepare_embeddings),
+    "/generate": (NativeBody, GenerateReplies),
 }
 
 
 @dataclass(frozen=True)
-class Result:
+class LineResult:
     line: Line
     record: bytes  # a line of the output, with its newline
     problem: Problem | None = None  # its message names the line
     completion_tokens: int = 0
 
 
-class Runner:
+class BatchRunner:
     """All the files that it runs at once share `max_choices` places in the engine."""
 
     def __init__(self, core: Core, max_choices: int, made_with: Provenance | None = None) -> None:
@@ -76,7 +67,7 @@ class Runner:
         self._places = _Places(max_choices)
 
     async def run(
-        self, lines: Iterator[Line], tenant: str, keep: Callable[[Result], Awaitable[None]]
+        self, lines: Iterator[Line], tenant: str, keep: Callable[[LineResult], Awaitable[None]]
     ) -> None:
         """Calls `keep` once for each line, as it ends. Raises WorkerError if the engine is gone."""
         try:
@@ -94,7 +85,7 @@ class Runner:
         line: Line,
         tenant: str,
         has_begun: asyncio.Event,
-        keep: Callable[[Result], Awaitable[None]],
+        keep: Callable[[LineResult], Awaitable[None]],
     ) -> None:
         for attempt in range(1, MAX_ATTEMPTS + 1):
             try:
@@ -118,14 +109,16 @@ class Runner:
 
     async def _answer(
         self, line: Line, tenant: str, has_begun: asyncio.Event, is_alone: bool
-    ) -> Result:
+    ) -> LineResult:
         if line.error:
             raise line.error
         if line.url not in ENDPOINTS:
             problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(line.url)}"
             raise RequestError("url", problem)
-        prepare = partial(asyncio.to_thread, ENDPOINTS[line.url], self._core, line.body, tenant)
-        prepared = await self._when_taken(prepare)
+        kind, prepare = ENDPOINTS[line.url]
+        prepared = await self._when_taken(
+            partial(asyncio.to_thread, lambda: prepare(self._core, typed(line.body, kind), tenant))
+        )
 
         async def submit() -> Generation:
             return self._core.submit(prepared.job, background=True)
@@ -133,14 +126,14 @@ class Runner:
         async with self._places.held(self._places.total if is_alone else prepared.job.num_choices):
             has_begun.set()
             results = await (await self._when_taken(submit)).async_results()
-        for finish in (delta.finish for delta in results):
-            if finish and finish.reason == "abort":  # a cut reply is no result
-                raise HTTPException(finish.status_code or 503, finish.message or "was aborted")
+        for delta in results:
+            if delta.finish in ABORTED:  # a cut reply is no result
+                raise HTTPException(delta.status_code or 503, delta.error or "was aborted")
         record = await asyncio.to_thread(
             lambda: _record(line, HTTPStatus.OK, prepared.whole(results), **self._extras)
         )
         num_tokens = sum(delta.completion_tokens for delta in results)
-        return Result(line, record, None, num_tokens)
+        return LineResult(line, record, None, num_tokens)
 
     async def _when_taken(self, step: Callable[[], Awaitable[T]]) -> T:
         """Waits out a full queue or a worker's restart, neither of which is the line's fault."""
@@ -153,7 +146,7 @@ class Runner:
             await asyncio.sleep(_RETRY_S)
 
 
-def _failure(line: Line, problem: Problem) -> Result:
+def _failure(line: Line, problem: Problem) -> LineResult:
     problem = Problem(problem.status, f"line {line.number}: {problem.message}", problem.param)
     error = {
         "code": error_code(problem),
@@ -162,7 +155,7 @@ def _failure(line: Line, problem: Problem) -> Result:
         "line": line.number,
     }
     body = problem.body("/v1/batches")
-    return Result(line, _record(line, problem.status, body, error), problem)
+    return LineResult(line, _record(line, problem.status, body, error), problem)
 
 
 def error_code(problem: Problem) -> str:

@@ -5,10 +5,10 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from fastapi import APIRouter
-
 from sapwood.engine.core import Core
+from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import ANONYMOUS, tenant_of
+from sapwood.server.http.routing import TypedRoute
 from sapwood.server.stored import batches, files, transfer
 from sapwood.server.stored.batch_work import BatchWork
 from sapwood.server.stored.responses import routes as responses
@@ -22,9 +22,8 @@ _LOOK_S = 1.0  # how soon what another server on the folder did, or its death, i
 
 
 class Stored:
-    def __init__(self, core: Core) -> None:
-        settings = core.settings
-        self._core = core
+    def __init__(self, settings: ServerSettings, core: Core) -> None:
+        self._is_disabled = settings.disable_storage
         clients = [*dict.fromkeys(map(tenant_of, settings.api_key))] or [ANONYMOUS]
         admin_key, hours = settings.admin_api_key, settings.response_lifetime_hours
         self._tenants = {*clients, tenant_of(admin_key)} if admin_key else set(clients)
@@ -37,21 +36,23 @@ class Stored:
         )
         self._complaints: set[str] = set()
         self._has_news = asyncio.Event()
-        self._batches = BatchWork(core, self._store.batches, self._tenants, self._has_news.set)
+        self._batches = BatchWork(
+            core, self._store.batches, self._tenants, settings.max_body_mb, self._has_news.set
+        )
         self._background = Background(self._store.responses, self._has_news.set)
         self._looking: asyncio.Task[None] | None = None
 
-    def routers(self) -> list[APIRouter]:
+    def routes(self) -> list[TypedRoute]:
         return [
-            files.routes(self._store.files),
-            batches.routes(self._store, self._batches),
-            responses.routes(self._core, self._store.responses, self._background),
-            transfer.routes(self._store, self._tenants, self._has_news.set),
+            *files.routes(self._store.files),
+            *batches.routes(self._store, self._batches),
+            *responses.routes(self._store.responses, self._background),
+            *transfer.routes(self._store, self._tenants, self._has_news.set),
         ]
 
     async def start(self) -> None:
         """Resumes unfinished batches. A store that cannot be used stops only its own routes."""
-        if not self._core.settings.disable_storage:
+        if not self._is_disabled:
             self._batches.start()
             await self._look()
             self._looking = asyncio.create_task(self._keep_looking())

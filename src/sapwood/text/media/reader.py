@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from PIL.Image import Image
 
 from sapwood.protocol.clip import Clip
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.text.media import MediaError
 from sapwood.text.media.fetch import Fetcher
 from sapwood.text.media.images import read_image, read_pngs
@@ -37,7 +37,7 @@ _VIDEO_DECODERS = threading.BoundedSemaphore(2)
 class MediaReader:
     """Serves one request, and keeps its totals unless it is trusted."""
 
-    def __init__(self, settings: Settings, *, is_trusted: bool = False) -> None:
+    def __init__(self, settings: ModelSettings, *, is_trusted: bool = False) -> None:
         self._settings = settings
         self._is_trusted = is_trusted
         self._totals: dict[str, float] = {}

@@ -1,20 +1,38 @@
 """Checks a request's tools, and writes the constraints that hold calls to their schemas."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct
 
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.schema import convert
 from sapwood.text.tools.formats import ToolFormat
 
-MAX_TOOLS = 1024
-_NAME = re.compile(r"[\w./-]{1,256}")
 _ADD_ARGUMENTS = (
     *("required", "patternProperties", "minProperties"),
     *("$ref", "allOf", "anyOf", "oneOf", "const", "enum"),
 )
 
 Schema = dict[str, Any]
+ToolName = Annotated[str, Meta(pattern=r"^[\w./-]{1,256}$(?!\n)")]
+TOOL_LIST = Meta(max_length=1024)
+
+
+class FunctionSpec(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Struct):
+    function: FunctionSpec
+    type: Literal["function"] | None = None
+
+
+ChatTools = Annotated[list[ChatTool], TOOL_LIST]
 
 
 @dataclass(frozen=True)
@@ -24,15 +42,22 @@ class Tools:
     strict: frozenset[str]
 
     @classmethod
-    def of(cls, given: object) -> Self:
-        given = [] if given is None else given
-        if not isinstance(given, list) or len(given) > MAX_TOOLS:
-            raise RequestError("tools", f"must be a list of at most {MAX_TOOLS} tools")
+    def of(cls, given: Any) -> Self:
+        """From OpenAI-style tools. A function's other keys reach the template too."""
+        convert(given, ChatTools | None, "tools")
+        return cls.of_functions(tool["function"] for tool in given or ())
+
+    @classmethod
+    def of_functions(cls, checked: Iterable[dict[str, Any]]) -> Self:
+        """Each has the fields of a `FunctionSpec`."""
         functions: dict[str, dict[str, Any]] = {}
-        for index, tool in enumerate(given):
-            function = _function(tool, f"tools[{index}]")
+        for index, given in enumerate(checked):
+            function = {key: value for key, value in given.items() if value is not None}
+            where = f"tools[{index}].function"
+            if function.get("parameters", {}).get("type", "object") != "object":
+                raise RequestError(f"{where}.parameters", "must be the schema of an object")
             if functions.setdefault(function["name"], function) is not function:
-                raise RequestError(f"tools[{index}].function.name", "is another tool's name too")
+                raise RequestError(f"{where}.name", "is another tool's name too")
         return cls(
             [{"type": "function", "function": function} for function in functions.values()],
             {name: _arguments(function) for name, function in functions.items()},
@@ -76,28 +101,6 @@ class Tools:
             for name, schema in self.schemas.items()
         ]
         return {"type": "structural_tag", "structures": structures, "triggers": [layout.trigger]}
-
-
-def _function(tool: object, where: str) -> dict[str, Any]:
-    if not isinstance(tool, dict) or not isinstance(tool.get("function"), dict):
-        raise RequestError(where, 'must be {"type": "function", "function": {"name": ...}}')
-    if tool.get("type") not in (None, "function"):
-        raise RequestError(f"{where}.type", "must be function")
-    function = {key: value for key, value in tool["function"].items() if value is not None}
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
-        problem = "must be 1 to 256 letters, digits, underscores, hyphens, dots or slashes"
-        raise RequestError(f"{where}.function.name", problem)
-    kinds = {
-        "description": (str, "text"),
-        "parameters": (dict, "a schema"),
-        "strict": (bool, "a flag"),
-    }
-    for key, (kind, noun) in kinds.items():
-        if key in function and not isinstance(function[key], kind):
-            raise RequestError(f"{where}.function.{key}", f"must be {noun}")
-    if function.get("parameters", {}).get("type", "object") != "object":
-        raise RequestError(f"{where}.function.parameters", "must be the schema of an object")
-    return function
 
 
 def _arguments(function: dict[str, Any]) -> Schema:

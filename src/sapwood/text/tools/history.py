@@ -89,4 +89,4 @@ def _calls_as_text(turn: Turn, layout: ToolFormat) -> Turn:
     functions = (call["function"] for call in turn["tool_calls"])
     calls = layout.write((function["name"], function["arguments"]) for function in functions)
     content = [*turn["content"], f"\n{calls}" if text_of(turn) else calls]
-    return {key: turn[key] for key in turn.keys() - {"tool_calls"}} | {"content": content}
+    return {key: turn[key] for key in turn if key != "tool_calls"} | {"content": content}

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.text.markup import Move, Scanner, Trimmer
-from sapwood.text.parts import Arguments, CallStart, Text
+from sapwood.text.parts import Arguments, CallStart, Content
 from sapwood.text.tools.formats import ToolFormat
 from sapwood.text.tools.values import listed_keys, literal, members, typed
 
 _OUTSIDE = ("text", "gap")
 _HEADER = re.compile(r"[\w\s<|>.-]*")  # an id, a number or a channel, and no argument
 
-Found = Iterator[Text | CallStart | Arguments]
+Found = Iterator[Content | CallStart | Arguments]
 
 
 @dataclass
@@ -74,7 +74,7 @@ class CallReader:
             yield from self._end_call()
         yield from self._give_back()
         if spaces := self._text.flush():
-            yield Text(spaces)
+            yield Content(spaces)
 
     def _read(self, text: str) -> Found:
         holds, call = self._scanner.state.holds, self._call
@@ -217,7 +217,7 @@ class CallReader:
 
     def _say(self, text: str) -> Found:
         if settled := self._text.add(text):
-            yield Text(settled)
+            yield Content(settled)
 
     def _bare(self, text: str) -> str:
         """A value, without the line breaks that its format puts around it."""

@@ -13,7 +13,7 @@ from sapwood.models.config import ModelConfig, read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Event, WorkerInfo
 from sapwood.protocol.request import Request, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.sequence import Sequence
 
 MAX_POOL_TOKENS = 32768
@@ -26,8 +26,8 @@ _INHERITED = (
 )
 
 
-def draft_settings(settings: Settings, target: ModelConfig) -> Settings:
-    own = Settings(
+def draft_settings(settings: ModelSettings, target: ModelConfig) -> ModelSettings:
+    own = ModelSettings(
         settings.speculative_draft_model_path,
         speculative_algorithm="none",
         sampling_defaults="openai",  # its own generation_config.json decides nothing

@@ -19,7 +19,7 @@ from sapwood.models.linear import Update
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import Plan
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks.agreement import agreed
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class AdapterManager:
     """Every rank has one, with its own pieces of each adapter."""
 
     def __init__(
-        self, model: Decoder, layout: AdapterLayout, settings: Settings, max_tokens: int
+        self, model: Decoder, layout: AdapterLayout, settings: ModelSettings, max_tokens: int
     ) -> None:
         self.pinned: set[int] = set()  # the scheduler reads it
         self._model = model

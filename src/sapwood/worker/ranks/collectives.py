@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.ranks.meeting import listen
 
@@ -23,7 +23,7 @@ _FIRST_SUM_LENGTHS = 1 << 16, 1 << 20, 1 << 24
 
 
 class TorchCollectives:
-    def __init__(self, group: RankGroup, settings: Settings, device: torch.device) -> None:
+    def __init__(self, group: RankGroup, settings: ModelSettings, device: torch.device) -> None:
         """Every rank makes its own at the same time. A card must be the current device."""
         if not dist.is_available():
             raise StartupError("--tp-size needs torch.distributed, which this PyTorch lacks")
@@ -104,7 +104,7 @@ def _store(group: RankGroup, timeout: timedelta) -> Any:
     return store
 
 
-def _nccl(group: RankGroup, settings: Settings) -> Any:
+def _nccl(group: RankGroup, settings: ModelSettings) -> Any:
     if not dist.is_nccl_available():
         raise StartupError("--tp-size on GPUs needs NCCL, which this PyTorch lacks")
     if settings.nnodes == 1:
@@ -114,7 +114,7 @@ def _nccl(group: RankGroup, settings: Settings) -> Any:
     return dist.ProcessGroupNCCL(_store(group, timeout), group.rank, group.size, options)
 
 
-def _gloo(group: RankGroup, settings: Settings) -> Any:
+def _gloo(group: RankGroup, settings: ModelSettings) -> Any:
     """By default it would listen at whatever address the machine's name has."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()

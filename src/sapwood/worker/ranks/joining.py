@@ -5,7 +5,7 @@ import torch
 from sapwood.models.config import ModelConfig
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo, memory_of
 from sapwood.worker.ranks.collectives import TorchCollectives
 from sapwood.worker.ranks.group import RankGroup
@@ -13,7 +13,7 @@ from sapwood.worker.ranks.group import RankGroup
 
 def join(
     group: RankGroup | None,
-    settings: Settings,
+    settings: ModelSettings,
     config: ModelConfig,
     device: torch.device,
     dtype: torch.dtype,

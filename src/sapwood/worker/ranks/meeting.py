@@ -10,7 +10,7 @@ import msgspec
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Failed
-from sapwood.protocol.settings import Settings, options
+from sapwood.protocol.settings import ModelSettings, options
 from sapwood.version import __version__
 from sapwood.worker.ranks.group import RankGroup
 
@@ -40,11 +40,13 @@ class _Hello(msgspec.Struct):
 
 
 class _Welcome(msgspec.Struct, tag=True):
-    settings: Settings
+    settings: ModelSettings
     address: str  # rank 0's
 
 
-def meet(settings: Settings, rank: int, links: list[Channel]) -> tuple[RankGroup, Settings]:
+def meet(
+    settings: ModelSettings, rank: int, links: list[Channel]
+) -> tuple[RankGroup, ModelSettings]:
     """`links` are those within the first machine. Also gives the settings that this rank runs."""
     if rank == 0:
         remote = _admit(settings, len(links) + 1) if settings.nnodes > 1 else []
@@ -72,7 +74,7 @@ def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=family, backlog=256)
 
 
-def _admit(settings: Settings, first_rank: int) -> list[Channel]:
+def _admit(settings: ModelSettings, first_rank: int) -> list[Channel]:
     """The links to the ranks of the other machines, in order."""
     try:
         listener = listen(*_split(settings))
@@ -116,7 +118,7 @@ def _greet(connection: socket.socket) -> tuple[_Hello, Channel]:
 
 
 def _objection(
-    hello: _Hello, settings: Settings, wanted: range, links: dict[int, Channel]
+    hello: _Hello, settings: ModelSettings, wanted: range, links: dict[int, Channel]
 ) -> str | None:
     if hello.version != __version__:
         return f"the first machine runs Sapwood {__version__}: install the same on all"
@@ -130,7 +132,7 @@ def _objection(
     return None
 
 
-def _call(settings: Settings, rank: int) -> Channel:
+def _call(settings: ModelSettings, rank: int) -> Channel:
     address, deadline_s = _split(settings), _deadline(settings)
     hello = msgspec.msgpack.encode(_Hello(rank, __version__, settings.tp_size, settings.nnodes))
     while True:
@@ -164,8 +166,8 @@ def _link(connection: socket.socket) -> Channel:
     return Channel(connection)
 
 
-def _adopt(first: Settings, own: Settings) -> Settings:
-    for option in options():
+def _adopt(first: ModelSettings, own: ModelSettings) -> ModelSettings:
+    for option in options(ModelSettings):
         if option.name not in _OWN | _UNUSED and getattr(own, option.name) not in (
             option.default,
             getattr(first, option.name),
@@ -176,12 +178,12 @@ def _adopt(first: Settings, own: Settings) -> Settings:
     return first.replace(**{name: getattr(own, name) for name in _OWN})
 
 
-def _split(settings: Settings) -> tuple[str, int]:
+def _split(settings: ModelSettings) -> tuple[str, int]:
     host, _, port = (settings.dist_init_addr or "").rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise StartupError(f"--dist-init-addr {settings.dist_init_addr}: write it as host:port")
     return host.strip("[]"), int(port)
 
 
-def _deadline(settings: Settings) -> float:
+def _deadline(settings: ModelSettings) -> float:
     return time.monotonic() + settings.dist_timeout

@@ -14,7 +14,7 @@ from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
@@ -40,7 +40,7 @@ from sapwood.worker.startup.warmup import warm_up
 
 @torch.inference_mode()
 def start_worker(
-    settings: Settings, backend: Backend | None = None, group: RankGroup | None = None
+    settings: ModelSettings, backend: Backend | None = None, group: RankGroup | None = None
 ) -> tuple[Worker, WorkerInfo]:
     """`backend` replaces the one that the settings would choose."""
     config = read_config(settings)
@@ -85,7 +85,7 @@ def start_worker(
 
 @torch.inference_mode()
 def start_executor(
-    settings: Settings, config: ModelConfig, backend: Backend | None, group: RankGroup | None
+    settings: ModelSettings, config: ModelConfig, backend: Backend | None, group: RankGroup | None
 ) -> tuple[Executor, Sizes]:
     """What every rank has: its shard of the model, and of the KV pool."""
     device, heads = choose_device(settings), config.rank_heads
@@ -126,7 +126,7 @@ def _explaining_memory(device: torch.device) -> Iterator[None]:
 
 
 def _assemble(
-    settings: Settings,
+    settings: ModelSettings,
     executor: Executor,
     sizes: Sizes,
     processors: dict[str, CustomLogitProcessor],
@@ -159,7 +159,9 @@ def _assemble(
     )
 
 
-def _start_draft_model(settings: Settings, config: ModelConfig) -> tuple[Worker, WorkerInfo] | None:
+def _start_draft_model(
+    settings: ModelSettings, config: ModelConfig
+) -> tuple[Worker, WorkerInfo] | None:
     if not settings.speculative_draft_model_path:
         return None
     try:
@@ -169,7 +171,7 @@ def _start_draft_model(settings: Settings, config: ModelConfig) -> tuple[Worker,
 
 
 def _speculator(
-    settings: Settings, worker: Worker, draft_model: tuple[Worker, WorkerInfo] | None
+    settings: ModelSettings, worker: Worker, draft_model: tuple[Worker, WorkerInfo] | None
 ) -> Speculator | None:
     config, device = worker.runner.model.config, worker.runner.device
     if settings.speculative_algorithm == "none" or config.task != "generate":

@@ -10,7 +10,7 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes as held_bytes
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo, choose_kv_dtype
 from sapwood.worker.execution.encoder_cache import CACHE_BYTES
 from sapwood.worker.sampling.head import SCORED_ROWS
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(
-    settings: Settings,
+    settings: ModelSettings,
     config: ModelConfig,
     device: torch.device,
     dtype: torch.dtype,
@@ -131,7 +131,7 @@ def step_sizes(max_tokens: int) -> list[int]:
     return [*sizes, max_tokens]
 
 
-def max_graph_tokens(settings: Settings, config: ModelConfig, sizes: Sizes) -> int:
+def max_graph_tokens(settings: ModelSettings, config: ModelConfig, sizes: Sizes) -> int:
     """Beyond this a layer takes the device longer than launching it takes the host."""
     if settings.cuda_graph_max_bs is not None:
         return min(settings.cuda_graph_max_bs, sizes.token_budget)

@@ -7,7 +7,7 @@ from array import array
 import torch
 
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.worker.loop import Worker
@@ -17,7 +17,7 @@ from sapwood.worker.startup.sizing import Sizes, max_graph_tokens, step_sizes
 logger = logging.getLogger(__name__)
 
 
-def warm_up(worker: Worker, settings: Settings, sizes: Sizes) -> None:
+def warm_up(worker: Worker, settings: ModelSettings, sizes: Sizes) -> None:
     executor, runner, started_s = worker.executor, worker.runner, time.perf_counter()
     graph_sizes = step_sizes(max_graph_tokens(settings, runner.model.config, sizes))
     if executor.backend.preparing is not None:

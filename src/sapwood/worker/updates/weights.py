@@ -16,7 +16,7 @@ from sapwood.models.linear import Linear, Stack
 from sapwood.models.quantized.encoded import Stored
 from sapwood.models.refill import Refill
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks.agreement import agreed
 from sapwood.worker.updates.trainer_group import TrainerGroup
 from sapwood.worker.updates.undo import Undo
@@ -36,7 +36,9 @@ class HalfWrittenError(Exception):
 class WeightUpdater:
     """The engine calls these in turn. During `apply` no request runs, and no KV is wanted."""
 
-    def __init__(self, model: Decoder, settings: Settings, pool: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, model: Decoder, settings: ModelSettings, pool: Sequence[Tensor] = ()
+    ) -> None:
         """`apply` leaves any bits in the KV `pool`: attention ignores what no token has stored."""
         self._model = model
         self._settings = settings

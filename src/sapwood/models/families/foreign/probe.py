@@ -18,7 +18,7 @@ from sapwood.models.families.foreign.source import read_source
 from sapwood.models.families.mixtral import Mixtral
 from sapwood.models.rope import NoRope, Rope
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 # The names of our attention among transformers'. Only the probe's has masks.
 ATTENTION, _PROBE = "sapwood", "sapwood_probe"
@@ -85,7 +85,7 @@ class Foreign(Family, kw_only=True, dict=True):
         return self.layer_parameters, 0
 
 
-def read_foreign(architecture: str, settings: Settings) -> Foreign | None:
+def read_foreign(architecture: str, settings: ModelSettings) -> Foreign | None:
     """None unless transformers ships a causal language model of that name."""
     source = read_source(settings)
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)

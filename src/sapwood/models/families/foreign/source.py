@@ -13,7 +13,7 @@ from sapwood.models.config_files import first_line
 from sapwood.models.quantized.config import is_skip_list
 from sapwood.models.tensors import check_names
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 
 # Keys with which a config could have transformers fetch and run code.
 _NEVER_PASSED = ("_", "auto_map", "attn_implementation", "experts_implementation")
@@ -24,7 +24,7 @@ def is_shipped(raw: dict[str, Any]) -> bool:
     return isinstance(model_type := raw.get("model_type"), str) and model_type in CONFIG_MAPPING
 
 
-def read_source(settings: Settings) -> Any:
+def read_source(settings: ModelSettings) -> Any:
     """The config as transformers holds it, or None if transformers lacks its `model_type`."""
     raw, _ = Checkpoint.of(settings).configs(for_transformers=True)
     if not is_shipped(raw):
@@ -39,7 +39,7 @@ def read_source(settings: Settings) -> Any:
 
 
 def load_source(
-    model_class: Any, source: Any, settings: Settings, attention: str, dtype: torch.dtype
+    model_class: Any, source: Any, settings: ModelSettings, attention: str, dtype: torch.dtype
 ) -> Any:
     """On the CPU, and ready to run."""
     source, options = deepcopy(source), {"attn_implementation": attention, "dtype": dtype}

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API. Each request is translated to a chat request."""
+"""OpenAI's Responses API."""

@@ -8,7 +8,7 @@ from functools import partial
 from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.tenants import Caller
 from sapwood.server.stored.access import in_store
-from sapwood.server.stored.responses.output import Output
+from sapwood.server.stored.responses.output import ResponseBuilder
 from sapwood.storage.errors import StorageError
 from sapwood.storage.responses import Responses
 
@@ -23,7 +23,7 @@ class Background:
         self._responses = responses
         self._running: dict[str, _Running] = {}
 
-    async def start(self, tenant: str, output: Output, generation: Generation) -> None:
+    async def start(self, tenant: str, output: ResponseBuilder, generation: Generation) -> None:
         """Returns once the response is stored as in progress, and before it has changed."""
         try:
             await in_store(
@@ -67,7 +67,9 @@ class Background:
 
 
 class _Running:
-    def __init__(self, output: Output, generation: Generation, responses: Responses) -> None:
+    def __init__(
+        self, output: ResponseBuilder, generation: Generation, responses: Responses
+    ) -> None:
         self._output = output
         self._responses = responses
         self._events: list[bytes] = []

@@ -1,34 +1,104 @@
-"""A conversation's items: as a client may write them, as they are stored, and as chat messages."""
+"""A conversation's items: as a client may write them, as they are stored, and as turns."""
 
 from itertools import groupby, takewhile
+from typing import Annotated, Any, Literal
 
-from sapwood.engine.inputs.fields import shown
+from msgspec import Meta, Struct
+
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.protocol.schema import convert
 from sapwood.storage.folder import new_id
-from sapwood.text.messages import kept_apart
+from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
 
-MAX_ITEMS = 10_000
+_MAX_ITEMS = 10_000
+_MANY = Meta(max_length=_MAX_ITEMS)
 _GAP = "\n\n"  # between items that a template takes as one
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+
+
+class _Typed(Struct, tag_field="type"):
+    pass
+
+
+class _InputText(_Typed, tag="input_text"):
+    text: str
+
+
+class _OutputText(_InputText, tag="output_text"):
+    pass
+
+
+class _PlainText(_InputText, tag="text"):
+    pass
+
+
+class _Refusal(_Typed, tag="refusal"):
+    refusal: str
+
+
+class _InputImage(_Typed, tag="input_image"):
+    image_url: str
+
+
+_Content = (
+    str | Annotated[list[_InputText | _OutputText | _PlainText | _Refusal | _InputImage], _MANY]
+)
+
+
+class _BaseItem(_Typed, kw_only=True):
+    status: Any = None
+
+
+class _MessageItem(_BaseItem, tag="message"):
+    """Its type may be left out."""
+
+    role: Literal["user", "assistant", "system", "developer"]
+    content: _Content
+
+
+class _CallItem(_BaseItem, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _OutputItem(_BaseItem, tag="function_call_output"):
+    call_id: str
+    output: _Content
+
+
+class _Thought(Struct):
+    text: str
+
+
+class _ReasoningItem(_BaseItem, tag="reasoning"):
+    summary: list[_Thought] | None = None
+    content: list[_Thought] | None = None
+
+
+_ItemType = Literal["message", "function_call", "function_call_output", "reasoning"]
+InputItems = Annotated[list[_MessageItem | _CallItem | _OutputItem | _ReasoningItem], _MANY]
 
 
 def items_of(given: object) -> list[Json]:
     """Checks `input`, and spells out each item in full."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
-    if not isinstance(given, list) or len(given) > MAX_ITEMS:
-        raise RequestError("input", f"must be a string, or a list of at most {MAX_ITEMS} items")
-    return [_item(f"input[{place}]", item) for place, item in enumerate(given)]
+    for place, item in enumerate(given[:_MAX_ITEMS] if isinstance(given, list) else ()):
+        if isinstance(item, dict):
+            item["type"] = convert(item.get("type") or "message", _ItemType, f"input[{place}].type")
+    items = convert(given, str | InputItems, "input")
+    return [_stored(f"input[{place}]", item) for place, item in enumerate(items)]
 
 
-def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
+def turns_of(instructions: str | None, items: list[Json]) -> list[Turn]:
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     items = [_as_text(x) if _is_cut_call(x) and x["call_id"] not in answered else x for x in items]
     opening = list(takewhile(lambda item: _role(item) == "system", items))
     # Many templates allow only one system message.
     system = _GAP.join(filter(None, [instructions, _text(opening)]))
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    messages: list[Turn] = [{"role": "system", "content": [system]}] if system else []
     for role, run in groupby(items[len(opening) :], _role):
         if role == "assistant":
             messages.append(_assistant_turn(list(run)))
@@ -38,9 +108,11 @@ def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
                 for x in run
             )
         elif role == "system":
-            messages += ({"role": role, "content": _text([x])} for x in run)
+            messages += ({"role": role, "content": [_text([x])]} for x in run)
         else:
             messages += ({"role": role, "content": _chat_content(x["content"])} for x in run)
+    if not messages:
+        raise RequestError("input", "is empty: give a string, or a list of items")
     return messages
 
 
@@ -60,21 +132,19 @@ def _role(item: Json) -> str:
     return _ROLES[item.get("role", "assistant")]
 
 
-def _assistant_turn(items: list[Json]) -> Json:
+def _assistant_turn(items: list[Json]) -> Turn:
     """One turn is several items: its reasoning, its text and its calls."""
     thoughts, messages, calls = (
         [item for item in items if item["type"] == kind]
         for kind in ("reasoning", "message", "function_call")
     )
-    return {
+    turn = {
         "role": "assistant",
-        "reasoning_content": _text(thoughts) or None,
-        "content": _text(messages),
-        "tool_calls": [
-            {"id": call["call_id"], "function": {key: call[key] for key in ("name", "arguments")}}
-            for call in calls
-        ],
+        "reasoning_content": _text(thoughts),
+        "content": [_text(messages)],
+        "tool_calls": [call_of(x["call_id"], x["name"], x["arguments"], "input") for x in calls],
     }
+    return {key: value for key, value in turn.items() if value}
 
 
 def _text(items: list[Json]) -> str:
@@ -82,79 +152,50 @@ def _text(items: list[Json]) -> str:
     return _GAP.join(filter(None, (kept_apart(part["text"] for part in each) for each in groups)))
 
 
-def _chat_content(content: str | list[Json]) -> str | list[Json]:
+def _chat_content(content: str | list[Json]) -> list[str | MediaPart]:
     if isinstance(content, str):
-        return content
-    if len(content) == 1 and "text" in content[0]:
-        return str(content[0]["text"])
-    return [
-        {"type": "text", "text": part["text"]}
-        if "text" in part
-        else {"type": "image_url", "image_url": {"url": part["image_url"]}}
-        for part in content
-    ]
+        return [content]
+    return content_of(
+        x["text"] if "text" in x else MediaPart("image", x["image_url"]) for x in content
+    )
 
 
-def _item(name: str, given: object) -> Json:
-    if not isinstance(given, dict):
-        raise RequestError(name, f"must be an object, not {shown(given)}")
-    kind = given.get("type") or "message"
-    item: Json
-    match kind, given:
-        case "message", {"role": str(role), "content": content} if role in _ROLES:
-            prefix, item = (
+def _stored(name: str, item: _BaseItem) -> Json:
+    fields: Json
+    match item:
+        case _MessageItem(role, content):
+            prefix, fields = (
                 "msg_",
                 {"role": role, "content": _parts(f"{name}.content", content, role)},
             )
-        case "message", _:
-            raise RequestError(name, f"needs content, and a role among {', '.join(_ROLES)}")
-        case "function_call", {"call_id": str(), "name": str(), "arguments": str()}:
-            prefix, item = "fc_", {key: given[key] for key in ("call_id", "name", "arguments")}
-        case "function_call", _:
-            raise RequestError(name, "needs call_id, name and arguments, each a string")
-        case "function_call_output", {"call_id": str(call_id), "output": output}:
-            if not isinstance(output, str):
-                output = _parts(f"{name}.output", output, "tool")
-            prefix, item = "fco_", {"call_id": call_id, "output": output}
-        case "function_call_output", _:
-            raise RequestError(name, "needs call_id and output")
-        case "reasoning", _:
-            summary = _texts(f"{name}.summary", given.get("summary"), "summary_text")
-            content = _texts(f"{name}.content", given.get("content"), "reasoning_text")
-            prefix, item = "rs_", {"summary": summary, "content": content}
-        case _:
-            kinds = "message, function_call, function_call_output or reasoning"
-            raise RequestError(f"{name}.type", f"must be {kinds}, not {shown(kind)}")
-    status = "incomplete" if given.get("status") == "incomplete" else "completed"
-    return {"id": new_id(prefix), "type": kind, "status": status, **item}
+        case _CallItem(call_id, tool, arguments):
+            prefix, fields = "fc_", {"call_id": call_id, "name": tool, "arguments": arguments}
+        case _OutputItem(call_id, output):
+            result = output if isinstance(output, str) else _parts(f"{name}.output", output, "tool")
+            prefix, fields = "fco_", {"call_id": call_id, "output": result}
+        case _ReasoningItem(summary, thoughts):
+            prefix, fields = (
+                "rs_",
+                {
+                    "summary": [{"type": "summary_text", "text": x.text} for x in summary or ()],
+                    "content": [{"type": "reasoning_text", "text": x.text} for x in thoughts or ()],
+                },
+            )
+    status = "incomplete" if item.status == "incomplete" else "completed"
+    return {"id": new_id(prefix), "type": item.__struct_config__.tag, "status": status, **fields}
 
 
-def _parts(name: str, content: object, role: str) -> list[Json]:
-    if isinstance(content, str):
-        content = [{"type": "input_text", "text": content}]
-    if not isinstance(content, list) or len(content) > MAX_ITEMS:
-        raise RequestError(name, f"must be a string, or a list of at most {MAX_ITEMS} parts")
-    return [_part(f"{name}[{place}]", part, role) for place, part in enumerate(content)]
+def _parts(name: str, content: _Content, role: str) -> list[Json]:
+    parts = [_InputText(content)] if isinstance(content, str) else content
+    return [_part(f"{name}[{place}]", part, role) for place, part in enumerate(parts)]
 
 
-def _part(name: str, part: object, role: str) -> Json:
+def _part(name: str, part: _Typed, role: str) -> Json:
     match part:
-        case {"type": "input_text" | "output_text" | "text", "text": str(text)} | {
-            "type": "refusal",
-            "refusal": str(text),
-        }:
-            if role == "assistant":
-                return {"type": "output_text", "text": text, "annotations": []}
+        case _InputText(text) | _Refusal(text) if role == "assistant":
+            return {"type": "output_text", "text": text, "annotations": []}
+        case _InputText(text) | _Refusal(text):
             return {"type": "input_text", "text": text}
-        case {"type": "input_image", "image_url": str(url)} if role in ("user", "tool"):
+        case _InputImage(url) if role in ("user", "tool"):
             return {"type": "input_image", "image_url": url, "detail": "auto"}
-    raise RequestError(name, "must be text, or (from a user or a tool) an input_image by image_url")
-
-
-def _texts(name: str, parts: object, kind: str) -> list[Json]:
-    parts = [] if parts is None else parts
-    if not isinstance(parts, list) or not all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
-    ):
-        raise RequestError(name, f"must be a list of {kind} parts")
-    return [{"type": kind, "text": part["text"]} for part in parts]
+    raise RequestError(name, "must be text: only a user or a tool may show an image")

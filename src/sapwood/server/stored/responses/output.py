@@ -6,15 +6,16 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from http import HTTPStatus
+from typing import Literal, NotRequired, TypedDict
 
 from sapwood.engine.outputs.delta import Delta
 from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.json import Json
+from sapwood.server.common.answer import Answer
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.http.named_events import named_event
-from sapwood.server.openai.chat_replies import ChatReplies
+from sapwood.server.http.responses import named_event
 from sapwood.storage.folder import new_id, now
-from sapwood.text.parts import Arguments, CallStart, End, Reasoning, Text
+from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +27,38 @@ _TEXT_EVENTS = {
 }
 
 
-class Output:
+class ResponseReply(TypedDict):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    model: str
+    created_at: int
+    status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[Json]
+    usage: Json | None
+    error: Json | None
+    incomplete_details: Json | None
+
+
+class ResponseEvent(TypedDict):
+    type: str
+    sequence_number: int
+    delta: NotRequired[str]
+    item: NotRequired[Json]
+    response: NotRequired[ResponseReply]
+
+
+class ResponseBuilder:
+    """The response is plain JSON throughout, as the store keeps it."""
+
     def __init__(
-        self, chat: ChatReplies, response: Json, input_items: list[Json], reports_cache: bool
+        self, answer: Answer, response: Json, input_items: list[Json], reports_cache: bool
     ) -> None:
-        self.job = chat.job
+        self.job = answer.job
         self.response = response
         self.input_items = input_items
-        self._chat = chat
+        self._answer = answer
         self._reports_cache = reports_cache
         self._item: Json | None = None  # the one that is being written
         self._pieces: list[str] = []  # of its text
@@ -80,23 +105,23 @@ class Output:
 
     def _advance(self, delta: Delta) -> Iterator[Json]:
         """Each event must be encoded before the next is asked for: they share the item."""
-        self._logprobs += self._chat.logprobs(delta) if delta.logprobs else ()
-        for part in self._chat.parts(delta):
+        self._logprobs += self._answer.logprobs(delta) if delta.logprobs else ()
+        for part in self._answer.parts(delta):
             match part:
                 case Reasoning(text):
                     yield from self._write("reasoning", text)
-                case Text(text):
+                case Content(text):
                     yield from self._write("message", text)
                 case CallStart(_, call_id, name):
                     yield from self._open("function_call", call_id=call_id, name=name, arguments="")
                 case Arguments(_, text):
                     yield from self._write("function_call", text)
-                case End(reason):
-                    is_cut = reason in ("length", "abort")
-                    if not self.response["output"] and not is_cut:
-                        yield from self._open("message", role="assistant", content=[])
-                    yield from self._close("incomplete" if is_cut else "completed")
-                    self._finish(reason, delta)
+        if delta.finish:
+            is_cut = delta.finish != "stop"
+            if not self.response["output"] and not is_cut:
+                yield from self._open("message", role="assistant", content=[])
+            yield from self._close("incomplete" if is_cut else "completed")
+            self._finish(delta)
 
     def _open(self, kind: str, **fields: object) -> Iterator[Json]:
         yield from self._close("completed")
@@ -151,21 +176,20 @@ class Output:
         place = {"item_id": item["id"], "output_index": len(self.response["output"]) - 1}
         return place if item["type"] == "function_call" else place | {"content_index": 0}
 
-    def _finish(self, reason: str, delta: Delta) -> None:
-        usage = self._chat.usage()
+    def _finish(self, delta: Delta) -> None:
         self.response["usage"] = {
-            "input_tokens": usage["prompt_tokens"],
+            "input_tokens": delta.prompt_tokens,
             "input_tokens_details": {
                 "cached_tokens": delta.cached_tokens if self._reports_cache else 0,
                 "cache_write_tokens": 0,
             },
-            "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": usage["reasoning_tokens"]},
-            "total_tokens": usage["total_tokens"],
+            "output_tokens": delta.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._answer.num_reasoning_tokens},
+            "total_tokens": delta.prompt_tokens + delta.completion_tokens,
         }
-        if reason == "abort":
+        if delta.finish == "abort":
             self._fail(Problem(HTTPStatus.SERVICE_UNAVAILABLE, "the request was aborted"))
-        elif reason == "length":
+        elif delta.finish == "length":
             details = {"reason": "max_output_tokens"}
             self.response |= {"status": "incomplete", "incomplete_details": details}
         else:

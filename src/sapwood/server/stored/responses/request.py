@@ -1,168 +1,161 @@
-"""Turns the body of /v1/responses into a chat request."""
+"""The body of /v1/responses, and the conversation that it holds."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from sapwood.engine.core import Core
-from sapwood.engine.inputs import fields
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, unsupported
 from sapwood.protocol.json import Json
-from sapwood.server.http.body import Body
-from sapwood.server.openai.chat import prepare_chat
-from sapwood.server.openai.fields import model_name
-from sapwood.server.stored.access import metadata_of
-from sapwood.server.stored.responses.items import items_of, messages_of
-from sapwood.server.stored.responses.output import Output
+from sapwood.protocol.schema import HIDDEN, Count, convert, doc, shaped
+from sapwood.server.common.conversation import Conversation, Effort, TurnBody, prepare_answer
+from sapwood.server.common.demands import ToolUse
+from sapwood.server.common.generating import NOT_HERE
+from sapwood.server.common.spellings import format_of, one_constraint
+from sapwood.server.stored.access import Metadata
+from sapwood.server.stored.responses.items import InputItems, items_of, turns_of
+from sapwood.server.stored.responses.output import ResponseBuilder
 from sapwood.storage.folder import new_id, now
+from sapwood.text.tools.declared import TOOL_LIST, FunctionSpec, Tools
 
 _LOGPROBS = "message.output_text.logprobs"
-# Any other field goes to chat as it is, so its extras work here too.
-_OWN_FIELDS = {
-    *("input", "instructions", "max_output_tokens", "previous_response_id", "store", "background"),
-    *("tools", "tool_choice", "text", "reasoning", "include", "metadata", "truncation"),
-    # These change nothing that is generated.
-    *("stream_options", "max_tool_calls", "prompt_cache_retention", "prompt_cache_options"),
-}
-_INSTEAD = {
-    "conversation": "use previous_response_id",
-    "prompt": "use instructions and input",
-    "messages": "use input",
-    "max_tokens": "use max_output_tokens",
-    "max_completion_tokens": "use max_output_tokens",
-    "response_format": "use text.format",
-    "logprobs": "use top_logprobs",
-    "context_management": "leave it out",
-    "moderation": "leave it out",
-}
-_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-    "verbosity": "text.verbosity",
-}
 
 
-def prepare_response(core: Core, body: Body, tenant: str, history: list[Json]) -> Output:
-    """`history` holds the items of the previous response: its input, then its output."""
-    _refuse_what_is_lacking(body)
-    if body.get("input") is None and not history:
-        raise RequestError("input", "is required: give a string, or a list of items")
-    items = history + items_of([] if body.get("input") is None else body["input"])
-    response = _new_response(body, can_store=not core.settings.disable_storage)
-    text, tools = response["text"], response["tools"]
-    functions, tool_choice = _chat_tools(tools, response["tool_choice"])
-    verbosity = text.get("verbosity") or body.get("verbosity")
-    wants_logprobs = _LOGPROBS in fields.strings("include", body.get("include"), 64, 256)
-
-    chat_body = {
-        "rid": response["id"],
-        **{name: value for name, value in body.items() if name not in _OWN_FIELDS},
-        "messages": messages_of(response["instructions"], items),
-        "n": 1,  # whatever the server prefers
-        "max_tokens": body.get("max_output_tokens"),
-        "response_format": _chat_format(text["format"]),
-        "verbosity": None if verbosity == "medium" else verbosity,
-        "reasoning_effort": response["reasoning"]["effort"],
-        "logprobs": wants_logprobs or bool(body.get("top_logprobs")),
-        "tools": functions or None,
-        "tool_choice": tool_choice,
-    }
-    chat = prepare_chat(core, chat_body, tenant, names=_NAMES)
-    response["model"] = model_name(core, body)
-    return Output(chat, response, items, core.settings.enable_cache_report)
+class _FunctionTool(FunctionSpec, kw_only=True):
+    type: Literal["function"]  # no tool is built in
 
 
-def prepare_unstored(core: Core, body: Body, tenant: str) -> Output:
-    """For a line of a batch, whose result is kept in the batch's output alone."""
-    for name in ("store", "background", "previous_response_id"):
-        if body.get(name):
-            raise RequestError(name, "is not supported in a batch: leave it out")
-    return prepare_response(core, body | {"store": False}, tenant, [])
+class _TextOptions(Struct):
+    format: Annotated[Json, doc("Its type is text, json_object or json_schema.")] | None = None
+    verbosity: str | None = None
 
 
-def _refuse_what_is_lacking(body: Body) -> None:
-    for name, advice in _INSTEAD.items():
-        if body.get(name) is not None:
-            raise RequestError(name, f"is not supported on this route: {advice}")
-    if body.get("n") not in (None, 1):
-        raise RequestError("n", "a response is one sample: leave it out")
-    if body.get("truncation") not in (None, "auto", "disabled"):
-        raise RequestError("truncation", "must be auto or disabled")
+class _ReasoningOptions(Struct):
+    effort: Effort | UnsetType | None = UNSET
 
 
-def _new_response(body: Body, can_store: bool) -> Json:
-    """What it repeats unchecked, chat checks."""
-    background = fields.flag("background", body.get("background"))
-    store = fields.flag("store", body.get("store"), default=True) and can_store
-    if background and not can_store:
-        raise RequestError("background", "needs the store, which --disable-storage has turned off")
-    if background and not store:
-        raise RequestError("background", "needs store to be true, or nothing could be fetched")
-    if not isinstance(body.get("instructions"), str | None):
-        raise RequestError("instructions", "must be a string")
-    text, reasoning = _object("text", body), _object("reasoning", body)
-    effort = reasoning.get("effort", body.get("reasoning_effort"))
-    repeated = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
-    return {
-        "id": new_id("resp_"),
-        "object": "response",
-        "created_at": now(),
-        "completed_at": None,
-        "status": "in_progress",
-        "error": None,
-        "incomplete_details": None,
-        "output": [],
-        "usage": None,
-        **{name: body.get(name) for name in (*repeated, "top_logprobs")},
-        "background": background,
-        "store": store,
-        "metadata": metadata_of(body.get("metadata")) or {},
-        "parallel_tool_calls": fields.flag(
-            "parallel_tool_calls", body.get("parallel_tool_calls"), default=True
-        ),
-        "reasoning": {"effort": effort, "summary": None},
-        "text": text | {"format": text.get("format") or {"type": "text"}},
-        "tool_choice": body.get("tool_choice") or "auto",
-        "tools": [] if body.get("tools") is None else body["tools"],
-        "truncation": "disabled",
+_FunctionTools = Annotated[list[_FunctionTool], TOOL_LIST]
+
+
+class ResponsesBody(TurnBody, kw_only=True):
+    inert = (*TurnBody.inert, "max_tool_calls", "prompt_cache_options", "verbosity")
+    lacking = {  # noqa: RUF012
+        "conversation": "use previous_response_id",
+        "prompt": "use instructions and input",
+        "messages": "use input",
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), "use max_output_tokens"),
+        "response_format": "use text.format",
+        "logprobs": "use top_logprobs",
+        **dict.fromkeys(("context_management", "moderation"), NOT_HERE),
     }
 
+    input: Annotated[Any, shaped(str, InputItems)] = None
+    instructions: str | None = None
+    previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
+    max_new_tokens: Count | UnsetType | None = field(default=UNSET, name="max_output_tokens")
+    n: Literal[1] = 1  # whatever the server prefers
+    # The response repeats these three as they were given.
+    tools: Annotated[Any, shaped(_FunctionTools)] = None
+    tool_choice: Annotated[Any, shaped(Literal["auto", "none", "required"], Json)] = None
+    text: Annotated[Any, shaped(_TextOptions)] = None
+    reasoning: _ReasoningOptions | None = None
+    include: str | Annotated[list[str], Meta(max_length=64)] = ""
+    top_logprobs: Count | None = None
+    store: bool = True
+    background: bool = False
+    metadata: Metadata = field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    verbosity: Annotated[Any, HIDDEN] = None
+    response_format: Annotated[Any, HIDDEN] = None
 
-def _object(name: str, body: Body) -> Json:
-    value = body.get(name)
-    if not isinstance(value, dict | None):
-        raise RequestError(name, f"must be an object, not {fields.shown(value)}")
-    return value or {}
+    @property
+    def effort(self) -> Effort | None:
+        given = self.reasoning.effort if self.reasoning else UNSET
+        return self.reasoning_effort if given is UNSET else given
+
+    def _tool_use(self) -> ToolUse:
+        functions = [
+            {key: getattr(tool, key) for key in FunctionSpec.__struct_fields__}
+            for tool in convert(self.tools, _FunctionTools | None, "tools") or ()
+        ]
+        is_parallel = self.parallel_tool_calls is not False
+        match self.tool_choice or "auto":
+            case "auto" | "none" | "required" as mode:
+                return ToolUse(Tools.of_functions(functions), mode, is_parallel)
+            case {"type": "function", "name": str(name)}:
+                return ToolUse(Tools.of_functions(functions), "required", named=name)
+            case {
+                "type": "allowed_tools",
+                "mode": "auto" | "required" as mode,
+                "tools": [*allowed],
+            }:
+                names = {str(each.get("name")) for each in allowed if isinstance(each, dict)}
+                kept = (each for each in functions if each["name"] in names)
+                return ToolUse(Tools.of_functions(kept), mode, is_parallel)
+        problem = "must be auto, none, required, a function or allowed_tools"
+        raise RequestError("tool_choice", problem)
+
+    def conversation(self, history: list[Json]) -> tuple[Conversation, list[Json]]:
+        """With all its items. `history` has the previous response's input, and then its output."""
+        if self.input is None and not history:
+            raise RequestError("input", "is required: give a string, or a list of items")
+        text: _TextOptions = convert(self.text, _TextOptions | None, "text") or _TextOptions()
+        if (text.verbosity or self.verbosity or "medium") != "medium":
+            raise unsupported("text.verbosity")
+        own = format_of("text.format", text.format or {"type": "text"})
+        items = history + items_of([] if self.input is None else self.input)
+        has_logprobs = self.top_logprobs or _LOGPROBS in self.include
+        conversation = Conversation(
+            options=self,
+            turns=turns_of(self.instructions, items),
+            tool_use=self._tool_use(),
+            constraint=one_constraint([self.asked_constraint, own]),
+            effort=self.effort,
+            default_rid=new_id("resp_"),
+            continues=bool(self.continue_final_message),
+            num_top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
+            turns_field="input",
+            names={"reasoning_effort": "reasoning.effort"},
+        )
+        return conversation, items
+
+    def prepare(
+        self, core: Core, tenant: str, asked: Conversation, items: list[Json]
+    ) -> ResponseBuilder:
+        """Blocks."""
+        answer, text = prepare_answer(core, asked, tenant), self.text or {}
+        repeated = ("instructions", "previous_response_id", "temperature", "top_p", "top_logprobs")
+        response = {
+            "id": asked.default_rid,
+            "object": "response",
+            "model": answer.model,
+            "created_at": now(),
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            **{
+                name: getattr(self, name) for name in (*repeated, "background", "store", "metadata")
+            },
+            "max_output_tokens": None if self.max_new_tokens is UNSET else self.max_new_tokens,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "reasoning": {"effort": self.effort, "summary": None},
+            "text": text | {"format": text.get("format") or {"type": "text"}},
+            "tool_choice": self.tool_choice or "auto",
+            "tools": self.tools or [],
+            "truncation": "disabled",
+        }
+        return ResponseBuilder(answer, response, items, core.settings.enable_cache_report)
 
 
-def _chat_format(given: object) -> Json:
-    match given:
-        case {"type": "text" | "json_object" | "regex" | "grammar"} if isinstance(given, dict):
-            return given  # chat knows every spelling of these
-        case {"type": "json_schema", "schema": dict(schema), **rest}:
-            return {"type": "json_schema", "json_schema": {**rest, "schema": schema}}
-    raise RequestError(
-        "text.format", "must be of type text, json_object, or json_schema with schema"
+class UnstoredBody(ResponsesBody, kw_only=True):
+    """A line of a batch, whose result is kept in the batch's output alone."""
+
+    lacking = ResponsesBody.lacking | dict.fromkeys(
+        ("store", "background", "previous_response_id"), "leave it out of a batch"
     )
 
+    store: bool = False
 
-def _chat_tools(tools: object, choice: object) -> tuple[list[Json], object]:
-    if not isinstance(tools, list):
-        raise RequestError("tools", f"must be a list, not {fields.shown(tools)}")
-    functions: list[Json] = []
-    for place, tool in enumerate(tools):
-        match tool:
-            case {"type": "function", "name": str()}:
-                keys = ("name", "description", "parameters", "strict")
-                function = {key: tool[key] for key in keys if tool.get(key) is not None}
-                functions.append({"type": "function", "function": function})
-            case _:
-                problem = 'must be {"type": "function", "name": ...}: no tool is built in'
-                raise RequestError(f"tools[{place}]", problem)
-    match choice:
-        case "auto" | "none" | "required":
-            return functions, choice
-        case {"type": "function", "name": str(name)}:
-            return functions, {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(allowed)}:
-            names = {str(each.get("name")) for each in allowed if isinstance(each, dict)}
-            return [each for each in functions if each["function"]["name"] in names], mode
-    raise RequestError("tool_choice", "must be auto, none, required, a function or allowed_tools")
+
+def prepare_unstored(core: Core, body: UnstoredBody, tenant: str) -> ResponseBuilder:
+    return body.prepare(core, tenant, *body.conversation([]))

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import Settings
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor, defined_processors
 from sapwood.worker.sampling.processors.builtin import BUILT_IN
 
 
-def load_processors(settings: Settings) -> dict[str, CustomLogitProcessor]:
+def load_processors(settings: ModelSettings) -> dict[str, CustomLogitProcessor]:
     found: list[tuple[str, Any]] = []
     if settings.enable_custom_logit_processor:
         found += [(each.to_str(), each()) for each in BUILT_IN]

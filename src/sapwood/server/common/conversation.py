@@ -1,0 +1,183 @@
+"""The one record that Chat, Messages and Responses build, and its way to a `GenerateInput`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import UNSET, Struct
+from msgspec.structs import replace
+
+from sapwood.engine.api.chat import ChatPrompt, chat_prompt, template_of
+from sapwood.engine.core import Core
+from sapwood.engine.inputs.params import SamplingParams, as_list
+from sapwood.protocol.errors import RequestError, renamed
+from sapwood.protocol.json import Json
+from sapwood.server.common.answer import Answer
+from sapwood.server.common.demands import Demands, ToolUse, demands_of
+from sapwood.server.common.generating import GeneratingBody, tokenizer_of
+from sapwood.server.common.spellings import AskedConstraint
+from sapwood.server.common.unknown import refuse_decisive
+from sapwood.server.http.intake import Slow
+from sapwood.text.chat import JinjaTemplate
+from sapwood.text.messages import MediaPart, Turn
+from sapwood.text.reasoning import REASONING_FORMATS, Phase
+from sapwood.text.tools.formats import JSON_ARRAY
+from sapwood.text.turn import TurnFormat
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_FROM_TURNS = ("messages", "input_ids", "image_data", "video_data", "modalities")
+_MODEL_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "min_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
+# Other engines' switches, which ask for nothing of a model that does not reason.
+_FOREIGN_SWITCHES = dict.fromkeys(
+    ("reasoning", "thinking", "think", "enable_thinking", "thinking_budget"), "reasoning_effort"
+)
+
+
+class TurnBody(GeneratingBody, kw_only=True):
+    """The fields that the three APIs spell alike."""
+
+    chat_template_kwargs: Json | None = None
+    documents: list[Json] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    parse_special: bool = False
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+
+
+class Conversation(Struct, kw_only=True):
+    """What an API has made of its own fields."""
+
+    options: TurnBody
+    turns: list[Turn]
+    tool_use: ToolUse
+    constraint: AskedConstraint | None
+    effort: Effort | None
+    default_rid: str
+    continues: bool = False  # its last turn, rather than begin a new one
+    num_top_logprobs: int | None = None  # None: no logprobs at all
+    turns_field: str = "messages"
+    names: Mapping[str, str] = {}  # other fields that errors must give the client's name
+
+    @property
+    def slow(self) -> Slow | None:
+        if any(isinstance(part, MediaPart) for turn in self.turns for part in turn["content"]):
+            return "media"
+        return "grammar" if self.constraint or self.tool_use.tools.declared else None
+
+    def client_names(self, constraint: AskedConstraint | None) -> dict[str, str]:
+        names = self.options.client_names(constraint) | dict.fromkeys(_FROM_TURNS, self.turns_field)
+        return {**names, "top_logprobs_num": "top_logprobs", **self.names}
+
+
+def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[ChatPrompt, Demands]:
+    template, options = template_of(core), asked.options
+    demands = demands_of(asked.tool_use, asked.constraint, template.tool_format)
+    if options.add_generation_prompt and asked.continues:
+        raise RequestError("add_generation_prompt", "cannot go with continue_final_message")
+    prompt = chat_prompt(
+        core,
+        asked.turns,
+        tools=demands.tools,
+        told_format=demands.told_format,
+        variables=_variables(asked, template),
+        documents=options.documents or (),
+        continue_final_message=asked.continues,
+        add_generation_prompt=options.add_generation_prompt is not False and not asked.continues,
+        parse_special=options.parse_special,
+        only_counts=only_counts,
+    )
+    return prompt, demands
+
+
+def prepare_answer(
+    core: Core, asked: Conversation, tenant: str, thought_ids: Sequence[int] = ()
+) -> Answer:
+    """Blocks. `thought_ids` is the turn's whole reasoning, if only its answer is left to write."""
+    with renamed(asked.client_names(asked.constraint)):
+        template, tokenizer, options = template_of(core), tokenizer_of(core), asked.options
+        if reasoning := REASONING_FORMATS.get(template.reasoning_parser or ""):
+            refuse_decisive(options.unknown, _FOREIGN_SWITCHES)
+        prompt, demands = prompt_of(core, asked, only_counts=False)
+
+    with renamed(asked.client_names(demands.constraint)):
+        phase: Phase = "past"
+        if reasoning and not thought_ids:
+            phase = reasoning.phase_after(prompt.text, prompt.begun_turn)
+        if phase == "inside" and asked.effort == "none":
+            raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
+        sends, calling = _sends_reasoning(options), demands.calling
+        # An array of calls is read from the answer's first character, so that has to be found.
+        splits = sends != "as_text" or (calling and calling.layout is JSON_ARRAY)
+        layout = TurnFormat(reasoning if splits else None, phase, calling, sends)
+        params = _params(core, options.params(demands.constraint), template)
+        if layout.needs_special_tokens(tokenizer):
+            params.skip_special_tokens = False
+
+        # The constraint is on the answer. Forced calls follow whatever text the turn has so far.
+        preamble = ""
+        begun = "" if thought_ids or (calling and calling.is_forced) else prompt.begun_turn
+        if reasoning:
+            begun = reasoning.answer_in(begun) if phase == "past" else ""
+            if params.constraint_kinds and (phase == "inside" or _may_think(asked, template)):
+                preamble = reasoning.preamble(phase, tokenizer.cut_at_added_tokens)
+        job = options.job(
+            core,
+            tenant,
+            asked.default_rid,
+            text=None,
+            input_ids=[*prompt.token_ids, *thought_ids],
+            sampling_params=params,
+            preamble=preamble,
+            begun=begun,
+            return_logprob=asked.num_top_logprobs is not None,
+            top_logprobs_num=asked.num_top_logprobs,
+            **prompt.media,
+        )
+    return Answer(job, layout, tokenizer, core.adapters.name_of(options.model, options.lora_path))
+
+
+def _params(core: Core, own: SamplingParams, template: JinjaTemplate) -> SamplingParams:
+    """The request's, over the server's, over the model's."""
+    params = own.over(core.settings.preferred_sampling_params)
+    most = None if params.max_new_tokens is UNSET else params.max_new_tokens
+    if core.settings.sampling_defaults == "model":
+        config = core.info.generation_config | {
+            "stop": core.info.generation_config.get("stop_strings")
+        }
+        defaults = {name: config[name] for name in (*_MODEL_DEFAULTS, "stop") if name in config}
+        if defaults.get("top_k") == 0:  # how transformers spells "no limit"
+            del defaults["top_k"]
+        if most is not None and (
+            least := defaults.get("min_new_tokens")
+        ):  # a request's limit comes first
+            defaults["min_new_tokens"] = min(least, most)
+        params = params.over({name: x for name, x in defaults.items() if x is not None})
+    return replace(params, max_new_tokens=most, stop=[*as_list(params.stop), *template.stop])
+
+
+def _sends_reasoning(options: TurnBody) -> Literal["early", "whole", "as_text"]:
+    if not options.separate_reasoning:
+        return "as_text"
+    return "early" if options.stream_reasoning else "whole"
+
+
+def _may_think(asked: Conversation, template: JinjaTemplate) -> bool:
+    variables, switches = _variables(asked, template), template.variables & _THINKING_SWITCHES
+    return not any(variables.get(name) is False for name in switches)
+
+
+def _variables(asked: Conversation, template: JinjaTemplate) -> Json:
+    """`chat_template_kwargs`, over what the effort means to this template."""
+    variables: Json = {}
+    if asked.effort:
+        variables = dict.fromkeys(template.variables & _THINKING_SWITCHES, asked.effort != "none")
+        if "reasoning_effort" in template.variables:
+            variables["reasoning_effort"] = asked.effort
+    return variables | (asked.options.chat_template_kwargs or {})

@@ -1,0 +1,66 @@
+"""What a request demands of its output: a constraint, and calls to its tools."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sapwood.protocol.errors import RequestError
+from sapwood.server.common.spellings import AskedConstraint
+from sapwood.text.tools.declared import Schema, Tools
+from sapwood.text.tools.formats import HERMES, JSON_ARRAY, ToolFormat
+from sapwood.text.turn import Calling
+
+ToolMode = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: Tools
+    mode: ToolMode = "auto"
+    is_parallel: bool = True
+    named: str | None = None  # the one function that is required, once
+
+    def forced_names(self) -> list[str]:
+        if self.mode != "required":
+            return []
+        names = [name for name in self.tools.schemas if self.named in (None, name)]
+        if not names:
+            raise RequestError("tool_choice", "asks for a function that `tools` does not declare")
+        return names
+
+
+@dataclass(frozen=True)
+class Demands:
+    constraint: AskedConstraint | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)  # for the prompt
+    calling: Calling | None = None
+    told_format: ToolFormat | None = None  # where the constraint cannot admit the model's own
+
+
+def demands_of(use: ToolUse, constraint: AskedConstraint | None, layout: ToolFormat) -> Demands:
+    """`layout` is how the model writes calls of its own accord."""
+    tools, forced = use.tools, use.forced_names()
+    if not tools.declared or use.mode == "none":
+        return Demands(constraint)
+    max_calls = 1 if use.named or not use.is_parallel else None
+
+    # A response's format is for replies that call nothing. Any other constraint leaves no room.
+    if constraint and constraint.is_format and constraint.parameter == "json_schema":
+        otherwise: Schema | None = constraint.value
+    elif constraint and (forced or tools.strict):
+        raise RequestError(constraint.origin, "cannot be combined with forced or strict tools")
+    else:
+        otherwise = None
+    if forced or otherwise is not None:
+        names = forced or [*tools.schemas]
+        schema = tools.array_schema(names, max_calls, None if forced else otherwise)
+        origin = constraint.origin if constraint and not forced else "tools"
+        constraint = AskedConstraint(origin, "json_schema", schema)
+        calling = Calling(JSON_ARRAY, tools.schemas, max_calls, is_forced=bool(forced))
+        return Demands(constraint, tools.declared, calling, None if forced else JSON_ARRAY)
+
+    told_format = HERMES if tools.strict and layout.trigger is None else None
+    layout = told_format or layout
+    if tools.strict:
+        constraint = AskedConstraint("tools", "structural_tag", tools.structural_tag(layout))
+    calling = Calling(layout, tools.schemas, max_calls)
+    return Demands(constraint, tools.declared, calling, told_format)
