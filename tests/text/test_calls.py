@@ -39,6 +39,9 @@ OUTPUTS = {
     "glm45": "Sure.\n<tool_call>plant\n<arg_key>kind</arg_key>\n<arg_value>oak; [ash]</arg_value>\n"
     "<arg_key>count</arg_key><arg_value>2</arg_value>\n</tool_call>\n<tool_call>fell\n</tool_call>"
     "<tool_call>rest</tool_call>",
+    "minimax-m2": 'Sure.\n<minimax:tool_call>\n<invoke name="plant">\n<parameter name="kind">'
+    "oak; [ash]</parameter>\n<parameter name=count>2</parameter>\n</invoke>\n"
+    """<invoke name="fell"></invoke><invoke name='rest'>\n</invoke>\n</minimax:tool_call>""",
     "deepseekv31": f"Sure.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>plant<｜tool▁sep｜>{PLANT}"
     "<｜tool▁call▁end｜><｜tool▁call▁begin｜>fell<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
     "<｜tool▁call▁begin｜>rest<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -150,7 +153,7 @@ def test_a_mentioned_marker_and_an_undeclared_call_are_text(name):
             assert parsed(name, f"{text}\n{layout.write(BOTH)}") == (text, BOTH)
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax-m2"])
 @pytest.mark.parametrize(
     ("schema", "value"),
     [
@@ -215,7 +218,7 @@ def test_other_spellings(name, text, expected):
     assert parsed(name, text) == ("", expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm45"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax-m2"])
 @pytest.mark.parametrize("value", ["use @ to close", "@", "a@\n@ \n", "@ <b>"])
 def test_a_value_may_hold_its_closing_tag(name, value):
     value = value.replace("@", "</arg_value>" if name == "glm45" else "</parameter>")

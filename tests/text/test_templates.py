@@ -108,6 +108,7 @@ def test_json_templates(load, tmp_path):
         ("<tool_call> </think>", "hermes", "qwen3"),
         ("<tool_call> <function= <parameter=", "qwen3_coder", None),
         ("<tool_call> <arg_key>", "glm45", None),
+        ("<minimax:tool_call> <think>", "minimax-m2", "qwen3"),
         ("<｜tool▁call▁begin｜> <｜Assistant｜><think>", "deepseekv31", "deepseek-v3"),
         ("<|channel|>analysis to=functions.", "gpt-oss", "gpt-oss"),
     ],

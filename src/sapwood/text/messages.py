@@ -13,7 +13,6 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, convert
 
-MAX_TURNS = 16_384
 INSTRUCTORS = ("system", "developer")
 
 
@@ -76,7 +75,7 @@ class ChatMessage(Struct):
     function_call: Annotated[Any, HIDDEN] = None
 
 
-ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_TURNS)]
+ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=16_384)]
 
 
 def checked_turns(messages: Any) -> list[Turn]:

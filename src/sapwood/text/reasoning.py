@@ -88,7 +88,7 @@ _HARMONY = ReasoningFormat(
 )
 
 REASONING_FORMATS = {
-    **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3"), _ALWAYS),
+    **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3", "minimax"), _ALWAYS),
     **dict.fromkeys(("qwen3", "glm45", "deepseek-v3"), _THINK),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     "gpt-oss": _HARMONY,

@@ -206,6 +206,28 @@ _GLM = ToolFormat(
     pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",
 )
 
+_MINIMAX_CALLS = "<minimax:tool_call>", "</minimax:tool_call>"
+_MINIMAX_NEXT = {"<parameter name=": "to_key", "</invoke>": "gap", _MINIMAX_CALLS[1]: "text"}
+_QUOTES, _TAG_ENDS = "\"'", ('">', "'>", ">")  # a model may leave out a name's quotes
+_MINIMAX_M2 = ToolFormat(
+    {
+        "text": MarkupState("text", {_MINIMAX_CALLS[0]: "gap"}),
+        "gap": _gap(
+            {"<invoke name=": "to_name", _MINIMAX_CALLS[0]: "gap", _MINIMAX_CALLS[1]: "text"}
+        ),
+        "to_name": MarkupState("call", dict.fromkeys(_QUOTES, "name"), otherwise="name"),
+        "name": MarkupState("name", dict.fromkeys(_TAG_ENDS, "body")),
+        "body": MarkupState("stray", _MINIMAX_NEXT),
+        "to_key": MarkupState("call", dict.fromkeys(_QUOTES, "key"), otherwise="key"),
+        "key": MarkupState("key", dict.fromkeys(_TAG_ENDS, "value")),
+        "value": MarkupState("value", {"</parameter>": "value_end"}),
+        "value_end": MarkupState("value_end", _MINIMAX_NEXT, otherwise="value"),
+    },
+    call='<invoke name="$NAME">\n$ARGUMENTS</invoke>',
+    around=(f"{_MINIMAX_CALLS[0]}\n", f"\n{_MINIMAX_CALLS[1]}"),
+    pair='<parameter name="$KEY">$VALUE</parameter>\n',
+)
+
 _CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DEEPSEEK_V31 = ToolFormat(
@@ -282,7 +304,8 @@ TOOL_FORMATS = {
     "llama3": _LLAMA3,
     "pythonic": _PYTHONIC,
     "qwen3_coder": _QWEN3_CODER,
-    **dict.fromkeys(("glm", "glm45"), _GLM),
+    **dict.fromkeys(("glm", "glm45", "glm47"), _GLM),
+    "minimax-m2": _MINIMAX_M2,
     "deepseekv31": _DEEPSEEK_V31,
     "deepseekv3": _DEEPSEEK_V3,
     "kimi_k2": _KIMI_K2,
@@ -294,6 +317,7 @@ TOOL_SIGNS = {
     "kimi_k2": (_KIMI_CALLS[0],),
     "deepseekv3": (_BEGIN, "```json"),
     "deepseekv31": (_BEGIN,),
+    "minimax-m2": (_MINIMAX_CALLS[0],),
     "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),
     "glm45": ("<tool_call>", "<arg_key>"),
     "hermes": ("<tool_call>",),
