@@ -57,7 +57,8 @@ def test_each_token_meets_its_own_adapter_in_every_expert_and_head(made, num_slo
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen2_moe", *map(long, ["mixtral", "qwen3_moe", "deepseek_v2"])]
+    "variant",
+    ["qwen2_moe", *map(long, ["mixtral", "qwen3_moe", "deepseek_v2", "glm4_moe", "minimax_m2"])],
 )
 def test_other_families(tmp_path, variant):
     check_one_batch(*make_all(tmp_path, variant))

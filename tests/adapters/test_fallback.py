@@ -99,7 +99,7 @@ def test_other_mixtures(tmp_path, model_type, names):
 
 def test_a_module_for_each_expert_under_the_names_of_transformers_4(tmp_path):
     base = checkpoint(tmp_path, "minimax_m2")
-    check_one_batch(base, [adapter_by_expert(tmp_path, base, num_experts=4, width=96)])
+    check_one_batch(base, [adapter_by_expert(tmp_path, base, num_experts=4, width=96)], **FALLBACK)
 
 
 def test_experts_have_slots_only_if_asked_for(mixture):

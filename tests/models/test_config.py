@@ -45,6 +45,8 @@ def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
     stated = {"architectures": [f"{stem}ForCausalLM"], "num_experts_per_tok": 2} | fields
     if stem != "DeepseekV2":  # for which transformers has no default
         del stated["num_experts_per_tok"]
+    if stem == "Glm4Moe":  # whose default heads do not divide its hidden size
+        stated["head_dim"] = 128
     if stem.startswith("Gemma") and fields:
         stated["num_attention_heads"] = 16
     model_type = next(f.default for f in structs.fields(schema) if f.name == "model_type")
@@ -53,7 +55,7 @@ def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
     spelt_out = read(json.loads(theirs.to_json_string(use_diff=False)))
 
     assert replace(ours, family=None) == replace(spelt_out, family=None)
-    assert ours.tied_embeddings == theirs.tie_word_embeddings
+    assert ours.tied_embeddings == getattr(theirs, "tie_word_embeddings", False)
     assert (ours.hidden_size, ours.num_layers) == (theirs.hidden_size, theirs.num_hidden_layers)
     assert ours.context_length == theirs.max_position_embeddings
 

@@ -78,7 +78,17 @@ def test_on_a_gpu(build, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma2", "gpt2", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma2",
+        "gpt2",
+        "qwen3_moe",
+        "deepseek_v3",
+        "minimax_m2",
+        "glm4_moe_lite with published heads",
+    ],
+)
 def test_on_a_gpu_in_16_bits(build, name):
     """The median, since rounding may give a token another expert. Wrong maths gives about 1."""
     errors = logprob_errors(*build(name), device="cuda", graphs=True, dtype="bfloat16")

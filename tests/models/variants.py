@@ -48,6 +48,9 @@ DEEPSEEK = LATENT | {
         "mscale_all_dim": 1.1,
     },
 }
+GLM = {key: x for key, x in DEEPSEEK.items() if key not in LATENT and key != "rope_parameters"}
+GLM |= {"n_routed_experts": 12, "n_group": 1, "topk_group": 1}
+GLM_LITE = LATENT | GLM | {"qk_nope_head_dim": 48, "v_head_dim": 64}
 
 
 def shipped(model_type, **fields):
@@ -132,6 +135,11 @@ FAMILIES = {
     "minicpm3": shipped("minicpm3", **LATENT, dim_model_base=40, rms_norm_eps=0.1),
     "deepseek_v2": shipped("deepseek_v2", **DEEPSEEK | {"q_lora_rank": None}),
     "deepseek_v3": shipped("deepseek_v3", **DEEPSEEK),
+    "glm4_moe": shipped("glm4_moe", **GLM, attention_bias=True, use_qk_norm=True),
+    "glm4_moe_lite": shipped("glm4_moe_lite", **GLM_LITE, mlp_layer_types=["sparse", "dense"]),
+    "minimax_m2": shipped(
+        "minimax_m2", num_local_experts=8, num_experts_per_tok=3, partial_rotary_factor=0.5
+    ),
 }
 VARIANTS = FAMILIES | {
     "llama with attention biases": shipped("llama", attention_bias=True),
@@ -162,6 +170,10 @@ VARIANTS = FAMILIES | {
     "xverse with experts": partial(xverse_moe, architecture="XverseForCausalLM", normalized=True),
     "deepseek_v2 with groups": shipped(
         "deepseek_v2", **DEEPSEEK, topk_method="group_limited_greedy"
+    ),
+    "glm4_moe with groups": shipped("glm4_moe", **GLM | {"n_group": 3, "topk_group": 2}),
+    "glm4_moe_lite with published heads": shipped(
+        "glm4_moe_lite", **GLM, num_attention_heads=20, num_key_value_heads=20, head_dim=64
     ),
     "deepseek_v3 with split rope": shipped(
         "deepseek_v3", **DEEPSEEK, rope_interleave=False, norm_topk_prob=False

@@ -82,11 +82,12 @@ def test_real_weights_with_a_grammar_and_drafts(smollm):
 
 
 @pytest.mark.long
-def test_images_on_three_axes(tmp_path):
-    from tests.vision.oracles import Qwen25VL
+@pytest.mark.parametrize("family", ["Qwen25VL", "Qwen3VL"])
+def test_images_on_three_axes(family, tmp_path):
+    from tests.vision import oracles
     from tests.vision.pictures import noise
 
-    oracle, image = Qwen25VL(tmp_path), noise(70, 50)
+    oracle, image = getattr(oracles, family)(tmp_path), noise(70, 50)
     with start(oracle.folder, tp_size=2, chunked_prefill_size=8) as engine:
         output = engine.generate("a<image>b", GREEDY, image_data=image)["output_ids"]
     assert output == oracle.logprobs("a<image>b", [image], output).argmax(1).tolist()

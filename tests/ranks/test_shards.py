@@ -18,8 +18,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import CPU, assert_same_logits, edit_json, load, our_logits, random_ids
 from tests.models.variants import VARIANTS
 
-# Between them: biases, a tied head, norms by head, shared experts and latent attention.
-QUICK = ["gpt2", "stablelm", "qwen2_moe", "deepseek_v3"]
+# Between them: biases, a tied head, norms by head and across them, shared experts and latents.
+QUICK = ["gpt2", "stablelm", "qwen2_moe", "deepseek_v3", "minimax_m2"]
 QUANTIZED = Path(__file__).parents[1] / "models/quantized/fixtures"
 
 

@@ -369,10 +369,63 @@ class Qwen25VL(Oracle):
             input_ids=torch.zeros_like(types),
             mm_token_type_ids=types,
             image_grid_thw=torch.tensor(np.array(grids[1])),
-            video_grid_thw=torch.tensor(np.array(grids[2])),
+            video_grid_thw=torch.tensor(np.array(grids[2], int)).view(-1, 3),
             second_per_grid_ts=torch.tensor([patch_s] * len(grids[2])),
         )
         return embeddings, positions
+
+
+class Qwen3VL(Qwen25VL):
+    """Its logprobs come from the whole model, since embeddings leave out the deep features."""
+
+    added_tokens = ("<image>", "<video>", "<|vision_start|>", "<|vision_end|>")
+
+    def build(self):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 3, 1]}
+        text = self.text | {"rope_parameters": rope, "head_dim": 16, "num_hidden_layers": 3}
+        start_id, end_id = map(self.tokenizer.token_to_id, self.added_tokens[2:])
+        config = hf.AutoConfig.for_model(
+            "qwen3_vl_moe" if self.options else "qwen3_vl",
+            text_config=text | self.options,
+            vision_config={
+                "depth": 3,
+                "hidden_size": 32,
+                "intermediate_size": 48,
+                "num_heads": 2,
+                "patch_size": 4,
+                "num_position_embeddings": 25,
+                "deepstack_visual_indexes": [0, 1],
+                "out_hidden_size": 64,
+            },
+            image_token_id=self.image_id,
+            video_token_id=self.video_id,
+            vision_start_token_id=start_id,
+            vision_end_token_id=end_id,
+            tie_word_embeddings=not self.options,
+        )
+        size = {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}
+        processor = hf.Qwen2VLImageProcessorPil(size=size, patch_size=4)
+        return hf.AutoModelForImageTextToText.from_config(config), processor
+
+    def logprobs(self, text, media, output_ids, modality=None):
+        """Each entry is an image or, as a video has them, a pair of frames."""
+        pixels, grids = zip(*map(self.patches, media), strict=True)
+        lengths, ids = (int(grid.prod()) // 4 for grid in grids), []
+        for each in self.tokenizer.encode(text).ids:
+            ids += [each] * next(lengths) if each == self.image_id else [each]
+        types = torch.tensor([[each == self.image_id for each in ids] + [0] * len(output_ids[1:])])
+        # An output that happens to be a placeholder must not count as one.
+        marks = self.model.config
+        marks.image_token_id, marks.video_token_id = -1, -2
+        embed = self.model.get_input_embeddings()
+        with embed.register_forward_pre_hook(lambda _, given: given[0].clamp(min=0)):
+            logits = self.model(
+                input_ids=torch.tensor([ids + output_ids[:-1]]).masked_fill(types.bool(), -1),
+                mm_token_type_ids=types.long(),
+                pixel_values=torch.cat(pixels),
+                image_grid_thw=torch.cat(grids),
+            ).logits
+        return logits[0, -len(output_ids) :].log_softmax(1)
 
 
 FAMILIES = {
@@ -394,4 +447,9 @@ FAMILIES = {
     "original-video": (OriginalVideo, {}),
     "idefics3": (Idefics3, {}),
     "qwen2.5-vl": (Qwen25VL, {}),
+    "qwen3-vl": (Qwen3VL, {}),
+    "qwen3-vl-moe": (
+        Qwen3VL,
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
 }

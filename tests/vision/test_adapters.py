@@ -13,12 +13,13 @@ from tests.vision.pictures import noise
 from tests.vision.test_worker import TEXT, Driver
 from tests.worker.test_loop import joined, run
 
-EVERY_MATRIX = r".*(proj|fc\d|qkv|linear_\d|merger\.mlp\.[02]|(patch|position)_embedding)"
+EVERY_MATRIX = r".*(proj|fc\d|qkv|linear_\d|merger\.mlp\.[02]|(patch|position)_embedding|pos_embed)"
 TEXT_ONLY = r".*(language|text)_model.*o_proj"
 
 
 @pytest.mark.parametrize(
-    "family", ["llava", "qwen2.5-vl", *map(long, ["idefics3", "llava-siglip", "onevision"])]
+    "family",
+    ["llava", "qwen2.5-vl", *map(long, ["idefics3", "llava-siglip", "onevision", "qwen3-vl"])],
 )
 def test_one_image_under_several_adapters_and_none(family, oracle_of, tmp_path):
     oracle, image = oracle_of(family), noise(58, 25)

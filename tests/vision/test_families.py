@@ -45,7 +45,9 @@ class Ours:
         for span in expanded.spans:
             features = self.model.tower.encode(span)
             assert len(features) == span.length
-            x[span.start : span.start + span.length] = features
+            x[span.start : span.start + span.length] = features[
+                :, : x.shape[1]
+            ]  # not the deep ones
         return x.float().cpu()
 
 
@@ -174,9 +176,9 @@ def test_a_digest_covers_pixels_shape_and_positions(ours_of):
         ("<image><image>", {"images": ["x"]}, "image_data: has 1 entries, but the prompt has 2"),
         ("<image>", {"images": "x", "videos": "x"}, "video_data: has 1 entries, but .* has 0"),
         ("<image>", {"images": ["x"] * 1025}, "image_data: has 1025 entries, but the limit"),
-        ("<image>", {"images": "x", "modalities": "audio"}, "modalities: must be one of"),
+        ("<image>", {"images": "x", "modalities": "audio"}, 'modalities: must be "image"'),
         ("<image>", {"images": "x", "modalities": ["image"] * 2}, "modalities: has 2 values"),
-        ("<image>", {"images": "x", "modalities": [[1]]}, "modalities: must be a string"),
+        ("<image>", {"images": "x", "modalities": [[1]]}, "modalities: .* item 0 is a list"),
         ("<image>", {"images": [["x"]]}, "image_data: entry 0 must be a string"),
         ("<image><image>", {"images": [noise(9, 9), None]}, "entry 1 must be a string"),
         ("<image>", {"images": noise(90, 90), "max_tokens": 50}, "at least 136 tokens, but .* 50"),

@@ -353,6 +353,7 @@ class Batch:
     # attention the others need no work.
     output_indices: Tensor | None = None
     # (int64 indices, [indices, hidden]): inputs that stand in place of those tokens' embeddings.
+    # Each further `hidden` columns are added to the output of one more of the first layers.
     features: tuple[Tensor, Tensor] | None = None
     adapter_slots: Tensor | None = None  # negative for no adapter; None if the step has none
 

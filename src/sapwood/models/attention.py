@@ -39,6 +39,49 @@ class _Scaling:
         return tuple(norm._replace(weight=norm.weight * factors) for norm, factors in pairs)
 
 
+class _JointNorms:
+    """Norms a token's queries as one vector, and its keys as another.
+
+    The ranks pool those whole, as a sum with zeros, which is exact. So the backend's norm gives
+    each what it would give one rank alone, in any batch.
+    """
+
+    def __init__(self, config: ModelConfig, name: str, weights: Weights) -> None:
+        shard, size, counts = weights.shard, config.heads.size, config.heads[:2]
+        self._ops = weights.ops
+        self._collectives = shard.collectives
+        self._widths = [count * size for count in counts]
+        self._norms = [
+            weights.norm(f"{name}.{of}_norm", width, config.norm_eps)
+            for of, width in zip("qk", self._widths, strict=True)
+        ]
+        self._columns = [shard.cut(count, size) for count in counts]
+        # Of the ranks that share a KV head, only the first adds it.
+        self._adds = [shard.rank * count % shard.size == 0 for count in counts]
+
+    def apply(self, qkv: Tensor) -> Tensor:
+        """In place."""
+        queries, keys = map(len, self._columns)
+        parts = [qkv[:, :queries], qkv[:, queries : queries + keys]]
+        for part, whole, norm, own in zip(
+            parts, self._wholes(parts), self._norms, self._columns, strict=True
+        ):
+            part.copy_(self._ops.norm(whole, norm)[:, own.start : own.stop])
+        return qkv
+
+    def _wholes(self, parts: list[Tensor]) -> list[Tensor]:
+        if self._collectives is None:
+            return [part.contiguous() for part in parts]
+        sizes = [len(parts[0]) * width for width in self._widths]
+        both = parts[0].new_zeros(sum(sizes))
+        wholes = [x.view(len(parts[0]), -1) for x in both.split(sizes)]
+        for part, whole, own, adds in zip(parts, wholes, self._columns, self._adds, strict=True):
+            if adds:
+                whole[:, own.start : own.stop] = part
+        self._collectives.sum(both)
+        return wholes
+
+
 class Attention:
     def __init__(self, config: ModelConfig, index: int, norm: Norm, weights: Weights) -> None:
         heads, spec, name = config.heads, config.spec, f"model.layers.{index}.self_attn"
@@ -60,6 +103,8 @@ class Attention:
                 _head_norm(config, f"{name}.q_norm", heads.num_query, weights),
                 _head_norm(config, f"{name}.k_norm", heads.num_kv, weights),
             )
+        if spec.joint_norms:
+            self.qkv.join = _JointNorms(config, name, weights).apply
         scales = config.cache_scales.get(index)
         self.scaling = _Scaling(scales, config, weights) if scales else None
 

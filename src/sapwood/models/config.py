@@ -73,6 +73,15 @@ class ModelConfig:
         return not self.causal or self.recipe.pooling.modes != ("lasttoken",)
 
     @property
+    def num_deep_features(self) -> int:
+        return self.vision.num_deep_features if self.vision else 0
+
+    @property
+    def feature_width(self) -> int:
+        """Of a row of `Batch.features`."""
+        return self.hidden_size * (1 + self.num_deep_features)
+
+    @property
     def task(self) -> Task:
         return self.role.task
 

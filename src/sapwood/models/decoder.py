@@ -111,7 +111,8 @@ class Decoder:
             self.collectives.broadcast(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
         last, wanted = self.layers[-1], batch.output_indices
-        for layer, cache in zip(self.layers, batch.caches, strict=True):
+        num_deep = self.config.num_deep_features if batch.features else 0
+        for index, (layer, cache) in enumerate(zip(self.layers, batch.caches, strict=True)):
             attended = layer.attention.attend(x, rotations[layer.is_local], cache, batch)
             if layer is last and wanted is not None:
                 # First, since a kernel may read these before the one just ahead of it has ended.
@@ -119,6 +120,8 @@ class Decoder:
                 x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
                 return layer.update(x, attended, None, adapters) if len(wanted) else x
             x = layer.update(x, attended, slots, adapters)
+            if index < num_deep:
+                self._add_deep_features(x, batch, index)
         return x
 
     def final_states(self, hidden: Tensor) -> Tensor:
@@ -156,10 +159,19 @@ class Decoder:
             x.mul_(spec.embedding_scale)
         if batch.features is not None:
             indices, features = batch.features
-            x.index_copy_(0, indices, features.to(x.dtype))
+            x.index_copy_(0, indices, features[:, : x.shape[1]].to(x.dtype))
         if self.positions is not None:
             x.add_(self.positions.embed(batch.positions, batch.adapter_slots))
         return x if spec.residual_scale == 1 else x.div_(spec.residual_scale)
+
+    def _add_deep_features(self, x: Tensor, batch: Batch, layer: int) -> None:
+        """In place, to that layer's output. Only rank 0 has them."""
+        if self.tower is not None:
+            assert batch.features is not None
+            indices, features = batch.features
+            x.index_add_(0, indices, features.split(x.shape[1], dim=1)[1 + layer].to(x.dtype))
+        if self.collectives is not None:
+            self.collectives.broadcast(x)
 
 
 def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:

@@ -78,7 +78,7 @@ class Linear:
     activation: Activation | None = None
     num_stacked: int | None = None  # those rows are cut into so many matrices,
     transposed: bool = False  # and each of these is transposed
-    # From this rank's product to the whole one, where no later operation is cut the same way.
+    # What follows the product and needs every rank's share of it, such as their sum.
     join: Callable[[Tensor], Tensor] | None = None
     module: str | None = None  # its name to adapters, where its matrix may be another module's
     matrix: Matrix = None

@@ -87,7 +87,7 @@ def read_checkpoint(
 ) -> tuple[ModelConfig, Stored]:
     """Exactly the tensors of `weight_shapes`, unread, and the config with what they add to it."""
     checkpoint = Checkpoint.of(settings)
-    tensors = checkpoint.tensors()
+    tensors = config.family.unstack(checkpoint.tensors())
     scales = take_cache_scales(tensors)
     if settings.kv_cache_dtype.startswith("fp8"):
         config = replace(config, cache_scales=by_layer(scales, config.heads))

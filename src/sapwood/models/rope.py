@@ -32,8 +32,9 @@ class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     max_position_embeddings: int
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
     original_max_position_embeddings: Length | None = None
-    # How many pairs, in turn, follow each axis of positions that come as [3, tokens].
+    # How many pairs follow each axis of positions that come as [3, tokens].
     mrope_section: tuple[Pairs, Pairs, Pairs] | None = None
+    mrope_interleaved: bool = False  # whether the axes take a pair in turn, rather than a run each
 
     @property
     def trained_length(self) -> int:
@@ -72,8 +73,7 @@ class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         table = self.rotation(positions, self.frequencies().to(device))
         if self.mrope_section is None:
             return lambda positions, prompt_lens: table.index_select(0, positions)
-        by_pair = [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
-        axes = torch.tensor(2 * by_pair, device=device)
+        axes = torch.tensor(2 * self._axes(self.mrope_section), device=device)
 
         def rotate(positions: Tensor, prompt_lens: Tensor) -> Tensor:
             rows = table.index_select(0, positions.flatten())
@@ -87,6 +87,13 @@ class Rope(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         angles = positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude())
+
+    def _axes(self, counts: tuple[int, int, int]) -> list[int]:
+        """For each pair. Interleaved, the first axis has all that the others leave."""
+        if not self.mrope_interleaved:
+            return [axis for axis, count in enumerate(counts) for _ in range(count)]
+        turns = (divmod(pair, 3) for pair in range(self.head_size // 2))
+        return [axis if turn < counts[axis] else 0 for turn, axis in turns]
 
 
 class NoRope(Rope, kw_only=True, frozen=True):
@@ -271,11 +278,10 @@ def read_rope(
     except msgspec.ValidationError as error:
         raise StartupError(f"the model's {name} rope settings cannot be used: {error}") from error
     sections = rope.mrope_section
-    if sections and (2 * sum(sections) != size or isinstance(rope, Dynamic | LongRope)):
-        raise StartupError(
-            f"the model's mrope_section must add up to {size // 2}, "
-            "and cannot go with dynamic or longrope scaling"
-        )
+    if sections and not rope.mrope_interleaved and 2 * sum(sections) != size:
+        raise StartupError(f"the model's mrope_section must add up to {size // 2}")
+    if sections and isinstance(rope, Dynamic | LongRope):
+        raise StartupError("the model's mrope_section cannot go with dynamic or longrope scaling")
     return rope
 
 

@@ -52,6 +52,7 @@ class ArchitectureSpec(NamedTuple):
 
     norm: NormKind = "rms"
     head_norms: bool = False  # on each query and key, before it is rotated
+    joint_norms: bool = False  # instead, one on all of a token's queries, and one on all its keys
     post_norms: bool = False  # on the output of attention and of the MLP
     parallel: bool = False  # whether the MLP reads attention's input, rather than its result
 

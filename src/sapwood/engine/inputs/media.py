@@ -89,12 +89,10 @@ class MediaExpander:
             return Expanded(token_ids, [], None)
         prompt, done = _Expansion(), 0
         for place, item in pairs:
-            prompt.add_text(token_ids[done:place])
             try:
-                self._add(prompt, item, int(token_ids[place]), max_tokens, reader)
+                done += self._add(prompt, item, token_ids[done:], place - done, max_tokens, reader)
             except MediaError as error:
                 raise RequestError(item.field, f"entry {item.number} {error}") from None
-            done = place + 1
         prompt.add_text(token_ids[done:])
         return prompt.finish()
 
@@ -131,17 +129,22 @@ class MediaExpander:
         self,
         prompt: "_Expansion",
         item: _Item,
-        token_id: int,
+        token_ids: TokenIds,
+        place: int,
         max_tokens: int,
         reader: "MediaReader",
-    ) -> None:
+    ) -> int:
+        """The text before that place, and the item. Returns how many tokens they stand for."""
         # The original LLaVA's placeholder has no embedding, nor a logit for a penalty to act on.
-        filler = token_id if self._vision.image_text is None else 0
-        prompt.start_item()
+        filler = int(token_ids[place]) if self._vision.image_text is None else 0
+        neighbours = tuple(token_ids[place - 1 : place + 2 : 2]) if place else ()
         max_frames = self._settings.video_frames or self._vision.num_video_frames
         as_video = item.modality == "video"
         with reader.open(item.content, max_frames, as_video=as_video) as (clip, is_video):
-            for piece in self._vision.lay_out(clip, "video" if is_video else item.modality):
+            modality = "video" if is_video else item.modality
+            margin = int(modality == "video" and neighbours == self._vision.video_brackets)
+            prompt.add_text(token_ids[: place - margin])
+            for piece in self._vision.lay_out(clip, modality):
                 if isinstance(piece, str):
                     prompt.add_text(self._encode(piece))
                     continue
@@ -152,6 +155,7 @@ class MediaExpander:
                         f"brings the prompt to at least {prompt.length} tokens, but at most "
                         f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
                     )
+        return place + 1 + margin
 
     def _encode(self, text: str) -> TokenIds:
         if self._tokenizer is None:
@@ -169,12 +173,14 @@ class _Expansion:
         self._positions: list[np.ndarray] = []
         self._has_axes = False
         self._next_position = 0
-        self._item_start = self._item_position = 0
+        self._text_end = self._text_end_position = 0  # from where features' positions count
 
-    def start_item(self) -> None:
-        self._item_start, self._item_position = self.length, self._next_position
+    def add_text(self, token_ids: TokenIds) -> None:
+        """Even an empty one parts two items."""
+        self._add(token_ids)
+        self._text_end, self._text_end_position = self.length, self._next_position
 
-    def add_text(self, token_ids: TokenIds, positions: np.ndarray | None = None) -> None:
+    def _add(self, token_ids: TokenIds, positions: np.ndarray | None = None) -> None:
         if not len(token_ids):
             return
         if positions is None:
@@ -192,11 +198,11 @@ class _Expansion:
         keyed, positions = dict(inputs), features.positions
         if positions is not None:
             # They shape the keys and values too, as does the place from which they count.
-            keyed[f"positions at {self.length - self._item_start}"] = Array.of(positions)
-            positions, self._has_axes = positions + self._item_position, True
+            keyed[f"positions at {self.length - self._text_end}"] = Array.of(positions)
+            positions, self._has_axes = positions + self._text_end_position, True
         self._spans.append(Span(self.length, features.length, _digest(keyed), inputs))
         self.num_features += features.length
-        self.add_text(np.full(features.length, token_id, np.int32), positions)
+        self._add(np.full(features.length, token_id, np.int32), positions)
 
     def finish(self) -> Expanded:
         positions = np.concatenate(self._positions, axis=1) if self._has_axes else None

@@ -13,6 +13,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
 _RANK_MULTIPLE = 16  # of a slot, for the kernels' sake
+_TOWER_TABLES = ("position_embedding", "pos_embed")
 # SGLang's names, which also stand for their parts.
 _FUSED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
 
@@ -49,7 +50,7 @@ class AdapterLayout:
             shapes | tower,
             frozenset(tower),
             _targets(names, linears),
-            frozenset([*tables, *(x for x in tower if _kind_of(x) == "position_embedding")]),
+            frozenset([*tables, *(x for x in tower if _kind_of(x) in _TOWER_TABLES)]),
             frozenset(x.modules[0] for x in linears if x.kind in ("embedding", "head")),
         )
 

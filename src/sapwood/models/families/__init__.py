@@ -6,10 +6,13 @@ from sapwood.models.families.deepseek_v3 import DeepseekV3
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.families.gemma3 import Gemma3
+from sapwood.models.families.glm4_moe import Glm4Moe
+from sapwood.models.families.glm4_moe_lite import Glm4MoeLite
 from sapwood.models.families.gpt2 import Gpt2
 from sapwood.models.families.llama import Llama
 from sapwood.models.families.minicpm import MiniCpm
 from sapwood.models.families.minicpm3 import MiniCpm3
+from sapwood.models.families.minimax_m2 import MiniMaxM2
 from sapwood.models.families.mistral import Mistral
 from sapwood.models.families.mixtral import Mixtral
 from sapwood.models.families.phi3 import Phi3
@@ -17,6 +20,7 @@ from sapwood.models.families.qwen2 import Qwen2
 from sapwood.models.families.qwen2_moe import Qwen2Moe
 from sapwood.models.families.qwen3 import Qwen3
 from sapwood.models.families.qwen3_moe import Qwen3Moe
+from sapwood.models.families.qwen3_vl import Qwen3VlMoeText, Qwen3VlText
 from sapwood.models.families.stablelm import StableLm
 from sapwood.models.families.xverse import Xverse
 
@@ -28,10 +32,13 @@ FAMILIES: dict[str, type[Family]] = {
     "Gemma2": Gemma2,
     "Gemma3": Gemma3,
     "Gemma3Text": Gemma3,
+    "Glm4Moe": Glm4Moe,
+    "Glm4MoeLite": Glm4MoeLite,
     "GPT2": Gpt2,
     "Llama": Llama,
     "MiniCPM": MiniCpm,
     "MiniCPM3": MiniCpm3,
+    "MiniMaxM2": MiniMaxM2,
     "Mistral": Mistral,
     "Mixtral": Mixtral,
     "Phi3": Phi3,
@@ -39,6 +46,8 @@ FAMILIES: dict[str, type[Family]] = {
     "Qwen2Moe": Qwen2Moe,
     "Qwen3": Qwen3,
     "Qwen3Moe": Qwen3Moe,
+    "Qwen3VLMoeText": Qwen3VlMoeText,
+    "Qwen3VLText": Qwen3VlText,
     "StableLm": StableLm,
     "TorchNativeLlama": Llama,
     "Xverse": Xverse,

@@ -64,6 +64,10 @@ class Family(Struct, kw_only=True):
         """config.json, with this class's names for its keys."""
         return {ours: raw[own] for own, ours in cls.aliases.items() if own in raw} | raw
 
+    def unstack(self, stored: Stored) -> Stored:
+        """Cuts stacks of matrices apart, before quantised ones are matched with their scales."""
+        return stored
+
     def arrange(self, stored: Stored) -> Stored:
         """A checkpoint's tensors under Llama's names and in its shapes, as views."""
         return rename(stored, self.renames)
@@ -162,6 +166,12 @@ def rename(stored: Stored, renames: dict[str, str]) -> Stored:
             raise StartupError(f"the checkpoint holds a tensor twice, once as {pattern}")
         stored = renamed
     return stored
+
+
+def without_drafts(stored: Stored, num_layers: int, num_drafts: int) -> Stored:
+    """The layers after the last one draft further tokens, and are no part of the model."""
+    drafts = tuple(f"model.layers.{num_layers + index}." for index in range(num_drafts))
+    return {name: x for name, x in stored.items() if not name.startswith(drafts)}
 
 
 def split_rows(stored: Stored, fused: str, **rows: int) -> Stored:

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from sapwood.models.config_files import Count
-from sapwood.models.families.base import Amount, Implemented, Stored
+from sapwood.models.families.base import Amount, Implemented, Stored, without_drafts
 from sapwood.models.families.deepseek_v2 import DeepseekV2
 from sapwood.models.rope import Positive
 from sapwood.models.spec import Mixture
@@ -37,10 +37,7 @@ class DeepseekV3(DeepseekV2, kw_only=True):
     num_nextn_predict_layers: Amount = 1
 
     def arrange(self, stored: Stored) -> Stored:
-        """The layers after the last one draft further tokens, and are no part of the model."""
-        extra = range(self.num_nextn_predict_layers)
-        drafts = tuple(f"model.layers.{self.num_hidden_layers + index}." for index in extra)
-        return {name: x for name, x in stored.items() if not name.startswith(drafts)}
+        return without_drafts(stored, self.num_hidden_layers, self.num_nextn_predict_layers)
 
     def mixture(self) -> Mixture:
         mixture = super().mixture()

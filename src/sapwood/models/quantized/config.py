@@ -94,7 +94,7 @@ def _matches(pattern: str, module: str) -> bool:
 
 class _Fp8(Struct):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     weight_block_size: _Block | None = None
 
 

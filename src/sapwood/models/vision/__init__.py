@@ -24,6 +24,8 @@ VISION_FAMILIES = {
     "Idefics3ForConditionalGeneration": ("idefics3", "Idefics3"),
     "SmolVLMForConditionalGeneration": ("idefics3", "Idefics3"),
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "Qwen25VL"),
+    "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3VL"),
+    "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl", "Qwen3VLMoe"),
 }
 
 

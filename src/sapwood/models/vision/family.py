@@ -43,7 +43,7 @@ class TowerInput(NamedTuple):
 
     length: int
     inputs: dict[str, np.ndarray]
-    # [3, length] time, row and column, from the image's first position. None counts on as text.
+    # [3, length] time, row and column, from the end of the last text. None counts on as text.
     positions: np.ndarray | None = None
 
 
@@ -56,6 +56,11 @@ class Vision(ABC):
     image_text: ClassVar[str | None] = None
     tower_checkpoint: Checkpoint | None = None  # pinned, if the config names one apart
     num_video_frames = 16  # taken from a video file
+    # The tokens on either side of a placeholder that go with it, when a video takes its place.
+    video_brackets: tuple[int, int] | None = None
+    num_deep_features = (
+        0  # the decoder's first layers, to whose outputs the tower adds features too
+    )
     # The start of a tensor's name in a checkpoint, and its start here. The first match counts.
     renames: ClassVar[Mapping[str, str]]
 

@@ -16,6 +16,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
 PREPROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+_VIDEO_FILES = ["video_preprocessor_config.json", "processor_config.json"]
 # Padding a long strip would square its length, so a longer one is shrunk first.
 _MAX_PADDED_SIDE = 8192
 
@@ -116,3 +117,11 @@ def read_preprocessor(
     if not stated:
         raise StartupError(f"{folder} has no {PREPROCESSOR_FILES[0]}, which images need")
     return convert(defaults | stated, Preprocessor, PREPROCESSOR_FILES[0])
+
+
+def read_video_edges(settings: ModelSettings) -> Edges:
+    """The `size` of the model's video processor, if it has one."""
+    folder = Checkpoint.of(settings).fetch(_VIDEO_FILES)
+    alone, combined = (read_optional_json(folder / name) for name in _VIDEO_FILES)
+    stated = convert(combined.get("video_processor") or alone, dict[str, Any], _VIDEO_FILES[0])
+    return convert(stated.get("size") or {}, Edges, _VIDEO_FILES[0])

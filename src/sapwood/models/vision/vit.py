@@ -61,7 +61,9 @@ class _MropeConfig(Struct):
     rope_theta: Positive = 10_000.0
 
 
-class WindowedVit(Struct, kw_only=True):
+class GridVit(Struct, kw_only=True):
+    """Qwen's, which take an image of any shape. The defaults are Qwen2.5-VL's."""
+
     depth: Count = 32
     hidden_size: Count = 3584
     intermediate_size: Count = 3420
@@ -70,16 +72,11 @@ class WindowedVit(Struct, kw_only=True):
     patch_size: Count = 14
     temporal_patch_size: Count = 2  # the frames in a patch
     spatial_merge_size: Count = 2  # a token joins a square of patches with this side
-    window_size: Count = 112  # in pixels
-    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
-    tokens_per_second: Positive = 4
     rope_parameters: _MropeConfig | None = None
 
     def __post_init__(self) -> None:
         if self.hidden_size % (4 * self.num_heads):
             raise ValueError("the tower's `hidden_size` must be a multiple of 4 x `num_heads`")
-        if self.window_size < self.token_pixels:
-            raise ValueError("the tower's `window_size` is smaller than one token")
 
     @property
     def token_pixels(self) -> int:
@@ -89,6 +86,33 @@ class WindowedVit(Struct, kw_only=True):
     @property
     def rope_theta(self) -> float:
         return (self.rope_parameters or _MropeConfig()).rope_theta
+
+
+class WindowedVit(GridVit, kw_only=True):
+    window_size: Count = 112  # in pixels
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    tokens_per_second: Positive = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window_size < self.token_pixels:
+            raise ValueError("the tower's `window_size` is smaller than one token")
+
+
+class DeepstackVit(GridVit, kw_only=True):
+    depth: Count = 27
+    hidden_size: Count = 1152
+    intermediate_size: Count = 4304
+    hidden_act: Activation = "gelu_pytorch_tanh"
+    patch_size: Count = 16
+    num_position_embeddings: Count = 2304  # a square
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)  # layers whose outputs are features too
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layers = self.deepstack_visual_indexes
+        if len(set(layers).intersection(range(self.depth))) < len(layers):
+            raise ValueError("the tower's `deepstack_visual_indexes` must each name another layer")
 
 
 def read_vit(raw: dict[str, Any], default_type: str) -> Vit:

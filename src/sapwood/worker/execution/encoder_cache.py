@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.kernels.interface import upload
@@ -72,7 +73,7 @@ class EncoderCache:
                     except Exception:  # above all, for want of memory
                         logger.exception("The tower failed, and the requests with that image.")
                         unencoded.add(self._key(span, sequence.request))
-                        shape = span.length, self._model.config.hidden_size
+                        shape = span.length, self._model.config.feature_width
                         whole = torch.zeros(shape, device=self._device)
                     rows.append(whole[first - span.start : last - span.start])
         if not rows:  # the axes differ only within a span
@@ -101,7 +102,8 @@ class EncoderCache:
             self._cache.move_to_end(key)
             return self._cache[key]
         if "embeddings" in span.inputs:
-            features = upload(span.inputs["embeddings"].numpy(), self._device)
+            given = upload(span.inputs["embeddings"].numpy(), self._device)
+            features = F.pad(given, (0, self._model.config.feature_width - given.shape[1]))
         else:
             assert self._model.tower is not None
             adapters = self._adapters

@@ -32,7 +32,7 @@ class Tower(Protocol):
     working_values: int  # a bound on how many activations `encode` holds at once
 
     def encode(self, span: Span) -> Tensor:
-        """[span.length, the language model's hidden size]"""
+        """[span.length, `ModelConfig.feature_width`]"""
 
 
 class Stacker(Protocol):

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL's tower. Its state stays a grid, [rows, columns, hidden], of any shape."""
+"""Qwen2.5-VL's tower, most of whose layers attend within windows of the grid."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.models.vision.pixels import Preprocessor
+from sapwood.models.vision.towers.grid import GridRope, patches
 from sapwood.models.vision.towers.layers import (
     ACTIVATIONS,
     Pixels,
@@ -24,8 +25,7 @@ _EPS = 1e-6
 class _Geometry(NamedTuple):
     """What every layer needs to know of one grid."""
 
-    cosines: Tensor  # float32 [rows, columns, 1, head size / 2]
-    sines: Tensor
+    rope: GridRope
     is_real: Tensor  # bool [windows, patches in a window]: those at the edges are padded
 
 
@@ -50,8 +50,7 @@ class _WindowedLayer:
 
     def _attend(self, qkv: Tensor, geometry: _Geometry) -> Tensor:
         rows, columns, _ = qkv.shape
-        heads = qkv.view(rows, columns, 3 * self.num_heads, -1)
-        _rotate(heads[:, :, : 2 * self.num_heads], geometry)
+        geometry.rope.rotate(qkv)
         if self.window is None:
             return attend(qkv.flatten(0, 1)[None], self.num_heads).view(rows, columns, -1)
         windows = _windows(qkv, self.window)
@@ -85,39 +84,18 @@ class QwenTower:
         self.working_values = max_pixels // vit.patch_size**2 * (widest + 2 * hidden)
 
     def encode(self, span: Span) -> Tensor:
-        x = self.embed(self._patches(span))
+        x = self.embed(patches(self.pixels(span), self.vit))
         geometry = self._geometry(x)
         for layer in self.layers:
             x = layer(x, geometry)
         x = squares(self.norm(x), self.vit.spatial_merge_size).reshape(span.length, -1)
         return self.down(F.gelu(self.up(x)))
 
-    def _patches(self, span: Span) -> Tensor:
-        """[rows, columns, colours x frames x pixels]. The last frame stands in for any missing."""
-        frames = list(self.pixels(span))
-        frames += frames[-1:] * (self.vit.temporal_patch_size - len(frames))
-        patches = squares(torch.stack(frames), self.vit.patch_size)
-        return patches.permute(1, 2, 5, 0, 3, 4).flatten(2)
-
     def _geometry(self, x: Tensor) -> _Geometry:
-        """Half of a head's pairs turn with the patch's row, and half with its column."""
-        num_pairs = self.vit.hidden_size // self.vit.num_heads // 4
-        exponents = torch.arange(num_pairs, device=x.device) / num_pairs
-        axes = [torch.arange(length, device=x.device) for length in x.shape[:2]]
-        places = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=2)
-        angles = (places[..., None] / self.vit.rope_theta**exponents).flatten(2)[:, :, None]
         is_real = _windows(torch.ones_like(x[:, :, :1], dtype=torch.bool), self.window)
-        return _Geometry(angles.cos(), angles.sin(), is_real.reshape(-1, self.window**2))
+        return _Geometry(GridRope(x, self.vit), is_real.reshape(-1, self.window**2))
 
 
 def _windows(grid: Tensor, side: int) -> Tensor:
     rows, columns, _ = grid.shape
     return squares(F.pad(grid, (0, 0, 0, -columns % side, 0, -rows % side)), side)
-
-
-def _rotate(heads: Tensor, geometry: _Geometry) -> None:
-    """In place, and computed in float32."""
-    first, second = heads.chunk(2, dim=-1)
-    turned = torch.addcmul(first * geometry.cosines, second, geometry.sines, value=-1)
-    second.copy_(torch.addcmul(second * geometry.cosines, first, geometry.sines))
-    first.copy_(turned)
