@@ -270,8 +270,11 @@ def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
 def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
     from sapwood.models.fallback.reference import Reference
 
-    judge = Reference(ModelSettings(configured(tmp_path, {"ignore": ["layers.0"]})))
-    judge.compare([1, 2], [[(0.0, 3)]], "float32", "cpu")
+    folder, token_ids = configured(tmp_path, {"ignore": ["layers.0"]}), random_ids(9)
+    logprobs = our_logits(load(folder), token_ids[:-1]).log_softmax(1)
+    tops = [[(row[id].item(), id) for id in row.topk(3).indices.tolist()] for row in logprobs]
+    errors, is_same = Reference(ModelSettings(folder)).compare(token_ids, tops, "float32", "cpu")
+    assert errors.shape == (8, 3) and errors.max() < 1e-4 and is_same.all()
 
 
 def test_every_format_reads_every_name_for_a_skip_list():
