@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -185,7 +186,13 @@ def test_pytorch_files_load_only_on_request(folder, zipped):
     torch.save(expected, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     (folder / "model.safetensors").unlink()
     assert_refused(folder, "neither model.safetensors .* --load-format")
-    assert_holds(loaded_weights(folder, load_format="pt"), expected)
+    try:
+        torch.load(folder / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:  # newer releases read only the zip container safely
+        assert not zipped
+        assert_refused(folder, "from before PyTorch 1.6.* use safetensors", load_format="pt")
+    else:
+        assert_holds(loaded_weights(folder, load_format="pt"), expected)
 
 
 @pytest.mark.parametrize(

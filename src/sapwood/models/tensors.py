@@ -46,9 +46,10 @@ def _open_file(path: Path) -> dict[str, Tensor]:
         # Only the zip container, PyTorch's default since 1.6, can be mapped.
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        raise StartupError(
-            f"{path} is damaged, or holds objects that could run code: use safetensors"
-        ) from error
+        fault = "holds objects that could run code"
+        if not zipfile.is_zipfile(path):
+            fault += ", or has the format from before PyTorch 1.6, which 2.16 no longer reads"
+        raise StartupError(f"{path} is damaged, or {fault}: use safetensors") from error
     except Exception as error:  # a damaged file can fail anywhere in either reader
         raise StartupError(f"cannot read {path} ({first_line(error)}): fetch it again") from error
     if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
