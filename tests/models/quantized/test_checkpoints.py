@@ -271,7 +271,8 @@ def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
     from sapwood.models.fallback.reference import Reference
 
     folder, token_ids = configured(tmp_path, {"ignore": ["layers.0"]}), random_ids(9)
-    logprobs = our_logits(load(folder), token_ids[:-1]).log_softmax(1)
+    plain = load(tiny_checkpoint(tmp_path / "plain"))
+    logprobs = our_logits(plain, token_ids[:-1]).log_softmax(1)
     tops = [[(row[id].item(), id) for id in row.topk(3).indices.tolist()] for row in logprobs]
     errors, is_same = Reference(ModelSettings(folder)).compare(token_ids, tops, "float32", "cpu")
     assert errors.shape == (8, 3) and errors.max() < 1e-4 and is_same.all()
