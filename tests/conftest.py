@@ -7,6 +7,11 @@ if not torch.cuda.is_available():
     # Triton reads this as it is imported, and then runs kernels on the CPU.
     os.environ["TRITON_INTERPRET"] = "1"
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Under -n every core has a test already, so more threads would only spin while they wait.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the tests marked `long` too")

@@ -19,6 +19,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 if not ON_GPU:
     interpreter.mend_fp8()
     interpreter.mend_scalar_masks()
+    interpreter.skip_unread_checks()
 
 
 def launcher(capability=90):

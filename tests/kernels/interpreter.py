@@ -1,5 +1,7 @@
 """Where Triton's interpreter differs from a card."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -43,6 +45,12 @@ def mend_scalar_masks():
         return original(builder, shape, scalar)
 
     interpreter.InterpreterBuilder.create_splat = splat
+
+
+def skip_unread_checks():
+    """It works out whether each integer operation overflows, but reads the answer only to debug."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def add_as_matrix_units(monkeypatch):

@@ -33,7 +33,10 @@ def test_flashinfer_that_is_not_installed_gives_way_with_a_warning(monkeypatch, 
     assert "flashinfer is not installed" in caplog.text
 
 
-def test_torch_compile_compiles_the_same_arithmetic():
+def test_torch_compile_compiles_the_same_arithmetic(monkeypatch):
+    # Trying out the compiler, and compiling its headers ahead, take longer than these few kernels.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     torch.manual_seed(0)
     x, weight, norm = torch.randn(3, 16), torch.randn(24, 16), Norm(torch.randn(16), 1e-5)
     counters = torch._dynamo.utils.counters["stats"]

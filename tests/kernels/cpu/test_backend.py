@@ -50,13 +50,15 @@ def test_each_family_equals_the_reference(kernels, tmp_path, family, config):
     )
 
 
-def test_quantisation_keeps_a_real_models_perplexity(smollm):
+@pytest.mark.parametrize("num_tokens", [160, pytest.param(512, marks=pytest.mark.long)])
+def test_quantisation_keeps_a_real_models_perplexity(smollm, num_tokens):
     from pydoc_data.topics import topics
 
     from transformers import PreTrainedTokenizerFast
 
     encode = PreTrainedTokenizerFast.from_pretrained(smollm).encode
-    prompts = [encode(topics[name])[:512] for name in ("assignment", "naming", "execmodel", "try")]
+    names = "assignment", "naming", "execmodel", "try"
+    prompts = [encode(topics[name])[:num_tokens] for name in names]
     prompts.append(real_prompts(smollm, repeats=1)[0])
     exact, half, *quantized = (
         prompt_logprobs(smollm, prompts, **settings)
