@@ -12,7 +12,6 @@ import pytest
 from tests.checkpoints import tiny_checkpoint
 from tests.server.running import environment
 
-pytestmark = pytest.mark.long
 cluster = pytest.importorskip("sapwood.cluster")
 
 ROOT = Path(__file__).parents[2]
