@@ -38,8 +38,9 @@ def needs(*programs):
 @needs("cmake", "g++")
 @pytest.mark.skipif(platform.system() != "Linux" or "avx2" not in levels(), reason="needs AVX2")
 def test_every_level_under_address_sanitizer(tmp_path):
-    # Unoptimised, since unrolling the emulated tiles takes minutes.
-    flags = f"-std=c++20 -O0 -fsanitize=address -Wno-psabi -include {HERE / 'emulated.h'} -mf16c"
+    # Barely optimised, and with no forced inlining: unrolling the emulated tiles takes minutes.
+    flags = "-std=c++20 -Og -U__OPTIMIZE__ -fsanitize=address -Wno-psabi -mf16c"
+    flags += f" -include {HERE / 'emulated.h'}"
     run(
         *("cmake", "-S", ROOT, "-B", tmp_path, f"-DPython_EXECUTABLE={sys.executable}"),
         *("-DCMAKE_CXX_COMPILER=g++", f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=None"),
