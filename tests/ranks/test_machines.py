@@ -13,8 +13,6 @@ import pytest
 from tests.ranks.asking import GREEDY, LONG, PROMPTS, start
 from tests.server.running import Server, children_of, status_of, wait_until
 
-pytestmark = pytest.mark.long
-
 FIRST = "192.0.2.1", 5000
 GROUP = "--tp-size", 4, "--nnodes", 2, "--dist-init-addr", "{}:{}".format(*FIRST)
 

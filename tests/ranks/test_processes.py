@@ -53,8 +53,10 @@ def test_two_ranks_answer_listen_on_loopback_and_fall_together(llama):
         assert not any(map(status_of, pids))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["qwen2", "qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen2_moe", *(pytest.param(x, marks=pytest.mark.long) for x in ("qwen2", "deepseek_v3"))],
+)
 def test_two_and_four_ranks_give_the_ids_of_one(tmp_path, name):
     """Four are more than the KV heads of the first two."""
     folder, replies = VARIANTS[name](tmp_path)[0], {}
@@ -81,8 +83,7 @@ def test_real_weights_with_a_grammar_and_drafts(smollm):
     assert ids[0] == ids[1] == ids[2]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("family", ["Qwen25VL", "Qwen3VL"])
+@pytest.mark.parametrize("family", [pytest.param("Qwen25VL", marks=pytest.mark.long), "Qwen3VL"])
 def test_images_on_three_axes(family, tmp_path):
     from tests.vision import oracles
     from tests.vision.pictures import noise
@@ -93,7 +94,6 @@ def test_images_on_three_axes(family, tmp_path):
     assert output == oracle.logprobs("a<image>b", [image], output).argmax(1).tolist()
 
 
-@pytest.mark.long
 def test_an_adapter_on_a_quantised_base_before_and_after_an_update(tmp_path):
     """Groups of 32 survive the cut, so the ranks round just as one does."""
     from tests.adapters.making import PROJECTIONS, make_adapter
@@ -140,7 +140,6 @@ def test_a_refusal_reaches_the_caller(llama, tmp_path):
         start(llama, tp_size=2, model_impl="transformers", **IDS_ONLY)
 
 
-@pytest.mark.long
 def test_a_server_replaces_its_group_and_leaves_no_orphan(llama):
     def ranks():
         commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in processes_of(server)}
@@ -164,7 +163,6 @@ def test_a_server_replaces_its_group_and_leaves_no_orphan(llama):
         wait_until(lambda: not any(map(status_of, last)))
 
 
-@pytest.mark.long
 def test_a_group_of_one(llama):
     command = [sys.executable, "-m", "tests.ranks.group_of_one", llama, "cpu"]
     subprocess.run(command, env=environment(), cwd=Path(__file__).parents[2], check=True)

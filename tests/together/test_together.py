@@ -4,6 +4,7 @@ SAPWOOD_TEST_SEEDS, as in "100:400", chooses other long cases.
 """
 
 import os
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -34,6 +35,8 @@ RANKS = [
     everything(6, ["latent attention", "experts"], but=["deterministic", "quantisation"]),
 ]
 SEEDS = range(*map(int, os.environ.get("SAPWOOD_TEST_SEEDS", "0:60").split(":")))
+QUICK_SEEDS = 0, 2, 4
+long = partial(pytest.param, marks=pytest.mark.long)
 
 
 def pairs_in(cases):
@@ -50,14 +53,12 @@ def test_everything_at_once(shelf, case):
     run_case(case, shelf)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("case", RANKS, ids=lambda case: case.seed)
+@pytest.mark.parametrize("case", [long(RANKS[0]), RANKS[1]], ids=lambda case: case.seed)
 def test_everything_at_once_on_two_ranks(shelf, case):
     run_case(case, shelf, min_waves=6)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [x if x in QUICK_SEEDS else long(x) for x in SEEDS])
 def test_a_random_set(shelf, seed, record_property):
     for name, count in run_case(draw_case(seed), shelf).items():
         record_property(name, count)
