@@ -15,7 +15,6 @@ from os import PathLike
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
-import numpy as np
 from msgspec import UNSET, Meta, Struct
 
 from sapwood.protocol.errors import RequestError, shown
@@ -83,8 +82,8 @@ def convert(given: object, kind: Any, name: str = "", *, strict: bool = True) ->
 def from_python(arguments: Mapping[str, Any], kind: type[S]) -> S:
     """From those of a call's arguments that are fields of `kind`. An `Any` stays as it is."""
     given = {
-        name: arguments[name] if is_opaque else as_plain(arguments[name], name)
-        for name, is_opaque in _opaque(kind).items()
+        name: as_plain(arguments[name], name) if name in checked_fields(kind) else arguments[name]
+        for name in kind.__struct_fields__
         if name in arguments
     }
     converted: S = convert(given, kind)
@@ -107,7 +106,9 @@ def as_plain(value: Any, name: str, depth: int = 0) -> Any:
         }
     if isinstance(value, list | tuple | set | frozenset):
         return [as_plain(each, name, depth + 1) for each in value]
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if hasattr(value, "tolist"):  # of NumPy, pandas or PyTorch
+        return as_plain(value.tolist(), name, depth + 1)
+    return value
 
 
 def valid_text(text: str, name: str) -> str:
@@ -178,9 +179,11 @@ def _nullable(kind: type[Struct]) -> set[str]:
 
 
 @cache
-def _opaque(kind: type[Struct]) -> dict[str, bool]:
+def checked_fields(kind: type[Struct]) -> frozenset[str]:
+    """Those that are not `Any`, as a client spells them."""
     hints = get_type_hints(kind)
-    return {name: hints[name] is Any for name in kind.__struct_fields__}
+    declared = msgspec.structs.fields(kind)
+    return frozenset(each.encode_name for each in declared if hints[each.name] is not Any)
 
 
 def _refusal(message: str, value: Any, schema: Json, path: str) -> RequestError:

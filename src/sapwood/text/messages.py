@@ -13,6 +13,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, convert
 
+MAX_TURNS = 16_384
 INSTRUCTORS = ("system", "developer")
 
 
@@ -75,7 +76,7 @@ class ChatMessage(Struct):
     function_call: Annotated[Any, HIDDEN] = None
 
 
-ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=16_384)]
+ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_TURNS)]
 
 
 def checked_turns(messages: Any) -> list[Turn]:

@@ -9,7 +9,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.controls import Controls
-from sapwood.text.messages import MediaPart, Turn, text_of
+from sapwood.text.messages import MAX_TURNS, MediaPart, Turn, text_of
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -50,6 +50,8 @@ def chat_prompt(
     template = template_of(core)
     if template.drops("user"):
         raise RequestError("messages", "this model's template is for scoring: pass --chat-template")
+    if len(turns) > MAX_TURNS:  # each tool's result is one, and so is each of a stored history
+        raise RequestError("messages", f"make {len(turns)} turns, but the limit is {MAX_TURNS}")
     if core.media and "video" not in core.media.placeholders:
         turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
     placeholder_ids = core.media.placeholder_ids if core.media else ()

@@ -1,10 +1,13 @@
 """`sapwood.Engine`: the engine as a library, with no HTTP."""
 
 import asyncio
+import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
 from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
@@ -108,39 +111,16 @@ class Engine:
                 advance(result)
         return _in_order(job, done)
 
-    async def async_generate(
-        self,
-        prompt: str | list[str] | None = None,
-        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
-        input_ids: list[int] | list[list[int]] | None = None,
-        image_data: Any = None,
-        return_logprob: bool | list[bool] | None = False,
-        logprob_start_len: int | list[int] | None = None,
-        top_logprobs_num: int | list[int] | None = None,
-        token_ids_logprob: list[int] | list[list[int]] | None = None,
-        lora_path: str | list[str | None] | None = None,
-        custom_logit_processor: Any = None,
-        return_hidden_states: bool = False,
-        stream: bool = False,
-        *,
-        rid: str | list[str] | None = None,
-        return_text_in_logprobs: bool = False,
-        cache_salt: str | list[str] | None = None,
-        add_special_tokens: bool = True,
-        input_embeds: Any = None,
-        video_data: Any = None,
-        modalities: Any = None,
-        session_params: dict[str, Any] | list[dict[str, Any]] | None = None,
-        priority: int | list[int] | None = None,
-        progress_bar: bool | None = None,
-    ) -> Any:
-        """As `generate`. With `stream`, the awaited value is an async iterator."""
-        job = await asyncio.to_thread(self._prepare, dict(locals()))
+    async def async_generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes what `generate` does. With `stream`, the awaited value is an async iterator."""
+        given = _GENERATE.bind(self, *args, **kwargs).arguments
+        job = await asyncio.to_thread(self._prepare, given)
         generation, replies = self._submit(job), NativeReplies(self._core, job)
         if job.stream:
             return _async_stream(generation, replies)
         done: dict[int, GenerateReply] = {}
-        with generation, progress(job.num_choices, _shows_bar(job, progress_bar)) as advance:
+        shows_bar = _shows_bar(job, given.get("progress_bar"))
+        with generation, progress(job.num_choices, shows_bar) as advance:
             async for result in generation:
                 done[result.index] = replies.reply(result)
                 advance(result)
@@ -314,10 +294,10 @@ class Engine:
 
     def _prepare(self, arguments: dict[str, Any]) -> Job:
         """The arguments of `generate` are the fields of /generate, save for one name."""
-        _checked("progress_bar", arguments["progress_bar"], bool | None)
+        _checked("progress_bar", arguments.get("progress_bar"), bool | None)
         with renamed(_NAMES):
             with bare_names():
-                body = from_python(arguments | {"text": arguments["prompt"]}, GenerateBody)
+                body = _generate_body(arguments | {"text": arguments.get("prompt")})
             inputs = inputs_of(body, is_trusted=True)
             return self._core.prepare(inputs, body.options(is_trusted=True))
 
@@ -333,6 +313,21 @@ class Engine:
         except RequestError as error:
             return self._core.adapters.outcome(error)
         return self._core.adapters.outcome()
+
+
+_GENERATE = inspect.signature(Engine.generate)
+Engine.async_generate.__signature__ = _GENERATE  # type: ignore[attr-defined]
+
+
+def _generate_body(arguments: Json) -> GenerateBody:
+    """In a list, sampling parameters that are one object are checked once, and stay one."""
+    if not isinstance(given := arguments.get("sampling_params"), list | tuple):
+        return from_python(arguments, GenerateBody)
+    firsts: dict[int, int] = {}
+    places = [firsts.setdefault(id(each), place) for place, each in enumerate(given)]
+    once = [each if places[place] == place else None for place, each in enumerate(given)]
+    body: Any = from_python(arguments | {"sampling_params": once}, GenerateBody)
+    return replace(body, sampling_params=[body.sampling_params[place] for place in places])
 
 
 def _checked(name: str, value: object, kind: Any) -> Any:

@@ -292,7 +292,7 @@ class Checker:
             return ""
         if name in (names := self._info.logit_processors):
             return name
-        is_code = name.lstrip().startswith("{")
+        is_code = str(name).lstrip().startswith("{")
         raise RequestError(
             "custom_logit_processor",
             f"{'is serialised code, which never runs' if is_code else 'is not registered'}. "

@@ -30,9 +30,10 @@ Salt = Annotated[str, doc("Only equal salts share the cache.", max_length=MAX_NA
 Priority = Annotated[
     int, doc("Needs --enable-priority-scheduling.", ge=-MAX_PRIORITY, le=MAX_PRIORITY)
 ]
-AdapterName = Annotated[str, doc("The name of a loaded adapter.", max_length=4096)]
+_Idle = Annotated[bool, doc("False names none.")]
+AdapterName = Annotated[str, doc("The name of a loaded adapter.", max_length=4096)] | _Idle
 ModelName = Annotated[str, doc("The model's or an adapter's.", max_length=4096)]
-ProcessorName = Annotated[str, doc("One that the server offers.")]
+ProcessorName = Annotated[str, doc("One that the server offers.")] | _Idle
 WantsStates = Annotated[bool, doc("Needs --enable-return-hidden-states.")]
 MediaData = Annotated[
     Any, shaped(str, Json, list[Any]), doc("Data URLs or base64; URLs and paths where allowed.")

@@ -184,7 +184,7 @@ class ServerArgs(
 ):
     """All settings in one, as SGLang has them. They may be changed until they are used."""
 
-    commits: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
+    commits = ()  # no field, since programs pass `asdict` of these as keywords
 
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
         for half in _halves(by_first_name({"model_path": model_path, **keywords})):

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import Self, TypeVar
 
 from msgspec import Struct
 
+from sapwood.engine.inputs.generate_input import MAX_CHOICES
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.protocol.schema import convert
+from sapwood.protocol.schema import checked_fields, convert
 from sapwood.server.http import json_pieces
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,12 @@ def parse(raw: bytes | bytearray) -> Json:
 
 
 def typed(given: Json, kind: type[S]) -> S:
+    # Checking a list holds the GIL. The longest that a body needs has a value for each prompt.
+    for name in checked_fields(kind):
+        if isinstance(value := given.get(name), list) and len(value) > MAX_CHOICES:
+            raise RequestError(
+                name, f"has {len(value)} items, but no list may have over {MAX_CHOICES}"
+            )
     if issubclass(kind, Respelled):
         return kind.read(given)
     warn_of_unknown(given.keys() - kind.__struct_encode_fields__)
@@ -46,7 +54,7 @@ def typed(given: Json, kind: type[S]) -> S:
 
 def warn_of_unknown(names: Iterable[str]) -> None:
     """Clients add fields for every server that they know, so a refusal would break them."""
-    if unknown := sorted(names):
+    if unknown := sorted(islice(names, 256)):
         _warn_once(repr(unknown)[:200])
 
 

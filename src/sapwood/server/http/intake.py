@@ -31,9 +31,11 @@ class Intake:
 
     async def run(self, work: Callable[..., T], *arguments: Any, slow: Slow | None = None) -> T:
         """In a thread. Slow work takes turns with the rest of its kind."""
-        if slow is None and asyncio.current_task() not in self._large:
+        if slow in (None, "grammar") and asyncio.current_task() in self._large:
+            slow = "large"
+        if slow is None:
             return await asyncio.to_thread(work, *arguments)
-        async with self._turns[slow or "large"]:
+        async with self._turns[slow]:
             return await asyncio.to_thread(work, *arguments)
 
     async def chunks(self, request: Request) -> AsyncGenerator[bytes, None]:

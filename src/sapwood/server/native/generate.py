@@ -19,7 +19,7 @@ from sapwood.protocol.schema import HIDDEN, convert, doc
 from sapwood.server.common.running import Unstreamed, respond
 from sapwood.server.common.spellings import SAMPLING_FIELDS, constraint_of, sampling_of
 from sapwood.server.common.unknown import DECISIVE, check_unknown
-from sapwood.server.http.body import Respelled
+from sapwood.server.http.body import Respelled, typed
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.intake import Slow
 from sapwood.server.http.responses import encode
@@ -170,4 +170,4 @@ def _from_vertex(body: VertexBody) -> NativeBody:
     columns = {n: [each.get(n) for each in body.instances] for n in merged.keys() & _IN_INSTANCES}
     if not columns.keys() - {"image_data"}:
         raise RequestError("instances", "each needs text, input_ids or input_embeds")
-    return NativeBody.read(body.parameters | columns)
+    return typed(body.parameters | columns, NativeBody)
