@@ -1,7 +1,10 @@
 """What real clients send without meaning anything by it, and lists that are too long to check."""
 
 import anthropic
+import jsonschema
 import pytest
+
+from sapwood.server.http.json_pieces import MAX_KEYS, decode
 
 MESSAGES = [{"role": "user", "content": "Name a tree."}]
 BODIES = {
@@ -34,6 +37,26 @@ def test_every_optional_field_may_be_null(shared_server, path):
     shared_server.post(path, **dict.fromkeys(names) | BODIES[path])
 
 
+def test_an_empty_list_and_an_empty_object_stand_for_each_other_in_calls(shared_server):
+    def tokens(calls):
+        messages = [*MESSAGES, {"role": "assistant", "content": "Oak.", "tool_calls": calls}]
+        return shared_server.post("/v1/tokenize", messages=messages)["tokens"]
+
+    assert tokens({}) == tokens("") == tokens(None)
+    as_list, as_object = ([{"function": {"name": "plant", "arguments": x}}] for x in ([], {}))
+    assert tokens(as_list) == tokens(as_object) != tokens(None)
+
+
+def test_a_responses_output_is_as_described(shared_server):
+    path = "/v1/responses"
+    reply = shared_server.post_as_described(path, **BODIES[path])
+    responses = shared_server.http.get("/openapi.json").json()["paths"][path]["post"]["responses"]
+    schema = responses["200"]["content"]["application/json"]["schema"]
+    for wrong in {"output": [{"type": "message"}]}, {"usage": {}}:
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(reply | wrong, schema)
+
+
 def test_the_sdks_replies_go_back_as_history(server):
     chat = server.openai.chat.completions.create
     said = chat(model="", messages=MESSAGES, max_tokens=2).choices[0].message.model_dump()
@@ -59,6 +82,15 @@ def test_a_long_list_is_refused_before_its_items_are_read(shared_server, field):
     vertex = {"instances": [{"text": "Oaks"}], "parameters": body}
     for path, given in ("/generate", body), ("/vertex_generate", vertex):
         assert refusal(shared_server, path, **given).startswith(f"{field}: has 16385 items")
+
+
+def test_an_object_has_a_limit_of_keys():
+    def biases(count):
+        return b'{"logit_bias": {%b}}' % b",".join(b'"%d":1' % each for each in range(count))
+
+    assert len(decode(biases(MAX_KEYS))["logit_bias"]) == MAX_KEYS
+    with pytest.raises(ValueError, match="more than 524288 keys"):
+        decode(biases(MAX_KEYS + 1))
 
 
 def test_tools_results_count_toward_the_limit_of_turns(shared_server):

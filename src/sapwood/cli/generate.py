@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = settings_from_args(args)
     warn_of_unread(args, FOR_LISTENING)
-    from sapwood.server.stored.offline import generate  # not for --help or a bad flag
+    from sapwood.server.offline import generate  # not for --help or a bad flag
 
     try:
         num_failed = generate(settings, args.input, args.output, overwrites=args.overwrite)

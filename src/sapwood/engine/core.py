@@ -12,13 +12,12 @@ loop calls them through `asyncio.to_thread`.
 import time
 import weakref
 from contextlib import ExitStack
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, structs
 
 from sapwood.engine.adapters import AdapterRegistry
-from sapwood.engine.info import ModelInfo, model_info, server_info
 from sapwood.engine.inputs.checks import Checker, check_preferred_params
 from sapwood.engine.inputs.generate_input import MAX_NAME_CHARACTERS, Inputs
 from sapwood.engine.inputs.job import BACKGROUND, EVERYTHING, Job, JobOptions, Selection
@@ -35,7 +34,7 @@ from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import Call, Load, Profile
 from sapwood.protocol.schema import doc
-from sapwood.protocol.settings import ModelSettings, ServerSettings
+from sapwood.protocol.settings import ModelSettings
 
 PauseMode = Literal["abort", "retract", "in_place"]
 
@@ -162,23 +161,6 @@ class Core:
             return Call("stop_profile", (trace_path and trace_of(index, trace_path),))
 
         return merged(msgspec.convert([*self.supervisor.call_each(stop).values()], list[Profile]))
-
-    def server_info(self, server: ServerSettings) -> dict[str, Any]:
-        """The reply of /get_server_info."""
-        return server_info(vars(server) | vars(self._settings_now()), self.supervisor)
-
-    def model_info(self) -> ModelInfo:
-        """The reply of /get_model_info. Does not block."""
-        reads_images = self.media is not None
-        return model_info(self._settings_now(), self.info, self.chat_template, reads_images)
-
-    def _settings_now(self) -> ModelSettings:
-        return self.settings.replace(
-            model_path=self.checkpoint[0],
-            load_format=self.checkpoint[1],
-            served_model_name=self.adapters.base_name,
-            weight_version=self.supervisor.weight_version,
-        )
 
     def shutdown(self) -> None:
         """Stops the workers. Happens by itself at exit, and when the core is collected."""

@@ -13,6 +13,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.admin import adapters, control, health, profiling, request_log, weights
 from sapwood.server.anthropic import messages
+from sapwood.server.endpoints import ENDPOINTS
 from sapwood.server.http import manual
 from sapwood.server.http.call import ServerState
 from sapwood.server.http.errors import Problem
@@ -34,7 +35,7 @@ class Application:
     def __init__(self, settings: ServerSettings, core: Core, *, is_stateless: bool = False) -> None:
         """One of a cluster's servers `is_stateless`: the next request may go to another."""
         server = ServerState(settings, core)
-        self._stored = None if is_stateless else Stored(settings, core)
+        self._stored = None if is_stateless else Stored(settings, core, ENDPOINTS)
         core.supervisor.observers.append(request_log.RequestLog(server, core))
         routes: list[TypedRoute] = [each for module in _STATELESS for each in module.routes]
         if self._stored:

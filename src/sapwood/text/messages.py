@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from sapwood.protocol.clip import Modality
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.protocol.schema import HIDDEN, convert
+from sapwood.protocol.schema import HIDDEN, convert, shaped
 
 MAX_TURNS = 16_384
 INSTRUCTORS = ("system", "developer")
@@ -56,7 +56,7 @@ class _VideoPart(_ContentPart, tag="video_url"):
 
 class _Invocation(Struct):
     name: str
-    arguments: str | Json | None = None
+    arguments: Annotated[Any, shaped(str, Json)] = None
 
 
 class _MadeCall(Struct):
@@ -69,7 +69,7 @@ class ChatMessage(Struct):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart | _RefusalPart | _ImagePart | _VideoPart] | None = None
-    tool_calls: list[_MadeCall] | None = None
+    tool_calls: Annotated[Any, shaped(list[_MadeCall])] = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -131,7 +131,9 @@ def _turn(message: ChatMessage, given: Json, where: str) -> Turn:
     turn = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
     content = "" if message.content is None else message.content
     turn["content"] = [content] if isinstance(content, str) else content_of(map(_part, content))
-    for index, call in enumerate(message.tool_calls or ()):
+    # Lua writes an empty list as {}, and PHP empty arguments as [].
+    calls = convert(message.tool_calls or [], list[_MadeCall], f"{where}.tool_calls")
+    for index, call in enumerate(calls):
         field, function = f"{where}.tool_calls[{index}].function.arguments", call.function
         made = call_of(call.id or "", function.name, function.arguments, field)
         turn.setdefault("tool_calls", []).append(made)

@@ -30,7 +30,15 @@ _Start = Annotated[int, doc("The first prompt position listed. -1: none.", ge=-1
 _Rows = list[list[float]]
 
 
-class EncodeBody(Struct, kw_only=True):
+class PromptLabels(Struct, kw_only=True):
+    rid: PerPrompt[Rid] = None
+    cache_salt: PerPrompt[Salt] = None
+    extra_key: PerPrompt[Salt] = None
+    lora_path: PerPrompt[AdapterName] = None
+    priority: PerPrompt[Priority] = None
+
+
+class EncodeBody(PromptLabels, kw_only=True):
     """Give text, input_ids or input_embeds: one prompt, or a list of them for a batch."""
 
     text: PromptText | list[PromptText] | None = None
@@ -40,11 +48,6 @@ class EncodeBody(Struct, kw_only=True):
     video_data: MediaData = None
     modalities: Modality | list[Modality | list[Modality] | None] | None = None
     add_special_tokens: Annotated[bool, doc("False tokenizes `text` without adding BOS.")] = True
-    rid: PerPrompt[Rid] = None
-    cache_salt: PerPrompt[Salt] = None
-    extra_key: PerPrompt[Salt] = None
-    lora_path: PerPrompt[AdapterName] = None
-    priority: PerPrompt[Priority] = None
     log_metrics: Annotated[bool, doc("False leaves the request out of /metrics.")] = True
     audio_data: Annotated[Any, HIDDEN] = None
     return_routed_experts: Annotated[Any, HIDDEN] = None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
 from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
 from sapwood.engine.api.given_tensors import pieces_of_tensors
+from sapwood.engine.api.info import model_info, server_info
 from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, encoded, pooling_job
 from sapwood.engine.api.progress import progress
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
@@ -265,10 +266,10 @@ class Engine:
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force. `internal_states` holds each replica's present load."""
-        return self._core.server_info(self._server_settings)
+        return server_info(self._core, self._server_settings)
 
     def get_model_info(self) -> dict[str, Any]:
-        return dict(self._core.model_info())
+        return dict(model_info(self._core))
 
     def start_profile(self) -> None:
         """Starts recording which kernels run."""
@@ -326,8 +327,9 @@ def _generate_body(arguments: Json) -> GenerateBody:
     firsts: dict[int, int] = {}
     places = [firsts.setdefault(id(each), place) for place, each in enumerate(given)]
     once = [each if places[place] == place else None for place, each in enumerate(given)]
-    body: Any = from_python(arguments | {"sampling_params": once}, GenerateBody)
-    return replace(body, sampling_params=[body.sampling_params[place] for place in places])
+    body = from_python(arguments | {"sampling_params": once}, GenerateBody)
+    checked: Any = body.sampling_params
+    return replace(body, sampling_params=[checked[place] for place in places])
 
 
 def _checked(name: str, value: object, kind: Any) -> Any:

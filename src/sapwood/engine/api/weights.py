@@ -162,7 +162,7 @@ class WeightUpdates:
 
     def release_memory(self, tags: MemoryTags) -> None:
         chosen = tags.chosen()
-        with self._lock, self._gate_closed(), _blaming("tags"):
+        with self._lock, self._barrier_closed(), _blaming("tags"):
             self.released |= chosen  # even if it fails halfway: only resuming makes it safe again
             call = Call("release_memory", (sorted(chosen - {"cuda_graph"}),))
             self._workers.change(call, "memory", replay=_RELEASED)
@@ -178,7 +178,7 @@ class WeightUpdates:
             self._workers.call(call)  # so that a replica that is refused memory can try again
             self._workers.change(call, "memory", replay=_RELEASED if left else None)
             self.released = left
-            self._open_gate()
+            self._open_barrier()
 
     @contextmanager
     def _updating(self, field: str) -> Iterator[None]:
@@ -199,14 +199,14 @@ class WeightUpdates:
         return self._apply(terms, _FROM_TENSORS)
 
     def _apply(self, terms: UpdateTerms, replay: Call | Unrepeatable) -> int:
-        with self._gate_closed(aborts=terms.abort_all_requests):
+        with self._barrier_closed(aborts=terms.abort_all_requests):
             self._workers.change(Call("apply_weights"), "weights", replay=replay)
             if terms.weight_version is not None:
                 self._workers.weight_version = terms.weight_version
             return self._core.load().num_waiting
 
     @contextmanager
-    def _gate_closed(self, *, aborts: bool = False) -> Iterator[None]:
+    def _barrier_closed(self, *, aborts: bool = False) -> Iterator[None]:
         """Within it no request runs, no KV is cached, and no replacement joins the workers."""
         try:
             if aborts:  # behind the barrier, or a client's retry could slip in and be waited for
@@ -223,9 +223,9 @@ class WeightUpdates:
                         return
                 time.sleep(_POLL_S)
         finally:
-            self._open_gate()
+            self._open_barrier()
 
-    def _open_gate(self) -> None:
+    def _open_barrier(self) -> None:
         if not self.released:
             with suppress(WorkerError):
                 self._workers.call(Call("open_barrier"))

@@ -170,10 +170,8 @@ class Checker:
         return all_shared
 
     def _shared(self, given: SamplingParams, preamble: str = "", begun: str = "") -> _Resolved:
-        params, vocab_size = (
-            given.over(self._settings.preferred_sampling_params),
-            self._info.vocab_size,
-        )
+        params = given.over(self._settings.preferred_sampling_params)
+        vocab_size = self._info.vocab_size
         most = DEFAULT_NEW_TOKENS if params.max_new_tokens is UNSET else params.max_new_tokens
         interval = params.stream_interval or self._settings.stream_interval
         params = replace(params, max_new_tokens=most, stream_interval=interval)
@@ -219,10 +217,8 @@ class Checker:
         self._check_flags(given)
         tenant = ANONYMOUS if self._settings.share_cache else options.tenant
         salts = [given.cache_salt or "", given.extra_key or "", tenant]
-        adapter, positions = (
-            self._find_adapter("lora_path", given.lora_path),
-            context.rope_positions,
-        )
+        adapter = self._find_adapter("lora_path", given.lora_path)
+        positions = context.rope_positions
         request = replace(
             shared.request,
             prompt=context.token_ids.tobytes(),
@@ -304,11 +300,8 @@ class Checker:
     def _logprobs(
         self, given: GenerateInput, num_tokens: int, is_raw: bool
     ) -> tuple[LogprobOptions | None, int]:
-        vocab_size, start, num_top = (
-            self._info.vocab_size,
-            given.logprob_start_len,
-            given.top_logprobs_num,
-        )
+        start, num_top = given.logprob_start_len, given.top_logprobs_num
+        vocab_size = self._info.vocab_size
         if num_top > (most_top := min(MAX_TOP_LOGPROBS, vocab_size)):
             raise RequestError("top_logprobs_num", f"must be at most {most_top}, not {num_top}")
         ids: list[int] = []

@@ -28,7 +28,6 @@ _OneStop = Annotated[str, Meta(max_length=1024)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Grammar = Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
 _Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
-_Biases = Annotated[dict[Any, _Bias], doc("By token id: added to its logit.", max_length=1 << 20)]
 Seed = Annotated[int, Meta(ge=-INT64_MAX - 1, le=INT64_MAX)]
 StopStrings = _OneStop | Annotated[list[_Stop], Meta(max_length=64)]
 
@@ -48,7 +47,7 @@ class SamplingParams(Struct, kw_only=True, forbid_unknown_fields=True):
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
-    logit_bias: _Biases | None = None
+    logit_bias: Annotated[dict[Any, _Bias], doc("By token id: added to its logit.")] | None = None
     sampling_seed: Seed | None = None
     stop: StopStrings | None = None
     stop_regex: _OneStop | Annotated[list[_Stop], Meta(max_length=8)] | None = None

@@ -68,9 +68,8 @@ class Sessions:
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
-        self._sessions: OrderedDict[str | None, dict[str, SessionTurn]] = (
-            OrderedDict()
-        )  # turns: oldest first
+        # A session's turns are in the order that they came.
+        self._sessions: OrderedDict[str | None, dict[str, SessionTurn]] = OrderedDict()
         self._charges: OrderedDict[SessionTurn, int] = OrderedDict()  # in bytes
         self._num_bytes = 0
 

@@ -57,6 +57,27 @@ _GROUPS = (
 )
 
 
+class _OfServer(WatchingFlags, LogFlags, AccessFlags, ServerFlags):
+    pass
+
+
+class _OfModel(
+    IdleFlags,
+    UnbuiltFlags,
+    KernelFlags,
+    DecodingFlags,
+    DeviceFlags,
+    AdapterFlags,
+    QuantizationFlags,
+    LogFlags,
+    RequestFlags,
+    SchedulingFlags,
+    MediaFlags,
+    ModelFlags,
+):
+    pass
+
+
 class _Settings:
     """A keyword of None means the default. Only `__init__` checks and warns, so that a copy, or one
     that is decoded from a message, is silent."""
@@ -81,7 +102,7 @@ class _Settings:
 
 
 @dataclass(init=False)
-class ServerSettings(WatchingFlags, LogFlags, AccessFlags, ServerFlags, _Settings):
+class ServerSettings(_OfServer, _Settings):
     """How to listen, whom to let in, and what to keep and to log. No worker is sent these."""
 
     def __init__(self, **keywords: Any) -> None:
@@ -96,21 +117,7 @@ class ServerSettings(WatchingFlags, LogFlags, AccessFlags, ServerFlags, _Setting
 
 
 @dataclass(init=False)
-class ModelSettings(
-    IdleFlags,
-    UnbuiltFlags,
-    KernelFlags,
-    DecodingFlags,
-    DeviceFlags,
-    AdapterFlags,
-    QuantizationFlags,
-    LogFlags,
-    RequestFlags,
-    SchedulingFlags,
-    MediaFlags,
-    ModelFlags,
-    _Settings,
-):
+class ModelSettings(_OfModel, _Settings):
     """How to load and run one model."""
 
     # (hub id, commit), as `pin_commits` found them at the start. Workers are sent them.
@@ -164,24 +171,7 @@ class ModelSettings(
 
 
 @dataclass(init=False)
-class ServerArgs(
-    IdleFlags,
-    UnbuiltFlags,
-    KernelFlags,
-    DecodingFlags,
-    DeviceFlags,
-    AdapterFlags,
-    QuantizationFlags,
-    WatchingFlags,
-    LogFlags,
-    RequestFlags,
-    SchedulingFlags,
-    MediaFlags,
-    AccessFlags,
-    ServerFlags,
-    ModelFlags,
-    _Settings,
-):
+class ServerArgs(_OfServer, _OfModel, _Settings):
     """All settings in one, as SGLang has them. They may be changed until they are used."""
 
     commits = ()  # no field, since programs pass `asdict` of these as keywords

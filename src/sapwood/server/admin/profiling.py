@@ -61,7 +61,7 @@ class _Recorder:
     async def start(self, trace: Path | None, num_steps: int, with_host: bool) -> None:
         async with self._lock:
             await asyncio.to_thread(self._core.start_profile, with_host)
-            first_step = (await asyncio.to_thread(self._core.load)).num_steps
+            first_step = await self._num_steps()
             if self._stopper:  # of a recording that was lost with its worker
                 self._stopper.cancel()
             self._trace = trace

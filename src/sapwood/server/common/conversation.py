@@ -148,16 +148,13 @@ def _params(core: Core, own: SamplingParams, template: JinjaTemplate) -> Samplin
     params = own.over(core.settings.preferred_sampling_params)
     most = None if params.max_new_tokens is UNSET else params.max_new_tokens
     if core.settings.sampling_defaults == "model":
-        config = core.info.generation_config | {
-            "stop": core.info.generation_config.get("stop_strings")
-        }
+        config = core.info.generation_config.copy()
+        config["stop"] = config.get("stop_strings")
         defaults = {name: config[name] for name in (*_MODEL_DEFAULTS, "stop") if name in config}
         if defaults.get("top_k") == 0:  # how transformers spells "no limit"
             del defaults["top_k"]
-        if most is not None and (
-            least := defaults.get("min_new_tokens")
-        ):  # a request's limit comes first
-            defaults["min_new_tokens"] = min(least, most)
+        if most is not None and (least := defaults.get("min_new_tokens")):
+            defaults["min_new_tokens"] = min(least, most)  # a request's limit comes first
         params = params.over({name: x for name, x in defaults.items() if x is not None})
     return replace(params, max_new_tokens=most, stop=[*as_list(params.stop), *template.stop])
 

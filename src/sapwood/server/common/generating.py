@@ -163,12 +163,9 @@ def prompt_fields(name: str, given: Any) -> Json:
     """The fields of `GenerateInput` for one that holds text, token ids, or a list of either."""
     if not isinstance(given, str | list) or given == []:
         raise RequestError(name, "must be text, token ids, or a list of either")
-    is_text = isinstance(given, str) or isinstance(given[0], str)
-    return (
-        {"text": convert(given, PromptText | list[PromptText], name)}
-        if is_text
-        else {"input_ids": given}
-    )
+    if isinstance(given, str) or isinstance(given[0], str):
+        return {"text": convert(given, PromptText | list[PromptText], name)}
+    return {"input_ids": given}
 
 
 def tokenizer_of(core: Core) -> Tokenizer:

@@ -1,8 +1,7 @@
 """Prepares a job for a client, runs it, and sends the outcome in that client's API's shapes."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from starlette.responses import Response
 
@@ -29,32 +28,27 @@ class Prepared(Protocol):
         """The reply of a job that does not stream."""
 
 
-class Replies(Prepared, Protocol):
+class Streamed(Prepared, Protocol):
     def events(self, delta: Delta) -> Iterable[bytes]:
         """The JSON that a stream sends for each delta, in the order received."""
 
 
-@dataclass
-class Unstreamed:
+class Unstreamed(NamedTuple):
     job: Job
     whole: Callable[[list[Delta]], object]
 
-    def events(self, delta: Delta) -> Iterable[bytes]:
-        return ()
+
+Prepare = Callable[[Core, Any, str], Prepared]  # from a body and its tenant. It blocks.
 
 
 async def respond(
-    call: HttpCall,
-    core: Core,
-    prepare: Callable[[Core, Any, str], Replies],
-    asked: object,
-    slow: Slow | None = None,
+    call: HttpCall, core: Core, prepare: Prepare, asked: object, slow: Slow | None = None
 ) -> Response:
     replies = await call.run(prepare, core, asked, call.tenant, slow=slow)
     generation = core.submit(replies.job)
     if replies.job.stream:
         await first_news(call, generation)
-        return EventStream(_events(generation, replies.events))
+        return EventStream(_events(generation, cast(Streamed, replies).events))
     results = await results_of(call, generation)
     if any(delta.logprobs or delta.prompt_logprobs or delta.states for delta in results):
         # Thousands of positions take long enough to shape that other streams would notice.

@@ -173,13 +173,10 @@ def _format(name: str, given: object) -> tuple[str, Any] | None:
     match given:
         case {"type": "structural_tag"}:
             return "structural_tag", given
-        case {
-            "type": "json_schema" | "json_object" as kind,
-            "json_schema": {"schema": dict(schema)},
-        }:
-            return "json_schema", unwrapped(
-                schema
-            ) if schema or kind == "json_schema" else _ANY_OBJECT
+        case {"type": "json_object", "json_schema": {"schema": dict(schema)}} if not schema:
+            return "json_schema", _ANY_OBJECT
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)}}:
+            return "json_schema", unwrapped(schema)
         case {"type": str(kind), **rest} if kind == "text" or kind in _TYPES:
             held = [rest[key] for key in _IN_FORMATS if rest.get(key) is not None]
         case _:

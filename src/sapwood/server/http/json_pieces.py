@@ -18,6 +18,7 @@ import msgspec
 
 MAX_DEPTH = 64  # keeps all later code that walks a value far from Python's recursion limit
 MAX_PARTS = 1 << 21  # strings, lists and objects: each takes some twenty times its bytes, parsed
+MAX_KEYS = 1 << 19  # of one object, which is checked in one go: twice a large vocabulary
 _PIECE_BYTES = 1 << 17
 
 _START, _END = secrets.token_hex(16), secrets.token_hex(16)  # which no client can know
@@ -46,6 +47,8 @@ def decode(raw: bytes | bytearray) -> Any:
             else:
                 rest, piece = piece, piece.pop(_START)
                 container |= rest
+                if len(container) > MAX_KEYS + (_END in container):
+                    raise ValueError(f"has an object of more than {MAX_KEYS} keys")
         still_open, start, before = _unmark(whole, len(after)), end, after
     return whole
 

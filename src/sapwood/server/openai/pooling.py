@@ -8,18 +8,11 @@ import numpy as np
 from msgspec import Struct
 from starlette.responses import Response
 
+from sapwood.engine.api.bodies import PromptLabels
 from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, pooling_job, unit, vector_of
 from sapwood.engine.api.score import ScoreBody, Scoring
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.generate_input import (
-    AdapterName,
-    ModelName,
-    PerPrompt,
-    Priority,
-    Rid,
-    Salt,
-    inputs_of,
-)
+from sapwood.engine.inputs.generate_input import ModelName, inputs_of
 from sapwood.engine.inputs.job import JobOptions
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError, renamed
@@ -37,14 +30,10 @@ T = TypeVar("T")
 routes = Routes()
 
 
-class ClassifyBody(Struct, kw_only=True):
+class ClassifyBody(PromptLabels, kw_only=True):
     input: TextsOrIds
     model: ModelName | None = None
     user: Any = None
-    rid: PerPrompt[Rid] = None
-    cache_salt: PerPrompt[Salt] = None
-    priority: PerPrompt[Priority] = None
-    lora_path: PerPrompt[AdapterName] = None
 
 
 class EmbeddingsBody(ClassifyBody, kw_only=True):
@@ -99,7 +88,7 @@ async def classify(call: HttpCall, body: ClassifyBody) -> Response:
 )
 async def rerank(call: HttpCall, body: RerankBody) -> Response:
     """Orders documents by how well they suit a query, best first."""
-    return await respond(call, call.model(body.model), _prepare_reranking, body)
+    return await respond(call, call.model(body.model), Reranking, body)
 
 
 @routes.add(
@@ -154,11 +143,6 @@ def _prepare_listing(
         inputs = inputs_of(body, lora_path=adapter, **prompt_fields("input", body.input))
         job = pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True))
     return Unstreamed(job, lambda results: Listing(model, [*map(entry, results)], _usage(results)))
-
-
-def _prepare_reranking(core: Core, body: RerankBody, tenant: str) -> Unstreamed:
-    reranking = Reranking(core, body, tenant)
-    return Unstreamed(reranking.job, reranking.whole)
 
 
 def _prepare_scores(core: Core, body: ScoreBody, tenant: str) -> Unstreamed:

@@ -11,7 +11,7 @@ from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.server.stored.lines import read_lines, read_texts
 from sapwood.server.stored.provenance import provenance_of
-from sapwood.server.stored.runner import BatchRunner, LineResult, error_code
+from sapwood.server.stored.runner import BatchRunner, Endpoints, LineResult, error_code
 from sapwood.storage.batches import BatchError, Batches, StoredBatch
 from sapwood.storage.errors import DiskFullError, StorageError
 from sapwood.storage.provenance import Provenance, changes
@@ -31,6 +31,7 @@ class BatchWork:
     def __init__(
         self,
         core: Core,
+        endpoints: Endpoints,
         batches: Batches,
         tenants: Collection[str],
         max_line_mb: int,
@@ -46,7 +47,7 @@ class BatchWork:
         self._replay_log = core.supervisor.replay_log
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
-        self._runner = BatchRunner(core, max(1, core.info.max_running_requests * 3 // 4))
+        self._runner = BatchRunner(core, endpoints, max(1, core.info.max_running_requests * 3 // 4))
         self._runs: dict[str, _Run] = {}
 
     def start(self) -> None:

@@ -1,18 +1,18 @@
 """/v1/batches."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from sapwood.protocol.errors import RequestError, shown
+from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import doc, json_schema
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
 from sapwood.server.stored.access import Lifetime, Metadata, Page, PageQuery, in_store
 from sapwood.server.stored.batch_work import BatchWork
-from sapwood.server.stored.runner import ENDPOINTS
+from sapwood.server.stored.lines import Endpoint
 from sapwood.storage.batches import StoredBatch
 from sapwood.storage.folder import new_id
 from sapwood.storage.store import Store
@@ -24,16 +24,11 @@ _Window = Annotated[str, doc("Only echoed: none expires.", pattern=r"^[0-9]{1,6}
 
 
 class BatchBody(Struct):
-    endpoint: Annotated[Any, Meta(extra_json_schema={"enum": [*ENDPOINTS]})]
+    endpoint: Endpoint
     input_file_id: Annotated[str, Meta(max_length=256)]
     completion_window: _Window = "24h"
     metadata: Metadata | None = None
     output_expires_after: Lifetime | None = None
-
-    def __post_init__(self) -> None:
-        if self.endpoint not in tuple(ENDPOINTS):
-            problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(self.endpoint)}"
-            raise RequestError("endpoint", problem)
 
 
 def routes(store: Store, work: BatchWork) -> Routes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Annotated, BinaryIO
+from typing import Annotated, BinaryIO, Literal
 
 from msgspec import Meta
 
@@ -16,6 +16,9 @@ from sapwood.protocol.saved_text import UNDECODABLE, open_text
 from sapwood.protocol.schema import convert
 from sapwood.server.http.body import parse
 
+Endpoint = Literal[
+    "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/generate"
+]
 _CustomId = Annotated[str, Meta(max_length=512)]
 _BLANK = " \t\n\ufeff"  # files that were joined keep a byte order mark in the middle
 
@@ -34,7 +37,7 @@ class Line:
     number: int  # as an editor shows it
     id: str  # of its result: the same however the file was saved, and wherever the line moves
     custom_id: str | None = None
-    url: str = ""
+    url: str = ""  # an `Endpoint`, unless there is an error
     body: Json = field(default_factory=dict)
     error: RequestError | None = None
 
@@ -109,4 +112,4 @@ def _fill(line: Line, request: Json, endpoint: str | None, first_uses: dict[str,
         raise RequestError("body", f"needs one of the fields {', '.join(_URLS)}")
     if endpoint and url != endpoint:
         raise RequestError("url", f"must be the batch's {endpoint}, not {shown(url)}")
-    line.url, line.body = convert(url, str, "url"), body
+    line.url, line.body = convert(url, Endpoint, "url"), body

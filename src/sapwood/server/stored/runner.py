@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,18 +13,13 @@ from starlette.exceptions import HTTPException
 
 from sapwood.engine.core import Core
 from sapwood.engine.outputs.generation import Generation
-from sapwood.protocol.errors import RequestError, WorkerError, shown
+from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.messages import ABORTED
-from sapwood.server.common.running import Prepared
+from sapwood.server.common.running import Prepare
 from sapwood.server.http.body import typed
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.http.responses import encode
-from sapwood.server.native.generate import GenerateReplies, NativeBody
-from sapwood.server.openai.chat import ChatBody, ChatReplies
-from sapwood.server.openai.completions import CompletionBody, CompletionReplies
-from sapwood.server.openai.pooling import EmbeddingsBody, prepare_embeddings
 from sapwood.server.stored.lines import Line
-from sapwood.server.stored.responses.request import UnstoredBody, prepare_unstored
 from sapwood.storage.provenance import Provenance
 
 logger = logging.getLogger(__name__)
@@ -34,19 +29,7 @@ T = TypeVar("T")
 MAX_ATTEMPTS = 3  # fewer than the deaths of a worker that stop a server
 _RETRY_S = 0.25
 
-
-def _prepare_chat(core: Core, body: ChatBody, tenant: str) -> ChatReplies:
-    return ChatReplies(core, body.conversation(), tenant)
-
-
-# A line is decoded and prepared just as a request to its route is.
-ENDPOINTS: dict[str, tuple[Any, Callable[[Core, Any, str], Prepared]]] = {
-    "/v1/chat/completions": (ChatBody, _prepare_chat),
-    "/v1/completions": (CompletionBody, CompletionReplies),
-    "/v1/responses": (UnstoredBody, prepare_unstored),
-    "/v1/embeddings": (EmbeddingsBody, prepare_embeddings),
-    "/generate": (NativeBody, GenerateReplies),
-}
+Endpoints = Mapping[str, tuple[Any, Prepare]]  # by path: the type of its body, and what takes that
 
 
 @dataclass(frozen=True)
@@ -60,9 +43,16 @@ class LineResult:
 class BatchRunner:
     """All the files that it runs at once share `max_choices` places in the engine."""
 
-    def __init__(self, core: Core, max_choices: int, made_with: Provenance | None = None) -> None:
+    def __init__(
+        self,
+        core: Core,
+        endpoints: Endpoints,
+        max_choices: int,
+        made_with: Provenance | None = None,
+    ) -> None:
         """Each answer's record repeats `made_with`, if that is given."""
         self._core = core
+        self._endpoints = endpoints
         self._extras = {"made_with": made_with} if made_with else {}
         self._places = _Places(max_choices)
 
@@ -112,10 +102,7 @@ class BatchRunner:
     ) -> LineResult:
         if line.error:
             raise line.error
-        if line.url not in ENDPOINTS:
-            problem = f"must be one of {', '.join(ENDPOINTS)}, not {shown(line.url)}"
-            raise RequestError("url", problem)
-        kind, prepare = ENDPOINTS[line.url]
+        kind, prepare = self._endpoints[line.url]
         prepared = await self._when_taken(
             partial(asyncio.to_thread, lambda: prepare(self._core, typed(line.body, kind), tenant))
         )

@@ -13,6 +13,7 @@ from sapwood.server.stored import batches, files, transfer
 from sapwood.server.stored.batch_work import BatchWork
 from sapwood.server.stored.responses import routes as responses
 from sapwood.server.stored.responses.background import Background
+from sapwood.server.stored.runner import Endpoints
 from sapwood.storage.errors import StorageError
 from sapwood.storage.store import Store
 
@@ -22,7 +23,7 @@ _LOOK_S = 1.0  # how soon what another server on the folder did, or its death, i
 
 
 class Stored:
-    def __init__(self, settings: ServerSettings, core: Core) -> None:
+    def __init__(self, settings: ServerSettings, core: Core, endpoints: Endpoints) -> None:
         self._is_disabled = settings.disable_storage
         clients = [*dict.fromkeys(map(tenant_of, settings.api_key))] or [ANONYMOUS]
         admin_key, hours = settings.admin_api_key, settings.response_lifetime_hours
@@ -36,10 +37,11 @@ class Stored:
         )
         self._complaints: set[str] = set()
         self._has_news = asyncio.Event()
+        wake = self._has_news.set
         self._batches = BatchWork(
-            core, self._store.batches, self._tenants, settings.max_body_mb, self._has_news.set
+            core, endpoints, self._store.batches, self._tenants, settings.max_body_mb, wake
         )
-        self._background = Background(self._store.responses, self._has_news.set)
+        self._background = Background(self._store.responses, wake)
         self._looking: asyncio.Task[None] | None = None
 
     def routes(self) -> list[TypedRoute]:

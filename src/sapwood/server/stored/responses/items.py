@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.protocol.schema import convert
+from sapwood.protocol.schema import convert, doc, shaped
 from sapwood.storage.folder import new_id
 from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
 
@@ -78,7 +78,9 @@ class _ReasoningItem(_BaseItem, tag="reasoning"):
 
 
 _ItemType = Literal["message", "function_call", "function_call_output", "reasoning"]
-InputItems = Annotated[list[_MessageItem | _CallItem | _OutputItem | _ReasoningItem], _MANY]
+_Item = _MessageItem | _CallItem | _OutputItem | _ReasoningItem
+InputItems = Annotated[list[_Item], _MANY]
+StoredItem = Annotated[Any, shaped(_Item), doc("It also has an id.")]
 
 
 def items_of(given: object) -> list[Json]:
@@ -164,23 +166,17 @@ def _stored(name: str, item: _BaseItem) -> Json:
     fields: Json
     match item:
         case _MessageItem(role, content):
-            prefix, fields = (
-                "msg_",
-                {"role": role, "content": _parts(f"{name}.content", content, role)},
-            )
+            parts = _parts(f"{name}.content", content, role)
+            prefix, fields = "msg_", {"role": role, "content": parts}
         case _CallItem(call_id, tool, arguments):
             prefix, fields = "fc_", {"call_id": call_id, "name": tool, "arguments": arguments}
         case _OutputItem(call_id, output):
             result = output if isinstance(output, str) else _parts(f"{name}.output", output, "tool")
             prefix, fields = "fco_", {"call_id": call_id, "output": result}
         case _ReasoningItem(summary, thoughts):
-            prefix, fields = (
-                "rs_",
-                {
-                    "summary": [{"type": "summary_text", "text": x.text} for x in summary or ()],
-                    "content": [{"type": "reasoning_text", "text": x.text} for x in thoughts or ()],
-                },
-            )
+            summed = [{"type": "summary_text", "text": x.text} for x in summary or ()]
+            parts = [{"type": "reasoning_text", "text": x.text} for x in thoughts or ()]
+            prefix, fields = "rs_", {"summary": summed, "content": parts}
     status = "incomplete" if item.status == "incomplete" else "completed"
     return {"id": new_id(prefix), "type": item.__struct_config__.tag, "status": status, **fields}
 

@@ -6,14 +6,16 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from http import HTTPStatus
-from typing import Literal, NotRequired, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 from sapwood.engine.outputs.delta import Delta
 from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.json import Json
+from sapwood.protocol.schema import doc
 from sapwood.server.common.answer import Answer
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.http.responses import named_event
+from sapwood.server.stored.responses.items import StoredItem
 from sapwood.storage.folder import new_id, now
 from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 
@@ -27,6 +29,19 @@ _TEXT_EVENTS = {
 }
 
 
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ResponseFailure(TypedDict):
+    code: str
+    message: str
+
+
 class ResponseReply(TypedDict):
     """It also repeats the request's settings."""
 
@@ -35,17 +50,17 @@ class ResponseReply(TypedDict):
     model: str
     created_at: int
     status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
-    output: list[Json]
-    usage: Json | None
-    error: Json | None
-    incomplete_details: Json | None
+    output: list[StoredItem]
+    usage: ResponseUsage | None
+    error: ResponseFailure | None
+    incomplete_details: Annotated[dict[str, str], doc("Has the reason.")] | None
 
 
 class ResponseEvent(TypedDict):
     type: str
     sequence_number: int
     delta: NotRequired[str]
-    item: NotRequired[Json]
+    item: NotRequired[StoredItem]
     response: NotRequired[ResponseReply]
 
 

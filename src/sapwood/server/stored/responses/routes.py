@@ -16,6 +16,7 @@ from sapwood.server.http.responses import EventStream, json_response
 from sapwood.server.http.routing import Routes
 from sapwood.server.stored.access import Deleted, Page, PageQuery, in_store
 from sapwood.server.stored.responses.background import Background
+from sapwood.server.stored.responses.items import StoredItem
 from sapwood.server.stored.responses.output import ResponseBuilder, ResponseEvent, ResponseReply
 from sapwood.server.stored.responses.request import ResponsesBody
 from sapwood.storage.responses import Responses
@@ -90,7 +91,9 @@ def routes(responses: Responses, background: Background) -> Routes:
         return Deleted(response_id, "response")
 
     @routes.add("GET", "/v1/responses/{response_id}/input_items")
-    async def list_input_items(call: HttpCall, response_id: str, query: PageQuery) -> Page[Json]:
+    async def list_input_items(
+        call: HttpCall, response_id: str, query: PageQuery
+    ) -> Page[StoredItem]:
         """Lists the conversation that a response answered, newest first."""
         _, items = await in_store(responses.with_input_items, call.caller, response_id)
         after, _, ascends = query.wanted

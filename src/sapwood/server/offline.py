@@ -15,6 +15,7 @@ from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings, ServerArgs
 from sapwood.protocol.tenants import ANONYMOUS
+from sapwood.server.endpoints import ENDPOINTS
 from sapwood.server.stored.lines import Line, read_lines
 from sapwood.server.stored.provenance import provenance_of
 from sapwood.server.stored.runner import BatchRunner, LineResult
@@ -85,7 +86,8 @@ def _answer(
                 if result.problem:
                     errors[result.line.number] = result.problem.message
 
-            runner = BatchRunner(core, _QUEUE_FACTOR * core.info.max_running_requests, made_with)
+            max_choices = _QUEUE_FACTOR * core.info.max_running_requests
+            runner = BatchRunner(core, ENDPOINTS, max_choices, made_with)
             asyncio.run(runner.run(lines, ANONYMOUS, keep))
     finally:
         core.shutdown()

@@ -1,14 +1,13 @@
 """What an engine says about itself. A setting is published only if it is listed here."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
-from sapwood.engine.replicas.supervisor import Supervisor
-from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.settings import ModelSettings, options
-from sapwood.text.chat import JinjaTemplate
+from sapwood.engine.core import Core
+from sapwood.protocol.messages import Load
+from sapwood.protocol.schema import doc, shaped
+from sapwood.protocol.settings import ServerSettings, options
 from sapwood.version import __version__
 
 _PUBLIC_SETTINGS = """
@@ -51,9 +50,21 @@ class ModelInfo(TypedDict):
     reasoning_parser: str | None
 
 
-def server_info(settings: Mapping[str, Any], supervisor: Supervisor) -> dict[str, Any]:
-    """`settings` has every one, as it is now. The sizes are those of one replica."""
-    info, replicas = supervisor.info, supervisor.replicas
+class ServerInfo(TypedDict):
+    """Beside every setting that is no secret. The sizes are those of one replica."""
+
+    status: Literal["ready"]
+    version: str
+    max_total_num_tokens: int
+    max_req_input_len: int
+    last_gen_throughput: float
+    internal_states: Annotated[Any, shaped(list[Load]), doc("Each also has its `replica`.")]
+
+
+def server_info(core: Core, server: ServerSettings) -> dict[str, Any]:
+    """A `ServerInfo`. Blocks."""
+    supervisor, info, replicas = core.supervisor, core.info, core.supervisor.replicas
+    settings = vars(server) | vars(core.settings)
     states = [
         msgspec.structs.asdict(load)
         | {"replica": index, "last_gen_throughput": replicas[index].client.throughput.tokens_per_s}
@@ -61,6 +72,11 @@ def server_info(settings: Mapping[str, Any], supervisor: Supervisor) -> dict[str
     ]
     constant = [option.name for option in options() if option.rule.no_effect or option.rule.unbuilt]
     return {name: settings[name] for name in _PUBLIC_SETTINGS.split() + constant} | {
+        # A weight update changes these.
+        "model_path": core.checkpoint[0],
+        "load_format": core.checkpoint[1],
+        "served_model_name": core.adapters.base_name,
+        "weight_version": supervisor.weight_version,
         # These give what the worker chose, rather than "auto".
         "context_length": info.context_length,
         "max_running_requests": info.max_running_requests,
@@ -81,19 +97,18 @@ def server_info(settings: Mapping[str, Any], supervisor: Supervisor) -> dict[str
     }
 
 
-def model_info(
-    settings: ModelSettings, info: WorkerInfo, template: JinjaTemplate | None, reads_images: bool
-) -> ModelInfo:
+def model_info(core: Core) -> ModelInfo:
+    settings, info, template = core.settings, core.info, core.chat_template
     return {
-        "model_path": settings.model_path,
+        "model_path": core.checkpoint[0],
         "tokenizer_path": settings.tokenizer_path,
-        "served_model_name": settings.served_model_name,
-        "weight_version": settings.weight_version,
+        "served_model_name": core.adapters.base_name,
+        "weight_version": core.supervisor.weight_version,
         "model_type": info.model_type,
         "architectures": [info.architecture],
         "vocab_size": info.vocab_size,
         "is_generation": info.task == "generate",
-        "has_image_understanding": reads_images,
+        "has_image_understanding": core.media is not None,
         "has_audio_understanding": False,
         "preferred_sampling_params": settings.preferred_sampling_params,
         "chat_template": template.published() if template else None,
