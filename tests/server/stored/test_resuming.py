@@ -26,8 +26,7 @@ def sql(folder, statement):
         return connection.execute(statement).fetchall()
 
 
-@pytest.mark.parametrize("loses_worker", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_a_batch_survives_a_full_queue_and_a_kill(model, tmp_path, loses_worker):
+def test_a_batch_survives_a_full_queue_a_lost_worker_and_a_kill(model, tmp_path):
     folder = version_1.build(tmp_path / "store")
     flags = ["--file-storage-path", folder, "--served-model-name", version_1.MODEL]
     flags += ["--max-running-requests", "2", "--max-queued-requests", "0"]
@@ -44,9 +43,8 @@ def test_a_batch_survives_a_full_queue_and_a_kill(model, tmp_path, loses_worker)
             batch = when(first, start(first, LINES).id, lambda x: x.status == "in_progress")
             assert first.http.post(URL, json={"prompt": "Me too"}).status_code == 429
         when(first, batch.id, lambda batch: batch.request_counts.completed >= 3)
-        if loses_worker:
-            os.kill(worker_of(first), signal.SIGKILL)
-            wait_until(lambda: first.http.get("/health").status_code == 503)
+        os.kill(worker_of(first), signal.SIGKILL)
+        wait_until(lambda: first.http.get("/health").status_code == 503)
         num_done = first.openai.batches.retrieve(batch.id).request_counts.completed
         when(first, batch.id, lambda batch: batch.request_counts.completed >= num_done + 3)
 
@@ -105,9 +103,7 @@ def write_as_if_killed(command, source, target):
     target.write_text("".join(json.dumps(x, separators=(",", ":")) + "\n" for x in results))
 
 
-@pytest.mark.parametrize(
-    "interrupt", [write_as_if_killed, pytest.param(kill_halfway, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("interrupt", [write_as_if_killed, kill_halfway])
 def test_generate_resumes(model, tmp_path, capsys, interrupt):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     alone = {"custom_id": "alone", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
