@@ -26,6 +26,7 @@ POOL_TOKENS = 1024  # a few requests fill it, so that others wait or are preempt
 NUM_CLIENTS = 16
 WARM_SHARE = 0.1  # memory is first read after this share of the requests
 MAX_GROWTH = 0.1
+LAST_CHUNK = b"\r\n0\r\n\r\n"
 
 WORDS = ["oak", "ash", "elm", "yew", "grows", "falls", "by", "the", "river", "森", "🌲", "7", "\n"]
 PATTERN = "(oak|ash|森)[0-9]{1,3} (yes|no)"
@@ -172,8 +173,10 @@ def send_and_leave(http: httpx.Client, rng: random.Random) -> None:
         is_cut = rng.random() < 0.2
         connection.sendall(head.encode() + content[: len(content) // (1 + is_cut)])
         if body["stream"] and not is_cut and rng.random() < 0.5:
-            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
-            connection.recv(4096)
+            start = connection.recv(4096)
+            assert start.startswith(b"HTTP/1.1 200")
+            if not start.endswith(LAST_CHUNK):  # or it would wait until the idle connection closes
+                connection.recv(4096)
         else:
             time.sleep(rng.choice([0, 0.01, 0.1]))
 
