@@ -146,7 +146,8 @@ def test_a_higher_priority_preempts_and_a_background_job_yields(engine):
         plain = engine.generate(["fir", "yew"], ENDLESS, stream=True)
         next(plain)
         assert reason(engine.generate("elm", GREEDY, priority=1)) == "length"
-        assert load(engine).num_running + load(engine).num_waiting == 4
+        now = load(engine)  # once, since a request may be admitted between two looks
+        assert now.num_running + now.num_waiting == 4
         plain.close()
 
 
