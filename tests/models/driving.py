@@ -92,7 +92,7 @@ class Sequences:
             token_ids=torch.from_numpy(plan.token_ids),
             positions=torch.from_numpy(plan.positions),
             prompt_lens=torch.from_numpy(plan.prompt_lens.repeat(counts)),
-            kv_slots=torch.from_numpy(plan.kv_slots),
+            kv_slots=torch.from_numpy(plan.kv_slots[0]),
             caches=self.caches,
             attend=ReferenceAttention(CPU).prepare(plan, len(plan.token_ids)),
             output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),

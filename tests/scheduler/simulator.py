@@ -86,7 +86,7 @@ class Simulator:
         plan = step.plan(size, tree_attention=True)
         self.plans.append(plan)
         assert len(plan.token_ids) <= self.scheduler.policy.token_budget
-        assert len(set(plan.kv_slots)) == len(plan.kv_slots)
+        assert len(set(plan.kv_slots[0])) == len(plan.kv_slots[0])
         for source, target in plan.copies:
             for place in range(size):
                 self.kv[target * size + place] = self.kv.get(source * size + place)
@@ -105,7 +105,7 @@ class Simulator:
             for token in range(first, first + plan.counts[index]):
                 token_id = int(plan.token_ids[token])
                 context.append(self.last_tokens[sequence.row] if token_id == PENDING else token_id)
-                self.kv[plan.kv_slots[token]] = (salt_of(sequence.request), tuple(context))
+                self.kv[plan.kv_slots[0][token]] = (salt_of(sequence.request), tuple(context))
             contexts.append(context)
         for sequence, context, table in zip(
             step.sequences, contexts, plan.table_offsets, strict=True

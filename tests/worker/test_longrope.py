@@ -100,7 +100,7 @@ def test_forced_tokens_never_mix_the_two_rotations(sequence_of, seed):
                 is_long |= {4 * target + i: is_long.get(4 * source + i) for i in range(4)}
             kinds = (plan.prompt_lens > LIMIT).tolist()
             each_token = (plan.prompt_lens > LIMIT).repeat(plan.counts).tolist()
-            is_long |= dict(zip(plan.kv_slots.tolist(), each_token, strict=True))
+            is_long |= dict(zip(plan.kv_slots[0].tolist(), each_token, strict=True))
             for kind, table, end in zip(kinds, plan.table_offsets, step.ends, strict=True):
                 slots = [4 * plan.pages[table + i // 4] + i % 4 for i in range(end)]
                 assert {is_long[slot] for slot in slots} == {kind}

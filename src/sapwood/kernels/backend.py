@@ -16,10 +16,12 @@ import torch
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import AttentionBackend, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.recurrence import RecurrentBackend
 from sapwood.kernels.reference import invariant as by_token
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import CompiledOps, ReferenceOps
+from sapwood.kernels.reference.recurrence import ReferenceRecurrence
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -39,6 +41,8 @@ class Backend:
     sampling_name: str
     # Inside this context the kernels compile, all at once, and do not run.
     preparing: Callable[[], AbstractContextManager[None]] | None = None
+    # Its second argument is `CacheShape.state_pages`.
+    recurrence: Callable[[StepLimits, int], RecurrentBackend] = lambda *_: ReferenceRecurrence()
 
 
 def choose_backend(

@@ -1,6 +1,6 @@
 """One step's work, as integers: all that the device needs to know of the scheduler."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,20 @@ Ints = NDArray[np.int32]
 
 PENDING = -1  # stands for the token that the previous step sampled, which is still on the device
 MAX_GROUPS_PER_CHUNK = 4
+MAX_STORES_PER_CHUNK = 8
+NO_STATE = -1  # before a sequence's first token, where a state is all zeros
+
+
+class CacheShape(NamedTuple):
+    """What a model keeps of a sequence, counted in the pool's pages, which are all alike.
+
+    The layers that keep every token take one page for each `page_size` tokens.
+    """
+
+    page_size: int
+    window: int = 0  # the positions that a token sees in the window layers, its own included
+    window_pages: int = 0  # that `page_size` tokens take in those layers
+    state_pages: int = 0  # that hold one state of all the recurrent layers
 
 
 class PrefixGroup(NamedTuple):
@@ -23,6 +37,33 @@ class PrefixGroup(NamedTuple):
     members: list[int]
     first_page: int
     end_page: int
+
+
+class WindowTables(NamedTuple):
+    """The window layers' page tables, which have `width` pages for each `page_size` tokens.
+
+    A chunk's table need only begin at the entry of the first key that its first token sees.
+    """
+
+    pages: Ints  # every chunk's table, end to end
+    offsets: Ints  # [chunks] where the entry of position 0 would lie, which may be before `pages`
+    width: int
+    prefix_groups: list[PrefixGroup]
+
+
+class StateTables(NamedTuple):
+    """Where each chunk finds its recurrent state, and where it leaves it.
+
+    A chunk may store into its own source, and several may read one source, but no chunk reads or
+    writes a state that another chunk of the step writes. Tokens past a chunk's last store, such
+    as a draft, leave no trace.
+    """
+
+    pages: Ints  # [states, `CacheShape.state_pages`]
+    sources: Ints  # [chunks] a row of `pages`, or NO_STATE
+    # [stores, 3]: a chunk, a number of its tokens above 0, and the row of `pages` that takes the
+    # state after those tokens. They are sorted, and no two share both the chunk and the number.
+    stores: Ints
 
 
 @dataclass
@@ -47,6 +88,18 @@ class Plan:
     adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`
     # If not, a token also sees the rest of its chunk, which is then a whole prompt.
     causal: bool = True
+    table_width: int = 1  # the pages in an entry of a table. A layer uses one column of them.
+    windows: WindowTables | None = None
+    states: StateTables | None = None
+
+    @cached_property
+    def windowed(self) -> "Plan":
+        """The same step, as the window layers see it."""
+        assert self.windows is not None
+        pages, offsets, width, groups = self.windows
+        return replace(
+            self, pages=pages, table_offsets=offsets, table_width=width, prefix_groups=groups
+        )
 
     @cached_property
     def token_offsets(self) -> Ints:
@@ -60,9 +113,10 @@ class Plan:
 
     @cached_property
     def kv_slots(self) -> Ints:
-        """[tokens] where each token's keys and values go: page x page size + place in the page."""
-        page_indices, places = np.divmod(self.positions, self.page_size)
-        pages = self.pages[self.table_offsets.repeat(self.counts) + page_indices]
+        """[table width, tokens] where keys and values go: page x page size + place in the page."""
+        indices, places = np.divmod(self.positions, self.page_size)
+        entries = self.table_offsets.repeat(self.counts) + indices * self.table_width
+        pages = self.pages[np.add.outer(range(self.table_width), entries)]
         slots: Ints = pages * self.page_size + places
         return slots
 

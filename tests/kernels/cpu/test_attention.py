@@ -130,7 +130,7 @@ def test_whole_prompts_seen_both_ways(kernels, window, deterministic):
     tables = [[next(pages) for _ in range(-(-each // PAGE_SIZE))] for each in counts]
     plan = make_plan(tables, [0] * len(counts), counts)
     plan.causal = False
-    qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.kv_slots)
+    qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.kv_slots[0])
     results = []
     for ops, attention in [
         (CpuOps(kernels), CpuAttention(kernels, heads, deterministic=deterministic)),

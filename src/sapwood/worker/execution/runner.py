@@ -117,7 +117,7 @@ class ModelRunner:
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
         positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
-        kv_slots[:] = plan.kv_slots
+        kv_slots[:] = plan.kv_slots[0]
         inputs[-1, num_tokens:] = -1
         upload(inputs.ravel(), self.device, out=self._inputs)
         return self.attention.prepare(plan, size, replayed=replayed)
