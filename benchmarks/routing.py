@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 import sapwood
 from sapwood.engine.replicas.dispatch import keys_of
 from sapwood.engine.replicas.routing import ReplicaRouter
+from sapwood.protocol.plan import CacheShape
 from sapwood.protocol.request import Request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
@@ -114,7 +115,8 @@ class Simulation:
         """Each replica has the cache and the speed of `size` ordinary ones."""
         policy = Policy(2048 * size, MAX_RUNNING * size)
         caches = [
-            RadixCache(size * POOL_TOKENS // PAGE_SIZE, PAGE_SIZE) for _ in range(num_replicas)
+            RadixCache(size * POOL_TOKENS // PAGE_SIZE, CacheShape(PAGE_SIZE))
+            for _ in range(num_replicas)
         ]
         self.schedulers = [Scheduler(cache, policy) for cache in caches]
         self.router: ReplicaRouter[int] = ReplicaRouter(method, size * POOL_TOKENS)

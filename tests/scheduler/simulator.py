@@ -4,7 +4,7 @@ import zlib
 from array import array
 from collections import Counter, defaultdict
 
-from sapwood.protocol.plan import PENDING
+from sapwood.protocol.plan import PENDING, CacheShape
 from sapwood.protocol.request import Request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
@@ -41,7 +41,7 @@ class Simulator:
         self, num_pages=64, page_size=4, *, overlap=True, forcing=False, share=True, **policy
     ):
         policy = {"token_budget": 64, "max_running": 8} | policy
-        self.cache = RadixCache(num_pages, page_size, share=share)
+        self.cache = RadixCache(num_pages, CacheShape(page_size), share=share)
         self.scheduler = Scheduler(self.cache, Policy(**policy))
         self.overlap, self.forcing = overlap, forcing
         self.kv, self.last_tokens = {}, {}

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from sapwood.protocol.plan import CacheShape
 from sapwood.protocol.request import LogprobOptions, Sampling
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
@@ -87,7 +88,7 @@ def test_replies_across_the_trained_length(phi3, expected, settings):
 @pytest.mark.parametrize("seed", range(20))
 def test_forced_tokens_never_mix_the_two_rotations(sequence_of, seed):
     """Commits add several tokens, a step late as under overlap, and at times before any step."""
-    rng, scheduler = random.Random(seed), Scheduler(RadixCache(60, 4), Policy(32, 4))
+    rng, scheduler = random.Random(seed), Scheduler(RadixCache(60, CacheShape(4)), Policy(32, 4))
     for id in range(6):
         scheduler.add(sequence := sequence_of(make_request(id, STEM[: rng.randint(60, 72)], 20)))
         if rng.random() < 0.3:

@@ -43,6 +43,9 @@ class WindowTables(NamedTuple):
     """The window layers' page tables, which have `width` pages for each `page_size` tokens.
 
     A chunk's table need only begin at the entry of the first key that its first token sees.
+    So a group may begin above 0. A chunk's groups, in the order listed, cover its entries without
+    a gap, from that one or an earlier one. Only a group's *first* member is sure to hold all of
+    its entries. Each of the others holds the same pages, from the first entry that it sees.
     """
 
     pages: Ints  # every chunk's table, end to end
@@ -88,6 +91,9 @@ class Plan:
     adapter_slots: Ints | None = None  # [chunks] -1 for the base model; None without `adapters`
     # If not, a token also sees the rest of its chunk, which is then a whole prompt.
     causal: bool = True
+    # [tokens] the last position that each sees, which is in its own chunk: the end of its span, or
+    # else its own. None if no token sees past itself.
+    last_seen: Ints | None = None
     table_width: int = 1  # the pages in an entry of a table. A layer uses one column of them.
     windows: WindowTables | None = None
     states: StateTables | None = None

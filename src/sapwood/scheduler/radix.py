@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 
+from sapwood.protocol.plan import CacheShape
+
 TOKEN_BYTES = array("i").itemsize
 _MAX_FORKS = 8  # that `following` looks at
 
@@ -68,9 +70,10 @@ class PartialMatch(NamedTuple):
 
 
 class RadixCache:
-    def __init__(self, num_pages: int, page_size: int, *, share: bool = True) -> None:
+    def __init__(self, num_pages: int, shape: CacheShape, *, share: bool = True) -> None:
         self.num_pages = num_pages
-        self.page_size = page_size
+        self.shape = shape
+        self.page_size = shape.page_size
         self.step = 0  # the one being planned
         self.root = Node(b"", -1, None)
         # Low pages go first, so that a pool in host memory is committed only as it fills.

@@ -31,6 +31,9 @@ class Policy:
     # Whether each prompt is one chunk, all of whose states are wanted. The cache must not share.
     # One that is over the budget has a step to itself.
     whole_prompts: bool = False
+    # Whether the tokens of an image all see each other, so that no chunk may end within one.
+    # One that is over the budget has a step to itself.
+    bidirectional_spans: bool = False
 
 
 class Scheduler:
@@ -56,12 +59,13 @@ class Scheduler:
         With `drafts`, none may. The budget must hold them beside all that running sequences need.
         """
         self.cache.step += 1
-        step = Step(self.policy.token_budget, self.policy.whole_prompts)
+        policy = self.policy
+        step = Step(policy.token_budget, policy.whole_prompts, policy.bidirectional_spans)
         num_running = len(self.running)
         self._yield_to_priority()
         self._continue_running(step, drafts)
         # After a preemption there is no room, and its victim may still have a token in flight.
-        if len(self.running) == num_running:
+        if len(self.running) == num_running and not step.is_closed:
             self._admit_waiting(step)
         if not step.sequences:
             return None
@@ -137,7 +141,10 @@ class Scheduler:
             start, num_known = sequence.num_computed, len(sequence.tokens)
             if start < num_known:
                 # A long prompt leaves the budget to a waiting one that outranks it.
-                end = start + 1 if sequence.request.priority < urgency else step.reach(sequence)
+                end = step.reach(sequence, start, yields=sequence.request.priority < urgency)
+                if end == start:
+                    step.is_closed = True  # or newcomers would keep it from ever having room
+                    continue
             elif start + 1 < sequence.max_len and start < sequence.max_computed:
                 end = start + 1
             else:
@@ -177,12 +184,13 @@ class Scheduler:
                 if sequence.num_preemptions:
                     return  # the queue does not count how often one of these is overtaken
                 continue
-            if step.is_whole and step.sequences and len(sequence.tokens) > step.room:
-                return
             num_matched = self._num_matched(sequence)
             partial = self.cache.match_partial(sequence, sequence.max_cached)
             if partial.num_tokens_next_step - partial.num_tokens >= MIN_TOKENS_TO_WAIT_FOR:
                 continue
+            start = num_matched + partial.num_tokens
+            if (end := step.reach(sequence, start)) == start:
+                return
             # All of its tokens get pages now, so that a long prompt cannot stall halfway.
             num_pages = self._pages_for(len(sequence.tokens))
             num_spare = self._num_spare(len(self.running))
@@ -190,8 +198,8 @@ class Scheduler:
                 return  # letting smaller requests past would starve this one
             if partial.source is not None:
                 step.copies.append((partial.source.page, sequence.pages[len(sequence.path)]))
-            self._start_running(sequence, num_matched + partial.num_tokens)
-            self._compute(step, sequence, step.reach(sequence))
+            self._start_running(sequence, start)
+            self._compute(step, sequence, end)
 
     def _compute(self, step: Step, sequence: Sequence, end: int) -> None:
         start, num_known = sequence.num_computed, len(sequence.tokens)

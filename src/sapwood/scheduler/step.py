@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sapwood.protocol.plan import PENDING, Ints, Plan, offsets_of
+from sapwood.protocol.plan import PENDING, Ints, Plan, offsets_of, ranges
 from sapwood.scheduler.prefix_groups import MAX_CHUNK_TOKENS, find_prefix_groups
 from sapwood.scheduler.sequence import Sequence
 
@@ -20,9 +20,13 @@ class ScoredRange(NamedTuple):
 
 
 class Step:
-    def __init__(self, token_budget: int, is_whole: bool = False) -> None:
+    def __init__(
+        self, token_budget: int, is_whole: bool = False, whole_spans: bool = False
+    ) -> None:
         self.room = token_budget
         self.is_whole = is_whole  # see `Policy.whole_prompts`
+        self._whole_spans = whole_spans  # see `Policy.bidirectional_spans`
+        self.is_closed = False  # to sequences that are not yet running
         self.sequences: list[Sequence] = []
         self.starts: list[int] = []
         self.ends: list[int] = []
@@ -33,12 +37,20 @@ class Step:
         self.drafts: dict[int, list[int]] = {}
         self.adapters: dict[int, int] = {}
 
-    def reach(self, sequence: Sequence) -> int:
-        """How far into its known tokens the room that is left takes a sequence."""
-        if self.is_whole:
-            return len(sequence.tokens)
-        num_tokens = max(1, self.room // sequence.token_cost)
-        return min(len(sequence.tokens), sequence.num_computed + num_tokens)
+    def reach(self, sequence: Sequence, start: int, *, yields: bool = False) -> int:
+        """How far into its known tokens the room that is left takes a sequence from `start`.
+
+        One that `yields` takes the least that it can. It gets nowhere if even that does not fit.
+        """
+        num_known = len(sequence.tokens)
+        end = min(num_known, start + (1 if yields else max(1, self.room // sequence.token_cost)))
+        for whole in [range(num_known)] if self.is_whole else self._spans_of(sequence):
+            if whole.start < end < whole.stop:
+                if start < whole.start:
+                    return whole.start
+                fits = whole.stop - start <= self.room or not self.sequences
+                return whole.stop if fits else start
+        return end
 
     def add(self, sequence: Sequence, end: int) -> None:
         """Adds the chunk from `sequence.num_computed` up to `end`, and counts it as computed."""
@@ -120,8 +132,33 @@ class Step:
             prefix_groups=find_prefix_groups(shared_tables, page_size),
             copies=self.copies,
             causal=causal,
+            last_seen=self._last_seen(starts, ends) if self._whole_spans else None,
             adapters=self.adapters,
             adapter_slots=(
                 np.array([s.adapter_slot for s in sequences], np.int32) if self.adapters else None
             ),
         )
+
+    def _spans_of(self, sequence: Sequence) -> list[range]:
+        """Those that attend both ways. Embeddings that are given stand for text, and do not."""
+        return [
+            range(span.start, span.start + span.length)
+            for span in (sequence.request.spans if self._whole_spans else ())
+            if "embeddings" not in span.inputs
+        ]
+
+    def _last_seen(self, starts: Ints, ends: Ints) -> Ints | None:
+        reached = [
+            (chunk, span)
+            for chunk, sequence in enumerate(self.sequences)
+            if self.starts[chunk] < sequence.prompt_len
+            for span in self._spans_of(sequence)
+            if self.starts[chunk] < span.stop <= self.ends[chunk]
+        ]
+        if not reached:
+            return None
+        last_seen, shifts = ranges(starts, ends - starts), offsets_of(ends - starts) - starts
+        for chunk, span in reached:
+            first = max(span.start, self.starts[chunk])
+            last_seen[first + shifts[chunk] : span.stop + shifts[chunk]] = span.stop - 1
+        return last_seen

@@ -14,6 +14,7 @@ from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
+from sapwood.protocol.plan import CacheShape
 from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
@@ -141,7 +142,7 @@ def _assemble(
         whole_prompts=config.reads_whole_prompts,
     )
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
-    cache = RadixCache(sizes.num_pages, backend.page_size, share=shares)
+    cache = RadixCache(sizes.num_pages, CacheShape(backend.page_size), share=shares)
     grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(
         backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors
