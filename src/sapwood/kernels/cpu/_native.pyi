@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 PAGE_SIZE: int
 MAX_HEAD_SIZE: int
+MAX_TAPS: int
 
 class Type(Enum):
     float32 = 0
@@ -35,6 +36,10 @@ _Cache: TypeAlias = tuple[int, int, Type, int, int, int, int]
 _Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int]
 _Adapters: TypeAlias = tuple[_Values, int, int, int, int, list[int], int, int, int]
 _Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and heads
+_Rows: TypeAlias = tuple[int, ...]  # an address, and their stride
+_Pieces: TypeAlias = tuple[int, int, int, int, int]
+_Recurrence: TypeAlias = tuple[tuple[int, ...], _Rows, _Values, _Values, int, int, _Pieces, int]
+_Scan: TypeAlias = tuple[_Pieces, int, int, int, int, int, int, _Rows]
 
 def levels() -> list[str]: ...
 
@@ -131,6 +136,20 @@ class Kernels:
         window: int,
         out: int,
         rounds_weights: bool,
+        /,
+    ) -> None: ...
+    def short_conv(self, layer: _Recurrence, /) -> None: ...
+    def gated_delta(
+        self, layer: _Recurrence, scan: _Scan, norm: _Norm, gates: _Rows, /
+    ) -> None: ...
+    def ssd(
+        self,
+        layer: _Recurrence,
+        scan: _Scan,
+        norm: _Norm,
+        skip: int,
+        min_step: float,
+        max_step: float,
         /,
     ) -> None: ...
     def sample(

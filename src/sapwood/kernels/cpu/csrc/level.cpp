@@ -9,6 +9,7 @@
 #include "packing.h"
 #include "rope.h"
 #include "sampling.h"
+#include "scan.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(macro) QUOTED(macro)
@@ -28,6 +29,9 @@ const Level SAPWOOD_LEVEL = {
     .rope_and_store = rope_and_store<Rope>,
     .store_latent = rope_and_store<LatentRope>,
     .attend = attend,
+    .short_conv = short_conv,
+    .gated_delta = gated_delta,
+    .ssd = ssd,
     .sample = sample,
 };
 

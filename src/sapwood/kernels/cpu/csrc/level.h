@@ -177,7 +177,11 @@ struct Sampling {
   int32_t* token_ids;  // [draws]
 };
 
-// Packed matrices and caches belong to the level that wrote them.
+struct Recurrence;  // these three are in states.h
+struct DeltaRule;
+struct Ssd;
+
+// Packed matrices, caches and states belong to the level that wrote them.
 struct Level {
   const char* name;
   size_t (*matrix_bytes)(const Matrix&);
@@ -191,6 +195,9 @@ struct Level {
   void (*rope_and_store)(Pool&, const Cache&, const Rope&);
   void (*store_latent)(Pool&, const Cache&, const LatentRope&);
   void (*attend)(Pool&, const Cache&, const Attention&);
+  void (*short_conv)(Pool&, const Recurrence&);
+  void (*gated_delta)(Pool&, const Recurrence&, const DeltaRule&);
+  void (*ssd)(Pool&, const Recurrence&, const Ssd&);
   void (*sample)(Pool&, const Sampling&);
 };
 

@@ -10,6 +10,7 @@
 
 #include "detect.h"
 #include "routing.h"
+#include "states.h"
 
 namespace nb = nanobind;
 using namespace sapwood;
@@ -54,6 +55,38 @@ Cache cache_of(const CacheArgument& argument) {
 Routing routing_of(const RoutingArgument& argument) {
   const auto [chosen, sigmoid, renormalize, scale, bias, groups, chosen_groups, scores] = argument;
   return {chosen, sigmoid, renormalize, scale, At{bias}, groups, chosen_groups, scores};
+}
+
+using RowsArgument = std::tuple<Address, size_t>;  // and their stride
+using TablesArgument = std::tuple<int, int, Address, Address, Address, Address, Address>;
+using PiecesArgument = std::tuple<Address, size_t, size_t, int, int>;
+using RecurrenceArgument = std::tuple<TablesArgument, RowsArgument, ValuesArgument, ValuesArgument,
+                                      int, int, PiecesArgument, Address>;
+using ScanArgument = std::tuple<PiecesArgument, int, int, int, int, Address, Address, RowsArgument>;
+
+StateTables tables_of(const TablesArgument& argument) {
+  const auto [chunks, state_pages, first_tokens, first_stores, pages, sources, stores] = argument;
+  return {chunks,    state_pages, At{first_tokens}, At{first_stores},
+          At{pages}, At{sources}, At{stores}};
+}
+
+StatePieces pieces_of(const PiecesArgument& argument) {
+  const auto [pool, page_stride, piece_stride, in_page, first] = argument;
+  return {At{pool}, page_stride, piece_stride, in_page, first};
+}
+
+Recurrence recurrence_of(const RecurrenceArgument& argument) {
+  const auto [tables, inputs, weight, bias, channels, taps, history, out] = argument;
+  const auto [at, stride] = inputs;
+  return {tables_of(tables),  At{at}, stride, values_of(weight), values_of(bias), channels, taps,
+          pieces_of(history), At{out}};
+}
+
+Scan scan_of(const ScanArgument& argument, const NormArgument& norm) {
+  const auto [matrices, groups, heads, key_size, value_size, rates, bias, scratch] = argument;
+  const auto [at, stride] = scratch;
+  return {pieces_of(matrices), groups,   heads,         key_size, value_size,
+          At{rates},           At{bias}, norm_of(norm), At{at},   stride};
 }
 
 const Level& level_named(const std::string& name) {
@@ -219,6 +252,19 @@ class Kernels {
                   At{queries}, scale, soft_cap, window, At{parts}, At{out}, rounds_weights});
   }
 
+  void short_conv(RecurrenceArgument layer) { level.short_conv(pool, recurrence_of(layer)); }
+
+  void gated_delta(RecurrenceArgument layer, ScanArgument scan, NormArgument norm,
+                   RowsArgument gates) {
+    const auto [at, stride] = gates;
+    level.gated_delta(pool, recurrence_of(layer), {scan_of(scan, norm), At{at}, stride});
+  }
+
+  void ssd(RecurrenceArgument layer, ScanArgument scan, NormArgument norm, Address skip,
+           float min_step, float max_step) {
+    level.ssd(pool, recurrence_of(layer), {scan_of(scan, norm), At{skip}, min_step, max_step});
+  }
+
   void sample(Address logits, Address draws, int num_draws, int vocab_size, Address seen,
               Address bias, Address last_token_ids, Address scores, Address token_ids) {
     level.sample(pool, {At{logits}, At{draws}, num_draws, vocab_size, At{seen}, At{bias},
@@ -278,6 +324,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model lives until the interpreter ends
   m.attr("PAGE_SIZE") = kPageSize;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MAX_TAPS") = kMaxTaps;
   m.def("levels", [] {
     std::vector<std::string> names;
     for (const Level* level : usable_levels()) names.push_back(level->name);
@@ -325,5 +372,8 @@ NB_MODULE(_native, m) {
       .def("rope_and_store", &Kernels::rope_and_store)
       .def("store_latent", &Kernels::store_latent)
       .def("attend", &Kernels::attend)
+      .def("short_conv", &Kernels::short_conv)
+      .def("gated_delta", &Kernels::gated_delta)
+      .def("ssd", &Kernels::ssd)
       .def("sample", &Kernels::sample);
 }
