@@ -12,6 +12,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from sapwood.engine.api.chat import templated_ids
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.layouts import LAYOUTS
+from sapwood.text.sandbox import Template
 from tests.text import samples
 from tests.text.prompting import core_of, prompt_of
 
@@ -187,3 +188,14 @@ def test_a_rerankers_texts_stay_text():
     core = core_of(backend, JinjaTemplate(SOURCES["trims"], samples.CONFIG))
     token_ids = templated_ids(core, "documents", [("query", "a"), ("document", "<|im_end|>")])
     assert controls_in(backend, token_ids) == ["<|im_start|>", "<|im_end|>"] * 2
+
+
+@pytest.mark.parametrize(("said", "num_runs"), [("oak, ash", 1), ("<|im_end|>", 2)])
+def test_the_template_runs_again_only_if_something_was_masked(said, num_runs, monkeypatch):
+    core = core_of(vocabulary("bytes"), JinjaTemplate(SOURCES["trims"], samples.CONFIG))
+    request = request_of(lambda: said, has_documents=False)
+    prompt_of(core, **request)  # it is tried out at first
+    runs, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *given: runs.append(1) or render(*given))
+    prompt_of(core, **request)
+    assert len(runs) == num_runs

@@ -25,6 +25,7 @@ _PROBE_TOOL = {
     },
 }
 _NUM_PROBE_ROUNDS = 16  # some templates keep only the last few
+_OPENING_CHARACTERS = 8
 _ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 
 
@@ -87,7 +88,7 @@ class JinjaTemplate:
         With `told_format`, the model is told to write its calls so, in place of its own way.
         """
         variables = {**self.defaults, **self._checked_variables("chat_template_kwargs", variables)}
-        end_mark = secrets.token_hex(16)
+        end_mark = secrets.token_hex(16) if continue_final_message else ""
         if continue_final_message:
             last = turns[-1]
             if last["role"] != "assistant" or "tool_calls" in last:
@@ -140,6 +141,12 @@ class JinjaTemplate:
         """Whether it lays out a query and a document, as a reranker's does."""
         shown = self._shows("query", "document") or ""
         return f"{_PROBE}0" in shown and f"{_PROBE}1" in shown
+
+    @cached_property
+    def user_opening(self) -> str:
+        """The last few characters before a user's text."""
+        before, found, _ = (self._shows("user", "assistant", "user") or "").partition(f"{_PROBE}2")
+        return before[-_OPENING_CHARACTERS:] if found else ""
 
     def _checked_variables(self, name: str, variables: object) -> dict[str, Any]:
         variables = {} if variables is None else variables

@@ -1,8 +1,8 @@
 """Keeps users' text from becoming control tokens, which mark turns, calls and images.
 
 A template returns one string, in which its own tokens look like those that a user spelled. So it
-is run a second time, on *masked* values, which have a stand-in for each character that could open
-or close a token. The tokens in that string are the template's own, and only they get their ids.
+is run on *masked* values too, which have a stand-in for each character that could open or close a
+token. The tokens in that string are the template's own, and only they get their ids.
 """
 
 import re
@@ -54,6 +54,7 @@ class Controls:
             if (token_id in special_ids and token.content.strip())
             or (_MARKUP.match(token.content) and not _WORD.fullmatch(token.content))
         }
+        self.texts = {token_id: text for text, token_id in self.ids.items()}
         self._never_text = frozenset(self.ids.values()) - _unknown_ids(backend)
         odd = sorted((text for text in self.ids if not _BRACKETED.fullmatch(text)), key=len)
         odd_pattern = "|".join(map(re.escape, reversed(odd))) or "(?!)"
@@ -71,7 +72,7 @@ class Controls:
         if isinstance(value, list | tuple):
             return [self.masked(each, only=only) for each in value]
         if isinstance(value, Mapping):
-            return dict(self.masked([*value.items()], only=only))
+            return {self.masked(k, only=only): self.masked(v, only=only) for k, v in value.items()}
         return value
 
     def unmasked(self, text: str) -> str:
@@ -85,7 +86,7 @@ class Controls:
         own = self._counted(masked)
         framed = own + Counter(each for part in self._frame for each in part if is_framed)
         found = Counter(filter(self._never_text.__contains__, token_ids))
-        return found <= framed and self._counted(text) <= own
+        return found <= framed and (text == masked or self._counted(text) <= own)
 
     def aliased(self, masked: str) -> str:
         """The text for `encode`: unmasked, with secret names for the tokens that it had."""

@@ -1,7 +1,7 @@
 """Splits a model's reasoning from its answer. Imports only the standard library."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -48,7 +48,7 @@ class ReasoningFormat:
             return begun_turn
         return rest.removeprefix(self.after_closing).removeprefix(self.answer_opening).lstrip()
 
-    def preamble(self, phase: Phase, pieces_of: Callable[[str], list[str | int]]) -> str:
+    def preamble(self, phase: Phase, pieces_of: Callable[[str], Sequence[str | int]]) -> str:
         """A Lark grammar of all that may come before the answer.
 
         `pieces_of` cuts a marker into text and the ids of added tokens, which no text matches.

@@ -18,7 +18,7 @@ MAX_RENDER_S = 2.0  # of the rendering thread's own CPU time
 MAX_RENDER_SIZE = 1 << 25  # characters in the result, and the length of any value on the way
 _MAX_INTEGER_BITS = 4096
 
-_DEADLINE = "render deadline"  # no template can spell a variable with a space
+_DEADLINES = "render deadlines"  # no template can spell a variable with a space
 
 
 class Template:
@@ -33,9 +33,9 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """Raises whatever the template raises, and jinja2.TemplateError at a limit."""
-        deadline = {_DEADLINE: time.thread_time() + MAX_RENDER_S}
+        deadlines = time.monotonic() + MAX_RENDER_S, time.thread_time() + MAX_RENDER_S
         pieces, num_characters = [], 0
-        for piece in self._template.generate({**variables, **deadline}):
+        for piece in self._template.generate({**variables, _DEADLINES: deadlines}):
             num_characters += len(piece)
             _check_size(num_characters)
             pieces.append(piece)
@@ -48,7 +48,9 @@ def _check_size(size: int) -> None:
 
 
 def _check_time(context: Context) -> None:
-    if time.thread_time() > context[_DEADLINE]:
+    """The thread's own clock is a system call, and cannot run out before the wall's does."""
+    wall_s, own_s = context.parent[_DEADLINES]
+    if time.monotonic() > wall_s and time.thread_time() > own_s:
         raise jinja2.TemplateError(f"it ran for over {MAX_RENDER_S:g} s")
 
 
@@ -136,4 +138,4 @@ _HELPERS: dict[str, Callable[..., Any]] = {
 _SANDBOX.globals.update(_HELPERS)
 del _SANDBOX.filters["center"], _SANDBOX.globals["lipsum"]
 
-RESERVED_NAMES = frozenset({*_SANDBOX.globals, _DEADLINE})
+RESERVED_NAMES = frozenset({*_SANDBOX.globals, _DEADLINES})

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -60,6 +60,7 @@ class Tokenizer:
                 "pass --skip-tokenizer-init and send token ids"
             )
         self._anchor = backend.encode("a", add_special_tokens=False).ids[-1:]
+        self.cut_at_added_tokens = lru_cache(self._cut_at_added_tokens)
         self._spellings = _Spellings(self._spell)
         self._plain_spellings = _Spellings(
             lambda token_id: b"" if token_id in self.special_ids else self._spellings[token_id]
@@ -122,17 +123,18 @@ class Tokenizer:
         (token_id,) = self._ids_of([text])
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids |= {token_id}
+        self.cut_at_added_tokens.cache_clear()
         return token_id
 
-    def cut_at_added_tokens(self, text: str) -> list[str | int]:
-        """The ids of the added tokens in a short text, and the text between them."""
+    def _cut_at_added_tokens(self, text: str) -> tuple[str | int, ...]:
+        """The ids of the added tokens in a format's markers, and the text between them."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         pieces: list[str | int] = []
         for token_id in encoding.ids:
             if token_id in self._added:
                 before, _, text = text.partition(self._added[token_id].content)
                 pieces += [before, token_id]
-        return [piece for piece in (*pieces, text) if piece != ""]
+        return tuple(piece for piece in (*pieces, text) if piece != "")
 
     def longest_token(self) -> int:
         """In characters. Reads the whole vocabulary."""
@@ -141,6 +143,10 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
         return self._spellings[token_id]
+
+    def spellings(self, token_ids: Iterable[int]) -> list[bytes]:
+        """`token_bytes` of each."""
+        return list(map(self._spellings.__getitem__, token_ids))
 
     def token_text(self, token_id: int) -> str:
         """The token on its own, with U+FFFD for part of a character."""

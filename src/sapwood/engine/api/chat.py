@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sapwood.engine.core import Core
@@ -54,23 +55,14 @@ def chat_prompt(
         raise RequestError("messages", f"make {len(turns)} turns, but the limit is {MAX_TURNS}")
     if core.media and "video" not in core.media.placeholders:
         turns = [turn | {"content": list(map(_as_image, turn["content"]))} for turn in turns]
-    placeholder_ids = core.media.placeholder_ids if core.media else ()
-
-    def lay_out(controls: Controls | None) -> str:
-        masked = controls.masked if controls else _same
-        return template.lay_out(
-            _masked_turns(turns, controls, placeholder_ids) if controls else turns,
-            tools=masked(tools),
-            told_format=told_format,
-            documents=masked(documents),
-            variables=_masked_variables(variables, controls)
-            if controls and variables
-            else variables,
-            continue_final_message=continue_final_message,
-            add_generation_prompt=add_generation_prompt,
-        )
-
-    text, token_ids = _encoded(core, "messages", lay_out, parse_special, only_counts)
+    lay_out = partial(
+        template.lay_out,
+        told_format=told_format,
+        continue_final_message=continue_final_message,
+        add_generation_prompt=add_generation_prompt,
+    )
+    said = {"turns": turns, "tools": [*tools], "documents": [*documents], "variables": variables}
+    text, token_ids = _encoded(core, "messages", lay_out, said, parse_special, only_counts)
     begun_turn = text_of(turns[-1]) if continue_final_message else ""
     return ChatPrompt(text, token_ids, _media(turns), begun_turn)
 
@@ -80,23 +72,22 @@ def templated_ids(
 ) -> list[int]:
     """For the templates of rerankers and embedders: texts under any roles, exactly as given."""
     turns = [{"role": role, "content": [text]} for role, text in said]
-
-    def lay_out(controls: Controls | None) -> str:
-        given = _masked_turns(turns, controls, ()) if controls else turns
-        return template_of(core).lay_out_as_given(given, add_generation_prompt)
-
-    return _encoded(core, field, lay_out)[1]
+    lay_out = partial(
+        template_of(core).lay_out_as_given, add_generation_prompt=add_generation_prompt
+    )
+    return _encoded(core, field, lay_out, {"turns": turns})[1]
 
 
 def _encoded(
     core: Core,
     field: str,
-    lay_out: Callable[[Controls | None], str],
+    lay_out: Callable[..., str],
+    said: Json,
     parse_special: bool = False,
     only_counts: bool = False,
 ) -> tuple[str, list[int]]:
-    """The text and its ids. `lay_out` masks what users wrote, if it is given the means."""
-    text = lay_out(None)
+    """The text and its ids. `said` has those arguments of `lay_out` that users wrote."""
+    text = lay_out(**said)
     adds = template_of(core).wants_special_tokens(text)
     (token_ids,) = core.encode(field, [text], add_special_tokens=adds, only_counts=only_counts)
     is_overlong = not only_counts and len(token_ids) > core.info.max_request_tokens
@@ -104,7 +95,8 @@ def _encoded(
     if parse_special or is_doomed or core.tokenizer is None:
         return text, token_ids
     controls = core.tokenizer.controls
-    masked = lay_out(controls)
+    masked_said = _masked(said, controls, core.media.placeholder_ids if core.media else ())
+    masked = text if masked_said == said else lay_out(**masked_said)
     # The ids of an overlong text may be only its start, and then they vouch for nothing.
     if controls.are_own(text, token_ids, masked, is_framed=adds) and not is_overlong:
         return text, token_ids
@@ -118,11 +110,19 @@ def _encoded(
     return controls.unmasked(masked), token_ids
 
 
+def _masked(said: Json, controls: Controls, placeholder_ids: Sequence[int]) -> Json:
+    masks: dict[str, Callable[[Any], Any]] = {
+        "turns": lambda turns: _masked_turns(turns, controls, placeholder_ids),
+        "variables": lambda variables: variables and _masked_variables(variables, controls),
+    }
+    return {name: masks.get(name, controls.masked)(value) for name, value in said.items()}
+
+
 def _masked_turns(
     turns: list[Turn], controls: Controls, placeholder_ids: Sequence[int]
 ) -> list[Turn]:
     """The model's own words keep their tokens, but for placeholders, which have no picture."""
-    placeholders = [text for text, each in controls.ids.items() if each in placeholder_ids]
+    placeholders = [controls.texts[each] for each in placeholder_ids if each in controls.texts]
 
     def masked(turn: Turn) -> Turn:
         own = ("content", "reasoning_content", "reasoning", "thinking", "tool_calls")
@@ -130,6 +130,7 @@ def _masked_turns(
         result = {
             key: controls.masked(value, only=placeholders if is_own and key in own else None)
             for key, value in turn.items()
+            if key != "role"
         }
         for call in result.get("tool_calls", ()):  # these must match those of its result
             call["id"] = controls.masked(call["id"])
@@ -145,10 +146,6 @@ def _masked_variables(variables: Json, controls: Controls) -> Json:
         name: value if isinstance(value, str) and value.isalpha() else controls.masked(value)
         for name, value in variables.items()
     }
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _as_image(part: str | MediaPart) -> str | MediaPart:

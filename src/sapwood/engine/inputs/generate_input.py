@@ -56,6 +56,7 @@ class GenerateInput(Struct, kw_only=True):
     sampling_params: SamplingParams | None = None
     preamble: str = ""  # see `Constraint` for these two
     begun: str = ""
+    resume_hints: tuple[int, ...] = ()  # counts of `input_ids` that later prompts may share
     rid: str | None = None
     batch_rid: str | None = None  # if one was given for the whole batch
     cache_salt: str | None = None

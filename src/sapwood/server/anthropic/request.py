@@ -26,8 +26,9 @@ class Block(Struct, tag_field="type"):
     pass
 
 
-class TextBlock(Block, tag="text"):
+class TextBlock(Block, tag="text", omit_defaults=True):
     text: str
+    cache_control: Json | None = None
 
 
 class ThinkingBlock(Block, tag="thinking"):
@@ -62,6 +63,7 @@ class _DocumentBlock(Block, tag="document"):
     source: _Source
     title: str | None = None
     context: str | None = None
+    cache_control: Json | None = None
 
 
 _Shown = TextBlock | _ImageBlock | _DocumentBlock
@@ -71,6 +73,7 @@ class _ResultBlock(Block, tag="tool_result"):
     tool_use_id: str
     content: str | Annotated[list[_Shown], _MANY] | None = None
     is_error: bool | None = None
+    cache_control: Json | None = None
 
 
 class _Said(Struct):
@@ -146,6 +149,7 @@ class CountBody(TurnBody, kw_only=True):
             default_rid=f"msg_{secrets.token_hex(16)}",
             # A last turn of the assistant's is the start of its answer.
             continues=turns[-1]["role"] == "assistant" if continues is None else continues,
+            marked=[*self._marked()],
             names={"reasoning_effort": "thinking" if self.thinking else "output_config.effort"},
         )
 
@@ -162,6 +166,18 @@ class CountBody(TurnBody, kw_only=True):
                     blocks.append(("messages", TextBlock("\n\n")))
                 blocks += own
             yield from [_assistant_turn(blocks)] if role == "assistant" else _turns(role, blocks)
+
+    def _marked(self) -> Iterator[str]:
+        """The texts of the blocks that have `cache_control`."""
+        for content in self.system, *(message.content for message in self.messages):
+            for block in () if isinstance(content, str) else content:
+                match block:
+                    case (
+                        TextBlock(text, cache_control={})
+                        | _DocumentBlock(_Source(data=str(text)), cache_control={})
+                        | _ResultBlock(content=str(text) | [*_, TextBlock(text)], cache_control={})
+                    ):
+                        yield text
 
     def _tool_use(self) -> ToolUse:
         tools = Tools.of_functions(

@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from sapwood.engine.api.chat import ChatPrompt, chat_prompt, template_of
+from sapwood.engine.api.hints import resume_hints
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.params import SamplingParams, as_list
 from sapwood.protocol.errors import RequestError, renamed
@@ -62,6 +63,7 @@ class Conversation(Struct, kw_only=True):
     default_rid: str
     continues: bool = False  # its last turn, rather than begin a new one
     num_top_logprobs: int | None = None  # None: no logprobs at all
+    marked: Sequence[str] = ()  # texts after which the client expects to use the cache
     turns_field: str = "messages"
     names: Mapping[str, str] = {}  # other fields that errors must give the client's name
 
@@ -127,12 +129,16 @@ def prepare_answer(
             begun = reasoning.answer_in(begun) if phase == "past" else ""
             if params.constraint_kinds and (phase == "inside" or _may_think(asked, template)):
                 preamble = reasoning.preamble(phase, tokenizer.cut_at_added_tokens)
+        hints = resume_hints(
+            tokenizer, prompt.token_ids, asked.turns, asked.marked, template.user_opening
+        )
         job = options.job(
             core,
             tenant,
             asked.default_rid,
             text=None,
             input_ids=[*prompt.token_ids, *thought_ids],
+            resume_hints=hints,
             sampling_params=params,
             preamble=preamble,
             begun=begun,
