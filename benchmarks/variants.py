@@ -51,7 +51,7 @@ def held_gb(settings):
     """What loading the model leaves allocated on the GPU."""
     config, device = read_config(settings), choose_device(settings)
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
-    ops = choose_backend(settings, config.heads, device, dtype).ops
+    ops = choose_backend(settings, [], device, dtype).ops
     before = torch.cuda.memory_allocated(device)
     _model = load_model(config, settings, ops, device, dtype)
     return (torch.cuda.memory_allocated(device) - before) / 1e9

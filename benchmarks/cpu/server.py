@@ -24,6 +24,7 @@ import torch
 from sapwood.models.config import read_config
 from sapwood.models.sizes import weight_bytes
 from sapwood.protocol.settings import ModelSettings
+from sapwood.worker.execution.cache_layout import CacheLayout
 
 CONTEXTS = [800, 8000]
 OUTPUT_TOKENS = 64
@@ -85,7 +86,7 @@ def report_memory(server: Server, model: str) -> None:
         model, **{key: info[key] for key in ("quantization", "torchao_config")}
     )
     weights_mb = weight_bytes(config, settings, dtype) / MB
-    token_bytes = config.kv_values_per_token * dtype.itemsize
+    token_bytes = CacheLayout.of(config, 32, dtype, torch.float32).page_bytes / 32
     kv_mb = (load["used_tokens"] + load["cached_tokens"]) * token_bytes / MB
     resident_mb = server.memory_mb("VmRSS")
     print(

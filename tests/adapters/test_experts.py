@@ -68,8 +68,7 @@ def test_other_families(tmp_path, variant):
 def test_the_triton_kernels_serve_them_too(made):
     from tests.kernels.harness import DEVICE, launcher
 
-    heads = read_config(ModelSettings(made[0])).heads
-    backend = triton_backend(launcher(), heads, DEVICE, torch.float32)
+    backend = triton_backend(launcher(), DEVICE, torch.float32)
     check_one_batch(*made, PROMPT[:9], backend=backend)
 
 

@@ -112,9 +112,7 @@ def test_nothing_of_an_adapter_stays_in_a_slot_that_a_smaller_one_takes(base, ad
 def test_the_triton_kernels_serve_them_too(base, adapters):
     from tests.kernels.harness import DEVICE, launcher
 
-    backend = triton_backend(
-        launcher(), read_config(ModelSettings(base)).heads, DEVICE, torch.float32
-    )
+    backend = triton_backend(launcher(), DEVICE, torch.float32)
     check_one_batch(base, adapters, PROMPT[:9], backend=backend, max_loras_per_batch=2)
 
 

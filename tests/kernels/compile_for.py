@@ -47,7 +47,6 @@ def main(capability, shared_kib, *folders):
         dtype = getattr(torch, config.checkpoint_dtype)
         backend = triton_backend(
             launch,
-            config.heads,
             torch.device("cpu"),
             dtype,
             settings.enable_deterministic_inference,

@@ -3,7 +3,7 @@ import torch
 
 from sapwood.kernels.backend import choose_backend
 from sapwood.kernels.cpu import extension
-from sapwood.kernels.interface import Heads, Norm, StepLimits
+from sapwood.kernels.interface import Heads, Norm
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -11,14 +11,14 @@ from sapwood.protocol.settings import ModelSettings
 
 def backend_on(device, **switches):
     return choose_backend(
-        ModelSettings("any", **switches), Heads(4, 2, 64), torch.device(device), torch.float32
+        ModelSettings("any", **switches), [Heads(4, 2, 64)], torch.device(device), torch.float32
     )
 
 
 @pytest.mark.parametrize("name", ["triton", "flashinfer"])
 def test_a_gpu_backend_on_a_cpu_gives_way_with_a_warning(name, caplog):
     backend = backend_on("cpu", attention_backend=name, sampling_backend=name)
-    assert name not in (backend.attention(StepLimits(8, 2, 2)).name, backend.sampling_name)
+    assert name not in (backend.attention_name, backend.sampling_name)
     assert f"--attention-backend {name} needs a GPU" in caplog.text
     assert f"--sampling-backend {name} needs a GPU" in caplog.text
 
@@ -29,7 +29,7 @@ def test_flashinfer_that_is_not_installed_gives_way_with_a_warning(monkeypatch, 
         "sapwood.kernels.backend.find_spec", lambda name: None if name == "flashinfer" else name
     )
     backend = backend_on("cuda", attention_backend="flashinfer", sampling_backend="flashinfer")
-    assert backend.attention(StepLimits(8, 2, 2)).name == backend.sampling_name == "triton"
+    assert backend.attention_name == backend.sampling_name == "triton"
     assert "flashinfer is not installed" in caplog.text
 
 

@@ -32,10 +32,10 @@ def as_on_a_card(monkeypatch):
         interpreter.add_as_matrix_units(monkeypatch)
 
 
-def backend_of(name, heads=None, capability=90):
+def backend_of(name, capability=90):
     if name == "reference":
         return reference_backend(DEVICE, invariant=True)
-    return triton_backend(launcher(capability), heads, DEVICE, HALF, invariant=True)
+    return triton_backend(launcher(capability), DEVICE, HALF, invariant=True)
 
 
 def assert_invariant(run, num_tokens=NUM_TOKENS):
@@ -131,7 +131,7 @@ def test_products_by_head(name):
 def test_attention_whatever_the_chunks_and_sharing(name, heads, window, monkeypatch):
     monkeypatch.setattr(test_attention.prefix_groups, "MIN_RUN_TOKENS", 1)
     monkeypatch.setattr(test_attention.prefix_groups, "MIN_SAVED_TOKENS", 1)
-    attention, dtype = backend_of(name, heads).attention(test_attention.LIMITS), DTYPES[name]
+    attention, dtype = backend_of(name).attention(heads, test_attention.LIMITS), DTYPES[name]
     rng, max_run_pages = pyrandom.Random(0), 30 if ON_GPU else 1
     plans = (test_attention.random_plan(rng, 4, max_run_pages, [1, 3, 20]) for _ in range(99))
     plan = next(plan for plan in plans if plan.prefix_groups and plan.counts.max() == 20)

@@ -8,14 +8,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from sapwood.kernels.interface import Batch, LayerCache
-from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.kernels.backend import reference_backend
+from sapwood.kernels.interface import StepLimits
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import read_config
 from sapwood.models.linear import Stack
 from sapwood.models.loader import load_model
-from sapwood.protocol.plan import Plan, offsets_of
+from sapwood.protocol.plan import NO_STATE, Plan, StateTables, WindowTables, offsets_of
 from sapwood.protocol.settings import ModelSettings
+from sapwood.worker.execution.cache_layout import CacheLayout
+from sapwood.worker.execution.encoder_cache import SpanInputs
+from sapwood.worker.execution.pool import CachePool
+from sapwood.worker.execution.runner import ModelRunner
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 16
@@ -61,14 +65,16 @@ class Sequences:
     def __init__(self, model, prompt_lens, dtype=torch.float32):
         self.model = model
         self.prompt_lens = prompt_lens
-        self.num_computed = np.zeros(len(prompt_lens), np.int32)
-        self.pages = np.arange(PAGES_PER_SEQUENCE * len(prompt_lens), dtype=np.int32)
-        heads = model.config.rank_heads
-        shapes = [(len(self.pages), heads.num_kv, PAGE_SIZE, size) for size in heads.stored_sizes]
-        self.caches = [
-            LayerCache(*(torch.zeros(shape, dtype=dtype) for shape in shapes))
-            for _ in range(model.config.num_layers)
-        ]
+        self.num_computed = np.zeros(count := len(prompt_lens), np.int32)
+        layout = CacheLayout.of(model.config, PAGE_SIZE, dtype, dtype)
+        self.shape = shape = layout.shape
+        widths = np.array([PAGES_PER_SEQUENCE, PAGES_PER_SEQUENCE * shape.window_pages])
+        every = np.arange(count * (widths.sum() + shape.state_pages), dtype=np.int32)
+        self.pages, self.window_pages, self.state_pages = np.split(every, count * widths.cumsum())
+        pool = CachePool(layout, len(every), CPU)
+        pool.pages.fill_(0xFF)  # NaN in every dtype
+        limits = StepLimits(count * PAGES_PER_SEQUENCE * PAGE_SIZE, count, PAGES_PER_SEQUENCE)
+        self.runner = ModelRunner(model, reference_backend(CPU), pool, limits)
 
     def step(self, *chunks, outputs=None):
         return self.model.logits(self.forward(*chunks, outputs=outputs))
@@ -88,18 +94,15 @@ class Sequences:
             prefix_groups=[],
             copies=[],
         )
-        batch = Batch(
-            token_ids=torch.from_numpy(plan.token_ids),
-            positions=torch.from_numpy(plan.positions),
-            prompt_lens=torch.from_numpy(plan.prompt_lens.repeat(counts)),
-            kv_slots=torch.from_numpy(plan.kv_slots[0]),
-            caches=self.caches,
-            attend=ReferenceAttention(CPU).prepare(plan, len(plan.token_ids)),
-            output_indices=None if outputs is None else torch.tensor(outputs, dtype=torch.int32),
-            features=features,
-        )
+        if width := self.shape.window_pages:
+            plan.windows = WindowTables(self.window_pages, plan.table_offsets * width, width, [])
+        if self.shape.state_pages:
+            sources = np.where(plan.starts > 0, plan.rows, NO_STATE).astype(np.int32)
+            stores = np.stack([plan.rows, counts, plan.rows], axis=1)[counts > 0]
+            plan.states = StateTables(self.state_pages.reshape(len(chunks), -1), sources, stores)
         self.num_computed = self.num_computed + counts
-        return self.model.forward(batch)
+        outputs = None if outputs is None else np.array(outputs, np.int32)
+        return self.runner.forward(plan, outputs, SpanInputs(plan.positions, features))
 
 
 def our_logits(model, token_ids, prompt_len=None, chunk_size=11, dtype=torch.float32):

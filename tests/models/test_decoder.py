@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
-from sapwood.kernels.interface import Batch
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.batch import Batch, PagedLayer
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,
@@ -94,7 +94,9 @@ class IdleOps(ReferenceOps):
 def test_the_backend_does_all_the_work_but_two_lookups(tmp_path):
     model = load(tiny_checkpoint(tmp_path, "qwen3"), ops=IdleOps())
     ids = torch.zeros(3, dtype=torch.int32)
-    batch = Batch(ids, ids, ids, ids, [None, None], attend=IdleOps().linear)
+    batch = Batch(
+        ids, ids, ids, ids, dict.fromkeys((0, 1), PagedLayer(None, ids, IdleOps().linear)), {}
+    )
     with CountCalls() as calls:
         model.logits(model.forward(batch))
     assert calls.counts == {"index_select.default": 2}

@@ -7,9 +7,7 @@ import torch
 
 from sapwood.kernels.backend import triton_backend
 from sapwood.kernels.cpu.extension import is_built
-from sapwood.models.config import read_config
 from sapwood.models.loader import weight_shapes
-from sapwood.protocol.settings import ModelSettings
 from tests.models.driving import (
     Sequences,
     assert_same_logits,
@@ -64,9 +62,7 @@ def test_in_tritons_interpreter(build, name):
     from tests.kernels.harness import DEVICE, launcher
 
     ours, oracle = build(name)
-    backend = triton_backend(
-        launcher(), read_config(ModelSettings(ours)).heads, DEVICE, torch.float32
-    )
+    backend = triton_backend(launcher(), DEVICE, torch.float32)
     errors = logprob_errors(ours, oracle, [PROMPT[:9]], 1, backend=backend, device="cpu")
     assert errors.max() < 3e-4
 

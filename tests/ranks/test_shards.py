@@ -14,6 +14,7 @@ from sapwood.models.loader import load_model, outline
 from sapwood.models.shard import Shard
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from sapwood.worker.execution.cache_layout import CacheLayout
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import CPU, assert_same_logits, edit_json, load, our_logits, random_ids
 from tests.models.variants import VARIANTS
@@ -124,7 +125,8 @@ def test_a_rank_holds_only_its_share_and_sizing_knows_it(llama_70b, size):
     assert first - last == config.vocab_size * config.hidden_size
     assert last == pytest.approx(config.num_parameters / size, rel=0.02)
     assert first <= config.rank_parameters < 1.02 * first
-    assert config.kv_values_per_token == 80 * 2 * 128  # one KV head
+    layout = CacheLayout.of(config, 1, torch.float16, torch.float16)
+    assert layout.page_bytes == 80 * 2 * 128 * 2  # one KV head
 
 
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(llama_70b):

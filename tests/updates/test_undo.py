@@ -72,7 +72,7 @@ def fail_in_every_way(checkpoints, **settings):
     holders = runner.model.weights.linears + runner.model.weights.stacks
     old, old_bits = logprobs(worker), bits(*holders)
     for room in "ample", "small", "released":
-        pool = [x.view(-1)[:5000] for x in runner.pool] if room == "small" else runner.pool
+        pool = [runner.pool.pages.view(-1)[: 40_000 if room == "small" else None]]
         updates = WeightUpdater(runner.model, ModelSettings(checkpoints.old, **settings), pool)
         for update, source in (from_disk, checkpoints.new), (send, stored(checkpoints.new)):
             if room == "released":
@@ -83,9 +83,8 @@ def fail_in_every_way(checkpoints, **settings):
             assert bits(*holders) == old_bits and logprobs(worker) == old
     from_disk(updates, checkpoints.new)
     assert logprobs(worker) == new != old
-    for half in runner.pool:  # NaN in every dtype: the worst that an update could leave there
-        with torch.inference_mode():
-            half.view(torch.uint8).fill_(0xFF)
+    with torch.inference_mode():  # NaN in every dtype: the worst that an update could leave there
+        runner.pool.pages.fill_(0xFF)
     assert logprobs(worker) == new
 
 

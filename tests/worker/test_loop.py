@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sapwood.kernels.backend import triton_backend
-from sapwood.models.config import read_config
 from sapwood.models.decoder import EMBEDDING
 from sapwood.protocol.messages import LOGPROB_FLOOR
 from sapwood.protocol.request import LogprobOptions, Request, Sampling
@@ -147,8 +146,7 @@ def test_the_triton_backend_runs_each_family(family, config, tmp_path):
     from tests.kernels.harness import DEVICE, launcher
 
     folder = tiny_checkpoint(tmp_path, family, num_hidden_layers=1, **config)
-    heads = read_config(ModelSettings(folder)).heads
-    backend = triton_backend(launcher(), heads, DEVICE, torch.float32)
+    backend = triton_backend(launcher(), DEVICE, torch.float32)
     prompt = random.Random(0).choices(range(256), k=70)
     options = {"sampling": Sampling(0, repetition_penalty=1.3), "logprobs": LogprobOptions(66, 2)}
     requests = [make_request(id, [*prompt, id], 2 + id, **options) for id in range(2)]

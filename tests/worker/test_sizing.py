@@ -7,6 +7,7 @@ from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo
+from sapwood.worker.execution.cache_layout import CacheLayout
 from sapwood.worker.profiler import summarize
 from sapwood.worker.startup.sizing import GIB, choose_sizes, step_sizes
 
@@ -17,9 +18,9 @@ TOKEN_BYTES = 128 * 1024
 def sizes_on(free_gib, **settings):
     settings = ModelSettings(LLAMA_8B, **settings)
     memory = MemoryInfo(free_gib * GIB, free_gib * GIB)
-    return choose_sizes(
-        settings, read_config(settings), torch.device("cuda"), torch.bfloat16, 64, memory
-    )
+    config, dtype = read_config(settings), torch.bfloat16
+    layout = CacheLayout.of(config, 64, dtype, dtype)
+    return choose_sizes(settings, config, torch.device("cuda"), dtype, layout, memory)
 
 
 @pytest.mark.parametrize(("card_gib", "min_pool_gib"), [(79, 56), (23, 3)])

@@ -1,44 +1,78 @@
 """The least time in which a device could do a workload, given only its two ceilings."""
 
+import math
+from collections import Counter
+
 import numpy as np
 
 from sapwood.bench.ceilings import Ceilings
 from sapwood.bench.workloads import Workload
+from sapwood.kernels.interface import Heads
 from sapwood.models.config import ModelConfig
 
 _VALUE_BYTES = 2  # weights, keys and values are taken to be 16-bit
+_STATE_FLOPS = 4  # for each number of a state's matrices: a token adds to it, and reads it
 
 
 def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float:
     """All prompts at once, then one step for each later token.
 
-    A step's matrix products and its attention each take as long as the tighter ceiling demands.
+    A step's matrix products and each kind of mixer take as long as the tighter ceiling demands.
     Whatever sequences share is computed once, and read once in each step.
     """
     layer_weights = config.layer_parameters(1)  # those that one token uses
     head_weights = config.vocab_size * config.hidden_size
-    weights = layer_weights + head_weights
     value_read_s = _VALUE_BYTES / ceilings.bytes_per_s
-    token_read_s = config.kv_values_per_token * value_read_s
-    pair_s = config.pair_flops / ceilings.flops  # one token sees another
-
-    lengths = np.array([len(prompt) for prompt in work.prompts])
     steps = np.arange(1, max(work.new_tokens))[:, None]
     live = steps < np.array(work.new_tokens)  # [steps, prompts]
-
-    # First as if only the samples of one prompt shared anything.
-    tokens_computed, pairs = lengths.sum(), (lengths**2).sum() / 2
-    tokens_read = (live * (lengths + work.num_samples * steps)).sum(1)
-    for prompts, start, end in work.shared:
-        tokens_computed -= (len(prompts) - 1) * (end - start)
-        pairs -= (len(prompts) - 1) * (end**2 - start**2) / 2
-        tokens_read -= (live[:, prompts].sum(1) - 1).clip(min=0) * (end - start)
-
-    prefill_s = 2 * layer_weights * tokens_computed / ceilings.flops + pairs * pair_s
-    prefill_read_s = (config.layer_parameters(tokens_computed) + head_weights) * value_read_s
     rows = work.num_samples * live.sum(1)
-    tokens_seen = work.num_samples * (live * (lengths + steps)).sum(1)
+    tokens_computed = sum(map(len, work.prompts)) - sum(
+        (len(prompts) - 1) * (end - start) for prompts, start, end in work.shared
+    )
+
     weights_s = (config.layer_parameters(rows) + head_weights) * value_read_s
-    products_s = np.maximum(weights_s, 2 * weights * rows / ceilings.flops)
-    attention_s = np.maximum(tokens_read * token_read_s, tokens_seen * pair_s)
-    return float(max(prefill_s, prefill_read_s) + products_s.sum() + attention_s.sum())
+    decode_s = np.maximum(
+        weights_s, 2 * (layer_weights + head_weights) * rows / ceilings.flops
+    ).sum()
+    prefill_flops = 2 * layer_weights * tokens_computed
+    kinds = Counter((each.heads, each.window) for each in config.attention_layers.values())
+    for (heads, window), num_layers in kinds.items():
+        flops, seconds = _attention(work, live, heads, window or config.context_length, ceilings)
+        prefill_flops += num_layers * flops
+        decode_s += num_layers * seconds
+    for state in config.state_shapes.values():  # each step reads a state, and writes it
+        prefill_flops += (
+            _STATE_FLOPS * state.num_matrices * math.prod(state.matrix) * tokens_computed
+        )
+        decode_s += 2 * state.num_bytes(_VALUE_BYTES) * rows.sum() / ceilings.bytes_per_s
+    prefill_read_s = (config.layer_parameters(tokens_computed) + head_weights) * value_read_s
+    return float(max(prefill_flops / ceilings.flops, prefill_read_s) + decode_s)
+
+
+def _attention(
+    work: Workload, live: np.ndarray, heads: Heads, window: int, ceilings: Ceilings
+) -> tuple[float, float]:
+    """One layer's arithmetic for the prompts, and its seconds for all later steps."""
+
+    def num_pairs(length: int) -> float:
+        return (length**2 - max(0, length - window) ** 2) / 2
+
+    steps = np.arange(1, len(live) + 1)[:, None]
+    lengths = np.array([len(prompt) for prompt in work.prompts])
+    firsts = (lengths + steps - window).clip(min=0)  # [steps, prompts] the first key that is seen
+    # First as if only the samples of one prompt shared anything.
+    pairs = sum(map(num_pairs, lengths.tolist()))
+    own_tokens = work.num_samples * steps.clip(max=window)
+    tokens_read = (live * ((lengths - firsts).clip(min=0) + own_tokens)).sum(1)
+    for prompts, start, end in work.shared:
+        pairs -= (len(prompts) - 1) * (num_pairs(end) - num_pairs(start))
+        seen = live[:, prompts] * (end - firsts[:, prompts].clip(start, end))
+        tokens_read -= seen.sum(1) - seen.max(1)
+
+    tokens_seen = work.num_samples * (live * (lengths + steps - firsts)).sum(1)
+    pair_flops = 2 * heads.num_query * (heads.size + heads.value_size)
+    token_bytes = heads.num_kv * sum(heads.stored_sizes) * _VALUE_BYTES
+    steps_s = np.maximum(
+        tokens_read * token_bytes / ceilings.bytes_per_s, tokens_seen * pair_flops / ceilings.flops
+    )
+    return pairs * pair_flops, steps_s.sum()

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 class Backend:
     page_size: int
     ops: Ops
-    attention: Callable[[StepLimits], AttentionBackend]
+    attention: Callable[[Heads, StepLimits], AttentionBackend]
+    attention_name: str
     sample: Sample
     sampling_name: str
     # Inside this context the kernels compile, all at once, and do not run.
@@ -46,8 +47,9 @@ class Backend:
 
 
 def choose_backend(
-    settings: ModelSettings, heads: Heads, device: torch.device, dtype: torch.dtype
+    settings: ModelSettings, shapes: Collection[Heads], device: torch.device, dtype: torch.dtype
 ) -> Backend:
+    """`shapes` are those of the model's attention."""
     _check_combinations(settings, device)
     invariant = settings.enable_deterministic_inference
     reference = backend = reference_backend(device, invariant)
@@ -55,15 +57,19 @@ def choose_backend(
         _check_triton(device)
         from sapwood.kernels.cuda.launch import Card, Launcher
 
-        backend = triton_backend(Launcher(Card.of(device)), heads, device, dtype, invariant)
+        backend = triton_backend(Launcher(Card.of(device)), device, dtype, invariant)
     elif uses_cpu_kernels(settings):
-        from sapwood.kernels.cpu._native import Kernels, levels
+        from sapwood.kernels.cpu._native import MAX_HEAD_SIZE, Kernels, levels
 
+        if (size := max((heads.size for heads in shapes), default=0)) > MAX_HEAD_SIZE:
+            raise StartupError(
+                f"head_dim is {size}, and the CPU kernels take at most {MAX_HEAD_SIZE}: "
+                "use --attention-backend torch_native"
+            )
         # PyTorch is left with small jobs, after each of which its threads would spin on our cores.
         torch.set_num_threads(1)
         backend = cpu_backend(
             Kernels(levels()[-1], count_threads()),
-            heads,
             rounds_weights=settings.scheme is not None,
             deterministic=settings.enable_deterministic_inference,
         )
@@ -77,25 +83,27 @@ def choose_backend(
 
     attention = _usable("--attention-backend", settings.attention_backend, device)
     if attention == "torch_native":
-        backend = replace(backend, attention=reference.attention)
-    elif (
-        device.type == "cuda"
-        and heads.latent
-        and (heads.latent > 512 or heads.stored_sizes[0] > 64)
+        backend = replace(backend, attention=reference.attention, attention_name=attention)
+    elif device.type == "cuda" and any(
+        heads.latent and (heads.latent > 512 or heads.stored_sizes[0] > 64) for heads in shapes
     ):
         raise StartupError(
             "the GPU kernels take a kv_lora_rank of at most 512 and a qk_rope_head_dim of at most "
             "64: use --attention-backend torch_native"
         )
     elif attention == "flashinfer":
-        if dtype == torch.float32 or heads.size not in (64, 128, 256) or heads.latent:
+        if dtype == torch.float32 or any(x.size not in (64, 128, 256) or x.latent for x in shapes):
             raise StartupError(
                 "--attention-backend flashinfer needs a 16-bit --dtype and heads of size 64, 128 "
                 "or 256, without latent attention: leave the flag out"
             )
         from sapwood.kernels.flashinfer import FlashInferAttention
 
-        backend = replace(backend, attention=lambda _: FlashInferAttention(heads, device))
+        backend = replace(
+            backend,
+            attention=lambda heads, _: FlashInferAttention(heads, device),
+            attention_name=attention,
+        )
 
     sampler = _usable("--sampling-backend", settings.sampling_backend, device)
     if sampler == "pytorch":
@@ -118,37 +126,30 @@ def uses_cpu_kernels(settings: ModelSettings) -> bool:
 def reference_backend(device: torch.device, invariant: bool = False) -> Backend:
     """An `invariant` backend gives a token the same bits whatever else its step holds."""
     attention = ReferenceAttention(device, invariant)
-    if invariant:
-        return Backend(16, by_token.InvariantOps(), lambda _: attention, by_token.sample, "pytorch")
-    return Backend(16, ReferenceOps(), lambda _: attention, sampling.sample, "pytorch")
+    ops = by_token.InvariantOps() if invariant else ReferenceOps()
+    sample = by_token.sample if invariant else sampling.sample
+    return Backend(16, ops, lambda *_: attention, "torch_native", sample, "pytorch")
 
 
 def cpu_backend(
-    kernels: "Kernels", heads: Heads, *, rounds_weights: bool = False, deterministic: bool = False
+    kernels: "Kernels", *, rounds_weights: bool = False, deterministic: bool = False
 ) -> Backend:
-    from sapwood.kernels.cpu._native import MAX_HEAD_SIZE, PAGE_SIZE
+    from sapwood.kernels.cpu._native import PAGE_SIZE
     from sapwood.kernels.cpu.attention import CpuAttention
     from sapwood.kernels.cpu.ops import CpuOps
     from sapwood.kernels.cpu.sampling import CpuSample
 
-    if heads.size > MAX_HEAD_SIZE:
-        raise StartupError(
-            f"head_dim is {heads.size}, and the CPU kernels take at most {MAX_HEAD_SIZE}: "
-            "use --attention-backend torch_native"
+    def attention(heads: Heads, _: StepLimits) -> CpuAttention:
+        return CpuAttention(
+            kernels, heads, rounds_weights=rounds_weights, deterministic=deterministic
         )
-    attention = CpuAttention(
-        kernels, heads, rounds_weights=rounds_weights, deterministic=deterministic
-    )
-    ops, sample = CpuOps(kernels), CpuSample(kernels)
-    return Backend(PAGE_SIZE, ops, lambda _: attention, sample, attention.name)
+
+    name = f"cpu_{kernels.level}"
+    return Backend(PAGE_SIZE, CpuOps(kernels), attention, name, CpuSample(kernels), name)
 
 
 def triton_backend(
-    launch: "Launcher",
-    heads: Heads,
-    device: torch.device,
-    dtype: torch.dtype,
-    invariant: bool = False,
+    launch: "Launcher", device: torch.device, dtype: torch.dtype, invariant: bool = False
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
     from sapwood.kernels.cuda.ops import TritonOps
@@ -157,7 +158,10 @@ def triton_backend(
     return Backend(
         page_size=64,
         ops=TritonOps(launch, invariant),
-        attention=lambda limits: TritonAttention(launch, heads, dtype, device, limits, invariant),
+        attention=lambda heads, limits: TritonAttention(
+            launch, heads, dtype, device, limits, invariant
+        ),
+        attention_name="triton",
         sample=TritonSample(launch),
         sampling_name="triton",
         preparing=launch.preparing,

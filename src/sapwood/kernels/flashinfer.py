@@ -17,7 +17,6 @@ _Options = tuple[float, int | None, float | None]  # scale, window, soft cap
 
 
 class FlashInferAttention:
-    name = "flashinfer"
     replayable = False
 
     def __init__(self, heads: Heads, device: torch.device, generation: str = "fa2") -> None:

@@ -1,6 +1,5 @@
 """What a backend provides. `reference` defines the right results; the others are tested on it."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -144,12 +143,19 @@ class StepLimits(NamedTuple):
 class LayerCache(NamedTuple):
     """One layer's share of the KV pool. Each is [pages, KV heads, page size, stored size].
 
+    They are contiguous but for the stride of pages, which the stored size divides.
     A backend may order one head's page as it likes. The dtype is the model's, or float8_e4m3fn or
     float8_e5m2, which saturate. Any scale is the model's to apply.
     """
 
     keys: Tensor
     values: Tensor
+
+    @property
+    def page_rows(self) -> tuple[int, int]:
+        """The stride of pages, counted in keys and in values."""
+        keys, values = self
+        return keys.stride(0) // keys.shape[3], values.stride(0) // values.shape[3]
 
 
 class Ops(Protocol):
@@ -287,7 +293,6 @@ class Attend(Protocol):
 
 
 class AttentionBackend(Protocol):
-    name: str
     replayable: bool  # whether it can be captured in a graph
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
@@ -337,25 +342,6 @@ class Sample(Protocol):
         Returns the int32 ids and, if `keep_scores`, the float32 logits after penalties, bias and
         temperature.
         """
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A model's input for one step. The tensors are int32 [tokens] unless noted."""
-
-    token_ids: Tensor
-    positions: Tensor  # for rope only; [3, tokens] where a prompt's images have axes of their own
-    prompt_lens: Tensor  # of the token's sequence: some rope scalings depend on it
-    kv_slots: Tensor
-    caches: list[LayerCache]  # by layer
-    attend: Attend
-    # [outputs] the tokens whose final state is wanted; None for all. Past the last layer's
-    # attention the others need no work.
-    output_indices: Tensor | None = None
-    # (int64 indices, [indices, hidden]): inputs that stand in place of those tokens' embeddings.
-    # Each further `hidden` columns are added to the output of one more of the first layers.
-    features: tuple[Tensor, Tensor] | None = None
-    adapter_slots: Tensor | None = None  # negative for no adapter; None if the step has none
 
 
 def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:

@@ -1,15 +1,16 @@
-"""The half of a layer in which tokens see each other, up to its output projection."""
+"""The mixers that keep each token's keys and values."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Batch, LayerCache, Norm
+from sapwood.kernels.interface import Heads, Norm
+from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
+from sapwood.models.layer_spec import AttentionSpec
 from sapwood.models.linear import Linear, Part
 from sapwood.models.quantized.cache import CacheScales
-from sapwood.models.spec import Latent
 from sapwood.models.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever the config's
@@ -22,8 +23,10 @@ class _Scaling:
     by its values'. Rope commutes with that. A head's norm does not, so its weight is scaled.
     """
 
-    def __init__(self, scales: CacheScales, config: ModelConfig, weights: Weights) -> None:
-        heads, own = config.rank_heads, weights.shard.cut(config.heads.num_kv)
+    def __init__(
+        self, scales: CacheScales, config: ModelConfig, spec: AttentionSpec, weights: Weights
+    ) -> None:
+        heads, own = spec.rank_heads(config.num_ranks), weights.shard.cut(spec.heads.num_kv)
         by_head = torch.tensor(scales)[:, own.start : own.stop, None].repeat(1, 1, heads.size)
         for_keys, for_values = 1 / by_head
         for_queries, for_results = by_head.repeat_interleave(heads.num_query // heads.num_kv, 1)
@@ -46,8 +49,8 @@ class _JointNorms:
     each what it would give one rank alone, in any batch.
     """
 
-    def __init__(self, config: ModelConfig, name: str, weights: Weights) -> None:
-        shard, size, counts = weights.shard, config.heads.size, config.heads[:2]
+    def __init__(self, config: ModelConfig, name: str, heads: Heads, weights: Weights) -> None:
+        shard, size, counts = weights.shard, heads.size, heads[:2]
         self._ops = weights.ops
         self._collectives = shard.collectives
         self._widths = [count * size for count in counts]
@@ -83,12 +86,15 @@ class _JointNorms:
 
 
 class Attention:
-    def __init__(self, config: ModelConfig, index: int, norm: Norm, weights: Weights) -> None:
-        heads, spec, name = config.heads, config.spec, f"model.layers.{index}.self_attn"
+    def __init__(
+        self, config: ModelConfig, own: AttentionSpec, index: int, norm: Norm, weights: Weights
+    ) -> None:
+        heads, spec, name = own.heads, config.spec, f"model.layers.{index}.self_attn"
         self.ops = weights.ops
+        self.index = index
         self.norm = norm
-        self.scores = config.score_scales[index], config.windows[index], spec.attention_cap
-        self.width = heads.num_query * heads.size  # over all ranks
+        self.rope = config.ropes.index(own.rope) if own.rope else None
+        self.scores = own.scale, own.window, spec.attention_cap
 
         def of_heads(projection: str, count: int) -> Part:
             shape = count * heads.size, config.hidden_size
@@ -100,24 +106,28 @@ class Attention:
         self.head_norms: tuple[Norm, ...] = ()
         if spec.head_norms:
             self.head_norms = (
-                _head_norm(config, f"{name}.q_norm", heads.num_query, weights),
-                _head_norm(config, f"{name}.k_norm", heads.num_kv, weights),
+                _head_norm(config, f"{name}.q_norm", heads.num_query, heads.size, weights),
+                _head_norm(config, f"{name}.k_norm", heads.num_kv, heads.size, weights),
             )
         if spec.joint_norms:
-            self.qkv.join = _JointNorms(config, name, weights).apply
+            self.qkv.join = _JointNorms(config, name, heads, weights).apply
         scales = config.cache_scales.get(index)
-        self.scaling = _Scaling(scales, config, weights) if scales else None
+        self.scaling = _Scaling(scales, config, own, weights) if scales else None
+        width = heads.num_query * heads.size
+        self.output = weights.output(
+            f"{name}.o_proj.weight", config.hidden_size, width, spec.output_bias
+        )
 
-    def attend(self, x: Tensor, rotation: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
-        """[tokens, hidden] -> [tokens, this rank's share of the width]"""
-        scaling = self.scaling
+    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        scaling, (cache, slots, attend) = self.scaling, batch.paged[self.index]
+        rotation = None if self.rope is None else rotations[self.rope]
         # First, since a kernel may read these before the one just ahead of it has ended.
         norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
         if scaling:
             qkv.mul_(scaling.qkv)
-        queries = self.ops.rope_and_store(qkv, rotation, cache, batch.kv_slots, *norms)
-        mixed = batch.attend(queries, cache, *self.scores)
+        queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms)
+        mixed = attend(queries, cache, *self.scores)
         return mixed.mul_(scaling.results) if scaling else mixed
 
 
@@ -129,18 +139,19 @@ class LatentAttention:
     """
 
     def __init__(
-        self, config: ModelConfig, latent: Latent, index: int, norm: Norm, weights: Weights
+        self, config: ModelConfig, own: AttentionSpec, index: int, norm: Norm, weights: Weights
     ) -> None:
-        hidden, num_heads = config.hidden_size, config.heads.num_query
-        rank, query_rank, plain, rotary, value_size, interleaved = latent
+        assert own.latent is not None
+        hidden, num_heads = config.hidden_size, own.heads.num_query
+        rank, query_rank, plain, rotary, value_size, interleaved = own.latent
         name, own_heads = f"model.layers.{index}.self_attn", weights.shard.cut(num_heads)
         self.ops = weights.ops
+        self.index = index
         self.norm = norm
         # The latent is both key and value, so the cache holds all divided by the keys' scale.
         scales = config.cache_scales.get(index)
         self.cache_scale = scales.keys[0] if scales else 1.0
-        self.scale = config.score_scales[index] * self.cache_scale
-        self.width = num_heads * value_size
+        self.scale = own.scale * self.cache_scale
 
         def rotated(heads: range, size: int) -> Sequence[int]:
             """Moves the pairs at each head's end apart. A product with a key stays the same."""
@@ -152,8 +163,8 @@ class LatentAttention:
 
         def by_head(rows: range, *, transposed: bool) -> Linear:
             size = plain + value_size
-            own = [head * size + row for head in own_heads for row in rows]
-            part = Part(f"{name}.kv_b_proj.weight", (num_heads * size, rank), own)
+            held = [head * size + row for head in own_heads for row in rows]
+            part = Part(f"{name}.kv_b_proj.weight", (num_heads * size, rank), held)
             return weights.linear("heads", part, num_stacked=len(own_heads), transposed=transposed)
 
         queries = Part(
@@ -174,8 +185,11 @@ class LatentAttention:
         self.key_shape = rank, plain
         self.keys = by_head(range(plain), transposed=True)
         self.values = by_head(range(plain, plain + value_size), transposed=False)
+        width, has_bias = num_heads * value_size, config.spec.output_bias
+        self.output = weights.output(f"{name}.o_proj.weight", hidden, width, has_bias)
 
-    def attend(self, x: Tensor, rotation: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        (rotation,), (cache, slots, attend) = rotations, batch.paged[self.index]
         assert rotation is not None
         adapters, latent_norm, (rank, plain) = batch.adapter_slots, self.latent_norm, self.key_shape
         if is_scaled := self.cache_scale != 1:
@@ -187,21 +201,21 @@ class LatentAttention:
         if (query_up := self.query_up) is not None:
             queries = query_up.apply(queries.contiguous(), adapters, self.query_norm)
         absorbed = self.ops.absorb_and_store(
-            queries, latents, rotation, cache, batch.kv_slots, latent_norm, self.keys.matrix
+            queries, latents, rotation, cache, slots, latent_norm, self.keys.matrix
         )
         if adapters is not None:
             by_head = queries.unflatten(1, (absorbed.shape[1], -1))
             self.keys.add_updates(by_head[..., :plain], adapters, absorbed[..., :rank])
-        mixed = batch.attend(absorbed, cache, self.scale)
+        mixed = attend(absorbed, cache, self.scale)
         if is_scaled:
             mixed.mul_(self.cache_scale)
         values = self.ops.linear_by_head(mixed, self.values.matrix)
         return self.values.add_updates(mixed, adapters, values)
 
 
-def _head_norm(config: ModelConfig, name: str, num_heads: int, weights: Weights) -> Norm:
+def _head_norm(config: ModelConfig, name: str, num_heads: int, size: int, weights: Weights) -> Norm:
     """Heads share an RMS norm. A layer norm is each head's own, and has no bias."""
-    size, kind = config.heads.size, config.spec.norm
+    kind = config.spec.norm
     if kind != "layer":
         return weights.norm(name, size, config.norm_eps, kind)
     rows = {f"{name}.norms.{head}.weight": size for head in weights.shard.cut(num_heads)}

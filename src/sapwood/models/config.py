@@ -2,21 +2,22 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sapwood.kernels.interface import Heads
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import Count, convert, one_spelling
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
+from sapwood.models.layer_spec import AttentionSpec, LayerSpec, StateShape
 from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.recipe import read_recipe
 from sapwood.models.roles import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.rope import Rope
-from sapwood.models.spec import ArchitectureSpec
+from sapwood.models.spec import ArchitectureSpec, Mixture
 from sapwood.models.vision import VISION_FAMILIES, read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
@@ -43,16 +44,11 @@ class ModelConfig:
     recipe: Recipe
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    heads: Heads
     spec: ArchitectureSpec
-    windows: list[int | None]  # by layer
-    score_scales: list[float]  # by layer
+    layers: list[LayerSpec]
     norm_eps: float
     tied_embeddings: bool
-    rope: Rope
-    local_rope: Rope | None  # for the layers with a window, if theirs is another
+    rope: Rope  # the one that may depend on a sequence's length
     context_length: int
     checkpoint_dtype: str | None  # such as "bfloat16"
     eos_token_ids: list[int]
@@ -62,6 +58,38 @@ class ModelConfig:
     num_ranks: int  # that share the model
     # By layer, for an fp8 cache. They are among the weights, so the loader fills them in.
     cache_scales: dict[int, CacheScales] = field(default_factory=dict)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def attention_layers(self) -> dict[int, AttentionSpec]:
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: each for index, each in mixers if isinstance(each, AttentionSpec)}
+
+    @property
+    def state_shapes(self) -> dict[int, StateShape]:
+        """By recurrent layer, on one rank."""
+        return {
+            index: layer.mixer.state_shape(self.num_ranks)
+            for index, layer in enumerate(self.layers)
+            if layer.mixer and not isinstance(layer.mixer, AttentionSpec)
+        }
+
+    @property
+    def ropes(self) -> list[Rope]:
+        """Those that its layers use, each once."""
+        every = [each.rope for each in self.attention_layers.values() if each.rope]
+        return [rope for index, rope in enumerate(every) if rope not in every[:index]]
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return next((layer.mixture for layer in self.layers if layer.mixture), None)
+
+    @cached_property
+    def _parameter_counts(self) -> tuple[int, int]:
+        return self.family.count_parameters()
 
     @property
     def causal(self) -> bool:
@@ -93,86 +121,58 @@ class ModelConfig:
     def num_parameters(self) -> int:
         """Of the language model's matrices. Its norms and biases are too small to matter."""
         rows = self.vocab_size * (1 + self.has_own_head) + self.spec.learned_positions
-        return rows * self.hidden_size + sum(self.family.count_parameters())
-
-    @property
-    def rank_heads(self) -> Heads:
-        """Those that one rank attends with."""
-        num_query, num_kv = (max(1, count // self.num_ranks) for count in self.heads[:2])
-        return self.heads._replace(num_query=num_query, num_kv=num_kv)
+        return rows * self.hidden_size + sum(self._parameter_counts)
 
     @property
     def rank_parameters(self) -> int:
         """A bound on those that rank 0 holds, which is the most."""
         if self.num_ranks == 1:
             return self.num_parameters
-        heads, spec = self.heads, self.spec
         # The rows, each as long as the hidden size, that are not cut evenly.
-        rows = self.vocab_size + spec.learned_positions
-        if spec.latent:
-            rows += self.num_layers * (heads.size + (spec.latent.query_rank or 0))
-        elif heads.num_kv < self.num_ranks:
-            rows += self.num_layers * 2 * heads.size
-        if spec.mixture:
-            rows += len(spec.mixture.layers) * (spec.mixture.num_experts + 1)
+        rows = self.vocab_size + self.spec.learned_positions
+        for layer in self.layers:
+            rows += layer.mixer.num_uncut_rows(self.num_ranks) if layer.mixer else 0
+            rows += layer.mixture.num_experts + 1 if layer.mixture else 0
         head = self.vocab_size * self.hidden_size * (self.task == "generate")
-        cut = head + sum(self.family.count_parameters())
+        cut = head + sum(self._parameter_counts)
         return rows * self.hidden_size + cut // self.num_ranks
 
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks that divide the model."""
-        heads, mixture = self.heads, self.spec.mixture
-        widths = [mixture.width, mixture.shared_width] if mixture else []
-        if not mixture or len(mixture.layers) < self.num_layers:
-            widths.append(self.intermediate_size)
+        mixers = [layer.mixer for layer in self.layers if layer.mixer]
+        widths = {layer.mlp_width for layer in self.layers}
+        if mixture := self.mixture:
+            widths |= {mixture.width, mixture.shared_width}
         return [
             size
-            for size in range(1, heads.num_query + 1)
-            if heads.num_query % size == 0
-            and (heads.num_kv % size == 0 or size % heads.num_kv == 0)
+            for size in range(1, self.family.num_attention_heads + 1)
+            if all(mixer.divides(size) for mixer in mixers)
             and all(width % size == 0 for width in widths)
         ]
 
     def check_ranks(self) -> None:
-        asked, heads = f"--tp-size {self.num_ranks}", self.heads
-        if self.num_ranks > 1 and self.family.is_foreign:
+        if self.num_ranks == 1:
+            return
+        asked = f"--tp-size {self.num_ranks}"
+        if self.family.is_foreign:
             raise StartupError(
                 f"{asked}: {self.architecture} runs on transformers' code, which only --tp-size 1 "
                 "can do; --dp-size adds replicas"
             )
         if self.num_ranks not in (sizes := self.tp_sizes()):
+            heads = self.family.heads()
             raise StartupError(
                 f"{asked} does not divide this model's {heads.num_query} heads, {heads.num_kv} KV "
-                f"heads and MLP widths: the sizes that do are {', '.join(map(str, sizes))}"
+                f"heads and other widths: the sizes that do are {', '.join(map(str, sizes))}"
             )
 
     def layer_parameters(self, num_tokens: Any = 1) -> Any:
         """Those that a step of so many tokens, a number or an array, is expected to read."""
-        (always, routed), mixture = self.family.count_parameters(), self.spec.mixture
+        (always, routed), mixture = self._parameter_counts, self.mixture
         if mixture is None:
             return always
         idle = (1 - mixture.routing.num_chosen / mixture.num_experts) ** num_tokens
         return always + routed * (1 - idle)
-
-    @property
-    def kv_values_per_token(self) -> int:
-        """On one rank."""
-        return self.num_layers * self.rank_heads.num_kv * sum(self.heads.stored_sizes)
-
-    @property
-    def pair_flops(self) -> int:
-        """For one token to see another, in all layers."""
-        heads = self.heads
-        return 2 * self.num_layers * heads.num_query * (heads.size + heads.value_size)
-
-    @property
-    def mlp_values_per_token(self) -> int:
-        """A bound on the activations that a token has inside any layer's MLP."""
-        dense, mixture = 3 * self.intermediate_size, self.spec.mixture
-        if mixture is None:
-            return dense
-        each = 3 * mixture.width + 2 * self.hidden_size
-        return max(dense, mixture.routing.num_chosen * each + 3 * mixture.shared_width)
 
 
 class _Common(msgspec.Struct):
@@ -210,10 +210,10 @@ def read_config(settings: ModelSettings) -> ModelConfig:
             "by its is_causal or use_bidirectional_attention the model attends both ways, so it "
             "cannot generate: serve it with --is-embedding"
         )
-    common, heads, spec = convert(raw, _Common), family.heads(), family.spec()
-    if spec.mixture:
-        spec.mixture.check()
-    rope, local_rope = family.ropes()
+    common, layers, spec = convert(raw, _Common), family.layers(), family.spec()
+    if mixture := family.mixture():
+        mixture.check()
+    rope, _ = family.ropes()
     eos_token_ids = _ids(common.eos_token_id) + _ids(
         convert(generation_config, _Common, "generation_config.json").eos_token_id
     )
@@ -238,16 +238,11 @@ def read_config(settings: ModelSettings) -> ModelConfig:
         recipe=read_recipe(settings, role.task, family.hidden_size),
         vocab_size=family.vocab_size,
         hidden_size=family.hidden_size,
-        intermediate_size=family.mlp_width(),
-        num_layers=family.num_hidden_layers,
-        heads=heads,
         spec=spec,
-        windows=[window and family.reach(window) for window in family.windows()],
-        score_scales=family.score_scales(),
+        layers=layers,
         norm_eps=family.rms_norm_eps,
         tied_embeddings=family.tie_word_embeddings,
         rope=rope,
-        local_rope=local_rope,
         context_length=settings.context_length or own_length,
         checkpoint_dtype=family.trained_dtype or common.dtype,
         # An id outside the vocabulary is never sampled, and must not be used as an index.

@@ -10,11 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Batch, Norm
-from sapwood.models.attention import Attention, LatentAttention
+from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
+from sapwood.models.layer import Layer, residual_norm
 from sapwood.models.linear import Linear, Part
-from sapwood.models.mlp import MixtureMlp, Mlp
 from sapwood.models.pooling import Pool
 from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.models.rope import Rotate
@@ -25,50 +24,6 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-class Layer:
-    def __init__(self, config: ModelConfig, index: int, weights: Weights) -> None:
-        spec, name = config.spec, f"model.layers.{index}"
-
-        def norm(part: str) -> Norm:
-            return _residual_norm(config, f"{name}.{part}_layernorm", weights)
-
-        self.ops = weights.ops
-        self.parallel = spec.parallel
-        self.is_local = config.local_rope is not None and config.windows[index] is not None
-        input_norm = norm("input")
-        self.attention = (
-            LatentAttention(config, spec.latent, index, input_norm, weights)
-            if spec.latent
-            else Attention(config, index, input_norm, weights)
-        )
-        output, width = f"{name}.self_attn.o_proj.weight", self.attention.width
-        self.output = weights.output(output, config.hidden_size, width, spec.output_bias)
-        self.post_norms = None
-        if spec.post_norms:
-            self.post_norms = norm("post_attention"), norm("post_feedforward")
-            mlp_norm = norm("pre_feedforward")
-        else:
-            mlp_norm = input_norm if spec.parallel else norm("post_attention")
-        self.mlp = (
-            MixtureMlp(config, spec.mixture, f"{name}.mlp", mlp_norm, weights)
-            if spec.mixture and index in spec.mixture.layers
-            else Mlp(config, f"{name}.mlp", config.intermediate_size, mlp_norm, weights)
-        )
-
-    def update(
-        self, x: Tensor, attended: Tensor, slots: Tensor | None, adapters: Tensor | None
-    ) -> Tensor:
-        """All that follows attention. It may overwrite `x`."""
-        if self.post_norms is not None:
-            x = self.ops.norm(self.output.apply(attended, adapters), self.post_norms[0], x)
-            return self.ops.norm(self.mlp.apply(x, None, slots, adapters), self.post_norms[1], x)
-        if self.parallel:
-            x = self.mlp.apply(x, x, slots, adapters)
-            return self.output.apply(attended, adapters, None, x)
-        x = self.output.apply(attended, adapters, None, x)
-        return self.mlp.apply(x, x, slots, adapters)
-
-
 class Decoder:
     """A language model. `loader` builds one from a checkpoint."""
 
@@ -76,7 +31,7 @@ class Decoder:
     collectives: Collectives | None = None  # if it is one rank's shard
 
     def __init__(self, config: ModelConfig, weights: Weights, rotates: list[Rotate]) -> None:
-        """`rotates` are those of `config.rope` and of any `config.local_rope`."""
+        """`rotates` are those of `config.ropes`."""
         vocab, hidden, is_first = config.vocab_size, config.hidden_size, weights.shard.rank == 0
         self.config = config
         self.weights = weights
@@ -93,7 +48,7 @@ class Decoder:
         else:
             self._activation_dtype = weights.activation_dtype()
         self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
-        self.norm = _residual_norm(config, "model.norm", weights)
+        self.norm = residual_norm(config, "model.norm", weights)
         self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
         self._pool = Pool(config.role, config.recipe.pooling, hidden, len(config.labels), weights)
         self.tower = config.vision.build_tower(weights) if config.vision and is_first else None
@@ -105,21 +60,21 @@ class Decoder:
         return [each for each in every if each]
 
     def forward(self, batch: Batch) -> Tensor:
-        """Stores the batch's keys and values. Returns [outputs, hidden], before the final norm."""
+        """Stores the batch's KV and states. Returns [outputs, hidden], before the final norm."""
         x, slots, adapters = self._embed(batch), batch.kv_slots, batch.adapter_slots
         if self.collectives is not None:
             self.collectives.broadcast(x)
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
         last, wanted = self.layers[-1], batch.output_indices
         num_deep = self.config.num_deep_features if batch.features else 0
-        for index, (layer, cache) in enumerate(zip(self.layers, batch.caches, strict=True)):
-            attended = layer.attention.attend(x, rotations[layer.is_local], cache, batch)
+        for index, layer in enumerate(self.layers):
+            mixed = layer.mix(x, rotations, batch)
             if layer is last and wanted is not None:
                 # First, since a kernel may read these before the one just ahead of it has ended.
                 adapters = None if adapters is None else adapters.index_select(0, wanted)
-                x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
-                return layer.update(x, attended, None, adapters) if len(wanted) else x
-            x = layer.update(x, attended, slots, adapters)
+                x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
+                return layer.update(x, mixed, None, adapters) if len(wanted) else x
+            x = layer.update(x, mixed, slots, adapters)
             if index < num_deep:
                 self._add_deep_features(x, batch, index)
         return x
@@ -186,12 +141,3 @@ def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Li
     head.module = HEAD_MODULE
     head.join = partial(shard.join_vocabulary, vocab) if shard.collectives else None
     return head
-
-
-def _residual_norm(config: ModelConfig, name: str, weights: Weights) -> Norm:
-    """Rather than scale all that the layers add, the decoder divides what it starts from.
-
-    Only these norms read the sum, and with their epsilon divided too they give the same result.
-    """
-    eps = config.norm_eps / config.spec.residual_scale**2
-    return weights.norm(name, config.hidden_size, eps, config.spec.norm)

@@ -90,7 +90,7 @@ def read_checkpoint(
     tensors = config.family.unstack(checkpoint.tensors())
     scales = take_cache_scales(tensors)
     if settings.kv_cache_dtype.startswith("fp8"):
-        config = replace(config, cache_scales=by_layer(scales, config.heads))
+        config = replace(config, cache_scales=by_layer(scales, config.attention_layers))
     stored = arrange(quantizer.gather(tensors) if quantizer else tensors, config)
     for stage in config.recipe.pooling.stages:
         if not isinstance(stage, Normalize):
@@ -143,8 +143,7 @@ def _build(
 
     try:
         with progress:
-            ropes = filter(None, (config.rope, config.local_rope))
-            rotates = [rope.prepare(config.context_length, device) for rope in ropes]
+            rotates = [rope.prepare(config.context_length, device) for rope in config.ropes]
             weights = Weights(ops, device, dtype, fill_and_count, quantize, shard)
             model = Decoder(config, weights, rotates)
             weights.finish()

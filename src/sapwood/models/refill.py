@@ -14,6 +14,7 @@ from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 from sapwood.models.linear import Linear, Part, Stack
 from sapwood.models.loader import arrange, outline, read_checkpoint
 from sapwood.models.quantized.encoded import Stored, by_rows
@@ -24,8 +25,8 @@ from sapwood.models.rope import Rope
 from sapwood.protocol.settings import ModelSettings
 
 MAX_READ_VALUES = 1 << 24
-# All that a config decides of the logits, beside rope and the shapes of tensors.
-_FIXED = ("model_type", "role", "heads", "spec", "causal", "windows", "score_scales", "norm_eps")
+# All that a config decides of the logits, beside its layers and the shapes of tensors.
+_FIXED = ("model_type", "role", "spec", "causal", "norm_eps")
 _FREE_KEYS = ("eos_token_id", "tie_word_embeddings")  # which are never why a config is refused
 _MAX_KEYS_SHOWN = 4
 
@@ -182,10 +183,18 @@ class Refill:
 def _compute_alike(own: ModelConfig, new: ModelConfig) -> bool:
     if own.family.is_foreign or new.family.is_foreign:  # `read_successor` compares every key
         return own.family.is_foreign and new.family.is_foreign
-    ropes = (own.rope, new.rope), (own.local_rope, new.local_rope)
-    return all(getattr(own, name) == getattr(new, name) for name in _FIXED) and all(
-        _turn_alike(a, b) if a and b else a is b for a, b in ropes
+    return (
+        all(getattr(own, name) == getattr(new, name) for name in _FIXED)
+        and own.num_layers == new.num_layers
+        and all(map(_layers_alike, own.layers, new.layers))
     )
+
+
+def _layers_alike(own: LayerSpec, new: LayerSpec) -> bool:
+    a, b = own.mixer, new.mixer
+    if isinstance(a, AttentionSpec) and isinstance(b, AttentionSpec) and a.rope and b.rope:
+        b = b._replace(rope=a.rope) if _turn_alike(a.rope, b.rope) else b
+    return (a, own.mixture) == (b, new.mixture)
 
 
 def _turn_alike(a: Rope, b: Rope) -> bool:

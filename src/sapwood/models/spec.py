@@ -58,8 +58,6 @@ class ArchitectureSpec(NamedTuple):
 
     activation: Activation = "silu"
     gated: bool = True
-    latent: Latent | None = None
-    mixture: Mixture | None = None
     learned_positions: int = 0  # the rows of a table that is added to the embeddings
 
     embedding_scale: float = 1.0

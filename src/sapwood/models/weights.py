@@ -24,6 +24,12 @@ def tensors_of(holder: Linear | Stack) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else [x for x in held if isinstance(x, Tensor)]
 
 
+def activation_dtype(ops: Ops, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """A backend may keep activations wider than weights."""
+    row = ops.pack(torch.zeros(1, 64, dtype=dtype, device=device), exact=True)
+    return ops.embed(row, torch.zeros(1, dtype=torch.int32, device=device)).dtype
+
+
 class Weights:
     """Makes tensors one at a time, so that only one is ever held both plain and packed.
 
@@ -128,9 +134,7 @@ class Weights:
         return linear
 
     def activation_dtype(self) -> torch.dtype:
-        """A backend may keep activations wider than weights."""
-        row = self.ops.pack(torch.zeros(1, 64, dtype=self.dtype, device=self.device), exact=True)
-        return self.ops.embed(row, torch.zeros(1, dtype=torch.int32, device=self.device)).dtype
+        return activation_dtype(self.ops, self.device, self.dtype)
 
     def finish(self) -> None:
         """Lets go of the checkpoint."""

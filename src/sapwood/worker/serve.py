@@ -19,7 +19,10 @@ from sapwood.worker.updates.weights import WeightUpdater
 
 def rank_calls(runner: ModelRunner, settings: ModelSettings) -> Calls:
     """Those that change or read a model, and so run on every one of its ranks."""
-    calls = WeightUpdater(runner.model, settings, runner.pool).calls() | MemorySaver(runner).calls()
+    calls = (
+        WeightUpdater(runner.model, settings, [runner.pool.pages]).calls()
+        | MemorySaver(runner).calls()
+    )
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

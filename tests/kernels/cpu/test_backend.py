@@ -8,7 +8,6 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 from sapwood.kernels.backend import choose_backend, cpu_backend, reference_backend
 from sapwood.kernels.cpu._native import Kernels, levels
 from sapwood.kernels.interface import Heads
-from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
 from sapwood.protocol.settings import ModelSettings
@@ -41,7 +40,7 @@ def prompt_logprobs(model, prompts, backend=None, **settings):
 )
 def test_each_family_equals_the_reference(kernels, tmp_path, family, config):
     folder, prompts = tiny_checkpoint(tmp_path, family, **config), [random_ids(300), [5, 6, 7]]
-    ours = cpu_backend(kernels, read_config(ModelSettings(folder)).heads)
+    ours = cpu_backend(kernels)
     torch.testing.assert_close(
         prompt_logprobs(folder, prompts, ours, chunked_prefill_size=77),
         prompt_logprobs(folder, prompts, reference_backend(CPU)),
@@ -96,7 +95,7 @@ def test_what_a_cpu_gets(tmp_path, caplog, settings, expected):
 
 def test_heads_that_are_too_wide_are_refused():
     with pytest.raises(StartupError, match="head_dim is 2048"):
-        choose_backend(ModelSettings("m"), Heads(1, 1, 2048), CPU, None)
+        choose_backend(ModelSettings("m"), [Heads(1, 1, 2048)], CPU, None)
 
 
 def test_a_level_that_the_machine_lacks_is_refused():

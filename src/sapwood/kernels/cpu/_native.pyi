@@ -32,7 +32,7 @@ class Activation(Enum):
 
 _Values: TypeAlias = tuple[int, Type]
 _Norm: TypeAlias = tuple[_Values, float, _Values, bool]
-_Cache: TypeAlias = tuple[int, int, Type, int, int, int, int]
+_Cache: TypeAlias = tuple[int, int, Type, int, int, int, int, int, int]
 _Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int]
 _Adapters: TypeAlias = tuple[_Values, int, int, int, int, list[int], int, int, int]
 _Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and heads

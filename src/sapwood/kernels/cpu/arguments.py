@@ -72,9 +72,20 @@ def routing_of(
 
 def cache_of(
     cache: LayerCache, num_query: int, latent: int = 0
-) -> tuple[int, int, Type, int, int, int, int]:
+) -> tuple[int, int, Type, int, int, int, int, int, int]:
     keys, values = cache
-    (num_pages, num_kv, _, size), dtype = keys.shape, keys.dtype
-    keys_at = address(keys, (num_pages, num_kv, PAGE_SIZE, size), dtype)
-    values_at = address(values, (num_pages, num_kv, PAGE_SIZE, latent or size), dtype)
-    return keys_at, values_at, _CACHE_TYPES[dtype], num_query, num_kv, latent + size, latent
+    (_, num_kv, _, size), dtype = keys.shape, keys.dtype
+    keys_at = _paged(keys, (num_kv, PAGE_SIZE, size), dtype)
+    values_at = _paged(values, (num_kv, PAGE_SIZE, latent or size), dtype)
+    heads = num_query, num_kv, latent + size, latent
+    return keys_at, values_at, _CACHE_TYPES[dtype], *heads, keys.stride(0), values.stride(0)
+
+
+def _paged(x: Tensor, shape: tuple[int, int, int], dtype: torch.dtype) -> int:
+    """The address of [pages, *shape], of which each page is contiguous."""
+    if x.dtype is not dtype or x.shape[1:] != shape or x.stride()[2:] != (shape[2], 1):
+        raise ValueError(
+            f"the CPU kernels need contiguous {dtype} pages of shape {list(shape)}, not "
+            f"{x.dtype} of shape {list(x.shape)} and strides {list(x.stride())}"
+        )
+    return x.data_ptr()

@@ -33,7 +33,6 @@ class CpuAttention:
         deterministic: bool = False,
     ) -> None:
         """With `rounds_weights`, values may be mixed by weights of 16 bits, as a GPU does."""
-        self.name = f"cpu_{kernels.level}"
         self.kernels = kernels
         self.heads = heads
         self.rounds_weights = rounds_weights

@@ -25,7 +25,6 @@ class _Grids(NamedTuple):
 
 
 class TritonAttention:
-    name = "triton"
     replayable = True
 
     def __init__(
@@ -114,7 +113,7 @@ class TritonAttention:
             if cache.values.itemsize == 1:
                 shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
             blocks = [
-                TensorDescriptor.from_tensor(x.view(-1, size), [shape.block_keys, block_size])
+                TensorDescriptor.from_tensor(_as_rows(x), [shape.block_keys, block_size])
                 if shape.bulk_copies
                 else None
                 for x in cache
@@ -125,7 +124,14 @@ class TritonAttention:
                 *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
                 *(scale * math.log2(math.e), cap, wide, causal, window),
                 *(self._num_groups, self._group),
-                *(size, rotary_size, cache.keys.shape[2], shape.block_rows, shape.block_keys),
+                *(
+                    size,
+                    rotary_size,
+                    cache.keys.shape[2],
+                    *cache.page_rows,
+                    shape.block_rows,
+                    shape.block_keys,
+                ),
                 *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,
@@ -141,3 +147,10 @@ class TritonAttention:
                 num_warps=num_warps,
             )
         return out
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Keys or values, and what other layers keep between their pages, as [rows, head size]."""
+    num_pages, num_kv, page_size, size = x.shape
+    num_rows = (num_pages - 1) * x.stride(0) // size + num_kv * page_size
+    return x.as_strided((num_rows, size), (size, 1))

@@ -146,7 +146,7 @@ class TritonOps:
             (num_tokens * -(-num_heads // block_heads),),
             *(qkv, rotation, slots, query_weight, key_weight, queries, *cache, query_eps, key_eps),
             *(centered, by_head, num_heads - 2 * num_kv, num_kv, size, rotary_size, page_size),
-            *(block_heads, next_power_of_2(size // 2)),
+            *(cache.page_rows[0], block_heads, next_power_of_2(size // 2)),
         )
         return queries
 
@@ -176,6 +176,7 @@ class TritonOps:
                 latent_size,
                 rotary_size,
             ),
+            *(cache.keys.shape[2], *cache.page_rows),
             *map(next_power_of_2, (num_heads, latent_size, rotary_size // 2)),
         )
         return out

@@ -41,6 +41,8 @@ def attention_kernel(
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -52,7 +54,7 @@ def attention_kernel(
     Wide tiles are bound by arithmetic and narrow ones by memory, so they run side by side: the
     wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
     `key_blocks` and `value_blocks` describe the cache to the copy engine, where that is used.
-    `cap` is the soft cap of scores before they are scaled.
+    `cap` is the soft cap of scores before they are scaled. The strides of pages are in rows.
 
     With ROTARY, a key is its value, the latent, and that many numbers more. The cache then has
     one head, and NUM_KV counts the groups of query heads that each read it.
@@ -110,14 +112,14 @@ def attention_kernel(
                     start,
                     clear,
                     WINDOW,
-                    NUM_KV,
+                    VALUE_STRIDE,
                     SIZE,
                     PAGE_SIZE,
                     BLOCK_KEYS,
                 )
                 start = clear
             for first in range(start, clear_end, BLOCK_KEYS):
-                row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
+                row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE)
                 keys = key_blocks.load([row, 0]).to(queries.dtype)
                 scores = _capped(tl.dot(queries, keys.T), cap)
                 values = value_blocks.load([row, 0]).to(queries.dtype)
@@ -140,6 +142,8 @@ def attention_kernel(
                 SIZE,
                 ROTARY,
                 PAGE_SIZE,
+                KEY_STRIDE,
+                VALUE_STRIDE,
                 BLOCK_KEYS,
             )
         else:
@@ -153,7 +157,7 @@ def attention_kernel(
                 start,
                 end,
                 WINDOW,
-                NUM_KV,
+                VALUE_STRIDE,
                 SIZE,
                 PAGE_SIZE,
                 BLOCK_KEYS,
@@ -202,12 +206,12 @@ def _cache_row(
     table_ptr: tl.tensor,
     position: tl.tensor,
     kv_head: tl.tensor,
-    NUM_KV: tl.constexpr,
+    STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """In a layer's cache seen as [pages x KV heads x page size, head size]."""
+    """In a layer's cache seen as rows of one key or value, STRIDE of them for each page."""
     page = tl.load(table_ptr + position // PAGE_SIZE)
-    return (page * NUM_KV + kv_head) * PAGE_SIZE + position % PAGE_SIZE
+    return page * STRIDE + kv_head * PAGE_SIZE + position % PAGE_SIZE
 
 
 @triton.jit
@@ -221,7 +225,7 @@ def _attend_masked(
     start: tl.tensor,
     end: tl.tensor,
     WINDOW: tl.constexpr,
-    NUM_KV: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -230,7 +234,7 @@ def _attend_masked(
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, kv_head, NUM_KV, PAGE_SIZE)
+        row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
         written = offsets[:, None] < end - first
         if key_blocks is None or value_blocks is None:
@@ -261,6 +265,8 @@ def _attend_latent(
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Each block of latents is loaded once, and serves both products."""
@@ -271,12 +277,11 @@ def _attend_latent(
     # The matrix units want 64 rows on the left, so with fewer queries the latents go there.
     swapped: tl.constexpr = queries.shape[0] < 64 and BLOCK_KEYS >= 64
     for first in range(start, end, BLOCK_KEYS):
-        row, written = (
-            _cache_row(table_ptr, first, 0, 1, PAGE_SIZE).to(tl.int64),
-            offsets < end - first,
-        )
+        row = _cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE).to(tl.int64)
+        key_row = _cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE).to(tl.int64)
+        written = offsets < end - first
         latent_ptrs = values_ptr + row * SIZE + (offsets * SIZE + dims)
-        key_ptrs = keys_ptr + row * ROTARY + (offsets * ROTARY + rotary_dims)
+        key_ptrs = keys_ptr + key_row * ROTARY + (offsets * ROTARY + rotary_dims)
         latents = tl.load(latent_ptrs, written & (dims < SIZE), 0.0, cache_modifier=".cg")
         keys = tl.load(key_ptrs, written & (rotary_dims < ROTARY), 0.0, cache_modifier=".cg")
         keys, latents = keys.to(queries.dtype), latents.to(queries.dtype)

@@ -104,6 +104,7 @@ def rope_and_store_kernel(
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -155,8 +156,8 @@ def rope_and_store_kernel(
         tl.where(stays, high, high * cos + low * sin),
     )
 
-    page_head = slot // PAGE_SIZE * NUM_KV + (heads - NUM_QUERY) % NUM_KV
-    cached = (page_head * PAGE_SIZE + slot % PAGE_SIZE) * SIZE + dims
+    first_row = slot // PAGE_SIZE * PAGE_ROWS + (heads - NUM_QUERY) % NUM_KV * PAGE_SIZE
+    cached = (first_row + slot % PAGE_SIZE) * SIZE + dims
     queried = (token * NUM_QUERY + heads) * SIZE + dims
     _store_halves(queries_ptr + queried, gap, low, high, inside & is_query)
     _store_halves(keys_ptr + cached, gap, low, high, inside & is_key & (slot >= 0))
@@ -180,6 +181,9 @@ def store_latent_kernel(
     PLAIN: tl.constexpr,
     LATENT: tl.constexpr,
     ROTARY: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KEY_ROWS: tl.constexpr,
+    VALUE_ROWS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -205,9 +209,10 @@ def store_latent_kernel(
         latents_ptr += token * latents_stride
         x = tl.load(latents_ptr + columns, is_column, 0.0).to(tl.float32)
         normed = x * tl.rsqrt(tl.sum(x * x) / LATENT + eps) * weight
-        _store(values_ptr + slot * LATENT + columns, normed, is_column)
+        page, place = slot // PAGE_SIZE, slot % PAGE_SIZE
+        _store(values_ptr + (page * VALUE_ROWS + place) * LATENT + columns, normed, is_column)
         a, b = _load_halves(latents_ptr, LATENT + dims, half, is_dim)
-        key_ptrs = keys_ptr + slot * ROTARY + dims
+        key_ptrs = keys_ptr + (page * KEY_ROWS + place) * ROTARY + dims
         _store_halves(key_ptrs, half, a * cos - b * sin, b * cos + a * sin, is_dim)
 
 

@@ -24,7 +24,6 @@ class _Slice(NamedTuple):
 
 
 class ReferenceAttention:
-    name = "torch_native"
     replayable = False
 
     def __init__(self, device: torch.device, invariant: bool = False) -> None:

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sapwood.kernels.interface import Batch, Ops
+from sapwood.kernels.interface import Ops
 from sapwood.kernels.reference.ops import ReferenceOps
+from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
 from sapwood.models.fallback.adapting import ForwardContext, adapt
@@ -82,17 +83,17 @@ class ForeignDecoder(Decoder):
 
     def forward(self, batch: Batch) -> Tensor:
         """Unlike the shared decoder's, these states have been through the final norm."""
-        layers = zip(self._looks, batch.caches, strict=True)
+        layers = zip(self._looks, batch.paged.values(), strict=True)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
-            (heads, scale, window, soft_cap), cache = next(layers)
+            (heads, scale, window, soft_cap), paged = next(layers)
             value_size = values.shape[-1]
             if value_size < heads.size:
                 values = F.pad(values, (0, heads.size - value_size))
             qkv = torch.cat([x[0].transpose(0, 1) for x in (queries, keys, values)], dim=1)
             qkv = qkv.flatten(1).to(self._embedding.weight.dtype).contiguous()
-            stored = self.ops.rope_and_store(qkv, None, cache, batch.kv_slots)
-            mixed = batch.attend(stored, cache, scale, window, soft_cap)
+            stored = self.ops.rope_and_store(qkv, None, paged.cache, paged.kv_slots)
+            mixed = paged.attend(stored, paged.cache, scale, window, soft_cap)
             return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
 
         self._call.adapter_slots = batch.adapter_slots

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Heads
 from sapwood.models.config_files import Count
+from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 from sapwood.models.rope import Rope, read_rope
-from sapwood.models.spec import ArchitectureSpec
+from sapwood.models.spec import ArchitectureSpec, Latent, Mixture
 from sapwood.protocol.errors import StartupError
 
 Amount = Annotated[int, Meta(ge=0)]
@@ -84,8 +85,31 @@ class Family(Struct, kw_only=True):
             )
         return ArchitectureSpec(activation=_ACTIVATIONS[self.hidden_act])
 
+    def layers(self) -> list[LayerSpec]:
+        """By default each is attention and an MLP, as the methods below describe them."""
+        heads, latent, (rope, local_rope) = self.heads(), self.latent(), self.ropes()
+        mixers = (
+            AttentionSpec(heads, scale, self.reach(window), local_rope or rope, latent)
+            if window
+            else AttentionSpec(heads, scale, None, rope, latent)
+            for scale, window in zip(self.score_scales(), self.windows(), strict=True)
+        )
+        width, mixture = self.mlp_width(), self.mixture()
+        return [
+            LayerSpec(mixer, 0, mixture)
+            if mixture and index in mixture.layers
+            else LayerSpec(mixer, width)
+            for index, mixer in enumerate(mixers)
+        ]
+
     def mlp_width(self) -> int:
         return self.intermediate_size
+
+    def mixture(self) -> Mixture | None:
+        return None
+
+    def latent(self) -> Latent | None:
+        return None
 
     def heads(self) -> Heads:
         num_query = self.num_attention_heads
@@ -142,21 +166,17 @@ class Family(Struct, kw_only=True):
 
     def count_parameters(self) -> tuple[int, int]:
         """Of the layers' matrices: those that every token uses, and the routed experts'."""
-        hidden, heads, spec = self.hidden_size, self.heads(), self.spec()
-        attention = 2 * hidden * (heads.num_query + heads.num_kv) * heads.size
-        if spec.latent:
-            rank, query_rank, plain, rotary, value, _ = spec.latent
-            queries = heads.num_query * (plain + rotary)
-            attention = query_rank * (hidden + queries) if query_rank else hidden * queries
-            attention += hidden * (rank + rotary)
-            attention += heads.num_query * (rank * (plain + value) + value * hidden)
-        dense = (2 + spec.gated) * hidden * self.mlp_width()
-        always = self.num_hidden_layers * (attention + dense)
-        if (mixture := spec.mixture) is None:
-            return always, 0
-        shared = hidden * (mixture.num_experts + 3 * mixture.shared_width + mixture.shared_gate)
-        routed = mixture.num_experts * 3 * hidden * mixture.width
-        return always + len(mixture.layers) * (shared - dense), len(mixture.layers) * routed
+        hidden, num_matrices = self.hidden_size, 2 + self.spec().gated
+        always = routed = 0
+        for mixer, mlp_width, mixture in self.layers():
+            always += (
+                mixer.num_parameters(hidden) if mixer else 0
+            ) + num_matrices * hidden * mlp_width
+            if mixture:
+                shared = num_matrices * mixture.shared_width + mixture.shared_gate
+                always += hidden * (mixture.num_experts + shared)
+                routed += mixture.num_experts * num_matrices * hidden * mixture.width
+        return always, routed
 
 
 def rename(stored: Stored, renames: dict[str, str]) -> Stored:

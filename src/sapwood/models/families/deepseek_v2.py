@@ -7,7 +7,7 @@ from sapwood.models.config_files import Count
 from sapwood.models.families.base import Amount, Implemented
 from sapwood.models.families.latent import LatentFamily
 from sapwood.models.rope import Positive
-from sapwood.models.spec import ArchitectureSpec, Mixture
+from sapwood.models.spec import Mixture
 
 
 class DeepseekV2(LatentFamily, kw_only=True):
@@ -29,9 +29,6 @@ class DeepseekV2(LatentFamily, kw_only=True):
     topk_method: str = "greedy"
     n_group: Count | None = None
     topk_group: Count | None = None
-
-    def spec(self) -> ArchitectureSpec:
-        return super().spec()._replace(mixture=self.mixture())
 
     def mixture(self) -> Mixture:
         layers = frozenset(range(self.first_k_dense_replace, self.num_hidden_layers))

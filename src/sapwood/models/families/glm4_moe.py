@@ -43,10 +43,7 @@ class Glm4Moe(Family, kw_only=True):
         return without_drafts(stored, self.num_hidden_layers, self.num_nextn_predict_layers)
 
     def spec(self) -> ArchitectureSpec:
-        spec = super().spec()
-        return spec._replace(
-            qkv_bias=self.attention_bias, head_norms=self.use_qk_norm, mixture=self.mixture()
-        )
+        return super().spec()._replace(qkv_bias=self.attention_bias, head_norms=self.use_qk_norm)
 
     def mixture(self) -> Mixture:
         layers = frozenset(range(self.first_k_dense_replace, self.num_hidden_layers))

@@ -5,7 +5,7 @@ from typing import ClassVar
 from sapwood.kernels.interface import Heads
 from sapwood.models.config_files import Count
 from sapwood.models.families.base import Family, Implemented
-from sapwood.models.spec import ArchitectureSpec, Latent
+from sapwood.models.spec import Latent
 
 
 class LatentFamily(Family, kw_only=True):
@@ -18,8 +18,8 @@ class LatentFamily(Family, kw_only=True):
     v_head_dim: Count | None = 128
     rope_interleave: bool | None = True
 
-    def spec(self) -> ArchitectureSpec:
-        latent = Latent(
+    def latent(self) -> Latent:
+        return Latent(
             self.kv_lora_rank,
             self.q_lora_rank,
             self.qk_nope_head_dim,
@@ -27,7 +27,6 @@ class LatentFamily(Family, kw_only=True):
             self.v_head_dim or self.hidden_size // self.num_attention_heads,
             bool(self.rope_interleave),
         )
-        return super().spec()._replace(latent=latent)
 
     def heads(self) -> Heads:
         rank = self.kv_lora_rank

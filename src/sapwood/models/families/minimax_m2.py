@@ -39,11 +39,13 @@ class MiniMaxM2(Family, kw_only=True):
     num_experts_per_tok: Count = 8
 
     def spec(self) -> ArchitectureSpec:
+        return super().spec()._replace(joint_norms=True)
+
+    def mixture(self) -> Mixture:
         layers = frozenset(range(self.num_hidden_layers))
         routing = Routing(self.num_experts_per_tok, sigmoid=True, renormalize=True)
         count, width = self.num_local_experts, self.intermediate_size
-        mixture = Mixture(layers, count, width, routing, biased=True)
-        return super().spec()._replace(joint_norms=True, mixture=mixture)
+        return Mixture(layers, count, width, routing, biased=True)
 
     def read_rope(self, scaling: dict[str, Any], theta: float | None) -> Rope:
         if self.rotary_dim and self.partial_rotary_factor is None:

@@ -6,7 +6,7 @@ from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count
 from sapwood.models.families.base import Epsilon
 from sapwood.models.families.mistral import Mistral
-from sapwood.models.spec import ArchitectureSpec, Mixture
+from sapwood.models.spec import Mixture
 
 
 class Mixtral(Mistral, kw_only=True):
@@ -24,8 +24,7 @@ class Mixtral(Mistral, kw_only=True):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def spec(self) -> ArchitectureSpec:
+    def mixture(self) -> Mixture:
         layers = frozenset(range(self.num_hidden_layers))
         routing = Routing(self.num_experts_per_tok, renormalize=True)
-        mixture = Mixture(layers, self.num_local_experts, self.intermediate_size, routing)
-        return super().spec()._replace(mixture=mixture)
+        return Mixture(layers, self.num_local_experts, self.intermediate_size, routing)

@@ -30,9 +30,11 @@ class Qwen2Moe(Qwen2, kw_only=True):
     mlp_only_layers: list[int] | None = None
 
     def spec(self) -> ArchitectureSpec:
+        return super().spec()._replace(qkv_bias=self.qkv_bias)
+
+    def mixture(self) -> Mixture:
         shared_width = self.shared_expert_intermediate_size
-        mixture = self.routed()._replace(shared_width=shared_width, shared_gate=True)
-        return super().spec()._replace(qkv_bias=self.qkv_bias, mixture=mixture)
+        return self.routed()._replace(shared_width=shared_width, shared_gate=True)
 
     def routed(self) -> Mixture:
         step = self.decoder_sparse_step

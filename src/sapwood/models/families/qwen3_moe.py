@@ -2,7 +2,7 @@
 
 from sapwood.models.config_files import Count
 from sapwood.models.families.qwen2_moe import Qwen2Moe
-from sapwood.models.spec import ArchitectureSpec
+from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
 class Qwen3Moe(Qwen2Moe, kw_only=True):
@@ -17,9 +17,10 @@ class Qwen3Moe(Qwen2Moe, kw_only=True):
 
     def spec(self) -> ArchitectureSpec:
         spec, bias = super().spec(), self.attention_bias
-        return spec._replace(
-            qkv_bias=bias, output_bias=bias, head_norms=True, mixture=self.routed()
-        )
+        return spec._replace(qkv_bias=bias, output_bias=bias, head_norms=True)
+
+    def mixture(self) -> Mixture:
+        return self.routed()
 
     def windows(self) -> list[int | None]:
         return [self.window()] * self.num_hidden_layers

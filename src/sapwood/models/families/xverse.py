@@ -5,7 +5,7 @@ from typing import ClassVar
 from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count
 from sapwood.models.families.base import Amount, Family
-from sapwood.models.spec import ArchitectureSpec, Mixture
+from sapwood.models.spec import Mixture
 from sapwood.protocol.errors import StartupError
 
 
@@ -19,13 +19,12 @@ class Xverse(Family, kw_only=True):
     moe_top_k: Count | None = None
     norm_topk_prob: bool = False
 
-    def spec(self) -> ArchitectureSpec:
+    def mixture(self) -> Mixture | None:
         if self.num_experts is None:
-            return super().spec()
+            return None
         if self.moe_top_k is None:
             raise StartupError("the model's config.json has num_experts, but no moe_top_k")
         layers, width = frozenset(range(self.num_hidden_layers)), self.intermediate_size
         routing = Routing(self.moe_top_k, renormalize=self.norm_topk_prob)
         shared_width = width * (self.num_shared_experts or 0)
-        mixture = Mixture(layers, self.num_experts, width, routing, shared_width=shared_width)
-        return super().spec()._replace(mixture=mixture)
+        return Mixture(layers, self.num_experts, width, routing, shared_width=shared_width)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sapwood.kernels.interface import Heads
+from sapwood.models.layer_spec import AttentionSpec
 from sapwood.protocol.errors import StartupError
 
 # Each quantiser has put them somewhere else: on attention, on a projection, or on its output.
@@ -27,14 +27,16 @@ def take_cache_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensors.pop(name) for name in list(tensors) if _NAME.fullmatch(name)}
 
 
-def by_layer(tensors: dict[str, Tensor], heads: Heads) -> dict[int, CacheScales]:
+def by_layer(tensors: dict[str, Tensor], specs: dict[int, AttentionSpec]) -> dict[int, CacheScales]:
     """Of what `take_cache_scales` took."""
-    ones = (1.0,) * heads.num_kv
     layers: dict[int, CacheScales] = {}
     for name, x in tensors.items():
         match = _NAME.fullmatch(name)
         assert match is not None
-        numbers = tuple(x.flatten().float().tolist())
+        index, of = int(match["layer"]), match["of"] or match["output_of"]
+        if index not in specs:  # a layer that drafts tokens, and is no part of the model
+            continue
+        heads, numbers = specs[index].heads, tuple(x.flatten().float().tolist())
         if match["kind"] == "zero_point":
             if any(numbers):
                 raise _unusable(name, "is not 0")
@@ -44,12 +46,14 @@ def by_layer(tensors: dict[str, Tensor], heads: Heads) -> dict[int, CacheScales]
         if not all(0 < each < math.inf for each in numbers):
             raise _unusable(name, "is not a positive number")
         numbers *= heads.num_kv // len(numbers)
-        index, of = int(match["layer"]), match["of"] or match["output_of"]
+        ones = (1.0,) * heads.num_kv
         keys, values = layers.get(index, (ones, ones))
         layers[index] = CacheScales(
             keys if of == "v" else numbers, values if of == "k" else numbers
         )
-    return {index: scales for index, scales in layers.items() if scales != (ones, ones)}
+    return {
+        index: scales for index, scales in layers.items() if {*scales.keys, *scales.values} != {1}
+    }
 
 
 def _unusable(name: str, problem: str) -> StartupError:

@@ -8,21 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import (
-    Attend,
-    AttentionBackend,
-    Batch,
-    LayerCache,
-    StepLimits,
-    upload,
-)
+from sapwood.kernels.backend import Backend
+from sapwood.kernels.interface import Attend, StepLimits, upload
+from sapwood.kernels.recurrence import Recur
+from sapwood.models.batch import Batch, PagedLayer, RecurrentLayer
 from sapwood.models.decoder import Decoder
-from sapwood.protocol.plan import PENDING, Ints, Plan
+from sapwood.protocol.plan import (
+    NO_STATE,
+    PENDING,
+    CacheShape,
+    Ints,
+    Plan,
+    StateTables,
+    WindowTables,
+)
 from sapwood.worker.execution.adapters import AdapterManager
+from sapwood.worker.execution.cache_layout import CacheGroup
 from sapwood.worker.execution.encoder_cache import SpanInputs
+from sapwood.worker.execution.pool import CachePool
 
-_NUM_INPUTS = 5  # for each token: its id, where to find that, its position, prompt length and slot
-_PAGES_PER_COPY = 16  # bounds the temporary
+# For each token: its id, where to find that, its position and prompt length. Its KV slots follow.
+_NUM_INPUTS = 4
+
+
+class _Staged(NamedTuple):
+    """A step that is laid out for each kind of mixer."""
+
+    attends: dict[CacheGroup, Attend]
+    recur: Recur | None
 
 
 class _CapturedGraph(NamedTuple):
@@ -32,39 +45,52 @@ class _CapturedGraph(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, model: Decoder, attention: AttentionBackend, pool: LayerCache, limits: StepLimits
+        self, model: Decoder, backend: Backend, pool: CachePool, limits: StepLimits
     ) -> None:
-        """`pool` has every layer's cache, stacked."""
+        shape = pool.layout.shape
         self.model = model
-        self.attention = attention
-        self.device = pool.keys.device
+        self.attentions = {
+            group: backend.attention(group.heads, _limits_of(group, shape, limits))
+            for group in pool.layout.groups
+        }
+        self.recurrence = backend.recurrence(limits, shape.state_pages) if pool.states else None
+        self.device = pool.pages.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self.adapters: AdapterManager | None = None
         # By whether the step has adapters, and then like `graph_sizes`.
         self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []
         self.pool = pool
-        self._caches = [LayerCache(*layer) for layer in zip(*pool, strict=True)]
+        self._num_inputs = _NUM_INPUTS + 1 + shape.window_pages
         # | each row's last sample | the step's inputs |, so that one gather finds any token's id.
         self._inputs_at = _aligned(limits.max_chunks)
-        capacity = self._inputs_at + _NUM_INPUTS * _aligned(limits.max_tokens)
+        capacity = self._inputs_at + self._num_inputs * _aligned(limits.max_tokens)
         self._buffer = torch.zeros(capacity, dtype=torch.int32, device=self.device)
         self._inputs = self._buffer[self._inputs_at :]
         self.last_token_ids = self._buffer[: limits.max_chunks]
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a CUDA graph can capture a step."""
+        return all(
+            each.replayable
+            for each in (self.model, *self.attentions.values(), self.recurrence)
+            if each
+        )
 
     def forward(
         self, plan: Plan, output_indices: Ints | None, spans: SpanInputs | None = None
     ) -> Tensor:
         """The final states of those tokens, or of all. They last until the next call."""
-        self._copy_pages(plan.copies)
+        self.pool.copy(plan.copies)
         num_tokens = len(plan.token_ids)
         wanted = None if output_indices is None else upload(output_indices, self.device)
         index = bisect_left(self.graph_sizes, num_tokens)
         positions, features, _ = spans or (plan.positions, None, ())
         if index == len(self.graph_sizes) or features:  # no graph has a place for features
             adapter_slots = self._stage_adapters(plan, num_tokens) if plan.adapters else None
-            attend = self._stage(plan, plan.positions, num_tokens, replayed=False)
-            batch = replace(self._batch(num_tokens, attend, adapter_slots), output_indices=wanted)
+            staged = self._stage(plan, plan.positions, num_tokens, replayed=False)
+            batch = replace(self._batch(num_tokens, staged, adapter_slots), output_indices=wanted)
             if spans:
                 batch = replace(batch, positions=upload(positions, self.device), features=features)
             return self.model.forward(batch)
@@ -107,46 +133,70 @@ class ModelRunner:
             self.drop_graphs()
             self.capture(self._captured_sizes)
 
-    def _stage(self, plan: Plan, rope_positions: Ints, size: int, *, replayed: bool) -> Attend:
+    def _stage(self, plan: Plan, rope_positions: Ints, size: int, *, replayed: bool) -> _Staged:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
-        inputs = np.zeros((_NUM_INPUTS, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens, kv_slots = inputs[:, :num_tokens]
+        inputs = np.zeros((self._num_inputs, _aligned(size)), np.int32)
+        token_ids, sources, positions, prompt_lens = inputs[:_NUM_INPUTS, :num_tokens]
         token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
         positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
-        kv_slots[:] = plan.kv_slots[0]
-        inputs[-1, num_tokens:] = -1
+        kv_slots = inputs[_NUM_INPUTS:]
+        kv_slots[:1, :num_tokens], kv_slots[:, num_tokens:] = plan.kv_slots, -1
+        if plan.windows:
+            kv_slots[1:, :num_tokens] = plan.windowed.kv_slots
         upload(inputs.ravel(), self.device, out=self._inputs)
-        return self.attention.prepare(plan, size, replayed=replayed)
+        attends = {
+            group: each.prepare(
+                plan.windowed if group.is_windowed else plan, size, replayed=replayed
+            )
+            for group, each in self.attentions.items()
+        }
+        recur = self.recurrence.prepare(plan, size, replayed=replayed) if self.recurrence else None
+        return _Staged(attends, recur)
 
     def _stage_adapters(self, plan: Plan, size: int) -> Tensor:
         assert self.adapters is not None
         return self.adapters.stage(plan, size)
 
-    def _stage_padding(self, size: int, has_adapters: bool) -> tuple[Attend, Tensor | None]:
-        zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
-        one_token = Plan(self.pool.keys.shape[-2], zero, zero, zero, one, one, zero, zero, [], [])
-        one_token.causal = self.model.config.causal
-        adapter_slots = self._stage_adapters(one_token, size) if has_adapters else None
-        return self._stage(one_token, zero, size, replayed=True), adapter_slots
+    def _stage_padding(self, size: int, has_adapters: bool) -> tuple[_Staged, Tensor | None]:
+        plan = _one_token(self.pool.layout.shape, self.model.config.causal)
+        adapter_slots = self._stage_adapters(plan, size) if has_adapters else None
+        return self._stage(plan, plan.positions, size, replayed=True), adapter_slots
 
-    def _batch(self, size: int, attend: Attend, adapter_slots: Tensor | None) -> Batch:
-        inputs = self._inputs[: _NUM_INPUTS * _aligned(size)].view(_NUM_INPUTS, -1)
-        _, sources, positions, prompt_lens, kv_slots = inputs[:, :size]
-        token_ids = self._buffer.index_select(0, sources)
-        tokens = token_ids, positions, prompt_lens, kv_slots
-        return Batch(*tokens, self._caches, attend, adapter_slots=adapter_slots)
+    def _batch(self, size: int, staged: _Staged, adapter_slots: Tensor | None) -> Batch:
+        inputs = self._inputs[: self._num_inputs * _aligned(size)].view(self._num_inputs, -1)
+        _, sources, positions, prompt_lens, *kv_slots = inputs[:, :size]
+        pool, (attends, recur) = self.pool, staged
+        paged = {
+            index: PagedLayer(
+                pool.caches[index], kv_slots[group.is_windowed + column], attends[group]
+            )
+            for index, (group, column, _) in pool.layout.kv_places.items()
+        }
+        recurrent = {i: RecurrentLayer(x, recur) for i, x in pool.states.items()} if recur else {}
+        tokens = self._buffer.index_select(0, sources), positions, prompt_lens, kv_slots[0]
+        return Batch(*tokens, paged, recurrent, adapter_slots=adapter_slots)
 
-    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for first in range(0, len(copies), _PAGES_PER_COPY):
-            pairs = np.array(copies[first : first + _PAGES_PER_COPY]).T.copy()
-            sources, targets = upload(pairs, self.device)
-            for half in self.pool:
-                bits = half.view(torch.uint8) if half.itemsize == 1 else half  # fp8 has no indexing
-                bits[:, targets] = bits[:, sources]
+
+def _limits_of(group: CacheGroup, shape: CacheShape, limits: StepLimits) -> StepLimits:
+    if not group.is_windowed:
+        return limits
+    return limits._replace(max_table_pages=limits.max_table_pages * shape.window_pages)
+
+
+def _one_token(shape: CacheShape, causal: bool) -> Plan:
+    """A step that writes only page 0."""
+    zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
+    plan = Plan(shape.page_size, zero, zero, zero, one, one, zero, zero, [], [], causal=causal)
+    if width := shape.window_pages:
+        plan.windows = WindowTables(zero.repeat(width), zero, width, [])
+    if shape.state_pages:
+        pages, stores = np.zeros((0, shape.state_pages), np.int32), np.zeros((0, 3), np.int32)
+        plan.states = StateTables(pages, np.full_like(zero, NO_STATE), stores)
+    return plan
 
 
 def _aligned(num_ints: int) -> int:

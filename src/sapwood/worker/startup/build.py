@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
 from sapwood.kernels.backend import Backend, choose_backend
-from sapwood.kernels.interface import LayerCache, StepLimits
+from sapwood.kernels.interface import StepLimits
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.loader import load_model
+from sapwood.models.weights import activation_dtype
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.plan import CacheShape
@@ -25,7 +25,9 @@ from sapwood.worker.drafts.ngram import NgramDrafter
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
 from sapwood.worker.execution.adapters import AdapterManager
+from sapwood.worker.execution.cache_layout import CacheLayout
 from sapwood.worker.execution.executor import Executor
+from sapwood.worker.execution.pool import CachePool
 from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.loop import Worker
 from sapwood.worker.ranks.group import RankGroup
@@ -71,7 +73,7 @@ def start_worker(
         device=str(device),
         device_name=name_of(device),
         dtype=str(dtype).removeprefix("torch."),
-        attention_backend=worker.runner.attention.name,
+        attention_backend=backend.attention_name,
         sampling_backend=backend.sampling_name,
         cuda_graphs=bool(worker.runner.graph_sizes),
         overlap=worker.overlap,
@@ -89,27 +91,30 @@ def start_executor(
     settings: ModelSettings, config: ModelConfig, backend: Backend | None, group: RankGroup | None
 ) -> tuple[Executor, Sizes]:
     """What every rank has: its shard of the model, and of the KV pool."""
-    device, heads = choose_device(settings), config.rank_heads
+    device = choose_device(settings)
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
     with _explaining_memory(device):
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-        backend = backend or choose_backend(settings, heads, device, dtype)
-        page_size = backend.page_size
-        shard, memory = join(group, settings, config, device, dtype, page_size)
-        sizes = choose_sizes(settings, config, device, dtype, page_size, memory)
-        model = load_model(config, settings, backend.ops, device, dtype, shard)
-        shape = config.num_layers, sizes.num_pages, heads.num_kv, page_size
-        max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
-        limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
-        empty = partial(torch.empty, dtype=choose_kv_dtype(settings, dtype), device=device)
-        pool = LayerCache(*(empty(*shape, size) for size in heads.stored_sizes))
-        runner = ModelRunner(model, backend.attention(limits), pool, limits)
-        if runner.attention.name == "flashinfer" and not config.causal and any(config.windows):
+        attentions = config.attention_layers.values()
+        shapes = {each.rank_heads(config.num_ranks) for each in attentions}
+        backend = backend or choose_backend(settings, shapes, device, dtype)
+        has_windows = any(each.window for each in attentions)
+        if backend.attention_name == "flashinfer" and not config.causal and has_windows:
             raise StartupError(
                 "--attention-backend flashinfer has no window that looks both ways: leave it out"
             )
+        page_size = backend.page_size
+        shard, memory = join(group, settings, config, device, dtype, page_size)
+        dtypes = choose_kv_dtype(settings, dtype), activation_dtype(backend.ops, device, dtype)
+        cache_layout = CacheLayout.of(config, page_size, *dtypes)
+        sizes = choose_sizes(settings, config, device, dtype, cache_layout, memory)
+        model = load_model(config, settings, backend.ops, device, dtype, shard)
+        max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
+        limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
+        pool = CachePool(cache_layout, sizes.num_pages, device)
+        runner = ModelRunner(model, backend, pool, limits)
         if settings.has_adapters:
             layout = AdapterLayout.of(settings, config)
             runner.adapters = AdapterManager(model, layout, settings, limits.max_tokens)

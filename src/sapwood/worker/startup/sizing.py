@@ -7,11 +7,13 @@ import torch
 
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
+from sapwood.models.layer_spec import LayerSpec
 from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes as held_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
-from sapwood.worker.device import MemoryInfo, choose_kv_dtype
+from sapwood.worker.device import MemoryInfo
+from sapwood.worker.execution.cache_layout import CacheLayout
 from sapwood.worker.execution.encoder_cache import CACHE_BYTES
 from sapwood.worker.sampling.head import SCORED_ROWS
 
@@ -43,7 +45,7 @@ def choose_sizes(
     config: ModelConfig,
     device: torch.device,
     dtype: torch.dtype,
-    page_size: int,
+    cache_layout: CacheLayout,
     memory: MemoryInfo,
 ) -> Sizes:
     """`memory` is as it was before loading, so that a model too large is refused at once."""
@@ -74,7 +76,7 @@ def choose_sizes(
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
-    page_bytes = config.kv_values_per_token * page_size * choose_kv_dtype(settings, dtype).itemsize
+    page_bytes, page_size = cache_layout.page_bytes, cache_layout.shape.page_size
     if spare_bytes < page_bytes:
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
@@ -90,7 +92,7 @@ def choose_sizes(
                 f"{fraction * memory.total_bytes / GIB:.2f} GiB, and the weights alone need "
                 f"{weight_bytes / GIB:.2f}; raise it{slots_advice}"
             )
-    max_pages = min(spare_bytes // page_bytes, MAX_POOL_TOKENS // page_size)
+    max_pages = min(spare_bytes // page_bytes, MAX_POOL_TOKENS // page_size, cache_layout.max_pages)
     if settings.max_total_tokens is not None:
         num_pages = -(-settings.max_total_tokens // page_size)
         if num_pages > max_pages:
@@ -111,14 +113,28 @@ def choose_sizes(
 
 def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, budget: int) -> int:
     """A generous bound on all but weights and KV. `dtype` is the activations'."""
-    heads = config.heads
-    query_width = heads.num_query * heads.size
-    token_width = config.mlp_values_per_token + 4 * config.hidden_size + 4 * query_width
+    mlp_width = max(_mlp_values(layer, config.hidden_size) for layer in config.layers)
+    mixer_width = max(
+        [each.heads.num_query * each.heads.size for each in config.attention_layers.values()]
+        + [each.history[1] for each in config.state_shapes.values()],
+        default=0,
+    )
+    token_width = mlp_width + 4 * config.hidden_size + 4 * mixer_width
     # Twice, since graphs keep memory of their own. Attention's parts are float32.
-    activations = budget * (2 * token_width * dtype.itemsize + 5 * query_width * 4)
+    activations = budget * (2 * token_width * dtype.itemsize + 5 * mixer_width * 4)
     # Each row's state, logits and scores, and the temporaries of logprobs or of a sort.
     sampling = (48 * max_running + 12 * SCORED_ROWS) * config.vocab_size
-    return activations + sampling + config.context_length * heads.size * 4
+    rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
+    return activations + sampling + rotations
+
+
+def _mlp_values(layer: LayerSpec, hidden: int) -> int:
+    """A bound on the activations that a token has inside it."""
+    dense, mixture = 3 * layer.mlp_width, layer.mixture
+    if mixture is None:
+        return dense
+    each = 3 * mixture.width + 2 * hidden
+    return dense + mixture.routing.num_chosen * each + 3 * mixture.shared_width
 
 
 def step_sizes(max_tokens: int) -> list[int]:

@@ -29,11 +29,7 @@ def warm_up(worker: Worker, settings: ModelSettings, sizes: Sizes) -> None:
     run_every_kernel(worker, sizes, LogprobOptions(prompt_start=0, num_top=1))
     logger.debug("Dummy runs done after %.1f s", time.perf_counter() - started_s)
     if runner.device.type == "cuda":
-        if (
-            runner.attention.replayable
-            and runner.model.replayable
-            and not settings.disable_cuda_graph
-        ):
+        if runner.replayable and not settings.disable_cuda_graph:
             executor.capture(graph_sizes)
         torch.cuda.synchronize()
         torch.set_num_threads(1)  # from now on the host only copies a few small arrays

@@ -96,7 +96,7 @@ class MemorySaver:
         weights = _tensors_of(self._runner) if self._is_gpu else ()
         return {
             "weights": Loan(weights, keeps_values=True),
-            "kv_cache": Loan(self._runner.pool, keeps_values=False),
+            "kv_cache": Loan([self._runner.pool.pages], keeps_values=False),
         }
 
 

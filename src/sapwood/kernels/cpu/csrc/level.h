@@ -108,6 +108,7 @@ struct Cache {
   int num_query_heads, num_kv_heads;
   int head_size, value_size;  // as in `Heads` of interface.py
   int latent;                 // the start of a key that is its value, and is stored only there
+  size_t key_stride, value_stride;  // from one page to the next, in numbers
 };
 
 struct Rope {

@@ -30,7 +30,7 @@ struct At {
 using Address = uintptr_t;
 using ValuesArgument = std::tuple<Address, Type>;
 using NormArgument = std::tuple<ValuesArgument, float, ValuesArgument, bool>;
-using CacheArgument = std::tuple<Address, Address, Type, int, int, int, int>;
+using CacheArgument = std::tuple<Address, Address, Type, int, int, int, int, size_t, size_t>;
 using RoutingArgument = std::tuple<int, bool, bool, float, Address, int, int, int>;
 using AdaptersArgument =
     std::tuple<ValuesArgument, Address, Address, int, int, std::vector<int32_t>, int, int, Address>;
@@ -47,9 +47,11 @@ Norm norm_of(const NormArgument& argument) {
 }
 
 Cache cache_of(const CacheArgument& argument) {
-  const auto [keys, values, type, num_query_heads, num_kv_heads, head_size, latent] = argument;
+  const auto [keys, values, type, num_query_heads, num_kv_heads, head_size, latent, key_stride,
+              value_stride] = argument;
   const int value_size = latent ? latent : head_size;
-  return {At{keys}, At{values}, type, num_query_heads, num_kv_heads, head_size, value_size, latent};
+  return {At{keys},  At{values}, type,   num_query_heads, num_kv_heads,
+          head_size, value_size, latent, key_stride,      value_stride};
 }
 
 Routing routing_of(const RoutingArgument& argument) {

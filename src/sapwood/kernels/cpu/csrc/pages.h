@@ -18,12 +18,13 @@ struct HeadPages {
         key_size(cache.head_size - latent),
         value_size(cache.value_size),
         whole_columns(value_size / kPanelWidth * kPanelWidth),
-        page_rows(cache.num_kv_heads * kPageSize),
+        key_stride(cache.key_stride),
+        value_stride(cache.value_stride),
         first_keys(static_cast<T*>(cache.keys) + head * kPageSize * key_size),
         first_values(static_cast<T*>(cache.values) + head * kPageSize * value_size) {}
 
-  T* keys(int page) const { return first_keys + page * page_rows * key_size; }
-  T* values(int page) const { return first_values + page * page_rows * value_size; }
+  T* keys(int page) const { return first_keys + page * key_stride; }
+  T* values(int page) const { return first_values + page * value_stride; }
 
   void store_key(int slot, const T* key) const {
     const int place = slot % kPageSize, column = place % kPanelWidth;
@@ -40,7 +41,7 @@ struct HeadPages {
   }
 
   int latent, key_size, value_size, whole_columns;  // the key's size leaves out the latent
-  size_t page_rows;
+  size_t key_stride, value_stride;
   T *first_keys, *first_values;
 };
 

@@ -1,0 +1,135 @@
+"""Where each layer's keys, values and states lie in the pool's pages.
+
+All pages are alike, so that memory moves between these uses as the load asks:
+
+    a page of every-token layers   | layer 3 keys | values | layer 7 keys | values |
+    an entry of the window layers  | layer 0 | layer 1 |  +  | layer 2 | layer 4 |  +  ...
+    a state                        | histories |  +  | heads' matrices |  +  | matrices |  +  ...
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+
+from sapwood.kernels.interface import Heads
+from sapwood.models.config import ModelConfig
+from sapwood.protocol.plan import CacheShape
+
+_ALIGNMENT_BYTES = 64
+_MAX_ROWS = (1 << 31) - 1  # kernels count the pool's keys and values in 32 bits
+
+
+class CacheGroup(NamedTuple):
+    """Attention layers that share a page table and a shape, and so a step's layout."""
+
+    heads: Heads  # of one rank
+    is_windowed: bool  # whether it has the window layers' table, which lets go of old tokens
+
+
+class KvPlace(NamedTuple):
+    group: CacheGroup
+    column: int  # of its table
+    offset_bytes: int  # in a page. Values follow keys.
+
+
+class PiecesPlace(NamedTuple):
+    """Of `StatePieces`."""
+
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    first: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    shape: CacheShape
+    page_bytes: int
+    kv_dtype: torch.dtype
+    kv_places: dict[int, KvPlace]  # by layer, as are the next two
+    histories: dict[int, PiecesPlace]
+    matrices: dict[int, PiecesPlace]
+
+    @classmethod
+    def of(
+        cls, config: ModelConfig, page_size: int, kv_dtype: torch.dtype, history_dtype: torch.dtype
+    ) -> Self:
+        window = _window_to_keep(config)
+        groups = {
+            index: CacheGroup(each.rank_heads(config.num_ranks), bool(window and each.window))
+            for index, each in config.attention_layers.items()
+            if each.source is None
+        }
+        kv_bytes = {
+            index: heads.num_kv * page_size * sum(heads.stored_sizes) * kv_dtype.itemsize
+            for index, (heads, _) in groups.items()
+        }
+        states = config.state_shapes
+        histories = {i: (x.history, 1) for i, x in states.items()}
+        matrices = {i: (x.matrix, x.num_matrices) for i, x in states.items() if x.num_matrices}
+        needed = max(
+            sum(kv_bytes[index] for index, group in groups.items() if not group.is_windowed),
+            *kv_bytes.values(),
+            *(math.prod(x.history) * history_dtype.itemsize for x in states.values()),
+            *(math.prod(x.matrix) * 4 for x in states.values()),
+        )
+        unit = math.lcm(_ALIGNMENT_BYTES, *_row_bytes(list(groups.values()), kv_dtype))
+        page_bytes = -(-needed // unit) * unit
+
+        kv_places, ends = {}, {False: 0, True: 0}  # of what is laid out, over a table's columns
+        for index, group in groups.items():
+            start = ends[group.is_windowed]
+            if start % page_bytes + kv_bytes[index] > page_bytes:
+                start += -start % page_bytes
+            kv_places[index] = KvPlace(group, *divmod(start, page_bytes))
+            ends[group.is_windowed] = start + kv_bytes[index]
+        for index, each in config.attention_layers.items():
+            if each.source is not None:
+                kv_places[index] = kv_places[each.source]
+
+        history_places, num_pages = _place_pieces(histories, history_dtype, page_bytes, 0)
+        matrix_places, num_pages = _place_pieces(matrices, torch.float32, page_bytes, num_pages)
+        shape = CacheShape(page_size, window, -(-ends[True] // page_bytes), num_pages)
+        return cls(shape, page_bytes, kv_dtype, kv_places, history_places, matrix_places)
+
+    @property
+    def groups(self) -> list[CacheGroup]:
+        return list(dict.fromkeys(place.group for place in self.kv_places.values()))
+
+    @property
+    def max_pages(self) -> int:
+        row_bytes = min(_row_bytes(self.groups, self.kv_dtype), default=self.page_bytes)
+        return _MAX_ROWS * row_bytes // self.page_bytes
+
+
+def _window_to_keep(config: ModelConfig) -> int:
+    """0 if every layer keeps every token, since the tree's own pages must hold something."""
+    windows = [each.window for each in config.attention_layers.values()]
+    widest = max(filter(None, windows), default=0)
+    saves = None in windows and widest < config.context_length and not config.reads_whole_prompts
+    return widest if saves and _FREES_WINDOWS else 0
+
+
+_FREES_WINDOWS = False
+
+
+def _row_bytes(groups: list[CacheGroup], dtype: torch.dtype) -> list[int]:
+    """Kernels see the pool as rows of one key or value, so a page is a whole number of each."""
+    return [size * dtype.itemsize for group in groups for size in group.heads.stored_sizes]
+
+
+def _place_pieces(
+    pieces: dict[int, tuple[tuple[int, int], int]], dtype: torch.dtype, page_bytes: int, column: int
+) -> tuple[dict[int, PiecesPlace], int]:
+    """By layer, a shape and a count -> their places from that column on, and the next column."""
+    places = {}
+    for shape in dict.fromkeys(shape for shape, _ in pieces.values()):
+        in_page = page_bytes // (math.prod(shape) * dtype.itemsize)
+        first = column * in_page
+        for index, (own_shape, count) in pieces.items():
+            if own_shape == shape:
+                places[index] = PiecesPlace(shape, dtype, first)
+                first += count
+        column = -(-first // in_page)
+    return places, column
