@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from msgspec import structs
 from transformers import AutoConfig
 
@@ -11,6 +12,7 @@ from sapwood.models.loader import weight_shapes
 from sapwood.models.rope import LinearScaling
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from sapwood.worker.execution.cache_layout import CacheLayout
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -90,7 +92,8 @@ def test_gemma_2_stays_out_of_float16(read):
 
 
 def test_latent_attention_caches_only_the_latent(read):
-    assert read(DEEPSEEK).kv_values_per_token == 61 * (512 + 64)
+    layout = CacheLayout.of(read(DEEPSEEK), 16, torch.float16, torch.float16)
+    assert layout.page_bytes == 61 * (512 + 64) * 16 * 2
 
 
 @pytest.mark.parametrize(
