@@ -1,6 +1,7 @@
-"""Times the CPU's product and attention kernels beside PyTorch's, on SmolLM2-360M's shapes.
+"""Times the CPU's product and attention kernels beside PyTorch's, on SmolLM2-360M's shapes,
+and the delta rule on Qwen3.5-0.8B's.
 
-Usage: python benchmarks/cpu/ops.py [--levels avx2 avx512] [--only products|attention]
+Usage: python benchmarks/cpu/ops.py [--levels avx2 avx512] [--only products|attention|recurrence]
 
 A pass goes through every layer's own weights or cache, so that it reads memory as a step does.
 """
@@ -18,11 +19,13 @@ import torch.nn.functional as F
 from sapwood.kernels.cpu._native import PAGE_SIZE, Kernels, levels
 from sapwood.kernels.cpu.attention import CpuAttention
 from sapwood.kernels.cpu.ops import CpuOps
+from sapwood.kernels.cpu.recurrence import CpuRecurrence
 from sapwood.kernels.cpu.threads import count_threads
-from sapwood.kernels.interface import Heads, LayerCache
+from sapwood.kernels.interface import Heads, LayerCache, Norm
+from sapwood.kernels.recurrence import Convolution, DeltaRule, LayerState, StatePieces
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.models.quantized.scheme import Scheme, round_matrix
-from sapwood.protocol.plan import Plan, PrefixGroup, offsets_of
+from sapwood.protocol.plan import Plan, PrefixGroup, StateTables, offsets_of
 
 NUM_LAYERS = 32
 HEADS = Heads(15, 5, 64)
@@ -144,17 +147,43 @@ def attention(contenders: list[Kernels], with_pytorch: bool) -> None:
         show(label, cells)
 
 
+def recurrence(contenders: list[Kernels], _with_pytorch: bool) -> None:
+    """PyTorch has no such operator."""
+    num_layers, num_heads, size = 18, 16, 128
+    steps = [(1, 1), (16, 1), (1, 512), (16, 32)]  # sequences, and new tokens in each
+    show("Delta rule, a layer", [f"{sequences} x {count}" for sequences, count in steps])
+    channels, zeros = 3 * num_heads * size, torch.zeros(num_heads)
+    convolution = Convolution(torch.randn(channels, 1, 4).bfloat16())
+    rule = DeltaRule(convolution, num_heads, zeros, zeros, Norm(torch.ones(size), 1e-6))
+    for kernels in contenders:
+        cells = []
+        for num_sequences, count in steps:
+            plan, rows = make_plan(num_sequences, 0, 0, count), np.arange(num_sequences)
+            plan.states = StateTables(rows[:, None], rows, np.stack([rows, plan.counts, rows], 1))
+            shapes = (num_sequences, 1, 3, channels), (num_sequences, num_heads, size, size)
+            states = [
+                LayerState(*(StatePieces(torch.zeros(shape), 0) for shape in shapes))
+                for _ in range(num_layers)
+            ]
+            num_tokens = num_sequences * count
+            inputs = [torch.randn(num_tokens, num_heads * n) for n in (4 * size, 2)]
+            run = CpuRecurrence(kernels).prepare(plan, num_tokens).gated_delta
+            seconds = seconds_per_call([partial(run, *inputs, rule, state) for state in states])
+            cells.append(f"{seconds * 1e6:,.0f} us")
+        show(f"float32 {kernels.level}", cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the CPU kernels beside PyTorch's.")
     parser.add_argument("--levels", nargs="+", choices=levels(), default=levels()[-1:])
-    parser.add_argument("--only", choices=["products", "attention"])
+    parser.add_argument("--only", choices=["products", "attention", "recurrence"])
     parser.add_argument("--threads", type=int, default=count_threads())
     parser.add_argument("--no-pytorch", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     contenders = [Kernels(level, args.threads) for level in args.levels]
     print(f"{args.threads} threads, PyTorch {torch.__version__}")
-    for measure in products, attention:
+    for measure in products, attention, recurrence:
         if args.only in (None, measure.__name__):
             measure(contenders, not args.no_pytorch)
 
