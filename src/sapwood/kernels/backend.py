@@ -137,6 +137,7 @@ def cpu_backend(
     from sapwood.kernels.cpu._native import PAGE_SIZE
     from sapwood.kernels.cpu.attention import CpuAttention
     from sapwood.kernels.cpu.ops import CpuOps
+    from sapwood.kernels.cpu.recurrence import CpuRecurrence
     from sapwood.kernels.cpu.sampling import CpuSample
 
     def attention(heads: Heads, _: StepLimits) -> CpuAttention:
@@ -145,7 +146,15 @@ def cpu_backend(
         )
 
     name = f"cpu_{kernels.level}"
-    return Backend(PAGE_SIZE, CpuOps(kernels), attention, name, CpuSample(kernels), name)
+    return Backend(
+        page_size=PAGE_SIZE,
+        ops=CpuOps(kernels),
+        attention=attention,
+        attention_name=name,
+        sample=CpuSample(kernels),
+        sampling_name=name,
+        recurrence=lambda *_: CpuRecurrence(kernels),
+    )
 
 
 def triton_backend(
