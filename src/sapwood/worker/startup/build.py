@@ -14,8 +14,8 @@ from sapwood.models.loader import load_model
 from sapwood.models.weights import activation_dtype
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.plan import CacheShape
 from sapwood.protocol.settings import ModelSettings
+from sapwood.scheduler.needs import longest_request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
@@ -59,7 +59,9 @@ def start_worker(
         worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             warm_up(worker, settings, sizes)
-    pool_tokens = sizes.num_pages * backend.page_size
+    pool_tokens = longest_request(
+        worker.runner.pool.layout.shape, sizes.num_pages, sizes.max_step_tokens
+    )
     return worker, WorkerInfo(
         architecture=config.architecture,
         model_type=config.model_type,
@@ -147,7 +149,7 @@ def _assemble(
         whole_prompts=config.reads_whole_prompts,
     )
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
-    cache = RadixCache(sizes.num_pages, CacheShape(backend.page_size), share=shares)
+    cache = RadixCache(sizes.num_pages, runner.pool.layout.shape, share=shares)
     grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     sampler = Sampler(
         backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors

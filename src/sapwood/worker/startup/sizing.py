@@ -12,6 +12,7 @@ from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes as held_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from sapwood.scheduler.needs import longest_request, pages_to_run_alone
 from sapwood.worker.device import MemoryInfo
 from sapwood.worker.execution.cache_layout import CacheLayout
 from sapwood.worker.execution.encoder_cache import CACHE_BYTES
@@ -76,8 +77,11 @@ def choose_sizes(
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
-    page_bytes, page_size = cache_layout.page_bytes, cache_layout.shape.page_size
-    if spare_bytes < page_bytes:
+    page_bytes, shape = cache_layout.page_bytes, cache_layout.shape
+    pages_for = partial(pages_to_run_alone, shape, max_chunk_tokens=max(budget, longest))
+    tokens_in = partial(longest_request, shape, max_chunk_tokens=max(budget, longest))
+    least_bytes = pages_for(1) * page_bytes
+    if spare_bytes < least_bytes:
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
             f"running them {working_bytes / GIB:.1f}, but {memory.free_bytes / GIB:.1f} are free; "
@@ -86,28 +90,30 @@ def choose_sizes(
         )
     if (fraction := settings.mem_fraction_static) is not None:
         spare_bytes = min(spare_bytes, int(fraction * memory.total_bytes) - weight_bytes)
-        if spare_bytes < page_bytes:
+        if spare_bytes < least_bytes:
             raise StartupError(
                 f"too little memory on {device}: --mem-fraction-static {fraction} allows "
                 f"{fraction * memory.total_bytes / GIB:.2f} GiB, and the weights alone need "
                 f"{weight_bytes / GIB:.2f}; raise it{slots_advice}"
             )
-    max_pages = min(spare_bytes // page_bytes, MAX_POOL_TOKENS // page_size, cache_layout.max_pages)
+    max_pages = min(
+        spare_bytes // page_bytes, MAX_POOL_TOKENS // shape.page_size, cache_layout.max_pages
+    )
     if settings.max_total_tokens is not None:
-        num_pages = -(-settings.max_total_tokens // page_size)
+        num_pages = pages_for(settings.max_total_tokens)
         if num_pages > max_pages:
             raise StartupError(
                 f"too little memory on {device} for --max-total-tokens "
-                f"{settings.max_total_tokens}: at most {max_pages * page_size} fit"
+                f"{settings.max_total_tokens}: at most {tokens_in(max_pages)} fit"
             )
     elif on_gpu or fraction is not None:
         num_pages = max_pages
     else:
-        one_context = -(-config.context_length // page_size)
+        one_context = pages_for(config.context_length)
         num_pages = min(
             max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE / settings.dp_size))
         )
-    pool_tokens = num_pages * page_size
+    pool_tokens = tokens_in(num_pages)
     return Sizes(min(budget, pool_tokens), max_running, num_pages, min(longest, pool_tokens))
 
 
