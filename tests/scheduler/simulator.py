@@ -1,14 +1,18 @@
-"""Runs the scheduler against a pretend device whose KV slots remember the prefix they stand for."""
+"""Runs the scheduler as a worker does, with a pretend model on a pretend pool."""
 
 import zlib
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from sapwood.protocol.plan import PENDING, CacheShape
 from sapwood.protocol.request import Request
+from sapwood.scheduler.aliases import Aliases
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
+from tests.scheduler.audit import audit
+from tests.scheduler.device import PretendPool, digests
 
 VOCAB = 4
 
@@ -38,13 +42,23 @@ def expected_output(request, forcing):
 
 class Simulator:
     def __init__(
-        self, num_pages=64, page_size=4, *, overlap=True, forcing=False, share=True, **policy
+        self,
+        num_pages=64,
+        page_size=4,
+        *,
+        keeps=(),
+        overlap=True,
+        forcing=False,
+        share=True,
+        **policy,
     ):
+        """`keeps` is the rest of a `CacheShape`."""
         policy = {"token_budget": 64, "max_running": 8} | policy
-        self.cache = RadixCache(num_pages, CacheShape(page_size), share=share)
+        self.cache = RadixCache(num_pages, CacheShape(page_size, *keeps), share=share)
         self.scheduler = Scheduler(self.cache, Policy(**policy))
         self.overlap, self.forcing = overlap, forcing
-        self.kv, self.last_tokens = {}, {}
+        self.pool, self.last_tokens = PretendPool(num_pages, self.cache.shape), {}
+        self.aliases, self.num_accepted = Aliases(), 0
         self.in_flight = []
         self.requests, self.plans, self.admitted = [], [], []
         self.outputs, self.scored, self.last_events = defaultdict(list), defaultdict(list), {}
@@ -54,42 +68,72 @@ class Simulator:
             len(self.requests), array("i", prompt).tobytes(), max_new_tokens, **fields
         )
         self.requests.append(request)
-        self.scheduler.add(Sequence(request))
+        self.scheduler.add(Sequence(request, aliases=self.aliases))
         return request.id
 
     def abort(self, request_id):
         if sequence := self.scheduler.find(request_id):
             self.record(self.scheduler.end(sequence, "abort"))
 
-    def step(self):
-        step = self.scheduler.next_step()
+    def step(self, drafter=None):
+        """`drafter` gives a sequence's draft."""
+        step = self.scheduler.next_step(self.draft(drafter) if drafter else {})
         contexts = self.forward(step) if step else []
         self.commit()
         for index in step.completed_chunks() if step else ():
-            sequence = step.sequences[index]
-            tokens = next_tokens(salt_of(sequence.request), contexts[index], self.forcing)
-            self.last_tokens[sequence.row] = tokens[0]
-            self.in_flight.append((sequence, tokens if sequence.request.max_new_tokens else []))
+            context = contexts[index]
+            self.sample(
+                step.sequences[index], context[: len(context) - len(step.drafts.get(index, ()))]
+            )
+        if step and step.drafts:
+            self.verify(step, contexts)
         if not self.overlap:
             self.commit()
         self.audit()
 
-    def drain(self):
+    def verify(self, step, contexts):
+        drafts = {
+            chunk: Draft(step.sequences[chunk], token_ids, self.cache.shape)
+            for chunk, token_ids in step.drafts.items()
+        }
+        self.commit()
+        for chunk, draft in drafts.items():
+            while draft.accept():
+                self.sample(draft.sequence, contexts[chunk][: len(draft.sequence.tokens)])
+                self.commit()
+            self.num_accepted += draft.num_accepted
+
+    def draft(self, drafter):
+        self.commit()
+        running = self.scheduler.running.values()
+        room = self.scheduler.policy.token_budget - sum(
+            len(each.tokens) - each.num_computed for each in running
+        )
+        share = max(0, room) // max(1, len(running))
+        return {
+            each: drafter(each)[: min(share, max(0, each.max_len - len(each.tokens) - 1))]
+            for each in running
+        }
+
+    def sample(self, sequence, context):
+        plain = [max(0, token) for token in context] if sequence.request.spans else context
+        tokens = next_tokens(salt_of(sequence.request), plain, self.forcing)
+        self.last_tokens[sequence.row] = tokens[0]
+        self.in_flight.append((sequence, tokens if sequence.request.max_new_tokens else []))
+
+    def drain(self, drafter=None):
         for _ in range(20_000):
             if not (self.scheduler.running or self.scheduler.waiting):
                 return
-            self.step()
+            self.step(drafter)
         raise AssertionError("the scheduler makes no progress")
 
     def forward(self, step):
         size = self.cache.page_size
         plan = step.plan(size, tree_attention=True)
         self.plans.append(plan)
-        assert len(plan.token_ids) <= self.scheduler.policy.token_budget
-        assert len(set(plan.kv_slots[0])) == len(plan.kv_slots[0])
-        for source, target in plan.copies:
-            for place in range(size):
-                self.kv[target * size + place] = self.kv.get(source * size + place)
+        is_one_span = plan.last_seen is not None and len(plan.rows) == 1
+        assert len(plan.token_ids) <= self.scheduler.policy.token_budget or is_one_span
         for span in step.scored:
             assert plan.positions[span.token_offset] == span.start
             self.scored[span.sequence.request.id] += range(span.start, span.end)
@@ -100,19 +144,13 @@ class Simulator:
             slot = -1 if plan.adapter_slots is None else plan.adapter_slots[index]
             assert plan.adapters.get(slot, 0) == sequence.request.adapter
             assert slot < self.scheduler.policy.adapter_slots
-            context = list(sequence.tokens[: plan.starts[index]])
             first = plan.token_offsets[index]
-            for token in range(first, first + plan.counts[index]):
-                token_id = int(plan.token_ids[token])
-                context.append(self.last_tokens[sequence.row] if token_id == PENDING else token_id)
-                self.kv[plan.kv_slots[0][token]] = (salt_of(sequence.request), tuple(context))
-            contexts.append(context)
-        for sequence, context, table in zip(
-            step.sequences, contexts, plan.table_offsets, strict=True
-        ):
-            for position in range(len(context)):
-                slot = plan.pages[table + position // size] * size + position % size
-                assert self.kv[slot] == (salt_of(sequence.request), tuple(context[: position + 1]))
+            chunk = plan.token_ids[first : first + plan.counts[index]].tolist()
+            if chunk == [PENDING]:
+                chunk = [self.last_tokens[sequence.row]]
+            contexts.append(sequence.tokens[: plan.starts[index]] + array("i", chunk))
+        salts = [salt_of(sequence.request) for sequence in step.sequences]
+        self.pool.run(plan, list(map(digests, salts, contexts)))
         return contexts
 
     def commit(self):
@@ -128,24 +166,4 @@ class Simulator:
             self.last_events[event.request_id] = event
 
     def audit(self):
-        """Every page is in exactly one place, and every count is the true one."""
-        cache, holders, private = self.cache, Counter(), []
-        for sequence in self.scheduler.running.values():
-            held = sequence.path + ([sequence.tail] if sequence.tail else [])
-            assert [node.page for node in held] == list(sequence.pages[: len(held)])
-            holders.update(held)
-            private += sequence.pages[len(held) :]
-        assert not any(sequence.pages for sequence in self.scheduler.waiting)
-        nodes = [cache.root]
-        for node in nodes:
-            assert node.child_keys == sorted(node.children)
-            nodes += node.children.values()
-        del nodes[0]
-        pages = [node.page for node in nodes] + private + cache.free_pages
-        assert sorted(pages) == list(range(cache.num_pages))
-        assert all(node.num_holders == holders[node] for node in nodes)
-        age = {node: index for index, node in enumerate(cache.evictable)}
-        assert set(age) == {node for node in nodes if not node.num_holders}
-        assert all(age[node] < age.get(node.parent, len(age)) for node in age)
-        rows = [sequence.row for sequence in self.scheduler.running.values()]
-        assert len(set(rows)) == len(rows) <= self.scheduler.policy.max_running
+        audit(self.scheduler)

@@ -1,13 +1,16 @@
 """A draft that a step has computed, as its sequence's samples confirm it."""
 
+from sapwood.protocol.plan import CacheShape
 from sapwood.scheduler.sequence import Sequence
 
 
 class Draft:
-    def __init__(self, sequence: Sequence, token_ids: list[int]) -> None:
+    def __init__(self, sequence: Sequence, token_ids: list[int], shape: CacheShape) -> None:
         self.sequence = sequence
         self.token_ids = token_ids
         self.num_accepted = 0
+        # A state stays before the draft, so the next step takes accepted tokens in once more.
+        self._is_kept = not shape.state_pages
         self._start = len(sequence.tokens)
 
     def accept(self) -> bool:
@@ -17,5 +20,7 @@ class Draft:
         gained = sequence.tokens[self._start :].tolist()
         if sequence.finished or gained != self.token_ids[: len(gained)]:
             return False
-        self.num_accepted, sequence.num_computed = len(gained), len(sequence.tokens)
+        self.num_accepted = len(gained)
+        if self._is_kept:
+            sequence.num_computed = len(sequence.tokens)
         return True

@@ -46,3 +46,26 @@ def find_prefix_groups(tables: dict[int, array[int]], page_size: int) -> list[Pr
 
 def _common_length(a: array[int], b: array[int]) -> int:
     return bisect_left(range(min(len(a), len(b))), True, key=lambda index: a[index] != b[index])
+
+
+def within_windows(
+    groups: list[PrefixGroup], first_entries: list[int], page_size: int
+) -> list[PrefixGroup]:
+    """What window layers share of those groups, given the first entry that each chunk sees."""
+    found, covered = [], [0] * len(first_entries)
+    for group in groups:
+        end = group.end_page
+        members = [chunk for chunk in group.members if first_entries[chunk] < end]
+        if len(members) < 2:
+            continue
+        members.sort(key=first_entries.__getitem__)
+        firsts = [max(covered[members[0]], first_entries[chunk]) for chunk in members]
+        num_saved = sum(end - first for first in firsts[1:])
+        if (
+            end - firsts[0]
+        ) * page_size < MIN_RUN_TOKENS or num_saved * page_size < MIN_SAVED_TOKENS:
+            continue
+        found.append(PrefixGroup(members, firsts[0], end))
+        for chunk in members:
+            covered[chunk] = end
+    return found

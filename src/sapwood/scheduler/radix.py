@@ -1,8 +1,8 @@
 """The KV pool's pages, and the tree that remembers which tokens they hold.
 
-A page is in exactly one of three places: the free list, a node of the tree, or the private end of
-one sequence's `BlockTable`. The device runs steps in order, so a page may be given away as soon
-as no *later* step needs it, even while a step that uses it is still in flight.
+A page is in exactly one place: the free list, a node of the tree, the private end of one sequence's
+`BlockTable`, a window's block or a state. The device runs steps in order, so a page may be given
+away as soon as no *later* step needs it, even while a step that uses it is still in flight.
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 
 from sapwood.protocol.plan import CacheShape
+from sapwood.scheduler.leftovers import Leftovers
 
 TOKEN_BYTES = array("i").itemsize
 _MAX_FORKS = 8  # that `following` looks at
@@ -80,12 +82,15 @@ class RadixCache:
         self.free_pages = list(reversed(range(num_pages)))
         # Nodes without holders, least recently used first. A child always precedes its parent,
         # because whoever holds a node holds its ancestors, and lets go from the leaf upwards.
-        self.evictable: OrderedDict[Node, None] = OrderedDict()
-        self._share = share
+        # With each, `Leftovers.clock` as it was then.
+        self.evictable: OrderedDict[Node, int] = OrderedDict()
+        self.leftovers = Leftovers()
+        self.on_unlink: list[Callable[[Node], None]] = []  # for whatever hangs on a node
+        self.shares = share
 
     @property
     def num_available(self) -> int:
-        return len(self.free_pages) + len(self.evictable)
+        return len(self.free_pages) + len(self.evictable) + self.leftovers.num_pages
 
     def match(self, table: BlockTable, max_tokens: int) -> int:
         """Updates a waiting table's `path`, and returns its length in tokens."""
@@ -100,11 +105,17 @@ class RadixCache:
             path.append(node := child)
         return len(path) * size
 
-    def match_partial(self, table: BlockTable, max_tokens: int) -> PartialMatch:
-        """Continues `match` into the next page."""
-        parent = table.path[-1] if table.path else self.root
-        start = len(table.path) * self.page_size
-        key = table.key(start, min(start + self.page_size, max_tokens))
+    def match_partial(
+        self,
+        table: BlockTable,
+        max_tokens: int,
+        depth: int | None = None,
+        among: Container[Node] | None = None,
+    ) -> PartialMatch:
+        """Continues `match`, or its first `depth` pages, into the next page but not to its end."""
+        depth = len(table.path) if depth is None else depth
+        parent, start = table.path[depth - 1] if depth else self.root, depth * self.page_size
+        key = table.key(start, min(start + self.page_size - 1, max_tokens))
         keys = parent.child_keys
         place = bisect_left(keys, key)
         source, best, best_next_step = None, 0, 0
@@ -113,11 +124,21 @@ class RadixCache:
                 length = (common_bytes(key, keys[index]) - len(table.namespace)) // TOKEN_BYTES
                 if length <= best:
                     break
-                best_next_step = max(best_next_step, length)
                 node = parent.children[keys[index]]
+                if among is not None and node not in among:
+                    continue
+                best_next_step = max(best_next_step, length)
                 if node.written_in_step != self.step:
                     source, best = node, length
         return PartialMatch(source, best, best_next_step)
+
+    def goes_on(self, table: BlockTable, position: int) -> bool:
+        """Whether the tree has any token after this many of the table's, which it has matched."""
+        depth = position // self.page_size
+        keys = (table.path[depth - 1] if depth else self.root).child_keys
+        key = table.key(depth * self.page_size, position)
+        place = bisect_right(keys, key)
+        return place < len(keys) and keys[place].startswith(key)
 
     def following(self, table: BlockTable, max_tokens: int) -> list[int]:
         """Tokens that the tree holds after all of the table's. At a fork, those of a full page."""
@@ -138,28 +159,29 @@ class RadixCache:
             key = table.namespace
         return found[:max_tokens].tolist()
 
-    def acquire(
-        self, table: BlockTable, source: Node | None, num_pages: int, num_spare: int
-    ) -> bool:
-        """Takes the matched path and new pages up to `num_pages`, if `num_spare` would remain."""
-        num_taken = num_pages - sum(node.num_holders > 0 for node in table.path)
-        if num_taken + num_spare > self.num_available:
-            return False
+    def acquire(self, table: BlockTable, source: Node | None, num_pages: int) -> None:
+        """Takes the matched path, and new pages up to `num_pages`."""
         for node in table.path:
             self._hold(node)
             table.pages.append(node.page)
         if source is not None and source in self.evictable:
+            self.evictable[source] = self.leftovers.clock
             self.evictable.move_to_end(source)
-        return self.grow(table, num_pages)
+        self.grow(table, num_pages)
 
-    def grow(self, table: BlockTable, num_pages: int) -> bool:
-        """Adds private pages up to `num_pages`, or none at all if there are too few."""
-        num_missing = num_pages - len(table.pages)
-        if num_missing > self.num_available:
-            return False
-        for _ in range(num_missing):
-            table.pages.append(self.free_pages.pop() if self.free_pages else self._evict())
-        return True
+    def grow(self, table: BlockTable, num_pages: int) -> None:
+        """Adds private pages up to `num_pages`."""
+        if num_pages > len(table.pages):
+            table.pages += self.take(num_pages - len(table.pages))
+
+    def take(self, count: int) -> array[int]:
+        """That many must be available."""
+        self.leftovers.clock += count
+        while len(self.free_pages) < count:
+            self._evict()
+        pages = array("i", self.free_pages[: -count - 1 : -1])
+        del self.free_pages[len(self.free_pages) - count :]
+        return pages
 
     def publish(self, table: BlockTable, num_written: int, num_planned: int) -> None:
         """Offers the first `num_planned` tokens to others.
@@ -167,7 +189,7 @@ class RadixCache:
         Earlier steps write `num_written` of them, and the step being planned the rest. Full pages
         can be shared within that very step, which is how requests share a prefix in flight.
         """
-        if not self._share:
+        if not self.shares:
             return
         if table.tail is not None:
             self._unlink(table.tail)
@@ -189,21 +211,20 @@ class RadixCache:
             else:
                 return  # this step writes our copy, so a later one trades it for the twin
 
-    def release(self, table: BlockTable, num_written: int) -> None:
-        """Gives up every page. Those that hold the first `num_written` tokens stay cached."""
-        self.publish(table, num_written, num_written)
+    def release(self, table: BlockTable) -> None:
+        """Gives up every page. Those that it has published stay cached."""
         nodes = table.path if table.tail is None else [*table.path, table.tail]
         self.free_pages.extend(reversed(table.pages[len(nodes) :]))
         for node in reversed(nodes):
             node.num_holders -= 1
             if not node.num_holders:
-                self.evictable[node] = None
+                self.evictable[node] = self.leftovers.clock
         table.pages, table.path, table.tail = array("i"), [], None
 
     def flush(self) -> None:
         """Forgets every page that nobody holds."""
-        while self.evictable:
-            self.free_pages.append(self._evict())
+        while self.evictable or self.leftovers:
+            self._evict()
         self.free_pages.sort(reverse=True)
 
     def _hold(self, node: Node) -> Node:
@@ -212,10 +233,14 @@ class RadixCache:
         node.num_holders += 1
         return node
 
-    def _evict(self) -> int:
+    def _evict(self) -> None:
+        if leftovers := self.leftovers:
+            age = leftovers.clock - next(iter(self.evictable.values()), leftovers.clock)
+            if leftovers.drop_stalest(age):
+                return
         node, _ = self.evictable.popitem(last=False)
         self._unlink(node)
-        return node.page
+        self.free_pages.append(node.page)
 
     @staticmethod
     def _link(parent: Node, key: bytes, page: int, step: int) -> Node:
@@ -223,8 +248,9 @@ class RadixCache:
         insort(parent.child_keys, key)
         return node
 
-    @staticmethod
-    def _unlink(node: Node) -> None:
+    def _unlink(self, node: Node) -> None:
+        for forget in self.on_unlink:
+            forget(node)
         parent, node.parent = node.parent, None
         assert parent is not None and not node.children
         del parent.children[node.key]

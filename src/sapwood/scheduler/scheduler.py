@@ -7,12 +7,14 @@ from itertools import islice
 
 from sapwood.protocol.messages import Event, FinishReason, Load
 from sapwood.scheduler.adapter_slots import AdapterSlots
+from sapwood.scheduler.allocator import Allocator
+from sapwood.scheduler.hybrid import HybridAllocator
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 
-# A request waits one step for a partly filled page if copying it would save this many tokens.
+# A request waits one step for a page to copy, or a resume point, that would save this many tokens.
 MIN_TOKENS_TO_WAIT_FOR = 16
 # The most waiting requests that one step makes room for.
 MAX_PREEMPTORS = 16
@@ -34,13 +36,18 @@ class Policy:
     # Whether the tokens of an image all see each other, so that no chunk may end within one.
     # One that is over the budget has a step to itself.
     bidirectional_spans: bool = False
+    resume_slack: int = 32  # in tokens: see `Trail`
 
 
 class Scheduler:
     def __init__(self, cache: RadixCache, policy: Policy) -> None:
         self.cache = cache
         self.policy = policy
-        self.waiting = Queue(self._num_matched if policy.longest_prefix_first else None)
+        is_hybrid = cache.shape.window_pages or cache.shape.state_pages
+        self.allocator = (
+            HybridAllocator(cache, policy.resume_slack) if is_hybrid else Allocator(cache)
+        )
+        self.waiting = Queue(self.allocator.num_reusable if policy.longest_prefix_first else None)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
         self.adapter_slots = AdapterSlots(policy.adapter_slots)
@@ -58,15 +65,16 @@ class Scheduler:
 
         With `drafts`, none may. The budget must hold them beside all that running sequences need.
         """
-        self.cache.step += 1
         policy = self.policy
         step = Step(policy.token_budget, policy.whole_prompts, policy.bidirectional_spans)
+        self.allocator.begin_step(step)
         num_running = len(self.running)
         self._yield_to_priority()
         self._continue_running(step, drafts)
         # After a preemption there is no room, and its victim may still have a token in flight.
         if len(self.running) == num_running and not step.is_closed:
             self._admit_waiting(step)
+        self.allocator.end_step()
         if not step.sequences:
             return None
         self._num_steps += 1
@@ -101,7 +109,7 @@ class Scheduler:
             num_running=len(self.running),
             num_waiting=len(self.waiting),
             used_tokens=(cache.num_pages - cache.num_available) * cache.page_size,
-            cached_tokens=len(cache.evictable) * cache.page_size,
+            cached_tokens=(cache.num_available - len(cache.free_pages)) * cache.page_size,
             free_tokens=len(cache.free_pages) * cache.page_size,
             num_steps=self._num_steps,
         )
@@ -117,9 +125,8 @@ class Scheduler:
         for num_rows, first in enumerate(list(islice(self.waiting, MAX_PREEMPTORS)), 1):
             if not self._outranks_last(first):
                 return
-            self._num_matched(first)
-            num_shared = sum(node.num_holders > 0 for node in first.path)
-            num_pages += self._pages_for(len(first.tokens)) - num_shared
+            hit = self.allocator.find(first)
+            num_pages += self.allocator.num_needed(first, hit, self.policy.token_budget)
             while self._outranks_last(first) and (
                 num_rows > len(self._free_rows)
                 or not self.adapter_slots.has_room(first.request.adapter)
@@ -133,7 +140,6 @@ class Scheduler:
         return sequence.request.priority > last.request.priority
 
     def _continue_running(self, step: Step, drafts: Drafts) -> None:
-        page_size = self.cache.page_size
         urgency = next((each.request.priority for each in self.waiting), -math.inf)
         for sequence in list(self.running.values()):
             if sequence.row < 0 or step.room <= 0:
@@ -141,15 +147,15 @@ class Scheduler:
             start, num_known = sequence.num_computed, len(sequence.tokens)
             if start < num_known:
                 # A long prompt leaves the budget to a waiting one that outranks it.
-                end = step.reach(sequence, start, yields=sequence.request.priority < urgency)
-                if end == start:
-                    step.is_closed = True  # or newcomers would keep it from ever having room
+                yields = sequence.request.priority < urgency
+                if (end := step.reach(sequence, start, yields=yields)) == start:
+                    step.is_closed |= not yields  # or newcomers could keep it from having room
                     continue
             elif start + 1 < sequence.max_len and start < sequence.max_computed:
                 end = start + 1
             else:
                 continue  # the token in flight is its last, or will have it computed again
-            if end > len(sequence.pages) * page_size and not self._make_room(sequence, end):
+            if end > sequence.capacity and not self._make_room(sequence, end):
                 return
             self._compute(step, sequence, end)
             if drafts and end == num_known and (draft := drafts.get(sequence)):
@@ -158,18 +164,15 @@ class Scheduler:
 
     def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:
         """A draft takes only pages that no running sequence is about to need."""
-        num_pages = self._pages_for(len(sequence.tokens) + len(draft))
-        num_missing = num_pages - len(sequence.pages)
-        if num_missing > 0 and num_missing + len(self.running) > self.cache.num_available:
-            draft = draft[: len(sequence.pages) * self.cache.page_size - len(sequence.tokens)]
-        else:
-            self.cache.grow(sequence, num_pages)
-        if draft:
+        if (end := len(sequence.tokens) + len(draft)) > sequence.capacity:
+            num_spare = self.allocator.num_spare(len(self.running))
+            self.allocator.grow(sequence, step.starts[-1], end, num_spare)
+        if draft := draft[: sequence.capacity - len(sequence.tokens)]:
             step.add_draft(draft)
 
-    def _make_room(self, sequence: Sequence, num_tokens: int) -> bool:
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempts the last sequences until this one fits, or is itself the last."""
-        while not self.cache.grow(sequence, self._pages_for(num_tokens)):
+        while not self.allocator.grow(sequence, sequence.num_computed, end):
             if self.preempt_last() is sequence:
                 return False
         return True
@@ -184,21 +187,17 @@ class Scheduler:
                 if sequence.num_preemptions:
                     return  # the queue does not count how often one of these is overtaken
                 continue
-            num_matched = self._num_matched(sequence)
-            partial = self.cache.match_partial(sequence, sequence.max_cached)
-            if partial.num_tokens_next_step - partial.num_tokens >= MIN_TOKENS_TO_WAIT_FOR:
+            hit = self.allocator.find(sequence)
+            if hit.position_next_step - hit.position >= MIN_TOKENS_TO_WAIT_FOR:
                 continue
-            start = num_matched + partial.num_tokens
-            if (end := step.reach(sequence, start)) == start:
-                return
-            # All of its tokens get pages now, so that a long prompt cannot stall halfway.
-            num_pages = self._pages_for(len(sequence.tokens))
-            num_spare = self._num_spare(len(self.running))
-            if not self.cache.acquire(sequence, partial.source, num_pages, num_spare):
+            end = step.reach(sequence, hit.position)
+            max_chunk_tokens = max(self.policy.token_budget, end - hit.position)
+            num_pages = self.allocator.num_needed(sequence, hit, max_chunk_tokens)
+            num_pages += self._num_spare(len(self.running))
+            if end == hit.position or num_pages > self.cache.num_available:
                 return  # letting smaller requests past would starve this one
-            if partial.source is not None:
-                step.copies.append((partial.source.page, sequence.pages[len(sequence.path)]))
-            self._start_running(sequence, start)
+            self.allocator.admit(sequence, hit, step, end)
+            self._start_running(sequence, hit.position)
             self._compute(step, sequence, end)
 
     def _compute(self, step: Step, sequence: Sequence, end: int) -> None:
@@ -206,7 +205,7 @@ class Scheduler:
         step.add(sequence, end)
         # A generated token is published when it completes a page, or when its sequence leaves.
         if start < sequence.prompt_len or end > (len(sequence.path) + 1) * self.cache.page_size:
-            self.cache.publish(sequence, start, min(end, num_known))
+            self.allocator.publish(sequence, start, min(end, num_known), self.waiting)
 
     def _start_running(self, sequence: Sequence, num_cached: int) -> None:
         if not sequence.num_preemptions:
@@ -223,23 +222,17 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
-        self.cache.release(sequence, min(sequence.num_computed, len(sequence.tokens)))
+        self.allocator.release(sequence)
         self._free_rows.append(sequence.row)
         self.adapter_slots.give_back(sequence.request.adapter)
         sequence.row, sequence.num_computed = -1, 0
 
     def _retire(self, sequence: Sequence) -> None:
+        sequence.finished = True
         if sequence.row >= 0:
             self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
-        sequence.finished = True
-
-    def _num_matched(self, sequence: Sequence) -> int:
-        return self.cache.match(sequence, sequence.max_cached)
 
     def _num_spare(self, num_running: int) -> int:
-        return round(self.policy.spare_pages_per_running * num_running)
-
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.cache.page_size)
+        return self.allocator.num_spare(self.policy.spare_pages_per_running * num_running)

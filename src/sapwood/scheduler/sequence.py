@@ -33,6 +33,7 @@ class Sequence(BlockTable):
     __slots__ = (
         "_lengths",
         "adapter_slot",
+        "capacity",
         "finished",
         "max_computed",
         "max_len",
@@ -68,6 +69,7 @@ class Sequence(BlockTable):
         self.take_as_prompt()
         self.row = -1  # of device state, while it runs
         self.adapter_slot = -1  # where its adapter was when it last ran
+        self.capacity = 0  # the position up to which it has pages of every kind, while it runs
         self.num_computed = 0
         self.num_cached = 0
         self.num_preemptions = 0

@@ -1,6 +1,7 @@
 """One step: its chunks as they are chosen, and then the `Plan` that the device runs."""
 
 from array import array
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ class Step:
         # By chunk: guesses at what follows its sequence's tokens, with which the chunk ends.
         self.drafts: dict[int, list[int]] = {}
         self.adapters: dict[int, int] = {}
+        # Adds the tables of windows and states, for a model that has any.
+        self.complete: Callable[[Plan, Step], None] | None = None
 
     def reach(self, sequence: Sequence, start: int, *, yields: bool = False) -> int:
         """How far into its known tokens the room that is left takes a sequence from `start`.
@@ -120,7 +123,7 @@ class Step:
             and sequence.path[0].num_holders > 1
             and self.ends[index] - self.starts[index] <= MAX_CHUNK_TOKENS
         }
-        return Plan(
+        plan = Plan(
             page_size=page_size,
             token_ids=np.frombuffer(self.token_ids, dtype=np.int32),
             rows=rows,
@@ -138,6 +141,9 @@ class Step:
                 np.array([s.adapter_slot for s in sequences], np.int32) if self.adapters else None
             ),
         )
+        if self.complete:
+            self.complete(plan, self)
+        return plan
 
     def _spans_of(self, sequence: Sequence) -> list[range]:
         """Those that attend both ways. Embeddings that are given stand for text, and do not."""

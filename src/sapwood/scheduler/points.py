@@ -1,0 +1,135 @@
+"""Resume points: the places in the tree from which a model with windows or states can go on."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
+
+from sapwood.scheduler.radix import BlockTable, Node, RadixCache
+from sapwood.scheduler.windows import WindowBlock, WindowBlocks
+
+
+class PointKind(IntEnum):
+    """Why a point is kept, from the likeliest to be used to the least."""
+
+    FORK = 0  # several requests share what is before it
+    PROMPT_END = 1
+    PREEMPTED = 2
+    MARK = 3
+    REPLY_END = 4
+    PASSED = 5  # its conversation has later ones
+    INTERVAL = 6  # in case a second request shares part of a long prompt
+
+
+_HASTES = {
+    PointKind.MARK: 4,
+    PointKind.REPLY_END: 4,
+    PointKind.PASSED: 32,
+    PointKind.INTERVAL: 64,
+}
+_MAX_HASTE = 256
+# A point may have this many pages for each of the tree's whose tokens it saves, and last as long
+# as those do. They are of no use without it.
+_FAIR_PAGES = 4
+
+
+@dataclass(eq=False, slots=True)
+class ResumePoint:
+    position: int
+    kind: PointKind
+    num_saved: int  # tokens, beside the point that would otherwise be used
+    turn: int = 0  # how many requests led here, each going on from the one before
+    num_uses: int = 0
+    state: array[int] | None = None
+    blocks: list[WindowBlock] = field(default_factory=list)
+    anchor: Node | None = None  # the last full page before it, while it is in the tree
+    key: bytes = b""  # the namespace, then the tokens after that page
+
+
+class ResumePoints:
+    def __init__(self, cache: RadixCache, windows: WindowBlocks | None) -> None:
+        self.by_anchor: dict[Node, list[ResumePoint]] = {}  # deepest first
+        self.pinned: set[ResumePoint] = set()  # which the step being planned reads
+        self._cache = cache
+        self._windows = windows
+        cache.on_unlink.append(self._drop_at)
+
+    def along(self, table: BlockTable, limit: int) -> Iterator[ResumePoint]:
+        """Those on its path, up to this position; deepest first."""
+        size, path = self._cache.page_size, table.path
+        for depth in range(min(len(path), limit // size), -1, -1):
+            if points := self.by_anchor.get(path[depth - 1] if depth else self._cache.root):
+                key = table.key(depth * size, min(limit, (depth + 1) * size))
+                yield from [point for point in points if key.startswith(point.key)]
+
+    def add(self, table: BlockTable, point: ResumePoint) -> ResumePoint:
+        """The table has published the point's tokens. Returns the one that is kept there."""
+        cache = self._cache
+        depth = point.position // cache.page_size
+        anchor = table.path[depth - 1] if depth else cache.root
+        point.key = table.key(depth * cache.page_size, point.position)
+        points = self.by_anchor.setdefault(anchor, [])
+        if twin := next((each for each in points if each.key == point.key), None):
+            cache.free_pages += point.state or ()
+            self.renew(twin, point.kind, point.num_saved)
+            return twin
+        point.anchor = anchor
+        insort(points, point, key=lambda each: -each.position)
+        if self._windows:
+            point.blocks = self._windows.claim(table, point.position)
+        cache.leftovers.num_pages += cache.shape.state_pages
+        self._queue(point)
+        return point
+
+    def renew(self, point: ResumePoint, kind: PointKind, num_saved: int = 0) -> None:
+        """It is now wanted for this reason too."""
+        point.kind, point.num_saved = min(point.kind, kind), max(point.num_saved, num_saved)
+        self._queue(point)
+
+    def demote(self, point: ResumePoint, kind: PointKind) -> None:
+        if kind > point.kind:
+            point.kind = kind
+            self._queue(point)
+
+    def pin(self, point: ResumePoint) -> None:
+        if point not in self.pinned:
+            self.pinned.add(point)
+            self._cache.leftovers.discard(point)
+            self._cache.leftovers.num_pages -= self._cache.shape.state_pages
+
+    def unpin_all(self) -> None:
+        pinned, self.pinned = self.pinned, set()
+        for point in sorted(pinned, key=lambda each: (each.position, each.key)):
+            self._cache.leftovers.num_pages += self._cache.shape.state_pages
+            self._queue(point)
+
+    def _queue(self, point: ResumePoint) -> None:
+        if point.anchor is None or point in self.pinned:
+            return
+        size, _, window_pages, state_pages = self._cache.shape
+        num_blocks = min(len(point.blocks), point.num_saved // size + 1)
+        dearness = (state_pages + num_blocks * window_pages) * size // point.num_saved
+        haste = 1 << max(0, (dearness // _FAIR_PAGES).bit_length() - 1)
+        haste = min(_MAX_HASTE, haste * _HASTES.get(point.kind, 1))
+        self._cache.leftovers.add(point, haste, partial(self._drop, point))
+
+    def _drop_at(self, node: Node) -> None:
+        for point in list(self.by_anchor.get(node, ())):
+            self._drop(point)
+
+    def _drop(self, point: ResumePoint) -> None:
+        anchor, point.anchor, cache = point.anchor, None, self._cache
+        assert anchor is not None
+        self.by_anchor[anchor].remove(point)
+        if not self.by_anchor[anchor]:
+            del self.by_anchor[anchor]
+        cache.leftovers.discard(point)
+        cache.leftovers.num_pages -= cache.shape.state_pages
+        cache.free_pages += point.state or ()
+        if self._windows:
+            self._windows.unclaim(point.blocks)
+        point.state, point.blocks = None, []

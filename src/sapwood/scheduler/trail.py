@@ -1,0 +1,137 @@
+"""Where a running sequence leaves resume points: at the tokens where traffic forks."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from sapwood.scheduler.points import PointKind, ResumePoint, ResumePoints
+from sapwood.scheduler.sequence import Sequence
+
+_SLACKS_PER_INTERVAL = 64
+
+
+class Trail:
+    """A point serves every place up to `slack` tokens after it.
+
+    A prompt's last point is that far before its end, and so before any opening of the reply that
+    a template writes otherwise in the next turn. That turn recomputes at most twice the slack.
+    """
+
+    def __init__(self, sequence: Sequence, points: ResumePoints, slack: int) -> None:
+        self.pending: list[ResumePoint] = []  # of the latest step, so not yet in the tree
+        self._sequence = sequence
+        self._points = points
+        self._slack = slack
+        self._own: list[ResumePoint] = []  # in order: the one that it came by, and those it made
+        self._turn = 0
+        self._shared = 0  # the position of the last fork
+        self._wanted = dict.fromkeys(sequence.request.marks, PointKind.MARK)
+        end = sequence.prompt_len
+        self._wanted[end if end in self._wanted else end - slack] = PointKind.PROMPT_END
+
+    def begin(self, position: int, num_matched: int, is_fork: bool) -> None:
+        """It resumes at `position`, though the tree has `num_matched` of its tokens."""
+        points, is_new = self._points, not self._sequence.num_preemptions
+        found = list(points.along(self._sequence, position))
+        self._shared = next((each.position for each in found if each.kind == PointKind.FORK), 0)
+        for point in filter(self._is_marked, found):
+            points.renew(point, PointKind.MARK)
+        if found and position - (used := found[0]).position <= self._slack:
+            self._own.append(used)
+            self._turn = used.turn
+            if is_new:
+                used.num_uses += 1
+                kind = PointKind.FORK if used.num_uses > 1 else PointKind.PROMPT_END
+                points.renew(used, kind, used.position - self._shared)
+                self._turn = 0 if used.kind == PointKind.FORK else used.turn + 1
+            elif used.kind == PointKind.PREEMPTED:
+                points.demote(used, PointKind.PASSED)
+        if is_new and num_matched - self._last_position > self._slack:
+            self.want(num_matched, PointKind.FORK if is_fork else PointKind.MARK)
+
+    def want(self, position: int, kind: PointKind) -> None:
+        self._wanted[position] = min(kind, self._wanted.get(position, kind))
+
+    def want_intervals(self, start: int) -> None:
+        interval = self._slack * _SLACKS_PER_INTERVAL
+        for position in range(interval, self._sequence.prompt_len - interval // 4, interval):
+            if position > start:
+                self.want(position, PointKind.INTERVAL)
+
+    def followers(self, waiting: Iterable[Sequence], start: int, end: int) -> dict[Sequence, int]:
+        """Those that could resume within this chunk, and how many of its tokens each could use."""
+        sequence, probe = self._sequence, max(start, self._last_position + self._slack)
+        if probe >= end:
+            return {}
+        token, found = sequence.tokens[probe], {}
+        for each in waiting:
+            tokens = each.tokens
+            if len(tokens) > probe and tokens[probe] == token:
+                limit = min(end + 1, len(sequence.tokens), each.max_cached)
+                is_kin = each.namespace == sequence.namespace and limit > probe
+                if is_kin and (num_common := _num_common(sequence, each, limit)) > probe:
+                    found[each] = num_common
+        return found
+
+    def due(self, first: int, last: int, end: int) -> list[ResumePoint]:
+        """New points from `first` to `last`, for a chunk that ends at `end`; likeliest first."""
+        fresh: list[ResumePoint] = []
+        # The next chunk could not store before its first token, nor after it if it is the last.
+        for place in sorted(each for each in self._wanted if each <= end + 1):
+            kind, position = self._wanted.pop(place), min(place, last)
+            before = fresh[-1].position if fresh else self._last_position
+            is_exact = place == self._sequence.prompt_len and kind == PointKind.PROMPT_END
+            if position > before and (is_exact or place - before > self._slack):
+                if position >= first:
+                    fresh.append(self._new(position, kind))
+            elif 0 < before <= place:
+                self._points.renew((fresh or self._own)[-1], kind)
+        return sorted(fresh, key=lambda each: (each.kind, -each.position))
+
+    def settle(self) -> None:
+        """Puts the latest step's points in the tree, where the sequence has published them."""
+        for point in sorted(self.pending, key=lambda each: each.position):
+            self._own.append(self._points.add(self._sequence, point))
+            if point.kind == PointKind.PROMPT_END and self._turn:
+                self._pass_earlier(point)
+        self.pending = []
+
+    def last_point(self, position: int) -> ResumePoint | None:
+        """For where the sequence stops, unless that would save too little."""
+        sequence, num_saved = self._sequence, position - self._last_position
+        for point in self._own:
+            self._points.renew(point, point.kind)
+        if num_saved < max(1, self._slack // 2):
+            return None
+        if not sequence.finished:
+            return self._new(position, PointKind.PREEMPTED)
+        return ResumePoint(position, PointKind.REPLY_END, num_saved, self._turn)
+
+    @property
+    def _last_position(self) -> int:
+        while self._own and self._own[-1].anchor is None:  # evicted
+            self._own.pop()
+        return self._own[-1].position if self._own else 0
+
+    def _new(self, position: int, kind: PointKind) -> ResumePoint:
+        point = ResumePoint(position, kind, max(1, position - self._shared), self._turn)
+        if kind == PointKind.FORK:
+            self._shared = position
+        return point
+
+    def _is_marked(self, point: ResumePoint) -> bool:
+        marks = self._sequence.request.marks
+        return any(0 <= mark - point.position <= self._slack for mark in marks)
+
+    def _pass_earlier(self, latest: ResumePoint) -> None:
+        """A second request may be a first one's sibling. By the third, it is a conversation."""
+        kind = PointKind.PASSED if self._turn > 1 else PointKind.MARK
+        for point in self._points.along(self._sequence, latest.position - 1):
+            if point.kind != PointKind.FORK and not self._is_marked(point):
+                self._points.demote(point, kind)
+
+
+def _num_common(a: Sequence, b: Sequence, limit: int) -> int:
+    differs = np.frombuffer(a.tokens, np.int32, limit) != np.frombuffer(b.tokens, np.int32, limit)
+    first = int(differs.argmax())
+    return first if differs[first] else limit
