@@ -53,7 +53,7 @@ class WorkerInfo(Struct):
     eos_token_ids: list[int]  # from config.json and generation_config.json
     generation_config: dict[str, Any]
     context_length: int
-    max_total_tokens: int  # the KV pool
+    max_total_tokens: int  # of one sequence that has the whole pool
     max_request_tokens: int  # prompt + output: the smaller of the two above
     max_running_requests: int
     device: str  # "cpu" or "cuda:0"
