@@ -2,7 +2,14 @@
 
 import torch
 
-from sapwood.kernels.interface import ExpertAdapters, LoraSlots, Quantized
+from sapwood.kernels.interface import (
+    ExpertAdapters,
+    Experts,
+    LoraSlots,
+    Quantized,
+    Routing,
+    SharedExpert,
+)
 
 E4M3 = torch.float8_e4m3fn
 # The values' dtype, the group's size, and what else it has.
@@ -58,3 +65,55 @@ def make_expert_adapters(slots, ranks, count, width, inner, **place):
     gate_up = make_adapters(ranks, (inner, inner), width, members=count, **place)
     down = make_adapters(ranks, (width,), inner, members=count, **place)
     return ExpertAdapters(slots, make_adapters(ranks, (count,), width, **place), (gate_up, down))
+
+
+MIXTURES = "gpt-oss", "qwen3.5", "nemotron", "gemma4"
+
+
+def make_mixture(family, count, num_chosen, width, inner, *, dtype, device, kind="plain"):
+    """With all that sets a family's experts apart. Nothing is packed."""
+
+    def matrix(*shape, kind=kind):
+        return make_matrix(kind, *shape, dtype=dtype, device=device)
+
+    def floats(*shape):
+        return torch.randn(shape, device=device)
+
+    halves, is_weighed = 1 if family == "nemotron" else 2, family == "qwen3.5"
+    router, routing = matrix(count + is_weighed, width, kind="plain"), Routing(num_chosen)
+    up, down = matrix(count, halves * inner, width), matrix(count, width, inner)
+    experts = Experts(router, up, down, routing, gated=halves == 2)
+    if family == "gpt-oss":  # with biases that reach the clamps
+        return experts._replace(
+            routing=routing._replace(renormalize=True, logit_bias=floats(count)),
+            activation="clamped_silu",
+            up_bias=6 * floats(count, 2 * inner).to(dtype),
+            down_bias=6 * floats(count, width).to(dtype),
+        )
+    if family == "gemma4":
+        routing = routing._replace(logit_scale=0.3, expert_scales=1 + floats(count) / 3)
+        return experts._replace(routing=routing, activation="gelu_tanh")
+    inner *= 3 - halves
+    shared = SharedExpert(matrix(halves * inner, width), matrix(width, inner), is_weighed)
+    return experts._replace(shared=shared, activation="silu" if is_weighed else "relu2")
+
+
+def pack_mixture(ops, experts):
+    def pack(mlp):
+        return mlp._replace(up=ops.pack(mlp.up, gated=experts.gated), down=ops.pack(mlp.down))
+
+    router, shared = ops.pack(experts.router, exact=True), experts.shared and pack(experts.shared)
+    return pack(experts)._replace(router=router, shared=shared)
+
+
+def adapt_mixture(experts, slots, ranks, **place):
+    """Adapters on each of its matrices."""
+
+    def of(mlp, members=1):
+        (width, inner), halves = mlp.down.shape[-2:], 1 + experts.gated
+        up = make_adapters(ranks, (inner,) * halves, width, members=members, **place)
+        return up, make_adapters(ranks, (width,), inner, members=members, **place)
+
+    router = make_adapters(ranks, experts.router.shape[:1], experts.router.shape[1], **place)
+    shared = of(experts.shared) if experts.shared else (None, None)
+    return ExpertAdapters(slots, router, of(experts, experts.down.shape[0]), shared)

@@ -48,7 +48,7 @@ KERNELS = {
 }
 LATENT_MIXTURE_KERNELS = {
     *("store_latent_kernel", "router_kernel", "route_kernel", "sum_pairs_kernel"),
-    *("pair_gate_up_kernel", "pair_down_kernel", "listed_product_kernel"),
+    *("pair_up_kernel", "pair_down_kernel", "listed_product_kernel"),
 }
 
 

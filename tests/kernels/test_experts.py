@@ -6,7 +6,14 @@ from tests.kernels.harness import DEVICE, HALF, TOLERANCES, launcher, make_norm,
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
 from sapwood.kernels.interface import Experts, Routing
 from sapwood.kernels.reference.ops import ReferenceOps, route
-from tests.kernels.matrices import make_adapters, make_expert_adapters
+from tests.kernels.matrices import (
+    MIXTURES,
+    adapt_mixture,
+    make_adapters,
+    make_expert_adapters,
+    make_mixture,
+    pack_mixture,
+)
 
 REFERENCE = ReferenceOps()
 gpu = pytest.mark.gpu
@@ -75,6 +82,41 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
     experts, x = experts._replace(activation="gelu_tanh"), random(num_tokens, width, dtype=HALF)
     expected = REFERENCE.experts(x.float(), widen(experts))
     check(TritonOps(launcher(capability)).experts(x, experts), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "num_tokens", "sizes"),
+    [
+        *[(family, "plain", n, (3, 2, 40, 6)) for family in MIXTURES for n in (2, 5)],
+        *[(family, "int8 weights", n, (3, 2, 40, 8)) for family in MIXTURES[:3] for n in (1, 3)],
+        *[
+            pytest.param(family, "plain", n, sizes, marks=gpu)
+            for family, sizes in [("qwen3.5", (256, 8, 2048, 512)), ("gemma4", (32, 8, 2816, 704))]
+            for n in (1, 200)
+        ],
+    ],
+)
+def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
+    experts = make_mixture(family, *sizes, dtype=HALF, device=DEVICE, kind=kind)
+    ops, x = TritonOps(launcher()), random(num_tokens, sizes[2], dtype=HALF)
+    options = {"norm": make_norm(sizes[2], HALF)}
+    if family == "gemma4":
+        options["router_x"] = random(num_tokens, sizes[2], dtype=HALF)
+    if sizes[0] > 3:  # among so many, the rounding of a norm would change some choices
+        options["router_x"] = x
+    elif family == "gemma4":
+        options["router_norm"] = make_norm(sizes[2], HALF)
+    expected = REFERENCE.experts(x.float(), experts, **options)
+    check(ops.experts(x, pack_mixture(ops, experts), **options), expected)
+
+
+@pytest.mark.parametrize("family", MIXTURES[:3])
+def test_adapters_beside_biases_and_on_a_shared_expert(family):
+    place = {"dtype": HALF, "device": DEVICE}
+    experts, x = make_mixture(family, 2, 2, 24, 8, **place), random(2, 24, dtype=HALF)
+    adapters = adapt_mixture(experts, torch.tensor([0, -1], device=DEVICE).int(), [3], **place)
+    expected = REFERENCE.experts(x.float(), experts, adapters=adapters)
+    check(TritonOps(launcher()).experts(x, experts, adapters=adapters), expected)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from sapwood.protocol.plan import Plan
 # What a backend's `pack` returns, and only that backend can read.
 Matrix: TypeAlias = Any
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+# "relu2" is max(a, 0)². "clamped_silu" is gpt-oss's, for gated products only: with a <= 7 and
+# |b| <= 7, it gives a x sigmoid(1.702 a) x (b + 1).
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_silu"]
 
 
 class Quantized(NamedTuple):
@@ -112,16 +114,31 @@ class Routing(NamedTuple):
     num_groups: int = 1
     num_chosen_groups: int = 1
     num_group_scores: int = 1
+    logit_scale: float = 1.0  # before all else
+    logit_bias: Tensor | None = None  # float32 [experts], added after that
+    expert_scales: Tensor | None = None  # float32 [experts], of the weights, last of all
+
+
+class SharedExpert(NamedTuple):
+    """One that every token passes through. It has the others' activation, and no biases."""
+
+    up: Matrix  # [2 x inner if gated, hidden]
+    down: Matrix  # [hidden, inner]
+    is_weighed: bool = False  # by the sigmoid of one more row of the router, its last
 
 
 class Experts(NamedTuple):
-    """A mixture of gated MLPs without biases."""
+    """A mixture of MLPs."""
 
     router: Matrix  # [experts, hidden], packed `exact`
-    gate_up: Matrix  # [experts, 2 x inner, hidden], packed `gated`
+    up: Matrix  # [experts, 2 x inner if gated, hidden]
     down: Matrix  # [experts, hidden, inner]
     routing: Routing
     activation: Activation = "silu"
+    gated: bool = True  # as `up` was packed
+    up_bias: Tensor | None = None  # each is [experts, that matrix's rows]
+    down_bias: Tensor | None = None
+    shared: SharedExpert | None = None
 
 
 class ExpertAdapters(NamedTuple):
@@ -129,7 +146,8 @@ class ExpertAdapters(NamedTuple):
 
     slots: Tensor  # each token's, as `Ops.lora` takes them
     router: LoraSlots | None
-    stacks: tuple[LoraSlots, LoraSlots] | None  # of `gate_up` and `down`
+    stacks: tuple[LoraSlots, LoraSlots] | None  # of `up` and `down`
+    shared: tuple[LoraSlots | None, LoraSlots | None] = None, None
 
 
 class StepLimits(NamedTuple):
@@ -230,9 +248,12 @@ class Ops(Protocol):
         residual: Tensor | None = None,
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
+        router_x: Tensor | None = None,
+        router_norm: Norm | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts, on `norm(x)`. `residual` may be `x`.
 
+        The router reads the same or, if given, `router_norm(router_x)`, which may have any width.
         A negative slot marks padding, whose result may be anything, and need cost nothing.
         """
 

@@ -8,7 +8,14 @@ from sapwood.kernels.interface import Experts, LoraSlots, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize, round_inputs
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
-from tests.kernels.matrices import make_adapters, make_expert_adapters
+from tests.kernels.matrices import (
+    MIXTURES,
+    adapt_mixture,
+    make_adapters,
+    make_expert_adapters,
+    make_mixture,
+    pack_mixture,
+)
 
 REFERENCE = ReferenceOps()
 SCHEMES = {
@@ -187,6 +194,20 @@ def test_experts(kernels, num_rows, count, routing, dtype, scheme):
 
     expected = x[1:] + ops.experts(x[1:], experts)
     torch.testing.assert_close(ops.experts(x[1:], experts, residual=x[1:]), expected)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_what_sets_each_family_of_experts_apart(kernels, family, dtype):
+    place, ops, x = {"dtype": dtype, "device": "cpu"}, CpuOps(kernels), torch.randn(9, 70)
+    experts, options = make_mixture(family, 5, 2, 70, 37, **place), {"norm": make_norm(70, dtype)}
+    if family == "gemma4":
+        options |= {"router_x": torch.randn(9, 70), "router_norm": make_norm(70, dtype)}
+    slots = torch.arange(9, dtype=torch.int32) % 3 - 1
+    for adapters in None, adapt_mixture(experts, slots, [3, 5], **place):
+        expected = REFERENCE.experts(x, experts, adapters=adapters, **options)
+        got = ops.experts(x, pack_mixture(ops, experts), adapters=adapters, **options)
+        assert_rows_close(got, expected, 3e-5)
 
 
 @pytest.mark.parametrize(("dtype", "scheme"), FORMATS)

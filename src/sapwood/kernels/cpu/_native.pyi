@@ -29,11 +29,13 @@ class Activation(Enum):
     silu = 1
     gelu = 2
     gelu_tanh = 3
+    relu2 = 4
+    clamped_silu = 5
 
 _Values: TypeAlias = tuple[int, Type]
 _Norm: TypeAlias = tuple[_Values, float, _Values, bool]
 _Cache: TypeAlias = tuple[int, int, Type, int, int, int, int, int, int]
-_Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int]
+_Routing: TypeAlias = tuple[int, bool, bool, float, int, int, int, int, float, int, int]
 _Adapters: TypeAlias = tuple[_Values, int, int, int, int, list[int], int, int, int]
 _Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and heads
 _Rows: TypeAlias = tuple[int, ...]  # an address, and their stride
@@ -77,8 +79,10 @@ class Kernels:
     def linear_by_head(self, stack: Matrix, x: _Heads, rows: int, out: _Heads, /) -> None: ...
     def experts(
         self,
-        gate_up: Matrix,
+        up: Matrix,
         down: Matrix,
+        up_bias: _Values,
+        down_bias: _Values,
         routing: _Routing,
         activation: Activation,
         x: int,
@@ -86,6 +90,8 @@ class Kernels:
         rows: int,
         inner: int,
         results: int,
+        shared: int,
+        is_weighed: bool,
         adapters: list[_Adapters],
         updates: int,
         out: int,

@@ -64,10 +64,16 @@ def adapters_of(
 
 def routing_of(
     rule: Routing, num_experts: int
-) -> tuple[int, bool, bool, float, int, int, int, int]:
-    bias = 0 if rule.bias is None else address(rule.bias, (num_experts,))
-    groups = rule.num_groups, rule.num_chosen_groups, rule.num_group_scores
-    return rule.num_chosen, rule.sigmoid, rule.renormalize, rule.scale, bias, *groups
+) -> tuple[int, bool, bool, float, int, int, int, int, float, int, int]:
+    bias, logit_bias, expert_scales = (
+        0 if x is None else address(x, (num_experts,))
+        for x in (rule.bias, rule.logit_bias, rule.expert_scales)
+    )
+    return (
+        *(rule.num_chosen, rule.sigmoid, rule.renormalize, rule.scale, bias),
+        *(rule.num_groups, rule.num_chosen_groups, rule.num_group_scores),
+        *(rule.logit_scale, logit_bias, expert_scales),
+    )
 
 
 def cache_of(

@@ -22,6 +22,7 @@ from sapwood.kernels.interface import (
     LoraSlots,
     Norm,
 )
+from sapwood.kernels.mixing import shared_output
 
 _ACTIVATIONS = {each.name: each for each in _native.Activation}
 
@@ -132,33 +133,44 @@ class CpuOps(Matrices):
         residual: Tensor | None = None,
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
+        router_x: Tensor | None = None,
+        router_norm: Norm | None = None,
     ) -> Tensor:
-        router, gate_up, down, routing, activation = experts
+        up, down, routing = experts.up, experts.down, experts.routing
         rows, width, count = len(x), down.outputs, down.num_stacked
-        if gate_up[2:6] != (down.inputs, width, True, count) or down.gated:
-            raise ValueError("experts: gate_up must be gated, and the mirror of down")
+        if up[2:6] != (down.inputs, width, experts.gated, count) or down.gated:
+            raise ValueError("experts: up must be gated as stated, and the mirror of down")
         x = x if norm is None else self.norm(x, norm)
-        logits, num_pairs = self.linear(x, router), rows * routing.num_chosen
+        if router_x is not None and router_norm is not None:
+            router_x = self.norm(router_x, router_norm)
+        read = x if router_x is None else router_x
+        logits, num_pairs = self.linear(read, experts.router), rows * routing.num_chosen
         if adapters and adapters.router:
-            logits += self.low_rank(x, adapters.router, adapters.slots)
+            logits += self.low_rank(read, adapters.router, adapters.slots)
+        shapes = ((1 + up.gated) * down.inputs, width), (width, down.inputs)
         stacks, updates = [], None
         if adapters and adapters.stacks:
-            shapes = (2 * down.inputs, width), (width, down.inputs)
             for stack, shape in zip(adapters.stacks, shapes, strict=True):
                 stacks.append(adapters_of(stack, adapters.slots, rows, count, *shape))
             updates = x.new_empty(num_pairs, max(shapes)[0])
         inner, results = (x.new_empty(num_pairs, n) for n in (down.inputs, width))
+        shared = shared_output(self, x, experts, adapters) if experts.shared else None
+        is_weighed = experts.shared is not None and experts.shared.is_weighed
         out = torch.zeros_like(x) if residual is None else residual
         self._kernels.experts(
-            gate_up.matrix,
+            up.matrix,
             down.matrix,
+            values_of(experts.up_bias, count, shapes[0][0]),
+            values_of(experts.down_bias, count, width),
             routing_of(routing, count),
-            _ACTIVATIONS[activation],
+            _ACTIVATIONS[experts.activation],
             address(x, (rows, width)),
-            address(logits, (rows, count)),
+            address(logits, (rows, count + is_weighed)),
             rows,
             inner.data_ptr(),
             results.data_ptr(),
+            0 if shared is None else address(shared, (rows, width)),
+            is_weighed,
             stacks,
             0 if updates is None else updates.data_ptr(),
             address(out, (rows, width)),

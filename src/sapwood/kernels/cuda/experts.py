@@ -16,38 +16,76 @@ from sapwood.kernels.cuda.products import (
 )
 
 
-@triton.jit
-def pair_gate_up_kernel(
+@triton.jit(do_not_specialize=["num_tokens"])
+def pair_up_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    shared_weight_ptr: tl.tensor | None,
     norm_ptr: tl.tensor | None,
     chosen_ptr: tl.tensor,
     inner_ptr: tl.tensor,
+    shared_inner_ptr: tl.tensor | None,
     eps: tl.tensor,
-    inner_width: tl.tensor,
+    num_tokens: tl.tensor,
     WIDTH: tl.constexpr,
+    INNER_WIDTH: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
+    GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """It waits before it lets `pair_down_kernel` start, which may then read the choices at once."""
-    pair = tl.program_id(1)
+    """It waits before it lets `pair_down_kernel` start, which may then read the choices at once.
+
+    A shared expert's programs come first, and fetch their weights while the choices are made.
+    """
+    halves: tl.constexpr = 2 if GATED else 1
+    num_blocks: tl.constexpr = (halves * INNER_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
+    num_shared_blocks: tl.constexpr = (halves * SHARED_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
+    program = tl.program_id(0) - num_tokens * num_shared_blocks
+    if shared_weight_ptr is not None:  # noqa: SIM102
+        if program < 0:
+            token = tl.program_id(0) // num_shared_blocks
+            vector_product_kernel(
+                x_ptr=x_ptr + token * WIDTH,
+                weight_ptr=shared_weight_ptr,
+                bias_ptr=None,
+                norm_ptr=norm_ptr,
+                residual_ptr=None,
+                out_ptr=shared_inner_ptr + token * SHARED_WIDTH,
+                eps=eps,
+                out_width=SHARED_WIDTH,
+                out_block=tl.program_id(0) % num_shared_blocks,
+                NUM_ROWS=1,
+                IN_WIDTH=WIDTH,
+                GATED=GATED,
+                ACTIVATION=ACTIVATION,
+                BLOCK_OUT=BLOCK_OUT,
+                BLOCK_IN=BLOCK_IN,
+                DEPENDENT=DEPENDENT,
+            )
+            return
+    pair = program // num_blocks
     await_inputs_for_both(DEPENDENT)
-    expert = tl.load(chosen_ptr + pair).to(tl.int64)
+    first_row = tl.load(chosen_ptr + pair).to(tl.int64) * halves * INNER_WIDTH
+    if bias_ptr is not None:
+        bias_ptr += first_row
     vector_product_kernel(
         x_ptr=x_ptr + pair // NUM_CHOSEN * WIDTH,
-        weight_ptr=weight_ptr + expert * 2 * inner_width * WIDTH,
-        bias_ptr=None,
+        weight_ptr=weight_ptr + first_row * WIDTH,
+        bias_ptr=bias_ptr,
         norm_ptr=norm_ptr,
         residual_ptr=None,
-        out_ptr=inner_ptr + pair * inner_width,
+        out_ptr=inner_ptr + pair * INNER_WIDTH,
         eps=eps,
-        out_width=inner_width,
+        out_width=INNER_WIDTH,
+        out_block=program % num_blocks,
         NUM_ROWS=1,
         IN_WIDTH=WIDTH,
-        GATED=True,
+        GATED=GATED,
         ACTIVATION=ACTIVATION,
         BLOCK_OUT=BLOCK_OUT,
         BLOCK_IN=BLOCK_IN,
@@ -59,49 +97,79 @@ def pair_gate_up_kernel(
 def pair_down_kernel(
     inner_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    shared_inner_ptr: tl.tensor | None,
+    shared_weight_ptr: tl.tensor | None,
+    logits_ptr: tl.tensor | None,
     chosen_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     INNER_WIDTH: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr,
+    NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program sums a few of a token's outputs over all of its experts."""
-    first_pair = tl.program_id(1) * NUM_CHOSEN
+    """A program sums a few of a token's outputs over all of its experts, a shared one too."""
+    token, first_pair = tl.program_id(1), tl.program_id(1) * NUM_CHOSEN
     weight_rows = weight_rows_of(tl.program_id(0), WIDTH, False, BLOCK_OUT)[:, None]
-    weight_ptrs: tl.tuple = ()
+    rows: tl.tuple = ()
     for rank in tl.static_range(NUM_CHOSEN):
         # Past L1, which only a wait makes current.
         expert = tl.load(chosen_ptr + first_pair + rank, cache_modifier=".cg").to(tl.int64)
-        weight_ptrs += (weight_ptr + (expert * WIDTH + weight_rows) * INNER_WIDTH,)
+        rows += (expert * WIDTH + weight_rows,)
     sums = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
-    for start in tl.static_range(0, INNER_WIDTH, BLOCK_IN):
+    widest: tl.constexpr = max(INNER_WIDTH, SHARED_WIDTH)
+    for start in tl.static_range(0, widest, BLOCK_IN):
         columns = start + tl.arange(0, BLOCK_IN)[None, :]
-        inside = columns < INNER_WIDTH
+        inside, inside_shared = columns < INNER_WIDTH, columns < SHARED_WIDTH
         weights: tl.tuple = ()
-        for rank in tl.static_range(NUM_CHOSEN):
-            places = weight_ptrs[rank] + columns
+        for rank in tl.static_range(NUM_CHOSEN if start < INNER_WIDTH else 0):
+            places = weight_ptr + rows[rank] * INNER_WIDTH + columns
             weights += (tl.load(places, inside, 0.0, eviction_policy="evict_first"),)
+        if start < SHARED_WIDTH:
+            places = shared_weight_ptr + weight_rows.to(tl.int64) * SHARED_WIDTH + columns
+            shared_weights = tl.load(places, inside_shared, 0.0, eviction_policy="evict_first")
         if start == 0:
             await_inputs(DEPENDENT)
-        for rank in tl.static_range(NUM_CHOSEN):
+        for rank in tl.static_range(NUM_CHOSEN if start < INNER_WIDTH else 0):
             x = tl.load(inner_ptr + (first_pair + rank) * INNER_WIDTH + columns, inside, 0.0)
             products = sum_eights(weights[rank].to(tl.float32) * x.to(tl.float32))
             sums += products * tl.load(shares_ptr + first_pair + rank)
-    y, outputs = tl.sum(sums, 1)[None, :], outputs_of(tl.program_id(0), False, BLOCK_OUT)
+        if start < SHARED_WIDTH:
+            x = tl.load(shared_inner_ptr + token * SHARED_WIDTH + columns, inside_shared, 0.0)
+            products = sum_eights(shared_weights.to(tl.float32) * x.to(tl.float32))
+            sums += products * _shared_share(logits_ptr, token, NUM_LOGITS)
+    y = tl.sum(sums, 1, keep_dims=True)
+    if bias_ptr is not None:
+        for rank in tl.static_range(NUM_CHOSEN):
+            y += tl.load(bias_ptr + rows[rank]) * tl.load(shares_ptr + first_pair + rank)
+    y, outputs = y.T, outputs_of(tl.program_id(0), False, BLOCK_OUT)
     if residual_ptr is not None:
-        y += tl.load(residual_ptr + tl.program_id(1) * WIDTH + outputs, outputs < WIDTH)
-    tl.store(out_ptr + tl.program_id(1) * WIDTH + outputs, y, outputs < WIDTH)
+        y += tl.load(residual_ptr + token * WIDTH + outputs, outputs < WIDTH)
+    tl.store(out_ptr + token * WIDTH + outputs, y, outputs < WIDTH)
+
+
+@triton.jit
+def _shared_share(
+    logits_ptr: tl.tensor | None, token: tl.tensor, NUM_LOGITS: tl.constexpr
+) -> tl.tensor:
+    """`logits` are given only if their last one weighs the shared expert."""
+    share = 1.0
+    if logits_ptr is not None:
+        share = tl.sigmoid(tl.load(logits_ptr + (token + 1) * NUM_LOGITS - 1))
+    return share
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def listed_product_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -110,6 +178,7 @@ def listed_product_kernel(
     PAIRS_PER_ROW: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     IN_WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -119,10 +188,9 @@ def listed_product_kernel(
 ) -> None:
     """A program takes a block of one expert's list, and writes some outputs of those pairs.
 
-    With an ACTIVATION the product is gated. Programs beyond the last list do nothing.
+    Programs beyond the last list do nothing.
     """
-    gated: tl.constexpr = ACTIVATION is not None
-    halves: tl.constexpr = 2 if gated else 1
+    halves: tl.constexpr = 2 if GATED else 1
     num_out_blocks: tl.constexpr = (halves * OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
     row_block, out_block = tl.program_id(0) // num_out_blocks, tl.program_id(0) % num_out_blocks
     await_inputs(DEPENDENT)
@@ -132,7 +200,7 @@ def listed_product_kernel(
         pairs, is_listed = listed_pairs(
             counts_ptr, lists_ptr, num_tokens, expert, index, BLOCK_ROWS
         )
-        weight_rows = weight_rows_of(out_block, OUT_WIDTH, gated, BLOCK_OUT)
+        weight_rows = weight_rows_of(out_block, OUT_WIDTH, GATED, BLOCK_OUT)
         columns = tl.arange(0, BLOCK_IN)[None, :]
         x_ptrs = x_ptr + pairs // PAIRS_PER_ROW * IN_WIDTH + columns
         weight_ptrs = weight_ptr + expert.to(tl.int64) * halves * OUT_WIDTH * IN_WIDTH
@@ -148,8 +216,9 @@ def listed_product_kernel(
                 y = tl.dot(weights, x.T, y, input_precision="ieee")
             else:
                 y = tl.dot(x, weights.T, y, input_precision="ieee")
-        y = activate_product(y.T if swapped else y, None, weight_rows, gated, ACTIVATION)
-        outputs = outputs_of(out_block, gated, BLOCK_OUT)
+        stack_rows = expert * halves * OUT_WIDTH + weight_rows
+        y = activate_product(y.T if swapped else y, bias_ptr, stack_rows, GATED, ACTIVATION)
+        outputs = outputs_of(out_block, GATED, BLOCK_OUT)
         tl.store(out_ptr + pairs * OUT_WIDTH + outputs, y, is_listed & (outputs < OUT_WIDTH))
 
 
@@ -187,11 +256,14 @@ def listed_pairs(
 def sum_pairs_kernel(
     pairs_ptr: tl.tensor,
     shares_ptr: tl.tensor,
+    shared_ptr: tl.tensor | None,
+    logits_ptr: tl.tensor | None,
     slots_ptr: tl.tensor,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     has_slots: tl.tensor,
     WIDTH: tl.constexpr,
+    NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -207,6 +279,9 @@ def sum_pairs_kernel(
         pair = token * NUM_CHOSEN + rank
         share = tl.load(shares_ptr + pair, is_real, 0.0)
         y += share * tl.load(pairs_ptr + pair * WIDTH + columns, inside & is_real, 0.0)
+    if shared_ptr is not None:
+        shared = tl.load(shared_ptr + token * WIDTH + columns, inside).to(tl.float32)
+        y += tl.where(is_real, _shared_share(logits_ptr, token, NUM_LOGITS) * shared, 0.0)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + token * WIDTH + columns, inside)
     tl.store(out_ptr + token * WIDTH + columns, y, inside)

@@ -28,7 +28,7 @@ Weight = Tensor | PackedQuantized
 class Ending(NamedTuple):
     """What follows a product."""
 
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # for a stack of experts, a row for each
     gated: bool = False
     activation: Activation | None = None
     residual: Tensor | None = None
@@ -187,7 +187,7 @@ class Products:
             products.vector_product_kernel,
             (-(-num_weight_rows // shape.block_out),),
             *(x, weight, bias, norm and norm.weight, residual, out, norm.eps if norm else 0.0),
-            *(out.shape[1], num_rows, in_width, gated, activation, shape.block_out, shape.block_in),
+            *(out.shape[1], None, num_rows, in_width, gated, activation, *shape[:2]),
             num_warps=shape.num_warps,
         )
         return out

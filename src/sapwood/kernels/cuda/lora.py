@@ -16,7 +16,7 @@ import triton.language as tl
 
 from sapwood.kernels.cuda.experts import listed_pairs, locate_block
 from sapwood.kernels.cuda.launch import await_inputs, prefetch
-from sapwood.kernels.cuda.pointwise import activate
+from sapwood.kernels.cuda.pointwise import activate, activate_gate
 
 BLOCK_RANK = tl.constexpr(16)
 _NO_SLOT = tl.constexpr(1 << 30)
@@ -204,9 +204,10 @@ def up_kernel(
         if y_ptr is not None:
             update = products[half // OUT_WIDTH].to(tl.float32) + update
         halves += (update,)
-    y = activate(halves[0], ACTIVATION)
     if GATED:
-        y *= halves[1]
+        y = activate_gate(halves[0], halves[1], ACTIVATION)
+    else:
+        y = activate(halves[0], ACTIVATION)
     if residual_ptr is not None:
         y += residual.to(tl.float32)
     tl.store(out_ptr + places, y, inside)

@@ -1,5 +1,7 @@
 """Launches a mixture of experts. The host never learns the routing, so it never waits for it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -9,55 +11,124 @@ from sapwood.kernels.cuda import routing, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
-from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 
 _UNROUNDED = Ending(dtype=torch.float32)
 
 
-def mix_by_pair(
+class Choices(NamedTuple):
+    chosen: Tensor  # each pair's expert
+    shares: Tensor  # and weight
+    logits: Tensor | None  # only if their last column weighs a shared expert
+    slots: Tensor | None  # negative for padding
+    lists: Lists | None
+
+    @property
+    def num_logits(self) -> int:
+        return 0 if self.logits is None else self.logits.shape[1]
+
+
+def suits_pairs(experts: Experts, adapters: ExpertAdapters | None) -> bool:
+    """Whether `mix_by_pair` can take them. A plain `down` is summed with all else in one kernel."""
+    if adapters and (adapters.stacks or any(adapters.shared)):
+        return False
+    return not (experts.shared and isinstance(experts.down, Tensor)) or fuses_shared(experts)
+
+
+def fuses_shared(experts: Experts) -> bool:
+    """Whether `mix_by_pair` computes the shared expert, in the same two kernels as the others."""
+    matrices = experts.up, experts.down, *(experts.shared or ())[:2]
+    return all(isinstance(each, Tensor) for each in matrices)
+
+
+def choose_by_pair(
     products: Products,
     x: Tensor,
-    experts: Experts,
     norm: Norm | None,
-    residual: Tensor | None,
+    experts: Experts,
     adapters: ExpertAdapters | None,
-) -> Tensor:
-    """For a token or two, whose experts are seldom the same, and have no adapters.
-
-    `norm` is an RMS norm.
-    """
-    num_tokens, (_, width, inner_width) = len(x), experts.down.shape
-    launch, num_chosen = products.launch, experts.routing.num_chosen
+) -> Choices:
+    """For a token or two. `norm` is an RMS norm, here and below."""
     if adapters and adapters.router:
         rows = Rows(adapters.router, adapters.slots)
         logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, rows)
     else:
         logits = products.multiply(x, experts.router, norm, _UNROUNDED)
-    chosen, shares = _route(launch, logits, experts)
+    return _route(products.launch, logits, experts, None, None)
+
+
+def choose_by_expert(
+    products: Products,
+    x: Tensor,
+    experts: Experts,
+    slots: Tensor | None,
+    adapters: ExpertAdapters | None,
+) -> Choices:
+    """Lists each expert's pairs, so that its weights are read once for a block of them."""
+    (num_tokens, width), num_logits = x.shape, len(experts.router)
+    logits = x.new_empty(num_tokens, num_logits, dtype=torch.float32)
+    counts = x.new_empty(num_logits, dtype=torch.int32)
+    usual_tokens = 1 if products.invariant else num_tokens
+    block_tokens, block_experts, block_in = shapes.router_shape(usual_tokens, x.itemsize)
+    products.launch(
+        routing.router_kernel,
+        (cdiv(num_tokens, block_tokens), cdiv(num_logits, block_experts)),
+        *(x, experts.router, logits, counts, num_tokens, num_logits, width),
+        *(block_tokens, block_experts, block_in),
+        num_stages=4,
+    )
+    if adapters and adapters.router:
+        rows = Rows(adapters.router, adapters.slots)
+        add_update(products, x, None, Ending(residual=logits), rows)
+    num_experts, num_pairs = experts.down.shape[0], num_tokens * experts.routing.num_chosen
+    lists = Lists(counts[:num_experts], counts.new_empty(num_experts, num_tokens), num_pairs)
+    return _route(products.launch, logits, experts, slots, lists)
+
+
+def mix_by_pair(
+    products: Products,
+    x: Tensor,
+    norm: Norm | None,
+    experts: Experts,
+    choices: Choices,
+    shared: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """For a token or two, whose experts are seldom the same.
+
+    `shared` is the shared expert's output, unless it `fuses_shared`.
+    """
+    num_tokens, (_, width, inner_width) = len(x), experts.down.shape
+    launch, chosen, num_chosen = products.launch, choices.chosen, experts.routing.num_chosen
+    shared_up, shared_down, shared_inner, shared_width = None, None, None, 0
+    if experts.shared and shared is None:
+        shared_up, shared_down, _ = experts.shared
+        shared_width = shared_down.shape[1]
+        shared_inner = x.new_empty(num_tokens, shared_width)
     up, down = shapes.pair_shapes(width, inner_width, num_chosen)
-    if isinstance(experts.gate_up, PackedQuantized):
-        ending = Ending(gated=True, activation=experts.activation)
-        inner = products.by_pair(x, experts.gate_up, norm, ending, chosen)
-    else:
-        inner = x.new_empty(len(chosen), inner_width)
-        norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    if isinstance(experts.up, Tensor):
+        inner, halves = x.new_empty(len(chosen), inner_width), 1 + experts.gated
+        num_programs = len(chosen) * cdiv(halves * inner_width, up.block_out)
         launch(
-            kernels.pair_gate_up_kernel,
-            (cdiv(2 * inner_width, up.block_out), len(chosen)),
-            *(x, experts.gate_up, norm_weight, chosen, inner, eps, inner_width, width, num_chosen),
-            *(experts.activation, up.block_out, up.block_in),
+            kernels.pair_up_kernel,
+            (num_programs + num_tokens * cdiv(halves * shared_width, up.block_out),),
+            *(x, experts.up, experts.up_bias, shared_up, norm and norm.weight, chosen, inner),
+            *(shared_inner, norm.eps if norm else 0.0, num_tokens, width, inner_width),
+            *(shared_width, num_chosen, experts.gated, experts.activation, *up[:2]),
             num_warps=up.num_warps,
         )
+    else:
+        inner = products.by_pair(x, experts.up, norm, _up_ending(experts), chosen)
     out = torch.empty_like(x) if residual is None else residual
-    if isinstance(experts.down, PackedQuantized):
-        pairs = products.by_pair(inner, experts.down, None, Ending(), chosen)
-        return _sum_pairs(launch, pairs, shares, chosen, None, residual, out)
+    if not isinstance(experts.down, Tensor):
+        pairs = products.by_pair(inner, experts.down, None, Ending(experts.down_bias), chosen)
+        return _sum_pairs(launch, pairs, choices, shared, residual, out)
     launch(
         kernels.pair_down_kernel,
         (cdiv(width, down.block_out), num_tokens),
-        *(inner, experts.down, chosen, shares, residual, out, width, inner_width, num_chosen),
-        *(down.block_out, down.block_in),
+        *(inner, experts.down, experts.down_bias, shared_inner, shared_down, choices.logits),
+        *(chosen, choices.shares, residual, out, width, inner_width, shared_width),
+        *(choices.num_logits, num_chosen, *down[:2]),
         num_warps=down.num_warps,
     )
     return out
@@ -67,51 +138,38 @@ def mix_by_expert(
     products: Products,
     x: Tensor,
     experts: Experts,
+    choices: Choices,
+    shared: Tensor | None,
     residual: Tensor | None,
-    slots: Tensor | None,
     adapters: ExpertAdapters | None,
 ) -> Tensor:
-    """Lists each expert's pairs, so that its weights are read once for a block of them."""
-    num_tokens, (num_experts, width, _) = len(x), experts.down.shape
-    launch = products.launch
-    logits = x.new_empty(num_tokens, num_experts, dtype=torch.float32)
-    counts = x.new_empty(num_experts, dtype=torch.int32)
-    lists = counts.new_empty(num_experts, num_tokens)
-    usual_tokens = 1 if products.invariant else num_tokens
-    block_tokens, block_experts, block_in = shapes.router_shape(usual_tokens, x.itemsize)
-    launch(
-        routing.router_kernel,
-        (cdiv(num_tokens, block_tokens), cdiv(num_experts, block_experts)),
-        *(x, experts.router, logits, counts, num_tokens, num_experts, width),
-        *(block_tokens, block_experts, block_in),
-        num_stages=4,
-    )
-    if adapters and adapters.router:
-        rows = Rows(adapters.router, adapters.slots)
-        add_update(products, x, None, Ending(residual=logits), rows)
-    chosen, shares = _route(launch, logits, experts, slots, counts, lists)
-    listed, gating = Lists(counts, lists, len(chosen)), Ending(None, True, experts.activation)
+    lists, up_ending, down_ending = choices.lists, _up_ending(experts), Ending(experts.down_bias)
+    assert lists is not None
 
     def multiply(x: Tensor, stack: Weight, ending: Ending) -> Tensor:
-        return _multiply_listed(products, x, stack, ending, listed)
+        return _multiply_listed(products, x, stack, ending, lists)
 
     if adapters and adapters.stacks:
-        gate_up, down = (Rows(each, adapters.slots, listed) for each in adapters.stacks)
-        y = multiply(x, experts.gate_up, before_update(products, gating))
-        inner = add_update(products, x, y, gating, gate_up)
-        pairs = multiply(inner, experts.down, Ending())
+        up, down = (Rows(each, adapters.slots, lists) for each in adapters.stacks)
+        y = multiply(x, experts.up, before_update(products, up_ending))
+        inner = add_update(products, x, y, up_ending, up)
+        pairs = multiply(inner, experts.down, down_ending)
         add_update(products, inner, None, Ending(residual=pairs), down)
     else:
-        pairs = multiply(multiply(x, experts.gate_up, gating), experts.down, Ending())
+        pairs = multiply(multiply(x, experts.up, up_ending), experts.down, down_ending)
     out = torch.empty_like(x) if residual is None else residual
-    return _sum_pairs(launch, pairs, shares, chosen, slots, residual, out)
+    return _sum_pairs(products.launch, pairs, choices, shared, residual, out)
+
+
+def _up_ending(experts: Experts) -> Ending:
+    return Ending(experts.up_bias, experts.gated, experts.activation)
 
 
 def _multiply_listed(
     products: Products, x: Tensor, stack: Weight, ending: Ending, lists: Lists
 ) -> Tensor:
     """A row for each pair. `x` has one for each pair too, or for each token."""
-    if isinstance(stack, PackedQuantized):
+    if not isinstance(stack, Tensor):
         return products.by_list(x, stack, ending, lists)
     (num_experts, num_weight_rows, in_width), num_pairs = stack.shape, lists.num_pairs
     shape = shapes.listed_shape(products.launch.card, lists.usual_length, in_width, x.itemsize)
@@ -119,8 +177,8 @@ def _multiply_listed(
     products.launch(
         kernels.listed_product_kernel,
         (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out),),
-        *(x, stack, lists.counts, lists.pairs, out, lists.pairs.shape[1], num_experts),
-        *(num_pairs // len(x), out.shape[1], in_width, ending.activation),
+        *(x, stack, ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1], num_experts),
+        *(num_pairs // len(x), out.shape[1], in_width, ending.gated, ending.activation),
         *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
         num_warps=shape.num_warps,
         num_stages=shape.num_stages,
@@ -132,42 +190,38 @@ def _multiply_listed(
 def _sum_pairs(
     launch: Launcher,
     pairs: Tensor,
-    shares: Tensor,
-    chosen: Tensor,
-    slots: Tensor | None,
+    choices: Choices,
+    shared: Tensor | None,
     residual: Tensor | None,
     out: Tensor,
 ) -> Tensor:
-    (num_tokens, width), block = out.shape, 1024
+    (num_tokens, width), block, (chosen, shares, logits, slots, _) = out.shape, 1024, choices
     launch(
         kernels.sum_pairs_kernel,
         (num_tokens, cdiv(width, block)),
-        *(pairs, shares, chosen if slots is None else slots, residual, out, int(slots is not None)),
-        *(width, len(pairs) // num_tokens, block),
+        *(pairs, shares, shared, logits, chosen if slots is None else slots, residual, out),
+        *(int(slots is not None), width, choices.num_logits, len(chosen) // num_tokens, block),
     )
     return out
 
 
 def _route(
-    launch: Launcher,
-    logits: Tensor,
-    experts: Experts,
-    slots: Tensor | None = None,
-    counts: Tensor | None = None,
-    lists: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Each pair's expert and share."""
-    (num_tokens, num_experts), rule = logits.shape, experts.routing
+    launch: Launcher, logits: Tensor, experts: Experts, slots: Tensor | None, lists: Lists | None
+) -> Choices:
+    (num_tokens, num_logits), num_experts = logits.shape, experts.down.shape[0]
+    rule = experts.routing
     shares = logits.new_empty(num_tokens * rule.num_chosen)
     chosen = torch.empty_like(shares, dtype=torch.int32)
     launch(
         routing.route_kernel,
         (num_tokens,),
+        *(logits, rule.logit_bias, rule.bias, rule.expert_scales),
         # A stand-in for missing slots is never read, and None would be another variant to compile.
-        *(logits, rule.bias, chosen if slots is None else slots, chosen, shares, counts, lists),
-        *(int(slots is not None), float(rule.scale), num_experts, rule.num_chosen, rule.sigmoid),
-        *(rule.renormalize, rule.num_groups, rule.num_chosen_groups, rule.num_group_scores),
-        *(max(32, next_power_of_2(num_experts)), next_power_of_2(rule.num_groups)),
+        *(chosen if slots is None else slots, chosen, shares, *(lists or (None, None))[:2]),
+        *(int(slots is not None), float(rule.logit_scale), float(rule.scale), num_logits),
+        *(num_experts, rule.num_chosen, rule.sigmoid, rule.renormalize, rule.num_groups),
+        *(rule.num_chosen_groups, rule.num_group_scores, max(32, next_power_of_2(num_experts))),
+        next_power_of_2(rule.num_groups),
         num_warps=1,
     )
-    return chosen, shares
+    return Choices(chosen, shares, logits if num_logits > num_experts else None, slots, lists)

@@ -18,6 +18,7 @@ from sapwood.kernels.interface import (
     Norm,
     Quantized,
 )
+from sapwood.kernels.mixing import shared_output
 from sapwood.kernels.reference.ops import copy_tensors
 
 _NO_NORM = None, 0.0, None, False
@@ -118,12 +119,21 @@ class TritonOps:
         residual: Tensor | None = None,
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
+        router_x: Tensor | None = None,
+        router_norm: Norm | None = None,
     ) -> Tensor:
-        is_few = len(x) <= self._products.max_vector_rows and not (adapters and adapters.stacks)
+        products = self._products
+        is_few = len(x) <= products.max_vector_rows and mixture.suits_pairs(experts, adapters)
         x, norm = self._norm_unless(is_few, x, norm)
+        read = (x, norm) if router_x is None else self._norm_unless(is_few, router_x, router_norm)
+        shared = None
+        if experts.shared and not (is_few and mixture.fuses_shared(experts)):
+            shared = shared_output(self, x, experts, adapters, norm)
         if is_few:
-            return mixture.mix_by_pair(self._products, x, experts, norm, residual, adapters)
-        return mixture.mix_by_expert(self._products, x, experts, residual, slots, adapters)
+            choices = mixture.choose_by_pair(products, *read, experts, adapters)
+            return mixture.mix_by_pair(products, x, norm, experts, choices, shared, residual)
+        choices = mixture.choose_by_expert(products, read[0], experts, slots, adapters)
+        return mixture.mix_by_expert(products, x, experts, choices, shared, residual, adapters)
 
     def rope_and_store(
         self,

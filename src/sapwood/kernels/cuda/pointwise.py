@@ -14,7 +14,19 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(0.7071067812 * x)
+    elif ACTIVATION == "relu2":
+        x *= tl.where(x < 0, 0.0, x)
     return x
+
+
+@triton.jit
+def activate_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "clamped_silu":
+        gate = tl.minimum(gate, 7.0, tl.PropagateNan.ALL)
+        y = gate * tl.sigmoid(1.702 * gate) * (tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1)
+    else:
+        y = activate(gate, ACTIVATION) * up
+    return y
 
 
 @triton.jit
@@ -77,9 +89,10 @@ def activation_kernel(
         if bias_ptr is not None:
             x += tl.load(bias_ptr + half + columns, inside)
         halves += (x,)
-    y = activate(halves[0], ACTIVATION)
     if GATED:
-        y *= halves[1]
+        y = activate_gate(halves[0], halves[1], ACTIVATION)
+    else:
+        y = activate(halves[0], ACTIVATION)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + token * WIDTH + columns, inside)
     tl.store(out_ptr + token * WIDTH + columns, y, inside)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.launch import await_inputs, prefetch
-from sapwood.kernels.cuda.pointwise import activate
+from sapwood.kernels.cuda.pointwise import activate, activate_gate
 
 
 @triton.jit
@@ -21,6 +21,7 @@ def vector_product_kernel(
     out_ptr: tl.tensor,
     eps: tl.tensor,
     out_width: tl.tensor,
+    out_block: tl.tensor | None,
     NUM_ROWS: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -29,10 +30,14 @@ def vector_product_kernel(
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One or two rows, without the matrix units. A norm's scale is applied to the sums."""
-    weight_rows = weight_rows_of(tl.program_id(0), out_width, GATED, BLOCK_OUT)
+    """One or two rows, without the matrix units. A norm's scale is applied to the sums.
+
+    Only a kernel that calls it gives an `out_block`.
+    """
+    block = tl.program_id(0) if out_block is None else out_block
+    weight_rows = weight_rows_of(block, out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH
-    outputs = outputs_of(tl.program_id(0), GATED, BLOCK_OUT)
+    outputs = outputs_of(block, GATED, BLOCK_OUT)
     # A thread holds 8 neighbouring columns. Adding those up at once saves it registers.
     sums = (tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
     squares = (tl.zeros((1, BLOCK_IN // 8), tl.float32),) * NUM_ROWS
@@ -232,7 +237,7 @@ def activate_product(
         y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
-        y = activate(gate, ACTIVATION) * up
+        y = activate_gate(gate, up, ACTIVATION)
     else:
         y = activate(y, ACTIVATION)
     return y

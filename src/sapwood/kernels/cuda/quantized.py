@@ -57,7 +57,8 @@ def quantized_vector_kernel(
     if chosen_ptr is not None:
         pair = tl.program_id(1)
         await_inputs_for_both(DEPENDENT)
-        rows += tl.load(chosen_ptr + pair) * (2 * OUT_WIDTH if GATED else OUT_WIDTH)
+        first_row = tl.load(chosen_ptr + pair) * (2 * OUT_WIDTH if GATED else OUT_WIDTH)
+        rows, weight_rows = rows + first_row, weight_rows + first_row
         x_ptr += pair // PAIRS_PER_ROW * IN_WIDTH
         out_ptr += pair * OUT_WIDTH
 

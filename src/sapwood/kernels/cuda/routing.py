@@ -42,14 +42,18 @@ def router_kernel(
 @triton.jit(do_not_specialize=["has_slots"])
 def route_kernel(
     logits_ptr: tl.tensor,
+    logit_bias_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
+    expert_scales_ptr: tl.tensor | None,
     slots_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     counts_ptr: tl.tensor | None,
     lists_ptr: tl.tensor | None,
     has_slots: tl.tensor,
+    logit_scale: tl.tensor,
     scale: tl.tensor,
+    NUM_LOGITS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     SIGMOID: tl.constexpr,
@@ -70,8 +74,15 @@ def route_kernel(
     is_expert = experts < NUM_EXPERTS
     is_real = tl.load(slots_ptr + token, has_slots != 0, 0) >= 0
     bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + experts, is_expert, 0.0)
+    if logit_bias_ptr is not None:
+        logit_bias = tl.load(logit_bias_ptr + experts, is_expert, 0.0)
+    if expert_scales_ptr is not None:
+        scale *= tl.load(expert_scales_ptr + experts, is_expert, 0.0)
     await_inputs(DEPENDENT)
-    logits = tl.load(logits_ptr + token * NUM_EXPERTS + experts, is_expert, -float("inf"))
+    logits = tl.load(logits_ptr + token * NUM_LOGITS + experts, is_expert, -float("inf"))
+    logits *= logit_scale
+    if logit_bias_ptr is not None:
+        logits += logit_bias
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:

@@ -97,7 +97,7 @@ def tiled_product_kernel(
         y = y.to(tl.float32) * tl.load(scales_ptr + stack_rows)
         y *= tl.load(x_scales_ptr + x_rows, is_row, 0.0).T
 
-    y = activate_product(y.T, bias_ptr, weight_rows, GATED, ACTIVATION)
+    y = activate_product(y.T, bias_ptr, member * num_weight_rows + weight_rows, GATED, ACTIVATION)
     outputs = outputs_of(out_block, GATED, BLOCK_OUT)
     places, is_output = rows * OUT_STRIDE + outputs, is_row & (outputs < OUT_WIDTH)
     if residual_ptr is not None:

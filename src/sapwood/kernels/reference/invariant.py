@@ -24,7 +24,7 @@ _TOKEN_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "lora": (0, 4, "residual"),
     "low_rank": (0, 2),
     "linear_by_head": (0,),
-    "experts": (0, "residual", "slots", "adapters"),
+    "experts": (0, "residual", "slots", "adapters", "router_x"),
     "rope_and_store": (0, 1, 3),
     "absorb_and_store": (0, 1, 2, 4),
 }

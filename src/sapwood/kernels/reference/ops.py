@@ -18,6 +18,7 @@ from sapwood.kernels.interface import (
     Quantized,
     Routing,
 )
+from sapwood.kernels.mixing import shared_output
 from sapwood.kernels.reference.rounding import dequantize, narrow, round_inputs
 from sapwood.protocol.errors import StartupError
 
@@ -27,6 +28,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+    "clamped_silu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -107,18 +110,23 @@ class ReferenceOps:
         residual: Tensor | None = None,
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
+        router_x: Tensor | None = None,
+        router_norm: Norm | None = None,
     ) -> Tensor:
         x = x if norm is None else self.norm(x, norm)
-        logits = F.linear(x.float(), experts.router.float())
+        if router_x is not None and router_norm is not None:
+            router_x = self.norm(router_x, router_norm)
+        read = (x if router_x is None else router_x).float()
+        logits = F.linear(read, experts.router.float())
         if adapters and adapters.router:
-            logits += low_rank_update(x.float(), adapters.router, adapters.slots)
-        chosen, weights = route(logits, experts.routing)
+            logits += low_rank_update(read, adapters.router, adapters.slots)
+        chosen, weights = route(logits[:, : experts.down.shape[0]], experts.routing)
 
         def multiply(x: Tensor, index: int, expert: int, tokens: Tensor) -> Tensor:
-            """By that expert's `gate_up` or `down`."""
-            stack = (experts.gate_up, experts.down)[index]
+            """By that expert's `up` or `down`."""
+            stack, bias = ((experts.up, experts.up_bias), (experts.down, experts.down_bias))[index]
             weight = stack.member(expert) if isinstance(stack, Quantized) else stack[expert]
-            y = _multiply(x, weight, None)
+            y = _multiply(x, weight, None if bias is None else bias[expert].to(x.dtype))
             if adapters and adapters.stacks:
                 y += low_rank_update(x, adapters.stacks[index], adapters.slots[tokens], expert)
             return y
@@ -126,8 +134,12 @@ class ReferenceOps:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero().T
-            inner = finish(multiply(x[tokens], 0, expert, tokens), True, experts.activation, None)
+            inner = multiply(x[tokens], 0, expert, tokens)
+            inner = finish(inner, experts.gated, experts.activation, None)
             total[tokens] += multiply(inner, 1, expert, tokens) * weights[tokens, ranks, None]
+        if experts.shared:
+            shared = shared_output(self, x, experts, adapters)
+            total += shared * logits[:, -1:].sigmoid() if experts.shared.is_weighed else shared
         return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual
 
     def rope_and_store(
@@ -222,6 +234,8 @@ def finish(
     """What follows a product in `linear`."""
     if gated:
         gate, up = y.chunk(2, dim=-1)
+        if activation == "clamped_silu":
+            gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
         y = _ACTIVATIONS[activation or "silu"](gate) * up
     elif activation is not None:
         y = _ACTIVATIONS[activation](y)
@@ -237,6 +251,9 @@ def _multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """[tokens, experts] -> each token's experts and their weights, both [tokens, chosen]."""
+    logits = logits * routing.logit_scale
+    if routing.logit_bias is not None:
+        logits += routing.logit_bias
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     merits = scores if routing.bias is None else scores + routing.bias
     if routing.num_chosen_groups < routing.num_groups:
@@ -249,6 +266,8 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[chosen]
     return chosen, weights * routing.scale
 
 

@@ -24,6 +24,11 @@ INLINE Floats normal_share(Floats x) {
 INLINE Floats activate(Activation activation, Floats x, Floats up) {
   if (activation == Activation::silu) return times_sigmoid(x * up, x);
   if (activation == Activation::gelu) return x * up * normal_share(x);
+  if (activation == Activation::relu2) return max(Floats{}, x) * x * up;
+  if (activation == Activation::clamped_silu) {
+    const Floats gate = min(splat(7), x);
+    return times_sigmoid(gate * (min(splat(7), max(splat(-7), up)) + 1), 1.702f * gate);
+  }
   // (1 + tanh(z)) / 2 is the sigmoid of 2 z.
   return times_sigmoid(x * up, 1.595769122f * (x + 0.044715f * x * x * x));
 }

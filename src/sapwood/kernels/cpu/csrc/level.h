@@ -28,7 +28,7 @@ enum class Format {
   fp8_groups,
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh };
+enum class Activation { none, silu, gelu, gelu_tanh, relu2, clamped_silu };
 
 // Numbers in the model's own type. `data` is null if there are none.
 struct Values {

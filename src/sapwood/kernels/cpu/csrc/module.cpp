@@ -31,7 +31,8 @@ using Address = uintptr_t;
 using ValuesArgument = std::tuple<Address, Type>;
 using NormArgument = std::tuple<ValuesArgument, float, ValuesArgument, bool>;
 using CacheArgument = std::tuple<Address, Address, Type, int, int, int, int, size_t, size_t>;
-using RoutingArgument = std::tuple<int, bool, bool, float, Address, int, int, int>;
+using RoutingArgument =
+    std::tuple<int, bool, bool, float, Address, int, int, int, float, Address, Address>;
 using AdaptersArgument =
     std::tuple<ValuesArgument, Address, Address, int, int, std::vector<int32_t>, int, int, Address>;
 using HeadsArgument = std::tuple<Address, size_t, size_t>;  // and the strides of tokens and heads
@@ -55,8 +56,17 @@ Cache cache_of(const CacheArgument& argument) {
 }
 
 Routing routing_of(const RoutingArgument& argument) {
-  const auto [chosen, sigmoid, renormalize, scale, bias, groups, chosen_groups, scores] = argument;
-  return {chosen, sigmoid, renormalize, scale, At{bias}, groups, chosen_groups, scores};
+  const auto [chosen, sigmoid, renormalize, scale, bias, groups, chosen_groups, scores, logit_scale,
+              logit_bias, expert_scales] = argument;
+  return {chosen,        sigmoid, renormalize, scale,          At{bias},         groups,
+          chosen_groups, scores,  logit_scale, At{logit_bias}, At{expert_scales}};
+}
+
+// One member's, of a stack's biases.
+Values bias_of(const ValuesArgument& argument, const Matrix& stack, size_t index) {
+  const auto [data, type] = argument;
+  const size_t bytes = (1 + stack.gated) * stack.outputs * (type == Type::float32 ? 4 : 2);
+  return {At{data ? data + index * bytes : 0}, type};
 }
 
 using RowsArgument = std::tuple<Address, size_t>;  // and their stride
@@ -199,34 +209,44 @@ class Kernels {
 
   // `inner` and `results` have a row for each pair, in which each expert's pairs lie together.
   // So has `updates`, for either product in turn, if there are `adapters` for the two.
-  void experts(const Matrix& gate_up, const Matrix& down, RoutingArgument rule,
-               Activation activation, Address x, Address logits, int rows, Address inner,
-               Address results, const std::vector<AdaptersArgument>& adapters, Address updates,
+  // `shared` is any shared expert's output, and if that `is_weighed`, its logit ends each row.
+  void experts(const Matrix& up, const Matrix& down, ValuesArgument up_bias,
+               ValuesArgument down_bias, RoutingArgument rule, Activation activation, Address x,
+               Address logits, int rows, Address inner, Address results, Address shared,
+               bool is_weighed, const std::vector<AdaptersArgument>& adapters, Address updates,
                Address out) {
     const Routing routing = routing_of(rule);
-    const Choices choices(pool, routing, At{logits}, rows, down.count);
+    const float *const all_logits = At{logits}, *const all_shared = At{shared};
+    const size_t num_logits = down.count + is_weighed;
+    const Choices choices(pool, routing, all_logits, num_logits, rows, down.count);
     const size_t width = down.outputs, inner_width = down.inputs;
     float *const all_inner = At{inner}, *const all_results = At{results}, *const sums = At{out};
-    std::vector<Product> gate_ups, downs;
+    std::vector<Product> ups, downs;
     for (int expert = 0; expert < down.count; ++expert) {
       const int first = choices.firsts[expert], count = choices.firsts[expert + 1] - first;
       if (!count) continue;
       float *const own_inner = all_inner + first * inner_width, *const own =
                                                                     all_results + first * width;
-      gate_ups.push_back({member(gate_up, expert), count, At{x}, width, own_inner, inner_width});
-      gate_ups.back().x_rows = &choices.tokens[first], gate_ups.back().activation = activation;
+      ups.push_back({member(up, expert), count, At{x}, width, own_inner, inner_width});
+      ups.back().x_rows = &choices.tokens[first], ups.back().activation = activation;
       downs.push_back({member(down, expert), count, own_inner, inner_width, own, width});
+      ups.back().bias = bias_of(up_bias, up, expert);
+      downs.back().bias = bias_of(down_bias, down, expert);
     }
-    if (!adapters.empty()) adapt(gate_ups, Adapters(adapters.at(0)), choices, At{updates});
-    multiply(gate_ups);
+    if (!adapters.empty()) adapt(ups, Adapters(adapters.at(0)), choices, At{updates});
+    multiply(ups);
     if (!adapters.empty()) adapt(downs, Adapters(adapters.at(1)), choices, At{updates});
     multiply(downs);
     pool.run(rows, [&](int row) {
-      for (int pair = row * routing.num_chosen; pair < (row + 1) * routing.num_chosen; ++pair) {
-        const float *result = all_results + choices.places[pair] * width,
-                    share = choices.shares[pair];
+      const auto add = [&](const float* result, float share) {
         for (size_t i = 0; i < width; ++i) sums[row * width + i] += share * result[i];
+      };
+      for (int pair = row * routing.num_chosen; pair < (row + 1) * routing.num_chosen; ++pair) {
+        add(all_results + choices.places[pair] * width, choices.shares[pair]);
       }
+      if (!shared) return;
+      const float logit = all_logits[(row + 1) * num_logits - 1];
+      add(all_shared + row * width, is_weighed ? 1 / (1 + std::exp(-logit)) : 1);
     });
   }
 
@@ -351,7 +371,9 @@ NB_MODULE(_native, m) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("clamped_silu", Activation::clamped_silu);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, int group,
                           bool gated, int count) {

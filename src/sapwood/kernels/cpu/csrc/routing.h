@@ -20,12 +20,15 @@ struct Routing {
   float scale;
   const float* bias;
   int num_groups, num_chosen_groups, num_group_scores;
+  float logit_scale;
+  const float *logit_bias, *expert_scales;
 };
 
 class Choices {
  public:
-  // `logits` is [tokens, experts].
-  Choices(Pool& pool, const Routing& routing, const float* logits, int num_tokens, int num_experts)
+  // `logits` is [tokens, stride], and the experts' come first.
+  Choices(Pool& pool, const Routing& routing, const float* logits, int stride, int num_tokens,
+          int num_experts)
       : shares(num_tokens * routing.num_chosen),
         places(shares.size()),
         tokens(shares.size()),
@@ -33,7 +36,7 @@ class Choices {
     std::vector<int> chosen(shares.size());
     pool.run(num_tokens, [&](size_t token) {
       const size_t first = token * routing.num_chosen;
-      choose(routing, logits + token * num_experts, num_experts, &chosen[first], &shares[first]);
+      choose(routing, logits + token * stride, num_experts, &chosen[first], &shares[first]);
     });
     for (const int expert : chosen) ++firsts[expert];
     std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
@@ -77,9 +80,12 @@ class Choices {
   static void choose(const Routing& routing, const float* logits, int count, int* chosen,
                      float* shares) {
     std::vector<float> scores(count), merits(count);
-    const float peak = *std::max_element(logits, logits + count);
     for (int i = 0; i < count; ++i) {
-      scores[i] = routing.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - peak);
+      scores[i] = logits[i] * routing.logit_scale + (routing.logit_bias ? routing.logit_bias[i] : 0);
+    }
+    const float peak = *std::max_element(scores.begin(), scores.end());
+    for (float& score : scores) {
+      score = routing.sigmoid ? 1 / (1 + std::exp(-score)) : std::exp(score - peak);
     }
     const float total = routing.sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.f);
     for (int i = 0; i < count; ++i) {
@@ -93,7 +99,9 @@ class Choices {
       chosen_total += shares[rank] = scores[chosen[rank]];
     }
     const float factor = routing.renormalize ? routing.scale / chosen_total : routing.scale;
-    for (int rank = 0; rank < routing.num_chosen; ++rank) shares[rank] *= factor;
+    for (int rank = 0; rank < routing.num_chosen; ++rank) {
+      shares[rank] *= factor * (routing.expert_scales ? routing.expert_scales[chosen[rank]] : 1);
+    }
   }
 };
 
