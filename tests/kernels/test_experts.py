@@ -100,12 +100,9 @@ def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
     experts = make_mixture(family, *sizes, dtype=HALF, device=DEVICE, kind=kind)
     ops, x = TritonOps(launcher()), random(num_tokens, sizes[2], dtype=HALF)
     options = {"norm": make_norm(sizes[2], HALF)}
-    if family == "gemma4":
+    # Among many experts, the rounding of a norm would change some choices.
+    if family == "gemma4" or sizes[0] > 3:
         options["router_x"] = random(num_tokens, sizes[2], dtype=HALF)
-    if sizes[0] > 3:  # among so many, the rounding of a norm would change some choices
-        options["router_x"] = x
-    elif family == "gemma4":
-        options["router_norm"] = make_norm(sizes[2], HALF)
     expected = REFERENCE.experts(x.float(), experts, **options)
     check(ops.experts(x, pack_mixture(ops, experts), **options), expected)
 

@@ -249,11 +249,10 @@ class Ops(Protocol):
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
         router_x: Tensor | None = None,
-        router_norm: Norm | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts, on `norm(x)`. `residual` may be `x`.
 
-        The router reads the same or, if given, `router_norm(router_x)`, which may have any width.
+        The router reads the same or, if given, `router_x`, with no norm and of any width.
         A negative slot marks padding, whose result may be anything, and need cost nothing.
         """
 

@@ -132,7 +132,8 @@ class ModelConfig:
         rows = self.vocab_size + self.spec.learned_positions
         for layer in self.layers:
             rows += layer.mixer.num_uncut_rows(self.num_ranks) if layer.mixer else 0
-            rows += layer.mixture.num_experts + 1 if layer.mixture else 0
+            if mixture := layer.mixture:
+                rows += mixture.num_experts + 1 + 2 * mixture.latent_width
         head = self.vocab_size * self.hidden_size * (self.task == "generate")
         cut = head + sum(self._parameter_counts)
         return rows * self.hidden_size + cut // self.num_ranks

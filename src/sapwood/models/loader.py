@@ -176,8 +176,8 @@ def arrange(stored: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
 def _by_expert(name: str, x: Tensor) -> dict[str, Tensor]:
     """transformers can save a layer's experts as one tensor."""
     prefix, _, fused = name.rpartition(".experts.")
-    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(fused)
-    if parts is None or x.ndim != 3:
+    parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+    if fused not in ("gate_up_proj", "up_proj", "down_proj") or x.ndim != 3:
         return {name: x}
     return {
         f"{prefix}.experts.{index}.{part}.weight": rows

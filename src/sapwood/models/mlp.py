@@ -1,25 +1,26 @@
 """The part of a layer in which each token is alone: one MLP, or a mixture of them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
+from sapwood.kernels.interface import ExpertAdapters, Experts, Norm, Routing, SharedExpert
 from sapwood.models.config import ModelConfig
-from sapwood.models.linear import Part
+from sapwood.models.linear import Linear, Part
 from sapwood.models.spec import Mixture
 from sapwood.models.weights import Weights
 
 
 class Mlp:
     def __init__(
-        self, config: ModelConfig, name: str, width: int, norm: Norm, weights: Weights
+        self, config: ModelConfig, name: str, width: int, norm: Norm | None, weights: Weights
     ) -> None:
         hidden, spec, own = config.hidden_size, config.spec, weights.shard.cut(width)
-        projections = ["gate_proj", "up_proj"] if spec.gated else ["up_proj"]
         self.norm = norm
         self.up = weights.linear(
             "projection",
-            *(Part(f"{name}.{each}.weight", (width, hidden), own) for each in projections),
+            *(Part(f"{name}.{each}.weight", (width, hidden), own) for each in _ups(spec.gated)),
             has_bias=spec.mlp_bias,
             gated=spec.gated,
             activation=spec.activation,
@@ -37,60 +38,110 @@ class MixtureMlp:
     """Every rank has its share of every expert's width, so all do equal work on any routing."""
 
     def __init__(
-        self, config: ModelConfig, mixture: Mixture, name: str, norm: Norm, weights: Weights
+        self, config: ModelConfig, mixture: Mixture, name: str, norm: Norm | None, weights: Weights
     ) -> None:
-        hidden, count, width = config.hidden_size, mixture.num_experts, mixture.width
+        hidden, spec, count = config.hidden_size, config.spec, mixture.num_experts
         self.ops = weights.ops
         self.norm = norm
         self.collectives = weights.shard.collectives
-        self.shared = self.shared_gate = None
-        if mixture.shared_width:
-            self.shared = Mlp(config, f"{name}.shared_experts", mixture.shared_width, norm, weights)
-            self.shared.down.join = None  # one sum over the ranks serves it and the experts
+        gates = [Part.whole(f"{name}.gate.weight", count, hidden)]
         if mixture.shared_gate:
-            gate = Part.whole(f"{name}.shared_expert_gate.weight", 1, hidden)
-            self.shared_gate = weights.linear("exact", gate)
-
-        routing = mixture.routing
-        if mixture.biased:
-            bias = {f"{name}.gate.e_score_correction_bias": count}
-            routing = routing._replace(bias=weights.stack(bias, dtype=torch.float32))
-        own, experts = weights.shard.cut(width), [f"{name}.experts.{i}" for i in range(count)]
-        ups = (f"{each}.{half}_proj.weight" for each in experts for half in ("gate", "up"))
-        gate_up = [Part(each, (width, hidden), own) for each in ups]
-        down = [Part(f"{x}.down_proj.weight", (hidden, width), range(hidden), own) for x in experts]
-        self.router = weights.linear("exact", Part.whole(f"{name}.gate.weight", count, hidden))
-        self.gate_up = weights.linear("experts", *gate_up, gated=True, num_stacked=count)
-        self.down = weights.linear("experts", *down, num_stacked=count)
-        matrices = self.router.matrix, self.gate_up.matrix, self.down.matrix
-        self.experts = Experts(*matrices, routing, config.spec.activation)
+            gates.append(Part.whole(f"{name}.shared_expert_gate.weight", 1, hidden))
+        self.router = weights.linear("exact", *gates)
+        self.latent = None
+        if mixture.latent_width:
+            self.latent = _latent_projections(config, name, mixture.latent_width, weights)
+        self.up, self.down = _stacks(config, mixture, name, weights)
+        self.shared = shared = None
+        if mixture.shared_width:
+            self.shared = Mlp(config, f"{name}.shared_experts", mixture.shared_width, None, weights)
+            self.shared.down.join = None  # one sum over the ranks serves it and the experts
+            if not (self.latent or spec.mlp_bias):
+                matrices = self.shared.up.matrix, self.shared.down.matrix
+                shared = SharedExpert(*matrices, mixture.shared_gate)
+        self.experts = Experts(
+            *(self.router.matrix, self.up.matrix, self.down.matrix),
+            *(_routing(mixture, name, weights), spec.activation, spec.gated),
+            *(None if x.bias is None else x.bias.view(count, -1) for x in (self.up, self.down)),
+            shared,
+        )
 
     def apply(
-        self, x: Tensor, residual: Tensor | None, slots: Tensor | None, adapter_slots: Tensor | None
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        slots: Tensor | None,
+        adapter_slots: Tensor | None,
+        router_x: Tensor | None = None,
     ) -> Tensor:
-        """`slots` tell padding from tokens. `residual` may be `x`, so the experts read it last."""
-        shared, collectives = self.shared, self.collectives
-        if shared is not None:
-            inner = shared.up.apply(x, adapter_slots, self.norm)
-            if self.shared_gate is not None:
-                inner.mul_(_sigmoid(self.shared_gate.apply(x, adapter_slots, self.norm)))
-        fused = residual if collectives is None else None
+        """`slots` tell padding from tokens. `residual` may be `x`. The rest is as `Ops.experts`."""
+        collectives, norm = self.collectives, self.norm
         adapters = None if adapter_slots is None else self._adapters(adapter_slots)
-        y = self.ops.experts(
-            x, self.experts, norm=self.norm, residual=fused, slots=slots, adapters=adapters
-        )
-        if shared is not None:
-            y = shared.down.apply(inner, adapter_slots, None, y)
+        mix = partial(self.ops.experts, slots=slots, adapters=adapters)
+        y = residual if collectives is None else None
+        if self.latent or (self.shared and not self.experts.shared):
+            x, norm = x if norm is None else self.ops.norm(x, norm), None
+        if self.latent:
+            narrow, widen = self.latent
+            mixed = mix(narrow.apply(x, adapter_slots), self.experts, router_x=x)
+            y = widen.apply(mixed, adapter_slots, None, y)
+        else:
+            y = mix(x, self.experts, norm=norm, residual=y, router_x=router_x)
+        if self.shared and not self.experts.shared:
+            y = self.shared.apply(x, y, slots, adapter_slots)
         if collectives is None:
             return y
         return collectives.sum(y) if residual is None else residual.add_(collectives.sum(y))
 
     def _adapters(self, adapter_slots: Tensor) -> ExpertAdapters:
-        gate_up, down = self.gate_up.adapters, self.down.adapters
-        stacks = (gate_up, down) if gate_up and down else None
-        return ExpertAdapters(adapter_slots, self.router.adapters, stacks)
+        up, down, shared = self.up.adapters, self.down.adapters, self.shared
+        return ExpertAdapters(
+            *(adapter_slots, self.router.adapters, (up, down) if up and down else None),
+            (shared.up.adapters, shared.down.adapters) if shared else (None, None),
+        )
 
 
-def _sigmoid(x: Tensor) -> Tensor:
-    """On a CPU, PyTorch's own rounds a tensor's last few numbers differently from the rest."""
-    return x.sigmoid_() if x.is_cuda else x.neg_().exp_().add_(1).reciprocal_()
+def _ups(gated: bool) -> list[str]:
+    return ["gate_proj", "up_proj"] if gated else ["up_proj"]
+
+
+def _stacks(
+    config: ModelConfig, mixture: Mixture, name: str, weights: Weights
+) -> tuple[Linear, Linear]:
+    count, width, gated = mixture.num_experts, mixture.width, config.spec.gated
+    outer, own = mixture.latent_width or config.hidden_size, weights.shard.cut(width)
+    experts = [f"{name}.experts.{index}" for index in range(count)]
+    ups = (Part(f"{x}.{up}.weight", (width, outer), own) for x in experts for up in _ups(gated))
+    downs = (Part(f"{x}.down_proj.weight", (outer, width), range(outer), own) for x in experts)
+    stack = partial(weights.linear, "experts", has_bias=mixture.has_biases, num_stacked=count)
+    up, down = stack(*ups, gated=gated), stack(*downs)
+    down.bias = None if weights.shard.rank else down.bias
+    return up, down
+
+
+def _latent_projections(
+    config: ModelConfig, name: str, width: int, weights: Weights
+) -> tuple[Linear, Linear]:
+    """Every rank has both whole, and widens its own part of the sum."""
+    hidden, has_bias = config.hidden_size, config.spec.mlp_bias
+    narrow, widen = (
+        weights.linear("projection", part, has_bias=has_bias)
+        for part in (
+            Part.whole(f"{name}.fc1_latent_proj.weight", width, hidden),
+            Part.whole(f"{name}.fc2_latent_proj.weight", hidden, width),
+        )
+    )
+    widen.bias = None if weights.shard.rank else widen.bias
+    return narrow, widen
+
+
+def _routing(mixture: Mixture, name: str, weights: Weights) -> Routing:
+    def learned(is_there: bool, suffix: str) -> Tensor | None:
+        rows = {f"{name}.gate.{suffix}": mixture.num_experts}
+        return weights.stack(rows, dtype=torch.float32) if is_there else None
+
+    return mixture.routing._replace(
+        bias=learned(mixture.biased, "e_score_correction_bias"),
+        logit_bias=learned(mixture.has_biases, "bias"),
+        expert_scales=learned(mixture.has_scales, "per_expert_scale"),
+    )

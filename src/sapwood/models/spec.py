@@ -29,6 +29,15 @@ class Mixture(NamedTuple):
     biased: bool = False  # whether the checkpoint has a bias for choosing experts
     shared_width: int = 0  # of an MLP that every token also passes through
     shared_gate: bool = False  # whether a learned sigmoid weighs that one
+    has_biases: bool = False  # on the router's logits, and on both products of each expert
+    has_scales: bool = False  # whether each expert's weight has a learned factor
+    latent_width: int = 0  # if the routed experts work on a projection of their input
+
+    def num_parameters(self, hidden: int, gated: bool) -> tuple[int, int]:
+        """Of its matrices: those that every token uses, and the routed experts'."""
+        rows = self.num_experts + self.shared_gate + 2 * self.latent_width
+        routed = self.num_experts * (2 + gated) * self.width * (self.latent_width or hidden)
+        return hidden * (rows + (2 + gated) * self.shared_width), routed
 
     def check(self) -> None:
         routing = self.routing

@@ -202,7 +202,7 @@ def test_what_sets_each_family_of_experts_apart(kernels, family, dtype):
     place, ops, x = {"dtype": dtype, "device": "cpu"}, CpuOps(kernels), torch.randn(9, 70)
     experts, options = make_mixture(family, 5, 2, 70, 37, **place), {"norm": make_norm(70, dtype)}
     if family == "gemma4":
-        options |= {"router_x": torch.randn(9, 70), "router_norm": make_norm(70, dtype)}
+        options["router_x"] = torch.randn(9, 70)
     slots = torch.arange(9, dtype=torch.int32) % 3 - 1
     for adapters in None, adapt_mixture(experts, slots, [3, 5], **place):
         expected = REFERENCE.experts(x, experts, adapters=adapters, **options)

@@ -134,15 +134,12 @@ class CpuOps(Matrices):
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
         router_x: Tensor | None = None,
-        router_norm: Norm | None = None,
     ) -> Tensor:
         up, down, routing = experts.up, experts.down, experts.routing
         rows, width, count = len(x), down.outputs, down.num_stacked
         if up[2:6] != (down.inputs, width, experts.gated, count) or down.gated:
             raise ValueError("experts: up must be gated as stated, and the mirror of down")
         x = x if norm is None else self.norm(x, norm)
-        if router_x is not None and router_norm is not None:
-            router_x = self.norm(router_x, router_norm)
         read = x if router_x is None else router_x
         logits, num_pairs = self.linear(read, experts.router), rows * routing.num_chosen
         if adapters and adapters.router:

@@ -120,12 +120,11 @@ class TritonOps:
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
         router_x: Tensor | None = None,
-        router_norm: Norm | None = None,
     ) -> Tensor:
         products = self._products
         is_few = len(x) <= products.max_vector_rows and mixture.suits_pairs(experts, adapters)
         x, norm = self._norm_unless(is_few, x, norm)
-        read = (x, norm) if router_x is None else self._norm_unless(is_few, router_x, router_norm)
+        read = (x, norm) if router_x is None else (router_x, None)
         shared = None
         if experts.shared and not (is_few and mixture.fuses_shared(experts)):
             shared = shared_output(self, x, experts, adapters, norm)

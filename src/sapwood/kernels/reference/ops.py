@@ -111,11 +111,8 @@ class ReferenceOps:
         slots: Tensor | None = None,
         adapters: ExpertAdapters | None = None,
         router_x: Tensor | None = None,
-        router_norm: Norm | None = None,
     ) -> Tensor:
         x = x if norm is None else self.norm(x, norm)
-        if router_x is not None and router_norm is not None:
-            router_x = self.norm(router_x, router_norm)
         read = (x if router_x is None else router_x).float()
         logits = F.linear(read, experts.router.float())
         if adapters and adapters.router:

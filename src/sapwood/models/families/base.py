@@ -25,6 +25,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -166,16 +167,13 @@ class Family(Struct, kw_only=True):
 
     def count_parameters(self) -> tuple[int, int]:
         """Of the layers' matrices: those that every token uses, and the routed experts'."""
-        hidden, num_matrices = self.hidden_size, 2 + self.spec().gated
+        hidden, gated = self.hidden_size, self.spec().gated
         always = routed = 0
-        for mixer, mlp_width, mixture in self.layers():
-            always += (
-                mixer.num_parameters(hidden) if mixer else 0
-            ) + num_matrices * hidden * mlp_width
-            if mixture:
-                shared = num_matrices * mixture.shared_width + mixture.shared_gate
-                always += hidden * (mixture.num_experts + shared)
-                routed += mixture.num_experts * num_matrices * hidden * mixture.width
+        for layer in self.layers():
+            common, own = layer.mixture.num_parameters(hidden, gated) if layer.mixture else (0, 0)
+            always += layer.mixer.num_parameters(hidden) if layer.mixer else 0
+            always += common + (2 + gated) * hidden * layer.mlp_width
+            routed += own
         return always, routed
 
 
