@@ -104,7 +104,6 @@ def test_no_weight_is_left_random_or_unused(tmp_path):
     ("architecture", "model_type", "fields", "reason"),
     [
         ("JambaForCausalLM", "jamba", {}, "recurrent layers"),
-        ("Qwen3NextForCausalLM", "qwen3_next", {}, "recurrent layers"),
         ("GptOssForCausalLM", "gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
         ("BloomForCausalLM", "bloom", {}, "cannot replace its attention"),
         ("Olmo2ForCausalLM", "olmo2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dyn"),

@@ -51,6 +51,45 @@ DEEPSEEK = LATENT | {
 GLM = {key: x for key, x in DEEPSEEK.items() if key not in LATENT and key != "rope_parameters"}
 GLM |= {"n_routed_experts": 12, "n_group": 1, "topk_group": 1}
 GLM_LITE = LATENT | GLM | {"qk_nope_head_dim": 48, "v_head_dim": 64}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "partial_rotary_factor": 0.5,
+}
+DELTA_MOE = DELTA | QWEN_MOE | {"shared_expert_intermediate_size": 64}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "norm_eps": 0.1}
+NEMOTRON = {
+    "hybrid_override_pattern": "M-M*-",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "layer_norm_epsilon": 0.1,
+}
+NEMOTRON_MOE = NEMOTRON | GLM | {"hybrid_override_pattern": "ME*EM"}
+NEMOTRON_MOE |= {"moe_shared_expert_intermediate_size": 64}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.1,
+}
+GRANITE4 = GRANITE | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 3,
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 32,
+    "mamba_chunk_size": 16,
+}
+NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
 
 
 def shipped(model_type, **fields):
@@ -140,8 +179,25 @@ FAMILIES = {
     "minimax_m2": shipped(
         "minimax_m2", num_local_experts=8, num_experts_per_tok=3, partial_rotary_factor=0.5
     ),
+    "qwen3_5": shipped("qwen3_5_text", **DELTA),
+    "qwen3_5_moe": shipped("qwen3_5_moe_text", **DELTA_MOE),
+    "qwen3_next": shipped("qwen3_next", **DELTA_MOE, mlp_only_layers=[1], norm_topk_prob=False),
+    "lfm2": shipped("lfm2", **LFM2, block_multiple_of=32, block_ffn_dim_multiplier=1.2),
+    "lfm2_moe": shipped(
+        "lfm2_moe", **LFM2 | QWEN_MOE, num_dense_layers=1, routed_scaling_factor=1.7, conv_bias=True
+    ),
+    "granite": shipped("granite", **GRANITE),
+    "granitemoehybrid": shipped("granitemoehybrid", **GRANITE4),
 }
 VARIANTS = FAMILIES | {
+    "granitemoe": shipped("granitemoe", **GRANITE),
+    "granitemoehybrid with biases": shipped(
+        "granitemoehybrid",
+        **GRANITE4 | NO_EXPERTS | {"position_embedding_type": "rope"},
+        mamba_n_groups=4,
+        mamba_proj_bias=True,
+        mamba_conv_bias=False,
+    ),
     "llama with attention biases": shipped("llama", attention_bias=True),
     "llama with MLP biases and GELU": shipped("llama", mlp_bias=True, hidden_act="gelu"),
     "llama with wide heads": shipped("llama", head_dim=32, num_key_value_heads=1),

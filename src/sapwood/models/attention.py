@@ -102,6 +102,13 @@ class Attention:
 
         counts = {"q_proj": heads.num_query, "k_proj": heads.num_kv, "v_proj": heads.num_kv}
         parts = [of_heads(projection, count) for projection, count in counts.items()]
+        self.gate_width = len(parts[0].rows) * own.gated
+        if (
+            own.gated
+        ):  # a checkpoint has each head's gate after its query. Here the gates are first.
+            size, rows = heads.size, parts[0].rows
+            rows = [row + (row // size + half) * size for half in (1, 0) for row in rows]
+            parts[0] = Part(parts[0].name, (2 * parts[0].shape[0], config.hidden_size), rows)
         self.qkv = weights.linear("projection", *parts, has_bias=spec.qkv_bias)
         self.head_norms: tuple[Norm, ...] = ()
         if spec.head_norms:
@@ -124,10 +131,14 @@ class Attention:
         # First, since a kernel may read these before the one just ahead of it has ended.
         norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
+        if width := self.gate_width:
+            gates, qkv = qkv[:, :width], qkv[:, width:].contiguous()
         if scaling:
             qkv.mul_(scaling.qkv)
         queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms)
         mixed = attend(queries, cache, *self.scores)
+        if width:
+            mixed.mul_(gates.sigmoid())
         return mixed.mul_(scaling.results) if scaling else mixed
 
 

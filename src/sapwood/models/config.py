@@ -55,6 +55,7 @@ class ModelConfig:
     generation_config: dict[str, Any]
     token_bias: dict[int, float]  # added to the logits of every draw
     quantization_config: dict[str, Any]  # as written; empty for a plain checkpoint
+    is_quantized: bool  # by that, or by a flag
     num_ranks: int  # that share the model
     # By layer, for an fp8 cache. They are among the weights, so the loader fills them in.
     cache_scales: dict[int, CacheScales] = field(default_factory=dict)
@@ -228,6 +229,7 @@ def read_config(settings: ModelSettings) -> ModelConfig:
             f"--context-length {settings.context_length} is over the model's {own_length}: lower "
             "it, or set rope_scaling or max_position_embeddings with --json-model-override-args"
         )
+    quantization_config = outer.quantization_config or common.quantization_config or {}
     config = ModelConfig(
         architecture=outer.architectures[0] if vision and outer.architectures else architecture,
         model_type=outer.model_type or family.model_type,
@@ -254,7 +256,8 @@ def read_config(settings: ModelSettings) -> ModelConfig:
         ],
         generation_config=sampling_defaults(generation_config),
         token_bias=token_bias,
-        quantization_config=outer.quantization_config or common.quantization_config or {},
+        quantization_config=quantization_config,
+        is_quantized=bool(quantization_config or settings.scheme),
         num_ranks=settings.tp_size,
     )
     config.check_ranks()

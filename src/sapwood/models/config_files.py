@@ -14,9 +14,14 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 
 def read_any_json(path: Path) -> object:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_hook=_untagged)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def _untagged(fields: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers 5 writes {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from sapwood.kernels.interface import Norm
 from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
-from sapwood.models.layer_spec import AttentionSpec
+from sapwood.models.layer_spec import AttentionSpec, DeltaSpec, ShortConvSpec, SsdSpec
 from sapwood.models.linear import Linear
 from sapwood.models.mlp import MixtureMlp, Mlp
+from sapwood.models.recurrent import DeltaMixer, ShortConvMixer, SsdMixer
 from sapwood.models.weights import Weights
 
 
@@ -74,7 +75,13 @@ class Layer:
 
 
 def _mixer(config: ModelConfig, index: int, norm: Norm, weights: Weights) -> Mixer:
-    spec = config.layers[index].mixer
+    match spec := config.layers[index].mixer:
+        case ShortConvSpec():
+            return ShortConvMixer(config, spec, index, norm, weights)
+        case DeltaSpec():
+            return DeltaMixer(config, spec, index, norm, weights)
+        case SsdSpec():
+            return SsdMixer(config, spec, index, norm, weights)
     assert isinstance(spec, AttentionSpec)
     return (LatentAttention if spec.latent else Attention)(config, spec, index, norm, weights)
 

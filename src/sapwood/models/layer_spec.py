@@ -15,6 +15,7 @@ class AttentionSpec(NamedTuple):
     rope: Rope | None = None
     latent: Latent | None = None
     source: int | None = None  # an earlier layer, whose keys and values it reads instead of its own
+    gated: bool = False  # whether each query comes with a gate, whose sigmoid weighs its result
 
     def rank_heads(self, num_ranks: int) -> Heads:
         num_query, num_kv = (max(1, count // num_ranks) for count in self.heads[:2])
@@ -27,7 +28,9 @@ class AttentionSpec(NamedTuple):
     def num_parameters(self, hidden: int) -> int:
         num_query, num_kv, size, _ = self.heads
         if self.latent is None:
-            return 2 * hidden * (num_query + num_kv * (self.source is None)) * size
+            return (
+                hidden * size * ((2 + self.gated) * num_query + 2 * num_kv * (self.source is None))
+            )
         rank, query_rank, plain, rotary, value, _ = self.latent
         queries = num_query * (plain + rotary)
         total = query_rank * (hidden + queries) if query_rank else hidden * queries
@@ -77,6 +80,7 @@ class DeltaSpec(NamedTuple):
     key_size: int
     value_size: int
     taps: int
+    interleaved: bool = False  # whether a checkpoint keeps all the inputs of a key head together
 
     @property
     def channels(self) -> int:
@@ -103,6 +107,9 @@ class SsdSpec(NamedTuple):
     num_groups: int
     state_size: int
     taps: int
+    biased: bool = False  # whether the projections are
+    convolution_biased: bool = True
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
     def state_shape(self, num_ranks: int) -> StateShape:
         num_heads, num_groups = self.num_heads // num_ranks, max(1, self.num_groups // num_ranks)

@@ -36,6 +36,9 @@ logger = logging.getLogger(__name__)
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 # How names start in a checkpoint that was saved without a head.
 _BARE = ("embed_tokens.", "embed_positions.", "layers.", "norm.")
+# Random recurrent heads have rates and steps in these ranges, as when training starts, so that
+# they remember from one token to a thousand.
+_DECAYS = {"A_log": (1, 16), "dt_bias": (0.001, 0.1)}
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -55,7 +58,10 @@ def load_model(
     build = partial(_build, ops, device, dtype, shard)
     if settings.load_format == "dummy":
         fill = partial(_randomize, torch.Generator(device))
-        return build(config, fill, rounding(quantizer), "Making random weights")
+        model = build(config, fill, rounding(quantizer), "Making random weights")
+        for stack in model.weights.stacks:  # a norm is near 1, even if it is stored less 1
+            stack.tensor.sub_(stack.offset)
+        return model
 
     config, stored = read_checkpoint(config, settings, quantizer)
     if quantizer:
@@ -229,6 +235,8 @@ def _randomize(generator: torch.Generator, part: Part, weight: Tensor) -> None:
     whole = weight if weight.shape == part.shape else weight.new_empty(part.shape)
     if whole.ndim > 1:
         whole.normal_(0, math.prod(part.shape[1:]) ** -0.5, generator=generator)
+    elif bounds := _DECAYS.get(part.name.rpartition(".")[2]):
+        whole.uniform_(*map(math.log, bounds), generator=generator)
     else:
         whole.normal_(0 if part.name.endswith("bias") else 1, 0.05, generator=generator)
     weight.copy_(part.take(whole))

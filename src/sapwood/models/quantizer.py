@@ -114,7 +114,7 @@ def choose_quantizer(
     config: ModelConfig, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> Quantizer | None:
     """None for a plain model that stays plain."""
-    if not config.quantization_config and not settings.scheme:
+    if not config.is_quantized:
         return None
     asked = Scheme.named(settings.scheme or "")
     quantizer = Quantizer(config, asked, device, dtype)

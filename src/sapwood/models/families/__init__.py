@@ -9,17 +9,22 @@ from sapwood.models.families.gemma3 import Gemma3
 from sapwood.models.families.glm4_moe import Glm4Moe
 from sapwood.models.families.glm4_moe_lite import Glm4MoeLite
 from sapwood.models.families.gpt2 import Gpt2
+from sapwood.models.families.granite import Granite, GraniteMoe, GraniteMoeHybrid
+from sapwood.models.families.lfm2 import Lfm2, Lfm2Moe
 from sapwood.models.families.llama import Llama
 from sapwood.models.families.minicpm import MiniCpm
 from sapwood.models.families.minicpm3 import MiniCpm3
 from sapwood.models.families.minimax_m2 import MiniMaxM2
 from sapwood.models.families.mistral import Mistral
 from sapwood.models.families.mixtral import Mixtral
+from sapwood.models.families.nemotron_h import NemotronH
 from sapwood.models.families.phi3 import Phi3
 from sapwood.models.families.qwen2 import Qwen2
 from sapwood.models.families.qwen2_moe import Qwen2Moe
 from sapwood.models.families.qwen3 import Qwen3
+from sapwood.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from sapwood.models.families.qwen3_moe import Qwen3Moe
+from sapwood.models.families.qwen3_next import Qwen3Next
 from sapwood.models.families.qwen3_vl import Qwen3VlMoeText, Qwen3VlText
 from sapwood.models.families.stablelm import StableLm
 from sapwood.models.families.xverse import Xverse
@@ -35,17 +40,29 @@ FAMILIES: dict[str, type[Family]] = {
     "Glm4Moe": Glm4Moe,
     "Glm4MoeLite": Glm4MoeLite,
     "GPT2": Gpt2,
+    "Granite": Granite,
+    "GraniteMoe": GraniteMoe,
+    "GraniteMoeHybrid": GraniteMoeHybrid,
+    "GraniteMoeShared": GraniteMoe,
+    "Lfm2": Lfm2,
+    "Lfm2Moe": Lfm2Moe,
     "Llama": Llama,
     "MiniCPM": MiniCpm,
     "MiniCPM3": MiniCpm3,
     "MiniMaxM2": MiniMaxM2,
     "Mistral": Mistral,
     "Mixtral": Mixtral,
+    "NemotronH": NemotronH,
     "Phi3": Phi3,
     "Qwen2": Qwen2,
     "Qwen2Moe": Qwen2Moe,
     "Qwen3": Qwen3,
+    "Qwen3_5": Qwen35,
+    "Qwen3_5Moe": Qwen35Moe,
+    "Qwen3_5MoeText": Qwen35Moe,
+    "Qwen3_5Text": Qwen35,
     "Qwen3Moe": Qwen3Moe,
+    "Qwen3Next": Qwen3Next,
     "Qwen3VLMoeText": Qwen3VlMoeText,
     "Qwen3VLText": Qwen3VlText,
     "StableLm": StableLm,

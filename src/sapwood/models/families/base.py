@@ -32,10 +32,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Family(Struct, kw_only=True):
     # The family's own names for some of the keys below.
     aliases: ClassVar[dict[str, str]] = {}
+    aliases_win: ClassVar[bool] = False  # in a config that has both names
     # Keys that would change the logits, and the values of each that the decoder implements.
     implemented: ClassVar[Implemented] = {}
     # Patterns in the checkpoint's tensor names, and what the decoder calls them.
     renames: ClassVar[dict[str, str]] = {}
+    unused: ClassVar[tuple[str, ...]] = ()  # how the names of tensors that are passed over start
     rotates_part: ClassVar[bool] = False  # whether it takes a `partial_rotary_factor`
     # The dtype that it was trained in, where a float32 checkpoint would overflow in float16.
     trained_dtype: ClassVar[str | None] = None
@@ -64,7 +66,8 @@ class Family(Struct, kw_only=True):
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """config.json, with this class's names for its keys."""
-        return {ours: raw[own] for own, ours in cls.aliases.items() if own in raw} | raw
+        respelt = {ours: raw[own] for own, ours in cls.aliases.items() if own in raw}
+        return raw | respelt if cls.aliases_win else respelt | raw
 
     def unstack(self, stored: Stored) -> Stored:
         """Cuts stacks of matrices apart, before quantised ones are matched with their scales."""
@@ -72,7 +75,8 @@ class Family(Struct, kw_only=True):
 
     def arrange(self, stored: Stored) -> Stored:
         """A checkpoint's tensors under Llama's names and in its shapes, as views."""
-        return rename(stored, self.renames)
+        used = {name: x for name, x in stored.items() if not name.startswith(self.unused)}
+        return rename(used, self.renames)
 
     def idle_layers(self) -> frozenset[str]:
         """Those of a checkpoint that never run, so that an adapter's updates change nothing."""

@@ -26,6 +26,8 @@ VISION_FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "Qwen25VL"),
     "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3VL"),
     "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl", "Qwen3VLMoe"),
+    "Qwen3_5ForConditionalGeneration": ("qwen3_5", "Qwen35VL"),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5", "Qwen35MoeVL"),
 }
 
 

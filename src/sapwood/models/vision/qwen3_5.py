@@ -1,0 +1,27 @@
+"""Qwen3.5: Qwen3-VL's tower, whose features all come from its last layer."""
+
+from typing import Any
+
+from sapwood.models.config_files import convert
+from sapwood.models.vision.qwen3_vl import Qwen3VL
+from sapwood.protocol.settings import ModelSettings
+
+_TOKENS = {
+    "vision_start_token_id": 248053,
+    "vision_end_token_id": 248054,
+    "image_token_id": 248056,
+    "video_token_id": 248057,
+}
+
+
+class Qwen35VL(Qwen3VL):
+    language_model = "Qwen3_5"
+
+    def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
+        vit = convert(raw.get("vision_config", {}), dict[str, Any])
+        shallow = {"vision_config": vit | {"deepstack_visual_indexes": []}}
+        super().__init__(_TOKENS | raw | shallow, settings)
+
+
+class Qwen35MoeVL(Qwen35VL):
+    language_model = "Qwen3_5Moe"
