@@ -71,7 +71,9 @@ def random_traffic(seed):
                 if rng.random() < 0.1
                 else None,
                 priority=rng.choice([0, 0, 1, -1]) if seed % 2 else 0,
-                marks=tuple(rng.randint(1, len(prompt)) for _ in range(rng.choice([0, 1, 12]))),
+                resume_hints=tuple(
+                    rng.randint(1, len(prompt)) for _ in range(rng.choice([0, 1, 12]))
+                ),
                 spans=spans,
             )
             histories.append(prompt + expected_output(sim.requests[request_id], sim.forcing)[0])

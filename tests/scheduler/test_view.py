@@ -20,7 +20,7 @@ def request(tokens, salt=""):
 
 def look(simulator, **query):
     sent = msgspec.msgpack.decode(msgspec.msgpack.encode(Query(**query)))
-    return view_cache(simulator.cache, Sequence, sent)
+    return view_cache(simulator.scheduler.allocator, Sequence, sent)
 
 
 def prefixes(node, before=()):
@@ -106,3 +106,31 @@ def test_a_large_tree_is_cut_but_keeps_the_followed_prompt():
         assert len(seen.branches) <= view.MAX_BRANCHES
         assert seen.num_left_out == seen.branches[0].num_left_out == 30 - view.MAX_FORK_WIDTH
         assert sum(branch.num_followed for branch in seen.branches) == len(followed)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 8])
+def test_each_resume_point_is_on_the_branch_that_it_follows(page_size):
+    rng = random.Random(page_size)
+    simulator = Simulator(2000, page_size, keeps=(0, 0, 2), resume_slack=2)
+    prompts = [[0]]
+    for _ in range(20):
+        base = rng.choice(prompts)[: rng.randrange(16)]
+        prompts.append(base + rng.choices(range(VOCAB), k=rng.randint(1, 6)))
+        simulator.add(prompts[-1], rng.randrange(4))
+        simulator.drain()
+
+    def tokens_to(node):
+        return (*tokens_to(node.parent), *array("i", node.key[32:])) if node.parent else ()
+
+    by_anchor = simulator.scheduler.allocator.points_by_anchor
+    kept = [
+        (*tokens_to(p.anchor), *array("i", p.key[32:])) for ps in by_anchor.values() for p in ps
+    ]
+    branches = look(simulator, quotes_all=True).branches
+    drawn = [
+        path[:position]
+        for branch, path in zip(branches, paths(branches), strict=True)
+        for position in branch.resume_points
+        if branch.start < position <= len(path)
+    ]
+    assert sorted(drawn) == sorted(kept) and len(kept) > 20

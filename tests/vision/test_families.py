@@ -192,7 +192,7 @@ def test_refusals(text, arguments, message, ours_of):
 @pytest.mark.parametrize("unset", [None, "", [], [None]])
 def test_unset_fields_leave_a_prompt_as_it_is(unset, ours_of):
     ours = ours_of("qwen2.5-vl")
-    token_ids, spans, positions = ours.expand("oak", unset, unset, [])
+    token_ids, spans, positions, _ = ours.expand("oak", unset, unset, [])
     assert ([token_ids.tolist()], spans, positions) == (ours.tokenizer.encode(["oak"]), [], None)
 
 

@@ -31,7 +31,7 @@ class Driver:
 
     def request(self, text, media, num_new):
         ids = np.array(self.tokenizer.encode([text])[0], np.int32)
-        ids, spans, positions = self.media.expand(
+        ids, spans, positions, _ = self.media.expand(
             ids, as_entry(media), None, None, 4096, self.media.reader()
         )
         return make_request(

@@ -42,6 +42,9 @@ class Event(Struct, array_like=True, omit_defaults=True, gc=False):
     states: bytes = b""
     num_jumped: int = 0  # the last of `token_ids`, which a grammar forced and nothing sampled
     is_drafted: bool = False  # whether its sample came from an accepted draft, at no step's cost
+    # With its first sample: prompt tokens past `num_cached` that the cache had too, but without a
+    # state or a window to resume from.
+    num_unresumed: int = 0
 
 
 class WorkerInfo(Struct):

@@ -73,9 +73,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     adapter: int = 0  # the id of one load of a LoRA adapter, never reused; 0 for the base model
     priority: int = 0  # a higher one is admitted first, and preempts a lower
     # Where in the prompt other requests are likely to part from it. A model that cannot resume at
-    # every token keeps what it needs to resume there. A mark at the very end says that the next
+    # every token keeps what it needs to resume there. A hint at the very end says that the next
     # request will go on from all of it.
-    marks: tuple[int, ...] = ()
+    resume_hints: tuple[int, ...] = ()
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.
     grammar: str = ""  # llguidance's, and vetted. The worker has been sent the `Vocabulary`.

@@ -11,7 +11,7 @@ class Query(Struct):
     quotes_all: bool = False
     own: Request | None = None  # whatever shares this one's namespace is quoted in any case
     followed: Request | None = None
-    num_cached: int = 0  # of `followed`, when it arrived
+    num_cached: int = 0  # of `followed`, when it arrived, whether or not they could be resumed
     trunks: list[Request] | None = None  # if given, only these ones' namespaces are shown
 
 
@@ -24,6 +24,7 @@ class Branch(Struct):
     num_followed: int  # how many of its tokens the followed prompt has
     quote: list[int] | None  # its first tokens. Those of a span are negative.
     num_left_out: int = 0  # of its children
+    resume_points: list[int] = []  # the positions of the last few
 
 
 class View(Struct):

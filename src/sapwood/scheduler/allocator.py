@@ -1,6 +1,6 @@
 """Gives a sequence its pages: what the cache has of it, and new ones as it grows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sapwood.scheduler.points import ResumePoint
@@ -22,6 +22,7 @@ class Allocator:
 
     def __init__(self, cache: RadixCache) -> None:
         self.cache = cache
+        self.points_by_anchor: Mapping[Node, list[ResumePoint]] = {}
 
     def begin_step(self, step: Step) -> None:
         self.cache.step += 1

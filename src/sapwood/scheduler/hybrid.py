@@ -29,6 +29,7 @@ class HybridAllocator(Allocator):
         self.windows = WindowBlocks(cache) if cache.shape.window_pages else None
         self.states = RunningStates() if cache.shape.state_pages else None
         self.points = ResumePoints(cache, self.windows)
+        self.points_by_anchor = self.points.by_anchor
         self.trails: dict[Sequence, Trail] = {}
         self._slack = slack
         self._unsettled: dict[Sequence, None] = {}  # those that published in the latest step
@@ -74,12 +75,10 @@ class HybridAllocator(Allocator):
         return estimate[1] // self.cache.page_size * self.cache.page_size
 
     def find(self, sequence: Sequence) -> CacheHit:
-        num_matched = super().find(sequence).num_matched
-        hit = self._at_point(sequence, num_matched)
+        hit = self._at_point(sequence, super().find(sequence).num_matched)
         if self.windows and not self.states:
-            hit = self._among_blocks(self.windows, sequence, hit)
-        promised = self._promised.get(sequence, 0)
-        return hit._replace(position_next_step=max(hit.position_next_step, promised))
+            return self._among_blocks(self.windows, sequence, hit)
+        return hit
 
     def num_needed(self, sequence: Sequence, hit: CacheHit, max_chunk_tokens: int) -> int:
         shape, num_known = self.cache.shape, len(sequence.tokens)
@@ -106,6 +105,10 @@ class HybridAllocator(Allocator):
         self._estimates.pop(sequence, None)
         trail = self.trails[sequence] = Trail(sequence, self.points, self._slack)
         trail.begin(hit.position, hit.num_matched, cache.goes_on(sequence, hit.num_matched))
+        if not sequence.num_preemptions:
+            sequence.num_unresumed = max(
+                0, min(hit.num_matched, sequence.prompt_len) - hit.position
+            )
         # All that it reads is held before anything is taken, which may evict.
         copied = None
         if point:
@@ -165,12 +168,16 @@ class HybridAllocator(Allocator):
         self.cache.release(sequence)
 
     def _at_point(self, sequence: Sequence, num_matched: int) -> CacheHit:
+        """The deepest whose last page can be copied."""
+        later = self._promised.get(sequence, 0)
         for point in self.points.along(sequence, num_matched):
             depth, num_tokens = divmod(point.position, self.cache.page_size)
-            partial = self.cache.match_partial(sequence, point.position, depth)
-            if partial.num_tokens == num_tokens:
-                return CacheHit(point.position, point.position, num_matched, partial.source, point)
-        return CacheHit(0, 0, num_matched, None)
+            source, now, next_step = self.cache.match_partial(sequence, point.position, depth)
+            if next_step == num_tokens:
+                later = max(later, point.position)
+            if now == num_tokens:
+                return CacheHit(point.position, later, num_matched, source, point)
+        return CacheHit(0, later, num_matched, None)
 
     def _among_blocks(self, windows: WindowBlocks, sequence: Sequence, hit: CacheHit) -> CacheHit:
         """Without states, any token will do whose window is still there, if it is past `hit`."""
@@ -181,10 +188,11 @@ class HybridAllocator(Allocator):
                 source, now, next_step = self.cache.match_partial(
                     sequence, sequence.max_cached, depth, windows.by_node
                 )
+                later = max(hit.position_next_step, start + next_step)
                 if windows.first_entry(start + now) >= lowest and start + now > hit.position:
-                    return CacheHit(start + now, start + next_step, hit.num_matched, source)
+                    return CacheHit(start + now, later, hit.num_matched, source)
                 if windows.first_entry(start + next_step) >= lowest:
-                    return hit._replace(position_next_step=max(hit.position, start + next_step))
+                    return hit._replace(position_next_step=later)
             depth = lowest - 1
         return hit
 

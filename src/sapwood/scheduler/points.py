@@ -19,14 +19,14 @@ class PointKind(IntEnum):
     FORK = 0  # several requests share what is before it
     PROMPT_END = 1
     PREEMPTED = 2
-    MARK = 3
+    HINT = 3
     REPLY_END = 4
     PASSED = 5  # its conversation has later ones
     INTERVAL = 6  # in case a second request shares part of a long prompt
 
 
 _HASTES = {
-    PointKind.MARK: 4,
+    PointKind.HINT: 4,
     PointKind.REPLY_END: 4,
     PointKind.PASSED: 32,
     PointKind.INTERVAL: 64,

@@ -84,6 +84,8 @@ class Scheduler:
     def commit(self, sequence: Sequence, event: Event) -> Event:
         """Records what a completed chunk gave: its sample, then any tokens that follow."""
         sequence.extend(event)
+        if sequence.num_unresumed:
+            event.num_unresumed, sequence.num_unresumed = sequence.num_unresumed, 0
         if event.finish:
             self._retire(sequence)
         elif len(sequence.tokens) > sequence.max_computed:

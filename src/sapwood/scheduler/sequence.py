@@ -41,6 +41,7 @@ class Sequence(BlockTable):
         "num_cached",
         "num_computed",
         "num_preemptions",
+        "num_unresumed",
         "prompt_len",
         "request",
         "rope_len",
@@ -72,6 +73,7 @@ class Sequence(BlockTable):
         self.capacity = 0  # the position up to which it has pages of every kind, while it runs
         self.num_computed = 0
         self.num_cached = 0
+        self.num_unresumed = 0  # see `Event`; until it has been reported
         self.num_preemptions = 0
         self.finished = False
         # Under a grammar, only its matcher can tell whether such a token ends the output.

@@ -25,7 +25,7 @@ class Trail:
         self._own: list[ResumePoint] = []  # in order: the one that it came by, and those it made
         self._turn = 0
         self._shared = 0  # the position of the last fork
-        self._wanted = dict.fromkeys(sequence.request.marks, PointKind.MARK)
+        self._wanted = dict.fromkeys(sequence.request.resume_hints, PointKind.HINT)
         end = sequence.prompt_len
         self._wanted[end if end in self._wanted else end - slack] = PointKind.PROMPT_END
 
@@ -34,8 +34,8 @@ class Trail:
         points, is_new = self._points, not self._sequence.num_preemptions
         found = list(points.along(self._sequence, position))
         self._shared = next((each.position for each in found if each.kind == PointKind.FORK), 0)
-        for point in filter(self._is_marked, found):
-            points.renew(point, PointKind.MARK)
+        for point in filter(self._is_hinted, found):
+            points.renew(point, PointKind.HINT)
         if found and position - (used := found[0]).position <= self._slack:
             self._own.append(used)
             self._turn = used.turn
@@ -47,7 +47,7 @@ class Trail:
             elif used.kind == PointKind.PREEMPTED:
                 points.demote(used, PointKind.PASSED)
         if is_new and num_matched - self._last_position > self._slack:
-            self.want(num_matched, PointKind.FORK if is_fork else PointKind.MARK)
+            self.want(num_matched, PointKind.FORK if is_fork else PointKind.HINT)
 
     def want(self, position: int, kind: PointKind) -> None:
         self._wanted[position] = min(kind, self._wanted.get(position, kind))
@@ -86,7 +86,9 @@ class Trail:
                     fresh.append(self._new(position, kind))
             elif 0 < before <= place:
                 self._points.renew((fresh or self._own)[-1], kind)
-        return sorted(fresh, key=lambda each: (each.kind, -each.position))
+        return sorted(
+            fresh, key=lambda each: (max(each.kind, PointKind.PROMPT_END), -each.position)
+        )
 
     def settle(self) -> None:
         """Puts the latest step's points in the tree, where the sequence has published them."""
@@ -119,16 +121,16 @@ class Trail:
             self._shared = position
         return point
 
-    def _is_marked(self, point: ResumePoint) -> bool:
-        marks = self._sequence.request.marks
-        return any(0 <= mark - point.position <= self._slack for mark in marks)
+    def _is_hinted(self, point: ResumePoint) -> bool:
+        hints = self._sequence.request.resume_hints
+        return any(0 <= hint - point.position <= self._slack for hint in hints)
 
     def _pass_earlier(self, latest: ResumePoint) -> None:
         """A second request may be a first one's sibling. By the third, it is a conversation."""
-        kind = PointKind.PASSED if self._turn > 1 else PointKind.MARK
+        kind = PointKind.PASSED if self._turn > 1 else PointKind.HINT
         for point in self._points.along(self._sequence, latest.position - 1):
-            if point.kind != PointKind.FORK and not self._is_marked(point):
-                self._points.demote(point, kind)
+            if point.kind != PointKind.FORK:
+                self._points.demote(point, PointKind.HINT if self._is_hinted(point) else kind)
 
 
 def _num_common(a: Sequence, b: Sequence, limit: int) -> int:

@@ -9,7 +9,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import blake2b
 from heapq import nlargest
 from itertools import groupby, islice, takewhile
@@ -19,10 +19,13 @@ import msgspec
 
 from sapwood.protocol.request import Request
 from sapwood.protocol.view import QUOTED_TOKENS, Branch, Query, View
+from sapwood.scheduler.allocator import Allocator
+from sapwood.scheduler.points import ResumePoint
 from sapwood.scheduler.radix import TOKEN_BYTES, BlockTable, Node, RadixCache, common_bytes
 
 MAX_BRANCHES = 200
 MAX_FORK_WIDTH = 12
+MAX_POINTS = 16  # of a branch
 _MAX_RIVAL_PAGES = 1024
 _NAMESPACE_BYTES = len(BlockTable(array("i"), b"").namespace)
 _ID_KEY = secrets.token_bytes(16)  # or an id would confirm a guess at the tokens
@@ -43,17 +46,43 @@ class _Bundle(NamedTuple):
         return array("i", self.head[self.offset :])[0]
 
 
-def view_cache(cache: RadixCache, table_of: Callable[[Request], BlockTable], asked: object) -> View:
+class _Stretch(NamedTuple):
+    """A page's key from `offset` up to `end`, and so on through the only children below it."""
+
+    node: Node
+    offset: int
+    end: int
+
+    def points(self, by_anchor: Mapping[Node, list[ResumePoint]]) -> Iterator[int]:
+        """The positions of those that follow one of its tokens."""
+        node, offset, end = self
+        while node.parent:
+            for point in by_anchor.get(node.parent, ()):
+                if offset < len(point.key) <= end and node.key.startswith(point.key):
+                    yield point.position
+            if end < len(node.key):
+                return
+            points = by_anchor.get(node, ())
+            yield from (each.position for each in points if len(each.key) == _NAMESPACE_BYTES)
+            if len(node.children) != 1:
+                return
+            (node,) = node.children.values()
+            offset, end = _NAMESPACE_BYTES, len(node.key)
+
+
+def view_cache(
+    allocator: Allocator, table_of: Callable[[Request], BlockTable], asked: object
+) -> View:
     """`asked` is a `Query`, as plain data. The work is bounded by one visit to each page."""
     began_s = time.thread_time()
-    query = msgspec.convert(asked, Query)
+    cache, query = allocator.cache, msgspec.convert(asked, Query)
     own = table_of(query.own).namespace if query.own else None
     followed = table_of(query.followed) if query.followed else None
     trunks = _below(cache.root)
     if query.trunks is not None:
         shown = {table_of(each).namespace for each in query.trunks}
         trunks = [each for each in trunks if each.head[:_NAMESPACE_BYTES] in shown]
-    outline = _TreeOutline(cache, trunks, query.quotes_all, own, followed)
+    outline = _TreeOutline(allocator, trunks, query.quotes_all, own, followed)
     rivals = _rivals(cache, followed, query.num_cached) if followed else []
     rival = None
     if rivals and outline.may_quote(rivals[0]):
@@ -68,7 +97,7 @@ class _TreeOutline:
 
     def __init__(
         self,
-        cache: RadixCache,
+        allocator: Allocator,
         trunks: list[_Bundle],
         quotes_all: bool,
         own: bytes | None,
@@ -76,7 +105,8 @@ class _TreeOutline:
     ) -> None:
         self.branches: list[Branch] = []
         self._quotes_all, self._own, self._followed = quotes_all, own, followed
-        self._num_matched = _num_matched(cache, followed) if followed else 0
+        self._num_matched = _num_matched(allocator.cache, followed) if followed else 0
+        self._points = allocator.points_by_anchor
         self._room = MAX_BRANCHES
         self._waiting: deque[tuple[_Bundle, int | None, int, bool]] = deque()
         self.num_left_out = self._fork(trunks, None, 0, followed is not None)
@@ -90,7 +120,12 @@ class _TreeOutline:
         return bundle.head[:_NAMESPACE_BYTES] == self._own
 
     def _add(self, bundle: _Bundle, parent: int | None, start: int, is_followed: bool) -> None:
-        num_tokens, children = _run(bundle)
+        num_tokens, children, stretches = _run(bundle)
+        points = (
+            [each for part in stretches for each in part.points(self._points)]
+            if self._points
+            else []
+        )
         above = bundle.nodes[0].parent
         assert above is not None
         branch = Branch(
@@ -101,6 +136,7 @@ class _TreeOutline:
             num_running=sum(node.num_holders for node in bundle.nodes),
             num_followed=min(num_tokens, self._num_matched - start) if is_followed else 0,
             quote=_reading_on(bundle)[:num_tokens] if self.may_quote(bundle) else None,
+            resume_points=sorted(points)[-MAX_POINTS:],
         )
         branch.num_left_out = self._fork(
             children, len(self.branches), start + num_tokens, is_followed
@@ -139,22 +175,24 @@ def _below(node: Node) -> list[_Bundle]:
     return _bundles([node.children[key] for key in node.child_keys], _NAMESPACE_BYTES)
 
 
-def _run(bundle: _Bundle) -> tuple[int, list[_Bundle]]:
-    """The number of tokens up to the next fork, and what follows that."""
-    num_bytes, following = 0, [bundle]
+def _run(bundle: _Bundle) -> tuple[int, list[_Bundle], list[_Stretch]]:
+    """The number of tokens up to the next fork, what follows that, and where those tokens are."""
+    num_bytes, following, stretches = 0, [bundle], []
     while len(following) == 1:
         nodes, offset = following[0]
         if len(nodes) > 1:
             end = common_bytes(nodes[0].key, nodes[-1].key) // TOKEN_BYTES * TOKEN_BYTES
             num_bytes, following = num_bytes + end - offset, _bundles(nodes, end)
+            stretches.append(_Stretch(nodes[-1], offset, end))
             continue
         node = nodes[0]
+        stretches.append(_Stretch(node, offset, len(node.key)))
         num_bytes += len(node.key) - offset
         while len(node.children) == 1:  # most of a tree
             (node,) = node.children.values()
             num_bytes += len(node.key) - _NAMESPACE_BYTES
         following = _below(node)
-    return num_bytes // TOKEN_BYTES, following
+    return num_bytes // TOKEN_BYTES, following, stretches
 
 
 def _reading_on(bundle: _Bundle) -> list[int]:

@@ -37,7 +37,7 @@ def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
         **barrier.calls(),
         "start_profile": profiler.start,
         "stop_profile": profiler.stop,
-        "view_cache": partial(view_cache, worker.scheduler.cache, worker.sequence_of),
+        "view_cache": partial(view_cache, worker.scheduler.allocator, worker.sequence_of),
     }
     # A full collection would walk every object of the libraries, and stall many steps.
     gc.freeze()

@@ -223,6 +223,7 @@ class Checker:
             shared.request,
             prompt=context.token_ids.tobytes(),
             spans=context.spans,
+            resume_hints=context.resume_hints,
             rope_positions=None if positions is None else Array.of(positions),
             max_new_tokens=max_new_tokens,
             min_new_tokens=min(params.min_new_tokens or 0, max_new_tokens),

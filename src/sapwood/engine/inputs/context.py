@@ -16,6 +16,7 @@ class Context:
     token_ids: TokenIds
     spans: tuple[Span, ...] = ()
     rope_positions: NDArray[np.int32] | None = None  # [3, tokens], if they are not just 0, 1, 2...
+    resume_hints: tuple[int, ...] = ()  # those of its latest part: see `Request`
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -27,7 +28,8 @@ class Context:
             positions = np.concatenate([own, later._positions() + own.max(initial=-1) + 1], axis=1)
         moved = (replace(span, start=len(self) + span.start) for span in later.spans)
         token_ids = np.concatenate([self.token_ids, later.token_ids])
-        return Context(token_ids, (*self.spans, *moved), positions)
+        hints = tuple(len(self) + hint for hint in later.resume_hints)
+        return Context(token_ids, (*self.spans, *moved), positions, hints)
 
     def cut(self, end: int, field: str) -> "Context":
         """`[:end]`. `field` is at fault if that ends within a span."""
@@ -37,13 +39,15 @@ class Context:
             problem = f"would be cut at token {len(token_ids)}, within an image or embeddings"
             raise RequestError(field, f"{problem}: end it at token {spans[-1].start} or earlier")
         has_axes = spans and self.rope_positions is not None
-        return Context(token_ids, spans, self._positions()[:, :end] if has_axes else None)
+        hints = tuple(hint for hint in self.resume_hints if hint < len(token_ids))
+        return Context(token_ids, spans, self._positions()[:, :end] if has_axes else None, hints)
 
     def without_first(self) -> "Context":
         """The first token must lie in no span."""
         spans = tuple(replace(span, start=span.start - 1) for span in self.spans)
         positions = None if self.rope_positions is None else self.rope_positions[:, 1:] - 1
-        return Context(self.token_ids[1:], spans, positions)
+        hints = tuple(hint - 1 for hint in self.resume_hints)
+        return Context(self.token_ids[1:], spans, positions, hints)
 
     def _positions(self) -> NDArray[np.int32]:
         if self.rope_positions is None:

@@ -31,6 +31,7 @@ class Expanded(NamedTuple):
     spans: list[Span]
     # int32 [3, tokens], where images have axes of their own. None exceeds its token's index.
     rope_positions: np.ndarray | None
+    resume_hints: tuple[int, ...] = ()  # moved along with the text
 
 
 class _Item(NamedTuple):
@@ -82,19 +83,21 @@ class MediaExpander:
         modalities: object,
         max_tokens: int,
         reader: "MediaReader",
+        resume_hints: tuple[int, ...] = (),
     ) -> Expanded:
         """Blocks. Raises RequestError, as soon as the media alone are over `max_tokens`."""
         pairs = self._paired(token_ids, self._items(image_data, video_data, modalities))
         if not pairs:
-            return Expanded(token_ids, [], None)
-        prompt, done = _Expansion(), 0
+            return Expanded(token_ids, [], None, resume_hints)
+        prompt, done, hints = _Expansion(), 0, {hint: hint for hint in resume_hints}
         for place, item in pairs:
             try:
                 done += self._add(prompt, item, token_ids[done:], place - done, max_tokens, reader)
             except MediaError as error:
                 raise RequestError(item.field, f"entry {item.number} {error}") from None
+            hints |= {hint: hint - done + prompt.length for hint in hints if hint >= done}
         prompt.add_text(token_ids[done:])
-        return prompt.finish()
+        return prompt.finish()._replace(resume_hints=tuple(hints.values()))
 
     def _items(self, image_data: object, video_data: object, modalities: object) -> list[_Item]:
         images, videos = _entries("image_data", image_data), _entries("video_data", video_data)

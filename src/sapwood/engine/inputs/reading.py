@@ -70,13 +70,15 @@ class PromptReader:
                     continue
                 ids = checked_ids(source, self._bounded(source, value), self._num_ids)
                 if not (media and reader):
-                    yield Context(ids)
+                    yield Context(ids, resume_hints=each.resume_hints)
                     continue
                 shown, limit = (each.image_data, each.video_data), self._info.max_request_tokens
-                ids, spans, positions = media.expand(ids, *shown, each.modalities, limit, reader)
+                ids, spans, positions, hints = media.expand(
+                    ids, *shown, each.modalities, limit, reader, each.resume_hints
+                )
                 if self._num_ids > self._info.vocab_size:
                     ids = checked_ids(source, ids, self._info.vocab_size)
-                yield Context(ids, tuple(spans), positions)
+                yield Context(ids, tuple(spans), positions, hints)
 
     def encode(
         self,

@@ -33,6 +33,7 @@ class Visit:
     adapter: int
     scored_from: int | None  # the first position that had to be computed, for logprobs or states
     num_cached: int
+    num_matched: int  # at least as many: a model with states or windows cannot resume everywhere
     first_token_s: float
 
     def request(self) -> Request:
@@ -103,11 +104,9 @@ class Recent:
             self._totals.started += 1
             self._totals.first_token_s += wait_s
             if prompt:
-                self._add(prompt, tenant, replica, event.num_cached, wait_s)
+                self._add(prompt, tenant, replica, event, wait_s)
 
-    def _add(
-        self, prompt: Prompt, tenant: str, replica: int, num_cached: int, wait_s: float
-    ) -> None:
+    def _add(self, prompt: Prompt, tenant: str, replica: int, event: Event, wait_s: float) -> None:
         request = prompt.request
         logprob_start = request.logprobs.prompt_start if request.logprobs else None
         visit = Visit(
@@ -120,11 +119,12 @@ class Recent:
             cache_salt=request.cache_salt,
             adapter=request.adapter,
             scored_from=0 if request.wants_states else logprob_start,
-            num_cached=num_cached,
+            num_cached=event.num_cached,
+            num_matched=event.num_cached + event.num_unresumed,
             first_token_s=wait_s,
         )
         self._totals.prompt_tokens += len(visit.token_ids)
-        self._totals.cached_tokens += num_cached
+        self._totals.cached_tokens += event.num_cached
         self._visits.append(visit)
         self._num_tokens += len(visit.token_ids)
         while len(self._visits) > MAX_VISITS or self._num_tokens > MAX_TOKENS:

@@ -57,7 +57,7 @@ class PageState:
             latest = {(each.cache_salt, each.adapter): each for each in visits}
             query.trunks = [each.request() for each in [*latest.values()][-_MAX_TRUNKS:]]
         if chosen:
-            query.followed, query.num_cached = chosen.request(), chosen.num_cached
+            query.followed, query.num_cached = chosen.request(), chosen.num_matched
         replica = chosen.replica if chosen else 0
         view = await self._view(replica, query)
         load = await core.supervisor.recent_load()
@@ -124,15 +124,16 @@ class PageState:
         }
 
     def _departure(self, visit: Visit, view: View, viewer: Viewer) -> Json:
-        reason, num_cached = self._reason(visit, view), visit.num_cached
+        reason, num_matched = self._reason(visit, view), visit.num_matched
         before = after = None
         if reason in ("forked", "extended") and viewer.may_read(visit):
-            before = self._quote(visit, num_cached - QUOTED_TOKENS, num_cached)
-            after = self._quote(visit, num_cached, num_cached + QUOTED_TOKENS)
+            before = self._quote(visit, num_matched - QUOTED_TOKENS, num_matched)
+            after = self._quote(visit, num_matched, num_matched + QUOTED_TOKENS)
         return {
             "number": visit.number,
             "num_tokens": len(visit.token_ids),
-            "num_cached": num_cached,
+            "num_cached": visit.num_cached,
+            "num_matched": num_matched,
             "reason": reason,
             "num_rivals": view.num_rivals,
             "before": before,
@@ -141,13 +142,13 @@ class PageState:
         }
 
     def _reason(self, visit: Visit, view: View) -> str:
-        """Why no more of it was cached."""
-        num_cached = visit.num_cached
+        """Why no more of it matched."""
+        num_matched = visit.num_matched
         if self._core.settings.disable_radix_cache:
             return "disabled"
-        if num_cached == visit.scored_from:
+        if num_matched == visit.scored_from:
             return "scored"
-        if num_cached and num_cached >= len(visit.token_ids) - 1:
+        if num_matched and num_matched >= len(visit.token_ids) - 1:
             return "whole"
         return "forked" if view.num_rivals else "extended"
 

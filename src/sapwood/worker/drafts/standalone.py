@@ -1,8 +1,9 @@
 """Drafts with a smaller model, which is simply another worker.
 
 Each draft is a request for the sequence so far. The radix tree finds what was computed for the last
-draft, to the token. The request has the sequence's seed, so both models draw with the same noise,
-and agree wherever their distributions nearly do.
+draft, to the token, and a hint keeps the states of a model that has any. The request has the
+sequence's seed, so both models draw with the same noise, and agree wherever their distributions
+nearly do.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Event, WorkerInfo
 from sapwood.protocol.request import Request, Sampling
 from sapwood.protocol.settings import ModelSettings
+from sapwood.scheduler.scheduler import Scheduler
 from sapwood.scheduler.sequence import Sequence
 
 MAX_POOL_TOKENS = 32768
@@ -48,6 +50,8 @@ def draft_settings(settings: ModelSettings, target: ModelConfig) -> ModelSetting
 class StepLoop(Protocol):
     """What a drafter needs of a `Worker`."""
 
+    scheduler: Scheduler
+
     @property
     def is_idle(self) -> bool: ...
 
@@ -67,6 +71,11 @@ class ModelDrafter:
         self._own_vocab_size = info.vocab_size
         self._bias = dict.fromkeys(range(target.vocab_size, info.vocab_size), -float("inf"))
         self._request_ids = itertools.count()
+        # Each has two states while it drafts, and one between drafts, beside its keys and values.
+        # With any more, they would evict each other's, and each draft would read a whole prompt.
+        cache = worker.scheduler.cache
+        state_pages = cache.shape.state_pages
+        self._max_sequences = max(1, cache.num_pages // (3 * state_pages)) if state_pages else None
 
     def doubts(self, sequence: Sequence, max_tokens: int) -> list[float]:
         if sequence.request.spans:
@@ -74,9 +83,10 @@ class ModelDrafter:
         return [_DOUBT] * min(max_tokens, self._max_len - len(sequence.tokens))
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        oldest = sorted(lengths, key=lambda each: each.request.id)[: self._max_sequences]
         asked = {
             next(self._request_ids): sequence
-            for sequence in lengths
+            for sequence in oldest
             if max(sequence.tokens) < self._own_vocab_size
         }
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in asked.values()}
@@ -98,4 +108,7 @@ class ModelDrafter:
             sample_index=theirs.sample_index,
         )
         prompt, salt = sequence.tokens.tobytes(), sequence.request.cache_salt
-        return Request(request_id, prompt, length, sampling=sampling, cache_salt=salt)
+        hints = (len(sequence.tokens),)
+        return Request(
+            request_id, prompt, length, sampling=sampling, cache_salt=salt, resume_hints=hints
+        )

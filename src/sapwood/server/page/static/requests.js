@@ -7,12 +7,13 @@ let shownDeparture = "";
 
 const EXPLANATIONS = {
   disabled: () => "The cache is off (--disable-radix-cache).",
-  whole: () => "The last token is always computed, so that is a full hit.",
+  whole: ({ num_cached: numCached, num_matched: numMatched }) =>
+    numCached < numMatched ? "" : "The last token is always computed, so that is a full hit.",
   scored: () => "It asked for logprobs or hidden states from there on, and those are not cached.",
-  forked: ({ num_cached: position, num_rivals: numRivals }) =>
+  forked: ({ num_matched: position, num_rivals: numRivals }) =>
     `It left the nearest cached prompt at token ${count(position)}` +
     (numRivals > 1 ? `, where the cache has ${count(numRivals)} other ways to go on.` : "."),
-  extended: ({ num_cached: position }) =>
+  extended: ({ num_matched: position }) =>
     position
       ? `No other cached prompt goes on from token ${count(position)}: the rest was new, or evicted.`
       : "Nothing that it starts with was cached when it began.",
@@ -27,9 +28,13 @@ function drawDeparture(departure) {
   if (shownDeparture === JSON.stringify(departure)) return; // so that selected text stays selected
   shownDeparture = JSON.stringify(departure);
   if (!departure) return byId("departure").replaceChildren(html("p", "empty", "No request has come yet."));
-  const { num_cached: numCached, num_tokens: numTokens, before, after, rival } = departure;
+  const { num_cached: numCached, num_matched: numMatched, num_tokens: numTokens, before, after, rival } = departure;
   const hit = `${count(numCached)} of ${plural(numTokens, "token")} were cached. `;
-  const parts = [html("p", "", html("b", "", hit), EXPLANATIONS[departure.reason](departure))];
+  const lost =
+    numCached < numMatched
+      ? `It matched ${count(numMatched - numCached)} more, but this model had no state or window there to resume from. `
+      : "";
+  const parts = [html("p", "", html("b", "", hit), lost, EXPLANATIONS[departure.reason](departure))];
   if (after !== null) parts.push(quotation("This", "ours", before, after));
   if (rival !== null) parts.push(quotation("Cached", "theirs", before, rival));
   byId("departure").replaceChildren(...parts);

@@ -32,7 +32,7 @@ function grow(cache) {
   const branches = cache.branches.map((branch) => ({ ...branch, children: [] }));
   for (const branch of branches) (branches[branch.parent] ?? root).children.push(branch);
   for (const { id, children, num_left_out: more } of [root, ...branches]) {
-    if (more) children.push({ id: `${id}+`, children: [], more, num_tokens: 16 });
+    if (more) children.push({ id: `${id}+`, children: [], more, num_tokens: 16, resume_points: [] });
   }
   return root;
 }
@@ -84,6 +84,7 @@ function describe(branch) {
   const facts = [`${plural(branch.num_tokens, "token")} from ${count(branch.start)}`];
   if (branch.numShared > 1) facts.push(`shared by ${count(branch.numShared)}`);
   if (branch.num_running) facts.push(`${count(branch.num_running)} running`);
+  if (branch.resume_points.length) facts.push(`resumes at ${branch.resume_points.map(count).join(", ")}`);
   return [html("b", "", facts.join(" · ")), ...(branch.quote === null ? [] : [html("code", "", branch.quote)])];
 }
 
@@ -91,9 +92,11 @@ function newLimb() {
   const limb = {
     wood: svg("path", { class: "wood", pathLength: 1 }),
     trail: svg("path", { class: "trail" }),
+    unresumed: svg("path", { class: "unresumed" }),
+    points: svg("path", { class: "points" }),
     text: svg("text"),
   };
-  limb.group = withTip(svg("g", {}, limb.wood, limb.trail, limb.text), () => describe(limb.branch));
+  limb.group = withTip(svg("g", {}, limb.wood, limb.trail, limb.unresumed, limb.points, limb.text), () => describe(limb.branch));
   limbs.append(limb.group);
   return limb;
 }
@@ -107,7 +110,17 @@ function drawLabel(text, branch, thickness, right) {
   text.textContent = isAtTip || branch.height >= LABEL_ROW ? label(branch, (isAtTip ? right : branch.end) - x) : "";
 }
 
-function drawLimb(limb, branch, right) {
+/** Its resume points, and the part of it that the chosen request matched but computed again. */
+function drawResuming(limb, branch, thickness, departure) {
+  const at = (position) => along(branch, position - branch.start);
+  const ticks = branch.resume_points.map((each) => `M${at(each)},${branch.y - thickness / 2 - 2} v${thickness + 4}`);
+  limb.points.setAttribute("d", ticks.join(" "));
+  const first = Math.max(branch.start, departure?.num_cached);
+  const last = Math.min(branch.start + branch.num_followed, departure?.num_matched);
+  limb.unresumed.setAttribute("d", first < last ? `M${at(first)},${branch.y} H${at(last)}` : "");
+}
+
+function drawLimb(limb, branch, right, departure) {
   const { x, y, from } = branch;
   const thickness = branch.more ? 2 : Math.min(13, 0.35 * branch.height, 3 + 2.2 * Math.log2(branch.numShared));
   const middle = x - BEND / 2;
@@ -118,6 +131,7 @@ function drawLimb(limb, branch, right) {
   limb.group.style.setProperty("--thickness", `${thickness}px`);
   limb.wood.setAttribute("d", `${bend} H${branch.end}`);
   limb.trail.setAttribute("d", branch.num_followed ? `${bend} H${along(branch, branch.num_followed)}` : "");
+  drawResuming(limb, branch, thickness, departure);
   drawLabel(limb.text, branch, thickness, right);
   if (branch.num_followed) limbs.append(limb.group); // over its siblings' curves
 }
@@ -156,6 +170,8 @@ export function drawTree(cache, departure) {
   canvas.setAttribute("width", Math.max(0, ...branches.map((branch) => branch.end)) + MARGIN);
   canvas.setAttribute("height", Math.floor(height + 2 * MARGIN));
   empty.hidden = branches.length > 0;
+  const resumes = branches.some((branch) => branch.resume_points.length) || departure?.num_cached < departure?.num_matched;
+  for (const id of ["legend-points", "legend-unresumed"]) byId(id).hidden = !resumes;
   byId("replica").textContent = cache.num_replicas > 1 ? `replica ${cache.replica + 1} of ${cache.num_replicas}` : "";
 
   const present = new Map([root, ...branches].map((branch) => [branch.id, branch]));
@@ -172,7 +188,7 @@ export function drawTree(cache, departure) {
   shownReplica = cache.replica;
   for (const branch of branches) {
     if (!drawn.has(branch.id)) drawn.set(branch.id, newLimb());
-    drawLimb(drawn.get(branch.id), branch, box.clientWidth - MARGIN);
+    drawLimb(drawn.get(branch.id), branch, box.clientWidth - MARGIN, departure);
   }
   drawMarker(branches, departure);
 }
