@@ -162,6 +162,7 @@ def triton_backend(
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
     from sapwood.kernels.cuda.ops import TritonOps
+    from sapwood.kernels.cuda.recurrent.backend import TritonRecurrence
     from sapwood.kernels.cuda.sampling import TritonSample
 
     return Backend(
@@ -174,6 +175,9 @@ def triton_backend(
         sample=TritonSample(launch),
         sampling_name="triton",
         preparing=launch.preparing,
+        recurrence=lambda limits, state_pages: TritonRecurrence(
+            launch, dtype, device, limits, state_pages, invariant
+        ),
     )
 
 

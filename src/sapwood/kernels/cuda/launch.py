@@ -91,6 +91,13 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_next(DEPENDENT: tl.constexpr) -> None:
+    """Lets the next kernel start at once, where much is looked up before `await_inputs`."""
+    if DEPENDENT:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def await_inputs_for_both(DEPENDENT: tl.constexpr) -> None:
     """Waits first, so the next kernel starts with these inputs ready, and can run alongside."""
     if DEPENDENT:

@@ -1,0 +1,100 @@
+"""Cuts a step's chunks into the runs of tokens that programs take, and packs them for one upload.
+
+    chunk      |--------------------------------------------|
+    segments   |------------------------|-------------------|    each ends at a store, or the end
+    blocks     |---------|---------|----|---------|---------|    of a long chunk only
+    tiles      |----|----|----|----|----|----|----|----|----|    of the convolution and the norm
+
+The packed array, in which every offset counts from the array's start:
+
+    header     for each of the lists below: how many runs, and their offset
+    segments   for each: its end token, and the state to store there
+    pages      of each state. A state is named by its offset, or is NO_STATE.
+    runs       for each: first token, end token, the state to start from, and the offsets of its
+               first segment and of its last one's end
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood.kernels.interface import StepLimits
+from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, NO_STATE, Ints, Plan, offsets_of, ranges
+
+SHORT_CHUNKS, LONG_CHUNKS, BLOCKS, TILES, LONG_TILES = range(5)
+HEADER_INTS = 10
+SEGMENT_INTS = 2
+RUN_INTS = 5
+# The source of a tile that is not its chunk's first, and so finds its history among the inputs.
+# A first tile has all of the chunk's segments: one program then reads and writes the history.
+EARLIER_TOKENS = -2
+
+
+class RunSizes(NamedTuple):
+    """In tokens."""
+
+    tile: int
+    block: int
+    max_short: int  # of a chunk
+
+
+class RunLayout(NamedTuple):
+    packed: Ints
+    num_runs: list[int]  # in each list
+
+
+def lay_out_runs(plan: Plan, sizes: RunSizes) -> RunLayout:
+    assert plan.states is not None
+    pages, sources, stores = plan.states
+    starts, counts = plan.token_offsets, plan.counts
+    stops, store_ends = starts + counts, starts[stores[:, 0]] + stores[:, 1]
+
+    ends = np.union1d(stops, store_ends)
+    # One more segment, which stores nothing, serves every tile that is not a first.
+    segments = np.full((len(ends) + 1, SEGMENT_INTS), (ends[-1], NO_STATE))
+    pages_at = HEADER_INTS + segments.size
+    segments[:-1, 0] = ends
+    segments[ends.searchsorted(store_ends), 1] = pages_at + stores[:, 2] * pages.shape[1]
+    sources = np.where(sources == NO_STATE, NO_STATE, pages_at + sources * pages.shape[1])
+    bounds = ends.searchsorted((starts, stops), "right")
+    chunks = np.array([starts, stops, sources, *(HEADER_INTS + SEGMENT_INTS * bounds)]).T
+
+    is_long = counts > sizes.max_short
+    spans = np.zeros((len(ends), RUN_INTS), np.int32)
+    spans[1:, 0], spans[:, 1] = ends[:-1], ends
+    blocks, _ = _cut(spans[is_long.repeat(bounds[1] - bounds[0])], sizes.block)
+
+    # Longest first, so that the short ones fill in at the end.
+    chunks, num_long = chunks[np.argsort(-counts, kind="stable")], int(is_long.sum())
+    tiles, index = _cut(chunks, sizes.tile)
+    tiles[index > 0, 2:] = EARLIER_TOKENS, pages_at - SEGMENT_INTS, pages_at
+
+    lists = chunks[num_long:], chunks[:num_long], blocks, tiles
+    num_runs = [*map(len, lists), int((-(-counts[is_long] // sizes.tile)).sum())]
+    offsets = pages_at + pages.size + RUN_INTS * offsets_of(np.array(num_runs))
+    offsets[LONG_TILES] = offsets[TILES]
+    sections = np.array([num_runs, offsets]).T, segments, pages, *lists
+    return RunLayout(np.concatenate(sections, axis=None, dtype=np.int32), num_runs)
+
+
+def max_tiles(num_tokens: int, max_chunks: int, sizes: RunSizes) -> int:
+    num_chunks = min(num_tokens, max_chunks)
+    return num_chunks + (num_tokens - num_chunks) // sizes.tile
+
+
+def max_layout_ints(limits: StepLimits, state_pages: int, sizes: RunSizes) -> int:
+    # A chunk has as many states as segments, at most: its source, and one for each store.
+    num_segments = (MAX_STORES_PER_CHUNK + 1) * limits.max_chunks + 1
+    num_blocks = num_segments + limits.max_tokens // sizes.block
+    num_tiles = max_tiles(limits.max_tokens, limits.max_chunks, sizes)
+    num_runs = limits.max_chunks + num_blocks + num_tiles
+    return HEADER_INTS + (SEGMENT_INTS + state_pages) * num_segments + RUN_INTS * num_runs
+
+
+def _cut(runs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Runs of at most that size, and the place of each in the one that it came from."""
+    counts = -(-(runs[:, 1] - runs[:, 0]) // size)
+    parts, index = runs.repeat(counts, 0), ranges(np.zeros_like(counts), counts)
+    parts[:, 0] += index * size
+    parts[:, 1] = np.minimum(parts[:, 1], parts[:, 0] + size)
+    return parts, index
