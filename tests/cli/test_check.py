@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sapwood.cli.main import main
@@ -6,6 +8,7 @@ from tests.models.driving import edit_json
 from tests.models.variants import FAMILIES
 
 FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--dtype", "float32"]
+RECURRENT = ["qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"]
 
 
 def test_a_model_that_agrees_passes(tmp_path, capsys, caplog):
@@ -14,6 +17,17 @@ def test_a_model_that_agrees_passes(tmp_path, capsys, caplog):
     assert "no effect: --port" in caplog.text
     report = capsys.readouterr().out
     assert "29 of 29" in report and "16 of 16" in report and "Passed" in report
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_5", *(pytest.param(x, marks=pytest.mark.long) for x in RECURRENT)],
+)
+def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, capsys, family):
+    folder, _ = FAMILIES[family](tmp_path)
+    assert main(["check", str(folder), "--prompt-tokens", "201", *FLAGS]) == 0
+    resumed, forked = map(int, re.findall(r"after (\d+) cached", capsys.readouterr().out))
+    assert resumed >= 201 - 64 and forked == 100
 
 
 def test_a_model_that_differs_fails(tmp_path, capsys):

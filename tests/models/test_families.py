@@ -21,7 +21,8 @@ from tests.models.serving import PROMPT, logprob_errors
 from tests.models.variants import FAMILIES, VARIANTS
 
 # The interpreter is slow, so it runs one step of a few families that have little in common.
-INTERPRETED = ["gemma2", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3"]
+INTERPRETED = ["gemma2", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3", "qwen3_5"]
+INTERPRETED += [pytest.param(x, marks=pytest.mark.long) for x in ("lfm2", "nemotron_h")]
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,9 @@ def test_on_a_gpu(build, name):
         "qwen3_moe",
         "deepseek_v3",
         "minimax_m2",
+        "qwen3_5_moe",
+        "lfm2",
+        "granitemoehybrid",
         "glm4_moe_lite with published heads",
     ],
 )

@@ -54,8 +54,8 @@ GLM_LITE = LATENT | GLM | {"qk_nope_head_dim": 48, "v_head_dim": 64}
 DELTA = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "num_hidden_layers": 3,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 16,
     "partial_rotary_factor": 0.5,
@@ -186,10 +186,15 @@ FAMILIES = {
     "lfm2_moe": shipped(
         "lfm2_moe", **LFM2 | QWEN_MOE, num_dense_layers=1, routed_scaling_factor=1.7, conv_bias=True
     ),
+    "nemotron_h": shipped("nemotron_h", **NEMOTRON),
     "granite": shipped("granite", **GRANITE),
     "granitemoehybrid": shipped("granitemoehybrid", **GRANITE4),
 }
 VARIANTS = FAMILIES | {
+    "nemotron_h with experts": shipped("nemotron_h", **NEMOTRON_MOE),
+    "nemotron_h with latent experts": shipped(
+        "nemotron_h", **NEMOTRON_MOE, moe_latent_size=32, mlp_bias=True, use_bias=True
+    ),
     "granitemoe": shipped("granitemoe", **GRANITE),
     "granitemoehybrid with biases": shipped(
         "granitemoehybrid",

@@ -21,6 +21,7 @@ from tests.models.variants import VARIANTS
 
 # Between them: biases, a tied head, norms by head and across them, shared experts and latents.
 QUICK = ["gpt2", "stablelm", "qwen2_moe", "deepseek_v3", "minimax_m2"]
+QUICK += ["qwen3_next", "granitemoehybrid"]  # inputs dealt by head, and a group on several ranks
 QUANTIZED = Path(__file__).parents[1] / "models/quantized/fixtures"
 
 

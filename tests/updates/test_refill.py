@@ -23,7 +23,7 @@ from tests.updates.replies import PROMPT
 from tests.worker.test_loop import joined, make_request, make_worker, run
 
 # Each holds its tensors in some way that no earlier one does.
-UNALIKE = ["llama tied", "gemma3", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3"]
+UNALIKE = ["llama tied", "gemma3", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3", "qwen3_next"]
 NORM, QUERIES = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
 FOREIGN = {"gpt_neox": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 IDS = random_ids(20)

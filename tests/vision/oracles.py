@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 # At its top level, transformers 5.17 demands torchvision for this class.
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from tests.models.variants import DELTA, DELTA_MOE
 from tests.text import samples
 
 TILE = 30  # five patches of 6, so that halving a side must round
@@ -65,6 +66,8 @@ class Oracle:
         for name, weight in self.model.eval().requires_grad_(False).named_parameters():
             if weight.ndim > 1:
                 weight.normal_(0, 1.5 * weight[0].numel() ** -0.5, generator=generator)
+            elif name.endswith("A_log"):
+                weight.uniform_(-5, 0, generator=generator)
             else:
                 weight.normal_(0 if name.endswith(".bias") else 1, 0.3, generator=generator)
         self.save()
@@ -380,13 +383,16 @@ class Qwen3VL(Qwen25VL):
 
     added_tokens = ("<image>", "<video>", "<|vision_start|>", "<|vision_end|>")
 
+    model_type = "qwen3_vl"
+
     def build(self):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 3, 1]}
         text = self.text | {"rope_parameters": rope, "head_dim": 16, "num_hidden_layers": 3}
+        text, has_experts = text | self.options, "num_experts" in self.options
         start_id, end_id = map(self.tokenizer.token_to_id, self.added_tokens[2:])
         config = hf.AutoConfig.for_model(
-            "qwen3_vl_moe" if self.options else "qwen3_vl",
-            text_config=text | self.options,
+            self.model_type + "_moe" * has_experts,
+            text_config=text,
             vision_config={
                 "depth": 3,
                 "hidden_size": 32,
@@ -395,13 +401,13 @@ class Qwen3VL(Qwen25VL):
                 "patch_size": 4,
                 "num_position_embeddings": 25,
                 "deepstack_visual_indexes": [0, 1],
-                "out_hidden_size": 64,
+                "out_hidden_size": text["hidden_size"],
             },
             image_token_id=self.image_id,
             video_token_id=self.video_id,
             vision_start_token_id=start_id,
             vision_end_token_id=end_id,
-            tie_word_embeddings=not self.options,
+            tie_word_embeddings=not has_experts,
         )
         size = {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}
         processor = hf.Qwen2VLImageProcessorPil(size=size, patch_size=4)
@@ -428,6 +434,10 @@ class Qwen3VL(Qwen25VL):
         return logits[0, -len(output_ids) :].log_softmax(1)
 
 
+class Qwen35(Qwen3VL):
+    model_type = "qwen3_5"
+
+
 FAMILIES = {
     "llava": (Llava, {}),
     "llava-padded": (Llava, {"pads": True, "config": {"vision_feature_layer": [0, -1]}}),
@@ -452,4 +462,6 @@ FAMILIES = {
         Qwen3VL,
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     ),
+    "qwen3.5": (Qwen35, DELTA),
+    "qwen3.5-moe": (Qwen35, DELTA_MOE),
 }

@@ -84,9 +84,13 @@ def test_chunks_preemption_and_the_cache(family, device, oracle_of):
 
     first, cached, num_encoded = send(TEXT, 0)
     assert (cached, num_encoded) == (0, len(first.spans))
+    keeps_states = bool(driver.worker.runner.model.config.state_shapes)
+    if keeps_states:  # a short prompt leaves one only where it is seen to be asked again
+        send(TEXT, 0)
     assert send(TEXT, 0)[1:] == (len(first.prompt) // 4 - 1, 0)
     other, cached, num_encoded = send(TEXT, 5)
-    assert cached == other.spans[0].start and num_encoded == len(other.spans)
+    assert cached == (0 if keeps_states else other.spans[0].start)
+    assert num_encoded == len(other.spans)
     assert send("b" + TEXT, 0)[2] == 0
 
     crowd = [media_for(family, seed) for seed in (10, 20, 30)]

@@ -10,6 +10,8 @@ from sapwood.models.families.foreign.source import load_source, read_source
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
+_EVERY = slice(None)
+
 
 class Reference:
     def __init__(self, settings: ModelSettings) -> None:
@@ -27,9 +29,14 @@ class Reference:
 
     @torch.inference_mode()
     def compare(
-        self, token_ids: list[int], tops: list[list[Any]], dtype: str, device: str
+        self,
+        token_ids: list[int],
+        tops: list[list[Any]],
+        dtype: str,
+        device: str,
+        places: list[int] | slice = _EVERY,
     ) -> tuple[Tensor, Tensor]:
-        """`tops` has (logprob, id) entries, best first, for each token but the first.
+        """`tops` has (logprob, id) entries, best first, for the token after each of `places`.
 
         Returns how far each logprob is from transformers', and whether the best token is the same.
         """
@@ -38,7 +45,7 @@ class Reference:
         model = load_source(self._model_class, self._source, *options)
         try:
             inputs = torch.tensor([token_ids[:-1]], device=device)
-            logits = model.to(device)(input_ids=inputs, use_cache=False).logits[0].cpu()
+            logits = model.to(device)(input_ids=inputs, use_cache=False).logits[0].cpu()[places]
         except torch.OutOfMemoryError:
             raise StartupError(
                 f"too little memory on {device} for transformers: lower --prompt-tokens"

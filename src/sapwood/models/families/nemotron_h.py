@@ -13,7 +13,7 @@ from sapwood.models.layer_spec import LayerSpec, SsdSpec
 from sapwood.models.rope import NoRope, Positive, Rope
 from sapwood.models.spec import ArchitectureSpec, Mixture
 
-_Pattern = Annotated[str, Meta(pattern=r"^[-M*E]+$")]
+_Pattern = Annotated[str, Meta(pattern=r"^[-M*E]+\Z")]
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
@@ -33,7 +33,6 @@ class NemotronH(Family, kw_only=True):
         "mamba_hidden_act": ("silu", "swish"),
         "sliding_window": (None,),
         "block_configs": (None,),  # of a model whose layers differ in width
-        "moe_latent_size": (None,),
         "n_shared_experts": (1,),
     }
     renames: ClassVar[dict[str, str]] = {
@@ -41,7 +40,7 @@ class NemotronH(Family, kw_only=True):
         r"\bembeddings?\.": "embed_tokens.",
         r"\bnorm_f\.": "norm.",
         r"\.mixer\.(?=[qkvo]_proj)": ".self_attn.",
-        r"\.mixer\.(?=up_proj|down_proj|gate|experts|shared_experts)": ".mlp.",
+        r"\.mixer\.(?=up_proj|down_proj|gate|(shared_)?experts|fc[12]_latent)": ".mlp.",
         r"\.mixer\.": ".mamba.",
     }
     unused: ClassVar[tuple[str, ...]] = ("mtp.",)  # layers that draft tokens
@@ -70,6 +69,7 @@ class NemotronH(Family, kw_only=True):
     num_experts_per_tok: Count = 2
     moe_intermediate_size: Count = 7688
     moe_shared_expert_intermediate_size: Count = 7688
+    moe_latent_size: Count | None = None
     routed_scaling_factor: Positive = 1.0
     norm_topk_prob: bool = True
     n_group: Count = 1
@@ -127,9 +127,15 @@ class NemotronH(Family, kw_only=True):
             num_chosen_groups=self.topk_group,
             num_group_scores=2,
         )
-        count, width = self.n_routed_experts, self.moe_intermediate_size
-        shared_width = self.moe_shared_expert_intermediate_size
-        return Mixture(layers, count, width, routing, biased=True, shared_width=shared_width)
+        return Mixture(
+            layers,
+            self.n_routed_experts,
+            self.moe_intermediate_size,
+            routing,
+            biased=True,
+            shared_width=self.moe_shared_expert_intermediate_size,
+            latent_width=self.moe_latent_size or 0,
+        )
 
     def ropes(self) -> tuple[Rope, Rope | None]:
         return NoRope(head_size=0, max_position_embeddings=self.max_position_embeddings), None
