@@ -63,7 +63,7 @@ def test_hints_are_where_a_later_prompt_may_part_from_this_one():
         }
     ).conversation()
     ids = chat_prompt(core, asked.turns).token_ids
-    opening = core.chat_template.user_opening
+    opening = core.chat_template.probed.user_opening
     hints = resume_hints(core.tokenizer, ids, asked.turns, asked.marked, opening)
     starts = [core.tokenizer.decode(ids[:hint], skip_special_tokens=False) for hint in hints]
     endings = ["ok</s><s>user:", "user: 森 green", "user: 森 green\nok", "<tool_response>\n"]

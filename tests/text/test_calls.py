@@ -12,6 +12,8 @@ from sapwood.text.reasoning import REASONING_FORMATS
 from sapwood.text.tools.declared import Tools
 from sapwood.text.tools.formats import JSON_ARRAY, TOOL_FORMATS
 from sapwood.text.tools.reader import CallReader
+from sapwood.text.tools.strict import structural_tag
+from sapwood.text.tools.values import FENCE
 from tests.text.samples import random_chunks
 
 TYPES = {"kind": "string", "count": "integer", "tags": "array", "wet": "boolean"}
@@ -39,6 +41,15 @@ OUTPUTS = {
     "glm45": "Sure.\n<tool_call>plant\n<arg_key>kind</arg_key>\n<arg_value>oak; [ash]</arg_value>\n"
     "<arg_key>count</arg_key><arg_value>2</arg_value>\n</tool_call>\n<tool_call>fell\n</tool_call>"
     "<tool_call>rest</tool_call>",
+    "glm47": "Sure.<tool_call>plant<arg_key>kind</arg_key><arg_value>oak; [ash]</arg_value>"
+    "<arg_key>count</arg_key><arg_value>2</arg_value></tool_call><tool_call>fell</tool_call>"
+    "<tool_call>rest</tool_call>",
+    "lfm2": 'Sure.<|tool_call_start|>[plant(kind="oak; [ash]", count=2), fell(a=[1, 2]), rest()]'
+    "<|tool_call_end|>",
+    "gemma4": 'Sure.<|tool_call>call:plant{kind:<|"|>oak; [ash]<|"|>,count:2}<tool_call|>'
+    "<|tool_call>call:fell{a:{b:1}}<tool_call|><|tool_call>call:rest{}<tool_call|>",
+    "nemotron_json": f'Sure.\n\n<TOOLCALL>[{{"name": "plant", "arguments": {PLANT}}}, '
+    '{"name": "fell", "arguments": {}}, {"name": "rest", "arguments": {}}]</TOOLCALL>\n',
     "minimax-m2": 'Sure.\n<minimax:tool_call>\n<invoke name="plant">\n<parameter name="kind">'
     "oak; [ash]</parameter>\n<parameter name=count>2</parameter>\n</invoke>\n"
     """<invoke name="fell"></invoke><invoke name='rest'>\n</invoke>\n</minimax:tool_call>""",
@@ -101,8 +112,8 @@ def test_what_a_format_writes_it_reads_back(name):
     rng = random.Random(0)
     layout = LAYOUTS[name]
     bits = [*"\"'\\{}[](),;=\n 森🌲", "12", "null", "```", "oak"]
-    if layout.pair is None or name == "pythonic":  # bare text has no way to escape a marker
-        bits += sorted(markers_of(layout.states))
+    if layout.pair is None or layout.notation:  # bare text has no way to escape a marker
+        bits += sorted(markers_of(layout.states) - {FENCE})
 
     def text():
         return "".join(rng.choices(bits, k=rng.randrange(6)))
@@ -210,6 +221,15 @@ def test_text_without_calls_comes_back_exactly(name, text):
         ("hermes", f'<tool_call>{{"name": "plant", "arguments": {PLANT}</tool_call>', BOTH[:1]),
         ("hermes", f'<tool_call>```json\n{{"name": "plant", "args": {PLANT}}}}}\n```', BOTH[:1]),
         ("pythonic", "[rest(a=true, b=(1, None))]", [("rest", {"a": True, "b": [1, None]})]),
+        ("lfm2", f"<|tool_call_start|>{JSON_ARRAY.write(BOTH)}<|tool_call_end|>", BOTH),
+        ("lfm2", '<|tool_call_start|>[rest(a="b "c"\n")]', [("rest", {"a": 'b "c"\n'})]),
+        ("lfm2", "<|tool_call_start|>[rest(a=['\n'])]", [("rest", {"a": ["\n"]})]),
+        ("gemma4", f"<|tool_call>call:plant{PLANT}<tool_call|>", BOTH[:1]),
+        (
+            "gemma4",
+            '<|tool_call>call:rest{<|"|>a:b<|"|>:[{it\'s:None, c d: <|"|>\\n<|"|>}],e:oak}',
+            [("rest", {"a:b": [{"it's": None, "c d": "\\n"}], "e": "oak"})],
+        ),
         # Parsed, never evaluated. What is no JSON value stays text.
         ("pythonic", "[rest(a=exit(), b=1e999)]", [("rest", {"a": "exit()", "b": "1e999"})]),
     ],
@@ -265,12 +285,16 @@ def test_reasoning_and_tool_markers_never_begin_with_one_another():
             assert {*state.moves.values(), state.otherwise} <= {*layout.states, None}
 
 
-@pytest.mark.parametrize("name", [name for name in OUTPUTS if TOOL_FORMATS[name].trigger])
+@pytest.mark.parametrize("name", [name for name in OUTPUTS if TOOL_FORMATS[name].triggers])
 def test_what_a_strict_tools_grammar_writes_is_read_back(name):
-    tag = Tools.of([tool(strict=True)]).structural_tag(TOOL_FORMATS[name])
-    ((structure,), (trigger,)) = tag["structures"], tag["triggers"]
-    assert structure["begin"].startswith(trigger)
-    assert parsed(name, (structure["begin"] + PLANT + structure["end"]) * 2) == ("", BOTH[:1] * 2)
+    tools = Tools.of([tool(strict=True, parameters={"properties": {"a": {"type": "integer"}}})])
+    tag = structural_tag(tools, TOOL_FORMATS[name])
+    count = 1 if tag["stop_after_first"] else 2
+    for structure, trigger in zip(tag["structures"], tag["triggers"], strict=True):
+        assert structure["begin"].startswith(trigger)
+        fields = [f"{each['begin']}7{each['end']}" for each in structure.get("fields", ())]
+        call = structure["begin"] + ("".join(fields) or '{"a": 7}') + structure["end"]
+        assert parsed(name, call * count) == ("", [("plant", {"a": 7})] * count)
 
 
 def tool(**function):

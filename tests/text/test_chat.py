@@ -191,11 +191,11 @@ def test_a_rerankers_template_need_not_know_the_user(folder):
     (folder / "chat_template.jinja").write_text(
         "{{ messages | selectattr('role', 'eq', 'query') | list }}"
     )
-    assert load(folder)[1].drops("user")
+    assert load(folder)[1].probed.drops("user")
     (folder / "pair.jinja").write_text(
         "{{ messages | selectattr('role', 'in', ['query', 'document']) | list }}"
     )
-    assert load(folder, str(folder / "pair.jinja"))[1].shows_pairs
+    assert load(folder, str(folder / "pair.jinja"))[1].probed.shows_pairs
 
 
 @pytest.mark.parametrize("name", ["broken.jinja", "missing.jinja", "chatlm"])

@@ -1,12 +1,12 @@
 from sapwood.text.messages import call_of
 from sapwood.text.tools.formats import HERMES
-from sapwood.text.tools.history import as_plain_turns
+from sapwood.text.tools.history import with_calls_as_text
 
 
 def test_a_turn_keeps_the_order_of_its_keys():
     """A template may write a whole turn as JSON, and the prompt must not vary between starts."""
     extras = {f"key{place}": "" for place in range(12)}
     turn = {"role": "assistant", "content": ["Now."], **extras}
-    (plain,) = as_plain_turns([turn | {"tool_calls": [call_of("a", "plant", {}, "")]}], HERMES)
+    (plain,) = with_calls_as_text([turn | {"tool_calls": [call_of("a", "plant", {}, "")]}], HERMES)
     assert list(plain) == list(turn)
     assert "plant" in plain["content"][-1]

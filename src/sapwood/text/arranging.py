@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from sapwood.text.messages import INSTRUCTORS, Turn
+from sapwood.text.messages import INSTRUCTORS, Turn, reasoning_of, text_of, with_reasoning
+from sapwood.text.reasoning import ReasoningFormat
 
 # Whether a template shows each message of a conversation with these roles, apart and in order.
 Keeps = Callable[..., bool]
@@ -22,6 +23,19 @@ def with_names(turns: list[Turn]) -> list[Turn]:
         turn | {"content": [f"{turn['name']}: ", *turn["content"]]}
         if turn.get("name") and turn["role"] in named
         else turn
+        for turn in turns
+    ]
+
+
+def with_reasoning_split(turns: list[Turn], layout: ReasoningFormat) -> list[Turn]:
+    """An answer that was sent back as the model wrote it, markup and all, is read."""
+
+    def split(turn: Turn) -> Turn:
+        reasoning, answer = layout.split(text_of(turn))
+        return with_reasoning(turn, reasoning or reasoning_of(turn)) | {"content": [answer]}
+
+    return [
+        split(turn) if turn["role"] == "assistant" and layout.marks(text_of(turn)) else turn
         for turn in turns
     ]
 

@@ -6,9 +6,9 @@ What it finds does not depend on how the text is cut, and its time is linear in 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 Holds = Literal[
@@ -22,11 +22,10 @@ Holds = Literal[
     "key",
     "value",  # of that key, as bare text
     "value_end",  # after a closing tag, which may yet turn out to be part of the value
-    "literal",  # of that key, in Python's syntax
+    "literal",  # of that key, in a syntax that shows its type
 ]
 
-_OPENERS, _CLOSERS, _QUOTES = "{[(", "}])", "\"'"
-_IN_STRING = {quote: re.compile(rf"\\.?|{quote}", re.DOTALL) for quote in _QUOTES}
+_OPENERS, _CLOSERS = "{[(", "}])"
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class MarkupState:
     moves: Mapping[str, str] = field(default_factory=dict)  # marker -> the next state's name
     nests: bool = False  # a marker inside brackets or quotes is no marker
     otherwise: str | None = None  # entered at anything but a marker or white space
+    quotes: tuple[str, ...] = ('"', "'")  # between those of several characters nothing is escaped
 
     @cached_property
     def notable(self) -> re.Pattern[str]:
@@ -42,7 +42,7 @@ class MarkupState:
         if self.otherwise:
             return re.compile(r"\S")
         characters = "".join(marker[0] for marker in self.moves)
-        characters += _OPENERS + _CLOSERS + _QUOTES if self.nests else ""
+        characters += "".join((_OPENERS, _CLOSERS, *(q[0] for q in self.quotes))) * self.nests
         return re.compile(f"[{re.escape(characters)}]" if characters else r"(?!)")
 
 
@@ -50,7 +50,9 @@ States = Mapping[str, MarkupState]  # reading begins in the first
 
 
 def markers_of(states: States) -> set[str]:
-    return {marker for state in states.values() for marker in state.moves}
+    """With the quotes that are more than a character."""
+    quotes = {quote for state in states.values() for quote in state.quotes if quote[1:]}
+    return quotes | {marker for state in states.values() for marker in state.moves}
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,26 +92,43 @@ class Scanner:
     def _next_move(self, text: str, at: int, is_last: bool) -> tuple[int, str, str | None]:
         """Where, by which marker and to which state. With no state: how far the text is settled."""
         state = self.state
-        while match := (_IN_STRING[self._quote] if self._quote else state.notable).search(text, at):
+        while match := (_in_string(self._quote) if self._quote else state.notable).search(text, at):
             found, place, at = match[0], match.start(), match.end()
-            if self._quote:
-                if found == "\\" and not is_last:
-                    return place, "", None
-                self._quote = "" if found == self._quote else self._quote
-                continue
-            for marker, target in () if self._depth else state.moves.items():
+            if found == "\\" and self._quote and not is_last:
+                return place, "", None
+            quotes = (self._quote,) if self._quote else state.quotes * state.nests
+            for marker in quotes if self.is_nested else (*state.moves, *quotes):
                 ahead = text[place : place + len(marker)]
+                if ahead == marker and not self.is_nested and marker in state.moves:
+                    return place, marker, state.moves[marker]
                 if ahead == marker:
-                    return place, marker, target
+                    self._quote, at = "" if self._quote else marker, place + len(marker)
+                    break
                 if marker.startswith(ahead) and not is_last:
                     return place, "", None
-            if state.otherwise:
-                return place, "", state.otherwise
-            if state.nests and found in _QUOTES:
-                self._quote = found
-            elif state.nests:
-                self._depth = max(self._depth + (found in _OPENERS) - (found in _CLOSERS), 0)
+            else:
+                if state.otherwise:
+                    return place, "", state.otherwise
+                if state.nests and not self._quote:
+                    self._depth = max(self._depth + (found in _OPENERS) - (found in _CLOSERS), 0)
         return len(text), "", None
+
+
+@cache
+def _in_string(quote: str) -> re.Pattern[str]:
+    """Finds an escape, or what may be the closing quote."""
+    return re.compile(rf"\\.?|{quote}" if len(quote) == 1 else re.escape(quote[0]), re.DOTALL)
+
+
+class Eraser:
+    """Takes markers out of a text."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._scanner = Scanner({"text": MarkupState("text", dict.fromkeys(markers, "text"))})
+
+    def add(self, text: str, *, is_last: bool = False) -> str:
+        pieces = self._scanner.add(text, is_last=is_last)
+        return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 class Trimmer:

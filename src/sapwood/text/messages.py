@@ -15,6 +15,7 @@ from sapwood.protocol.schema import HIDDEN, convert, shaped
 
 MAX_TURNS = 16_384
 INSTRUCTORS = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,18 @@ def kept_apart(texts: Iterable[str]) -> str:
 
 def text_of(turn: Turn) -> str:
     return "".join(part for part in turn["content"] if isinstance(part, str))
+
+
+def reasoning_of(turn: Turn) -> str:
+    if turn["role"] != "assistant":
+        return ""
+    return next((x for x in map(turn.get, REASONING_KEYS) if x and isinstance(x, str)), "")
+
+
+def with_reasoning(turn: Turn, reasoning: str) -> Turn:
+    """In place of its own."""
+    rest = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
+    return rest | {"reasoning_content": reasoning} if reasoning else rest
 
 
 def _turn(message: ChatMessage, given: Json, where: str) -> Turn:

@@ -21,7 +21,9 @@ class ReasoningFormat:
     begins: Phase = "free"  # when the prompt does not say
     after_closing: str = ""  # what must follow the closing; by default, a little white space
     answer_opening: str = ""
-    answer: States = field(default_factory=lambda: {"past": MarkupState("text")})
+    remark_opening: str = ""  # of text before a call, which is closed as reasoning is
+    efforts: tuple[str, ...] = ()  # those that the model knows, if it cannot be told not to reason
+    own_states: States = field(default_factory=dict)  # beside the usual ones, or in their place
 
     @cached_property
     def states(self) -> States:
@@ -30,8 +32,24 @@ class ReasoningFormat:
             "free": MarkupState("text", opens, otherwise="past"),
             "inside": MarkupState("reasoning", opens, otherwise="reasoning"),
             "reasoning": MarkupState("reasoning", {self.closing: "past"}),
-            **self.answer,
+            "past": MarkupState("text"),
+            **self.own_states,
         }
+
+    @property
+    def skipped(self) -> str:
+        """Empty reasoning, for the prompt of a model that cannot be told not to reason."""
+        return self.opening + self.closing + self.after_closing if self.efforts else ""
+
+    def marks(self, text: str) -> bool:
+        return any(marker and marker in text for marker in (self.opening, self.answer_opening))
+
+    def split(self, text: str, prompt: str = "") -> tuple[str, str]:
+        """The reasoning and the answer of a whole output. Its prompt may have opened the first."""
+        message = Message.of(
+            ReasoningReader(self, self.phase_after(prompt)).add(text, is_last=True)
+        )
+        return message.reasoning, message.text
 
     def phase_after(self, prompt: str, begun_turn: str = "") -> Phase:
         """`begun_turn` is the text of a message that the output continues."""
@@ -48,12 +66,14 @@ class ReasoningFormat:
             return begun_turn
         return rest.removeprefix(self.after_closing).removeprefix(self.answer_opening).lstrip()
 
-    def preamble(self, phase: Phase, pieces_of: Callable[[str], Sequence[str | int]]) -> str:
-        """A Lark grammar of all that may come before the answer.
+    def preamble(
+        self, phase: Phase, pieces_of: Callable[[str], Sequence[str | int]], may_call: bool = False
+    ) -> str:
+        """A Lark grammar of all that may come before the answer, or before a call in its place.
 
         `pieces_of` cuts a marker into text and the ids of added tokens, which no text matches.
         """
-        if phase == "past":
+        if phase == "past" and not self.answer_opening:
             return ""
 
         def spelled(marker: str) -> str:
@@ -66,41 +86,82 @@ class ReasoningFormat:
         thought = f"thought{'' if is_token else '[lazy]'}: /(?s:.*)/ {spelled(self.closing)}"
         opening = spelled(self.opening)
         rest = "thought " + (spelled(self.after_closing) or r"/\s{0,4}/")
-        if phase == "free":
-            reasoning = f'("\\n"? {opening} {rest})?'
-        else:  # the model may repeat the opening, which as text is part of any thought
-            reasoning = f"({opening})? {rest}" if is_token else rest
-        return f"start: {reasoning} {spelled(self.answer_opening)}\n{thought}"
+        reasoning = {
+            "free": f'("\\n"? {opening} {rest})?',
+            # The model may repeat the opening, which as text is part of any thought.
+            "inside": f"({opening})? {rest}" if is_token else rest,
+            "past": "",
+        }[phase]
+        answer = spelled(self.answer_opening)
+        if may_call and self.remark_opening:
+            answer = f"({answer} | {spelled(self.remark_opening)} {rest})?"
+        return f"start: {reasoning} {answer}\n{thought}"
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
 _ALWAYS = ReasoningFormat("<think>", "</think>", begins="inside")
-_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
-_HEADERS = (_FINAL, "<|channel|>commentary<|message|>", "<|start|>assistant", "<|end|>")
+
+# Gemma 4 may open its channel again, or only close it, even when it was told not to think.
+_THOUGHT, _CHANNEL_END = "<|channel>thought", "<channel|>"
+_GEMMA4 = ReasoningFormat(
+    _THOUGHT,
+    _CHANNEL_END,
+    own_states={"past": MarkupState("text", {_THOUGHT: "reasoning", _CHANNEL_END: "past"})},
+)
+
+# A Harmony turn is messages: <|start|>assistant, a header, <|message|>, a text and <|end|>. The
+# header has a channel and, in a call, a recipient either before or after that.
+_MESSAGE_ENDS = dict.fromkeys(("<|end|>", "<|start|>"), "header")
+_TO_HEADER = _MESSAGE_ENDS | dict.fromkeys(("<|channel|>", "<|return|>"), "header")
+_OPENED = MarkupState("text", {**_TO_HEADER, "to=": "call"}, otherwise="answer")
 _HARMONY = ReasoningFormat(
-    _ANALYSIS,
+    "<|channel|>analysis<|message|>",
     "<|end|>",
     after_closing="<|start|>assistant",
-    answer_opening=_FINAL,
-    answer={
-        "past": MarkupState("text", {_ANALYSIS: "reasoning", **dict.fromkeys(_HEADERS, "past")})
+    answer_opening="<|channel|>final<|message|>",
+    remark_opening="<|channel|>commentary<|message|>",
+    efforts=("low", "medium", "high"),
+    own_states={
+        "free": _OPENED,
+        "past": _OPENED,
+        "header": MarkupState(
+            "gap",
+            _TO_HEADER
+            | dict.fromkeys(("assistant", "commentary", "final", "json"), "header")
+            | {"analysis": "analysis", "<|constrain|>": "type"}
+            | {"to=": "call", "<|message|>": "answer"},
+            otherwise="answer",
+        ),
+        "analysis": MarkupState(
+            "gap", {"to=": "call", "<|message|>": "reasoning"}, otherwise="reasoning"
+        ),
+        "type": MarkupState("gap", {"to=": "call", "<|message|>": "answer"}),
+        "reasoning": MarkupState("reasoning", _TO_HEADER),
+        "answer": MarkupState("text", _TO_HEADER),
+        "call": MarkupState("call", _MESSAGE_ENDS, nests=True),
     },
 )
 
+# Under SGLang's names and vLLM's.
 REASONING_FORMATS = {
     **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3", "minimax"), _ALWAYS),
-    **dict.fromkeys(("qwen3", "glm45", "deepseek-v3"), _THINK),
+    **dict.fromkeys(("minimax-append-think", "deepseek_r1", "minimax_m2"), _ALWAYS),
+    "minimax_m2_append_think": _ALWAYS,
+    **dict.fromkeys(("qwen3", "glm45", "deepseek-v3", "nemotron_3", "nano_v3"), _THINK),
+    **dict.fromkeys(("glm47", "deepseek_v3", "nemotron_v3"), _THINK),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
-    "gpt-oss": _HARMONY,
+    "gemma4": _GEMMA4,
+    **dict.fromkeys(("gpt-oss", "openai_gptoss"), _HARMONY),
 }
 # The first format whose signs are all in a chat template is the model's.
-REASONING_SIGNS = {
-    "gpt-oss": ("<|channel|>", "analysis"),
-    "kimi": ("◁think▷",),
+REASONING_SIGNS = [
+    ("gpt-oss", "<|channel|>", "analysis"),
+    ("gemma4", _CHANNEL_END),
+    ("kimi", "◁think▷"),
     # A template that opens the reasoning shows it in each prompt, so these two serve those too.
-    "deepseek-v3": ("think>", "<｜Assistant｜>"),
-    "qwen3": ("think>",),
-}
+    ("deepseek-v3", "think>", "<｜Assistant｜>"),
+    ("qwen3", "think>"),
+]
 
 
 def reasoning_format(name: object) -> ReasoningFormat:
@@ -120,10 +181,14 @@ class ReasoningReader:
         for piece in self._scanner.add(text, is_last=is_last):
             if isinstance(piece, Move):
                 self._answer.trims |= bool(piece.marker)
-            elif self._scanner.state.holds == "reasoning":
-                if settled := self._reasoning.add(piece):
+                is_of_call = "call" in (piece.left.holds, piece.entered.holds)
+                holds, said = "call", piece.marker * is_of_call  # left for the calls' reader
+            else:
+                holds, said = self._scanner.state.holds, piece
+            if holds == "reasoning":
+                if settled := self._reasoning.add(said):
                     yield Reasoning(settled)
-            elif settled := self._answer.add(piece):
+            elif holds != "gap" and (settled := self._answer.add(said)):
                 yield Content(settled)
         if is_last and (spaces := self._answer.flush()):
             yield Content(spaces)
@@ -157,8 +222,4 @@ class ReasoningCounter:
 
 
 def split_reasoning(text: str, parser_name: object, prompt: str = "") -> tuple[str, str]:
-    """The reasoning and the answer of a whole output. Its prompt may have opened the reasoning."""
-    layout = reasoning_format(parser_name)
-    reader = ReasoningReader(layout, layout.phase_after(prompt))
-    message = Message.of(reader.add(text, is_last=True))
-    return message.reasoning, message.text
+    return reasoning_format(parser_name).split(text, prompt)

@@ -12,11 +12,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
 MAX_RENDER_S = 2.0  # of the rendering thread's own CPU time
 MAX_RENDER_SIZE = 1 << 25  # characters in the result, and the length of any value on the way
 _MAX_INTEGER_BITS = 4096
+_OF_DICTS = frozenset(dir(dict))  # such an attribute outranks a key
 
 _DEADLINES = "render deadlines"  # no template can spell a variable with a space
 
@@ -114,6 +116,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if isinstance(items, str | list | tuple) and isinstance(count, int):
                 _check_size(len(items) * count)
         return super().call_binop(context, operator, left, right)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Reading data needs no vetting, and is most of what a template does."""
+        if type(obj) is dict and attribute in obj and attribute not in _OF_DICTS:
+            return obj[attribute]
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, missing)
+            if value is not missing:
+                return value
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         pads = isinstance(obj, str) and attr in ("center", "ljust", "rjust", "zfill", "expandtabs")

@@ -17,6 +17,15 @@ from sapwood.text.vocabularies.tiktoken import from_tiktoken
 
 # What a tokenizer and its chat template may need of a checkpoint.
 _OWN_FILES = ("tokenizer.json", "*.tok.json", "tokenizer.model")  # need no transformers
+# Not every checkpoint's config lists these: Llama 3's, Harmony's, Gemma 4's and GLM's.
+_TURN_ENDS = (
+    "<|eom_id|>",
+    "<|call|>",
+    "<|return|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|observation|>",
+)
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -51,7 +60,7 @@ class Tokenizer:
             {token_id for token_id, token in self._added.items() if token.special}
             | self._ids_of(self.named_tokens.values())
         )
-        self.eos_ids = self._ids_of([self.named_tokens.get("eos_token", ""), "<|eom_id|>"])
+        self.eos_ids = self._ids_of([self.named_tokens.get("eos_token", ""), *_TURN_ENDS])
 
         self._decoders = _decoder_types(backend)
         if unknown := self._decoders & {"BPEDecoder", "CTC"}:

@@ -1,11 +1,11 @@
 """Reads an assistant's turn as it is generated: its reasoning first, and then its calls."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from sapwood.protocol.messages import FinishReason
-from sapwood.text.markup import markers_of
+from sapwood.text.markup import Eraser, States, markers_of
 from sapwood.text.parts import Content, Part, Reasoning
 from sapwood.text.reasoning import Phase, ReasoningCounter, ReasoningFormat, ReasoningReader
 from sapwood.text.tokenizer import Tokenizer
@@ -33,16 +33,22 @@ class TurnFormat:
     # "early": as it comes. "whole": at its end. "as_text": as part of the answer.
     sends_reasoning: Literal["early", "whole", "as_text"] = "early"
 
+    # The text has its special tokens only for the readers' sake, and no part may show one.
+    hides_special: bool = False
+
     @property
     def is_plain(self) -> bool:
         return self.reasoning is None and self.calling is None
 
-    def needs_special_tokens(self, tokenizer: Tokenizer) -> bool:
+    def special_markers(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """The special tokens that the readers have to see."""
         layouts = self.reasoning, self.calling and self.calling.layout
-        markers = [marker for each in layouts if each for marker in markers_of(each.states)]
-        return not tokenizer.special_ids.isdisjoint(
-            tokenizer.cut_at_added_tokens(" ".join(markers))
-        )
+        return special_markers(tokenizer, *(each.states for each in layouts if each))
+
+
+def special_markers(tokenizer: Tokenizer, *formats: States) -> frozenset[int]:
+    markers = sorted({marker for states in formats for marker in markers_of(states)})
+    return tokenizer.special_ids.intersection(tokenizer.cut_at_added_tokens(" ".join(markers)))
 
 
 class TurnReader:
@@ -55,6 +61,12 @@ class TurnReader:
         self._calls = calling and CallReader(calling.layout, calling.schemas, calling.max_calls)
         self._held: list[str] = []  # reasoning, under "whole"
         self._counter = layout.reasoning and ReasoningCounter(layout.reasoning, layout.phase)
+        self._marker_ids = (
+            layout.special_markers(tokenizer) if layout.hides_special else frozenset()
+        )
+        markers = [*map(tokenizer.token_text, self._marker_ids)]
+        # A marker that led to nothing, as around the call of an undeclared function, is no text.
+        self._erasers = {kind: Eraser(markers) for kind in (Reasoning, Content) if markers}
 
     @property
     def num_reasoning_tokens(self) -> int:
@@ -66,9 +78,12 @@ class TurnReader:
         return bool(self._calls and self._calls.num_calls and not self._calls.has_broken_call)
 
     def add(
-        self, text: str, token_ids: Iterable[int], finish: FinishReason | None = None
+        self, text: str, token_ids: Sequence[int], finish: FinishReason | None = None
     ) -> list[Part]:
         is_last = finish is not None
+        if self._layout.hides_special:
+            for token_id in self._tokenizer.special_ids.intersection(token_ids) - self._marker_ids:
+                text = text.replace(self._tokenizer.token_text(token_id), "")
         pieces = self._reasoning.add(text, is_last=is_last) if self._reasoning else [Content(text)]
         parts: list[Part] = []
         for piece in pieces:
@@ -79,7 +94,23 @@ class TurnReader:
             self._counter.add(map(self._tokenizer.token_bytes, token_ids))
         if is_last:
             parts += self._said("", is_last=True, is_cut=finish != "stop")
-        return parts
+        return [*self._erased(parts, is_last)] if self._erasers else parts
+
+    def _erased(self, parts: list[Part], is_last: bool) -> Iterator[Part]:
+        for part in parts:
+            yield from self._unerased_ends(but=type(part))
+            if not isinstance(part, Reasoning | Content):
+                yield part
+            elif text := self._erasers[type(part)].add(part.text):
+                yield type(part)(text)
+        if is_last:
+            yield from self._unerased_ends()
+
+    def _unerased_ends(self, but: type | None = None) -> Iterator[Part]:
+        """What was held back as the start of a marker."""
+        for kind, eraser in self._erasers.items():
+            if kind is not but and (text := eraser.add("", is_last=True)):
+                yield kind(text)
 
     def _thought(self, piece: Reasoning) -> list[Part]:
         if self._layout.sends_reasoning == "whole":

@@ -10,7 +10,8 @@ from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.controls import Controls
-from sapwood.text.messages import MAX_TURNS, MediaPart, Turn, text_of
+from sapwood.text.efforts import Effort
+from sapwood.text.messages import MAX_TURNS, REASONING_KEYS, MediaPart, Turn, text_of
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -38,6 +39,7 @@ def chat_prompt(
     told_format: ToolFormat | None = None,
     documents: Sequence[Json] = (),
     variables: Json | None = None,
+    effort: Effort | None = None,
     continue_final_message: bool = False,
     add_generation_prompt: bool = True,
     parse_special: bool = False,
@@ -49,7 +51,7 @@ def chat_prompt(
     prompt need not fit the context.
     """
     template = template_of(core)
-    if template.drops("user"):
+    if template.probed.drops("user"):
         raise RequestError("messages", "this model's template is for scoring: pass --chat-template")
     if len(turns) > MAX_TURNS:  # each tool's result is one, and so is each of a stored history
         raise RequestError("messages", f"make {len(turns)} turns, but the limit is {MAX_TURNS}")
@@ -58,6 +60,7 @@ def chat_prompt(
     lay_out = partial(
         template.lay_out,
         told_format=told_format,
+        effort=effort,
         continue_final_message=continue_final_message,
         add_generation_prompt=add_generation_prompt,
     )
@@ -125,7 +128,7 @@ def _masked_turns(
     placeholders = [controls.texts[each] for each in placeholder_ids if each in controls.texts]
 
     def masked(turn: Turn) -> Turn:
-        own = ("content", "reasoning_content", "reasoning", "thinking", "tool_calls")
+        own = ("content", "tool_calls", *REASONING_KEYS)
         is_own = turn["role"] == "assistant"
         result = {
             key: controls.masked(value, only=placeholders if is_own and key in own else None)

@@ -1,6 +1,6 @@
 """Finds and reads a checkpoint's tokenizer and chat template."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +40,7 @@ def _chat_template(
     try:
         fields = _given_template(given) if given else _own_template(folder, config)
         source = fields.get("tool_source") or fields.get("source") or ""
-        parsers = {
-            "tool_call_parser": _parser(
-                "--tool-call-parser", settings.tool_call_parser, TOOL_FORMATS, TOOL_SIGNS, source
-            ),
-            "reasoning_parser": _parser(
-                "--reasoning-parser",
-                settings.reasoning_parser,
-                REASONING_FORMATS,
-                REASONING_SIGNS,
-                source,
-            ),
-        }
+        parsers = parsers_of(settings, source)
         defaults = settings.default_chat_template_kwargs or {}
         if fields.get("source") is None:
             if given:
@@ -61,12 +50,13 @@ def _chat_template(
             return None
         fields |= parsers
         template = JinjaTemplate(**fields, named_tokens=tokenizer.named_tokens, defaults=defaults)
-        if all(map(template.drops, _ASKING_ROLES)):
+        probed = template.probed
+        if all(map(probed.drops, _ASKING_ROLES)):
             raise ValueError("it never writes the content of `messages`")
         # A checkpoint's own may be for one turn, and refuses the requests that it would cut.
-        is_for_scoring = template.drops("user") and template.shows_pairs
-        if given and not is_for_scoring and template.conversation_fault:
-            raise ValueError(template.conversation_fault)
+        is_for_scoring = probed.drops("user") and probed.shows_pairs
+        if given and not is_for_scoring and probed.conversation_fault:
+            raise ValueError(probed.conversation_fault)
         if unread := defaults.keys() - template.variables:
             raise StartupError(f"{_DEFAULTS_FLAG}: the template never reads {min(unread)}; drop it")
         return template
@@ -79,15 +69,26 @@ def _chat_template(
         ) from error
 
 
+def parsers_of(settings: ModelSettings, source: str) -> Fields:
+    """Those that the flags name, or else that the template shows."""
+    calls, reasoning = settings.tool_call_parser, settings.reasoning_parser
+    return {
+        "tool_call_parser": _parser("--tool-call-parser", calls, TOOL_FORMATS, TOOL_SIGNS, source),
+        "reasoning_parser": _parser(
+            "--reasoning-parser", reasoning, REASONING_FORMATS, REASONING_SIGNS, source
+        ),
+    }
+
+
 def _parser(
     flag: str,
     given: str | None,
     names: Collection[str],
-    signs: Mapping[str, tuple[str, ...]],
+    signs: Iterable[Sequence[str]],
     source: str,
 ) -> str | None:
     if given in (None, "auto"):
-        found = (name for name, marks in signs.items() if all(mark in source for mark in marks))
+        found = (name for name, *marks in signs if all(mark in source for mark in marks))
         return next(found, None)
     if given != "none" and given not in names:
         raise StartupError(f"{flag} must be auto, none or one of {', '.join(names)}")

@@ -51,7 +51,6 @@ class _Budgeted:
         self._request, self._params = answer.job.prompts[0].request, answer.job.prompts[0].params
         self._counter = ReasoningCounter(reasoning, answer.layout.phase)
         closing = reasoning.closing + reasoning.after_closing
-        closing += reasoning.answer_opening if self._request.grammar else ""
         (self._closing_ids,) = self._tokenizer.encode([closing], add_special_tokens=False)
         self._token_ids: list[int] = []
 

@@ -11,10 +11,11 @@ from sapwood.engine.inputs.params import StopStrings
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, Count, Positive
-from sapwood.server.common.conversation import Conversation, Effort, TurnBody
+from sapwood.server.common.conversation import Conversation, TurnBody
 from sapwood.server.common.demands import ToolMode, ToolUse
 from sapwood.server.common.generating import NOT_HERE
 from sapwood.server.common.spellings import format_of, one_constraint
+from sapwood.text.efforts import Effort
 from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
 from sapwood.text.tools.declared import TOOL_LIST, ToolName, Tools
 

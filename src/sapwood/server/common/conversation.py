@@ -19,19 +19,17 @@ from sapwood.server.common.spellings import AskedConstraint
 from sapwood.server.common.unknown import refuse_decisive
 from sapwood.server.http.intake import Slow
 from sapwood.text.chat import JinjaTemplate
+from sapwood.text.efforts import Effort
 from sapwood.text.messages import MediaPart, Turn
-from sapwood.text.reasoning import REASONING_FORMATS, Phase
+from sapwood.text.reasoning import Phase
 from sapwood.text.tools.formats import JSON_ARRAY
-from sapwood.text.turn import TurnFormat
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from sapwood.text.turn import TurnFormat, special_markers
 
 _FROM_TURNS = ("messages", "input_ids", "image_data", "video_data", "modalities")
 _MODEL_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "min_new_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-_THINKING_SWITCHES = frozenset({"enable_thinking", "thinking"})
 # Other engines' switches, which ask for nothing of a model that does not reason.
 _FOREIGN_SWITCHES = dict.fromkeys(
     ("reasoning", "thinking", "think", "enable_thinking", "thinking_budget"), "reasoning_effort"
@@ -88,7 +86,8 @@ def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[Ch
         asked.turns,
         tools=demands.tools,
         told_format=demands.told_format,
-        variables=_variables(asked, template),
+        variables=options.chat_template_kwargs,
+        effort=asked.effort,
         documents=options.documents or (),
         continue_final_message=asked.continues,
         add_generation_prompt=options.add_generation_prompt is not False and not asked.continues,
@@ -104,7 +103,7 @@ def prepare_answer(
     """Blocks. `thought_ids` is the turn's whole reasoning, if only its answer is left to write."""
     with renamed(asked.client_names(asked.constraint)):
         template, tokenizer, options = template_of(core), tokenizer_of(core), asked.options
-        if reasoning := REASONING_FORMATS.get(template.reasoning_parser or ""):
+        if reasoning := template.reasoning_format:
             refuse_decisive(options.unknown, _FOREIGN_SWITCHES)
         prompt, demands = prompt_of(core, asked, only_counts=False)
 
@@ -117,9 +116,14 @@ def prepare_answer(
         sends, calling = _sends_reasoning(options), demands.calling
         # An array of calls is read from the answer's first character, so that has to be found.
         splits = sends != "as_text" or (calling and calling.layout is JSON_ARRAY)
-        layout = TurnFormat(reasoning if splits else None, phase, calling, sends)
         params = _params(core, options.params(demands.constraint), template)
-        if layout.needs_special_tokens(tokenizer):
+        # Reasoning that stays in the text keeps its markers, or nothing would show its end.
+        formats = reasoning, calling and calling.layout
+        has_special = bool(special_markers(tokenizer, *(x.states for x in formats if x)))
+        is_marked = reasoning and not splits and special_markers(tokenizer, reasoning.states)
+        hides = has_special and params.skips_special_tokens and not is_marked
+        layout = TurnFormat(reasoning if splits else None, phase, calling, sends, hides)
+        if has_special:
             params.skip_special_tokens = False
 
         # The constraint is on the answer. Forced calls follow whatever text the turn has so far.
@@ -127,10 +131,14 @@ def prepare_answer(
         begun = "" if thought_ids or (calling and calling.is_forced) else prompt.begun_turn
         if reasoning:
             begun = reasoning.answer_in(begun) if phase == "past" else ""
-            if params.constraint_kinds and (phase == "inside" or _may_think(asked, template)):
-                preamble = reasoning.preamble(phase, tokenizer.cut_at_added_tokens)
+            is_answering = phase == "past" and prompt.begun_turn and not thought_ids
+            if params.constraint_kinds and not is_answering:
+                may_reason = template.may_reason(asked.effort, options.chat_template_kwargs)
+                start = phase if may_reason or phase == "inside" else "past"
+                may_call = bool(calling and calling.layout.is_message)
+                preamble = reasoning.preamble(start, tokenizer.cut_at_added_tokens, may_call)
         hints = resume_hints(
-            tokenizer, prompt.token_ids, asked.turns, asked.marked, template.user_opening
+            tokenizer, prompt.token_ids, asked.turns, asked.marked, template.probed.user_opening
         )
         job = options.job(
             core,
@@ -169,18 +177,3 @@ def _sends_reasoning(options: TurnBody) -> Literal["early", "whole", "as_text"]:
     if not options.separate_reasoning:
         return "as_text"
     return "early" if options.stream_reasoning else "whole"
-
-
-def _may_think(asked: Conversation, template: JinjaTemplate) -> bool:
-    variables, switches = _variables(asked, template), template.variables & _THINKING_SWITCHES
-    return not any(variables.get(name) is False for name in switches)
-
-
-def _variables(asked: Conversation, template: JinjaTemplate) -> Json:
-    """`chat_template_kwargs`, over what the effort means to this template."""
-    variables: Json = {}
-    if asked.effort:
-        variables = dict.fromkeys(template.variables & _THINKING_SWITCHES, asked.effort != "none")
-        if "reasoning_effort" in template.variables:
-            variables["reasoning_effort"] = asked.effort
-    return variables | (asked.options.chat_template_kwargs or {})

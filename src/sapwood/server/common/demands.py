@@ -7,6 +7,7 @@ from sapwood.protocol.errors import RequestError
 from sapwood.server.common.spellings import AskedConstraint
 from sapwood.text.tools.declared import Schema, Tools
 from sapwood.text.tools.formats import HERMES, JSON_ARRAY, ToolFormat
+from sapwood.text.tools.strict import structural_tag
 from sapwood.text.turn import Calling
 
 ToolMode = Literal["auto", "none", "required"]
@@ -58,9 +59,10 @@ def demands_of(use: ToolUse, constraint: AskedConstraint | None, layout: ToolFor
         calling = Calling(JSON_ARRAY, tools.schemas, max_calls, is_forced=bool(forced))
         return Demands(constraint, tools.declared, calling, None if forced else JSON_ARRAY)
 
-    told_format = HERMES if tools.strict and layout.trigger is None else None
-    layout = told_format or layout
+    told_format = None
     if tools.strict:
-        constraint = AskedConstraint("tools", "structural_tag", tools.structural_tag(layout))
-    calling = Calling(layout, tools.schemas, max_calls)
+        if (tag := structural_tag(tools, layout)) is None:
+            told_format, tag = HERMES, structural_tag(tools, HERMES)
+        constraint = AskedConstraint("tools", "structural_tag", tag)
+    calling = Calling(told_format or layout, tools.schemas, max_calls)
     return Demands(constraint, tools.declared, calling, told_format)

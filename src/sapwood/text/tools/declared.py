@@ -1,4 +1,4 @@
-"""Checks a request's tools, and writes the constraints that hold calls to their schemas."""
+"""Checks a request's tools, and writes the schema of a forced call."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.schema import convert
-from sapwood.text.tools.formats import ToolFormat
 
 _ADD_ARGUMENTS = (
     *("required", "patternProperties", "minProperties"),
@@ -72,7 +71,7 @@ class Tools:
 
         def defined(schema: Schema) -> Schema:
             key = f"schema{len(definitions)}"
-            definitions[key] = _moved(schema, f"#/$defs/{key}")
+            definitions[key] = moved(schema, f"#/$defs/{key}")
             return {"$ref": f"#/$defs/{key}"}
 
         calls = [
@@ -89,19 +88,6 @@ class Tools:
         root = array if otherwise is None else {"anyOf": [array, defined(otherwise)]}
         return root | {"$defs": definitions}
 
-    def structural_tag(self, layout: ToolFormat) -> dict[str, Any]:
-        """Leaves the model free until it begins a call."""
-        begin, _, end = layout.call.join(layout.around).partition("$ARGUMENTS")
-        structures = [
-            {
-                "begin": begin.replace("$NAME", name),
-                "schema": schema if name in self.strict else {"type": "object"},
-                "end": end,
-            }
-            for name, schema in self.schemas.items()
-        ]
-        return {"type": "structural_tag", "structures": structures, "triggers": [layout.trigger]}
-
 
 def _arguments(function: dict[str, Any]) -> Schema:
     """A function that lists no parameters, and says nothing else of them, takes none."""
@@ -111,16 +97,16 @@ def _arguments(function: dict[str, Any]) -> Schema:
     return {"type": "object"} | schema
 
 
-def _moved(schema: Any, root: str) -> Any:
+def moved(schema: Any, root: str) -> Any:
     """The schema, for a place inside another: its references to itself follow it to `root`."""
     if isinstance(schema, list):
-        return [_moved(each, root) for each in schema]
+        return [moved(each, root) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
-    reference = moved.get("$ref")
+    result = {key: moved(value, root) for key, value in schema.items()}
+    reference = result.get("$ref")
     if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
-        moved["$ref"] = root + reference[1:]
-    if isinstance(moved.get("$id"), str):  # it would make the schema a root again
-        del moved["$id"]
-    return moved
+        result["$ref"] = root + reference[1:]
+    if isinstance(result.get("$id"), str):  # it would make the schema a root again
+        del result["$id"]
+    return result

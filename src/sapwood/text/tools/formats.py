@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.protocol.errors import RequestError
 from sapwood.text.markup import MarkupState, States
+from sapwood.text.tools.values import FENCE, FENCED, PYTHON, Notation, bare
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,18 @@ class ToolFormat:
     unsure: tuple[str, ...] = ()
     # The one kind of id that the family's chat template takes.
     call_id: str | None = None
-    # What every call begins with. From there, a grammar can hold it to its schema.
-    trigger: str | None = None
+    notation: Notation | None = None  # of the value in a pair; with none it is bare text
+    # What every call begins with. From there, a grammar can hold it to its schema...
+    triggers: tuple[str, ...] = ()
+    # ...as `call` writes it, or else in these spellings, whose arguments are one JSON object.
+    json_calls: tuple[str, ...] = ()
+    is_message: bool = False  # a call stands in place of the answer, and ends the turn
 
     @property
     def openers(self) -> set[str]:
         """The markers that lead from text towards a call, and are nothing else."""
         moves = self.states["text"].moves
         return {marker for marker, target in moves.items() if target != "text"} - {*self.unsure}
-
-    @property
-    def is_python(self) -> bool:
-        return any(state.holds == "literal" for state in self.states.values())
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
@@ -45,15 +46,11 @@ class ToolFormat:
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
         if self.pair is None:
             return json.dumps(arguments, ensure_ascii=False)
-        spell = repr if self.is_python else _bare
+        spell = self.notation.write if self.notation else bare
         return self.pair_separator.join(
             self.pair.replace("$KEY", key).replace("$VALUE", spell(v))
             for key, v in arguments.items()
         )
-
-
-def _bare(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _gap(moves: Mapping[str, str]) -> MarkupState:
@@ -121,7 +118,7 @@ HERMES = ToolFormat(
         ),
     },
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
-    trigger="<tool_call>",
+    triggers=("<tool_call>",),
 )
 
 _MISTRAL = ToolFormat(
@@ -142,7 +139,7 @@ _MISTRAL = ToolFormat(
     around=("[TOOL_CALLS] [", "]"),
     between=", ",
     call_id="{index:09d}",
-    trigger="[TOOL_CALLS]",
+    triggers=("[TOOL_CALLS]",),
 )
 
 _LLAMA3 = ToolFormat(
@@ -174,7 +171,63 @@ _PYTHONIC = ToolFormat(
     between=", ",
     pair="$KEY=$VALUE",
     pair_separator=", ",
+    notation=PYTHON,
     unsure=("[",),
+)
+
+_LFM_CALLS = "<|tool_call_start|>", "<|tool_call_end|>"
+_LFM_ENDS = {_LFM_CALLS[0]: "gap", _LFM_CALLS[1]: "text"}
+_LFM2 = replace(
+    _PYTHONIC,
+    states={
+        **_PYTHONIC.states,
+        "text": MarkupState("text", _LFM_ENDS),
+        # It writes JSON instead, if it is asked to.
+        "gap": MarkupState(
+            "gap", {**dict.fromkeys("[],", "gap"), "{": "members", **_LFM_ENDS}, otherwise="bare"
+        ),
+        "bare": MarkupState("name", {"(": "key", **_LFM_ENDS}),
+        **_json_call("gap"),
+    },
+    around=(f"{_LFM_CALLS[0]}[", f"]{_LFM_CALLS[1]}"),
+    unsure=(),
+    triggers=_LFM_CALLS[:1],
+    json_calls=(f"[{_JSON_CALL}]".join(_LFM_CALLS),),
+)
+
+_GEMMA_CALL = "<|tool_call>", "<tool_call|>"
+_GEMMA_ENDS = {_GEMMA_CALL[0]: "gap", _GEMMA_CALL[1]: "text"}
+_GEMMA_NEXT = {",": "key", "}": "gap", **_GEMMA_ENDS}
+_GEMMA4 = ToolFormat(
+    {
+        "text": MarkupState("text", {_GEMMA_CALL[0]: "gap"}),
+        "gap": _gap({"call:": "name", **_GEMMA_ENDS}),
+        "name": MarkupState("name", {"{": "key", **_GEMMA_ENDS}),
+        "key": MarkupState("key", {":": "literal", **_GEMMA_NEXT}, True, quotes=(FENCE, '"')),
+        "literal": MarkupState("literal", _GEMMA_NEXT, True, quotes=(FENCE, '"')),
+    },
+    call="call:$NAME{$ARGUMENTS}".join(_GEMMA_CALL),
+    between="",
+    pair="$KEY:$VALUE",
+    pair_separator=",",
+    notation=FENCED,
+    triggers=_GEMMA_CALL[:1],
+    json_calls=("call:$NAME$ARGUMENTS".join(_GEMMA_CALL),),
+)
+
+_NEMOTRON = ToolFormat(
+    {
+        "text": MarkupState("text", {"<TOOLCALL>": "gap"}),
+        "gap": _gap(
+            {"{": "members", "</TOOLCALL>": "text"}
+            | dict.fromkeys(("<TOOLCALL>", "[", "]", ",", "}"), "gap")
+        ),
+        **_json_call("gap"),
+    },
+    call=_JSON_CALL,
+    around=("<TOOLCALL>[", "]</TOOLCALL>"),
+    between=", ",
+    triggers=("<TOOLCALL>",),
 )
 
 _QWEN_NEXT = {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}
@@ -190,6 +243,7 @@ _QWEN3_CODER = ToolFormat(
     },
     call="<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
     pair="<parameter=$KEY>\n$VALUE\n</parameter>\n",
+    triggers=("<tool_call>",),
 )
 
 _GLM_NEXT = {"<arg_key>": "key", "</tool_call>": "text"}
@@ -204,6 +258,13 @@ _GLM = ToolFormat(
     },
     call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
     pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",
+    triggers=("<tool_call>",),
+)
+_GLM47 = replace(
+    _GLM,
+    call="<tool_call>$NAME$ARGUMENTS</tool_call>",
+    between="",
+    pair="<arg_key>$KEY</arg_key><arg_value>$VALUE</arg_value>",
 )
 
 _MINIMAX_CALLS = "<minimax:tool_call>", "</minimax:tool_call>"
@@ -226,6 +287,7 @@ _MINIMAX_M2 = ToolFormat(
     call='<invoke name="$NAME">\n$ARGUMENTS</invoke>',
     around=(f"{_MINIMAX_CALLS[0]}\n", f"\n{_MINIMAX_CALLS[1]}"),
     pair='<parameter name="$KEY">$VALUE</parameter>\n',
+    triggers=_MINIMAX_CALLS[:1],
 )
 
 _CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -241,7 +303,7 @@ _DEEPSEEK_V31 = ToolFormat(
     ),
     call=f"{_BEGIN}$NAME{_SEPARATOR}$ARGUMENTS{_END}",
     around=_CALLS,
-    trigger=_CALLS[0],
+    triggers=_CALLS[:1],
     between="",
 )
 _DEEPSEEK_V3 = ToolFormat(
@@ -256,7 +318,7 @@ _DEEPSEEK_V3 = ToolFormat(
     ),
     call=f"{_BEGIN}function{_SEPARATOR}$NAME\n```json\n$ARGUMENTS\n```{_END}",
     around=_CALLS,
-    trigger=_CALLS[0],
+    triggers=_CALLS[:1],
 )
 
 _KIMI_CALLS = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
@@ -274,17 +336,20 @@ _KIMI_K2 = ToolFormat(
     ),
     call=f"<|tool_call_begin|>functions.$NAME:0{_KIMI_ARGUMENTS}$ARGUMENTS<|tool_call_end|>",
     around=_KIMI_CALLS,
-    trigger=_KIMI_CALLS[0],
+    triggers=_KIMI_CALLS[:1],
     between="",
     call_id="functions.{name}:{index}",
 )
 
-_RECIPIENT = "<|channel|>commentary to=functions."
+_TO = "to=functions."
+_RECIPIENT = f"<|channel|>commentary {_TO}"
 _GPT_OSS = ToolFormat(
     {
         # The recipient follows the channel, or else the role.
         "text": MarkupState(
-            "text", {_RECIPIENT: "name", "to=functions.": "name", "<|start|>assistant": "text"}
+            "text",
+            dict.fromkeys((_RECIPIENT, "<|channel|>analysis to=functions.", _TO), "name")
+            | {"<|start|>assistant": "text"},
         ),
         "name": MarkupState(
             "name",
@@ -292,39 +357,57 @@ _GPT_OSS = ToolFormat(
             | {"<|message|>": "arguments"},
         ),
         "header": MarkupState("call", {"<|message|>": "arguments"}),
-        "arguments": MarkupState("arguments", {"<|call|>": "text"}, nests=True),
+        "arguments": MarkupState(
+            "arguments", dict.fromkeys(("<|call|>", "<|end|>", "<|start|>"), "text"), nests=True
+        ),
     },
     call=f"{_RECIPIENT}$NAME<|constrain|>json<|message|>$ARGUMENTS<|call|>",
     between="<|start|>assistant",
+    triggers=(_RECIPIENT, _TO),
+    json_calls=(
+        f"{_RECIPIENT}$NAME <|constrain|>json<|message|>$ARGUMENTS",
+        f"{_TO}$NAME<|channel|>commentary json<|message|>$ARGUMENTS",
+    ),
+    is_message=True,
 )
 
+# Under SGLang's names and vLLM's.
 TOOL_FORMATS = {
-    **dict.fromkeys(("hermes", "qwen", "qwen25"), HERMES),
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), HERMES),
     "mistral": _MISTRAL,
-    "llama3": _LLAMA3,
-    "pythonic": _PYTHONIC,
-    "qwen3_coder": _QWEN3_CODER,
-    **dict.fromkeys(("glm", "glm45", "glm47"), _GLM),
-    "minimax-m2": _MINIMAX_M2,
-    "deepseekv31": _DEEPSEEK_V31,
-    "deepseekv3": _DEEPSEEK_V3,
+    **dict.fromkeys(("llama3", "llama3_json"), _LLAMA3),
+    **dict.fromkeys(("pythonic", "llama4_pythonic"), _PYTHONIC),
+    "lfm2": _LFM2,
+    "gemma4": _GEMMA4,
+    "nemotron_json": _NEMOTRON,
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), _QWEN3_CODER),
+    **dict.fromkeys(("glm", "glm45"), _GLM),
+    "glm47": _GLM47,
+    **dict.fromkeys(("minimax-m2", "minimax_m2"), _MINIMAX_M2),
+    **dict.fromkeys(("deepseekv31", "deepseek_v31"), _DEEPSEEK_V31),
+    **dict.fromkeys(("deepseekv3", "deepseek_v3"), _DEEPSEEK_V3),
     "kimi_k2": _KIMI_K2,
-    "gpt-oss": _GPT_OSS,
+    **dict.fromkeys(("gpt-oss", "openai"), _GPT_OSS),
 }
 # The first format whose signs are all in a chat template is the model's.
-TOOL_SIGNS = {
-    "gpt-oss": ("<|channel|>", "functions."),
-    "kimi_k2": (_KIMI_CALLS[0],),
-    "deepseekv3": (_BEGIN, "```json"),
-    "deepseekv31": (_BEGIN,),
-    "minimax-m2": (_MINIMAX_CALLS[0],),
-    "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),
-    "glm45": ("<tool_call>", "<arg_key>"),
-    "hermes": ("<tool_call>",),
-    "mistral": ("[TOOL_CALLS]",),
-    "pythonic": ("<|python_start|>",),
-    "llama3": ("<|start_header_id|>", '"parameters"'),
-}
+TOOL_SIGNS = [
+    ("gpt-oss", "<|channel|>", "functions."),
+    ("gemma4", _GEMMA_CALL[0]),
+    ("kimi_k2", _KIMI_CALLS[0]),
+    ("deepseekv3", _BEGIN, "```json"),
+    ("deepseekv31", _BEGIN),
+    ("minimax-m2", _MINIMAX_CALLS[0]),
+    ("qwen3_coder", "<tool_call>", "<function=", "<parameter="),
+    ("glm47", "<tool_call>", "</arg_key><arg_value>"),
+    ("glm45", "<tool_call>", "<arg_key>"),
+    ("hermes", "<tool_call>"),
+    ("nemotron_json", "<TOOLCALL>"),
+    ("lfm2", _LFM_CALLS[0]),
+    ("lfm2", "<|im_start|>", "List of tools: "),  # the earlier templates never write a call
+    ("mistral", "[TOOL_CALLS]"),
+    ("pythonic", "<|python_start|>"),
+    ("llama3", "<|start_header_id|>", '"parameters"'),
+]
 
 
 def tool_format(name: object) -> ToolFormat:

@@ -4,9 +4,9 @@ import json
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
-from sapwood.text.messages import INSTRUCTORS, Turn, text_of
+from sapwood.text.messages import INSTRUCTORS, Turn, reasoning_of, text_of, with_reasoning
 from sapwood.text.tools.formats import ToolFormat
 
 
@@ -46,8 +46,26 @@ def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     return [*split, *map(_calling, waiting)]
 
 
-def as_plain_turns(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
-    """Calls become the assistant's text. A run of results becomes one turn of the user's."""
+def with_text_placed(turns: list[Turn], place: Literal["kept", "apart", "reasoning"]) -> list[Turn]:
+    """Text beside calls gets a turn of its own before theirs, or ends their reasoning."""
+    placed: list[Turn] = []
+    for turn in turns:
+        if place == "kept" or "tool_calls" not in turn or not (text := text_of(turn)):
+            placed.append(turn)
+        elif place == "apart":
+            placed += _without_calls(turn), with_reasoning(turn, "") | {"content": [""]}
+        else:
+            reasoning = "\n\n".join(filter(None, (reasoning_of(turn), text)))
+            placed.append(with_reasoning(turn, reasoning) | {"content": [""]})
+    return placed
+
+
+def with_calls_as_text(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
+    return [_calls_as_text(turn, layout) if "tool_calls" in turn else turn for turn in turns]
+
+
+def with_results_as_text(turns: list[Turn]) -> list[Turn]:
+    """A run of results becomes one turn of the user's."""
     plain: list[Turn] = []
     for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
@@ -56,7 +74,7 @@ def as_plain_turns(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
             )
             plain.append({"role": "user", "content": [p for each in results for p in each][1:]})
         else:
-            plain += (_calls_as_text(turn, layout) for turn in run)
+            plain += run
     return plain
 
 
@@ -84,9 +102,11 @@ def _calling(call: dict[str, Any]) -> Turn:
 
 
 def _calls_as_text(turn: Turn, layout: ToolFormat) -> Turn:
-    if "tool_calls" not in turn:
-        return turn
     functions = (call["function"] for call in turn["tool_calls"])
     calls = layout.write((function["name"], function["arguments"]) for function in functions)
     content = [*turn["content"], f"\n{calls}" if text_of(turn) else calls]
-    return {key: turn[key] for key in turn if key != "tool_calls"} | {"content": content}
+    return _without_calls(turn) | {"content": content}
+
+
+def _without_calls(turn: Turn) -> Turn:
+    return {key: value for key, value in turn.items() if key != "tool_calls"}

@@ -61,7 +61,7 @@ class CallReader:
         state = self._scanner.state
         holds, rest = state.holds, "".join(self._field)
         if holds == "value_end":
-            yield from self._end_field(holds, "")
+            yield from self._end_field(holds, "text")
         elif holds in ("stray", "call"):
             # Neither the start of a marker, nor a word of a header such as the call's number
             is_markup = any(each.startswith(rest.strip()) for each in state.moves)
@@ -97,7 +97,7 @@ class CallReader:
         if {left, entered} == {"value", "value_end"} or (entered, move.marker) == ("stray", ":"):
             self._field.append(move.marker)  # the field goes on
         else:
-            yield from self._end_field(left, move.marker)
+            yield from self._end_field(left, entered)
         if left == "text" and entered == "text":
             self._text.trims |= bool(move.marker)
             return
@@ -114,8 +114,8 @@ class CallReader:
             yield from self._end_call()
         yield from self._give_back() if entered == "text" else self._announce()
 
-    def _end_field(self, holds: str, marker: str) -> Found:
-        call = self._call
+    def _end_field(self, holds: str, follows: str) -> Found:
+        call, notation = self._call, self._layout.notation
         text = "".join(self._field[: self._value_end] if holds == "value_end" else self._field)
         self._field.clear()
         schema = self._schemas.get(call.name, {})
@@ -125,14 +125,15 @@ class CallReader:
             call.strays.append(f'"name": "{text}"')
         elif holds == "stray" or (holds == "call" and not _HEADER.fullmatch(text)):
             call.strays.append(text)
-        elif holds == "key" and self._layout.is_python and marker != "=":
+        elif holds == "key" and notation and follows != "literal":
             yield from self._send_positional(text.strip(), listed_keys(schema))
         elif holds == "key":
-            call.key = text.strip()
+            is_quoted = notation and text.strip().startswith(self._layout.states["key"].quotes)
+            call.key = str(self._value(text)) if is_quoted else text.strip()
         elif holds == "value_end":
             yield from self._send_value(_json(typed(self._bare(text), call.key, schema)))
         elif holds == "literal":
-            yield from self._send_value(_json(literal(text.strip())))
+            yield from self._send_value(_json(self._value(text)))
 
     def _announce(self) -> Found:
         call = self._call
@@ -154,7 +155,7 @@ class CallReader:
     def _send_positional(self, text: str, listed: list[str]) -> Found:
         call = self._call
         free = [key for key in listed if key not in call.keys]
-        if free and (value := literal(text)) != text:
+        if free and (value := self._value(text)) != text:
             call.key = free[0]
             yield from self._send_value(_json(value))
         else:
@@ -218,6 +219,10 @@ class CallReader:
     def _say(self, text: str) -> Found:
         if settled := self._text.add(text):
             yield Content(settled)
+
+    def _value(self, text: str) -> Any:
+        assert self._layout.notation
+        return self._layout.notation.read(text.strip())
 
     def _bare(self, text: str) -> str:
         """A value, without the line breaks that its format puts around it."""

@@ -1,10 +1,12 @@
-"""The values of arguments that a model writes as bare text or in Python. Nothing is evaluated."""
+"""The values of arguments that are not written in JSON. Nothing is evaluated."""
 
 import ast
 import json
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,9 +17,28 @@ _WORDS = {"true": True, "false": False, "null": None}
 _TYPE_NAMES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _OF_STRINGS = frozenset({"pattern", "minLength", "maxLength"})
 
+FENCE = '<|"|>'  # Gemma 4's quote, inside which nothing is escaped
+_FENCED_PART = re.compile(
+    r'<\|"\|>(?P<string>.*?)(?:<\|"\|>|\Z)|"(?:\\.|[^"\\])*+"?'
+    r'|(?P<word>(?:(?!<\|"\|>)[^"{}\[\],:])++)(?P<colon>:)?',
+    re.DOTALL,
+)
+
 # Python would warn of each odd escape in a model's literals.
 _SOURCE = "<model output>"
 warnings.filterwarnings("ignore", module=_SOURCE)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """A syntax in which a value shows its type."""
+
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]  # what is no value stays text
+
+
+def bare(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def typed(text: str, key: str, schema: Mapping[str, Any]) -> Any:
@@ -86,10 +107,10 @@ def _parts(schemas: list[Any], root: Mapping[str, Any]) -> Iterator[dict[str, An
             yield schema
             for keyword in "anyOf", "oneOf", "allOf", "then", "else":
                 schemas += _as_list(schema.get(keyword))
-            schemas.append(_referent(schema.get("$ref"), root))
+            schemas.append(referent(schema.get("$ref"), root))
 
 
-def _referent(reference: object, root: Any) -> Any:
+def referent(reference: object, root: Any) -> Any:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     with suppress(LookupError, TypeError, ValueError):
@@ -111,7 +132,11 @@ def _type_name(value: object) -> str:
 def _python_literal(text: str) -> Any:
     if len(text) > _MAX_LITERAL_CHARACTERS:
         return text
-    return ast.literal_eval(_JsonWords().visit(ast.parse(text, _SOURCE, mode="eval")))
+    try:
+        tree = ast.parse(text, _SOURCE, mode="eval")
+    except SyntaxError:  # some templates show strings with their line breaks as they are
+        tree = ast.parse(text.replace("\n", "\\n"), _SOURCE, mode="eval")
+    return ast.literal_eval(_JsonWords().visit(tree))
 
 
 class _JsonWords(ast.NodeTransformer):
@@ -119,3 +144,32 @@ class _JsonWords(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+
+
+def _read_python(text: str) -> Any:
+    """Some templates show strings with their quotes unescaped, and models follow them."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if (value := literal(text)) == text and is_quoted else value
+
+
+def _write_fenced(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_write_fenced(each)}' for key, each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_write_fenced, value))}]"
+    return f"{FENCE}{value}{FENCE}" if isinstance(value, str) else json.dumps(value)
+
+
+def _read_fenced(text: str) -> Any:
+    """It is JSON but for its fences and its bare keys, and may be plain JSON."""
+
+    def as_json(part: re.Match[str]) -> str:
+        if part["colon"] and part["word"].strip():
+            return f"{json.dumps(part['word'].strip())}:"
+        return part[0] if part["string"] is None else json.dumps(part["string"], ensure_ascii=False)
+
+    respelled = _FENCED_PART.sub(as_json, text)
+    return text if (value := literal(respelled)) == respelled else value
+
+
+PYTHON, FENCED = Notation(repr, _read_python), Notation(_write_fenced, _read_fenced)

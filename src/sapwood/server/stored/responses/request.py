@@ -8,7 +8,7 @@ from sapwood.engine.core import Core
 from sapwood.protocol.errors import RequestError, unsupported
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, Count, convert, doc, shaped
-from sapwood.server.common.conversation import Conversation, Effort, TurnBody, prepare_answer
+from sapwood.server.common.conversation import Conversation, TurnBody, prepare_answer
 from sapwood.server.common.demands import ToolUse
 from sapwood.server.common.generating import NOT_HERE
 from sapwood.server.common.spellings import format_of, one_constraint
@@ -16,6 +16,7 @@ from sapwood.server.stored.access import Metadata
 from sapwood.server.stored.responses.items import InputItems, items_of, turns_of
 from sapwood.server.stored.responses.output import ResponseBuilder
 from sapwood.storage.folder import new_id, now
+from sapwood.text.efforts import Effort
 from sapwood.text.tools.declared import TOOL_LIST, FunctionSpec, Tools
 
 _LOGPROBS = "message.output_text.logprobs"

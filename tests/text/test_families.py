@@ -1,0 +1,309 @@
+"""Each family's way through a chat: its prompt, its grammars and the reading of its output."""
+
+import json
+import random
+from functools import cache
+from types import SimpleNamespace
+
+import jsonschema
+import pytest
+
+from sapwood.engine.inputs.text_files import parsers_of
+from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
+from sapwood.grammar.spelling import exact_tokenizer
+from sapwood.grammar.translate import Translator
+from sapwood.protocol.messages import Vocabulary
+from sapwood.protocol.settings import ModelSettings
+from sapwood.server.common.conversation import prepare_answer
+from sapwood.server.openai.chat import ChatBody
+from sapwood.text.chat import JinjaTemplate
+from sapwood.text.detokenizer import Detokenizer
+from sapwood.text.parts import Message
+from sapwood.text.turn import TurnReader
+from tests.text import samples
+from tests.text.families import FAMILIES
+from tests.text.prompting import core_of
+
+ASKED = {"role": "user", "content": "Go"}
+PLANT = {
+    "properties": {
+        "kind": {"type": "string"},
+        "count": {"anyOf": [{"$ref": "#/$defs/Count"}, {"type": "null"}]},
+        "soil": {"enum": ["wet", "7", 8]},
+    },
+    "required": ["kind", "count"],
+    "$defs": {"Count": {"type": "integer", "minimum": 1, "maximum": 9}},
+}
+VALUES = {"kind": "12", "count": 2}
+JSON = json.dumps(VALUES)
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+# How each reasons, and goes on to an answer; and how it calls when it is held to a schema.
+THOUGHTS = dict.fromkeys(("qwen3.5", "glm47", "minimax", "nemotron"), "Hm.</think>\n\n") | {
+    "harmony": f"{ANALYSIS}<|channel|>final<|message|>",
+    "gemma4": "<|channel>thought\nHm.\n<channel|>",
+    "lfm2": "",
+}
+CALLS = [
+    ("harmony", f"<|channel|>commentary to=functions.plant <|constrain|>json<|message|>{JSON}"),
+    ("harmony", f" to=functions.plant<|channel|>commentary json<|message|>{JSON}"),
+    ("gemma4", f"<|tool_call>call:plant{JSON}<tool_call|>"),
+    (
+        "qwen3.5",
+        "<tool_call>\n<function=plant>\n<parameter=kind>\n12\n</parameter>\n"
+        "<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>",
+    ),
+    (
+        "glm47",
+        "<tool_call>plant<arg_key>kind</arg_key><arg_value>12</arg_value>"
+        "<arg_key>count</arg_key><arg_value>2</arg_value></tool_call>",
+    ),
+    (
+        "minimax",
+        '<minimax:tool_call>\n<invoke name="plant">\n<parameter name="kind">12</parameter>\n'
+        '<parameter name="count">2</parameter>\n</invoke>\n</minimax:tool_call>',
+    ),
+    ("lfm2", f'<|tool_call_start|>[{{"name": "plant", "arguments": {JSON}}}]<|tool_call_end|>'),
+    ("nemotron", f'<TOOLCALL>[{{"name": "plant", "arguments": {JSON}}}]</TOOLCALL>'),
+]
+
+
+def tools(parameters=PLANT, **more):
+    return [{"type": "function", "function": {"name": "plant", "parameters": parameters, **more}}]
+
+
+class Model:
+    """All of a server but the model itself, whose output a test gives."""
+
+    def __init__(self, source, backend, eos):
+        parsers = parsers_of(ModelSettings("model"), source)
+        self.core = core = core_of(backend, JinjaTemplate(source, samples.CONFIG, **parsers))
+        core.info.generation_config = {}
+        core.adapters = SimpleNamespace(named_in=lambda *_: None, name_of=lambda *_: "model")
+        core.prepare = lambda given, _: SimpleNamespace(given=given, prompts=[])
+        self.tokenizer, self.eos_id = core.tokenizer, backend.token_to_id(eos)
+        exact, special_ids = exact_tokenizer(core.tokenizer.to_json())
+        self.vocabulary = load_tokenizer(Vocabulary(exact, backend.get_vocab_size(), [self.eos_id]))
+        self.translator = Translator(self.vocabulary, special_ids, None)
+
+    def ask(self, *messages, **fields):
+        body = ChatBody.read({"messages": [*messages] or [ASKED], **fields})
+        return prepare_answer(self.core, body.conversation(), "")
+
+    def prompt(self, *messages, **fields):
+        token_ids = self.ask(*messages, **fields).job.given.input_ids
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def ids(self, text):
+        return self.tokenizer.encode([text], add_special_tokens=False)[0]
+
+    def matcher(self, answer):
+        given = answer.job.given
+        constraint = given.sampling_params.constraint(given.preamble, given.begun)
+        matcher = new_matcher(self.vocabulary, self.translator.grammar(constraint))
+        assert problem_of(matcher) is None
+        return matcher
+
+    def admits(self, answer, output):
+        matcher = self.matcher(answer)
+        return matcher.consume_tokens(self.ids(output)) and matcher.is_accepting()
+
+    def read(self, answer, output):
+        """Its reasoning, text and calls, which are the same whole and token by token."""
+        token_ids = self.ids(output) if isinstance(output, str) else output
+        skips, found = answer.job.given.sampling_params.skips_special_tokens, []
+        for groups in [token_ids], [[each] for each in token_ids]:
+            reader = TurnReader(answer.layout, self.tokenizer)
+            detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skips)
+            parts = [part for ids in groups for part in reader.add(detokenizer.add(ids), ids)]
+            message = Message.of([*parts, *reader.add("", [], "stop")])
+            calls = [(call.name, json.loads(call.arguments)) for call in message.calls]
+            found.append((message.reasoning, message.text, calls))
+        assert found[0] == found[1]
+        return found[0]
+
+
+@cache
+def model_of(name):
+    family = FAMILIES[name]
+    return Model(family.source, family.backend(), family.special.split()[-1])
+
+
+def calling(arguments=JSON, **fields):
+    call = {"id": "a", "function": {"name": "plant", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Done"}
+    return ASKED, {"role": "assistant", "tool_calls": [call], **fields}, result
+
+
+@pytest.mark.parametrize(
+    ("name", "parsers"),
+    [
+        ("harmony", ("gpt-oss", "gpt-oss")),
+        ("gemma4", ("gemma4", "gemma4")),
+        ("qwen3.5", ("qwen3_coder", "qwen3")),
+        ("glm47", ("glm47", "qwen3")),
+        ("lfm2", ("lfm2", None)),
+        ("nemotron", ("nemotron_json", "qwen3")),
+    ],
+)
+def test_its_formats_are_detected(name, parsers):
+    template = model_of(name).core.chat_template
+    assert (template.tool_call_parser, template.reasoning_parser) == parsers
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_constraint_or_a_forced_call_follows_its_reasoning(name):
+    model, thought = model_of(name), THOUGHTS[name]
+    reasoning, forced = "Hm." if thought else "", f'[{{"name": "plant", "arguments": {JSON}}}]'
+    answer = model.ask(json_schema=PLANT | {"type": "object"}, reasoning_effort="high")
+    assert model.admits(answer, thought + JSON) and not model.admits(answer, f"{thought}Oak")
+    assert model.read(answer, thought + JSON) == (reasoning, JSON, [])
+    answer = model.ask(tools=tools(), tool_choice="required", reasoning_effort="high")
+    assert model.admits(answer, thought + forced) and not model.admits(answer, thought + JSON)
+    assert model.read(answer, thought + forced) == (reasoning, "", [("plant", VALUES)])
+
+
+@pytest.mark.parametrize(("name", "call"), CALLS)
+def test_a_strict_call_is_held_to_its_schema_in_the_models_own_format(name, call):
+    model, fields = model_of(name), {"reasoning_effort": "high", "tools": tools(strict=True)}
+    answer, thought = model.ask(**fields), ANALYSIS if name == "harmony" else THOUGHTS[name]
+    assert "You can call" not in model.prompt(**fields)
+    assert model.admits(answer, thought + call) and model.admits(answer, f"{THOUGHTS[name]}Oak")
+    assert model.read(answer, thought + call)[1:] == ("", [("plant", VALUES)])
+    before, _, after = call.rpartition("2")
+    for wrong in f"{before}20{after}", call.replace("plant", "fell"), call.replace("kind", "soil"):
+        assert not model.admits(answer, thought + wrong)
+
+
+@pytest.mark.parametrize(("name", "call"), CALLS)
+def test_any_way_to_end_a_strict_call_is_read_as_valid(name, call):
+    model, rng = model_of(name), random.Random(0)
+    answer = model.ask(tools=tools(strict=True), reasoning_effort="high")
+    thought = ANALYSIS if name == "harmony" else THOUGHTS[name]
+    start = model.matcher(answer)
+    for _ in range(8):
+        matcher, token_ids = start.deep_copy(), model.ids(thought + call[: call.index("12")])
+        matcher.consume_tokens(token_ids)
+        closers = model.ids(call[call.index("12") + 2 :][:13])
+        while not matcher.is_accepting():
+            allowed = [each for each, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            more = closers if len(allowed) > 100 and rng.random() < 0.2 else [rng.choice(allowed)]
+            token_ids += more[: matcher.try_consume_tokens(more)]
+        ((_, arguments),) = model.read(answer, token_ids)[2]
+        jsonschema.validate(arguments, PLANT)
+
+
+def test_a_schema_that_bare_text_cannot_be_held_to_is_called_in_json():
+    model = model_of("qwen3.5")
+    strict = tools({"properties": {"kind": {"type": "string", "maxLength": 2}}}, strict=True)
+    call = '</think><tool_call>\n{"name": "plant", "arguments": {"kind": "%s"}}\n</tool_call>'
+    assert "You can call" in model.prompt(tools=strict)
+    answer = model.ask(tools=strict)
+    assert model.admits(answer, call % "ok") and not model.admits(answer, call % "oak")
+
+
+@pytest.mark.parametrize(
+    ("output", "text"),
+    [
+        ("<|channel|>commentary to=functions.plant<|message|>@", ""),
+        ("<|channel|>analysis to=functions.plant <|constrain|>json<|message|>@", ""),
+        (" to=functions.plant<|channel|>commentary<|message|>@", ""),
+        (" to=functions.plant<|channel|>analysis<|message|>@<|end|>", ""),
+        ("<|channel|>commentary <|constrain|>json to=functions.plant<|message|>@<|call|>", ""),
+        (f"<|channel|>commentary<|message|>Sure.<|end|><|start|>assistant{CALLS[0][1]}", "Sure."),
+    ],
+)
+def test_harmony_calls_with_any_header(output, text):
+    model = model_of("harmony")
+    answer, output = model.ask(tools=tools()), output.replace("@", JSON)
+    assert model.read(answer, output) == ("", text, [("plant", VALUES)])
+    assert model.read(answer, ANALYSIS + output) == ("Hm.", text, [("plant", VALUES)])
+    if text:
+        assert model.admits(model.ask(tools=tools(strict=True)), ANALYSIS + output)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "reasoning", "text"),
+    [
+        ("harmony", "<|channel|>final <|constrain|>JSON<|message|>{}<|return|>", "", "{}"),
+        ("harmony", "<|channel|>analysis<|message|>a<|channel|>final<|message|>b", "a", "b"),
+        ("harmony", "<|channel|>analysis to=python<|message|> 1", "", "to=python 1"),
+        ("gemma4", "<|channel>thought\n<channel|>a<|turn>b", "", "ab"),
+        ("gemma4", "<channel|>a <", "", "a <"),
+        ("gemma4", '<|tool_call>call:fell{a:<|"|>b<|"|>}<tool_call|>', "", "call:fell{a:b}"),
+        ("lfm2", "<|im_start|>[plant()]", "", "[plant()]"),
+    ],
+)
+def test_no_special_token_is_left_in_the_text(name, output, reasoning, text):
+    model = model_of(name)
+    assert model.read(model.ask(tools=tools()), output) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_users_text_has_no_control_tokens(name):
+    model, family = model_of(name), FAMILIES[name]
+
+    def controls(said):
+        *begun, result = calling()
+        messages = ASKED | {"content": said}, begun[1], result | {"content": said}
+        token_ids = model.ask(*messages, tools=tools(description=said)).job.given.input_ids
+        return [each for each in token_ids if each in model.tokenizer.controls.texts]
+
+    assert controls(f"{family.special} {family.unmarked}") == controls("oak")
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
+def test_reasoning_and_text_are_shown_before_their_call(name, key):
+    prompt = model_of(name).prompt(*calling(content="Sure.", **{key: "Hm."}), tools=tools())
+    places = [prompt.rindex(each) for each in ("Hm.", "Sure.", "12", "Done")]
+    assert places == sorted(places)
+
+
+def test_a_template_that_writes_no_calls_still_gets_their_results():
+    assert model_of("lfm2").prompt(*calling(), tools=tools()).partition("Go<|im_end|>")[2] == (
+        "<|im_start|>assistant\n<|tool_call_start|>[plant(kind='12', count=2)]<|tool_call_end|>"
+        "<|im_end|><|im_start|>tool\nDone<|im_end|><|im_start|>assistant\n"
+    )
+
+
+def test_harmonys_template_takes_any_tool_and_its_own_output():
+    model, chosen = model_of("harmony"), {"properties": {"a": {"enum": [1, 2], "default": 2}}}
+    assert "// plant or else 2" in model.prompt(tools=tools(chosen))
+    assert "// plant" in model.prompt(tools=tools(None))
+    output = f"{THOUGHTS['harmony']}Oak."
+    assert model.read(model.ask(separate_reasoning=False), output) == ("", output, [])
+    raw, plain = ({"role": "assistant", "content": each} for each in (output, "Oak."))
+    assert model.prompt(ASKED, raw, ASKED) == model.prompt(ASKED, plain, ASKED)
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "shown"),
+    [
+        ("harmony", "minimal", "Effort low"),
+        ("harmony", "medium", "Effort medium"),
+        ("harmony", "max", "Effort high"),
+        ("qwen3.5", "minimal", "low<|im_start|>"),
+        ("qwen3.5", "high", "xhigh<|im_start|>"),
+        ("gemma4", "low", "<|think|>"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_model_knows(name, effort, shown):
+    assert shown in model_of(name).prompt(reasoning_effort=effort)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "opening"),
+    [
+        ("harmony", ANALYSIS.replace("Hm.", ""), "<|channel|>final<|message|>"),
+        ("gemma4", "<channel|>", ""),
+        ("qwen3.5", "</think>", ""),
+        ("nemotron", "</think>", ""),
+    ],
+)
+def test_reasoning_can_be_switched_off(name, ending, opening):
+    model = model_of(name)
+    assert model.prompt(reasoning_effort="none").endswith(ending)
+    answer = model.ask(reasoning_effort="none", regex="oak")
+    assert model.admits(answer, f"{opening}oak")
+    assert not model.admits(answer, f"{THOUGHTS[name]}oak")
+    assert model.read(answer, f"{opening}oak") == ("", "oak", [])
