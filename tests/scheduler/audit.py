@@ -41,6 +41,8 @@ def _beside_the_spine(allocator, running, nodes):
         assert anchor in nodes and all(point.anchor is anchor for point in here)
         assert len({point.key for point in here}) == len(here) > 0
         points += here
+    assert allocator.points.num_guarded == sum(point.is_guarded for point in points)
+    assert allocator.points.num_guarded <= len(running)
     states, blocks, unheld, spare = [], set(), set(), set()
     if allocator.states:
         assert set(allocator.states.own) == set(running)

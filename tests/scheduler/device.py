@@ -7,16 +7,15 @@ import numpy as np
 
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, MAX_STORES_PER_CHUNK, NO_STATE
 
-_WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=1 << 16)
+_WEIGHTS, _LENGTHS = np.random.default_rng(0).integers(1 << 62, size=(2, 1 << 16))
 # Added to a prefix's digest, along with a page's place in its block or state.
 _FULL, _WINDOW, _STATE = 0, 1 << 20, 1 << 21
 
 
 def digests(salt, tokens):
     """[tokens] of each prefix"""
-    return (_WEIGHTS[: len(tokens)] * (np.array(tokens) * 2 + 1)).cumsum() + zlib.crc32(
-        salt.encode()
-    )
+    weighted = _WEIGHTS[: len(tokens)] * np.frombuffer(tokens, np.int32)
+    return weighted.cumsum() + _LENGTHS[: len(tokens)] + zlib.crc32(salt.encode())
 
 
 class PretendPool:
@@ -47,29 +46,29 @@ class PretendPool:
             self._attend(view, prefixes, kind, window)
 
     def _attend(self, plan, prefixes, kind, window):
-        """Reads every key as a kernel does: in a group if it is in one, else by its own table."""
-        size, columns = plan.page_size, np.arange(plan.table_width)[:, None]
-        groups = [[] for _ in prefixes]
-        for group in plan.prefix_groups:
-            for chunk in group.members:
-                groups[chunk].append(group)
-        for chunk, wanted in enumerate(prefixes):
-            first = max(0, plan.starts[chunk] - window + 1) if window else 0
-            positions = np.arange(first, len(wanted))
-            entries = positions // size
-            offsets = np.full(len(positions), plan.table_offsets[chunk])
-            readings, covered = [offsets], None
-            for members, first_page, end_page in groups[chunk]:
-                assert first_page <= first // size if covered is None else first_page == covered
-                assert first // size < (covered := end_page) <= plan.starts[chunk] // size
-                is_inside = (first_page <= entries) & (entries < end_page)
-                readings.append(np.where(is_inside, plan.table_offsets[members[0]], offsets))
-            assert len(groups[chunk]) <= MAX_GROUPS_PER_CHUNK
-            for each in readings:
-                places = each + entries * plan.table_width + columns
-                assert places.min() >= 0
-                found = self.slots[plan.pages[places], positions % size]
-                assert (found == wanted[first:] + kind + columns).all()
+        """Reads every key by its chunk's own table, and by that of any group that it is in."""
+        size, covered = plan.page_size, {}
+        firsts = [max(0, start - window + 1) if window else 0 for start in plan.starts.tolist()]
+        for chunk, (first, wanted) in enumerate(zip(firsts, prefixes, strict=True)):
+            self._read(plan, chunk, first, wanted[first:] + kind)
+        for members, first_page, end_page in plan.prefix_groups:
+            for chunk in members:
+                ends, seen = covered.setdefault(chunk, []), firsts[chunk] // size
+                assert first_page == ends[-1] if ends else first_page <= seen
+                assert seen < end_page <= plan.starts[chunk] // size
+                ends.append(end_page)
+                assert len(ends) <= MAX_GROUPS_PER_CHUNK
+                first = max(firsts[chunk], first_page * size)
+                self._read(plan, members[0], first, prefixes[chunk][first : end_page * size] + kind)
+
+    def _read(self, plan, chunk, first, wanted):
+        (entry, skipped), width = divmod(first, plan.page_size), plan.table_width
+        start = int(plan.table_offsets[chunk]) + entry * width
+        end = start + -(-(skipped + len(wanted)) // plan.page_size) * width
+        assert start >= 0
+        for column in range(width):
+            found = self.slots.take(plan.pages[start + column : end : width], 0).ravel()
+            assert found[skipped : skipped + len(wanted)].tobytes() == (wanted + column).tobytes()
 
     def _state(self, digest):
         return digest + _STATE + np.arange(self.shape.state_pages)[:, None]

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from collections import deque
 
 import pytest
 
@@ -45,15 +46,16 @@ class Traffic(Simulator):
                 windows.unclaim([block])
         return self.last_events[request_id].num_cached, self.outputs[request_id]
 
-    def converse(self, count, num_turns=6):
+    def converse(self, count, num_turns=6, pause_steps=0):
         """Conversations on one system prompt. Returns the share of prompt tokens that were hits."""
         system = self.words(3000)
         histories = [system + self.words(2000 * num_turns) for _ in range(count)]
         asked = {self.add(each[:5000], 8): (each, 5000) for each in histories}
-        while asked:
+        pausing = deque([[]] * pause_steps)
+        while asked or any(pausing):
             self.step()
-            for request_id in [each for each in asked if each in self.last_events]:
-                history, end = asked.pop(request_id)
+            pausing.append([asked.pop(each) for each in asked.keys() & self.last_events.keys()])
+            for history, end in pausing.popleft():
                 if end < len(history):
                     asked[self.add(history[: end + 2000], 8)] = history, end + 2000
         num_cached = sum(event.num_cached for event in self.last_events.values())
@@ -162,7 +164,9 @@ def test_decoding_sequences_read_their_shared_window_once():
     assert (sorted(members), first_page, end_page) == ([0, 1, 2], 49, 64)
 
 
-@pytest.mark.parametrize("keeps", [GEMMA_4, GPT_OSS, QWEN_3_5])
+@pytest.mark.parametrize(
+    "keeps", [GPT_OSS, QWEN_3_5, pytest.param(GEMMA_4, marks=pytest.mark.long)]
+)
 def test_agents_hit_nearly_all_that_they_could(keeps):
     assert Traffic(keeps, num_pages=20_000).converse(16) >= 0.794  # of 0.797
 
@@ -170,9 +174,21 @@ def test_agents_hit_nearly_all_that_they_could(keeps):
 @pytest.mark.long
 @pytest.mark.parametrize("keeps", [GEMMA_4, GPT_OSS, QWEN_3_5])
 def test_a_crowd_that_outgrows_the_pool_still_mostly_hits(keeps):
+    """The pool holds 40 of the 64, at their full length."""
     _, window_pages, state_pages = keeps
     conversation = 12_000 // 64 + (keeps[0] // 64 + 1) * window_pages + state_pages
-    assert Traffic(keeps, num_pages=48 * conversation).converse(64) >= 0.65
+    assert Traffic(keeps, num_pages=40 * conversation).converse(64, pause_steps=8) >= 0.95
+
+
+def test_a_queue_does_not_take_the_points_of_long_prompts_that_are_running():
+    sim = Traffic(QWEN_3_5, num_pages=400)
+    prompt = sim.words(3200)
+    first = sim.add(prompt, 20)
+    for _ in range(40):
+        sim.add(sim.words(30), 2)
+    while first not in sim.last_events:
+        sim.step()
+    assert sim.ask(prompt + sim.words(5))[0] >= len(prompt) - MOST_RECOMPUTED
 
 
 @pytest.mark.parametrize("turn_tokens", [32_000, pytest.param(4000, marks=pytest.mark.long)])

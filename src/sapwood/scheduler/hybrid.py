@@ -95,9 +95,9 @@ class HybridAllocator(Allocator):
         return num_pages + num_blocks * shape.window_pages + num_states * shape.state_pages
 
     def num_spare(self, num_growing: float) -> int:
-        """And a state, for the point at the end of a newcomer's prompt."""
+        """And the states of the points at their prompts' ends, and at a newcomer's."""
         shape = self.cache.shape
-        num_states = self.cache.shares and num_growing > 0
+        num_states = self.points.num_guarded + self.cache.shares if num_growing else 0
         return round(num_growing * (1 + shape.window_pages)) + num_states * shape.state_pages
 
     def admit(self, sequence: Sequence, hit: CacheHit, step: Step, end: int) -> None:
@@ -155,6 +155,7 @@ class HybridAllocator(Allocator):
         position = self._settle(sequence)
         self._unsettled.pop(sequence, None)
         trail = self.trails.pop(sequence)
+        trail.end()
         state = self.states.own.pop(sequence) if self.states else None
         # A state that has taken in a token which was never committed stands for nothing.
         is_sound = self.cache.shares and not (state and sequence.num_computed > position)

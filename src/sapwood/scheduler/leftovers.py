@@ -8,7 +8,8 @@ class Leftovers:
     """Window blocks and resume points that no running sequence holds.
 
     Each has a *haste*: how many times sooner than a page of the tree it goes stale. Age is counted
-    in pages taken from the pool, so it grows with pressure, not with time.
+    in pages taken from the pool, so it grows with pressure, not with time. One with no haste goes
+    only when nothing else is left.
     """
 
     def __init__(self) -> None:
@@ -32,18 +33,18 @@ class Leftovers:
         self._lines[haste][item] = self.clock, drop
 
     def discard(self, item: Hashable) -> None:
-        if haste := self._hastes.pop(item, 0):
+        if (haste := self._hastes.pop(item, None)) is not None:
             del self._lines[haste][item]
             if not self._lines[haste]:
                 del self._lines[haste]
 
-    def drop_stalest(self, min_staleness: int = 0) -> bool:
-        """Unless none is as stale as that."""
-        chosen = None
+    def drop_stalest(self, rival_age: int) -> bool:
+        """Unless a page of that age is staler."""
+        chosen, most = None, rival_age
         for haste, line in self._lines.items():
             since, drop = next(iter(line.values()))
-            if (staleness := (self.clock - since) * haste) >= min_staleness:
-                chosen, min_staleness = drop, staleness
+            if (staleness := (self.clock - since + 1) * haste) >= most:
+                chosen, most = drop, staleness
         if chosen:
             chosen()
         return chosen is not None

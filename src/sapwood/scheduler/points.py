@@ -44,6 +44,7 @@ class ResumePoint:
     num_saved: int  # tokens, beside the point that would otherwise be used
     turn: int = 0  # how many requests led here, each going on from the one before
     num_uses: int = 0
+    is_guarded: bool = False  # see `ResumePoints.guard`
     state: array[int] | None = None
     blocks: list[WindowBlock] = field(default_factory=list)
     anchor: Node | None = None  # the last full page before it, while it is in the tree
@@ -54,6 +55,7 @@ class ResumePoints:
     def __init__(self, cache: RadixCache, windows: WindowBlocks | None) -> None:
         self.by_anchor: dict[Node, list[ResumePoint]] = {}  # deepest first
         self.pinned: set[ResumePoint] = set()  # which the step being planned reads
+        self.num_guarded = 0
         self._cache = cache
         self._windows = windows
         cache.on_unlink.append(self._drop_at)
@@ -95,6 +97,23 @@ class ResumePoints:
             point.kind = kind
             self._queue(point)
 
+    def guard(self, point: ResumePoint) -> bool:
+        """Has it evicted last until `unguard`, if its state is no larger than the pages it saves.
+
+        Those are held by its sequence. A busy pool would otherwise evict nothing but such points.
+        """
+        size, _, _, state_pages = self._cache.shape
+        if point.is_guarded or state_pages * size > point.num_saved or self._cost(point) > 1:
+            return False
+        point.is_guarded, self.num_guarded = True, self.num_guarded + 1
+        self._queue(point)
+        return True
+
+    def unguard(self, point: ResumePoint) -> None:
+        self.num_guarded -= point.is_guarded
+        point.is_guarded = False
+        self._queue(point)
+
     def pin(self, point: ResumePoint) -> None:
         if point not in self.pinned:
             self.pinned.add(point)
@@ -110,12 +129,39 @@ class ResumePoints:
     def _queue(self, point: ResumePoint) -> None:
         if point.anchor is None or point in self.pinned:
             return
+        haste = self._cost(point) * _HASTES.get(point.kind, 1)
+        haste = 0 if point.is_guarded else min(_MAX_HASTE, haste)
+        self._cache.leftovers.add(point, haste, partial(self._evict, point))
+
+    def _cost(self, point: ResumePoint) -> int:
+        """Its pages for the tokens that it saves, in fair shares: a power of two."""
         size, _, window_pages, state_pages = self._cache.shape
         num_blocks = min(len(point.blocks), point.num_saved // size + 1)
-        dearness = (state_pages + num_blocks * window_pages) * size // point.num_saved
-        haste = 1 << max(0, (dearness // _FAIR_PAGES).bit_length() - 1)
-        haste = min(_MAX_HASTE, haste * _HASTES.get(point.kind, 1))
-        self._cache.leftovers.add(point, haste, partial(self._drop, point))
+        num_pages = state_pages + num_blocks * window_pages
+        return 1 << max(0, (num_pages * size // point.num_saved // _FAIR_PAGES).bit_length() - 1)
+
+    def _evict(self, point: ResumePoint) -> None:
+        """Pages that only it could use go next. A few may stay, to show a later request a fork."""
+        anchor, shape = point.anchor, self._cache.shape
+        assert anchor is not None
+        num_pages = shape.state_pages + len(point.blocks) * shape.window_pages
+        self._drop(point)
+        if len(dead := self._dead_branch(anchor)) * _FAIR_PAGES >= num_pages:
+            self._cache.condemn(dead)
+
+    def _dead_branch(self, node: Node) -> list[Node]:
+        """The pages about this one that lead to no point and no holder; parents first."""
+        below = [node]
+        for each in below:
+            if each.num_holders or each in self.by_anchor or each.parent is None:
+                return []
+            below += each.children.values()
+        above = []
+        while (parent := node.parent) and parent.parent and len(parent.children) == 1:
+            if parent.num_holders or parent in self.by_anchor:
+                break
+            above.append(node := parent)
+        return above[::-1] + below
 
     def _drop_at(self, node: Node) -> None:
         for point in list(self.by_anchor.get(node, ())):
@@ -124,6 +170,7 @@ class ResumePoints:
     def _drop(self, point: ResumePoint) -> None:
         anchor, point.anchor, cache = point.anchor, None, self._cache
         assert anchor is not None
+        self.unguard(point)
         self.by_anchor[anchor].remove(point)
         if not self.by_anchor[anchor]:
             del self.by_anchor[anchor]

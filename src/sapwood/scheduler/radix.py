@@ -19,6 +19,7 @@ from sapwood.protocol.plan import CacheShape
 from sapwood.scheduler.leftovers import Leftovers
 
 TOKEN_BYTES = array("i").itemsize
+_LONG_AGO = -(1 << 60)
 _MAX_FORKS = 8  # that `following` looks at
 
 
@@ -221,6 +222,12 @@ class RadixCache:
                 self.evictable[node] = self.leftovers.clock
         table.pages, table.path, table.tail = array("i"), [], None
 
+    def condemn(self, nodes: list[Node]) -> None:
+        """They go before all else. Nobody holds them, and all their children follow them here."""
+        for node in nodes:
+            self.evictable[node] = _LONG_AGO
+            self.evictable.move_to_end(node, last=False)
+
     def flush(self) -> None:
         """Forgets every page that nobody holds."""
         while self.evictable or self.leftovers:
@@ -235,8 +242,8 @@ class RadixCache:
 
     def _evict(self) -> None:
         if leftovers := self.leftovers:
-            age = leftovers.clock - next(iter(self.evictable.values()), leftovers.clock)
-            if leftovers.drop_stalest(age):
+            since = next(iter(self.evictable.values()), None)
+            if leftovers.drop_stalest(0 if since is None else leftovers.clock - since + 1):
                 return
         node, _ = self.evictable.popitem(last=False)
         self._unlink(node)

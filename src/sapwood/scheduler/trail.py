@@ -23,6 +23,7 @@ class Trail:
         self._points = points
         self._slack = slack
         self._own: list[ResumePoint] = []  # in order: the one that it came by, and those it made
+        self._guarded: ResumePoint | None = None
         self._turn = 0
         self._shared = 0  # the position of the last fork
         self._wanted = dict.fromkeys(sequence.request.resume_hints, PointKind.HINT)
@@ -93,16 +94,23 @@ class Trail:
     def settle(self) -> None:
         """Puts the latest step's points in the tree, where the sequence has published them."""
         for point in sorted(self.pending, key=lambda each: each.position):
-            self._own.append(self._points.add(self._sequence, point))
+            self._own.append(kept := self._points.add(self._sequence, point))
+            if point.kind == PointKind.PROMPT_END and self._points.guard(kept):
+                self._guarded = kept
             if point.kind == PointKind.PROMPT_END and self._turn:
                 self._pass_earlier(point)
         self.pending = []
 
+    def end(self) -> None:
+        """Its points age from now on, as its pages do."""
+        for point in self._own:
+            self._points.renew(point, point.kind)
+        if self._guarded:
+            self._points.unguard(self._guarded)
+
     def last_point(self, position: int) -> ResumePoint | None:
         """For where the sequence stops, unless that would save too little."""
         sequence, num_saved = self._sequence, position - self._last_position
-        for point in self._own:
-            self._points.renew(point, point.kind)
         if num_saved < max(1, self._slack // 2):
             return None
         if not sequence.finished:
