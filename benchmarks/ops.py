@@ -186,7 +186,7 @@ def main() -> None:
     for generation in filter(None, args.flashinfer.split(",")):
         from sapwood.kernels.flashinfer import FlashInferAttention
 
-        backends[f"FlashInfer {generation}"] = FlashInferAttention(HEADS, DEVICE, generation)
+        backends[f"FlashInfer {generation}"] = FlashInferAttention(HEADS, DEVICE, None, generation)
     print(torch.cuda.get_device_name())
     parts = {
         "products": partial(products, launch),

@@ -129,7 +129,7 @@ def from_zero(call, residual):
 def attention_cases(launch, kind):
     dtype = torch.float8_e4m3fn if kind == "fp8-kv" else torch.bfloat16
     backend = TritonAttention(
-        launch, HEADS, torch.bfloat16, DEVICE, LIMITS, kind == "deterministic"
+        launch, HEADS, torch.bfloat16, DEVICE, LIMITS, invariant=kind == "deterministic"
     )
     for name, case in ATTENTION_CASES.items():
         plan = make_plan(*case)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels import pages as paging
 from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launcher, random, widen
 
 from sapwood.kernels.cuda import tiles  # isort: skip
@@ -58,8 +59,7 @@ def random_plan(rng, num_chunks, max_run_pages, chunk_sizes):
 
 
 def make_cache(num_pages, heads, dtype):
-    shape = num_pages, heads.num_kv, PAGE
-    return LayerCache(*(random(*shape, size, dtype=dtype) for size in heads.stored_sizes))
+    return paging.empty_cache(num_pages, heads, PAGE, dtype, DEVICE)
 
 
 def fill(cache, plan):
@@ -74,10 +74,11 @@ def fill(cache, plan):
     return cache
 
 
-def check(got, plan, queries, cache, *options):
+def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gates=None):
     num_tokens = len(plan.token_ids)
-    attend = ReferenceAttention(DEVICE).prepare(plan, num_tokens)
-    expected = attend(queries[:num_tokens].float(), widen(cache), 0.11, *options)
+    attend = ReferenceAttention(DEVICE, window).prepare(plan, num_tokens)
+    options = {"sinks": sinks, "gates": widen(gates)}
+    expected = attend(queries[:num_tokens].float(), widen(cache), 0.11, soft_cap, **options)
     size = cache.values.shape[-1]
     assert_rows_close(got[:num_tokens].reshape(-1, size), expected.view(-1, size))
 
@@ -114,9 +115,47 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
     num_tokens = len(plan.token_ids) + seed
     cache = fill(make_cache(plan.pages.max() + 1, heads, dtype), plan)
     queries = random(num_tokens, heads.num_query, heads.size, dtype=dtype)
-    attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS)
+    attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS, window)
     attend = attention.prepare(plan, num_tokens, replayed=seed % 2 == 1)
-    check(attend(queries, cache, 0.11, window, soft_cap), plan, queries, cache, window, soft_cap)
+    check(attend(queries, cache, 0.11, soft_cap), plan, queries, cache, window, soft_cap)
+
+
+@pytest.mark.parametrize("seed", range(4 if ON_GPU else 1))
+@pytest.mark.parametrize(
+    ("heads", "window", "extras", "capability"),
+    [
+        (Heads(8, 1, 16), 128, "sinks", 90),
+        (Heads(4, 1, 32), 200, "sinks gates spans", 90),
+        (Heads(3, 1, 24), None, "gates spans", 80),
+        pytest.param(Heads(16, 4, 256), None, "gates", 90, marks=gpu),
+        pytest.param(Heads(16, 2, 256), None, "gates", 90, marks=gpu),
+        pytest.param(Heads(16, 8, 256), 1024, "spans", 90, marks=gpu),
+        pytest.param(Heads(16, 2, 512), None, "", 90, marks=gpu),
+        pytest.param(Heads(16, 2, 512), None, "", 80, marks=gpu),
+        pytest.param(Heads(64, 8, 64), 128, "sinks", 90, marks=gpu),
+        pytest.param(Heads(64, 8, 64), None, "sinks", 90, marks=gpu),
+    ],
+)
+def test_window_tables_sinks_gates_and_spans(heads, window, extras, capability, seed):
+    rng = pyrandom.Random(seed)
+    sizes = (24, 12, [1, 1, 1, 4, 500][: 5 - seed]) if ON_GPU else (6, 2, [1, 1, 2, 40])
+    plans = (random_plan(rng, *sizes) for _ in range(99))
+    plan = next(x for x in plans if len(x.prefix_groups) > 1 and x.counts.max() == sizes[2][-1])
+    plan = paging.with_spans(plan, 30) if "spans" in extras else plan
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
+    both = random(len(plan.token_ids) + seed, heads.num_query, 2, heads.size, dtype=HALF)
+    queries, options = both[:, :, 0].contiguous(), {}
+    if "sinks" in extras:
+        options["sinks"] = 4 + random(heads.num_query, dtype=torch.float32)
+    if "gates" in extras:
+        options["gates"] = both[:, :, 1]
+    own, column = (
+        (paging.as_window_layers_see(plan, window), paging.COLUMN) if window else (plan, 0)
+    )
+    attention = TritonAttention(launcher(capability), heads, HALF, DEVICE, LIMITS, window)
+    attend = attention.prepare(own, len(queries), replayed=seed % 2 == 1)
+    got = attend(queries, cache, 0.11, column=column, **options)
+    check(got, plan, queries, cache, window, **options)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +170,9 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
     ],
 )
 def test_whole_prompts_seen_both_ways(heads, dtype, window, capability, invariant):
-    attention = TritonAttention(launcher(capability), heads, dtype, DEVICE, LIMITS, invariant)
+    attention = TritonAttention(
+        launcher(capability), heads, dtype, DEVICE, LIMITS, window, invariant
+    )
     for lengths, replayed in ([1500 if ON_GPU else 200, 1, 64, 5], False), ([3, 65], True):
         counts = np.array(lengths, np.int32)
         zeros, num_pages = np.zeros_like(counts), -(-counts // PAGE)
@@ -141,7 +182,7 @@ def test_whole_prompts_seen_both_ways(heads, dtype, window, capability, invarian
         cache = fill(make_cache(len(pages), heads, dtype), plan)
         queries = random(len(tokens) + replayed, heads.num_query, heads.size, dtype=dtype)
         attend = attention.prepare(plan, len(queries), replayed=replayed)
-        check(attend(queries, cache, 0.11, window), plan, queries, cache, window)
+        check(attend(queries, cache, 0.11), plan, queries, cache, window)
 
 
 @pytest.mark.parametrize(
@@ -198,37 +239,45 @@ def test_one_graph_replays_any_tree(heads, num_tokens):
 def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(seed):
     rng = pyrandom.Random(seed)
     plan = random_plan(rng, rng.randint(1, 40), 30, [1, 1, 1, 5, 16, 200][: rng.randint(1, 6)])
-    num_tokens = len(plan.token_ids)
+    window = rng.choice([None, 70, 1000, 2500])
+    plan = paging.as_window_layers_see(plan, window) if window and seed % 3 else plan
+    num_tokens, width, keys_seen = len(plan.token_ids), plan.table_width, plan.keys_seen(window)
     narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 50, 400]))
     wide = tiles.TileKind(TileShape(128, 64, 4, 2, 2, 256), 32, rng.choice([1, 33]))
-    packed, _, num_parts, _ = tiles.lay_out(plan, num_tokens, narrow, wide if seed % 4 else None)
+    layout = tiles.lay_out(plan, keys_seen, num_tokens, narrow, wide if seed % 4 else None)
+    packed, _, num_parts, tokens = layout
     tables = plan.table_offsets.repeat(plan.counts)
     seen = [{} for _ in range(num_tokens)]
     for list_at, size, table_at, start, end, part in packed[packed[1] :].reshape(
         -1, tiles.TILE_INTS
     ):
-        first, last = start // PAGE, -(-end // PAGE)
         for token in packed[list_at : list_at + size]:
-            assert max(part, 0) not in seen[token]
-            seen[token][max(part, 0)] = (start, end)
-            own = plan.pages[tables[token] :][first:last]
-            assert np.array_equal(packed[table_at:][first:last], own)
-    tokens = packed[tiles.HEADER_INTS :][: num_tokens * tiles.TOKEN_INTS].reshape(num_tokens, -1)
-    for (position, _, expected_parts), parts in zip(tokens, seen, strict=True):
-        starts, ends = zip(*(parts[part] for part in range(expected_parts)), strict=True)
-        assert len(parts) == expected_parts
-        assert starts == (0, *ends[:-1]) and ends[-1] > position
+            _, first_key, first_part, num_own, part_zero = tokens[token]
+            assert (part == tiles.WHOLE) == (num_own == 1)
+            index = 0 if num_own == 1 else part_zero + part - first_part
+            assert index not in seen[token]
+            seen[token][index] = (start, end)
+            entries = np.arange(max(start, first_key) // PAGE * width, end // PAGE * width)
+            assert np.array_equal(packed[table_at + entries], plan.pages[tables[token] + entries])
+    for first, last, record, parts in zip(*keys_seen, tokens, seen, strict=True):
+        pieces = [parts.pop(part) for part in range(record[tiles.NUM_PARTS])]
+        starts, ends = zip(*(piece for piece in pieces if piece[1] > first), strict=True)
+        assert not parts and starts[0] <= first and starts[1:] == ends[:-1] and ends[-1] > last
     assert len(packed) <= tiles.max_packed_ints(num_tokens, len(plan.pages), [narrow, wide])
     assert num_parts <= tiles.max_parts(num_tokens, [narrow, wide])
 
 
 @gpu
-def test_flashinfer_reads_the_same_pages():
+@pytest.mark.parametrize("window", [None, 100])
+def test_flashinfer_reads_the_same_pages(window):
     pytest.importorskip("flashinfer")
     from sapwood.kernels.flashinfer import FlashInferAttention
 
     heads, plan = Heads(9, 3, 64), random_plan(pyrandom.Random(0), 12, 5, [1, 1, 9, 200])
     cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
-    attend = FlashInferAttention(heads, DEVICE).prepare(plan, len(queries))
-    check(attend(queries, cache, 0.11), plan, queries, cache)
+    own, column = (
+        (paging.as_window_layers_see(plan, window), paging.COLUMN) if window else (plan, 0)
+    )
+    attend = FlashInferAttention(heads, DEVICE, window).prepare(own, len(queries))
+    check(attend(queries, cache, 0.11, column=column), plan, queries, cache, window)

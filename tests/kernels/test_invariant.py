@@ -131,13 +131,14 @@ def test_products_by_head(name):
 def test_attention_whatever_the_chunks_and_sharing(name, heads, window, monkeypatch):
     monkeypatch.setattr(test_attention.prefix_groups, "MIN_RUN_TOKENS", 1)
     monkeypatch.setattr(test_attention.prefix_groups, "MIN_SAVED_TOKENS", 1)
-    attention, dtype = backend_of(name).attention(heads, test_attention.LIMITS), DTYPES[name]
+    dtype = DTYPES[name]
+    attention = backend_of(name).attention(heads, test_attention.LIMITS, window)
     rng, max_run_pages = pyrandom.Random(0), 30 if ON_GPU else 1
     plans = (test_attention.random_plan(rng, 4, max_run_pages, [1, 3, 20]) for _ in range(99))
     plan = next(plan for plan in plans if plan.prefix_groups and plan.counts.max() == 20)
     cache = test_attention.fill(test_attention.make_cache(plan.pages.max() + 1, heads, dtype), plan)
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=dtype)
-    whole = attention.prepare(plan, len(queries))(queries, cache, 0.11, window)
+    whole = attention.prepare(plan, len(queries))(queries, cache, 0.11)
     test_attention.check(whole, plan, queries, cache, window)
     tables = plan.table_offsets.repeat(plan.counts)
     for token in range(0, len(queries), 7):
@@ -151,7 +152,7 @@ def test_attention_whatever_the_chunks_and_sharing(name, heads, window, monkeypa
             prefix_groups=[],
         )
         attend = attention.prepare(alone, 1, replayed=True)
-        assert torch.equal(attend(queries[own].clone(), cache, 0.11, window), whole[own])
+        assert torch.equal(attend(queries[own].clone(), cache, 0.11), whole[own])
 
 
 @pytest.mark.parametrize("name", DTYPES)

@@ -12,7 +12,7 @@ from tests.kernels.harness import (
 )
 
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
-from sapwood.kernels.interface import LayerCache, Norm
+from sapwood.kernels.interface import LayerCache, Norm, QkvLayout
 from sapwood.kernels.reference.ops import ReferenceOps
 
 REFERENCE = ReferenceOps()
@@ -130,6 +130,30 @@ def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, rotary, 
     )
     got = TritonOps(launcher()).rope_and_store(qkv, rotation, LayerCache(*pool), slots, *norms)
     assert_rows_close(got, expected)
+    assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))
+
+
+@pytest.mark.parametrize(
+    ("layout", "num_heads", "size", "rotary"),
+    [
+        (QkvLayout(has_gates=True), 12, 256, 64),
+        (QkvLayout(has_values=False), 6, 512, 512),
+        (QkvLayout(has_keys=False), 4, 32, 32),
+    ],
+)
+def test_rope_and_store_with_gates_normed_values_or_fewer_parts(layout, num_heads, size, rotary):
+    slots = torch.tensor([70, -1, 0], dtype=torch.int32, device=DEVICE)
+    qkv, rotation = random(3, num_heads * size, dtype=HALF), random_rotation(3, rotary)
+    norms = [make_norm(size, HALF) for _ in "qkv"]
+    pool = random(2, 2, 2, 64, size, dtype=HALF)
+    expected_pool = widen(pool)
+    expected = REFERENCE.rope_and_store(
+        qkv.float(), rotation, LayerCache(*expected_pool), slots, *map(widen, norms), layout
+    )
+    ops = TritonOps(launcher())
+    assert_rows_close(
+        ops.rope_and_store(qkv, rotation, LayerCache(*pool), slots, *norms, layout), expected
+    )
     assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))
 
 

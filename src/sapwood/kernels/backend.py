@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 class Backend:
     page_size: int
     ops: Ops
-    attention: Callable[[Heads, StepLimits], AttentionBackend]
+    attention: Callable[[Heads, StepLimits, int | None], AttentionBackend]  # the last is a window
     attention_name: str
     sample: Sample
     sampling_name: str
@@ -101,7 +101,7 @@ def choose_backend(
 
         backend = replace(
             backend,
-            attention=lambda heads, _: FlashInferAttention(heads, device),
+            attention=lambda heads, _, window: FlashInferAttention(heads, device, window),
             attention_name=attention,
         )
 
@@ -125,10 +125,13 @@ def uses_cpu_kernels(settings: ModelSettings) -> bool:
 
 def reference_backend(device: torch.device, invariant: bool = False) -> Backend:
     """An `invariant` backend gives a token the same bits whatever else its step holds."""
-    attention = ReferenceAttention(device, invariant)
+
+    def attention(_: Heads, __: StepLimits, window: int | None) -> ReferenceAttention:
+        return ReferenceAttention(device, window, invariant)
+
     ops = by_token.InvariantOps() if invariant else ReferenceOps()
     sample = by_token.sample if invariant else sampling.sample
-    return Backend(16, ops, lambda *_: attention, "torch_native", sample, "pytorch")
+    return Backend(16, ops, attention, "torch_native", sample, "pytorch")
 
 
 def cpu_backend(
@@ -140,9 +143,9 @@ def cpu_backend(
     from sapwood.kernels.cpu.recurrence import CpuRecurrence
     from sapwood.kernels.cpu.sampling import CpuSample
 
-    def attention(heads: Heads, _: StepLimits) -> CpuAttention:
+    def attention(heads: Heads, _: StepLimits, window: int | None) -> CpuAttention:
         return CpuAttention(
-            kernels, heads, rounds_weights=rounds_weights, deterministic=deterministic
+            kernels, heads, window, rounds_weights=rounds_weights, deterministic=deterministic
         )
 
     name = f"cpu_{kernels.level}"
@@ -168,8 +171,8 @@ def triton_backend(
     return Backend(
         page_size=64,
         ops=TritonOps(launch, invariant),
-        attention=lambda heads, limits: TritonAttention(
-            launch, heads, dtype, device, limits, invariant
+        attention=lambda heads, limits, window: TritonAttention(
+            launch, heads, dtype, device, limits, window, invariant
         ),
         attention_name="triton",
         sample=TritonSample(launch),

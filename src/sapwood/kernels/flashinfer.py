@@ -10,24 +10,34 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Attend, Heads, LayerCache, upload
 from sapwood.kernels.reference import sampling
+from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import Plan, ranges
 
 _WORKSPACE_BYTES = 256 << 20
-_Options = tuple[float, int | None, float | None]  # scale, window, soft cap
+_Options = tuple[float, float | None, int]  # scale, soft cap, column
 
 
 class FlashInferAttention:
     replayable = False
 
-    def __init__(self, heads: Heads, device: torch.device, generation: str = "fa2") -> None:
+    def __init__(
+        self, heads: Heads, device: torch.device, window: int | None = None, generation: str = "fa2"
+    ) -> None:
         """The "fa2" kernels suit decoding as well as prompts, and compile sooner than "fa3"."""
         self._generation = generation
         self._heads = heads
+        self._window = window
         self._workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrappers: dict[_Options, Any] = {}
         self._plan_uploaded = torch.cuda.Event()
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
+        if plan.last_seen is not None or (self._window and not plan.causal):
+            # FlashInfer would need these masks written out, a byte for each query and key.
+            return ReferenceAttention(self._workspace.device, self._window).prepare(
+                plan, num_tokens
+            )
         # A wrapper stages its plan in one pinned buffer, which the device must have read by now.
         self._plan_uploaded.synchronize()
         return partial(self._attend, plan, set())
@@ -39,35 +49,47 @@ class FlashInferAttention:
         queries: Tensor,
         cache: LayerCache,
         scale: float,
-        window: int | None = None,
         soft_cap: float | None = None,
+        *,
+        column: int = 0,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
-        options = scale, window, soft_cap
+        if sinks is not None:  # the first call is the warm-up's
+            raise StartupError(
+                "--attention-backend flashinfer has no attention sinks, which this model needs: "
+                "leave the flag out"
+            )
+        options = scale, soft_cap, column
         if options not in planned:
             self._plan(plan, queries.dtype, options)
             planned.add(options)
         out, real = torch.empty_like(queries), slice(len(plan.token_ids))
         self._wrappers[options].run(queries[real], tuple(cache), out=out[real])
-        return out.flatten(1)
+        return (out if gates is None else out.mul_(gates.sigmoid())).flatten(1)
 
     def _plan(self, plan: Plan, dtype: torch.dtype, options: _Options) -> None:
-        scale, window, soft_cap = options
+        scale, soft_cap, column = options
         if options not in self._wrappers:
             self._wrappers[options] = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._workspace, "HND", backend=self._generation
             )
         full_pages, last_places = np.divmod(plan.starts + plan.counts - 1, plan.page_size)
-        pages = plan.pages[ranges(plan.table_offsets, full_pages + 1)]
+        # It aligns a chunk's last token with the last key, so earlier pages can be left out.
+        first_pages = plan.keys_seen(self._window)[0][plan.token_offsets] // plan.page_size
+        num_pages = full_pages + 1 - first_pages
+        entries = ranges(first_pages, num_pages) * plan.table_width
+        pages = plan.pages[plan.table_offsets.repeat(num_pages) + entries + column]
         self._wrappers[options].plan(
             _bounds(plan.counts),
-            _bounds(full_pages + 1),
+            _bounds(num_pages),
             upload(pages, self._workspace.device),
             torch.from_numpy(last_places + 1),
             *self._heads[:3],
             plan.page_size,
             causal=plan.causal,
             sm_scale=scale,
-            window_left=(window or 0) - 1,
+            window_left=(self._window or 0) - 1,
             logits_soft_cap=soft_cap,
             q_data_type=dtype,
         )

@@ -101,6 +101,25 @@ class Heads(NamedTuple):
         return self.size - self.latent, self.value_size
 
 
+class QkvLayout(NamedTuple):
+    """What a token's row of `qkv` holds: query heads, then key heads, then value heads."""
+
+    has_gates: bool = False  # each query head is followed by as many numbers, which are left alone
+    has_keys: bool = True  # if not, it has no values either, and nothing is stored
+    has_values: bool = True  # if not, the keys serve too, as they are before their norm and rope
+
+    @property
+    def num_kv_parts(self) -> int:
+        return self.has_keys * (1 + self.has_values)
+
+    def num_query_heads(self, num_heads: int, num_kv: int) -> int:
+        """In a row as wide as `num_heads`."""
+        return (num_heads - self.num_kv_parts * num_kv) // (1 + self.has_gates)
+
+
+PLAIN_QKV = QkvLayout()
+
+
 class Routing(NamedTuple):
     """How a token's router logits choose its experts, and weigh them."""
 
@@ -264,14 +283,15 @@ class Ops(Protocol):
         slots: Tensor,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values, and returns the queries.
 
-        `qkv` is [tokens, (query heads + 2 x KV heads) x head size]. `rotation` is float32
-        [tokens, r]: cosines, then sines, for pairs (i, i + r / 2) of a head's first r numbers. The
-        norms are of one kind, with no bias, and a weight of [head size] or [heads, head size]. A
-        negative slot marks padding, and stores nothing. The result is [tokens, query heads, head
-        size].
+        `qkv` is [tokens, heads x head size]. `rotation` is float32 [tokens, r]: cosines, then
+        sines, for pairs (i, i + r / 2) of a head's first r numbers. The norms are of one kind, with
+        no bias, and all have a weight of [head size] or all of [heads, head size]. A negative slot
+        marks padding, and stores nothing. The result is [tokens, query heads, head size].
         """
 
     def absorb_and_store(
@@ -294,21 +314,29 @@ class Ops(Protocol):
 
 
 class Attend(Protocol):
-    """Attention for one step, shared by all layers. The plan says whether it is causal."""
+    """Attention for one step, shared by the layers that have one shape, window and page table.
+
+    `Plan.keys_seen` says what each token attends to. No entry of a table is read that lies behind
+    the windows of all its readers.
+    """
 
     def __call__(
         self,
         queries: Tensor,
         cache: LayerCache,
         scale: float,
-        window: int | None = None,
         soft_cap: float | None = None,
+        *,
+        column: int = 0,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         """[tokens, heads, head size] -> [tokens, heads x value size].
 
-        With a `window`, a token sees that many positions, its own included, and unless
-        causal as far ahead as behind. With a `soft_cap`, a scaled score s becomes
-        soft_cap * tanh(s / soft_cap).
+        With a `soft_cap`, a scaled score s becomes soft_cap * tanh(s / soft_cap). The cache's pages
+        are in that `column` of the table. `sinks`, float32 [heads], are one more score in each
+        softmax, whose value is zero. The result is multiplied by the sigmoid of `gates`,
+        [tokens, heads, value size], of which only the last dimension need be contiguous.
         """
 
 

@@ -14,6 +14,7 @@ from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever the config's
+_HeadNorms = tuple[Norm | None, Norm | None, Norm | None]  # of queries, keys and values
 
 
 class _Scaling:
@@ -30,16 +31,26 @@ class _Scaling:
         by_head = torch.tensor(scales)[:, own.start : own.stop, None].repeat(1, 1, heads.size)
         for_keys, for_values = 1 / by_head
         for_queries, for_results = by_head.repeat_interleave(heads.num_query // heads.num_kv, 1)
-        qkv = torch.cat([for_queries, for_keys, for_values])
-        if config.spec.head_norms:
-            qkv[: -heads.num_kv] = 1
-        self.qkv, self.results = (x.flatten().to(weights.device) for x in (qkv, for_results))
-        self._norms = for_queries.to(weights.device), for_keys.to(weights.device)
+        device, has_norms = weights.device, config.spec.head_norms
+        assert not spec.keys_are_values or (has_norms and spec.value_norm)
+        self.results = for_results.flatten().to(device)
+        self._norms = [each.to(device) for each in (for_queries, for_keys, for_values)]
+        if has_norms:
+            for_queries, for_keys = torch.ones_like(for_queries), torch.ones_like(for_keys)
+        if spec.value_norm:
+            for_values = torch.ones_like(for_values)
+        if spec.gated:
+            for_queries = torch.cat([for_queries, torch.ones_like(for_queries)], dim=1)
+        parts = [for_queries, for_keys, for_values][: 1 + spec.qkv_layout.num_kv_parts]
+        self.qkv = torch.cat([part.flatten() for part in parts]).to(device)
 
-    def norms(self, norms: tuple[Norm, ...]) -> tuple[Norm, ...]:
+    def norms(self, norms: _HeadNorms) -> _HeadNorms:
         """Anew in each step, since their weights may have been updated."""
-        pairs = zip(norms, self._norms, strict=False)
-        return tuple(norm._replace(weight=norm.weight * factors) for norm, factors in pairs)
+        query, key, value = (
+            norm and norm._replace(weight=norm.weight * factors)
+            for norm, factors in zip(norms, self._norms, strict=True)
+        )
+        return query, key, value
 
 
 class _JointNorms:
@@ -94,31 +105,26 @@ class Attention:
         self.index = index
         self.norm = norm
         self.rope = config.ropes.index(own.rope) if own.rope else None
-        self.scores = own.scale, own.window, spec.attention_cap
+        self.scores = own.scale, spec.attention_cap
+        self.layout = layout = own.qkv_layout
 
-        def of_heads(projection: str, count: int) -> Part:
-            shape = count * heads.size, config.hidden_size
-            return Part(f"{name}.{projection}.weight", shape, weights.shard.cut(count, heads.size))
+        def of_heads(projection: str, count: int, size: int) -> Part:
+            shape = count * size, config.hidden_size
+            return Part(f"{name}.{projection}.weight", shape, weights.shard.cut(count, size))
 
-        counts = {"q_proj": heads.num_query, "k_proj": heads.num_kv, "v_proj": heads.num_kv}
-        parts = [of_heads(projection, count) for projection, count in counts.items()]
-        self.gate_width = len(parts[0].rows) * own.gated
-        if (
-            own.gated
-        ):  # a checkpoint has each head's gate after its query. Here the gates are first.
-            size, rows = heads.size, parts[0].rows
-            rows = [row + (row // size + half) * size for half in (1, 0) for row in rows]
-            parts[0] = Part(parts[0].name, (2 * parts[0].shape[0], config.hidden_size), rows)
+        parts = [of_heads("q_proj", heads.num_query, (1 + own.gated) * heads.size)]
+        parts += [
+            of_heads(f"{x}_proj", heads.num_kv, heads.size) for x in "kv"[: layout.num_kv_parts]
+        ]
         self.qkv = weights.linear("projection", *parts, has_bias=spec.qkv_bias)
-        self.head_norms: tuple[Norm, ...] = ()
-        if spec.head_norms:
-            self.head_norms = (
-                _head_norm(config, f"{name}.q_norm", heads.num_query, heads.size, weights),
-                _head_norm(config, f"{name}.k_norm", heads.num_kv, heads.size, weights),
-            )
+        self.head_norms = _head_norms(config, own, name, weights)
+        self.sinks = None
+        if own.sinks:
+            sinks = Part(f"{name}.sinks", (heads.num_query,), weights.shard.cut(heads.num_query))
+            self.sinks = weights.stack_parts([sinks], torch.float32)
         if spec.joint_norms:
             self.qkv.join = _JointNorms(config, name, heads, weights).apply
-        scales = config.cache_scales.get(index)
+        scales = config.cache_scales.get(index if own.source is None else own.source)
         self.scaling = _Scaling(scales, config, own, weights) if scales else None
         width = heads.num_query * heads.size
         self.output = weights.output(
@@ -131,14 +137,14 @@ class Attention:
         # First, since a kernel may read these before the one just ahead of it has ended.
         norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
-        if width := self.gate_width:
-            gates, qkv = qkv[:, :width], qkv[:, width:].contiguous()
         if scaling:
             qkv.mul_(scaling.qkv)
-        queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms)
-        mixed = attend(queries, cache, *self.scores)
-        if width:
-            mixed.mul_(gates.sigmoid())
+        queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, self.layout)
+        gates = None
+        if self.layout.has_gates:
+            _, num_heads, size = queries.shape
+            gates = qkv.unflatten(1, (-1, size))[:, 1 : 2 * num_heads : 2]
+        mixed = attend(queries, cache, *self.scores, sinks=self.sinks, gates=gates)
         return mixed.mul_(scaling.results) if scaling else mixed
 
 
@@ -222,6 +228,20 @@ class LatentAttention:
             mixed.mul_(self.cache_scale)
         values = self.ops.linear_by_head(mixed, self.values.matrix)
         return self.values.add_updates(mixed, adapters, values)
+
+
+def _head_norms(
+    config: ModelConfig, spec: AttentionSpec, name: str, weights: Weights
+) -> _HeadNorms:
+    num_query, num_kv, size, _ = spec.heads
+    query = key = value = None
+    if config.spec.head_norms:
+        query = _head_norm(config, f"{name}.q_norm", num_query, size, weights)
+    if config.spec.head_norms and spec.source is None:
+        key = _head_norm(config, f"{name}.k_norm", num_kv, size, weights)
+    if spec.value_norm and spec.source is None:
+        value = Norm(torch.ones(size, dtype=weights.dtype, device=weights.device), config.norm_eps)
+    return query, key, value
 
 
 def _head_norm(config: ModelConfig, name: str, num_heads: int, size: int, weights: Weights) -> Norm:

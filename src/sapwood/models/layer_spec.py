@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, TypeAlias
 
-from sapwood.kernels.interface import Heads
+from sapwood.kernels.interface import Heads, QkvLayout
 from sapwood.models.rope import Rope
 from sapwood.models.spec import Latent, Mixture
 
@@ -15,7 +15,15 @@ class AttentionSpec(NamedTuple):
     rope: Rope | None = None
     latent: Latent | None = None
     source: int | None = None  # an earlier layer, whose keys and values it reads instead of its own
-    gated: bool = False  # whether each query comes with a gate, whose sigmoid weighs its result
+    gated: bool = False  # whether each query comes with as many gates, for that head's result
+    sinks: bool = False  # whether each head has a learned score that takes weight from the keys
+    value_norm: bool = False  # an RMS norm without weights
+    keys_are_values: bool = False  # as they are projected. Both must then be normed.
+    bidirectional_spans: bool = False  # whether it obeys `Plan.last_seen`
+
+    @property
+    def qkv_layout(self) -> QkvLayout:
+        return QkvLayout(self.gated, self.source is None, not self.keys_are_values)
 
     def rank_heads(self, num_ranks: int) -> Heads:
         num_query, num_kv = (max(1, count // num_ranks) for count in self.heads[:2])
@@ -28,9 +36,8 @@ class AttentionSpec(NamedTuple):
     def num_parameters(self, hidden: int) -> int:
         num_query, num_kv, size, _ = self.heads
         if self.latent is None:
-            return (
-                hidden * size * ((2 + self.gated) * num_query + 2 * num_kv * (self.source is None))
-            )
+            num_heads = (2 + self.gated) * num_query + self.qkv_layout.num_kv_parts * num_kv
+            return hidden * num_heads * size
         rank, query_rank, plain, rotary, value, _ = self.latent
         queries = num_query * (plain + rotary)
         total = query_rank * (hidden + queries) if query_rank else hidden * queries
@@ -41,7 +48,7 @@ class AttentionSpec(NamedTuple):
         """A bound on the rows, each as long as the hidden size, that several ranks hold."""
         if self.latent:
             return self.heads.size + (self.latent.query_rank or 0)
-        return 2 * self.heads.size * (self.heads.num_kv < num_ranks)
+        return self.qkv_layout.num_kv_parts * self.heads.size * (self.heads.num_kv < num_ranks)
 
 
 class StateShape(NamedTuple):

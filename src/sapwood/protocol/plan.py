@@ -13,6 +13,7 @@ PENDING = -1  # stands for the token that the previous step sampled, which is st
 MAX_GROUPS_PER_CHUNK = 4
 MAX_STORES_PER_CHUNK = 8
 NO_STATE = -1  # before a sequence's first token, where a state is all zeros
+_FAR = 1 << 30  # beyond any position, and a sum of the two fits 32 bits
 
 
 class CacheShape(NamedTuple):
@@ -45,7 +46,8 @@ class WindowTables(NamedTuple):
     A chunk's table need only begin at the entry of the first key that its first token sees.
     So a group may begin above 0. A chunk's groups, in the order listed, cover its entries without
     a gap, from that one or an earlier one. Only a group's *first* member is sure to hold all of
-    its entries. Each of the others holds the same pages, from the first entry that it sees.
+    its entries. Each of the others holds the same pages, from the first entry that it sees, and
+    is in some of the first member's earlier groups: the last ones, or none.
     """
 
     pages: Ints  # every chunk's table, end to end
@@ -125,6 +127,20 @@ class Plan:
         pages = self.pages[np.add.outer(range(self.table_width), entries)]
         slots: Ints = pages * self.page_size + places
         return slots
+
+    def keys_seen(self, window: int | None) -> tuple[Ints, Ints]:
+        """[tokens] each: the first and the last position that a token sees. Neither falls along a
+        chunk. A window counts the token itself and, unless `causal`, reaches as far ahead.
+        """
+        positions = self.positions
+        lasts = positions if self.last_seen is None else self.last_seen
+        if not self.causal:
+            lasts = (self.starts + self.counts - 1).repeat(self.counts)
+        if window is None:
+            return np.zeros_like(positions), lasts
+        reach = min(window - 1, _FAR)
+        firsts = np.maximum(positions - reach, 0)
+        return firsts, lasts if self.causal else np.minimum(lasts, positions + reach)
 
 
 def offsets_of(counts: Ints) -> Ints:

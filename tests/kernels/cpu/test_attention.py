@@ -14,12 +14,13 @@ from sapwood.kernels.cpu._native import PAGE_SIZE
 from sapwood.kernels.cpu.attention import CpuAttention
 from sapwood.kernels.cpu.ops import CpuOps
 from sapwood.kernels.cpu.tiles import lay_out
-from sapwood.kernels.interface import Heads, LayerCache, Norm
+from sapwood.kernels.interface import Heads, LayerCache, Norm, QkvLayout
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import narrow
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import prefix_groups
+from tests.kernels import pages as paging
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 
@@ -74,8 +75,7 @@ def written_slots(plan):
 
 
 def empty_cache(num_pages, heads, dtype):
-    shapes = ((num_pages, heads.num_kv, PAGE_SIZE, size) for size in heads.stored_sizes)
-    return LayerCache(*(torch.full(shape, torch.nan, dtype=dtype) for shape in shapes))
+    return paging.empty_cache(num_pages, heads, PAGE_SIZE, dtype)
 
 
 def random_rotation(num_tokens, size):
@@ -107,20 +107,23 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
     ReferenceOps().rope_and_store(qkv, rotation, theirs, slots)
 
     queries = torch.randn(num_tokens, heads.num_query, heads.size).to(dtype).float()
-    attend = CpuAttention(kernels, heads).prepare(plan, num_tokens)
-    reference = ReferenceAttention(torch.device("cpu")).prepare(plan, num_tokens)
-    # As in Gemma 2, one step serves layers with a window and without.
-    for options in [(window, None), (None, 2.0)] if window == 100 else [(window, None)]:
-        got, expected = (
-            attend(queries, ours, 0.3, *options),
-            reference(queries, theirs, 0.3, *options),
-        )
+    plan = paging.with_spans(plan, 20) if heads.num_kv == 1 else plan
+    own, column = (
+        (paging.as_window_layers_see(plan, window), paging.COLUMN) if window else (plan, 0)
+    )
+    attend = CpuAttention(kernels, heads, window).prepare(own, num_tokens)
+    reference = ReferenceAttention(torch.device("cpu"), window).prepare(plan, num_tokens)
+    gates = torch.randn(num_tokens, 2 * heads.num_query + 1, heads.size)[:, 1::2]
+    extras = {"soft_cap": 2.0, "sinks": 3 + torch.randn(heads.num_query), "gates": gates}
+    for options in extras, {}:
+        got = attend(queries, ours, 0.3, column=column, **options)
+        expected = reference(queries, theirs, 0.3, **options)
         torch.testing.assert_close(got, expected, atol=2e-5, rtol=0)
 
     # Rounding moves each weight by at most 2^-8 of itself, and so a result by that of its terms.
-    rounding = CpuAttention(kernels, heads, rounds_weights=True).prepare(plan, num_tokens)
-    sizes = reference(queries, theirs._replace(values=theirs.values.abs()), 0.3, *options)
-    assert ((rounding(queries, ours, 0.3, *options) - expected).abs() <= sizes / 256 + 2e-5).all()
+    rounding = CpuAttention(kernels, heads, window, rounds_weights=True).prepare(plan, num_tokens)
+    sizes = reference(queries, theirs._replace(values=theirs.values.abs()), 0.3)
+    assert ((rounding(queries, ours, 0.3) - expected).abs() <= sizes / 256 + 2e-5).all()
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -133,12 +136,12 @@ def test_whole_prompts_seen_both_ways(kernels, window, deterministic):
     qkv, slots = torch.randn(sum(counts), 8 * heads.size), torch.from_numpy(plan.kv_slots[0])
     results = []
     for ops, attention in [
-        (CpuOps(kernels), CpuAttention(kernels, heads, deterministic=deterministic)),
-        (ReferenceOps(), ReferenceAttention(torch.device("cpu"))),
+        (CpuOps(kernels), CpuAttention(kernels, heads, window, deterministic=deterministic)),
+        (ReferenceOps(), ReferenceAttention(torch.device("cpu"), window)),
     ]:
         cache = empty_cache(plan.pages.max() + 1, heads, torch.float32)
         queries = ops.rope_and_store(qkv, None, cache, slots)
-        results.append(attention.prepare(plan, len(qkv))(queries, cache, 0.3, window))
+        results.append(attention.prepare(plan, len(qkv))(queries, cache, 0.3))
     torch.testing.assert_close(*results, atol=2e-5, rtol=0)
 
 
@@ -207,6 +210,29 @@ def test_rope_and_store_touches_only_its_slots(kernels, heads, rotary, normed):
         )
 
 
+@pytest.mark.parametrize(
+    ("layout", "num_heads"),
+    [
+        (QkvLayout(has_gates=True), 12),
+        (QkvLayout(has_values=False), 6),
+        (QkvLayout(has_keys=False), 4),
+    ],
+)
+def test_rope_and_store_with_gates_normed_values_or_fewer_parts(kernels, layout, num_heads):
+    slots, heads = torch.tensor([40, -1, 0], dtype=torch.int32), Heads(4, 2, 40)
+    qkv, rotation = torch.randn(3, num_heads * heads.size), random_rotation(3, 10)
+    norms = [Norm(torch.randn(count, heads.size), 1e-2) for count in (4, 2, 2)]
+    ours, theirs = (empty_cache(2, heads, torch.float32) for _ in range(2))
+    torch.testing.assert_close(
+        CpuOps(kernels).rope_and_store(qkv, rotation, ours, slots, *norms, layout),
+        ReferenceOps().rope_and_store(qkv, rotation, theirs, slots, *norms, layout),
+    )
+    for got, expected in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(
+            *(x.flatten(2).sort()[0] for x in (got, expected)), equal_nan=True
+        )
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:3])
 def test_the_cache_rounds_as_pytorch_does(kernels, dtype):
     heads = Heads(1, 1, 128)
@@ -227,7 +253,7 @@ def test_an_fp8_cache_rounds_as_pytorch_does_and_saturates(kernels, dtype):
     cache = empty_cache(len(values) // PAGE_SIZE, Heads(1, 1, 128), dtype)
     slots = torch.arange(len(values), dtype=torch.int32)
     CpuOps(kernels).rope_and_store(values.repeat(1, 3), None, cache, slots)
-    assert torch.equal(cache.values.float().view(-1, 128), narrow(values, dtype).float())
+    assert torch.equal(cache.values[:-1].float().view(-1, 128), narrow(values, dtype).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
@@ -242,8 +268,8 @@ def test_a_deterministic_tokens_bits_depend_on_no_other(kernels, heads, window, 
 
     def attend(starts, counts, **options):
         plan = make_plan([table] * len(starts), starts, counts)
-        step = CpuAttention(kernels, heads, **options).prepare(plan, sum(counts))
-        return plan.positions, step(queries[plan.positions], cache, 0.3, window)
+        step = CpuAttention(kernels, heads, window, **options).prepare(plan, sum(counts))
+        return plan.positions, step(queries[plan.positions], cache, 0.3)
 
     for rounds_weights in True, False:
         options = {"deterministic": True, "rounds_weights": rounds_weights}

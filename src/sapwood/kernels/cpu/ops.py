@@ -15,12 +15,14 @@ from sapwood.kernels.cpu.arguments import (
 )
 from sapwood.kernels.cpu.matrices import Matrices, PackedMatrix
 from sapwood.kernels.interface import (
+    PLAIN_QKV,
     Activation,
     ExpertAdapters,
     Experts,
     LayerCache,
     LoraSlots,
     Norm,
+    QkvLayout,
 )
 from sapwood.kernels.mixing import shared_output
 
@@ -182,11 +184,15 @@ class CpuOps(Matrices):
         slots: Tensor,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
         (num_tokens, width), (_, num_kv, _, size) = qkv.shape, cache.keys.shape
-        num_query = width // size - 2 * num_kv
+        num_query = layout.num_query_heads(width // size, num_kv)
         rotary_size = 0 if rotation is None else min(size, rotation.shape[1])
-        by_head = query_norm is not None and query_norm.weight.ndim == 2
+        any_norm = query_norm or key_norm or value_norm
+        by_head = any_norm is not None and any_norm.weight.ndim == 2
+        kv_shape = (num_kv, size) if by_head else (size,)
         queries = qkv.new_empty((num_tokens, num_query, size))
         self._kernels.rope_and_store(
             cache_of(cache, num_query),
@@ -196,8 +202,10 @@ class CpuOps(Matrices):
             num_tokens,
             rotary_size,
             norm_of(query_norm, num_query, size) if by_head else norm_of(query_norm, size),
-            norm_of(key_norm, num_kv, size) if by_head else norm_of(key_norm, size),
+            norm_of(key_norm, *kv_shape),
+            norm_of(value_norm, *kv_shape),
             by_head,
+            *layout,
             queries.data_ptr(),
         )
         return queries

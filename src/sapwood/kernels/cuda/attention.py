@@ -34,18 +34,21 @@ class TritonAttention:
         dtype: torch.dtype,
         device: torch.device,
         limits: StepLimits,
+        window: int | None = None,
         invariant: bool = False,
     ) -> None:
         """If `invariant`, one narrow tile takes all of a token's keys, and shares none."""
         self._invariant = invariant
+        self._window = window
+        self._is_whole = invariant or shapes.stays_whole(window)  # no token ever has parts
         self._launch = launch
         self._heads = heads
         self._group = shapes.query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
         narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize)
-        if invariant:
-            narrow = narrow._replace(min_split_keys=1 << 30)
+        if self._is_whole:
+            narrow, wide = (each._replace(min_split_keys=1 << 30) for each in (narrow, wide))
         self._kinds = [self._kind(narrow), self._kind(wide)]
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
@@ -55,34 +58,35 @@ class TritonAttention:
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         narrow, wide = self._kinds
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
-        if self._invariant and plan.prefix_groups:
+        if self._is_whole and plan.prefix_groups:
             plan = replace(plan, prefix_groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
+        seen = firsts, lasts = plan.keys_seen(self._window)
         outline = (
             num_tokens,
             plan.prefix_groups,
             plan.pages.tobytes(),
             plan.table_offsets.tobytes(),
-            (plan.positions // plan.page_size).tobytes(),
             plan.counts.tobytes(),
-            plan.causal or plan.starts.tobytes(),
+            (lasts // plan.page_size).tobytes(),
+            self._window and (firsts // plan.page_size).tobytes(),
         )
         if self._last is None or self._last[0] != outline:
-            self._last = (
-                outline,
-                tiles.lay_out(plan, num_tokens, narrow, wide if has_wide else None),
-            )
+            layout = tiles.lay_out(plan, seen, num_tokens, narrow, wide if has_wide else None)
+            self._last = outline, layout
         layout = self._last[1]
-        layout.positions[:] = plan.positions
+        layout.tokens[:, tiles.FIRST_KEY], layout.tokens[:, tiles.LAST_KEY] = seen
         upload(layout.packed, self._layout.device, out=self._layout)
         if not replayed:
-            return partial(self._attend, _Grids(layout.num_tiles, layout.num_parts), plan.causal)
+            return partial(
+                self._attend, _Grids(layout.num_tiles, layout.num_parts), plan.table_width
+            )
         # Room for any plan's parts, and a program for each tile of a usual one.
-        num_parts = 0 if self._invariant else tiles.max_parts(num_tokens, self._kinds)
+        num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
         grids = _Grids([num_narrow, num_wide * has_wide], num_parts)
-        return partial(self._attend, grids, plan.causal)
+        return partial(self._attend, grids, plan.table_width)
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
@@ -92,12 +96,15 @@ class TritonAttention:
     def _attend(
         self,
         grids: _Grids,
-        causal: bool,
+        table_width: int,
         queries: Tensor,
         cache: LayerCache,
         scale: float,
-        window: int | None = None,
         soft_cap: float | None = None,
+        *,
+        column: int = 0,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         (num_tokens, num_heads, _), size = queries.shape, self._heads.value_size
         rotary_size = self._heads.size - size
@@ -106,6 +113,7 @@ class TritonAttention:
         out = queries.new_empty(num_tokens, num_heads * size)
         parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
         part_weights = parts.new_empty(len(parts), num_heads, paged.WEIGHT_COPIES.value)
+        finish = sinks, gates, *((0, 0) if gates is None else gates.stride()[:2])
         for wide in (1, 0):
             if not grids.num_tiles[wide]:
                 continue
@@ -122,16 +130,10 @@ class TritonAttention:
                 paged.attention_kernel,
                 (grids.num_tiles[wide] * self._num_groups,),
                 *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
-                *(scale * math.log2(math.e), cap, wide, causal, window),
-                *(self._num_groups, self._group),
-                *(
-                    size,
-                    rotary_size,
-                    cache.keys.shape[2],
-                    *cache.page_rows,
-                    shape.block_rows,
-                    shape.block_keys,
-                ),
+                *(scale * math.log2(math.e), cap, column if table_width > 1 else None, *finish),
+                *(wide, self._window is not None, table_width, self._num_groups, self._group),
+                *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
+                *(shape.block_rows, shape.block_keys),
                 *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,
@@ -142,7 +144,7 @@ class TritonAttention:
             self._launch(
                 paged.merge_kernel,
                 (num_tokens, -(-num_heads // block_heads)),
-                *(self._layout, parts, part_weights, out, num_heads, size),
+                *(self._layout, parts, part_weights, out, *finish, num_heads, size),
                 *(block_parts, block_heads, block_size),
                 num_warps=num_warps,
             )

@@ -4,18 +4,20 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from sapwood.kernels.cuda import mixture, packing, pointwise
+from sapwood.kernels.cuda import mixture, packing, pointwise, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import (
+    PLAIN_QKV,
     Activation,
     ExpertAdapters,
     Experts,
     LayerCache,
     LoraSlots,
     Norm,
+    QkvLayout,
     Quantized,
 )
 from sapwood.kernels.mixing import shared_output
@@ -142,19 +144,23 @@ class TritonOps:
         slots: Tensor,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
         _, num_kv, page_size, size = cache.keys.shape
-        num_tokens, num_heads = qkv.shape[0], qkv.shape[1] // size
-        queries = qkv.new_empty(num_tokens, num_heads - 2 * num_kv, size)
-        query_weight, query_eps, _, centered = query_norm or _NO_NORM
-        key_weight, key_eps, _, _ = key_norm or _NO_NORM
-        by_head = query_weight is not None and query_weight.ndim == 2
-        rotary_size, block_heads = 0 if rotation is None else rotation.shape[1], 16
+        num_tokens, num_query = qkv.shape[0], layout.num_query_heads(qkv.shape[1] // size, num_kv)
+        queries = qkv.new_empty(num_tokens, num_query, size)
+        norms = query_norm or _NO_NORM, key_norm or _NO_NORM, value_norm or _NO_NORM
+        weights, epsilons, _, centered = zip(*norms, strict=True)
+        by_head = any(weight is not None and weight.ndim == 2 for weight in weights)
+        rotary_size = 0 if rotation is None else rotation.shape[1]
+        block_heads = shapes.rope_heads(size)
         self._launch(
             pointwise.rope_and_store_kernel,
-            (num_tokens * -(-num_heads // block_heads),),
-            *(qkv, rotation, slots, query_weight, key_weight, queries, *cache, query_eps, key_eps),
-            *(centered, by_head, num_heads - 2 * num_kv, num_kv, size, rotary_size, page_size),
+            (num_tokens * -(-(num_query + 2 * num_kv * layout.has_keys) // block_heads),),
+            *(qkv, rotation, slots, *weights, queries, *cache, *epsilons),
+            *(layout.has_gates, layout.num_kv_parts, any(centered), by_head),
+            *(num_query, num_kv, size, rotary_size, page_size),
             *(cache.page_rows[0], block_heads, next_power_of_2(size // 2)),
         )
         return queries

@@ -11,6 +11,9 @@ from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
 
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
+LAST_KEY, FIRST_KEY = tl.constexpr(tiles.LAST_KEY), tl.constexpr(tiles.FIRST_KEY)
+FIRST_PART, NUM_PARTS = tl.constexpr(tiles.FIRST_PART), tl.constexpr(tiles.NUM_PARTS)
+PART_ZERO = tl.constexpr(tiles.PART_ZERO)
 TILE_INTS = tl.constexpr(tiles.TILE_INTS)
 WHOLE = tl.constexpr(tiles.WHOLE)
 # A part's log weight fills 16 bytes, so that a thread loads it just as it loads four values.
@@ -18,9 +21,10 @@ WHOLE = tl.constexpr(tiles.WHOLE)
 WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["column"])
 def attention_kernel(
     layout_ptr: tl.tensor,
     queries_ptr: tl.tensor,
@@ -33,9 +37,14 @@ def attention_kernel(
     part_weights_ptr: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor | None,
+    column: tl.tensor | None,
+    sinks_ptr: tl.tensor | None,
+    gates_ptr: tl.tensor | None,
+    GATES_TOKEN_STRIDE: tl.constexpr,
+    GATES_HEAD_STRIDE: tl.constexpr,
     WIDE: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    WINDOW: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -55,6 +64,7 @@ def attention_kernel(
     wide launch goes first and waits for both. Loads bypass L1, which only a wait makes current.
     `key_blocks` and `value_blocks` describe the cache to the copy engine, where that is used.
     `cap` is the soft cap of scores before they are scaled. The strides of pages are in rows.
+    Sinks and gates are applied by whoever writes a result: a WHOLE tile, or else the merge.
 
     With ROTARY, a key is its value, the latent, and that many numbers more. The cache then has
     one head, and NUM_KV counts the groups of query heads that each read it.
@@ -68,39 +78,43 @@ def attention_kernel(
     ):
         tile_ptr, kv_head = tiles_ptr + work // NUM_KV * TILE_INTS, work % NUM_KV
         table_ptr = layout_ptr + tl.load(tile_ptr + 2)
+        if column is not None:
+            table_ptr += column
         start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
         tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, GROUP, BLOCK_ROWS)
-        positions = tl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
-        lasts = positions  # the last key that each row sees
-        if not CAUSAL:
-            lasts = tl.zeros_like(positions) + (end - 1)
-            if WINDOW is not None:
-                lasts = tl.minimum(lasts, positions + (WINDOW - 1))
+        token_ptrs = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS
+        lasts = tl.load(token_ptrs + LAST_KEY)
         end = tl.minimum(end, tl.max(lasts) + 1)
-        if WINDOW is not None:
-            start = tl.maximum(start, (tl.min(positions) - WINDOW + 1) // BLOCK_KEYS * BLOCK_KEYS)
+        firsts, lowest = lasts, start  # which only a window uses
+        if WINDOWED:
+            firsts = tl.load(token_ptrs + FIRST_KEY)
+            lowest = tl.min(firsts)
+            start = tl.maximum(start, lowest // BLOCK_KEYS * BLOCK_KEYS)
+        peaks = tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32)
+        totals = tl.zeros((BLOCK_ROWS,), tl.float32)
+        if sinks_ptr is not None:
+            is_whole = tl.load(tile_ptr + 5) == WHOLE
+            peaks = tl.where(is_whole, tl.load(sinks_ptr + heads) * LOG2_E, peaks)
+            totals = tl.where(is_whole, 1.0, totals)
         if WIDE:
             await_inputs_for_both(DEPENDENT)
         elif num_wide_tiles == 0:
             await_inputs(DEPENDENT)
 
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        firsts = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
-        queries = tl.load(queries_ptr + (firsts + dims), dims < SIZE, 0.0, cache_modifier=".cg")
+        places = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64) * (SIZE + ROTARY)
+        queries = tl.load(queries_ptr + (places + dims), dims < SIZE, 0.0, cache_modifier=".cg")
         if values_ptr.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
             queries = queries.to(tl.float16)  # to which one instruction widens two keys
-        state = (  # for each row: weighted sum of values, highest score, total weight
-            tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
-            tl.full((BLOCK_ROWS,), NO_SCORE, tl.float32),
-            tl.zeros((BLOCK_ROWS,), tl.float32),
-        )
-        query = queries, positions, lasts, scale
+        # For each row: the weighted sum of values, the highest score and the total weight.
+        state = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32), peaks, totals
+        query = queries, firsts, lasts, lowest, scale
         cache = keys_ptr, values_ptr, table_ptr, kv_head
         if key_blocks is not None and value_blocks is not None:
             # | behind some rows' window | seen by every row | ahead of some rows |
             clear_end = tl.minimum(end, tl.min(lasts) + 1) // BLOCK_KEYS * BLOCK_KEYS
-            if WINDOW is not None:
-                clear = tl.cdiv(tl.max(positions) - WINDOW + 1, BLOCK_KEYS) * BLOCK_KEYS
+            if WINDOWED:
+                clear = tl.cdiv(tl.max(firsts), BLOCK_KEYS) * BLOCK_KEYS
                 clear = tl.maximum(start, tl.minimum(clear, clear_end))
                 state = _attend_masked(
                     state,
@@ -111,7 +125,8 @@ def attention_kernel(
                     value_blocks,
                     start,
                     clear,
-                    WINDOW,
+                    WINDOWED,
+                    TABLE_WIDTH,
                     VALUE_STRIDE,
                     SIZE,
                     PAGE_SIZE,
@@ -119,7 +134,7 @@ def attention_kernel(
                 )
                 start = clear
             for first in range(start, clear_end, BLOCK_KEYS):
-                row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE)
+                row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
                 keys = key_blocks.load([row, 0]).to(queries.dtype)
                 scores = _capped(tl.dot(queries, keys.T), cap)
                 values = value_blocks.load([row, 0]).to(queries.dtype)
@@ -128,7 +143,7 @@ def attention_kernel(
         if ROTARY:
             ends = tl.arange(0, BLOCK_ROTARY)[None, :]
             rotary = tl.load(
-                queries_ptr + firsts + SIZE + ends, ends < ROTARY, 0.0, cache_modifier=".cg"
+                queries_ptr + places + SIZE + ends, ends < ROTARY, 0.0, cache_modifier=".cg"
             )
             state = _attend_latent(
                 state,
@@ -138,7 +153,8 @@ def attention_kernel(
                 cache,
                 start,
                 end,
-                WINDOW,
+                WINDOWED,
+                TABLE_WIDTH,
                 SIZE,
                 ROTARY,
                 PAGE_SIZE,
@@ -156,7 +172,8 @@ def attention_kernel(
                 value_blocks,
                 start,
                 end,
-                WINDOW,
+                WINDOWED,
+                TABLE_WIDTH,
                 VALUE_STRIDE,
                 SIZE,
                 PAGE_SIZE,
@@ -170,9 +187,13 @@ def attention_kernel(
         token_ptrs = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS
         if tl.load(tile_ptr + 5) == WHOLE:
             out_rows = (tokens * (NUM_KV * GROUP) + heads)[:, None].to(tl.int64)
+            if gates_ptr is not None:
+                gates_at = tokens.to(tl.int64) * GATES_TOKEN_STRIDE + heads * GATES_HEAD_STRIDE
+                mixed *= _opening(gates_ptr + (gates_at[:, None] + dims), dims < SIZE)
             tl.store(out_ptr + out_rows * SIZE + dims, mixed, is_real[:, None] & (dims < SIZE))
         else:
-            parts = (tl.load(token_ptrs + 1) + tl.load(tile_ptr + 5)) * (NUM_KV * GROUP) + heads
+            parts = tl.load(token_ptrs + PART_ZERO) + tl.load(tile_ptr + 5)
+            parts = parts * (NUM_KV * GROUP) + heads
             part_ptrs = parts_ptr + parts[:, None].to(tl.int64) * SIZE + dims
             tl.store(part_ptrs, mixed, is_real[:, None] & (dims < SIZE))
             copies = parts[:, None] * WEIGHT_COPIES + tl.arange(0, WEIGHT_COPIES)[None, :]
@@ -208,9 +229,10 @@ def _cache_row(
     kv_head: tl.tensor,
     STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """In a layer's cache seen as rows of one key or value, STRIDE of them for each page."""
-    page = tl.load(table_ptr + position // PAGE_SIZE)
+    page = tl.load(table_ptr + position // PAGE_SIZE * TABLE_WIDTH)
     return page * STRIDE + kv_head * PAGE_SIZE + position % PAGE_SIZE
 
 
@@ -224,22 +246,25 @@ def _attend_masked(
     value_blocks: tl.tensor_descriptor | None,
     start: tl.tensor,
     end: tl.tensor,
-    WINDOW: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    queries, positions, lasts, scale = query
+    queries, firsts, lasts, lowest, scale = query
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE)
+        row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
         written = offsets[:, None] < end - first
         if key_blocks is None or value_blocks is None:
             block, places = row.to(tl.int64) * SIZE, offsets[:, None] * SIZE + dims
             inside = written & (dims < SIZE)
+            if WINDOWED:  # of a short window, whole blocks would be half as much again to read
+                inside &= offsets[:, None] >= lowest - first
             keys = tl.load(keys_ptr + block + places, inside, 0.0, cache_modifier=".cg")
             values = tl.load(values_ptr + block + places, inside, 0.0, cache_modifier=".cg")
         else:
@@ -247,7 +272,7 @@ def _attend_masked(
             values = tl.where(written, value_blocks.load([row, 0]).to(queries.dtype), 0.0)
         keys, values = keys.to(queries.dtype), values.to(queries.dtype)
         scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
-        scores = _masked(scores, positions - first, lasts - first, WINDOW)
+        scores = _masked(scores, firsts - first, lasts - first, WINDOWED)
         state = _accumulate(state, scores, scale, values)
     return state
 
@@ -261,7 +286,8 @@ def _attend_latent(
     cache: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
-    WINDOW: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -270,15 +296,15 @@ def _attend_latent(
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Each block of latents is loaded once, and serves both products."""
-    queries, positions, lasts, scale = query
-    keys_ptr, values_ptr, table_ptr, _ = cache
+    queries, firsts, lasts, _, scale = query
+    keys_ptr, values_ptr, table_ptr = cache[0], cache[1], cache[2]
     offsets, dims = tl.arange(0, BLOCK_KEYS)[:, None], tl.arange(0, queries.shape[1])[None, :]
     rotary_dims = tl.arange(0, rotary_queries.shape[1])[None, :]
     # The matrix units want 64 rows on the left, so with fewer queries the latents go there.
     swapped: tl.constexpr = queries.shape[0] < 64 and BLOCK_KEYS >= 64
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE).to(tl.int64)
-        key_row = _cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE).to(tl.int64)
+        row = _cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
+        key_row = _cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
         written = offsets < end - first
         latent_ptrs = values_ptr + row * SIZE + (offsets * SIZE + dims)
         key_ptrs = keys_ptr + key_row * ROTARY + (offsets * ROTARY + rotary_dims)
@@ -290,7 +316,7 @@ def _attend_latent(
         else:
             scores = tl.dot(rotary_queries, keys.T, input_precision="ieee")
             scores = tl.dot(queries, latents.T, scores, input_precision="ieee")
-        scores = _masked(_capped(scores, cap), positions - first, lasts - first, WINDOW)
+        scores = _masked(_capped(scores, cap), firsts - first, lasts - first, WINDOWED)
         state = _accumulate(state, scores, scale, latents, swapped)
     return state
 
@@ -304,13 +330,13 @@ def _capped(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
 
 @triton.jit
 def _masked(
-    scores: tl.tensor, places: tl.tensor, lasts: tl.tensor, WINDOW: tl.constexpr
+    scores: tl.tensor, firsts: tl.tensor, lasts: tl.tensor, WINDOWED: tl.constexpr
 ) -> tl.tensor:
-    """Each row's position and the last key that it sees are counted from the block's first."""
+    """The first and the last key that each row sees are counted from the block's first."""
     offsets = tl.arange(0, scores.shape[1])[None, :]
     visible = offsets <= lasts[:, None]
-    if WINDOW is not None:
-        visible &= offsets > (places - WINDOW)[:, None]
+    if WINDOWED:
+        visible &= offsets >= firsts[:, None]
     return tl.where(visible, scores, -float("inf"))
 
 
@@ -336,11 +362,20 @@ def _accumulate(
 
 
 @triton.jit
+def _opening(gate_ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.load(gate_ptrs, mask, 0.0, cache_modifier=".cg").to(tl.float32))
+
+
+@triton.jit
 def merge_kernel(
     layout_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     part_weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    sinks_ptr: tl.tensor | None,
+    gates_ptr: tl.tensor | None,
+    GATES_TOKEN_STRIDE: tl.constexpr,
+    GATES_HEAD_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
@@ -351,7 +386,8 @@ def merge_kernel(
     """Joins some heads of one token by log-sum-exp. Padding has no parts, and is left as it is."""
     token = tl.program_id(0)
     token_ptr = layout_ptr + HEADER_INTS + token * TOKEN_INTS
-    first_part, num_parts = tl.load(token_ptr + 1).to(tl.int64), tl.load(token_ptr + 2)
+    first_part = tl.load(token_ptr + FIRST_PART).to(tl.int64)
+    num_parts = tl.load(token_ptr + NUM_PARTS)
     if (num_parts > 1) | (token == 0):
         await_inputs(DEPENDENT)
     if num_parts > 1:
@@ -361,6 +397,12 @@ def merge_kernel(
         sums = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
         peaks = tl.full((BLOCK_HEADS, BLOCK_SIZE), NO_SCORE, tl.float32)
         totals = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
+        if sinks_ptr is not None:
+            peaks = tl.load(sinks_ptr + heads + 0 * dims, inside, 0.0) * LOG2_E
+            totals += 1.0
+        if gates_ptr is not None:
+            gates_at = token.to(tl.int64) * GATES_TOKEN_STRIDE + heads * GATES_HEAD_STRIDE
+            gates = tl.load(gates_ptr + (gates_at + dims), inside, 0.0)
         # Every value has the shape of the sums, so no thread ever waits for another.
         for first in range(0, num_parts, BLOCK_PARTS):
             log_weights: tl.tuple = ()
@@ -378,5 +420,7 @@ def merge_kernel(
             for i in tl.static_range(BLOCK_PARTS):
                 weights = tl.exp2(log_weights[i] - peaks)
                 sums, totals = sums + weights * mixed[i], totals + weights
+        if gates_ptr is not None:
+            sums *= tl.sigmoid(gates.to(tl.float32))
         places = (token.to(tl.int64) * NUM_HEADS + heads) * SIZE + dims
         tl.store(out_ptr + places, sums / tl.maximum(totals, 1e-30), inside)

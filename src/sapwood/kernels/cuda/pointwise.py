@@ -105,11 +105,15 @@ def rope_and_store_kernel(
     slots_ptr: tl.tensor,
     query_norm_ptr: tl.tensor | None,
     key_norm_ptr: tl.tensor | None,
+    value_norm_ptr: tl.tensor | None,
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     query_eps: tl.tensor,
     key_eps: tl.tensor,
+    value_eps: tl.tensor,
+    HAS_GATES: tl.constexpr,
+    NUM_KV_PARTS: tl.constexpr,
     NORMS_CENTERED: tl.constexpr,
     NORMS_BY_HEAD: tl.constexpr,
     NUM_QUERY: tl.constexpr,
@@ -126,7 +130,8 @@ def rope_and_store_kernel(
 
     A head is held as pairs (`dims`, `dims + gap`): first those that turn, then the rest.
     """
-    num_heads: tl.constexpr = NUM_QUERY + 2 * NUM_KV
+    num_heads: tl.constexpr = NUM_QUERY + (2 * NUM_KV if NUM_KV_PARTS else 0)
+    row_heads: tl.constexpr = (2 if HAS_GATES else 1) * NUM_QUERY + NUM_KV_PARTS * NUM_KV
     num_blocks: tl.constexpr = (num_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
     token = (tl.program_id(0) // num_blocks).to(tl.int64)
     heads = tl.program_id(0) % num_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -147,12 +152,19 @@ def rope_and_store_kernel(
         key_dims += heads % NUM_KV * SIZE
     query_low, query_high = _load_halves(query_norm_ptr, query_dims, gap, is_dim)
     key_low, key_high = _load_halves(key_norm_ptr, key_dims, gap, is_dim)
+    value_low, value_high = _load_halves(value_norm_ptr, key_dims, gap, is_dim)
+    sources = heads  # in the row
+    if HAS_GATES:
+        sources += tl.minimum(heads, NUM_QUERY)
+    if NUM_KV_PARTS == 1:
+        sources -= tl.where(is_value, NUM_KV, 0)
     await_inputs(DEPENDENT)
 
-    low, high = _load_halves(qkv_ptr, (token * num_heads + heads) * SIZE + dims, gap, inside)
+    low, high = _load_halves(qkv_ptr, (token * row_heads + sources) * SIZE + dims, gap, inside)
     cos, sin = _load_halves(rotation_ptr, token * ROTARY + dims, ROTARY // 2, turns)
     if NORMS_CENTERED:
-        mean = tl.where(is_dim & ~is_value, tl.sum(low + high, 1, keep_dims=True) / SIZE, 0.0)
+        centers = is_dim & ~is_value if value_norm_ptr is None else is_dim
+        mean = tl.where(centers, tl.sum(low + high, 1, keep_dims=True) / SIZE, 0.0)
         low, high = low - mean, high - mean
     mean_square = tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE
     if query_norm_ptr is not None:
@@ -163,6 +175,10 @@ def rope_and_store_kernel(
         scale = tl.rsqrt(mean_square + key_eps)
         low = tl.where(is_key, low * scale * key_low, low)
         high = tl.where(is_key, high * scale * key_high, high)
+    if value_norm_ptr is not None:
+        scale = tl.rsqrt(mean_square + value_eps)
+        low = tl.where(is_value, low * scale * value_low, low)
+        high = tl.where(is_value, high * scale * value_high, high)
     stays = is_value if ROTARY == SIZE else is_value | ~turns
     low, high = (
         tl.where(stays, low, low * cos - high * sin),
@@ -173,8 +189,9 @@ def rope_and_store_kernel(
     cached = (first_row + slot % PAGE_SIZE) * SIZE + dims
     queried = (token * NUM_QUERY + heads) * SIZE + dims
     _store_halves(queries_ptr + queried, gap, low, high, inside & is_query)
-    _store_halves(keys_ptr + cached, gap, low, high, inside & is_key & (slot >= 0))
-    _store_halves(values_ptr + cached, gap, low, high, inside & is_value & (slot >= 0))
+    if NUM_KV_PARTS:
+        _store_halves(keys_ptr + cached, gap, low, high, inside & is_key & (slot >= 0))
+        _store_halves(values_ptr + cached, gap, low, high, inside & is_value & (slot >= 0))
 
 
 @triton.jit

@@ -255,6 +255,11 @@ def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int)
     return ListedShape(128, 256, 64, 8, 4)
 
 
+def rope_heads(size: int) -> int:
+    """To a program, whose threads then hold at most 16 numbers each."""
+    return min(16, max(1, 2048 // next_power_of_2(size)))
+
+
 def query_group(card: Card, heads: Heads, item_bytes: int) -> int:
     """The query heads that a tile takes together: those of one KV head, if their sums fit."""
     group = heads.num_query // heads.num_kv
@@ -262,6 +267,11 @@ def query_group(card: Card, heads: Heads, item_bytes: int) -> int:
         return group
     limit = 64 if card.is_hopper_class and item_bytes == 2 else 16
     return max(size for size in range(1, limit + 1) if group % size == 0)
+
+
+def stays_whole(window: int | None) -> bool:
+    """Whether a tile streams so few keys in less time than a merge of parts takes to launch."""
+    return window is not None and window <= 128
 
 
 def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileShape, TileShape]:

@@ -6,12 +6,12 @@ A token that appears in several tiles gets a *part* from each, and its parts are
 The packed array, in which every offset counts from the array's start:
 
     header     for narrow, then wide tiles: how many, and their offset
-    tokens     for each token: its position, its first part, its number of parts
+    tokens     for each token: the last and the first key that it sees, its first part, its number
+               of parts, and the part that a tile's number counts from
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
     tiles      for each: list offset, tokens, table offset, first key and end key (both at page
-               bounds, but for a chunk's end if it is not causal), and which of its tokens' parts
-               it is (or WHOLE)
+               bounds), and the number of its tokens' part (or WHOLE)
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
 HEADER_INTS = 4
-TOKEN_INTS = 3
+LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO = range(TOKEN_INTS := 5)
 TILE_INTS = 6
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
@@ -41,23 +41,28 @@ class TileLayout(NamedTuple):
     packed: Ints
     num_tiles: list[int]  # narrow, wide
     num_parts: int
-    positions: Ints  # a view of `packed`: nothing else depends on a token's place in its page
+    tokens: Ints  # a view of `packed`. Nothing else depends on a key's place in its page.
 
 
-def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None) -> TileLayout:
+def lay_out(
+    plan: Plan, seen: tuple[Ints, Ints], num_tokens: int, narrow: TileKind, wide: TileKind | None
+) -> TileLayout:
+    """`seen` is `Plan.keys_seen`."""
     num_real, num_groups = len(plan.token_ids), len(plan.prefix_groups)
-    spans, lists, parents = find_key_spans(plan)
+    first_keys, last_keys = seen
+    spans, lists, parents = find_key_spans(plan, first_keys)
     firsts, counts, tables, key_starts, key_ends = spans
 
-    # Across tokens. In a causal chunk's own span, each strip stops at its last token's key.
+    # Across tokens. In a chunk's own span, each strip keeps only the pages that its tokens see.
     is_wide = counts > (MAX_NARROW_STRIPS * narrow.max_tokens if wide else num_real)
     capacities = np.where(is_wide, (wide or narrow).max_tokens, narrow.max_tokens)
     span, index = _enumerate(-(-counts // capacities))
     num_before = index * capacities[span]
     sizes = np.minimum(capacities[span], counts[span] - num_before)
-    num_after = (counts[span] - num_before - sizes) * ((span >= num_groups) & plan.causal)
-    ends, is_wide = key_ends[span] - num_after, is_wide[span]
-    lengths = -(-(ends - key_starts[span]) // plan.page_size)  # in pages
+    listed, own, is_wide = firsts[span] + num_before, span >= num_groups, is_wide[span]
+    first_pages = np.maximum(key_starts[span], first_keys[lists[listed]] * own) // plan.page_size
+    ends = np.minimum(key_ends[span], last_keys[lists[listed + sizes - 1]] + 1)
+    lengths = -(-ends // plan.page_size) - first_pages
 
     # Along keys, into nearly equal pieces.
     max_lengths = _max_length(lengths[~is_wide], narrow, plan.page_size)
@@ -69,35 +74,37 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
         max_lengths = np.where(is_wide, max_wide, max_lengths)
     num_pieces = -(-lengths // max_lengths)
     strip, piece = _enumerate(num_pieces)
-    bounds = (np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]) * plan.page_size
-    bounds += key_starts[span[strip]]
-    if not plan.causal:
-        bounds[1] = np.minimum(bounds[1], ends[strip])
+    cuts = np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]
+    bounds = (first_pages[strip] + cuts) * plan.page_size
 
     # A span's parts follow those of the groups above it. The extra last entry is "no group".
-    parts_before = np.zeros(len(counts), np.int32)
+    parts_before, num_missed = np.zeros(len(counts), np.int32), np.zeros_like(plan.counts)
     if num_groups:
         parts_through = [0] * (num_groups + 1)
         group_pieces = num_pieces[index == 0].tolist()
         for group, parent in enumerate(parents[:num_groups].tolist()):
             parts_through[group] = parts_through[parent] + group_pieces[group]
         parts_before = np.array(parts_through)[parents]
-    own = span >= num_groups
-    parts_through_strip = parts_before[span] + num_pieces
-    is_whole = own & (parts_through_strip == 1)
-    token_parts = parts_through_strip[own].repeat(sizes[own])
+        if parts_before[:num_groups].any():  # a window may keep a member out of the groups above
+            for group in reversed(range(num_groups)):
+                num_missed[plan.prefix_groups[group].members] = parts_before[group]
+    missed = num_missed[span[own] - num_groups]
+    own_parts = (parts_before[span] + num_pieces)[own] - missed
+    is_whole = own.copy()
+    is_whole[own] = own_parts == 1
+    token_parts = own_parts.repeat(sizes[own])
 
     tokens = np.zeros((num_tokens, TOKEN_INTS), np.int32)
     stored_parts = token_parts * (token_parts > 1)
-    tokens[:num_real, 0] = plan.positions
-    tokens[:num_real, 1] = offsets_of(stored_parts)
-    tokens[:num_real, 2] = token_parts
+    first_parts = offsets_of(stored_parts)
+    part_zeros = first_parts - missed.repeat(sizes[own])
+    tokens[:num_real].T[:] = last_keys, first_keys, first_parts, token_parts, part_zeros
     lists_at = HEADER_INTS + tokens.size
     pages_at = lists_at + len(lists)
     tiles_at = pages_at + len(plan.pages)
     tiles = np.array(
         [
-            (lists_at + firsts[span] + num_before)[strip],
+            lists_at + listed[strip],
             sizes[strip],
             pages_at + tables[span[strip]],
             *bounds,
@@ -111,8 +118,8 @@ def lay_out(plan: Plan, num_tokens: int, narrow: TileKind, wide: TileKind | None
     header = num_narrow, tiles_at, num_wide, tiles_at + num_narrow * TILE_INTS
     sections = header, tokens.ravel(), lists, plan.pages, tiles.ravel()
     packed = np.concatenate(sections, dtype=np.int32)
-    positions = packed[HEADER_INTS::TOKEN_INTS][:num_real]
-    return TileLayout(packed, [num_narrow, num_wide], int(stored_parts.sum()), positions)
+    real = packed[HEADER_INTS:lists_at].reshape(tokens.shape)[:num_real]
+    return TileLayout(packed, [num_narrow, num_wide], int(stored_parts.sum()), real)
 
 
 def max_parts(num_tokens: int, kinds: list[TileKind]) -> int:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.kernels.interface import (
+    PLAIN_QKV,
     Activation,
     ExpertAdapters,
     Experts,
@@ -15,6 +16,7 @@ from sapwood.kernels.interface import (
     LoraSlots,
     Norm,
     Ops,
+    QkvLayout,
     Quantized,
     Routing,
 )
@@ -147,15 +149,22 @@ class ReferenceOps:
         slots: Tensor,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
         _, num_kv, _, head_size = cache.keys.shape
         heads = qkv.unflatten(1, (-1, head_size))
-        queries, keys, values = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
+        end = heads.shape[1] - layout.num_kv_parts * num_kv
+        queries = heads[:, : end : 1 + layout.has_gates]
         if query_norm is not None:
             queries = self.norm(queries, query_norm)
-        if key_norm is not None:
-            keys = self.norm(keys, key_norm)
-        _store(cache, slots, _rotate(keys, rotation), values)
+        if layout.has_keys:
+            keys, values = heads[:, end : end + num_kv], heads[:, -num_kv:]
+            if key_norm is not None:
+                keys = self.norm(keys, key_norm)
+            if value_norm is not None:
+                values = self.norm(values, value_norm)
+            _store(cache, slots, _rotate(keys, rotation), values)
         return _rotate(queries, rotation)
 
     def absorb_and_store(

@@ -85,15 +85,15 @@ class ForeignDecoder(Decoder):
         """Unlike the shared decoder's, these states have been through the final norm."""
         layers = zip(self._looks, batch.paged.values(), strict=True)
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
-            (heads, scale, window, soft_cap), paged = next(layers)
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, *__: object) -> Tensor:
+            (heads, scale, _, soft_cap), paged = next(layers)
             value_size = values.shape[-1]
             if value_size < heads.size:
                 values = F.pad(values, (0, heads.size - value_size))
             qkv = torch.cat([x[0].transpose(0, 1) for x in (queries, keys, values)], dim=1)
             qkv = qkv.flatten(1).to(self._embedding.weight.dtype).contiguous()
             stored = self.ops.rope_and_store(qkv, None, paged.cache, paged.kv_slots)
-            mixed = paged.attend(stored, paged.cache, scale, window, soft_cap)
+            mixed = paged.attend(stored, paged.cache, scale, soft_cap)
             return mixed.view(1, -1, heads.num_query, heads.size)[..., :value_size].contiguous()
 
         self._call.adapter_slots = batch.adapter_slots

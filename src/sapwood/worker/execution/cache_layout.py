@@ -22,9 +22,11 @@ _MAX_ROWS = (1 << 31) - 1  # kernels count the pool's keys and values in 32 bits
 
 
 class CacheGroup(NamedTuple):
-    """Attention layers that share a page table and a shape, and so a step's layout."""
+    """Attention layers that share a page table, a shape and a mask, and so a step's layout."""
 
     heads: Heads  # of one rank
+    window: int | None
+    bidirectional_spans: bool
     is_windowed: bool  # whether it has the window layers' table, which lets go of old tokens
 
 
@@ -57,13 +59,18 @@ class CacheLayout:
     ) -> Self:
         window = _window_to_keep(config)
         groups = {
-            index: CacheGroup(each.rank_heads(config.num_ranks), bool(window and each.window))
+            index: CacheGroup(
+                each.rank_heads(config.num_ranks),
+                each.window,
+                each.bidirectional_spans,
+                bool(window and each.window),
+            )
             for index, each in config.attention_layers.items()
             if each.source is None
         }
         kv_bytes = {
             index: heads.num_kv * page_size * sum(heads.stored_sizes) * kv_dtype.itemsize
-            for index, (heads, _) in groups.items()
+            for index, (heads, *_) in groups.items()
         }
         states = config.state_shapes
         histories = {i: (x.history, 1) for i, x in states.items()}
@@ -108,10 +115,7 @@ def _window_to_keep(config: ModelConfig) -> int:
     windows = [each.window for each in config.attention_layers.values()]
     widest = max(filter(None, windows), default=0)
     saves = None in windows and widest < config.context_length and not config.reads_whole_prompts
-    return widest if saves and _FREES_WINDOWS else 0
-
-
-_FREES_WINDOWS = False
+    return widest if saves else 0
 
 
 def _row_bytes(groups: list[CacheGroup], dtype: torch.dtype) -> list[int]:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ class ModelRunner:
         shape = pool.layout.shape
         self.model = model
         self.attentions = {
-            group: backend.attention(group.heads, _limits_of(group, shape, limits))
+            group: backend.attention(group.heads, _limits_of(group, shape, limits), group.window)
             for group in pool.layout.groups
         }
         self.recurrence = backend.recurrence(limits, shape.state_pages) if pool.states else None
@@ -149,9 +150,7 @@ class ModelRunner:
             kv_slots[1:, :num_tokens] = plan.windowed.kv_slots
         upload(inputs.ravel(), self.device, out=self._inputs)
         attends = {
-            group: each.prepare(
-                plan.windowed if group.is_windowed else plan, size, replayed=replayed
-            )
+            group: each.prepare(_plan_of(group, plan), size, replayed=replayed)
             for group, each in self.attentions.items()
         }
         recur = self.recurrence.prepare(plan, size, replayed=replayed) if self.recurrence else None
@@ -172,13 +171,22 @@ class ModelRunner:
         pool, (attends, recur) = self.pool, staged
         paged = {
             index: PagedLayer(
-                pool.caches[index], kv_slots[group.is_windowed + column], attends[group]
+                pool.caches[index],
+                kv_slots[group.is_windowed + column],
+                partial(attends[group], column=column),
             )
             for index, (group, column, _) in pool.layout.kv_places.items()
         }
         recurrent = {i: RecurrentLayer(x, recur) for i, x in pool.states.items()} if recur else {}
         tokens = self._buffer.index_select(0, sources), positions, prompt_lens, kv_slots[0]
         return Batch(*tokens, paged, recurrent, adapter_slots=adapter_slots)
+
+
+def _plan_of(group: CacheGroup, plan: Plan) -> Plan:
+    plan = plan.windowed if group.is_windowed else plan
+    if plan.last_seen is None or group.bidirectional_spans:
+        return plan
+    return replace(plan, last_seen=None)
 
 
 def _limits_of(group: CacheGroup, shape: CacheShape, limits: StepLimits) -> StepLimits:

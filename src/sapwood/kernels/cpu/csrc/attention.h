@@ -15,7 +15,7 @@
 namespace sapwood {
 namespace {
 
-constexpr int kBlockKeys = 8 * kPageSize;
+constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPageSize;
 constexpr int kMergeTaskTokens = 4;
 // Finite, so that a row which has seen no key yet computes 0 rather than NaN.
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();
@@ -39,6 +39,15 @@ struct Row {
   Part part;
 };
 
+// The pages that a span has yet to read, in one column of its table.
+struct PageList {
+  // Past the end it repeats the last, for the sake of prefetching.
+  int operator[](int index) const { return first[min(index, count - 1) * stride]; }
+
+  const int32_t* first;
+  int stride, count;
+};
+
 // A tile of rows against a block of keys.
 template <class T>
 class Block {
@@ -47,13 +56,9 @@ class Block {
   using ValueDot = HeadPages<T>::ValueDot;
   static constexpr int kTileRows = ValueDot::kTileRows;
 
-  // `table` starts at position `begin`, and has `num_pages` pages that the span will read.
-  Block(const HeadPages<T>& pages, const int32_t* table, int num_pages, int begin, int end)
-      : pages_(pages),
-        table_(table),
-        num_pages_(num_pages),
-        begin_(begin),
-        num_keys_(end - begin) {}
+  // `table` starts at position `begin`.
+  Block(const HeadPages<T>& pages, PageList table, int begin, int end)
+      : pages_(pages), table_(table), begin_(begin), num_keys_(end - begin) {}
 
   void attend(const Row* rows, int num_rows, const Attention& step) {
     for (int row = 0; row < num_rows; ++row) {
@@ -79,7 +84,7 @@ class Block {
 
  private:
   float* score_at(int row, int key) { return input_at<ValueDot>(scores_ + row, key); }
-  int page_of(int key) const { return table_[min(key / kPageSize, num_pages_ - 1)]; }
+  int page_of(int key) const { return table_[key / kPageSize]; }
 
   template <int Rows>
   [[gnu::noinline]] void score() {
@@ -247,8 +252,8 @@ class Block {
   }
 
   const HeadPages<T>& pages_;
-  const int32_t* table_;
-  int num_pages_, begin_, num_keys_;
+  PageList table_;
+  int begin_, num_keys_;
   Line queries_[kMaxHeadSize / kLineSteps * kTileRows];
   Line scores_[kBlockKeys / kLineSteps * kTileRows];
   float shrink_[kTileRows];
@@ -257,12 +262,10 @@ class Block {
 // Copies a block's pages of one head into float16, which this thread then reads as pages 0, 1 ...
 // So an fp8 cache needs no loops of its own, and all of a span's rows share the cost.
 template <Fp8 T>
-HeadPages<Half> widen_block(const HeadPages<T>& pages, Cache cache, const int32_t* table,
-                            int num_pages) {
-  constexpr int kBlockPages = kBlockKeys / kPageSize;
+HeadPages<Half> widen_block(const HeadPages<T>& pages, Cache cache, PageList table, int num_pages) {
   thread_local std::vector<Half> halves;
   halves.resize(max<size_t>(halves.size(), kBlockKeys * (pages.key_size + pages.value_size)));
-  cache.num_kv_heads = 1;
+  cache.key_stride = kPageSize * pages.key_size, cache.value_stride = kPageSize * pages.value_size;
   cache.keys = halves.data(), cache.values = halves.data() + kBlockKeys * pages.key_size;
   const HeadPages<Half> wide(cache, 0);
   const auto copy = [](const T* from, const T* next, int size, Half* to) {
@@ -271,8 +274,8 @@ HeadPages<Half> widen_block(const HeadPages<T>& pages, Cache cache, const int32_
       widen(from + i, to + i);
     }
   };
-  for (int i = 0; i < min(num_pages, kBlockPages); ++i) {
-    const int page = table[i], next = table[min(i + 1, num_pages - 1)];
+  for (int i = 0; i < num_pages; ++i) {
+    const int page = table[i], next = table[i + 1];
     copy(pages.keys(page), pages.keys(next), pages.key_size, wide.keys(i));
     copy(pages.values(page), pages.values(next), pages.value_size, wide.values(i));
   }
@@ -286,10 +289,11 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
   const int group = cache.num_query_heads / cache.num_kv_heads, num_rows = span.num_readers * group;
   const auto row_at = [&](int index) {
     const Reader& reader = step.readers[span.first_reader + index / group];
-    const int head = kv_head * group + index % group, end = reader.position + 1;
+    const int head = kv_head * group + index % group;
     const float* query =
         step.queries + (size_t(reader.token) * cache.num_query_heads + head) * cache.head_size;
-    return Row{query, max(0, end - step.window), end, Part(cache, step, reader.part, head)};
+    return Row{query, reader.first_seen, reader.last_seen + 1,
+               Part(cache, step, reader.part, head)};
   };
 
   for (int index = 0; index < num_rows; ++index) {
@@ -297,27 +301,31 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
     *row.part.peak = kNoPeak, *row.part.total = 0;
     std::memset(row.part.mix, 0, pages.value_size * sizeof(float));
   }
-  const auto attend_block = [&]<class Read>(const HeadPages<Read>& read, const int32_t* table,
-                                            int num_pages, int begin) {
+  const auto attend_block = [&]<class Read>(const HeadPages<Read>& read, PageList table, int begin,
+                                            int block_end) {
     for (int first = 0; first < num_rows; first += kTileRows) {
       const int count = min(kTileRows, num_rows - first);
       Row rows[kTileRows];
       for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
-      const int end = min(min(begin + kBlockKeys, span.end), rows[count - 1].end);
+      const int end = min(block_end, rows[count - 1].end);
       if (end <= begin) continue;
-      Block<Read> block(read, table, num_pages, begin, end);
+      Block<Read> block(read, table, begin, end);
       block.attend(rows, count, step);
     }
   };
-  for (int begin = span.begin; begin < span.end; begin += kBlockKeys) {
-    const int32_t* table = step.pages + span.table_offset + begin / kPageSize;
-    const int num_pages = ceil_div(span.end - begin, kPageSize);
+  // Blocks end at the same positions wherever a span begins, so a row's sums keep their order.
+  for (int begin = span.begin, end; begin < span.end; begin = end) {
+    end = min(span.end, (begin / kBlockKeys + 1) * kBlockKeys);
+    const int entry = span.table_offset + begin / kPageSize * step.table_width;
+    const PageList table{step.pages + entry + step.column, step.table_width,
+                         ceil_div(span.end - begin, kPageSize)};
     if constexpr (Fp8<T>) {
-      static constexpr int32_t kInOrder[kBlockKeys / kPageSize] = {0, 1, 2, 3, 4, 5, 6, 7};
-      attend_block(widen_block(pages, cache, table, num_pages), kInOrder, std::size(kInOrder),
-                   begin);
+      static constexpr int32_t kInOrder[kBlockPages] = {0, 1, 2, 3, 4, 5, 6, 7};
+      const int num_pages = ceil_div(end - begin, kPageSize);
+      attend_block(widen_block(pages, cache, table, num_pages), {kInOrder, 1, num_pages}, begin,
+                   end);
     } else {
-      attend_block(pages, table, num_pages, begin);
+      attend_block(pages, table, begin, end);
     }
   }
 }
@@ -325,8 +333,10 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
 void merge_parts(const Cache& cache, const Attention& step, size_t token, int head, float unit) {
   const int size = cache.value_size, first = step.first_parts[token],
             end = step.first_parts[token + 1];
-  float peak = kNoPeak, total = 0;
+  const float sink = step.sinks ? step.sinks[head] * kLog2E : kNoPeak;
+  float peak = sink;
   for (int i = first; i < end; ++i) peak = max(peak, *Part(cache, step, i, head).peak);
+  float total = step.sinks ? exp2(splat(sink - peak))[0] : 0;
   Floats mix[kMaxHeadSize / kLanes];
   for (int j = 0; j < size; j += kLanes) mix[j / kLanes] = Floats{};
   for (int i = first; i < end; ++i) {
@@ -337,8 +347,12 @@ void merge_parts(const Cache& cache, const Attention& step, size_t token, int he
       mix[j / kLanes] += share * load_floats(part.mix + j, size - j);
   }
   float* out = step.out + (token * cache.num_query_heads + head) * size;
-  for (int j = 0; j < size; j += kLanes)
-    store_floats(out + j, mix[j / kLanes] * (unit / total), size - j);
+  const size_t gates_at = token * step.gates_token_stride + head * step.gates_head_stride;
+  for (int j = 0; j < size; j += kLanes) {
+    Floats mixed = mix[j / kLanes] * (unit / total);
+    if (step.gates) mixed = times_sigmoid(mixed, load_floats(step.gates + gates_at + j, size - j));
+    store_floats(out + j, mixed, size - j);
+  }
 }
 
 void attend(Pool& pool, const Cache& cache, const Attention& given) {

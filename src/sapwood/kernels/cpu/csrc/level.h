@@ -112,13 +112,14 @@ struct Cache {
 };
 
 struct Rope {
-  const float* qkv;       // [tokens, query heads + 2 x KV heads, head size]
+  const float* qkv;       // [tokens, heads, head size]
   const float* rotation;  // [tokens, rotary size]
   const int32_t* slots;   // [tokens]
   int tokens, rotary_size;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
   bool norms_by_head;
-  float* queries;  // [tokens, query heads, head size]
+  bool has_gates, has_keys, has_values;  // `QkvLayout` of interface.py
+  float* queries;                        // [tokens, query heads, head size]
 };
 
 struct LatentRope {
@@ -132,10 +133,9 @@ struct LatentRope {
   float* out;  // [tokens, heads, head size], of which only each head's rotary end is written
 };
 
-// A token that reads a span, and the part in which it leaves the result. `position` is the last
-// that it sees: its own, in causal attention.
+// A token that reads a span, the positions that it sees, and the part that takes its result.
 struct Reader {
-  int32_t token, position, part;
+  int32_t token, first_seen, last_seen, part;
 };
 
 // Positions of one page table, and the readers that attend to them together, by rising position
@@ -149,11 +149,14 @@ struct Attention {
   int num_spans;
   const Reader* readers;
   const int32_t* pages;
+  int table_width, column;     // the pages in an entry of a table, and which is this layer's
   const int32_t* first_parts;  // [tokens + 1]
   int tokens;
   const float* queries;   // [tokens, query heads, head size]
   float scale, soft_cap;  // a cap of 0 is none
-  int window;
+  const float* sinks;     // [query heads], or null
+  const float* gates;     // [tokens, query heads, value size], or null
+  size_t gates_token_stride, gates_head_stride;
   float* parts;         // [parts, query heads, value size + 2]
   float* out;           // [tokens, query heads, value size]
   bool rounds_weights;  // whether the softmax's may be bfloat16, where that is faster

@@ -252,10 +252,13 @@ class Kernels {
 
   void rope_and_store(CacheArgument cache, Address qkv, Address rotation, Address slots, int tokens,
                       int rotary_size, NormArgument query_norm, NormArgument key_norm,
-                      bool norms_by_head, Address queries) {
-    level.rope_and_store(pool, cache_of(cache),
-                         {At{qkv}, At{rotation}, At{slots}, tokens, rotary_size,
-                          norm_of(query_norm), norm_of(key_norm), norms_by_head, At{queries}});
+                      NormArgument value_norm, bool norms_by_head, bool has_gates, bool has_keys,
+                      bool has_values, Address queries) {
+    level.rope_and_store(
+        pool, cache_of(cache),
+        {At{qkv}, At{rotation}, At{slots}, tokens, rotary_size, norm_of(query_norm),
+         norm_of(key_norm), norm_of(value_norm), norms_by_head, has_gates, has_keys, has_values,
+         At{queries}});
   }
 
   void store_latent(CacheArgument cache, Address queries, Address latents, Address rotation,
@@ -267,11 +270,14 @@ class Kernels {
   }
 
   void attend(CacheArgument cache, Address spans, int num_spans, Address readers, Address pages,
-              Address first_parts, int tokens, Address parts, Address queries, float scale,
-              float soft_cap, int window, Address out, bool rounds_weights) {
+              int table_width, Address first_parts, int tokens, Address parts, int column,
+              Address queries, float scale, float soft_cap, Address sinks, Address gates,
+              size_t gates_token_stride, size_t gates_head_stride, Address out,
+              bool rounds_weights) {
     level.attend(pool, cache_of(cache),
-                 {At{spans}, num_spans, At{readers}, At{pages}, At{first_parts}, tokens,
-                  At{queries}, scale, soft_cap, window, At{parts}, At{out}, rounds_weights});
+                 {At{spans}, num_spans, At{readers}, At{pages}, table_width, column,
+                  At{first_parts}, tokens, At{queries}, scale, soft_cap, At{sinks}, At{gates},
+                  gates_token_stride, gates_head_stride, At{parts}, At{out}, rounds_weights});
   }
 
   void short_conv(RecurrenceArgument layer) { level.short_conv(pool, recurrence_of(layer)); }

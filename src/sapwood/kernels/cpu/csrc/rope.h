@@ -37,17 +37,20 @@ template <class T>
 void rope_token(const Cache& cache, const Rope& rope, size_t token) {
   const int size = cache.head_size, slot = rope.slots[token];
   const int query_width = cache.num_query_heads * size, kv_width = cache.num_kv_heads * size;
-  const float* queries = rope.qkv + token * (query_width + 2 * kv_width);
+  const int spread = 1 + rope.has_gates, kv_parts = rope.has_keys * (1 + rope.has_values);
+  const float* queries = rope.qkv + token * (spread * query_width + kv_parts * kv_width);
   const float* rotation = rope.rotation + token * rope.rotary_size;
   for (int i = 0; i < query_width; i += size) {
-    const NormedRow query(queries + i, size, rope.query_norm, rope.norms_by_head * i);
+    const NormedRow query(queries + spread * i, size, rope.query_norm, rope.norms_by_head * i);
     rotate(query, size, rotation, rope.rotary_size, rope.queries + token * query_width + i);
   }
-  if (slot < 0) return;
+  if (slot < 0 || !rope.has_keys) return;
   for (int head = 0; head < cache.num_kv_heads; ++head) {
-    const float* numbers = queries + query_width + head * size;
-    const NormedRow key(numbers, size, rope.key_norm, rope.norms_by_head * head * size);
-    const NormedRow value(numbers + kv_width, size, {});
+    const float* numbers = queries + spread * query_width + head * size;
+    const int first_weight = rope.norms_by_head * head * size;
+    const NormedRow key(numbers, size, rope.key_norm, first_weight);
+    const NormedRow value(numbers + rope.has_values * kv_width, size, rope.value_norm,
+                          first_weight);
     store_token(HeadPages<T>(cache, head), slot, key, value, rotation, rope.rotary_size);
   }
 }
