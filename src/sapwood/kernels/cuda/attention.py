@@ -46,7 +46,7 @@ class TritonAttention:
         self._group = shapes.query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
-        narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize)
+        narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
         if self._is_whole:
             narrow, wide = (each._replace(min_split_keys=1 << 30) for each in (narrow, wide))
         self._kinds = [self._kind(narrow), self._kind(wide)]
@@ -133,7 +133,7 @@ class TritonAttention:
                 *(scale * math.log2(math.e), cap, column if table_width > 1 else None, *finish),
                 *(wide, self._window is not None, table_width, self._num_groups, self._group),
                 *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
-                *(shape.block_rows, shape.block_keys),
+                *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
                 *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda import tiles
-from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
 
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
@@ -52,6 +52,7 @@ def attention_kernel(
     PAGE_SIZE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
+    PREFETCH_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -96,6 +97,11 @@ def attention_kernel(
             is_whole = tl.load(tile_ptr + 5) == WHOLE
             peaks = tl.where(is_whole, tl.load(sinks_ptr + heads) * LOG2_E, peaks)
             totals = tl.where(is_whole, 1.0, totals)
+        if PREFETCH_KEYS > 0 and tl.maximum(start, lowest) < end:
+            wanted = tl.minimum(tl.maximum(start, lowest) + tl.arange(0, PREFETCH_KEYS), end - 1)
+            rows = _cache_row(table_ptr, wanted, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+            _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
+            _prefetch_rows(values_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
         if WIDE:
             await_inputs_for_both(DEPENDENT)
         elif num_wide_tiles == 0:
@@ -234,6 +240,19 @@ def _cache_row(
     """In a layer's cache seen as rows of one key or value, STRIDE of them for each page."""
     page = tl.load(table_ptr + position // PAGE_SIZE * TABLE_WIDTH)
     return page * STRIDE + kv_head * PAGE_SIZE + position % PAGE_SIZE
+
+
+@triton.jit
+def _prefetch_rows(
+    pointer: tl.tensor,
+    rows: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    line: tl.constexpr = 1024 // pointer.dtype.element_ty.primitive_bitwidth  # in numbers
+    dims = tl.minimum(tl.arange(0, (BLOCK_SIZE + line - 1) // line) * line, SIZE - 1)
+    prefetch(pointer + rows[:, None].to(tl.int64) * SIZE + dims[None, :], DEPENDENT)
 
 
 @triton.jit

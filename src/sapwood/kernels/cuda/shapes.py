@@ -71,6 +71,7 @@ class TileShape(NamedTuple):
     min_split_keys: int
     bulk_copies: bool = False  # blocks that need no mask go through the copy engine
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
+    prefetch_keys: int = 0  # that a program asks for before its queries are ready
 
 
 def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape:
@@ -274,7 +275,9 @@ def stays_whole(window: int | None) -> bool:
     return window is not None and window <= 128
 
 
-def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileShape, TileShape]:
+def attention_shapes(
+    card: Card, heads: Heads, item_bytes: int, window: int | None = None
+) -> tuple[TileShape, TileShape]:
     """The narrow shape, which streams keys past a few rows, and the wide one, which multiplies."""
     min_rows = max(16, next_power_of_2(query_group(card, heads, item_bytes)))
     if heads.latent:
@@ -284,15 +287,27 @@ def attention_shapes(card: Card, heads: Heads, item_bytes: int) -> tuple[TileSha
         narrow = TileShape(min_rows, 64, 4 if min_rows < 64 else 8, 2, 1, 64)
         return narrow, TileShape(64 if heads.latent > 256 else 128, 64, 8, 2, 1, 256)
     head_bytes = next_power_of_2(heads.size) * item_bytes
+    if (
+        heads.size > 256
+    ):  # eight warps share a row's sums, which would not fit the registers of four
+        if item_bytes == 4 or not card.is_hopper_class:
+            shape = TileShape(min_rows, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
+            return shape, shape._replace(block_rows=max(min_rows, 64 // item_bytes))
+        narrow = TileShape(min_rows, 64, 8, 2, 1, 64, prefetch_keys=64)
+        return narrow, TileShape(max(min_rows, 64), 32, 8, 2, 1, 256)
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
         block_keys = 32 if head_bytes <= 512 else 16
         narrow = TileShape(min_rows, block_keys, 4, 2, 2, 64)
         return narrow, TileShape(max(32, min_rows), block_keys, 4, 2, 2, 256)
     bulk_copies = card.is_hopper_class and heads.size * item_bytes % 16 == 0
     if head_bytes > 256:
-        return TileShape(min_rows, 64, 4, 2, 2, 64), TileShape(128, 64, 8, 2, 1, 256, bulk_copies)
+        narrow = TileShape(min_rows, 64, 4, 2, 2, 64, prefetch_keys=64)
+        return narrow, TileShape(128, 64, 8, 2, 1, 256, bulk_copies)
     narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=128 if min_rows == 16 else None)
-    return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies)
+    if head_bytes <= 128:  # two blocks are in flight, as in `for_fp8_cache`
+        narrow = narrow._replace(num_stages=5, prefetch_keys=256 if stays_whole(window) else 64)
+    # In a short window nearly every block needs a mask, so one loop had better take them all.
+    return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
 
 
 def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:
@@ -307,4 +322,4 @@ def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int]:
     """Parts, heads and warps to a program. Few tokens have many parts each, and many tokens few."""
     if size > 256:
         return (32, 1, 8) if num_tokens <= 16 else (4, 2, 4)
-    return (16, 1, 4) if num_tokens <= 16 else (4, 8, 4)
+    return (16, 1, 4) if num_tokens <= 16 else (4, 4 if size > 128 else 8, 4)
