@@ -1,6 +1,7 @@
 import json
 import random
 
+import jinja2
 import pytest
 from transformers import PreTrainedTokenizerFast
 
@@ -10,6 +11,7 @@ from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.text import sandbox
 from sapwood.text.chat import JinjaTemplate
+from sapwood.text.sandbox import Template
 from tests.text import samples
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -203,3 +205,10 @@ def test_an_unusable_template_file_stops_the_start(folder, name):
     (folder / "broken.jinja").write_text("{% for %}")
     with pytest.raises(StartupError, match=name):
         load(folder, str(folder / name))
+
+
+def test_a_method_outranks_a_key_and_a_namespace_hides_its_own():
+    source = "{% set n = namespace(a=1) %}{{ d.a }}{{ d.items() | length }}{{ n.a }}{{ n.b }}"
+    assert Template(source).render({"d": {"a": 0, "items": 7}}) == "021"
+    with pytest.raises(jinja2.exceptions.SecurityError):
+        Template("{{ namespace().__class__.mro() }}").render({})
