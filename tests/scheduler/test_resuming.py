@@ -126,6 +126,14 @@ def test_a_hint_lets_the_second_request_hit(keeps):
     assert sim.ask(system + sim.words(1500))[0] == 1500
 
 
+@every_kind
+def test_forks_resume_at_the_end_of_a_prefix_that_was_only_read(keeps):
+    sim = Traffic(keeps)
+    prefix = sim.words(1500)
+    sim.ask(prefix, 0)
+    assert [sim.ask(prefix + sim.words(1200))[0] for _ in range(4)] == [1500] * 4
+
+
 def test_a_match_that_cannot_be_resumed_is_reported_once():
     sim, events = Traffic(QWEN_3_5), []
     prefix = sim.words(2500)

@@ -230,3 +230,29 @@ def test_without_the_flag_not_even_an_administrator_reads_prompts(server):
         reasons.append(state["departure"]["reason"])
         assert state["cache"]["branches"] and "grows" not in json.dumps(state)
     assert reasons == ["extended", "whole", "scored"]
+
+
+@pytest.mark.long
+def test_a_recurrent_model_shows_its_resume_points_and_what_it_missed(browser, expect, tmp_path):
+    kind, options = FAMILIES["qwen3.5"]
+    shared, own = "oak and ash " * 12, " and thorn" * 12
+    with Server(kind(tmp_path, **options).folder, "--enable-cache-report") as server:
+        page, faults = browser.new_page(), []
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        hits = [ask(server, f"{shared}{n}{own}")["cached_tokens"] for n in range(2)]
+        page.goto(server.url)
+        expect(page.locator("#departure")).to_contain_text("no state or window there")
+        expect(page.locator(".limb .unresumed:not([d=''])")).to_have_count(1)
+        expect(page.locator(".limb .points:not([d=''])")).to_have_count(3)
+        expect(page.locator("#legend-points")).to_be_visible()
+        num_matched = server.post("/page/state")["departure"]["num_matched"]
+        assert [*hits, ask(server, f"{shared}2{own}")["cached_tokens"]] == [0, 0, num_matched]
+
+        for n in range(2):
+            turns = [
+                {"role": "system", "content": own},
+                {"role": "user", "content": f"{n}{shared}"},
+            ]
+            usage = server.post("/v1/chat/completions", messages=turns, max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] > 64 and not faults
+        page.close()

@@ -285,3 +285,13 @@ def test_towers_on_a_gpu(family, dtype, oracle_of):
     theirs, _ = oracle.inputs("<image>", [image])
     error = ours.embeddings(ours.expand("<image>", image)) - theirs
     assert error.norm() / theirs.norm() < 10 * torch.finfo(dtype).eps
+
+
+def test_resume_hints_move_with_the_text(ours_of):
+    ours = ours_of("llava")
+    ids = np.array(ours.tokenizer.encode(["a<image>b<image>c"])[0], np.int32)
+    hints = tuple(np.flatnonzero(ids != ours.media.placeholders["image"]).tolist())
+    images = [as_entry(noise(30, 30))] * 2
+    expanded = ours.media.expand(ids, images, None, None, 4096, ours.media.reader(), hints)
+    assert expanded.token_ids[list(expanded.resume_hints)].tolist() == ids[list(hints)].tolist()
+    assert len(expanded.token_ids) > len(ids)
