@@ -79,7 +79,9 @@ class Trail:
         fresh: list[ResumePoint] = []
         # The next chunk could not store before its first token, nor after it if it is the last.
         for place in sorted(each for each in self._wanted if each <= end + 1):
-            kind, position = self._wanted.pop(place), min(place, last)
+            if (position := min(place, last)) < first <= place:
+                continue  # a chunk of one token has no room for it
+            kind = self._wanted.pop(place)
             before = fresh[-1].position if fresh else self._last_position
             is_exact = place == self._sequence.prompt_len and kind == PointKind.PROMPT_END
             if position > before and (is_exact or place - before > self._slack):
