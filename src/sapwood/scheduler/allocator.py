@@ -58,7 +58,7 @@ class Allocator:
     def grow(self, sequence: Sequence, start: int, end: int, num_spare: int = 0) -> bool:
         """Makes room for a chunk, unless fewer than `num_spare` pages would be left."""
         cache, num_pages = self.cache, self.pages_for(end)
-        if num_pages - len(sequence.pages) + num_spare > cache.num_available:
+        if max(0, num_pages - len(sequence.pages)) + num_spare > cache.num_available:
             return False
         cache.grow(sequence, num_pages)
         sequence.capacity = len(sequence.pages) * cache.page_size
