@@ -135,3 +135,31 @@ def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(
     names, shared_bytes, _ = compile_all(capability, shared_kib, [model], tmp_path, **settings)
     assert kernels <= set(names)
     assert max(shared_bytes) <= shared_kib * 1024
+
+
+DELTA = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA = {
+    "architectures": ["NemotronHForCausalLM"],
+    "num_hidden_layers": 3,
+    "hybrid_override_pattern": "M*M",
+    "mamba_num_heads": 16,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "model"), [(90, 227, DELTA), (89, 99, DELTA), (80, 163, MAMBA)]
+)
+def test_recurrent_layers_share_one_variant_of_each_kernel(capability, shared_kib, model, tmp_path):
+    names, shared_bytes, _ = compile_all(capability, shared_kib, [model], tmp_path)
+    for kernel in ("convolution", "block_mixing", "block_scan", "token_scan", "gated_norm"):
+        assert names.count(f"{kernel}_kernel") == 1
+    assert max(shared_bytes) <= shared_kib * 1024

@@ -197,7 +197,7 @@ def test_a_dummy_step_launches_all_that_any_step_of_its_size_does(make, size):
 
 
 def test_the_layout_has_room_for_every_store_of_every_chunk():
-    limits, sizes = StepLimits(4 * 73, 4, 1), shapes.run_sizes(2)
+    limits, sizes = StepLimits(4 * 73, 4, 1), shapes.run_sizes(launcher().card, 2)
     places = np.ndindex(4, MAX_STORES_PER_CHUNK)
     stores = [(chunk, i + 1, 4 + target) for target, (chunk, i) in enumerate(places)]
     plan = plan_of([73] * 4, range(4), stores, np.zeros((4 + len(stores), 25)))

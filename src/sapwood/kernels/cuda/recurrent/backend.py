@@ -45,7 +45,7 @@ class TritonRecurrence:
         self._launch = launch
         self._max_chunks = limits.max_chunks
         self._invariant = invariant
-        self._sizes = shapes.run_sizes(dtype.itemsize)
+        self._sizes = shapes.run_sizes(launch.card, dtype.itemsize)
         capacity = runs.max_layout_ints(limits, state_pages, self._sizes)
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._last: tuple[object, runs.RunLayout] | None = None
@@ -148,6 +148,7 @@ class _TritonRecur:
         out = mixed.new_empty(len(mixed), sizes.num_heads * sizes.value_size)
         held = *_pool_arguments(matrices), *sizes, shapes.block_key(sizes.key_size)
         if self._num_runs[runs.LONG_CHUNKS]:
+            # These must outlive the launch of the other scan, which does not wait for their reader.
             mixing = self._mix(mixed, steering, sizes)
             shape = shapes.block_scan_shape(
                 self._launch.card, sizes.key_size, sizes.value_size, mixed.itemsize
@@ -158,8 +159,8 @@ class _TritonRecur:
         fuses_norm = sizes.is_delta and shape.block_value >= sizes.value_size
         if self._num_runs[runs.SHORT_CHUNKS]:
             gate = z, *_norm_arguments(norm if fuses_norm else None), z.stride(0)
-            arguments = mixed, *steering, out, *gate, *held
-            self._scan(token_scan_kernel, runs.SHORT_CHUNKS, shape, sizes, *arguments)
+            tensors = mixed, *steering, out, *gate
+            self._scan(token_scan_kernel, runs.SHORT_CHUNKS, shape, sizes, *tensors, *held)
         if self._num_runs[tiles := runs.LONG_TILES if fuses_norm else runs.TILES]:
             self._norm(out, z, norm, tiles, sizes)
         return out

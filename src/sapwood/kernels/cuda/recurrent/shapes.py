@@ -39,9 +39,13 @@ class ScanShape(NamedTuple):
     programs_per_processor: int  # beyond this many, a program takes several matrices in turn
 
 
-def run_sizes(item_bytes: int) -> RunSizes:
-    """The work on a short chunk's tokens hides behind the traffic of its state."""
-    return RunSizes(tile=32, block=64 if item_bytes == 2 else 16, max_short=8)
+def run_sizes(card: Card, item_bytes: int) -> RunSizes:
+    """The work on a short chunk's tokens hides behind the traffic of its state.
+
+    Older cards pass both sides of a product through registers, which 64 tokens would overflow.
+    """
+    block = 16 if item_bytes == 4 else 64 if card.is_hopper_class else 32
+    return RunSizes(tile=32, block=block, max_short=8)
 
 
 def block_key(key_size: int) -> int:
@@ -70,8 +74,10 @@ def mixing_shape(heads_per_key: int, is_delta: bool) -> MixingShape:
 
 
 def block_scan_shape(card: Card, key_size: int, value_size: int, item_bytes: int) -> ScanShape:
-    """Each warp takes 16 of the values' columns."""
+    """Each warp takes 16 of the values' columns. Half a head to a program lets two prompts fill
+    an H100, at the price of a pass for the norm.
+    """
     block_value = max(16, next_power_of_2(value_size))
     if item_bytes == 4 or key_size > 128:
         return ScanShape(min(32, block_value), 4, 1, None, 2)
-    return ScanShape(min(64, block_value), 4, 3 if card.is_hopper_class else 2, None, 1)
+    return ScanShape(min(64, block_value), 4, 3, None, 1 if card.is_hopper_class else 2)
