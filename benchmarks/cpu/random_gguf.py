@@ -2,13 +2,12 @@
 
 Usage: python benchmarks/cpu/random_gguf.py CONFIG.json FOLDER [--type f16|bf16|q8_0]
 
-FOLDER gets the config and a made-up tokenizer, for `sapwood serve --load-format dummy`, and a GGUF
-file with the same vocabulary. Needs `pip install gguf`.
+FOLDER gets the text model's config and a made-up tokenizer, for `sapwood serve --load-format
+dummy`, and a GGUF file with the same vocabulary. Needs `pip install gguf`.
 """
 
 import argparse
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -126,8 +125,9 @@ def main() -> None:
     parser.add_argument("--type", choices=["f16", "bf16", "q8_0"], default="f16")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(args.config, args.folder / "config.json")
     config = json.loads(args.config.read_text())["text_config"]
+    config["architectures"] = ["Qwen3_5ForCausalLM"]
+    (args.folder / "config.json").write_text(json.dumps(config))
     writer = gguf.GGUFWriter(args.folder / f"{args.type}.gguf", "qwen35")
     describe(writer, config, write_tokenizer(args.folder, config))
     add_weights(writer, config, gguf.GGMLQuantizationType[args.type.upper()])
