@@ -18,7 +18,9 @@ class CpuSample:
     ) -> tuple[Tensor, Tensor | None]:
         draws, logits = np.ascontiguousarray(draws, DRAW), logits.float()
         num_draws, (num_rows, vocab_size) = len(draws), state.seen.shape
-        scores, token_ids = torch.empty_like(logits), torch.empty(num_draws, dtype=torch.int32)
+        adjusts = any(draws[name].any() for name in ("temperature", "penalized", "biased"))
+        scores = torch.empty_like(logits) if adjusts else logits
+        token_ids = torch.empty(num_draws, dtype=torch.int32)
         self._kernels.sample(
             address(logits, (num_draws, vocab_size)),
             draws.ctypes.data,

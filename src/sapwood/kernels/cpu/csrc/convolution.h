@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kStripVectors = 8;
 constexpr int kStripWidth = kStripVectors * kLanes;
-constexpr int kTokensAhead = 6;  // rows lie too far apart for the processor to fetch them itself
+// Rows and histories lie too far apart for the processor to fetch them by itself.
+constexpr int kTokensAhead = 6, kChunksAhead = 2;
 
 INLINE float* piece_of(const StateTables& tables, size_t state, const StatePieces& pieces,
                        int index = 0) {
@@ -50,6 +51,9 @@ class Strip {
     const StateTables& tables = layer_.tables;
     for (int chunk = 0; chunk < tables.num_chunks; ++chunk) {
       load_history(tables.sources[chunk]);
+      if (chunk + kChunksAhead < tables.num_chunks) {
+        prefetch_history(tables.sources[chunk + kChunksAhead]);
+      }
       const int first = tables.first_tokens[chunk];
       int next = tables.first_stores[chunk];
       for (int token = first; token < tables.first_tokens[chunk + 1]; ++token) {
@@ -90,6 +94,12 @@ class Strip {
 
   float* history(int state, int tap) const {
     return piece_of(layer_.tables, state, layer_.history) + tap * layer_.channels + first_;
+  }
+
+  INLINE void prefetch_history(int state) const {
+    for (int tap = 0; state >= 0 && tap < layer_.taps - 1; ++tap) {
+      prefetch_floats(history(state, tap), kStripWidth);
+    }
   }
 
   void load_history(int state) {

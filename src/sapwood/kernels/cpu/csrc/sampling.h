@@ -109,12 +109,12 @@ class Scores {
   int count_;
 };
 
-// Penalties, bias and temperature.
+// Penalties, bias and temperature. Without any, `scores` may be `logits`.
 void adjust(const Sampling& job, const Draw& draw, const float* logits, float* scores) {
   const int vocab = job.vocab_size;
   const int32_t* seen = job.seen + size_t(draw.row) * vocab;
   const float* bias = job.bias + size_t(draw.row) * vocab;
-  std::memcpy(scores, logits, vocab * sizeof(float));
+  if (scores != logits) std::memcpy(scores, logits, vocab * sizeof(float));
   for (int i = 0; draw.penalized && i < vocab; ++i) {
     if (!seen[i]) continue;
     const int uses = seen[i] >> 1;
