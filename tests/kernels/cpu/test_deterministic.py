@@ -9,6 +9,7 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 from sapwood.kernels import backend
 from sapwood.protocol.request import LogprobOptions, Sampling
 from tests.checkpoints import tiny_checkpoint
+from tests.models.variants import DELTA
 from tests.worker.test_loop import joined, make_request, make_worker, run
 
 SHARED_EXPERT = {
@@ -32,6 +33,7 @@ MODELS = [
     ("gemma2", {"sliding_window": 100}, {"torchao_config": "int4wo-32"}),
     ("qwen2_moe", SHARED_EXPERT, {"quantization": "w8a8_int8"}),
     ("deepseek_v3", LATENT, {"kv_cache_dtype": "fp8_e4m3"}),
+    ("qwen3_5_text", DELTA, {"dtype": "bfloat16"}),
 ]
 
 

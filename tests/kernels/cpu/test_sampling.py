@@ -48,6 +48,18 @@ def test_draws_are_the_references(kernels, vocab_size, tied):
     torch.testing.assert_close(scores, expected_scores)
 
 
+@pytest.mark.parametrize("setting", [None, "temperature", "penalized", "biased"])
+def test_the_logits_are_left_as_they_are(kernels, setting):
+    logits, state, draws = torch.randn(4, 37), random_state(4, 37), np.zeros(4, DRAW)
+    draws["row"], draws["top_p"], draws["repetition_penalty"] = range(4), 1, 2
+    if setting:
+        draws[setting][2] = 2 if setting == "temperature" else 1
+    given = logits.clone()
+    drawn = CpuSample(kernels)(given, draws, state, True)
+    torch.testing.assert_close(drawn, sample(logits, draws, state, True))
+    assert torch.equal(given, logits)
+
+
 def test_faulty_scores_draw_no_token_and_leave_a_valid_id(kernels):
     logits, state = torch.randn(60, 37), random_state(60, 37)
     logits[:20, 36], logits[20:40, 2], logits[40:] = torch.nan, torch.inf, -torch.inf
