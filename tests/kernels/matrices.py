@@ -22,6 +22,8 @@ KINDS = {
     "int8 groups": (torch.int8, 64, "zeros"),
     "int4": (torch.uint8, 128, "zeros"),
     "int4 reordered": (torch.uint8, 32, "zeros order"),
+    "mxfp4": (torch.uint8, 32, "fp4"),
+    "nvfp4": (torch.uint8, 16, "fp4"),
 }
 
 
@@ -36,6 +38,11 @@ def make_matrix(kind, *shape, dtype, device):
         values = (64 * torch.randn(shape, device=device)).clamp(-448, 448).to(stored)
     else:
         values = torch.randint(low, high, shape, dtype=stored, device=device)
+    if extras == "fp4":
+        scales = 2.0 ** torch.randint(-4, 1, groups, device=device)
+        scales *= 1 + torch.randint(8 if kind == "nvfp4" else 1, groups, device=device) / 8
+        row_scales = (0.3 + torch.rand(*shape[:-1], 1, device=device) / 2) * shape[-1] ** -0.5
+        return Quantized(values, scales.bfloat16(), dtype, group_size, row_scales=row_scales)
     scales = (0.5 + torch.rand(groups, device=device)) * 3 / (high - low) * shape[-1] ** -0.5
     zeros = torch.randint(17, groups, dtype=torch.uint8, device=device)
     return Quantized(

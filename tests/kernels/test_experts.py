@@ -89,6 +89,14 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
     [
         *[(family, "plain", n, (3, 2, 40, 6)) for family in MIXTURES for n in (2, 5)],
         *[(family, "int8 weights", n, (3, 2, 40, 8)) for family in MIXTURES[:3] for n in (1, 3)],
+        ("gpt-oss", "mxfp4", 2, (3, 2, 40, 8)),
+        ("gpt-oss", "mxfp4", 33, (3, 2, 40, 8)),
+        ("nemotron", "nvfp4", 1, (3, 2, 40, 8)),
+        pytest.param("nemotron", "nvfp4", 1, (2, 1, 16, 1040), marks=pytest.mark.long),
+        *[
+            pytest.param("gpt-oss", "mxfp4", n, (8, 4, 2880, 2880), marks=gpu)
+            for n in (1, 7, 64, 600)
+        ],
         *[
             pytest.param(family, "plain", n, sizes, marks=gpu)
             for family, sizes in [("qwen3.5", (256, 8, 2048, 512)), ("gemma4", (32, 8, 2816, 704))]

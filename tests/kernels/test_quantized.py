@@ -26,7 +26,8 @@ def as_multiplied(weight, num_rows, ops):
     """Inputs are not rounded for a row or two, nor to a type that the card lacks."""
     if isinstance(weight, torch.Tensor):
         return weight.float()
-    return weight._replace(rounds_inputs=num_rows > 2 and ops.pack(weight).multiplies_bytes)
+    is_rounded = weight.rounds_inputs and num_rows > 2 and ops.pack(weight).multiplies_bytes
+    return weight._replace(rounds_inputs=is_rounded)
 
 
 def check(got, expected, weight, num_products=1):
@@ -47,6 +48,19 @@ def test_the_reference_means_what_the_interface_says():
     torch.testing.assert_close(REFERENCE.linear(x.to(DEVICE), weight), expected)
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_every_4_bit_float_is_exact_in_every_place(kind):
+    ops, weight = TritonOps(launcher()), matrix(kind, 16, 128)
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+    weight.values[:] = (torch.arange(16)[:, None] + torch.randint(16, (128,))) % 16
+    weight.row_scales[:] = 4
+    scales = 4 * weight.scales.repeat_interleave(weight.group_size, 1)
+    expected = (torch.cat([numbers, -numbers])[weight.values.long()] * scales).to(HALF)
+    assert torch.equal(dequantize(weight), expected)
+    inputs = torch.eye(128, dtype=HALF, device=DEVICE)
+    assert torch.equal(ops.linear(inputs, ops.pack(weight)), expected.T)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_matrix_is_overwritten_in_place_and_read_back(kind, capability):
@@ -55,6 +69,9 @@ def test_a_matrix_is_overwritten_in_place_and_read_back(kind, capability):
     ops.overwrite(packed, weight)
     with pytest.raises(ValueError, match="cannot be overwritten"):
         ops.overwrite(packed, matrix(kind, 2, 5, 199))
+    if weight.is_fp4:  # a power of two may move from a row's scales to its own
+        weight = ops.unpack(ops.pack(given := weight))
+        assert torch.equal(dequantize(weight, torch.float32), dequantize(given, torch.float32))
     for got, given in zip(ops.unpack(packed), weight, strict=True):
         if isinstance(given, torch.Tensor):
             assert got.dtype == given.dtype and torch.equal(got.float(), given.float())
@@ -62,7 +79,7 @@ def test_a_matrix_is_overwritten_in_place_and_read_back(kind, capability):
             assert got == given
 
 
-@pytest.mark.parametrize("kind", ["fp8", "int8 groups", "int4 reordered"])
+@pytest.mark.parametrize("kind", ["fp8", "int8 groups", "int4 reordered", "nvfp4"])
 def test_embedding(kind):
     ops, weight = TritonOps(launcher()), matrix(kind, 9, 200)
     token_ids = torch.tensor([8, 0, 3, 3], dtype=torch.int32, device=DEVICE)
@@ -82,6 +99,12 @@ def test_embedding(kind):
         pytest.param("int8", 70, 70, 1100, "bias gated residual", 80, marks=long),
         ("fp8", 70, 70, 300, "bias residual", 90),
         ("int4", 20, 70, 1100, "bias gated residual", 90),
+        ("nvfp4", 20, 70, 1100, "bias gated residual", 90),
+        ("mxfp4", 70, 70, 160, "bias residual", 80),
+        *[
+            pytest.param(k, n, 4096, 2880, "norm bias gated", 90, marks=gpu)
+            for k, n in [("mxfp4", 1), ("nvfp4", 40), ("nvfp4", 2200)]
+        ],
         ("int4 reordered", 260, 20, 72, "norm residual", 90),
         *[
             pytest.param(k, n, 4096, 14336, "residual", 90, marks=gpu)
@@ -120,7 +143,7 @@ def test_linear(kind, num_rows, out_width, in_width, fused, capability):
 
 
 @pytest.mark.parametrize("num_rows", [1, 3])
-@pytest.mark.parametrize("kind", ["int8 weights", "int4"])
+@pytest.mark.parametrize("kind", ["int8 weights", "int4", "mxfp4"])
 def test_a_float32_model(kind, num_rows):
     ops, weight = TritonOps(launcher()), matrix(kind, 6, 136, dtype=torch.float32)
     x = random(num_rows, 136, dtype=torch.float32)

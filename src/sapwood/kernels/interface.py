@@ -1,5 +1,6 @@
 """What a backend provides. `reference` defines the right results; the others are tested on it."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -35,6 +36,14 @@ class Quantized(NamedTuple):
     # Integers [inputs]: the input that each column multiplies, where columns were sorted to bring
     # each group together. Not for a stack, nor with `rounds_inputs`.
     order: Tensor | None = None
+    # Only with 4-bit floats (E2M1), whose bits `values` then holds: float32 [outputs, 1], which
+    # multiplies too. Groups have 16 or 32 columns, scales are bfloat16 with at most 4 significant
+    # bits, and there are none of the three above. Not for `linear_by_head` or `absorb_and_store`.
+    row_scales: Tensor | None = None
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.row_scales is not None
 
     @property
     def shape(self) -> torch.Size:
@@ -46,8 +55,19 @@ class Quantized(NamedTuple):
 
     def member(self, index: int) -> "Quantized":
         """Of a stack, in which every tensor has one more dimension in front."""
-        zeros = None if self.zeros is None else self.zeros[index]
-        return self._replace(values=self.values[index], scales=self.scales[index], zeros=zeros)
+        return by_rows(lambda x: x[index], self)
+
+    def row_tensors(self) -> dict[str, Tensor]:
+        """By field, those that have a row for each of the matrix's."""
+        fields = self._asdict().items()
+        return {name: x for name, x in fields if isinstance(x, Tensor) and name != "order"}
+
+
+def by_rows(change: Callable[..., Tensor], *weights: Quantized) -> Quantized:
+    """Calls `change` for each of their `row_tensors`, with that of every one."""
+    own = [each.row_tensors() for each in weights]
+    changed: dict[str, Any] = {name: change(*(x[name] for x in own)) for name in own[0]}
+    return weights[0]._replace(**changed)
 
 
 class LoraSlots(NamedTuple):

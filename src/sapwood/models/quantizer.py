@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Quantized
+from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import EXACT, Kind, Linear
 from sapwood.models.quantized.config import HEAD_MODULE, QuantizationConfig, describe
-from sapwood.models.quantized.encoded import Encoded, Stored, by_rows, fuse, gather
+from sapwood.models.quantized.encoded import Encoded, Stored, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
 from sapwood.models.weights import Quantize
 from sapwood.protocol.errors import StartupError

@@ -10,14 +10,14 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from sapwood.kernels.interface import Quantized
+from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 from sapwood.models.linear import Linear, Part, Stack
 from sapwood.models.loader import arrange, outline, read_checkpoint
-from sapwood.models.quantized.encoded import Stored, by_rows
+from sapwood.models.quantized.encoded import Stored
 from sapwood.models.quantized.scheme import FP8
 from sapwood.models.quantizer import Quantizer, choose_quantizer
 from sapwood.models.resident import MappedFiles
@@ -238,9 +238,7 @@ def _num_values(holder: Linear | Stack) -> int:
 
 def _row_tensors(weight: Tensor | Quantized) -> list[Tensor]:
     """Its tensors that have a row for each of the matrix's."""
-    if isinstance(weight, Tensor):
-        return [weight]
-    return [x for x in (weight.values, weight.scales, weight.zeros) if x is not None]
+    return [weight] if isinstance(weight, Tensor) else list(weight.row_tensors().values())
 
 
 def _rows(holder: Linear | Stack, rows: list[int]) -> Tensor:

@@ -43,6 +43,15 @@ inline float bfloat(const auto& v, int index) {
   return std::bit_cast<__m512i>(out);
 }
 
+[[gnu::noinline]] inline __m512i shuffle_epi8(const __m512i& table, const __m512i& places) {
+  uint8_t out[64];
+  for (int i = 0; i < 64; ++i) {
+    const int place = lane<int8_t>(places, i);
+    out[i] = place < 0 ? 0 : lane<uint8_t>(table, i / 16 * 16 + place % 16);
+  }
+  return std::bit_cast<__m512i>(out);
+}
+
 template <class A, class B>
 [[gnu::noinline]] __m512i dot(const __m512i& sums, const __m512i& a, const __m512i& b) {
   constexpr int kDepth = 4 / sizeof(A);
@@ -115,6 +124,7 @@ inline void tile_dpbsud(int sums, int left, int right) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(floats, rounding) emulated::cvtps_ph(floats)
 #define _mm512_cvtepi8_epi16 emulated::cvtepi8_epi16
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_dpwssd_epi32 emulated::dot<int16_t, int16_t>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t>
 #define _mm512_dpbf16_ps emulated::dpbf16_ps

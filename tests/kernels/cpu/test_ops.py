@@ -7,7 +7,7 @@ from sapwood.kernels.cpu.ops import CpuOps
 from sapwood.kernels.interface import Experts, LoraSlots, Norm, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize, round_inputs
-from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme, round_matrix
+from sapwood.models.quantized.scheme import FP8, INT4, INT8, MXFP4, NVFP4, Scheme, round_matrix
 from tests.kernels.matrices import (
     MIXTURES,
     adapt_mixture,
@@ -24,6 +24,8 @@ SCHEMES = {
     "int8 groups": Scheme(INT8, 64, has_zeros=True),
     "int4": Scheme(INT4, 32, has_zeros=True),
     "fp8 groups": Scheme(FP8, 96),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
 }
 FORMATS = [
     (torch.float32, None),
@@ -34,12 +36,14 @@ FORMATS = [
     (torch.float32, "int8 groups"),
     (torch.bfloat16, "int4"),
     (torch.float16, "fp8 groups"),
+    (torch.bfloat16, "mxfp4"),
+    (torch.float32, "nvfp4"),
 ]
 
 
 def tolerance(kernels, dtype, scheme):
     """Of a row's error to its norm. The reference has the same weights, so only activations err."""
-    if scheme == "int4" or (scheme == "int8dq" and kernels.level != "portable"):
+    if scheme in ("int4", "mxfp4", "nvfp4") or (scheme == "int8dq" and kernels.level != "portable"):
         return 2e-2  # rounded to 8 bits
     if scheme:
         return 1e-5 if scheme == "fp8 groups" else 1e-4  # not rounded, or to 16 bits

@@ -23,6 +23,7 @@ class Format(Enum):
     int8_groups = 5
     int4_groups = 6
     fp8_groups = 7
+    fp4_groups = 8
 
 class Activation(Enum):
     none = 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sapwood.kernels.cpu._native import Format, Kernels, Matrix
 from sapwood.kernels.cpu.arena import Arena
+from sapwood.kernels.fp4 import pack_scales, unpack_scales
 from sapwood.kernels.interface import Quantized
 
 _FLOAT_FORMATS = {
@@ -21,6 +22,7 @@ _GROUPED_FORMATS = {
     torch.float8_e4m3fn: Format.fp8_groups,
 }
 _WITH_ZEROS = Format.int8_groups, Format.int4_groups  # in the low byte of each scale
+_NIBBLES = Format.int4_groups, Format.fp4_groups
 _GROUP_MULTIPLE = 32
 
 
@@ -43,6 +45,15 @@ class Kind(NamedTuple):
     @property
     def group_width(self) -> int:
         return min(self.group_size or self.shape[-1], self.shape[-1])
+
+    @property
+    def num_groups(self) -> int:
+        return -(-self.shape[-1] // self.group_width)
+
+    @property
+    def num_scale_words(self) -> int:
+        """Of a row."""
+        return 1 + -(-self.num_groups // 4) if self.format is Format.fp4_groups else self.num_groups
 
 
 class PackedMatrix(NamedTuple):
@@ -85,7 +96,7 @@ class Matrices:
             values, scales = weight.to(kind.values_dtype), None
         else:
             values, scales = weight.values, _scale_words(weight, kind)
-            if kind.format is Format.int4_groups:
+            if kind.format in _NIBBLES:
                 values = _two_to_a_byte(values)
             if matrix.order is not None and weight.order is not None:
                 matrix.order.copy_(weight.order)
@@ -95,17 +106,21 @@ class Matrices:
 
     def unpack(self, matrix: PackedMatrix) -> Tensor | Quantized:
         kind, inputs = matrix.kind, matrix.inputs
-        is_int4, rows = kind.format is Format.int4_groups, kind.shape[:-1]
+        has_nibbles, rows = kind.format in _NIBBLES, kind.shape[:-1]
         values = torch.empty(
-            *rows, (inputs + 1) // 2 if is_int4 else inputs, dtype=kind.values_dtype
+            *rows, (inputs + 1) // 2 if has_nibbles else inputs, dtype=kind.values_dtype
         )
-        words = torch.empty(*rows, -(-inputs // kind.group_width), dtype=torch.int32)
+        words = torch.empty(*rows, kind.num_scale_words, dtype=torch.int32)
         for member in _members(matrix, values, words):
             self._kernels.unpack(matrix.matrix, *member)
         if not kind.is_quantized:
             return values.to(kind.dtype)
-        if is_int4:
+        if has_nibbles:
             values = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)[..., :inputs]
+        if kind.format is Format.fp4_groups:
+            scales = unpack_scales(words[..., 1:], kind.num_groups)
+            factors = words[..., :1].view(torch.float32)
+            return Quantized(values, scales, kind.dtype, kind.group_size, row_scales=factors)
         zeros = words.to(torch.int8) if kind.has_zeros else None
         scales = (words & ~0xFF if kind.format in _WITH_ZEROS else words).view(torch.float32)
         return Quantized(
@@ -120,7 +135,9 @@ def _kind_of(weight: Tensor | Quantized, exact: bool) -> Kind:
         return Kind(_FLOAT_FORMATS[kept], shape, kept, weight.dtype)
     kept, has_zeros = weight.values.dtype, weight.zeros is not None
     format = _GROUPED_FORMATS[kept]
-    if weight.group_width < shape[-1]:
+    if weight.is_fp4:
+        format = Format.fp4_groups
+    elif weight.group_width < shape[-1]:
         if weight.group_size % _GROUP_MULTIPLE:
             raise ValueError(f"group_size: {weight.group_size} is no multiple of {_GROUP_MULTIPLE}")
     elif kept is torch.int8 and not has_zeros:
@@ -131,7 +148,10 @@ def _kind_of(weight: Tensor | Quantized, exact: bool) -> Kind:
 
 def _scale_words(weight: Quantized, kind: Kind) -> Tensor:
     """`Unpacked.scales` of csrc/level.h. A 16-bit scale loses nothing to the zero point's byte."""
-    shape = *kind.shape[:-1], -(-kind.shape[-1] // kind.group_width)
+    if weight.is_fp4:
+        words, factors = pack_scales(weight, kind.num_scale_words - 1)
+        return torch.cat([factors.view(torch.int32), words], -1)
+    shape = *kind.shape[:-1], kind.num_groups
     words = weight.scales.float().expand(shape).contiguous().view(torch.int32)
     if kind.format in _WITH_ZEROS:
         words = (words + 0x80) & ~0xFF

@@ -5,8 +5,9 @@
     more        matrix          tiled                   matrix; tiled for groups
     many        cuBLAS, matrix  widened, then as plain  the same, or cuBLAS
 
-The matrix kernel needs a Hopper-class card. `invariant` products keep to one kernel for each
-matrix. The matrix units add in steps of a fixed width, in order, so its tiles may still vary.
+4-bit floats have one kernel for all. The matrix kernel needs a Hopper-class card. `invariant`
+products keep to one kernel for each matrix. The matrix units add in steps of a fixed width, in
+order, so its tiles may still vary.
 """
 
 from typing import NamedTuple
@@ -17,12 +18,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import pointwise, products, quantized, rounding, shapes, tiled
+from sapwood.kernels.cuda import fp4, pointwise, products, quantized, rounding, shapes, tiled
+from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.interface import Activation, Norm
 
-Weight = Tensor | PackedQuantized
+Packed = PackedQuantized | PackedFp4
+Weight = Tensor | Packed
 
 
 class Ending(NamedTuple):
@@ -68,9 +71,11 @@ class Products:
         """`norm` is an RMS norm, and is given only where `fuses_norm`."""
         if isinstance(weight, PackedQuantized):
             return self._multiply_quantized(x, weight, norm, ending)
+        if isinstance(weight, PackedFp4):
+            return self._multiply_fp4(x, weight, ending)
         (num_rows, in_width), (bias, gated, activation, residual, _) = x.shape, ending
         if num_rows <= self.max_vector_rows:
-            return self._vector(x, weight, norm, ending)
+            return self.vector(x, weight, norm, ending)
         card = self.launch.card
         fits_matrix = card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
         if self.invariant or (
@@ -89,14 +94,15 @@ class Products:
 
     def fuses_norm(self, num_rows: int, weight: Weight) -> bool:
         """Whether some kernel of this product reads whole rows of inputs anyway."""
-        if self.invariant:  # an adapter needs the norm apart, which rounds otherwise
+        # An adapter needs the norm apart, and a fused one rounds otherwise.
+        if self.invariant or isinstance(weight, PackedFp4):
             return False
         return num_rows <= self.max_vector_rows or (
             isinstance(weight, PackedQuantized)
             and (weight.multiplies_bytes or weight.order is not None)
         )
 
-    def by_head(self, x: Tensor, weights: Weight, out: Tensor) -> None:
+    def by_head(self, x: Tensor, weights: Tensor | PackedQuantized, out: Tensor) -> None:
         """Both are [tokens, heads, size], with any strides."""
         if self.invariant or isinstance(weights, PackedQuantized):
             self._tiled(x, None, weights, Ending(), out)
@@ -104,14 +110,25 @@ class Products:
             torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
 
     def by_pair(
-        self, x: Tensor, stack: PackedQuantized, norm: Norm | None, ending: Ending, chosen: Tensor
+        self, x: Tensor, stack: Packed, norm: Norm | None, ending: Ending, chosen: Tensor
     ) -> Tensor:
-        """A row for each pair. `x` has one for each pair too, or for each token."""
-        return self._quantized_vector(x, stack, norm, ending, chosen)
+        """A row for each pair. `x` has one for each pair too, or for each token.
 
-    def by_list(self, x: Tensor, stack: PackedQuantized, ending: Ending, lists: Lists) -> Tensor:
-        """The same, for pairs that have been listed."""
+        Without an activation it is a `down`, whose result may be several splits, yet to be added.
+        """
+        if isinstance(stack, PackedQuantized):
+            return self._quantized_vector(x, stack, norm, ending, chosen)
+        shape = shapes.fp4_pair_shape(stack.in_width, x.itemsize, ending.activation is None)
+        ending = ending._replace(dtype=torch.float32 if shape.num_splits > 1 else None)
+        out = ending.result(x, shape.num_splits * len(chosen), stack.shape[1])
+        return self._fp4(x, stack, ending, out, shape, chosen=chosen)
+
+    def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
+        """A row for each pair, of those that have been listed."""
         out = ending.result(x, lists.num_pairs, stack.shape[1])
+        if isinstance(stack, PackedFp4):
+            shape = shapes.fp4_listed_shape(self.launch.card, lists.usual_length, x.itemsize)
+            return self._fp4(x, stack, ending, out, shape, lists=lists)
         x, scales = self._inputs(x, stack, None) if stack.multiplies_bytes else (x, None)
         return self._tiled(x, scales, stack, ending, out, lists)
 
@@ -178,7 +195,15 @@ class Products:
         )
         return out, scales
 
-    def _vector(self, x: Tensor, weight: Tensor, norm: Norm | None, ending: Ending) -> Tensor:
+    def vector(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        norm: Norm | None,
+        ending: Ending,
+        normed: Tensor | None = None,
+    ) -> Tensor:
+        """For a row or two. It can leave `norm(x)` in `normed`, which saves a launch."""
         bias, gated, activation, residual, _ = ending
         num_rows, (num_weight_rows, in_width) = x.shape[0], weight.shape
         shape = shapes.vector_shape(num_rows, in_width, norm is not None, gated)
@@ -186,8 +211,9 @@ class Products:
         self.launch(
             products.vector_product_kernel,
             (-(-num_weight_rows // shape.block_out),),
-            *(x, weight, bias, norm and norm.weight, residual, out, norm.eps if norm else 0.0),
-            *(out.shape[1], None, num_rows, in_width, gated, activation, *shape[:2]),
+            *(x, weight, bias, norm and norm.weight, residual, out, normed),
+            *(norm.eps if norm else 0.0, out.shape[1], None),
+            *(num_rows, in_width, gated, activation, *shape[:2]),
             num_warps=shape.num_warps,
         )
         return out
@@ -251,7 +277,7 @@ class Products:
         self,
         x: Tensor,
         x_scales: Tensor | None,
-        weight: Weight,
+        weight: Tensor | PackedQuantized,
         ending: Ending,
         out: Tensor,
         lists: Lists | None = None,
@@ -303,6 +329,46 @@ class Products:
         )
         if num_splits > 1:
             self._finish(sums, ending, out)
+        return out
+
+    def _multiply_fp4(self, x: Tensor, weight: PackedFp4, ending: Ending) -> Tensor:
+        sizes = len(x), weight.shape[0]
+        shape = shapes.fp4_dense_shape(
+            self.launch.card, *sizes, weight.in_width, x.itemsize, not self.invariant
+        )
+        out = ending.result(x, *sizes)
+        if shape.num_splits == 1:
+            return self._fp4(x, weight, ending, out, shape)
+        sums = x.new_empty(shape.num_splits * len(x), sizes[1], dtype=torch.float32)
+        return self._finish(self._fp4(x, weight, Ending(), sums, shape), ending, out)
+
+    def _fp4(
+        self,
+        x: Tensor,
+        weight: PackedFp4,
+        ending: Ending,
+        out: Tensor,
+        shape: shapes.Fp4Shape,
+        chosen: Tensor | None = None,
+        lists: Lists | None = None,
+    ) -> Tensor:
+        """`out` has the rows of each split in turn."""
+        num_rows = len(out) // shape.num_splits
+        num_experts, room = lists.pairs.shape if lists else (0, num_rows)
+        num_row_blocks = cdiv(num_rows, shape.block_rows if chosen is None else 1)
+        if lists:
+            num_row_blocks = lists.max_blocks(shape.block_rows)
+        self.launch(
+            fp4.fp4_product_kernel,
+            (num_row_blocks * cdiv(weight.shape[-2], shape.block_out), shape.num_splits),
+            *(x, *weight[:3], ending.bias, ending.residual, chosen, *(lists or (None, None))[:2]),
+            *(out, room, out.shape[1], weight.in_width, weight.group_size, num_experts),
+            *(next_power_of_2(num_experts), num_rows // len(x), ending.gated, ending.activation),
+            *(cdiv(weight.values.shape[-3], shape.num_splits), shape.block_rows, shape.block_out),
+            *(shape.num_warps, shape.num_stages, shape.prefetch, shape.halves),
+            num_warps=shape.num_warps,
+            enable_fp_fusion=not self.invariant,
+        )
         return out
 
     def _finish(self, sums: Tensor, ending: Ending, out: Tensor) -> Tensor:

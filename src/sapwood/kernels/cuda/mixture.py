@@ -47,13 +47,17 @@ def choose_by_pair(
     norm: Norm | None,
     experts: Experts,
     adapters: ExpertAdapters | None,
+    normed: Tensor | None,
 ) -> Choices:
-    """For a token or two. `norm` is an RMS norm, here and below."""
+    """For a token or two. `norm` is an RMS norm, here and below.
+
+    Without adapters, it can leave `norm(x)` in `normed`.
+    """
     if adapters and adapters.router:
         rows = Rows(adapters.router, adapters.slots)
         logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, rows)
     else:
-        logits = products.multiply(x, experts.router, norm, _UNROUNDED)
+        logits = products.vector(x, experts.router, norm, _UNROUNDED, normed)
     return _route(products.launch, logits, experts, None, None)
 
 
@@ -176,10 +180,10 @@ def _multiply_listed(
     out = ending.result(x, num_pairs, num_weight_rows)
     products.launch(
         kernels.listed_product_kernel,
-        (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out),),
+        (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out * shape.span),),
         *(x, stack, ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1], num_experts),
         *(num_pairs // len(x), out.shape[1], in_width, ending.gated, ending.activation),
-        *(next_power_of_2(num_experts), shape.block_rows, shape.block_out, shape.block_in),
+        *(next_power_of_2(num_experts), *shape[:3], shape.span, shape.halves),
         num_warps=shape.num_warps,
         num_stages=shape.num_stages,
         enable_fp_fusion=not products.invariant,
@@ -200,7 +204,8 @@ def _sum_pairs(
         kernels.sum_pairs_kernel,
         (num_tokens, cdiv(width, block)),
         *(pairs, shares, shared, logits, chosen if slots is None else slots, residual, out),
-        *(int(slots is not None), width, choices.num_logits, len(chosen) // num_tokens, block),
+        *(int(slots is not None), width, choices.num_logits, len(chosen) // num_tokens),
+        *(len(pairs) // len(chosen), block),
     )
     return out
 

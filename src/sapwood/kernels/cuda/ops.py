@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from sapwood.kernels.cuda import mixture, packing, pointwise, shapes
+from sapwood.kernels.cuda import fp4_packing, mixture, packing, pointwise, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
+from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
 from sapwood.kernels.cuda.packing import PackedQuantized
@@ -22,6 +23,7 @@ from sapwood.kernels.interface import (
 )
 from sapwood.kernels.mixing import shared_output
 from sapwood.kernels.reference.ops import copy_tensors
+from sapwood.kernels.reference.rounding import dequantize
 
 _NO_NORM = None, 0.0, None, False
 
@@ -35,16 +37,24 @@ class TritonOps:
     def pack(
         self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
     ) -> Weight:
-        return packing.pack(weight, self._launch.card) if isinstance(weight, Quantized) else weight
+        if isinstance(weight, Tensor):
+            return weight
+        return (
+            fp4_packing.pack(weight) if weight.is_fp4 else packing.pack(weight, self._launch.card)
+        )
 
     def overwrite(self, matrix: Weight, weight: Tensor | Quantized) -> None:
         copy_tensors(matrix, self.pack(weight))
 
     def unpack(self, matrix: Weight) -> Tensor | Quantized:
+        if isinstance(matrix, PackedFp4):
+            return fp4_packing.unpack(matrix)
         return packing.unpack(matrix) if isinstance(matrix, PackedQuantized) else matrix
 
     def embed(self, weight: Weight, token_ids: Tensor) -> Tensor:
-        if not isinstance(weight, PackedQuantized):
+        if isinstance(weight, PackedFp4):
+            return dequantize(fp4_packing.unpack(weight.rows(token_ids)))
+        if isinstance(weight, Tensor):
             return weight.index_select(0, token_ids)
         rows = self._products.widen(weight, token_ids)
         if weight.order is None:
@@ -95,7 +105,8 @@ class TritonOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         ending = Ending(bias, gated, activation or ("silu" if gated else None), residual)
-        x, norm = self._norm_unless(len(x) <= self._products.max_vector_rows, x, norm)
+        is_few = len(x) <= self._products.max_vector_rows
+        x, norm = self._norm_unless(is_few and self._products.fuses_norm(len(x), weight), x, norm)
         return multiply_adapted(
             self._products, x, weight, norm, ending, Rows(adapters, adapter_slots)
         )
@@ -107,7 +118,7 @@ class TritonOps:
         )
         return update.view(len(x), -1)
 
-    def linear_by_head(self, x: Tensor, weights: Weight) -> Tensor:
+    def linear_by_head(self, x: Tensor, weights: Tensor | PackedQuantized) -> Tensor:
         out = x.new_empty(len(x), *weights.shape[:2])
         self._products.by_head(x.unflatten(1, (weights.shape[0], -1)), weights, out)
         return out.flatten(1)
@@ -125,13 +136,18 @@ class TritonOps:
     ) -> Tensor:
         products = self._products
         is_few = len(x) <= products.max_vector_rows and mixture.suits_pairs(experts, adapters)
-        x, norm = self._norm_unless(is_few, x, norm)
+        # 4-bit floats take normed inputs only, which a router that norms the same can leave.
+        takes_normed = isinstance(experts.up, PackedFp4)
+        can_leave = router_x is None and not (adapters and adapters.router)
+        x, norm = self._norm_unless(is_few and (can_leave or not takes_normed), x, norm)
         read = (x, norm) if router_x is None else (router_x, None)
         shared = None
         if experts.shared and not (is_few and mixture.fuses_shared(experts)):
             shared = shared_output(self, x, experts, adapters, norm)
         if is_few:
-            choices = mixture.choose_by_pair(products, *read, experts, adapters)
+            normed = torch.empty_like(x) if takes_normed and norm else None
+            choices = mixture.choose_by_pair(products, *read, experts, adapters, normed)
+            x, norm = (x, norm) if normed is None else (normed, None)
             return mixture.mix_by_pair(products, x, norm, experts, choices, shared, residual)
         choices = mixture.choose_by_expert(products, read[0], experts, slots, adapters)
         return mixture.mix_by_expert(products, x, experts, choices, shared, residual, adapters)
@@ -173,7 +189,7 @@ class TritonOps:
         cache: LayerCache,
         slots: Tensor,
         norm: Norm,
-        key_weights: Weight,
+        key_weights: Tensor | PackedQuantized,
     ) -> Tensor:
         (num_heads, latent_size, plain_size), rotary_size = key_weights.shape, rotation.shape[1]
         out = queries.new_empty(len(queries), num_heads, latent_size + rotary_size)

@@ -19,6 +19,7 @@ def vector_product_kernel(
     norm_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
+    normed_ptr: tl.tensor | None,
     eps: tl.tensor,
     out_width: tl.tensor,
     out_block: tl.tensor | None,
@@ -64,11 +65,19 @@ def vector_product_kernel(
     for row in tl.static_range(NUM_ROWS):
         y = tl.sum(sums[row], 1)[None, :]
         if norm_ptr is not None:
-            y *= tl.rsqrt(tl.sum(squares[row]) / IN_WIDTH + eps)
+            scale = tl.rsqrt(tl.sum(squares[row]) / IN_WIDTH + eps)
+            y *= scale
         y = activate_product(y, bias_ptr, weight_rows, GATED, ACTIVATION)
         if residual_ptr is not None:
             y += residuals[row].to(tl.float32)
         tl.store(out_ptr + row * out_width + outputs, y, outputs < out_width)
+        if normed_ptr is not None:  # noqa: SIM102
+            if block == 0:
+                for start in tl.static_range(0, IN_WIDTH, BLOCK_IN):
+                    own = start + tl.arange(0, BLOCK_IN)
+                    normed = scale * tl.load(x_ptr + row * IN_WIDTH + own, own < IN_WIDTH)
+                    normed *= tl.load(norm_ptr + own, own < IN_WIDTH)
+                    tl.store(normed_ptr + row * IN_WIDTH + own, normed, own < IN_WIDTH)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

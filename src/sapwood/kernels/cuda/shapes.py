@@ -42,6 +42,20 @@ class ListedShape(NamedTuple):
     block_in: int
     num_warps: int
     num_stages: int
+    span: int = 1  # blocks of outputs that one program takes in turn
+    halves: bool = False  # whether a block that is at most half full does half the arithmetic
+
+
+class Fp4Shape(NamedTuple):
+    """Of a product with 4-bit floats, whose blocks always have 128 inputs."""
+
+    block_rows: int
+    block_out: int  # at least 16 for each warp
+    num_warps: int
+    num_stages: int
+    halves: bool = False  # whether a tile that is at most half full does half the arithmetic
+    prefetch: int = 0  # blocks of its weights that a program asks for before its input is ready
+    num_splits: int = 1  # of the inputs
 
 
 class DownShape(NamedTuple):
@@ -196,10 +210,48 @@ def tiled_shape(card: Card, rows: int, group: int, item_bytes: int, widens: bool
 
 
 def split_width(card: Card, num_tiles: int, in_width: int, shape: ListedShape) -> int:
-    """Inputs are split until each processor has a few programs, to hide each other's waits."""
-    num_programs = 16 // shape.num_warps * card.num_processors
-    num_splits = max(1, min(num_programs // num_tiles, 8, in_width // 512))
+    num_splits = _num_splits(card, num_tiles, in_width, shape.num_warps)
     return -(-in_width // (num_splits * shape.block_in)) * shape.block_in
+
+
+def fp4_shape(card: Card, rows: int, item_bytes: int) -> Fp4Shape:
+    """For about that many rows. The more a tile has, the fewer times each weight is widened."""
+    block_rows = min(128 if card.is_hopper_class else 64, max(16, next_power_of_2(rows)))
+    if item_bytes == 4:
+        return Fp4Shape(16, 32, 2, 2)
+    if block_rows == 128:
+        return Fp4Shape(128, 256, 8, 3)
+    return Fp4Shape(block_rows, 128, 4, 4 if card.is_hopper_class else 3)
+
+
+def fp4_listed_shape(card: Card, usual_pairs: float, item_bytes: int) -> Fp4Shape:
+    """A block has room for twice an expert's usual pairs, and pays for half if it uses no more."""
+    shape = fp4_shape(card, int(2 * usual_pairs), item_bytes)
+    return shape._replace(halves=shape.block_rows >= 64)
+
+
+def fp4_dense_shape(
+    card: Card, num_rows: int, num_weight_rows: int, in_width: int, item_bytes: int, splits: bool
+) -> Fp4Shape:
+    shape = fp4_shape(card, num_rows, item_bytes)
+    num_tiles = cdiv(next_power_of_2(num_rows), shape.block_rows)
+    num_tiles *= cdiv(num_weight_rows, shape.block_out)
+    num_splits = _num_splits(card, num_tiles, in_width, shape.num_warps) if splits else 1
+    return shape._replace(prefetch=4 if shape.block_rows < 128 else 0, num_splits=num_splits)
+
+
+def fp4_pair_shape(in_width: int, item_bytes: int, is_down: bool) -> Fp4Shape:
+    """For one row. `down` has half as many tiles, and knows its experts while `up` still runs."""
+    if item_bytes == 4:
+        return Fp4Shape(16, 32, 2, 2)
+    if is_down:
+        return Fp4Shape(16, 64, 4, 4, prefetch=8, num_splits=2 if in_width > 1024 else 1)
+    return Fp4Shape(16, 64, 4, 6)
+
+
+def _num_splits(card: Card, num_tiles: int, in_width: int, num_warps: int) -> int:
+    """Inputs are split until each processor has a few programs, to hide each other's waits."""
+    return max(1, min(16 // num_warps * card.num_processors // num_tiles, 8, in_width // 512))
 
 
 def _within_group(limit: int, group: int) -> int:
@@ -252,8 +304,8 @@ def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int)
     if block_rows == 64:
         return ListedShape(64, 128, 64, 4, 3)
     if in_width <= 1024:  # two programs to a processor, so that one stores while the other loads
-        return ListedShape(128, 128, 64, 8, 3)
-    return ListedShape(128, 256, 64, 8, 4)
+        return ListedShape(128, 128, 64, 8, 3, halves=True)
+    return ListedShape(128, 256, 64, 8, 4, halves=True)
 
 
 def rope_heads(size: int) -> int:

@@ -19,6 +19,7 @@ from sapwood.kernels.interface import (
     QkvLayout,
     Quantized,
     Routing,
+    by_rows,
 )
 from sapwood.kernels.mixing import shared_output
 from sapwood.kernels.reference.rounding import dequantize, narrow, round_inputs
@@ -48,9 +49,7 @@ class ReferenceOps:
     def embed(self, weight: Weight, token_ids: Tensor) -> Tensor:
         if not isinstance(weight, Quantized):
             return weight.index_select(0, token_ids)
-        zeros = None if weight.zeros is None else weight.zeros[token_ids]
-        values, scales = weight.values[token_ids], weight.scales[token_ids]
-        return dequantize(weight._replace(values=values, scales=scales, zeros=zeros))
+        return dequantize(by_rows(lambda x: x[token_ids], weight))
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         wide = x.float()

@@ -12,9 +12,15 @@ def dequantize(weight: Tensor | Quantized, dtype: torch.dtype | None = None) -> 
         return weight.to(dtype or weight.dtype)
     groups = torch.arange(weight.shape[-1], device=weight.values.device) // weight.group_width
     plain = weight.values.float()
+    if weight.is_fp4:  # sizes step by a half up to 2, by 1 up to 4, and then by 2
+        sizes = plain % 8
+        sizes = torch.maximum(torch.maximum(sizes / 2, sizes - 2), 2 * sizes - 8)
+        plain = sizes.where(plain < 8, -sizes)
     if weight.zeros is not None:
         plain -= weight.zeros[..., groups]
     plain *= weight.scales[..., groups]
+    if weight.row_scales is not None:
+        plain *= weight.row_scales
     if weight.order is not None:
         plain = torch.empty_like(plain).index_copy_(1, weight.order.long(), plain)
     return plain.to(dtype or weight.dtype)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Quantized
+from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.adapters.reading import check_shape
 from sapwood.models.linear import Stack
-from sapwood.models.quantized.encoded import by_rows
 from sapwood.models.quantized.scheme import FP8
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError

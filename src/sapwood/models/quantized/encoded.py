@@ -1,13 +1,13 @@
 """A checkpoint's quantised matrices: finding them, cutting them for a rank, and fusing them."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Quantized
+from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.linear import Part
 from sapwood.models.quantized.config import GROUP_MULTIPLE, QuantizationConfig
@@ -117,16 +117,6 @@ def fuse(pieces: list[Quantized]) -> Quantized | None:
         if Scheme.of(other) != Scheme.of(first) or not _same(other.order, first.order):
             return None
     return by_rows(lambda *same: torch.cat(same), *pieces)
-
-
-def by_rows(change: Callable[..., Tensor], *weights: Quantized) -> Quantized:
-    """Applies `change` to their values, to their scales and to their zeros."""
-    first = weights[0]
-    return first._replace(
-        values=change(*(each.values for each in weights)),
-        scales=change(*(each.scales for each in weights)),
-        zeros=None if first.zeros is None else change(*(each.zeros for each in weights)),
-    )
 
 
 def _same(order: Tensor | None, other: Tensor | None) -> bool:

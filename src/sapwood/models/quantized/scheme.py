@@ -21,9 +21,10 @@ _CPU_SLICE, _GPU_SLICE = 1 << 18, 1 << 25
 class Scheme(NamedTuple):
     values: torch.dtype
     group_size: int = 0  # 0 for whole rows
-    has_zeros: bool = False  # 4 bits always have them
+    has_zeros: bool = False  # 4-bit integers always have them
     rounds_inputs: bool = False
     block_rows: int = 1  # how many rows share their scales in a checkpoint
+    is_fp4: bool = False  # whether 4 bits are a float's
 
     @classmethod
     def named(cls, name: str) -> "Scheme | None":
@@ -40,8 +41,8 @@ class Scheme(NamedTuple):
 
     @classmethod
     def of(cls, weight: Quantized) -> "Scheme":
-        has_zeros = weight.zeros is not None
-        return cls(weight.values.dtype, weight.group_size, has_zeros, weight.rounds_inputs)
+        options = weight.group_size, weight.zeros is not None, weight.rounds_inputs
+        return cls(weight.values.dtype, *options, is_fp4=weight.is_fp4)
 
     @property
     def bits(self) -> int:
@@ -51,11 +52,20 @@ class Scheme(NamedTuple):
         return -(-inputs // (self.group_size or inputs))
 
     def row_bytes(self, inputs: int) -> int:
+        if self.is_fp4:  # a GPU pads them to whole blocks
+            inputs += -inputs % 128
+            return inputs // 2 + self.num_groups(inputs) + 4
         return inputs * self.bits // 8 + 4 * self.num_groups(inputs)
 
     def scale_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Beside 4 bits, scales are a share of the traffic that is worth halving."""
+        if self.is_fp4:
+            return torch.bfloat16
         return dtype if self.values is INT4 else torch.float32
+
+
+MXFP4 = Scheme(INT4, 32, is_fp4=True)  # whose scales are powers of two
+NVFP4 = Scheme(INT4, 16, is_fp4=True)  # whose scales are E4M3, times one for the tensor
 
 
 def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
@@ -65,6 +75,7 @@ def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
     values = torch.empty_like(rows, dtype=scheme.values)
     scales = rows.new_empty((len(rows), num_groups), dtype=scheme.scale_dtype(plain.dtype))
     zeros = torch.empty_like(scales, dtype=scheme.values) if scheme.has_zeros else None
+    row_scales = torch.empty_like(scales[:, :1], dtype=torch.float32) if scheme.is_fp4 else None
     step = max(1, (_GPU_SLICE if plain.is_cuda else _CPU_SLICE) // inputs)
 
     @torch.inference_mode()
@@ -74,7 +85,9 @@ def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
         if inputs % width:  # every range includes 0, so padding with it changes none
             wide = F.pad(wide, (0, -inputs % width))
         groups = wide.view(-1, num_groups, width)
-        if zeros is None:
+        if row_scales is not None:
+            scales[own], row_scales[own] = _round_to_fp4(groups, scheme)
+        elif zeros is None:
             scales[own] = _round_around_zero(groups, scheme)
         else:
             scales[own], zeros[own] = _round_over_range(groups, scheme, scales.dtype)
@@ -94,7 +107,25 @@ def round_matrix(plain: Tensor, scheme: Scheme) -> Quantized:
         scheme.group_size,
         None if zeros is None else zeros.view(shape),
         scheme.rounds_inputs,
+        row_scales=None if row_scales is None else row_scales.view(shape),
     )
+
+
+def _round_to_fp4(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Turns [rows, groups, width] into their bits, in place. Returns the scales and the rows'."""
+    sizes = groups.abs()
+    needed = (sizes.amax(-1, keepdim=True) / 6).clamp_(min=2.0**-100)
+    if scheme == MXFP4:  # up to a power of two, so that none is clipped
+        scales = (needed.view(torch.int32) + 0x7FFFFF & ~0x7FFFFF).view(torch.float32)
+        row_scales = torch.ones_like(scales[:, :1])
+    else:
+        row_scales = needed.amax(1, keepdim=True) / _FP8_LIMIT
+        scales = (needed / row_scales).clamp_(2.0**-9, _FP8_LIMIT).to(FP8).float()
+    sizes /= scales * row_scales
+    # They step by a half up to 2, by 1 up to 4, and then by 2.
+    steps = torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes.div_(2).add_(4))
+    groups.lt_(0).mul_(8).add_(steps.round_().clamp_(max=7))
+    return scales[..., 0], row_scales[..., 0]
 
 
 def _round_around_zero(groups: Tensor, scheme: Scheme) -> Tensor:

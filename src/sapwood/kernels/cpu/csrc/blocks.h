@@ -34,6 +34,36 @@ struct BlockDot : Dot<W, In, Floats, Group> {
 template <class D>
 concept BlockOfIntegers = D::kScales == Scales::by_group && D::kGroup > 0;
 
+// Some steps of small unsigned weights, against signed bytes.
+template <int Steps>
+INLINE Ints dot_bytes(const std::byte* x, const Bits (&w)[Steps]) {
+  Ints sum{};
+#if SAPWOOD_VECTOR_BITS == 512
+#pragma GCC unroll 8
+  for (int i = 0; i < Steps; ++i) sum = Int8Dot::add(sum, broadcast(x + 4 * i), w[i]);
+#else
+  using Narrow = Vector<int16_t, 2 * kLanes>;
+  Narrow narrow{};  // it holds 16 products of 15 x 127, or 8 of 24 x 127
+#pragma GCC unroll 8
+  for (int i = 0; i < Steps; ++i) {
+    const Bits bytes = broadcast(x + 4 * i);
+#if SAPWOOD_VECTOR_BITS == 256
+    narrow += Narrow(_mm256_maddubs_epi16(__m256i(w[i]), __m256i(bytes)));
+    asm("" : "+x"(narrow));  // or the compiler regroups the additions, and runs out of registers
+#else
+    narrow += (Narrow(w[i]) & 255) * (Narrow(bytes << 8) >> 8);
+    narrow += (Narrow(w[i]) >> 8) * (Narrow(bytes) >> 8);
+#endif
+  }
+#if SAPWOOD_VECTOR_BITS == 256
+  sum = Ints(_mm256_madd_epi16(__m256i(narrow), _mm256_set1_epi16(1)));
+#else
+  sum = (Ints(Bits(narrow) << 16) >> 16) + (Ints(narrow) >> 16);
+#endif
+#endif
+  return sum;
+}
+
 // Weights from 0 to 15, against activations of 8 bits. A byte holds two neighbouring inputs, so a
 // step takes the even ones of eight, and the next the odd ones.
 struct Int4Dot : BlockDot<uint8_t, int8_t, 64> {
@@ -50,31 +80,7 @@ struct Int4Dot : BlockDot<uint8_t, int8_t, 64> {
     }
   }
   INLINE static Floats dot(const std::byte* x, const Bits (&w)[kBlockSteps]) {
-    Ints sum{};
-#if SAPWOOD_VECTOR_BITS == 512
-#pragma GCC unroll 8
-    for (int i = 0; i < kBlockSteps; ++i) sum = Int8Dot::add(sum, broadcast(x + 4 * i), w[i]);
-#else
-    using Narrow = Vector<int16_t, 2 * kLanes>;
-    Narrow narrow{};  // 16 products of at most 15 x 127 fit
-#pragma GCC unroll 8
-    for (int i = 0; i < kBlockSteps; ++i) {
-      const Bits bytes = broadcast(x + 4 * i);
-#if SAPWOOD_VECTOR_BITS == 256
-      narrow += Narrow(_mm256_maddubs_epi16(__m256i(w[i]), __m256i(bytes)));
-      asm("" : "+x"(narrow));  // or the compiler regroups the additions, and runs out of registers
-#else
-      narrow += (Narrow(w[i]) & 15) * (Narrow(bytes << 8) >> 8);
-      narrow += (Narrow(w[i]) >> 8) * (Narrow(bytes) >> 8);
-#endif
-    }
-#if SAPWOOD_VECTOR_BITS == 256
-    sum = Ints(_mm256_madd_epi16(__m256i(narrow), _mm256_set1_epi16(1)));
-#else
-    sum = (Ints(Bits(narrow) << 16) >> 16) + (Ints(narrow) >> 16);
-#endif
-#endif
-    return __builtin_convertvector(sum, Floats);
+    return __builtin_convertvector(dot_bytes(x, w), Floats);
   }
 };
 

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-enum class Scales { none, by_output, by_group };  // of weights
+enum class Scales { none, by_output, by_group, by_byte };  // of weights; the last is fp4.h's
 
 template <class W, class In, class S, int Group = 0>
 struct Dot {

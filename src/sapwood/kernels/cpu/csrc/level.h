@@ -26,6 +26,7 @@ enum class Format {
   int8_groups,  // and the rest one for each group of an output's inputs
   int4_groups,
   fp8_groups,
+  fp4_groups,
 };
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu2, clamped_silu };
@@ -48,7 +49,7 @@ struct Matrix {
   Format format;
   int outputs;  // after gating: a gated matrix has twice as many rows
   int inputs;
-  int group;  // inputs that share a scale: a multiple of 32, or all of them
+  int group;  // inputs that share a scale: a multiple of 32 (16 for fp4), or all of them
   bool gated;
   int count;   // in the stack
   void* data;  // `Level::matrix_bytes` for each, which keeps them aligned to 64
@@ -61,7 +62,7 @@ struct Matrix {
 struct Unpacked {
   void* values;  // in the format's own type. Int4 is two a byte, the earlier input in the low bits.
   // [rows, groups] of float32. In groups of integers, the low byte is instead the signed zero
-  // point.
+  // point. For fp4, see fp4.h.
   uint32_t* scales;
 };
 

@@ -195,6 +195,9 @@ class Linear {
       if constexpr (D::kScales == Scales::by_group) {
         multiply_blocks<D>(rows, sums, tiles_.lines(tile), tiles_.scales(tile), w,
                            panels_.scales(panel), panels_.inputs, panels_.group, {ahead, stride});
+      } else if constexpr (D::kScales == Scales::by_byte) {
+        multiply_fp4(rows, sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.scales(panel),
+                     panels_.inputs, panels_.group, {ahead, stride});
       } else {
         multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                       Prefetch{ahead, stride});

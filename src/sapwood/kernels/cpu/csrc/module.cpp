@@ -372,7 +372,8 @@ NB_MODULE(_native, m) {
       .value("int8_dynamic", Format::int8_dynamic)
       .value("int8_groups", Format::int8_groups)
       .value("int4_groups", Format::int4_groups)
-      .value("fp8_groups", Format::fp8_groups);
+      .value("fp8_groups", Format::fp8_groups)
+      .value("fp4_groups", Format::fp4_groups);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

@@ -1,7 +1,7 @@
 // How a matrix lies in memory: writing it, and reading it back whole or as embeddings.
 #pragma once
 
-#include "blocks.h"
+#include "fp4.h"
 
 #ifdef SAPWOOD_AMX
 #include "amx.h"
@@ -18,6 +18,7 @@ INLINE auto with_dot(Format format, auto use) {
   if (format == Format::int8_groups) return use(GroupedInt8Dot{});
   if (format == Format::int4_groups) return use(Int4Dot{});
   if (format == Format::fp8_groups) return use(Fp8Dot{});
+  if (format == Format::fp4_groups) return use(Fp4Dot{});
 #ifdef SAPWOOD_AMX
   if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
   return use(Amx<BFloatDot>{});
@@ -40,8 +41,13 @@ struct Panels {
         inputs(ceil_div(matrix.inputs, kLineInputs<D>) * kLineInputs<D>),
         depth(inputs / D::kInputsEach),
         group(matrix.group < matrix.inputs ? matrix.group : inputs),
-        groups(D::kScales == Scales::by_group ? ceil_div(inputs, group)
-                                              : D::kScales == Scales::by_output) {}
+        groups(scale_words(inputs)) {}
+
+  // For so many of a column's inputs.
+  int scale_words(int width) const {
+    if (D::kScales == Scales::by_byte) return 1 + ceil_div(width, 4 * group);
+    return D::kScales == Scales::by_group ? ceil_div(width, group) : D::kScales == Scales::by_output;
+  }
 
   size_t bytes_each() const { return size_t(depth) * kPanelWidth * sizeof(typename D::Weight); }
   size_t bytes() const { return count * (bytes_each() + 4 * groups * kPanelWidth); }
@@ -85,7 +91,7 @@ void transfer_panel(const Panels<D> panels, int panel, Unpacked plain) {
   constexpr uint32_t kOffsets = D::kWeightOffset * 0x01010101u;  // adding 128 flips the top bit
   constexpr int kRun = kLineSteps * D::kDepth;  // of each row at a time, to stay in the first cache
   const int width = ceil_div(panels.matrix.inputs, D::kInputsEach);
-  const int groups = min(panels.groups, ceil_div(panels.matrix.inputs, panels.group));
+  const int groups = panels.scale_words(panels.matrix.inputs);
   ptrdiff_t rows[kPanelWidth];
   for (int column = 0; column < kPanelWidth; ++column)
     rows[column] = panels.source_row(panel, column);
@@ -137,6 +143,12 @@ Floats read_column(const Panels<D>& panels, int panel, int column, int first) {
     typename D::Weight run[kLanes];
     for (int i = 0; i < kLanes; ++i) run[i] = w[D::place(first + i, column)];
     return load_floats(run);
+  } else if constexpr (D::kScales == Scales::by_byte) {
+    Floats values;
+    for (int i = 0; i < kLanes; ++i) {
+      values[i] = D::value(w, panels.scales(panel), first / panels.group, first + i, column);
+    }
+    return values;
   } else {
     const Bits word = broadcast(panels.scales(panel) + first / panels.group * kPanelWidth + column);
     Floats values;
