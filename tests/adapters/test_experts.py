@@ -1,5 +1,6 @@
 """Adapters on routers and routed experts, against PEFT."""
 
+import json
 import os
 import shutil
 import signal
@@ -43,7 +44,9 @@ CONFIGS = [
 
 def make_all(root, variant):
     base, _ = VARIANTS[variant](root / "base")
-    return base, [make_adapter(root / str(i), base, i, **each) for i, each in enumerate(CONFIGS)]
+    router = "router.weight" if variant == "gpt_oss" else "gate.weight"
+    configs = json.loads(json.dumps(CONFIGS).replace("gate.weight", router))
+    return base, [make_adapter(root / str(i), base, i, **each) for i, each in enumerate(configs)]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,11 @@ def test_each_token_meets_its_own_adapter_in_every_expert_and_head(made, num_slo
 
 @pytest.mark.parametrize(
     "variant",
-    ["qwen2_moe", *map(long, ["mixtral", "qwen3_moe", "deepseek_v2", "glm4_moe", "minimax_m2"])],
+    [
+        "qwen2_moe",
+        "gpt_oss",
+        *map(long, ["mixtral", "qwen3_moe", "deepseek_v2", "glm4_moe", "minimax_m2"]),
+    ],
 )
 def test_other_families(tmp_path, variant):
     check_one_batch(*make_all(tmp_path, variant))

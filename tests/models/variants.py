@@ -151,6 +151,17 @@ def minicpm(folder):
     return ours, oracle
 
 
+def gpt_oss(folder):
+    """With biases so large that the clamps matter."""
+    sizes = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 7}
+    tensors = stored(tiny_checkpoint(folder, "gpt_oss", **sizes))
+    for name, x in tensors.items():
+        if name.endswith("gate_up_proj_bias"):
+            x[:, :16] *= 50
+    store(folder, tensors)
+    return folder, folder
+
+
 # Each takes an empty folder, and returns the checkpoint and its oracle.
 FAMILIES = {
     "llama": shipped("llama"),
@@ -171,6 +182,7 @@ FAMILIES = {
     "qwen2_moe": shipped("qwen2_moe", **QWEN_MOE, shared_expert_intermediate_size=64),
     "qwen3_moe": shipped("qwen3_moe", **QWEN_MOE, norm_topk_prob=True),
     "xverse_moe": xverse_moe,
+    "gpt_oss": gpt_oss,
     "minicpm3": shipped("minicpm3", **LATENT, dim_model_base=40, rms_norm_eps=0.1),
     "deepseek_v2": shipped("deepseek_v2", **DEEPSEEK | {"q_lora_rank": None}),
     "deepseek_v3": shipped("deepseek_v3", **DEEPSEEK),

@@ -35,7 +35,7 @@ _FAMILIES = {
         "qwen2_moe",
         QWEN_MOE | _EXPERTS | {"shared_expert_intermediate_size": 64},
     ),
-    (True, False, True): ("mixtral", _WINDOW),
+    (True, False, True): ("gpt_oss", _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2}),
     (False, True, True): ("deepseek_v3", DEEPSEEK | _LATENT | _EXPERTS),
 }
 
@@ -55,7 +55,8 @@ class Model:
             speaking_checkpoint(self.folder, family, **_SIZES | config)
         self._auto = LlavaForConditionalGeneration if sees else AutoModelForCausalLM
         self._inner = [*_ATTENTION, *PROJECTIONS[4:], "w1", "w2", "w3", "fc1"]
-        self._routers = {"target_parameters": ["gate.weight"]} if experts else {}
+        router = "router.weight" if family == "gpt_oss" else "gate.weight"
+        self._routers = {"target_parameters": [router]} if experts else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
         self.adapters = cache(self._adapters)
 

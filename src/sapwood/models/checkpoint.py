@@ -28,6 +28,7 @@ TOKENIZER_FILES = [
     "chat_template.*",
     "processor_config.json",
 ]
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 class TokenizerFiles(NamedTuple):
@@ -89,12 +90,14 @@ class Checkpoint:
         Some of transformers' models read the spellings of rope differently, so for it the file
         keeps its own, unless an override must be merged with it.
         """
-        folder = self.fetch(["config.json", "generation_config.json"])
+        folder = self.fetch(["config.json", "generation_config.json", _MODELOPT_FILE])
         if not (folder / "config.json").is_file():
             raise StartupError(
                 f"{self.name} has no config.json: give a model in the transformers format"
             )
         written, overrides = read_json(folder / "config.json"), json.loads(self.overrides)
+        if not for_transformers:
+            written = _with_modelopt(written, read_optional_json(folder / _MODELOPT_FILE))
         if for_transformers and not any(key.startswith("rope_") for key in overrides):
             raw = written | overrides
         else:
@@ -159,6 +162,18 @@ class Checkpoint:
 
     def _fetch_files(self, *names: str) -> Path:
         return self.fetch([glob.escape(name) for name in names])
+
+
+def _with_modelopt(config: dict[str, Any], file: dict[str, Any]) -> dict[str, Any]:
+    """ModelOpt describes a checkpoint in a file of its own, and lately in config.json too."""
+    stated, described = config.get("quantization_config") or {}, file.get("quantization")
+    if not isinstance(stated, dict) or not isinstance(described, dict):
+        return config
+    if not described.get("quant_algo") or "modelopt" not in str(
+        stated.get("quant_method", "modelopt")
+    ):
+        return config
+    return config | {"quantization_config": {"quant_method": "modelopt"} | described | stated}
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ class Quantizer:
     ) -> None:
         """`asked` is for a plain checkpoint. Of a quantised one, a flag only names the format."""
         self.description = describe(config.quantization_config)
+        if self.description.method:  # it names modules as its checkpoint does
+            self.description = self.description.respelt(partial(_decoder_names, config))
         self._asked = None if self.description.method else asked
         self._is_tied = config.tied_embeddings
         self._device = device
@@ -72,7 +75,10 @@ class Quantizer:
 
     def scheme_of(self, linear: Linear) -> Scheme | None:
         """As the flags or the config would have it. A fused matrix is plain if any part is."""
-        modules = (part.name.removesuffix(".weight") for part in linear.parts)
+        parts = linear.parts
+        if self.description.method:  # it treats a layer's experts alike, and may be long
+            parts = parts[: len(parts) // (linear.num_stacked or 1) or 1]
+        modules = (part.name.removesuffix(".weight") for part in parts)
         schemes = {self.scheme_named(module, linear.kind) for module in modules}
         return schemes.pop() if len(schemes) == 1 else None
 
@@ -133,6 +139,16 @@ def rounding(quantizer: Quantizer | None) -> Quantize | None:
     if quantizer is None:
         return None
     return lambda linear, read: quantizer.quantize(linear, None, read)
+
+
+def _decoder_names(config: ModelConfig, module: str) -> list[str]:
+    """An empty tensor goes through the renaming and cutting that the module's own would."""
+    tensors = {f"{module.removesuffix('*').rstrip('.')}.weight": torch.empty(0)}
+    if config.vision:
+        from sapwood.models.vision.family import renamed
+
+        tensors = renamed(tensors, config.vision.renames)
+    return [name.removesuffix(".weight") for name in config.family.arrange(tensors)]
 
 
 def _check_flags(

@@ -220,6 +220,7 @@ def test_blocks_under_fused_names_experts_and_latents(tmp_path, family, config, 
             "model.layers.0.self_attn.v_proj",
             "model.layers.0.self_attn.o_proj",
         ),
+        ("model.layers.*.self_attn", "model.layers.3.self_attn.q_proj", DOWN),
         (r"re:.*\.gate_up_proj$", "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"),
     ],
 )
@@ -287,7 +288,7 @@ def test_every_format_reads_every_name_for_a_skip_list():
     [
         ({"ignore": ["layers.0"]}, "only a skip list, and no flag"),
         ({"quant_method": "fp8", "ignore": ["layers.0"]}, "says fp8, but no matrix is stored"),
-        ({"quant_algo": "FP8"}, "'modelopt'"),
+        ({"quant_algo": "FP8"}, "says modelopt, but no matrix is stored"),
     ],
 )
 def test_a_config_that_would_quantise_nothing_is_refused(tmp_path, config, message):
@@ -330,7 +331,7 @@ def one_group(**fields):
         ("fp8-blocks", {"fmt": "e5m2"}, "'e5m2'"),
         ("fp8-blocks", {"weight_block_size": [128, 128]}, r"\.weight_scale_inv is"),
         ("fp8-blocks", {"quant_method": "awq"}, "which its config has no use for"),
-        ("compressed-w8a8", one_group(format="nvfp4-pack-quantized"), "'nvfp4-pack-quantized'"),
+        ("compressed-w8a8", one_group(format="mxfp8-quantized"), "'mxfp8-quantized'"),
         ("compressed-w8a8", one_group(weights={"num_bits": 2}), "the type int2"),
         ("compressed-w8a8", one_group(weights={"num_bits": 4}, input_activations={}), "W4A8"),
         ("compressed-w8a8", one_group(weights={"symmetric": False}), "lacks .*weight_zero_point"),

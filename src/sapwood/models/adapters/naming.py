@@ -105,6 +105,9 @@ def _stacked_experts(
     is_down = shape == (hidden, width) and config.has_parameter(f"{experts}.down_proj")
     if module == experts and (is_down or shape != (len(parts) * width, hidden)):
         name, parts = "down_proj", ["down_proj"]
-    rows = dict(zip(parts, torch.arange(shape[0]).tensor_split(len(parts)), strict=True))
+    every = torch.arange(shape[0])
+    rows = dict(zip(parts, every.tensor_split(len(parts)), strict=True))
+    if layout.config.family.interleaves_gates:
+        rows = {part: every[index :: len(parts)] for index, part in enumerate(parts)}
     members = [{f"{own}.{i}.{part}": rows[part] for part in parts} for i in range(num_experts)]
     return f"{experts}.{name}", members

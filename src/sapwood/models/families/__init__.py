@@ -9,6 +9,7 @@ from sapwood.models.families.gemma3 import Gemma3
 from sapwood.models.families.glm4_moe import Glm4Moe
 from sapwood.models.families.glm4_moe_lite import Glm4MoeLite
 from sapwood.models.families.gpt2 import Gpt2
+from sapwood.models.families.gpt_oss import GptOss
 from sapwood.models.families.granite import Granite, GraniteMoe, GraniteMoeHybrid
 from sapwood.models.families.lfm2 import Lfm2, Lfm2Moe
 from sapwood.models.families.llama import Llama
@@ -40,6 +41,7 @@ FAMILIES: dict[str, type[Family]] = {
     "Glm4Moe": Glm4Moe,
     "Glm4MoeLite": Glm4MoeLite,
     "GPT2": Gpt2,
+    "GptOss": GptOss,
     "Granite": Granite,
     "GraniteMoe": GraniteMoe,
     "GraniteMoeHybrid": GraniteMoeHybrid,

@@ -38,6 +38,7 @@ class Family(Struct, kw_only=True):
     # Patterns in the checkpoint's tensor names, and what the decoder calls them.
     renames: ClassVar[dict[str, str]] = {}
     unused: ClassVar[tuple[str, ...]] = ()  # how the names of tensors that are passed over start
+    interleaves_gates: ClassVar[bool] = False  # row by row, in its experts' gate_up_proj
     rotates_part: ClassVar[bool] = False  # whether it takes a `partial_rotary_factor`
     # The dtype that it was trained in, where a float32 checkpoint would overflow in float16.
     trained_dtype: ClassVar[str | None] = None

@@ -1,13 +1,14 @@
 """Reads a checkpoint's `quantization_config`, and refuses by name what the kernels cannot run."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
+from sapwood.models.quantized.scheme import FP8, INT4, INT8, MXFP4, NVFP4, Scheme
 from sapwood.protocol.errors import StartupError
 
 GROUP_MULTIPLE = 32  # of the groups that the kernels take
@@ -22,11 +23,22 @@ _FUSED_NAMES = {
 }
 # The keys by which a config without a `quant_method` shows it.
 _TELLTALES = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}
+_FP4_FORMATS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
+_MODELOPT_ALGORITHMS = {
+    "FP8": Scheme(FP8, rounds_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, rounds_inputs=True),
+    "FP8_PB_WO": Scheme(FP8, 128, block_rows=128),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
 _CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
 
 
 class QuantizationConfig(NamedTuple):
-    """A pattern is `re:` and an expression for a module's name, or some of its dotted parts."""
+    """A pattern is `re:` and an expression for a module's name, or some of its dotted parts.
+
+    In those, `*` stands for any text.
+    """
 
     method: str | None  # None: a bare skip list, for a plain checkpoint that a flag rounds
     rules: list[tuple[str, Scheme]]  # by pattern. The first that matches holds.
@@ -42,6 +54,19 @@ class QuantizationConfig(NamedTuple):
     def unmatched(self, modules: Collection[str]) -> list[str]:
         """The entries of the skip list that name none of those."""
         return [each for each in self.skipped if not any(_matches(each, x) for x in modules)]
+
+    def respelt(self, spellings: Callable[[str], Iterable[str]]) -> "QuantizationConfig":
+        """Each pattern is followed by its other spellings."""
+
+        def every(pattern: str) -> Iterable[str]:
+            prefix = _ANY if pattern.startswith(_ANY) else ""
+            others = (prefix + each for each in spellings(pattern.removeprefix(prefix)))
+            return dict.fromkeys([pattern, *others])
+
+        return self._replace(
+            rules=[(each, scheme) for pattern, scheme in self.rules for each in every(pattern)],
+            skipped=[each for pattern in self.skipped for each in every(pattern)],
+        )
 
 
 class _SkipLists(Struct):
@@ -70,7 +95,7 @@ def describe(config: dict[str, Any]) -> QuantizationConfig:
                 f"the model's quantization_config holds {pattern!r}: {error}"
             ) from error
     for _, scheme in description.rules:
-        if scheme.group_size % GROUP_MULTIPLE:
+        if scheme.group_size % GROUP_MULTIPLE and not scheme.is_fp4:
             _refuse(f"a group of {scheme.group_size}", f"groups of a multiple of {GROUP_MULTIPLE}")
     return description
 
@@ -89,6 +114,8 @@ def _matches(pattern: str, module: str) -> bool:
     fused = (f"{parent}.{name}" for name, parts in _FUSED_NAMES.items() if last in parts)
     if pattern.startswith(_ANY):
         return any(re.match(pattern.removeprefix(_ANY), name) for name in (module, *fused))
+    if "*" in pattern:
+        return any(fnmatchcase(f".{x}.", f"*.{pattern.strip('.')}.*") for x in (module, *fused))
     return any(f".{pattern.strip('.')}." in f".{name}." for name in (module, *fused))
 
 
@@ -195,7 +222,7 @@ def _read_compressed_tensors(config: dict[str, Any]) -> QuantizationConfig:
         if group.weights is None:
             continue
         scheme = _compressed_scheme(group.format or fields.format, group.weights)
-        if inputs := group.input_activations:
+        if (inputs := group.input_activations) and not scheme.is_fp4:
             if (inputs.type, inputs.num_bits, scheme.bits) != (group.weights.type, 8, 8):
                 name = f"W{scheme.bits}A{inputs.num_bits} with {inputs.type} activations"
                 _refuse(name, "W4A16, W8A16 or W8A8")
@@ -209,8 +236,10 @@ def _read_compressed_tensors(config: dict[str, Any]) -> QuantizationConfig:
 
 def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
     forms = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+    if fp4 := _FP4_FORMATS.get(form):
+        return _fp4(fp4, weights.group_size)
     if form not in forms:
-        _refuse(f"the format {form!r}", f"one in {', '.join(forms)}")
+        _refuse(f"the format {form!r}", f"one in {', '.join([*forms, *_FP4_FORMATS])}")
     kinds = {("int", 4): INT4, ("int", 8): INT8, ("float", 8): FP8}
     if (values := kinds.get((weights.type, weights.num_bits))) is None:
         _refuse(f"the type {weights.type}{weights.num_bits}", "int4, int8 or float8")
@@ -222,11 +251,50 @@ def _compressed_scheme(form: str, weights: _Numbers) -> Scheme:
     return Scheme(values, columns, values is INT4 or not weights.symmetric, block_rows=rows)
 
 
+def _fp4(scheme: Scheme, group_size: int | None) -> Scheme:
+    """Inputs stay as they are, whatever a config says of them."""
+    if group_size not in (None, scheme.group_size):
+        _refuse(f"4-bit floats in groups of {group_size}", f"these in {scheme.group_size}s")
+    return scheme
+
+
+def _read_mxfp4(config: dict[str, Any]) -> QuantizationConfig:
+    return QuantizationConfig("mxfp4", [("experts", MXFP4)], [])
+
+
+class _ModelOptLayer(Struct):
+    quant_algo: str
+    group_size: int | None = None
+
+
+class _ModelOpt(_ModelOptLayer):
+    exclude_modules: list[str] | None = None
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+
+
+def _read_modelopt(config: dict[str, Any]) -> QuantizationConfig:
+    fields = _parse(config.get("quantization", config), _ModelOpt)
+    is_mixed = fields.quant_algo.upper() == "MIXED_PRECISION"
+    rules = {}
+    for name, own in (
+        fields.quantized_layers if is_mixed else {_CLASSES["Linear"]: fields}
+    ).items():
+        if (scheme := _MODELOPT_ALGORITHMS.get(own.quant_algo.upper())) is None:
+            _refuse(f"quant_algo {own.quant_algo!r}", f"one in {', '.join(_MODELOPT_ALGORITHMS)}")
+        pattern = re.sub(r"\.experts\.\d+\.", ".experts.*.", name)  # it may list each one
+        rules[pattern] = _fp4(scheme, own.group_size) if scheme.is_fp4 else scheme
+    return QuantizationConfig("modelopt", list(rules.items()), fields.exclude_modules or [])
+
+
 _READERS: dict[str, Callable[[dict[str, Any]], QuantizationConfig]] = {
     "fp8": _read_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,
     "compressed-tensors": _read_compressed_tensors,
+    "mxfp4": _read_mxfp4,
+    "modelopt": _read_modelopt,
+    "modelopt_fp4": _read_modelopt,
+    "modelopt_mixed": _read_modelopt,
 }
 
 

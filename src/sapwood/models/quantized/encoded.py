@@ -11,7 +11,7 @@ from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.linear import Part
 from sapwood.models.quantized.config import GROUP_MULTIPLE, QuantizationConfig
-from sapwood.models.quantized.layouts import LAYOUTS, QuantizedLayout
+from sapwood.models.quantized.layouts import LAYOUTS, Fp4, QuantizedLayout
 from sapwood.models.quantized.scheme import Scheme
 from sapwood.protocol.errors import StartupError
 
@@ -19,7 +19,7 @@ from sapwood.protocol.errors import StartupError
 _CALIBRATED = tuple(
     f".{of}_{kind}"
     for of in ("input", "activation", "output", "q", "k", "v", "kv", "prob")
-    for kind in ("scale", "zero_point")
+    for kind in ("scale", "global_scale", "zero_point")
 )
 
 
@@ -58,10 +58,10 @@ class Encoded:
         if columns is None or len(columns) == self.shape[1]:
             return weight
         values = part.take_columns(weight.values)
-        if weight.group_width >= self.shape[1]:
+        if weight.group_width >= self.shape[1] and not weight.is_fp4:
             return weight._replace(values=values, group_size=0)
         size = math.gcd(weight.group_size, columns.start)
-        if weight.order is not None or size % GROUP_MULTIPLE:
+        if weight.order is not None or size % (16 if weight.is_fp4 else GROUP_MULTIPLE):
             return None
         groups = (
             torch.arange(columns.start, columns.stop, size, device=self.device) // weight.group_size
@@ -88,16 +88,19 @@ def gather(
     """
     if description.method is None:
         return dict(tensors)
-    layout = LAYOUTS[description.method]
+    usual, schemes = LAYOUTS[description.method], {scheme for _, scheme in description.rules}
     stored: Stored = {name: x for name, x in tensors.items() if not name.endswith(_CALIBRATED)}
     split_names = (name.rpartition(".") for name in tensors)
-    for module in dict.fromkeys(module for module, _, end in split_names if end in layout.marks):
+    for module in dict.fromkeys(module for module, _, end in split_names if end in usual.marks):
+        values = tensors.get(f"{module}.weight_packed", tensors.get(f"{module}.weight"))
+        scheme = _scheme_of(module, values, schemes, description)
+        layout = Fp4 if scheme.is_fp4 else usual
         own = {
             end: tensors[name] for end in layout.suffixes if (name := f"{module}.{end}") in stored
         }
         for end in own:
             del stored[f"{module}.{end}"]
-        matrix = layout(module, own, _scheme_of(module, description), description)
+        matrix = layout(module, own, scheme, description)
         stored[f"{module}.weight"] = Encoded(matrix, range(matrix.shape[0]), device)
     return stored
 
@@ -123,10 +126,13 @@ def _same(order: Tensor | None, other: Tensor | None) -> bool:
     return order is other if order is None or other is None else torch.equal(order, other)
 
 
-def _scheme_of(module: str, description: QuantizationConfig) -> Scheme:
+def _scheme_of(
+    module: str, values: Tensor | None, schemes: set[Scheme], description: QuantizationConfig
+) -> Scheme:
     """A config may use other names than its checkpoint, which matters only if it has a choice."""
-    schemes = {scheme for _, scheme in description.rules}
-    scheme = schemes.pop() if len(schemes) == 1 else description.scheme_of(module)
+    is_fp4 = values is not None and values.dtype is torch.uint8
+    fitting = [scheme for scheme in schemes if scheme.is_fp4 == is_fp4] or list(schemes)
+    scheme = fitting[0] if len(fitting) == 1 else description.scheme_of(module)
     if scheme is None:
         raise StartupError(
             f"{module} is stored quantised, but quantization_config does not say how"

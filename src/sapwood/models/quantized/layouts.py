@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Quantized
 from sapwood.models.quantized.config import QuantizationConfig
-from sapwood.models.quantized.scheme import FP8, INT4, INT8, Scheme
+from sapwood.models.quantized.scheme import FP8, INT4, INT8, NVFP4, Scheme
 from sapwood.protocol.errors import StartupError
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs in their word
@@ -144,6 +144,7 @@ class Scaled(QuantizedLayout):
         shapes: list[tuple[int, ...]] = [
             (-(-outputs // scheme.block_rows), scheme.num_groups(inputs))
         ]
+        shapes.append((shapes[0][0], 1, shapes[0][1], 1))  # ModelOpt's blocks
         if not scheme.group_size:
             shapes += [(outputs,), (1, 1), (1,), ()]
         scales = self._expect(self._scales_suffix, None, *shapes)
@@ -195,9 +196,59 @@ class Scaled(QuantizedLayout):
         return zeros is not None and zeros.dtype is torch.int32
 
 
+class Fp4(QuantizedLayout):
+    """A row for each output, with two inputs in a byte, of which the first has the low bits.
+
+    MXFP4's scales are exponents, 127 too high. NVFP4's are E4M3, beside one for the whole tensor,
+    by which ModelOpt multiplies and compressed-tensors divides.
+    """
+
+    marks = ("weight_scale",)
+    suffixes = (*marks, "weight", "weight_packed", "weight_scale_2", "weight_global_scale")
+
+    def read(self, device: torch.device, dtype: torch.dtype) -> Quantized:
+        values, scales, _ = self._unpack({name: x.to(device) for name, x in self.tensors.items()})
+        factor = 1.0
+        if self.scheme == NVFP4:
+            factor = float(self.tensors[self._factor_suffix])
+            factor = 1 / factor if factor and self._divides else factor
+        row_scales = torch.full_like(scales[:, :1], factor, dtype=torch.float32)
+        return Quantized(values, scales, dtype, self.scheme.group_size, row_scales=row_scales)
+
+    def _check(self) -> tuple[int, int]:
+        outputs, num_bytes = self._expect(self._values_suffix, torch.uint8).shape
+        shape = outputs, self.scheme.num_groups(2 * num_bytes)
+        self._expect("weight_scale", FP8 if self.scheme == NVFP4 else torch.uint8, shape)
+        if self.scheme == NVFP4:
+            self._expect(self._factor_suffix, None, (), (1,))
+        elif self._factor_suffix in self.tensors:
+            raise StartupError(f"{self.module} has a {self._factor_suffix}, which MXFP4 lacks")
+        return outputs, 2 * num_bytes
+
+    def _unpack(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
+        scales = tensors["weight_scale"]
+        scales = scales.bfloat16() if scales.dtype is FP8 else scales.short() << 7
+        return self._split(tensors[self._values_suffix]), scales.view(torch.bfloat16), None
+
+    @property
+    def _values_suffix(self) -> str:
+        return "weight_packed" if "weight_packed" in self.tensors else "weight"
+
+    @property
+    def _divides(self) -> bool:
+        return "weight_packed" in self.tensors and "weight_scale_2" not in self.tensors
+
+    @property
+    def _factor_suffix(self) -> str:
+        return "weight_global_scale" if self._divides else "weight_scale_2"
+
+
+# That of each method's matrices, but for those of 4-bit floats.
 LAYOUTS: dict[str, type[QuantizedLayout]] = {
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Scaled,
     "compressed-tensors": Scaled,
+    "modelopt": Scaled,
+    "mxfp4": Fp4,
 }

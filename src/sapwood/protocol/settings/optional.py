@@ -19,8 +19,13 @@ class QuantizationFlags:
         "`fp8` and `w8a8_int8` quantise the weights as they load. The others only confirm a "
         "checkpoint's format.",
         unset="the checkpoint's",
-        choices=("fp8", "w8a8_int8", "awq", "gptq", "compressed-tensors"),
-        synonyms={"awq_marlin": "awq", "gptq_marlin": "gptq"},
+        choices=("fp8", "w8a8_int8", "awq", "gptq", "compressed-tensors", "mxfp4", "modelopt"),
+        synonyms={
+            "awq_marlin": "awq",
+            "gptq_marlin": "gptq",
+            "modelopt_fp8": "modelopt",
+            "modelopt_fp4": "modelopt",
+        },
     )
     torchao_config: str | None = setting(
         None,
