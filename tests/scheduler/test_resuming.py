@@ -240,6 +240,17 @@ def test_a_preempted_sequence_goes_on_where_it_stopped(keeps):
     assert sum(len(plan.token_ids) for plan in sim.plans) == 1100 + 49
 
 
+def test_a_state_that_took_in_a_refused_token_is_not_kept():
+    sim = Traffic(QWEN_3_5)
+    prompt = sim.words(200)
+    refused = sim.scheduler.find(sim.add(prompt, 50))
+    for _ in range(5):
+        sim.step()
+    sim.forward(sim.scheduler.next_step())
+    sim.scheduler.end(refused, "refused")
+    assert sim.ask(refused.tokens.tolist() + sim.words(9))[0] == len(prompt) - 32
+
+
 @every_kind
 def test_nothing_that_a_failed_request_wrote_outlasts_the_flush(keeps):
     """Not even where another request holds the pages before it."""
