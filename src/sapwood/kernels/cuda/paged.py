@@ -119,30 +119,13 @@ def attention_kernel(
         if key_blocks is not None and value_blocks is not None:
             # | behind some rows' window | seen by every row | ahead of some rows |
             clear_end = tl.minimum(end, tl.min(lasts) + 1) // BLOCK_KEYS * BLOCK_KEYS
-            if WINDOWED:
-                clear = tl.cdiv(tl.max(firsts), BLOCK_KEYS) * BLOCK_KEYS
-                clear = tl.maximum(start, tl.minimum(clear, clear_end))
-                state = _attend_masked(
-                    state,
-                    query,
-                    cap,
-                    cache,
-                    key_blocks,
-                    value_blocks,
-                    start,
-                    clear,
-                    WINDOWED,
-                    TABLE_WIDTH,
-                    VALUE_STRIDE,
-                    SIZE,
-                    PAGE_SIZE,
-                    BLOCK_KEYS,
-                )
-                start = clear
+            clear = tl.max(firsts) if WINDOWED else start
             for first in range(start, clear_end, BLOCK_KEYS):
                 row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
                 keys = key_blocks.load([row, 0]).to(queries.dtype)
                 scores = _capped(tl.dot(queries, keys.T), cap)
+                if WINDOWED and first < clear:
+                    scores = _masked(scores, firsts - first, lasts - first, WINDOWED)
                 values = value_blocks.load([row, 0]).to(queries.dtype)
                 state = _accumulate(state, scores, scale, values)
             start = tl.maximum(start, clear_end)
@@ -275,6 +258,8 @@ def _attend_masked(
     queries, firsts, lasts, lowest, scale = query
     keys_ptr, values_ptr, table_ptr, kv_head = cache
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, queries.shape[1])[None, :]
+    clear = tl.max(firsts) if WINDOWED else start  # every row sees the keys between these two
+    clear_end = tl.min(lasts) + 1
     for first in range(start, end, BLOCK_KEYS):
         row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
@@ -291,7 +276,10 @@ def _attend_masked(
             values = tl.where(written, value_blocks.load([row, 0]).to(queries.dtype), 0.0)
         keys, values = keys.to(queries.dtype), values.to(queries.dtype)
         scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
-        scores = _masked(scores, firsts - first, lasts - first, WINDOWED)
+        # Seeing one product feed another, Triton shares the first among warps by its rows alone,
+        # and the largest heads have too few for that. A branch hides the second from it.
+        if SIZE <= 256 or (first < clear) | (first + BLOCK_KEYS > clear_end):
+            scores = _masked(scores, firsts - first, lasts - first, WINDOWED)
         state = _accumulate(state, scores, scale, values)
     return state
 

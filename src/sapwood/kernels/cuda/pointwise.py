@@ -142,6 +142,8 @@ def rope_and_store_kernel(
     else:
         gap = tl.where(turns, ROTARY // 2, (SIZE - ROTARY) // 2)
         dims = tl.where(turns, dims, dims + ROTARY // 2)
+    if BLOCK_HALF > 64:  # or Triton lays a single row out apart, and passes it by shared memory
+        dims = tl.broadcast_to(dims, (BLOCK_HEADS, BLOCK_HALF))
     inside = (heads < num_heads) & is_dim
     is_query, is_value = heads < NUM_QUERY, heads >= NUM_QUERY + NUM_KV
     is_key = ~is_query & ~is_value

@@ -338,15 +338,16 @@ def attention_shapes(
             return shape, shape._replace(block_rows=64 // item_bytes)
         narrow = TileShape(min_rows, 64, 4 if min_rows < 64 else 8, 2, 1, 64)
         return narrow, TileShape(64 if heads.latent > 256 else 128, 64, 8, 2, 1, 256)
+    if heads.size > 256:  # the sums of 64 rows then fill the registers of eight warps
+        if item_bytes == 4:
+            shape = TileShape(min_rows, 16, 8, 1, 1, 64)
+            return shape, shape
+        if not card.is_hopper_class:
+            narrow = TileShape(min_rows, 32, 8, 2, 1, 64)
+            return narrow, TileShape(max(32, min_rows), 16, 8, 2, 1, 256)
+        narrow = TileShape(min_rows, 32, 4, 2, 2, 64, prefetch_keys=64)
+        return narrow, TileShape(max(64, min_rows), 32, 8, 2, 1, 256)
     head_bytes = next_power_of_2(heads.size) * item_bytes
-    if (
-        heads.size > 256
-    ):  # eight warps share a row's sums, which would not fit the registers of four
-        if item_bytes == 4 or not card.is_hopper_class:
-            shape = TileShape(min_rows, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
-            return shape, shape._replace(block_rows=max(min_rows, 64 // item_bytes))
-        narrow = TileShape(min_rows, 64, 8, 2, 1, 64, prefetch_keys=64)
-        return narrow, TileShape(max(min_rows, 64), 32, 8, 2, 1, 256)
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
         block_keys = 32 if head_bytes <= 512 else 16
         narrow = TileShape(min_rows, block_keys, 4, 2, 2, 64)
