@@ -99,6 +99,16 @@ class Norm(NamedTuple):
     centered: bool = False
 
 
+class Junction(NamedTuple):
+    """The RMS norms around a place where a layer adds to the residual, by their weights."""
+
+    norm: Tensor  # of what is added
+    eps: float  # of all
+    branch_norms: tuple[Tensor, ...] = ()  # if that is the sum of two branches, of each
+    scale: Tensor | None = None  # float32 [1], of the new residual
+    next_norms: tuple[Tensor, ...] = ()  # at most three, of those who read the new residual
+
+
 class Heads(NamedTuple):
     """The shape of a model's attention, and so of its cache.
 
@@ -237,6 +247,17 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """`residual` is added last, here and below, and may be overwritten with the result."""
+
+    def add_branches(
+        self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """(residual + norm(the branches' sum)) x scale, and then that under each next norm."""
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """Number by number. It may overwrite `x`. `factors` may be some columns of a wider one."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap x tanh(x / cap). It may overwrite `x`."""
 
     def linear(
         self,

@@ -63,6 +63,20 @@ class Kernels:
     def unpack(self, stack: Matrix, index: int, values: int, scales: int, /) -> None: ...
     def embed(self, matrix: Matrix, ids: int, count: int, out: int, /) -> None: ...
     def norm(self, x: int, rows: int, width: int, norm: _Norm, out: int, adds: bool, /) -> None: ...
+    def add_branches(
+        self,
+        residual: int,
+        first: int,
+        second: int,
+        rows: int,
+        width: int,
+        norms: list[_Values],
+        eps: float,
+        scale: int,
+        normed: list[int],
+        /,
+    ) -> None: ...
+    def soft_cap(self, x: int, count: int, cap: float, /) -> None: ...
     def linear(
         self,
         matrix: Matrix,

@@ -19,6 +19,7 @@ from sapwood.kernels.interface import (
     Activation,
     ExpertAdapters,
     Experts,
+    Junction,
     LayerCache,
     LoraSlots,
     Norm,
@@ -49,6 +50,34 @@ class CpuOps(Matrices):
             out is residual,
         )
         return out
+
+    def add_branches(
+        self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        shape, width = residual.shape, residual.shape[1]
+        norm, eps, branch_norms, scale, next_norms = junction
+        if len(branch_norms) != (0 if second is None else 2):
+            raise ValueError("add_branches: two branches need a norm each, and one needs none")
+        normed = [torch.empty_like(residual) for _ in next_norms]
+        self._kernels.add_branches(
+            address(residual, shape),
+            address(first, shape),
+            0 if second is None else address(second, shape),
+            len(residual),
+            width,
+            [values_of(each, width) for each in (norm, *branch_norms, *next_norms)],
+            eps,
+            0 if scale is None else address(scale, (1,)),
+            [each.data_ptr() for each in normed],
+        )
+        return residual, *normed
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        return x.mul_(factors)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        self._kernels.soft_cap(address(x, x.shape), x.numel(), cap)
+        return x
 
     def linear(
         self,

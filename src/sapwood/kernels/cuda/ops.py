@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from sapwood.kernels.cuda import fp4_packing, mixture, packing, pointwise, shapes
+from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, pointwise, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
@@ -15,6 +15,7 @@ from sapwood.kernels.interface import (
     Activation,
     ExpertAdapters,
     Experts,
+    Junction,
     LayerCache,
     LoraSlots,
     Norm,
@@ -74,6 +75,33 @@ class TritonOps:
             num_warps=min(16, max(1, block // 512)),
         )
         return out
+
+    def add_branches(
+        self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        (num_tokens, width), (norm, eps, branch_norms, scale, next_norms) = residual.shape, junction
+        normed = [torch.empty_like(residual) for _ in next_norms]
+        block, unused = next_power_of_2(width), [None] * (3 - len(normed))
+        self._launch(
+            junctions.add_branches_kernel,
+            (num_tokens,),
+            *(residual, first, second, *(branch_norms or (None, None)), norm, scale),
+            *(*next_norms, *unused, *normed, *unused, eps, width, block),
+            num_warps=min(16, max(1, block // 512)),
+        )
+        return residual, *normed
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        num_tokens, width = x.shape
+        arguments = x, factors, factors.stride(0), width, next_power_of_2(width)
+        self._launch(junctions.multiply_kernel, (num_tokens,), *arguments)
+        return x
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        (num_rows, width), block = x.shape, 2048
+        grid = num_rows, -(-width // block)
+        self._launch(junctions.soft_cap_kernel, grid, x, float(cap), width, block)
+        return x
 
     def linear(
         self,

@@ -20,6 +20,8 @@ from sapwood.kernels.reference.ops import ReferenceOps
 # The arguments of each operation that have a row for each token, by place and by name.
 _TOKEN_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "norm": (0, 2, "residual"),
+    "add_branches": (0, 2, 3),
+    "soft_cap": (0,),
     "linear": (0, "residual"),
     "lora": (0, 4, "residual"),
     "low_rank": (0, 2),
@@ -37,10 +39,10 @@ class InvariantOps(ReferenceOps):
 
 
 def _by_token(
-    operation: Callable[..., Tensor], keys: tuple[int | str, ...]
-) -> Callable[..., Tensor]:
+    operation: Callable[..., Any], keys: tuple[int | str, ...]
+) -> Callable[..., Any]:
     @wraps(operation)
-    def run(*args: Any, **options: Any) -> Tensor:
+    def run(*args: Any, **options: Any) -> Any:
         def own(key: int | str, value: Any, token: int) -> Any:
             if key not in keys or value is None:
                 return value
@@ -48,15 +50,16 @@ def _by_token(
                 return value._replace(slots=own(key, value.slots, token))
             return value[token : token + 1].clone()
 
-        return torch.cat(
-            [
-                operation(
-                    *(own(place, value, token) for place, value in enumerate(args)),
-                    **{name: own(name, value, token) for name, value in options.items()},
-                )
-                for token in range(max(1, len(args[0])))
-            ]
-        )
+        results = [
+            operation(
+                *(own(place, value, token) for place, value in enumerate(args)),
+                **{name: own(name, value, token) for name, value in options.items()},
+            )
+            for token in range(max(1, len(args[0])))
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.cat(results)
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
     return run
 

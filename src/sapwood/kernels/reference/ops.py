@@ -12,6 +12,7 @@ from sapwood.kernels.interface import (
     Activation,
     ExpertAdapters,
     Experts,
+    Junction,
     LayerCache,
     LoraSlots,
     Norm,
@@ -60,6 +61,26 @@ class ReferenceOps:
         y = norm.weight * (scaled.to(x.dtype) if rounds_early else scaled)
         y = (y if norm.bias is None else y + norm.bias).to(x.dtype)
         return y if residual is None else y + residual
+
+    def add_branches(
+        self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        def normed(x: Tensor, weight: Tensor) -> Tensor:
+            return self.norm(x, Norm(weight, junction.eps))
+
+        if second is not None:
+            first_norm, second_norm = junction.branch_norms
+            first = normed(first, first_norm) + normed(second, second_norm)
+        x = residual + normed(first, junction.norm)
+        if junction.scale is not None:
+            x = (x * junction.scale).to(x.dtype)
+        return x, *(normed(x, weight) for weight in junction.next_norms)
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        return x.mul_(factors)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
 
     def linear(
         self,
@@ -190,6 +211,7 @@ class CompiledOps(ReferenceOps):
 
     def __init__(self, other: Ops) -> None:
         self.linear = torch.compile(super().linear, dynamic=True)  # type: ignore[method-assign]
+        self.add_branches = other.add_branches  # type: ignore[method-assign]
         self.lora = other.lora  # type: ignore[method-assign]
         self.low_rank = other.low_rank  # type: ignore[method-assign]
         self.experts = other.experts  # type: ignore[method-assign]

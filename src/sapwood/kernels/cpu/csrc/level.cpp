@@ -4,6 +4,7 @@
 #include "level.h"
 
 #include "attention.h"
+#include "junction.h"
 #include "linear.h"
 #include "lora.h"
 #include "packing.h"
@@ -24,6 +25,8 @@ const Level SAPWOOD_LEVEL = {
     .unpack = transfer<false>,
     .embed = embed,
     .norm = norm,
+    .add_branches = add_branches,
+    .soft_cap = soft_cap,
     .linear = linear,
     .low_rank_update = low_rank_update,
     .rope_and_store = rope_and_store<Rope>,

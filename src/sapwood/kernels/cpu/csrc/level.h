@@ -186,6 +186,17 @@ struct Recurrence;  // these three are in states.h
 struct DeltaRule;
 struct Ssd;
 
+// `Junction` of interface.py, with its rows. What it lacks is null.
+struct Junction {
+  static constexpr int kMaxNext = 3;
+  float* residual;
+  const float *first, *second;
+  int rows, width;
+  const float* scale;
+  Norm norm = {}, first_norm = {}, second_norm = {}, next_norms[kMaxNext] = {};
+  float* normed[kMaxNext] = {};
+};
+
 // Packed matrices, caches and states belong to the level that wrote them.
 struct Level {
   const char* name;
@@ -195,6 +206,8 @@ struct Level {
   void (*unpack)(Pool&, const Matrix&, Unpacked to);
   void (*embed)(Pool&, const Matrix&, const int32_t* ids, int count, float* out);
   void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out, bool adds);
+  void (*add_branches)(Pool&, const Junction&);
+  void (*soft_cap)(Pool&, float* x, size_t count, float cap);
   void (*linear)(Pool&, const Product*, int count);  // of matrices in one format
   void (*low_rank_update)(Pool&, const LowRank&);
   void (*rope_and_store)(Pool&, const Cache&, const Rope&);

@@ -175,6 +175,23 @@ class Kernels {
     level.norm(pool, At{x}, rows, width, norm_of(norm), At{out}, adds);
   }
 
+  // `norms` are the sum's, any two branches', and then one for each of `normed`.
+  void add_branches(Address residual, Address first, Address second, int rows, int width,
+                    std::vector<ValuesArgument> norms, float eps, Address scale,
+                    std::vector<Address> normed) {
+    if (normed.size() > Junction::kMaxNext) throw nb::value_error("add_branches: too many norms");
+    size_t taken = 0;
+    auto take = [&] { return Norm{values_of(norms.at(taken++)), eps, {}, false}; };
+    Junction junction{At{residual}, At{first}, At{second}, rows, width, At{scale}, take()};
+    if (second) junction.first_norm = take(), junction.second_norm = take();
+    for (size_t next = 0; next < normed.size(); ++next) {
+      junction.next_norms[next] = take(), junction.normed[next] = At{normed[next]};
+    }
+    level.add_branches(pool, junction);
+  }
+
+  void soft_cap(Address x, size_t count, float cap) { level.soft_cap(pool, At{x}, count, cap); }
+
   void linear(const Matrix& matrix, Address x, int rows, NormArgument norm, ValuesArgument bias,
               Address update, Activation activation, Address out, bool adds) {
     Product product{matrix, rows, At{x}, size_t(matrix.inputs), At{out}, size_t(matrix.outputs)};
@@ -396,6 +413,8 @@ NB_MODULE(_native, m) {
       .def("unpack", &Kernels::unpack)
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)
+      .def("add_branches", &Kernels::add_branches)
+      .def("soft_cap", &Kernels::soft_cap)
       .def("linear", &Kernels::linear)
       .def("low_rank_update", &Kernels::low_rank_update)
       .def("linear_by_head", &Kernels::linear_by_head)
