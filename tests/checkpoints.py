@@ -14,6 +14,7 @@ _TOKENIZER_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
+_LEARNED = "_bias", "layer_scalar"  # of buffers
 
 
 def tiny_checkpoint(
@@ -46,8 +47,8 @@ def tiny_checkpoint(
     # transformers starts with tiny matrices, zero biases and unit norms, which would hide mistakes.
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        biases = [(name, x) for name, x in model.named_buffers() if name.endswith("_bias")]
-        for name, weight in [*model.named_parameters(), *biases]:
+        buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(_LEARNED)]
+        for name, weight in [*model.named_parameters(), *buffers]:
             if weight.ndim > 1:
                 weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5, generator=generator)
             elif name.endswith("A_log"):  # some heads remember a few tokens, and others all

@@ -15,6 +15,38 @@ GEMMA3_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
 }
+GEMMA4 = {
+    "sliding_window": 7,
+    "layer_types": FIRST_SLIDES,
+    "final_logit_softcapping": 3.0,
+    "rms_norm_eps": 0.01,
+    "global_head_dim": 32,
+    "rope_parameters": GEMMA3_ROPES
+    | {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 900.0,
+        }
+    },
+}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+}
+GEMMA4_MOE = GEMMA4_LARGE | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}
+# Layers 3 and 4 read the keys of layers 2 and 1.
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [*FIRST_SLIDES, "sliding_attention", *FIRST_SLIDES],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 256,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
@@ -173,6 +205,8 @@ FAMILIES = {
     "gemma3": shipped(
         "gemma3_text", sliding_window=7, layer_types=FIRST_SLIDES, rope_parameters=GEMMA3_ROPES
     ),
+    "gemma4_moe": shipped("gemma4_text", **GEMMA4_MOE),
+    "gemma4_small": shipped("gemma4_text", **GEMMA4_SMALL),
     "stablelm": shipped("stablelm", qk_layernorm=True, use_parallel_residual=True),
     "phi3": shipped("phi3", **PHI3, sliding_window=7),
     "gpt2": shipped("gpt2", **UNGROUPED, max_position_embeddings=128),
@@ -224,6 +258,7 @@ VARIANTS = FAMILIES | {
     "qwen3 with biases and windows": shipped(
         "qwen3", **WINDOWED, attention_bias=True, head_dim=32, layer_types=FIRST_SLIDES
     ),
+    "gemma4 unified": shipped("gemma4_unified_text", **GEMMA4_LARGE, attention_bias=True),
     "stablelm in sequence": shipped("stablelm", use_qkv_bias=True, layer_norm_eps=0.1),
     "phi3 with partial longrope": shipped(
         "phi3", **PHI3, rope_parameters=LONGROPE, original_max_position_embeddings=24

@@ -1,7 +1,8 @@
 """A model's input for one step."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -34,10 +35,42 @@ class Batch:
     kv_slots: Tensor  # of the layers that keep every token. A negative one marks padding.
     paged: dict[int, PagedLayer]  # by layer, as is the next
     recurrent: dict[int, RecurrentLayer]
-    # [outputs] the tokens whose final state is wanted; None for all. Past the last layer's
-    # mixer the others need no work.
+    # [outputs] the tokens whose final state is wanted; None for all. Past the last mixer that
+    # stores anything the others need no work.
     output_indices: Tensor | None = None
     # (int64 indices, [indices, hidden]): inputs that stand in place of those tokens' embeddings.
     # Each further `hidden` columns are added to the output of one more of the first layers.
     features: tuple[Tensor, Tensor] | None = None
     adapter_slots: Tensor | None = None  # negative for no adapter; None if the step has none
+    layer_inputs: Tensor | None = None  # [tokens, layers x width], which the decoder fills in
+
+    def of_outputs(self, readers: range) -> "Batch":
+        """As the wanted tokens see it from here on. Those layers only read others' keys."""
+        wanted, num_tokens = self.output_indices, len(self.kv_slots)
+        assert wanted is not None
+        slots, adapter_slots, layer_inputs = (
+            None if each is None else each.index_select(0, wanted)
+            for each in (self.kv_slots, self.adapter_slots, self.layer_inputs)
+        )
+        assert slots is not None
+        paged = {}
+        for index in readers:
+            cache, _, attend = self.paged[index]
+            paged[index] = PagedLayer(
+                cache, slots, partial(_among, attend, wanted.long(), num_tokens)
+            )
+        return replace(
+            self,
+            kv_slots=slots,
+            paged=paged,
+            adapter_slots=adapter_slots,
+            layer_inputs=layer_inputs,
+        )
+
+
+def _among(
+    attend: Attend, rows: Tensor, num_tokens: int, queries: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    """Attention is laid out for the whole step, so the other tokens go along, as zeros."""
+    whole = queries.new_zeros(num_tokens, *queries.shape[1:]).index_copy_(0, rows, queries)
+    return attend(whole, *args, **options).index_select(0, rows)

@@ -122,7 +122,8 @@ class ModelConfig:
     def num_parameters(self) -> int:
         """Of the language model's matrices. Its norms and biases are too small to matter."""
         rows = self.vocab_size * (1 + self.has_own_head) + self.spec.learned_positions
-        return rows * self.hidden_size + sum(self._parameter_counts)
+        layer_table = self.vocab_size * self.num_layers * self.spec.layer_inputs
+        return rows * self.hidden_size + layer_table + sum(self._parameter_counts)
 
     @property
     def rank_parameters(self) -> int:
@@ -137,7 +138,10 @@ class ModelConfig:
                 rows += mixture.num_experts + 1 + 2 * mixture.latent_width
         head = self.vocab_size * self.hidden_size * (self.task == "generate")
         cut = head + sum(self._parameter_counts)
-        return rows * self.hidden_size + cut // self.num_ranks
+        layer_inputs = (
+            self.num_layers * self.spec.layer_inputs * (self.vocab_size + 3 * self.hidden_size)
+        )
+        return rows * self.hidden_size + layer_inputs + cut // self.num_ranks
 
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks that divide the model."""

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
-from sapwood.models.layer import Layer, residual_norm
+from sapwood.models.layer import build_layer, residual_norm
+from sapwood.models.layer_inputs import LayerEmbeddings
 from sapwood.models.linear import Linear, Part
 from sapwood.models.pooling import Pool
 from sapwood.models.quantized.config import HEAD_MODULE
@@ -39,15 +40,19 @@ class Decoder:
         self.rotates = rotates
         self.collectives = weights.shard.collectives
         self.replayable = self.collectives is None or self.collectives.replayable
-        self.embedding = self.positions = None
+        self.embedding = self.positions = self.layer_embeddings = None
         if is_first:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
             if rows := config.spec.learned_positions:
                 table = Part.whole("model.embed_positions.weight", rows, hidden)
                 self.positions = weights.linear("positions", table)
+            if config.spec.layer_inputs:
+                self.layer_embeddings = LayerEmbeddings(config, weights)
         else:
             self._activation_dtype = weights.activation_dtype()
-        self.layers = [Layer(config, index, weights) for index in range(config.num_layers)]
+        self.layers = [build_layer(config, index, weights) for index in range(config.num_layers)]
+        readers = {i for i, each in config.attention_layers.items() if each.source is not None}
+        self._last_storing = max(set(range(config.num_layers)) - readers)
         self.norm = residual_norm(config, "model.norm", weights)
         self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
         self._pool = Pool(config.role, config.recipe.pooling, hidden, len(config.labels), weights)
@@ -61,20 +66,28 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's KV and states. Returns [outputs, hidden], before the final norm."""
-        x, slots, adapters = self._embed(batch), batch.kv_slots, batch.adapter_slots
+        x = self._embed(batch)
         if self.collectives is not None:
             self.collectives.broadcast(x)
+        if self.config.spec.layer_inputs:
+            batch = replace(batch, layer_inputs=self._layer_inputs(x, batch))
         rotations = [rotate(batch.positions, batch.prompt_lens) for rotate in self.rotates]
-        last, wanted = self.layers[-1], batch.output_indices
+        wanted, num_layers = batch.output_indices, len(self.layers)
+        # Attending with only some tokens costs a few launches, which a few others are not worth.
+        are_few = wanted is not None and 2 * len(wanted) <= len(x)
+        last_whole = self._last_storing if are_few else num_layers - 1
         num_deep = self.config.num_deep_features if batch.features else 0
         for index, layer in enumerate(self.layers):
             mixed = layer.mix(x, rotations, batch)
-            if layer is last and wanted is not None:
+            if index == last_whole and wanted is not None:
+                if not len(wanted):
+                    return x[:0]
                 # First, since a kernel may read these before the one just ahead of it has ended.
-                adapters = None if adapters is None else adapters.index_select(0, wanted)
+                batch = batch.of_outputs(readers := range(index + 1, num_layers))
+                if readers:
+                    rotations = [r if r is None else r.index_select(0, wanted) for r in rotations]
                 x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
-                return layer.update(x, mixed, None, adapters) if len(wanted) else x
-            x = layer.update(x, mixed, slots, adapters)
+            x = layer.update(x, mixed, batch)
             if index < num_deep:
                 self._add_deep_features(x, batch, index)
         return x
@@ -89,9 +102,7 @@ class Decoder:
         logits, spec = self.head.apply(hidden, adapter_slots, self.norm), self.config.spec
         if spec.logit_scale != 1:
             logits.mul_(spec.logit_scale)
-        if spec.logit_cap is not None:
-            logits.div_(spec.logit_cap).tanh_().mul_(spec.logit_cap)
-        return logits
+        return logits if spec.logit_cap is None else self.ops.soft_cap(logits, spec.logit_cap)
 
     def pool(
         self,
@@ -118,6 +129,13 @@ class Decoder:
         if self.positions is not None:
             x.add_(self.positions.embed(batch.positions, batch.adapter_slots))
         return x if spec.residual_scale == 1 else x.div_(spec.residual_scale)
+
+    def _layer_inputs(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.layer_embeddings is not None:
+            inputs = self.layer_embeddings.apply(x, batch)
+        else:  # rank 0 will fill it
+            inputs = x.new_empty(len(x), len(self.layers) * self.config.spec.layer_inputs)
+        return inputs if self.collectives is None else self.collectives.broadcast(inputs)
 
     def _add_deep_features(self, x: Tensor, batch: Batch, layer: int) -> None:
         """In place, to that layer's output. Only rank 0 has them."""

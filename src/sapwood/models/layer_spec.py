@@ -139,7 +139,7 @@ RecurrentSpec: TypeAlias = ShortConvSpec | DeltaSpec | SsdSpec
 
 
 class LayerSpec(NamedTuple):
-    """A layer may lack either half."""
+    """A layer may lack either half. One with post-norms may have both an MLP and a mixture."""
 
     mixer: AttentionSpec | RecurrentSpec | None
     mlp_width: int = 0  # of a dense MLP

@@ -115,6 +115,18 @@ class LinearScaling(Rope, kw_only=True, frozen=True):
         return super().frequencies() / self.factor
 
 
+class Proportional(Rope, kw_only=True, frozen=True):
+    """Only the fastest pairs turn. They keep the places and frequencies that a whole head gives."""
+
+    partial_rotary_factor: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    factor: Positive = 1.0
+
+    def frequencies(self) -> Tensor:
+        frequencies = super().frequencies() / self.factor
+        frequencies[int(self.partial_rotary_factor * self.head_size // 2) :] = 0
+        return frequencies
+
+
 class Llama3(Rope, kw_only=True, frozen=True):
     """Pairs that made few turns in the trained length are slowed; those that made many are not."""
 
@@ -243,6 +255,7 @@ _TYPES: dict[str, type[Rope]] = {
     "default": Rope,
     "mrope": Rope,
     "linear": LinearScaling,
+    "proportional": Proportional,
     "dynamic": Dynamic,
     "llama3": Llama3,
     "yarn": Yarn,
@@ -267,7 +280,7 @@ def read_rope(
         raise StartupError(
             f"the model's rope_type {name!r} is not supported; Sapwood has {', '.join(_TYPES)}"
         )
-    share = fields.pop("partial_rotary_factor", 1)
+    share = 1 if name == "proportional" else fields.pop("partial_rotary_factor", 1)
     if share != 1 and not (partial and isinstance(share, float) and 0 < share < 1):
         raise StartupError(f"the model's partial_rotary_factor {share} is not supported: use 1")
     if (size := int(head_size * share)) % 2 or size < 4:

@@ -63,6 +63,8 @@ class ArchitectureSpec(NamedTuple):
     head_norms: bool = False  # on each query and key, before it is rotated
     joint_norms: bool = False  # instead, one on all of a token's queries, and one on all its keys
     post_norms: bool = False  # on the output of attention and of the MLP
+    layer_scalars: bool = False  # with those, whether a learned number scales each layer's result
+    layer_inputs: int = 0  # and the width of the input that a token gives each layer of its own
     parallel: bool = False  # whether the MLP reads attention's input, rather than its result
 
     activation: Activation = "silu"

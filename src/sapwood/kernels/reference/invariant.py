@@ -38,9 +38,7 @@ class InvariantOps(ReferenceOps):
             setattr(self, name, _by_token(getattr(ReferenceOps(), name), keys))
 
 
-def _by_token(
-    operation: Callable[..., Any], keys: tuple[int | str, ...]
-) -> Callable[..., Any]:
+def _by_token(operation: Callable[..., Any], keys: tuple[int | str, ...]) -> Callable[..., Any]:
     @wraps(operation)
     def run(*args: Any, **options: Any) -> Any:
         def own(key: int | str, value: Any, token: int) -> Any:

@@ -6,6 +6,7 @@ from sapwood.models.families.deepseek_v3 import DeepseekV3
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.families.gemma3 import Gemma3
+from sapwood.models.families.gemma4 import Gemma4, Gemma4Unified
 from sapwood.models.families.glm4_moe import Glm4Moe
 from sapwood.models.families.glm4_moe_lite import Glm4MoeLite
 from sapwood.models.families.gpt2 import Gpt2
@@ -38,6 +39,10 @@ FAMILIES: dict[str, type[Family]] = {
     "Gemma2": Gemma2,
     "Gemma3": Gemma3,
     "Gemma3Text": Gemma3,
+    "Gemma4": Gemma4,
+    "Gemma4Text": Gemma4,
+    "Gemma4Unified": Gemma4Unified,
+    "Gemma4UnifiedText": Gemma4Unified,
     "Glm4Moe": Glm4Moe,
     "Glm4MoeLite": Glm4MoeLite,
     "GPT2": Gpt2,

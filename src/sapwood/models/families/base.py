@@ -138,12 +138,14 @@ class Family(Struct, kw_only=True):
         """The model's, and another if its layers with a window have their own."""
         return self.read_rope(self.rope_scaling, self.rope_theta), None
 
-    def read_rope(self, scaling: dict[str, Any], theta: float | None) -> Rope:
+    def read_rope(
+        self, scaling: dict[str, Any], theta: float | None, heads: Heads | None = None
+    ) -> Rope:
         given = {"rope_theta": theta, "partial_rotary_factor": self.partial_rotary_factor} | scaling
         # Phi-3's convention, which transformers follows for every family.
         if self.original_max_position_embeddings:
             given["original_max_position_embeddings"] = self.original_max_position_embeddings
-        size, _ = self.heads().stored_sizes
+        size, _ = (heads or self.heads()).stored_sizes
         return read_rope(given, size, self.max_position_embeddings, partial=self.rotates_part)
 
     def windows(self) -> list[int | None]:
