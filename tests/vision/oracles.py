@@ -14,10 +14,18 @@ import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import save_file
 
-# At its top level, transformers 5.17 demands torchvision for this class.
+# At its top level, transformers 5.17 demands torchvision for these classes.
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tests.models.variants import DELTA, DELTA_MOE
+from tests.models.variants import (
+    DELTA,
+    DELTA_MOE,
+    FIRST_SLIDES,
+    GEMMA4_LARGE,
+    GEMMA4_MOE,
+    GEMMA4_SMALL,
+)
 from tests.text import samples
 
 TILE = 30  # five patches of 6, so that halving a side must round
@@ -438,7 +446,168 @@ class Qwen35(Qwen3VL):
     model_type = "qwen3_5"
 
 
+class Gemma3(Oracle):
+    """Its logprobs come from the whole model, under the masks that it generates with."""
+
+    added_tokens = ("<image>", "<video>", "<soft>", "<end>")
+    types_name = "token_type_ids"
+
+    def build(self):
+        self.tokenizer.add_tokens(["\n" * count for count in range(1, 6)])
+        self.soft_id, end_id = map(self.tokenizer.token_to_id, self.added_tokens[2:])
+        text = {"head_dim": 16, "sliding_window": 7, "layer_types": FIRST_SLIDES}
+        config = hf.Gemma3Config(
+            text_config=self.text | text | {"vocab_size": self.tokenizer.get_vocab_size()},
+            vision_config=_VIT | {"patch_size": 5},
+            mm_tokens_per_image=9,
+            boi_token_index=self.image_id,
+            eoi_token_index=end_id,
+            image_token_index=self.soft_id,
+        )
+        processor = hf.Gemma3ImageProcessorPil(**_SIGLIP_SIZES, **self.options)
+        return hf.Gemma3ForConditionalGeneration(config), processor
+
+    def marked(self, text, media):
+        """The prompt's ids, and the features that take the place of each `soft_id`."""
+        names = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "<end>"}
+        tokenizer = hf.PreTrainedTokenizerFast(
+            tokenizer_object=self.tokenizer, extra_special_tokens=names
+        )
+        processor = hf.Gemma3Processor(self.processor, tokenizer, image_seq_length=9)
+        given = processor(text=text, images=[media], return_tensors="pt", **self.options)
+        features = self.model.model.get_image_features(given.pixel_values).pooler_output
+        return given.input_ids[0].tolist(), torch.cat(list(features))
+
+    def inputs(self, text, media, modality=None, output_ids=()):
+        return self._embedded(text, media, output_ids)[0], None
+
+    def _embedded(self, text, media, output_ids):
+        ids, features = self.marked(text, media)
+        is_soft = torch.tensor([each == self.soft_id for each in ids] + [False] * len(output_ids))
+        ids = torch.tensor([*ids, *output_ids]).masked_fill(is_soft, 0)
+        embeddings = self.embed(ids.tolist())
+        embeddings[is_soft] = features
+        return embeddings, ids, is_soft
+
+    def logprobs(self, text, media, output_ids, modality=None):
+        embeddings, ids, is_soft = (x[None] for x in self._embedded(text, media, output_ids[:-1]))
+        model, language_model = self.model, self.model.model.language_model
+        masks = model.create_masks_for_generate(
+            model.config, embeddings, None, None, None, **{self.types_name: is_soft.long()}
+        )
+        given = {"inputs_embeds": embeddings, "attention_mask": masks}
+        if getattr(language_model, "hidden_size_per_layer_input", 0):
+            given["per_layer_inputs"] = language_model.get_per_layer_inputs(ids)
+        return model(**given).logits[0, -len(output_ids) :].log_softmax(1)
+
+
+class Gemma4(Gemma3):
+    """Its processors of video need torchvision, so frames go through that of images."""
+
+    added_tokens = ("<image>", "<video>", "<start>", "<end>")
+    types_name = "mm_token_type_ids"
+    model_type = "gemma4"
+    sizes = (("patch_size", 2), ("pooling_kernel_size", 2))
+    interval_s = 1 / 24
+
+    def build(self):
+        self.soft_id = self.image_id
+        start_id, end_id = map(self.tokenizer.token_to_id, self.added_tokens[2:])
+        vocab = {"vocab_size_per_layer_input": self.text["vocab_size"]}
+        config = hf.AutoConfig.for_model(
+            self.model_type,
+            text_config=self.text | {"head_dim": 16} | self.options["text"] | vocab,
+            vision_config=dict(self.sizes) | self.options["vit"],
+            audio_config=self.options.get("audio"),
+            image_token_id=self.image_id,
+            video_token_id=self.video_id,
+            boi_token_id=start_id,
+            eoi_token_id=end_id,
+        )
+        model = hf.AutoModelForImageTextToText.from_config(config)
+        generator = torch.Generator().manual_seed(1)
+        for name, x in model.named_buffers():
+            if name.endswith(("layer_scalar", "std_scale", "std_bias", "_min", "_max")):
+                x.uniform_(0.6, 2.5, generator=generator).mul_(-1 if name.endswith("_min") else 1)
+        return model, Gemma4ImageProcessorPil(max_soft_tokens=70, **dict(self.sizes))
+
+    def save(self):
+        super().save()
+        (self.folder / "video_preprocessor_config.json").write_text(json.dumps(dict(self.sizes)))
+
+    def encoded(self, image):
+        given = self.processed(image)
+        features = self.model.model.get_image_features(given.pixel_values, given.image_position_ids)
+        return features.pooler_output[0]
+
+    def marked(self, text, media):
+        first, *rest = re.split("<image>|<video>", text)
+        features = []
+        for entry, after in zip(media, rest, strict=True):
+            pieces = []
+            for index, frame in enumerate(entry if isinstance(entry, list) else [entry]):
+                features.append(self.encoded(frame))
+                time = time_of(index * self.interval_s) if isinstance(entry, list) else ""
+                pieces.append(f"{time}<start>{'<image>' * len(features[-1])}<end>")
+            first += " ".join(pieces) + after
+        return self.tokenizer.encode(first).ids, torch.cat(features)
+
+
+class Gemma4Unified(Gemma4):
+    model_type = "gemma4_unified"
+
+    def encoded(self, image):
+        """Its own processor is Gemma 4's, but for joining each square of patches into one."""
+        grid = self.processed(image).image_position_ids[0].amax(0) + 1
+        whole = Gemma4ImageProcessorPil(max_soft_tokens=70, patch_size=4, pooling_kernel_size=1)
+        given = whole(image, return_tensors="pt")
+        assert torch.equal(2 * (given.image_position_ids[0].amax(0) + 1), grid)
+        features = self.model.model.get_image_features(given.pixel_values, given.image_position_ids)
+        return torch.cat(list(features.pooler_output))
+
+
+def time_of(seconds):
+    return f"{int(seconds // 60):02}:{int(seconds % 60):02} "
+
+
+_GEMMA4_VIT = {key: _VIT[key] for key in ("hidden_size", "intermediate_size")} | {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "position_embedding_size": 160,
+}
+_GEMMA4_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "output_proj_dims": 16}
+_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
+_PAN_AND_SCAN = {
+    "do_pan_and_scan": True,
+    "pan_and_scan_min_crop_size": 20,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
+
 FAMILIES = {
+    "gemma3": (Gemma3, {}),
+    "gemma3-crops": (Gemma3, _PAN_AND_SCAN),
+    "gemma4": (
+        Gemma4,
+        {"text": GEMMA4_MOE | _BOTH_WAYS, "vit": _GEMMA4_VIT | {"standardize": True}},
+    ),
+    "gemma4-small": (
+        Gemma4,
+        {
+            "text": GEMMA4_SMALL,
+            "vit": _GEMMA4_VIT | {"use_clipped_linears": True},
+            "audio": _GEMMA4_AUDIO,
+        },
+    ),
+    "gemma4-unified": (
+        Gemma4Unified,
+        {
+            "text": GEMMA4_LARGE,
+            "vit": {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80},
+        },
+    ),
     "llava": (Llava, {}),
     "llava-padded": (Llava, {"pads": True, "config": {"vision_feature_layer": [0, -1]}}),
     "llava-class-token": (Llava, {"config": {"vision_feature_select_strategy": "full"}}),

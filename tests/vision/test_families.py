@@ -42,6 +42,7 @@ class Ours:
 
     def embeddings(self, expanded):
         x = self.model.embedding.matrix[torch.from_numpy(expanded.token_ids).long()]
+        x *= self.model.config.spec.embedding_scale
         for span in expanded.spans:
             features = self.model.tower.encode(span)
             assert len(features) == span.length

@@ -102,6 +102,12 @@ class ModelConfig:
         return not self.causal or self.recipe.pooling.modes != ("lasttoken",)
 
     @property
+    def max_whole_span(self) -> int:
+        """The most tokens of an image that attends both ways, and so is one chunk. Otherwise 0."""
+        both_ways = any(each.bidirectional_spans for each in self.attention_layers.values())
+        return self.vision.max_span_tokens if self.vision and both_ways else 0
+
+    @property
     def num_deep_features(self) -> int:
         return self.vision.num_deep_features if self.vision else 0
 

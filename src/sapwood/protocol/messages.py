@@ -67,6 +67,7 @@ class WorkerInfo(Struct):
     cuda_graphs: bool
     overlap: bool
     hidden_size: int = 0
+    needs_token_ids: bool = False  # whether embeddings alone cannot stand for a prompt
     task: Task = "generate"
     labels: list[str] = []  # of a classifier's scores
     logit_processors: list[str] = []

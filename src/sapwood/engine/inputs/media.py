@@ -4,6 +4,8 @@ A text model imports neither a decoder of images nor a vision family, and no mod
 """
 
 import hashlib
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -148,8 +150,11 @@ class MediaExpander:
             margin = int(modality == "video" and neighbours == self._vision.video_brackets)
             prompt.add_text(token_ids[: place - margin])
             for piece in self._vision.lay_out(clip, modality):
+                if isinstance(piece, int):
+                    prompt.add_text(np.array([piece], np.int32))
+                    continue
                 if isinstance(piece, str):
-                    prompt.add_text(self._encode(piece))
+                    prompt.add_text(self._encode(self._take_white_space(prompt) + piece))
                     continue
                 reader.keep(sum(each.nbytes for each in piece.inputs.values()))
                 prompt.add_features(piece, filler)
@@ -158,7 +163,26 @@ class MediaExpander:
                         f"brings the prompt to at least {prompt.length} tokens, but at most "
                         f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
                     )
-        return place + 1 + margin
+        end = place + 1 + margin
+        if leading := self._white_space(token_ids[end:]):
+            prompt.add_text(self._encode(self._take_white_space(prompt) + "".join(leading)))
+        return end + len(leading)
+
+    def _take_white_space(self, prompt: "_Expansion") -> str:
+        trailing = self._white_space(prompt.last_text[::-1])
+        prompt.drop_text(len(trailing))
+        return "".join(reversed(trailing))
+
+    def _white_space(self, token_ids: Iterable[int]) -> list[str]:
+        """The text of each of the first tokens, for as long as a layout's would join it.
+
+        Nothing else of a prompt is tokenized again, so no control token can arise.
+        """
+        tokenizer = self._tokenizer
+        if tokenizer is None or not self._vision.joins_white_space:
+            return []
+        texts = (tokenizer.join_bytes([int(each)], skip_special_tokens=False) for each in token_ids)
+        return [each.decode() for each in takewhile(bytes.isspace, texts)]
 
     def _encode(self, text: str) -> TokenIds:
         if self._tokenizer is None:
@@ -182,6 +206,21 @@ class _Expansion:
         """Even an empty one parts two items."""
         self._add(token_ids)
         self._text_end, self._text_end_position = self.length, self._next_position
+
+    @property
+    def last_text(self) -> TokenIds:
+        """What `add_text` added last, unless features have followed."""
+        is_text = self._token_ids and self._text_end == self.length
+        return self._token_ids[-1] if is_text else np.zeros(0, np.int32)
+
+    def drop_text(self, count: int) -> None:
+        """From the end of `last_text`."""
+        if count:
+            self._token_ids[-1] = self._token_ids[-1][:-count]
+            self._positions[-1] = self._positions[-1][:, :-count]
+            self.length -= count
+            self._next_position -= count
+            self._text_end, self._text_end_position = self.length, self._next_position
 
     def _add(self, token_ids: TokenIds, positions: np.ndarray | None = None) -> None:
         if not len(token_ids):

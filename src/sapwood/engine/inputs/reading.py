@@ -66,7 +66,7 @@ class PromptReader:
                 if not media:
                     self._refuse_media(each)
                 if source == "input_embeds":
-                    yield _embedded(value, self._info.hidden_size)
+                    yield _embedded(value, self._info)
                     continue
                 ids = checked_ids(source, self._bounded(source, value), self._num_ids)
                 if not (media and reader):
@@ -178,7 +178,11 @@ class PromptReader:
                 raise RequestError(name, f"{reason}: leave it out")
 
 
-def _embedded(value: object, hidden_size: int) -> Context:
+def _embedded(value: object, info: WorkerInfo) -> Context:
+    if info.needs_token_ids:
+        problem = "cannot be used, since each of this model's layers also looks up a token's id"
+        raise RequestError("input_embeds", f"{problem}: send text or input_ids")
+    hidden_size = info.hidden_size
     try:
         rows = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):  # ragged, or a tensor that numpy cannot view

@@ -52,6 +52,8 @@ def find_target(
         else:
             setting = config.leaves_out(module)
     modules = [each for member in members for each in member]
+    if members == [{}]:  # the family leaves out its matrix too, as one that never runs
+        return AdapterTarget(name, [], *shape)
     if modules and (modules[0].startswith(_TOWER_HEAD) or modules[0] in model.family.idle_layers()):
         return AdapterTarget(name, [], *shape)
     if not modules or not all(each in layout.shapes for each in modules):

@@ -23,6 +23,9 @@ VISION_FAMILIES = {
     "LlavaOnevisionForConditionalGeneration": ("llava", "LlavaOnevision"),
     "Idefics3ForConditionalGeneration": ("idefics3", "Idefics3"),
     "SmolVLMForConditionalGeneration": ("idefics3", "Idefics3"),
+    "Gemma3ForConditionalGeneration": ("gemma3", "Gemma3Vision"),
+    "Gemma4ForConditionalGeneration": ("gemma4", "Gemma4Vision"),
+    "Gemma4UnifiedForConditionalGeneration": ("gemma4", "Gemma4UnifiedVision"),
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "Qwen25VL"),
     "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3VL"),
     "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl", "Qwen3VLMoe"),
@@ -36,6 +39,8 @@ def read_vision(raw: dict[str, Any], settings: ModelSettings) -> "Vision | None"
     names = raw.get("architectures")
     for architecture, (module, name) in VISION_FAMILIES.items():
         if isinstance(names, list) and architecture in names:
+            if module.startswith("gemma") and raw.get("vision_config") is None:
+                return None  # its language model's family reads the rest
             vision: Vision = getattr(import_module(f"{__name__}.{module}"), name)(raw, settings)
             return vision
     return None

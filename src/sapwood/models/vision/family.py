@@ -47,6 +47,10 @@ class TowerInput(NamedTuple):
     positions: np.ndarray | None = None
 
 
+# Of what replaces a placeholder: features, text, or a token by its id.
+Piece = TowerInput | str | int
+
+
 class Vision(ABC):
     """A family, made from config.json and the settings. Any thread may use it."""
 
@@ -61,6 +65,9 @@ class Vision(ABC):
     num_deep_features = (
         0  # the decoder's first layers, to whose outputs the tower adds features too
     )
+    max_span_tokens = 0  # stated only where a span attends both ways, and so must fit in one step
+    # Whether the white space at the ends of a layout is tokenized together with the prompt's own.
+    joins_white_space: ClassVar[bool] = False
     # The start of a tensor's name in a checkpoint, and its start here. The first match counts.
     renames: ClassVar[Mapping[str, str]]
 
@@ -79,7 +86,7 @@ class Vision(ABC):
         """All but weights that shapes an image's features, however the files spell it."""
 
     @abstractmethod
-    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[TowerInput | str]:
+    def lay_out(self, clip: Clip, modality: Modality) -> Iterator[Piece]:
         """What replaces a placeholder. Lazy, so that a caller can stop once it is too long."""
 
     @abstractmethod
@@ -107,7 +114,14 @@ class Vision(ABC):
         for name, tensor in renamed(stored, self.renames).items():
             if name in wanted:
                 # A convolution whose stride is its size is a product with each patch.
-                arranged[name] = tensor.flatten(1) if tensor.ndim > 2 else tensor
+                # A scalar is a row, as all else is made of rows.
+                arranged[name] = (
+                    tensor.flatten(1)
+                    if tensor.ndim > 2
+                    else tensor
+                    if tensor.ndim
+                    else tensor[None]
+                )
             elif not _SPARE.fullmatch(name):
                 arranged[name] = tensor
         return arranged

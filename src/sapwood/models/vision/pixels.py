@@ -4,7 +4,7 @@ Pixels stay 8-bit until they reach the tower, which normalises them.
 """
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -65,6 +65,12 @@ class Preprocessor(Struct, kw_only=True):
         switches = self.do_rescale, self.do_normalize, self.do_image_splitting
         return self.image_mean, self.image_std, self.resample, self.rescale_factor, *switches
 
+    @property
+    def normalization(self) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
+        """A factor for the 8-bit values, and then each colour's mean and deviation."""
+        moments = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
+        return self.rescale_factor if self.do_rescale else 1.0, *moments
+
     def resize(self, image: Image.Image, size: Size) -> Image.Image:
         return image.resize(size, self.resample)
 
@@ -103,25 +109,48 @@ def centred(image: Image.Image, size: Size, colour: tuple[int, ...] = (0, 0, 0))
     return canvas
 
 
+P = TypeVar("P", bound=Preprocessor)
+
+
 def read_preprocessor(
     raw: dict[str, Any], settings: ModelSettings, folder: Path | None = None, **defaults: object
 ) -> Preprocessor:
     """That in `folder`, or the model's own. The config's `image_processor` overrides its keys."""
     folder = folder or Checkpoint.of(settings).fetch(PREPROCESSOR_FILES)
-    alone, combined = (read_optional_json(folder / name) for name in PREPROCESSOR_FILES)
-    overrides = convert(raw.get("image_processor", {}), dict[str, Any], "image_processor")
-    known = [field.name for field in msgspec.structs.fields(Preprocessor)]
-    if unknown := overrides.keys() - known:
-        raise StartupError(f"image_processor has no {min(unknown)}: it takes {', '.join(known)}")
-    stated = convert(combined.get("image_processor") or alone, dict[str, Any]) | overrides
-    if not stated:
+    if not (stated := _image_keys(raw, folder, Preprocessor)):
         raise StartupError(f"{folder} has no {PREPROCESSOR_FILES[0]}, which images need")
     return convert(defaults | stated, Preprocessor, PREPROCESSOR_FILES[0])
 
 
+def read_own_preprocessor(raw: dict[str, Any], settings: ModelSettings, schema: type[P]) -> P:
+    """For a family whose checkpoints all agree with that schema's defaults, and so need no file."""
+    stated = _image_keys(raw, Checkpoint.of(settings).fetch(PREPROCESSOR_FILES), schema)
+    return convert(_without_nulls(stated), schema, PREPROCESSOR_FILES[0])
+
+
+def read_video_preprocessor(settings: ModelSettings, schema: type[P]) -> P:
+    return convert(_without_nulls(_video_keys(settings)), schema, _VIDEO_FILES[0])
+
+
 def read_video_edges(settings: ModelSettings) -> Edges:
     """The `size` of the model's video processor, if it has one."""
+    return convert(_video_keys(settings).get("size") or {}, Edges, _VIDEO_FILES[0])
+
+
+def _image_keys(raw: dict[str, Any], folder: Path, schema: type[Preprocessor]) -> dict[str, Any]:
+    alone, combined = (read_optional_json(folder / name) for name in PREPROCESSOR_FILES)
+    overrides = convert(raw.get("image_processor", {}), dict[str, Any], "image_processor")
+    known = [field.name for field in msgspec.structs.fields(schema)]
+    if unknown := overrides.keys() - known:
+        raise StartupError(f"image_processor has no {min(unknown)}: it takes {', '.join(known)}")
+    return convert(combined.get("image_processor") or alone, dict[str, Any]) | overrides
+
+
+def _video_keys(settings: ModelSettings) -> dict[str, Any]:
     folder = Checkpoint.of(settings).fetch(_VIDEO_FILES)
     alone, combined = (read_optional_json(folder / name) for name in _VIDEO_FILES)
-    stated = convert(combined.get("video_processor") or alone, dict[str, Any], _VIDEO_FILES[0])
-    return convert(stated.get("size") or {}, Edges, _VIDEO_FILES[0])
+    return convert(combined.get("video_processor") or alone, dict[str, Any], _VIDEO_FILES[0])
+
+
+def _without_nulls(stated: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stated.items() if value is not None}

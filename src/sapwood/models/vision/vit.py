@@ -115,6 +115,67 @@ class DeepstackVit(GridVit, kw_only=True):
             raise ValueError("the tower's `deepstack_visual_indexes` must each name another layer")
 
 
+class PooledGrid(Struct, kw_only=True):
+    """What Gemma 4's have in common."""
+
+    patch_size: Count = 16
+    pooling_kernel_size: Count = 3  # a token stands for a square of patches with this side
+    rms_norm_eps: float = 1e-6
+
+    @property
+    def token_pixels(self) -> int:
+        return self.patch_size * self.pooling_kernel_size
+
+    @property
+    def max_side(self) -> int:
+        """In tokens: as far as its table of positions goes."""
+        raise NotImplementedError
+
+
+class _AxialRopeConfig(Struct, forbid_unknown_fields=True):
+    rope_type: Literal["axial", "default"] = "axial"
+    rope_theta: Positive = 100.0
+
+
+class Gemma4Vit(PooledGrid, kw_only=True):
+    hidden_size: Count = 768
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 16
+    num_attention_heads: Count = 12
+    num_key_value_heads: Count = 12
+    head_dim: Count = 64
+    hidden_activation: Activation = "gelu_pytorch_tanh"
+    rope_parameters: _AxialRopeConfig | None = None
+    position_embedding_size: Count = 10240
+    use_clipped_linears: bool = False
+    standardize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_key_value_heads != self.num_attention_heads:
+            raise ValueError("the tower's `num_key_value_heads` must equal `num_attention_heads`")
+        if self.head_dim % 4:
+            raise ValueError("the tower's `head_dim` must be a multiple of 4")
+
+    @property
+    def max_side(self) -> int:
+        return self.position_embedding_size // self.pooling_kernel_size
+
+    @property
+    def rope_theta(self) -> float:
+        return (self.rope_parameters or _AxialRopeConfig()).rope_theta
+
+
+class PatchEmbedding(PooledGrid, kw_only=True):
+    """What Gemma 4's unified models have in place of a transformer."""
+
+    mm_embed_dim: Count = 3840
+    mm_posemb_size: Count = 1120
+
+    @property
+    def max_side(self) -> int:
+        return self.mm_posemb_size
+
+
 def read_vit(raw: dict[str, Any], default_type: str) -> Vit:
     name = str(raw.get("model_type") or default_type)
     schema = {"clip": ClipVit, "siglip": Vit}.get(name.removesuffix("_vision_model"))

@@ -80,6 +80,7 @@ def start_worker(
         cuda_graphs=bool(worker.runner.graph_sizes),
         overlap=worker.overlap,
         hidden_size=config.hidden_size,
+        needs_token_ids=bool(config.spec.layer_inputs),
         task=config.task,
         labels=config.labels,
         recipe=config.recipe,
@@ -147,6 +148,7 @@ def _assemble(
         longest_prefix_first=settings.schedule_policy == "lpm",
         adapter_slots=settings.max_loras_per_batch,
         whole_prompts=config.reads_whole_prompts,
+        bidirectional_spans=bool(config.max_whole_span),
     )
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
     cache = RadixCache(sizes.num_pages, runner.pool.layout.shape, share=shares)

@@ -29,11 +29,12 @@ class Sizes(NamedTuple):
     token_budget: int
     max_running: int
     num_pages: int
-    max_whole_prompt: int = 0  # if prompts are not chunked. It may be over the budget.
+    max_whole_prompt: int = 0  # if prompts are not chunked. It may be over the budget,
+    max_whole_span: int = 0  # and so may an image that is not
 
     @property
     def max_step_tokens(self) -> int:
-        return max(self.token_budget, self.max_whole_prompt)
+        return max(self.token_budget, self.max_whole_prompt, self.max_whole_span)
 
     @property
     def max_rows(self) -> int:
@@ -72,14 +73,15 @@ def choose_sizes(
         longest = min(config.context_length, settings.max_prefill_tokens)
         while longest > budget and needs(longest) > (memory.free_bytes - weight_bytes) / 2:
             longest //= 2
-    working_bytes = needs(max(budget, longest))
+    step_tokens = max(budget, longest, config.max_whole_span)
+    working_bytes = needs(step_tokens)
     working_bytes += GIB if on_gpu else 0
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
     page_bytes, shape = cache_layout.page_bytes, cache_layout.shape
-    pages_for = partial(pages_to_run_alone, shape, max_chunk_tokens=max(budget, longest))
-    tokens_in = partial(longest_request, shape, max_chunk_tokens=max(budget, longest))
+    pages_for = partial(pages_to_run_alone, shape, max_chunk_tokens=step_tokens)
+    tokens_in = partial(longest_request, shape, max_chunk_tokens=step_tokens)
     least_bytes = pages_for(1) * page_bytes
     if spare_bytes < least_bytes:
         raise StartupError(
@@ -114,7 +116,8 @@ def choose_sizes(
             max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE / settings.dp_size))
         )
     pool_tokens = tokens_in(num_pages)
-    return Sizes(min(budget, pool_tokens), max_running, num_pages, min(longest, pool_tokens))
+    whole = min(longest, pool_tokens), min(config.max_whole_span, pool_tokens)
+    return Sizes(min(budget, pool_tokens), max_running, num_pages, *whole)
 
 
 def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, budget: int) -> int:

@@ -151,9 +151,7 @@ class Pixels:
 
     def __init__(self, preprocessor: Preprocessor, like: Tensor) -> None:
         self._like = like
-        self._scale = preprocessor.rescale_factor if preprocessor.do_rescale else 1.0
-        moments = preprocessor.image_mean, preprocessor.image_std
-        moments = moments if preprocessor.do_normalize else ((0, 0, 0), (1, 1, 1))
+        self._scale, *moments = preprocessor.normalization
         self._mean, self._std = torch.tensor(moments, dtype=torch.float32, device=like.device)
 
     def __call__(self, span: Span) -> Tensor:
@@ -174,10 +172,12 @@ def stitched(x: Tensor) -> Tensor:
     return x.transpose(-4, -3).flatten(-5, -4).flatten(-3, -2)
 
 
-def attend(qkv: Tensor, num_heads: int, key_mask: Tensor | None = None) -> Tensor:
+def attend(
+    qkv: Tensor, num_heads: int, key_mask: Tensor | None = None, scale: float | None = None
+) -> Tensor:
     """[batch, tokens, 3 x width] -> [batch, tokens, width]. `key_mask` is [batch, tokens]."""
     queries, keys, values = qkv.unflatten(2, (3, num_heads, -1)).permute(2, 0, 3, 1, 4)
     mask = None if key_mask is None else key_mask[:, None, None]
     with sdpa_kernel(_ATTENTION_KERNELS):
-        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
     return attended.transpose(1, 2).flatten(2)
