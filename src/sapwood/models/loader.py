@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 # How names start in a checkpoint that was saved without a head.
-_BARE = ("embed_tokens.", "embed_positions.", "layers.", "norm.")
+_BARE = ("embed_tokens", "per_layer_", "embed_positions.", "layers.", "norm.")
 # Random recurrent heads have rates and steps in these ranges, as when training starts, so that
 # they remember from one token to a thousand.
 _DECAYS = {"A_log": (1, 16), "dt_bias": (0.001, 0.1)}
