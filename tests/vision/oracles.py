@@ -521,6 +521,7 @@ class Gemma4(Gemma3):
             audio_config=self.options.get("audio"),
             image_token_id=self.image_id,
             video_token_id=self.video_id,
+            audio_token_id=0,
             boi_token_id=start_id,
             eoi_token_id=end_id,
         )
