@@ -11,7 +11,7 @@ from sapwood.protocol.request import LogprobOptions
 from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import load, random_ids, store, stored, their_model
-from tests.models.variants import DEEPSEEK
+from tests.models.variants import DEEPSEEK, VARIANTS
 from tests.worker.test_loop import joined, make_request, make_worker, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -100,6 +100,20 @@ def test_a_latent_is_scaled_too(tmp_path, settings):
     assert (ours(folder, **FP8, **settings) - expected).abs().mean() > 0.1
     edit(folder, {}, {"k_scale": 1024.0, "v_scale": 1024.0})
     assert (ours(folder, **FP8, **settings) - expected).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("name", ["qwen3_5"])
+def test_scales_leave_gates_normed_values_and_shared_keys_as_they_were(tmp_path, name):
+    """A power of two changes no rounding, where numbers stay as far inside the range as e5m2's."""
+    folder, settings = VARIANTS[name](tmp_path)[0], {"device": "cpu", "kv_cache_dtype": "fp8_e5m2"}
+    expected, tensors = ours(folder, **settings), stored(folder)
+    layers = [x.removesuffix("o_proj.weight") for x in tensors if x.endswith("attn.o_proj.weight")]
+    for index, layer in enumerate(layers):
+        tensors[f"{layer}k_scale"] = torch.tensor(0.5 ** (1 + index % 3))
+        tensors[f"{layer}v_scale"] = torch.tensor(0.5 ** (1 + index % 4))
+    store(folder, tensors)
+    assert load(folder, **settings).config.cache_scales
+    assert (ours(folder, **settings) - expected).abs().mean() < 1e-3
 
 
 def test_each_rank_takes_its_own_heads_scales(tmp_path):
