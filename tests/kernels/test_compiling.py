@@ -41,6 +41,13 @@ LATENT_MIXTURE = {
     "n_group": 4,
     "topk_group": 2,
 }
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "intermediate_size": 320,
+    "num_local_experts": 8,
+    "sliding_window": 99,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 KERNELS = {
     *("norm_kernel", "activation_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
@@ -122,6 +129,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"torchao_config": "int4wo-32", "enable_deterministic_inference": True},
             {"tiled_product_kernel"},
         ),
+        *[(*card, GPT_OSS, {}, {"fp4_product_kernel"}) for card in [(90, 227), (89, 99)]],
         (
             *(90, 227, LATENT_MIXTURE),
             {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]},

@@ -85,7 +85,7 @@ def test_products_with_and_without_adapters(name, kind, capability, gated):
     ("name", "kind", "has_adapters"),
     [
         ("triton", "plain", False),
-        *[pytest.param("triton", kind, True, marks=long) for kind in ("plain", "int8")],
+        *[pytest.param("triton", kind, True, marks=long) for kind in ("plain", "int8", "mxfp4")],
         ("reference", "plain", True),
     ],
 )
