@@ -14,6 +14,7 @@ from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference import ops as reference
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import read_config
+from sapwood.models.fallback.reference import Reference
 from sapwood.models.quantized.scheme import FP8, MXFP4, NVFP4, Scheme, round_matrix
 from sapwood.models.quantizer import choose_quantizer
 from sapwood.models.sizes import weight_bytes
@@ -209,6 +210,16 @@ def test_a_worker_serves_gpt_oss(gpt_oss, device):
     """The median, since rounding may give a token another expert. Wrong maths gives about 1."""
     options = {"dtype": "bfloat16", "graphs": True} if device == "cuda" else {}
     assert logprob_errors(*gpt_oss, device=device, **options).median() < 0.06
+
+
+def test_transformers_can_judge_both_kinds_of_checkpoint(gpt_oss, tmp_path):
+    encode(tiny_checkpoint(tmp_path, num_hidden_layers=1), {"mlp": modelopt_nvfp4})
+    edit_json(tmp_path / "config.json", quantization_config=MODELOPT)
+    for folder in tmp_path, gpt_oss[0]:
+        logprobs = our_logits(load(folder), IDS[:-1]).log_softmax(1)
+        tops = [[(row.max().item(), row.argmax().item())] for row in logprobs]
+        errors, _ = Reference(ModelSettings(folder)).compare(IDS, tops, "float32", "cpu")
+        assert errors.max() < 1e-4
 
 
 def test_gpt_oss_is_updated_from_disk_and_from_plain_tensors(gpt_oss):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from sapwood.kernels.cuda import fp4_packing
 from sapwood.kernels.cuda.experts import locate_block
-from sapwood.kernels.cuda.launch import INTERPRETED, await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
 from sapwood.kernels.cuda.pointwise import activate, activate_gate
 from sapwood.kernels.cuda.products import outputs_of, place_of
 
@@ -159,11 +159,8 @@ def _multiply_tile(
         words = tl.load(values_ptr + block * (num_weight_rows * 16) + places)
         scales_ptrs = scales_ptr + block * (32 // GROUP * num_weight_rows) + loaded_rows
         scales = _load_scales(scales_ptrs, num_weight_rows, GROUP)
-        weights = (
-            _widen(words, scales)
-            .to(x.dtype)
-            .reshape(BLOCK_OUT // (16 * NUM_WARPS), 2, NUM_WARPS, 8, BLOCK_IN)
-        )
+        weights = _widen(words, scales, x.dtype)
+        weights = weights.reshape(BLOCK_OUT // (16 * NUM_WARPS), 2, NUM_WARPS, 8, BLOCK_IN)
         weights = weights.permute(0, 2, 1, 3, 4).reshape(BLOCK_OUT, BLOCK_IN)
         y = tl.dot(weights, x.T, y, input_precision="ieee")
 
@@ -219,21 +216,21 @@ def _twice(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _widen(words: tl.tensor, scales: tl.tuple) -> tl.tensor:
-    """[rows, 16] -> bfloat16 [rows, 128], in which a number times its scale is exact."""
+def _widen(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, 16] -> [rows, 128]. A number times its scale is exact even in bfloat16."""
     words = words.reshape(words.shape[0], 4, 4)
-    n0 = _scale(words & _NUMBER, scales[0])
-    n1 = _scale(words << 3 & _NUMBER, scales[0])
-    n2 = _scale((words & 0x40074007) * 66 & _NUMBER, scales[1])  # two shifts at once
-    n3 = _scale(words >> 3 & 0x01C001C0 | words << 2 & _SIGN, scales[1])
+    n0 = _scale(words & _NUMBER, scales[0], DTYPE)
+    n1 = _scale(words << 3 & _NUMBER, scales[0], DTYPE)
+    n2 = _scale((words & 0x40074007) * 66 & _NUMBER, scales[1], DTYPE)  # two shifts at once
+    n3 = _scale(words >> 3 & 0x01C001C0 | words << 2 & _SIGN, scales[1], DTYPE)
     wide = tl.join(tl.join(n0, n2), tl.join(n1, n3))  # [rows, j, r, h, n // 2, n % 2]
     return wide.permute(0, 2, 4, 5, 1, 3).reshape(words.shape[0], BLOCK_IN)
 
 
 @triton.jit
-def _scale(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def _scale(pairs: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Multiplies words of two bfloat16, and takes them apart along a new last dimension."""
-    if INTERPRETED:
+    if tl.bfloat16 != DTYPE:
         low = (pairs << 16).to(tl.float32, bitcast=True)
         high = (pairs >> 16 << 16).to(tl.float32, bitcast=True)
         wide = tl.join(low, high) * (scales << 16).to(tl.float32, bitcast=True)[:, :, :, None]
@@ -248,4 +245,4 @@ def _scale(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
             pack=1,
         )
         wide = tl.join(low, high)
-    return wide
+    return wide.to(DTYPE)

@@ -5,12 +5,15 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import CONFIG_MAPPING
 from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import first_line
-from sapwood.models.quantized.config import is_skip_list
+from sapwood.models.linear import Part
+from sapwood.models.quantized.config import QuantizationConfig, describe, is_skip_list
+from sapwood.models.quantized.encoded import gather
 from sapwood.models.tensors import check_names
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -31,6 +34,10 @@ def read_source(settings: ModelSettings) -> Any:
         return None
     if isinstance(given := raw.get("quantization_config"), dict) and is_skip_list(given):
         del raw["quantization_config"]  # transformers would take the checkpoint as quantised
+    if isinstance(given, dict) and given.get("quant_method") == "mxfp4":
+        given["dequantize"] = True  # or it would fetch kernels from the hub, and run them
+    if _modelopt(settings):
+        raw.pop("quantization_config", None)
     try:
         return CONFIG_MAPPING[raw["model_type"]].from_dict(_without_code(raw))
     except Exception as error:  # each config class checks in its own way
@@ -50,6 +57,11 @@ def load_source(
     if not sys.stderr.isatty():
         disable_progress_bar()
     stored = Checkpoint.of(settings).tensors()
+    if description := _modelopt(settings):
+        stored = {
+            name: x if isinstance(x, Tensor) else x.decode(Part.whole(name, *x.shape)).to(dtype)
+            for name, x in gather(stored, description, torch.device("cpu")).items()
+        }
     try:
         model, report = model_class.from_pretrained(
             None, config=source, state_dict=stored, output_loading_info=True, **options
@@ -59,6 +71,13 @@ def load_source(
         raise StartupError(f"transformers cannot load the checkpoint: {reason}") from error
     check_names(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
     return model
+
+
+def _modelopt(settings: ModelSettings) -> QuantizationConfig | None:
+    """transformers does not read such a checkpoint, so it is given the matrices widened."""
+    config = Checkpoint.of(settings).configs()[0].get("quantization_config")
+    is_modelopt = isinstance(config, dict) and "quant_algo" in config
+    return describe(config) if is_modelopt else None
 
 
 def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
