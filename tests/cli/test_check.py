@@ -30,6 +30,16 @@ def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, 
     assert resumed >= 201 - 64 and forked == 100
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4-small", "gemma4-unified"])
+def test_a_gemma_that_sees_is_checked_on_text(tmp_path, family):
+    from tests.vision.oracles import FAMILIES
+
+    kind, options = FAMILIES[family]
+    kind(tmp_path, **options)
+    assert main(["check", str(tmp_path), *FLAGS[1:]]) == 0
+
+
 def test_a_model_that_differs_fails(tmp_path, capsys):
     """Sapwood goes by the architecture, and so applies a window that Llama's code does not."""
     folder = tiny_checkpoint(tmp_path)

@@ -48,6 +48,25 @@ GPT_OSS = {
     "sliding_window": 99,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "hidden_size": 2816,
+    "num_hidden_layers": 3,
+    "num_kv_shared_layers": 1,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "sliding_window": 99,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "vocab_size_per_layer_input": 256,
+    "max_position_embeddings": 4096,
+    "final_logit_softcapping": 30.0,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 704,
+}
 KERNELS = {
     *("norm_kernel", "activation_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
@@ -135,6 +154,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]},
             {"listed_product_kernel", "down_kernel", "up_kernel"},
         ),
+        (90, 227, GEMMA4, {}, {"add_branches_kernel", "multiply_kernel", "soft_cap_kernel"}),
     ],
 )
 def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(

@@ -88,7 +88,14 @@ def test_a_model_that_runs_on_transformers_code(family, tied, tmp_path):
         from_disk(updates, folder)
 
 
-@pytest.mark.parametrize("family", ["original", "qwen2.5-vl"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "original",
+        "qwen2.5-vl",
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma3", "gemma4-small")),
+    ],
+)
 def test_a_tower_is_updated_and_keeps_what_a_later_update_leaves_out(family, tmp_path):
     from tests.vision.oracles import FAMILIES
     from tests.vision.pictures import noise

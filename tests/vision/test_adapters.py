@@ -19,7 +19,11 @@ TEXT_ONLY = r".*(language|text)_model.*o_proj"
 
 @pytest.mark.parametrize(
     "family",
-    ["llava", "qwen2.5-vl", *map(long, ["idefics3", "llava-siglip", "onevision", "qwen3-vl"])],
+    [
+        "llava",
+        "qwen2.5-vl",
+        *map(long, ["gemma3", "idefics3", "llava-siglip", "onevision", "qwen3-vl"]),
+    ],
 )
 def test_one_image_under_several_adapters_and_none(family, oracle_of, tmp_path):
     oracle, image = oracle_of(family), noise(58, 25)

@@ -114,14 +114,8 @@ class Vision(ABC):
         for name, tensor in renamed(stored, self.renames).items():
             if name in wanted:
                 # A convolution whose stride is its size is a product with each patch.
-                # A scalar is a row, as all else is made of rows.
-                arranged[name] = (
-                    tensor.flatten(1)
-                    if tensor.ndim > 2
-                    else tensor
-                    if tensor.ndim
-                    else tensor[None]
-                )
+                rows = tensor.flatten(1) if tensor.ndim > 2 else tensor
+                arranged[name] = rows if rows.ndim else rows[None]  # a scalar is one row
             elif not _SPARE.fullmatch(name):
                 arranged[name] = tensor
         return arranged

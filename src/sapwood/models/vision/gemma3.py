@@ -25,7 +25,6 @@ class _Gemma3Config(Struct, kw_only=True):
     mm_tokens_per_image: Count = 256
     boi_token_index: TokenId = 255999
     eoi_token_index: TokenId = 256000
-    tie_word_embeddings: bool = True
 
 
 class _Gemma3Preprocessor(Preprocessor, kw_only=True):
@@ -52,6 +51,15 @@ class _Gemma3Preprocessor(Preprocessor, kw_only=True):
         return [image.crop((0, top, short, bottom)) for top, bottom in ends]
 
 
+def gemma_text_config(raw: dict[str, Any], settings: ModelSettings, family: str) -> dict[str, Any]:
+    """Of these two keys the outer ones count: only there does a config list the end of a turn."""
+    outer = {
+        key: raw[key] for key in ("eos_token_id", "tie_word_embeddings") if raw.get(key) is not None
+    }
+    architectures = {"architectures": [f"{family}ForCausalLM"]}
+    return {"hidden_size": 2304} | nested_text_config(raw, settings) | outer | architectures
+
+
 class Gemma3Vision(Vision):
     joins_white_space = True
     renames: ClassVar = {
@@ -66,15 +74,9 @@ class Gemma3Vision(Vision):
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         config = convert(raw, _Gemma3Config)
-        self.text_config = (
-            {"hidden_size": 2304}
-            | nested_text_config(raw, settings)
-            | {
-                "architectures": ["Gemma3ForCausalLM"],
-                "tie_word_embeddings": config.tie_word_embeddings,
-                "bidirectional_spans": True,
-            }
-        )
+        self.text_config = gemma_text_config(raw, settings, "Gemma3") | {
+            "bidirectional_spans": True
+        }
         self.placeholders = {"image": config.boi_token_index}
         self._brackets = config.boi_token_index, config.eoi_token_index
         self.max_span_tokens = config.mm_tokens_per_image

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from sapwood.models.config_files import Count, convert
-from sapwood.models.vision.family import Piece, TokenId, TowerInput, Vision, nested_text_config
+from sapwood.models.vision.family import Piece, TokenId, TowerInput, Vision
+from sapwood.models.vision.gemma3 import gemma_text_config
 from sapwood.models.vision.pixels import (
     Positive,
     Preprocessor,
@@ -16,7 +17,7 @@ from sapwood.models.vision.pixels import (
     read_own_preprocessor,
     read_video_preprocessor,
 )
-from sapwood.models.vision.vit import Gemma4Vit, PatchEmbedding, PooledGrid
+from sapwood.models.vision.vit import Gemma4Vit, PatchEmbedding
 from sapwood.protocol.clip import Clip, Modality
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -24,7 +25,7 @@ from sapwood.protocol.settings import ModelSettings
 if TYPE_CHECKING:
     from sapwood.models.vision.towers.layers import Tensors, Tower
 
-G = TypeVar("G", bound=PooledGrid)
+G = TypeVar("G", bound=Gemma4Vit | PatchEmbedding)
 
 _DEFAULT_INTERVAL_S = 1 / 24  # as transformers assumes
 _TOKEN_BUDGETS = 70, 140, 280, 560, 1120  # those that it was trained on
@@ -35,7 +36,6 @@ class _Gemma4Config(Struct, kw_only=True):
     video_token_id: TokenId = 258884
     boi_token_id: TokenId = 255999
     eoi_token_id: TokenId = 258882
-    tie_word_embeddings: bool = True
 
 
 class _ImageBudget(Preprocessor, kw_only=True):
@@ -72,15 +72,8 @@ class _PooledGridVision(Vision, Generic[G]):
     language_model: ClassVar[str]
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings, vit: G) -> None:
-        config, text = convert(raw, _Gemma4Config), nested_text_config(raw, settings)
-        self.text_config = (
-            {"hidden_size": 2304}
-            | text
-            | {
-                "architectures": [f"{self.language_model}ForCausalLM"],
-                "tie_word_embeddings": config.tie_word_embeddings,
-            }
-        )
+        config = convert(raw, _Gemma4Config)
+        self.text_config = text = gemma_text_config(raw, settings, self.language_model)
         if text.get("hidden_size_per_layer_input") != 0 and text.get("pad_token_id", 0) != 0:
             raise StartupError("the model's pad_token_id must be 0, as an image's tokens are")
         self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}

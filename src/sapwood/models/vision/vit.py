@@ -126,11 +126,6 @@ class PooledGrid(Struct, kw_only=True):
     def token_pixels(self) -> int:
         return self.patch_size * self.pooling_kernel_size
 
-    @property
-    def max_side(self) -> int:
-        """In tokens: as far as its table of positions goes."""
-        raise NotImplementedError
-
 
 class _AxialRopeConfig(Struct, forbid_unknown_fields=True):
     rope_type: Literal["axial", "default"] = "axial"
@@ -158,6 +153,7 @@ class Gemma4Vit(PooledGrid, kw_only=True):
 
     @property
     def max_side(self) -> int:
+        """In tokens: as far as its table of positions goes."""
         return self.position_embedding_size // self.pooling_kernel_size
 
     @property
