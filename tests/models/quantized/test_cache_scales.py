@@ -102,7 +102,7 @@ def test_a_latent_is_scaled_too(tmp_path, settings):
     assert (ours(folder, **FP8, **settings) - expected).abs().mean() < 0.01
 
 
-@pytest.mark.parametrize("name", ["qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_moe", "gemma4_small"])
 def test_scales_leave_gates_normed_values_and_shared_keys_as_they_were(tmp_path, name):
     """A power of two changes no rounding, where numbers stay as far inside the range as e5m2's."""
     folder, settings = VARIANTS[name](tmp_path)[0], {"device": "cpu", "kv_cache_dtype": "fp8_e5m2"}

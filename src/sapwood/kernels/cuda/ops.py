@@ -196,7 +196,7 @@ class TritonOps:
         queries = qkv.new_empty(num_tokens, num_query, size)
         norms = query_norm or _NO_NORM, key_norm or _NO_NORM, value_norm or _NO_NORM
         weights, epsilons, _, centered = zip(*norms, strict=True)
-        by_head = any(weight is not None and weight.ndim == 2 for weight in weights)
+        by_head = any(isinstance(weight, Tensor) and weight.ndim == 2 for weight in weights)
         rotary_size = 0 if rotation is None else rotation.shape[1]
         block_heads = shapes.rope_heads(size)
         self._launch(

@@ -47,4 +47,4 @@ class CachePool:
     def _view(self, offset_bytes: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """[pages, *shape]"""
         start = offset_bytes // dtype.itemsize
-        return self.pages.view(dtype)[:, start : start + math.prod(shape)].unflatten(1, shape)
+        return self.pages.view(dtype)[:, start : start + math.prod(shape)].view(-1, *shape)
