@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+TRAITS = "images", "sliding window", "latent attention", "experts", "states"  # of the model
 FEATURES = (
     *("prefix cache", "chunking", "preemption", "overlap", "graphs", "speculation", "adapters"),
     *("quantisation", "two ranks", "deterministic"),
-    *("images", "sliding window", "latent attention", "experts"),
+    *TRAITS,
     *("grammar", "jump-forward", "logprobs", "penalties", "n", "stops", "continuations", "aborts"),
 )
 # No family that Sapwood loads has both.
@@ -17,6 +18,8 @@ NO_SUCH_MODEL = [
     {"images", "latent attention"},
     {"images", "experts"},
     {"sliding window", "latent attention"},
+    {"states", "latent attention"},
+    {"states", "sliding window"},
 ]
 HAS_GPU = torch.cuda.is_available()
 # What this machine cannot do. Only a worker in this process can be made to overlap on a CPU.

@@ -14,6 +14,7 @@ from sapwood.protocol.messages import Call, Events
 from sapwood.worker.drafts.speculator import Costs, Speculator
 from sapwood.worker.serve import rank_calls, serve
 from sapwood.worker.startup.build import start_worker
+from tests.scheduler.audit import audit
 
 
 class _Held:
@@ -77,6 +78,7 @@ class _WorkerThread:
         wait([future for _, future in worker._compiling.values()])
         if not worker.is_idle and (events := worker.step()):
             self._theirs.send(Events(events))
+        audit(worker.scheduler)
 
 
 @contextmanager

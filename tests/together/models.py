@@ -3,8 +3,9 @@
 import shutil
 from functools import cache
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlavaForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference.ops import ReferenceOps
@@ -14,29 +15,52 @@ from sapwood.models.loader import arrange, load_model
 from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import PROJECTIONS, adapted_model, make_adapter, speaking_checkpoint
 from tests.models import driving
-from tests.models.variants import DEEPSEEK, LATENT, QWEN_MOE
-from tests.together.cases import HAS_GPU
-from tests.vision.oracles import Llava
+from tests.models.variants import (
+    DEEPSEEK,
+    DELTA,
+    FIRST_SLIDES,
+    GRANITE4,
+    LATENT,
+    LFM2,
+    NEMOTRON,
+    QWEN_MOE,
+)
+from tests.together.cases import HAS_GPU, TRAITS
+from tests.vision.oracles import Llava, Qwen35
 
 ADAPTERS = "ash", "elm", "oak"
 
 # Two ranks can cut every matrix between its groups of 32.
 _SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
 _WINDOW = {"sliding_window": 40}
+_MIXED_WINDOWS = _WINDOW | {"use_sliding_window": True, "layer_types": FIRST_SLIDES}
 _LATENT = {"head_dim": 16, "q_lora_rank": 64, "v_head_dim": 32, "tie_word_embeddings": False}
 _EXPERTS = {"moe_intermediate_size": 64}
 _ATTENTION = [*PROJECTIONS[:4], "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
-# By whether it has a sliding window, latent attention and experts.
+_MIXERS = ["in_proj", "out_proj", *(f"in_proj_{x}" for x in ("qkv", "z", "a", "qkvz", "ba"))]
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_DELTA = DELTA | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+# By their traits other than images. A case's seed picks among them.
 _FAMILIES = {
-    (False, False, False): ("llama", {}),
-    (True, False, False): ("mistral", _WINDOW),
-    (False, True, False): ("minicpm3", LATENT | _LATENT | {"dim_model_base": 128}),
-    (False, False, True): (
-        "qwen2_moe",
-        QWEN_MOE | _EXPERTS | {"shared_expert_intermediate_size": 64},
-    ),
-    (True, False, True): ("gpt_oss", _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2}),
-    (False, True, True): ("deepseek_v3", DEEPSEEK | _LATENT | _EXPERTS),
+    (): [("llama", {})],
+    ("sliding window",): [("mistral", _WINDOW), ("qwen3", _MIXED_WINDOWS)],
+    ("latent attention",): [("minicpm3", LATENT | _LATENT | {"dim_model_base": 128})],
+    ("experts",): [("qwen2_moe", QWEN_MOE | _SHARED)],
+    ("sliding window", "experts"): [
+        ("mixtral", _WINDOW),
+        ("gpt_oss", _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2}),
+    ],
+    ("latent attention", "experts"): [("deepseek_v3", DEEPSEEK | _LATENT | _EXPERTS)],
+    ("states",): [
+        ("qwen3_5_text", _DELTA),
+        ("lfm2", LFM2 | {"block_multiple_of": 64}),
+        ("nemotron_h", NEMOTRON),
+    ],
+    ("experts", "states"): [
+        ("qwen3_next", _DELTA | QWEN_MOE | _SHARED),
+        ("lfm2_moe", LFM2 | QWEN_MOE | _EXPERTS | {"num_dense_layers": 1}),
+        ("granitemoehybrid", GRANITE4),
+    ],
 }
 
 
@@ -45,18 +69,36 @@ class _Llava(Llava):
         self.text |= _SIZES | self.options["sizes"]
         return super().build()
 
+    def positions(self, token_ids):
+        return None
+
+
+class _Qwen35(Qwen35):
+    def positions(self, token_ids):
+        """Each image is 5 by 5, and is one of these ids."""
+        square, runs, start = torch.from_numpy(np.indices((1, 5, 5))).flatten(1), [], 0
+        for token in token_ids:
+            runs.append(start + (square if token == self.image_id else square[:, :1]))
+            start = runs[-1].max() + 1
+        return torch.cat(runs, 1)[:, None]
+
 
 class Model:
-    def __init__(self, root, sees, window, latent, experts):
-        family, config = _FAMILIES[window, latent, experts]
-        self._root, self.folder = root, root / "model"
-        self.vision = _Llava(self.folder, text=family, sizes=config) if sees else None
+    def __init__(self, root, sees, traits, number):
+        family, config = _FAMILIES[traits][number]
+        self._root, self.folder, self.vision = root, root / "model", None
         if not sees:
             speaking_checkpoint(self.folder, family, **_SIZES | config)
-        self._auto = LlavaForConditionalGeneration if sees else AutoModelForCausalLM
-        self._inner = [*_ATTENTION, *PROJECTIONS[4:], "w1", "w2", "w3", "fc1"]
-        router = "router.weight" if family == "gpt_oss" else "gate.weight"
-        self._routers = {"target_parameters": [router]} if experts else {}
+        elif "states" in traits:
+            self.vision = _Qwen35(self.folder, **_SIZES | _DELTA)
+        else:
+            self.vision = _Llava(self.folder, text=family, sizes=config)
+        self._auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        self._inner = [*_ATTENTION, *_MIXERS, *PROJECTIONS[4:], "w1", "w2", "w3", "(linear_)?fc1"]
+        if family in ("nemotron_h", "granitemoehybrid"):  # PEFT will not train Mamba's
+            self._inner.remove("out_proj")
+        router = "router.weight" if family in ("gpt_oss", "granitemoehybrid") else "gate.weight"
+        self._routers = {"target_parameters": [router]} if "experts" in traits else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
         self.adapters = cache(self._adapters)
 
@@ -66,7 +108,7 @@ class Model:
                 [*self._inner, "embed_tokens", "lm_head"],
                 {"r": 16, "use_rslora": True} | self._routers,
             ),
-            (["o_proj"], {"r": 1, "lora_alpha": 2}),
+            (["o_proj", "v_proj"], {"r": 1, "lora_alpha": 2}),
             (self._inner, {"r": 4, "rank_pattern": {"o_proj": 9}} | self._routers),
         ]
         return {
@@ -110,6 +152,6 @@ class Shelf:
     def __init__(self, make_folder):
         self._model = cache(lambda *traits: Model(make_folder(), *traits))
 
-    def model_of(self, features):
-        traits = "images", "sliding window", "latent attention", "experts"
-        return self._model(*(each in features for each in traits))
+    def model_of(self, features, seed=0):
+        traits = tuple(each for each in TRAITS[1:] if each in features)
+        return self._model("images" in features, traits, seed % len(_FAMILIES[traits]))

@@ -68,14 +68,15 @@ class Naive:
     @torch.inference_mode()
     def _forward(self, theirs, vision):
         token_ids = torch.tensor(self._prompt + self._reply.token_ids)
-        inputs = theirs.get_input_embeddings()(token_ids)
+        inputs, positions = theirs.get_input_embeddings()(token_ids), None
         if self._asked.images:
             vision = copy.copy(vision)
             vision.model = theirs.get_base_model() if hasattr(theirs, "peft_config") else theirs
             inputs[token_ids == self._image_id] = torch.cat(
                 [*vision.features(self._asked.images, None)]
             )
-        return theirs(inputs_embeds=inputs[None], use_cache=False).logits[0]
+            positions = vision.positions(self._asked.token_ids + self._reply.token_ids)
+        return theirs(inputs_embeds=inputs[None], position_ids=positions, use_cache=False).logits[0]
 
     def _scores(self, index):
         params, output = self._params, self._reply.token_ids[:index]

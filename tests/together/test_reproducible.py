@@ -78,6 +78,8 @@ def replies_under_traffic(folder, prompt_len=530, **settings):
         long([], {"model_impl": "transformers"}),
         long(["experts"], {}),  # and a shared one, behind a gate
         long(["sliding window"], {}),
+        long(["states"], {}),
+        long(["states", "experts"], {"dtype": "bfloat16"}),
         long(["latent attention"], {"dtype": "bfloat16"}),
     ],
     ids=str,

@@ -9,16 +9,14 @@ from itertools import combinations
 
 import pytest
 
-from tests.together.cases import FEATURES, all_pairs, draw_case, is_possible, make_case
+from tests.together.cases import FEATURES, TRAITS, all_pairs, draw_case, is_possible, make_case
 from tests.together.trial import run_case
-
-_TRAITS = {"images", "sliding window", "latent attention", "experts"}
 
 
 def everything(seed, traits, *, but=(), scheme=None):
     """All that goes with such a model. Overlap yields to ranks where a machine cannot do both."""
     features = list(traits)
-    for feature in sorted(set(FEATURES) - _TRAITS - set(but), reverse=True):
+    for feature in sorted(set(FEATURES) - set(TRAITS) - set(but), reverse=True):
         features += [feature] if is_possible([*features, feature]) else []
     return make_case(seed, features, scheme)
 
@@ -29,10 +27,13 @@ QUICK = [
     everything(1, ["images", "sliding window"], but=_ONE_RANK, scheme=_INT8),
     everything(9, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
     make_case(3, ["sliding window", "experts", "prefix cache", "chunking", "logprobs"]),
+    everything(7, ["images", "states"], but=_ONE_RANK, scheme=_INT8),
+    make_case(8, ["states", "experts", "prefix cache", "chunking", "speculation", "n"]),
 ]
 RANKS = [
     everything(5, ["images", "sliding window"], scheme=_INT4),
     everything(6, ["latent attention", "experts"], but=["deterministic", "quantisation"]),
+    everything(11, ["states", "experts"], but=["deterministic", "quantisation"]),
 ]
 SEEDS = range(*map(int, os.environ.get("SAPWOOD_TEST_SEEDS", "0:60").split(":")))
 QUICK_SEEDS = 0, 2, 4
@@ -53,7 +54,9 @@ def test_everything_at_once(shelf, case):
     run_case(case, shelf)
 
 
-@pytest.mark.parametrize("case", [long(RANKS[0]), RANKS[1]], ids=lambda case: case.seed)
+@pytest.mark.parametrize(
+    "case", [long(RANKS[0]), RANKS[1], long(RANKS[2])], ids=lambda case: case.seed
+)
 def test_everything_at_once_on_two_ranks(shelf, case):
     run_case(case, shelf, min_waves=6)
 

@@ -28,7 +28,7 @@ _GRAMMARS = [
     {"regex": "[adko]{4,}"},
     {"json_schema": json.dumps(_OBJECT)},
 ]
-_IMAGES = [noise(40, 30, seed) for seed in range(3)]
+_IMAGES = [noise(41, 38, seed) for seed in range(3)]
 
 
 @dataclass

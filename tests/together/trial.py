@@ -7,7 +7,7 @@ from statistics import median
 from sapwood.grammar.matchers import load_tokenizer
 from sapwood.protocol.settings import ModelSettings
 from tests.engine.jobs import asked_in
-from tests.together.cases import HAS_GPU
+from tests.together.cases import HAS_GPU, TRAITS
 from tests.together.lockstep import running
 from tests.together.naive import Naive
 from tests.together.traffic import MAX_REQUEST_TOKENS, Traffic
@@ -40,17 +40,18 @@ _SIGNS = {
 
 def run_case(case, shelf, min_waves=2):
     """Goes on until each feature has shown itself. Returns how much was judged."""
-    rng, model = random.Random(case.seed), shelf.model_of(case)
+    rng, model = random.Random(case.seed), shelf.model_of(case, case.seed)
     traffic, unseen = Traffic(case, rng, model.vision), case.features & _SIGNS.keys()
     with running(settings_of(case, shelf, rng)) as (core, step):
         assert core.info.cuda_graphs == ("graphs" in case) or "two ranks" in case
+        pool_tokens = core.load().free_tokens
         core.sessions[""].open("grove")
         for number in range(1, MAX_WAVES + 1):
             for asked in traffic.run_wave(core, step, WAVE_SIZE):
                 for reply in asked.replies:
                     unseen = {each for each in unseen if not _SIGNS[each](asked, reply)}
             load = core.load()
-            assert load.cached_tokens + load.free_tokens == core.info.max_total_tokens
+            assert not load.used_tokens and load.cached_tokens + load.free_tokens == pool_tokens
             if number >= min_waves and not unseen and not needs_more_requests(case, traffic):
                 break
     assert not unseen, f"the traffic never showed {unseen}"
@@ -75,7 +76,7 @@ def needs_more_requests(case, traffic):
 
 
 def settings_of(case, shelf, rng, **changes):
-    model = shelf.model_of(case)
+    model = shelf.model_of(case, case.seed)
     settings = {
         "dtype": "float32",
         "log_level": "error",
@@ -124,8 +125,7 @@ def judge(case, model, requests):
 
 def compare_bits(case, shelf, requests):
     """With each request alone, in an engine that has only what its arithmetic depends on."""
-    kept = {"adapters", "two ranks", "deterministic", "images"}
-    kept |= {"sliding window", "latent attention", "experts"}
+    kept = {"adapters", "two ranks", "deterministic", *TRAITS}
     plain = case._replace(features=case.features & kept)
     with running(settings_of(plain, shelf, random.Random(0), max_running_requests=1)) as (
         core,

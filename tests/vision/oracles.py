@@ -76,6 +76,8 @@ class Oracle:
                 weight.normal_(0, 1.5 * weight[0].numel() ** -0.5, generator=generator)
             elif name.endswith("A_log"):
                 weight.uniform_(-5, 0, generator=generator)
+            elif not weight.any() and name.endswith("weight"):  # a norm that is stored less 1
+                weight.normal_(0, 0.3, generator=generator)
             else:
                 weight.normal_(0 if name.endswith(".bias") else 1, 0.3, generator=generator)
         self.save()
