@@ -98,3 +98,28 @@ def test_the_roofline_computes_and_reads_each_distinct_token_once(shape):
     flops = sum(2 * layer_weights + pair_flops * (len(path) - 0.5) for path in tokens_at(0))
     prefill = replace(work, new_tokens=[1] * 4)
     assert roofline_s(prefill, config, Ceilings("", 1e30, 1)) == pytest.approx(flops, rel=1e-12)
+
+
+def test_the_roofline_reads_windows_states_and_four_bit_experts(shape):
+    def step_bytes(model, prompts, shared=()):
+        config, ceilings = shape(model), Ceilings("", 1, 1e30)
+        one, two = (Workload(prompts, [n] * len(prompts), shared=list(shared)) for n in (1, 2))
+        return roofline_s(two, config, ceilings) - roofline_s(one, config, ceilings)
+
+    def growth(model, length):
+        return step_bytes(model, [[0] * (length + 1)]) - step_bytes(model, [[0] * length])
+
+    assert growth("gemma-4-26b-a4b", 1000) == pytest.approx(220 << 10)
+    assert growth("gemma-4-26b-a4b", 2000) == pytest.approx(20 << 10)
+    pair = [[0] * 2000, [0] * 2000]
+    saved = step_bytes("gemma-4-26b-a4b", pair)
+    saved -= step_bytes("gemma-4-26b-a4b", pair, [Shared(range(2), 0, 1500)])
+    assert saved == pytest.approx((1500 * 20 << 10) + ((1500 - 977) * 200 << 10))
+
+    state_bytes = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    second = step_bytes("qwen3.5-9b", [[0], [1]]) - step_bytes("qwen3.5-9b", [[0]])
+    assert second == pytest.approx(2 * state_bytes + (2 * 32 << 10))
+
+    attention, router, experts = 2 * 72 * 64 * 2880, 32 * 2880, 4 * 3 * 2880 * 2880
+    weights = 2 * (24 * (attention + router) + 201_088 * 2880) + 24 * experts * 17 / 32
+    assert step_bytes("gpt-oss-20b", [[0]]) == pytest.approx(weights + (2 * 48 << 10))

@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
+import torch
 
 from sapwood.bench.ceilings import Ceilings
 from sapwood.bench.workloads import Workload
 from sapwood.kernels.interface import Heads
 from sapwood.models.config import ModelConfig
+from sapwood.models.quantizer import Quantizer
 
-_VALUE_BYTES = 2  # weights, keys and values are taken to be 16-bit
+_VALUE_BYTES = 2  # of keys, values and weights, but for experts that the checkpoint quantises
 _STATE_FLOPS = 4  # for each number of a state's matrices: a token adds to it, and reads it
 
 
@@ -22,7 +25,6 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
     """
     layer_weights = config.layer_parameters(1)  # those that one token uses
     head_weights = config.vocab_size * config.hidden_size
-    value_read_s = _VALUE_BYTES / ceilings.bytes_per_s
     steps = np.arange(1, max(work.new_tokens))[:, None]
     live = steps < np.array(work.new_tokens)  # [steps, prompts]
     rows = work.num_samples * live.sum(1)
@@ -30,7 +32,7 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
         (len(prompts) - 1) * (end - start) for prompts, start, end in work.shared
     )
 
-    weights_s = (config.layer_parameters(rows) + head_weights) * value_read_s
+    weights_s = _weight_bytes(config, rows) / ceilings.bytes_per_s
     decode_s = np.maximum(
         weights_s, 2 * (layer_weights + head_weights) * rows / ceilings.flops
     ).sum()
@@ -45,8 +47,21 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
             _STATE_FLOPS * state.num_matrices * math.prod(state.matrix) * tokens_computed
         )
         decode_s += 2 * state.num_bytes(_VALUE_BYTES) * rows.sum() / ceilings.bytes_per_s
-    prefill_read_s = (config.layer_parameters(tokens_computed) + head_weights) * value_read_s
+    prefill_read_s = _weight_bytes(config, tokens_computed) / ceilings.bytes_per_s
     return float(max(prefill_flops / ceilings.flops, prefill_read_s) + decode_s)
+
+
+def _weight_bytes(config: ModelConfig, num_tokens: Any) -> Any:
+    """Those that a step of so many tokens, a number or an array, is expected to read."""
+    hidden, always = config.hidden_size, config.layer_parameters(0)
+    expert_bytes: float = _VALUE_BYTES
+    if config.mixture:
+        quantizer = Quantizer(config, None, torch.device("meta"), torch.bfloat16)
+        module = f"model.layers.{max(config.mixture.layers)}.mlp.experts.0.up_proj"
+        if scheme := quantizer.scheme_named(module, "experts"):
+            expert_bytes = scheme.bits / 8 + scheme.num_groups(hidden) / hidden  # a scale's least
+    routed = config.layer_parameters(num_tokens) - always
+    return (always + config.vocab_size * hidden) * _VALUE_BYTES + routed * expert_bytes
 
 
 def _attention(

@@ -16,7 +16,7 @@ _LENGTH_EPS = 1e-6
 _Advance = Callable[..., Tensor]
 
 
-class _Run(NamedTuple):
+class _ChunkStates(NamedTuple):
     tokens: range  # of the step
     source: list[int] | None  # a state's pages
     stores: dict[int, list[int]]  # by the token after which they are written
@@ -30,7 +30,9 @@ class ReferenceRecurrence:
         pages, sources, stores = (each.tolist() for each in plan.states)
         chunks = zip(plan.token_offsets.tolist(), plan.counts.tolist(), sources, strict=True)
         runs = [
-            _Run(range(first, first + count), None if source == NO_STATE else pages[source], {})
+            _ChunkStates(
+                range(first, first + count), None if source == NO_STATE else pages[source], {}
+            )
             for first, count, source in chunks
         ]
         for chunk, count, target in stores:
@@ -39,7 +41,7 @@ class ReferenceRecurrence:
 
 
 class _ReferenceRecur:
-    def __init__(self, runs: list[_Run]) -> None:
+    def __init__(self, runs: list[_ChunkStates]) -> None:
         self._runs = runs
 
     def short_conv(self, inputs: Tensor, convolution: Convolution, state: LayerState) -> Tensor:
@@ -92,7 +94,7 @@ class _ReferenceRecur:
             step = F.softplus(dt + rule.step_bias).clamp(*rule.step_limits)
             matrices *= (-rule.log_rates.exp() * step).exp()[:, None, None]
             matrices += by_head(b) * (step[:, None] * x)[:, None]
-            y = (by_head(c) * matrices).sum(1) + rule.skip[:, None] * x
+            y: Tensor = (by_head(c) * matrices).sum(1) + rule.skip[:, None] * x
             y = (y.flatten() * F.silu(z.float())).to(inputs.dtype)
             if rule.norm is None:
                 return y
