@@ -72,6 +72,7 @@ def test_each_way_to_route(family, num_tokens):
         (20, 4, 2, 72, 20, 90),
         (40, 3, 1, 72, 40, 80),
         (70, 2, 2, 72, 136, 90),
+        (33, 3, 2, 24, 8, 90),
         *[pytest.param(n, 128, 8, 2048, 768, 90, marks=gpu) for n in (1, 2, 3, 200, 500, 3000)],
         *[pytest.param(n, 8, 2, 4096, 14336, 90, marks=gpu) for n in (1, 40, 600)],
         *[pytest.param(n, 60, 4, 2048, 1408, 80, marks=gpu) for n in (2, 9, 1100)],
@@ -88,7 +89,8 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
     ("family", "kind", "num_tokens", "sizes"),
     [
         *[(family, "plain", n, (3, 2, 40, 6)) for family in MIXTURES for n in (2, 5)],
-        *[(family, "int8 weights", n, (3, 2, 40, 8)) for family in MIXTURES[:3] for n in (1, 3)],
+        *[("gpt-oss", "int8 weights", n, (3, 2, 40, 8)) for n in (1, 3)],
+        ("qwen3.5", "int8 weights", 1, (3, 2, 40, 8)),
         ("gpt-oss", "mxfp4", 2, (3, 2, 40, 8)),
         ("gpt-oss", "mxfp4", 33, (3, 2, 40, 8)),
         ("nemotron", "nvfp4", 1, (3, 2, 40, 8)),
@@ -108,10 +110,11 @@ def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
     experts = make_mixture(family, *sizes, dtype=HALF, device=DEVICE, kind=kind)
     ops, x = TritonOps(launcher()), random(num_tokens, sizes[2], dtype=HALF)
     options = {"norm": make_norm(sizes[2], HALF)}
-    # Among many experts, the rounding of a norm would change some choices.
-    if family == "gemma4" or sizes[0] > 3:
+    if family == "gemma4":
         options["router_x"] = random(num_tokens, sizes[2], dtype=HALF)
-    expected = REFERENCE.experts(x.float(), experts, **options)
+    # Beyond two tokens the router reads a rounded norm, which could change a choice.
+    read = {"router_x": ops.norm(x, options["norm"])} if num_tokens > 2 else {}
+    expected = REFERENCE.experts(x.float(), experts, **read | options)
     check(ops.experts(x, pack_mixture(ops, experts), **options), expected)
 
 

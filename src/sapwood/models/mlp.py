@@ -57,13 +57,16 @@ class MixtureMlp:
             self.shared = Mlp(config, f"{name}.shared_experts", mixture.shared_width, None, weights)
             self.shared.down.join = None  # one sum over the ranks serves it and the experts
             if not (self.latent or spec.mlp_bias):
-                matrices = self.shared.up.matrix, self.shared.down.matrix
-                shared = SharedExpert(*matrices, mixture.shared_gate)
+                up, down = self.shared.up.matrix, self.shared.down.matrix
+                shared = SharedExpert(up, down, mixture.shared_gate)
+        matrices = self.router.matrix, self.up.matrix, self.down.matrix
+        routing = _routing(mixture, name, weights)
+        up_bias, down_bias = (
+            None if each.bias is None else each.bias.view(count, -1)
+            for each in (self.up, self.down)
+        )
         self.experts = Experts(
-            *(self.router.matrix, self.up.matrix, self.down.matrix),
-            *(_routing(mixture, name, weights), spec.activation, spec.gated),
-            *(None if x.bias is None else x.bias.view(count, -1) for x in (self.up, self.down)),
-            shared,
+            *matrices, routing, spec.activation, spec.gated, up_bias, down_bias, shared
         )
 
     def apply(

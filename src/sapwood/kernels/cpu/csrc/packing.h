@@ -46,7 +46,8 @@ struct Panels {
   // For so many of a column's inputs.
   int scale_words(int width) const {
     if (D::kScales == Scales::by_byte) return 1 + ceil_div(width, 4 * group);
-    return D::kScales == Scales::by_group ? ceil_div(width, group) : D::kScales == Scales::by_output;
+    if (D::kScales == Scales::by_group) return ceil_div(width, group);
+    return D::kScales == Scales::by_output;
   }
 
   size_t bytes_each() const { return size_t(depth) * kPanelWidth * sizeof(typename D::Weight); }

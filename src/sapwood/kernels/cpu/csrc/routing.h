@@ -81,7 +81,8 @@ class Choices {
                      float* shares) {
     std::vector<float> scores(count), merits(count);
     for (int i = 0; i < count; ++i) {
-      scores[i] = logits[i] * routing.logit_scale + (routing.logit_bias ? routing.logit_bias[i] : 0);
+      const float bias = routing.logit_bias ? routing.logit_bias[i] : 0;
+      scores[i] = logits[i] * routing.logit_scale + bias;
     }
     const float peak = *std::max_element(scores.begin(), scores.end());
     for (float& score : scores) {

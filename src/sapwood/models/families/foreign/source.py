@@ -76,8 +76,7 @@ def load_source(
 def _modelopt(settings: ModelSettings) -> QuantizationConfig | None:
     """transformers does not read such a checkpoint, so it is given the matrices widened."""
     config = Checkpoint.of(settings).configs()[0].get("quantization_config")
-    is_modelopt = isinstance(config, dict) and "quant_algo" in config
-    return describe(config) if is_modelopt else None
+    return describe(config) if isinstance(config, dict) and "quant_algo" in config else None
 
 
 def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
