@@ -57,6 +57,7 @@ def test_every_4_bit_float_is_exact_in_every_place(kind):
     scales = 4 * weight.scales.repeat_interleave(weight.group_size, 1)
     expected = (torch.cat([numbers, -numbers])[weight.values.long()] * scales).to(HALF)
     assert torch.equal(dequantize(weight), expected)
+    assert torch.equal(dequantize(ops.unpack(ops.pack(weight))), expected)
     inputs = torch.eye(128, dtype=HALF, device=DEVICE)
     assert torch.equal(ops.linear(inputs, ops.pack(weight)), expected.T)
 

@@ -26,5 +26,6 @@ def pack_scales(weight: Quantized, num_words: int) -> tuple[Tensor, Tensor]:
 
 
 def unpack_scales(words: Tensor, num_groups: int) -> Tensor:
-    held = words.contiguous().view(torch.uint8)[..., :num_groups]
+    # `contiguous` would leave any stride on a last dimension of 1, which `view` refuses.
+    held = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)[..., :num_groups]
     return ((held.to(torch.int16) << 4) + (127 - 31 << 7)).view(torch.bfloat16)
