@@ -45,7 +45,9 @@ def test_a_model_that_differs_fails(tmp_path, capsys):
     folder = tiny_checkpoint(tmp_path)
     edit_json(folder / "config.json", architectures=["MistralForCausalLM"], sliding_window=7)
     assert main(["check", str(folder), *FLAGS]) == 1
-    assert "Failed" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    means = [float(each) for each in re.findall(r"mean difference ([\d.]+)", report)]
+    assert "Failed" in report and len(means) == 4 and min(means) > 0.001
 
 
 @pytest.mark.parametrize(

@@ -111,9 +111,19 @@ def test_qwen35_as_a_text_model_passes_over_its_tower_and_its_draft_layer(tmp_pa
 
     folder = Qwen35(tmp_path, **DELTA).folder
     store(folder, stored(folder) | {"mtp.fc.weight": torch.ones(64, 128)})
-    text = load(folder, json_model_override_args={"architectures": ["Qwen3_5ForCausalLM"]})
+    text = load(folder, json_model_override_args={"vision_config": None})
     assert text.tower is None
     assert torch.equal(our_logits(text, IDS), our_logits(load(folder), IDS))
+
+
+def test_qwen35s_context_is_stretched_as_its_makers_advise():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
+    rope = yarn | {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    for overrides in {"text_config": {"rope_parameters": rope}}, {"rope_scaling": yarn}:
+        settings = ModelSettings(SHAPES / "qwen3.5-0.8b", json_model_override_args=overrides)
+        config = read_config(settings)
+        assert (config.context_length, config.hidden_size) == (4 * 262144, 1024)
+        assert (config.rope.rope_theta, config.rope.head_size) == (1e7, 64)
 
 
 @pytest.mark.parametrize(

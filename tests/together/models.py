@@ -19,6 +19,7 @@ from tests.models.variants import (
     DEEPSEEK,
     DELTA,
     FIRST_SLIDES,
+    GEMMA4_MOE,
     GRANITE4,
     LATENT,
     LFM2,
@@ -40,6 +41,7 @@ _ATTENTION = [*PROJECTIONS[:4], "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "k
 _MIXERS = ["in_proj", "out_proj", *(f"in_proj_{x}" for x in ("qkv", "z", "a", "qkvz", "ba"))]
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
 _DELTA = DELTA | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_ROUTERS = {"gpt_oss": "router.weight", "granitemoehybrid": "router.weight", "gemma4_text": None}
 # By their traits other than images. A case's seed picks among them.
 _FAMILIES = {
     (): [("llama", {})],
@@ -47,8 +49,8 @@ _FAMILIES = {
     ("latent attention",): [("minicpm3", LATENT | _LATENT | {"dim_model_base": 128})],
     ("experts",): [("qwen2_moe", QWEN_MOE | _SHARED)],
     ("sliding window", "experts"): [
-        ("mixtral", _WINDOW),
         ("gpt_oss", _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2}),
+        ("gemma4_text", GEMMA4_MOE | _WINDOW | _EXPERTS | {"global_head_dim": 64}),
     ],
     ("latent attention", "experts"): [("deepseek_v3", DEEPSEEK | _LATENT | _EXPERTS)],
     ("states",): [
@@ -97,8 +99,8 @@ class Model:
         self._inner = [*_ATTENTION, *_MIXERS, *PROJECTIONS[4:], "w1", "w2", "w3", "(linear_)?fc1"]
         if family in ("nemotron_h", "granitemoehybrid"):  # PEFT will not train Mamba's
             self._inner.remove("out_proj")
-        router = "router.weight" if family in ("gpt_oss", "granitemoehybrid") else "gate.weight"
-        self._routers = {"target_parameters": [router]} if "experts" in traits else {}
+        router = _ROUTERS.get(family, "gate.weight") if "experts" in traits else None
+        self._routers = {"target_parameters": [router]} if router else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
         self.adapters = cache(self._adapters)
 

@@ -27,7 +27,7 @@ QUICK = [
     everything(1, ["images", "sliding window"], but=_ONE_RANK, scheme=_INT8),
     everything(9, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
     make_case(3, ["sliding window", "experts", "prefix cache", "chunking", "logprobs"]),
-    everything(7, ["images", "states"], but=_ONE_RANK, scheme=_INT8),
+    everything(13, ["images", "states"], but=_ONE_RANK, scheme=_INT8),
     make_case(8, ["states", "experts", "prefix cache", "chunking", "speculation", "n"]),
 ]
 RANKS = [
@@ -36,7 +36,7 @@ RANKS = [
     everything(11, ["states", "experts"], but=["deterministic", "quantisation"]),
 ]
 SEEDS = range(*map(int, os.environ.get("SAPWOOD_TEST_SEEDS", "0:60").split(":")))
-QUICK_SEEDS = 0, 2, 4
+QUICK_SEEDS = 1, 3, 4
 long = partial(pytest.param, marks=pytest.mark.long)
 
 

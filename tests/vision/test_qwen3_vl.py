@@ -43,9 +43,10 @@ def timed(*times_s):
     return "".join(f"<{each} seconds>{START}<image>{END}" for each in times_s)
 
 
+@pytest.mark.parametrize("family", ["qwen3-vl", "qwen3.5"])
 @pytest.mark.parametrize("placeholder", ["<image>", f"{START}<image>{END}"])
-def test_each_pair_of_frames_follows_its_time(placeholder, oracle_of):
-    oracle, video = oracle_of("qwen3-vl"), frames(5, 40, 24)
+def test_each_pair_of_frames_follows_its_time(family, placeholder, oracle_of):
+    oracle, video = oracle_of(family), frames(5, 40, 24)
     driver = Driver(oracle, "cpu")
     (events,) = run(driver.worker, [driver.request(f"a{placeholder}b", video, 3)])
     output = joined(events, "token_ids")

@@ -96,6 +96,9 @@ class Checkpoint:
                 f"{self.name} has no config.json: give a model in the transformers format"
             )
         written, overrides = read_json(folder / "config.json"), json.loads(self.overrides)
+        own, given = written.get("text_config"), overrides.get("text_config")
+        if isinstance(own, dict) and isinstance(given, dict):
+            overrides["text_config"] = own | given
         if not for_transformers:
             written = _with_modelopt(written, read_optional_json(folder / _MODELOPT_FILE))
         if for_transformers and not any(key.startswith("rope_") for key in overrides):

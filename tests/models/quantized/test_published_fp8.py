@@ -36,6 +36,10 @@ ROWS = (
     },
     *("ignore", "_scale", (1, None)),
 )
+WHOLE = (
+    {"quant_method": "modelopt", "quant_algo": "FP8"},
+    *("exclude_modules", "_scale", (None, None)),
+)
 _NEVER = r"embed|lm_head|conv1d|\.gate\.|shared_expert_gate|router|in_proj_(a|b|ba)\."
 # With the matrices that stay plain besides.
 PUBLISHED = {
@@ -45,7 +49,7 @@ PUBLISHED = {
     "minimax_m2": (BLOCKS, _NEVER),
     "glm4_moe": (ROWS, _NEVER),
     "granitemoehybrid": (ROWS, r"layers\.0\.shared_mlp"),
-    "nemotron_h with experts": (ROWS, r"layers\.[02]\.mixer"),
+    "nemotron_h with experts": (WHOLE, r"layers\.[02]\.mixer"),
 }
 
 
@@ -57,7 +61,7 @@ def rounded(x, block):
     scales = sizes.view(*x.shape[:-2], *sizes.shape[1:]) / 448
     each = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
     values = (x / (each := each[..., :outputs, :inputs])).to(FP8)
-    return values, scales, values.float() * each
+    return values, scales if any(block) else scales.squeeze(), values.float() * each
 
 
 def publish(plain, folder, form, spared):

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Heads
-from sapwood.models.config_files import Count
+from sapwood.models.config_files import Count, one_spelling
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 from sapwood.models.rope import Rope, read_rope
 from sapwood.models.spec import ArchitectureSpec, Latent, Mixture
@@ -33,6 +33,7 @@ class Family(Struct, kw_only=True):
     # The family's own names for some of the keys below.
     aliases: ClassVar[dict[str, str]] = {}
     aliases_win: ClassVar[bool] = False  # in a config that has both names
+    nests: ClassVar[bool] = False  # whether its keys may be in `text_config`, beside a tower's
     # Keys that would change the logits, and the values of each that the decoder implements.
     implemented: ClassVar[Implemented] = {}
     # Patterns in the checkpoint's tensor names, and what the decoder calls them.
@@ -67,6 +68,8 @@ class Family(Struct, kw_only=True):
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """config.json, with this class's names for its keys."""
+        if cls.nests and isinstance(text := raw.get("text_config"), dict):
+            raw = one_spelling(text) | raw
         respelt = {ours: raw[own] for own, ours in cls.aliases.items() if own in raw}
         return raw | respelt if cls.aliases_win else respelt | raw
 

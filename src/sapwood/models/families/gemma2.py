@@ -27,7 +27,8 @@ class Gemma2(Gemma, kw_only=True):
 
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return raw | {"hidden_act": raw.get("hidden_activation") or "gelu_pytorch_tanh"}
+        fields = super().respell(raw)
+        return fields | {"hidden_act": fields.get("hidden_activation") or "gelu_pytorch_tanh"}
 
     def spec(self) -> ArchitectureSpec:
         spec = super().spec()

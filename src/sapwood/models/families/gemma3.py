@@ -1,10 +1,10 @@
 """Gemma 3: Gemma 2 with norms on queries and keys, and a rope of their own for windowed layers."""
 
 import logging
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from sapwood.kernels.interface import Heads
-from sapwood.models.config_files import Count, one_spelling
+from sapwood.models.config_files import Count
 from sapwood.models.families.base import Implemented, Stored
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
@@ -20,6 +20,7 @@ _HEARING = "audio_tower.", "embed_audio."
 
 
 class Gemma3(Gemma2, kw_only=True):
+    nests: ClassVar[bool] = True
     implemented: ClassVar[Implemented] = {"attn_logit_softcapping": (None,)}
     renames: ClassVar[dict[str, str]] = {r"^(model\.)?language_model\.": ""}
 
@@ -32,11 +33,6 @@ class Gemma3(Gemma2, kw_only=True):
     rope_theta: float | None = 1_000_000.0
     rope_local_base_freq: float = 10_000.0
     bidirectional_spans: bool = False  # whether an image's tokens see each other both ways
-
-    @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        text = raw.get("text_config")
-        return super().respell(one_spelling(text) | raw if isinstance(text, dict) else raw)
 
     def arrange(self, stored: Stored) -> Stored:
         def without(stored: Stored, starts: tuple[str, ...]) -> Stored:

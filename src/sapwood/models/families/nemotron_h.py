@@ -15,7 +15,7 @@ from sapwood.models.spec import ArchitectureSpec, Mixture
 
 _Pattern = Annotated[str, Meta(pattern=r"^[-M*E]+\Z")]
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
-_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_LETTERS: dict[str, _Kind] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
 class NemotronH(Family, kw_only=True):
@@ -81,10 +81,8 @@ class NemotronH(Family, kw_only=True):
         fields = super().respell(raw)
         return {"num_hidden_layers": len(convert(fields, cls).kinds())} | fields
 
-    def kinds(self) -> list[str]:
-        return [
-            *(self.layers_block_type or map(_LETTERS.__getitem__, self.hybrid_override_pattern))
-        ]
+    def kinds(self) -> list[_Kind]:
+        return self.layers_block_type or [_LETTERS[each] for each in self.hybrid_override_pattern]
 
     def arrange(self, stored: Stored) -> Stored:
         """A layer's one norm is named for the half that follows it."""

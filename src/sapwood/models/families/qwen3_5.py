@@ -1,9 +1,9 @@
 """Qwen3.5, 3.6 and 3.8: a gated delta rule in most layers, and gated attention in the others."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from sapwood.kernels.interface import Routing
-from sapwood.models.config_files import Count, one_spelling
+from sapwood.models.config_files import Count
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.families.hybrid import Taps, check_multiple, with_mixers
 from sapwood.models.layer_spec import AttentionSpec, DeltaSpec, LayerSpec
@@ -12,6 +12,7 @@ from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
 class Qwen35(Family, kw_only=True):
+    nests: ClassVar[bool] = True
     implemented: ClassVar[Implemented] = {
         "hidden_act": ("silu", "swish"),  # it follows the convolution too
         "output_gate_type": ("swish", "silu", None),  # of the delta rule
@@ -43,12 +44,6 @@ class Qwen35(Family, kw_only=True):
     linear_key_head_dim: Count = 128
     linear_value_head_dim: Count = 128
     linear_conv_kernel_dim: Taps = 4
-
-    @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """Under a text model's architecture, or a classifier's, one that sees reads only text."""
-        text = raw.get("text_config")
-        return one_spelling(text) | raw if isinstance(text, dict) else raw
 
     def spec(self) -> ArchitectureSpec:
         bias, spec = self.attention_bias, super().spec()

@@ -32,6 +32,8 @@ VISION_FAMILIES = {
     "Qwen3_5ForConditionalGeneration": ("qwen3_5", "Qwen35VL"),
     "Qwen3_5MoeForConditionalGeneration": ("qwen3_5", "Qwen35MoeVL"),
 }
+# The modules whose towers are left out if a config has no `vision_config`.
+_OPTIONAL = "gemma3", "gemma4", "qwen3_5"
 
 
 def read_vision(raw: dict[str, Any], settings: ModelSettings) -> "Vision | None":
@@ -39,7 +41,7 @@ def read_vision(raw: dict[str, Any], settings: ModelSettings) -> "Vision | None"
     names = raw.get("architectures")
     for architecture, (module, name) in VISION_FAMILIES.items():
         if isinstance(names, list) and architecture in names:
-            if module.startswith("gemma") and raw.get("vision_config") is None:
+            if module in _OPTIONAL and raw.get("vision_config") is None:
                 return None  # its language model's family reads the rest
             vision: Vision = getattr(import_module(f"{__name__}.{module}"), name)(raw, settings)
             return vision

@@ -18,7 +18,7 @@ class Qwen35VL(Qwen3VL):
     language_model = "Qwen3_5"
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
-        vit = convert(raw.get("vision_config", {}), dict[str, Any])
+        vit = convert(raw["vision_config"], dict[str, Any])
         shallow = {"vision_config": vit | {"deepstack_visual_indexes": []}}
         super().__init__(_TOKENS | raw | shallow, settings)
 
