@@ -166,7 +166,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
     [
         ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*Llama"),
         ({"architectures": None}, "names no architectures"),
-        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -116,6 +116,17 @@ def test_qwen35_as_a_text_model_passes_over_its_tower_and_its_draft_layer(tmp_pa
     assert torch.equal(our_logits(text, IDS), our_logits(load(folder), IDS))
 
 
+def test_qwen35s_experts_are_published_in_stacks_and_its_fp8_one_by_one(tmp_path):
+    folder, _ = VARIANTS["qwen3_5_moe"](tmp_path)
+    assert any(".experts.0.gate_proj" in name for name in stored(folder))
+    expected, stacked = our_logits(load(folder), IDS), their_model(folder).state_dict()
+    assert stacked["model.layers.0.mlp.experts.down_proj"].shape == (8, 64, 32)
+    store(
+        folder, {name.replace("model.", "model.language_model."): x for name, x in stacked.items()}
+    )
+    assert torch.equal(our_logits(load(folder), IDS), expected)
+
+
 def test_qwen35s_context_is_stretched_as_its_makers_advise():
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
     rope = yarn | {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
