@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sapwood.models.config import read_config
+from sapwood.models.sizes import weight_bytes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo
@@ -29,6 +30,23 @@ def test_the_pool_takes_most_of_what_the_weights_leave(card_gib, min_pool_gib):
     assert min_pool_gib < pool_gib < card_gib - 15 - 2
 
 
+def test_a_rank_sets_aside_less_for_its_share_of_a_step():
+    def step_gib(tp_size):
+        pages = (sizes_on(79, tp_size=tp_size, chunked_prefill_size=n).num_pages for n in (1, 8192))
+        return (next(pages) - next(pages)) * 64 * TOKEN_BYTES / tp_size / GIB
+
+    assert step_gib(1) / 4 < step_gib(4) < step_gib(1) / 2
+
+
+def test_the_weights_include_what_a_cut_between_ranks_widens():
+    """An eighth of 2,880 inputs is no whole number of MXFP4's groups, nor of their halves."""
+    settings = ModelSettings(LLAMA_8B.with_name("gpt-oss-20b"), tp_size=8)
+    config, down = read_config(settings), 24 * 32 * 2880 * 360
+    plain_bytes = 2 * (config.rank_parameters - 2 * down)
+    gate_and_up_bytes = weight_bytes(config, settings, torch.bfloat16) - plain_bytes
+    assert 4.25 < 8 * gate_and_up_bytes / (2 * down) < 4.4
+
+
 def test_a_fraction_bounds_weights_and_pool_together():
     pool_gib = sizes_on(80, mem_fraction_static=0.5).num_pages * 64 * TOKEN_BYTES / GIB
     assert pool_gib == pytest.approx(40 - 14.96, abs=0.02)
@@ -37,7 +55,7 @@ def test_a_fraction_bounds_weights_and_pool_together():
 @pytest.mark.parametrize(
     ("free_gib", "settings", "fix"),
     [
-        (12, {}, "smaller model"),
+        (12, {}, "smaller model.*--tp-size"),
         (80, {"mem_fraction_static": 0.1}, "--mem-fraction-static"),
         (80, {"max_total_tokens": 10**6}, "--max-total-tokens"),
     ],

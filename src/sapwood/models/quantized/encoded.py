@@ -12,7 +12,7 @@ from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.linear import Part
 from sapwood.models.quantized.config import GROUP_MULTIPLE, QuantizationConfig
 from sapwood.models.quantized.layouts import LAYOUTS, Fp4, QuantizedLayout
-from sapwood.models.quantized.scheme import Scheme
+from sapwood.models.quantized.scheme import NVFP4, Scheme
 from sapwood.protocol.errors import StartupError
 
 # What was measured of activations on sample text. Each product here measures its own inputs.
@@ -60,9 +60,9 @@ class Encoded:
         values = part.take_columns(weight.values)
         if weight.group_width >= self.shape[1] and not weight.is_fp4:
             return weight._replace(values=values, group_size=0)
-        size = math.gcd(weight.group_size, columns.start)
-        if weight.order is not None or size % (16 if weight.is_fp4 else GROUP_MULTIPLE):
+        if weight.order is not None or not (scheme := cut_at(Scheme.of(weight), columns.start)):
             return None
+        size = scheme.group_size
         groups = (
             torch.arange(columns.start, columns.stop, size, device=self.device) // weight.group_size
         )
@@ -77,6 +77,13 @@ class Encoded:
 
 
 Stored = dict[str, Tensor | Encoded]
+
+
+def cut_at(scheme: Scheme, column: int) -> Scheme | None:
+    """That of the columns from there on, or None if their groups are too small for the kernels."""
+    size = math.gcd(scheme.group_size, column) if scheme.group_size else 0
+    unit = NVFP4.group_size if scheme.is_fp4 else GROUP_MULTIPLE
+    return None if size % unit else scheme._replace(group_size=size)
 
 
 def gather(

@@ -87,7 +87,8 @@ def choose_sizes(
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
             f"running them {working_bytes / GIB:.1f}, but {memory.free_bytes / GIB:.1f} are free; "
-            "use a smaller model, or lower --chunked-prefill-size and --max-running-requests"
+            "use a smaller model, --quantization or a larger --tp-size, or lower "
+            "--chunked-prefill-size and --max-running-requests"
             f"{slots_advice}"
         )
     if (fraction := settings.mem_fraction_static) is not None:
@@ -121,10 +122,11 @@ def choose_sizes(
 
 
 def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, budget: int) -> int:
-    """A generous bound on all but weights and KV. `dtype` is the activations'."""
-    mlp_width = max(_mlp_values(layer, config.hidden_size) for layer in config.layers)
+    """A generous bound on all but weights and KV, on one rank. `dtype` is the activations'."""
+    mlp_width = max(_mlp_values(layer, config) for layer in config.layers)
+    heads = [each.rank_heads(config.num_ranks) for each in config.attention_layers.values()]
     mixer_width = max(
-        [each.heads.num_query * each.heads.size for each in config.attention_layers.values()]
+        [each.num_query * each.size for each in heads]
         + [each.history[1] for each in config.state_shapes.values()],
         default=0,
     )
@@ -137,13 +139,13 @@ def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, bu
     return activations + sampling + rotations
 
 
-def _mlp_values(layer: LayerSpec, hidden: int) -> int:
-    """A bound on the activations that a token has inside it."""
-    dense, mixture = 3 * layer.mlp_width, layer.mixture
-    if mixture is None:
-        return dense
-    each = 3 * mixture.width + 2 * hidden
-    return dense + mixture.routing.num_chosen * each + 3 * mixture.shared_width
+def _mlp_values(layer: LayerSpec, config: ModelConfig) -> int:
+    """A bound on the activations that a token has inside it. The ranks cut only its widths."""
+    width, num_chosen = layer.mlp_width, 0
+    if mixture := layer.mixture:
+        num_chosen = mixture.routing.num_chosen
+        width += num_chosen * mixture.width + mixture.shared_width
+    return 3 * width // config.num_ranks + 2 * num_chosen * config.hidden_size
 
 
 def step_sizes(max_tokens: int) -> list[int]:
