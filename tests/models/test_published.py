@@ -1,11 +1,16 @@
 """What publishers' checkpoints have that transformers does not write."""
 
+import json
+
 import pytest
 import torch
 
+from sapwood.models.config import read_config
 from sapwood.models.quantized.config import describe
+from sapwood.models.quantizer import choose_quantizer
 from sapwood.protocol.errors import StartupError
-from tests.models.driving import edit_json, load, store, stored
+from sapwood.protocol.settings import ModelSettings
+from tests.models.driving import CPU, edit_json, load, store, stored
 from tests.models.variants import FAMILIES
 
 
@@ -27,3 +32,54 @@ def test_minimax_states_its_rope_and_its_fp8_in_its_own_words(tmp_path):
     assert load(folder).config.rope == expected and expected.head_size == 8
     fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     assert describe(fp8 | {"fmt": "float8_e4m3fn"}) == describe(fp8)
+
+
+def configured(folder, **config):
+    """A family's defaults are a whole model's, so a config needs little else."""
+    (folder / "config.json").write_text(json.dumps(config))
+    return ModelSettings(folder)
+
+
+def is_plain(folder, architecture, quantization_config, module, kind="projection"):
+    settings = configured(
+        folder, architectures=[architecture], quantization_config=quantization_config
+    )
+    quantizer = choose_quantizer(read_config(settings), settings, CPU, torch.float32)
+    return quantizer.scheme_named(module, kind) is None
+
+
+def test_qwen3_coder_states_a_shared_expert_of_no_width(tmp_path):
+    keys = {"architectures": ["Qwen3MoeForCausalLM"], "shared_expert_intermediate_size": 0}
+    assert read_config(configured(tmp_path, **keys)).mixture.shared_width == 0
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"re:.*\.feed_forward\..*",
+        r"re:.*\.(?:mlp|feed_forward)\..*",
+        r"re:model[.]layers[.]\d+[.]feed_forward[.]w2$",
+        "model.layers.0.feed_forward*",
+    ],
+)
+def test_a_skip_list_names_modules_as_its_checkpoint_does(tmp_path, pattern):
+    model = tmp_path, "Lfm2ForCausalLM", {"quant_method": "fp8", "ignore": [pattern]}
+    assert is_plain(*model, "model.layers.0.mlp.down_proj")
+    assert not is_plain(*model, "model.layers.0.self_attn.o_proj")
+
+
+def test_gptqs_dynamic_rules_leave_the_embeddings_plain(tmp_path):
+    gptq = {"quant_method": "gptq", "bits": 4, "dynamic": {"model.embed_tokens": {}}}
+    assert is_plain(tmp_path, "Qwen3ForCausalLM", gptq, "model.embed_tokens", "embedding")
+
+
+def test_a_conversion_for_mlx_is_recognised(tmp_path):
+    keys = {"architectures": ["Qwen3ForCausalLM"], "quantization": {"group_size": 64, "bits": 4}}
+    with pytest.raises(StartupError, match=r"converted for MLX.* use the model"):
+        read_config(configured(tmp_path, **keys))
+
+
+def test_an_unknown_architecture_is_named_before_its_quantisation(tmp_path):
+    keys = {"model_type": "llama", "quantization_config": {"quant_algo": "MXFP8"}}
+    with pytest.raises(StartupError, match="architecture OakForCausalLM is not supported"):
+        read_config(configured(tmp_path, architectures=["OakForCausalLM"], **keys))

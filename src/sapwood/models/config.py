@@ -210,6 +210,11 @@ class _Common(msgspec.Struct):
 def read_config(settings: ModelSettings) -> ModelConfig:
     raw, generation_config = Checkpoint.of(settings).configs()
     outer = convert(raw, _Common)
+    if isinstance(mlx := raw.get("quantization"), dict) and "bits" in mlx:
+        raise StartupError(
+            "by its config's quantization the model was converted for MLX, whose weights Sapwood "
+            "does not read: use the model that it was made from, or an AWQ or GPTQ copy of that"
+        )
     if vision := read_vision(raw, settings):
         if settings.model_impl == "transformers":
             raise StartupError("--model-impl transformers runs text models only: leave it out")

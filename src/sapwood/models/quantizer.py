@@ -143,7 +143,7 @@ def rounding(quantizer: Quantizer | None) -> Quantize | None:
 
 def _decoder_names(config: ModelConfig, module: str) -> list[str]:
     """An empty tensor goes through the renaming and cutting that the module's own would."""
-    tensors = {f"{module.removesuffix('*').rstrip('.')}.weight": torch.empty(0)}
+    tensors = {f"{module}.weight": torch.empty(0)}
     if config.vision:
         from sapwood.models.vision.family import renamed
 

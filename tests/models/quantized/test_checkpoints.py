@@ -164,6 +164,30 @@ def test_gptqs_second_version_stores_true_zero_points(tmp_path):
     assert_same_logits(our_logits(load(folder), ids), logits)
 
 
+@pytest.mark.parametrize(
+    ("name", "packing", "zeros_change"),
+    [
+        ("gptq-4-ordered", "auto_round:auto_gptq", 0),
+        ("gptq-4-ordered", "auto_round", 0x11111111),
+        ("awq", "auto_round:auto_awq", 0),
+    ],
+)
+def test_auto_round_stores_matrices_as_gptq_or_awq_does(tmp_path, name, packing, zeros_change):
+    folder = changed(name, tmp_path, quant_method="auto-round", packing_format=packing)
+    tensors, (ids, logits) = stored(folder), expected_of(name)
+    store(folder, {key: x + zeros_change if "qzeros" in key else x for key, x in tensors.items()})
+    assert_same_logits(our_logits(load(folder), ids), logits)
+
+
+def test_auto_rounds_rules_for_single_modules():
+    extra = {DOWN: {"bits": 8}, r".*self_attn\.[qk]_proj": {"bits": 16, "data_type": "fp"}}
+    description = describe({"quant_method": "auto-round", "group_size": 64, "extra_config": extra})
+    assert description.scheme_of(DOWN) == Scheme(INT8, 64, has_zeros=True)
+    assert description.scheme_of("model.layers.1.mlp.down_proj").values == INT4
+    skipped = [x for x in "qkv" if description.skips(f"model.layers.0.self_attn.{x}_proj")]
+    assert skipped == ["q", "k"] and description.skips("lm_head")
+
+
 LATENT = {
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
@@ -328,6 +352,10 @@ def one_group(**fields):
         ("gptq-8", {"bits": 4}, r"\.qzeros is torch.int32"),
         ("gptq-8", {"bits": "8"}, r"\$\.bits"),
         ("gptq-8", {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ("gptq-8", {"quant_method": "auto-round", "packing_format": "mlx"}, "packing_format 'mlx'"),
+        ("gptq-8", {"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type 'mx_fp'"),
+        ("gptq-8", {"quant_method": "auto-round", "act_bits": 4}, "act_bits 4"),
+        ("gptq-8", {"quant_method": "auto-round", "rotation_config": {"a": 1}}, "rotation_config"),
         ("fp8-blocks", {"fmt": "e5m2"}, "'e5m2'"),
         ("fp8-blocks", {"weight_block_size": [128, 128]}, r"\.weight_scale_inv is"),
         ("fp8-blocks", {"quant_method": "awq"}, "which its config has no use for"),

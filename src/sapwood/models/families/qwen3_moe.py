@@ -1,6 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's routed experts without the shared one."""
 
 from sapwood.models.config_files import Count
+from sapwood.models.families.base import Amount
 from sapwood.models.families.qwen2_moe import Qwen2Moe
 from sapwood.models.spec import ArchitectureSpec, Mixture
 
@@ -14,6 +15,7 @@ class Qwen3Moe(Qwen2Moe, kw_only=True):
     num_experts: Count = 128
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
+    shared_expert_intermediate_size: Amount = 0  # never read, but Qwen3-Coder states it
 
     def spec(self) -> ArchitectureSpec:
         spec, bias = super().spec(), self.attention_bias

@@ -31,6 +31,13 @@ _MODELOPT_ALGORITHMS = {
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
 }
+# The method whose tensors each has, and its `zero_offset`.
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": ("gptq", 1),
+    "auto_round:auto_awq": ("awq", 0),
+    "auto_round:gptqmodel": ("gptq", 0),
+    "auto_round": ("gptq", 0),
+}
 _CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
 
 
@@ -56,12 +63,16 @@ class QuantizationConfig(NamedTuple):
         return [each for each in self.skipped if not any(_matches(each, x) for x in modules)]
 
     def respelt(self, spellings: Callable[[str], Iterable[str]]) -> "QuantizationConfig":
-        """Each pattern is followed by its other spellings."""
+        """Each pattern is followed by its other spellings. `spellings` takes a module's name."""
 
         def every(pattern: str) -> Iterable[str]:
-            prefix = _ANY if pattern.startswith(_ANY) else ""
-            others = (prefix + each for each in spellings(pattern.removeprefix(prefix)))
-            return dict.fromkeys([pattern, *others])
+            if pattern.startswith(_ANY):  # a bare dot still matches a dot
+                prefix, end = _ANY, "$" * pattern.endswith("$")
+                name = re.sub(r"\\\.|\[\.\]", ".", pattern.removeprefix(_ANY).removesuffix(end))
+            else:
+                prefix, name, end = "", pattern.removesuffix("*").rstrip("."), ""
+            others = (prefix + each + end for each in spellings(name) if each != name)
+            return [pattern, *others]
 
         return self._replace(
             rules=[(each, scheme) for pattern, scheme in self.rules for each in every(pattern)],
@@ -171,7 +182,8 @@ def _read_gptq(config: dict[str, Any]) -> QuantizationConfig:
     form = "marlin" if fields.is_marlin_format else fields.checkpoint_format or fields.format
     if form not in (None, "gptq", "gptq_v2"):
         _refuse(f"GPTQ's checkpoint_format {form!r}", "gptq or gptq_v2")
-    rules, skipped = [], [] if fields.lm_head else [HEAD_MODULE]
+    # A `dynamic` rule changes how a matrix is quantised, and never adds the embeddings to them.
+    rules, skipped = [], [_CLASSES["Embedding"], *[HEAD_MODULE] * (not fields.lm_head)]
     for key, own in (fields.dynamic or {}).items():
         if key.startswith("-:"):
             skipped.append(_ANY + key.removeprefix("-:"))
@@ -180,6 +192,44 @@ def _read_gptq(config: dict[str, Any]) -> QuantizationConfig:
             rules.append((_ANY + key.removeprefix("+:"), scheme))
     rules.append((_CLASSES["Linear"], _packed_integers(fields.bits, fields.group_size)))
     return QuantizationConfig("gptq", rules, skipped, zero_offset=int(form != "gptq_v2"))
+
+
+class _AutoRoundLayer(Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    data_type: str | None = None
+    act_bits: int | None = None
+
+
+class _AutoRound(_AutoRoundLayer):
+    packing_format: str = "auto_round:auto_gptq"
+    extra_config: dict[str, _AutoRoundLayer] | None = None  # by name or by expression
+
+
+def _read_auto_round(config: dict[str, Any]) -> QuantizationConfig:
+    """It chooses the numbers its own way, and stores them as GPTQ or AWQ does."""
+    fields = _parse(config, _AutoRound)
+    if (packing := _AUTO_ROUND_PACKINGS.get(fields.packing_format)) is None:
+        known = ", ".join(_AUTO_ROUND_PACKINGS)
+        _refuse(f"packing_format {fields.packing_format!r}", f"one in {known}")
+    for key in "rotation_config", "spinquant_config":
+        if config.get(key):
+            _refuse(key, "a checkpoint without rotations")
+    extras = {
+        name if re.fullmatch(r"[\w.]+", name) else f"{_ANY}.*(?:{name})": own
+        for name, own in (fields.extra_config or {}).items()
+    }
+    rules, skipped = [], [] if HEAD_MODULE in extras else [HEAD_MODULE]
+    for pattern, own in (extras | {_CLASSES["Linear"]: fields}).items():
+        if (bits := own.bits or fields.bits or 4) >= 16:
+            skipped.append(pattern)
+            continue
+        kind, act_bits = own.data_type or fields.data_type, own.act_bits or fields.act_bits or 16
+        if kind not in (None, "int") or act_bits < 16:
+            _refuse(f"data_type {kind!r} with act_bits {act_bits}", "int with 16")
+        rules.append((pattern, _packed_integers(bits, own.group_size or fields.group_size or 128)))
+    method, zero_offset = packing
+    return QuantizationConfig(method, rules, skipped, zero_offset)
 
 
 def _packed_integers(bits: int, group_size: int) -> Scheme:
@@ -290,6 +340,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], QuantizationConfig]] = {
     "fp8": _read_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,
+    "auto-round": _read_auto_round,
     "compressed-tensors": _read_compressed_tensors,
     "mxfp4": _read_mxfp4,
     "modelopt": _read_modelopt,

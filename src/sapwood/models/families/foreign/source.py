@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import first_line
 from sapwood.models.linear import Part
-from sapwood.models.quantized.config import QuantizationConfig, describe, is_skip_list
+from sapwood.models.quantized.config import describe, is_skip_list
 from sapwood.models.quantized.encoded import gather
 from sapwood.models.tensors import check_names
 from sapwood.protocol.errors import StartupError
@@ -36,7 +36,7 @@ def read_source(settings: ModelSettings) -> Any:
         del raw["quantization_config"]  # transformers would take the checkpoint as quantised
     if isinstance(given, dict) and given.get("quant_method") == "mxfp4":
         given["dequantize"] = True  # or it would fetch kernels from the hub, and run them
-    if _modelopt(settings):
+    if _modelopt_config(settings):
         raw.pop("quantization_config", None)
     try:
         return CONFIG_MAPPING[raw["model_type"]].from_dict(_without_code(raw))
@@ -57,10 +57,10 @@ def load_source(
     if not sys.stderr.isatty():
         disable_progress_bar()
     stored = Checkpoint.of(settings).tensors()
-    if description := _modelopt(settings):
+    if config := _modelopt_config(settings):
         stored = {
             name: x if isinstance(x, Tensor) else x.decode(Part.whole(name, *x.shape)).to(dtype)
-            for name, x in gather(stored, description, torch.device("cpu")).items()
+            for name, x in gather(stored, describe(config), torch.device("cpu")).items()
         }
     try:
         model, report = model_class.from_pretrained(
@@ -73,10 +73,10 @@ def load_source(
     return model
 
 
-def _modelopt(settings: ModelSettings) -> QuantizationConfig | None:
+def _modelopt_config(settings: ModelSettings) -> dict[str, Any] | None:
     """transformers does not read such a checkpoint, so it is given the matrices widened."""
     config = Checkpoint.of(settings).configs()[0].get("quantization_config")
-    return describe(config) if isinstance(config, dict) and "quant_algo" in config else None
+    return config if isinstance(config, dict) and "quant_algo" in config else None
 
 
 def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
