@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import subprocess
@@ -191,3 +192,25 @@ def test_recurrent_layers_share_one_variant_of_each_kernel(capability, shared_ki
     for kernel in ("convolution", "block_mixing", "block_scan", "token_scan", "gated_norm"):
         assert names.count(f"{kernel}_kernel") == 1
     assert max(shared_bytes) <= shared_kib * 1024
+
+
+def test_no_loop_is_bounded_by_what_an_outer_loop_carries():
+    """Triton 3.6 may freeze such a variable at its first value, which no interpreter shows."""
+
+    def names(nodes, context):
+        every = (each for node in nodes for each in ast.walk(node))
+        return [x for x in every if isinstance(x, ast.Name) and isinstance(x.ctx, context)]
+
+    def carried_bounds(outer):
+        stores = names(outer.body, ast.Store)
+        for inner in (x for node in outer.body for x in ast.walk(node) if isinstance(x, ast.For)):
+            for bound in names([inner.iter], ast.Load):
+                lines = [x.lineno for x in stores if x.id == bound.id]
+                if lines and min(lines) > inner.lineno:
+                    yield bound.id
+
+    frozen = "for a in b:\n for c in range(start, a): pass\n start = a"
+    assert [*carried_bounds(ast.parse(frozen).body[0])] == ["start"]
+    for path in (Path(__file__).parents[2] / "src/sapwood/kernels/cuda").rglob("*.py"):
+        loops = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.For))
+        assert not [name for loop in loops for name in carried_bounds(loop)], path

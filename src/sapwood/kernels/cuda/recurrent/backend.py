@@ -67,9 +67,8 @@ class TritonRecurrence:
             num_long = min(num_tokens // (sizes.max_short + 1), self._max_chunks)
             num_blocks = num_long and num_tokens // sizes.block + min(num_long, 8)
             num_tiles = runs.max_tiles(num_tokens, self._max_chunks, sizes)
-            num_long_tiles = num_long and runs.max_tiles(num_tokens, num_long, sizes)
             num_short = min(num_tokens, self._max_chunks)
-            num_runs = [num_short, num_long, num_blocks, num_tiles, num_long_tiles]
+            num_runs = [num_short, num_long, num_blocks, num_tiles]
         return _TritonRecur(self._launch, self._layout, sizes, num_runs, replayed)
 
 
@@ -160,14 +159,11 @@ class _TritonRecur:
             )
             arguments = mixed, *mixing, out, *held, self._sizes.block
             self._scan(block_scan_kernel, runs.LONG_CHUNKS, shape, sizes, *arguments)
-        shape = shapes.token_scan_shape(sizes.key_size, sizes.value_size)
-        fuses_norm = sizes.is_delta and shape.block_value >= sizes.value_size
         if self._num_runs[runs.SHORT_CHUNKS]:
-            gate = z, *_norm_arguments(norm if fuses_norm else None), z.stride(0)
-            tensors = mixed, *steering, out, *gate
+            shape = shapes.token_scan_shape(sizes.key_size, sizes.value_size)
+            tensors = mixed, *steering, out
             self._scan(token_scan_kernel, runs.SHORT_CHUNKS, shape, sizes, *tensors, *held)
-        if self._num_runs[tiles := runs.LONG_TILES if fuses_norm else runs.TILES]:
-            self._norm(out, z, norm, tiles, sizes)
+        self._norm(out, z, norm, sizes)
         return out
 
     def _mix(
@@ -205,23 +201,18 @@ class _TritonRecur:
             maxnreg=shape.max_registers,
         )
 
-    def _norm(
-        self, out: Tensor, z: Tensor, norm: Norm | None, tiles: int, sizes: _RuleSizes
-    ) -> None:
+    def _norm(self, out: Tensor, z: Tensor, norm: Norm | None, sizes: _RuleSizes) -> None:
         width, num_strips = out.shape[1], sizes.num_heads if sizes.is_delta else sizes.num_key_heads
         strip = width // num_strips if norm else _STRIP
         shape = shapes.strip_shape(strip)
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         self._launch(
             gated_norm_kernel,
-            (self._num_runs[tiles] * cdiv(width, shape.block_strips * strip),),
-            *(self._layout, out, z, *_norm_arguments(norm), z.stride(0), tiles, sizes.is_delta),
+            (self._num_runs[runs.TILES] * cdiv(width, shape.block_strips * strip),),
+            *(self._layout, out, z, weight, eps, z.stride(0), sizes.is_delta),
             *(width, strip, shape.block_strips, shape.block_strip, shape.num_stages),
             num_warps=shape.num_warps,
         )
-
-
-def _norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
-    return (norm.weight, norm.eps) if norm else (None, 0.0)
 
 
 def _pool_arguments(pieces: StatePieces) -> tuple[Tensor, int, int, int]:

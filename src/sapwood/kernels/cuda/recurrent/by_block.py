@@ -24,6 +24,7 @@ from sapwood.kernels.cuda.recurrent.tables import (
     find_piece,
     find_runs,
     read_run,
+    read_segment,
 )
 
 # Nothing outlasts this decay, and a larger one would cost the sums after it their digits.
@@ -188,7 +189,7 @@ def block_scan_kernel(
         tl.program_id(0), num_chunks * HEADS * num_slices, tl.num_programs(0), disable_licm=True
     ):
         chunk, head = work // (HEADS * num_slices), work // num_slices % HEADS
-        start, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
+        _, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
         tokens, dims = tl.arange(0, BLOCK), tl.arange(0, BLOCK_KEY)
         rows = tokens[:, None]
         columns = work % num_slices * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
@@ -206,7 +207,7 @@ def block_scan_kernel(
         await_inputs_for_both(DEPENDENT)
 
         for segment in tl.range(first_segment, end_segment, SEGMENT_INTS, disable_licm=True):
-            end, target = tl.load(layout_ptr + segment), tl.load(layout_ptr + segment + 1)
+            start, end, target = read_segment(layout_ptr, segment)
             target_at = find_piece(layout_ptr, target, piece, PAGE_STRIDE, IN_PAGE, size)
             for position in tl.range(start, end, BLOCK, num_stages=STAGES):
                 first, count = tl.cast(position, tl.int64), end - position
@@ -236,7 +237,6 @@ def block_scan_kernel(
                 state = _dot(_dot(values, writes.T).to(dtype), keys, state * decay)
             if target != NO_STATE:
                 tl.store(pool_ptr + target_at + places, state.T, is_dim[:, None] & is_column)
-            start = end
     if tl.program_id(0) == 0:
         await_inputs(DEPENDENT)
 

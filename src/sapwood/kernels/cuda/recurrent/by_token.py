@@ -8,8 +8,6 @@ from sapwood.kernels.cuda.recurrent.gates import (
     find_columns,
     load_gates,
     open_gates,
-    rms_norm,
-    silu,
 )
 from sapwood.kernels.cuda.recurrent.tables import (
     LONG_CHUNKS,
@@ -19,6 +17,7 @@ from sapwood.kernels.cuda.recurrent.tables import (
     find_piece,
     find_runs,
     read_run,
+    read_segment,
 )
 
 
@@ -34,10 +33,6 @@ def token_scan_kernel(
     max_step: tl.tensor,
     GATES_STRIDE: tl.constexpr,
     out_ptr: tl.tensor,
-    z_ptr: tl.tensor,
-    norm_ptr: tl.tensor | None,
-    eps: tl.tensor,
-    Z_STRIDE: tl.constexpr,
     pool_ptr: tl.tensor,
     first_piece: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
@@ -52,7 +47,7 @@ def token_scan_kernel(
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program holds some columns of one head's matrix. With `norm_ptr` they are all of them.
+    """A program holds some columns of one head's matrix.
 
     It runs beside the scan of any long chunks, which has then waited for both.
     """
@@ -66,7 +61,7 @@ def token_scan_kernel(
         tl.program_id(0), num_chunks * HEADS * num_slices, tl.num_programs(0), disable_licm=True
     ):
         chunk, head = work // (HEADS * num_slices), work // num_slices % HEADS
-        start, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
+        _, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
         rows = tl.arange(0, BLOCK_KEY)[:, None]
         columns = work % num_slices * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
         is_row, is_column = rows < KEY_SIZE, columns < VALUE_SIZE
@@ -79,14 +74,12 @@ def token_scan_kernel(
         steering = tl.load(log_rates_ptr + head), tl.load(step_bias_ptr + head), min_step, max_step
         if skip_ptr is not None:
             skip = tl.load(skip_ptr + head)
-        if norm_ptr is not None:
-            weight = tl.load(norm_ptr + columns, is_column, 0.0).to(tl.float32)
         query_at, key_at, value_at = find_columns(
             head, DELTA, HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE
         )
 
         for segment in range(first_segment, end_segment, SEGMENT_INTS):
-            end, target = tl.load(layout_ptr + segment), tl.load(layout_ptr + segment + 1)
+            start, end, target = read_segment(layout_ptr, segment)
             target_at = find_piece(layout_ptr, target, piece, PAGE_STRIDE, IN_PAGE, size)
             if is_alone:
                 await_inputs(DEPENDENT)
@@ -94,8 +87,6 @@ def token_scan_kernel(
                 row = tl.cast(token, tl.int64)
                 row_ptr, results = mixed_ptr + row * channels, head * VALUE_SIZE + columns
                 value = _read(row_ptr + value_at + columns, is_column)
-                if norm_ptr is not None:
-                    z = _read(z_ptr + row * Z_STRIDE + results, is_column)
                 gates = load_gates(gates_ptr + row * GATES_STRIDE + head, DELTA, HEADS)
                 # As a pair they are loaded once and shared, and otherwise again by each thread.
                 # Sharing waits for the load, so it comes last.
@@ -109,12 +100,9 @@ def token_scan_kernel(
                 state += key * (strength * value)
                 y = tl.sum(query * state, 0, keep_dims=True)
                 y = y * KEY_SIZE**-0.5 if DELTA else y + skip * value
-                if norm_ptr is not None:
-                    y = rms_norm(y, weight, eps, VALUE_SIZE) * silu(z)
                 tl.store(out_ptr + row * (HEADS * VALUE_SIZE) + results, y, is_column)
             if target != NO_STATE:
                 tl.store(pool_ptr + target_at + places, state, is_row & is_column)
-            start = end
     if tl.program_id(0) == 0:
         await_inputs(DEPENDENT)
 

@@ -13,6 +13,7 @@ from sapwood.kernels.cuda.recurrent.tables import (
     find_piece,
     find_runs,
     read_run,
+    read_segment,
 )
 
 _LENGTH_EPS = tl.constexpr(1e-6)
@@ -74,10 +75,10 @@ def convolution_kernel(
             history = _shift(history, _input(columns, start + tap, STRIDE, CHANNELS, GATED))
 
     for segment in range(first_segment, end_segment, SEGMENT_INTS):
-        end, target = tl.load(layout_ptr + segment), tl.load(layout_ptr + segment + 1)
+        first, end, target = read_segment(layout_ptr, segment)
         target_ptr = pool_ptr + find_piece(layout_ptr, target, piece, PAGE_STRIDE, IN_PAGE, size)
         await_inputs(DEPENDENT)
-        for token in tl.range(start, tl.minimum(end, stop), num_stages=STAGES):
+        for token in tl.range(tl.maximum(first, start), tl.minimum(end, stop), num_stages=STAGES):
             row, x = tl.cast(token, tl.int64), _input(columns, token, STRIDE, CHANNELS, GATED)
             y = tl.fma(x, weights[TAPS - 1], bias)
             for tap in tl.static_range(TAPS - 1):
@@ -93,12 +94,11 @@ def convolution_kernel(
             tl.store(out_ptr + row * CHANNELS + channels, y, inside)
         if target != NO_STATE:
             # Past its own tile, a program reads only what the history keeps.
-            for token in range(tl.maximum(tl.maximum(start, stop), end - (TAPS - 1)), end):
+            for token in range(tl.maximum(tl.maximum(first, stop), end - (TAPS - 1)), end):
                 history = _shift(history, _input(columns, token, STRIDE, CHANNELS, GATED))
             tl.debug_barrier()  # the target may be the source, which every thread must have read
             for tap in tl.static_range(TAPS - 1):
                 tl.store(target_ptr + tap * CHANNELS + channels, history[tap], inside)
-        start = end
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.launch import await_inputs
-from sapwood.kernels.cuda.recurrent.tables import find_runs, read_run
+from sapwood.kernels.cuda.recurrent.tables import TILES, find_runs, read_run
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -84,7 +84,6 @@ def gated_norm_kernel(
     norm_ptr: tl.tensor | None,
     eps: tl.tensor,
     Z_STRIDE: tl.constexpr,
-    LIST: tl.constexpr,
     DELTA: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIP: tl.constexpr,
@@ -93,10 +92,10 @@ def gated_norm_kernel(
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """In place, on a list of tiles whose rule did not hold a whole strip, and so left this."""
+    """In place. It is a pass of its own, since a scan's program holds only part of a strip."""
     num_groups: tl.constexpr = (WIDTH + BLOCK_STRIPS * STRIP - 1) // (BLOCK_STRIPS * STRIP)
     tile = tl.program_id(0) // num_groups
-    num_tiles, tiles_ptr = find_runs(layout_ptr, LIST)
+    num_tiles, tiles_ptr = find_runs(layout_ptr, TILES)
     if tile < num_tiles:
         start, stop, _, _, _ = read_run(tiles_ptr, tile)
         strips = tl.program_id(0) % num_groups * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)[:, None]

@@ -8,7 +8,7 @@
 The packed array, in which every offset counts from the array's start:
 
     header     for each of the lists below: how many runs, and their offset
-    segments   for each: its end token, and the state to store there
+    segments   for each: its first and end tokens, and the state to store there
     pages      of each state. A state is named by its offset, or is NO_STATE.
     runs       for each: first token, end token, the state to start from, and the offsets of its
                first segment and of its last one's end
@@ -21,9 +21,9 @@ import numpy as np
 from sapwood.kernels.interface import StepLimits
 from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, NO_STATE, Ints, Plan, offsets_of, ranges
 
-SHORT_CHUNKS, LONG_CHUNKS, BLOCKS, TILES, LONG_TILES = range(5)
-HEADER_INTS = 10
-SEGMENT_INTS = 2
+SHORT_CHUNKS, LONG_CHUNKS, BLOCKS, TILES = range(4)
+HEADER_INTS = 8
+SEGMENT_INTS = 3
 RUN_INTS = 5
 # The source of a tile that is not its chunk's first, and so finds its history among the inputs.
 # A first tile has all of the chunk's segments: one program then reads and writes the history.
@@ -51,17 +51,17 @@ def lay_out_runs(plan: Plan, sizes: RunSizes) -> RunLayout:
 
     ends = np.union1d(stops, store_ends)
     # One more segment, which stores nothing, serves every tile that is not a first.
-    segments = np.full((len(ends) + 1, SEGMENT_INTS), (ends[-1], NO_STATE))
+    segments = np.full((len(ends) + 1, SEGMENT_INTS), (0, ends[-1], NO_STATE))
     pages_at = HEADER_INTS + segments.size
-    segments[:-1, 0] = ends
-    segments[ends.searchsorted(store_ends), 1] = pages_at + stores[:, 2] * pages.shape[1]
+    segments[1:-1, 0], segments[:-1, 1] = ends[:-1], ends
+    segments[ends.searchsorted(store_ends), 2] = pages_at + stores[:, 2] * pages.shape[1]
     sources = np.where(sources == NO_STATE, NO_STATE, pages_at + sources * pages.shape[1])
     bounds = ends.searchsorted((starts, stops), "right")
     chunks = np.array([starts, stops, sources, *(HEADER_INTS + SEGMENT_INTS * bounds)]).T
 
     is_long = counts > sizes.max_short
     spans = np.zeros((len(ends), RUN_INTS), np.int32)
-    spans[1:, 0], spans[:, 1] = ends[:-1], ends
+    spans[:, :2] = segments[:-1, :2]
     blocks, _ = _cut(spans[is_long.repeat(bounds[1] - bounds[0])], sizes.block)
 
     # Longest first, so that the short ones fill in at the end.
@@ -70,9 +70,8 @@ def lay_out_runs(plan: Plan, sizes: RunSizes) -> RunLayout:
     tiles[index > 0, 2:] = EARLIER_TOKENS, pages_at - SEGMENT_INTS, pages_at
 
     lists = chunks[num_long:], chunks[:num_long], blocks, tiles
-    num_runs = [*map(len, lists), int((-(-counts[is_long] // sizes.tile)).sum())]
+    num_runs = [*map(len, lists)]
     offsets = pages_at + pages.size + RUN_INTS * offsets_of(np.array(num_runs))
-    offsets[LONG_TILES] = offsets[TILES]
     sections = np.array([num_runs, offsets]).T, segments, pages, *lists
     return RunLayout(np.concatenate(sections, axis=None, dtype=np.int32), num_runs)
 

@@ -45,7 +45,7 @@ def run_sizes(card: Card, item_bytes: int) -> RunSizes:
     Older cards pass both sides of a product through registers, which 64 tokens would overflow.
     """
     block = 16 if item_bytes == 4 else 64 if card.is_hopper_class else 32
-    return RunSizes(tile=32, block=block, max_short=8)
+    return RunSizes(tile=16, block=block, max_short=8)
 
 
 def block_key(key_size: int) -> int:
@@ -62,10 +62,10 @@ def strip_shape(strip: int) -> StripShape:
 
 
 def token_scan_shape(key_size: int, value_size: int) -> ScanShape:
-    """A thread holds 64 numbers of the matrix, and a processor 128 KiB of it."""
-    block_value = min(next_power_of_2(value_size), 16384 // block_key(key_size))
-    num_warps = max(1, block_key(key_size) * block_value // 2048)
-    return ScanShape(block_value, num_warps, 1, 128, 64 // num_warps)
+    """A thread holds 32 numbers of the matrix, so that even one token's heads fill a card."""
+    block_value = min(next_power_of_2(value_size), max(16, 4096 // block_key(key_size)))
+    num_warps = max(1, block_key(key_size) * block_value // 1024)
+    return ScanShape(block_value, num_warps, 1, None, 128)
 
 
 def mixing_shape(heads_per_key: int, is_delta: bool) -> MixingShape:

@@ -33,6 +33,15 @@ def read_run(runs_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def read_segment(layout_ptr: tl.tensor, segment: tl.tensor) -> tl.tuple:
+    """Its first token is read, and not carried over from the segment before: Triton 3.6 never
+    updates a loop's variable that only bounds an inner loop.
+    """
+    at = layout_ptr + segment
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2)
+
+
+@triton.jit
 def find_piece(
     layout_ptr: tl.tensor,
     state: tl.tensor,
