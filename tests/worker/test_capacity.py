@@ -8,7 +8,8 @@ import sapwood
 
 
 @pytest.mark.gpu
-def test_default_sizes_hold_a_long_queue_and_a_huge_prompt():
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3.5-35b-a3b", "gemma-4-26b-a4b"])
+def test_default_sizes_hold_a_long_queue_and_a_huge_prompt(name):
     """It takes the whole card, so nothing may run beside it."""
     if torch.cuda.mem_get_info()[0] < 70 << 30:
         pytest.skip("needs 70 GiB of free GPU memory")
@@ -17,7 +18,7 @@ def test_default_sizes_hold_a_long_queue_and_a_huge_prompt():
     lengths = [100_000, *[1500] * 255, *rng.choices(range(1, 100), k=1745)]
     prompts = [rng.choices(range(128_000), k=length) for length in lengths]
     params = {"max_new_tokens": 40, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1}
-    shape = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
+    shape = Path(__file__).parents[2] / "benchmarks/shapes" / name
     with sapwood.Engine(model_path=shape, load_format="dummy", skip_tokenizer_init=True) as engine:
         replies = engine.generate(
             input_ids=prompts,

@@ -23,6 +23,7 @@ GIB = 1 << 30
 MAX_POOL_TOKENS = 1 << 23
 # Of the host's spare memory. The cache fills whatever it gets, and the machine has other uses.
 CPU_POOL_SHARE = 0.25
+_MAX_SMALL_STEP_TOKENS = 4096  # of any graph, and of all the chunks that share a prefix
 
 
 class Sizes(NamedTuple):
@@ -55,7 +56,7 @@ def choose_sizes(
     max_running = settings.max_running_requests or (256 if on_gpu else 64)
     budget = settings.chunked_prefill_size
     if budget is None:
-        budget = (8192 if memory.total_bytes > 25 * GIB else 2048) if on_gpu else 512
+        budget = _gpu_budget(config, memory) if on_gpu else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
     weight_bytes, slots_advice = held_bytes(config, settings, dtype), ""
@@ -67,14 +68,17 @@ def choose_sizes(
             f". Adapters' slots are {slot_bytes / GIB:.1f} GiB of those weights: see "
             "--max-loras-per-batch, --max-lora-rank and --lora-target-modules"
         )
-    needs = partial(_working_bytes, config, dtype if on_gpu else torch.float32, max_running)
+    needs = partial(_activation_bytes, config, dtype if on_gpu else torch.float32)
     longest = 0
     if config.reads_whole_prompts:
         longest = min(config.context_length, settings.max_prefill_tokens)
         while longest > budget and needs(longest) > (memory.free_bytes - weight_bytes) / 2:
             longest //= 2
     step_tokens = max(budget, longest, config.max_whole_span)
-    working_bytes = needs(step_tokens)
+    # For a row's state, logits, scores and logprobs, and far more where the sampler sorts.
+    entry_bytes = 28 if on_gpu and settings.sampling_backend in (None, "triton") else 48
+    sampling_bytes = (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
+    working_bytes = needs(step_tokens) + sampling_bytes
     working_bytes += GIB if on_gpu else 0
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
@@ -121,22 +125,27 @@ def choose_sizes(
     return Sizes(min(budget, pool_tokens), max_running, num_pages, *whole)
 
 
-def _working_bytes(config: ModelConfig, dtype: torch.dtype, max_running: int, budget: int) -> int:
-    """A generous bound on all but weights and KV, on one rank. `dtype` is the activations'."""
+def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
+    """Any step reads every expert, which more tokens repay, if they are cheap enough that
+    streams wait no longer than beside a dense model's prompts."""
+    if memory.total_bytes <= 25 * GIB:
+        return 2048
+    is_sparse = config.mixture and config.layer_parameters(1) / config.num_ranks < 4e9
+    return 16384 if is_sparse else 8192
+
+
+def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> int:
+    """A generous bound, on one rank. `dtype` is the activations'."""
     mlp_width = max(_mlp_values(layer, config) for layer in config.layers)
     heads = [each.rank_heads(config.num_ranks) for each in config.attention_layers.values()]
-    mixer_width = max(
-        [each.num_query * each.size for each in heads]
-        + [each.history[1] for each in config.state_shapes.values()],
-        default=0,
-    )
-    token_width = mlp_width + 4 * config.hidden_size + 4 * mixer_width
-    # Twice, since graphs keep memory of their own. Attention's parts are float32.
-    activations = budget * (2 * token_width * dtype.itemsize + 5 * mixer_width * 4)
-    # Each row's state, logits and scores, and the temporaries of logprobs or of a sort.
-    sampling = (48 * max_running + 12 * SCORED_ROWS) * config.vocab_size
+    query_width = max((each.num_query * each.size for each in heads), default=0)
+    mixer_width = max([query_width, *(each.history[1] for each in config.state_shapes.values())])
+    token_width = 4 * config.hidden_size + mixer_width + max(mlp_width, 3 * mixer_width)
+    # Graphs keep memory of their own, and short chunks have float32 parts of attention.
+    few = min(budget, _MAX_SMALL_STEP_TOKENS)
+    activations = (budget + few) * token_width * dtype.itemsize + few * 5 * query_width * 4
     rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
-    return activations + sampling + rotations
+    return activations + rotations
 
 
 def _mlp_values(layer: LayerSpec, config: ModelConfig) -> int:
