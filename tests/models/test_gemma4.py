@@ -10,16 +10,18 @@ from sapwood.models.config import read_config
 from sapwood.models.loader import weight_shapes
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import (
     Sequences,
     assert_same_logits,
+    edit_json,
     load,
     our_logits,
     random_ids,
     store,
     stored,
 )
-from tests.models.variants import FAMILIES, GEMMA4_MOE, GEMMA4_SMALL
+from tests.models.variants import FAMILIES, GEMMA4_EXPERTS, GEMMA4_MOE, GEMMA4_SMALL
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,32 @@ def test_only_wanted_tokens_pass_the_layers_that_share_keys(outputs, folder_of, 
 def test_what_is_not_implemented_is_refused(changes, message, folder_of):
     with pytest.raises(StartupError, match=message):
         read_config(ModelSettings(folder_of("gemma4_small"), json_model_override_args=changes))
+
+
+def test_modelopts_export_is_planned_as_it_is_stored(tmp_path):
+    """Only its experts have 4 bits, one by one, and its skip list has the checkpoint's names."""
+    from tests.models.quantized.test_fp4 import IDS, MODELOPT, encode, modelopt_nvfp4, schemes_of
+
+    folder = tiny_checkpoint(tmp_path, "gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS)
+    tensors = {}
+    for name, x in stored(folder).items():
+        name = name.replace("model.", "model.language_model.", 1)
+        start, _, stack = name.partition(".experts.")
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for index, expert in enumerate(x) if stack else ():
+            for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
+                tensors[f"{start}.experts.{index}.{part}.weight"] = rows.clone()
+        tensors |= {} if stack else {name: x}
+    store(folder, tensors)
+    expected = encode(folder, {".experts.": modelopt_nvfp4})
+    plain = ["mlp*", "router*", "self_attn*", "per_layer_input_gate", "per_layer_projection"]
+    ignore = [f"model.language_model.layers.{i}.{each}" for i in range(5) for each in plain]
+    ignore += ["lm_head", "model.vision_tower*", "model.language_model.per_layer_model_projection"]
+    edit_json(folder / "config.json", quantization_config=MODELOPT | {"ignore": ignore})
+    model = load(folder)
+    assert_same_logits(our_logits(model, IDS), expected)
+    assert schemes_of(load(folder, load_format="dummy")) == schemes_of(model)
+    assert sum(map(bool, schemes_of(model))) == 2 * 5
 
 
 def test_the_shipped_shape(pytestconfig):

@@ -22,7 +22,10 @@ _HEARING = "audio_tower.", "embed_audio."
 class Gemma3(Gemma2, kw_only=True):
     nests: ClassVar[bool] = True
     implemented: ClassVar[Implemented] = {"attn_logit_softcapping": (None,)}
-    renames: ClassVar[dict[str, str]] = {r"^(model\.)?language_model\.": ""}
+    renames: ClassVar[dict[str, str]] = {
+        r"^model\.language_model\.": "model.",
+        r"^language_model\.": "",
+    }
 
     model_type: str = "gemma3_text"
     vocab_size: Count = 262208

@@ -11,7 +11,7 @@ from sapwood.protocol.errors import StartupError
 
 # Each quantiser has put them somewhere else: on attention, on a projection, or on its output.
 _NAME = re.compile(
-    r"(?!.*(?:vision|visual|mtp))(?:.*\.)?(?:layers|h)\.(?P<layer>\d+)\.(?:self_attn|attn|mixer)\."
+    r"(?!.*(?:vision|visual|audio|mtp))(?:.*\.)?(?:layers|h)\.(?P<layer>\d+)\.(?:self_attn|attn|mixer)\."
     r"(?:(?:\w+\.)?(?P<of>k|v|kv)_|(?P<output_of>k|v|qkv)_proj\.output_)(?P<kind>scale|zero_point)"
 )
 

@@ -38,7 +38,7 @@ _AUTO_ROUND_PACKINGS = {
     "auto_round:gptqmodel": ("gptq", 0),
     "auto_round": ("gptq", 0),
 }
-_CLASSES = {"Linear": r"re:(?!.*embed_tokens$)", "Embedding": r"re:.*embed"}
+_CLASSES = {"Linear": r"re:(?!.*embed_tokens(_per_layer)?$)", "Embedding": r"re:.*embed"}
 
 
 class QuantizationConfig(NamedTuple):
