@@ -22,6 +22,7 @@ from tests.models.variants import FAMILIES, VARIANTS
 
 # The interpreter is slow, so it runs one step of a few families that have little in common.
 INTERPRETED = ["gemma2", "stablelm", "gpt2", "qwen2_moe", "deepseek_v3", "qwen3_5"]
+INTERPRETED += [pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_moe", "gemma4_small")]
 INTERPRETED += [pytest.param(x, marks=pytest.mark.long) for x in ("lfm2", "nemotron_h")]
 
 

@@ -20,12 +20,14 @@ from tests.models.variants import (
     DELTA,
     FIRST_SLIDES,
     GEMMA4_MOE,
+    GEMMA4_SMALL,
     GRANITE4,
     LATENT,
     LFM2,
     NEMOTRON,
     QWEN_MOE,
 )
+from tests.text import samples
 from tests.together.cases import HAS_GPU, TRAITS
 from tests.vision.oracles import Llava, Qwen35
 
@@ -42,15 +44,21 @@ _MIXERS = ["in_proj", "out_proj", *(f"in_proj_{x}" for x in ("qkv", "z", "a", "q
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
 _DELTA = DELTA | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 _ROUTERS = {"gpt_oss": "router.weight", "granitemoehybrid": "router.weight", "gemma4_text": None}
+_GEMMA4 = _WINDOW | {"global_head_dim": 64, "final_logit_softcapping": 30.0}
+_PER_LAYER = {"vocab_size_per_layer_input": samples.byte_fallback().get_vocab_size()}
 # By their traits other than images. A case's seed picks among them.
 _FAMILIES = {
     (): [("llama", {})],
-    ("sliding window",): [("mistral", _WINDOW), ("qwen3", _MIXED_WINDOWS)],
+    ("sliding window",): [
+        ("mistral", _WINDOW),
+        ("qwen3", _MIXED_WINDOWS),
+        ("gemma4_text", GEMMA4_SMALL | _GEMMA4 | _PER_LAYER),
+    ],
     ("latent attention",): [("minicpm3", LATENT | _LATENT | {"dim_model_base": 128})],
     ("experts",): [("qwen2_moe", QWEN_MOE | _SHARED)],
     ("sliding window", "experts"): [
         ("gpt_oss", _WINDOW | {"num_local_experts": 8, "num_experts_per_tok": 2}),
-        ("gemma4_text", GEMMA4_MOE | _WINDOW | _EXPERTS | {"global_head_dim": 64}),
+        ("gemma4_text", GEMMA4_MOE | _GEMMA4 | _EXPERTS),
     ],
     ("latent attention", "experts"): [("deepseek_v3", DEEPSEEK | _LATENT | _EXPERTS)],
     ("states",): [
@@ -99,6 +107,8 @@ class Model:
         self._inner = [*_ATTENTION, *_MIXERS, *PROJECTIONS[4:], "w1", "w2", "w3", "(linear_)?fc1"]
         if family in ("nemotron_h", "granitemoehybrid"):  # PEFT will not train Mamba's
             self._inner.remove("out_proj")
+        if family == "gemma4_text":
+            self._inner += ["proj", "per_layer_(input_gate|(model_)?projection)"]
         router = _ROUTERS.get(family, "gate.weight") if "experts" in traits else None
         self._routers = {"target_parameters": [router]} if router else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
@@ -156,4 +166,6 @@ class Shelf:
 
     def model_of(self, features, seed=0):
         traits = tuple(each for each in TRAITS[1:] if each in features)
-        return self._model("images" in features, traits, seed % len(_FAMILIES[traits]))
+        sees = "images" in features  # through LLaVA's tower, which Gemma 4 cannot have
+        count = sum(not (sees and family == "gemma4_text") for family, _ in _FAMILIES[traits])
+        return self._model(sees, traits, seed % count)

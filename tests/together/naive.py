@@ -68,6 +68,8 @@ class Naive:
     @torch.inference_mode()
     def _forward(self, theirs, vision):
         token_ids = torch.tensor(self._prompt + self._reply.token_ids)
+        if vision is None:  # some models look a token up in every layer
+            return theirs(input_ids=token_ids[None], use_cache=False).logits[0]
         inputs, positions = theirs.get_input_embeddings()(token_ids), None
         if self._asked.images:
             vision = copy.copy(vision)

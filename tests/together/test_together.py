@@ -35,6 +35,12 @@ RANKS = [
     everything(6, ["latent attention", "experts"], but=["deterministic", "quantisation"]),
     everything(11, ["states", "experts"], but=["deterministic", "quantisation"]),
 ]
+GEMMA4 = [  # by their seeds
+    everything(14, ["sliding window"], but=_ONE_RANK, scheme=_INT8),
+    everything(17, ["sliding window", "experts"], but=_ONE_RANK, scheme=_INT4),
+    everything(20, ["sliding window"], but=["deterministic", "quantisation"]),
+    everything(23, ["sliding window", "experts"], but=["deterministic", "quantisation"]),
+]
 SEEDS = range(*map(int, os.environ.get("SAPWOOD_TEST_SEEDS", "0:60").split(":")))
 QUICK_SEEDS = 1, 3, 4
 long = partial(pytest.param, marks=pytest.mark.long)
@@ -59,6 +65,13 @@ def test_everything_at_once(shelf, case):
 )
 def test_everything_at_once_on_two_ranks(shelf, case):
     run_case(case, shelf, min_waves=6)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", GEMMA4, ids=lambda case: case.seed)
+def test_everything_at_once_on_gemma_4(shelf, case):
+    assert "gemma4" in (shelf.model_of(case, case.seed).folder / "config.json").read_text()
+    run_case(case, shelf, min_waves=6 if "two ranks" in case else 2)
 
 
 @pytest.mark.parametrize("seed", [x if x in QUICK_SEEDS else long(x) for x in SEEDS])

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from sapwood.kernels.interface import Routing
+from sapwood.kernels.interface import Heads, Routing
 from sapwood.models.config_files import Count
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.families.mixtral import Mixtral
@@ -47,7 +47,9 @@ class MiniMaxM2(Family, kw_only=True):
         count, width = self.num_local_experts, self.intermediate_size
         return Mixture(layers, count, width, routing, biased=True)
 
-    def read_rope(self, scaling: dict[str, Any], theta: float | None) -> Rope:
+    def read_rope(
+        self, scaling: dict[str, Any], theta: float | None, heads: Heads | None = None
+    ) -> Rope:
         if self.rotary_dim and self.partial_rotary_factor is None:
             scaling = {"partial_rotary_factor": self.rotary_dim / self.heads().size} | scaling
-        return super().read_rope(scaling, theta)
+        return super().read_rope(scaling, theta, heads)

@@ -68,8 +68,10 @@ class Preprocessor(Struct, kw_only=True):
     @property
     def normalization(self) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
         """A factor for the 8-bit values, and then each colour's mean and deviation."""
-        moments = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
-        return self.rescale_factor if self.do_rescale else 1.0, *moments
+        factor = self.rescale_factor if self.do_rescale else 1.0
+        if not self.do_normalize:
+            return factor, (0, 0, 0), (1, 1, 1)
+        return factor, self.image_mean, self.image_std
 
     def resize(self, image: Image.Image, size: Size) -> Image.Image:
         return image.resize(size, self.resample)

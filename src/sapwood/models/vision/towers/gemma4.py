@@ -43,7 +43,7 @@ class _SandwichVitLayer:
         def dense(inputs: int, outputs: int, part: str) -> Callable[[Tensor], Tensor]:
             linear = tensors.dense(inputs, outputs, f"{name}.{part}.linear", has_bias=False)
             if not vit.use_clipped_linears:
-                return linear
+                return linear.__call__
             bounds = [
                 f"{name}.{part}.{x}put_{end}" for x in ("in", "out") for end in ("min", "max")
             ]
