@@ -22,15 +22,18 @@ TEXT_ONLY = r".*(language|text)_model.*o_proj"
     [
         "llava",
         "qwen2.5-vl",
-        *map(long, ["gemma3", "idefics3", "llava-siglip", "onevision", "qwen3-vl"]),
+        *map(long, ["gemma3", "gemma4-small", "idefics3", "llava-siglip", "onevision", "qwen3-vl"]),
     ],
 )
 def test_one_image_under_several_adapters_and_none(family, oracle_of, tmp_path):
     oracle, image = oracle_of(family), noise(58, 25)
     auto = type(oracle.model)
+    kinds = [EVERY_MATRIX, ["k_proj", "qkv"], TEXT_ONLY]
+    if family == "gemma4-small":  # each projection lies inside its clamps, the audio tower's too
+        kinds[:2] = r".*(\.linear|input_proj|embedding_projection)", ["k_proj.linear"]
     paths = [
         make_adapter(tmp_path / str(seed), oracle.folder, seed, auto=auto, target_modules=modules)
-        for seed, modules in enumerate([EVERY_MATRIX, ["k_proj", "qkv"], TEXT_ONLY])
+        for seed, modules in enumerate(kinds)
     ]
     driver = Driver(oracle, "cuda" if torch.cuda.is_available() else "cpu", lora_paths=paths)
     for adapter_id, path in enumerate(paths, 1):

@@ -17,6 +17,7 @@ from tests.worker.test_loop import joined, make_request, make_worker, run
 
 TEXT = "the oak and the ash <image> red or green?"
 POOL_TOKENS = 256
+ALIKE = "gemma3-crops", "gemma4-unified"  # past their towers, to another of the families
 
 
 class Driver:
@@ -72,7 +73,9 @@ def device(request):
     return request.param
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=pytest.mark.long if x in ALIKE else ()) for x in FAMILIES]
+)
 def test_chunks_preemption_and_the_cache(family, device, oracle_of):
     driver = Driver(oracle_of(family), device)
 
