@@ -60,6 +60,7 @@ def test_qwen3_coder_states_a_shared_expert_of_no_width(tmp_path):
         r"re:.*\.(?:mlp|feed_forward)\..*",
         r"re:model[.]layers[.]\d+[.]feed_forward[.]w2$",
         "model.layers.0.feed_forward*",
+        "feed_forward",
     ],
 )
 def test_a_skip_list_names_modules_as_its_checkpoint_does(tmp_path, pattern):

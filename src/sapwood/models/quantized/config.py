@@ -69,10 +69,12 @@ class QuantizationConfig(NamedTuple):
             if pattern.startswith(_ANY):  # a bare dot still matches a dot
                 prefix, end = _ANY, "$" * pattern.endswith("$")
                 name = re.sub(r"\\\.|\[\.\]", ".", pattern.removeprefix(_ANY).removesuffix(end))
-            else:
-                prefix, name, end = "", pattern.removesuffix("*").rstrip("."), ""
-            others = (prefix + each + end for each in spellings(name) if each != name)
-            return [pattern, *others]
+                names = [name]
+            else:  # it may start at the root or further in
+                prefix, name, end = "", pattern.removesuffix("*").strip("."), ""
+                names = [name, f".{name}"]
+            others = (each for own in names for each in spellings(own) if each != own)
+            return dict.fromkeys([pattern, *(prefix + each + end for each in others)])
 
         return self._replace(
             rules=[(each, scheme) for pattern, scheme in self.rules for each in every(pattern)],
