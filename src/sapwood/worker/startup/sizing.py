@@ -150,11 +150,12 @@ def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> i
 
 def _mlp_values(layer: LayerSpec, config: ModelConfig) -> int:
     """A bound on the activations that a token has inside it. The ranks cut only its widths."""
-    width, num_chosen = layer.mlp_width, 0
+    width, uncut = layer.mlp_width, 0
     if mixture := layer.mixture:
         num_chosen = mixture.routing.num_chosen
         width += num_chosen * mixture.width + mixture.shared_width
-    return 3 * width // config.num_ranks + 2 * num_chosen * config.hidden_size
+        uncut = 2 * num_chosen * (mixture.latent_width or config.hidden_size)
+    return 3 * width // config.num_ranks + uncut
 
 
 def step_sizes(max_tokens: int) -> list[int]:
