@@ -72,6 +72,13 @@ def test_the_token_budget(asked, budget):
     assert sizes_on(79, chunked_prefill_size=asked).token_budget == budget
 
 
+def test_a_step_is_smaller_where_the_weights_leave_little():
+    config, dtype = read_config(settings := ModelSettings(LLAMA_8B)), torch.bfloat16
+    layout, memory = CacheLayout.of(config, 64, dtype, dtype), MemoryInfo(21 * GIB, 80 * GIB)
+    sizes = choose_sizes(settings, config, torch.device("cuda"), dtype, layout, memory)
+    assert sizes.token_budget == 4096 and sizes.num_pages * 64 > 16_000
+
+
 def test_graph_sizes_end_at_the_limit():
     assert step_sizes(1) == [1]
     assert step_sizes(300) == [1, 2, 4, 8, 16, 32, 64, 128, 160, 192, 256, 300]

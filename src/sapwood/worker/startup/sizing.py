@@ -23,6 +23,7 @@ GIB = 1 << 30
 MAX_POOL_TOKENS = 1 << 23
 # Of the host's spare memory. The cache fills whatever it gets, and the machine has other uses.
 CPU_POOL_SHARE = 0.25
+_LEAST_GPU_BUDGET = 2048
 _MAX_SMALL_STEP_TOKENS = 4096  # of any graph, and of all the chunks that share a prefix
 
 
@@ -69,6 +70,9 @@ def choose_sizes(
             "--max-loras-per-batch, --max-lora-rank and --lora-target-modules"
         )
     needs = partial(_activation_bytes, config, dtype if on_gpu else torch.float32)
+    if on_gpu and settings.chunked_prefill_size is None:  # where memory is tight, the pool first
+        while budget > _LEAST_GPU_BUDGET and needs(budget) > (memory.free_bytes - weight_bytes) / 4:
+            budget //= 2
     longest = 0
     if config.reads_whole_prompts:
         longest = min(config.context_length, settings.max_prefill_tokens)
@@ -129,7 +133,7 @@ def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
     """Any step reads every expert, which more tokens repay, if they are cheap enough that
     streams wait no longer than beside a dense model's prompts."""
     if memory.total_bytes <= 25 * GIB:
-        return 2048
+        return _LEAST_GPU_BUDGET
     is_sparse = config.mixture and config.layer_parameters(1) / config.num_ranks < 4e9
     return 16384 if is_sparse else 8192
 
