@@ -115,4 +115,4 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, architecture, model_type, 
     fields = fields | {"architectures": [architecture], "model_type": model_type}
     (tmp_path / "config.json").write_text(json.dumps(fields))
     with pytest.raises(StartupError, match=f"{architecture} .*{reason}"):
-        read_config(ModelSettings(tmp_path))
+        read_config(ModelSettings(tmp_path, model_impl="transformers"))

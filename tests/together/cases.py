@@ -55,9 +55,10 @@ class Case(NamedTuple):
         scheme = self.weight_scheme
         rounds_to_8_bits = scheme in ("int8dq", "fp8") or "kv_cache_dtype" in self.scheme
         has_scales_by_rank = "two ranks" in self and scheme in ("int8wo", "fp8wo")
-        # A CPU rounds int4's activations too. Under any scheme it mixes values in 16 bits, which
-        # now and then sends a token to another expert.
-        rounds_on_cpu = scheme == "int4wo-32" or (scheme is not None and "experts" in self)
+        # A CPU rounds int4's activations too. Under any scheme it rounds some to 16 bits, which
+        # now and then sends a token to another expert, and costs tiny Qwen3.5 up to 0.003.
+        is_touchy = "experts" in self or "states" in self
+        rounds_on_cpu = scheme == "int4wo-32" or (scheme is not None and is_touchy)
         return rounds_to_8_bits or has_scales_by_rank or (rounds_on_cpu and not HAS_GPU)
 
 

@@ -28,7 +28,7 @@ QUICK = [
     everything(9, ["latent attention", "experts"], but=_ONE_RANK, scheme=_INT4),
     make_case(3, ["sliding window", "experts", "prefix cache", "chunking", "logprobs"]),
     everything(13, ["images", "states"], but=_ONE_RANK, scheme=_INT8),
-    make_case(8, ["states", "experts", "prefix cache", "chunking", "speculation", "n"]),
+    make_case(8, ["states", "experts", "prefix cache", "chunking", "speculation", "logprobs"]),
 ]
 RANKS = [
     everything(5, ["images", "sliding window"], scheme=_INT4),

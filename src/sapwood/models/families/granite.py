@@ -51,7 +51,7 @@ class GraniteMoe(Granite, kw_only=True):
     shared_intermediate_size: Amount = 0
 
     def unstack(self, stored: Stored) -> Stored:
-        matrices = {}
+        matrices: Stored = {}
         for name, x in stored.items():
             if (match := _STACKED.fullmatch(name)) and x.ndim == 3:
                 ending = f"{_PROJECTIONS[match['of']]}.{match['end']}"

@@ -19,8 +19,8 @@ class Qwen35VL(Qwen3VL):
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         vit = convert(raw["vision_config"], dict[str, Any])
-        shallow = {"vision_config": vit | {"deepstack_visual_indexes": []}}
-        super().__init__(_TOKENS | raw | shallow, settings)
+        shallow = vit | {"deepstack_visual_indexes": []}
+        super().__init__(_TOKENS | raw | {"vision_config": shallow}, settings)
 
 
 class Qwen35MoeVL(Qwen35VL):
