@@ -19,7 +19,7 @@ class Qwen35VL(Qwen3VL):
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         vit = convert(raw["vision_config"], dict[str, Any])
-        shallow = vit | {"deepstack_visual_indexes": []}
+        shallow: dict[str, Any] = vit | {"deepstack_visual_indexes": []}
         super().__init__(_TOKENS | raw | {"vision_config": shallow}, settings)
 
 
