@@ -119,7 +119,8 @@ def read_preprocessor(
 ) -> Preprocessor:
     """That in `folder`, or the model's own. The config's `image_processor` overrides its keys."""
     folder = folder or Checkpoint.of(settings).fetch(PREPROCESSOR_FILES)
-    if not (stated := _image_keys(raw, folder, Preprocessor)):
+    stated = _image_keys(raw, folder, Preprocessor)
+    if not stated and "image_mean" not in defaults:
         raise StartupError(f"{folder} has no {PREPROCESSOR_FILES[0]}, which images need")
     return convert(defaults | stated, Preprocessor, PREPROCESSOR_FILES[0])
 

@@ -31,6 +31,7 @@ class _Placeholders(Struct):
 
 class QwenVision(Vision, Generic[V]):
     num_video_frames = 32
+    pixel_defaults: ClassVar[dict[str, object]] = {}  # for what the image processor leaves out
     renames: ClassVar = {
         "visual.": "tower.",
         "model.visual.": "tower.",
@@ -41,7 +42,9 @@ class QwenVision(Vision, Generic[V]):
         ids = convert(raw, _Placeholders)
         self.placeholders = {"image": ids.image_token_id, "video": ids.video_token_id}
         self.vit = vit
-        self.preprocessor = preprocessor = read_preprocessor(raw, settings)
+        self.preprocessor = preprocessor = read_preprocessor(
+            raw, settings, None, **self.pixel_defaults
+        )
         self._min_pixels = preprocessor.min_pixels or preprocessor.edges.shortest_edge or 56 * 56
         self._max_pixels = preprocessor.max_pixels or preprocessor.edges.longest_edge or 1003520
         self._max_frame_pixels = min(self._max_pixels, _MAX_FRAME_TOKENS * vit.token_pixels**2)

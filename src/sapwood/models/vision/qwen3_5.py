@@ -1,6 +1,6 @@
 """Qwen3.5: Qwen3-VL's tower, whose features all come from its last layer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from sapwood.models.config_files import convert
 from sapwood.models.vision.qwen3_vl import Qwen3VL
@@ -16,6 +16,11 @@ _TOKENS = {
 
 class Qwen35VL(Qwen3VL):
     language_model = "Qwen3_5"
+    pixel_defaults: ClassVar = {
+        "image_mean": (0.5, 0.5, 0.5),
+        "image_std": (0.5, 0.5, 0.5),
+        "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24},
+    }
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         vit = convert(raw["vision_config"], dict[str, Any])
