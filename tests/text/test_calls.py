@@ -223,6 +223,11 @@ def test_text_without_calls_comes_back_exactly(name, text):
         ("pythonic", "[rest(a=true, b=(1, None))]", [("rest", {"a": True, "b": [1, None]})]),
         ("lfm2", f"<|tool_call_start|>{JSON_ARRAY.write(BOTH)}<|tool_call_end|>", BOTH),
         ("lfm2", '<|tool_call_start|>[rest(a="b "c"\n")]', [("rest", {"a": 'b "c"\n'})]),
+        (
+            "lfm2",
+            "<|tool_call_start|>[rest(a='it's the oaks' age (old', b=['don't\\n', 'x' ], c='y')]",
+            [("rest", {"a": "it's the oaks' age (old", "b": ["don't\n", "x"], "c": "y"})],
+        ),
         ("lfm2", "<|tool_call_start|>[rest(a=['\n'])]", [("rest", {"a": ["\n"]})]),
         ("gemma4", f"<|tool_call>call:plant{PLANT}<tool_call|>", BOTH[:1]),
         (

@@ -212,3 +212,45 @@ def test_a_method_outranks_a_key_and_a_namespace_hides_its_own():
     assert Template(source).render({"d": {"a": 0, "items": 7}}) == "021"
     with pytest.raises(jinja2.exceptions.SecurityError):
         Template("{{ namespace().__class__.mro() }}").render({})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if not ns.found %}@{% endif %}",
+        "{%- if ns.found -%} {%- elif x < 0 -%} {%- else -%}@{% endif %}",
+    ],
+)
+def test_a_loop_that_has_found_its_item_ends(body):
+    """Or Gemma 4's template, which looks ahead so from each message, would take quadratic time."""
+    body = body.replace("@", "{{ x }}{% set ns.found = x == 2 %}")
+    source = "{% set ns = namespace(found=false) %}{% for x in xs %}" + body + "{% endfor %}"
+    items = iter(range(100))
+    assert Template(source).render({"xs": items}) == "012" and next(items) == 4
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% for x in xs %}{% if not x.skips %}b{% endif %}{% endfor %}",
+        "{% for x in xs %}{% if loop.first %}{% else %}b{% endif %}{% endfor %}",
+        "{% for x in xs %}{% if not on.skips %}{% elif not x.skips %}b{% endif %}{% endfor %}",
+        "{% for x in xs %}{% if not on.skips %}{% endif %}{% else %}a{% endfor %}b",
+    ],
+)
+def test_a_loop_that_may_have_more_to_say_goes_on(loop):
+    on = {"skips": True}
+    assert Template(loop).render({"xs": [on, {}], "on": on}) == "b"
+
+
+def test_a_template_that_takes_each_schema_for_an_object_is_given_objects():
+    source = (
+        "{{ messages[0].content }}{% for tool in tools or [] %}{{ tool.function.name }}"
+        "{% for schema in tool.function.parameters.properties.values() %}"
+        "{{ schema.keys() | list }}{% endfor %}{% endfor %}"
+    )
+    parameters = {"properties": {"a": True, "b": False, "c": {"type": "null"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    template = JinjaTemplate(source, samples.CONFIG, tool_call_parser="hermes")
+    text = template.render([{"role": "user", "content": "Go"}], tools=tools)
+    assert text == "Gof[]['not']['type']"

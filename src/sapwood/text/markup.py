@@ -26,6 +26,8 @@ Holds = Literal[
 ]
 
 _OPENERS, _CLOSERS = "{[(", "}])"
+# No syntax has these after a string, so a quote before one is part of it, escaped or not.
+APOSTROPHE = re.compile(r"'(?= ?[\w.!?])")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,11 @@ class Scanner:
             found, place, at = match[0], match.start(), match.end()
             if found == "\\" and self._quote and not is_last:
                 return place, "", None
+            if found == self._quote == "'":
+                if not is_last and text[at : at + 2] in ("", " "):
+                    return place, "", None
+                if APOSTROPHE.match(text, place):
+                    continue
             quotes = (self._quote,) if self._quote else state.quotes * state.nests
             for marker in quotes if self.is_nested else (*state.moves, *quotes):
                 ahead = text[place : place + len(marker)]

@@ -286,6 +286,7 @@ class ProbedTemplate:
         hard = {
             _described: {key: function[key] for key in ("name", "parameters")},
             _with_parameters: {key: function[key] for key in ("name", "description")},
+            _without_bare_schemas: function | {"parameters": {"properties": {"a": True}}},
             _with_spelled_defaults: function | {"parameters": {"properties": {"a": counted}}},
         }
         return [
@@ -346,16 +347,30 @@ def _with_parameters(function: Json) -> Json:
     }
 
 
+def _without_bare_schemas(function: Json) -> Json:
+    """`true` and `false` are schemas too, of any value and of none."""
+
+    def as_object(schema: Any) -> Any:
+        return {} if schema is True else {"not": {}} if schema is False else schema
+
+    return _with_each_property(function, as_object)
+
+
 def _with_spelled_defaults(function: Json) -> Json:
     """Harmony's template joins the default of a choice to other text, as if it were a string."""
+
+    def spelled(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_choice and not isinstance(default := schema.get("default", ""), str):
+            return schema | {"default": json.dumps(default)}
+        return schema
+
+    return _with_each_property(function, spelled)
+
+
+def _with_each_property(function: Json, change: Callable[[Any], Any]) -> Json:
     parameters = function.get("parameters", {})
     if not isinstance(properties := parameters.get("properties"), dict):
         return function
-    spelled = {
-        key: schema | {"default": json.dumps(schema["default"])}
-        for key, schema in properties.items()
-        if isinstance(schema, dict)
-        and (schema.get("enum") or schema.get("oneOf"))
-        and not isinstance(schema.get("default", ""), str)
-    }
-    return function | {"parameters": parameters | {"properties": properties | spelled}}
+    changed = {key: change(schema) for key, schema in properties.items()}
+    return function | {"parameters": parameters | {"properties": changed}}

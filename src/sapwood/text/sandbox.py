@@ -78,12 +78,35 @@ class _CheckInserter(NodeTransformer):
         node = super().generic_visit(node, *args, **kwargs)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_guard_loop")
+            _end_once_idle(node)
         elif isinstance(node, nodes.CallBlock):  # its call has to stay a bare one
             assert isinstance(node.call, nodes.Filter)
             node.call = node.call.node
         elif isinstance(node, nodes.Add | nodes.Mod | nodes.Concat | nodes.Call | nodes.Filter):
             return _filtered(node, "_guard_value")
         return node
+
+
+def _end_once_idle(loop: nodes.For) -> None:
+    """Templates that do without `break` set a flag, and then skip each item that is left.
+
+    Gemma 4's does so for each message, which would take quadratic time. A round that only reads
+    such a flag changes nothing, so no later one would either.
+    """
+    if len(loop.body) != 1 or loop.else_ or loop.test or loop.recursive:
+        return
+    varying = {"loop", *(name.name for name in loop.find_all(nodes.Name) if name.ctx == "store")}
+    match branch := loop.body[0]:
+        case nodes.If(test=nodes.Getattr(node=nodes.Name(name=holder)), body=[]):
+            idle = branch.body
+        case nodes.If(
+            test=nodes.Not(node=nodes.Getattr(node=nodes.Name(name=holder))), elif_=[], else_=[]
+        ):
+            idle = branch.else_
+        case _:
+            return
+    if holder not in varying:
+        idle.append(nodes.Break(lineno=loop.lineno))
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:

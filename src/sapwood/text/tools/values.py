@@ -12,9 +12,12 @@ from urllib.parse import unquote
 
 import msgspec
 
+from sapwood.text.markup import APOSTROPHE
+
 _MAX_LITERAL_CHARACTERS = 1 << 18  # Python's parser takes hundreds of bytes for each
 _WORDS = {"true": True, "false": False, "null": None}
 _TYPE_NAMES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+_INNER_APOSTROPHE = re.compile(rf"(?<=\w){APOSTROPHE.pattern}")
 _OF_STRINGS = frozenset({"pattern", "minLength", "maxLength"})
 
 FENCE = '<|"|>'  # Gemma 4's quote, inside which nothing is escaped
@@ -148,8 +151,11 @@ class _JsonWords(ast.NodeTransformer):
 
 def _read_python(text: str) -> Any:
     """Some templates show strings with their quotes unescaped, and models follow them."""
+    for spelling in text, _INNER_APOSTROPHE.sub(r"\\'", text):
+        if (value := literal(spelling)) != spelling:
+            return value
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-    return text[1:-1] if (value := literal(text)) == text and is_quoted else value
+    return text[1:-1] if is_quoted else text
 
 
 def _write_fenced(value: Any) -> str:
