@@ -1,15 +1,18 @@
 """What publishers' checkpoints have that transformers does not write."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModel
 
 from sapwood.models.config import read_config
 from sapwood.models.quantized.config import describe
 from sapwood.models.quantizer import choose_quantizer
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import CPU, edit_json, load, store, stored
 from tests.models.variants import FAMILIES
 
@@ -46,6 +49,26 @@ def is_plain(folder, architecture, quantization_config, module, kind="projection
     )
     quantizer = choose_quantizer(read_config(settings), settings, CPU, torch.float32)
     return quantizer.scheme_named(module, kind) is None
+
+
+def test_minimax_states_no_dtype_and_may_state_mixtrals_eos(tmp_path):
+    config = read_config(
+        configured(tmp_path, architectures=["MiniMaxM2ForCausalLM"], eos_token_id=2)
+    )
+    assert (config.checkpoint_dtype, config.eos_token_ids) == ("bfloat16", [200020])
+
+
+def test_gemmas_embeddings_are_scaled_as_in_bfloat16(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "gemma3_text", hidden_size=96)
+    model = load(folder, dtype=torch.bfloat16)
+    batch = SimpleNamespace(token_ids=torch.arange(50), adapter_slots=None, features=None)
+    theirs = AutoModel.from_pretrained(folder, dtype=torch.bfloat16).embed_tokens(batch.token_ids)
+    assert torch.equal(model._embed(batch), theirs)
+
+
+def test_too_many_taps_stop_start_up(tmp_path):
+    with pytest.raises(StartupError, match=r"<= 16.*conv_L_cache"):
+        read_config(configured(tmp_path, architectures=["Lfm2ForCausalLM"], conv_L_cache=17))
 
 
 def test_qwen3_coder_states_a_shared_expert_of_no_width(tmp_path):

@@ -231,7 +231,7 @@ def read_config(settings: ModelSettings) -> ModelConfig:
     if mixture := family.mixture():
         mixture.check()
     rope, _ = family.ropes()
-    eos_token_ids = _ids(common.eos_token_id) + _ids(
+    eos_token_ids = _ids(convert(family.respell(raw), _Common).eos_token_id) + _ids(
         convert(generation_config, _Common, "generation_config.json").eos_token_id
     )
     token_bias = {}

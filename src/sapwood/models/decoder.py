@@ -40,6 +40,8 @@ class Decoder:
         self.rotates = rotates
         self.collectives = weights.shard.collectives
         self.replayable = self.collectives is None or self.collectives.replayable
+        # Gemma was trained with it rounded so: in bfloat16, 73.32 is 73.5.
+        self._embedding_scale = torch.tensor(config.spec.embedding_scale).to(weights.dtype).item()
         self.embedding = self.positions = self.layer_embeddings = None
         if is_first:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
@@ -121,8 +123,8 @@ class Decoder:
             shape = len(batch.kv_slots), self.config.hidden_size
             return torch.empty(shape, dtype=self._activation_dtype, device=batch.kv_slots.device)
         x, spec = self.embedding.embed(batch.token_ids, batch.adapter_slots), self.config.spec
-        if spec.embedding_scale != 1:
-            x.mul_(spec.embedding_scale)
+        if self._embedding_scale != 1:
+            x.mul_(self._embedding_scale)
         if batch.features is not None:
             indices, features = batch.features
             x.index_copy_(0, indices, features[:, : x.shape[1]].to(x.dtype))

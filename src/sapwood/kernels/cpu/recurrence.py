@@ -79,10 +79,7 @@ class _CpuRecur:
     ) -> "_Recurrence":
         channels, _, taps = convolution.weight.shape
         if taps > MAX_TAPS:
-            raise ValueError(
-                f"a convolution has {taps} taps, and the CPU kernels take at most {MAX_TAPS}: "
-                "use --attention-backend torch_native"
-            )
+            raise ValueError(f"a convolution has {taps} taps, and the kernels take {MAX_TAPS}")
         return (
             self._tables,
             strided(inputs, self._num_tokens, width),

@@ -2,14 +2,13 @@
 
 from typing import ClassVar
 
-from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count
-from sapwood.models.families.base import Amount, Epsilon, Family, Stored, without_drafts
-from sapwood.models.rope import Positive
+from sapwood.models.families.balanced import BalancedExperts
+from sapwood.models.families.base import Amount, Epsilon, Stored, without_drafts
 from sapwood.models.spec import ArchitectureSpec, Mixture
 
 
-class Glm4Moe(Family, kw_only=True):
+class Glm4Moe(BalancedExperts, kw_only=True):
     aliases: ClassVar[dict[str, str]] = {
         "num_local_experts": "n_routed_experts",
         "num_mtp_layers": "num_nextn_predict_layers",
@@ -32,11 +31,6 @@ class Glm4Moe(Family, kw_only=True):
     moe_intermediate_size: Count = 1408
     n_routed_experts: Count = 128
     n_shared_experts: Amount = 1
-    num_experts_per_tok: Count = 8
-    routed_scaling_factor: Positive = 1.0
-    norm_topk_prob: bool = True
-    n_group: Count = 1
-    topk_group: Count = 1
     num_nextn_predict_layers: Amount = 1
 
     def arrange(self, stored: Stored) -> Stored:
@@ -47,15 +41,6 @@ class Glm4Moe(Family, kw_only=True):
 
     def mixture(self) -> Mixture:
         layers = frozenset(range(self.first_k_dense_replace, self.num_hidden_layers))
-        routing = Routing(
-            self.num_experts_per_tok,
-            sigmoid=True,
-            renormalize=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-            num_groups=self.n_group,
-            num_chosen_groups=self.topk_group,
-            num_group_scores=2,
-        )
         count, width = self.n_routed_experts, self.moe_intermediate_size
         shared_width = width * self.n_shared_experts
-        return Mixture(layers, count, width, routing, biased=True, shared_width=shared_width)
+        return Mixture(layers, count, width, self.routing(), biased=True, shared_width=shared_width)

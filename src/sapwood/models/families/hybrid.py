@@ -9,7 +9,7 @@ from sapwood.models.families.base import Family
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec, RecurrentSpec
 from sapwood.protocol.errors import StartupError
 
-Taps = Annotated[int, Meta(ge=2)]
+Taps = Annotated[int, Meta(ge=2, le=16)]  # the most that the CPU's and the GPU's kernels take
 
 
 def with_mixers(

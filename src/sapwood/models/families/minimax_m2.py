@@ -22,6 +22,7 @@ class MiniMaxM2(Family, kw_only=True):
     }
     renames: ClassVar[dict[str, str]] = Mixtral.renames | {r"\.mlp\.(?=e_score)": ".mlp.gate."}
     rotates_part: ClassVar[bool] = True
+    trained_dtype: ClassVar[str | None] = "bfloat16"  # which its published configs leave out
 
     model_type: str = "minimax_m2"
     vocab_size: Count = 200064
@@ -37,6 +38,12 @@ class MiniMaxM2(Family, kw_only=True):
     rotary_dim: Count | None = None
     num_local_experts: Count = 256
     num_experts_per_tok: Count = 8
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """A config that its own code saved again has Mixtral's EOS, which here is ordinary text."""
+        is_stale = raw.get("eos_token_id") == 2
+        return super().respell(raw | {"eos_token_id": 200020} if is_stale else raw)
 
     def spec(self) -> ArchitectureSpec:
         return super().spec()._replace(joint_norms=True)

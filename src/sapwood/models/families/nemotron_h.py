@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count, convert
-from sapwood.models.families.base import Epsilon, Family, Implemented, Stored, rename
+from sapwood.models.families.balanced import BalancedExperts
+from sapwood.models.families.base import Epsilon, Implemented, Stored, rename
 from sapwood.models.families.hybrid import Taps, check_multiple, with_mixers
 from sapwood.models.layer_spec import LayerSpec, SsdSpec
-from sapwood.models.rope import NoRope, Positive, Rope
+from sapwood.models.rope import NoRope, Rope
 from sapwood.models.spec import ArchitectureSpec, Mixture
 
 _Pattern = Annotated[str, Meta(pattern=r"^[-M*E]+\Z")]
@@ -18,7 +18,7 @@ _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp
 _LETTERS: dict[str, _Kind] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
-class NemotronH(Family, kw_only=True):
+class NemotronH(BalancedExperts, kw_only=True):
     aliases: ClassVar[dict[str, str]] = {
         "layer_types": "layers_block_type",
         "layer_norm_epsilon": "rms_norm_eps",
@@ -70,10 +70,6 @@ class NemotronH(Family, kw_only=True):
     moe_intermediate_size: Count = 7688
     moe_shared_expert_intermediate_size: Count = 7688
     moe_latent_size: Count | None = None
-    routed_scaling_factor: Positive = 1.0
-    norm_topk_prob: bool = True
-    n_group: Count = 1
-    topk_group: Count = 1
 
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
@@ -116,20 +112,11 @@ class NemotronH(Family, kw_only=True):
     def mixture(self) -> Mixture | None:
         if not (layers := frozenset(i for i, kind in enumerate(self.kinds()) if kind == "moe")):
             return None
-        routing = Routing(
-            self.num_experts_per_tok,
-            sigmoid=True,
-            renormalize=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-            num_groups=self.n_group,
-            num_chosen_groups=self.topk_group,
-            num_group_scores=2,
-        )
         return Mixture(
             layers,
             self.n_routed_experts,
             self.moe_intermediate_size,
-            routing,
+            self.routing(),
             biased=True,
             shared_width=self.moe_shared_expert_intermediate_size,
             latent_width=self.moe_latent_size or 0,
