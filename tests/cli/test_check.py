@@ -1,14 +1,23 @@
 import re
 
 import pytest
+import tokenizers
+import torch
 
+from sapwood.cli import check
 from sapwood.cli.main import main
+from sapwood.models.fallback import reference
+from sapwood.models.fallback.reference import Reference
+from sapwood.protocol.settings import ModelSettings
+from sapwood.text.tokenizer import Tokenizer
 from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import edit_json
 from tests.models.variants import FAMILIES
+from tests.text import samples
 
 FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--dtype", "float32"]
 RECURRENT = ["qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"]
+SEEING = ["gemma3", "gemma4", "gemma4-small", "qwen3-vl", "qwen2.5-vl", "idefics3", "llava-next"]
 
 
 def test_a_model_that_agrees_passes(tmp_path, capsys, caplog):
@@ -30,14 +39,58 @@ def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, 
     assert resumed >= 201 - 64 and forked == 100
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4-small", "gemma4-unified"])
-def test_a_gemma_that_sees_is_checked_on_text(tmp_path, family):
+def seeing(folder, family):
     from tests.vision.oracles import FAMILIES
 
     kind, options = FAMILIES[family]
-    kind(tmp_path, **options)
-    assert main(["check", str(tmp_path), *FLAGS[1:]]) == 0
+    kind(folder, **options)
+    return ["check", str(folder), *FLAGS[1:]]
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", *(pytest.param(x, marks=pytest.mark.long) for x in SEEING)]
+)
+def test_a_model_that_sees_is_checked_on_a_picture(tmp_path, capsys, family):
+    assert main(seeing(tmp_path, family)) == 0
+    assert re.search(r"image +mean difference .* 16 of 16", capsys.readouterr().out)
+
+
+@pytest.mark.long
+def test_a_picture_that_is_read_otherwise_fails(tmp_path, capsys, monkeypatch):
+    process = Reference.process
+    monkeypatch.setattr(Reference, "process", lambda self, x: process(self, x.rotate(180)))
+    assert main(seeing(tmp_path, "gemma4")) == 1
+    *text, image = map(float, re.findall(r"mean difference ([\d.]+)", capsys.readouterr().out))
+    assert max(text) < 0.001 < image
+
+
+@pytest.mark.long
+def test_without_an_image_processor_the_text_is_checked(tmp_path, capsys):
+    command = seeing(tmp_path, "gemma3")
+    (tmp_path / "preprocessor_config.json").unlink()
+    assert main(command) == 0
+    assert "image    not checked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_the_prompt_starts_with_one_bos(adds_bos):
+    backend = tokenizers.Tokenizer.from_str(samples.byte_fallback().to_str())
+    if not adds_bos:
+        backend.post_processor = None
+    token_ids = check._encode(Tokenizer(backend, samples.CONFIG), "Oak")
+    assert token_ids[0] == samples.BOS and token_ids.count(samples.BOS) == 1
+
+
+def test_a_reference_that_does_not_fit_the_device_runs_on_the_cpu(tmp_path, monkeypatch):
+    def logits(model, inputs, device, run=reference._logits):
+        if device != "cpu":
+            raise torch.OutOfMemoryError
+        return run(model, inputs, device)
+
+    monkeypatch.setattr(reference, "_logits", logits)
+    judge, given = Reference(ModelSettings(tiny_checkpoint(tmp_path))), ([5, 6], [[(0.0, 7)]])
+    on_cpu, on_gpu = (judge.compare(*given, "float32", each)[0] for each in ("cpu", "cuda:0"))
+    assert on_cpu == on_gpu > 0
 
 
 def test_a_model_that_differs_fails(tmp_path, capsys):

@@ -2,8 +2,9 @@
 
 import argparse
 import random
-from itertools import cycle, islice
-from typing import Any, NamedTuple
+import sys
+from itertools import cycle, groupby, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sapwood.cli.flags import (
     FOR_LISTENING,
@@ -15,6 +16,11 @@ from sapwood.cli.flags import (
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
+if TYPE_CHECKING:
+    from sapwood.models.fallback.reference import ProcessedImage, Reference
+    from sapwood.models.vision.family import Vision
+    from sapwood.text.tokenizer import Tokenizer
+
 _TEXT = (
     "A tree grows outwards. Each spring a thin layer under the bark adds new wood, which carries "
     "water from the roots to the leaves for some years, and then hardens into heartwood. Counting "
@@ -22,6 +28,7 @@ _TEXT = (
     "def age(rings):\n    return sum(1 for ring in rings if ring.width > 0)\n\n"
     "Der Wald ist still. 森の木は毎年少しずつ太くなる。Question: why are some rings wider? Answer:"
 )
+_CAPTION = "This picture shows a red circle on the left and a blue square on the right, on yellow."
 _NUM_NEW, _NUM_TOP = 16, 5
 _NUM_CHUNKS, _MAX_CHUNK_TOKENS = 3, 2048  # of the prompt, unless a flag sizes them
 # Of the mean difference. Both sides round in 16 bits, each in its own way.
@@ -32,9 +39,11 @@ _GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "p
 
 class _Passage(NamedTuple):
     name: str
+    token_ids: list[int]  # of the whole text that it is part of
     start: int  # the position whose logits come first
     tops: list[list[Any]]  # from there on, (logprob, id) entries with the best first
     num_cached: int | None = None
+    image: "ProcessedImage | None" = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
     # These load torch and transformers, which --help and a bad flag do without.
     from sapwood.engine.api.offline import Engine
+    from sapwood.engine.inputs.text_files import load_text
     from sapwood.models.config import read_config
     from sapwood.models.fallback.reference import Reference
     from sapwood.models.pinning import pin_commits
@@ -74,45 +84,49 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(settings := pin_commits(settings))
     if config.task != "generate":
         raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
-    reference, prompt = Reference(settings), _prompt(args, settings, config.vocab_size)
+    reference, (tokenizer, _) = Reference(settings), load_text(settings)
+    prompt = _prompt(args, tokenizer, config.vocab_size)
     chunk_size = settings.chunked_prefill_size
     if chunk_size is None:
         chunk_size = min(-(-len(prompt) // _NUM_CHUNKS), _MAX_CHUNK_TOKENS)
     given = given.replace(commits=settings.commits, chunked_prefill_size=chunk_size)
     with Engine(server_args=given) as engine:
         info = engine.get_server_info()
-        token_ids, passages = _score(engine, prompt)
+        passages = _score(engine, prompt)
+        if config.vision and tokenizer:
+            passages += _score_caption(engine, reference, settings, config.vision, tokenizer)
     # Only now, so that the two never need the device's memory at once.
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
-    tops = [top for each in passages for top in each.tops]
-    places = [each.start + offset for each in passages for offset in range(len(each.tops))]
-    differences, same_best = reference.compare(token_ids, tops, info["dtype"], device, places)
+    results = []
+    for (token_ids, image), group in groupby(passages, lambda each: (each.token_ids, each.image)):
+        own = list(group)
+        tops, sizes = [top for each in own for top in each.tops], [len(each.tops) for each in own]
+        places = [each.start + offset for each in own for offset in range(len(each.tops))]
+        both = reference.compare(token_ids, tops, info["dtype"], device, places, image)
+        results += zip(own, *(each.split(sizes) for each in both), strict=True)
 
     is_rounded = settings.scheme or config.quantization_config or "fp8" in settings.kv_cache_dtype
     tolerance = _QUANTIZED_TOLERANCE if is_rounded else _TOLERANCES[info["dtype"]]
     tolerance = tolerance if args.tolerance is None else args.tolerance
     print(f"{config.architecture} in {info['dtype']} on {info['device_name']}")
     print(f"The {_NUM_TOP} highest logprobs at each position, against transformers':")
-    passed, sizes = True, [len(each.tops) for each in passages]
-    for passage, part, same in zip(
-        passages, differences.split(sizes), same_best.split(sizes), strict=True
-    ):
+    passed = True
+    for passage, part, same in results:
         cached = "" if passage.num_cached is None else f", after {passage.num_cached} cached tokens"
         print(
             f"  {passage.name:7}  mean difference {part.mean():.5f}, largest {part.max():.5f}, "
             f"same best token {same.sum()} of {len(same)}{cached}"
         )
         passed &= bool(part.mean() <= tolerance)
+    if config.vision and passages[-1].image is None:
+        print("  image    not checked: that needs a tokenizer and transformers' image processor")
     print(f"{'Passed' if passed else 'Failed'}: the tolerance for each mean is {tolerance}")
     return 0 if passed else 1
 
 
-def _prompt(args: argparse.Namespace, settings: ModelSettings, vocab_size: int) -> list[int]:
-    from sapwood.engine.inputs.text_files import load_text
-
-    tokenizer, _ = load_text(settings)
+def _prompt(args: argparse.Namespace, tokenizer: "Tokenizer | None", vocab_size: int) -> list[int]:
     if tokenizer is not None:
-        (token_ids,) = tokenizer.encode([_TEXT if args.prompt is None else args.prompt])
+        token_ids = _encode(tokenizer, _TEXT if args.prompt is None else args.prompt)
     elif args.prompt is None:
         token_ids = random.Random(0).choices(range(vocab_size), k=args.prompt_tokens or 130)
     else:
@@ -122,37 +136,77 @@ def _prompt(args: argparse.Namespace, settings: ModelSettings, vocab_size: int) 
     return list(islice(cycle(token_ids), args.prompt_tokens or len(token_ids)))
 
 
-def _score(engine: Any, prompt: list[int]) -> tuple[list[int], list[_Passage]]:
-    """The prompt with a reply, and what each way of computing some of them gave."""
+def _encode(tokenizer: "Tokenizer", text: str) -> list[int]:
+    """Gemma 4's tokenizer leaves BOS to the template, and without one the model writes nonsense."""
+    bos = tokenizer.named_tokens.get("bos_token", "")
+    is_added = bool(tokenizer.frame(1)[0])
+    return tokenizer.encode([text if is_added else bos + text.removeprefix(bos)])[0]
 
-    def ask(token_ids: list[int], start: int, num_new: int) -> Any:
-        try:
-            return engine.generate(
-                input_ids=token_ids,
-                sampling_params=_GREEDY | {"max_new_tokens": num_new, "ignore_eos": True},
-                return_logprob=True,
-                logprob_start_len=start,
-                top_logprobs_num=_NUM_TOP,
-            )
-        except ValueError as error:
-            raise StartupError(
-                f"the prompt cannot be scored ({error}): see --prompt-tokens"
-            ) from None
+
+def _score(engine: Any, prompt: list[int]) -> list[_Passage]:
+    """What each way of computing some of the prompt and a reply gave."""
 
     def again(name: str, start: int) -> _Passage:
         """Only the first few count, since a wrong state would fade."""
-        meta = ask(token_ids, start, 0)["meta_info"]
+        meta = _ask(engine, token_ids, start, 0)["meta_info"]
         tops = meta["input_top_logprobs"][1 : 1 + _NUM_NEW]
-        return _Passage(name, start, tops, meta["cached_tokens"])
+        return _Passage(name, token_ids, start, tops, meta["cached_tokens"])
 
-    reply, last = ask(prompt, 0, _NUM_NEW), len(prompt) - 1
+    reply, last = _ask(engine, prompt, 0, _NUM_NEW), len(prompt) - 1
     token_ids, meta = prompt + reply["output_ids"], reply["meta_info"]
     if len(meta["output_top_logprobs"]) < _NUM_NEW:
         raise StartupError("the prompt leaves no room for a reply: lower --prompt-tokens")
     passages = [
-        _Passage("prompt", 0, meta["input_top_logprobs"][1:]),
-        _Passage("decode", last, meta["output_top_logprobs"]),
+        _Passage("prompt", token_ids, 0, meta["input_top_logprobs"][1:]),
+        _Passage("decode", token_ids, last, meta["output_top_logprobs"]),
         again("resumed", last),
     ]
     again("forked", last // 2)  # which shows the cache where to keep a state
-    return token_ids, [*passages, again("forked", last // 2)]
+    return [*passages, again("forked", last // 2)]
+
+
+def _score_caption(
+    engine: Any,
+    reference: "Reference",
+    settings: ModelSettings,
+    vision: "Vision",
+    tokenizer: "Tokenizer",
+) -> list[_Passage]:
+    """The text after a picture. Nothing, if transformers cannot read the picture."""
+    import numpy as np
+    from PIL import Image, ImageDraw
+
+    from sapwood.engine.inputs.media import MediaExpander
+    from sapwood.models.fallback.reference import ProcessedImage
+
+    picture = Image.new("RGB", (360, 240), "yellow")
+    ImageDraw.Draw(picture).ellipse((20, 30, 160, 170), "red")
+    ImageDraw.Draw(picture).rectangle((200, 80, 330, 210), "blue")
+    if (inputs := reference.process(picture)) is None:
+        return []
+    brackets = vision.video_brackets or ()  # an image has them too
+    (caption,) = tokenizer.encode([_CAPTION], add_special_tokens=False)
+    marked = [*brackets[:1], vision.placeholders["image"], *brackets[1:]]
+    prompt = [*_encode(tokenizer, "Look:"), *marked, *caption[: 1 + _NUM_NEW]]
+    media, num_scored = MediaExpander(settings, vision, tokenizer), min(len(caption) - 1, _NUM_NEW)
+    given = np.array(prompt, np.int32), picture, None, None
+    expanded = media.expand(*given, sys.maxsize, media.reader(is_trusted=True))
+    start = len(expanded.token_ids) - num_scored - 1
+    tops = _ask(engine, prompt, start, 0, image_data=picture)["meta_info"]["input_top_logprobs"]
+    places = [span.start + offset for span in expanded.spans for offset in range(span.length)]
+    image = ProcessedImage(inputs, places)
+    return [_Passage("image", expanded.token_ids.tolist(), start, tops[1:], image=image)]
+
+
+def _ask(engine: Any, token_ids: list[int], start: int, num_new: int, **media: object) -> Any:
+    try:
+        return engine.generate(
+            input_ids=token_ids,
+            sampling_params=_GREEDY | {"max_new_tokens": num_new, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=start,
+            top_logprobs_num=_NUM_TOP,
+            **media,
+        )
+    except ValueError as error:
+        raise StartupError(f"the prompt cannot be scored ({error}): see --prompt-tokens") from None
