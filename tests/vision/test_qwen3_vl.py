@@ -158,3 +158,15 @@ def test_deep_features_without_a_layer_are_refused(layers, oracle_of, tmp_path):
     vit = oracle.model.config.vision_config.to_dict() | {"deepstack_visual_indexes": layers}
     with pytest.raises(StartupError, match="deepstack_visual_indexes"):
         load(edited(oracle, tmp_path, vision_config=vit))
+
+
+@pytest.mark.parametrize("overrides", [{}, {"vision_config": None}])
+def test_a_fine_tune_may_repeat_its_prefix(oracle_of, tmp_path, overrides):
+    oracle, ids, prefix = oracle_of("qwen3.5"), random_ids(5), "model.language_model."
+    folder, nested = edited(oracle, tmp_path), {}
+    for name, x in stored(folder).items():
+        repeated = name.replace(prefix, prefix + "language_model." * 2)
+        nested[repeated.replace("model.visual.", f"{prefix}visual.")] = x
+    store(folder, nested)
+    model = load(folder, json_model_override_args=overrides)
+    assert torch.equal(our_logits(model, ids), our_logits(load(oracle.folder), ids))

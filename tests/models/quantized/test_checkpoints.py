@@ -292,6 +292,16 @@ def test_a_listed_head_stays_plain(tmp_path, tied, caplog):
     assert "skip list" not in caplog.text
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_transformers_judges_every_format_without_its_package(name):
+    from sapwood.models.fallback.reference import Reference
+
+    token_ids, logits = expected_of(name)
+    tops = [[(row.max().item(), row.argmax().item())] for row in logits[:-1].log_softmax(1)]
+    errors, _ = Reference(ModelSettings(FIXTURES / name)).compare(token_ids, tops, "float32", "cpu")
+    assert errors.max() < 0.01
+
+
 def test_transformers_judges_a_checkpoint_with_a_skip_list_as_plain(tmp_path):
     from sapwood.models.fallback.reference import Reference
 

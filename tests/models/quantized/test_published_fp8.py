@@ -8,7 +8,11 @@ import torch.nn.functional as F
 
 from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference import ops as reference
+from sapwood.models.fallback.reference import Reference
+from sapwood.models.families.foreign import widening
+from sapwood.models.loader import _by_expert
 from sapwood.models.quantized.scheme import FP8
+from sapwood.protocol.settings import ModelSettings
 from tests.models.driving import (
     assert_same_logits,
     edit_json,
@@ -20,6 +24,7 @@ from tests.models.driving import (
 )
 from tests.models.variants import VARIANTS
 from tests.ranks.test_shards import sharded_logits
+from tests.vision import oracles
 
 _NUMBERS = {"num_bits": 8, "type": "float"}
 _BY_ROW = {"targets": ["Linear"], "weights": _NUMBERS | {"strategy": "channel"}}
@@ -94,3 +99,39 @@ def test_all_that_came_in_fp8_stays_so(name, tmp_path, monkeypatch):
     assert num_in_fp8(model) == count
     # Memory is planned as random weights are made, from the config's skip list alone.
     assert num_in_fp8(load(folder, load_format="dummy")) == count
+
+
+def assert_transformers_agrees(plain, folder):
+    best = our_logits(load(plain), (ids := random_ids(9))[:-1]).log_softmax(1).max(1)
+    tops = [[each] for each in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
+    errors, _ = Reference(ModelSettings(folder)).compare(ids, tops, "float32", "cpu")
+    assert errors.max() < 1e-4
+
+
+@pytest.mark.parametrize("has_accelerate", [True, False])
+@pytest.mark.parametrize(
+    "name", [x if "glm" in x else pytest.param(x, marks=pytest.mark.long) for x in PUBLISHED]
+)
+def test_check_needs_no_other_package(name, has_accelerate, tmp_path, monkeypatch):
+    monkeypatch.setattr(widening, "is_accelerate_available", lambda: has_accelerate)
+    (plain, _), folder = VARIANTS[name](tmp_path / "plain"), tmp_path / "fp8"
+    publish(plain, folder, *PUBLISHED[name])
+    assert_transformers_agrees(plain, folder)
+
+
+def test_check_takes_gemmas_experts_one_by_one(tmp_path):
+    (plain, _), folder = VARIANTS["gemma4_moe"](tmp_path / "plain"), tmp_path / "fp8"
+    cut = {
+        k: y.clone() for name, x in stored(plain).items() for k, y in _by_expert(name, x).items()
+    }
+    store(plain, cut)
+    publish(plain, folder, ROWS, _NEVER)
+    assert_transformers_agrees(plain, folder)
+
+
+def test_check_takes_qwen3_vls_stacks(tmp_path):
+    (kind, options), plain = oracles.FAMILIES["qwen3-vl-moe"], tmp_path / "plain"
+    kind(plain, **options | {"moe_intermediate_size": 96})  # not square, so that its shape tells
+    store(plain, {k: x.mT.contiguous() if x.ndim == 3 else x for k, x in stored(plain).items()})
+    publish(plain, tmp_path / "fp8", BLOCKS, "visual")
+    assert_transformers_agrees(plain, tmp_path / "fp8")

@@ -19,11 +19,16 @@ class Qwen35(Family, kw_only=True):
         "attn_output_gate": (True,),
     }
     renames: ClassVar[dict[str, str]] = {
-        r"^(model\.)?language_model\.": "model.",
+        r"^(model\.)?(language_model\.)+": "model.",
         r"\.shared_expert\.": ".shared_experts.",
     }
     # A layer that drafts tokens, and the tower of a checkpoint that is served as a text model.
-    unused: ClassVar[tuple[str, ...]] = ("mtp.", "model.visual.", "visual.")
+    unused: ClassVar[tuple[str, ...]] = (
+        "mtp.",
+        "model.visual.",
+        "visual.",
+        "model.language_model.visual.",
+    )
     rotates_part: ClassVar[bool] = True
     trained_dtype: ClassVar[str | None] = "bfloat16"
 

@@ -21,6 +21,12 @@ class Qwen35VL(Qwen3VL):
         "image_std": (0.5, 0.5, 0.5),
         "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24},
     }
+    # Some releases of transformers saved fine-tunes with these prefixes.
+    renames: ClassVar = {
+        "model.language_model.visual.": "tower.",
+        "model.language_model.language_model.language_model.": "model.",
+        **Qwen3VL.renames,
+    }
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         vit = convert(raw["vision_config"], dict[str, Any])

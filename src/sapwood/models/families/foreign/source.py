@@ -5,15 +5,13 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import CONFIG_MAPPING
 from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import first_line
-from sapwood.models.linear import Part
-from sapwood.models.quantized.config import describe, is_skip_list
-from sapwood.models.quantized.encoded import gather
+from sapwood.models.families.foreign.widening import is_read_by_transformers, widened
+from sapwood.models.quantized.config import is_skip_list
 from sapwood.models.tensors import check_names
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -32,11 +30,10 @@ def read_source(settings: ModelSettings) -> Any:
     raw, _ = Checkpoint.of(settings).configs(for_transformers=True)
     if not is_shipped(raw):
         return None
-    if isinstance(given := raw.get("quantization_config"), dict) and is_skip_list(given):
-        del raw["quantization_config"]  # transformers would take the checkpoint as quantised
-    if isinstance(given, dict) and given.get("quant_method") == "mxfp4":
-        given["dequantize"] = True  # or it would fetch kernels from the hub, and run them
-    if _modelopt_config(settings):
+    if is_read_by_transformers(given := _quantization_config(settings)):
+        # Or it would fetch kernels from the hub, and run them.
+        raw["quantization_config"] = given | {"dequantize": True}
+    else:
         raw.pop("quantization_config", None)
     try:
         return CONFIG_MAPPING[raw["model_type"]].from_dict(_without_code(raw))
@@ -56,27 +53,24 @@ def load_source(
             return model_class._from_config(source, **options).eval()
     if not sys.stderr.isatty():
         disable_progress_bar()
-    stored = Checkpoint.of(settings).tensors()
-    if config := _modelopt_config(settings):
-        stored = {
-            name: x if isinstance(x, Tensor) else x.decode(Part.whole(name, *x.shape)).to(dtype)
-            for name, x in gather(stored, describe(config), torch.device("cpu")).items()
-        }
+    quantization_config = _quantization_config(settings)
+    stored = widened(Checkpoint.of(settings).tensors(), quantization_config, dtype)
     try:
         model, report = model_class.from_pretrained(
             None, config=source, state_dict=stored, output_loading_info=True, **options
         )
-    except (RuntimeError, ValueError) as error:
+    except (ImportError, RuntimeError, ValueError) as error:
         reason = first_line(error)
         raise StartupError(f"transformers cannot load the checkpoint: {reason}") from error
-    check_names(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    # Quantisers leave scales for activations and blank biases, which Sapwood's loader has vetted.
+    unused = report["unexpected_keys"] if is_skip_list(quantization_config) else []
+    check_names(sorted(report["missing_keys"]), sorted(unused))
     return model
 
 
-def _modelopt_config(settings: ModelSettings) -> dict[str, Any] | None:
-    """transformers does not read such a checkpoint, so it is given the matrices widened."""
+def _quantization_config(settings: ModelSettings) -> dict[str, Any]:
     config = Checkpoint.of(settings).configs()[0].get("quantization_config")
-    return config if isinstance(config, dict) and "quant_algo" in config else None
+    return config if isinstance(config, dict) else {}
 
 
 def _without_code(fields: dict[str, Any]) -> dict[str, Any]:
