@@ -38,9 +38,9 @@ def _beside_the_spine(allocator, running, nodes):
     assert set(allocator.trails) == set(running) and not allocator.points.pinned
     points = []
     for anchor, here in allocator.points.by_anchor.items():
-        assert anchor in nodes and all(point.anchor is anchor for point in here)
-        assert len({point.key for point in here}) == len(here) > 0
-        points += here
+        assert anchor in nodes and here
+        assert all((point.anchor, point.key) == (anchor, key) for key, point in here.items())
+        points += here.values()
     assert allocator.points.num_guarded == sum(point.is_guarded for point in points)
     assert allocator.points.num_guarded <= len(running)
     states, blocks, unheld, spare = [], set(), set(), set()

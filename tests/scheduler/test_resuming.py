@@ -94,6 +94,17 @@ def test_the_third_request_resumes_wherever_a_prefix_ends(keeps, length):
 
 
 @every_kind
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("num_alike", [1, 33])
+def test_the_third_request_resumes_though_the_first_two_go_on_alike(keeps, together, num_alike):
+    sim = Traffic(keeps)
+    prefix, alike = sim.words(1500), sim.words(num_alike)
+    (sim.add if together else sim.ask)(prefix + alike + sim.words(1300))
+    sim.ask(prefix + alike + sim.words(1300))
+    assert sim.ask(prefix + sim.words(1300))[0] >= len(prefix) - 32
+
+
+@every_kind
 @pytest.mark.parametrize("budget", [755, 8192])
 @pytest.mark.parametrize("own", [0, 3, 300], ids=["samples", "forks", "questions"])
 def test_a_burst_computes_its_prefix_once(keeps, budget, own):
@@ -107,15 +118,39 @@ def test_a_burst_computes_its_prefix_once(keeps, budget, own):
 
 
 @every_kind
-def test_a_burst_that_parts_at_many_places_reads_the_text_at_most_twice(keeps):
-    """A chunk can store too few states for them all."""
+@pytest.mark.parametrize("apart", [-200, 37, -13])
+def test_a_burst_that_parts_at_many_places_computes_its_text_once(keeps, apart):
+    """One chunk can store too few states for them all."""
     sim = Traffic(keeps)
     text = sim.words(3000)
     sim.add(text, 2)
-    lengths = {sim.add(text[:end] + sim.words(80), 2): end for end in range(2900, 100, -200)}
+    ends = range(100, 2950)[::apart][:70]
+    lengths = {sim.add(text[:end] + sim.words(80), 2): end for end in ends}
     sim.drain()
-    missed = sorted(end - sim.last_events[i].num_cached for i, end in lengths.items())
-    assert missed[-3] <= MOST_RECOMPUTED and sum(missed) < len(text)
+    assert max(end - sim.last_events[i].num_cached for i, end in lengths.items()) <= 32
+
+
+def test_a_crowd_of_points_on_one_page_is_not_gone_through():
+    class Unlisted(dict):
+        def __iter__(self):
+            raise AssertionError
+
+    sim = Traffic((0, 0, 1))
+    system = sim.words(128)
+    prompts = [system + sim.words(40) for _ in range(70)]
+    for prompt in prompts:
+        sim.add(prompt, 0)
+    sim.drain()
+    by_anchor = sim.scheduler.allocator.points_by_anchor
+    crowded = max(by_anchor, key=lambda anchor: len(by_anchor[anchor]))
+    by_anchor[crowded] = Unlisted(by_anchor[crowded].items())
+    assert sim.ask(prompts[7] + sim.words(50))[0] == len(prompts[7])
+
+
+def test_intervals_end_no_chunk_early():
+    sim = Traffic(QWEN_3_5, token_budget=20_000)
+    sim.ask(sim.words(20_000), 1)
+    assert len(sim.plans) == 1
 
 
 @every_kind

@@ -124,7 +124,9 @@ def test_each_resume_point_is_on_the_branch_that_it_follows(page_size):
 
     by_anchor = simulator.scheduler.allocator.points_by_anchor
     kept = [
-        (*tokens_to(p.anchor), *array("i", p.key[32:])) for ps in by_anchor.values() for p in ps
+        (*tokens_to(p.anchor), *array("i", p.key[32:]))
+        for ps in by_anchor.values()
+        for p in ps.values()
     ]
     branches = look(simulator, quotes_all=True).branches
     drawn = [

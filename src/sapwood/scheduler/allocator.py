@@ -1,9 +1,9 @@
 """Gives a sequence its pages: what the cache has of it, and new ones as it grows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from sapwood.scheduler.points import ResumePoint
+from sapwood.scheduler.points import PointsByAnchor, ResumePoint
 from sapwood.scheduler.radix import Node, RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
@@ -22,7 +22,7 @@ class Allocator:
 
     def __init__(self, cache: RadixCache) -> None:
         self.cache = cache
-        self.points_by_anchor: Mapping[Node, list[ResumePoint]] = {}
+        self.points_by_anchor: PointsByAnchor = {}
 
     def begin_step(self, step: Step) -> None:
         self.cache.step += 1
@@ -63,6 +63,10 @@ class Allocator:
         cache.grow(sequence, num_pages)
         sequence.capacity = len(sequence.pages) * cache.page_size
         return True
+
+    def reach(self, sequence: Sequence, end: int, waiting: Iterable[Sequence]) -> int:
+        """Where a running sequence's next chunk should end, if there is room up to `end`."""
+        return end
 
     def publish(
         self, sequence: Sequence, start: int, end: int, waiting: Iterable[Sequence]

@@ -5,13 +5,11 @@ a state, and the blocks of a window.
 """
 
 from collections.abc import Iterable
-from itertools import islice
 
 from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, Plan
 from sapwood.scheduler.allocator import Allocator, CacheHit
 from sapwood.scheduler.needs import entries_in_sight
-from sapwood.scheduler.points import PointKind, ResumePoint, ResumePoints
-from sapwood.scheduler.queue import QUEUE_WINDOW
+from sapwood.scheduler.points import ResumePoint, ResumePoints
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.states import RunningStates
@@ -21,6 +19,7 @@ from sapwood.scheduler.windows import WindowBlock, WindowBlocks
 
 # For which a waiting sequence keeps its place in the order, unless its match changes.
 _STEPS_PER_ESTIMATE = 16
+_MAX_POINTS_PER_CHUNK = MAX_STORES_PER_CHUNK - 1  # one store is the sequence's own state
 
 
 class HybridAllocator(Allocator):
@@ -142,6 +141,16 @@ class HybridAllocator(Allocator):
         sequence.capacity = windows.held[sequence].end * self.cache.page_size
         return True
 
+    def reach(self, sequence: Sequence, end: int, waiting: Iterable[Sequence]) -> int:
+        """A chunk ends early if it has stored all the states that it can, and more are wanted."""
+        start = sequence.num_computed
+        may_run_out = end - start >= _MAX_POINTS_PER_CHUNK * self._slack
+        if not (may_run_out and self.states and self.cache.shares):
+            return end
+        trail = self.trails[sequence]
+        trail.want_for(waiting, start, end)
+        return trail.reach(start, end, _MAX_POINTS_PER_CHUNK)
+
     def publish(
         self, sequence: Sequence, start: int, end: int, waiting: Iterable[Sequence]
     ) -> None:
@@ -201,12 +210,9 @@ class HybridAllocator(Allocator):
         self, sequence: Sequence, start: int, end: int, waiting: Iterable[Sequence]
     ) -> None:
         trail = self.trails[sequence]
-        followers = trail.followers(islice(waiting, QUEUE_WINDOW), start, end)
-        for num_common in followers.values():
-            if num_common <= end:
-                trail.want(num_common, PointKind.FORK)
+        followers = trail.want_for(waiting, start, end)
         if self.states:  # the chunk's end is taken, by the sequence's own state
-            due = trail.due(start + 1, end - 1, end)[: MAX_STORES_PER_CHUNK - 1]
+            due = trail.due(start + 1, end - 1, end)[:_MAX_POINTS_PER_CHUNK]
             trail.pending = [each for each in due if self._give_state(each)]
             stores = [(each.position - start, each.state) for each in trail.pending if each.state]
             self.states.stores[sequence] = stores

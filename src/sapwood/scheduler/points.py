@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 
-from sapwood.scheduler.radix import BlockTable, Node, RadixCache
+from sapwood.scheduler.radix import NAMESPACE_BYTES, TOKEN_BYTES, BlockTable, Node, RadixCache
 from sapwood.scheduler.windows import WindowBlock, WindowBlocks
 
 
@@ -51,9 +50,21 @@ class ResumePoint:
     key: bytes = b""  # the namespace, then the tokens after that page
 
 
+# By key. A system prompt's last page may have thousands, so nothing goes through them all.
+PointsByAnchor = dict[Node, dict[bytes, ResumePoint]]
+
+
+def points_within(by_anchor: PointsByAnchor, anchor: Node, key: bytes) -> list[ResumePoint]:
+    """Those whose keys begin this one; deepest first."""
+    points, ends = by_anchor.get(anchor, {}), range(len(key), NAMESPACE_BYTES - 1, -TOKEN_BYTES)
+    if len(points) < len(ends):
+        return [points[each] for each in sorted(points, reverse=True) if key.startswith(each)]
+    return [point for end in ends if (point := points.get(key[:end]))]
+
+
 class ResumePoints:
     def __init__(self, cache: RadixCache, windows: WindowBlocks | None) -> None:
-        self.by_anchor: dict[Node, list[ResumePoint]] = {}  # deepest first
+        self.by_anchor: PointsByAnchor = {}
         self.pinned: set[ResumePoint] = set()  # which the step being planned reads
         self.num_guarded = 0
         self._cache = cache
@@ -64,9 +75,9 @@ class ResumePoints:
         """Those on its path, up to this position; deepest first."""
         size, path = self._cache.page_size, table.path
         for depth in range(min(len(path), limit // size), -1, -1):
-            if points := self.by_anchor.get(path[depth - 1] if depth else self._cache.root):
+            if (anchor := path[depth - 1] if depth else self._cache.root) in self.by_anchor:
                 key = table.key(depth * size, min(limit, (depth + 1) * size))
-                yield from [point for point in points if key.startswith(point.key)]
+                yield from points_within(self.by_anchor, anchor, key)
 
     def add(self, table: BlockTable, point: ResumePoint) -> ResumePoint:
         """The table has published the point's tokens. Returns the one that is kept there."""
@@ -74,13 +85,12 @@ class ResumePoints:
         depth = point.position // cache.page_size
         anchor = table.path[depth - 1] if depth else cache.root
         point.key = table.key(depth * cache.page_size, point.position)
-        points = self.by_anchor.setdefault(anchor, [])
-        if twin := next((each for each in points if each.key == point.key), None):
+        twin = self.by_anchor.setdefault(anchor, {}).setdefault(point.key, point)
+        if twin is not point:
             cache.free_pages += point.state or ()
             self.renew(twin, point.kind, point.num_saved)
             return twin
         point.anchor = anchor
-        insort(points, point, key=lambda each: -each.position)
         if self._windows:
             point.blocks = self._windows.claim(table, point.position)
         cache.leftovers.num_pages += cache.shape.state_pages
@@ -164,14 +174,14 @@ class ResumePoints:
         return above[::-1] + below
 
     def _drop_at(self, node: Node) -> None:
-        for point in list(self.by_anchor.get(node, ())):
+        for point in list(self.by_anchor.get(node, {}).values()):
             self._drop(point)
 
     def _drop(self, point: ResumePoint) -> None:
         anchor, point.anchor, cache = point.anchor, None, self._cache
         assert anchor is not None
         self.unguard(point)
-        self.by_anchor[anchor].remove(point)
+        del self.by_anchor[anchor][point.key]
         if not self.by_anchor[anchor]:
             del self.by_anchor[anchor]
         cache.leftovers.discard(point)

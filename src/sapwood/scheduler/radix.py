@@ -19,6 +19,7 @@ from sapwood.protocol.plan import CacheShape
 from sapwood.scheduler.leftovers import Leftovers
 
 TOKEN_BYTES = array("i").itemsize
+NAMESPACE_BYTES = sha256().digest_size
 _LONG_AGO = -(1 << 60)
 _MAX_FORKS = 8  # that `following` looks at
 

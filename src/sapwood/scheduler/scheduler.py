@@ -150,7 +150,8 @@ class Scheduler:
             if start < num_known:
                 # A long prompt leaves the budget to a waiting one that outranks it.
                 yields = sequence.request.priority < urgency
-                if (end := step.reach(sequence, start, yields=yields)) == start:
+                end = step.reach(sequence, start, start + 1 if yields else num_known)
+                if end == start:
                     step.is_closed |= not yields  # or newcomers could keep it from having room
                     continue
             elif start + 1 < sequence.max_len and start < sequence.max_computed:
@@ -160,7 +161,7 @@ class Scheduler:
             if end > sequence.capacity and not self._make_room(sequence, end):
                 return
             self._compute(step, sequence, end)
-            if drafts and end == num_known and (draft := drafts.get(sequence)):
+            if drafts and sequence.num_computed == num_known and (draft := drafts.get(sequence)):
                 room = min(step.room, sequence.max_computed - end)
                 self._add_draft(step, sequence, draft[: max(0, room)])
 
@@ -192,7 +193,7 @@ class Scheduler:
             hit = self.allocator.find(sequence)
             if hit.position_next_step - hit.position >= MIN_TOKENS_TO_WAIT_FOR:
                 continue
-            end = step.reach(sequence, hit.position)
+            end = step.reach(sequence, hit.position, len(sequence.tokens))
             max_chunk_tokens = max(self.policy.token_budget, end - hit.position)
             num_pages = self.allocator.num_needed(sequence, hit, max_chunk_tokens)
             num_pages += self._num_spare(len(self.running))
@@ -204,6 +205,8 @@ class Scheduler:
 
     def _compute(self, step: Step, sequence: Sequence, end: int) -> None:
         start, num_known = sequence.num_computed, len(sequence.tokens)
+        if end > start + 1:
+            end = step.reach(sequence, start, self.allocator.reach(sequence, end, self.waiting))
         step.add(sequence, end)
         # A generated token is published when it completes a page, or when its sequence leaves.
         if start < sequence.prompt_len or end > (len(sequence.path) + 1) * self.cache.page_size:

@@ -40,13 +40,13 @@ class Step:
         # Adds the tables of windows and states, for a model that has any.
         self.complete: Callable[[Plan, Step], None] | None = None
 
-    def reach(self, sequence: Sequence, start: int, *, yields: bool = False) -> int:
-        """How far into its known tokens the room that is left takes a sequence from `start`.
+    def reach(self, sequence: Sequence, start: int, limit: int) -> int:
+        """How far towards `limit` the room that is left takes a sequence from `start`.
 
-        One that `yields` takes the least that it can. It gets nowhere if even that does not fit.
+        It passes the limit to finish what must be whole, and gets nowhere if that does not fit.
         """
         num_known = len(sequence.tokens)
-        end = min(num_known, start + (1 if yields else max(1, self.room // sequence.token_cost)))
+        end = min(limit, start + max(1, self.room // sequence.token_cost))
         for whole in [range(num_known)] if self.is_whole else self._spans_of(sequence):
             if whole.start < end < whole.stop:
                 if start < whole.start:

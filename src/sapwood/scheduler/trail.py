@@ -1,10 +1,12 @@
 """Where a running sequence leaves resume points: at the tokens where traffic forks."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
 from sapwood.scheduler.points import PointKind, ResumePoint, ResumePoints
+from sapwood.scheduler.queue import QUEUE_WINDOW
 from sapwood.scheduler.sequence import Sequence
 
 _SLACKS_PER_INTERVAL = 64
@@ -24,6 +26,7 @@ class Trail:
         self._slack = slack
         self._own: list[ResumePoint] = []  # in order: the one that it came by, and those it made
         self._guarded: ResumePoint | None = None
+        self._common: dict[int, int] = {}  # tokens that waiting requests could use, by their ids
         self._turn = 0
         self._shared = 0  # the position of the last fork
         self._wanted = dict.fromkeys(sequence.request.resume_hints, PointKind.HINT)
@@ -48,31 +51,46 @@ class Trail:
             elif used.kind == PointKind.PREEMPTED:
                 points.demote(used, PointKind.PASSED)
         if is_new and num_matched - self._last_position > self._slack:
-            self.want(num_matched, PointKind.FORK if is_fork else PointKind.HINT)
-
-    def want(self, position: int, kind: PointKind) -> None:
-        self._wanted[position] = min(kind, self._wanted.get(position, kind))
+            if is_fork:
+                self._want_before(num_matched)
+            self._want(num_matched, PointKind.FORK if is_fork else PointKind.HINT)
 
     def want_intervals(self, start: int) -> None:
         interval = self._slack * _SLACKS_PER_INTERVAL
         for position in range(interval, self._sequence.prompt_len - interval // 4, interval):
             if position > start:
-                self.want(position, PointKind.INTERVAL)
+                self._want(position, PointKind.INTERVAL)
 
-    def followers(self, waiting: Iterable[Sequence], start: int, end: int) -> dict[Sequence, int]:
-        """Those that could resume within this chunk, and how many of its tokens each could use."""
-        sequence, probe = self._sequence, max(start, self._last_position + self._slack)
+    def want_for(self, waiting: Iterable[Sequence], start: int, end: int) -> dict[Sequence, int]:
+        """Wants points where waiting sequences part from it within this chunk.
+
+        Returns those that could resume there, and how many of its tokens each could use.
+        """
+        probe = max(start, self._last_position + self._slack)
         if probe >= end:
             return {}
-        token, found = sequence.tokens[probe], {}
-        for each in waiting:
-            tokens = each.tokens
-            if len(tokens) > probe and tokens[probe] == token:
-                limit = min(end + 1, len(sequence.tokens), each.max_cached)
-                is_kin = each.namespace == sequence.namespace and limit > probe
-                if is_kin and (num_common := _num_common(sequence, each, limit)) > probe:
-                    found[each] = num_common
-        return found
+        token, followers = self._sequence.tokens[probe], {}
+        for each in islice(waiting, QUEUE_WINDOW):
+            may_follow = len(each.tokens) > probe and each.tokens[probe] == token
+            if may_follow and (num_common := self._num_common(each)) > probe:
+                followers[each] = num_common
+        if forks := [each for each in followers.values() if each <= end]:
+            self._want_before(min(forks))
+        for fork in forks:
+            self._want(fork, PointKind.FORK)
+        return followers
+
+    def reach(self, start: int, end: int, max_points: int) -> int:
+        """How far towards `end` a chunk may go, to be `due` no more points, but for intervals."""
+        before, needed = self._last_position, set[int]()
+        for place in sorted(each for each in self._wanted if start < each <= end + 1):
+            if place - before > self._slack:
+                before = place
+            if before > start and self._wanted[place] != PointKind.INTERVAL:
+                if len(needed) == max_points and before not in needed:
+                    return min(end, max(needed) + 1)
+                needed.add(before)
+        return end
 
     def due(self, first: int, last: int, end: int) -> list[ResumePoint]:
         """New points from `first` to `last`, for a chunk that ends at `end`; likeliest first."""
@@ -125,6 +143,22 @@ class Trail:
             self._own.pop()
         return self._own[-1].position if self._own else 0
 
+    def _want(self, position: int, kind: PointKind) -> None:
+        self._wanted[position] = min(kind, self._wanted.get(position, kind))
+
+    def _want_before(self, fork: int) -> None:
+        """Two prompts may go on alike for a few words after their prefix, and a third not."""
+        if not any(0 <= fork - place <= self._slack for place in self._wanted):
+            self._want(fork - self._slack - 1, PointKind.HINT)
+
+    def _num_common(self, other: Sequence) -> int:
+        own, request_id = self._sequence, other.request.id
+        if request_id not in self._common and other.namespace == own.namespace:
+            limit = min(len(own.tokens), other.max_cached)
+            ours, theirs = (np.frombuffer(each.tokens, np.int32, limit) for each in (own, other))
+            self._common[request_id] = int(np.append(ours != theirs, True).argmax())
+        return self._common.get(request_id, 0)
+
     def _new(self, position: int, kind: PointKind) -> ResumePoint:
         point = ResumePoint(position, kind, max(1, position - self._shared), self._turn)
         if kind == PointKind.FORK:
@@ -141,9 +175,3 @@ class Trail:
         for point in self._points.along(self._sequence, latest.position - 1):
             if point.kind != PointKind.FORK:
                 self._points.demote(point, PointKind.HINT if self._is_hinted(point) else kind)
-
-
-def _num_common(a: Sequence, b: Sequence, limit: int) -> int:
-    differs = np.frombuffer(a.tokens, np.int32, limit) != np.frombuffer(b.tokens, np.int32, limit)
-    first = int(differs.argmax())
-    return first if differs[first] else limit

@@ -9,7 +9,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from heapq import nlargest
 from itertools import groupby, islice, takewhile
@@ -20,14 +20,20 @@ import msgspec
 from sapwood.protocol.request import Request
 from sapwood.protocol.view import QUOTED_TOKENS, Branch, Query, View
 from sapwood.scheduler.allocator import Allocator
-from sapwood.scheduler.points import ResumePoint
-from sapwood.scheduler.radix import TOKEN_BYTES, BlockTable, Node, RadixCache, common_bytes
+from sapwood.scheduler.points import PointsByAnchor, points_within
+from sapwood.scheduler.radix import (
+    NAMESPACE_BYTES,
+    TOKEN_BYTES,
+    BlockTable,
+    Node,
+    RadixCache,
+    common_bytes,
+)
 
 MAX_BRANCHES = 200
 MAX_FORK_WIDTH = 12
 MAX_POINTS = 16  # of a branch
 _MAX_RIVAL_PAGES = 1024
-_NAMESPACE_BYTES = len(BlockTable(array("i"), b"").namespace)
 _ID_KEY = secrets.token_bytes(16)  # or an id would confirm a guess at the tokens
 
 
@@ -53,21 +59,20 @@ class _Stretch(NamedTuple):
     offset: int
     end: int
 
-    def points(self, by_anchor: Mapping[Node, list[ResumePoint]]) -> Iterator[int]:
+    def points(self, by_anchor: PointsByAnchor) -> Iterator[int]:
         """The positions of those that follow one of its tokens."""
         node, offset, end = self
         while node.parent:
-            for point in by_anchor.get(node.parent, ()):
-                if offset < len(point.key) <= end and node.key.startswith(point.key):
-                    yield point.position
+            points = points_within(by_anchor, node.parent, node.key[:end])
+            yield from (each.position for each in points if len(each.key) > offset)
             if end < len(node.key):
                 return
-            points = by_anchor.get(node, ())
-            yield from (each.position for each in points if len(each.key) == _NAMESPACE_BYTES)
+            points = points_within(by_anchor, node, node.key[:NAMESPACE_BYTES])
+            yield from (each.position for each in points)
             if len(node.children) != 1:
                 return
             (node,) = node.children.values()
-            offset, end = _NAMESPACE_BYTES, len(node.key)
+            offset, end = NAMESPACE_BYTES, len(node.key)
 
 
 def view_cache(
@@ -81,7 +86,7 @@ def view_cache(
     trunks = _below(cache.root)
     if query.trunks is not None:
         shown = {table_of(each).namespace for each in query.trunks}
-        trunks = [each for each in trunks if each.head[:_NAMESPACE_BYTES] in shown]
+        trunks = [each for each in trunks if each.head[:NAMESPACE_BYTES] in shown]
     outline = _TreeOutline(allocator, trunks, query.quotes_all, own, followed)
     rivals = _rivals(cache, followed, query.num_cached) if followed else []
     rival = None
@@ -117,7 +122,7 @@ class _TreeOutline:
         return self._quotes_all or self._is_own(bundle)
 
     def _is_own(self, bundle: _Bundle) -> bool:
-        return bundle.head[:_NAMESPACE_BYTES] == self._own
+        return bundle.head[:NAMESPACE_BYTES] == self._own
 
     def _add(self, bundle: _Bundle, parent: int | None, start: int, is_followed: bool) -> None:
         num_tokens, children, stretches = _run(bundle)
@@ -172,7 +177,7 @@ def _bundles(nodes: list[Node], offset: int) -> list[_Bundle]:
 
 
 def _below(node: Node) -> list[_Bundle]:
-    return _bundles([node.children[key] for key in node.child_keys], _NAMESPACE_BYTES)
+    return _bundles([node.children[key] for key in node.child_keys], NAMESPACE_BYTES)
 
 
 def _run(bundle: _Bundle) -> tuple[int, list[_Bundle], list[_Stretch]]:
@@ -190,7 +195,7 @@ def _run(bundle: _Bundle) -> tuple[int, list[_Bundle], list[_Stretch]]:
         num_bytes += len(node.key) - offset
         while len(node.children) == 1:  # most of a tree
             (node,) = node.children.values()
-            num_bytes += len(node.key) - _NAMESPACE_BYTES
+            num_bytes += len(node.key) - NAMESPACE_BYTES
         following = _below(node)
     return num_bytes // TOKEN_BYTES, following, stretches
 
@@ -201,7 +206,7 @@ def _reading_on(bundle: _Bundle) -> list[int]:
     data = node.key[bundle.offset :]
     while node.children and len(data) < QUOTED_TOKENS * TOKEN_BYTES:
         node = node.children[node.child_keys[-1]]
-        data += node.key[_NAMESPACE_BYTES:]
+        data += node.key[NAMESPACE_BYTES:]
     return array("i", data)[:QUOTED_TOKENS].tolist()
 
 
