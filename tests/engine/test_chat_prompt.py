@@ -66,5 +66,6 @@ def test_hints_are_where_a_later_prompt_may_part_from_this_one():
     opening = core.chat_template.probed.user_opening
     hints = resume_hints(core.tokenizer, ids, asked.turns, asked.marked, opening)
     starts = [core.tokenizer.decode(ids[:hint], skip_special_tokens=False) for hint in hints]
+    assert starts.pop(0).endswith("system:")
     endings = ["ok</s><s>user:", "user: 森 green", "user: 森 green\nok", "<tool_response>\n"]
     assert len(starts) == len(endings) and all(map(str.endswith, starts, endings))

@@ -22,9 +22,10 @@ def resume_hints(
 ) -> tuple[int, ...]:
     """Counts of tokens, in order. A text that the template respells is not found, and has none.
 
-    They are the end of the instructions and tools, the start of the last message, the end of each
-    `marked` text, and the end of the user's last message: templates drop the reasoning that follows
-    it once the user speaks again. `user_opening` is what the template puts before a user's text.
+    They are the start of the instructions, which may follow the tools, the end of both, the start
+    of the last message, the end of each `marked` text, and the end of the user's last message:
+    templates drop the reasoning that follows it once the user speaks again. `user_opening` is what
+    the template puts before a user's text.
     """
     spellings = tokenizer.spellings(token_ids)
     prompt, opening = b"".join(spellings), user_opening.encode()
@@ -36,6 +37,7 @@ def resume_hints(
         return (start, start + len(said)) if said and start >= 0 else (0, 0)
 
     places = [span(text, is_last=False)[1] for text in marked[-MAX_MARKS:]]
+    places.append(span(_texts(turns[0])[0], is_last=False)[0])
     places.append(span(_texts(turns[-1])[0], is_last=True)[0])
     if asked := [turn for turn in turns if turn["role"] == "user"]:
         places.append(span(_texts(asked[0])[0], is_last=False)[0])
