@@ -53,7 +53,9 @@ def main(capability, shared_kib, *folders):
         )
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:
-            run_every_kernel(worker, Sizes(token_budget=512, max_running=4, num_pages=8))
+            run_every_kernel(
+                worker, Sizes(token_budget=512, max_running=4, num_pages=8, pool_tokens=512)
+            )
         model = worker.runner.model
         finish = model.logits if config.task == "generate" else model.pool
         with torch.inference_mode(), launch.compiling() as needed:

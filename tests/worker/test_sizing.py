@@ -16,8 +16,8 @@ LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
 TOKEN_BYTES = 128 * 1024
 
 
-def sizes_on(free_gib, **settings):
-    settings = ModelSettings(LLAMA_8B, **settings)
+def sizes_on(free_gib, shape=LLAMA_8B, **settings):
+    settings = ModelSettings(shape, **settings)
     memory = MemoryInfo(free_gib * GIB, free_gib * GIB)
     config, dtype = read_config(settings), torch.bfloat16
     layout = CacheLayout.of(config, 64, dtype, dtype)
@@ -45,6 +45,15 @@ def test_the_weights_include_what_a_cut_between_ranks_widens():
     plain_bytes = 2 * (config.rank_parameters - 2 * down)
     gate_and_up_bytes = weight_bytes(config, settings, torch.bfloat16) - plain_bytes
     assert 4.25 < 8 * gate_and_up_bytes / (2 * down) < 4.4
+
+
+def test_the_tokens_asked_for_fit_as_many_short_requests_too_if_memory_allows():
+    """A page's tokens take 13 more pages in the window layers."""
+    gemma = LLAMA_8B.with_name("gemma-4-26b-a4b")
+    sizes = sizes_on(79, gemma, max_total_tokens=64_000)
+    assert (sizes.num_pages, sizes.pool_tokens) == (14_000, 64_000)
+    sizes = sizes_on(79, gemma, max_total_tokens=640_000)
+    assert (sizes.num_pages, sizes.pool_tokens) == (sizes_on(79, gemma).num_pages, 640_000)
 
 
 def test_a_fraction_bounds_weights_and_pool_together():

@@ -207,8 +207,9 @@ class Metrics(Collector):
         serving = [replica for replica in replicas if not replica.failure] or replicas
         pool_tokens = sum(replica.info.max_total_tokens for replica in serving)
         num_running, used_tokens = (load.num_running, load.used_tokens) if load else (0, 0)
-        # Windows and states take pages too, so these may be more than one sequence's tokens.
+        # Windows and states take pages too, so these may add up to more than `pool_tokens`.
         page_tokens = used_tokens + load.cached_tokens + load.free_tokens if load else 0
+        usage = used_tokens / max(page_tokens, 1)
         hit_rate = self._counts["cached_tokens"] / max(self._counts["prompt_tokens"], 1)
         tokens_per_s = self._supervisor.tokens_per_s if num_running else 0
         accepted = (
@@ -217,9 +218,12 @@ class Metrics(Collector):
         return {
             "num_running_reqs": ("Requests that run.", num_running),
             "num_queue_reqs": ("Requests that wait.", load.num_waiting if load else 0),
-            "num_used_tokens": ("KV tokens that running requests hold.", used_tokens),
+            "num_used_tokens": (
+                "KV tokens that running requests hold.",
+                round(usage * pool_tokens),
+            ),
             "max_total_num_tokens": ("The size of the KV cache.", pool_tokens),
-            "token_usage": ("The share of it that is in use.", used_tokens / max(page_tokens, 1)),
+            "token_usage": ("The share of it that is in use.", usage),
             "gen_throughput": ("Tokens generated a second.", tokens_per_s),
             "cache_hit_rate": ("The share of all prompt tokens that were cached.", hit_rate),
             "spec_accept_length": (

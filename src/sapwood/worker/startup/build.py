@@ -15,7 +15,6 @@ from sapwood.models.weights import activation_dtype
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ModelSettings
-from sapwood.scheduler.needs import longest_request
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
@@ -59,9 +58,6 @@ def start_worker(
         worker.speculator = _speculator(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             warm_up(worker, settings, sizes)
-    pool_tokens = longest_request(
-        worker.runner.pool.layout.shape, sizes.num_pages, sizes.max_step_tokens
-    )
     return worker, WorkerInfo(
         architecture=config.architecture,
         model_type=config.model_type,
@@ -69,8 +65,8 @@ def start_worker(
         eos_token_ids=config.eos_token_ids,
         generation_config=config.generation_config,
         context_length=config.context_length,
-        max_total_tokens=pool_tokens,
-        max_request_tokens=min(sizes.max_whole_prompt or pool_tokens, config.context_length),
+        max_total_tokens=sizes.pool_tokens,
+        max_request_tokens=min(sizes.max_whole_prompt or sizes.pool_tokens, config.context_length),
         max_running_requests=sizes.max_running,
         device=str(device),
         device_name=name_of(device),

@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     token_budget: int
     max_running: int
     num_pages: int
+    pool_tokens: int  # of the longest request
     max_whole_prompt: int = 0  # if prompts are not chunked. It may be over the budget,
     max_whole_span: int = 0  # and so may an image that is not
 
@@ -110,13 +111,15 @@ def choose_sizes(
     max_pages = min(
         spare_bytes // page_bytes, MAX_POOL_TOKENS // shape.page_size, cache_layout.max_pages
     )
-    if settings.max_total_tokens is not None:
-        num_pages = pages_for(settings.max_total_tokens)
-        if num_pages > max_pages:
+    if (asked := settings.max_total_tokens) is not None:
+        if pages_for(asked) > max_pages:
             raise StartupError(
-                f"too little memory on {device} for --max-total-tokens "
-                f"{settings.max_total_tokens}: at most {tokens_in(max_pages)} fit"
+                f"too little memory on {device} for --max-total-tokens {asked}: "
+                f"at most {tokens_in(max_pages)} fit"
             )
+        # They may be those of many short requests, whose windows let go of nothing.
+        unwindowed = -(-asked // shape.page_size) * (1 + shape.window_pages)
+        num_pages = min(max_pages, max(pages_for(asked), unwindowed))
     elif on_gpu or fraction is not None:
         num_pages = max_pages
     else:
@@ -124,9 +127,9 @@ def choose_sizes(
         num_pages = min(
             max_pages, max(one_context, int(max_pages * CPU_POOL_SHARE / settings.dp_size))
         )
-    pool_tokens = tokens_in(num_pages)
+    pool_tokens = tokens_in(num_pages if asked is None else pages_for(asked))
     whole = min(longest, pool_tokens), min(config.max_whole_span, pool_tokens)
-    return Sizes(min(budget, pool_tokens), max_running, num_pages, *whole)
+    return Sizes(min(budget, pool_tokens), max_running, num_pages, pool_tokens, *whole)
 
 
 def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
