@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
             passages += _score_caption(engine, reference, settings, config.vision, tokenizer)
     # Only now, so that the two never need the device's memory at once.
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
-    results = []
+    results: list[tuple[_Passage, Any, Any]] = []  # the differences, and where the best agree
     for (token_ids, image), group in groupby(passages, lambda each: (each.token_ids, each.image)):
         own = list(group)
         tops, sizes = [top for each in own for top in each.tops], [len(each.tops) for each in own]
