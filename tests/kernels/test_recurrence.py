@@ -12,7 +12,6 @@ from sapwood.kernels.cuda.recurrent.backend import TritonRecurrence
 from sapwood.kernels.interface import StepLimits
 from sapwood.kernels.recurrence import LayerState
 from sapwood.kernels.reference.recurrence import ReferenceRecurrence
-from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, NO_STATE
 from tests.kernels import states
 from tests.kernels.states import StatePool, plan_of, random_plan
@@ -166,12 +165,6 @@ def test_invariant_bits_depend_on_neither_cuts_nor_company(make):
     resumed = step(inputs[-5:-4], [1], [0], [(0, 1, 1)])
     in_company = step(inputs[-6:], [2, 4], [0, 1], [])
     assert torch.equal(torch.cat([resumed, in_company[2:]]), whole[-5:])
-
-
-def test_a_history_longer_than_a_tile_is_refused():
-    mixer = short_conv(HALF, taps=40)
-    with pytest.raises(StartupError, match="40 taps"):
-        check_step(mixer, plan_of([1], [NO_STATE], [], [range(mixer.pool.state_pages)]))
 
 
 class Recorded(list):

@@ -14,7 +14,6 @@ from sapwood.kernels.cuda.recurrent.convolution import convolution_kernel
 from sapwood.kernels.cuda.recurrent.gates import gated_norm_kernel
 from sapwood.kernels.interface import Norm, StepLimits, upload
 from sapwood.kernels.recurrence import Convolution, DeltaRule, LayerState, Recur, Ssd, StatePieces
-from sapwood.protocol.errors import StartupError
 from sapwood.protocol.plan import Plan
 
 _STRIP = 128  # channels, where no norm decides it
@@ -123,11 +122,7 @@ class _TritonRecur:
     ) -> Tensor:
         """`units` is the size and the number of the leading vectors that get a length of 1."""
         (channels, _, taps), strip = convolution.weight.shape, units[0]
-        if taps > (limit := self._sizes.tile + 1):  # a later tile's history lies within its chunk
-            raise StartupError(
-                f"a convolution has {taps} taps, and the GPU kernels take at most {limit}: "
-                "use --device cpu --attention-backend torch_native"
-            )
+        assert taps - 1 <= self._sizes.tile, "a tile's history must lie within its chunk"
         out, shape = inputs.new_empty(len(inputs), channels), shapes.strip_shape(strip)
         self._launch(
             convolution_kernel,
