@@ -62,9 +62,9 @@ def strip_shape(strip: int) -> StripShape:
 
 
 def token_scan_shape(key_size: int, value_size: int) -> ScanShape:
-    """A thread holds 32 numbers of the matrix, so that even one token's heads fill a card."""
-    block_value = min(next_power_of_2(value_size), max(16, 4096 // block_key(key_size)))
-    num_warps = max(1, block_key(key_size) * block_value // 1024)
+    """A thread holds 64 numbers of the matrix. Slices spread even one token's heads over a card."""
+    block_value = min(next_power_of_2(value_size), max(16, 8192 // block_key(key_size)))
+    num_warps = max(1, block_key(key_size) * block_value // 2048)
     return ScanShape(block_value, num_warps, 1, None, 128)
 
 
