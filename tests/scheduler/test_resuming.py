@@ -188,6 +188,13 @@ def test_with_memory_to_spare_windows_resume_at_any_token():
         assert sim.last_events[last].num_cached == length % 3000
 
 
+@pytest.mark.parametrize(("keeps", "length"), [(GEMMA_4, 100), (GEMMA_4, 288), (GPT_OSS, 160)])
+def test_windows_resume_for_a_second_question_on_a_text_with_no_memory_to_spare(keeps, length):
+    sim = Traffic(keeps)
+    text = sim.words(3000)
+    assert [sim.ask(text + sim.words(length))[0] for _ in range(2)] == [0, len(text)]
+
+
 def test_a_hint_at_the_end_keeps_a_draft_model_from_reading_anything_twice():
     sim = Traffic(QWEN_3_5, num_pages=150)
     tokens = sim.words(1000)

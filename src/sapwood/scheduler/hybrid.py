@@ -123,6 +123,8 @@ class HybridAllocator(Allocator):
             self.states.own[sequence] = cache.take(cache.shape.state_pages)
             self.states.sources[sequence] = point.state if point else None
             trail.want_intervals(hit.position)
+        else:
+            trail.want_question(cache.shape.window)
         self.grow(sequence, hit.position, end)
         if windows and copied:
             held = windows.held[sequence]

@@ -10,6 +10,7 @@ from sapwood.scheduler.queue import QUEUE_WINDOW
 from sapwood.scheduler.sequence import Sequence
 
 _SLACKS_PER_INTERVAL = 64
+_SLACKS_PER_QUESTION = 8
 
 
 class Trail:
@@ -60,6 +61,15 @@ class Trail:
         for position in range(interval, self._sequence.prompt_len - interval // 4, interval):
             if position > start:
                 self._want(position, PointKind.INTERVAL)
+
+    def want_question(self, window: int) -> None:
+        """For another question on the same text, in a model without states.
+
+        This point's window overlaps that of the prompt's end. So it costs few blocks, and the two
+        serve every token between them.
+        """
+        distance = min(window, self._slack * _SLACKS_PER_QUESTION)
+        self._want(self._sequence.prompt_len - self._slack - distance, PointKind.HINT)
 
     def want_for(self, waiting: Iterable[Sequence], start: int, end: int) -> dict[Sequence, int]:
         """Wants points where waiting sequences part from it within this chunk.
