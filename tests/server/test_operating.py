@@ -21,7 +21,7 @@ import pytest
 from starlette.exceptions import HTTPException
 from tokenizers import Tokenizer
 
-from sapwood.protocol.messages import Event
+from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.settings import ModelSettings, options
 from sapwood.server.admin.metrics import Metrics
 from sapwood.server.http.intake import LARGE_BYTES, MAX_FULL_BODIES, NUM_THREADS, Intake
@@ -326,6 +326,15 @@ def test_the_tokens_of_one_step_share_its_wait(monkeypatch):
     metrics._histograms["inter_token_latency"] = waits = Mock()
     metrics.stepped([[event] * 4])
     waits.add.assert_called_once_with(1 / 4, 4)
+
+
+def test_the_pages_of_windows_do_not_take_used_tokens_past_all_there_are():
+    core = Mock(settings=ModelSettings("m"))
+    core.supervisor.replicas = [Mock(failure=None, info=Mock(max_total_tokens=1000))]
+    metrics = Metrics(core)
+    metrics._load = Load(1, 0, used_tokens=3000, cached_tokens=2000, free_tokens=1000, num_steps=1)
+    gauges = metrics._gauges()
+    assert (gauges["num_used_tokens"][1], gauges["token_usage"][1]) == (500, 0.5)
 
 
 def test_prompts_are_logged_only_when_asked_for(operated):
