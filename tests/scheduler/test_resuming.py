@@ -179,6 +179,12 @@ def test_a_match_that_cannot_be_resumed_is_reported_once():
     assert [(each.num_cached, each.num_unresumed) for each in events] == [(2048, 452), (2048, 0)]
 
 
+def test_a_second_request_resumes_at_an_interval_close_to_the_end_of_the_first():
+    sim = Traffic(QWEN_3_5)
+    prefix = sim.words(2200)
+    assert [sim.ask(prefix + sim.words(100))[0] for _ in range(2)] == [0, 2048]
+
+
 def test_with_memory_to_spare_windows_resume_at_any_token():
     sim = Traffic(GEMMA_4)
     text = sim.words(3000)

@@ -58,9 +58,10 @@ class Trail:
 
     def want_intervals(self, start: int) -> None:
         interval = self._slack * _SLACKS_PER_INTERVAL
-        for position in range(interval, self._sequence.prompt_len - interval // 4, interval):
-            if position > start:
-                self._want(position, PointKind.INTERVAL)
+        for position in range(
+            (start // interval + 1) * interval, self._sequence.prompt_len, interval
+        ):
+            self._want(position, PointKind.INTERVAL)
 
     def want_question(self, window: int) -> None:
         """For another question on the same text, in a model without states.
