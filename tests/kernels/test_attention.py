@@ -128,8 +128,6 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
         (Heads(4, 1, 32), 200, "sinks gates spans", 90),
         (Heads(3, 1, 24), None, "gates spans", 80),
         (Heads(2, 1, 264), 150, "", 90),
-        (Heads(8, 1, 64), 200, "sinks gates spans", 90),
-        (Heads(2, 1, 512), None, "", 90),
         pytest.param(Heads(16, 4, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 2, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 8, 256), 1024, "spans", 90, marks=gpu),

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import hopper, paged, shapes, tiles
+from sapwood.kernels.cuda import paged, shapes, tiles
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
@@ -114,30 +114,10 @@ class TritonAttention:
         parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
         part_weights = parts.new_empty(len(parts), num_heads, paged.WEIGHT_COPIES.value)
         finish = sinks, gates, *((0, 0) if gates is None else gates.stride()[:2])
-        results = out, parts, part_weights
-        options = scale * math.log2(math.e), cap, column if table_width > 1 else None, *finish
-        card, page_size = self._launch.card, cache.keys.shape[2]
         for wide in (1, 0):
             if not grids.num_tiles[wide]:
                 continue
             shape = self._kinds[wide].shape
-            item_bytes = {queries.itemsize, cache.values.itemsize}
-            if wide and (
-                ring := shapes.hopper_blocks(card, self._heads, shape, item_bytes, page_size)
-            ):
-                block_keys, num_buffers = ring
-                self._launch(
-                    hopper.wide_attention_kernel,
-                    (grids.num_tiles[wide] * self._num_groups,),
-                    *(self._layout, queries),
-                    *(hopper.describe(_as_rows(x), block_keys) for x in cache),
-                    *(*results, *options, self._window is not None, table_width),
-                    *(self._num_groups, self._group, page_size, cache.page_rows[1]),
-                    *(shape.block_rows, num_buffers),
-                    shape.programs_per_processor * card.num_processors,
-                    num_warps=shape.num_warps,
-                )
-                continue
             if cache.values.itemsize == 1:
                 shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
             blocks = [
@@ -149,9 +129,10 @@ class TritonAttention:
             self._launch(
                 paged.attention_kernel,
                 (grids.num_tiles[wide] * self._num_groups,),
-                *(self._layout, queries, *cache, *blocks, *results, *options),
+                *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
+                *(scale * math.log2(math.e), cap, column if table_width > 1 else None, *finish),
                 *(wide, self._window is not None, table_width, self._num_groups, self._group),
-                *(size, rotary_size, page_size, *cache.page_rows),
+                *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
                 *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
                 *(block_size, max(16, next_power_of_2(rotary_size))),
                 num_warps=shape.num_warps,

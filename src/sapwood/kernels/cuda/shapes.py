@@ -363,21 +363,6 @@ def attention_shapes(
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
 
 
-def hopper_blocks(
-    card: Card, heads: Heads, wide: TileShape, item_bytes: set[int], page_size: int
-) -> tuple[int, int] | None:
-    """Keys to a block and buffers for each of keys and values, if `hopper` takes the wide tiles.
-
-    `item_bytes` are those of the queries and of the cache.
-    """
-    suits = card.capability == 90 and item_bytes == {2} and page_size % 64 == 0
-    if not suits or heads.latent or heads.size not in (64, 256, 512):
-        return None
-    if wide.block_rows * heads.size > 1 << 15:  # the sums would not fit the registers
-        return None
-    return 64, 1 if heads.size == 512 else 2
-
-
 def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:
     """The same tile, loaded in another way. `item_bytes` are the queries'."""
     if is_wide or heads.latent or item_bytes == 4:
