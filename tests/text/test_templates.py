@@ -186,10 +186,6 @@ def test_a_checkpoints_second_template_serves_tools(load):
         ({"tool_calls": "plant"}, "tool_calls"),
         ({"tool_calls": [{}]}, "tool_calls[0]"),
         ({"tool_calls": [CALL | {"id": 1}]}, "tool_calls[0].id"),
-        (
-            {"tool_calls": [{"function": {"name": "a", "arguments": "{"}}]},
-            "tool_calls[0].function.arguments",
-        ),
         ({"function_call": {"name": "a"}}, "function_call"),
         ({"content": [PICTURE[1] | {"modalities": "oak"}]}, "content[0].modalities"),
         ({"content": [{"type": "input_audio"}]}, "content[0]"),

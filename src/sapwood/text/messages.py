@@ -1,6 +1,8 @@
 """A conversation's turns, as a template is given them, and OpenAI-style messages as turns."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Annotated, Any, Literal
@@ -14,6 +16,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, convert, shaped
 
 MAX_TURNS = 16_384
+_MAX_ARGUMENT_DEPTH = 56  # so that a body which sends them back is not too deep
 INSTRUCTORS = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
 
@@ -94,19 +97,22 @@ def content_of(parts: Iterable[str | MediaPart]) -> list[str | MediaPart]:
     return content
 
 
-def call_of(call_id: str, name: str, arguments: str | Json | None, field: str) -> Json:
-    """An entry of a turn's `tool_calls`. `field` is at fault if the arguments are no object."""
-    try:
-        decoded = (
-            msgspec.json.decode(arguments or "{}")
-            if isinstance(arguments, str)
-            else arguments or {}
-        )
-    except (ValueError, RecursionError):
-        decoded = None
-    if not isinstance(decoded, dict):
-        raise RequestError(field, "must be the JSON of an object")
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": decoded}}
+def call_of(call_id: str, name: str, arguments: object) -> Json:
+    """An entry of a turn's `tool_calls`."""
+    given = arguments or {}
+    if not isinstance(given, dict):
+        given = arguments_of(given if isinstance(given, str) else json.dumps(given))
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": given}}
+
+
+def arguments_of(text: str) -> Json:
+    """An object, even of a call that was cut short or is no JSON: a model may write anything."""
+    with suppress(ValueError, RecursionError):
+        # The first takes a line break inside a string, and the second refuses NaN and the like.
+        arguments = msgspec.json.decode(json.dumps(json.loads(text, strict=False)), type=Json)
+        if _depth(arguments) <= _MAX_ARGUMENT_DEPTH:
+            return arguments
+    return {"INVALID_JSON": text} if text.strip() else {}
 
 
 def kept_apart(texts: Iterable[str]) -> str:
@@ -136,7 +142,7 @@ def with_reasoning(turn: Turn, reasoning: str) -> Turn:
 def _turn(message: ChatMessage, given: Json, where: str) -> Turn:
     if message.function_call:
         raise RequestError(f"{where}.function_call", "is not supported: use tool_calls")
-    if message.content is None and message.role != "assistant":
+    if message.content is None and message.role not in ("assistant", "tool"):
         raise RequestError(f"{where}.content", "must be a string or a list of parts")
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"{where}.tool_calls", "belong in an assistant's message")
@@ -146,11 +152,16 @@ def _turn(message: ChatMessage, given: Json, where: str) -> Turn:
     turn["content"] = [content] if isinstance(content, str) else content_of(map(_part, content))
     # Lua writes an empty list as {}, and PHP empty arguments as [].
     calls = convert(message.tool_calls or [], list[_MadeCall], f"{where}.tool_calls")
-    for index, call in enumerate(calls):
-        field, function = f"{where}.tool_calls[{index}].function.arguments", call.function
-        made = call_of(call.id or "", function.name, function.arguments, field)
+    for call in calls:
+        made = call_of(call.id or "", call.function.name, call.function.arguments)
         turn.setdefault("tool_calls", []).append(made)
     return turn
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def _part(part: _ContentPart) -> str | MediaPart:

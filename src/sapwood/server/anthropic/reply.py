@@ -3,9 +3,8 @@
 A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
-import json
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from http import HTTPStatus
 from typing import Literal, NotRequired, TypedDict
 
@@ -13,12 +12,11 @@ from msgspec import Struct
 from starlette.exceptions import HTTPException
 
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.server.anthropic.request import TextBlock, ThinkingBlock, ToolUseBlock
 from sapwood.server.common.answer import Answer
-from sapwood.server.http.body import parse
 from sapwood.server.http.responses import named_event
+from sapwood.text.messages import arguments_of
 from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 
 _SIGNATURE = "sapwood"  # clients drop thinking that has none. Nothing checks it.
@@ -117,7 +115,7 @@ class MessageBuilder:
             case TextBlock():
                 block.text = text
             case ToolUseBlock():
-                block.input = _input_of(text)
+                block.input = arguments_of(text)
             case ThinkingBlock():
                 block.thinking, block.signature = text, _SIGNATURE
                 yield self._write("signature_delta", "signature", _SIGNATURE)
@@ -146,12 +144,3 @@ class MessageBuilder:
     def _usage(self, delta: Delta, num_output: int) -> MessageUsage:
         num_cached = delta.cached_tokens if self._reports_cache else 0
         return MessageUsage(delta.prompt_tokens - num_cached, num_cached, num_output)
-
-
-def _input_of(arguments: str) -> Json:
-    """The field must be an object, even of a call that is cut short or is no JSON."""
-    with suppress(RequestError):
-        return parse(arguments.encode())
-    with suppress(RequestError, ValueError, RecursionError):  # a line break inside a string
-        return parse(json.dumps(json.loads(arguments, strict=False)).encode())
-    return {"INVALID_JSON": arguments} if arguments else {}

@@ -221,7 +221,7 @@ def _assistant_turn(blocks: list[tuple[str, Block]]) -> Turn:
             case ThinkingBlock(text):
                 thoughts.append(text)
             case ToolUseBlock(call_id, tool, values):
-                calls.append(call_of(call_id, tool, values, name))
+                calls.append(call_of(call_id, tool, values))
             case _RedactedBlock():
                 pass  # only its maker could read it
             case _:

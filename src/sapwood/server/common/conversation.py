@@ -1,5 +1,6 @@
 """The one record that Chat, Messages and Responses build, and its way to a `GenerateInput`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -20,7 +21,7 @@ from sapwood.server.common.unknown import refuse_decisive
 from sapwood.server.http.intake import Slow
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.efforts import Effort
-from sapwood.text.messages import MediaPart, Turn
+from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn
 from sapwood.text.reasoning import Phase
 from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat, special_markers
@@ -34,6 +35,9 @@ _MODEL_DEFAULTS = (
 _FOREIGN_SWITCHES = dict.fromkeys(
     ("reasoning", "thinking", "think", "enable_thinking", "thinking_budget"), "reasoning_effort"
 )
+# Claude Code opens its system prompt with this. It is for Anthropic's accounts and not for a model,
+# and it changes with each request, so nothing after it would come from the cache.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
 
 class TurnBody(GeneratingBody, kw_only=True):
@@ -64,6 +68,14 @@ class Conversation(Struct, kw_only=True):
     marked: Sequence[str] = ()  # texts after which the client expects to use the cache
     turns_field: str = "messages"
     names: Mapping[str, str] = {}  # other fields that errors must give the client's name
+
+    def __post_init__(self) -> None:
+        first, *rest = self.turns
+        match first["content"]:
+            case [str(text), *more] if first["role"] in INSTRUCTORS:
+                if header := _BILLING_HEADER.match(text):
+                    first = first | {"content": [text[header.end() :], *more]}
+                    self.turns = [first, *rest] if any(first["content"]) or not rest else rest
 
     @property
     def slow(self) -> Slow | None:

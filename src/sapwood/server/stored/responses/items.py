@@ -144,7 +144,7 @@ def _assistant_turn(items: list[Json]) -> Turn:
         "role": "assistant",
         "reasoning_content": _text(thoughts),
         "content": [_text(messages)],
-        "tool_calls": [call_of(x["call_id"], x["name"], x["arguments"], "input") for x in calls],
+        "tool_calls": [call_of(x["call_id"], x["name"], x["arguments"]) for x in calls],
     }
     return {key: value for key, value in turn.items() if value}
 
