@@ -13,9 +13,28 @@ class RequestError(ValueError):
         self.field = field
         self.problem = problem
 
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """So that it can come back from a user's process pool."""
         return type(self), (self.field, self.problem)
+
+    def reworded(self, field: str, problem: str) -> "RequestError":
+        return RequestError(field, problem)
+
+
+class ContextOverflowError(RequestError):
+    """A prompt that does not fit. Clients shorten their conversation when they are told so."""
+
+    def __init__(self, field: str, problem: str, num_tokens: int, max_tokens: int) -> None:
+        """`num_tokens` is the least that the prompt has, if not all of it was read."""
+        super().__init__(field, problem)
+        self.num_tokens = num_tokens
+        self.max_tokens = max_tokens  # of a request, with its output
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.field, self.problem, self.num_tokens, self.max_tokens)
+
+    def reworded(self, field: str, problem: str) -> RequestError:
+        return ContextOverflowError(field, problem, self.num_tokens, self.max_tokens)
 
 
 class StartupError(RuntimeError):
@@ -37,7 +56,7 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except RequestError as error:
         root = error.field.partition("[")[0].partition(".")[0]
-        raise RequestError(names.get(root, error.field), error.problem) from None
+        raise error.reworded(names.get(root, error.field), error.problem) from None
 
 
 def shown(value: object) -> str:

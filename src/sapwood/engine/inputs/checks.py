@@ -212,7 +212,7 @@ class Checker:
         may_be_empty = lost_turn or (options.allows_empty_prompt and params.max_new_tokens == 0)
         if not (len(context) or may_be_empty):
             raise RequestError(given.source, "is empty: a prompt needs at least one token")
-        context, max_new_tokens = self._fit(given.source, context, params)
+        context, max_new_tokens = self._fit(given.source, context, params, options)
         logprobs, logprob_start = self._logprobs(given, len(context), options.raw_logprobs)
         self._check_flags(given)
         tenant = ANONYMOUS if self._settings.share_cache else options.tenant
@@ -251,7 +251,9 @@ class Checker:
             prompt.turns = tuple(SessionTurn(session, rid, context, max_new_tokens) for rid in rids)
         return prompt
 
-    def _fit(self, source: str, context: Context, params: SamplingParams) -> tuple[Context, int]:
+    def _fit(
+        self, source: str, context: Context, params: SamplingParams, options: JobOptions
+    ) -> tuple[Context, int]:
         """The prompt and its most new tokens, which together fit a request."""
         limit, truncates = self._info.max_request_tokens, self._settings.allow_auto_truncate
         longest = limit - (self._info.task == "generate")  # which needs room for a token
@@ -263,6 +265,8 @@ class Checker:
         length = len(context)
         room, least = limit - length, params.min_new_tokens or 0
         wanted = params.max_new_tokens if isinstance(params.max_new_tokens, int) else room
+        if options.fits_new_tokens:
+            wanted = min(wanted, room)
         for name, count in ("max_new_tokens", wanted), ("min_new_tokens", least):
             if count > room and not truncates:
                 raise RequestError(

@@ -127,7 +127,8 @@ def naming_item(index: int, in_batch: bool) -> Iterator[None]:
     except RequestError as error:
         if not in_batch:
             raise
-        raise RequestError(error.field, f"{error.problem} (item {index} of the batch)") from None
+        problem = f"{error.problem} (item {index} of the batch)"
+        raise error.reworded(error.field, problem) from None
 
 
 @cache

@@ -29,6 +29,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     raw_logprobs: bool = False  # score the output before penalties, bias and temperature
     log_metrics: bool = True
     allows_empty_prompt: bool = False  # only ever with max_new_tokens = 0
+    fits_new_tokens: bool = False  # a limit beyond the context means as many as fit
     is_trusted: bool = False  # the caller spends its own memory, so a batch may be of any size
     pools: bool = False  # it asks for embeddings or scores, and so of a model that gives them
 

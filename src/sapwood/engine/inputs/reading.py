@@ -19,7 +19,7 @@ from sapwood.engine.inputs.generate_input import (
 from sapwood.engine.inputs.job import JobOptions
 from sapwood.engine.inputs.media import MediaExpander
 from sapwood.engine.inputs.token_ids import checked_ids, is_list
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import ContextOverflowError, RequestError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.request import Array, Span
 from sapwood.protocol.schema import is_set, valid_text
@@ -118,9 +118,11 @@ class PromptReader:
             raise RequestError(name, "needs a tokenizer: use token ids under --skip-tokenizer-init")
         return self._tokenizer
 
-    def too_long(self, source: str, count: int | str) -> RequestError:
-        problem = f"has {count} tokens, but {self.capacity}, output included: shorten it"
-        return RequestError(source, problem)
+    def too_long(self, source: str, count: int | None) -> ContextOverflowError:
+        """With no `count`, the prompt was read only until it was known not to fit."""
+        limit = self._info.max_request_tokens
+        problem = f"has {count or f'over {limit}'} tokens, but {self.capacity}, output included"
+        return ContextOverflowError(source, f"{problem}: shorten it", count or limit + 1, limit)
 
     def _bounded_texts(self, name: str, texts: list[str], encoder: TextEncoder) -> list[str]:
         """Longest first, so that a batch is most likely refused before much of it is read."""
@@ -133,11 +135,12 @@ class PromptReader:
                 if is_long and len(text) > (most := limit * self._longest_token):
                     if not self._truncates:
                         problem = f"has {len(text)} characters, but {self.capacity} tokens"
-                        raise RequestError(name, f"{problem}, so at most {most} fit: shorten it")
+                        problem += f", so at most {most} fit: shorten it"
+                        raise ContextOverflowError(name, problem, limit + 1, limit)
                     text = text[:most]
                 start = overlong_start(encoder, text, limit)
                 if start and not self._truncates:
-                    raise self.too_long(name, f"over {limit}")
+                    raise self.too_long(name, None)
                 bounded[index] = start or text
         return bounded
 

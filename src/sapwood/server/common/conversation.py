@@ -16,17 +16,19 @@ from sapwood.protocol.json import Json
 from sapwood.server.common.answer import Answer
 from sapwood.server.common.demands import Demands, ToolUse, demands_of
 from sapwood.server.common.generating import GeneratingBody, tokenizer_of
+from sapwood.server.common.offers import Offer
 from sapwood.server.common.spellings import AskedConstraint
 from sapwood.server.common.unknown import refuse_decisive
 from sapwood.server.http.intake import Slow
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.efforts import Effort
-from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn
+from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, content_of
 from sapwood.text.reasoning import Phase
 from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat, special_markers
 
 _FROM_TURNS = ("messages", "input_ids", "image_data", "video_data", "modalities")
+_UNSEEN = "[An image is left out here: this model reads only text.]"
 _MODEL_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "min_new_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -66,6 +68,7 @@ class Conversation(Struct, kw_only=True):
     continues: bool = False  # its last turn, rather than begin a new one
     num_top_logprobs: int | None = None  # None: no logprobs at all
     marked: Sequence[str] = ()  # texts after which the client expects to use the cache
+    offers: Sequence[Offer] = ()  # what the functions of `tool_use` stand for
     turns_field: str = "messages"
     names: Mapping[str, str] = {}  # other fields that errors must give the client's name
 
@@ -95,7 +98,7 @@ def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[Ch
         raise RequestError("add_generation_prompt", "cannot go with continue_final_message")
     prompt = chat_prompt(
         core,
-        asked.turns,
+        asked.turns if core.media else list(map(_without_results_images, asked.turns)),
         tools=demands.tools,
         told_format=demands.told_format,
         variables=options.chat_template_kwargs,
@@ -107,6 +110,14 @@ def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[Ch
         only_counts=only_counts,
     )
     return prompt, demands
+
+
+def _without_results_images(turn: Turn) -> Turn:
+    """An agent cannot take back what a tool gave it, so a refusal would end its session."""
+    if turn["role"] != "tool":
+        return turn
+    parts = (part if isinstance(part, str) else _UNSEEN for part in turn["content"])
+    return turn | {"content": content_of(parts)}
 
 
 def prepare_answer(

@@ -69,7 +69,7 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
     # Fields that change nothing that is generated, and fields to refuse, with what to do instead.
     inert: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity"),
     )
     lacking: ClassVar[Mapping[str, str]] = {}
     generates: ClassVar[bool] = True  # or it only asks for its prompt's tokens
@@ -137,6 +137,7 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
             stream=self.stream,
             add_special_tokens=add_special_tokens,
             raw_logprobs=True,
+            fits_new_tokens=True,
         )
         job = core.prepare(inputs, options)
         # /generate ends such a choice as aborted, but here a choice has no place for the reason.
@@ -152,11 +153,12 @@ _SAMPLING_PARAMS = [*json_schema(SamplingParams)["properties"]]
 def _spelling_of(kind: type[GeneratingBody]) -> tuple[set[str], dict[str, str], dict[str, str]]:
     """The fields that it knows, those that it refuses, and its names for sampling parameters."""
     declared = json_schema(kind)["properties"].keys()
-    lacking = {name: NOT_HERE for name in (*_OWN_FIELDS, *_NO_ONES_FIELDS) if name not in declared}
+    taken = {*declared, *kind.inert}
+    lacking = {name: NOT_HERE for name in (*_OWN_FIELDS, *_NO_ONES_FIELDS) if name not in taken}
     lacking |= kind.lacking
     pairs = zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True)
     names = {name: spelled for name, spelled in pairs if name != spelled}
-    return {*declared, *lacking, *kind.inert, *SAMPLING_FIELDS}, lacking, names
+    return {*taken, *lacking, *SAMPLING_FIELDS}, lacking, names
 
 
 def prompt_fields(name: str, given: Any) -> Json:

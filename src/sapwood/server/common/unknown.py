@@ -49,7 +49,7 @@ _LACKING: list[tuple[str, str, tuple[object, ...]]] = [
     ("system system_prompt instructions", "put it in the prompt, or in a system message", ()),
     ("images", "use image_data, or a message's image_url part", ()),
     ("suffix input_prefix input_suffix negative_prompt prompt_embeds", _NOTHING, ()),
-    ("chat_template mm_processor_kwargs audio web_search_options verbosity", _NOTHING, ()),
+    ("chat_template mm_processor_kwargs audio web_search_options", _NOTHING, ()),
     ("functions", "use tools", ()),
     ("function_call", "use tool_choice", ("none", "auto")),
 ]

@@ -28,7 +28,7 @@ class Respelled(Struct):
 
 
 def parse(raw: bytes | bytearray) -> Json:
-    """The result holds only finite numbers and valid Unicode: msgspec decodes nothing else."""
+    """The result holds only finite numbers and valid Unicode: a lone surrogate is U+FFFD."""
     try:
         body = json_pieces.decode(raw)
     except ValueError as error:

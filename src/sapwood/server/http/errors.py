@@ -7,9 +7,10 @@ from typing import Any, Literal, NotRequired, Self, TypedDict
 from starlette.exceptions import HTTPException
 
 from sapwood.engine.replicas.supervisor import QueueFullError
-from sapwood.protocol.errors import RequestError, WorkerError
+from sapwood.protocol.errors import ContextOverflowError, RequestError, WorkerError
 
 ANSWERED_ERRORS = (RequestError, WorkerError, HTTPException)
+OVERFLOW_CODE = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,14 @@ class Problem:
     status: HTTPStatus
     message: str
     param: str | None = None
+    overflow: tuple[int, int] | None = None  # a prompt's tokens, and the most of a request
 
     @classmethod
     def of(cls, error: Exception) -> Self:
         """Takes one of `ANSWERED_ERRORS`."""
+        if isinstance(error, ContextOverflowError):
+            counts = error.num_tokens, error.max_tokens
+            return cls(HTTPStatus.BAD_REQUEST, str(error), error.field, counts)
         if isinstance(error, RequestError):
             return cls(HTTPStatus.BAD_REQUEST, str(error), error.field)
         if isinstance(error, HTTPException):
@@ -36,18 +41,27 @@ class Problem:
     def body(self, path: str) -> dict[str, Any]:
         if is_anthropic(path):
             other = "api_error" if self.status >= 500 else "invalid_request_error"
-            error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
+            message = self._worded(_ANTHROPIC_OVERFLOW)
+            error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": message}
             return {"type": "error", "error": error}
         if not _is_openai(path):
             return {"error": {"message": self.message}}
         fields = {
-            "message": self.message,
+            "message": self._worded(_OPENAI_OVERFLOW),
             "type": _TYPES.get(self.status, "BadRequestError"),
             "param": self.param,
             "code": self.status.value,
         }
         # SGLang's clients read the flat keys, and OpenAI's the nested ones.
-        return {"object": "error", **fields, "error": fields}
+        nested = fields | {"code": OVERFLOW_CODE} if self.overflow else fields
+        return {"object": "error", **fields, "error": nested}
+
+    def _worded(self, overflow_words: str) -> str:
+        if not self.overflow:
+            return self.message
+        count, limit = self.overflow
+        words = overflow_words.format(count=count, limit=limit, longest=min(count - 1, limit))
+        return f"{self.message}. {words}"
 
 
 def is_anthropic(path: str) -> bool:
@@ -62,13 +76,19 @@ class ErrorDetail(TypedDict):
     message: str
     type: NotRequired[str]  # under /v1, as are the next two, but for Anthropic's routes
     param: NotRequired[str | None]
-    code: NotRequired[int]
+    code: NotRequired[int | Literal["context_length_exceeded"]]
 
 
 class ErrorReply(TypedDict):
     error: ErrorDetail | Literal["Unauthorized"]
 
 
+# Clients know an overflow by these very words.
+_ANTHROPIC_OVERFLOW = "The prompt is too long: {count} tokens > {longest} maximum"
+_OPENAI_OVERFLOW = (
+    "This model's maximum context length is {limit} tokens, "
+    "and the input exceeds the context window."
+)
 _ANTHROPIC_TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",

@@ -12,6 +12,7 @@ closing what is open at its end. Marks at those edges show where it joins its ne
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -26,6 +27,8 @@ _LIST, _OBJECT = b"[{"
 _OPENING = {_LIST: b"[", _OBJECT: b'{"%b":' % _START.encode()}
 _CLOSING = {_LIST: b',"%b"]' % _END.encode(), _OBJECT: b',"%b":0}' % _END.encode()}
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+# An escaped backslash, a pair of surrogates, or a lone one.
+_ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))")
 
 
 def decode(raw: bytes | bytearray) -> Any:
@@ -54,8 +57,10 @@ def decode(raw: bytes | bytearray) -> Any:
 
 
 def _decode(text: bytes | bytearray, offset: int) -> Any:
-    try:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.json.decode(text)
+    try:  # JavaScript leaves half of a pair where it cuts a text short
+        return msgspec.json.decode(_ESCAPE.sub(lambda x: rb"\ufffd" if x[1] else x[0], text))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         problem = re.sub(r"(?<=\(byte )\d+", lambda at: str(int(at[0]) + offset), str(error))
         raise ValueError(f"not valid JSON ({problem})") from None

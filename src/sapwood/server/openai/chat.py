@@ -1,6 +1,7 @@
 """/v1/chat/completions."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
@@ -13,16 +14,26 @@ from sapwood.engine.core import Core
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
-from sapwood.protocol.schema import Count, doc, shaped
+from sapwood.protocol.schema import Count, convert, doc, shaped
 from sapwood.server.common.conversation import Conversation, TurnBody, prepare_answer
 from sapwood.server.common.demands import ToolUse
+from sapwood.server.common.generating import NOT_HERE
+from sapwood.server.common.offers import (
+    InputGrammar,
+    Offer,
+    client_tools,
+    custom_offer,
+    hosted_choice,
+    tool_use_of,
+)
 from sapwood.server.common.running import respond
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
 from sapwood.server.openai.replies import BaseChoice, CompletionReply, OpenAIReplies
-from sapwood.text.messages import ChatMessages, checked_turns
+from sapwood.text.messages import MAX_TURNS, ChatMessages, checked_turns
 from sapwood.text.parts import Arguments, CallStart, Content, Message, Part, Reasoning
-from sapwood.text.tools.declared import ChatTools, Tools
+from sapwood.text.tools.declared import ChatTool, ChatTools, ToolName
+from sapwood.text.tools.free_form import CustomCalls, arguments_of
 
 routes = Routes()
 
@@ -42,10 +53,31 @@ class _NamedChoice(Struct):
     type: Literal["function"] = "function"
 
 
+class _InputFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class _CustomSpec(Struct):
+    name: ToolName
+    description: str | None = None
+    format: _InputFormat | None = None
+
+
+class _CustomChatTool(Struct):
+    type: Literal["custom"]
+    custom: _CustomSpec
+
+
 class ChatBody(TurnBody, kw_only=True):
+    inert = (*TurnBody.inert, "store")  # no route would fetch a stored completion
+    lacking = {"moderation": NOT_HERE}  # noqa: RUF012
+
     messages: Annotated[Any, shaped(ChatMessages)]
-    tools: Annotated[Any, shaped(ChatTools)] = None
-    tool_choice: Annotated[Any, shaped(Literal["auto", "none", "required"], _NamedChoice)] = None
+    tools: Annotated[Any, shaped(ChatTools, list[_CustomChatTool])] = None
+    tool_choice: Annotated[Any, shaped(Literal["auto", "none", "required"], _NamedChoice, Json)] = (
+        None
+    )
     max_completion_tokens: Annotated[Count, doc("Outranks max_tokens.")] | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -59,11 +91,12 @@ class ChatBody(TurnBody, kw_only=True):
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        limit = self.max_completion_tokens
+        limit, offers = self.max_completion_tokens, [*self._offers()]
         return Conversation(
             options=self if limit is None else replace(self, max_new_tokens=limit),
-            turns=checked_turns(self.messages),
-            tool_use=self._tool_use(),
+            turns=checked_turns(_with_function_calls(self.messages)),
+            tool_use=self._tool_use(offers),
+            offers=offers,
             constraint=self.asked_constraint,
             effort=self.reasoning_effort,
             default_rid=f"chatcmpl-{secrets.token_hex(16)}",
@@ -72,15 +105,55 @@ class ChatBody(TurnBody, kw_only=True):
             names={} if limit is None else {"max_new_tokens": "max_completion_tokens"},
         )
 
-    def _tool_use(self) -> ToolUse:
-        tools, is_parallel = Tools.of(self.tools), self.parallel_tool_calls is not False
+    def _offers(self) -> Iterator[Offer]:
+        for name, tool in client_tools(self.tools, (None, "function", "custom"), "tools"):
+            if tool.get("type") == "custom":
+                spec = convert(tool, _CustomChatTool, name).custom
+                yield custom_offer(spec.name, spec.description, spec.format and spec.format.grammar)
+            else:
+                convert(tool, ChatTool, name)
+                yield Offer(tool["function"])  # whose other keys reach the template too
+
+    def _tool_use(self, offers: list[Offer]) -> ToolUse:
+        is_parallel = self.parallel_tool_calls is not False
         match self.tool_choice:
             case None | "auto" | "none" | "required" as mode:
-                return ToolUse(tools, mode or "auto", is_parallel)
-            case {"function": {"name": str(name)}}:
-                return ToolUse(tools, "required", named=name)
+                return tool_use_of(offers, mode or "auto", is_parallel)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+                return tool_use_of(offers, mode, is_parallel, allowed={*map(_name_in, listed)})
+            case choice if name := _name_in(choice):
+                return tool_use_of(offers, "required", is_parallel, named=name)
+            case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):
+                raise hosted_choice()
         problem = 'must be auto, none, required or {"type": "function", "function": {"name": ...}}'
-        raise RequestError("tool_choice", problem)
+        raise RequestError("tool_choice", f"{problem}, or else a custom tool or allowed_tools")
+
+
+def _name_in(choice: object) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+    return ""
+
+
+def _with_function_calls(messages: Any) -> Any:
+    """In place of calls to custom tools. Whatever is malformed is left for `checked_turns`."""
+
+    def call(given: Any) -> Any:
+        match given:
+            case {"custom": {"name": name, "input": str(text)}}:
+                function = {"name": name, "arguments": arguments_of(text)}
+                return {"id": given.get("id"), "function": function}
+        return given
+
+    def message(given: Any) -> Any:
+        match given:
+            case {"tool_calls": [*calls]}:
+                return given | {"tool_calls": list(map(call, calls))}
+        return given
+
+    is_listed = isinstance(messages, list) and len(messages) <= MAX_TURNS
+    return list(map(message, messages)) if is_listed else messages
 
 
 class AssistantMessage(Struct):
@@ -134,6 +207,8 @@ class ChatReplies(OpenAIReplies):
         self._answer = prepare_answer(core, asked, tenant)
         super().__init__(core, self._answer.job, asked.options)
         self._is_plain &= self._answer.layout.is_plain
+        custom = {offer.name for offer in asked.offers if offer.kind == "custom"}
+        self._custom_calls: dict[int, CustomCalls] = defaultdict(lambda: CustomCalls(custom))
 
     def _ends_in_calls(self, last: Delta) -> bool:
         return self._answer.ends_in_calls(last)
@@ -142,11 +217,14 @@ class ChatReplies(OpenAIReplies):
         return self._answer.num_reasoning_tokens
 
     def _contents(self, delta: Delta, is_first: bool) -> list[BaseChoice]:
-        parts = self._answer.parts(delta)
+        calls = self._custom_calls[delta.index]
+        parts = [*calls.unwrapped(self._answer.parts(delta), is_last=bool(delta.finish))]
         logprobs = {"content": self._answer.logprobs(delta)} if self._has_logprobs else None
         if not self.job.stream:
-            return [MessageChoice(index=delta.index, message=_message(parts), logprobs=logprobs)]
-        changes = list(_changes(parts)) or [Change(content="")] * bool(delta.finish or logprobs)
+            message = _message(parts, calls.indices)
+            return [MessageChoice(index=delta.index, message=message, logprobs=logprobs)]
+        changes = list(_changes(parts, calls.indices))
+        changes = changes or [Change(content="")] * bool(delta.finish or logprobs)
         opening = [Change("assistant", "")] * is_first
         choices = [ChangeChoice(index=delta.index, delta=each) for each in opening + changes]
         if changes:
@@ -154,18 +232,20 @@ class ChatReplies(OpenAIReplies):
         return [*choices]
 
 
-def _message(parts: list[Part]) -> AssistantMessage:
+def _message(parts: list[Part], custom: set[int]) -> AssistantMessage:
     said = Message.of(parts)
-    calls = [_call(call.id, call.name, call.arguments) for call in said.calls]
+    calls = [_call(x.id, x.name, x.arguments, i in custom) for i, x in enumerate(said.calls)]
     content = said.text or (None if calls else "")
     return AssistantMessage("assistant", content, said.reasoning or None, calls or None)
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
+def _call(call_id: str, name: str, arguments: str, is_custom: bool) -> Json:
+    if is_custom:
+        return {"id": call_id, "type": "custom", "custom": {"name": name, "input": arguments}}
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _changes(parts: list[Part]) -> Iterator[Change]:
+def _changes(parts: list[Part], custom: set[int]) -> Iterator[Change]:
     """One for each event. Many clients read only one kind of change from an event."""
 
     def kind(part: Part) -> object:
@@ -180,6 +260,9 @@ def _changes(parts: list[Part]) -> Iterator[Change]:
             case Content():
                 yield Change(content=text)
             case CallStart(index, call_id, name):
-                yield Change(tool_calls=[{"index": index, **_call(call_id, name, text)}])
+                call = _call(call_id, name, text, index in custom)
+                yield Change(tool_calls=[{"index": index, **call}])
+            case Arguments(index) if index in custom:
+                yield Change(tool_calls=[{"index": index, "custom": {"input": text}}])
             case Arguments(index):
                 yield Change(tool_calls=[{"index": index, "function": {"arguments": text}}])

@@ -1,19 +1,39 @@
 """A conversation's items: as a client may write them, as they are stored, and as turns."""
 
+import json
+import re
+from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, shown
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import convert, doc, shaped
+from sapwood.server.common.offers import definition, hosted_record, qualified
+from sapwood.server.stored.responses.tools import SEARCH_NAME, offers_of
 from sapwood.storage.folder import new_id
 from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
+from sapwood.text.tools.free_form import arguments_of
 
 _MAX_ITEMS = 10_000
 _MANY = Meta(max_length=_MAX_ITEMS)
 _GAP = "\n\n"  # between items that a template takes as one
+_ID_PREFIXES = {
+    "message": "msg_",
+    "reasoning": "rs_",
+    "function_call": "fc_",
+    "function_call_output": "fco_",
+    "custom_tool_call": "ctc_",
+    "custom_tool_call_output": "ctco_",
+    "tool_search_call": "tsc_",
+    "tool_search_output": "tso_",
+    "additional_tools": "at_",
+}
+# The items that tools of OpenAI's own leave in a conversation.
+_HOSTED = re.compile(r"\w+_call(_output)?|mcp_\w+|program(_output)?")
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 
 
@@ -61,11 +81,46 @@ class _CallItem(_BaseItem, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class _CustomCallItem(_BaseItem, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class _SearchItem(_BaseItem, tag="tool_search_call"):
+    arguments: Any
+    call_id: str | None = None
+    execution: Literal["server", "client"] = "client"
 
 
 class _OutputItem(_BaseItem, tag="function_call_output"):
-    call_id: str
     output: _Content
+    call_id: str | None = None
+
+
+class _CustomOutputItem(_OutputItem, tag="custom_tool_call_output"):
+    pass
+
+
+class _FoundItem(_BaseItem, tag="tool_search_output"):
+    tools: list[Json]
+    call_id: str | None = None
+    execution: Literal["server", "client"] = "client"
+
+
+class _ToolsItem(_BaseItem, tag="additional_tools"):
+    tools: list[Json]
+    role: Literal["developer"] = "developer"
+
+
+class _Reference(_Typed, tag="item_reference"):
+    """To an item of a stored response's output."""
+
+    id: Annotated[str, Meta(max_length=256)]
 
 
 class _Thought(Struct):
@@ -77,9 +132,19 @@ class _ReasoningItem(_BaseItem, tag="reasoning"):
     content: list[_Thought] | None = None
 
 
-_ItemType = Literal["message", "function_call", "function_call_output", "reasoning"]
-_Item = _MessageItem | _CallItem | _OutputItem | _ReasoningItem
-InputItems = Annotated[list[_Item], _MANY]
+_Item = (
+    _MessageItem
+    | _ReasoningItem
+    | _CallItem
+    | _OutputItem
+    | _CustomCallItem
+    | _CustomOutputItem
+    | _SearchItem
+    | _FoundItem
+    | _ToolsItem
+)
+_Items = Annotated[list[_Item], _MANY]
+InputItems = Annotated[list[_Item | _Reference], _MANY]
 StoredItem = Annotated[Any, shaped(_Item), doc("It also has an id.")]
 
 
@@ -87,14 +152,78 @@ def items_of(given: object) -> list[Json]:
     """Checks `input`, and spells out each item in full."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
-    for place, item in enumerate(given[:_MAX_ITEMS] if isinstance(given, list) else ()):
-        if isinstance(item, dict):
-            item["type"] = convert(item.get("type") or "message", _ItemType, f"input[{place}].type")
-    items = convert(given, str | InputItems, "input")
+    for place, item in _objects(given):
+        given[place] = _typed(f"input[{place}]", item)  # type: ignore[index]
+    items = convert(given, str | _Items, "input")
     return [_stored(f"input[{place}]", item) for place, item in enumerate(items)]
 
 
+def output_id(kind: str, response_id: str, index: int) -> str:
+    """It names its response, so that a reference needs no index of items."""
+    return f"{_ID_PREFIXES[kind]}{response_id.removeprefix('resp_')}_{index}"
+
+
+def response_id_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].rpartition("_")[0]
+
+
+def references_in(given: object) -> dict[str, int]:
+    """The ids that `input` refers to, with their places in it."""
+    places: dict[str, int] = {}
+    for place, item in _objects(given):
+        if _type_of(item) == "item_reference":
+            item_id = convert(item | {"type": None}, _Reference, f"input[{place}]").id
+            if places.setdefault(item_id, place) != place:
+                raise RequestError(f"input[{place}]", f"repeats input[{places[item_id]}]")
+    return places
+
+
+def _objects(given: object) -> Iterator[tuple[int, Json]]:
+    listed = given[:_MAX_ITEMS] if isinstance(given, list) else ()
+    return ((place, item) for place, item in enumerate(listed) if isinstance(item, dict))
+
+
+def _type_of(item: Json) -> object:
+    is_bare = "id" in item and item.keys() <= {"id", "type"}
+    return item.get("type") or ("item_reference" if is_bare else "message")
+
+
+def _typed(name: str, item: Json) -> Json:
+    kind = convert(_type_of(item), str, f"{name}.type")
+    if kind in _ID_PREFIXES:
+        return item | {"type": kind}
+    if kind == "current_time_reminder":
+        return {"type": "message", "role": "system", "content": hosted_record(item)}
+    if _HOSTED.fullmatch(kind):
+        is_picture = kind in ("image_generation_call", "computer_call_output")
+        told = hosted_record({"type": kind} if is_picture else item)
+        return {"type": "message", "role": "assistant", "content": told}
+    problem = f"must be one of {', '.join(_ID_PREFIXES)}, or outside a batch item_reference"
+    raise RequestError(f"{name}.type", f"{problem}, not {shown(kind)}")
+
+
+def _as_function(item: Json) -> Json:
+    """Every kind of call and result as that of a function, under the model's name for it."""
+    match item:
+        case {"type": "function_call" | "custom_tool_call"}:
+            name = qualified(item.get("namespace"), item["name"])
+            arguments = arguments_of(item["input"]) if "input" in item else item["arguments"]
+        case {"type": "tool_search_call", "arguments": given}:
+            name, arguments = SEARCH_NAME, given if isinstance(given, str) else json.dumps(given)
+        case {"type": "custom_tool_call_output"}:
+            return item | {"type": "function_call_output"}
+        case {"type": "tool_search_output"}:
+            found = "".join(map(definition, offers_of(item["tools"], "input")))
+            return item | {"type": "function_call_output", "output": found or "No tool was found."}
+        case _:
+            return item
+    return item | {"type": "function_call", "name": name, "arguments": arguments}
+
+
 def turns_of(instructions: str | None, items: list[Json]) -> list[Turn]:
+    # What these others bring is in the prompt's list of tools.
+    said = (x for x in items if x["type"] != "additional_tools" and x.get("execution") != "server")
+    items = list(map(_as_function, said))
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     items = [_as_text(x) if _is_cut_call(x) and x["call_id"] not in answered else x for x in items]
     opening = list(takewhile(lambda item: _role(item) == "system", items))
@@ -167,18 +296,22 @@ def _stored(name: str, item: _BaseItem) -> Json:
     match item:
         case _MessageItem(role, content):
             parts = _parts(f"{name}.content", content, role)
-            prefix, fields = "msg_", {"role": role, "content": parts}
-        case _CallItem(call_id, tool, arguments):
-            prefix, fields = "fc_", {"call_id": call_id, "name": tool, "arguments": arguments}
-        case _OutputItem(call_id, output):
+            fields = {"role": role, "content": parts}
+        case _OutputItem(output, call_id):
             result = output if isinstance(output, str) else _parts(f"{name}.output", output, "tool")
-            prefix, fields = "fco_", {"call_id": call_id, "output": result}
+            fields = {"call_id": call_id or "", "output": result}
         case _ReasoningItem(summary, thoughts):
             summed = [{"type": "summary_text", "text": x.text} for x in summary or ()]
             parts = [{"type": "reasoning_text", "text": x.text} for x in thoughts or ()]
-            prefix, fields = "rs_", {"summary": summed, "content": parts}
+            fields = {"summary": summed, "content": parts}
+        case _:
+            fields = {key: x for key, x in asdict(item).items() if x is not None}
+            fields |= {} if isinstance(item, _ToolsItem) else {"call_id": fields.get("call_id", "")}
+            for _ in offers_of(fields.get("tools"), f"{name}.tools"):  # checked while it has a name
+                pass
+    kind = str(item.__struct_config__.tag)
     status = "incomplete" if item.status == "incomplete" else "completed"
-    return {"id": new_id(prefix), "type": item.__struct_config__.tag, "status": status, **fields}
+    return {"id": new_id(_ID_PREFIXES[kind]), "type": kind, **fields, "status": status}
 
 
 def _parts(name: str, content: _Content, role: str) -> list[Json]:

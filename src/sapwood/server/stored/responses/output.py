@@ -4,7 +4,7 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from http import HTTPStatus
 from typing import Annotated, Literal, NotRequired, TypedDict
 
@@ -13,19 +13,27 @@ from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import doc
 from sapwood.server.common.answer import Answer
+from sapwood.server.common.offers import Offer
+from sapwood.server.http.body import object_of
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.http.responses import named_event
-from sapwood.server.stored.responses.items import StoredItem
-from sapwood.storage.folder import new_id, now
+from sapwood.server.stored.responses.items import StoredItem, output_id
+from sapwood.storage.folder import now
 from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
+from sapwood.text.tools.free_form import CustomCalls
 
 logger = logging.getLogger(__name__)
 
-_ID_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
+_CALL_TYPES = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    "tool_search": "tool_search_call",
+}
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
     "message": "response.output_text",
     "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
 }
 
 
@@ -64,17 +72,37 @@ class ResponseEvent(TypedDict):
     response: NotRequired[ResponseReply]
 
 
+async def overflow_events(response: Json, problem: Problem) -> AsyncGenerator[bytes, None]:
+    """OpenAI tells a stream of an overflow in its events, and Codex looks nowhere else."""
+    error = problem.body("/v1/responses")["error"]
+    failure = {key: error[key] for key in ("code", "message")}
+    events: list[Json] = [
+        {"type": "response.created", "response": response},
+        {"type": "error", **failure, "param": error["param"], "error": error},
+        {"type": "response.failed", "response": response | {"status": "failed", "error": failure}},
+    ]
+    for number, event in enumerate(events):
+        yield named_event(event | {"sequence_number": number})
+
+
 class ResponseBuilder:
     """The response is plain JSON throughout, as the store keeps it."""
 
     def __init__(
-        self, answer: Answer, response: Json, input_items: list[Json], reports_cache: bool
+        self,
+        answer: Answer,
+        response: Json,
+        input_items: list[Json],
+        offers: Iterable[Offer],
+        reports_cache: bool,
     ) -> None:
         self.job = answer.job
         self.response = response
         self.input_items = input_items
         self._answer = answer
         self._reports_cache = reports_cache
+        self._offers = {offer.name: offer for offer in offers}
+        self._custom = CustomCalls({name for name, x in self._offers.items() if x.kind == "custom"})
         self._item: Json | None = None  # the one that is being written
         self._pieces: list[str] = []  # of its text
         self._logprobs: list[Json] = []  # since the last message ended
@@ -121,16 +149,16 @@ class ResponseBuilder:
     def _advance(self, delta: Delta) -> Iterator[Json]:
         """Each event must be encoded before the next is asked for: they share the item."""
         self._logprobs += self._answer.logprobs(delta) if delta.logprobs else ()
-        for part in self._answer.parts(delta):
+        for part in self._custom.unwrapped(self._answer.parts(delta), is_last=bool(delta.finish)):
             match part:
                 case Reasoning(text):
                     yield from self._write("reasoning", text)
                 case Content(text):
                     yield from self._write("message", text)
                 case CallStart(_, call_id, name):
-                    yield from self._open("function_call", call_id=call_id, name=name, arguments="")
+                    yield from self._open_call(call_id, self._offers[name])
                 case Arguments(_, text):
-                    yield from self._write("function_call", text)
+                    yield from self._write(self.response["output"][-1]["type"], text)
         if delta.finish:
             is_cut = delta.finish != "stop"
             if not self.response["output"] and not is_cut:
@@ -138,14 +166,22 @@ class ResponseBuilder:
             yield from self._close("incomplete" if is_cut else "completed")
             self._finish(delta)
 
+    def _open_call(self, call_id: str, offer: Offer) -> Iterator[Json]:
+        fields: Json = {"execution": "client", "arguments": {}}
+        if offer.kind != "tool_search":
+            text_field = "input" if offer.kind == "custom" else "arguments"
+            fields = {"name": offer.function["name"], text_field: ""}
+            fields |= {"namespace": offer.namespace} if offer.namespace else {}
+        yield from self._open(_CALL_TYPES[offer.kind], call_id=call_id, **fields)
+
     def _open(self, kind: str, **fields: object) -> Iterator[Json]:
         yield from self._close("completed")
-        item: Json = {"id": new_id(_ID_PREFIXES[kind]), "type": kind, "status": "in_progress"}
-        item |= fields
+        item_id = output_id(kind, self.response["id"], len(self.response["output"]))
+        item: Json = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         self._item, self._pieces = item, []
         self.response["output"].append(item)
         yield self._of_item("added", item)
-        if kind != "function_call":
+        if "content" in item:
             part: Json = {"type": "reasoning_text", "text": ""}
             if kind == "message":
                 part |= {"type": "output_text", "annotations": [], "logprobs": []}
@@ -157,6 +193,8 @@ class ResponseBuilder:
             fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield from self._open(kind, **fields, content=[])
         self._pieces.append(text)
+        if kind not in _TEXT_EVENTS:
+            return
         place = self._place(self.response["output"][-1])
         event = {"type": f"{_TEXT_EVENTS[kind]}.delta", **place, "delta": text}
         if kind == "message":
@@ -167,11 +205,17 @@ class ResponseBuilder:
     def _close(self, status: str) -> Iterator[Json]:
         if (item := self._item) is None:
             return
+        kind = item["type"]
         self._item, text, place = None, "".join(self._pieces), self._place(item)
-        done = {"type": f"{_TEXT_EVENTS[item['type']]}.done", **place}
-        if item["type"] == "function_call":
+        done = {"type": f"{_TEXT_EVENTS.get(kind)}.done", **place}
+        if kind == "function_call":
             item["arguments"] = text
             yield done | {"name": item["name"], "arguments": text}
+        elif kind == "custom_tool_call":
+            item["input"] = text
+            yield done | {"input": text}
+        elif kind == "tool_search_call":
+            item["arguments"] = object_of(text)
         else:
             written: Json = {"text": text}
             if item["type"] == "message":
@@ -189,7 +233,7 @@ class ResponseBuilder:
 
     def _place(self, item: Json) -> Json:
         place = {"item_id": item["id"], "output_index": len(self.response["output"]) - 1}
-        return place if item["type"] == "function_call" else place | {"content_index": 0}
+        return place | {"content_index": 0} if "content" in item else place
 
     def _finish(self, delta: Delta) -> None:
         self.response["usage"] = {

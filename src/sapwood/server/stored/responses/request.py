@@ -5,41 +5,36 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from sapwood.engine.core import Core
-from sapwood.protocol.errors import RequestError, unsupported
+from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, Count, convert, doc, shaped
 from sapwood.server.common.conversation import Conversation, TurnBody, prepare_answer
-from sapwood.server.common.demands import ToolUse
 from sapwood.server.common.generating import NOT_HERE
 from sapwood.server.common.spellings import format_of, one_constraint
 from sapwood.server.stored.access import Metadata
 from sapwood.server.stored.responses.items import InputItems, items_of, turns_of
 from sapwood.server.stored.responses.output import ResponseBuilder
+from sapwood.server.stored.responses.tools import ResponseTools, tools_in_play
 from sapwood.storage.folder import new_id, now
 from sapwood.text.efforts import Effort
-from sapwood.text.tools.declared import TOOL_LIST, FunctionSpec, Tools
 
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class _FunctionTool(FunctionSpec, kw_only=True):
-    type: Literal["function"]  # no tool is built in
-
-
 class _TextOptions(Struct):
     format: Annotated[Json, doc("Its type is text, json_object or json_schema.")] | None = None
-    verbosity: str | None = None
+    verbosity: Annotated[str, doc("Has no effect.")] | None = None
 
 
 class _ReasoningOptions(Struct):
     effort: Effort | UnsetType | None = UNSET
 
 
-_FunctionTools = Annotated[list[_FunctionTool], TOOL_LIST]
-
-
 class ResponsesBody(TurnBody, kw_only=True):
-    inert = (*TurnBody.inert, "max_tool_calls", "prompt_cache_options", "verbosity")
+    inert = (
+        *(*TurnBody.inert, "max_tool_calls", "client_metadata", "access_programs"),
+        *("background_options", "image", "storage_routing"),
+    )
     lacking = {  # noqa: RUF012
         "conversation": "use previous_response_id",
         "prompt": "use instructions and input",
@@ -56,7 +51,7 @@ class ResponsesBody(TurnBody, kw_only=True):
     max_new_tokens: Count | UnsetType | None = field(default=UNSET, name="max_output_tokens")
     n: Literal[1] = 1  # whatever the server prefers
     # The response repeats these three as they were given.
-    tools: Annotated[Any, shaped(_FunctionTools)] = None
+    tools: Annotated[Any, shaped(ResponseTools)] = None
     tool_choice: Annotated[Any, shaped(Literal["auto", "none", "required"], Json)] = None
     text: Annotated[Any, shaped(_TextOptions)] = None
     reasoning: _ReasoningOptions | None = None
@@ -66,7 +61,6 @@ class ResponsesBody(TurnBody, kw_only=True):
     background: bool = False
     metadata: Metadata = field(default_factory=dict)
     truncation: Literal["auto", "disabled"] = "disabled"
-    verbosity: Annotated[Any, HIDDEN] = None
     response_format: Annotated[Any, HIDDEN] = None
 
     @property
@@ -74,42 +68,21 @@ class ResponsesBody(TurnBody, kw_only=True):
         given = self.reasoning.effort if self.reasoning else UNSET
         return self.reasoning_effort if given is UNSET else given
 
-    def _tool_use(self) -> ToolUse:
-        functions = [
-            {key: getattr(tool, key) for key in FunctionSpec.__struct_fields__}
-            for tool in convert(self.tools, _FunctionTools | None, "tools") or ()
-        ]
-        is_parallel = self.parallel_tool_calls is not False
-        match self.tool_choice or "auto":
-            case "auto" | "none" | "required" as mode:
-                return ToolUse(Tools.of_functions(functions), mode, is_parallel)
-            case {"type": "function", "name": str(name)}:
-                return ToolUse(Tools.of_functions(functions), "required", named=name)
-            case {
-                "type": "allowed_tools",
-                "mode": "auto" | "required" as mode,
-                "tools": [*allowed],
-            }:
-                names = {str(each.get("name")) for each in allowed if isinstance(each, dict)}
-                kept = (each for each in functions if each["name"] in names)
-                return ToolUse(Tools.of_functions(kept), mode, is_parallel)
-        problem = "must be auto, none, required, a function or allowed_tools"
-        raise RequestError("tool_choice", problem)
-
     def conversation(self, history: list[Json]) -> tuple[Conversation, list[Json]]:
         """With all its items. `history` has the previous response's input, and then its output."""
         if self.input is None and not history:
             raise RequestError("input", "is required: give a string, or a list of items")
         text: _TextOptions = convert(self.text, _TextOptions | None, "text") or _TextOptions()
-        if (text.verbosity or self.verbosity or "medium") != "medium":
-            raise unsupported("text.verbosity")
         own = format_of("text.format", text.format or {"type": "text"})
         items = history + items_of([] if self.input is None else self.input)
+        is_parallel = self.parallel_tool_calls is not False
+        tool_use, offers = tools_in_play(self.tools, self.tool_choice, is_parallel, items)
         has_logprobs = self.top_logprobs or _LOGPROBS in self.include
         conversation = Conversation(
             options=self,
             turns=turns_of(self.instructions, items),
-            tool_use=self._tool_use(),
+            tool_use=tool_use,
+            offers=offers,
             constraint=one_constraint([self.asked_constraint, own]),
             effort=self.effort,
             default_rid=new_id("resp_"),
@@ -124,12 +97,18 @@ class ResponsesBody(TurnBody, kw_only=True):
         self, core: Core, tenant: str, asked: Conversation, items: list[Json]
     ) -> ResponseBuilder:
         """Blocks."""
-        answer, text = prepare_answer(core, asked, tenant), self.text or {}
+        answer, response = prepare_answer(core, asked, tenant), self.response(core, asked)
+        reports_cache = core.settings.enable_cache_report
+        return ResponseBuilder(answer, response, items, asked.offers, reports_cache)
+
+    def response(self, core: Core, asked: Conversation) -> Json:
+        """As it is before its first token."""
+        text = self.text or {}
         repeated = ("instructions", "previous_response_id", "temperature", "top_p", "top_logprobs")
-        response = {
+        return {
             "id": asked.default_rid,
             "object": "response",
-            "model": answer.model,
+            "model": core.adapters.name_of(self.model, self.lora_path),
             "created_at": now(),
             "status": "in_progress",
             "output": [],
@@ -145,7 +124,6 @@ class ResponsesBody(TurnBody, kw_only=True):
             "tools": self.tools or [],
             "truncation": "disabled",
         }
-        return ResponseBuilder(answer, response, items, core.settings.enable_cache_report)
 
 
 class UnstoredBody(ResponsesBody, kw_only=True):

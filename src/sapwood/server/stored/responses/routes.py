@@ -1,24 +1,32 @@
 """/v1/responses."""
 
 from functools import partial
+from itertools import groupby
 from typing import Annotated
 
 from msgspec import Struct
 from starlette.responses import Response
 
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import ContextOverflowError, RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import Count, doc
 from sapwood.protocol.tenants import Caller
 from sapwood.server.common.running import first_news, results_of
 from sapwood.server.http.call import HttpCall
+from sapwood.server.http.errors import Problem
 from sapwood.server.http.responses import EventStream, json_response
 from sapwood.server.http.routing import Routes
 from sapwood.server.stored.access import Deleted, Page, PageQuery, in_store
 from sapwood.server.stored.responses.background import Background
-from sapwood.server.stored.responses.items import StoredItem
-from sapwood.server.stored.responses.output import ResponseBuilder, ResponseEvent, ResponseReply
+from sapwood.server.stored.responses.items import StoredItem, references_in, response_id_of
+from sapwood.server.stored.responses.output import (
+    ResponseBuilder,
+    ResponseEvent,
+    ResponseReply,
+    overflow_events,
+)
 from sapwood.server.stored.responses.request import ResponsesBody
+from sapwood.storage.errors import NotFoundError
 from sapwood.storage.responses import Responses
 
 
@@ -45,8 +53,15 @@ def routes(responses: Responses, background: Background) -> Routes:
         core, tenant = call.model(body.model), call.tenant
         body.store = _will_store(body, can_store=not call.server.settings.disable_storage)
         history = await _history(responses, call.caller, body.previous_response_id)
+        if places := references_in(body.input):
+            await in_store(_resolve, responses, call.caller, body.input, places)
         asked, items = await call.run(body.conversation, history)
-        output = await call.run(body.prepare, core, tenant, asked, items, slow=asked.slow)
+        try:
+            output = await call.run(body.prepare, core, tenant, asked, items, slow=asked.slow)
+        except ContextOverflowError as error:
+            if not body.stream:
+                raise
+            return EventStream(overflow_events(body.response(core, asked), Problem.of(error)))
         if body.store:
             await in_store(responses.check_room, tenant)
         generation, response = core.submit(output.job), output.response
@@ -112,6 +127,21 @@ def _will_store(body: ResponsesBody, can_store: bool) -> bool:
     if body.background and not body.store:
         raise RequestError("background", "needs store to be true, or nothing could be fetched")
     return body.store and can_store
+
+
+def _resolve(
+    responses: Responses, caller: Caller, given: list[Json], places: dict[str, int]
+) -> None:
+    """Puts stored items in place of the references to them."""
+    for response_id, item_ids in groupby(sorted(places, key=response_id_of), response_id_of):
+        try:
+            outputs = {item["id"]: item for item in responses.get(caller, response_id)["output"]}
+        except NotFoundError:
+            outputs = {}
+        for item_id in item_ids:
+            if item_id not in outputs:
+                raise NotFoundError("item of a stored response's output", item_id)
+            given[places[item_id]] = outputs[item_id]
 
 
 async def _history(responses: Responses, caller: Caller, previous_id: str | None) -> list[Json]:
