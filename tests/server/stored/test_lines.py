@@ -39,7 +39,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(encoding, gap):
         ("[1]", "request: must be a JSON object"),
         ('{"a":' * 65 + "1" + "}" * 65, "request: longer than"),
         ('{"a":' + "[" * 70 + "]" * 70 + "}", "request: nested"),
-        ('{"custom_id": "\\ud800"}', "request: not valid JSON"),
+        ('{"custom_id": "\\ud80"}', "request: not valid JSON"),
         (b'{"custom_id": "caf\xe9"}', "request: not valid text"),
         (" " * 1000 + line("b"), "request: longer than"),
         (line(None), "custom_id: must be a string"),

@@ -14,7 +14,7 @@ from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.vision import read_vision
 from sapwood.protocol.clip import Modality
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import ContextOverflowError, RequestError
 from sapwood.protocol.request import Array, Span
 from sapwood.protocol.schema import convert, is_set
 from sapwood.protocol.settings import ModelSettings
@@ -159,10 +159,12 @@ class MediaExpander:
                 reader.keep(sum(each.nbytes for each in piece.inputs.values()))
                 prompt.add_features(piece, filler)
                 if prompt.num_features > max_tokens:
-                    raise MediaError(
-                        f"brings the prompt to at least {prompt.length} tokens, but at most "
-                        f"{max_tokens} fit: send fewer or smaller images, or fewer frames"
+                    problem = (
+                        f"entry {item.number} brings the prompt to at least {prompt.length} "
+                        f"tokens, but at most {max_tokens} fit: send fewer or smaller images, "
+                        "or fewer frames"
                     )
+                    raise ContextOverflowError(item.field, problem, prompt.length, max_tokens)
         end = place + 1 + margin
         if leading := self._white_space(token_ids[end:]):
             prompt.add_text(self._encode(self._take_white_space(prompt) + "".join(leading)))

@@ -1,12 +1,14 @@
 """The kinds of tool that clients offer. A model knows only functions, so each becomes one."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from sapwood.grammar.lark_patterns import pattern_of
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import convert
@@ -16,6 +18,7 @@ from sapwood.text.tools.free_form import input_schema
 
 ToolKind = Literal["function", "custom", "tool_search"]
 
+_ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 _Listed = Annotated[list[Json], TOOL_LIST]
 _OF_FUNCTIONS = ("function", "parameters", "input_schema")
 _OPAQUE = ("id", "status", "cache_control", "encrypted_content", "encrypted_stdout", "fingerprint")
@@ -25,6 +28,15 @@ class InputGrammar(Struct):
     syntax: Literal["lark", "regex"]
     definition: Annotated[str, Meta(max_length=1 << 16)]
 
+    def pattern(self, field: str) -> str:
+        """For a JSON Schema."""
+        if self.syntax == "regex":
+            return f"^(?:{_ANCHORS.sub('', self.definition)})$"
+        try:
+            return f"^(?:{pattern_of(self.definition)})$"
+        except ValueError as error:
+            raise RequestError(field, f"its grammar {error}") from None
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -32,6 +44,7 @@ class Offer:
     kind: ToolKind = "function"
     namespace: str | None = None
     is_deferred: bool = False  # its client has a search that shows it to the model when needed
+    pattern: str | None = None  # that a custom tool's text is held to
 
     @property
     def name(self) -> str:
@@ -47,13 +60,19 @@ def qualified(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def custom_offer(name: str, description: str | None, grammar: InputGrammar | None) -> Offer:
+def custom_offer(
+    name: str, description: str | None, grammar: InputGrammar | None, field: str
+) -> Offer:
     """A free-form tool is a function of one string."""
     about = "The tool's whole input, as plain text."
     if grammar:
         about += f" It must match this {grammar.syntax} grammar:\n{grammar.definition}"
-    parameters = input_schema(description=about)
-    return Offer({"name": name, "description": description, "parameters": parameters}, "custom")
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": input_schema(description=about),
+    }
+    return Offer(function, "custom", pattern=grammar.pattern(field) if grammar else None)
 
 
 def client_tools(
@@ -94,9 +113,16 @@ def tool_use_of(
     offers = [each for each in offers if allowed is None or each.name in allowed]
     listed = {each.name for each in offers if not each.is_deferred or each.name == named}
     listed = listed or {each.name for each in offers}  # there is nothing to search with
-    tools = Tools.of_functions(x.shown for x in offers if x.name in listed or x.name in found)
-    declared = [each for each in tools.declared if each["function"]["name"] in listed]
-    return ToolUse(replace(tools, declared=declared), mode, is_parallel, named)
+    offers = [each for each in offers if each.name in listed or each.name in found]
+    tools = Tools.of_functions(each.shown for each in offers)
+    held = {each.name: input_schema(pattern=each.pattern) for each in offers if each.pattern}
+    tools = replace(
+        tools,
+        declared=[each for each in tools.declared if each["function"]["name"] in listed],
+        schemas=tools.schemas | held,
+        strict=tools.strict.union(held),
+    )
+    return ToolUse(tools, mode, is_parallel, named)
 
 
 def definition(offer: Offer) -> str:

@@ -109,7 +109,8 @@ class ChatBody(TurnBody, kw_only=True):
         for name, tool in client_tools(self.tools, (None, "function", "custom"), "tools"):
             if tool.get("type") == "custom":
                 spec = convert(tool, _CustomChatTool, name).custom
-                yield custom_offer(spec.name, spec.description, spec.format and spec.format.grammar)
+                grammar = spec.format.grammar if spec.format else None
+                yield custom_offer(spec.name, spec.description, grammar, name)
             else:
                 convert(tool, ChatTool, name)
                 yield Offer(tool["function"])  # whose other keys reach the template too

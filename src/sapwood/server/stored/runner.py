@@ -1,6 +1,7 @@
 """Answers the lines of a batch, for the server and for `sapwood generate` alike."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
@@ -17,7 +18,7 @@ from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.messages import ABORTED
 from sapwood.server.common.running import Prepare
 from sapwood.server.http.body import typed
-from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.errors import ANSWERED_ERRORS, OVERFLOW_CODE, Problem
 from sapwood.server.http.responses import encode
 from sapwood.server.stored.lines import Line
 from sapwood.storage.provenance import Provenance
@@ -134,7 +135,7 @@ class BatchRunner:
 
 
 def _failure(line: Line, problem: Problem) -> LineResult:
-    problem = Problem(problem.status, f"line {line.number}: {problem.message}", problem.param)
+    problem = dataclasses.replace(problem, message=f"line {line.number}: {problem.message}")
     error = {
         "code": error_code(problem),
         "message": problem.message,
@@ -146,6 +147,8 @@ def _failure(line: Line, problem: Problem) -> LineResult:
 
 
 def error_code(problem: Problem) -> str:
+    if problem.overflow:
+        return OVERFLOW_CODE
     is_ours = problem.status >= HTTPStatus.INTERNAL_SERVER_ERROR
     return "server_error" if is_ours else "invalid_request"
 

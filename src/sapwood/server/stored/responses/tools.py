@@ -70,7 +70,7 @@ def offers_of(given: object, field: str, *, is_nested: bool = False) -> Iterator
                 yield Offer(function, is_deferred=bool(tool.defer_loading))
             case _CustomTool():
                 grammar = tool.format if isinstance(tool.format, InputGrammar) else None
-                offer = custom_offer(tool.name, tool.description, grammar)
+                offer = custom_offer(tool.name, tool.description, grammar, name)
                 yield replace(offer, is_deferred=bool(tool.defer_loading))
             case _Namespace():
                 yield from _members(tool, name)
