@@ -225,7 +225,7 @@ def test_an_abort_is_an_error_event(talker, api):
         ({"tool_choice": "auto"}, "tool_choice"),
         ({"thinking": {"type": "deep"}}, "thinking"),
         ({"output_config": {"effort": "utmost"}}, "output_config.effort"),
-        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ({"thread": {"type": "create"}}, "thread"),
         ({"temperature": -1}, "temperature"),
     ],
 )
