@@ -221,7 +221,7 @@ def test_an_abort_is_an_error_event(talker, api):
         ),
         ({"system": 5}, "system"),
         ({"stop_sequences": [5]}, "stop_sequences"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
+        ({"tools": [{"name": "bash"}]}, "tools[0]"),
         ({"tool_choice": "auto"}, "tool_choice"),
         ({"thinking": {"type": "deep"}}, "thinking"),
         ({"output_config": {"effort": "utmost"}}, "output_config.effort"),

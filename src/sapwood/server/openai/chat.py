@@ -33,7 +33,7 @@ from sapwood.server.openai.replies import BaseChoice, CompletionReply, OpenAIRep
 from sapwood.text.messages import MAX_TURNS, ChatMessages, checked_turns
 from sapwood.text.parts import Arguments, CallStart, Content, Message, Part, Reasoning
 from sapwood.text.tools.declared import ChatTool, ChatTools, ToolName
-from sapwood.text.tools.free_form import CustomCalls, arguments_of
+from sapwood.text.tools.free_form import CustomCalls, arguments_with
 
 routes = Routes()
 
@@ -143,7 +143,7 @@ def _with_function_calls(messages: Any) -> Any:
     def call(given: Any) -> Any:
         match given:
             case {"custom": {"name": name, "input": str(text)}}:
-                function = {"name": name, "arguments": arguments_of(text)}
+                function = {"name": name, "arguments": arguments_with(text)}
                 return {"id": given.get("id"), "function": function}
         return given
 

@@ -29,7 +29,7 @@ def input_schema(**keywords: str) -> Json:
     }
 
 
-def arguments_of(text: str) -> str:
+def arguments_with(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
 
 

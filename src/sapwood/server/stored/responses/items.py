@@ -16,7 +16,7 @@ from sapwood.server.common.offers import definition, hosted_record, qualified
 from sapwood.server.stored.responses.tools import SEARCH_NAME, offers_of
 from sapwood.storage.folder import new_id
 from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
-from sapwood.text.tools.free_form import arguments_of
+from sapwood.text.tools.free_form import arguments_with
 
 _MAX_ITEMS = 10_000
 _MANY = Meta(max_length=_MAX_ITEMS)
@@ -207,7 +207,7 @@ def _as_function(item: Json) -> Json:
     match item:
         case {"type": "function_call" | "custom_tool_call"}:
             name = qualified(item.get("namespace"), item["name"])
-            arguments = arguments_of(item["input"]) if "input" in item else item["arguments"]
+            arguments = arguments_with(item["input"]) if "input" in item else item["arguments"]
         case {"type": "tool_search_call", "arguments": given}:
             name, arguments = SEARCH_NAME, given if isinstance(given, str) else json.dumps(given)
         case {"type": "custom_tool_call_output"}:

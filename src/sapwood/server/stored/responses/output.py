@@ -14,11 +14,11 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.schema import doc
 from sapwood.server.common.answer import Answer
 from sapwood.server.common.offers import Offer
-from sapwood.server.http.body import object_of
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
 from sapwood.server.http.responses import named_event
 from sapwood.server.stored.responses.items import StoredItem, output_id
 from sapwood.storage.folder import now
+from sapwood.text.messages import arguments_of
 from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 from sapwood.text.tools.free_form import CustomCalls
 
@@ -215,7 +215,7 @@ class ResponseBuilder:
             item["input"] = text
             yield done | {"input": text}
         elif kind == "tool_search_call":
-            item["arguments"] = object_of(text)
+            item["arguments"] = arguments_of(text)
         else:
             written: Json = {"text": text}
             if item["type"] == "message":
