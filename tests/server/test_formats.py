@@ -41,8 +41,8 @@ def reciter(request, tmp_path_factory):
     thought, closing, answer, call = OUTPUTS[request.param]
 
     def scripted(rest, musing=""):
-        texts = {"script": thought + musing + closing + rest, "cut": "x" + closing, "rest": rest}
-        params = {name: backend.encode(text).ids for name, text in texts.items()}
+        script = backend.encode(thought + musing + closing + rest).ids
+        params = {"script": script, "closing": backend.encode(closing).ids[0]}
         return {"custom_logit_processor": "Recite", "custom_params": params, "temperature": 0}
 
     with Server(folder, "--custom-logit-processors", f"{reciting.__file__}:Recite") as server:

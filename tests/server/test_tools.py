@@ -131,6 +131,22 @@ def test_a_forced_call_follows_thinking_that_was_cut_at_its_budget(thinker):
     assert message["stop_reason"] == "tool_use"
 
 
+@pytest.mark.parametrize(
+    ("fields", "num_thought"),
+    [({"thinking_token_budget": 3}, 4), ({"reasoning_effort": "high"}, 15), ({}, 20)],
+)
+def test_endless_reasoning_leaves_room_for_each_answer(thinker, fields, num_thought):
+    endless = thinker.wanting(" so") | {"presence_penalty": 0}
+    fields = fields | endless | {"chat_template_kwargs": {"is_eager": True}}
+    reply = thinker.post(CHAT, messages=MESSAGES, n=2, logprobs=True, max_tokens=20, **fields)
+    assert reply["usage"]["reasoning_tokens"] == 2 * num_thought
+    for choice in reply["choices"]:
+        assert choice["message"]["content"].count("so") == 20 - num_thought
+        assert len(choice["logprobs"]["content"]) == 20
+    reply = thinker.post("/v1/responses", input="Go", max_output_tokens=20, store=False, **fields)
+    assert reply["usage"]["output_tokens_details"]["reasoning_tokens"] == num_thought
+
+
 def test_logprobs_cover_markup_too(thinker):
     fields = {"tools": TOOLS, "logprobs": True, **thinker.wanting(*THOUGHT, *CALL, END)}
     choices = [event["choices"][0] for event in thinker.stream(CHAT, messages=MESSAGES, **fields)]

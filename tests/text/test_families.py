@@ -7,19 +7,24 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
+import tokenizers
+import torch
 
 from sapwood.engine.inputs.text_files import parsers_of
 from sapwood.grammar.matchers import load_tokenizer, new_matcher, problem_of
 from sapwood.grammar.spelling import exact_tokenizer
 from sapwood.grammar.translate import Translator
 from sapwood.protocol.messages import Vocabulary
+from sapwood.protocol.request import Request
 from sapwood.protocol.settings import ModelSettings
+from sapwood.scheduler.sequence import Sequence
 from sapwood.server.common.conversation import prepare_answer
 from sapwood.server.openai.chat import ChatBody
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.parts import Message
 from sapwood.text.turn import TurnReader
+from sapwood.worker.sampling.thinking import with_closing_forced
 from tests.text import samples
 from tests.text.families import FAMILIES
 from tests.text.prompting import core_of
@@ -107,6 +112,23 @@ class Model:
         matcher = self.matcher(answer)
         return matcher.consume_tokens(self.ids(output)) and matcher.is_accepting()
 
+    def closed(self, answer, musing, rest):
+        """What it writes if it wants to muse on, and then `rest` once a budget has stopped that."""
+        given, wanted = answer.job.given, self.ids(musing)
+        matcher = self.matcher(answer) if given.preamble else None
+        grammar, budget = "any" if matcher else "", given.thinking_budget
+        sequence = Sequence(Request(0, bytes(4), 999, grammar=grammar, thinking_budget=budget))
+        while wanted:
+            logits = torch.ones(1, self.tokenizer.vocab_size)
+            if matcher:
+                logits[0, [not bias for bias in matcher.compute_logit_bias()]] = -torch.inf
+            forced = with_closing_forced(logits, [sequence])
+            if forced is not logits:
+                wanted = [int(forced.argmax()), *self.ids(rest)]
+            sequence.tokens.append(wanted.pop(0))
+            assert not matcher or matcher.consume_token(sequence.tokens[-1])
+        return sequence.tokens[1:].tolist()
+
     def read(self, answer, output):
         """Its reasoning, text and calls, which are the same whole and token by token."""
         token_ids = self.ids(output) if isinstance(output, str) else output
@@ -160,6 +182,36 @@ def test_a_constraint_or_a_forced_call_follows_its_reasoning(name):
     answer = model.ask(tools=tools(), tool_choice="required", reasoning_effort="high")
     assert model.admits(answer, thought + forced) and not model.admits(answer, thought + JSON)
     assert model.read(answer, thought + forced) == (reasoning, "", [("plant", VALUES)])
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if THOUGHTS[name]])
+def test_a_budget_closes_the_reasoning_and_nothing_else(name):
+    model, (opening, _, closing) = model_of(name), THOUGHTS[name].partition("Hm.")
+    num_tokens = len(model.ids(opening)) + 5  # which ends inside a character
+    fields = {"reasoning_effort": "high", "thinking_token_budget": num_tokens}
+    answer = model.ask(**fields)
+    reasoning, text, _ = model.read(answer, model.closed(answer, opening + "x" * 40, "Oak"))
+    assert (reasoning, text) == ("xxxxx", "Oak")
+
+    answer = model.ask(**fields, regex="Oak")
+    rest = closing.partition("<|end|>")[2] + "Oak"
+    assert model.read(answer, model.closed(answer, opening + "Ж" * 9, rest)) == ("ЖЖЖ", "Oak", [])
+
+    answer = model.ask(**fields | {"thinking_token_budget": 60})
+    for own in [THOUGHTS[name], *[f"No {opening}"] * bool(opening)]:
+        assert model.closed(answer, own + "x" * 70, "") == model.ids(own + "x" * 70)
+
+
+def test_a_marker_in_plain_text_is_found_in_tokens_that_it_shares():
+    family = FAMILIES["nemotron"]
+    spec = json.loads(family.backend().to_str())
+    size = family.backend().get_vocab_size()
+    spec["model"]["vocab"] |= {".<": size, ">O": size + 1}
+    spec["model"]["vocab"] |= {each["content"]: each["id"] for each in spec["added_tokens"]}
+    spec["model"]["merges"] += [[".", "<"], [">", "O"]]
+    model = Model(family.source, tokenizers.Tokenizer.from_str(json.dumps(spec)), "<|im_end|>")
+    output, answer = "Hm.</think>Oak" + "x" * 30, model.ask(thinking_token_budget=20)
+    assert size in model.ids(output) and model.closed(answer, output, "") == model.ids(output)
 
 
 @pytest.mark.parametrize(("name", "call"), CALLS)

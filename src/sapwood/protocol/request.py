@@ -59,6 +59,16 @@ class Span(Struct, frozen=True):
     inputs: dict[str, Array]
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """An output that is still reasoning after `num_tokens` goes on with `closing_ids`."""
+
+    num_tokens: int
+    opening: bytes  # with which an output that reasons begins; empty if the prompt has it
+    ends: tuple[bytes, ...]  # any of these ends the reasoning
+    spellings: dict[int, bytes]  # of the tokens that may have a part in those
+    closing_ids: tuple[int, ...]
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """The worker trusts every field: the engine has checked them."""
 
@@ -79,6 +89,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.
     grammar: str = ""  # llguidance's, and vetted. The worker has been sent the `Vocabulary`.
+    thinking_budget: ThinkingBudget | None = None
     processor: str = ""  # one of `WorkerInfo.logit_processors`
     custom_params: str = "{}"  # for it, as JSON
     wants_states: bool = False  # the final state at every position

@@ -34,6 +34,7 @@ class Sequence(BlockTable):
         "_lengths",
         "adapter_slot",
         "capacity",
+        "closed_at",
         "finished",
         "max_computed",
         "max_len",
@@ -76,6 +77,8 @@ class Sequence(BlockTable):
         self.num_unresumed = 0  # see `Event`; until it has been reported
         self.num_preemptions = 0
         self.finished = False
+        # Under a thinking budget, a length by which its reasoning has ended, once one is known.
+        self.closed_at: int | None = None
         # Under a grammar, only its matcher can tell whether such a token ends the output.
         self.stop_token_ids = frozenset() if request.grammar else request.stop_token_ids
         self.rope_positions = given = (

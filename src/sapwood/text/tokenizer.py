@@ -145,6 +145,10 @@ class Tokenizer:
                 pieces += [before, token_id]
         return tuple(piece for piece in (*pieces, text) if piece != "")
 
+    @property
+    def vocab_size(self) -> int:
+        return self._backend.get_vocab_size()
+
     def longest_token(self) -> int:
         """In characters. Reads the whole vocabulary."""
         return max(map(len, self._backend.get_vocab()))

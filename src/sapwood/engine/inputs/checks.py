@@ -27,7 +27,7 @@ from sapwood.grammar.constraint import Constraint
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.messages import WorkerInfo
-from sapwood.protocol.request import Array, LogprobOptions, Request
+from sapwood.protocol.request import Array, LogprobOptions, Request, ThinkingBudget
 from sapwood.protocol.settings import ModelSettings
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.text.stops import Stops
@@ -45,6 +45,7 @@ MAX_PATTERN_LISTS = 64  # each item with sampling parameters of its own has its 
 MAX_CONSTRAINTS = 256  # and each constraint its own time to compile
 MAX_TOTAL_BYTES = 1 << 30
 MAX_TOTAL_VECTOR_VALUES = 1 << 25
+ANSWER_TOKENS = 4096  # a thinking budget leaves so many, or else a quarter of the output
 
 _DEFAULTS = SamplingParams()
 _POOLING = SamplingParams(max_new_tokens=0, min_new_tokens=0, n=1)
@@ -234,6 +235,7 @@ class Checker:
             processor=self._processor(given.custom_logit_processor, params),
             wants_states=given.return_hidden_states,
             grammar=self._grammar(shared.constraint) if max_new_tokens else "",
+            thinking_budget=self._thinking_budget(given.thinking_budget, max_new_tokens),
         )
         prompt = Prompt(
             request=request,
@@ -250,6 +252,13 @@ class Checker:
             rids = map(prompt.rid_of, range(prompt.n))
             prompt.turns = tuple(SessionTurn(session, rid, context, max_new_tokens) for rid in rids)
         return prompt
+
+    def _thinking_budget(self, asked: ThinkingBudget | None, most: int) -> ThinkingBudget | None:
+        if asked is None:
+            return None
+        checked_ids("reasoning_effort", [*asked.closing_ids], self._info.vocab_size)
+        room = most - min(ANSWER_TOKENS, -(-most // 4)) - len(asked.closing_ids)
+        return replace(asked, num_tokens=max(0, min(asked.num_tokens, room)))
 
     def _fit(
         self, source: str, context: Context, params: SamplingParams, options: JobOptions

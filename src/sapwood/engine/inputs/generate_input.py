@@ -13,6 +13,7 @@ from sapwood.engine.inputs.token_ids import is_list
 from sapwood.protocol.clip import Modality
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.protocol.request import ThinkingBudget
 from sapwood.protocol.schema import doc, is_set, shaped
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class GenerateInput(Struct, kw_only=True):
     sampling_params: SamplingParams | None = None
     preamble: str = ""  # see `Constraint` for these two
     begun: str = ""
+    thinking_budget: ThinkingBudget | None = None
     resume_hints: tuple[int, ...] = ()  # counts of `input_ids` that later prompts may share
     rid: str | None = None
     batch_rid: str | None = None  # if one was given for the whole batch

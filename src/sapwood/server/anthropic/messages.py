@@ -5,7 +5,6 @@ from typing import TypedDict
 from starlette.responses import Response
 
 from sapwood.engine.core import Core
-from sapwood.server.anthropic.budget import start
 from sapwood.server.anthropic.reply import MessageBuilder, MessageEvent, MessageReply
 from sapwood.server.anthropic.request import CountBody, MessagesBody
 from sapwood.server.common.conversation import Conversation, prepare_answer, prompt_of
@@ -35,12 +34,11 @@ async def create_message(call: HttpCall, body: MessagesBody) -> Response:
     core, asked = call.model(body.model), await call.read(body.conversation)
     answer = await call.run(prepare_answer, core, asked, call.tenant, slow=asked.slow)
     builder = MessageBuilder(answer, asked.default_rid, core.settings.enable_cache_report)
-    budget = body.thinking.budget_tokens if body.thinking else None
-    generation, deltas = start(call, core, asked, answer, budget)
+    generation = core.submit(answer.job)
     if body.stream:
         await first_news(call, generation)
-        return EventStream(builder.events(deltas))
-    return json_response(await while_connected(call.request.receive, builder.whole(deltas)))
+        return EventStream(builder.events(generation))
+    return json_response(await while_connected(call.request.receive, builder.whole(generation)))
 
 
 @routes.add("POST", "/v1/messages/count_tokens", example=_EXAMPLE)

@@ -4,7 +4,6 @@ A reply that is not streamed is built the same way, so the two cannot differ.
 """
 
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
 from http import HTTPStatus
 from typing import Literal, NotRequired, TypedDict
 
@@ -12,6 +11,7 @@ from msgspec import Struct
 from starlette.exceptions import HTTPException
 
 from sapwood.engine.outputs.delta import Delta
+from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.json import Json
 from sapwood.server.anthropic.request import TextBlock, ThinkingBlock, ToolUseBlock
 from sapwood.server.common.answer import Answer
@@ -61,16 +61,16 @@ class MessageBuilder:
         self._block: ReplyBlock | None = None  # the one that is being written
         self._pieces: list[str] = []  # of its text
 
-    async def whole(self, deltas: AsyncGenerator[Delta, None]) -> MessageReply:
-        async with aclosing(deltas):
-            async for delta in deltas:
+    async def whole(self, generation: Generation) -> MessageReply:
+        with generation:
+            async for delta in generation:
                 for _ in self._advance(delta):
                     pass
         return self._message
 
-    async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
-        async with aclosing(deltas):
-            async for delta in deltas:
+    async def events(self, generation: Generation) -> AsyncGenerator[bytes, None]:
+        with generation:
+            async for delta in generation:
                 for event in self._advance(delta):
                     yield named_event(event)
 

@@ -213,6 +213,8 @@ class CountBody(TurnBody, kw_only=True):
         effort = config.effort  # with no word on it, the model does as its template says
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
+            if self.thinking_token_budget is None and effort != "none":
+                self.thinking_token_budget = self.thinking.budget_tokens
         continues = self.continue_final_message
         return Conversation(
             options=self,

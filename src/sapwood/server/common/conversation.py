@@ -13,6 +13,8 @@ from sapwood.engine.core import Core
 from sapwood.engine.inputs.params import SamplingParams, as_list
 from sapwood.protocol.errors import RequestError, renamed
 from sapwood.protocol.json import Json
+from sapwood.protocol.request import ThinkingBudget
+from sapwood.protocol.schema import Count
 from sapwood.server.common.answer import Answer
 from sapwood.server.common.demands import Demands, ToolUse, demands_of
 from sapwood.server.common.generating import GeneratingBody, tokenizer_of
@@ -20,10 +22,12 @@ from sapwood.server.common.offers import Offer
 from sapwood.server.common.spellings import AskedConstraint
 from sapwood.server.common.unknown import refuse_decisive
 from sapwood.server.http.intake import Slow
+from sapwood.text.budgets import EFFORT_TOKENS, thinking_budget
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.efforts import Effort
 from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, content_of
-from sapwood.text.reasoning import Phase
+from sapwood.text.reasoning import Phase, ReasoningFormat
+from sapwood.text.tokenizer import Tokenizer
 from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat, special_markers
 
@@ -35,8 +39,8 @@ _MODEL_DEFAULTS = (
 )
 # Other engines' switches, which ask for nothing of a model that does not reason.
 _FOREIGN_SWITCHES = dict.fromkeys(
-    ("reasoning", "thinking", "think", "enable_thinking", "thinking_budget"), "reasoning_effort"
-)
+    ("reasoning", "thinking", "think", "enable_thinking"), "reasoning_effort"
+) | {"thinking_budget": "thinking_token_budget"}
 # Claude Code opens its system prompt with this. It is for Anthropic's accounts and not for a model,
 # and it changes with each request, so nothing after it would come from the cache.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
@@ -52,6 +56,7 @@ class TurnBody(GeneratingBody, kw_only=True):
     parse_special: bool = False
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
+    thinking_token_budget: Count | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
 
@@ -120,10 +125,8 @@ def _without_results_images(turn: Turn) -> Turn:
     return turn | {"content": content_of(parts)}
 
 
-def prepare_answer(
-    core: Core, asked: Conversation, tenant: str, thought_ids: Sequence[int] = ()
-) -> Answer:
-    """Blocks. `thought_ids` is the turn's whole reasoning, if only its answer is left to write."""
+def prepare_answer(core: Core, asked: Conversation, tenant: str) -> Answer:
+    """Blocks."""
     with renamed(asked.client_names(asked.constraint)):
         template, tokenizer, options = template_of(core), tokenizer_of(core), asked.options
         if reasoning := template.reasoning_format:
@@ -132,7 +135,7 @@ def prepare_answer(
 
     with renamed(asked.client_names(demands.constraint)):
         phase: Phase = "past"
-        if reasoning and not thought_ids:
+        if reasoning:
             phase = reasoning.phase_after(prompt.text, prompt.begun_turn)
         if phase == "inside" and asked.effort == "none":
             raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
@@ -150,16 +153,17 @@ def prepare_answer(
             params.skip_special_tokens = False
 
         # The constraint is on the answer. Forced calls follow whatever text the turn has so far.
-        preamble = ""
-        begun = "" if thought_ids or (calling and calling.is_forced) else prompt.begun_turn
+        preamble, budget = "", None
+        begun = "" if calling and calling.is_forced else prompt.begun_turn
         if reasoning:
             begun = reasoning.answer_in(begun) if phase == "past" else ""
-            is_answering = phase == "past" and prompt.begun_turn and not thought_ids
+            is_answering = phase == "past" and prompt.begun_turn
             if params.constraint_kinds and not is_answering:
                 may_reason = template.may_reason(asked.effort, options.chat_template_kwargs)
                 start = phase if may_reason or phase == "inside" else "past"
                 may_call = bool(calling and calling.layout.is_message)
                 preamble = reasoning.preamble(start, tokenizer.cut_at_added_tokens, may_call)
+            budget = _budget(asked, reasoning, phase, tokenizer, bool(preamble), bool(calling))
         hints = resume_hints(
             tokenizer, prompt.token_ids, asked.turns, asked.marked, template.probed.user_opening
         )
@@ -168,16 +172,34 @@ def prepare_answer(
             tenant,
             asked.default_rid,
             text=None,
-            input_ids=[*prompt.token_ids, *thought_ids],
+            input_ids=prompt.token_ids,
             resume_hints=hints,
             sampling_params=params,
             preamble=preamble,
             begun=begun,
+            thinking_budget=budget,
             return_logprob=asked.num_top_logprobs is not None,
             top_logprobs_num=asked.num_top_logprobs,
             **prompt.media,
         )
     return Answer(job, layout, tokenizer, core.adapters.name_of(options.model, options.lora_path))
+
+
+def _budget(
+    asked: Conversation,
+    layout: ReasoningFormat,
+    phase: Phase,
+    tokenizer: Tokenizer,
+    has_grammar: bool,
+    may_call: bool,
+) -> ThinkingBudget | None:
+    num_tokens = asked.options.thinking_token_budget
+    if num_tokens is None and asked.effort:
+        num_tokens = EFFORT_TOKENS[asked.effort]
+    if num_tokens is None or phase == "past":
+        return None
+    follows = "" if has_grammar else layout.after_closing + layout.answer_opening * (not may_call)
+    return thinking_budget(num_tokens, layout, phase, tokenizer, follows)
 
 
 def _params(core: Core, own: SamplingParams, template: JinjaTemplate) -> SamplingParams:

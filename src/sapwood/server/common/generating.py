@@ -45,7 +45,7 @@ _OWN_FIELDS = (
     *("prompt", "echo", "image_data", "video_data", "add_special_tokens", "max_tokens"),
     *("messages", "max_completion_tokens", "logprobs", "top_logprobs", "tools", "tool_choice"),
     *("chat_template_kwargs", "continue_final_message", "add_generation_prompt", "documents"),
-    *("parse_special", "parallel_tool_calls", "reasoning_effort"),
+    *("parse_special", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget"),
     *("separate_reasoning", "stream_reasoning", "store"),
 )
 _NO_ONES_FIELDS = (

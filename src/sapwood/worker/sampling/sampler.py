@@ -14,6 +14,7 @@ from sapwood.scheduler.sequence import Sequence
 from sapwood.worker.sampling.grammars import GrammarManager
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.running import run_processors
+from sapwood.worker.sampling.thinking import is_watched, with_closing_forced
 
 
 @dataclass(slots=True)
@@ -60,6 +61,7 @@ class Sampler:
         draws = self._update_rows(sequences)
         if constrained := [index for index, each in enumerate(sequences) if each.request.grammar]:
             logits = self._mask(logits, constrained, [sequences[index] for index in constrained])
+        logits = with_closing_forced(logits, sequences)
         problems = {}
         if self.processors and any(each.request.processor for each in sequences):
             # A greedy draw gives the scores after penalties and bias, but before temperature.
@@ -85,7 +87,7 @@ class Sampler:
         """Whether its draws depend on nothing but their logits and positions."""
         request = sequence.request
         has_state = self._rows[sequence.row].num_counted is not None or request.min_new_tokens
-        return not (has_state or request.grammar or request.processor)
+        return not (has_state or request.grammar or request.processor or is_watched(sequence))
 
     def _mask(self, logits: Tensor, indices: list[int], constrained: list[Sequence]) -> Tensor:
         # Megabytes for a full batch, so they are written straight into memory that a GPU can read.
