@@ -94,10 +94,12 @@ def test_each_size_of_step(num_tokens, count, num_chosen, width, inner, capabili
         ("gpt-oss", "mxfp4", 2, (3, 2, 40, 8)),
         ("gpt-oss", "mxfp4", 33, (3, 2, 40, 8)),
         ("nemotron", "nvfp4", 1, (3, 2, 40, 8)),
-        pytest.param("nemotron", "nvfp4", 1, (2, 1, 16, 1040), marks=pytest.mark.long),
+        ("qwen3.5", "nvfp4", 2, (4, 3, 8, 8)),
+        pytest.param("nemotron", "nvfp4", 1, (24, 22, 8, 16), marks=pytest.mark.long),
+        pytest.param("gpt-oss", "mxfp4", 600, (2, 2, 40, 8), marks=pytest.mark.long),
         *[
             pytest.param("gpt-oss", "mxfp4", n, (8, 4, 2880, 2880), marks=gpu)
-            for n in (1, 7, 64, 600)
+            for n in (1, 2, 7, 64, 600, 3000)
         ],
         *[
             pytest.param(family, "plain", n, sizes, marks=gpu)
@@ -116,6 +118,17 @@ def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
     read = {"router_x": ops.norm(x, options["norm"])} if num_tokens > 2 else {}
     expected = REFERENCE.experts(x.float(), experts, **read | options)
     check(ops.experts(x, pack_mixture(ops, experts), **options), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((2, 1, 1160, 8), torch.float32), ((10, 9, 8, 776), HALF)]
+)
+def test_a_token_with_4_bit_experts_of_more_steps_than_are_loaded_ahead(sizes, dtype):
+    experts = make_mixture("nemotron", *sizes, dtype=dtype, device=DEVICE, kind="nvfp4")
+    ops, x = TritonOps(launcher()), random(1, sizes[2], dtype=dtype)
+    expected = REFERENCE.experts(x.float(), experts, residual=x.float().clone())
+    check(ops.experts(x, pack_mixture(ops, experts), residual=x), expected)
 
 
 @pytest.mark.parametrize("family", MIXTURES[:3])

@@ -145,7 +145,7 @@ def pair_down_kernel(
         if start < SHARED_WIDTH:
             x = tl.load(shared_inner_ptr + token * SHARED_WIDTH + columns, inside_shared, 0.0)
             products = sum_eights(shared_weights.to(tl.float32) * x.to(tl.float32))
-            sums += products * _shared_share(logits_ptr, token, NUM_LOGITS)
+            sums += products * shared_share(logits_ptr, token, NUM_LOGITS)
     y = tl.sum(sums, 1, keep_dims=True)
     if bias_ptr is not None:
         for rank in tl.static_range(NUM_CHOSEN):
@@ -157,7 +157,7 @@ def pair_down_kernel(
 
 
 @triton.jit
-def _shared_share(
+def shared_share(
     logits_ptr: tl.tensor | None, token: tl.tensor, NUM_LOGITS: tl.constexpr
 ) -> tl.tensor:
     """`logits` are given only if their last one weighs the shared expert."""
@@ -186,20 +186,17 @@ def listed_product_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
-    SPAN: tl.constexpr,
     HALVES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program takes a block of one expert's list, and writes SPAN blocks of those pairs' outputs.
+    """A program takes a block of one expert's list, and writes a block of those pairs' outputs.
 
     Programs beyond the last list do nothing. With HALVES, a block that is at most half full does
     half the arithmetic.
     """
     num_weight_rows: tl.constexpr = 2 * OUT_WIDTH if GATED else OUT_WIDTH
     num_out_blocks: tl.constexpr = (num_weight_rows + BLOCK_OUT - 1) // BLOCK_OUT
-    num_spans: tl.constexpr = (num_out_blocks + SPAN - 1) // SPAN
-    row_block, first_block = tl.program_id(0) // num_spans, tl.program_id(0) % num_spans * SPAN
-    end_block = first_block + 1 if SPAN == 1 else tl.minimum(first_block + SPAN, num_out_blocks)
+    row_block, out_block = tl.program_id(0) // num_out_blocks, tl.program_id(0) % num_out_blocks
     await_inputs(DEPENDENT)
     expert, before = locate_block(counts_ptr, row_block, NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_ROWS)
     if expert >= NUM_EXPERTS:
@@ -213,7 +210,7 @@ def listed_product_kernel(
     for halving in tl.static_range(2 if HALVES else 1):
         if not HALVES or (num_left <= BLOCK_ROWS // 2) == halving:
             _multiply_pairs(
-                (x_ptr, weight_ptr, lists_ptr, out_ptr, num_left, first_block, end_block),
+                (x_ptr, weight_ptr, lists_ptr, out_ptr, num_left, out_block),
                 bias_ptr,
                 PAIRS_PER_ROW,
                 OUT_WIDTH,
@@ -223,7 +220,6 @@ def listed_product_kernel(
                 BLOCK_ROWS >> halving,
                 BLOCK_OUT,
                 BLOCK_IN,
-                SPAN > 1,
             )
 
 
@@ -239,31 +235,28 @@ def _multiply_pairs(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
-    """With FLATTEN, it loads for the next block of outputs while it stores the last."""
-    x_ptr, weight_ptr, list_ptr, out_ptr, num_pairs, first_block, end_block = operands
+    x_ptr, weight_ptr, list_ptr, out_ptr, num_pairs, out_block = operands
     places, columns = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_IN)[None, :]
     is_listed = places < num_pairs
     pairs = tl.load(list_ptr + places, is_listed, 0).to(tl.int64)
     x_ptrs = x_ptr + pairs // PAIRS_PER_ROW * IN_WIDTH + columns
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
-    for out_block in tl.range(first_block, end_block, flatten=FLATTEN):
-        weight_rows = weight_rows_of(out_block, OUT_WIDTH, GATED, BLOCK_OUT)
-        row_starts = weight_rows[:, None] * IN_WIDTH
-        y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
-        for start in range(0, IN_WIDTH, BLOCK_IN):
-            inside = columns < IN_WIDTH - (start if IN_WIDTH % BLOCK_IN else 0)
-            x = tl.load(x_ptrs + start, is_listed & inside, 0.0)
-            weights = tl.load(weight_ptr + row_starts + columns + start, inside, 0.0)
-            if swapped:
-                y = tl.dot(weights, x.T, y, input_precision="ieee")
-            else:
-                y = tl.dot(x, weights.T, y, input_precision="ieee")
-        results = activate_product(y.T if swapped else y, bias_ptr, weight_rows, GATED, ACTIVATION)
-        outputs = outputs_of(out_block, GATED, BLOCK_OUT)
-        tl.store(out_ptr + pairs * OUT_WIDTH + outputs, results, is_listed & (outputs < OUT_WIDTH))
+    weight_rows = weight_rows_of(out_block, OUT_WIDTH, GATED, BLOCK_OUT)
+    weight_ptrs = weight_ptr + weight_rows[:, None] * IN_WIDTH + columns
+    y = tl.zeros((BLOCK_OUT, BLOCK_ROWS) if swapped else (BLOCK_ROWS, BLOCK_OUT), tl.float32)
+    for start in range(0, IN_WIDTH, BLOCK_IN):
+        inside = columns < IN_WIDTH - (start if IN_WIDTH % BLOCK_IN else 0)
+        x = tl.load(x_ptrs + start, is_listed & inside, 0.0)
+        weights = tl.load(weight_ptrs + start, inside, 0.0)
+        if swapped:
+            y = tl.dot(weights, x.T, y, input_precision="ieee")
+        else:
+            y = tl.dot(x, weights.T, y, input_precision="ieee")
+    results = activate_product(y.T if swapped else y, bias_ptr, weight_rows, GATED, ACTIVATION)
+    outputs = outputs_of(out_block, GATED, BLOCK_OUT)
+    tl.store(out_ptr + pairs * OUT_WIDTH + outputs, results, is_listed & (outputs < OUT_WIDTH))
 
 
 @triton.jit
@@ -309,7 +302,6 @@ def sum_pairs_kernel(
     WIDTH: tl.constexpr,
     NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
-    NUM_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -323,12 +315,10 @@ def sum_pairs_kernel(
     for rank in tl.static_range(NUM_CHOSEN):
         pair = token * NUM_CHOSEN + rank
         share = tl.load(shares_ptr + pair, is_real, 0.0)
-        for split in tl.static_range(NUM_SPLITS):
-            row = split * tl.num_programs(0) * NUM_CHOSEN + pair
-            y += share * tl.load(pairs_ptr + row * WIDTH + columns, inside & is_real, 0.0)
+        y += share * tl.load(pairs_ptr + pair * WIDTH + columns, inside & is_real, 0.0)
     if shared_ptr is not None:
         shared = tl.load(shared_ptr + token * WIDTH + columns, inside).to(tl.float32)
-        y += tl.where(is_real, _shared_share(logits_ptr, token, NUM_LOGITS) * shared, 0.0)
+        y += tl.where(is_real, shared_share(logits_ptr, token, NUM_LOGITS) * shared, 0.0)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + token * WIDTH + columns, inside)
     tl.store(out_ptr + token * WIDTH + columns, y, inside)

@@ -110,18 +110,10 @@ class Products:
             torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
 
     def by_pair(
-        self, x: Tensor, stack: Packed, norm: Norm | None, ending: Ending, chosen: Tensor
+        self, x: Tensor, stack: PackedQuantized, norm: Norm | None, ending: Ending, chosen: Tensor
     ) -> Tensor:
-        """A row for each pair. `x` has one for each pair too, or for each token.
-
-        Without an activation it is a `down`, whose result may be several splits, yet to be added.
-        """
-        if isinstance(stack, PackedQuantized):
-            return self._quantized_vector(x, stack, norm, ending, chosen)
-        shape = shapes.fp4_pair_shape(stack.in_width, x.itemsize, ending.activation is None)
-        ending = ending._replace(dtype=torch.float32 if shape.num_splits > 1 else None)
-        out = ending.result(x, shape.num_splits * len(chosen), stack.shape[1])
-        return self._fp4(x, stack, ending, out, shape, chosen=chosen)
+        """A row for each pair. `x` has one for each pair too, or for each token."""
+        return self._quantized_vector(x, stack, norm, ending, chosen)
 
     def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
         """A row for each pair, of those that have been listed."""
@@ -349,19 +341,17 @@ class Products:
         ending: Ending,
         out: Tensor,
         shape: shapes.Fp4Shape,
-        chosen: Tensor | None = None,
         lists: Lists | None = None,
     ) -> Tensor:
         """`out` has the rows of each split in turn."""
         num_rows = len(out) // shape.num_splits
         num_experts, room = lists.pairs.shape if lists else (0, num_rows)
-        num_row_blocks = cdiv(num_rows, shape.block_rows if chosen is None else 1)
-        if lists:
-            num_row_blocks = lists.max_blocks(shape.block_rows)
+        block_rows = shape.block_rows
+        num_row_blocks = lists.max_blocks(block_rows) if lists else cdiv(num_rows, block_rows)
         self.launch(
             fp4.fp4_product_kernel,
             (num_row_blocks * cdiv(weight.shape[-2], shape.block_out), shape.num_splits),
-            *(x, *weight[:3], ending.bias, ending.residual, chosen, *(lists or (None, None))[:2]),
+            *(x, *weight[:3], ending.bias, ending.residual, *(lists or (None, None))[:2]),
             *(out, room, out.shape[1], weight.in_width, weight.group_size, num_experts),
             *(next_power_of_2(num_experts), num_rows // len(x), ending.gated, ending.activation),
             *(cdiv(weight.values.shape[-3], shape.num_splits), shape.block_rows, shape.block_out),

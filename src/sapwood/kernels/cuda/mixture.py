@@ -7,8 +7,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import experts as kernels
-from sapwood.kernels.cuda import routing, shapes
+from sapwood.kernels.cuda import fp4_pairs, routing, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
+from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
@@ -73,12 +74,12 @@ def choose_by_expert(
     logits = x.new_empty(num_tokens, num_logits, dtype=torch.float32)
     counts = x.new_empty(num_logits, dtype=torch.int32)
     usual_tokens = 1 if products.invariant else num_tokens
-    block_tokens, block_experts, block_in = shapes.router_shape(usual_tokens, x.itemsize)
+    shape = shapes.router_shape(products.launch.card, usual_tokens, num_logits, x.itemsize)
+    block_tokens, block_experts, _ = shape
     products.launch(
         routing.router_kernel,
         (cdiv(num_tokens, block_tokens), cdiv(num_logits, block_experts)),
-        *(x, experts.router, logits, counts, num_tokens, num_logits, width),
-        *(block_tokens, block_experts, block_in),
+        *(x, experts.router, logits, counts, num_tokens, num_logits, width, *shape),
         num_stages=4,
     )
     if adapters and adapters.router:
@@ -121,9 +122,15 @@ def mix_by_pair(
             *(shared_width, num_chosen, experts.gated, experts.activation, *up[:2]),
             num_warps=up.num_warps,
         )
+    elif isinstance(experts.up, PackedFp4):
+        inner = x.new_empty(len(chosen), inner_width)
+        _multiply_fp4_pairs(launch, x, experts.up, _up_ending(experts), choices, None, inner)
     else:
         inner = products.by_pair(x, experts.up, norm, _up_ending(experts), chosen)
     out = torch.empty_like(x) if residual is None else residual
+    if isinstance(experts.down, PackedFp4):
+        ending = Ending(experts.down_bias, residual=residual)
+        return _multiply_fp4_pairs(launch, inner, experts.down, ending, choices, shared, out)
     if not isinstance(experts.down, Tensor):
         pairs = products.by_pair(inner, experts.down, None, Ending(experts.down_bias), chosen)
         return _sum_pairs(launch, pairs, choices, shared, residual, out)
@@ -180,13 +187,37 @@ def _multiply_listed(
     out = ending.result(x, num_pairs, num_weight_rows)
     products.launch(
         kernels.listed_product_kernel,
-        (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out * shape.span),),
+        (lists.max_blocks(shape.block_rows) * cdiv(num_weight_rows, shape.block_out),),
         *(x, stack, ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1], num_experts),
         *(num_pairs // len(x), out.shape[1], in_width, ending.gated, ending.activation),
-        *(next_power_of_2(num_experts), *shape[:3], shape.span, shape.halves),
+        *(next_power_of_2(num_experts), *shape[:3], shape.halves),
         num_warps=shape.num_warps,
         num_stages=shape.num_stages,
         enable_fp_fusion=not products.invariant,
+    )
+    return out
+
+
+def _multiply_fp4_pairs(
+    launch: Launcher,
+    x: Tensor,
+    stack: PackedFp4,
+    ending: Ending,
+    choices: Choices,
+    shared: Tensor | None,
+    out: Tensor,
+) -> Tensor:
+    """From tokens to pairs if there is an activation, and else from pairs to their tokens' sums."""
+    is_down = ending.activation is None
+    num_chosen = len(choices.chosen) // len(out if is_down else x)
+    shape = shapes.fp4_pair_shape(num_chosen if is_down else None, x.itemsize)
+    launch(
+        fp4_pairs.fp4_pair_kernel,
+        (cdiv(stack.shape[1], shape.block_out), len(out)),
+        *(x, *stack[:3], ending.bias, choices.chosen, choices.shares if is_down else None, shared),
+        *(choices.logits, ending.residual, out, out.shape[1], stack.in_width, stack.group_size),
+        *(choices.num_logits, num_chosen, ending.gated, ending.activation, *shape),
+        num_warps=shape.num_warps,
     )
     return out
 
@@ -205,7 +236,7 @@ def _sum_pairs(
         (num_tokens, cdiv(width, block)),
         *(pairs, shares, shared, logits, chosen if slots is None else slots, residual, out),
         *(int(slots is not None), width, choices.num_logits, len(chosen) // num_tokens),
-        *(len(pairs) // len(chosen), block),
+        block,
     )
     return out
 

@@ -42,7 +42,6 @@ class ListedShape(NamedTuple):
     block_in: int
     num_warps: int
     num_stages: int
-    span: int = 1  # blocks of outputs that one program takes in turn
     halves: bool = False  # whether a block that is at most half full does half the arithmetic
 
 
@@ -56,6 +55,16 @@ class Fp4Shape(NamedTuple):
     halves: bool = False  # whether a tile that is at most half full does half the arithmetic
     prefetch: int = 0  # blocks of its weights that a program asks for before its input is ready
     num_splits: int = 1  # of the inputs
+
+
+class Fp4PairShape(NamedTuple):
+    """Of the same for one token. A step takes `depth` blocks of inputs of each of its pairs."""
+
+    block_pairs: int
+    block_out: int
+    depth: int
+    num_warps: int
+    steps_ahead: int  # that are loaded before their turn, and wait in registers
 
 
 class DownShape(NamedTuple):
@@ -227,6 +236,10 @@ def fp4_shape(card: Card, rows: int, item_bytes: int) -> Fp4Shape:
 def fp4_listed_shape(card: Card, usual_pairs: float, item_bytes: int) -> Fp4Shape:
     """A block has room for twice an expert's usual pairs, and pays for half if it uses no more."""
     shape = fp4_shape(card, int(2 * usual_pairs), item_bytes)
+    if shape.block_rows == 128 and usual_pairs >= 1024:  # so many that little of it is padding
+        shape = Fp4Shape(256, 128, 8, 3)
+    elif shape.block_rows == 64 and card.is_hopper_class:
+        shape = shape._replace(num_warps=8)
     return shape._replace(halves=shape.block_rows >= 64)
 
 
@@ -240,13 +253,13 @@ def fp4_dense_shape(
     return shape._replace(prefetch=4 if shape.block_rows < 128 else 0, num_splits=num_splits)
 
 
-def fp4_pair_shape(in_width: int, item_bytes: int, is_down: bool) -> Fp4Shape:
-    """For one row. `down` has half as many tiles, and knows its experts while `up` still runs."""
-    if item_bytes == 4:
-        return Fp4Shape(16, 32, 2, 2)
-    if is_down:
-        return Fp4Shape(16, 64, 4, 4, prefetch=8, num_splits=2 if in_width > 1024 else 1)
-    return Fp4Shape(16, 64, 4, 6)
+def fp4_pair_shape(num_summed: int | None, item_bytes: int) -> Fp4PairShape:
+    """For `up`, or for a `down` that sums so many pairs. A warp takes 16 rows of weights a step."""
+    pairs = next_power_of_2(num_summed or 1)
+    steps_ahead = 1 if item_bytes == 4 else 6 if pairs <= 16 else 3
+    if num_summed is None:
+        return Fp4PairShape(1, 16, 8, 8, steps_ahead)
+    return Fp4PairShape(pairs, 4, max(1, 16 // pairs), min(16, max(4, pairs // 4)), steps_ahead)
 
 
 def _num_splits(card: Card, num_tiles: int, in_width: int, num_warps: int) -> int:
@@ -287,9 +300,15 @@ def pair_shapes(width: int, inner_width: int, num_chosen: int) -> tuple[VectorSh
     return gate_up, VectorShape(4, max(256, block_in), 4)
 
 
-def router_shape(num_tokens: int, item_bytes: int) -> tuple[int, int, int]:
-    """Tokens, experts and inputs to a block."""
-    return (16, 16, 512 // item_bytes) if num_tokens <= 1024 else (64, 64, 128 // item_bytes)
+def router_shape(
+    card: Card, num_tokens: int, num_logits: int, item_bytes: int
+) -> tuple[int, int, int]:
+    """Tokens, experts and inputs to a block. A program with a processor to itself loads more."""
+    if num_tokens > 1024:
+        return 64, 64, 128 // item_bytes
+    num_programs = cdiv(next_power_of_2(num_tokens), 16) * cdiv(num_logits, 16)
+    is_alone = card.is_hopper_class and num_programs <= card.num_processors
+    return 16, 16, (1024 if is_alone else 512) // item_bytes
 
 
 def listed_shape(card: Card, usual_pairs: float, in_width: int, item_bytes: int) -> ListedShape:

@@ -1,0 +1,132 @@
+"""Loads tiles of 4-bit floats, and widens them in the registers that the matrix units read."""
+
+import triton
+import triton.language as tl
+
+from sapwood.kernels.cuda import fp4_packing
+from sapwood.kernels.cuda.pointwise import activate, activate_gate
+
+BLOCK_IN = tl.constexpr(fp4_packing.BLOCK)
+# In both halves of a word. Under the first, a number is a bfloat16 that is 2^126 times too small.
+_NUMBER = tl.constexpr(0x81C081C0 - (1 << 32))
+_SIGN = tl.constexpr(0x80008000 - (1 << 32))
+_SCALE_BIAS = tl.constexpr((127 + 126 - 31 << 7) * 0x00010001)
+
+
+@triton.jit
+def tile_rows(
+    out_block: tl.tensor,
+    indices: tl.tensor,
+    BLOCK_OUT: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    """A thread has the sums of rows 8 apart, so that is where a gate and what it gates go."""
+    first = out_block * BLOCK_OUT
+    if GATED:
+        outputs = first // 2 + indices // 16 * 8 + indices % 8
+        rows = tl.minimum(outputs, OUT_WIDTH - 1) + indices // 8 % 2 * OUT_WIDTH
+    else:
+        rows = tl.minimum(first + indices, OUT_WIDTH - 1)
+    return rows
+
+
+@triton.jit
+def activate_tile(y: tl.tensor, GATED: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """[weight rows, rows] -> [rows, outputs]"""
+    if GATED:
+        gate, up = y.reshape(y.shape[0] // 16, 2, 8, y.shape[1]).permute(0, 2, 3, 1).split()
+        y = activate_gate(gate, up, ACTIVATION).reshape(y.shape[0] // 2, y.shape[1])
+    else:
+        y = activate(y, ACTIVATION)
+    return y.T
+
+
+@triton.jit
+def load_order(SIZE: tl.constexpr, NUM_WARPS: tl.constexpr) -> tl.tensor:
+    """A load deals rows out to the warps 8 at a time, and the matrix units 16 at a time.
+
+    So they are loaded in the order that leaves each with the thread that needs it.
+    """
+    i, turn = tl.arange(0, SIZE), 8 * NUM_WARPS
+    return i // (2 * turn) * (2 * turn) + i % turn // 8 * 16 + i // turn % 2 * 8 + i % 8
+
+
+@triton.jit
+def load_block(
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    block: tl.tensor,
+    rows: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """Those rows' words of numbers, and their one or two words of scales."""
+    places = (block * NUM_ROWS + rows)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    packed: tl.tuple = (tl.load(values_ptr + places),)
+    for part in tl.static_range(32 // GROUP):
+        packed += (tl.load(scales_ptr + (block * (32 // GROUP) + part) * NUM_ROWS + rows),)
+    return packed
+
+
+@triton.jit
+def widen_block(packed: tl.tuple, NUM_WARPS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Widens a block that was loaded in `load_order`, and puts its rows back in their own."""
+    size: tl.constexpr = packed[0].shape[0]
+    weights = _widen(packed[0], _widen_scales(packed[1:]), DTYPE)
+    weights = weights.reshape(size // (16 * NUM_WARPS), 2, NUM_WARPS, 8, BLOCK_IN)
+    return weights.permute(0, 2, 1, 3, 4).reshape(size, BLOCK_IN)
+
+
+@triton.jit
+def _widen_scales(scales: tl.tuple) -> tl.tuple:
+    """For the first and the last 16 columns of each word: 2^126 times their scale, in both halves.
+
+    Each is [rows, 1, r].
+    """
+    words, r = scales[0][:, None, None], tl.arange(0, 4)[None, None, :]
+    if len(scales) == 1:
+        first = _twice(words >> 8 * r)
+        last = first
+    else:
+        words = tl.where(r < 2, words, scales[1][:, None, None]) >> r % 2 * 16
+        first, last = _twice(words), _twice(words >> 8)
+    return first, last
+
+
+@triton.jit
+def _twice(words: tl.tensor) -> tl.tensor:
+    return (words & 255) * 0x00100010 + _SCALE_BIAS
+
+
+@triton.jit
+def _widen(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, 16] -> [rows, 128]. A number times its scale is exact even in bfloat16."""
+    words = words.reshape(words.shape[0], 4, 4)
+    n0 = _scale(words & _NUMBER, scales[0], DTYPE)
+    n1 = _scale(words << 3 & _NUMBER, scales[0], DTYPE)
+    n2 = _scale((words & 0x40074007) * 66 & _NUMBER, scales[1], DTYPE)  # two shifts at once
+    n3 = _scale(words >> 3 & 0x01C001C0 | words << 2 & _SIGN, scales[1], DTYPE)
+    wide = tl.join(tl.join(n0, n2), tl.join(n1, n3))  # [rows, j, r, h, n // 2, n % 2]
+    return wide.permute(0, 2, 4, 5, 1, 3).reshape(words.shape[0], BLOCK_IN)
+
+
+@triton.jit
+def _scale(pairs: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Multiplies words of two bfloat16, and takes them apart along a new last dimension."""
+    if tl.bfloat16 != DTYPE:
+        low = (pairs << 16).to(tl.float32, bitcast=True)
+        high = (pairs >> 16 << 16).to(tl.float32, bitcast=True)
+        wide = tl.join(low, high) * (scales << 16).to(tl.float32, bitcast=True)[:, :, :, None]
+    else:
+        low, high = tl.inline_asm_elementwise(
+            "{ .reg .b32 y; mov.b32 y, 0x80008000; fma.rn.bf16x2 y, $2, $3, y; "
+            "mov.b32 {$0, $1}, y; }",
+            "=h,=h,r,r",
+            [pairs, scales],
+            (tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+        wide = tl.join(low, high)
+    return wide.to(DTYPE)
