@@ -4,6 +4,7 @@ import json
 
 from llguidance import LLTokenizer
 
+from sapwood.grammar.checking import ValueChecks
 from sapwood.grammar.constraint import Constraint
 from sapwood.grammar.matchers import new_matcher, problem_of
 from sapwood.grammar.translate import Translator
@@ -23,6 +24,24 @@ def matcher_of(kind, text, begun="", whitespace_pattern=None):
 def admits(matcher, text):
     matcher, spelling = matcher.deep_copy(), [*text.encode()]
     return matcher.try_consume_tokens(spelling) == len(spelling) and matcher.is_accepting()
+
+
+def judge_of(schema, kind="json_schema"):
+    """Gives a value's fate in the worker: "masked", a problem once it is finished, or None."""
+    grammar = Translator(BYTES, {}, None).grammar(Constraint(kind, json.dumps(schema)))
+    start = new_matcher(BYTES, grammar)
+    if problem := problem_of(start):
+        raise ValueError(problem)
+
+    def judge(value):
+        text = json.dumps(value, ensure_ascii=False) if kind == "json_schema" else value
+        if not admits(start, text):
+            return "masked"
+        matcher = start.deep_copy()
+        matcher.consume_tokens([*text.encode()])
+        return ValueChecks(grammar, BYTES).problem(matcher, is_last=True)
+
+    return judge
 
 
 def wander(matcher, rng, favourites, max_bytes=200):

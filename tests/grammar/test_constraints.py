@@ -70,10 +70,9 @@ def test_every_finished_reply_suits_its_random_schema(engine):
         ("json_schema", "{", "not valid JSON"),
         ("json_schema", '{"properties": {"k": 7}}', "must be an object"),
         ("json_schema", '{"$ref": "#/nowhere"}', "/nowhere"),
-        ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("json_schema", '{"type": "array", "uniqueItems": "yes"}', "uniqueItems"),
         ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),
         ("json_schema", '{"type": "integer", "minimum": 3, "maximum": 1}', "Unsatisfiable"),
-        ("json_schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}', "use anyOf"),
         ("json_schema", '{"items": {"enum": [[9007199254740993]]}}', "enum holds an integer"),
         ("json_schema", '{"type": "integer", "minimum": 1e30}', "minimum"),
         ("json_schema", "false", "unsatisfiable"),
@@ -89,6 +88,23 @@ def test_a_broken_constraint_is_refused_with_its_cause(engine, field, value, cau
         replies(engine, **{field: value})
     assert len(str(raised.value)) < 400
     assert texts(engine, regex="ok") == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("impossible", "possible"),
+    [
+        ({"minItems": 3, "items": {"type": "boolean"}}, {"minItems": 0, "maxItems": 1}),
+        ({"minItems": 3, "items": {"const": 1}}, {"minItems": 1, "maxItems": 1}),  # all forced
+        ({"type": "integer", "enum": [1, 12], "not": {"maximum": 12}}, {"not": {"const": 0}}),
+    ],
+)
+def test_a_reply_that_fails_its_check_is_no_success(engine, impossible, possible):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 3} | impossible
+    for reply in replies(engine, json_schema=schema, n=4):
+        finish = reply["meta_info"]["finish_reason"]
+        assert finish["type"] == "abort" and "the value fails" in finish["message"]
+    for text in texts(engine, json_schema=schema | possible, n=4):
+        jsonschema.validate(json.loads(text), schema | possible)
 
 
 def test_two_constraints_are_refused(engine):

@@ -11,7 +11,7 @@ import pytest
 
 from sapwood.grammar.schema_regex import build_regex_from_object
 from sapwood.text.tools.declared import Tools
-from tests.grammar.matching import admits, matcher_of, wander
+from tests.grammar.matching import admits, judge_of, matcher_of, wander
 from tests.grammar.schemas import random_schema
 
 INTEGER = {"type": "integer"}
@@ -86,7 +86,7 @@ def test_schemas_that_describe_one_value_together_admit_it():
         assert any(admitted(schema, *orders(value))), (schema, value)
 
 
-def test_whatever_the_masks_allow_is_valid():
+def test_whatever_the_masks_allow_is_valid_or_fails_its_check():
     rng, num_checked = random.Random(0), 0
     for _ in range(150):
         definitions = {}
@@ -95,14 +95,14 @@ def test_whatever_the_masks_allow_is_valid():
             if rng.random() < 0.3:
                 branch.pop("required", None)
         schema = rng.choice([random_schema(rng), {"oneOf": branches, "$defs": definitions}])
-        try:
-            matcher = matcher_of("json_schema", schema)
-        except ValueError as error:
-            assert "use anyOf" in str(error)
-            continue
+        matcher = matcher_of("json_schema", schema)
         validator = jsonschema.Draft202012Validator(schema)
         for text in {wander(matcher, rng, b'"}],1a\\u0') for _ in range(4)} - {None}:
-            assert validator.is_valid(json.loads(text)), (schema, text)
+            value = json.loads(text)
+            assert validator.is_valid(value) or "is not met" in judge_of(schema)(value), (
+                schema,
+                text,
+            )
             num_checked += 1
     assert num_checked > 150
 
@@ -117,12 +117,11 @@ def test_a_constant_keeps_its_keys():
     assert admitted(having(a=INTEGER) | {"enum": [{"a": 1, "b": 2}]}, {"a": 1, "b": 2}) == [True]
 
 
-def test_a_one_of_is_refused_if_a_value_could_suit_two_branches():
+def test_a_one_of_is_checked_if_a_value_could_suit_two_branches():
     a, b = having(a=INTEGER), having(b=INTEGER)
     assert admitted({"oneOf": [a, b]}, {"a": 1}, {"b": 1}, {"a": 1, "b": 1}) == [True, True, False]
-    for branches in [a, b | {"required": []}], [having(x=a), having(x=a | having(a={}, b={}))]:
-        with pytest.raises(ValueError, match="use anyOf"):
-            matcher_of("json_schema", {"oneOf": branches})
+    judge = judge_of({"oneOf": [a, b | {"required": []}]})
+    assert judge({"b": 1}) is None and "fails oneOf" in judge({"a": 1})
 
 
 def test_no_spelling_takes_a_key_past_its_schema():
@@ -172,13 +171,9 @@ def test_one_value_either_side_of_a_keyword(schema, good, bad):
     assert admitted(schema, good, bad) == [True, False]
 
 
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [({"name": "string"}, "'name' is no keyword"), ({"minProperties": 2}, "minProperties")],
-)
-def test_what_would_not_be_enforced_is_refused(schema, cause):
-    with pytest.raises(ValueError, match=cause):
-        matcher_of("json_schema", schema)
+def test_a_sample_value_is_no_schema():
+    with pytest.raises(ValueError, match="'name' is no keyword"):
+        matcher_of("json_schema", {"name": "string"})
 
 
 @pytest.mark.parametrize(

@@ -15,46 +15,9 @@ _Related = defaultdict[int, list[Schema]]  # by a schema's `id`
 
 
 def close_objects(root: Schema) -> None:
-    """In place. Raises ValueError, but whatever is malformed is left for the compiler to refuse."""
-    companions = _companions(root)
-    for schema, names in _closed_keys(root, companions):
+    """In place. Whatever is malformed is left for the compiler to refuse."""
+    for schema, names in _closed_keys(root, _companions(root)):
         _close(schema, names)
-    for schema in subschemas(root):
-        _check_count([schema, *companions[id(schema)]])
-
-
-def with_rivals_keys(root: Schema) -> Schema:
-    """Closes it in place, so that a `oneOf`'s branches exclude each other only if they truly do.
-
-    Closing keeps branch B from taking A's keys, but A's values may suit B as it was written, and
-    are then invalid. So here B takes A's keys, unless it requires one that A never writes.
-    """
-    branches = (typed(schema, "oneOf", list) for schema in subschemas(root))
-    rivals = _related(root, (pair for each in branches for pair in combinations(each, 2)))
-    companions = _companions(root)
-    closed = _closed_keys(root, companions)
-    keys = {id(schema): names for schema, names in closed}
-    for schema, names in closed:
-        required = {name for each in [schema, *companions[id(schema)]] for name in _required(each)}
-        writable = [keys.get(id(rival), _required(rival)) for rival in rivals[id(schema)]]
-        borrowed = [
-            name
-            for rival, its_keys in zip(rivals[id(schema)], writable, strict=True)
-            if id(rival) not in keys or required <= {*its_keys}
-            for name in its_keys
-        ]
-        _close(schema, names + borrowed)
-    return root
-
-
-def _check_count(group: list[Schema]) -> None:
-    """A grammar cannot keep a model from writing a key of its own twice."""
-    num_sure = len({name for each in group for name in _required(each)}) + 1
-    if typed(group[0], "minProperties", int) > num_sure and not any(
-        each.get("additionalProperties") is False and "patternProperties" not in each
-        for each in group
-    ):
-        raise ValueError("minProperties cannot count keys that are not listed: require them")
 
 
 def _close(schema: Schema, names: list[str]) -> None:
@@ -66,7 +29,8 @@ def _closed_keys(root: Schema, companions: _Related) -> list[tuple[Schema, list[
     """The schemas to close, each with the keys that it keeps."""
     closed = []
     for schema in subschemas(root):
-        if not typed(schema, "properties", dict) or "additionalProperties" in schema:
+        lists_keys = any(each is not False for each in typed(schema, "properties", dict).values())
+        if not lists_keys or "additionalProperties" in schema:
             continue
         group = [schema, *companions[id(schema)]]
         if any(map(_asks_for_other_keys, group)):
@@ -164,6 +128,4 @@ def _inner_pairs(one: Schema, other: Schema) -> Iterator[_Pair]:
 
 
 def _items(schema: Schema) -> tuple[list[object], object]:
-    if isinstance(schema.get("items"), list):  # the older drafts' way
-        return schema["items"], schema.get("additionalItems")
     return typed(schema, "prefixItems", list), schema.get("items")

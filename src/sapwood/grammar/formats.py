@@ -1,6 +1,6 @@
-"""The formats of strings for which llguidance's own patterns admit too much or too little."""
+"""The formats of strings for which llguidance has no pattern, or one that is not quite right."""
 
-from sapwood.grammar.schemas import Schema, subschemas
+from sapwood.grammar.schemas import Schema, demand, subschemas
 
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"  # 04 to 96
@@ -34,22 +34,43 @@ _IPV6 = "|".join(
         *(f"(?:{_GROUP}:){{{count}}}:{_ipv6_ending(7 - count)}" for count in range(1, 8)),
     ]
 )
-_PATTERNS = CALENDAR | {"ipv6": f"(?:{_IPV6})"}
+_IPV4_INTERFACE = f"{_IPV4}/(?:3[0-2]|[12]?[0-9])"
+_IPV6_INTERFACE = f"(?:{_IPV6})/(?:12[0-8]|1[01][0-9]|[1-9]?[0-9])"
+_HEX = "[0-9A-Fa-f]"
+
+
+def _uuid(version: str, variant: str = "[89ABab]") -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
+
+
+def _base64(digit: str) -> str:
+    return f"(?:{digit}{{4}})*(?:{digit}{{2}}==|{digit}{{3}}=)?"
+
+
+_PATTERNS = CALENDAR | {"ipv4": _IPV4, "ipv6": _IPV6, "uuid": _uuid(_HEX, _HEX)}
+# Pydantic's own. Others mean other things by some of these names, and then give a pattern.
+_UNLESS_PATTERNED = {
+    **{f"uuid{version}": _uuid(version) for version in "12345678"},
+    "base64": _base64("[A-Za-z0-9+/]"),
+    "base64url": _base64("[A-Za-z0-9_-]"),
+    "ipvanyaddress": f"{_IPV4}|{_IPV6}",
+    **dict.fromkeys(("ipv4interface", "ipv4network"), _IPV4_INTERFACE),
+    **dict.fromkeys(("ipv6interface", "ipv6network"), _IPV6_INTERFACE),
+    **dict.fromkeys(("ipvanyinterface", "ipvanynetwork"), f"{_IPV4_INTERFACE}|{_IPV6_INTERFACE}"),
+}
+_LLGUIDANCES = ("duration", "email", "uri")
 
 
 def narrow_formats(root: Schema) -> None:
-    """In place."""
+    """In place. Any other format only annotates."""
     for schema in [*subschemas(root)]:
         match schema.get("format"):
             case str(name) if name in _PATTERNS:
                 del schema["format"]
-                _demand(schema, "pattern", f"^{_PATTERNS[name]}$")
+                demand(schema, "pattern", f"^(?:{_PATTERNS[name]})$")
             case "hostname":
-                _demand(schema, "maxLength", _MAX_HOSTNAME_CHARACTERS)
-
-
-def _demand(schema: Schema, keyword: str, value: object) -> None:
-    if keyword not in schema:
-        schema[keyword] = value
-    elif isinstance(others := schema.setdefault("allOf", []), list):
-        others.append({keyword: value})
+                demand(schema, "maxLength", _MAX_HOSTNAME_CHARACTERS)
+            case str(name) if name not in _LLGUIDANCES:
+                del schema["format"]
+                if name in _UNLESS_PATTERNED:
+                    schema.setdefault("pattern", f"^(?:{_UNLESS_PATTERNED[name]})$")

@@ -1,25 +1,27 @@
 """Makes matchers, the same way in the worker and where grammars are vetted."""
 
+import json
 import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from sapwood.grammar.schemas import Schema
 from sapwood.protocol.messages import Vocabulary
 
 TOO_MUCH_FORCED = "forces too much text at once: does a rule never end?"
 TOO_SLOW = "is too slow to match: make it simpler, or less ambiguous"
-OVERLAPPING = "oneOf needs branches that plainly exclude each other: use anyOf"
 
 # A lexer state takes up to 2 kB. An ambiguous grammar makes items for each token of the vocabulary.
 # Verbose errors would quote the whole grammar and the output.
 _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
+    max_items_in_row=20_000,  # four for each optional key that may come next
     step_max_items=400_000,
     step_lexer_fuel=2_000_000,
     verbose_errors=False,
 )
 _MAX_PROBLEM_CHARACTERS = 300
-_BEGUN = "\0"  # which no JSON holds
+_CHECKS, _BEGUN = "\1", "\0"  # no JSON holds these: checks \1 source \0 begun token ids
 # Sets of tokens that a mask takes whole where it can. llguidance's own leave the last characters of
 # a string with `maxLength` to be tried token by token.
 _PLAIN = r'[^"\\\x00-\x1F\x7F]'
@@ -40,7 +42,7 @@ def load_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compiles without the GIL. A matcher never raises: ask `problem_of`."""
-    source, _, begun = grammar.partition(_BEGUN)
+    source, _, begun = grammar.rpartition(_CHECKS)[2].partition(_BEGUN)
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
     if begun:
         matcher.consume_tokens([*map(int, begun.split())])
@@ -50,6 +52,16 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 def after_tokens(grammar: str, token_ids: list[int]) -> str:
     """A grammar whose matchers start past these tokens."""
     return grammar + _BEGUN + " ".join(map(str, token_ids))
+
+
+def with_checks(grammar: str, schemas: dict[str, Schema]) -> str:
+    """A grammar that admits too much: each value that it captures must suit that name's schema."""
+    return json.dumps(schemas) + _CHECKS + grammar if schemas else grammar
+
+
+def checks_of(grammar: str) -> dict[str, Schema]:
+    schemas: dict[str, Schema] = json.loads(grammar.rpartition(_CHECKS)[0] or "{}")
+    return schemas
 
 
 def problem_of(matcher: LLMatcher) -> str | None:
@@ -62,8 +74,6 @@ def problem_of(matcher: LLMatcher) -> str | None:
         return TOO_MUCH_FORCED
     if "forced bytes" in error:
         return "forces text that this tokenizer cannot spell"
-    if "coerce_one_of" in error:  # llguidance would suggest an option that users cannot set
-        return OVERLAPPING
     # A syntax error quotes the translated source, which the user never wrote, and at any length.
     error = re.sub(r'^at .*?: invalid regex ".*" \(in regex\): ', "", error)
     lines = [line.strip() for line in error.splitlines() if not line.startswith(" ")]

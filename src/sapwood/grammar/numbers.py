@@ -32,7 +32,6 @@ def fit_numbers(root: Schema) -> None:
 def _step_off(schema: Schema, exclusive: str, inclusive: str) -> None:
     """llguidance admits an excluded whole number if the range ends within 1 of it, as (0, 0.5]."""
     bound, inwards = schema.get(exclusive), _INWARDS[exclusive]
-    bound = schema.get(inclusive) if bound is True else bound  # the oldest draft's way
     if isinstance(bound, bool) or not isinstance(bound, int | float):
         return
     if 0 <= inwards * bound < 10 ** (_DIGITS - 1) and bound == int(bound):

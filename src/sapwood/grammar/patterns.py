@@ -13,6 +13,38 @@ _PART = re.compile(
 )
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _IN_RUST = {"{": r"\{", r"\<": "<", r"\>": ">", r"\Z": r"\z"}
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_SCHEMA_PART = re.compile(
+    rf"\\k<\w+>|\[\^?\](?![^\[]*\])|{_PART.pattern}|{_LOOKAROUND.pattern}|.", re.DOTALL
+)
+_ANY = r"[\s\S]"
+_ASCII_CLASSES = {r"\d": "0-9", r"\w": "_A-Za-z0-9"}
+_IN_PYTHON = {"$": r"\Z", "[^]": _ANY, **{f"\\{x}": f"(?a:\\{x})" for x in "bBdDwW"}}
+
+
+def widened(pattern: str) -> str:
+    """A schema's pattern without lookaround, `\\b` and backreferences. It matches no less."""
+    kept, depth = [], 0  # inside a lookaround
+    for part in _SCHEMA_PART.findall(pattern):
+        if depth or _LOOKAROUND.fullmatch(part):
+            depth += part.startswith("(") - (part == ")")
+        elif re.fullmatch(r"\\[1-9]|\\k<\w+>", part):
+            kept.append(f"(?:{_ANY}*)")
+        elif part not in (r"\b", r"\B"):
+            kept.append(_ANY if part == "[^]" else part)
+    return "".join(kept)
+
+
+def python_pattern(pattern: str) -> str:
+    """A schema's pattern, which is JavaScript's, as the `regex` package has to be told it."""
+
+    def respelled(part: str) -> str:
+        if part.startswith("[") and part != "[^]":
+            return _ESCAPE.sub(lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), part)
+        return f"(?P={part[3:-1]})" if part.startswith(r"\k<") else _IN_PYTHON.get(part, part)
+
+    pattern = "".join(map(respelled, _SCHEMA_PART.findall(pattern)))
+    return re.sub(r"\\u\{(\w+)\}|\\.", lambda x: f"\\U{x[1]:0>8}" if x[1] else x[0], pattern)
 
 
 def lark_regex(pattern: str) -> str:

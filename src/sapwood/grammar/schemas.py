@@ -1,13 +1,24 @@
 """Finds the way around a JSON schema, which may be malformed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
 COMBINERS = ("allOf", "anyOf", "oneOf")
+TOOL = "x-tool"  # marks the schema of a tool's arguments: its name, strict, and any path
 
+# The keywords that hold schemas: one or a list of them, and several by name.
+_HOLDERS = {
+    *(*COMBINERS, "not", "if", "then", "else"),
+    *("prefixItems", "items", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+}
+_HOLDERS_BY_NAME = {
+    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
+    *("$defs", "definitions"),
+}
 _IN_WRAPPERS = {"type", "name", "description", "strict", "schema", "json_schema"}
 
 
@@ -52,13 +63,58 @@ def _nested(schema: object) -> Iterator[Schema]:
     if not isinstance(schema, dict):
         return
     yield schema
-    children = [schema.get(key) for key in ("items", "additionalItems", "additionalProperties")]
-    for key in (*COMBINERS, "prefixItems", "items"):
-        children += typed(schema, key, list)
-    for key in ("properties", "patternProperties", "$defs", "definitions"):
-        children += typed(schema, key, dict).values()
-    for child in children:
+    for child in children(schema):
         yield from _nested(child)
+
+
+def children(schema: Schema) -> list[Schema]:
+    found: list[Schema] = []
+    with_children(schema, found.append)
+    return found
+
+
+def with_children(schema: Schema, change: Callable[[Schema], object]) -> Schema:
+    """A copy, in which each schema directly inside it is changed."""
+
+    def changed(value: object) -> object:
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _HOLDERS:
+            copy[keyword] = [*map(changed, value)] if isinstance(value, list) else changed(value)
+        elif keyword in _HOLDERS_BY_NAME and isinstance(value, dict):
+            copy[keyword] = {name: changed(each) for name, each in value.items()}
+    return copy
+
+
+def fields(root: Schema) -> Iterator[tuple[tuple[str, ...], Schema]]:
+    """Each schema that is in use, with the keys that first lead to it."""
+    found: list[tuple[tuple[str, ...], Schema]] = [((), root)]
+    seen = {id(root)}
+    for path, schema in found:  # it grows meanwhile
+        yield path, schema
+        names = {id(each): (name,) for name, each in typed(schema, "properties", dict).items()}
+        for inner in *children(schema | {"$defs": None}), resolve(schema.get("$ref"), root):
+            if isinstance(inner, dict) and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append((path + names.get(id(inner), ()), inner))
+
+
+def placed(problem: str, schema: Schema, path: Iterable[str | int]) -> str:
+    """Names the schema's tool, if it has one, and the field."""
+    tool = typed(schema, TOOL, dict)
+    steps = ".".join(map(str, [*typed(tool, "path", list), *path]))[-80:]
+    place = [f"in tool {tool.get('name')!r}"] * bool(tool) + [f"at {steps!r}"] * bool(steps)
+    return f"{', '.join(place)}: {problem}" if place else problem
+
+
+def demand(schema: Schema, keyword: str, value: object) -> None:
+    """Adds the keyword, beside any that is there."""
+    if keyword not in schema:
+        schema[keyword] = value
+    elif isinstance(others := schema.setdefault("allOf", []), list):
+        others.append({keyword: value})
 
 
 def typed(schema: Schema, key: str, kind: type) -> Any:

@@ -38,7 +38,7 @@ class _Tags(Struct, forbid_unknown_fields=True):
 
 
 def tags_to_lark(given: object, special_ids: dict[str, int]) -> tuple[str, dict[str, object]]:
-    """The grammar, and the schemas that it refers to, by name."""
+    """The grammar, less the rules of its JSON values, and the schemas of those by name."""
     try:
         tags = msgspec.convert(given, _Tags)
     except msgspec.ValidationError as error:
@@ -62,7 +62,7 @@ def tags_to_lark(given: object, special_ids: dict[str, int]) -> tuple[str, dict[
 
     def json_value(schema: object) -> str:
         schemas[name := f"schema_{len(schemas)}"] = schema
-        return f"@{name}"
+        return name
 
     def field_value(field: _Field) -> str:
         """With the field's end."""

@@ -2,20 +2,17 @@
 
 import json
 import re
-from copy import deepcopy
 from typing import Any
 
 from llguidance import LLTokenizer
 
 from sapwood.grammar.begun import DepartureError, begun_tokens, laid_out, opened_json
-from sapwood.grammar.closing import close_objects, with_rivals_keys
 from sapwood.grammar.constraint import Constraint
-from sapwood.grammar.dialects import modernize
-from sapwood.grammar.formats import narrow_formats
+from sapwood.grammar.dialects import modernized
 from sapwood.grammar.gbnf import read_gbnf
+from sapwood.grammar.holding import hold
 from sapwood.grammar.lark import rules_to_lark
-from sapwood.grammar.matchers import OVERLAPPING, after_tokens, new_matcher, problem_of
-from sapwood.grammar.numbers import fit_numbers
+from sapwood.grammar.matchers import after_tokens, new_matcher, problem_of, with_checks
 from sapwood.grammar.patterns import lark_regex
 from sapwood.grammar.schemas import Schema, subschemas, unwrapped
 from sapwood.grammar.tags import tags_to_lark
@@ -24,7 +21,7 @@ _GBNF_ROOT = re.compile(r"(?m)^[ \t]*root\s*::=")
 _LARK_START = re.compile(r"(?m)^[ \t]*[?!]?start(?:\.\d+|\[.*\])?[ \t]*:(?!:=)")
 _KEYWORD = re.compile(
     r"[$].*|x-.*|(min|max|exclusiveM|unevaluated|dependen|content).*|.*(Of|[iI]tems|[pP]roperties)"
-    r"|type|enum|const|required|pattern|format|not|if|contains|propertyNames"
+    r"|type|enum|const|required|pattern|format|not|if|then|else|contains|propertyNames"
     r"|title|description|default|examples|definitions|deprecated|readOnly|writeOnly"
 )
 # A comment, a string, a regex, or the name of a special token.
@@ -47,7 +44,7 @@ class Translator:
         )
 
     def grammar(self, constraint: Constraint) -> str:
-        parts = self._parts(constraint)
+        parts, checks = self._parts(constraint)
         if constraint.preamble:
             parts = [
                 {"lark_grammar": "start: @preamble @body"},
@@ -57,7 +54,8 @@ class Translator:
             ]
         grammar = json.dumps({"grammars": parts})
         # A match has not begun while its preamble is still to come.
-        return grammar if constraint.preamble else self._after_begun(grammar, constraint)
+        grammar = grammar if constraint.preamble else self._after_begun(grammar, constraint)
+        return with_checks(grammar, checks)
 
     def _after_begun(self, grammar: str, constraint: Constraint) -> str:
         """Text that no match starts with is a lead-in, after which the match is still to come."""
@@ -78,19 +76,28 @@ class Translator:
             return grammar
         return after_tokens(grammar, token_ids)
 
-    def _parts(self, constraint: Constraint) -> list[dict[str, Any]]:
-        """The first is the root, and names the others."""
+    def _parts(self, constraint: Constraint) -> tuple[list[dict[str, Any]], dict[str, Schema]]:
+        """The first is the root, and names the others. With them, what is left to check."""
+        schemas: dict[str, object] = {}
         match constraint.kind:
             case "regex":
-                return [{"lark_grammar": f"start: {lark_regex(constraint.text)}"}]
+                lark = f"start: {lark_regex(constraint.text)}"
             case "ebnf":
-                return [{"lark_grammar": self._lark(constraint.text)}]
+                lark = self._lark(constraint.text)
             case "json_schema":
-                return [self._schema(_parse(constraint.text))]
+                lark, schemas = "start: value", {"value": _parse(constraint.text)}
             case "structural_tag":
                 lark, schemas = tags_to_lark(_parse(constraint.text), self._special_ids)
-                named = [self._schema(each) | {"name": name} for name, each in schemas.items()]
-                return [{"lark_grammar": lark}, *named]
+        parts, checks = [], {}
+        for name, given in schemas.items():
+            held, check = hold(modernized(_checked(unwrapped(given))))
+            options = {"x-guidance": self._layout | _escapes(held)}
+            parts.append({"name": name, "json_schema": held | options})
+            lark += f"\n{name}{'[capture]' * bool(check)}: @{name}"
+            checks |= {name: check} if check else {}
+        if constraint.kind == "json_schema" and not checks:
+            return parts, checks
+        return [{"lark_grammar": lark}, *parts], checks
 
     def _lark(self, ebnf: str) -> str:
         if _LARK_START.search(ebnf) and not _GBNF_ROOT.search(ebnf):
@@ -110,25 +117,6 @@ class Translator:
         """The matcher's tokenizer does not know the names of special tokens."""
         token_id = self._special_ids.get(part[0])
         return part[0] if token_id is None else f"<[{token_id}]>"
-
-    def _schema(self, given: object) -> dict[str, Any]:
-        schema = _checked(unwrapped(given))
-        modernize(schema)
-        fit_numbers(schema)
-        narrow_formats(schema)
-        as_given = deepcopy(schema) if self._overlaps(schema) else None
-        close_objects(schema)
-        # Closing may have parted the branches, or only seem to have.
-        if as_given and not self._overlaps(schema) and self._overlaps(with_rivals_keys(as_given)):
-            raise ValueError(OVERLAPPING)
-        return {"json_schema": schema | {"x-guidance": self._layout | _escapes(schema)}}
-
-    def _overlaps(self, schema: Schema) -> bool:
-        """Whether one value may suit two branches of a `oneOf`."""
-        if not any("oneOf" in each for each in subschemas(schema)):
-            return False
-        grammar = json.dumps({"grammars": [{"json_schema": schema}]})
-        return problem_of(new_matcher(self._tokenizer, grammar)) == OVERLAPPING
 
 
 def _checked(schema: object) -> Schema:

@@ -63,6 +63,11 @@ class Tools:
             frozenset(name for name, function in functions.items() if function.get("strict")),
         )
 
+    def marked(self, name: str, schema: Schema | None = None, *path: str) -> Schema:
+        """The tool's schema, or one for a part of it, with what a grammar must know of the tool."""
+        mark = {"name": name, "strict": name in self.strict, "path": [*path]}
+        return (self.schemas[name] if schema is None else schema) | {"x-tool": mark}
+
     def array_schema(
         self, names: list[str], max_calls: int | None, otherwise: Schema | None = None
     ) -> Schema:
@@ -77,7 +82,7 @@ class Tools:
         calls = [
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, "arguments": defined(self.schemas[name])},
+                "properties": {"name": {"const": name}, "arguments": defined(self.marked(name))},
                 "required": ["name", "arguments"],
                 "additionalProperties": False,
             }

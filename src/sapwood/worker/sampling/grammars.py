@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from sapwood.grammar.checking import ValueChecks
 from sapwood.grammar.matchers import TOO_SLOW, load_tokenizer, new_matcher, problem_of
 from sapwood.protocol.messages import FinishReason, Vocabulary
 from sapwood.scheduler.sequence import Sequence
@@ -42,13 +44,15 @@ class CompiledGrammar(NamedTuple):
 
     matcher: LLMatcher  # at the start. Only ever copied.
     opening: Advance  # what the grammar forces before any sample
+    checks: ValueChecks
 
 
 class _GrammarState:
-    __slots__ = ("debt_s", "lexer_id", "matcher", "problem")
+    __slots__ = ("checks", "debt_s", "lexer_id", "matcher", "problem")
 
     def __init__(self, compiled: CompiledGrammar) -> None:
         self.matcher = compiled.matcher.deep_copy()
+        self.checks = copy(compiled.checks)
         self.lexer_id = id(compiled)
         self.debt_s = 0.0
         self.problem: str | None = None
@@ -133,6 +137,8 @@ class GrammarManager:
         if state.problem:
             return Advance([], "refused", state.problem)
         if (is_stop or token_id in self._eos_ids) and matcher.is_accepting():
+            if problem := state.checks.problem(matcher, is_last=True):
+                return Advance([], "refused", problem)
             return Advance([token_id], "stop" if is_stop else "complete")
         # The thread's own clock is a system call, so it times only a state that has seemed slow.
         clock = time.thread_time if state.debt_s else time.perf_counter
@@ -141,7 +147,7 @@ class GrammarManager:
         forced = self._jump(matcher) if self._may_jump(sequence) else []
         if (spent_s := clock() - started_s) > ALLOWANCE_S:
             state.charge(spent_s if state.debt_s else min(spent_s, _SLOW_BATCH_S))
-        return _advance(matcher, [token_id, *forced])
+        return _advance(matcher, [token_id, *forced], state.checks)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -159,8 +165,10 @@ class GrammarManager:
         def compile_grammar() -> CompiledGrammar:
             matcher = new_matcher(self._loading.result(), grammar)
             matcher.compute_bitmask()  # the slowest one, and every copy gains from it
-            opened = matcher.deep_copy()
-            return CompiledGrammar(matcher, _advance(opened, self._jump(opened)))
+            opened, checks = matcher.deep_copy(), ValueChecks(grammar, self._tokenizer)
+            return CompiledGrammar(
+                matcher, _advance(opened, self._jump(opened), copy(checks)), checks
+            )
 
         return self._compiler.submit(compile_grammar)
 
@@ -224,7 +232,9 @@ class GrammarManager:
                 masks[rows[index], words] = before[index]
 
 
-def _advance(matcher: LLMatcher, token_ids: list[int]) -> Advance:
+def _advance(matcher: LLMatcher, token_ids: list[int], checks: ValueChecks) -> Advance:
+    if problem := checks.problem(matcher):
+        return Advance([], "refused", problem)
     if not matcher.is_stopped():
         return Advance(token_ids)
     problem = problem_of(matcher)
