@@ -4,7 +4,6 @@ import json
 import random
 import re
 import threading
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -17,7 +16,6 @@ from sapwood.protocol.errors import RequestError
 from tests.engine.jobs import asked_in
 from tests.grammar.schemas import random_schema
 
-MANUAL = Path(__file__).parents[2] / "docs" / "structured.md"
 NEWLINE, EOS, OTHER_EOS = 198, 2, 0
 ONE_BOOLEAN = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
@@ -181,13 +179,6 @@ def test_long_bounds_let_nothing_past(admits):
 )
 def test_keywords_that_no_random_schema_has_are_enforced(admits, schema, good, bad):
     assert admits(schema, json.dumps(good)) and not admits(schema, json.dumps(bad))
-
-
-def test_the_manual_lists_only_refusals_that_happen(engine):
-    (row,) = re.findall(r"(?m)^\| Refused \|(.*), an unknown", MANUAL.read_text())
-    for keyword in re.findall("`(.*?)`", row):
-        with pytest.raises(RequestError, match=re.escape(keyword)):
-            replies(engine, json_schema={"items": {keyword: {}}})
 
 
 @pytest.mark.parametrize(

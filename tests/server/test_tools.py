@@ -273,7 +273,13 @@ def test_response_formats(thinker):
         ({"tool_choice": tool("fell"), "tools": TOOLS}, "tool_choice"),
         ({"tool_choice": "any", "tools": TOOLS}, "tool_choice"),
         ({"tool_choice": "required", "tools": TOOLS, "regex": "a"}, "regex"),
-        ({"tool_choice": "required", "tools": [tool("a", parameters={"required": 7})]}, "tools"),
+        (
+            {
+                "tool_choice": "required",
+                "tools": [tool("a", parameters={"required": 7}, strict=True)],
+            },
+            "tools",
+        ),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),

@@ -27,19 +27,22 @@ def structural_tag(tools: Tools, layout: ToolFormat) -> Json | None:
     with suppress(_UnfitError):
         for call in layout.json_calls or [layout.call.join(layout.around)]:
             begin, _, end = call.partition("$ARGUMENTS")
-            for name, schema in tools.schemas.items():
+            for name in tools.schemas:
                 is_strict = name in tools.strict
-                arguments: Json = {"schema": schema if is_strict else {"type": "object"}}
+                arguments: Json = {
+                    "schema": tools.marked(name) if is_strict else {"type": "object"}
+                }
                 if layout.pair and not layout.json_calls:
-                    arguments = {"fields": _fields(schema, layout.pair, is_strict)}
+                    arguments = {"fields": _fields(tools, name, layout.pair)}
                 structures.append({"begin": begin.replace("$NAME", name), **arguments, "end": end})
         tag = {"type": "structural_tag", "structures": structures, "triggers": [*layout.triggers]}
         return tag | {"stop_after_first": layout.is_message}
     return None
 
 
-def _fields(schema: Schema, pair: str, is_strict: bool) -> list[Json]:
+def _fields(tools: Tools, name: str, pair: str) -> list[Json]:
     """One for each argument, in their order."""
+    schema, is_strict = tools.schemas[name], name in tools.strict
     properties, required = schema.get("properties"), schema.get("required", [])
     if not (
         isinstance(properties, dict)
@@ -54,6 +57,8 @@ def _fields(schema: Schema, pair: str, is_strict: bool) -> list[Json]:
     fields = []
     for key, own in properties.items():
         value = _value(own, schema) if is_strict else {}
+        if "schema" in value:
+            value["schema"] = tools.marked(name, value["schema"], key)
         # Free text runs up to the closing tag, with or without the line break before that.
         ends = {"begin": before.replace("$KEY", key), "end": end if value else end.lstrip()}
         fields.append(ends | value | {"optional": not (is_strict and key in required)})
