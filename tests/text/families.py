@@ -119,3 +119,32 @@ FAMILIES = {
         _IM,
     ),
 }
+
+_PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}{% endif %}"
+)
+# The families whose templates refuse the most.
+STRICT = {
+    # Its system prompt goes with a last question, and its calls have no text beside them.
+    "mistral": "{{ tools | tojson if tools }}"
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('take turns') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'system' %}"
+    "{{ raise_exception('late') if not loop.first }}{% elif m.role == 'user' %}[INST]"
+    "{{ messages[0].content ~ '\n\n' if loop.last and messages[0].role == 'system' }}"
+    + _PARTS
+    + "[/INST]{% elif m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | tojson }}"
+    "{% elif m.role == 'tool' %}{{ raise_exception('id') if m.tool_call_id | length != 9 }}"
+    "{{ '[RESULT]' + m.content }}[/RESULT]"
+    "{% else %}{{ m.content or raise_exception('empty') }}</s>{% endif %}{% endfor %}",
+    "gemma3": "{{ messages[0].content ~ '\n\n' if messages[0].role == 'system' }}"
+    "{% for m in messages[1 if messages[0].role == 'system' else 0:] %}"
+    "{{ raise_exception('take turns') if m.role != loop.cycle('user', 'assistant') }}"
+    "<start_of_turn>{{ m.role }}\n" + _PARTS + "<end_of_turn>{% endfor %}",
+    "llama3": "{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>{{ m.role }}"
+    "{% if m.tool_calls %}{{ raise_exception('one call') if m.tool_calls | length > 1 }}"
+    "{% set f = m.tool_calls[0].function %}"
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    "{% else %} {{ m.content }}{% endif %}<|eot_id|>{% endfor %}",
+}

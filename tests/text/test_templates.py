@@ -139,7 +139,7 @@ def test_a_request_replaces_default_variables_one_by_one(load):
 
 def test_a_template_that_knows_no_tools_is_given_plain_turns(load):
     call = '<tool_call>\n{"name": "plant", "arguments": {"kind": "ök"}}\n</tool_call>'
-    results = "<tool_response>\nR2\n</tool_response>\n<tool_response>\nR1\n</tool_response>"
+    results = "<tool_response>\nR1\n</tool_response>\n<tool_response>\nR2\n</tool_response>"
     turns = f"[user]U[assistant]{call}\n{call}[user]{results}"
     assert load(PLAIN).render(CALLING) == turns
     text = load(PLAIN).render([TALK[0], *CALLING], tools=TOOLS)
@@ -163,7 +163,7 @@ def test_a_template_that_knows_tools_gets_them_and_the_arguments_it_reads(load, 
     )
     first, second = "000000000", "000000001"  # Mistral's template takes nine characters
     calls = "".join(f'[TOOL_CALLS]{each}{{"kind": "ök"}}' for each in (first, second))
-    assert template.render(CALLING, tools=TOOLS) == f"plantU{calls}{second}R2{first}R1"
+    assert template.render(CALLING, tools=TOOLS) == f"plantU{calls}{first}R1{second}R2"
 
 
 def test_calls_that_a_template_would_drop_become_text(load):

@@ -3,11 +3,23 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from sapwood.text.messages import INSTRUCTORS, Turn, reasoning_of, text_of, with_reasoning
+from sapwood.text.messages import (
+    INSTRUCTORS,
+    MediaPart,
+    Turn,
+    joined,
+    reasoning_of,
+    text_of,
+    with_reasoning,
+)
 from sapwood.text.reasoning import ReasoningFormat
 
 # Whether a template shows each message of a conversation with these roles, apart and in order.
 Keeps = Callable[..., bool]
+
+# What the assistant says between a result and the user, where a template wants it to. Some refuse
+# an empty turn, and a model that is shown one learns to write them.
+_ACKNOWLEDGEMENT = "Noted."
 
 
 def with_names(turns: list[Turn]) -> list[Turn]:
@@ -40,6 +52,57 @@ def with_reasoning_split(turns: list[Turn], layout: ReasoningFormat) -> list[Tur
     ]
 
 
+def without_silences(turns: list[Turn]) -> list[Turn]:
+    """Leaves out the assistant's turns that ended before any text or call."""
+    return [turn for turn in turns if _voice(turn) != "assistant" or any(turn["content"])] or turns
+
+
+def with_media_moved(turns: list[Turn], shows_media: Callable[[str], bool]) -> list[Turn]:
+    """The user shows, as soon as results allow, the pictures that another role has no place for."""
+    moved: list[Turn] = []
+    waiting: list[MediaPart] = []
+    for turn, following in zip(turns, [*turns[1:], None], strict=True):
+        media = [part for part in turn["content"] if isinstance(part, MediaPart)]
+        if media and (waiting or not shows_media(turn["role"])):
+            turn = turn | {"content": [text_of(turn)]}
+            waiting += media
+        moved.append(turn)
+        if waiting and not (following and following["role"] == "tool"):
+            moved.append({"role": "user", "content": waiting})
+            waiting = []
+    return moved
+
+
+def with_calls_joined(turns: list[Turn], keeps: Keeps) -> list[Turn]:
+    """What the assistant says just before its calls joins their turn, if it cannot have its own."""
+    merged: list[Turn] = []
+    for turn in reversed(turns):
+        is_before_calls = merged and _voice(turn) == "assistant" and _voice(merged[-1]) == "call"
+        if is_before_calls and not keeps("user", "assistant", "call", "tool", "assistant", "user"):
+            turn = joined(merged[-1], turn, merged.pop())
+        merged.append(turn)
+    return merged[::-1]
+
+
+def with_gaps_filled(turns: list[Turn], keeps: Keeps) -> list[Turn]:
+    """For templates whose speakers take turns, with the user first."""
+    filled: list[Turn] = []
+    before = "system"
+    is_asked = any(turn["role"] == "user" for turn in turns)
+    for turn in turns:
+        match before, voice := _voice(turn):
+            case "system", "assistant" | "call":
+                opening = ["call", "tool", "assistant"] if voice == "call" else ["assistant"]
+                may_open = keeps(*opening, "user") and (is_asked or keeps(*opening))
+                if not may_open and keeps("user", *opening, "user"):
+                    filled.append({"role": "user", "content": [""]})
+            case "tool", "user" if not keeps("user", "call", "tool", "user"):
+                filled.append({"role": "assistant", "content": [_ACKNOWLEDGEMENT]})
+        filled.append(turn)
+        before = before if voice == "system" else voice
+    return filled
+
+
 def with_runs_merged(turns: list[Turn], keeps: Keeps) -> list[Turn]:
     """Messages of one role in a row become one, where the template has a place for only one."""
     merged: list[Turn] = []
@@ -48,7 +111,7 @@ def with_runs_merged(turns: list[Turn], keeps: Keeps) -> list[Turn]:
         pair = [turn["role"] for turn in run[:2]]
         around = {"system": [*pair, "user"], "user": pair, "assistant": ["user", *pair, "user"]}
         if len(run) > 1 and role in around and not keeps(*around[role]):
-            run = [_joined(run[0], *run)]
+            run = [joined(run[0], *run)]
         merged += run
     return merged
 
@@ -71,10 +134,11 @@ def with_instructions_folded(turns: list[Turn], keeps: Keeps, keeps_first: bool)
         run = list(group)
         if is_asking and any("is_folded" in turn for turn in run):
             results = [turn for turn in run if turn["role"] == "tool"]
-            said = _joined({"role": "user"}, *(turn for turn in run if turn["role"] == "user"))
+            said = joined({"role": "user"}, *(turn for turn in run if turn["role"] == "user"))
+            has_user = any(turn["role"] == "user" and "is_folded" not in turn for turn in run)
             run = [*results, said]
-            if results and not keeps("user", "call", "tool", "user"):
-                run[-2:] = [_joined(results[-1], results[-1], said)]
+            if results and not has_user and not keeps("user", "call", "tool", "user"):
+                run[-2:] = [joined(results[-1], results[-1], said)]
         arranged += run
     return arranged
 
@@ -88,8 +152,3 @@ def _voice(turn: Turn) -> str:
     if "tool_calls" in turn:
         return "call"
     return "system" if turn["role"] in INSTRUCTORS else str(turn["role"])
-
-
-def _joined(model: Turn, *turns: Turn) -> Turn:
-    """A turn like `model`, with each turn's content as a paragraph."""
-    return model | {"content": [part for turn in turns for part in ("\n\n", *turn["content"])][1:]}

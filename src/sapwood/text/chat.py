@@ -149,23 +149,41 @@ class JinjaTemplate:
         """What the template would drop, move or run together is written into other turns."""
         layout, probed = told_format or self.tool_format, self.probed
         has_format = self.tool_call_parser is not None and told_format is None
+        turns = history.with_results_paired(turns)
         if (marked := self.reasoning_format) and not probed.takes_answer(marked.opening):
             turns = arranging.with_reasoning_split(turns, marked)
+        if probed.takes_answer(".") and not probed.takes_answer(""):
+            turns = arranging.without_silences(turns)
         if not probed.reads_names:
             turns = arranging.with_names(turns)
         if has_format and probed.reads_calls and (tools or not self.tool_source):
-            turns = history.with_ids(turns, layout)
-            turns = turns if probed.reads_several_calls else history.one_call_a_turn(turns)
-            turns = history.with_text_placed(turns, probed.text_beside_calls)
+            turns = self._with_own_calls(turns, layout)
         elif has_format and probed.reads_tools and probed.reads_results and not self.tool_source:
             turns = history.with_calls_as_text(turns, layout)
         else:
             turns = history.with_results_as_text(history.with_calls_as_text(turns, layout))
-        has_system = probed.has_place_for_system(turns)
+        turns = arranging.with_media_moved(turns, probed.shows_media)
+        has_system = probed.has_place_for_system(turns, bool(tools))
         if tools and not (has_format and probed.reads_tools):
             role = "system" if has_system else "user"
             turns, tools = history.with_description(turns, tools, layout, role), ()
         if probed.keeps("user"):  # or else trying it tells nothing
             turns = arranging.with_instructions_folded(turns, probed.keeps, has_system)
             turns = arranging.with_runs_merged(turns, probed.keeps)
+            turns = arranging.with_gaps_filled(turns, probed.keeps)
         return turns, list(map(probed.repaired, tools))
+
+    def _with_own_calls(self, turns: list[Turn], layout: ToolFormat) -> list[Turn]:
+        """The template writes them, but for those that it has no place for."""
+        probed = self.probed
+        if not probed.keeps("user", "call", "user"):
+            turns = history.with_open_calls_as_text(turns, layout)
+        turns = arranging.with_calls_joined(history.with_ids(turns, layout), probed.keeps)
+        turns = turns if probed.reads_several_calls else history.one_call_a_turn(turns)
+        match probed.text_beside_calls:
+            case "kept":
+                return turns
+            case "apart" | "reasoning" as place:
+                return history.with_text_placed(turns, place)
+        keeps_results = probed.keeps("user", "assistant", "tool", "assistant", "user")
+        return history.with_spoken_calls_as_text(turns, layout, keeps_results)

@@ -139,6 +139,16 @@ def with_reasoning(turn: Turn, reasoning: str) -> Turn:
     return rest | {"reasoning_content": reasoning} if reasoning else rest
 
 
+def joined(model: Turn, *turns: Turn) -> Turn:
+    """A turn like `model`, with each turn's content as a paragraph, and all their calls."""
+    said = (turn["content"] for turn in turns if any(turn["content"]))
+    whole = model | {"content": [part for each in said for part in ("\n\n", *each)][1:] or [""]}
+    if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
+        whole["tool_calls"] = calls
+    reasoning = "\n\n".join(filter(None, map(reasoning_of, turns)))
+    return whole if reasoning == reasoning_of(model) else with_reasoning(whole, reasoning)
+
+
 def _turn(message: ChatMessage, given: Json, where: str) -> Turn:
     if message.function_call:
         raise RequestError(f"{where}.function_call", "is not supported: use tool_calls")

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import groupby, pairwise
@@ -41,6 +42,7 @@ _SAID, _RESULT = f"{_PROBE}_said", f"{_PROBE}_result"
 _QUESTION: Turn = {"role": "user", "content": ["?"]}
 _ANSWER: Turn = {"role": "assistant", "content": ["."]}
 _CALLING: Turn = {"role": "assistant", "content": [""], "tool_calls": [_probe_call(0, "a")]}
+_ANSWERED: Turn = {"role": "tool", "content": [_RESULT], "tool_call_id": f"{0:09d}"}
 
 
 class ProbedTemplate:
@@ -62,6 +64,7 @@ class ProbedTemplate:
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._shows, self.keeps = cache(self._shown), cache(self._is_kept)
         self.takes_effort, self.takes_answer = cache(self._takes_effort), cache(self._takes_answer)
+        self.shows_media = cache(self._shows_media)
 
     def drops(self, role: str) -> bool:
         """Whether a lone message of that role is lost without an error."""
@@ -91,14 +94,19 @@ class ProbedTemplate:
         before, found, _ = (self._shows("user", "assistant", "user") or "").partition(f"{_PROBE}2")
         return before[-_OPENING_CHARACTERS:] if found else ""
 
-    def has_place_for_system(self, turns: list[Turn]) -> bool:
-        """Many templates show a system prompt only if the user speaks next, or last."""
+    def has_place_for_system(self, turns: list[Turn], has_tools: bool) -> bool:
+        """Many templates show a system prompt only if the user speaks next, or last.
+
+        With tools, a later turn may end in a result, and moving it then would lose the cache.
+        """
         speakers = [turn["role"] for turn in turns if turn["role"] not in INSTRUCTORS]
         ending = {"assistant": ["assistant"], "tool": ["call", "tool"]}
         roles = ["user", *ending.get(speakers[-1], [])] if "user" in speakers else []
         shapes = [roles]
         if speakers and speakers[0] != "user":  # an answer may be laid out by what follows it
             shapes = [["assistant", *roles], ["assistant", "user"]]
+        if has_tools and self.reads_calls:
+            shapes.append(["user", "call", "tool"])
         texts = (self._shows("system", *shape) or "" for shape in shapes)
         return all(f"{_PROBE}0" in text and f"{_PROBE}0{_PROBE}" not in text for text in texts)
 
@@ -126,6 +134,8 @@ class ProbedTemplate:
             message["role"] = "system"
         if (reasoning := reasoning_of(turn)) and self.reasoning_key:
             message[self.reasoning_key] = reasoning
+        elif turn["role"] == "assistant" and self._needs_reasoning:
+            message["reasoning_content"] = ""
         if "tool_calls" in turn and self._reads_arguments == "json":
             message["tool_calls"] = list(map(_with_json_arguments, turn["tool_calls"]))
         return message
@@ -158,10 +168,11 @@ class ProbedTemplate:
         except Exception:
             return ""
 
-    def _shown(self, *roles: str) -> str | None:
+    def _shown(self, *roles: str, pictured: str | None = None) -> str | None:
         """A conversation of numbered probes, or None if that is refused.
 
-        The roles "call" and "calls" are the assistant's, with one call and with two.
+        The roles "call" and "calls" are the assistant's, with one call and with two. Turns of the
+        role `pictured` have an image.
         """
         turns: list[Turn] = []
         for place, role in enumerate(roles):
@@ -174,8 +185,10 @@ class ProbedTemplate:
             elif role == "tool":
                 number = roles[:place].count("tool")
                 turn |= {"tool_call_id": f"{number:09d}", "name": f"{_PROBE}_tool"}
+            if role == pictured:
+                turn["content"].append(MediaPart("image", ""))
             turns.append(turn)
-        tools = [_PROBE_TOOL] if "tool" in roles else []
+        tools = [_PROBE_TOOL] if "tool" in roles or "call" in roles else []
         try:
             return self.laid_out(turns, tools, {**self._defaults, "add_generation_prompt": True})
         except RequestError:
@@ -183,9 +196,23 @@ class ProbedTemplate:
 
     def _is_kept(self, *roles: str) -> bool:
         """Whether each message is shown, in its order and apart from the next."""
+        if "call" in roles and self._reads_arguments is None:  # it is given calls as text
+            roles = tuple("assistant" if role == "call" else role for role in roles)
         text = self._shows(*roles) or ""
         starts = [text.find(f"{_PROBE}{place}") for place in range(len(roles))]
         return starts[0] >= 0 and all(a + len(_PROBE) + 1 < b for a, b in pairwise(starts))
+
+    def _shows_media(self, role: str) -> bool:
+        """Whether a picture in a turn of that role adds what one of the user's does."""
+        if role == "user" or not self._reads_media:
+            return True
+        shapes = {"tool": ["user", "call", "tool"], "assistant": ["user", "assistant", "user"]}
+        roles = shapes.get(role, [role, "user"])
+        plain, own, users = (
+            Counter("".join((self._shows(*shape, pictured=pictured) or "").split()))
+            for shape, pictured in ((roles, None), (roles, role), (["user"], "user"))
+        )
+        return own - plain == users - Counter("".join((self._shows("user") or "").split()))
 
     @cached_property
     def always_prompts(self) -> bool:
@@ -253,6 +280,13 @@ class ProbedTemplate:
         return "json" if key in as_json else None
 
     @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether it refuses an answer that has none, not even an empty one."""
+        question, answer = ({"role": role, "content": "?"} for role in ("user", "assistant"))
+        with_empty = answer | {"reasoning_content": ""}
+        return not self._trial(question, answer) and bool(self._trial(question, with_empty))
+
+    @cached_property
     def reasoning_key(self) -> str | None:
         """Where in an assistant's message it looks for reasoning."""
         return next(
@@ -266,17 +300,20 @@ class ProbedTemplate:
         )
 
     @cached_property
-    def text_beside_calls(self) -> Literal["kept", "apart", "reasoning"]:
+    def text_beside_calls(self) -> Literal["kept", "apart", "reasoning"] | None:
         """Where it has a place for that text: in the calls' turn, before it, or as reasoning."""
         calling, said = self._message(_CALLING), self._message(_ANSWER | {"content": [_SAID]})
         alone, beside = self._exchange(calling), calling | {"content": said["content"]}
         shown = self._exchange(beside | {self.reasoning_key or "": "?"})
         is_moved = _SAID in shown.partition(_RESULT)[2]
-        if not alone or (shown and not is_moved):
+        if not alone:
             return "kept"
+        if _SAID in shown and not is_moved:  # DeepSeek V3's shows it only beside the first call
+            again = self._exchange(calling, self._message(_ANSWERED), beside)
+            return "kept" if _SAID in again or not again else None
         if self._exchange(said, calling).replace(_SAID, "", 1) == alone:
             return "apart"
-        return "reasoning" if self.reasoning_key else "kept"
+        return "reasoning" if self.reasoning_key and not shown else None
 
     @cached_property
     def _tool_repairs(self) -> list[Callable[[Json], Json]]:
@@ -317,8 +354,7 @@ class ProbedTemplate:
         """A question, the answers, and the result of the last one's call if it has one."""
         if "tool_calls" not in answers[-1]:
             return self._trial(self._message(_QUESTION), *answers)
-        result = {"role": "tool", "content": [_RESULT], "tool_call_id": f"{0:09d}"}
-        messages = self._message(_QUESTION), *answers, self._message(result)
+        messages = self._message(_QUESTION), *answers, self._message(_ANSWERED)
         return self._trial(*messages, tools=[_PROBE_TOOL])
 
 

@@ -13,6 +13,7 @@ from sapwood.text.controls import Controls
 from sapwood.text.efforts import Effort
 from sapwood.text.messages import MAX_TURNS, REASONING_KEYS, MediaPart, Turn, text_of
 from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.history import with_results_paired
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def chat_prompt(
     said = {"turns": turns, "tools": [*tools], "documents": [*documents], "variables": variables}
     text, token_ids = _encoded(core, "messages", lay_out, said, parse_special, only_counts)
     begun_turn = text_of(turns[-1]) if continue_final_message else ""
-    return ChatPrompt(text, token_ids, _media(turns), begun_turn)
+    return ChatPrompt(text, token_ids, _media(with_results_paired(turns)), begun_turn)
 
 
 def templated_ids(

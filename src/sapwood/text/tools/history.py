@@ -1,13 +1,45 @@
 """Writes tools, and a conversation's earlier calls, so that a chat template can show them."""
 
 import json
-from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, groupby
 from typing import Any, Literal
 
-from sapwood.text.messages import INSTRUCTORS, Turn, reasoning_of, text_of, with_reasoning
+from sapwood.text.messages import INSTRUCTORS, Turn, joined, reasoning_of, text_of, with_reasoning
 from sapwood.text.tools.formats import ToolFormat
+
+
+def with_results_paired(turns: list[Turn]) -> list[Turn]:
+    """Results follow their calls at once and in their order, and each pair has its own id.
+
+    Most templates show no id, so the order is all that a model has. A result that answers no call
+    is shown by the user. No later arrangement changes the order of images.
+    """
+    paired: list[Turn] = []
+    taken, spare = {""}, (f"call_{number}" for number in count())
+    for said, heard in _exchanges(turns):
+        results = [turn for turn in heard if turn["role"] == "tool"]
+        first = next((place for place, turn in enumerate(said) if "tool_calls" in turn), None)
+        if first is None or not results:
+            paired += said + [_shown([turn]) if turn["role"] == "tool" else turn for turn in heard]
+            continue
+        calling = joined(said[first], *said[first:])  # some clients send a message for each call
+        answers, strays = _matched(calling["tool_calls"], results)
+        calls = []
+        for place, call in enumerate(calling["tool_calls"]):
+            call_id = call["id"]
+            while call_id in taken:
+                call_id = next(spare)
+            taken.add(call_id)
+            calls.append(call | {"id": call_id})
+            if place in answers:
+                answers[place] = answers[place] | {"tool_call_id": call_id}
+        paired += *said[:first], calling | {"tool_calls": calls}
+        paired += (answers[place] for place in sorted(answers))
+        paired += [_shown(strays)] if strays else []
+        paired += (turn for turn in heard if turn["role"] != "tool")
+    return paired
 
 
 def with_ids(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
@@ -30,27 +62,48 @@ def with_ids(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
 def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     """Each of a turn's calls gets a turn of its own, and its result follows it."""
     split: list[Turn] = []
-    waiting: deque[dict[str, Any]] = deque()  # calls that have no turn yet
-    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
-        run = list(group)
-        if are_results and waiting:
-            places = {call["id"]: place for place, call in enumerate(waiting, 1)}
-            run.sort(key=lambda result: places.get(result.get("tool_call_id"), 0))
-        for turn in run:
-            while waiting and (not are_results or split[-1]["role"] == "tool"):
-                split.append(_calling(waiting.popleft()))
-            waiting += turn.get("tool_calls", ())
-            split.append(
-                turn | {"tool_calls": [waiting.popleft()]} if "tool_calls" in turn else turn
-            )
-    return [*split, *map(_calling, waiting)]
+    for turn, results in _with_results(turns):
+        if "tool_calls" not in turn:
+            split.append(turn)
+            continue
+        for place, call in enumerate(turn["tool_calls"]):
+            split.append(_calling(call) if place else turn | {"tool_calls": [call]})
+            split += [results[call["id"]]] if call["id"] in results else []
+    return split
 
 
-def with_text_placed(turns: list[Turn], place: Literal["kept", "apart", "reasoning"]) -> list[Turn]:
+def with_open_calls_as_text(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
+    """Those that have no result, as when they were cut short or the user broke in."""
+    closed: list[Turn] = []
+    for turn, results in _with_results(turns):
+        calls = turn.get("tool_calls", ())
+        if unanswered := [call for call in calls if call["id"] not in results]:
+            turn = _calls_as_text(turn | {"tool_calls": unanswered}, layout)
+            if results:
+                turn["tool_calls"] = [call for call in calls if call["id"] in results]
+        closed += turn, *results.values()
+    return closed
+
+
+def with_spoken_calls_as_text(
+    turns: list[Turn], layout: ToolFormat, keeps_results: bool
+) -> list[Turn]:
+    """A turn that has both text and calls is given as the model wrote it."""
+    written: list[Turn] = []
+    for turn, by_id in _with_results(turns):
+        results = [*by_id.values()]
+        if "tool_calls" in turn and text_of(turn).strip():
+            turn = _calls_as_text(turn, layout)
+            results = results if keeps_results else with_results_as_text(results)
+        written += turn, *results
+    return written
+
+
+def with_text_placed(turns: list[Turn], place: Literal["apart", "reasoning"]) -> list[Turn]:
     """Text beside calls gets a turn of its own before theirs, or ends their reasoning."""
     placed: list[Turn] = []
     for turn in turns:
-        if place == "kept" or "tool_calls" not in turn or not (text := text_of(turn)):
+        if "tool_calls" not in turn or not (text := text_of(turn)):
             placed.append(turn)
         elif place == "apart":
             placed += _without_calls(turn), with_reasoning(turn, "") | {"content": [""]}
@@ -67,14 +120,9 @@ def with_calls_as_text(turns: list[Turn], layout: ToolFormat) -> list[Turn]:
 def with_results_as_text(turns: list[Turn]) -> list[Turn]:
     """A run of results becomes one turn of the user's."""
     plain: list[Turn] = []
-    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
-        if are_results:
-            results = (
-                ["\n", "<tool_response>\n", *t["content"], "\n</tool_response>"] for t in run
-            )
-            plain.append({"role": "user", "content": [p for each in results for p in each][1:]})
-        else:
-            plain += run
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        plain += [_shown(run)] if are_results else run
     return plain
 
 
@@ -95,6 +143,56 @@ def with_description(
     if first["role"] == role:
         return [first | {"content": [f"{description}\n\n", *first["content"]]}, *rest]
     return [{"role": role, "content": [description]}, *turns]
+
+
+def _exchanges(turns: list[Turn]) -> Iterator[tuple[list[Turn], list[Turn]]]:
+    """Each run of the assistant's turns, with the others' that follow it. Either may be empty."""
+    said: list[Turn] = []
+    for is_own, run in groupby(turns, lambda turn: turn["role"] == "assistant"):
+        if is_own:
+            said = list(run)
+        else:
+            yield said, list(run)
+            said = []
+    yield said, []
+
+
+def _matched(
+    calls: list[dict[str, Any]], results: list[Turn]
+) -> tuple[dict[int, Turn], list[Turn]]:
+    """Each result under its call's place, and the rest. Where either has no id, order decides."""
+    places: dict[str, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        places[call["id"]].append(place)
+    answers, unmatched, strays = dict[int, Turn](), list[Turn](), list[Turn]()
+    for result in results:
+        if waiting := places.get(result.get("tool_call_id", "")):
+            answers[waiting.popleft()] = result
+        else:
+            unmatched.append(result)
+    free = deque(place for place in range(len(calls)) if place not in answers)
+    for result in unmatched:
+        if free and not (result.get("tool_call_id") and calls[free[0]]["id"]):
+            answers[free.popleft()] = result
+        else:
+            strays.append(result)
+    return answers, strays
+
+
+def _with_results(turns: list[Turn]) -> list[tuple[Turn, dict[str, Turn]]]:
+    """Each other turn of a paired conversation, with the results that follow it by their ids."""
+    grouped: list[tuple[Turn, dict[str, Turn]]] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            grouped[-1][1][turn["tool_call_id"]] = turn
+        else:
+            grouped.append((turn, {}))
+    return grouped
+
+
+def _shown(results: Iterable[Turn]) -> Turn:
+    tagged = (["\n", "<tool_response>\n", *t["content"], "\n</tool_response>"] for t in results)
+    return {"role": "user", "content": [part for each in tagged for part in each][1:]}
 
 
 def _calling(call: dict[str, Any]) -> Turn:
