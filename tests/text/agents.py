@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import msgspec
@@ -30,6 +31,11 @@ TOOLS = [
     }
     for name in ("read", "edit", "test")
 ]
+
+
+class _Generation(nullcontext):
+    async def __aiter__(self):
+        yield self.enter_result
 
 
 class ChatAgent:
@@ -68,7 +74,11 @@ class ChatAgent:
     def prepared(self, core):
         """The answer, and what makes a reply of its one delta."""
         answer = prepare_answer(core, chat.ChatBody.read(self.body()).conversation(), "")
-        return answer, lambda delta: {"choices": [{"message": chat._message(answer.parts(delta))}]}
+
+        def reply_of(delta):
+            return {"choices": [{"message": chat._message(answer.parts(delta), set())}]}
+
+        return answer, reply_of
 
 
 class MessagesAgent(ChatAgent):
@@ -105,13 +115,8 @@ class MessagesAgent(ChatAgent):
 
     def prepared(self, core):
         answer = prepare_answer(core, MessagesBody.read(self.body()).conversation(), "")
-
-        async def only(delta):
-            yield delta
-
-        return answer, lambda delta: asyncio.run(
-            MessageBuilder(answer, "msg", False).whole(only(delta))
-        )
+        builder = MessageBuilder(answer, "msg", False)
+        return answer, lambda delta: asyncio.run(builder.whole(_Generation(delta)))
 
 
 class ResponsesAgent(ChatAgent):
@@ -156,6 +161,7 @@ class Stage:
         )
         self.core = core = core_of(backend or samples.byte_level(), self.template, context=1 << 18)
         core.info.generation_config = {}
+        core.media = SimpleNamespace(placeholders={"image": "<image>"}, placeholder_ids=())
         core.adapters = SimpleNamespace(named_in=lambda *_: None, name_of=lambda *_: "model")
         core.prepare = lambda given, _: SimpleNamespace(given=given, prompts=[])
 

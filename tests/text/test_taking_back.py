@@ -9,7 +9,7 @@ from os.path import commonprefix
 
 import pytest
 
-from tests.text.agents import AGENTS, Stage, run_session
+from tests.text.agents import AGENTS, MessagesAgent, Stage, run_session
 from tests.text.families import FAMILIES, STRICT
 from tests.text.test_arranging import SOURCES as ODD
 from tests.text.test_arranging import said
@@ -93,9 +93,9 @@ def test_any_conversation_renders_and_loses_nothing(name, num_seeds):
             converse(stage_of(name), kind, random.Random(f"{name}{kind.path}{seed}"))
 
 
-@pytest.mark.parametrize("kind", AGENTS)
-def test_an_agents_next_prompt_begins_as_its_last(kind):
-    assert reused_share(stage_of("mistral"), kind) > 0.95
+def test_an_agents_next_prompt_begins_as_its_last():
+    """Despite Claude Code's billing header, and a template that would move the system prompt."""
+    assert reused_share(stage_of("mistral"), MessagesAgent) > 0.95
 
 
 def calling(*ids, text=None):
