@@ -67,10 +67,6 @@ def test_the_help_of_chat_has_no_flags_of_a_server(capsys):
     assert "--url" in text and "--port" not in text and "--show-prompts" not in text
 
 
-def test_a_flag_of_vllms_points_to_ours(capsys):
-    assert "did you mean --context-length?" in said(capsys, "serve", "m", "--max-model-len", "9")
-
-
 def test_help_leads_with_a_few_flags(capsys):
     flags = re.findall(r"(?m)^  (--[\w-]+)", said(capsys, "serve", "--help"))
     assert flags[:3] == ["--host", "--port", "--api-key"] and flags.index("--config") < 10

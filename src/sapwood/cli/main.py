@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
+from sapwood.cli.respelling import respelled
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.version import __version__
 
@@ -20,14 +21,6 @@ _COMMANDS = {
     "generate": "Run a file of requests offline, and resume if interrupted.",
     "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
-}
-# No spelling leads from these to ours. They are not aliases, since the meanings differ a little.
-_FOR_VLLM_FLAGS = {
-    "--max-model-len": "--context-length",
-    "--gpu-memory-utilization": "--mem-fraction-static",
-    "--max-num-seqs": "--max-running-requests",
-    "--max-num-batched-tokens": "--chunked-prefill-size",
-    "--enforce-eager": "--disable-cuda-graph",
 }
 _EXAMPLE = "For instance: sapwood chat HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,11 +69,14 @@ def parse(argv: Sequence[str]) -> tuple[Callable[[argparse.Namespace], int], arg
     command = importlib.import_module(f"sapwood.cli.{name}")
     parser = _Parser(f"sapwood {name}", "%(prog)s [MODEL] [flags]", _COMMANDS[name])
     command.add_arguments(parser)
-    args, unknown = parser.parse_known_args(argv[1:])
+    try:
+        words = respelled(argv[1:], parser._option_string_actions)
+    except ValueError as error:
+        parser.error(str(error))
+    args, unknown = parser.parse_known_args(words)
     if unknown:  # only the first is shown: the value of a misspelt flag may be a key
         word = unknown[0].partition("=")[0]
-        meant = _FOR_VLLM_FLAGS.get(word.replace("_", "-"), word)
-        hint = _suggestion(meant, parser._option_string_actions) if word.startswith("-") else ""
+        hint = _suggestion(word, parser._option_string_actions) if word.startswith("-") else ""
         parser.error(f"unrecognized argument: {word}{hint}")
     return command.run, args
 

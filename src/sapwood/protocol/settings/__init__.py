@@ -27,6 +27,7 @@ from sapwood.protocol.settings.guards import (
     check_keys,
     keys_from_environment,
 )
+from sapwood.protocol.settings.habits import HABITS
 from sapwood.protocol.settings.option import Option, flag_of, json_object
 from sapwood.protocol.settings.optional import (
     AdapterFlags,
@@ -227,6 +228,9 @@ def by_first_name(keywords: dict[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, value in keywords.items():
         if name not in first_names:
+            if habit := HABITS.get(flag_of(name)):
+                advice = f"write {habit.ours[2:].replace('-', '_')}" if habit.ours else habit.advice
+                raise ValueError(f"{name}: is another engine's setting: {advice}")
             closest = difflib.get_close_matches(name, first_names, n=1)
             hint = f"; did you mean {closest[0]}?" if closest else ""
             raise ValueError(f"{name}: no such setting{hint}")

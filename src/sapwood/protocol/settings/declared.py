@@ -22,7 +22,10 @@ class ModelFlags:
     tokenizer_path: str = setting("", "Where the tokenizer is.", unset="the model path")
     served_model_name: str = setting("", "The name that the API reports.", unset="the model path")
     tokenizer_mode: str = setting(
-        "auto", "`slow` loads the tokenizer through transformers.", choices=("auto", "slow")
+        "auto",
+        "`slow` loads the tokenizer through transformers.",
+        choices=("auto", "slow"),
+        absent=("mistral",),
     )
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer: token ids in, token ids out.")
     load_format: str = setting(

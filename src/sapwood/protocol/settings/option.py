@@ -38,6 +38,7 @@ class Rule:
     synonyms: Mapping[str, str] = field(default_factory=dict)  # other spellings of choices
     absent: tuple[str, ...] = ()  # SGLang's choices that become the default, with a warning
     lacking: tuple[str, ...] = ()  # SGLang's choices that are refused
+    instead: Mapping[str, str] = field(default_factory=dict)  # others' choice -> what to give
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
@@ -118,6 +119,8 @@ class Option:
             return self.default
         if value in rule.lacking:
             raise ValueError(f"{self.name}: {given} is not in Sapwood yet: use {self.values}")
+        if isinstance(value, str) and value in rule.instead:
+            raise ValueError(f"{self.name}: in place of {given}, give {rule.instead[value]}")
         if rule.unbuilt and value != self.default and (value or self.default):
             fix = f"leave it at {self.default}" if self.default else "drop it"
             raise ValueError(f"{self.name}: this version of Sapwood {rule.help}: {fix}")

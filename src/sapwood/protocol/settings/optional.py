@@ -6,6 +6,9 @@ from sapwood.protocol.settings.option import setting
 
 MAX_DRAFT_TOKENS = 32
 
+_FOUR_BITS = ("int4", "w4a16", "4bit", "nf4", "bitsandbytes", "gguf", "q4_0", "q4_k_m")
+_EIGHT_BITS = ("int8", "w8a16", "8bit", "q8_0")
+
 
 @dataclass(init=False, repr=False)
 class QuantizationFlags:
@@ -26,6 +29,8 @@ class QuantizationFlags:
             "modelopt_fp8": "modelopt",
             "modelopt_fp4": "modelopt",
         },
+        instead=dict.fromkeys(_FOUR_BITS, "--torchao-config int4wo-128")
+        | dict.fromkeys(_EIGHT_BITS, "--torchao-config int8wo, or --quantization w8a8_int8"),
     )
     torchao_config: str | None = setting(
         None,
@@ -37,6 +42,7 @@ class QuantizationFlags:
         "auto",
         "The type of the KV cache. `auto` is the model's.",
         choices=("auto", "fp8_e4m3", "fp8_e5m2"),
+        synonyms={"fp8": "fp8_e4m3"},
     )
 
     @property
