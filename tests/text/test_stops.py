@@ -57,12 +57,19 @@ def test_only_what_could_become_a_stop_is_held_back():
     [
         *("([a-", "a*", "a{999999999}", "((a{99}){99}){99}", "(" * 30 + "a" + "+)" * 30),
         *("(?x)a{9 999 999}", "(" * 500 + ")" * 500, "(?:ab){e<=9}(?R)"),
+        *("((a{200}[[:alpha:])(]){200})", "(a{200}|b)c(d(e{200})){200}"),
     ],
     ids=lambda pattern: pattern[:20],
 )
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(RequestError, match="stop_regex"):
         Stops([], [pattern])
+
+
+def test_repeats_side_by_side_add_up_and_do_not_multiply():
+    uuid = "123e4567-e89b-12d3-a456-426614174000"
+    stops = Stops([], [r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", r"(\d{300})-(\d{300})"])
+    assert stops.find(f"id {uuid}.", 0) == (3, 39)
 
 
 def test_a_pattern_that_backtracks_without_end_runs_out_of_time():

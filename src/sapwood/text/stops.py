@@ -1,6 +1,5 @@
 """Finds stop strings and stop patterns in a growing text, and holds back what may become one."""
 
-import math
 import re
 import time
 from collections.abc import Sequence
@@ -18,8 +17,8 @@ _SAVED_S = 0.05
 _EARNED_S = 0.0002
 
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
-_LEAST_COUNT = re.compile(r"\{(\d+)")
-_REPEATED_GROUP = re.compile(r"\)[+{]")
+_PIECE = re.compile(rf"{_ESCAPE_OR_CLASS.pattern}|\{{(\d*)[^{{}}()\[\]\\]*\}}|.", re.DOTALL)
+_POSIX_CLASS = re.compile(r"\[.*\[:.*:\]", re.DOTALL)
 _VERBOSE_OR_COMMENT = re.compile(r"\(\?(?:[a-zA-Z0-9]*x|#)")
 
 Span = tuple[int, int]
@@ -118,10 +117,25 @@ def _written_out_size(pattern: str) -> int:
     """An upper bound. The compiler copies whatever must repeat, as often as it must."""
     if _VERBOSE_OR_COMMENT.search(pattern):  # they could hide a count
         raise RequestError("stop_regex", "comments and the verbose flag are not supported")
-    counts = (max(int(count), 1) for count in _LEAST_COUNT.findall(pattern))
-    if "(" not in pattern:  # so no repeat is inside another
-        return len(pattern) + sum(counts)
-    return (len(pattern) * math.prod(counts)) << len(_REPEATED_GROUP.findall(pattern))
+    sizes, last = [0], 0  # of each open group, and of what a repeat would copy
+    for match in _PIECE.finditer(pattern):
+        piece = match[0]
+        if _POSIX_CLASS.fullmatch(piece):  # `regex` would end the class elsewhere than `re` does
+            raise RequestError("stop_regex", "has a class like [[:alpha:]]: write [A-Za-z]")
+        if piece == "(":
+            sizes.append(0)
+            last = 0
+        elif piece == ")" and len(sizes) > 1:
+            last = sizes.pop() + 2
+            sizes[-1] += last
+        elif piece[0] in "{+*?":
+            copies = last * (1 if piece == "+" else int(match[1] or 0))
+            sizes[-1] += copies + len(piece)
+            last += copies
+        else:
+            sizes[-1] += len(piece)
+            last = 1
+    return sum(sizes)
 
 
 def _open_ended(pattern: str) -> str:
