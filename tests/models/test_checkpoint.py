@@ -46,11 +46,24 @@ def test_a_cached_model_needs_no_network(offline, tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_model_that_was_cached_by_patterns_needs_no_network(monkeypatch, tmp_path, caplog):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--grove--oak", "a" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    listing = dict.fromkeys(["config.json", "a.model"], trees.TreeCacheEntry(2, "b" * 40))
+    trees.write_tree_cache(str(repository), commit, listing)
+    checkpoint = Checkpoint("grove/oak", commit, str(tmp_path))
+    assert checkpoint.fetch(["config.json"]) == snapshot and not caplog.text
+    assert checkpoint.fetch(["*.model"]) == snapshot and "a.model" in caplog.text
+
+
 def test_missing_models(offline, tmp_path):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.bin").touch()
     for name, message in [
         (tmp_path / "absent", "folder .*absent does not exist"),
-        (tmp_path / "model.gguf", "is a file"),
+        (tmp_path / "model.bin", "is a file"),
         ("not a name", "neither a folder nor a model"),
         ("grove/oak", "grove/oak .* cannot be downloaded"),
     ]:

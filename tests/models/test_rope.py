@@ -54,6 +54,15 @@ def scaled_checkpoint(folder, name):
     )
 
 
+def test_yarns_attn_factor_can_undo_its_amplitude(tmp_path):
+    """As DeepSeek-R1-0528-Qwen3-8B's does."""
+    folder, token_ids = scaled_checkpoint(tmp_path, "yarn"), random_ids(40)
+    edit_json(folder / "config.json", rope_parameters=YARN | {"attention_factor": 1.0})
+    expected = their_logits(folder, token_ids)
+    edit_json(folder / "config.json", rope_parameters=YARN | {"attn_factor": 0.8782488562869419})
+    assert_same_logits(our_logits(load(folder), token_ids), expected)
+
+
 @pytest.mark.parametrize("name", SCALINGS)
 def test_each_scaling_matches_transformers_in_every_spelling(tmp_path, name):
     folder = scaled_checkpoint(tmp_path, name)

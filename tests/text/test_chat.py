@@ -153,6 +153,14 @@ def test_templates_in_json_files(folder, file):
             template_of(malformed)
 
 
+def test_named_templates_in_a_folder_of_their_own(folder):
+    (folder / "chat_template.jinja").write_text("default" + SAID)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tool_use" + SAID)
+    template = load(folder)[1]
+    assert (template.source, template.tool_source) == ("default" + SAID, "tool_use" + SAID)
+
+
 def test_a_template_file_beats_the_checkpoints(folder):
     (folder / "chat_template.jinja").write_text("beside " + SAID)
     assert load(folder)[1].render(HELLO) == "beside hello"

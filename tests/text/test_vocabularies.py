@@ -1,5 +1,6 @@
 """SentencePiece and tiktoken files, against those libraries."""
 
+import base64
 import json
 import random
 from pathlib import Path
@@ -11,7 +12,9 @@ import tiktoken
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from sapwood.srt.utils.hf_transformers_utils import get_tokenizer
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
+from sapwood.text.vocabularies.tiktoken import KIMI_PATTERN
 from tests.text import samples
 
 CORPUS = Path(json.__file__).with_name("decoder.py").read_text().splitlines()
@@ -95,6 +98,57 @@ def test_tiktoken(tmp_path):
         assert all_ids == [oracle.encode(text, allowed_special="all") for text in given]
         assert [tokenizer.decode(ids, skip_special_tokens=False) for ids in all_ids] == given
         assert tokenizer.eos_ids == {2}
+
+
+def pieces_by_rank():
+    vocabulary = samples.byte_level().get_vocab()
+    pieces = sorted(vocabulary, key=vocabulary.get)[3:]
+    return [bytes(map(BYTE_OF_CHARACTER.get, piece)) for piece in pieces]
+
+
+def test_tekken(tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    spelled = [base64.b64encode(piece).decode() for piece in pieces_by_rank()]
+    sizes = {"default_num_special_tokens": 30, "default_vocab_size": len(spelled) + 20}
+    file = {
+        "config": {"pattern": r" ?\p{L}+|\p{N}|\s+(?!\S)|[^\p{L}\p{N}]", **sizes},
+        "vocab": [{"rank": rank, "token_bytes": each} for rank, each in enumerate(spelled)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(file))
+    assert load(tmp_path).encode(["[INST][TOOL_CALLS][SYSTEM_PROMPT]"]) == [[1, 3, 9, 17]]
+    listed = ["<unk>", "<s>", "</s>", "[THINK]"]
+    file["special_tokens"] = [{"rank": i, "token_str": x} for i, x in enumerate(listed)]
+    (tmp_path / "tekken.json").write_text(json.dumps(file))
+    oracle = MistralConverter(str(tmp_path / "tekken.json")).converted()
+    given, tokenizer = [*texts(), "[INST]red[TOOL_CONTENT][THINK]<SPECIAL_25></s>"], load(tmp_path)
+    expected = [[1, *oracle.encode(text, add_special_tokens=False).ids] for text in given]
+    assert tokenizer.encode(given) == expected
+    assert tokenizer.eos_ids == {2}
+
+
+def test_kimis_tiktoken_model(tmp_path):
+    ranks = {piece: rank for rank, piece in enumerate(pieces_by_rank())}
+    lines = [b"%s %d\n" % (base64.b64encode(piece), rank) for piece, rank in ranks.items()]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    with pytest.raises(StartupError, match="split words"):
+        load(tmp_path)
+    added = {"[EOS]": len(ranks) + 1, "<think>": len(ranks) + 7}
+    config = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    listed = {id_: {"content": text, "special": text == "[EOS]"} for text, id_ in added.items()}
+    config |= {"eos_token": "[EOS]", "added_tokens_decoder": listed}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    oracle = tiktoken.Encoding(
+        "kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=added
+    )
+    given, tokenizer = [*texts(), "<think>red森林Green's 12345[EOS]"], load(tmp_path)
+    all_ids = tokenizer.encode(given)
+    assert all_ids == [oracle.encode(text, allowed_special="all") for text in given]
+    assert tokenizer.decode(all_ids[-1]) == given[-1].removesuffix("[EOS]")
+
+
+def test_sglangs_get_tokenizer(smollm):
+    assert get_tokenizer(str(smollm)).encode("Oaks grow") == load(smollm).encode(["Oaks grow"])[0]
 
 
 def test_a_tokenizer_json_may_have_any_name(tmp_path):

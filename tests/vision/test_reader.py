@@ -12,6 +12,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from sapwood.protocol.settings import ModelSettings
+from sapwood.srt.utils import load_image
 from sapwood.text.media import MediaError, reader, video
 from sapwood.text.media.reader import MediaReader
 from tests.vision.pictures import as_pngs, data_url, file_of, frames, noise, video_file
@@ -54,11 +55,27 @@ def no_decoding(monkeypatch):
         base64.encodebytes(PNG).decode(),
         file_of(IMAGE, "BMP"),
         file_of(IMAGE, "WEBP", lossless=True),
+        file_of(IMAGE, "TIFF", compression="tiff_lzw"),
     ],
-    ids=["PIL", "bytes", "data URL", "unpadded", "in lines", "BMP", "WebP"],
+    ids=["PIL", "bytes", "data URL", "unpadded", "in lines", "BMP", "WebP", "TIFF"],
 )
 def test_forms_of_an_image(item):
     assert read(item) == pixels(IMAGE)
+
+
+def test_a_tiff_may_not_claim_huge_tiles():
+    file = file_of(IMAGE, "TIFF", tiffinfo={65000: 1 << 14, 65001: 1 << 14})
+    for private, tile in (65000, 322), (65001, 323):  # which Pillow does not write
+        file = file.replace(struct.pack("<H", private), struct.pack("<H", tile), 1)
+    with pytest.raises(MediaError, match="tiles"):
+        read(file)
+
+
+def test_sglangs_load_image(tmp_path):
+    (path := tmp_path / "oak.png").write_bytes(PNG)
+    for source in path, str(path), path.as_uri(), PNG, base64.b64encode(PNG).decode():
+        image, size = load_image(source)
+        assert (pixels(image), size) == (pixels(IMAGE), IMAGE.size)
 
 
 def test_a_bare_jpeg_is_not_taken_for_a_path():
@@ -81,10 +98,13 @@ def test_odd_modes_are_converted():
         ("I;16", 257 * 100, [100] * 3),
     ]:
         assert read(file_of(Image.new(mode, (1, 1), colour))) == [[[expected]]]
+    for mode, values in ("F", [0.2, 1]), ("I", [200, 1000]), ("I", [51, 255]):
+        (wide := Image.new(mode, (2, 1))).putdata(values)
+        assert read(file_of(wide, "TIFF")) == [[[[51] * 3, [255] * 3]]]
     assert read(file_of(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "JPEG")) == [[[[255, 0, 0]]]]
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
 def test_exif_rotation(format, orientation, turns):
     exif = Image.Exif()
@@ -98,7 +118,7 @@ def test_exif_rotation(format, orientation, turns):
     [
         ("", "is not an image"),
         (b"oak", "is not an image"),
-        (file_of(IMAGE, "TIFF"), "is not an image in one of the formats PNG"),
+        (file_of(IMAGE, "PCX"), "is not an image in one of the formats PNG"),
         (b"\0\0\0\x18ftypheic", "is not an image in one of the formats PNG"),
         (PNG[:80], "damaged"),
         ("not base64!", "not valid base64"),
@@ -149,7 +169,7 @@ def test_totals_span_a_request_unless_it_is_trusted(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
 def test_a_damaged_file_is_read_or_refused(format):
     rng, whole, num_refused = random.Random(0), file_of(IMAGE, format), 0
     for _ in range(150):

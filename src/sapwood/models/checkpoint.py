@@ -21,11 +21,13 @@ TOKENIZER_FILES = [
     "tokenizer*.json",
     "*.model",
     "*.tok.json",
+    "tekken.json",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "processor_config.json",
 ]
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -78,6 +80,11 @@ class Checkpoint:
         """A folder that holds its files that match. A pattern that matches nothing is no error."""
         if self.path.is_dir():
             return self.path
+        if self.name.lower().endswith("gguf") or (":" in self.name and not self.path.exists()):
+            raise StartupError(
+                f"{self.name} names a GGUF or Ollama model, which is not read: give the hub id of "
+                "its original, such as Qwen/Qwen3-8B, and --torchao-config int4wo-128 for 4 bits"
+            )
         if self.path.exists():
             raise StartupError(f"{self.name} is a file: give the folder that holds it")
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:

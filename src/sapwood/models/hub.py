@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub. Its client is imported only then."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
@@ -8,6 +9,8 @@ from typing import Any
 
 from sapwood.models.config_files import first_line
 from sapwood.protocol.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_S = 10.0  # after which the cache answers
 _PARALLEL_DOWNLOADS = 8
@@ -50,9 +53,16 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
         raise
     except Exception as error:
         try:
-            return Path(hub.snapshot_download(name, local_files_only=True, **where))
-        except hub.errors.LocalEntryNotFoundError:
-            raise error from None
+            wanted = list(patterns)
+            return Path(
+                hub.snapshot_download(name, local_files_only=True, allow_patterns=wanted, **where)
+            )
+        except hub.errors.LocalEntryNotFoundError as lack:
+            # Newer clients know what the commit holds. Whoever reads a file says if it is needed.
+            if not (folder := getattr(lack, "snapshot_path", None)):
+                raise error from None
+            logger.warning("Using what is cached. %s", first_line(lack))
+            return Path(folder)
 
     def folder_with(file: str) -> Path:
         path = hub.try_to_load_from_cache(name, file, **where)

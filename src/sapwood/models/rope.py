@@ -150,6 +150,8 @@ class Yarn(Rope, kw_only=True, frozen=True):
 
     factor: Positive | None = None
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # on top of the usual amplitude, as in YaRN's own code
+    extrapolation_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0  # that code's, at its default
     beta_fast: Positive = 32.0  # turns in the trained length, above which a pair is left alone
     beta_slow: Positive = 1.0  # and below which it is slowed in full
     mscale: float = 0.0
@@ -178,8 +180,10 @@ class Yarn(Rope, kw_only=True, frozen=True):
             return self.attention_factor
         growth = 0.1 * math.log(max(self.stretch, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return (
+                self.attn_factor * (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+            )
+        return self.attn_factor * (1 + growth)
 
     def latent_sharpness(self) -> float:
         return (1 + 0.1 * math.log(max(self.stretch, 1)) * self.mscale_all_dim) ** 2

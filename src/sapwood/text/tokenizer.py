@@ -13,10 +13,10 @@ from sapwood.protocol.errors import StartupError
 from sapwood.text.controls import Controls
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
 from sapwood.text.vocabularies.sentencepiece import from_sentencepiece
-from sapwood.text.vocabularies.tiktoken import from_tiktoken
+from sapwood.text.vocabularies.tiktoken import from_ranks, from_tekken, from_tiktoken
 
-# What a tokenizer and its chat template may need of a checkpoint.
-_OWN_FILES = ("tokenizer.json", "*.tok.json", "tokenizer.model")  # need no transformers
+# Those that need no transformers, in order of preference.
+_OWN_FILES = ("tokenizer.json", "*.tok.json", "tekken.json", "tokenizer.model", "tiktoken.model")
 # Not every checkpoint's config lists these: Llama 3's, Harmony's, Gemma 4's and GLM's.
 _TURN_ENDS = (
     "<|eom_id|>",
@@ -207,10 +207,15 @@ def _decoder_types(backend: tokenizers.Tokenizer) -> set[str]:
 def _read(file: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """The tokenizer, and those names of special tokens that its file gives."""
     data = file.read_bytes()
+    if file.name == "tiktoken.model":
+        return from_ranks(data, config), {}
     if file.suffix != ".json":
         return from_sentencepiece(data, config)
-    if file.name != "tokenizer.json" and "regular_tokens" in (content := json.loads(data)):
+    content = {} if file.name == "tokenizer.json" else json.loads(data)
+    if "regular_tokens" in content:
         return from_tiktoken(content)
+    if "vocab" in content and "config" in content:
+        return from_tekken(content)
     return tokenizers.Tokenizer.from_buffer(data), {}
 
 

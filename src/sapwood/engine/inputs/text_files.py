@@ -116,6 +116,10 @@ def _own_template(folder: Path, config: Mapping[str, Any]) -> Fields:
         fields: Fields = {"source": file.read_text(encoding="utf-8-sig")}
     else:
         fields = _of_config(next((each for each in configs if each.get("chat_template")), {}))
+    for key, name in ("source", "default"), ("tool_source", "tool_use"):
+        file = folder / "additional_chat_templates" / f"{name}.jinja"
+        if file.exists() and (key == "tool_source" or not fields["source"]):
+            fields[key] = file.read_text(encoding="utf-8-sig")
     has_processor = "processor_class" in config or any(configs[:-1])
     return fields | {"leaves_bos_to_tokenizer": has_processor}
 

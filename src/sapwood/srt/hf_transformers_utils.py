@@ -1,0 +1,3 @@
+from sapwood.lang.loading import get_tokenizer
+
+__all__ = ["get_tokenizer"]

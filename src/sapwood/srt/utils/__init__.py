@@ -1,0 +1,3 @@
+from sapwood.lang.loading import load_image
+
+__all__ = ["load_image"]

@@ -1,0 +1,1 @@
+"""The import path that SGLang's tutorials use."""
