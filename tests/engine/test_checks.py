@@ -13,11 +13,11 @@ from tests.engine.jobs import TOKENIZER, VOCAB_SIZE, job_of
 from tests.text.samples import EOS
 
 BAD_PARAMS = {
-    "n": [0, 1025, 1.0, True, "2"],
+    "n": [0, 1025, 1.5, True, "2"],
     "max_new_tokens": [-1, 2.5, 199, 2**63, 10**5000],
     "min_new_tokens": [-1, 129],
     "temperature": [-0.1, math.nan, math.inf, np.float32("inf"), "hot", True, 10**400],
-    "top_k": [0, -2, 1.5],
+    "top_k": [-2, 1.5],
     "top_p": [0, 1.01],
     "min_p": [-0.1, 1.1],
     "frequency_penalty": [-2.1, 2.1],
@@ -35,7 +35,7 @@ BAD_PARAMS = {
     "stream_interval": [0],
     "regex": [7, {"a": 1}, "x" * (2**20 + 1)],
     "json_schema": [[{}], {"const": math.nan}],
-    "custom_params": [{"a": 1}, [1], {"a": object()}],
+    "custom_params": [[1], {"a": object()}],
     "beam_width": [2],
 }
 BAD_FIELDS = {

@@ -59,6 +59,25 @@ def test_an_embedder_equals_transformers_on_every_route(model):
         )
         assert ranked[0]["meta_info"]["cached_tokens"] > salted["meta_info"]["cached_tokens"] == 0
 
+        asked = {"query": TEXTS[1], "documents": [{"text": text} for text in TEXTS], "top_n": 2}
+        results = server.post_as_described("/v2/rerank", **asked)["results"]
+        assert [(x["index"], x["document"]["text"]) for x in results] == [
+            (x["index"], x["document"]) for x in ranked
+        ]
+        assert results[0]["relevance_score"] == pytest.approx(1, abs=1e-5)
+        reply = server.http.post("/v1/rerank", json=asked, headers={"User-Agent": "litellm/1"})
+        assert len(reply.json()["results"]) == 2
+
+        context = server.http.get("/server_info").json()["context_length"]
+        for fields, num_read in [
+            ({"input": [5] * context}, context),
+            ({"input": "oak " * 2 * context, "truncate_prompt_tokens": -1}, context),
+            ({"input": TEXTS, "truncate_prompt_tokens": 2}, 6),
+        ]:
+            assert server.post("/v1/embeddings", **fields)["usage"]["prompt_tokens"] == num_read
+        cut = server.post("/rerank", **asked, truncate_prompt_tokens=9)["results"]
+        assert [each["relevance_score"] for each in cut] == pytest.approx([1, 1], abs=1e-5)
+
 
 def test_a_classifier_equals_transformers(tmp_path, smollm):
     auto, labels = AutoModelForSequenceClassification, {0: "no", 1: "yes"}

@@ -17,7 +17,7 @@ MAX_BODY_BYTES = 64 << 20
 VOCAB_SIZE = 49152
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 SHARED = [
-    *[("temperature", -1), ("temperature", "1"), ("top_p", 0), ("top_k", 0), ("min_p", 2)],
+    *[("temperature", -1), ("temperature", "1"), ("top_p", 0), ("top_k", -2), ("min_p", 2)],
     *[("n", 0), ("n", 10**9), ("n", True), ("seed", 2**63), ("seed", 1.5), ("stream", "yes")],
     *[("max_tokens", -1), ("min_tokens", 8192), ("min_tokens", -1), ("presence_penalty", 3)],
     *[("logit_bias", {str(VOCAB_SIZE): 1}), ("logit_bias", {"oak": 1}), ("logit_bias", [1])],

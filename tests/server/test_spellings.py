@@ -59,7 +59,7 @@ def test_a_constraint_is_obeyed_in_every_spelling(server, path):
 def test_what_would_change_the_answer_is_refused_unless_it_is_idle(server, path):
     refused = [
         *[("typical_p", 0.9, "top_p"), ("mirostat", 2, "top_p"), ("xtc_probability", 1, "top_p")],
-        *[("repeat_penalty", 1.1, "repetition_penalty"), ("dry_multiplier", 1, "penalty")],
+        *[("rep_pen", 1.1, "repetition_penalty"), ("dry_multiplier", 1, "penalty")],
         *[("grammar_lazy", True, "structural_tag")],
         *[("temprature", 0, "temperature"), ("topP", 0.5, "top_p"), ("json_shema", SCHEMA, "json")],
         *[("options", {"temperature": 0}, "top of"), ("extra_body", {"regex": "a"}, "top of")],
@@ -95,6 +95,56 @@ def test_other_names_of_a_parameter_are_obeyed(server):
         for adds in (True, False)
     ]
     assert counts[0] == counts[1] + 1
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_numbers_in_other_engines_spellings(server, path):
+    greedy = text_of(server, path, temperature=0, n=1)
+    assert text_of(server, path, temperature=1, top_k=1.0, seed=3.0, n=1.0) == greedy
+    assert text_of(server, path, regex="ok", top_k=0, logit_bias=[]) == "ok"
+    assert "integer" in refusal(server, path, top_k=1.5)
+    if path != RESPONSES:
+        unlimited = {"max_tokens": -1, "sampling_params": None}
+        assert text_of(server, path, regex="ok", **unlimited) == "ok"
+
+
+def test_fields_of_vllm_and_llama_cpp_are_obeyed(server):
+    def text(**fields):
+        return text_of(server, COMPLETIONS, **{"temperature": 0, "max_tokens": 6} | fields)
+
+    assert text(regex="oak ash", stop=" a", include_stop_str_in_output=True) == "oak a"
+    assert text(logit_bias=[[33, 100.0]]) == "111111"
+    assert text(regex="[12]{6}", logit_bias=[[33, False]]) == "222222"
+    penalised = text(logit_bias={"33": 1}, repetition_penalty=0.01)
+    assert (
+        text(logit_bias={"33": 1}, repeat_penalty=0.01) == penalised != text(logit_bias={"33": 1})
+    )
+    assert "give -1" in refusal(server, CHAT, repeat_penalty=1.1, repeat_last_n=64)
+    assert text(seed=-1, temperature=9) != text(seed=-1, temperature=9)
+    assert text_of(server, CHAT, regex="ok", max_completion_tokens=-1) == "ok"
+
+
+def test_a_prompt_is_truncated_on_request(server):
+    def read(prompt, **fields):
+        reply = server.post(COMPLETIONS, prompt=prompt, echo=True, max_tokens=0, **fields)
+        return reply["choices"][0]["text"]
+
+    assert read([33, 34, 35], truncate_prompt_tokens=2) == "23"
+    assert read([33, 34, 35], truncate_prompt_tokens=2, truncation_side="right") == "12"
+    assert read([33, 34, 35], truncate_prompt_tokens=-1) == "123"
+    context = server.http.get("/server_info").json()["context_length"]
+    messages = [{"role": "user", "content": "oak " * 3 * context}]
+    for asked, kept in (5, 5), (-1, context - 2):
+        reply = server.post(CHAT, messages=messages, truncate_prompt_tokens=asked, max_tokens=2)
+        assert reply["usage"]["prompt_tokens"] == kept
+
+
+def test_what_a_trainer_sends_and_asks(server):
+    params = {"regex": "ok", "custom_params": {"return_top_p_token_ids": True}}
+    assert text_of(server, GENERATE, sampling_params=params) == "ok"
+    assert server.http.get("/get_weight_version").json() == {"weight_version": "default"}
+    (load,) = server.http.get("/v1/loads?include=core").json()["loads"]
+    assert load["num_waiting_reqs"] == 0 < load["max_total_num_tokens"]
 
 
 def test_parameters_beside_sampling_params_hold_for_each_prompt(server):

@@ -8,14 +8,15 @@ convert({"depth_cm": 0}, Planting)  # depth_cm: must be an integer of at least 1
 
 import difflib
 import json
+import operator
 import re
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from os import PathLike
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
-from msgspec import UNSET, Meta, Struct
+from msgspec import UNSET, Meta, Struct, inspect
 
 from sapwood.protocol.errors import RequestError, shown
 from sapwood.protocol.json import Json
@@ -28,6 +29,7 @@ Positive = Annotated[int, Meta(ge=1, le=INT64_MAX)]
 HIDDEN = Meta(extra_json_schema={"readOnly": True})  # a field that is not for clients to use
 
 _MAX_PYTHON_DEPTH = 200
+_type_info = cache(inspect.type_info)
 _FAULT = re.compile(r"(.*?)(?: - at (`key` in )?`\$([^`]*)`)?", re.DOTALL)
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]|\[\.\.\.\]")
 _ABOUT_A_FIELD = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
@@ -76,6 +78,10 @@ def convert(given: object, kind: Any, name: str = "", *, strict: bool = True) ->
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):  # from a `__post_init__`
             raise error.__cause__ from None
+        if "got `float`" in str(error):
+            whole = _with_integers(given, _type_info(kind))
+            if whole is not given:
+                return convert(whole, kind, name, strict=strict)
         raise _refusal(str(error), given, json_schema(kind), name) from None
 
 
@@ -171,6 +177,27 @@ def _phrase(schema: Json) -> str:
     if bounds := " and ".join(_BOUNDS[key].format(schema[key]) for key in stated):
         noun += f" {bounds}" if bounds.startswith("above") else f" of {bounds}"
     return f"{noun} (each {in_words(schema['items'])})" if schema.get("items") else noun
+
+
+def _with_integers(value: Any, kind: inspect.Type) -> Any:
+    """To JSON, 40.0 is an integer. A value that holds no such number is given back itself."""
+    match kind, value:
+        case inspect.Metadata(), _:
+            return _with_integers(value, kind.type)
+        case inspect.UnionType(), _:
+            return reduce(_with_integers, kind.types, value)
+        case inspect.IntType(), float() if value.is_integer() and abs(value) <= 2**53:
+            return int(value)
+        case inspect.LiteralType(), float() if value in kind.values:
+            return int(value)
+        case inspect.ListType(), list():
+            items = [_with_integers(each, kind.item_type) for each in value]
+            return value if all(map(operator.is_, items, value)) else items
+        case inspect.StructType(), dict():
+            given = (each for each in kind.fields if each.encode_name in value)
+            new = {x.encode_name: _with_integers(value[x.encode_name], x.type) for x in given}
+            return value if all(new[key] is value[key] for key in new) else value | new
+    return value
 
 
 @cache

@@ -22,12 +22,15 @@ from sapwood.server.http.intake import NUM_THREADS
 from sapwood.server.http.responses import problem_response
 from sapwood.server.http.routing import TypedRoute
 from sapwood.server.native import generate, info, sessions
-from sapwood.server.openai import chat, completions, models, parsing, pooling, tokens
+from sapwood.server.openai import chat, completions, models, parsing, pooling, reranking, tokens
 from sapwood.server.page import routes as page
 from sapwood.server.stored.service import Stored
 
 # Any copy of a server can answer these, since no request depends on an earlier one.
-_STATELESS = (generate, completions, chat, models, tokens, parsing, messages, pooling, health, info)
+_STATELESS = (
+    *(generate, completions, chat, models, tokens, parsing, messages),
+    *(pooling, reranking, health, info),
+)
 _STATEFUL = (sessions, adapters, weights, control, profiling, request_log)
 
 

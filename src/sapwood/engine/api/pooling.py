@@ -14,7 +14,9 @@ from sapwood.engine.inputs.checks import MAX_TOTAL_PROMPT_TOKENS
 from sapwood.engine.inputs.generate_input import (
     MAX_PROMPT_CHARACTERS,
     AdapterName,
+    CutSide,
     Inputs,
+    KeptTokens,
     ModelName,
     Priority,
     PromptText,
@@ -54,6 +56,8 @@ class RerankBody(Struct, kw_only=True):
     documents: Annotated[list[PromptText], Meta(min_length=1, max_length=MAX_DOCUMENTS)]
     top_n: Positive | None = None
     return_documents: bool = True
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: CutSide | None = None
     model: ModelName | None = None
     rid: Rid | None = None
     cache_salt: Salt | None = None
@@ -77,9 +81,11 @@ def pooling_job(core: Core, given: Inputs, options: JobOptions) -> Job:
     """`core.prepare`, with texts read as the checkpoint says. Token ids stay as they are."""
     recipe, inputs = core.info.recipe, listed(given)
     texts = [each.text for each in inputs if each.text is not None]
-    if not texts or recipe.uses_template is None or not options.add_special_tokens:
+    kept, side = inputs[0].truncate_prompt_tokens, inputs[0].truncation_side
+    if not texts or (recipe.uses_template is None and not kept) or not options.add_special_tokens:
         return core.prepare(given, options)
-    all_ids = _gathered(RecipeReader(core, "text").texts(texts, recipe.prompt), "text", options)
+    reader = RecipeReader(core, "text", kept, side)
+    all_ids = _gathered(reader.texts(texts, recipe.prompt), "text", options)
     for each, ids in zip(inputs, all_ids, strict=True):
         each.text, each.input_ids = None, ids
     with renamed({"input_ids": "text"}):
@@ -125,7 +131,7 @@ class Reranking:
             raise RequestError("documents", "are too many for so long a query: split them")
         options = JobOptions(tenant=tenant, is_trusted=is_trusted, pools=True)
         adapter = core.adapters.named_in(body.model, body.lora_path)
-        reader = RecipeReader(core, "documents")
+        reader = RecipeReader(core, "documents", body.truncate_prompt_tokens, body.truncation_side)
         if self._compares:
             prompts: Iterable[list[int]] = chain(
                 reader.texts(documents, recipe.document_prompt),

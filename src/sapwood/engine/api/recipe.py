@@ -7,6 +7,7 @@ from itertools import takewhile
 from sapwood.engine.api.chat import templated_ids
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.encoding import encode_lazily, overlong_start
+from sapwood.engine.inputs.generate_input import CutSide
 from sapwood.protocol.errors import RequestError
 
 _PAIR_ROLES = "query", "document"
@@ -16,7 +17,10 @@ _NAMES_PAIR_ROLES = re.compile(r"""["']document["']""")
 class RecipeReader:
     """Follows sentence-transformers. `field` is the one that errors blame."""
 
-    def __init__(self, core: Core, field: str) -> None:
+    def __init__(
+        self, core: Core, field: str, kept: int | None = None, side: CutSide | None = None
+    ) -> None:
+        """`kept` and `side` are a request's truncation, which keeps the tokenizer's own tokens."""
         next(core.encode(field, [""]))  # which refuses if there is no tokenizer
         assert core.tokenizer is not None
         self._core, self._field = core, field
@@ -24,6 +28,10 @@ class RecipeReader:
         # Beyond the context nothing is cut: that text is refused, as it is for any model.
         limit = self._recipe.max_tokens
         self._max_tokens = limit if limit and limit <= core.info.max_request_tokens else None
+        if kept:
+            most = self._max_tokens or core.info.max_request_tokens
+            self._max_tokens = most if kept == -1 else min(kept, most)
+        self._cuts_start = side == "left" if side else self._recipe.cuts_start
 
     def texts(self, texts: list[str], prompt: str) -> Iterator[list[int]]:
         if self._recipe.uses_template and self._core.info.task == "embed":
@@ -62,8 +70,10 @@ class RecipeReader:
 
     def _encoded(self, texts: Iterable[str]) -> Iterator[list[int]]:
         cased, limit = map(self._cased, texts), self._max_tokens
-        if limit is None or self._recipe.cuts_start:
-            return self._core.encode(self._field, list(cased), add_special_tokens=False)
+        if limit is None or self._cuts_start:
+            return self._core.encode(
+                self._field, list(cased), add_special_tokens=False, only_counts=limit is not None
+            )
         starts = (overlong_start(self._tokenizer, text, limit) or text for text in cased)
         return encode_lazily(self._tokenizer, starts, add_special_tokens=False)
 
@@ -73,7 +83,7 @@ class RecipeReader:
     def _cut(self, ids: list[int], length: int | None) -> list[int]:
         if length is None or len(ids) <= length:
             return ids
-        return ids[len(ids) - length :] if self._recipe.cuts_start else ids[:length]
+        return ids[len(ids) - length :] if self._cuts_start else ids[:length]
 
     def _templated(self, prompt: str, said: list[tuple[str, str]]) -> list[int]:
         def ids_of(said: list[tuple[str, str]]) -> list[int]:
@@ -86,7 +96,7 @@ class RecipeReader:
             )
 
         ids, limit = ids_of(said), self._max_tokens
-        if limit is None or len(ids) <= limit or self._recipe.cuts_start:
+        if limit is None or len(ids) <= limit or self._cuts_start:
             return self._cut(ids, limit)
         # What the template writes after the last text stays, since the model reads its end.
         one, other = (ids_of([(role, filler) for role, _ in said]) for filler in "0a")

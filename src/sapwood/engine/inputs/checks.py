@@ -1,9 +1,11 @@
 """Checks `GenerateInput`s against the model, and makes a `Job` of them, or refuses them all."""
 
 import json
+import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import UNSET
@@ -32,6 +34,8 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.text.stops import Stops
 from sapwood.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
 MAX_TOP_LOGPROBS = 1024
@@ -298,7 +302,7 @@ class Checker:
     def _processor(self, name: str | None, params: SamplingParams) -> str:
         if not name:
             if params.custom_params:
-                raise RequestError("custom_params", "are for a custom_logit_processor: name one")
+                _warn_of_unread_params()
             return ""
         if name in (names := self._info.logit_processors):
             return name
@@ -347,6 +351,12 @@ def _blaming_preferred_params() -> Iterator[None]:
     except RequestError as error:
         reason = str(error).removeprefix("body: ")
         raise StartupError(f"--preferred-sampling-params: {reason}") from None
+
+
+@cache
+def _warn_of_unread_params() -> None:
+    """No refusal: trainers send them with every request, for servers that they have patched."""
+    logger.warning("A request's custom_params have no effect without a custom_logit_processor")
 
 
 def _check_total(name: str, total: int, limit: int, unit: str, options: JobOptions) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -36,6 +36,8 @@ AdapterName = Annotated[str, doc("The name of a loaded adapter.", max_length=409
 ModelName = Annotated[str, doc("The model's or an adapter's.", max_length=4096)]
 ProcessorName = Annotated[str, doc("One that the server offers.")] | _Idle
 WantsStates = Annotated[bool, doc("Needs --enable-return-hidden-states.")]
+KeptTokens = Annotated[int, doc("The most tokens of a prompt to keep. -1: all that fit.", ge=-1)]
+CutSide = Annotated[Literal["left", "right"], doc("The end that truncation removes.")]
 MediaData = Annotated[
     Any, shaped(str, Json, list[Any]), doc("Data URLs or base64; URLs and paths where allowed.")
 ]
@@ -59,6 +61,8 @@ class GenerateInput(Struct, kw_only=True):
     begun: str = ""
     thinking_budget: ThinkingBudget | None = None
     resume_hints: tuple[int, ...] = ()  # counts of `input_ids` that later prompts may share
+    truncate_prompt_tokens: int = 0  # see `KeptTokens`; 0 cuts nothing
+    truncation_side: CutSide | None = None
     rid: str | None = None
     batch_rid: str | None = None  # if one was given for the whole batch
     cache_salt: str | None = None

@@ -41,7 +41,7 @@ class SamplingParams(Struct, kw_only=True, forbid_unknown_fields=True):
     min_new_tokens: Count | None = None
     n: Annotated[int, doc("Samples for each prompt.", ge=1, le=1024)] | None = None
     temperature: Annotated[float, doc("0 is greedy.", ge=0, le=sys.float_info.max)] | None = None
-    top_k: Annotated[int, doc("-1 keeps every token.", ge=-1, le=INT64_MAX)] | None = None
+    top_k: Annotated[int, doc("-1 and 0 keep every token.", ge=-1, le=INT64_MAX)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     frequency_penalty: _Penalty | None = None
@@ -66,8 +66,6 @@ class SamplingParams(Struct, kw_only=True, forbid_unknown_fields=True):
     watermark: Annotated[Any, HIDDEN] = None
 
     def __post_init__(self) -> None:
-        if self.top_k == 0:
-            raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
         if is_set(self.beam_width) and (type(self.beam_width), self.beam_width) != (int, 1):
             raise unsupported("beam_width")
         if is_set(self.watermark):

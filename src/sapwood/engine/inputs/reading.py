@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from sapwood.engine.inputs.context import Context
 from sapwood.engine.inputs.encoding import TextEncoder, encode_lazily, overlong_start
@@ -56,9 +57,10 @@ class PromptReader:
         source = inputs[0].source
         values: Any = [getattr(each, source) for each in inputs]
         if source == "text":
-            if len(values) > 1 and not self._truncates:
-                self._try_longest(values, options.add_special_tokens)
-            values = self.encode(source, values, add_special_tokens=options.add_special_tokens)
+            is_cut, adds = bool(inputs[0].truncate_prompt_tokens), options.add_special_tokens
+            if len(values) > 1 and not (self._truncates or is_cut):
+                self._try_longest(values, adds)
+            values = self.encode(source, values, add_special_tokens=adds, only_counts=is_cut)
         media = None if source == "input_embeds" else self._media
         reader = media and media.reader(is_trusted=options.is_trusted)
         for index, (value, each) in enumerate(zip(values, inputs, strict=True)):
@@ -68,6 +70,8 @@ class PromptReader:
                 if source == "input_embeds":
                     yield _embedded(value, self._info)
                     continue
+                if each.truncate_prompt_tokens and is_list(value):
+                    value, each = self._truncated(value, each)
                 ids = checked_ids(source, self._bounded(source, value), self._num_ids)
                 if not (media and reader):
                     yield Context(ids, resume_hints=each.resume_hints)
@@ -156,6 +160,21 @@ class PromptReader:
                 (ids,) = self.encode("text", [texts[index]], add_special_tokens=add_special_tokens)
                 if len(ids) > self._info.max_request_tokens:
                     raise self.too_long("text", len(ids))
+
+    def _truncated(self, ids: Any, given: GenerateInput) -> tuple[Any, GenerateInput]:
+        """As vLLM does: a model that generates keeps the end, and one that pools the start."""
+        generates, kept = self._info.task == "generate", given.truncate_prompt_tokens
+        if kept == -1:
+            wanted = given.sampling_params and given.sampling_params.max_new_tokens
+            reserved = wanted if isinstance(wanted, int) else 1
+            limit = self._info.max_request_tokens
+            kept = limit - (reserved if reserved < limit else 1) * generates
+        if is_set(given.image_data) or is_set(given.video_data):
+            raise RequestError("truncate_prompt_tokens", "could cut an image: leave it out")
+        side = given.truncation_side or ("left" if generates else "right")
+        start = max(len(ids) - kept, 0) if side == "left" else 0
+        hints = tuple(each - start for each in given.resume_hints if 0 < each - start <= kept)
+        return ids[start : start + kept], replace(given, resume_hints=hints)
 
     def _bounded(self, source: str, ids: Any) -> Any:
         """Checking millions of ids would hold the GIL, and they cannot fit anyway."""

@@ -112,7 +112,7 @@ def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[Ch
         continue_final_message=asked.continues,
         add_generation_prompt=options.add_generation_prompt is not False and not asked.continues,
         parse_special=options.parse_special,
-        only_counts=only_counts,
+        only_counts=only_counts or bool(options.truncate_prompt_tokens),  # it need not fit yet
     )
     return prompt, demands
 

@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.generate_input import (
     AdapterName,
+    CutSide,
+    KeptTokens,
     ModelName,
     PerPrompt,
     Priority,
@@ -32,6 +34,7 @@ from sapwood.server.common.spellings import (
     AskedConstraint,
     ResponseFormat,
     constraint_of,
+    limit_of,
     sampling_of,
 )
 from sapwood.server.common.unknown import DECISIVE, check_unknown
@@ -89,6 +92,8 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
     session_params: PerPrompt[SessionParams] = None
     custom_logit_processor: PerPrompt[ProcessorName] = None
     return_hidden_states: PerPrompt[WantsStates] = None
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: CutSide | None = None
     # What `read` found: an `AskedConstraint` in any spelling, and the fields that it does not know.
     asked_constraint: Annotated[Any, HIDDEN] = None
     unknown: Annotated[Any, HIDDEN] = None
@@ -108,7 +113,7 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
             others = {name: value for name, value in given.items() if name != limit}
             data |= {names.get(name, name): x for name, x in sampling_of(others).items()}
             if given.get(limit) is not None:
-                data[limit] = given[limit]
+                data[limit] = limit_of(given[limit])
         body: Self = convert(data, cls)
         return body
 

@@ -22,7 +22,13 @@ SAMPLING_FIELDS = {
     **dict.fromkeys(("seed", "random_seed"), "sampling_seed"),
     **dict.fromkeys(("stop_sequences", "stop_sequence", "stopping_strings"), "stop"),
     "min_tokens": "min_new_tokens",
+    "include_stop_str_in_output": "no_stop_trim",
+    "repeat_penalty": "repetition_penalty",
 }
+
+# Clients that serve several engines send these beside our spelling, which then outranks them.
+_OFF = {"repeat_penalty": 1, "include_stop_str_in_output": False}
+_BANNED = -1e9
 
 _ANY_OBJECT = {"type": "object"}
 # A field -> what its value is: one of `KINDS`, or something that `_read` turns into one.
@@ -90,14 +96,35 @@ def sampling_of(body: Json, spellings: dict[str, str] = SAMPLING_FIELDS) -> Json
     for name, native in spellings.items():
         if (value := body.get(name)) is None or (value == [] and native in params):
             continue
-        if name in _LIMITS and value in (-1, -2):  # llama.cpp's ways to say "as many as fit"
-            value = None
+        if native in params and value == _OFF.get(name):
+            continue
+        match native, value:
+            case "max_new_tokens", _:
+                value = limit_of(value)
+            case "sampling_seed", -1 if name == "seed":  # to llama.cpp and vLLM, a random one
+                continue
+            case "logit_bias", list():
+                value = _biases_of(value)
         if params.get(native) not in (None, [], value):
             raise RequestError(name, f"disagrees with another spelling of {native}: give one")
         params[native] = value
     if body.get("do_sample") is False and params.setdefault("temperature", 0) != 0:
         raise RequestError("do_sample", "false means a temperature of 0: drop one of the two")
+    if body.get("repeat_penalty") not in (None, 1) and body.get("repeat_last_n") not in (None, -1):
+        raise RequestError("repeat_last_n", "a penalty counts the whole context: give -1")
     return params
+
+
+def limit_of(value: Any) -> Any:
+    """llama.cpp and Ollama say "as many as fit" with -1 or -2."""
+    return None if value in (-1, -2) else value
+
+
+def _biases_of(pairs: list[Any]) -> dict[int, Any]:
+    """llama.cpp's form, in which false bans a token."""
+    if not all(isinstance(x, list) and len(x) == 2 and type(x[0]) is int for x in pairs):
+        raise RequestError("logit_bias", "must be an object, or a list of [token id, bias] pairs")
+    return {token_id: _BANNED if bias is False else bias for token_id, bias in pairs}
 
 
 def constraint_of(body: Json) -> AskedConstraint | None:

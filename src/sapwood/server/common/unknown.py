@@ -26,13 +26,12 @@ _LACKING: list[tuple[str, str, tuple[object, ...]]] = [
     ("top_n_sigma adaptive_target", _SAMPLERS, (0, -1)),
     ("do_sample", "use a temperature of 0", (True,)),
     ("greedy greed_sampling", "use a temperature of 0", (False,)),
-    ("repeat_penalty rep_pen encoder_repetition_penalty", _PENALTIES, (1,)),
+    ("rep_pen encoder_repetition_penalty", _PENALTIES, (1,)),
     ("dry_multiplier no_repeat_ngram_size", _PENALTIES, (0,)),
     ("best_of num_beams beam_width num_return_sequences", "use n for several samples", (1,)),
     ("length_penalty guidance_scale cfg_scale", _NOTHING, (1,)),
     ("use_beam_search watermark token_healing", _NOTHING, (False,)),
     ("ban_eos_token", "use ignore_eos", (False,)),
-    ("include_stop_str_in_output", "use no_stop_trim", (False,)),
     ("allowed_token_ids bad_words bad_words_ids banned_strings", "use logit_bias or regex", ()),
     ("banned_tokens custom_token_bans suppress_tokens", "use logit_bias", ()),
     ("logits_processors", "use custom_logit_processor", ()),
@@ -87,9 +86,6 @@ def refuse_decisive(unknown: Json, decisive: Mapping[str, str]) -> None:
 
 def _is_met(name: str, body: Json) -> bool:
     """Whether another engine's field asks only for what the request gets anyway."""
-    if name == "repeat_penalty":
-        holders = [x for x in (body, body.get("sampling_params")) if isinstance(x, dict)]
-        return any(each.get("repetition_penalty") == body[name] for each in holders)
     return name == "do_sample" and body[name] is False
 
 

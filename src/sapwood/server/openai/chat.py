@@ -27,6 +27,7 @@ from sapwood.server.common.offers import (
     tool_use_of,
 )
 from sapwood.server.common.running import respond
+from sapwood.server.common.spellings import limit_of
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
 from sapwood.server.openai.replies import BaseChoice, CompletionReply, OpenAIReplies
@@ -85,8 +86,9 @@ class ChatBody(TurnBody, kw_only=True):
     @classmethod
     def read(cls, given: Json) -> Self:
         """Clients that serve old and new servers alike send both names of the limit."""
-        has_newer = given.get("max_completion_tokens") is not None
-        return super().read(given | {"max_tokens": None} if has_newer else given)
+        if (limit := given.get("max_completion_tokens")) is not None:
+            given = given | {"max_tokens": None, "max_completion_tokens": limit_of(limit)}
+        return super().read(given)
 
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:

@@ -1,4 +1,4 @@
-"""The routes that embed, classify, rank and score."""
+"""The routes that embed, classify and score."""
 
 import base64
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from sapwood.engine.api.bodies import PromptLabels
-from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, pooling_job, unit, vector_of
+from sapwood.engine.api.pooling import pooling_job, unit, vector_of
 from sapwood.engine.api.score import ScoreBody, Scoring
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.generate_input import ModelName, inputs_of
+from sapwood.engine.inputs.generate_input import CutSide, KeptTokens, ModelName, inputs_of
 from sapwood.engine.inputs.job import JobOptions
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError, renamed
@@ -34,6 +34,8 @@ class ClassifyBody(PromptLabels, kw_only=True):
     input: TextsOrIds
     model: ModelName | None = None
     user: Any = None
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: CutSide | None = None
 
 
 class EmbeddingsBody(ClassifyBody, kw_only=True):
@@ -78,17 +80,6 @@ async def embeddings(call: HttpCall, body: EmbeddingsBody) -> Response:
 async def classify(call: HttpCall, body: ClassifyBody) -> Response:
     """Each input's likeliest label, and the probabilities of all."""
     return await respond(call, call.model(body.model), _prepare_classes, body)
-
-
-@routes.add(
-    "POST",
-    "/v1/rerank",
-    example={"query": "Which tree has acorns?", "documents": ["The oak.", "The ash."]},
-    reply=list[Ranked],
-)
-async def rerank(call: HttpCall, body: RerankBody) -> Response:
-    """Orders documents by how well they suit a query, best first."""
-    return await respond(call, call.model(body.model), Reranking, body)
 
 
 @routes.add(
