@@ -69,3 +69,14 @@ def test_no_one_call_decodes_much_and_an_error_has_its_true_place(monkeypatch):
     assert max(sizes) < len(raw) / 10
     with pytest.raises(RequestError, match=rf"byte {len(raw) - 3}\)"):
         parse(raw[:-3] + b"?]]}")
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        (rb"a\ud83c", "a\ufffd"),
+        (rb"\uDF32\ud83c\ud83c\udf32 \\ud83c", "\ufffd\ufffd🌲 \\ud83c"),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_replaced(written, text):
+    assert json_pieces.decode(b'["%b"]' % written) == [text]

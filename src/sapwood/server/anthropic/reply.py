@@ -22,6 +22,9 @@ from sapwood.text.parts import Arguments, CallStart, Content, Reasoning
 _SIGNATURE = "sapwood"  # clients drop thinking that has none. Nothing checks it.
 
 ReplyBlock = TextBlock | ThinkingBlock | ToolUseBlock
+_StopReason = Literal[
+    "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+]
 
 
 class MessageUsage(Struct):
@@ -39,7 +42,7 @@ class MessageReply(Struct, tag="message"):
     content: list[ReplyBlock]
     usage: MessageUsage
     role: Literal["assistant"] = "assistant"
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None = None
+    stop_reason: _StopReason | None = None
     stop_sequence: str | None = None
 
 
@@ -129,8 +132,12 @@ class MessageBuilder:
             message.stop_reason = "tool_use"
         elif isinstance(delta.matched, str):
             message.stop_reason, message.stop_sequence = "stop_sequence", delta.matched
+        elif delta.finish == "length":
+            prompt = self._answer.job.prompts[0]
+            had_room = prompt.request.max_new_tokens == prompt.params.max_new_tokens
+            message.stop_reason = "max_tokens" if had_room else "model_context_window_exceeded"
         else:
-            message.stop_reason = "max_tokens" if delta.finish == "length" else "end_turn"
+            message.stop_reason = "end_turn"
         message.usage = self._usage(delta, delta.completion_tokens)
         yield from self._close()
         ending = {"stop_reason": message.stop_reason, "stop_sequence": message.stop_sequence}

@@ -113,8 +113,6 @@ def tools_in_play(
             names = _names([choice], offers)
             named = name if name in names else min(names, default=name)
             use = tool_use_of(offers, "required", is_parallel, named=named, found=found)
-        case {"type": "tool_search"} if any(each.kind == "tool_search" for each in offers):
-            use = tool_use_of(offers, "required", is_parallel, named=SEARCH_NAME, found=found)
         case {"type": str(kind)} if kind not in (*_MEMBERS, "allowed_tools"):
             raise hosted_choice()
         case _:
