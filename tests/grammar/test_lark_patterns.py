@@ -13,7 +13,7 @@ start: "begin" LF edit+ "end" LF?  // as a coding agent's
     | "drop " NAME [" (" INT~1..2 ")"] LF
 
 line: ("+" | "-") /(.*)/ LF
-NAME.2: ("a".."c" | "/" | "\x2e")+
+NAME: ("a".."c" | "/" | "\x2e")+
 %import common.LF
 %import common (INT, WS)
 """
@@ -60,11 +60,13 @@ def test_a_grammar_that_doubles_stays_within_the_limit():
         ('other: "a"', "no rule named start"),
         ("start: missing", "'missing'"),
         ('start: ("a"', "closing bracket"),
+        ('start: "' + '\\"' * 30_000, "neither defined"),
         ("start: %json {}", "'%json'"),
         ('start[lazy]: "a"', "not supported"),
         ('start: "a" start', "admits no text"),
         ("start: " + "(" * 999, "brackets"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_refusals(grammar, problem):
     with pytest.raises(ValueError, match=problem):

@@ -146,7 +146,7 @@ def test_a_hosted_tool_cannot_be_forced():
 
 def test_every_item_is_taken_but_these():
     items = map(sample, objects_at(RESPONSES, "input"))
-    refused = {x["type"] for x in items if refusal(RESPONSES, input=[x])}
+    refused = {x["type"] for x in items if refusal(RESPONSES, input=[*ASK["messages"], x])}
     stored = {"item_reference"}  # which the route looks up before this
     of_openai = {"compaction", "compaction_trigger", "configuration_update", "reasoning_deadline"}
     assert refused == stored | of_openai

@@ -15,9 +15,12 @@ _MAX_WRITTEN_CHARACTERS = 1 << 22  # over all rounds
 _MAX_BRACKETS = 32  # within each other
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
+_REGEX = r"/(?:[^/\\\n]|\\.)+/"
+_LITERAL = re.compile(rf"({_STRING})(?:\s*\.\.\s*({_STRING})|(i))?")
+# A text that is never closed is one token too, or it would be read again from each quote in it.
 _TOKEN = re.compile(
-    rf"{_STRING}(?:\s*\.\.\s*{_STRING}|i\b)?|(?://|#).*|/(?:[^/\\\n]|\\.)+/[imsux]*"
-    r"|->\s*\w+|%?\w[\w.-]*|~\s*\d+(?:\s*\.\.\s*\d+)?|\{\d*,?\d*\}|\n(?![ \t\r]*[|\n])|\S"
+    rf"{_STRING}?(?:\s*\.\.\s*{_STRING}?|i\b)?|(?://|#).*|{_REGEX}?[imsux]*|->\s*\w+|%?\w[\w.-]*"
+    r"|~\s*\d+(?:\s*\.\.\s*\d+)?|\{\d*(?:,\d*)?\}|\n(?![ \t\r]*[|\n])|\S"
 )
 _FLOAT = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[0-9]+[eE][+-]?[0-9]+"
 _COMMON = {
@@ -160,19 +163,15 @@ def _counts(token: str) -> str | None:
 
 
 def _terminal(token: str) -> str:
-    if token.startswith("/") and token != "/":
+    if re.match(_REGEX, token):
         pattern, _, flags = token[1:].rpartition("/")
         return f"(?{flags}:{pattern})"
-    match [_escaped(each) for each in re.findall(_STRING, token)]:
-        case [text]:
-            return f"(?i:{text})" if token.endswith("i") else text
-        case [first, last]:
-            return f"[{first}-{last}]"
-    raise ValueError(
-        f"has {token!r:.40}, which is neither defined nor supported"
-        if token
-        else "lacks a closing bracket"
-    )
+    if literal := _LITERAL.fullmatch(token):
+        text, last, flag = _escaped(literal[1]), literal[2], literal[3]
+        return f"[{text}-{_escaped(last)}]" if last else f"(?i:{text})" if flag else text
+    if not token:
+        raise ValueError("lacks a closing bracket")
+    raise ValueError(f"has {token!r:.40}, which is neither defined nor supported")
 
 
 def _escaped(literal: str) -> str:

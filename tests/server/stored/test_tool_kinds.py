@@ -25,6 +25,7 @@ HI = {"role": "user", "content": "Hi"}
 
 def streamed(talker, **request):
     request |= {"max_output_tokens": 99, "parallel_tool_calls": False}
+    request["reasoning"] = {"effort": "none"}
     stream = talker.openai.responses.create(input="Hi", stream=True, temperature=0, **request)
     return [EVENT.validate_python(event.to_dict()) for event in stream]
 
@@ -60,7 +61,7 @@ def test_a_custom_tool_in_chat(talker):
     tools = [{"type": "custom", "custom": custom}, {"type": "function", "function": {"name": "f"}}]
     allowed = {"mode": "required", "tools": [{"type": "custom", "custom": {"name": "note"}}]}
     request = {"messages": [HI], "tools": tools, "temperature": 0, "parallel_tool_calls": False}
-    request["max_tokens"] = 99
+    request |= {"max_tokens": 99, "reasoning_effort": "none"}
     request["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
     reply = talker.post("/v1/chat/completions", **request)
     (call,) = ChatCompletion.model_validate(reply).choices[0].message.tool_calls

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from sapwood.grammar.lark_patterns import pattern_of
 from sapwood.protocol.errors import RequestError
@@ -15,6 +15,8 @@ from sapwood.protocol.schema import convert
 from sapwood.server.common.demands import ToolMode, ToolUse
 from sapwood.text.tools.declared import TOOL_LIST, Tools
 from sapwood.text.tools.free_form import input_schema
+
+MAX_GRAMMAR_CHARACTERS = 1 << 16  # of all of a request's custom tools
 
 ToolKind = Literal["function", "custom", "tool_search"]
 
@@ -26,16 +28,16 @@ _OPAQUE = ("id", "status", "cache_control", "encrypted_content", "encrypted_stdo
 
 class InputGrammar(Struct):
     syntax: Literal["lark", "regex"]
-    definition: Annotated[str, Meta(max_length=1 << 16)]
+    definition: str
 
-    def pattern(self, field: str) -> str:
+    def pattern(self, tool: str) -> str:
         """For a JSON Schema."""
         if self.syntax == "regex":
             return f"^(?:{_ANCHORS.sub('', self.definition)})$"
         try:
             return f"^(?:{pattern_of(self.definition)})$"
         except ValueError as error:
-            raise RequestError(field, f"its grammar {error}") from None
+            raise RequestError("tools", f"the grammar of {tool} {error}") from None
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Offer:
     kind: ToolKind = "function"
     namespace: str | None = None
     is_deferred: bool = False  # its client has a search that shows it to the model when needed
-    pattern: str | None = None  # that a custom tool's text is held to
+    grammar: InputGrammar | None = None  # that a custom tool's text is held to
 
     @property
     def name(self) -> str:
@@ -60,9 +62,7 @@ def qualified(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def custom_offer(
-    name: str, description: str | None, grammar: InputGrammar | None, field: str
-) -> Offer:
+def custom_offer(name: str, description: str | None, grammar: InputGrammar | None) -> Offer:
     """A free-form tool is a function of one string."""
     about = "The tool's whole input, as plain text."
     if grammar:
@@ -72,7 +72,7 @@ def custom_offer(
         "description": description,
         "parameters": input_schema(description=about),
     }
-    return Offer(function, "custom", pattern=grammar.pattern(field) if grammar else None)
+    return Offer(function, "custom", grammar=grammar)
 
 
 def client_tools(
@@ -115,7 +115,10 @@ def tool_use_of(
     listed = listed or {each.name for each in offers}  # there is nothing to search with
     offers = [each for each in offers if each.name in listed or each.name in found]
     tools = Tools.of_functions(each.shown for each in offers)
-    held = {each.name: input_schema(pattern=each.pattern) for each in offers if each.pattern}
+    grammars = {each.name: each.grammar for each in offers if each.grammar}
+    if sum(len(each.definition) for each in grammars.values()) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError("tools", f"have over {MAX_GRAMMAR_CHARACTERS} characters of grammars")
+    held = {name: input_schema(pattern=each.pattern(name)) for name, each in grammars.items()}
     tools = replace(
         tools,
         declared=[each for each in tools.declared if each["function"]["name"] in listed],

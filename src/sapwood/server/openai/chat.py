@@ -112,7 +112,7 @@ class ChatBody(TurnBody, kw_only=True):
             if tool.get("type") == "custom":
                 spec = convert(tool, _CustomChatTool, name).custom
                 grammar = spec.format.grammar if spec.format else None
-                yield custom_offer(spec.name, spec.description, grammar, name)
+                yield custom_offer(spec.name, spec.description, grammar)
             else:
                 convert(tool, ChatTool, name)
                 yield Offer(tool["function"])  # whose other keys reach the template too

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from sapwood.server.common.offers import (
 from sapwood.text.tools.declared import TOOL_LIST, FunctionSpec, Schema, ToolName
 
 SEARCH_NAME = "tool_search"
+_MAX_TOOLS = TOOL_LIST.max_length or 0
 _MEMBERS = ("function", "custom")
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
@@ -70,7 +72,7 @@ def offers_of(given: object, field: str, *, is_nested: bool = False) -> Iterator
                 yield Offer(function, is_deferred=bool(tool.defer_loading))
             case _CustomTool():
                 grammar = tool.format if isinstance(tool.format, InputGrammar) else None
-                offer = custom_offer(tool.name, tool.description, grammar, name)
+                offer = custom_offer(tool.name, tool.description, grammar)
                 yield replace(offer, is_deferred=bool(tool.defer_loading))
             case _Namespace():
                 yield from _members(tool, name)
@@ -92,7 +94,7 @@ def tools_in_play(
     tools: object, choice: Any, is_parallel: bool, items: list[Json]
 ) -> tuple[ToolUse, list[Offer]]:
     """The request's own tools, and those that the conversation has brought in."""
-    offers, found = [*offers_of(tools, "tools")], set[str]()
+    offers, found = [*islice(offers_of(tools, "tools"), _MAX_TOOLS + 1)], set[str]()
     own, brought = {each.name for each in offers}, dict[str, Offer]()
     for item in items:
         is_found = item["type"] == "tool_search_output" and item["execution"] == "client"
@@ -100,6 +102,8 @@ def tools_in_play(
             brought[offer.name] = replace(offer, is_deferred=is_found)
             found.add(offer.name)
     offers += (offer for name, offer in brought.items() if name not in own)
+    if len(offers) > _MAX_TOOLS:
+        raise RequestError("tools", f"are over {_MAX_TOOLS}, with those of namespaces and items")
     if not any(each.kind == "tool_search" for each in offers):
         offers = [replace(each, is_deferred=False) for each in offers]
 
