@@ -37,13 +37,13 @@ async def describe_server(call: HttpCall) -> Response:
     return json_response(info)
 
 
-@routes.add("GET", "/weight_version", "/get_weight_version")
+@routes.add("GET", "/weight_version", "/get_weight_version", inert=False)
 async def weight_version(call: HttpCall) -> dict[str, str]:
     """The label of the weights that serve."""
     return {"weight_version": call.model().supervisor.weight_version}
 
 
-@routes.add("GET", "/v1/loads")
+@routes.add("GET", "/v1/loads", inert=False)
 async def loads(call: HttpCall) -> dict[str, list[ReplicaLoad]]:
     """In `loads`, the requests and KV tokens of each replica that serves."""
     by_replica = await call.run(call.model().supervisor.loads, slow="workers")
