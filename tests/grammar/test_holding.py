@@ -1,6 +1,7 @@
 """What programs write as schemas compiles, and what no grammar holds is checked at the end."""
 
 import ipaddress
+import json
 import pathlib
 import random
 import uuid
@@ -12,8 +13,11 @@ import pydantic
 import pytest
 
 from sapwood.grammar import checking
+from sapwood.grammar.constraint import Constraint
+from sapwood.grammar.matchers import new_matcher
+from sapwood.grammar.translate import Translator
 from sapwood.text.tools.declared import Tools
-from tests.grammar.matching import judge_of
+from tests.grammar.matching import BYTES, judge_of
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 SET = {"type": "array", "uniqueItems": True}
@@ -56,6 +60,7 @@ def test_pydantics_types(kind, good, bad, fate):
         ({"propertyNames": STRING, "additionalProperties": INTEGER}, {"a": 1}, {"a": ""}, "masked"),
         ({"pattern": r"^(?!.*\.\.)[a-z.]+@[a-z]+$"}, "a.b@c", "a..b@c", "pattern"),
         ({"pattern": r"^(?!.*\.\.)[a-z.]+@[a-z]+$"}, "a.b@c", "a.b", "masked"),
+        ({"pattern": r"^[\w-.]+@[^[\]]$"}, "a-b@c", "a b@c", "masked"),
         ({"pattern": r"\bcat\b"}, "écat", "cats", "pattern"),
         ({"pattern": r"^(?=.)(?<x>a|b)\k<x>$"}, "aa", "aa\n", "pattern"),
         ({"anyOf": [{"not": {}}, STRING]}, "a", 1, "masked"),
@@ -153,6 +158,20 @@ def test_each_value_of_a_structural_tag_is_checked():
     judge = judge_of({"structures": [structure], "triggers": ["<a>"]}, "structural_tag")
     assert judge("[1, 1] <a>[1]</a> and <a>[1, 2]</a>") is None
     assert "uniqueItems" in judge("<a>[1, 1]</a> and <a>[1]</a>")
+
+
+@pytest.mark.parametrize(
+    ("around", "text"),
+    [({"preamble": 'start: "[1, 1]!"'}, "[1, 1]![1,\n%d]"), ({"begun": "So: [1, "}, "%d ]")],
+)
+def test_the_check_takes_in_what_was_begun_and_no_preamble(around, text):
+    constraint = Constraint("json_schema", json.dumps(SET), **around)
+    grammar = Translator(BYTES, {}, "[ \n]?").grammar(constraint)
+    for last in 1, 2:
+        matcher = new_matcher(BYTES, grammar)
+        assert matcher.consume_tokens([*(text % last).encode()])
+        problem = checking.ValueChecks(grammar, BYTES).problem(matcher, is_last=True)
+        assert bool(problem) == (last == 1)
 
 
 def test_a_check_that_would_not_end_fails(monkeypatch):

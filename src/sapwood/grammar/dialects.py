@@ -12,7 +12,10 @@ _ANCHOR = re.compile(r"[A-Za-z_][\w.:-]*")
 def modernized(root: Schema) -> Schema:
     """And flattened. It uses up `root`."""
     has_bare_ids = bool(re.search("draft-0[34]", str(root.get("$schema"))))
+    is_before_2019 = "draft-0" in str(root.get("$schema"))
     for schema in subschemas(root):
+        if is_before_2019 and "$ref" in schema and schema is not root:  # it then set no base
+            schema.pop("id" if has_bare_ids else "$id", None)
         if isinstance(name := schema.get("id"), str) and (has_bare_ids or name.startswith("#")):
             schema.setdefault("$id", schema.pop("id"))
         if isinstance(schema.get("$id"), str):

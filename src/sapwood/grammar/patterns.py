@@ -17,6 +17,7 @@ _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 _SCHEMA_PART = re.compile(
     rf"\\k<\w+>|\[\^?\](?![^\[]*\])|{_PART.pattern}|{_LOOKAROUND.pattern}|.", re.DOTALL
 )
+_IN_CLASS = re.compile(r"(?P<set>\\[dswDSW]-)|\\.|\[", re.DOTALL)
 _ANY = r"[\s\S]"
 _ASCII_CLASSES = {r"\d": "0-9", r"\w": "_A-Za-z0-9"}
 _IN_PYTHON = {"$": r"\Z", "[^]": _ANY, **{f"\\{x}": f"(?a:\\{x})" for x in "bBdDwW"}}
@@ -30,9 +31,16 @@ def widened(pattern: str) -> str:
             depth += part.startswith("(") - (part == ")")
         elif re.fullmatch(r"\\[1-9]|\\k<\w+>", part):
             kept.append(f"(?:{_ANY}*)")
+        elif part.startswith("["):
+            kept.append(_ANY if part == "[^]" else "[" + _IN_CLASS.sub(_escaped, part[1:]))
         elif part not in (r"\b", r"\B"):
-            kept.append(_ANY if part == "[^]" else part)
+            kept.append(part)
     return "".join(kept)
+
+
+def _escaped(part: re.Match[str]) -> str:
+    """Inside a class, JavaScript takes these for themselves, and Rust does not."""
+    return {"[": r"\["}.get(part[0], part[0].replace("-", r"\-") if part["set"] else part[0])
 
 
 def python_pattern(pattern: str) -> str:

@@ -122,7 +122,7 @@ def _exclusive_keys(schema: Schema) -> None:
         return
     if not all(isinstance(name, str) for group in groups for name in group):
         return
-    options = []
+    options: list[object] = []
     for own in groups:
         lacking = [
             [_without(x) for x in each if x not in own] for each in groups if each is not own

@@ -88,7 +88,8 @@ class Translator:
                 lark, schemas = "start: value", {"value": _parse(constraint.text)}
             case "structural_tag":
                 lark, schemas = tags_to_lark(_parse(constraint.text), self._special_ids)
-        parts, checks = [], {}
+        parts = []
+        checks: dict[str, Schema] = {}
         for name, given in schemas.items():
             held, check = hold(modernized(_checked(unwrapped(given))))
             options = {"x-guidance": self._layout | _escapes(held)}
