@@ -267,6 +267,19 @@ def test_response_formats(thinker):
     assert completed(tag, " Yes", "@", END) == " Yes@oak=7;"
 
 
+def test_a_call_that_fails_its_check_is_an_error_that_names_the_tool(thinker):
+    def asking(pattern):
+        parameters = one_of({"type": "string", "pattern": pattern})
+        tools = [tool("plant", parameters=parameters, strict=True)]
+        return {"tools": tools, **thinker.wanting(*THOUGHT, *CALL, END)}
+
+    assert chat(thinker, **asking("^(?!ash)"))["calls"] == [("plant", '{"kind": "oak"}')]
+    for stream in False, True:
+        with pytest.raises(openai.APIError, match="in tool 'plant', at 'kind': the value fails"):
+            create = thinker.openai.chat.completions.create
+            [*create(model="any", messages=MESSAGES, stream=stream, extra_body=asking("^(?!oak)"))]
+
+
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
