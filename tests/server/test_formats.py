@@ -26,7 +26,7 @@ OUTPUTS = {
         "<|channel>thought\nHm.",
         "<channel|>",
         "12<turn|>",
-        '<|tool_call>call:plant{"count": 2}<tool_call|><|tool_response>',
+        "<|tool_call>call:plant{count:2}<tool_call|><|tool_response>",
     ),
 }
 

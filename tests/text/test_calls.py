@@ -12,7 +12,6 @@ from sapwood.text.reasoning import REASONING_FORMATS
 from sapwood.text.tools.declared import Tools
 from sapwood.text.tools.formats import JSON_ARRAY, TOOL_FORMATS
 from sapwood.text.tools.reader import CallReader
-from sapwood.text.tools.strict import structural_tag
 from sapwood.text.tools.values import FENCE
 from tests.text.samples import random_chunks
 
@@ -32,6 +31,13 @@ OUTPUTS = {
     "</tool_call>",
     "mistral": f'Sure.[TOOL_CALLS] [{{"arguments": {PLANT}, "name": "plant", "id": "name"}}, '
     '{"name": "fell", "arguments": {}}, {"name": "rest", "arguments": {}}]',
+    "mistral_args": f"Sure.[TOOL_CALLS]plant[ARGS]{PLANT}[TOOL_CALLS]fell[ARGS]{{}}"
+    "[TOOL_CALLS]rest[ARGS]{}",
+    "granite": f'Sure.<|tool_call|>[{{"name": "plant", "arguments": {PLANT}}}, '
+    '{"name": "fell", "arguments": {}}, {"name": "rest", "arguments": {}}]',
+    "seed_oss": "Sure.\n<seed:tool_call>\n<function=plant>\n<parameter=kind>oak; [ash]</parameter>"
+    "\n<parameter=count>2</parameter>\n</function>\n<function=fell></function></seed:tool_call>"
+    "<seed:tool_call>\n<function=rest>\n</function>\n</seed:tool_call>",
     "llama3": f'Sure.<|python_tag|>{{"type": "function", "name": "plant", "parameters": {PLANT}}};'
     '{"name": "fell", "parameters": {}}; {"name": "rest", "parameters": {}}',
     "pythonic": "Sure. [plant(kind='oak; [ash]', count=2), fell(a=[1, 2]), rest()]",
@@ -131,7 +137,7 @@ def test_what_a_format_writes_it_reads_back(name):
 @pytest.mark.parametrize("name", [*OUTPUTS, "array"])
 def test_any_chunking_of_any_text_reads_like_the_whole(name):
     rng = random.Random(1)
-    markers = sorted(markers_of(LAYOUTS[name].states))
+    markers = sorted(markers_of(LAYOUTS[name].states) | markers_of(LAYOUTS[name].slips))
     bits = [*markers * 2, *(marker[:-1] for marker in markers), *"\"'\\{}[]:, \n", "plant", "rest"]
     sample = OUTPUTS.get(name) or JSON_ARRAY.write(BOTH)
     for _ in range(300):
@@ -243,6 +249,66 @@ def test_other_spellings(name, text, expected):
     assert parsed(name, text) == ("", expected)
 
 
+KIND, COUNT = "<parameter=kind>\noak; [ash]\n", "<parameter=count>\n2\n"
+FUNCTION = f"<function=plant>\n{KIND}</parameter>\n{COUNT}</parameter>\n</function>\n"
+QWEN, GLM = f"<tool_call>\n{FUNCTION}</tool_call>", TOOL_FORMATS["glm47"].write(BOTH[:1])
+JSON_CALL = f'{{"name": "plant", "arguments": {PLANT}}}'
+SLIPS = [
+    ("qwen3_coder", f"{FUNCTION}</tool_call>"),
+    ("qwen3_coder", FUNCTION),
+    ("qwen3_coder", QWEN.replace("</parameter>\n", "", 1)),
+    ("qwen3_coder", QWEN.replace("</parameter>\n", "")),
+    ("qwen3_coder", FUNCTION.replace("</parameter>\n", "")),
+    *[
+        ("qwen3_coder", QWEN.replace("</parameter>", garbled))
+        for garbled in ("</parameter/>", "</parameter1>", "</parameter")
+    ],
+    ("qwen3_coder", QWEN.replace("</parameter>\n</function>", "</parameter_function>")),
+    ("qwen3_coder", QWEN.replace("=plant", '="plant"')),
+    ("qwen3_coder", f"<tool_call>\n{JSON_CALL}\n</tool_call>"),
+    ("seed_oss", TOOL_FORMATS["seed_oss"].write(BOTH[:1]).replace("</parameter>", "")),
+    ("minimax-m2", TOOL_FORMATS["minimax-m2"].write(BOTH[:1]).replace("</parameter>", "")),
+    ("glm45", TOOL_FORMATS["glm45"].write(BOTH[:1]).replace("</arg_value>", "")),
+    ("glm47", GLM.replace("<arg_value>", "")),
+    ("glm47", GLM.replace("</arg_value>", "")),
+    ("glm47", GLM.replace("<arg_key>", "", 1)),
+    ("glm47", GLM.replace("plant", "plant</arg_value>")),
+    ("glm47", f"<tool_call>plant{PLANT}</tool_call>"),
+    ("hermes", f"{JSON_CALL}\n</tool_call>"),
+    ("hermes", f"<tools>\n{JSON_CALL}\n</tools>"),
+    ("hermes", f"<tool_call>{JSON_CALL.replace('plant', 'functions.plant')}</tool_call>"),
+    ("granite", f"[{JSON_CALL}]"),
+    ("mistral", f"[TOOL_CALLS][{JSON_CALL}][/TOOL_CALLS]"),
+    ("gemma4", 'call:plant{kind:<|"|>oak; [ash]<|"|>,count:2}<tool_call|>'),
+]
+
+
+@pytest.mark.parametrize(("name", "output"), SLIPS)
+def test_a_slip_is_forgiven_at_every_split(name, output):
+    for cut in range(len(output)):
+        assert parsed(name, output[:cut], output[cut:]) == ("", BOTH[:1])
+    if name in ("qwen3_coder", "glm47") and output.endswith("</tool_call>"):
+        assert parsed(name, *f"Sure.\n{output}\n{output}") == ("Sure.", BOTH[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", "Write <function=plant> and then its arguments."),
+        ("gemma4", "I call: plant {it} now, or call:plant"),
+        ("hermes", '{"name": "Bob"} and <tools> are text'),
+    ],
+)
+def test_what_only_looks_like_a_slip_is_text(name, text):
+    assert read(name, *text) == (text, [])
+
+
+@pytest.mark.parametrize("value", ["a\n</function>\nb", "</tool_call> b", "<parameter=x>\nb"])
+def test_a_value_may_hold_tags_that_end_nothing(value):
+    calls = [("plant", {"kind": value, "count": 2})]
+    assert parsed("qwen3_coder", *TOOL_FORMATS["qwen3_coder"].write(calls)) == ("", calls)
+
+
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax-m2"])
 @pytest.mark.parametrize("value", ["use @ to close", "@", "a@\n@ \n", "@ <b>"])
 def test_a_value_may_hold_its_closing_tag(name, value):
@@ -285,21 +351,10 @@ def test_a_word_is_kept_wherever_in_a_call_it_stands(name):
 
 def test_reasoning_and_tool_markers_never_begin_with_one_another():
     for layout in [*LAYOUTS.values(), *REASONING_FORMATS.values()]:
-        for state in layout.states.values():
+        states = {**layout.states, **getattr(layout, "slips", {})}
+        for state in *layout.states.values(), *states.values():
             assert not [(a, b) for a in state.moves for b in state.moves if a != b == a[: len(b)]]
-            assert {*state.moves.values(), state.otherwise} <= {*layout.states, None}
-
-
-@pytest.mark.parametrize("name", [name for name in OUTPUTS if TOOL_FORMATS[name].triggers])
-def test_what_a_strict_tools_grammar_writes_is_read_back(name):
-    tools = Tools.of([tool(strict=True, parameters={"properties": {"a": {"type": "integer"}}})])
-    tag = structural_tag(tools, TOOL_FORMATS[name])
-    count = 1 if tag["stop_after_first"] else 2
-    for structure, trigger in zip(tag["structures"], tag["triggers"], strict=True):
-        assert structure["begin"].startswith(trigger)
-        fields = [f"{each['begin']}7{each['end']}" for each in structure.get("fields", ())]
-        call = structure["begin"] + ("".join(fields) or '{"a": 7}') + structure["end"]
-        assert parsed(name, call * count) == ("", [("plant", {"a": 7})] * count)
+            assert {*state.moves.values(), state.otherwise} <= {*states, None}
 
 
 def tool(**function):

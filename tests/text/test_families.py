@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -22,11 +23,13 @@ from sapwood.server.common.conversation import prepare_answer
 from sapwood.server.openai.chat import ChatBody
 from sapwood.text.chat import JinjaTemplate
 from sapwood.text.detokenizer import Detokenizer
+from sapwood.text.markup import markers_of
 from sapwood.text.parts import Message
+from sapwood.text.tools.formats import TOOL_FORMATS
 from sapwood.text.turn import TurnReader
 from sapwood.worker.sampling.thinking import with_closing_forced
 from tests.text import samples
-from tests.text.families import FAMILIES
+from tests.text.families import FAMILIES, Family
 from tests.text.prompting import core_of
 
 ASKED = {"role": "user", "content": "Go"}
@@ -51,7 +54,7 @@ THOUGHTS = dict.fromkeys(("qwen3.5", "glm47", "minimax", "nemotron"), "Hm.</thin
 CALLS = [
     ("harmony", f"<|channel|>commentary to=functions.plant <|constrain|>json<|message|>{JSON}"),
     ("harmony", f" to=functions.plant<|channel|>commentary json<|message|>{JSON}"),
-    ("gemma4", f"<|tool_call>call:plant{JSON}<tool_call|>"),
+    ("gemma4", '<|tool_call>call:plant{count:2,kind:<|"|>12<|"|>}<tool_call|>'),
     (
         "qwen3.5",
         "<tool_call>\n<function=plant>\n<parameter=kind>\n12\n</parameter>\n"
@@ -67,7 +70,7 @@ CALLS = [
         '<minimax:tool_call>\n<invoke name="plant">\n<parameter name="kind">12</parameter>\n'
         '<parameter name="count">2</parameter>\n</invoke>\n</minimax:tool_call>',
     ),
-    ("lfm2", f'<|tool_call_start|>[{{"name": "plant", "arguments": {JSON}}}]<|tool_call_end|>'),
+    ("lfm2", '<|tool_call_start|>[plant(kind="12", count=2)]<|tool_call_end|>'),
     ("nemotron", f'<TOOLCALL>[{{"name": "plant", "arguments": {JSON}}}]</TOOLCALL>'),
 ]
 
@@ -79,8 +82,8 @@ def tools(parameters=PLANT, **more):
 class Model:
     """All of a server but the model itself, whose output a test gives."""
 
-    def __init__(self, source, backend, eos):
-        parsers = parsers_of(ModelSettings("model"), source)
+    def __init__(self, source, backend, eos, **flags):
+        parsers = parsers_of(ModelSettings("model", **flags), source)
         self.core = core = core_of(backend, JinjaTemplate(source, samples.CONFIG, **parsers))
         core.info.generation_config = {}
         core.adapters = SimpleNamespace(named_in=lambda *_: None, name_of=lambda *_: "model")
@@ -175,11 +178,12 @@ def test_its_formats_are_detected(name, parsers):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_constraint_or_a_forced_call_follows_its_reasoning(name):
     model, thought = model_of(name), THOUGHTS[name]
-    reasoning, forced = "Hm." if thought else "", f'[{{"name": "plant", "arguments": {JSON}}}]'
+    reasoning, forced = "Hm." if thought else "", dict(CALLS[::-1])[name]
     answer = model.ask(json_schema=PLANT | {"type": "object"}, reasoning_effort="high")
     assert model.admits(answer, thought + JSON) and not model.admits(answer, f"{thought}Oak")
     assert model.read(answer, thought + JSON) == (reasoning, JSON, [])
     answer = model.ask(tools=tools(), tool_choice="required", reasoning_effort="high")
+    thought = ANALYSIS if name == "harmony" else thought
     assert model.admits(answer, thought + forced) and not model.admits(answer, thought + JSON)
     assert model.read(answer, thought + forced) == (reasoning, "", [("plant", VALUES)])
 
@@ -221,8 +225,11 @@ def test_a_strict_call_is_held_to_its_schema_in_the_models_own_format(name, call
     assert "You can call" not in model.prompt(**fields)
     assert model.admits(answer, thought + call) and model.admits(answer, f"{THOUGHTS[name]}Oak")
     assert model.read(answer, thought + call)[1:] == ("", [("plant", VALUES)])
-    before, _, after = call.rpartition("2")
-    for wrong in f"{before}20{after}", call.replace("plant", "fell"), call.replace("kind", "soil"):
+    for wrong in (
+        re.sub(r"(?<!1)2", "20", call),
+        call.replace("plant", "fell"),
+        call.replace("kind", "soil"),
+    ):
         assert not model.admits(answer, thought + wrong)
 
 
@@ -240,17 +247,107 @@ def test_any_way_to_end_a_strict_call_is_read_as_valid(name, call):
             allowed = [each for each, bias in enumerate(matcher.compute_logit_bias()) if bias]
             more = closers if len(allowed) > 100 and rng.random() < 0.2 else [rng.choice(allowed)]
             token_ids += more[: matcher.try_consume_tokens(more)]
-        ((_, arguments),) = model.read(answer, token_ids)[2]
-        jsonschema.validate(arguments, PLANT)
+        first, *others = model.read(answer, token_ids)[2]
+        for _, arguments in first, *others:
+            jsonschema.validate(arguments, PLANT)
 
 
-def test_a_schema_that_bare_text_cannot_be_held_to_is_called_in_json():
-    model = model_of("qwen3.5")
-    strict = tools({"properties": {"kind": {"type": "string", "maxLength": 2}}}, strict=True)
-    call = '</think><tool_call>\n{"name": "plant", "arguments": {"kind": "%s"}}\n</tool_call>'
-    assert "You can call" in model.prompt(tools=strict)
-    answer = model.ask(tools=strict)
-    assert model.admits(answer, call % "ok") and not model.admits(answer, call % "oak")
+@cache
+def model_with(parser):
+    """Whose markers are special tokens, if they look like tags and do not hold a name."""
+    markers = markers_of(TOOL_FORMATS[parser].states)
+    special = " ".join(sorted(x for x in markers if re.fullmatch(r"<[^<> =]+>|\[\w+\]", x)))
+    backend = Family("", f"{special} <|im_end|>").backend()
+    return Model(FAMILIES["lfm2"].source, backend, "<|im_end|>", tool_call_parser=parser)
+
+
+@pytest.mark.parametrize(
+    "parser", [*{id(x): name for name, x in TOOL_FORMATS.items() if not x.is_message}.values()]
+)
+def test_every_format_is_held_in_its_own_spelling(parser):
+    model, layout = model_with(parser), TOOL_FORMATS[parser]
+    kind = {"type": "string", "pattern": "^[a-z]+\\n?$", "maxLength": 4}
+    schema = {"properties": {"count": {"type": "integer"}, "kind": kind}, "required": ["kind"]}
+    good = [("plant", {"count": 2, "kind": "oak\n"}), ("plant", {"kind": "ash"})]
+
+    def written(calls):  # a grammar has JSON's quotes
+        return layout.write(calls).replace("'", '"')
+
+    strict = model.ask(tools=tools(schema, strict=True))
+    forced = model.ask(tools=tools(schema), tool_choice="required")
+    for answer in strict, forced:
+        assert answer.layout.calling.layout is layout and model.admits(answer, written(good))
+        assert model.read(answer, written(good)) == ("", "", good)
+        for wrong in {"kind": "larch"}, {"kind": "Oak"}, {"count": 2}:
+            assert not model.admits(answer, written([("plant", wrong)]))
+    assert model.admits(strict, "Oak.") and not model.admits(forced, "Oak.")
+    once = model.ask(tools=tools(schema), tool_choice="required", parallel_tool_calls=False)
+    assert model.admits(once, written(good[:1])) and not model.admits(once, written(good))
+
+
+def test_a_call_without_its_opening_marker_is_held_too():
+    for parser, call in [
+        ("llama3", f'{{"name": "plant", "parameters": {JSON}}}'),
+        ("qwen3_coder", CALLS[3][1].removeprefix("<tool_call>\n")),
+    ]:
+        model = model_with(parser)
+        answer = model.ask(tools=tools(strict=True))
+        assert model.admits(answer, call) and model.read(answer, call)[2] == [("plant", VALUES)]
+        assert not model.admits(answer, call.replace("count", "age"))
+
+
+@pytest.mark.parametrize("parser", ["qwen3_coder", "glm47", "minimax-m2", "gemma4", "lfm2"])
+def test_arguments_that_pairs_cannot_hold_are_json_between_the_models_own_markers(parser):
+    model, layout = model_with(parser), TOOL_FORMATS[parser]
+    strict = tools({"additionalProperties": {"type": "string"}}, strict=True)
+    call = layout.json_call.replace("$NAME", "plant").join(layout.around)
+    answer, arguments = model.ask(tools=strict), {"kind": "} oak"}
+    output = call.replace("$ARGUMENTS", json.dumps(arguments))
+    assert model.admits(answer, output) and model.read(answer, output)[2] == [("plant", arguments)]
+    assert not model.admits(answer, call.replace("$ARGUMENTS", JSON))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm47", "minimax", "gemma4", "nemotron"])
+def test_a_call_in_reasoning_is_a_draft_unless_the_output_ends_with_it(name):
+    model, (opening, _, closing) = model_of(name), THOUGHTS[name].partition("Hm.")
+    answer = model.ask(tools=tools(), reasoning_effort="high")
+    call, made = answer.layout.calling.layout.write([("plant", VALUES)]), [("plant", VALUES)]
+    for ending in "", closing:
+        assert model.read(answer, f"{opening}Hm.\n\n{call}{ending}") == ("Hm.", "", made)
+    for rest, text, calls in (
+        (f"{closing}Oak", "Oak", []),
+        (closing + call, "", made),
+        (" No.", "", []),
+    ):
+        reasoning, *said = model.read(answer, f"{opening}Hm. {call}{rest}")
+        assert said == [text, calls] and "plant" in reasoning
+    reasoning, *said = model.read(answer, f"{opening}{call} Yes. {call}")
+    assert said == ["", made] and reasoning.endswith("Yes.")
+
+
+@pytest.mark.parametrize(
+    ("signs", "output", "parsers"),
+    [
+        ("[THINK] [TOOL_CALLS] [ARGS]", "[THINK]Hm.[/THINK]Oak", ("mistral_args", "mistral")),
+        ("<seed:think> <seed:tool_call>", "<seed:think>Hm.</seed:think>Oak", ("seed_oss",) * 2),
+        (
+            "<|start_of_role|> <|tool_call|> <think></think> <response></response>",
+            "<think>Hm.</think>\n<response>Oak</response>",
+            ("granite", "granite33"),
+        ),
+        (
+            "<|start_of_role|> <|tool_call|> Here is my thought process:",
+            "Here is my thought process:\nHm.\n\nHere is my response:\n\nOak",
+            ("granite", "granite"),
+        ),
+    ],
+)
+def test_other_families_are_told_apart_and_read(signs, output, parsers):
+    source = f"{{# {signs} #}}{{{{ messages | map(attribute='content') | join(' ') }}}}"
+    model = Model(source, Family("", "[THINK] [/THINK] <|im_end|>").backend(), "<|im_end|>")
+    template = model.core.chat_template
+    assert (template.tool_call_parser, template.reasoning_parser) == parsers
+    assert model.read(model.ask(), output) == ("Hm.", "Oak", [])
 
 
 @pytest.mark.parametrize(

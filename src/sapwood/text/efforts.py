@@ -23,6 +23,8 @@ _SPOKEN = [("/no_think", "/think"), ("{'reasoning': False}", "{'reasoning': True
 def variables_for(effort: Effort, read: Collection[str], is_known: Callable[[str], bool]) -> Json:
     """Of the variables that a template reads. An unknown level becomes the nearest."""
     variables: Json = {name: effort in efforts for name, efforts in _FLAGS.items() if name in read}
+    if "thinking_budget" in read and effort == "none":  # Seed-OSS has no other switch
+        variables["thinking_budget"] = 0
     if "reasoning_effort" in read:
         place = get_args(Effort).index(effort) - 0.75  # in the levels; a tie goes to the higher
         nearest = sorted(_LEVELS, key=lambda level: abs(_LEVELS.index(level) - place))

@@ -67,13 +67,17 @@ class ReasoningFormat:
         return rest.removeprefix(self.after_closing).removeprefix(self.answer_opening).lstrip()
 
     def preamble(
-        self, phase: Phase, pieces_of: Callable[[str], Sequence[str | int]], may_call: bool = False
+        self,
+        phase: Phase,
+        pieces_of: Callable[[str], Sequence[str | int]],
+        may_call: bool = False,
+        must_call: bool = False,
     ) -> str:
         """A Lark grammar of all that may come before the answer, or before a call in its place.
 
         `pieces_of` cuts a marker into text and the ids of added tokens, which no text matches.
         """
-        if phase == "past" and not self.answer_opening:
+        if phase == "past" and (must_call or not self.answer_opening):
             return ""
 
         def spelled(marker: str) -> str:
@@ -92,8 +96,8 @@ class ReasoningFormat:
             "inside": f"({opening})? {rest}" if is_token else rest,
             "past": "",
         }[phase]
-        answer = spelled(self.answer_opening)
-        if may_call and self.remark_opening:
+        answer = "" if must_call else spelled(self.answer_opening)
+        if answer and may_call and self.remark_opening:
             answer = f"({answer} | {spelled(self.remark_opening)} {rest})?"
         return f"start: {reasoning} {answer}\n{thought}"
 
@@ -107,6 +111,17 @@ _GEMMA4 = ReasoningFormat(
     _THOUGHT,
     _CHANNEL_END,
     own_states={"past": MarkupState("text", {_THOUGHT: "reasoning", _CHANNEL_END: "past"})},
+)
+
+# Granite 3.3 puts its answer between tags too.
+_GRANITE33 = ReasoningFormat(
+    "<think>",
+    "</think>",
+    own_states={
+        "past": MarkupState("text", {"<response>": "response"}, otherwise="answer"),
+        "response": MarkupState("text", {"</response>": "answer"}),
+        "answer": MarkupState("text"),
+    },
 )
 
 # A Harmony turn is messages: <|start|>assistant, a header, <|message|>, a text and <|end|>. The
@@ -151,6 +166,10 @@ REASONING_FORMATS = {
     **dict.fromkeys(("glm47", "deepseek_v3", "nemotron_v3"), _THINK),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     "gemma4": _GEMMA4,
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
+    "granite": ReasoningFormat("Here is my thought process:", "Here is my response:"),
+    "granite33": _GRANITE33,
     **dict.fromkeys(("gpt-oss", "openai_gptoss"), _HARMONY),
 }
 # The first format whose signs are all in a chat template is the model's.
@@ -158,6 +177,10 @@ REASONING_SIGNS = [
     ("gpt-oss", "<|channel|>", "analysis"),
     ("gemma4", _CHANNEL_END),
     ("kimi", "◁think▷"),
+    ("mistral", "[THINK]"),
+    ("seed_oss", "<seed:think>"),
+    ("granite", "Here is my thought process:"),
+    ("granite33", "<think></think>", "<response></response>"),
     # A template that opens the reasoning shows it in each prompt, so these two serve those too.
     ("deepseek-v3", "think>", "<｜Assistant｜>"),
     ("qwen3", "think>"),

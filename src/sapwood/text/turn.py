@@ -9,6 +9,7 @@ from sapwood.text.markup import Eraser, States, markers_of
 from sapwood.text.parts import Content, Part, Reasoning
 from sapwood.text.reasoning import Phase, ReasoningCounter, ReasoningFormat, ReasoningReader
 from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tools.drafts import DraftedCalls
 from sapwood.text.tools.formats import ToolFormat
 from sapwood.text.tools.reader import CallReader
 
@@ -21,6 +22,7 @@ class Calling:
     schemas: dict[str, dict[str, Any]]
     max_calls: int | None = None
     is_forced: bool = False  # a grammar makes the answer nothing but calls
+    is_held: bool = False  # a grammar holds each call to its form
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,12 @@ class TurnReader:
         self._layout, self._tokenizer = layout, tokenizer
         calling = layout.calling
         self._reasoning = layout.reasoning and ReasoningReader(layout.reasoning, layout.phase)
-        self._calls = calling and CallReader(calling.layout, calling.schemas, calling.max_calls)
+        self._calls = calling and CallReader(
+            calling.layout, calling.schemas, calling.max_calls, calling.is_held
+        )
+        self._drafts: DraftedCalls | None = None
+        if calling and layout.reasoning and not (calling.is_held or calling.layout.is_message):
+            self._drafts = DraftedCalls(calling.layout, calling.schemas)
         self._held: list[str] = []  # reasoning, under "whole"
         self._counter = layout.reasoning and ReasoningCounter(layout.reasoning, layout.phase)
         self._marker_ids = (
@@ -87,9 +94,10 @@ class TurnReader:
         pieces = self._reasoning.add(text, is_last=is_last) if self._reasoning else [Content(text)]
         parts: list[Part] = []
         for piece in pieces:
-            parts += (
-                self._thought(piece) if isinstance(piece, Reasoning) else self._said(piece.text)
-            )
+            if isinstance(piece, Reasoning):
+                parts += self._thought(self._drafts.add(piece.text) if self._drafts else piece.text)
+            else:
+                parts += self._said(piece.text)
         if self._counter:
             self._counter.add(map(self._tokenizer.token_bytes, token_ids))
         if is_last:
@@ -112,13 +120,17 @@ class TurnReader:
             if kind is not but and (text := eraser.add("", is_last=True)):
                 yield kind(text)
 
-    def _thought(self, piece: Reasoning) -> list[Part]:
-        if self._layout.sends_reasoning == "whole":
-            self._held.append(piece.text)
-            return []
-        return [Content(piece.text) if self._layout.sends_reasoning == "as_text" else piece]
+    def _thought(self, text: str) -> Iterator[Part]:
+        if text and self._layout.sends_reasoning == "whole":
+            self._held.append(text)
+        elif text:
+            yield Content(text) if self._layout.sends_reasoning == "as_text" else Reasoning(text)
 
     def _said(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> Iterator[Part]:
+        if self._drafts:
+            thought, calls = self._drafts.end(is_all=is_last and not is_cut)
+            yield from self._thought(thought)
+            text = calls + text
         if self._held:
             yield Reasoning("".join(self._held))
             self._held.clear()

@@ -140,8 +140,10 @@ def prepare_answer(core: Core, asked: Conversation, tenant: str) -> Answer:
         if phase == "inside" and asked.effort == "none":
             raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
         sends, calling = _sends_reasoning(options), demands.calling
-        # An array of calls is read from the answer's first character, so that has to be found.
-        splits = sends != "as_text" or (calling and calling.layout is JSON_ARRAY)
+        # Forced calls are read from the answer's first character, so that has to be found.
+        splits = sends != "as_text" or (
+            calling and (calling.is_forced or calling.layout is JSON_ARRAY)
+        )
         params = _params(core, options.params(demands.constraint), template)
         # Reasoning that stays in the text keeps its markers, or nothing would show its end.
         formats = reasoning, calling and calling.layout
@@ -162,7 +164,9 @@ def prepare_answer(core: Core, asked: Conversation, tenant: str) -> Answer:
                 may_reason = template.may_reason(asked.effort, options.chat_template_kwargs)
                 start = phase if may_reason or phase == "inside" else "past"
                 may_call = bool(calling and calling.layout.is_message)
-                preamble = reasoning.preamble(start, tokenizer.cut_at_added_tokens, may_call)
+                must_call = bool(calling and may_call and calling.is_forced)
+                pieces_of = tokenizer.cut_at_added_tokens
+                preamble = reasoning.preamble(start, pieces_of, may_call, must_call)
             budget = _budget(asked, reasoning, phase, tokenizer, bool(preamble), bool(calling))
         hints = resume_hints(
             tokenizer, prompt.token_ids, asked.turns, asked.marked, template.probed.user_opening

@@ -51,18 +51,23 @@ def demands_of(use: ToolUse, constraint: AskedConstraint | None, layout: ToolFor
         raise RequestError(constraint.origin, "cannot be combined with forced or strict tools")
     else:
         otherwise = None
+    if forced and (tag := structural_tag(tools, layout, forced, max_calls)):
+        calling = Calling(layout, tools.schemas, max_calls, is_forced=True, is_held=True)
+        return Demands(AskedConstraint("tools", "structural_tag", tag), tools.declared, calling)
     if forced or otherwise is not None:
         names = forced or [*tools.schemas]
         schema = tools.array_schema(names, max_calls, None if forced else otherwise)
         origin = constraint.origin if constraint and not forced else "tools"
         constraint = AskedConstraint(origin, "json_schema", schema)
-        calling = Calling(JSON_ARRAY, tools.schemas, max_calls, is_forced=bool(forced))
+        calling = Calling(
+            JSON_ARRAY, tools.schemas, max_calls, is_forced=bool(forced), is_held=True
+        )
         return Demands(constraint, tools.declared, calling, None if forced else JSON_ARRAY)
 
     told_format = None
     if tools.strict:
-        if (tag := structural_tag(tools, layout)) is None:
-            told_format, tag = HERMES, structural_tag(tools, HERMES)
+        if (tag := structural_tag(tools, layout, max_calls=max_calls)) is None:
+            told_format, tag = HERMES, structural_tag(tools, HERMES, max_calls=max_calls)
         constraint = AskedConstraint("tools", "structural_tag", tag)
-    calling = Calling(told_format or layout, tools.schemas, max_calls)
+    calling = Calling(told_format or layout, tools.schemas, max_calls, is_held=bool(tools.strict))
     return Demands(constraint, tools.declared, calling, told_format)

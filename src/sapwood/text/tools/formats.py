@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sapwood.protocol.errors import RequestError
@@ -26,8 +26,12 @@ class ToolFormat:
     notation: Notation | None = None  # of the value in a pair; with none it is bare text
     # What every call begins with. From there, a grammar can hold it to its schema...
     triggers: tuple[str, ...] = ()
-    # ...as `call` writes it, or else in these spellings, whose arguments are one JSON object.
-    json_calls: tuple[str, ...] = ()
+    first_triggers: tuple[str, ...] = ()  # the same, but only at the answer's start
+    # ...as `call` and `around` write it, or else in these spellings.
+    held_calls: tuple[str, ...] = ()
+    json_call: str | None = None  # in place of `call`, for a schema that pairs cannot be held to
+    # States that forgive mistakes, beside the others or in their place. A grammar leaves none.
+    slips: States = field(default_factory=dict)
     is_message: bool = False  # a call stands in place of the answer, and ends the turn
 
     @property
@@ -73,6 +77,26 @@ def _json_call(then: str) -> States:
     }
 
 
+def _body(moves: Mapping[str, str]) -> States:
+    """Between a call's tags, where a JSON object may stand in place of its pairs."""
+    return {
+        "body": MarkupState("stray", {**moves, "{": "object"}),
+        "object": MarkupState("stray", {"}": "body"}, nests=True),
+    }
+
+
+def _unclosed_value(closing: str, body_end: str | None, begin: str, end: str) -> States:
+    """A value without its closing tag ends where the call does, unless more text follows."""
+    ends = {closing: "value_end", end: "calls_end", **({body_end: "body_end"} if body_end else {})}
+    return {
+        "value": MarkupState("value", ends),
+        "body_end": MarkupState("value_end", {end: "text"}, otherwise="value"),
+        "calls_end": MarkupState(
+            "value_end", {begin: "gap" if body_end else "name"}, otherwise="value"
+        ),
+    }
+
+
 def _section(ends: tuple[str, str], call_ends: tuple[str, str], call: States) -> States:
     (begin, end), (call_begin, call_end), first = ends, call_ends, next(iter(call))
     # A call that was only mentioned ends where a section begins.
@@ -85,6 +109,7 @@ def _section(ends: tuple[str, str], call_ends: tuple[str, str], call: States) ->
 
 
 _JSON_CALL = '{"name": "$NAME", "arguments": $ARGUMENTS}'
+_PROSE = dict.fromkeys(" \n", "text")  # ends what might have been a name
 _ARRAY = {
     "array": _gap({"{": "members", "]": "text", ",": "array", "}": "array"}),
     **_json_call("array"),
@@ -107,7 +132,7 @@ HERMES = ToolFormat(
     {
         "text": MarkupState("text", {"<tool_call>": "gap"}),
         "gap": _gap(
-            {"{": "members", "</tool_call>": "text", "```": "fence"}
+            {"{": "members", "</tool_call>": "text", "</tools>": "text", "```": "fence"}
             | dict.fromkeys(("<tool_call>", "[", "]", ",", "}"), "gap")
         ),
         "fence": MarkupState("gap", {"json": "gap"}, otherwise="gap"),
@@ -119,11 +144,17 @@ HERMES = ToolFormat(
     },
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
     triggers=("<tool_call>",),
+    # The opening tag is left out, or is the one that the prompt has around the tools.
+    slips={
+        "start": MarkupState("text", {"{": "members"}, otherwise="text"),
+        "text": MarkupState("text", {"<tool_call>": "gap", "<tools>": "gap"}),
+    },
+    unsure=("{", "<tools>"),
 )
 
 _MISTRAL = ToolFormat(
     {
-        "text": MarkupState("text", {"[TOOL_CALLS]": "gap"}),
+        "text": MarkupState("text", {"[TOOL_CALLS]": "gap", "[/TOOL_CALLS]": "text"}),
         # Later models write [TOOL_CALLS]name[ARGS]{...} for each call.
         "gap": MarkupState("gap", {"[": "array"}, otherwise="bare_name"),
         "bare_name": MarkupState(
@@ -141,29 +172,53 @@ _MISTRAL = ToolFormat(
     call_id="{index:09d}",
     triggers=("[TOOL_CALLS]",),
 )
+_MISTRAL_ARGS = replace(
+    _MISTRAL, call="[TOOL_CALLS]$NAME[ARGS]$ARGUMENTS", around=("", ""), between=""
+)
 
+_GRANITE3 = ToolFormat(
+    {
+        "text": MarkupState("text", {"<|tool_call|>": "gap"}),
+        "gap": _gap({"[": "array", "{": "members"}),
+        **_ARRAY,
+    },
+    call=_JSON_CALL,
+    around=("<|tool_call|>[", "]"),
+    between=", ",
+    triggers=("<|tool_call|>",),
+    slips={"start": MarkupState("text", {"[": "array"}, otherwise="text")},
+    unsure=("[",),
+)
+
+_LLAMA3_CALL = '{"name": "$NAME", "parameters": $ARGUMENTS}'
 _LLAMA3 = ToolFormat(
     {
         # Llama 3 leaves the tag out when it calls a tool that is not built in.
         "start": MarkupState("text", {"{": "members"}, otherwise="text"),
         "text": MarkupState("text", {"<|python_tag|>": "gap"}),
-        "gap": _gap({"{": "members", ";": "gap", ",": "gap"}),
+        "gap": _gap({"{": "members", **dict.fromkeys((";", ",", "<|python_tag|>"), "gap")}),
         **_json_call("gap"),
     },
-    call='{"name": "$NAME", "parameters": $ARGUMENTS}',
+    call=_LLAMA3_CALL,
     around=("<|python_tag|>", ""),
     between="; ",
     unsure=("{",),
+    triggers=("<|python_tag|>",),
+    first_triggers=("{",),
+    held_calls=(_LLAMA3_CALL, f"<|python_tag|>{_LLAMA3_CALL}"),
 )
 
+_PYTHON_TAGS = dict.fromkeys(("<|python_start|>", "<|python_end|>"), "text")
+_PYTHON_CALL = {
+    "name": MarkupState("name", {"(": "key", "]": "text"}),
+    "key": MarkupState("key", {"=": "literal", ",": "key", ")": "gap", "]": "text"}, True),
+    "literal": MarkupState("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
+}
 _PYTHONIC = ToolFormat(
     {
-        "text": MarkupState(
-            "text", {"[": "name", "<|python_start|>": "text", "<|python_end|>": "text"}
-        ),
-        "name": MarkupState("name", {"(": "key", "]": "text"}),
-        "key": MarkupState("key", {"=": "literal", ",": "key", ")": "gap", "]": "text"}, True),
-        "literal": MarkupState("literal", {",": "key", ")": "gap", "]": "text"}, nests=True),
+        "start": MarkupState("text", {"[": "name"}, otherwise="text"),
+        "text": MarkupState("text", _PYTHON_TAGS),
+        **_PYTHON_CALL,
         "gap": _gap({",": "name", "]": "text"}),
     },
     call="$NAME($ARGUMENTS)",
@@ -173,6 +228,8 @@ _PYTHONIC = ToolFormat(
     pair_separator=", ",
     notation=PYTHON,
     unsure=("[",),
+    first_triggers=("[",),
+    slips={"text": MarkupState("text", {"[": "name", **_PYTHON_TAGS})},  # calls after some text
 )
 
 _LFM_CALLS = "<|tool_call_start|>", "<|tool_call_end|>"
@@ -180,8 +237,8 @@ _LFM_ENDS = {_LFM_CALLS[0]: "gap", _LFM_CALLS[1]: "text"}
 _LFM2 = replace(
     _PYTHONIC,
     states={
-        **_PYTHONIC.states,
         "text": MarkupState("text", _LFM_ENDS),
+        **_PYTHON_CALL,
         # It writes JSON instead, if it is asked to.
         "gap": MarkupState(
             "gap", {**dict.fromkeys("[],", "gap"), "{": "members", **_LFM_ENDS}, otherwise="bare"
@@ -192,7 +249,9 @@ _LFM2 = replace(
     around=(f"{_LFM_CALLS[0]}[", f"]{_LFM_CALLS[1]}"),
     unsure=(),
     triggers=_LFM_CALLS[:1],
-    json_calls=(f"[{_JSON_CALL}]".join(_LFM_CALLS),),
+    first_triggers=(),
+    json_call=_JSON_CALL,
+    slips={},
 )
 
 _GEMMA_CALL = "<|tool_call>", "<tool_call|>"
@@ -212,7 +271,12 @@ _GEMMA4 = ToolFormat(
     pair_separator=",",
     notation=FENCED,
     triggers=_GEMMA_CALL[:1],
-    json_calls=("call:$NAME$ARGUMENTS".join(_GEMMA_CALL),),
+    json_call="call:$NAME$ARGUMENTS".join(_GEMMA_CALL),
+    slips={  # the opening marker is left out
+        "text": MarkupState("text", {_GEMMA_CALL[0]: "gap", "call:": "untagged"}),
+        "untagged": MarkupState("name", {"{": "key", **_PROSE, **_GEMMA_ENDS}),
+    },
+    unsure=("call:",),
 )
 
 _NEMOTRON = ToolFormat(
@@ -230,35 +294,68 @@ _NEMOTRON = ToolFormat(
     triggers=("<TOOLCALL>",),
 )
 
-_QWEN_NEXT = {"<parameter=": "key", "</function>": "gap", "</tool_call>": "text"}
-_QWEN3_CODER = ToolFormat(
-    {
-        "text": MarkupState("text", {"<tool_call>": "gap"}),
-        "gap": _gap({"<function=": "name", "</tool_call>": "text", "<tool_call>": "gap"}),
-        "name": MarkupState("name", {">": "body"}),
-        "body": MarkupState("stray", _QWEN_NEXT),
-        "key": MarkupState("key", {">": "value"}),
-        "value": MarkupState("value", {"</parameter>": "value_end"}),
-        "value_end": MarkupState("value_end", _QWEN_NEXT, otherwise="value"),
-    },
-    call="<tool_call>\n<function=$NAME>\n$ARGUMENTS</function>\n</tool_call>",
-    pair="<parameter=$KEY>\n$VALUE\n</parameter>\n",
-    triggers=("<tool_call>",),
+
+def _function_tags(begin: str, end: str, pair: str) -> ToolFormat:
+    """Qwen3-Coder's, whose models often leave out `begin`, and sometimes write JSON after it."""
+    follows = {"<parameter=": "key", "</function>": "gap", end: "text"}
+    # Without `begin`, it takes more than a name to tell a call from a mention of one.
+    proofs = {f">{gap}{marker}": follows[marker] for marker in follows for gap in ("", "\n")}
+    untagged = f"<function=$NAME>\n$ARGUMENTS</function>\n{end}"
+    call = f"{begin}\n{untagged}"
+    return ToolFormat(
+        {
+            "text": MarkupState("text", {begin: "gap", "<function=": "function"}),
+            "gap": _gap({"<function=": "function", "{": "members", end: "text", begin: "gap"}),
+            "function": MarkupState("name", {">": "body"}),
+            **_body(follows),
+            "key": MarkupState("key", {">": "value"}),
+            "value": MarkupState("value", {"</parameter>": "value_end"}),
+            "value_end": MarkupState("value_end", follows, otherwise="value"),
+            **_json_call("gap"),
+        },
+        call=call,
+        pair=pair,
+        unsure=("<function=",),
+        triggers=(begin, "<function="),
+        held_calls=(call, untagged),
+        json_call=call,
+        slips={
+            "text": MarkupState("text", {begin: "gap", "<function=": "untagged"}),
+            "untagged": MarkupState("name", {**proofs, **_PROSE, begin: "gap"}),
+            **_unclosed_value("</parameter>", "</function>", begin, end),
+        },
+    )
+
+
+_QWEN3_CODER = _function_tags(
+    "<tool_call>", "</tool_call>", "<parameter=$KEY>\n$VALUE\n</parameter>\n"
+)
+_SEED_OSS = _function_tags(
+    "<seed:tool_call>", "</seed:tool_call>", "<parameter=$KEY>$VALUE</parameter>\n"
 )
 
 _GLM_NEXT = {"<arg_key>": "key", "</tool_call>": "text"}
+_GLM_NAME_ENDS = _GLM_NEXT | {"<tool_call>": "name", "{": "object"}
 _GLM = ToolFormat(
     {
         "text": MarkupState("text", {"<tool_call>": "name"}),
-        "name": MarkupState("name", _GLM_NEXT | {"<tool_call>": "name"}),
+        "name": MarkupState("name", _GLM_NAME_ENDS),
+        **_body(_GLM_NEXT),
         "key": MarkupState("key", {"</arg_key>": "to_value"}),
-        "to_value": MarkupState("stray", {"<arg_value>": "value"}),
+        "to_value": MarkupState("call", {"<arg_value>": "value"}, otherwise="value"),
         "value": MarkupState("value", {"</arg_value>": "value_end"}),
         "value_end": MarkupState("value_end", _GLM_NEXT, otherwise="value"),
     },
     call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
     pair="<arg_key>$KEY</arg_key>\n<arg_value>$VALUE</arg_value>\n",
     triggers=("<tool_call>",),
+    json_call="<tool_call>$NAME\n$ARGUMENTS</tool_call>",
+    slips={
+        "name": MarkupState(
+            "name", _GLM_NAME_ENDS | {"</arg_key>": "to_value", "</arg_value>": "body"}
+        ),
+        **_unclosed_value("</arg_value>", None, "<tool_call>", "</tool_call>"),
+    },
 )
 _GLM47 = replace(
     _GLM,
@@ -278,7 +375,7 @@ _MINIMAX_M2 = ToolFormat(
         ),
         "to_name": MarkupState("call", dict.fromkeys(_QUOTES, "name"), otherwise="name"),
         "name": MarkupState("name", dict.fromkeys(_TAG_ENDS, "body")),
-        "body": MarkupState("stray", _MINIMAX_NEXT),
+        **_body(_MINIMAX_NEXT),
         "to_key": MarkupState("call", dict.fromkeys(_QUOTES, "key"), otherwise="key"),
         "key": MarkupState("key", dict.fromkeys(_TAG_ENDS, "value")),
         "value": MarkupState("value", {"</parameter>": "value_end"}),
@@ -288,6 +385,8 @@ _MINIMAX_M2 = ToolFormat(
     around=(f"{_MINIMAX_CALLS[0]}\n", f"\n{_MINIMAX_CALLS[1]}"),
     pair='<parameter name="$KEY">$VALUE</parameter>\n',
     triggers=_MINIMAX_CALLS[:1],
+    json_call='<invoke name="$NAME">\n$ARGUMENTS</invoke>',
+    slips=_unclosed_value("</parameter>", "</invoke>", *_MINIMAX_CALLS),
 )
 
 _CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -364,7 +463,7 @@ _GPT_OSS = ToolFormat(
     call=f"{_RECIPIENT}$NAME<|constrain|>json<|message|>$ARGUMENTS<|call|>",
     between="<|start|>assistant",
     triggers=(_RECIPIENT, _TO),
-    json_calls=(
+    held_calls=(
         f"{_RECIPIENT}$NAME <|constrain|>json<|message|>$ARGUMENTS",
         f"{_TO}$NAME<|channel|>commentary json<|message|>$ARGUMENTS",
     ),
@@ -375,12 +474,15 @@ _GPT_OSS = ToolFormat(
 TOOL_FORMATS = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), HERMES),
     "mistral": _MISTRAL,
+    "mistral_args": _MISTRAL_ARGS,
+    "granite": _GRANITE3,
     **dict.fromkeys(("llama3", "llama3_json"), _LLAMA3),
     **dict.fromkeys(("pythonic", "llama4_pythonic"), _PYTHONIC),
     "lfm2": _LFM2,
     "gemma4": _GEMMA4,
     "nemotron_json": _NEMOTRON,
     **dict.fromkeys(("qwen3_coder", "qwen3_xml"), _QWEN3_CODER),
+    "seed_oss": _SEED_OSS,
     **dict.fromkeys(("glm", "glm45"), _GLM),
     "glm47": _GLM47,
     **dict.fromkeys(("minimax-m2", "minimax_m2"), _MINIMAX_M2),
@@ -397,6 +499,7 @@ TOOL_SIGNS = [
     ("deepseekv3", _BEGIN, "```json"),
     ("deepseekv31", _BEGIN),
     ("minimax-m2", _MINIMAX_CALLS[0]),
+    ("seed_oss", "<seed:tool_call>"),
     ("qwen3_coder", "<tool_call>", "<function=", "<parameter="),
     ("glm47", "<tool_call>", "</arg_key><arg_value>"),
     ("glm45", "<tool_call>", "<arg_key>"),
@@ -404,6 +507,8 @@ TOOL_SIGNS = [
     ("nemotron_json", "<TOOLCALL>"),
     ("lfm2", _LFM_CALLS[0]),
     ("lfm2", "<|im_start|>", "List of tools: "),  # the earlier templates never write a call
+    ("granite", "<|start_of_role|>", "<|tool_call|>"),
+    ("mistral_args", "[TOOL_CALLS]", "[ARGS]"),
     ("mistral", "[TOOL_CALLS]"),
     ("pythonic", "<|python_start|>"),
     ("llama3", "<|start_header_id|>", '"parameters"'),

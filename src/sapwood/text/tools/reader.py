@@ -10,6 +10,7 @@ from typing import Any
 from sapwood.text.markup import Move, Scanner, Trimmer
 from sapwood.text.parts import Arguments, CallStart, Content
 from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.slips import meant_name, name_and_key, run_on_values
 from sapwood.text.tools.values import listed_keys, literal, members, typed
 
 _OUTSIDE = ("text", "gap")
@@ -39,15 +40,20 @@ class CallReader:
         layout: ToolFormat,
         schemas: Mapping[str, Mapping[str, Any]],
         max_calls: int | None = None,
+        is_held: bool = False,
     ) -> None:
+        """`is_held`: a grammar has written the calls, so what looks like a slip is a value."""
         self.num_calls = 0
         self.has_broken_call = False  # the output ended inside its last call's arguments
         self._layout, self._schemas, self._max_calls = layout, schemas, max_calls
-        self._scanner = Scanner(layout.states)
+        self._is_held = is_held
+        states = layout.states if is_held else {**layout.states, **layout.slips}
+        self._scanner = Scanner(states, "start" if "start" in states else "text")
         self._text = Trimmer()
         self._call = _PartialCall()
         self._field: list[str] = []  # the name, key or value being read
         self._value_end = 0  # where in that the last closing tag is
+        self._is_closed = False  # that tag is the value's own, and not the call's
         self._markup: list[str] = []  # as written, since the last text or call
         self._follows_call = False  # so that markup only closes that call
         self._is_unsure = False  # a marker that is ordinary text too has led to no call yet
@@ -94,6 +100,7 @@ class CallReader:
         left, entered = move.left.holds, move.entered.holds
         if left == "value" and entered == "value_end":
             self._value_end = len(self._field)
+            self._is_closed = move.marker in (self._layout.pair or "")
         if {left, entered} == {"value", "value_end"} or (entered, move.marker) == ("stray", ":"):
             self._field.append(move.marker)  # the field goes on
         else:
@@ -120,7 +127,9 @@ class CallReader:
         self._field.clear()
         schema = self._schemas.get(call.name, {})
         if holds == "name" and call.index is None:
-            call.name = text.strip()
+            call.name = meant_name(text.strip(), self._schemas)
+            if self._layout.pair and follows == "call":  # a key has ended, though none began
+                call.name, call.key = name_and_key(call.name, self._schemas) or ("", "")
         elif holds == "name":
             call.strays.append(f'"name": "{text}"')
         elif holds == "stray" or (holds == "call" and not _HEADER.fullmatch(text)):
@@ -131,7 +140,11 @@ class CallReader:
             is_quoted = notation and text.strip().startswith(self._layout.states["key"].quotes)
             call.key = str(self._value(text)) if is_quoted else text.strip()
         elif holds == "value_end":
-            yield from self._send_value(_json(typed(self._bare(text), call.key, schema)))
+            unseen = [key for key in listed_keys(schema) if key not in call.keys]
+            pair, is_closed = self._layout.pair or "", self._is_closed
+            mended = run_on_values(call.key, text, pair, unseen * (not self._is_held), is_closed)
+            for call.key, value in mended:
+                yield from self._send_value(_json(typed(self._bare(value), call.key, schema)))
         elif holds == "literal":
             yield from self._send_value(_json(self._value(text)))
 
@@ -170,7 +183,7 @@ class CallReader:
         for text in filter(None, (each.strip().removeprefix(":").strip() for each in call.strays)):
             found = members(text)
             is_label = [*found] == ["id"] or found == {"type": "function"}  # of the call itself
-            if is_label and not (call.closing and found.keys() <= {*listed}):
+            if is_label and not self._is_held and not (call.closing and found.keys() <= {*listed}):
                 continue
             if found and is_whole and call.closing and call.keys.isdisjoint(found):
                 for call.key, value in found.items():
