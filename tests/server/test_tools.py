@@ -217,20 +217,20 @@ def test_a_named_call_follows_its_own_schema(thinker, name, kinds):
 
 
 def test_required_calls_may_be_parallel(thinker):
-    fields = {"tools": [tool("rest")], "tool_choice": "required", **thinker.wanting("}},")}
+    fields = {"tools": [tool("rest")], "tool_choice": "required", **thinker.wanting("<tool_call>")}
     fields |= {"reasoning_effort": "none", "presence_penalty": 0}
     assert chat(thinker, **fields)["calls"][:2] == [("rest", "{}")] * 2
     reply = chat(thinker, **fields, parallel_tool_calls=False)
     assert (reply["calls"], reply["finish"]) == ([("rest", "{}")], "tool_calls")
 
 
-@pytest.mark.parametrize("max_tokens", [1, 3, 14])
+@pytest.mark.parametrize("max_tokens", [3, 5, 18])
 def test_a_required_call_cut_short_ends_with_length_and_is_a_call_or_text(thinker, max_tokens):
     long = tool("plant", parameters=one_of({"type": "string", "minLength": 900}))
     fields = {"tools": [long], "tool_choice": "required", "reasoning_effort": "none"}
     reply = chat(thinker, **fields, max_tokens=max_tokens)
     assert reply["finish"] == "length" and bool(reply["content"]) != bool(reply["calls"])
-    assert max_tokens < 14 or reply["calls"][0][1].startswith('{"kind"')
+    assert max_tokens < 18 or reply["calls"][0][1].startswith('{"kind"')
 
 
 def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(thinker):

@@ -285,6 +285,18 @@ def test_every_format_is_held_in_its_own_spelling(parser):
     assert model.admits(once, written(good[:1])) and not model.admits(once, written(good))
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "glm47", "gemma4"])
+def test_a_custom_tools_grammar_holds_its_bare_text(name):
+    lark = 'start: "*** Begin\\n" line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+    custom = {"name": "patch", "format": {"type": "grammar", "grammar": {"syntax": "lark"}}}
+    custom["format"]["grammar"]["definition"] = lark
+    model, patch = model_of(name), '*** Begin\n+a "b" <c>\n+\n*** End\n'
+    answer = model.ask(tools=[{"type": "custom", "custom": custom}], reasoning_effort="none")
+    call = answer.layout.calling.layout.write([("patch", {"input": patch})])
+    assert model.admits(answer, call) and not model.admits(answer, call.replace("+a", "a"))
+    assert model.read(answer, call)[2] == [("patch", {"input": patch})]
+
+
 def test_a_call_without_its_opening_marker_is_held_too():
     for parser, call in [
         ("llama3", f'{{"name": "plant", "parameters": {JSON}}}'),

@@ -16,9 +16,11 @@ _OF_PLAIN_STRINGS = _NOTES | {"type", "pattern", "minLength", "maxLength"}
 _NOT_STRINGS = ("integer", "number", "boolean", "array", "object", "null")
 _MAX_REFERENCES = 32  # in a tool: each argument gets its own copy of what it refers to
 _MAX_LENGTH = 1 << 20
+_MAX_PATTERNED_LENGTH = 128  # with both rules, a mask of bare text takes more than its allowance
 
 # The parts of a regex that mean the same to JSON Schema and to a grammar.
-_ESCAPE = r"""\\(?:[dDwWsSnrt]|x[0-9a-fA-F]{2}|u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|[^\w<>\s]| )"""
+_CODE = "x[0-9a-fA-F]{2}|u(?![dD][89a-fA-F])[0-9a-fA-F]{4}"
+_ESCAPE = rf"\\(?:[dDwWsSnrt]|{_CODE}|[^\w<>\x80-\U0010ffff])"
 _REGEX_PART = re.compile(
     rf"{_ESCAPE}|\[(?:{_ESCAPE}|(?!&&|--|~~)[^\\\[\]])++\]|\((?:\?[is]*:|(?!\?))"
     r"|(?:[*+?]|\{\d{1,4}(?:,\d{0,4})?\})(?!\+)|[^\\\[({*+?^$]"
@@ -135,6 +137,7 @@ def _patterns(schema: Schema) -> list[str]:
         and type(least) is type(most) is int
         and 0 <= least <= most <= _MAX_LENGTH
         and isinstance(pattern, str)
+        and not (pattern and max(least, schema.get("maxLength", 0)) > _MAX_PATTERNED_LENGTH)
     ):
         raise _UnfitError
     length = f"(?s:.{{{least},{most if 'maxLength' in schema else ''}}})"
