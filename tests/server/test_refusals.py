@@ -19,7 +19,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 SHARED = [
     *[("temperature", -1), ("temperature", "1"), ("top_p", 0), ("top_k", -2), ("min_p", 2)],
     *[("n", 0), ("n", 10**9), ("n", True), ("seed", 2**63), ("seed", 1.5), ("stream", "yes")],
-    *[("max_tokens", -1), ("min_tokens", 8192), ("min_tokens", -1), ("presence_penalty", 3)],
+    *[("max_tokens", -3), ("min_tokens", 8192), ("min_tokens", -1), ("presence_penalty", 3)],
     *[("logit_bias", {str(VOCAB_SIZE): 1}), ("logit_bias", {"oak": 1}), ("logit_bias", [1])],
     *[("stop", [1]), ("stop_token_ids", [-1]), ("stop_regex", "(["), ("model", 3)],
     *[("stream_options", []), ("rid", 3), ("best_of", 2), ("suffix", "x"), ("lora_path", "a")],
@@ -123,7 +123,8 @@ def test_no_value_of_any_field_is_a_server_error(server, path):
     lacking = {"modalities", "store", "input_ids", "session_id", *ChatBody.inert}
     for name in sorted({*declared, *lacking, *CONSTRAINT_FIELDS, *SAMPLING_FIELDS}):
         for value in values:
-            body = PROMPTS[path] | {"max_tokens": 0, name: value}
+            # EOS comes at once, even where -1 lifts the limit.
+            body = PROMPTS[path] | {"max_tokens": 0, "logit_bias": {"2": 100}, name: value}
             response = server.http.post(path, json=body)
             assert response.status_code == 200 or problem(response)
 
