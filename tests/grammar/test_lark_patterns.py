@@ -1,11 +1,10 @@
-import json
 import random
-import re
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from sapwood.grammar.lark_patterns import MAX_PATTERN_CHARACTERS, pattern_of
+from tests.grammar.matching import judge_of
 
 EDITS = r"""
 start: "begin" LF edit+ "end" LF?  // as a coding agent's
@@ -42,12 +41,12 @@ def admits(grammar, text):
 )
 def test_it_admits_in_a_json_string_what_the_grammar_does_bare(grammar, texts):
     pattern, rng = pattern_of(grammar), random.Random(0)
-    schema = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": f"^(?:{pattern})$"})
-    assert all(admits(schema, json.dumps(text, ensure_ascii=False)) for text in texts)
+    judge = judge_of({"type": "string", "pattern": f"^(?:{pattern})$"})
+    assert all(judge(text) is None for text in texts)
     for text in texts * 10:
         place = rng.randrange(1, len(text) - 1)
         text = text[:place] + rng.choice(["", *text]) + text[place + 1 :]
-        assert bool(re.fullmatch(pattern, text)) == admits(grammar, text), text
+        assert (judge(text) is None) == admits(grammar, text), text
 
 
 def test_a_grammar_that_doubles_stays_within_the_limit():

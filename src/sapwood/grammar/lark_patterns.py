@@ -61,10 +61,12 @@ def pattern_of(grammar: str) -> str:
         for _ in range(MAX_ROUNDS):
             before = known.copy()
             for name, tokens in rules.items():
-                writer = _Writer(tokens, names, before, room, _IGNORED in rules and name.islower())
-                if (pattern := writer.whole()) is not None:
+                expander = _RuleExpander(
+                    tokens, names, before, room, _IGNORED in rules and name.islower()
+                )
+                if (pattern := expander.whole()) is not None:
                     known[name] = pattern
-                room = writer.room
+                room = expander.room
             if known == before:
                 break
     if "start" not in known:
@@ -107,7 +109,7 @@ class _TooLargeError(Exception):
     pass
 
 
-class _Writer:
+class _RuleExpander:
     """Writes one rule. None stands for a part that no text is known to match."""
 
     def __init__(

@@ -117,7 +117,7 @@ class _ToolsItem(_BaseItem, tag="additional_tools"):
     role: Literal["developer"] = "developer"
 
 
-class _Reference(_Typed, tag="item_reference"):
+class _ItemReference(_Typed, tag="item_reference"):
     """To an item of a stored response's output."""
 
     id: Annotated[str, Meta(max_length=256)]
@@ -144,7 +144,7 @@ _Item = (
     | _ToolsItem
 )
 _Items = Annotated[list[_Item], _MANY]
-InputItems = Annotated[list[_Item | _Reference], _MANY]
+InputItems = Annotated[list[_Item | _ItemReference], _MANY]
 StoredItem = Annotated[Any, shaped(_Item), doc("It also has an id.")]
 
 
@@ -172,7 +172,7 @@ def references_in(given: object) -> dict[str, int]:
     places: dict[str, int] = {}
     for place, item in _objects(given):
         if _type_of(item) == "item_reference":
-            item_id = convert(item | {"type": None}, _Reference, f"input[{place}]").id
+            item_id = convert(item | {"type": None}, _ItemReference, f"input[{place}]").id
             if places.setdefault(item_id, place) != place:
                 raise RequestError(f"input[{place}]", f"repeats input[{places[item_id]}]")
     return places
