@@ -29,6 +29,7 @@ CHEAP = ("README.md", "server.md", "anthropic.md")
 NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
+    "clients.md": {"local": "those clients, and a model that calls tools"},
     "pooling.md": {"gte-Qwen2": "a large model"},
     "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
 }
