@@ -21,6 +21,7 @@ def test_an_overflow_has_each_apis_code_and_words(server, text):
         error = response.json()["error"]
         assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
         assert f"This model's maximum context length is {CONTEXT} tokens" in error["message"]
+        assert "prompt is too long" in error["message"]  # LangChain never sees the code
     response = server.http.post(MESSAGES, json={"messages": said(text), "max_tokens": 1})
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")

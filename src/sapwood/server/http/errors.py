@@ -83,11 +83,12 @@ class ErrorReply(TypedDict):
     error: ErrorDetail | Literal["Unauthorized"]
 
 
-# Clients know an overflow by these very words.
+# Clients know an overflow by these very words, each by its own: LiteLLM by the first clause of
+# OpenAI's, and LangChain by the second in a stream and by the third outside one.
 _ANTHROPIC_OVERFLOW = "The prompt is too long: {count} tokens > {longest} maximum"
 _OPENAI_OVERFLOW = (
     "This model's maximum context length is {limit} tokens, "
-    "and the input exceeds the context window."
+    "and the input exceeds the context window: the prompt is too long."
 )
 _ANTHROPIC_TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
