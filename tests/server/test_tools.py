@@ -245,11 +245,9 @@ def test_tools_and_a_response_format_leave_the_model_both(thinker):
     fields = {"tools": TOOLS, "parallel_tool_calls": False, "reasoning_effort": "none"}
     fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": one_of(KIND)}}
     fields["response_format"]["json_schema"]["schema"]["type"] = "object"
-    called, answered = (chat(thinker, **fields, **thinker.wanting(first)) for first in "[{")
+    called, answered = (chat(thinker, **fields, **thinker.wanting(x)) for x in (CALL[0], "{"))
     assert (called["content"], len(called["calls"])) == (None, 1)
     assert json.loads(answered["content"])["kind"] in KIND["enum"] and not answered["calls"]
-    tokens = thinker.post("/v1/tokenize", messages=MESSAGES, **fields)["tokens"]
-    assert '[{"name": "function_name"' in thinker.post("/v1/detokenize", tokens=tokens)["text"]
 
 
 def test_response_formats(thinker):

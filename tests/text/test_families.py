@@ -285,6 +285,21 @@ def test_every_format_is_held_in_its_own_spelling(parser):
     assert model.admits(once, written(good[:1])) and not model.admits(once, written(good))
 
 
+@pytest.mark.parametrize(("name", "call"), CALLS[1:])
+def test_tools_and_a_response_format_leave_the_model_both(name, call):
+    model, thought = model_of(name), THOUGHTS[name]
+    fields = {"tools": tools(), "response_format": {"type": "json_object"}}
+    answer = model.ask(**fields, reasoning_effort="high")
+    is_told = '[{"name": "function_name"' in model.prompt(**fields)
+    assert is_told == (name == "harmony")
+    call = f'[{{"name": "plant", "arguments": {JSON}}}]' if is_told else call
+    assert model.admits(answer, thought + call) and not model.admits(answer, f"{thought}Oak")
+    assert model.read(answer, thought + call)[1:] == ("", [("plant", VALUES)])
+    quoting = json.dumps({"a": "<function=plant></function> <TOOLCALL>[{"})
+    assert model.admits(answer, thought + quoting)
+    assert model.read(answer, thought + quoting)[1:] == (quoting, [])
+
+
 @pytest.mark.parametrize("name", ["qwen3.5", "glm47", "gemma4"])
 def test_a_custom_tools_grammar_holds_its_bare_text(name):
     lark = 'start: "*** Begin\\n" line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'

@@ -60,6 +60,7 @@ class _Tags(Struct, forbid_unknown_fields=True):
     stop_after_first: bool = False
     run: _Run | None = None
     first_triggers: list[_Trigger] = []  # that open a run only at the output's start
+    otherwise: dict[str, Any] | bool | None = None  # a schema, whose JSON may be the whole output
 
     def __post_init__(self) -> None:
         if self.run is None and (self.first_triggers or not self.triggers):
@@ -75,6 +76,8 @@ def tags_to_lark(given: object, special_ids: dict[str, int]) -> tuple[str, dict[
         raise ValueError(f"must be {shape} ({error})") from None
     writer = _TagWriter(special_ids)
     start = writer.start(tags)
+    if tags.otherwise is not None:
+        start += f" | {writer.value_of(tags.otherwise)}"
     return "\n".join([f"start: {start}", *writer.rules]), writer.schemas
 
 
@@ -137,7 +140,7 @@ class _TagWriter:
         key = msgspec.json.encode((structure.schema, structure.fields, structure.separator))
         if key not in self._insides:
             self._insides[key] = (
-                self._json(structure.schema)
+                self.value_of(structure.schema)
                 if structure.fields is None
                 else self._fields(structure.fields, structure.separator)
             )
@@ -158,7 +161,7 @@ class _TagWriter:
     def _value(self, field: _Field) -> str:
         """With the field's end."""
         if field.schema is not None:
-            return f"{self._json(field.schema)} {self._spell(field.end)}"
+            return f"{self.value_of(field.schema)} {self._spell(field.end)}"
         texts = [*map(_quoted, field.choices)]
         if texts and not field.patterns:
             return f"({' | '.join(texts)}) {self._spell(field.end)}"
@@ -176,7 +179,7 @@ class _TagWriter:
             self._texts[admitted, closing] = f"{lexeme} {self._spell(''.join(rest))}"
         return self._texts[admitted, closing]
 
-    def _json(self, schema: object) -> str:
+    def value_of(self, schema: object) -> str:
         self.schemas[name := f"schema_{len(self.schemas)}"] = schema
         return name
 

@@ -24,6 +24,11 @@ class Calling:
     is_forced: bool = False  # a grammar makes the answer nothing but calls
     is_held: bool = False  # a grammar holds each call to its form
 
+    @property
+    def reads_start(self) -> bool:
+        """Whether the answer's first character says if it is calls."""
+        return self.is_forced or (self.is_held and "start" in self.layout.states)
+
 
 @dataclass(frozen=True)
 class TurnFormat:

@@ -28,7 +28,6 @@ from sapwood.text.efforts import Effort
 from sapwood.text.messages import INSTRUCTORS, MediaPart, Turn, content_of
 from sapwood.text.reasoning import Phase, ReasoningFormat
 from sapwood.text.tokenizer import Tokenizer
-from sapwood.text.tools.formats import JSON_ARRAY
 from sapwood.text.turn import TurnFormat, special_markers
 
 _FROM_TURNS = ("messages", "input_ids", "image_data", "video_data", "modalities")
@@ -98,7 +97,7 @@ class Conversation(Struct, kw_only=True):
 
 def prompt_of(core: Core, asked: Conversation, *, only_counts: bool) -> tuple[ChatPrompt, Demands]:
     template, options = template_of(core), asked.options
-    demands = demands_of(asked.tool_use, asked.constraint, template.tool_format)
+    demands = demands_of(asked.tool_use, asked.constraint, template.tool_format, asked.continues)
     if options.add_generation_prompt and asked.continues:
         raise RequestError("add_generation_prompt", "cannot go with continue_final_message")
     prompt = chat_prompt(
@@ -140,10 +139,8 @@ def prepare_answer(core: Core, asked: Conversation, tenant: str) -> Answer:
         if phase == "inside" and asked.effort == "none":
             raise RequestError("reasoning_effort", "cannot be none: this model always reasons")
         sends, calling = _sends_reasoning(options), demands.calling
-        # Forced calls are read from the answer's first character, so that has to be found.
-        splits = sends != "as_text" or (
-            calling and (calling.is_forced or calling.layout is JSON_ARRAY)
-        )
+        # Some calls are read from the answer's first character, so that has to be found.
+        splits = sends != "as_text" or (calling and calling.reads_start)
         params = _params(core, options.params(demands.constraint), template)
         # Reasoning that stays in the text keeps its markers, or nothing would show its end.
         formats = reasoning, calling and calling.layout

@@ -37,8 +37,10 @@ class Demands:
     told_format: ToolFormat | None = None  # where the constraint cannot admit the model's own
 
 
-def demands_of(use: ToolUse, constraint: AskedConstraint | None, layout: ToolFormat) -> Demands:
-    """`layout` is how the model writes calls of its own accord."""
+def demands_of(
+    use: ToolUse, constraint: AskedConstraint | None, layout: ToolFormat, continues: bool
+) -> Demands:
+    """`layout` is how the model writes calls of its own accord. It `continues` a begun answer."""
     tools, forced = use.tools, use.forced_names()
     if not tools.declared or use.mode == "none":
         return Demands(constraint)
@@ -54,6 +56,13 @@ def demands_of(use: ToolUse, constraint: AskedConstraint | None, layout: ToolFor
     if forced and (tag := structural_tag(tools, layout, forced, max_calls)):
         calling = Calling(layout, tools.schemas, max_calls, is_forced=True, is_held=True)
         return Demands(AskedConstraint("tools", "structural_tag", tag), tools.declared, calling)
+    # Only a grammar that is all JSON can take up a value that has been begun.
+    own = None if forced or continues or otherwise is None else layout.only_first
+    if constraint and own and (tag := structural_tag(tools, own, [*tools.schemas], max_calls)):
+        either = AskedConstraint(
+            constraint.origin, "structural_tag", tag | {"otherwise": otherwise}
+        )
+        return Demands(either, tools.declared, Calling(own, tools.schemas, max_calls, is_held=True))
     if forced or otherwise is not None:
         names = forced or [*tools.schemas]
         schema = tools.array_schema(names, max_calls, None if forced else otherwise)

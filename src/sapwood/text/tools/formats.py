@@ -40,6 +40,14 @@ class ToolFormat:
         moves = self.states["text"].moves
         return {marker for marker, target in moves.items() if target != "text"} - {*self.unsure}
 
+    @property
+    def only_first(self) -> "ToolFormat | None":
+        """For an answer that is either calls or JSON. None if its start cannot tell which."""
+        if self.first_triggers or self.is_message:
+            return None
+        start = MarkupState("text", self.states["text"].moves, otherwise="answer")
+        return replace(self, states={**self.states, "start": start, "answer": MarkupState("text")})
+
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
             self.call.replace("$NAME", name).replace("$ARGUMENTS", self._arguments(arguments))
