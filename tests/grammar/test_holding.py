@@ -1,9 +1,11 @@
 """What programs write as schemas compiles, and what no grammar holds is checked at the end."""
 
 import ipaddress
+import itertools
 import json
 import pathlib
 import random
+import time
 import uuid
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -174,8 +176,18 @@ def test_the_check_takes_in_what_was_begun_and_no_preamble(around, text):
         assert bool(problem) == (last == 1)
 
 
+@pytest.mark.parametrize(("length", "most_s"), [(8, 0.06), (200, 0.25), (5000, 0.5)])
+def test_a_reply_earns_its_checks_time_by_its_length(monkeypatch, length, most_s):
+    doubling = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(30)}
+    judge = judge_of({"not": {"$ref": "#/$defs/0"}, "$defs": doubling | {"30": {}}})
+    clock = itertools.count(0, 0.001)
+    monkeypatch.setattr(time, "thread_time", clock.__next__)
+    assert "cannot be checked in time" in judge("a" * length)
+    assert next(clock) == pytest.approx(most_s, abs=0.01)
+
+
 def test_a_check_that_would_not_end_fails(monkeypatch):
-    monkeypatch.setattr(checking, "CHECK_BUDGET_S", 0.02)
+    monkeypatch.setattr(checking, "MAX_BUDGET_S", 0.02)
     doubling = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(30)}
     for schema in (
         {"not": {"$ref": "#/$defs/0"}, "$defs": doubling | {"30": {}}},

@@ -6,7 +6,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from sapwood.grammar.matchers import checks_of
 
-CHECK_BUDGET_S = 0.5  # of processor time, for all the values of one reply
+# Processor time, for all the values of one reply. Every request waits for a check, so a reply
+# earns that time by its length, at about the rate that matching is allowed.
+FIRST_BUDGET_S = 0.05
+BUDGET_PER_BYTE_S = 0.001
+MAX_BUDGET_S = 0.5
 
 
 class ValueChecks:
@@ -15,12 +19,12 @@ class ValueChecks:
     def __init__(self, grammar: str, tokenizer: LLTokenizer) -> None:
         self._schemas = checks_of(grammar)
         self._eos_id = tokenizer.eos_token
-        self._num_checked = 0
-        self._left_s = CHECK_BUDGET_S
+        self._num_checked = self._num_bytes = 0
+        self._spent_s = 0.0
         if self._schemas:
             from sapwood.grammar.validation import SchemaJudge  # jsonschema is slow to import
 
-            self._new_judge = SchemaJudge
+            self._judge = SchemaJudge(self._schemas.values())
 
     def problem(self, matcher: LLMatcher, *, is_last: bool = False) -> str | None:
         """With the values that have ended since it was last asked."""
@@ -31,8 +35,10 @@ class ValueChecks:
             matcher.consume_token(self._eos_id)
         for name, text in matcher.get_captures()[self._num_checked :]:
             self._num_checked += 1
+            self._num_bytes += len(text)
+            budget_s = min(FIRST_BUDGET_S + BUDGET_PER_BYTE_S * self._num_bytes, MAX_BUDGET_S)
             started_s = time.thread_time()
-            if problem := self._new_judge(self._left_s).problem(self._schemas[name], text):
+            if problem := self._judge.problem(self._schemas[name], text, budget_s - self._spent_s):
                 return problem
-            self._left_s -= time.thread_time() - started_s
+            self._spent_s += time.thread_time() - started_s
         return None

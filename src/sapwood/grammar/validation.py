@@ -1,8 +1,9 @@
 """Judges a finished JSON value by a `modernized` schema, within a deadline."""
 
+import gc
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -24,24 +25,34 @@ def require_checkable(root: Schema, unheld: list[Schema]) -> None:
             Draft202012Validator.check_schema(part, format_checker=None)
         except SchemaError as error:
             raise ValueError(f"{next(iter(part))} is malformed: {error.message}") from None
-    keywords = set[str]()
-    for schema in subschemas(root):
-        keywords |= schema.keys()
-        for pattern in typed(schema, "pattern", str), *typed(schema, "patternProperties", dict):
-            try:
-                regex.compile(python_pattern(pattern))
-            except regex.error as error:
-                raise ValueError(f"a pattern is no regular expression: {error}") from None
+    try:
+        _compiled_patterns([root])
+    except regex.error as error:
+        raise ValueError(f"a pattern is no regular expression: {error}") from None
+    keywords = {keyword for schema in subschemas(root) for keyword in schema}
     # There jsonschema would search with `re`, which nothing can interrupt.
     if {"unevaluatedProperties", "patternProperties"} <= keywords:
         raise ValueError("unevaluatedProperties cannot go with patternProperties: drop one")
 
 
-class SchemaJudge:
-    """jsonschema's validator, with JavaScript's patterns, decimal multiples and a deadline."""
+def _compiled_patterns(roots: Iterable[Schema]) -> dict[str, "regex.Pattern[str]"]:
+    return {
+        pattern: regex.compile(python_pattern(pattern), cache_pattern=False)
+        for root in roots
+        for schema in subschemas(root)
+        for pattern in (typed(schema, "pattern", str), *typed(schema, "patternProperties", dict))
+    }
 
-    def __init__(self, budget_s: float) -> None:
-        self._deadline_s = time.thread_time() + budget_s
+
+class SchemaJudge:
+    """jsonschema's validator, with JavaScript's patterns, decimal multiples and a deadline.
+
+    Nothing can interrupt its making, so that is done with the grammar's. Not thread-safe.
+    """
+
+    def __init__(self, schemas: Iterable[Schema]) -> None:
+        self._patterns = _compiled_patterns(schemas)
+        self._deadline_s = 0.0
         keywords: dict[str, _Keyword] = {
             **Draft202012Validator.VALIDATORS,
             "pattern": self._pattern,
@@ -53,13 +64,17 @@ class SchemaJudge:
         watched = {name: self._watched(name, each) for name, each in keywords.items()}
         self._validator = validators.extend(Draft202012Validator, watched)
 
-    def problem(self, schema: Schema, text: bytes) -> str | None:
+    def problem(self, schema: Schema, text: bytes, budget_s: float) -> str | None:
+        self._deadline_s = time.thread_time() + budget_s
+        gc.disable()  # or a value could be blamed for a collection's time
         try:
             error = next(self._validator(schema).iter_errors(json.loads(text)), None)
         except (TimeoutError, RecursionError):
             return "cannot be checked in time: make it simpler"
         except Exception as failure:  # the schema is the user's, and the worker is everyone's
             return f"cannot be checked: {failure!r:.200}"
+        finally:
+            gc.enable()
         return error and f"is not met: {_described(error, {})}, which no grammar can hold"
 
     def _watched(self, name: str, keyword: _Keyword) -> _Keyword:
@@ -80,7 +95,7 @@ class SchemaJudge:
         return left_s
 
     def _finds(self, pattern: str, text: str) -> bool:
-        return bool(regex.search(python_pattern(pattern), text, timeout=self._time_left_s()))
+        return bool(self._patterns[pattern].search(text, timeout=self._time_left_s()))
 
     def _pattern(self, _: Any, pattern: str, instance: Any, _schema: Schema) -> _Errors:
         if isinstance(instance, str) and not self._finds(pattern, instance):
