@@ -45,7 +45,7 @@ class _Structure(Struct, forbid_unknown_fields=True):
             raise ValueError("give either schema or fields")
 
 
-class _Run(Struct, forbid_unknown_fields=True):
+class _StructureRun(Struct, forbid_unknown_fields=True):
     """The structures come together, and end the output."""
 
     begin: str = ""
@@ -58,7 +58,7 @@ class _Tags(Struct, forbid_unknown_fields=True):
     triggers: list[_Trigger]
     type: Literal["structural_tag"] = "structural_tag"
     stop_after_first: bool = False
-    run: _Run | None = None
+    run: _StructureRun | None = None
     first_triggers: list[_Trigger] = []  # that open a run only at the output's start
     otherwise: dict[str, Any] | bool | None = None  # a schema, whose JSON may be the whole output
 
@@ -90,7 +90,7 @@ class _TagWriter:
         self._texts: dict[tuple[str, str], str] = {}
 
     def start(self, tags: _Tags) -> str:
-        run, triggers = tags.run or _Run(), list(dict.fromkeys(tags.triggers))
+        run, triggers = tags.run or _StructureRun(), list(dict.fromkeys(tags.triggers))
         openers = [*triggers, *tags.first_triggers]
         rests = [f"{self._inside(each)} {self._spell(each.end)}" for each in tags.structures]
         firsts = [
