@@ -110,6 +110,7 @@ def test_results_are_shown_at_once_in_the_order_of_their_calls():
     for messages in (
         [calling("a", "b"), b, user, a],
         [calling("a"), calling("b"), a, b, user],
+        [calling("x", "y"), a, b, user],
         [calling(None, None), said("tool", "A"), said("tool", "B"), user],
     ):
         assert template.render(messages) == expected

@@ -76,12 +76,15 @@ def with_media_moved(turns: list[Turn], shows_media: Callable[[str], bool]) -> l
 def with_calls_joined(turns: list[Turn], keeps: Keeps) -> list[Turn]:
     """What the assistant says just before its calls joins their turn, if it cannot have its own."""
     merged: list[Turn] = []
-    for turn in reversed(turns):
-        is_before_calls = merged and _voice(turn) == "assistant" and _voice(merged[-1]) == "call"
-        if is_before_calls and not keeps("user", "assistant", "call", "tool", "assistant", "user"):
-            turn = joined(merged[-1], turn, merged.pop())
-        merged.append(turn)
-    return merged[::-1]
+    for turn in turns:
+        start = len(merged)
+        while _voice(turn) == "call" and start and _voice(merged[start - 1]) == "assistant":
+            start -= 1
+        if merged[start:] and not keeps("user", "assistant", "call", "tool", "assistant", "user"):
+            merged[start:] = [joined(turn, *merged[start:], turn)]
+        else:
+            merged.append(turn)
+    return merged
 
 
 def with_gaps_filled(turns: list[Turn], keeps: Keeps) -> list[Turn]:

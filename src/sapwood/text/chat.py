@@ -176,7 +176,7 @@ class JinjaTemplate:
     def _with_own_calls(self, turns: list[Turn], layout: ToolFormat) -> list[Turn]:
         """The template writes them, but for those that it has no place for."""
         probed = self.probed
-        if not probed.keeps("user", "call", "user"):
+        if not all(probed.keeps("user", "call", *more, "user") for more in ([], ["assistant"])):
             turns = history.with_open_calls_as_text(turns, layout)
         turns = arranging.with_calls_joined(history.with_ids(turns, layout), probed.keeps)
         turns = turns if probed.reads_several_calls else history.one_call_a_turn(turns)

@@ -160,7 +160,7 @@ def _exchanges(turns: list[Turn]) -> Iterator[tuple[list[Turn], list[Turn]]]:
 def _matched(
     calls: list[dict[str, Any]], results: list[Turn]
 ) -> tuple[dict[int, Turn], list[Turn]]:
-    """Each result under its call's place, and the rest. Where either has no id, order decides."""
+    """Each result under its call's place, and the rest. Order decides where ids do not."""
     places: dict[str, deque[int]] = defaultdict(deque)
     for place, call in enumerate(calls):
         places[call["id"]].append(place)
@@ -171,6 +171,8 @@ def _matched(
         else:
             unmatched.append(result)
     free = deque(place for place in range(len(calls)) if place not in answers)
+    if not answers and len(results) == len(calls):  # some proxies respell the ids of one side
+        return dict(enumerate(results)), []
     for result in unmatched:
         if free and not (result.get("tool_call_id") and calls[free[0]]["id"]):
             answers[free.popleft()] = result
