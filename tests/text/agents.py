@@ -163,7 +163,9 @@ class Stage:
         core.info.generation_config = {}
         core.media = SimpleNamespace(placeholders={"image": "<image>"}, placeholder_ids=())
         core.adapters = SimpleNamespace(named_in=lambda *_: None, name_of=lambda *_: "model")
-        core.prepare = lambda given, _: SimpleNamespace(given=given, prompts=[])
+        limited = SimpleNamespace(max_new_tokens=1000)
+        prompts = [SimpleNamespace(request=limited, params=limited, lost_turn=None)]
+        core.prepare = lambda given, _: SimpleNamespace(given=given, prompts=prompts)
 
     def ask(self, agent, reasoning, text, calls, spoil=lambda output: output):
         """The prompt, its images and the reply. An output that `spoil` shortens was cut off."""
