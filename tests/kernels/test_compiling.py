@@ -158,6 +158,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]},
             {"listed_product_kernel", "down_kernel", "up_kernel"},
         ),
+        (100, 227, LATENT_MIXTURE, {}, {"attention_kernel"}),
         (90, 227, GEMMA4, {}, {"add_branches_kernel", "multiply_kernel", "soft_cap_kernel"}),
     ],
 )

@@ -103,7 +103,7 @@ def test_numbers_in_other_engines_spellings(server, path):
     assert text_of(server, path, temperature=1, top_k=1.0, seed=3.0, n=1.0) == greedy
     assert text_of(server, path, regex="ok", top_k=0, logit_bias=[]) == "ok"
     assert "integer" in refusal(server, path, top_k=1.5)
-    if path != RESPONSES:
+    if path in (CHAT, COMPLETIONS, GENERATE):
         unlimited = {"max_tokens": -1, "sampling_params": None}
         assert text_of(server, path, regex="ok", **unlimited) == "ok"
 

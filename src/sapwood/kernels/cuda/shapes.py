@@ -355,8 +355,10 @@ def attention_shapes(
         if item_bytes == 4 or not card.is_hopper_class:
             shape = TileShape(16, 16, 8, 1 if item_bytes == 4 else 2, 1, 64)
             return shape, shape._replace(block_rows=64 // item_bytes)
-        narrow = TileShape(min_rows, 64, 4 if min_rows < 64 else 8, 2, 1, 64)
-        return narrow, TileShape(64 if heads.latent > 256 else 128, 64, 8, 2, 1, 256)
+        # From sm_100 on, a product of 64 rows keeps more of its operands in shared memory.
+        block_keys = 32 if card.capability >= 100 else 64
+        narrow = TileShape(min_rows, block_keys, 4 if min_rows < 64 else 8, 2, 1, 64)
+        return narrow, TileShape(64 if heads.latent > 256 else 128, block_keys, 8, 2, 1, 256)
     if heads.size > 256:  # the sums of 64 rows then fill the registers of eight warps
         if item_bytes == 4:
             shape = TileShape(min_rows, 16, 8, 1, 1, 64)
