@@ -10,7 +10,7 @@ from sapwood.text.markup import markers_of
 from sapwood.text.parts import Arguments, CallStart, Message
 from sapwood.text.reasoning import REASONING_FORMATS
 from sapwood.text.tools.declared import Tools
-from sapwood.text.tools.formats import JSON_ARRAY, TOOL_FORMATS
+from sapwood.text.tools.formats import HERMES, JSON_ARRAY, TOOL_FORMATS
 from sapwood.text.tools.reader import CallReader
 from sapwood.text.tools.values import FENCE
 from tests.text.samples import random_chunks
@@ -147,6 +147,12 @@ def test_any_chunking_of_any_text_reads_like_the_whole(name):
         text, is_cut = "".join(pieces), rng.random() < 0.5
         chunks = random_chunks(rng, text)
         assert read(name, *chunks, is_cut=is_cut) == read(name, text, is_cut=is_cut), text
+
+
+def test_closing_markup_that_is_cut_short_is_no_text():
+    output = HERMES.write(BOTH)
+    for end in range(output.rindex("}") + 1, len(output)):
+        assert read("hermes", output[:end], is_cut=True) == read("hermes", output)
 
 
 @pytest.mark.parametrize("name", OUTPUTS)

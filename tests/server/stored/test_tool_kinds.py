@@ -8,7 +8,9 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from sapwood.protocol.errors import RequestError
 from sapwood.server.anthropic.request import CountBody
+from sapwood.server.openai.chat import ChatBody
 from sapwood.server.stored.responses.request import ResponsesBody
 
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -103,6 +105,17 @@ def test_tools_that_come_in_an_item_and_allowed_ones():
     for allowed, names in (PLANT, ["plant"]), (GARDEN, ["garden__plant", "garden__note"]):
         choice = {"type": "allowed_tools", "mode": "auto", "tools": [allowed]}
         assert listed(read(input="Hi", tools=[PLANT, GARDEN], tool_choice=choice)) == names
+
+
+def test_a_choice_that_leaves_nothing_to_call_says_why():
+    with pytest.raises(RequestError, match="no hosted tool"):
+        read(
+            input="Hi", tools=[{"type": "web_search"}], tool_choice="required"
+        ).tool_use.forced_names()
+    declared, mistyped = ({"type": "function", "function": {"name": x}} for x in ("plant", "plnt"))
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [mistyped]}}
+    with pytest.raises(RequestError, match=r"tool_choice.*plnt"):
+        ChatBody.read({"messages": [HI], "tools": [declared], "tool_choice": choice}).conversation()
 
 
 def test_a_reference_in_messages_loads_a_deferred_tool():

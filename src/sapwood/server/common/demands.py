@@ -24,6 +24,9 @@ class ToolUse:
         if self.mode != "required":
             return []
         names = [name for name in self.tools.schemas if self.named in (None, name)]
+        if not (names or self.named):
+            problem = "requires a call, but leaves no function to call, and no hosted tool is run"
+            raise RequestError("tool_choice", problem)
         if not names:
             raise RequestError("tool_choice", "asks for a function that `tools` does not declare")
         return names

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from sapwood.engine.core import Core
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError
+from sapwood.protocol.errors import RequestError, shown
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import Count, convert, doc, shaped
 from sapwood.server.common.conversation import Conversation, TurnBody, prepare_answer
@@ -123,7 +123,11 @@ class ChatBody(TurnBody, kw_only=True):
             case None | "auto" | "none" | "required" as mode:
                 return tool_use_of(offers, mode or "auto", is_parallel)
             case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
-                return tool_use_of(offers, mode, is_parallel, allowed={*map(_name_in, listed)})
+                allowed = {*filter(None, map(_name_in, listed))}
+                if unknown := allowed - {offer.name for offer in offers}:
+                    problem = f"allows {shown(min(unknown))}, which `tools` does not declare"
+                    raise RequestError("tool_choice", problem)
+                return tool_use_of(offers, mode, is_parallel, allowed=allowed)
             case choice if name := _name_in(choice):
                 return tool_use_of(offers, "required", is_parallel, named=name)
             case {"type": str(kind)} if kind not in ("function", "custom", "allowed_tools"):

@@ -60,10 +60,12 @@ class CallReader:
 
     def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> Found:
         """`is_cut`: the model had more to say, so an open call is not made to look whole."""
-        for piece in self._scanner.add(text, is_last=is_last):
-            yield from self._move(piece) if isinstance(piece, Move) else self._read(piece)
+        yield from self._scan(text, is_last=False)
         if not is_last:
             return
+        # What is held back there is the start of the last call's closing markup, or of the next's.
+        if not (is_cut and self._follows_call and self._scanner.state.holds == "gap"):
+            yield from self._scan("", is_last=True)
         state = self._scanner.state
         holds, rest = state.holds, "".join(self._field)
         if holds == "value_end":
@@ -81,6 +83,10 @@ class CallReader:
         yield from self._give_back()
         if spaces := self._text.flush():
             yield Content(spaces)
+
+    def _scan(self, text: str, is_last: bool) -> Found:
+        for piece in self._scanner.add(text, is_last=is_last):
+            yield from self._move(piece) if isinstance(piece, Move) else self._read(piece)
 
     def _read(self, text: str) -> Found:
         holds, call = self._scanner.state.holds, self._call
