@@ -71,6 +71,15 @@ def test_anothers_id_is_as_unknown_as_one_that_never_was(holding):
         assert ash == admin and ash and not oak
 
 
+def test_only_its_tenant_can_refer_to_an_item(holding):
+    item = holding(ASH).openai.responses.create(input="Hi", max_output_tokens=2).output[0]
+    body = SHORT | {"input": [{"type": "item_reference", "id": item.id}]}
+    assert [holding(key).http.post(RESPONSES, json=body).status_code for key in (ASH, OAK)] == [
+        200,
+        404,
+    ]
+
+
 def test_a_batch_runs_as_its_tenant(holding):
     body = {"input_ids": [*range(200, 240)], "sampling_params": {"max_new_tokens": 1}}
     holding(ASH).post("/generate", **body)
