@@ -96,7 +96,7 @@ def test_chunks_preemption_and_the_cache(family, device, oracle_of):
     assert num_encoded == len(other.spans)
     assert send("b" + TEXT, 0)[2] == 0
 
-    crowd = [media_for(family, seed) for seed in (10, 20, 30)]
+    crowd = [media_for(family, seed) for seed in (10, 20, 30, 40)]
     _, results = driver.check("<image>", crowd, num_new=110)
     assert any(events[-1].num_preemptions for events in results)
 
