@@ -99,6 +99,10 @@ class Plan:
     table_width: int = 1  # the pages in an entry of a table. A layer uses one column of them.
     windows: WindowTables | None = None
     states: StateTables | None = None
+    # [chunks] how much later than `starts` each may truly begin: by as many tokens as the device
+    # accepts of the previous step's draft. Its tables reach that far. None if all are exact.
+    max_shifts: Ints | None = None
+    first_key: int = 0  # no window reaches before this position
 
     @cached_property
     def windowed(self) -> "Plan":
@@ -139,7 +143,7 @@ class Plan:
         if window is None:
             return np.zeros_like(positions), lasts
         reach = min(window - 1, _FAR)
-        firsts = np.maximum(positions - reach, 0)
+        firsts = np.maximum(positions - reach, self.first_key)
         return firsts, lasts if self.causal else np.minimum(lasts, positions + reach)
 
 
