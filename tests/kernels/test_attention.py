@@ -1,5 +1,6 @@
 import random as pyrandom
 from array import array
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -204,6 +205,24 @@ def test_an_fp8_cache(heads, stored, capability):
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
     attention = TritonAttention(launcher(capability), heads, HALF, DEVICE, LIMITS)
     check(attention.prepare(plan, len(queries))(queries, cache, 0.11), plan, queries, cache)
+
+
+@pytest.mark.parametrize(("heads", "window"), [(Heads(4, 1, 64), None), (Heads(8, 1, 64), 70)])
+def test_chunks_whose_starts_only_the_device_knows(heads, window):
+    """Some stop short of the page that their tiles reach, and some pass into it."""
+    counts, reach = np.array([4, 1, 8, 4, 40], np.int32), np.array([9, 9, 9, 9, 0], np.int32)
+    starts, shifts = np.array([[58, 126, 310, 66, 3], [1, 5, 2, 9, 0]], np.int32)
+    num_pages = -(-(starts + counts + reach) // PAGE)
+    pages, tokens = np.arange(num_pages.sum(), dtype=np.int32), np.zeros(counts.sum(), np.int32)
+    plan = Plan(PAGE, tokens, counts, starts, counts, starts, pages, offsets_of(num_pages), [], [])
+    true = replace(plan, starts=starts + shifts)
+    cache = fill(make_cache(len(pages), heads, HALF), true)
+    queries = random(len(tokens), heads.num_query, heads.size, dtype=HALF)
+    attention = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS, window)
+    attend = attention.prepare(replace(plan, max_shifts=reach), len(tokens), replayed=True)
+    for step in shifts // 2, shifts - shifts // 2:
+        attention.shift(torch.from_numpy(step.repeat(counts)).to(DEVICE))
+    check(attend(queries, cache, 0.11), true, queries, cache, window)
 
 
 def test_more_heads_on_one_latent_than_a_tile_holds():

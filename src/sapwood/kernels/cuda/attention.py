@@ -62,6 +62,8 @@ class TritonAttention:
             plan = replace(plan, prefix_groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
         seen = firsts, lasts = plan.keys_seen(self._window)
+        if plan.max_shifts is not None:
+            lasts = lasts + plan.max_shifts.repeat(plan.counts)
         outline = (
             num_tokens,
             plan.prefix_groups,
@@ -72,7 +74,8 @@ class TritonAttention:
             self._window and (firsts // plan.page_size).tobytes(),
         )
         if self._last is None or self._last[0] != outline:
-            layout = tiles.lay_out(plan, seen, num_tokens, narrow, wide if has_wide else None)
+            reach = firsts, lasts
+            layout = tiles.lay_out(plan, reach, num_tokens, narrow, wide if has_wide else None)
             self._last = outline, layout
         layout = self._last[1]
         layout.tokens[:, tiles.FIRST_KEY], layout.tokens[:, tiles.LAST_KEY] = seen
@@ -87,6 +90,16 @@ class TritonAttention:
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
         grids = _Grids([num_narrow, num_wide * has_wide], num_parts)
         return partial(self._attend, grids, plan.table_width)
+
+    def shift(self, shifts: Tensor) -> None:
+        """Moves each token of the prepared step on by that many positions, on the device.
+
+        `shifts` is int32 [padded tokens]. They add up, to at most the plan's `max_shifts`.
+        """
+        window = self._window and min(self._window, 1 << 30)
+        self._launch.alone(
+            paged.shift_kernel, (-(-len(shifts) // 128),), self._layout, shifts, len(shifts), window
+        )
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors

@@ -49,7 +49,12 @@ class Launcher:
         self._compiling: list[Any] | None = None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        options.update(DEPENDENT=self.dependent, launch_pdl=self.dependent)
+        self.alone(
+            kernel, grid, *args, DEPENDENT=self.dependent, launch_pdl=self.dependent, **options
+        )
+
+    def alone(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Beside no other kernel, so that later ones may read what it writes as if uploaded."""
         if self._compiling is None:
             kernel[grid](*args, **options)
         else:

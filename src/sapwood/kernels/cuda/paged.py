@@ -99,7 +99,7 @@ def attention_kernel(
             totals = tl.where(is_whole, 1.0, totals)
         if PREFETCH_KEYS > 0 and tl.maximum(start, lowest) < end:
             wanted = tl.minimum(tl.maximum(start, lowest) + tl.arange(0, PREFETCH_KEYS), end - 1)
-            rows = _cache_row(table_ptr, wanted, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+            rows = cache_row(table_ptr, wanted, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
             _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
             _prefetch_rows(values_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
         if WIDE:
@@ -121,9 +121,9 @@ def attention_kernel(
             clear_end = tl.minimum(end, tl.min(lasts) + 1) // BLOCK_KEYS * BLOCK_KEYS
             clear = tl.max(firsts) if WINDOWED else start
             for first in range(start, clear_end, BLOCK_KEYS):
-                row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+                row = cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
                 keys = key_blocks.load([row, 0]).to(queries.dtype)
-                scores = _capped(tl.dot(queries, keys.T), cap)
+                scores = capped(tl.dot(queries, keys.T), cap)
                 if WINDOWED and first < clear:
                     scores = _masked(scores, firsts - first, lasts - first, WINDOWED)
                 values = value_blocks.load([row, 0]).to(queries.dtype)
@@ -212,7 +212,7 @@ def _rows(
 
 
 @triton.jit
-def _cache_row(
+def cache_row(
     table_ptr: tl.tensor,
     position: tl.tensor,
     kv_head: tl.tensor,
@@ -261,7 +261,7 @@ def _attend_masked(
     clear = tl.max(firsts) if WINDOWED else start  # every row sees the keys between these two
     clear_end = tl.min(lasts) + 1
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+        row = cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
         written = offsets[:, None] < end - first
         if key_blocks is None or value_blocks is None:
@@ -275,7 +275,7 @@ def _attend_masked(
             keys = key_blocks.load([row, 0])
             values = tl.where(written, value_blocks.load([row, 0]).to(queries.dtype), 0.0)
         keys, values = keys.to(queries.dtype), values.to(queries.dtype)
-        scores = _capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
+        scores = capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
         # Seeing one product feed another, Triton shares the first among warps by its rows alone,
         # and the largest heads have too few for that. A branch hides the second from it.
         if SIZE <= 256 or (first < clear) | (first + BLOCK_KEYS > clear_end):
@@ -310,8 +310,8 @@ def _attend_latent(
     # The matrix units want 64 rows on the left, so with fewer queries the latents go there.
     swapped: tl.constexpr = queries.shape[0] < 64 and BLOCK_KEYS >= 64
     for first in range(start, end, BLOCK_KEYS):
-        row = _cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
-        key_row = _cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
+        row = cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
+        key_row = cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
         written = offsets < end - first
         latent_ptrs = values_ptr + row * SIZE + (offsets * SIZE + dims)
         key_ptrs = keys_ptr + key_row * ROTARY + (offsets * ROTARY + rotary_dims)
@@ -323,13 +323,13 @@ def _attend_latent(
         else:
             scores = tl.dot(rotary_queries, keys.T, input_precision="ieee")
             scores = tl.dot(queries, latents.T, scores, input_precision="ieee")
-        scores = _masked(_capped(scores, cap), firsts - first, lasts - first, WINDOWED)
+        scores = _masked(capped(scores, cap), firsts - first, lasts - first, WINDOWED)
         state = _accumulate(state, scores, scale, latents, swapped)
     return state
 
 
 @triton.jit
-def _capped(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
+def capped(scores: tl.tensor, cap: tl.tensor | None) -> tl.tensor:
     if cap is not None:  # tanh(z) is 2 sigmoid(2 z) - 1
         scores = 2 * cap * tl.sigmoid(scores * (2 / cap)) - cap
     return scores
@@ -431,3 +431,19 @@ def merge_kernel(
             sums *= tl.sigmoid(gates.to(tl.float32))
         places = (token.to(tl.int64) * NUM_HEADS + heads) * SIZE + dims
         tl.store(out_ptr + places, sums / tl.maximum(totals, 1e-30), inside)
+
+
+@triton.jit(do_not_specialize=["shifts_ptr", "num_tokens"])
+def shift_kernel(
+    layout_ptr: tl.tensor, shifts_ptr: tl.tensor, num_tokens: tl.tensor, WINDOW: tl.constexpr
+) -> None:
+    """A window moves only once it is full. A token that sees ahead of itself is never shifted."""
+    tokens = tl.program_id(0) * 128 + tl.arange(0, 128)
+    token_ptrs, inside = layout_ptr + HEADER_INTS + tokens * TOKEN_INTS, tokens < num_tokens
+    shifts = tl.load(shifts_ptr + tokens, inside, 0)
+    inside &= shifts > 0
+    lasts = tl.load(token_ptrs + LAST_KEY, inside) + shifts
+    tl.store(token_ptrs + LAST_KEY, lasts, inside)
+    if WINDOW is not None:
+        firsts = tl.maximum(tl.load(token_ptrs + FIRST_KEY, inside), lasts - (WINDOW - 1))
+        tl.store(token_ptrs + FIRST_KEY, firsts, inside)

@@ -47,7 +47,7 @@ class TileLayout(NamedTuple):
 def lay_out(
     plan: Plan, seen: tuple[Ints, Ints], num_tokens: int, narrow: TileKind, wide: TileKind | None
 ) -> TileLayout:
-    """`seen` is `Plan.keys_seen`."""
+    """`seen` is the first and the last key that each token may see."""
     num_real, num_groups = len(plan.token_ids), len(plan.prefix_groups)
     first_keys, last_keys = seen
     spans, lists, parents = find_key_spans(plan, first_keys)
@@ -61,7 +61,7 @@ def lay_out(
     sizes = np.minimum(capacities[span], counts[span] - num_before)
     listed, own, is_wide = firsts[span] + num_before, span >= num_groups, is_wide[span]
     first_pages = np.maximum(key_starts[span], first_keys[lists[listed]] * own) // plan.page_size
-    ends = np.minimum(key_ends[span], last_keys[lists[listed + sizes - 1]] + 1)
+    ends = np.where(own, last_keys[lists[listed + sizes - 1]] + 1, key_ends[span])
     lengths = -(-ends // plan.page_size) - first_pages
 
     # Along keys, into nearly equal pieces.
