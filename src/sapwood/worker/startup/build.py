@@ -99,11 +99,6 @@ def start_executor(
         attentions = config.attention_layers.values()
         shapes = {each.rank_heads(config.num_ranks) for each in attentions}
         backend = backend or choose_backend(settings, shapes, device, dtype)
-        has_windows = any(each.window for each in attentions)
-        if backend.attention_name == "flashinfer" and not config.causal and has_windows:
-            raise StartupError(
-                "--attention-backend flashinfer has no window that looks both ways: leave it out"
-            )
         page_size = backend.page_size
         shard, memory = join(group, settings, config, device, dtype, page_size)
         dtypes = choose_kv_dtype(settings, dtype), activation_dtype(backend.ops, device, dtype)
