@@ -66,7 +66,8 @@ class Sequences:
         self.model = model
         self.prompt_lens = prompt_lens
         self.num_computed = np.zeros(count := len(prompt_lens), np.int32)
-        layout = CacheLayout.of(model.config, PAGE_SIZE, dtype, dtype)
+        head = model.draft_head
+        layout = CacheLayout.of(model.config, PAGE_SIZE, dtype, dtype, head and head.spec)
         self.shape = shape = layout.shape
         widths = np.array([PAGES_PER_SEQUENCE, PAGES_PER_SEQUENCE * shape.window_pages])
         every = np.arange(count * (widths.sum() + shape.state_pages), dtype=np.int32)

@@ -134,7 +134,7 @@ def test_a_lacking_feature_may_be_asked_for_nothing(caplog):
         ("--tp 3 --nnodes 2", "tp_size"),
         ("--tp 2 --nnodes 2", "dist_init_addr"),
         ("--node-rank 1", "node_rank"),
-        ("--speculative-algorithm EAGLE", "speculative_algorithm"),
+        ("--speculative-algorithm DFLASH", "speculative_algorithm"),
         ("--speculative-algorithm STANDALONE", "speculative_draft_model_path"),
         ("--quantization bitsandbytes", "quantization"),
     ],

@@ -103,13 +103,13 @@ class Attention:
         heads, spec, name = own.heads, config.spec, f"model.layers.{index}.self_attn"
         self.ops = weights.ops
         self.index = index
-        self.norm = norm
+        self.norm: Norm | None = norm
         self.rope = config.ropes.index(own.rope) if own.rope else None
         self.scores = own.scale, spec.attention_cap
         self.layout = layout = own.qkv_layout
 
         def of_heads(projection: str, count: int, size: int) -> Part:
-            shape = count * size, config.hidden_size
+            shape = count * size, own.input_size or config.hidden_size
             return Part(f"{name}.{projection}.weight", shape, weights.shard.cut(count, size))
 
         parts = [of_heads("q_proj", heads.num_query, (1 + own.gated) * heads.size)]
@@ -131,15 +131,22 @@ class Attention:
             f"{name}.o_proj.weight", config.hidden_size, width, spec.output_bias
         )
 
-    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
-        scaling, (cache, slots, attend) = self.scaling, batch.paged[self.index]
+    def store(
+        self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """The first half of `mix`. Returns the queries, and all that was projected."""
+        scaling, (cache, slots, _) = self.scaling, batch.paged[self.index]
         rotation = None if self.rope is None else rotations[self.rope]
         # First, since a kernel may read these before the one just ahead of it has ended.
         norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
         if scaling:
             qkv.mul_(scaling.qkv)
-        queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, self.layout)
+        return self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, self.layout), qkv
+
+    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        scaling, (cache, _, attend) = self.scaling, batch.paged[self.index]
+        queries, qkv = self.store(x, rotations, batch)
         gates = None
         if self.layout.has_gates:
             _, num_heads, size = queries.shape
@@ -164,7 +171,7 @@ class LatentAttention:
         name, own_heads = f"model.layers.{index}.self_attn", weights.shard.cut(num_heads)
         self.ops = weights.ops
         self.index = index
-        self.norm = norm
+        self.norm: Norm | None = norm
         # The latent is both key and value, so the cache holds all divided by the keys' scale.
         scales = config.cache_scales.get(index)
         self.cache_scale = scales.keys[0] if scales else 1.0
@@ -205,8 +212,9 @@ class LatentAttention:
         width, has_bias = num_heads * value_size, config.spec.output_bias
         self.output = weights.output(f"{name}.o_proj.weight", hidden, width, has_bias)
 
-    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
-        (rotation,), (cache, slots, attend) = rotations, batch.paged[self.index]
+    def store(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        """The first half of `mix`. Returns the queries."""
+        (rotation,), (cache, slots, _) = rotations, batch.paged[self.index]
         assert rotation is not None
         adapters, latent_norm, (rank, plain) = batch.adapter_slots, self.latent_norm, self.key_shape
         if is_scaled := self.cache_scale != 1:
@@ -223,11 +231,15 @@ class LatentAttention:
         if adapters is not None:
             by_head = queries.unflatten(1, (absorbed.shape[1], -1))
             self.keys.add_updates(by_head[..., :plain], adapters, absorbed[..., :rank])
-        mixed = attend(absorbed, cache, self.scale)
-        if is_scaled:
+        return absorbed
+
+    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        cache, _, attend = batch.paged[self.index]
+        mixed = attend(self.store(x, rotations, batch), cache, self.scale)
+        if self.cache_scale != 1:
             mixed.mul_(self.cache_scale)
         values = self.ops.linear_by_head(mixed, self.values.matrix)
-        return self.values.add_updates(mixed, adapters, values)
+        return self.values.add_updates(mixed, batch.adapter_slots, values)
 
 
 def _head_norms(

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -55,12 +55,16 @@ class Checkpoint:
         """By default the model's. --revision and the overrides are of that one, and of no other."""
         name = name or settings.model_path
         is_model = name == settings.model_path
+        revision, load_format = settings.revision if is_model else None, settings.load_format
+        if name == settings.speculative_draft_model_path and not is_model:
+            revision = settings.speculative_draft_model_revision
+            load_format = settings.speculative_draft_load_format or load_format
         return cls(
             name,
-            settings.revision if is_model else None,
+            revision,
             settings.download_dir,
             dict(settings.commits).get(name),
-            settings.load_format,
+            load_format,
             settings.json_model_override_args if is_model else "{}",
         )
 
@@ -125,11 +129,11 @@ class Checkpoint:
         config = {"added_tokens_decoder": listed} | special | config
         return TokenizerFiles(self.path if is_file else folder, folder, config)
 
-    def tensors(self) -> dict[str, "Tensor"]:
-        """They are mapped from disk, and read only when used."""
+    def tensors(self, wanted: Callable[[str], object] = bool) -> dict[str, "Tensor"]:
+        """Those whose names are `wanted`. They are mapped from disk, and read only when used."""
         from sapwood.models.tensors import open_tensors
 
-        return open_tensors(self._weight_files())
+        return open_tensors(self._weight_files(), wanted)
 
     def module_tensors(self, module: str) -> dict[str, "Tensor"]:
         """Those in a subfolder of sentence-transformers', each named after it."""

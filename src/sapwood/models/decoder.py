@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
+from sapwood.models.heads.head import DraftHead
 from sapwood.models.layer import build_layer, residual_norm
 from sapwood.models.layer_inputs import LayerEmbeddings
 from sapwood.models.linear import Linear, Part
@@ -30,6 +31,7 @@ class Decoder:
 
     replayable = True  # whether a CUDA graph can capture `forward`
     collectives: Collectives | None = None  # if it is one rank's shard
+    draft_head: DraftHead | None = None
 
     def __init__(self, config: ModelConfig, weights: Weights, rotates: list[Rotate]) -> None:
         """`rotates` are those of `config.ropes`."""
@@ -68,7 +70,19 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's KV and states. Returns [outputs, hidden], before the final norm."""
+        return self._run(batch, ())[0]
+
+    def forward_tapped(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The same, and the draft head's features of every token."""
+        assert self.draft_head is not None
+        hidden, tapped = self._run(batch, self.draft_head.spec.taps)
+        assert tapped is not None
+        return hidden, self.draft_head.features(tapped)
+
+    def _run(self, batch: Batch, taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """Also keeps every token's residual after so many layers: [tokens, taps, hidden]."""
         x = self._embed(batch)
+        tapped = x.new_empty(len(x), len(taps), x.shape[1]) if taps else None
         if self.collectives is not None:
             self.collectives.broadcast(x)
         if self.config.spec.layer_inputs:
@@ -78,12 +92,15 @@ class Decoder:
         # Attending with only some tokens costs a few launches, which a few others are not worth.
         are_few = wanted is not None and 2 * len(wanted) <= len(x)
         last_whole = self._last_storing if are_few else num_layers - 1
+        last_whole = max((last_whole, *taps))
         num_deep = self.config.num_deep_features if batch.features else 0
         for index, layer in enumerate(self.layers):
+            if index in taps:
+                _tap(x, index, taps, tapped)
             mixed = layer.mix(x, rotations, batch)
             if index == last_whole and wanted is not None:
                 if not len(wanted):
-                    return x[:0]
+                    return x[:0], tapped
                 # First, since a kernel may read these before the one just ahead of it has ended.
                 batch = batch.of_outputs(readers := range(index + 1, num_layers))
                 if readers:
@@ -92,7 +109,10 @@ class Decoder:
             x = layer.update(x, mixed, batch)
             if index < num_deep:
                 self._add_deep_features(x, batch, index)
-        return x
+        if num_layers in taps:
+            _tap(x, num_layers, taps, tapped)
+            x = x if wanted is None else x.index_select(0, wanted)
+        return x, tapped
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] from `forward` -> the same after the final norm."""
@@ -147,6 +167,12 @@ class Decoder:
             x.index_add_(0, indices, features.split(x.shape[1], dim=1)[1 + layer].to(x.dtype))
         if self.collectives is not None:
             self.collectives.broadcast(x)
+
+
+def _tap(x: Tensor, depth: int, taps: tuple[int, ...], tapped: Tensor | None) -> None:
+    assert tapped is not None
+    first = taps.index(depth)
+    tapped[:, first : first + taps.count(depth)] = x[:, None]
 
 
 def _head(config: ModelConfig, embedding: Linear | None, weights: Weights) -> Linear:

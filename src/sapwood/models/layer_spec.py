@@ -20,6 +20,7 @@ class AttentionSpec(NamedTuple):
     value_norm: bool = False  # an RMS norm without weights
     keys_are_values: bool = False  # as they are projected. Both must then be normed.
     bidirectional_spans: bool = False  # whether it obeys `Plan.last_seen`
+    input_size: int | None = None  # of what it projects, if that is not the hidden size
 
     @property
     def qkv_layout(self) -> QkvLayout:
@@ -36,8 +37,8 @@ class AttentionSpec(NamedTuple):
     def num_parameters(self, hidden: int) -> int:
         num_query, num_kv, size, _ = self.heads
         if self.latent is None:
-            num_heads = (2 + self.gated) * num_query + self.qkv_layout.num_kv_parts * num_kv
-            return hidden * num_heads * size
+            num_heads = (1 + self.gated) * num_query + self.qkv_layout.num_kv_parts * num_kv
+            return ((self.input_size or hidden) * num_heads + hidden * num_query) * size
         rank, query_rank, plain, rotary, value, _ = self.latent
         queries = num_query * (plain + rotary)
         total = query_rank * (hidden + queries) if query_rank else hidden * queries

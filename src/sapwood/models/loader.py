@@ -57,8 +57,7 @@ def load_model(
         return load_foreign(config, settings, ops, device, dtype, quantizer)
     build = partial(_build, ops, device, dtype, shard)
     if settings.load_format == "dummy":
-        fill = partial(_randomize, torch.Generator(device))
-        model = build(config, fill, rounding(quantizer), "Making random weights")
+        model = build(config, *random_source(device, quantizer), "Making random weights")
         for stack in model.weights.stacks:  # a norm is near 1, even if it is stored less 1
             stack.tensor.sub_(stack.offset)
         return model
@@ -66,6 +65,18 @@ def load_model(
     config, stored = read_checkpoint(config, settings, quantizer)
     if quantizer:
         quantizer.check(stored)
+    return build(config, *stored_source(stored, quantizer), "Loading weights")
+
+
+def random_source(
+    device: torch.device, quantizer: Quantizer | None
+) -> tuple[Fill, Quantize | None]:
+    """What `Weights` takes to make random tensors."""
+    return partial(_randomize, torch.Generator(device)), rounding(quantizer)
+
+
+def stored_source(stored: Stored, quantizer: Quantizer | None) -> tuple[Fill, Quantize | None]:
+    """What `Weights` takes to read those."""
     files = MappedFiles()
 
     def release(source: Tensor | Encoded) -> None:
@@ -85,7 +96,7 @@ def load_model(
             release(source)
         return weight
 
-    return build(config, copy, quantize if quantizer else None, "Loading weights")
+    return copy, quantize if quantizer else None
 
 
 def read_checkpoint(
@@ -110,7 +121,7 @@ def read_checkpoint(
         config = replace(config, tied_embeddings=False)
     shapes = weight_shapes(config)
     drop_blank_biases(stored, shapes)
-    _check(stored, shapes)
+    check_stored(stored, shapes)
     return config, stored
 
 
@@ -175,11 +186,11 @@ def arrange(stored: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
             name = f"model.{name}"
         if name in arranged:
             raise StartupError(f"the checkpoint holds {name} under two names")
-        arranged |= _by_expert(name, x)
+        arranged |= by_expert(name, x)
     return arranged
 
 
-def _by_expert(name: str, x: Tensor) -> dict[str, Tensor]:
+def by_expert(name: str, x: Any) -> dict[str, Any]:
     """transformers can save a layer's experts as one tensor."""
     prefix, _, fused = name.rpartition(".experts.")
     parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
@@ -204,7 +215,7 @@ def _tie(stored: dict[str, Any]) -> bool:
     return True
 
 
-def _check(stored: Stored, shapes: dict[str, torch.Size]) -> None:
+def check_stored(stored: Stored, shapes: dict[str, torch.Size]) -> None:
     missing = [name for name in shapes if name not in stored]
     if missing == [HEAD]:
         raise StartupError(

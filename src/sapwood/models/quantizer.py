@@ -20,7 +20,7 @@ from sapwood.protocol.settings import ModelSettings
 logger = logging.getLogger(__name__)
 
 # Latent attention's matrices for each head are small, and one is used across its rows of scales.
-_ALWAYS_PLAIN: tuple[Kind, ...] = (*EXACT, "heads")
+ALWAYS_PLAIN: tuple[Kind, ...] = (*EXACT, "heads")
 _LIST_ADVICE = "To give a plain checkpoint a skip list, leave out all else, quant_method too"
 
 
@@ -62,7 +62,7 @@ class Quantizer:
         `stored` has each part's whole tensor, unless weights are random. `read` gives this rank's
         plain matrix, on the device and in the shape that is packed.
         """
-        if linear.kind in _ALWAYS_PLAIN:
+        if linear.kind in ALWAYS_PLAIN:
             return read()
         is_encoded = any(isinstance(source, Encoded) for source in stored or ())
         own = self._take(linear, stored) if stored and is_encoded else None
@@ -85,7 +85,7 @@ class Quantizer:
     def scheme_named(self, module: str, kind: Kind) -> Scheme | None:
         is_head = kind == "head" or (kind == "embedding" and self._is_tied)
         names = [module, HEAD_MODULE] if is_head and self._asked else [module]
-        if kind in _ALWAYS_PLAIN or any(map(self.description.skips, names)):
+        if kind in ALWAYS_PLAIN or any(map(self.description.skips, names)):
             return None
         if self._asked is None:
             return self.description.scheme_of(module)

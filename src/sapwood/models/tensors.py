@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,10 +13,11 @@ from sapwood.models.config_files import first_line
 from sapwood.protocol.errors import StartupError
 
 
-def open_tensors(paths: list[Path]) -> dict[str, Tensor]:
+def open_tensors(paths: list[Path], wanted: Callable[[str], object] = bool) -> dict[str, Tensor]:
+    """Those whose names are `wanted`."""
     tensors: dict[str, Tensor] = {}
     for path in paths:
-        shard = _open_file(path)
+        shard = _open_file(path, wanted)
         if repeated := shard.keys() & tensors.keys():
             raise StartupError(f"{min(repeated)} is in {path} and in another shard too")
         tensors |= shard
@@ -38,11 +40,11 @@ def check_names(missing: list[str], unused: list[str]) -> None:
         raise StartupError(f"the checkpoint holds {some(unused)}, which its config has no use for")
 
 
-def _open_file(path: Path) -> dict[str, Tensor]:
+def _open_file(path: Path, wanted: Callable[[str], object]) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, framework="pt") as file:
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
         # Only the zip container, PyTorch's default since 1.6, can be mapped.
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
@@ -54,4 +56,4 @@ def _open_file(path: Path) -> dict[str, Tensor]:
         raise StartupError(f"cannot read {path} ({first_line(error)}): fetch it again") from error
     if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
         raise StartupError(f"{path} must hold tensors by name, and nothing else")
-    return tensors
+    return {name: x for name, x in tensors.items() if wanted(name)}

@@ -82,6 +82,10 @@ class Family(Struct, kw_only=True):
         used = {name: x for name, x in stored.items() if not name.startswith(self.unused)}
         return rename(used, self.renames)
 
+    def num_mtp_layers(self) -> int:
+        """Those that its config announces for drafting. A checkpoint may lack them."""
+        return 0
+
     def idle_layers(self) -> frozenset[str]:
         """Those of a checkpoint that never run, so that an adapter's updates change nothing."""
         return frozenset()

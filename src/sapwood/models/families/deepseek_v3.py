@@ -36,6 +36,9 @@ class DeepseekV3(DeepseekV2, kw_only=True):
     topk_group: Count | None = 4
     num_nextn_predict_layers: Amount = 1
 
+    def num_mtp_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
     def arrange(self, stored: Stored) -> Stored:
         return without_drafts(stored, self.num_hidden_layers, self.num_nextn_predict_layers)
 

@@ -33,6 +33,9 @@ class Glm4Moe(BalancedExperts, kw_only=True):
     n_shared_experts: Amount = 1
     num_nextn_predict_layers: Amount = 1
 
+    def num_mtp_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
     def arrange(self, stored: Stored) -> Stored:
         return without_drafts(stored, self.num_hidden_layers, self.num_nextn_predict_layers)
 

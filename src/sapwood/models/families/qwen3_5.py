@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count
-from sapwood.models.families.base import Family, Implemented
+from sapwood.models.families.base import Amount, Family, Implemented
 from sapwood.models.families.hybrid import Taps, check_multiple, with_mixers
 from sapwood.models.layer_spec import AttentionSpec, DeltaSpec, LayerSpec
 from sapwood.models.rope import Rope
@@ -22,7 +22,7 @@ class Qwen35(Family, kw_only=True):
         r"^(model\.)?(language_model\.)+": "model.",
         r"\.shared_expert\.": ".shared_experts.",
     }
-    # A layer that drafts tokens, and the tower of a checkpoint that is served as a text model.
+    # A draft head, which is read apart, and the tower of one that is served as a text model.
     unused: ClassVar[tuple[str, ...]] = (
         "mtp.",
         "model.visual.",
@@ -49,6 +49,10 @@ class Qwen35(Family, kw_only=True):
     linear_key_head_dim: Count = 128
     linear_value_head_dim: Count = 128
     linear_conv_kernel_dim: Taps = 4
+    mtp_num_hidden_layers: Amount = 1  # Qwen3-Next has one, and does not say so
+
+    def num_mtp_layers(self) -> int:
+        return self.mtp_num_hidden_layers
 
     def spec(self) -> ArchitectureSpec:
         bias, spec = self.attention_bias, super().spec()

@@ -155,10 +155,12 @@ class ModelSettings(_OfModel, _Settings):
             raise ValueError("dist_init_addr: give the first machine's host:port, on every machine")
         if self.nnodes > 1 and self.dp_size > 1:
             raise ValueError("dp_size: replicas share one machine; for more, use sapwood[ray]")
-        if (self.speculative_algorithm == "standalone") != bool(self.speculative_draft_model_path):
+        algorithm, draft = self.speculative_algorithm.upper(), self.speculative_draft_model_path
+        if algorithm in ("STANDALONE", "EAGLE3") and not draft:
+            raise ValueError(f"speculative_draft_model_path: the algorithm {algorithm} needs one")
+        if algorithm in ("NGRAM", "NONE") and draft:
             raise ValueError(
-                "speculative_draft_model_path: the speculative algorithm STANDALONE needs a draft "
-                "model, and no other takes one: give both or neither"
+                f"speculative_draft_model_path: the algorithm {algorithm} takes none: drop one"
             )
 
     def _respell(self, switch: str, name: str, value: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sapwood.protocol.settings.option import setting
 
 MAX_DRAFT_TOKENS = 32
+HEAD_ALGORITHMS = ("nextn", "eagle", "eagle3")
 
 _FOUR_BITS = ("int4", "w4a16", "4bit", "nf4", "bitsandbytes", "gguf", "q4_0", "q4_k_m")
 _EIGHT_BITS = ("int8", "w8a16", "8bit", "q8_0")
@@ -120,13 +121,32 @@ class DecodingFlags:
     """Speculation and reproducible output"""
 
     speculative_algorithm: str = setting(
-        "ngram",
-        "Where drafts come from: tokens seen before (`ngram`), or a draft model (`standalone`).",
-        choices=("ngram", "standalone", "none"),
-        lacking=("eagle", "eagle3", "nextn"),
+        "auto",
+        "Where drafts come from: tokens seen before (`ngram`), a draft model (`standalone`), or a "
+        "head beside n-grams (`nextn`, `eagle`, `eagle3`). `auto` takes a head if there is one.",
+        choices=("auto", "ngram", "standalone", *HEAD_ALGORITHMS, "none"),
+        synonyms={"mtp": "nextn"},
+        lacking=("dflash", "dspark"),
     )
     speculative_draft_model_path: str | None = setting(
-        None, "The draft model of `standalone`. It must have the model's tokenizer."
+        None,
+        "An EAGLE-3 or MTP head that was trained for the model, or the draft model of "
+        "`standalone`, which must have the model's tokenizer.",
+        aliases=("speculative_draft_model",),
+    )
+    speculative_draft_model_revision: str | None = setting(None, "Its branch, tag or commit.")
+    speculative_draft_load_format: str | None = setting(
+        None,
+        "The format of its weights. `pt` reads pytorch_model.bin.",
+        unset="`--load-format`",
+        choices=("auto", "safetensors", "pt", "dummy"),
+    )
+    speculative_num_steps: int | None = setting(
+        None,
+        "The most tokens that a head drafts in a step.",
+        unset="as many as pay",
+        at_least=1,
+        at_most=MAX_DRAFT_TOKENS,
     )
     speculative_num_draft_tokens: int = setting(
         15,
@@ -137,3 +157,9 @@ class DecodingFlags:
     enable_deterministic_inference: bool = setting(
         False, "Make a seeded request's tokens and logprobs independent of all other traffic."
     )
+
+    @property
+    def needs_draft_head(self) -> bool:
+        """Whether one was asked for, rather than taken where it is found."""
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        return algorithm in HEAD_ALGORITHMS or (algorithm == "auto" and path is not None)

@@ -33,7 +33,9 @@ def draft_settings(settings: ModelSettings, target: ModelConfig) -> ModelSetting
         settings.speculative_draft_model_path,
         speculative_algorithm="none",
         sampling_defaults="openai",  # its own generation_config.json decides nothing
-        load_format="dummy" if settings.load_format == "dummy" else None,
+        revision=settings.speculative_draft_model_revision,
+        load_format=settings.speculative_draft_load_format
+        or ("dummy" if settings.load_format == "dummy" else None),
         max_total_tokens=min(settings.max_total_tokens or MAX_POOL_TOKENS, MAX_POOL_TOKENS),
         max_running_requests=_MAX_RUNNING,
         **{name: getattr(settings, name) for name in _INHERITED},

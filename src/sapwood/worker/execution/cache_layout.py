@@ -15,6 +15,7 @@ import torch
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.config import ModelConfig
+from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.protocol.plan import CacheShape
 
 _ALIGNMENT_BYTES = 64
@@ -55,17 +56,24 @@ class CacheLayout:
 
     @classmethod
     def of(
-        cls, config: ModelConfig, page_size: int, kv_dtype: torch.dtype, history_dtype: torch.dtype
+        cls,
+        config: ModelConfig,
+        page_size: int,
+        kv_dtype: torch.dtype,
+        history_dtype: torch.dtype,
+        head: DraftHeadSpec | None = None,
     ) -> Self:
+        """A draft head is one more layer that keeps every token."""
         window = _window_to_keep(config)
+        attentions = config.attention_layers | (head.config.attention_layers if head else {})
         groups = {
             index: CacheGroup(
                 each.rank_heads(config.num_ranks),
                 each.window,
                 each.bidirectional_spans,
-                bool(window and each.window),
+                bool(window and each.window and not (head and index == head.index)),
             )
-            for index, each in config.attention_layers.items()
+            for index, each in attentions.items()
             if each.source is None
         }
         kv_bytes = {

@@ -10,6 +10,7 @@ from sapwood.kernels.interface import StepLimits
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig, read_config
+from sapwood.models.heads.loading import StoredHead, find_head, load_head
 from sapwood.models.loader import load_model
 from sapwood.models.weights import activation_dtype
 from sapwood.protocol.errors import StartupError
@@ -36,6 +37,7 @@ from sapwood.worker.sampling.head import Head
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.registry import load_processors
 from sapwood.worker.sampling.sampler import Sampler
+from sapwood.worker.startup.draft_head import Allotment, allot_with_head
 from sapwood.worker.startup.sizing import Sizes, choose_sizes
 from sapwood.worker.startup.warmup import warm_up
 
@@ -96,15 +98,23 @@ def start_executor(
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-        attentions = config.attention_layers.values()
+        head_spec = find_head(settings, config)
+        attentions = [*config.attention_layers.values()]
+        attentions += [head_spec.attention] if head_spec else []
         shapes = {each.rank_heads(config.num_ranks) for each in attentions}
         backend = backend or choose_backend(settings, shapes, device, dtype)
         page_size = backend.page_size
         shard, memory = join(group, settings, config, device, dtype, page_size)
         dtypes = choose_kv_dtype(settings, dtype), activation_dtype(backend.ops, device, dtype)
-        cache_layout = CacheLayout.of(config, page_size, *dtypes)
-        sizes = choose_sizes(settings, config, device, dtype, cache_layout, memory)
+
+        def allot(head: StoredHead | None) -> Allotment:
+            layout = CacheLayout.of(config, page_size, *dtypes, head.spec if head else None)
+            sizes = choose_sizes(settings, config, device, dtype, layout, memory, head)
+            return Allotment(head, layout, sizes)
+
+        head, cache_layout, sizes = allot_with_head(allot, head_spec, settings, device, dtype)
         model = load_model(config, settings, backend.ops, device, dtype, shard)
+        model.draft_head = load_head(head, model) if head else None
         max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
         limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
         pool = CachePool(cache_layout, sizes.num_pages, device)
@@ -163,7 +173,7 @@ def _assemble(
 def _start_draft_model(
     settings: ModelSettings, config: ModelConfig
 ) -> tuple[Worker, WorkerInfo] | None:
-    if not settings.speculative_draft_model_path:
+    if settings.speculative_algorithm != "standalone":
         return None
     try:
         return start_worker(draft_settings(settings, config))

@@ -7,6 +7,8 @@ import torch
 
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
+from sapwood.models.heads.loading import StoredHead, head_bytes
+from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.models.layer_spec import LayerSpec
 from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes as held_bytes
@@ -52,6 +54,7 @@ def choose_sizes(
     dtype: torch.dtype,
     cache_layout: CacheLayout,
     memory: MemoryInfo,
+    head: StoredHead | None = None,
 ) -> Sizes:
     """`memory` is as it was before loading, so that a model too large is refused at once."""
     on_gpu = device.type == "cuda"
@@ -62,6 +65,7 @@ def choose_sizes(
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
     weight_bytes, slots_advice = held_bytes(config, settings, dtype), ""
+    weight_bytes += head_bytes(head, dtype) if head else 0
     if settings.has_adapters:
         layout = AdapterLayout.of(settings, config)
         slot_bytes = layout.num_values(Shard(0, config.num_ranks)) * dtype.itemsize
@@ -84,6 +88,8 @@ def choose_sizes(
     entry_bytes = 28 if on_gpu and settings.sampling_backend in (None, "triton") else 48
     sampling_bytes = (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
     working_bytes = needs(step_tokens) + sampling_bytes
+    if head:
+        working_bytes += _drafting_bytes(head.spec, dtype if on_gpu else torch.float32, step_tokens)
     working_bytes += GIB if on_gpu else 0
     if config.vision:
         working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
@@ -153,6 +159,14 @@ def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> i
     activations = (budget + few) * token_width * dtype.itemsize + few * 5 * query_width * 4
     rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
     return activations + rotations
+
+
+def _drafting_bytes(head: DraftHeadSpec, dtype: torch.dtype, budget: int) -> int:
+    """What a step holds beside the model's own: taps, features, the head's inputs and its rope."""
+    config, few = head.config, min(budget, _MAX_SMALL_STEP_TOKENS)
+    token_width = len(head.taps) * head.tap_width + 4 * config.hidden_size
+    rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
+    return (budget + few) * token_width * dtype.itemsize + rotations
 
 
 def _mlp_values(layer: LayerSpec, config: ModelConfig) -> int:

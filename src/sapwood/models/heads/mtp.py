@@ -1,0 +1,44 @@
+"""MTP heads, as checkpoints hold them: in Qwen's names, or in DeepSeek's and GLM's.
+
+Where a checkpoint has several modules, the first makes every draft.
+"""
+
+import re
+from typing import Any
+
+from sapwood.models.checkpoint import Checkpoint
+from sapwood.models.config import ModelConfig
+from sapwood.models.families.base import rename
+from sapwood.models.heads.spec import DraftHeadSpec, with_one_more
+from sapwood.models.layer_spec import LayerSpec
+
+_QWEN = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
+}
+_COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own
+
+
+def mtp_spec(target: ModelConfig, checkpoint: Checkpoint) -> DraftHeadSpec:
+    """Its layer is like the model's last with attention, and has experts if any layer has."""
+    attention, mixture = [*target.attention_layers.values()][-1], target.mixture
+    layer = LayerSpec(attention, 0 if mixture else target.family.mlp_width(), mixture)
+    config, taps = with_one_more(target, layer), (target.num_layers,)
+    return DraftHeadSpec("MTP", checkpoint, config, taps, target.hidden_size, target.vocab_size)
+
+
+def mtp_pattern(stored_index: int) -> re.Pattern[str]:
+    """How the names of a head's tensors start. DeepSeek's way, it is the layer of that index."""
+    return re.compile(
+        rf"(?:model\.)?(?:mtp\.(?!layers\.[1-9])(?:layers\.0\.)?|layers\.{stored_index}\.)"
+    )
+
+
+def arrange_mtp(stored: dict[str, Any], pattern: re.Pattern[str], index: int) -> dict[str, Any]:
+    """The head's among those tensors, as `MtpHead` names them."""
+    own = {name[at.end() :]: x for name, x in stored.items() if (at := pattern.match(name))}
+    renames = {rf"^{theirs}\.": f"{ours}." for theirs, ours in _QWEN.items()}
+    own = rename(own, renames | {r"\.shared_expert\.": ".shared_experts."})
+    return {f"model.layers.{index}.{k}": x for k, x in own.items() if not k.startswith(_COPIES)}
