@@ -8,9 +8,11 @@ from sapwood.protocol.plan import PENDING, CacheShape
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.draft import Draft
+from sapwood.scheduler.pacing import Pacer
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.scheduler.sequence import Sequence
+from sapwood.scheduler.step_time import NominalTimes
 from tests.scheduler.audit import audit
 from tests.scheduler.device import PretendPool, digests
 
@@ -54,8 +56,11 @@ class Simulator:
     ):
         """`keeps` is the rest of a `CacheShape`."""
         policy = {"token_budget": 64, "max_running": 8} | policy
+        self.now_s = 0.0  # a step takes 0.1 s
         self.cache = RadixCache(num_pages, CacheShape(page_size, *keeps), share=share)
-        self.scheduler = Scheduler(self.cache, Policy(**policy))
+        # Beside a stream, a step then has about 7 tokens.
+        pacer = Pacer(NominalTimes(token_s=0.004), (4, 6, 8), lambda: self.now_s)
+        self.scheduler = Scheduler(self.cache, Policy(**policy), pacer)
         self.overlap, self.forcing = overlap, forcing
         self.pool, self.last_tokens = PretendPool(num_pages, self.cache.shape), {}
         self.aliases, self.num_accepted = Aliases(), 0
@@ -89,6 +94,7 @@ class Simulator:
             self.verify(step, contexts)
         if not self.overlap:
             self.commit()
+        self.now_s += 0.1
         self.audit()
 
     def verify(self, step, contexts):

@@ -75,6 +75,8 @@ def random_traffic(seed):
                     rng.randint(1, len(prompt)) for _ in range(rng.choice([0, 1, 12]))
                 ),
                 spans=spans,
+                call=len(sim.requests) // 2,
+                is_streamed=seed // 3 % 2 == 1,
             )
             histories.append(prompt + expected_output(sim.requests[request_id], sim.forcing)[0])
         if sim.requests and rng.random() < 0.15:

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sapwood.protocol.request import LogprobOptions
-from sapwood.scheduler.queue import MAX_OVERTAKES, QUEUE_WINDOW
+from sapwood.scheduler.queue import QUEUE_WINDOW
 from sapwood.scheduler.sequence import LOGPROBS_PER_TOKEN
 from tests.scheduler.simulator import VOCAB, Simulator, expected_output
 
@@ -39,6 +39,9 @@ def random_traffic(seed):
                 cache_salt=rng.choice(["", "", "", "tenant"]),
                 logprobs=scored,
                 priority=rng.choice([0, 0, 1, -1]) if seed % 2 else 0,
+                tenant=rng.choice("aab"),
+                call=rng.randrange(4),
+                is_streamed=rng.random() < 0.2,
             )
             histories.append(prompt + expected_output(sim.requests[request_id], sim.forcing)[0])
         if sim.requests and rng.random() < 0.15:
@@ -150,15 +153,16 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 @pytest.mark.parametrize("cache_aware", [True, False])
-def test_cached_requests_go_first_but_not_for_ever(cache_aware):
+@pytest.mark.parametrize("num_calls", [1, 21])
+def test_cached_requests_go_first(cache_aware, num_calls):
     sim = Simulator(max_running=1, longest_prefix_first=cache_aware)
     sim.add([1] * 12)
     sim.drain()
     cold = sim.add([2] * 12)
-    for _ in range(2 * MAX_OVERTAKES):
-        sim.add([1] * 12)
+    for index in range(1, 21):
+        sim.add([1] * 12, call=index % num_calls)
     sim.drain()
-    assert sim.admitted.index(cold) == 1 + (MAX_OVERTAKES if cache_aware else 0)
+    assert sim.admitted.index(cold) == (21 if cache_aware else 1)
 
 
 def test_tokens_after_a_stop_or_the_limit_are_dropped():
@@ -179,9 +183,11 @@ def test_preemptions_do_not_keep_a_cold_request_waiting():
     cold = sim.add([2] * 4)
     while cold not in sim.admitted:
         while len(sim.scheduler.waiting) < 12:
-            sim.add([1] * 4 + rng.choices(range(VOCAB), k=2), rng.randint(6, 20))
+            sim.add(
+                [1] * 4 + rng.choices(range(VOCAB), k=2), rng.randint(6, 20), call=len(sim.requests)
+            )
         sim.step()
-        assert len(sim.admitted) <= MAX_OVERTAKES + 1 + sim.scheduler.policy.max_running
+        assert len(sim.admitted) <= 32
     assert any(event.num_preemptions for event in sim.last_events.values())
 
 
@@ -219,8 +225,8 @@ def test_a_higher_priority_does_not_make_a_lower_one_starve_its_oldest():
     sim.add([1] * 12)
     sim.drain()
     cold = sim.add([2] * 12)
-    for _ in range(MAX_OVERTAKES + 1):
-        sim.add([1] * 12)
+    for call in range(1, 9):
+        sim.add([1] * 12, call=call)
         sim.add([3], priority=1)
         sim.step()
         sim.step()

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from sapwood.scheduler.queue import MAX_OVERTAKES
+from sapwood.scheduler.adapter_slots import MAX_OVERTAKES
 from tests.scheduler.simulator import VOCAB, Simulator, expected_output
 
 

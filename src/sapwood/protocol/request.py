@@ -82,6 +82,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
     adapter: int = 0  # the id of one load of a LoRA adapter, never reused; 0 for the base model
     priority: int = 0  # a higher one is admitted first, and preempts a lower
+    tenant: str = ""  # tenants get fair shares,
+    call: int = 0  # and so do a tenant's calls, each of which may have many requests
+    is_streamed: bool = False  # so that someone may be waiting for each token
     # Where in the prompt other requests are likely to part from it. A model that cannot resume at
     # every token keeps what it needs to resume there. A hint at the very end says that the next
     # request will go on from all of it.

@@ -3,6 +3,11 @@
 from collections import Counter, OrderedDict
 from collections.abc import Set
 
+from sapwood.protocol.request import Request
+
+# Once so many have gone before a request that waits for a slot, the adapters that run are let end.
+MAX_OVERTAKES = 64
+
 
 class AdapterSlots:
     """A slot is taken while a sequence of its adapter runs. The base model, adapter 0, needs none.
@@ -15,6 +20,8 @@ class AdapterSlots:
         self._count = count
         self._slots: OrderedDict[int, int] = OrderedDict()  # by adapter, least recently used first
         self._num_running: Counter[int] = Counter()  # by adapter; none is 0
+        self._stalled: Request | None = None  # the first that found no slot, while it waits
+        self._num_overtakes = 0
 
     def in_use(self) -> dict[int, int]:
         """Slot -> the adapter that running sequences expect in it."""
@@ -25,8 +32,32 @@ class AdapterSlots:
             return True
         return self._idlest() is not None
 
+    def may_admit(self, request: Request) -> bool:
+        """For waiting requests, in their order. Adapters in endless demand keep none out."""
+        if not request.adapter:
+            return True
+        stalled = self._stalled
+        if not self.has_room(request.adapter):
+            if stalled is None or request.priority > stalled.priority:
+                self._stalled, self._num_overtakes = request, 0
+            return False
+        return (
+            stalled is None
+            or self._num_overtakes < MAX_OVERTAKES
+            or request.priority > stalled.priority
+            or request.adapter not in self._num_running
+        )
+
+    def forget(self, request: Request) -> None:
+        """It has ended."""
+        if request is self._stalled:
+            self._stalled = None
+
     def take(self, adapter: int) -> int:
         """For one more running sequence, if `has_room`. The base model's slot is -1."""
+        self._num_overtakes += 1
+        if self._stalled and self._stalled.adapter == adapter:
+            self._stalled = None
         if not adapter:
             return -1
         if adapter not in self._slots:

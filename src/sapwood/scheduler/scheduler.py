@@ -1,14 +1,18 @@
-"""One rule: a sequence has tokens, some computed, and each step spends a budget on the gaps."""
+"""One rule: a sequence has tokens, some computed, and each step spends a budget on the gaps.
+
+Decoding sequences take theirs first. Prompts share the rest, and those with little left go first.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from sapwood.protocol.messages import Event, FinishReason, Load
 from sapwood.scheduler.adapter_slots import AdapterSlots
 from sapwood.scheduler.allocator import Allocator
 from sapwood.scheduler.hybrid import HybridAllocator
+from sapwood.scheduler.pacing import HELD_SHARE, Pace, Pacer
 from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
@@ -18,6 +22,8 @@ from sapwood.scheduler.step import Step
 MIN_TOKENS_TO_WAIT_FOR = 16
 # The most waiting requests that one step makes room for.
 MAX_PREEMPTORS = 16
+# A longer gap in an output, as after a preemption, is read as a prompt is.
+MAX_DECODED_TOKENS = 16
 
 Drafts = Mapping[Sequence, list[int]]
 _NO_DRAFTS: Drafts = {}
@@ -39,15 +45,26 @@ class Policy:
     resume_slack: int = 32  # in tokens: see `Trail`
 
 
+@dataclass
+class _Reading:
+    """The running sequences whose gaps are long, in the step that is being planned."""
+
+    ends: dict[Sequence, int] = field(default_factory=dict)  # up to which each has pages
+    oldest: Sequence | None = None  # for which some of the budget is held back
+    num_held: int = 0
+
+
 class Scheduler:
-    def __init__(self, cache: RadixCache, policy: Policy) -> None:
+    def __init__(self, cache: RadixCache, policy: Policy, pacer: Pacer | None = None) -> None:
         self.cache = cache
         self.policy = policy
         is_hybrid = cache.shape.window_pages or cache.shape.state_pages
         self.allocator = (
             HybridAllocator(cache, policy.resume_slack) if is_hybrid else Allocator(cache)
         )
-        self.waiting = Queue(self.allocator.num_reusable if policy.longest_prefix_first else None)
+        self.pacer = pacer or Pacer()
+        num_cached = self.allocator.num_reusable if policy.longest_prefix_first else None
+        self.waiting = Queue(num_cached, self.pacer)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
         self.adapter_slots = AdapterSlots(policy.adapter_slots)
@@ -70,10 +87,11 @@ class Scheduler:
         self.allocator.begin_step(step)
         num_running = len(self.running)
         self._yield_to_priority()
-        self._continue_running(step, drafts)
+        reading = self._continue_running(step, drafts)
         # After a preemption there is no room, and its victim may still have a token in flight.
-        if len(self.running) == num_running and not step.is_closed:
-            self._admit_waiting(step)
+        step.is_closed |= len(self.running) < num_running
+        if reading.ends or self.waiting:
+            self._read_prompts(step, reading, drafts)
         self.allocator.end_step()
         if not step.sequences:
             return None
@@ -141,29 +159,61 @@ class Scheduler:
         last = next(reversed(self.running.values()), sequence)
         return sequence.request.priority > last.request.priority
 
-    def _continue_running(self, step: Step, drafts: Drafts) -> None:
+    def _continue_running(self, step: Step, drafts: Drafts) -> _Reading:
+        """Gives each its pages, oldest first, and those that decode their chunks."""
         urgency = next((each.request.priority for each in self.waiting), -math.inf)
+        reading = _Reading()
         for sequence in list(self.running.values()):
             if sequence.row < 0 or step.room <= 0:
-                return  # preemption takes the last, so the rest have gone too
+                break  # preemption takes the last, so the rest have gone too
             start, num_known = sequence.num_computed, len(sequence.tokens)
+            is_outranked = sequence.request.priority < urgency
             if start < num_known:
-                # A long prompt leaves the budget to a waiting one that outranks it.
-                yields = sequence.request.priority < urgency
-                end = step.reach(sequence, start, start + 1 if yields else num_known)
-                if end == start:
-                    step.is_closed |= not yields  # or newcomers could keep it from having room
+                if (end := step.reach(sequence, start, num_known)) == start:
+                    step.is_closed |= not is_outranked  # or newcomers could keep it from room
                     continue
             elif start + 1 < sequence.max_len and start < sequence.max_computed:
                 end = start + 1
             else:
                 continue  # the token in flight is its last, or will have it computed again
             if end > sequence.capacity and not self._make_room(sequence, end):
-                return
-            self._compute(step, sequence, end)
-            if drafts and sequence.num_computed == num_known and (draft := drafts.get(sequence)):
-                room = min(step.room, sequence.max_computed - end)
-                self._add_draft(step, sequence, draft[: max(0, room)])
+                break
+            if start >= sequence.prompt_len and num_known - start <= MAX_DECODED_TOKENS:
+                self._continue(step, sequence, end, drafts)
+                continue
+            reading.ends[sequence] = end
+            if not (reading.oldest or is_outranked):  # so that short ones cannot starve it
+                share = max(1, int(HELD_SHARE * step.room) // sequence.token_cost)
+                held_end = step.reach(sequence, start, min(end, start + share))
+                reading.oldest = sequence
+                reading.num_held = (held_end - start) * sequence.token_cost
+                step.room -= reading.num_held
+        return reading
+
+    def _read_prompts(self, step: Step, reading: _Reading, drafts: Drafts) -> None:
+        self.waiting.charge(step.sequences)
+        pace = Pace(self.pacer, step)
+        begun = sorted(reading.ends, key=lambda each: (-each.request.priority, _gap(each)))
+        if reading.oldest:
+            pace.hold()
+        if begun:
+            self._admit_waiting(step, pace, begun, passing=begun[0])
+        for sequence in begun[: len(reading.ends)]:
+            if sequence is reading.oldest:
+                step.room += reading.num_held
+                pace.release()
+            if pace.has_room:
+                start = sequence.num_computed
+                end = step.reach(sequence, start, pace.reach(start, reading.ends[sequence]))
+                if end > start:
+                    self._continue(step, sequence, end, drafts)
+        self._admit_waiting(step, pace, [each for each in begun if _gap(each)])
+
+    def _continue(self, step: Step, sequence: Sequence, end: int, drafts: Drafts) -> None:
+        self._compute(step, sequence, end)
+        if drafts and not _gap(sequence) and (draft := drafts.get(sequence)):
+            room = min(step.room, sequence.max_computed - end)
+            self._add_draft(step, sequence, draft[: max(0, room)])
 
     def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:
         """A draft takes only pages that no running sequence is about to need."""
@@ -180,18 +230,28 @@ class Scheduler:
                 return False
         return True
 
-    def _admit_waiting(self, step: Step) -> None:
+    def _admit_waiting(
+        self, step: Step, pace: Pace, begun: list[Sequence], passing: Sequence | None = None
+    ) -> None:
+        """`begun` are the prompts that are partly read. With `passing`, which is one of them, it
+        takes only those that outrank that one, or have under half as much to compute."""
         candidates = self.waiting.candidates()
-        while self._free_rows and step.room > 0:
+        while self._free_rows and pace.has_room and not step.is_closed:
             sequence = next(candidates, None)
-            if sequence is None:
+            if sequence is None or (
+                passing and sequence.request.priority < passing.request.priority
+            ):
                 return
-            if not self.adapter_slots.has_room(sequence.request.adapter):
+            if passing and not self._may_pass(sequence, passing):
+                continue
+            if not self.adapter_slots.may_admit(sequence.request):
                 if sequence.num_preemptions:
-                    return  # the queue does not count how often one of these is overtaken
+                    return
                 continue
             hit = self.allocator.find(sequence)
-            if hit.position_next_step - hit.position >= MIN_TOKENS_TO_WAIT_FOR:
+            if hit.position_next_step - hit.position >= MIN_TOKENS_TO_WAIT_FOR or any(
+                self._follows(sequence, each) for each in begun
+            ):
                 continue
             end = step.reach(sequence, hit.position, len(sequence.tokens))
             max_chunk_tokens = max(self.policy.token_budget, end - hit.position)
@@ -199,9 +259,29 @@ class Scheduler:
             num_pages += self._num_spare(len(self.running))
             if end == hit.position or num_pages > self.cache.num_available:
                 return  # letting smaller requests past would starve this one
+            end = step.reach(sequence, hit.position, pace.reach(hit.position, end))
             self.allocator.admit(sequence, hit, step, end)
             self._start_running(sequence, hit.position)
             self._compute(step, sequence, end)
+            if _gap(sequence):
+                begun.append(sequence)
+
+    def _may_pass(self, sequence: Sequence, begun: Sequence) -> bool:
+        if sequence.request.priority > begun.request.priority:
+            return True
+        return 2 * (len(sequence.tokens) - self.allocator.num_reusable(sequence)) < _gap(begun)
+
+    def _follows(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Whether the leader is about to compute tokens that the sequence can then share."""
+        start = leader.num_computed
+        end = start + min(MIN_TOKENS_TO_WAIT_FOR, _gap(leader))
+        return (
+            self.cache.shares
+            and leader.request.priority >= sequence.request.priority
+            and end <= sequence.max_cached
+            and sequence.key(start, end) == leader.key(start, end)
+            and sequence.key(0, start) == leader.key(0, start)
+        )
 
     def _compute(self, step: Step, sequence: Sequence, end: int) -> None:
         start, num_known = sequence.num_computed, len(sequence.tokens)
@@ -215,7 +295,7 @@ class Scheduler:
     def _start_running(self, sequence: Sequence, num_cached: int) -> None:
         if not sequence.num_preemptions:
             sequence.num_cached = min(num_cached, sequence.prompt_len)  # forced tokens hit too
-        self.waiting.admit(sequence)
+        self.waiting.admit(sequence, num_cached)
         is_out_of_order = self._outranks_last(sequence)
         self.running[sequence.request.id] = sequence
         if is_out_of_order:
@@ -238,6 +318,11 @@ class Scheduler:
             self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
+        self.adapter_slots.forget(sequence.request)
 
     def _num_spare(self, num_running: int) -> int:
         return self.allocator.num_spare(self.policy.spare_pages_per_running * num_running)
+
+
+def _gap(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.num_computed

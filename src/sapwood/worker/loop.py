@@ -21,6 +21,7 @@ from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.draft import Draft
+from sapwood.scheduler.pacing import Timing
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
@@ -60,6 +61,7 @@ class Worker:
         self._encoder_cache = EncoderCache(runner.model, runner.device, runner.adapters)
         self._compiling: dict[int, tuple[Sequence, Future[CompiledGrammar]]] = {}  # by request id
         self._in_flight: StepOutput | None = None
+        self._timing: Timing | None = None  # of the step in flight
         self._is_paused = False
 
     @property
@@ -126,11 +128,12 @@ class Worker:
                 page_size, tree_attention=self._tree_attention, causal=self._config.causal
             )
             spans = self._encoder_cache.of_step(step, plan)
+            timing = self.scheduler.pacer.launch(plan, is_typical=not (spans and spans.features))
             hidden = self.executor.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
             if spans and spans.failed:
                 events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
-            self._in_flight = self.head.launch(step, hidden)
+            self._in_flight, self._timing = self.head.launch(step, hidden), timing
             if self.speculator and (drafted := self._in_flight.drafted):
                 for draft in self._verify(step, drafted, events):
                     self.speculator.learn(draft)
@@ -185,6 +188,9 @@ class Worker:
         """Waits for the step in flight, and gives each sequence what it produced."""
         output, self._in_flight = self._in_flight, None
         events = output.wait().items() if output else ()
+        if self._timing:
+            self.scheduler.pacer.finish(self._timing)
+            self._timing = None
         # A finished one has been aborted since.
         return [self._give(each, event) for each, event in events if not each.finished]
 

@@ -236,6 +236,8 @@ class Checker:
             cache_salt=json.dumps(salts) if any(salts) else "",  # no two lists give one salt
             adapter=adapter.id if adapter else 0,
             priority=given.priority,
+            tenant=options.tenant,
+            is_streamed=options.stream,
             processor=self._processor(given.custom_logit_processor, params),
             wants_states=given.return_hidden_states,
             grammar=self._grammar(shared.constraint) if max_new_tokens else "",

@@ -55,11 +55,11 @@ class Prompt(Struct, kw_only=True):
     def rid_of(self, sample: int) -> str:
         return self.rid if self.n == 1 else f"{self.rid}_{sample}"
 
-    def samples(self, ids: Iterator[int], seed: int) -> list[Request]:
+    def samples(self, ids: Iterator[int], call: int, seed: int) -> list[Request]:
         samplings = (
             replace(self.request.sampling, seed=seed, sample_index=j) for j in range(self.n)
         )
-        return [replace(self.request, id=next(ids), sampling=each) for each in samplings]
+        return [replace(self.request, id=next(ids), call=call, sampling=each) for each in samplings]
 
 
 @dataclass(frozen=True, slots=True)

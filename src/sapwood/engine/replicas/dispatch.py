@@ -37,7 +37,7 @@ class Dispatcher:
         self._serving = serving
         seed = settings.random_seed
         self._seeds = random.Random(None if seed is None else seed % 2**64)
-        self._request_ids = itertools.count()
+        self._request_ids, self._calls = itertools.count(), itertools.count()
         self._lock = threading.RLock()  # an abort cannot overtake a request that is on its way
         self._router: ReplicaRouter[int] | None = None
         if settings.dp_size > 1:
@@ -48,7 +48,7 @@ class Dispatcher:
     def submit(self, job: Job, owner: object) -> Generation:
         """The generation keeps `owner` alive."""
         self._serving()
-        mailbox = Mailbox(job.num_choices)
+        mailbox, call = Mailbox(job.num_choices), next(self._calls)
         request_ids: list[int] = []
         generation = Generation(mailbox, lambda: self._abandon(mailbox, request_ids), owner)
         try:
@@ -56,7 +56,7 @@ class Dispatcher:
             for place, prompt in enumerate(job.prompts):
                 seed = prompt.params.sampling_seed
                 seed = self._seeds.getrandbits(63) if seed is None else seed
-                requests = enumerate(prompt.samples(self._request_ids, seed), place * job.n)
+                requests = enumerate(prompt.samples(self._request_ids, call, seed), place * job.n)
                 choices = [Choice(job, *each, mailbox, self._tokenizer) for each in requests]
                 if choices[0].finish:
                     mailbox.post_finished(choices)

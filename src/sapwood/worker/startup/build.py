@@ -38,6 +38,7 @@ from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.registry import load_processors
 from sapwood.worker.sampling.sampler import Sampler
 from sapwood.worker.startup.draft_head import Allotment, allot_with_head
+from sapwood.worker.startup.pacing import pacer_for
 from sapwood.worker.startup.sizing import Sizes, choose_sizes
 from sapwood.worker.startup.warmup import warm_up
 
@@ -157,7 +158,7 @@ def _assemble(
     sampler = Sampler(
         backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors
     )
-    scheduler = Scheduler(cache, policy)
+    scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned
     return Worker(
