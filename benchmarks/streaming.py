@@ -27,7 +27,7 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 def main(shape: str, *bench_flags: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads(Path(shape, "config.json").read_text())
-        write_tokenizer(Path(folder), config["vocab_size"])
+        write_tokenizer(Path(folder), config.get("text_config", config)["vocab_size"])
         serve = [*SAPWOOD, "serve", shape, "--load-format", "dummy", "--tokenizer-path", folder]
         serve += ["--port", "0", "--log-level", "warning", "--speculative-algorithm", "none"]
         with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:

@@ -11,9 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from sapwood.bench.cues import follow
 from sapwood.bench.http import _Response
 from sapwood.bench.online import arrival_offsets_s
 from sapwood.bench.stream import Stream
+from sapwood.bench.workloads import Cue
 from sapwood.cli.main import main
 
 OK = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -129,6 +131,28 @@ def test_latencies_and_concurrency(server, bench):
     assert 0.05 < result["between_tokens"]["median_s"] < 0.3
     assert result["per_token"]["median_s"] == result["between_tokens"]["median_s"] / 2
     assert result["output_tokens_per_s"] == 12 / result["seconds"]
+
+
+def test_whole_replies_and_their_hits(server, bench):
+    counts = {"completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 30}}
+    reply = json.dumps({"choices": [{"text": "a", "finish_reason": "length"}], "usage": counts})
+    server.script = lambda _: [b"HTTP/1.0 200 OK\r\n\r\n", reply.encode()]
+    (result,) = bench("--workloads 3x40+5 --no-stream")
+    assert not any("stream" in body for *_, body in server.requests)
+    assert (result["cached_tokens"], result["output_tokens"]) == (90, 15)
+    assert result["whole_reply"] == result["first_token"] and result["between_tokens"] is None
+
+
+def test_a_turn_is_sent_only_after_the_reply_that_it_follows():
+    order = []
+
+    async def send(index, _):
+        order.append(index)
+        await asyncio.sleep(0.01)
+        order.append(f"end {index}")
+
+    asyncio.run(follow([Cue(), Cue(0, after=0), Cue(), Cue(0, after=1)], send))
+    assert order == [0, 2, "end 0", "end 2", 1, "end 1", 3, "end 3"]
 
 
 def test_a_rate_gives_poisson_arrivals(server, bench):

@@ -30,6 +30,12 @@ def shape(pytestconfig):
         ("tree", 256, 256 * 3136, 256 * 128, 3264, 0.6),
         ("n16", 16, 16 * 1024, 256 * 256, 1280, 0.6),
         ("filtered", 256, 144_831, 144_160, 2044, 0.6),
+        ("few", 16, 16 * 512, 16 * 256, 768, 0.6),
+        ("long", 1, 100_000, 64, 100_064, 0),
+        ("chat", 300, 328_214, 56_041, 8188, 0.6),
+        ("stall", 41, 16 * 128 + 100_000 + 24 * 64, 16 * 512 + 25 * 8, 100_008, 0.6),
+        ("agents", 96, 16 * 60_000, 96 * 48, 15_048, 0.6),
+        ("crowd", 384, 64 * 60_000, 384 * 48, 15_048, 0.6),
         ("3x20+5", 3, 60, 15, 25, 0.6),
     ],
 )
@@ -63,7 +69,17 @@ def test_a_seed_changes_only_the_ids_and_they_fit_the_vocabulary(vocab_size):
     assert max(map(max, first.prompts)) == min(vocab_size, 10_000) - 1
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_each_turn_of_a_conversation_follows_the_last_and_goes_on_from_it():
+    work = build("agents")
+    num_shared = 15 * 3000
+    for prompt, (_, after) in zip(work.prompts, work.cues, strict=True):
+        earlier = work.prompts[0][:3000] if after is None else work.prompts[after]
+        assert prompt[:-2000] == earlier
+        num_shared += 0 if after is None else len(earlier)
+    assert round(num_shared / work.input_tokens, 2) == 0.8
+
+
+@pytest.mark.parametrize("name", [each for each in NAMES if each not in ("agents", "crowd")])
 def test_what_is_declared_shared_is_what_the_prompts_share(name):
     work = build(name)
     for end in (64, 2048, 3072, 3136, 4096):

@@ -1,5 +1,6 @@
-"""Times workloads through the public `Engine`, with every request submitted at once."""
+"""Times workloads through the public `Engine`, with all requests at once or each on its cue."""
 
+import asyncio
 import gc
 import statistics
 import time
@@ -7,6 +8,7 @@ from typing import Any
 
 from sapwood import Engine
 from sapwood.bench.ceilings import Ceilings
+from sapwood.bench.cues import follow
 from sapwood.bench.results import BenchError, DeviceUse, Kernel, OfflineResult, Skipped
 from sapwood.bench.roofline import roofline_s
 from sapwood.bench.workloads import Workload, build
@@ -41,24 +43,33 @@ def measure(
     limit = engine.get_server_info()["max_req_input_len"] + 1  # a prompt leaves room for a token
     if work.longest > limit:
         return Skipped.too_long(name, work.longest, limit)
-    runs_s = [time_run(engine, work) for _ in range(runs)]
-    seconds, least_s = statistics.median(runs_s), roofline_s(work, config, ceilings)
+    if work.times_streams:
+        return Skipped(name, "it times streams: start a server, and give its --url")
+    runs_s, cached_tokens = zip(*(cold_run(engine, work) for _ in range(runs)), strict=True)
+    seconds = statistics.median(runs_s)
+    least_s = None if work.cues else roofline_s(work, config, ceilings)
     return OfflineResult(
         workload=name,
         input_tokens=work.input_tokens,
+        cached_tokens=cached_tokens[-1],
         output_tokens=work.output_tokens,
         seconds=seconds,
-        runs_s=runs_s,
+        runs_s=list(runs_s),
         output_tokens_per_s=work.output_tokens / seconds,
         total_tokens_per_s=(work.input_tokens + work.output_tokens) / seconds,
         roofline_s=least_s,
-        roofline_share=least_s / seconds,
+        roofline_share=least_s and least_s / seconds,
         profile=profile_run(engine, work, seconds) if profile else None,
     )
 
 
 def time_run(engine: Engine, work: Workload) -> float:
     """Seconds for the whole workload, from a cold cache."""
+    return cold_run(engine, work)[0]
+
+
+def cold_run(engine: Engine, work: Workload) -> tuple[float, int]:
+    """Those seconds, and the prompts' tokens that the cache had."""
     _reset(engine)
     return _generate(engine, work)
 
@@ -85,14 +96,24 @@ def _reset(engine: Engine) -> None:
         raise BenchError("the cache cannot be flushed while the engine has other requests")
 
 
-def _generate(engine: Engine, work: Workload) -> float:
+def _generate(engine: Engine, work: Workload) -> tuple[float, int]:
     common = {**work.sampling, "n": work.num_samples, "ignore_eos": True}
     sampling = [common | {"max_new_tokens": count} for count in work.new_tokens]
-    start = time.perf_counter()
-    replies: Any = engine.generate(
-        input_ids=work.prompts, sampling_params=sampling, progress_bar=False
-    )
-    seconds = time.perf_counter() - start
+    replies: Any = [None] * len(work.prompts)
+
+    async def send(index: int, _: float) -> None:
+        replies[index] = await engine.async_generate(
+            input_ids=work.prompts[index], sampling_params=sampling[index]
+        )
+
+    if work.cues:
+        seconds = asyncio.run(follow(work.cues, send))
+    else:
+        start = time.perf_counter()
+        replies = engine.generate(
+            input_ids=work.prompts, sampling_params=sampling, progress_bar=False
+        )
+        seconds = time.perf_counter() - start
 
     expected = [count for count in work.new_tokens for _ in range(work.num_samples)]
     if len(replies) != len(expected):
@@ -103,4 +124,5 @@ def _generate(engine: Engine, work: Workload) -> float:
                 f"a reply has {len(reply['output_ids'])} tokens, not {count}: "
                 f"it ended with {reply['meta_info']['finish_reason']}"
             )
-    return seconds
+    firsts = replies[:: work.num_samples]  # a prompt counts once, as in `input_tokens`
+    return seconds, sum(reply["meta_info"]["cached_tokens"] for reply in firsts)

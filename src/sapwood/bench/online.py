@@ -1,4 +1,4 @@
-"""Loads an OpenAI-compatible server with streamed completions, and times what comes back."""
+"""Loads an OpenAI-compatible server with completions, and times what comes back."""
 
 import asyncio
 import random
@@ -11,10 +11,11 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from sapwood.bench.cues import follow
 from sapwood.bench.http import Endpoint, ExchangeError
 from sapwood.bench.results import BenchError, Latency, OnlineResult
-from sapwood.bench.stream import Stream
-from sapwood.bench.workloads import Workload
+from sapwood.bench.stream import Stream, WholeReply
+from sapwood.bench.workloads import Cue, Workload
 
 
 class ServedModel(msgspec.Struct):
@@ -59,11 +60,12 @@ async def load(
     *,
     rate: float | None = None,
     concurrency: int | None = None,
+    streams: bool = True,
 ) -> OnlineResult:
-    """Sends `rate` requests a second, or `concurrency` at a time, or else all at once."""
+    """Sends `rate` requests a second, or else on their cues; at most `concurrency` at once."""
     # Encoded beforehand, so that the timed part only sends and reads.
     requests = [
-        endpoint.post("/completions", _body(model, work, index))
+        endpoint.post("/completions", _body(model, work, index, streams))
         for index in range(len(work.prompts))
     ]
     slots = asyncio.Semaphore(concurrency) if concurrency else nullcontext()
@@ -71,11 +73,10 @@ async def load(
     failures: Counter[str] = Counter()
 
     async def send(index: int, due: float) -> None:
-        await asyncio.sleep(max(0, due - perf_counter()))
         async with slots:
             # Time counts from when a request was due, so that a late client flatters nobody.
             start = perf_counter() if concurrency else min(due, perf_counter())
-            stream = Stream()
+            stream = Stream() if streams else WholeReply()
             try:
                 await endpoint.exchange(requests[index], stream.receive)
                 stream.check(work.num_samples, work.new_tokens[index])
@@ -84,20 +85,22 @@ async def load(
             else:
                 successes.append(_Success(start, len(work.prompts[index]), stream))
 
-    offsets_s = arrival_offsets_s(len(requests), rate)
-    begin = perf_counter()
-    await asyncio.gather(*(send(index, begin + offset) for index, offset in enumerate(offsets_s)))
-    return _summarize(name, successes, failures, perf_counter() - begin)
+    cues = work.cues or [Cue()] * len(requests)
+    if rate:  # a conversation's later turns still follow its replies
+        offsets_s = iter(arrival_offsets_s(len(cues), rate))
+        cues = [Cue(next(offsets_s)) if cue.after is None else cue for cue in cues]
+    seconds = await follow(cues, send)
+    return _summarize(name, successes, failures, seconds)
 
 
-def arrival_offsets_s(num_requests: int, rate: float | None) -> list[float]:
+def arrival_offsets_s(num_requests: int, rate: float) -> list[float]:
     """A Poisson process that begins with an arrival, and is the same in every run."""
     generator = random.Random(0)
-    gaps = (generator.expovariate(rate) if rate else 0.0 for _ in range(num_requests - 1))
+    gaps = (generator.expovariate(rate) for _ in range(num_requests - 1))
     return list(accumulate(gaps, initial=0.0))
 
 
-def _body(model: str, work: Workload, index: int) -> bytes:
+def _body(model: str, work: Workload, index: int, streams: bool) -> bytes:
     return msgspec.json.encode(
         {
             "model": model,
@@ -105,8 +108,7 @@ def _body(model: str, work: Workload, index: int) -> bytes:
             "max_tokens": work.new_tokens[index],
             "n": work.num_samples,
             "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
+            **({"stream": True, "stream_options": {"include_usage": True}} if streams else {}),
             **work.sampling,
         }
     )
@@ -115,13 +117,14 @@ def _body(model: str, work: Workload, index: int) -> bytes:
 def _summarize(
     name: str, successes: list[_Success], failures: Counter[str], seconds: float
 ) -> OnlineResult:
-    first_token_s, gaps_s, per_token_s = [], [], []
+    first_token_s, gaps_s, per_token_s, whole_s = [], [], [], []
     for start, _, stream in successes:
         tokens_each = stream.num_tokens / len(stream.arrivals)
         for times in stream.arrivals.values():
             first_token_s.append(times[0] - start)
+            whole_s.append(times[-1] - start)
             gaps_s += np.diff(times).tolist()
-            if tokens_each > 1:
+            if tokens_each > 1 and len(times) > 1:
                 per_token_s.append((times[-1] - times[0]) / (tokens_each - 1))
     input_tokens = sum(success.prompt_tokens for success in successes)
     output_tokens = sum(success.stream.num_tokens for success in successes)
@@ -133,6 +136,7 @@ def _summarize(
         num_without_usage=sum(success.stream.reported_tokens is None for success in successes),
         seconds=seconds,
         input_tokens=input_tokens,
+        cached_tokens=sum(success.stream.cached_tokens for success in successes),
         output_tokens=output_tokens,
         requests_per_s=len(successes) / seconds,
         output_tokens_per_s=output_tokens / seconds,
@@ -140,8 +144,9 @@ def _summarize(
         first_token=_latency(first_token_s),
         between_tokens=_latency(gaps_s),
         per_token=_latency(per_token_s),
+        whole_reply=_latency(whole_s),
     )
 
 
 def _latency(samples_s: list[float]) -> Latency | None:
-    return Latency(*np.percentile(samples_s, [50, 99]).tolist()) if samples_s else None
+    return Latency(*np.percentile(samples_s, [50, 99, 100]).tolist()) if samples_s else None

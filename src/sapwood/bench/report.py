@@ -69,8 +69,9 @@ def _offline_cells(result: OfflineResult) -> dict[str, str]:
         "Seconds": f"{result.seconds:.3f}",
         "Output tok/s": f"{result.output_tokens_per_s:,.1f}",
         "Total tok/s": f"{result.total_tokens_per_s:,.0f}",
-        "Roofline s": f"{result.roofline_s:.3f}",
-        "Share": f"{result.roofline_share:.1%}",
+        "Roofline s": "-" if result.roofline_s is None else f"{result.roofline_s:.3f}",
+        "Share": "-" if result.roofline_share is None else f"{result.roofline_share:.1%}",
+        "Hits": _hits(result),
     }
     if result.profile:
         idle_share = result.profile.idle_share
@@ -84,8 +85,11 @@ def _online_cells(result: OnlineResult) -> dict[str, str]:
         "Seconds": f"{result.seconds:.3f}",
         "Req/s": f"{result.requests_per_s:,.2f}",
         "Output tok/s": f"{result.output_tokens_per_s:,.1f}",
+        "Hits": _hits(result),
         "First ms (p50/p99)": _milliseconds(result.first_token),
         "Between ms (p50/p99)": _milliseconds(result.between_tokens),
+        "Longest gap": f"{1e3 * gaps.max_s:.1f}" if (gaps := result.between_tokens) else "-",
+        "Whole ms (p50/p99)": _milliseconds(result.whole_reply),
     }
 
 
@@ -96,6 +100,10 @@ def _online_notes(result: OnlineResult) -> list[str]:
     if result.num_without_usage:
         notes.append(f"  {result.num_without_usage} had no usage: each event counts as one token")
     return notes
+
+
+def _hits(result: OfflineResult | OnlineResult) -> str:
+    return f"{result.cached_tokens / max(1, result.input_tokens):.1%}"
 
 
 def _milliseconds(latency: Latency | None) -> str:

@@ -33,19 +33,21 @@ class DeviceUse(Struct):
 class OfflineResult(Struct):
     workload: str
     input_tokens: int
+    cached_tokens: int  # of those, in the last run
     output_tokens: int
     seconds: float  # the median of `runs_s`
     runs_s: list[float]
     output_tokens_per_s: float
     total_tokens_per_s: float
-    roofline_s: float
-    roofline_share: float
+    roofline_s: float | None  # None if the requests are not all sent at once
+    roofline_share: float | None
     profile: DeviceUse | None
 
 
 class Latency(Struct):
     median_s: float
     p99_s: float
+    max_s: float
 
 
 class OnlineResult(Struct):
@@ -58,6 +60,7 @@ class OnlineResult(Struct):
     num_without_usage: int  # replies whose events were counted as one token each
     seconds: float
     input_tokens: int
+    cached_tokens: int  # of those, if the server says
     output_tokens: int
     requests_per_s: float
     output_tokens_per_s: float
@@ -65,3 +68,4 @@ class OnlineResult(Struct):
     first_token: Latency | None
     between_tokens: Latency | None  # between a choice's events, which may hold several tokens
     per_token: Latency | None  # each request's mean time for a token after its first
+    whole_reply: Latency | None

@@ -1,4 +1,4 @@
-"""Reads one streamed completion, keeping only when its tokens arrived and how many there were."""
+"""Reads one completion, keeping only when its tokens arrived and how many there were."""
 
 from collections import defaultdict
 from time import perf_counter
@@ -17,8 +17,13 @@ class _ChunkChoice(Struct, gc=False):
     finish_reason: str | None = None
 
 
+class _PromptDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(Struct, gc=False):
     completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _StreamChunk(Struct, gc=False):
@@ -34,6 +39,7 @@ class Stream:
     def __init__(self) -> None:
         self.arrivals: dict[int, list[float]] = defaultdict(list)  # by choice: its events' times
         self.reported_tokens: int | None = None  # from the server's `usage`
+        self.cached_tokens = 0
         self._finish_reasons: dict[int, str] = {}
         self._reader = SseReader()
 
@@ -67,6 +73,8 @@ class Stream:
             raise ExchangeError(f"an error in the stream: {excerpt(data)}")
         if event.usage is not None:
             self.reported_tokens = event.usage.completion_tokens
+            if details := event.usage.prompt_tokens_details:
+                self.cached_tokens = details.cached_tokens or 0
         for choice in event.choices or ():
             times = self.arrivals[choice.index]
             if choice.finish_reason is not None:
@@ -74,3 +82,18 @@ class Stream:
                 if times and not choice.text:
                     continue  # some servers send the reason in an event of its own
             times.append(now)
+
+
+class WholeReply(Stream):
+    """One that is not streamed, and so is like a stream of one event."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._body = bytearray()
+
+    def receive(self, chunk: bytes) -> None:
+        self._body += chunk
+
+    def check(self, num_choices: int, tokens_each: int) -> None:
+        self._read_event(self._body, perf_counter())
+        super().check(num_choices, tokens_each)

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 DEFAULT_NAMES = ("single", "batch", "prefix", "prefill")
@@ -31,6 +32,13 @@ class Shared(NamedTuple):
     end: int
 
 
+class Cue(NamedTuple):
+    """When a prompt is sent: so long after the start, or after the reply to an earlier one."""
+
+    wait_s: float = 0.0
+    after: int | None = None
+
+
 @dataclass(frozen=True)
 class Workload:
     prompts: list[list[int]]
@@ -38,6 +46,8 @@ class Workload:
     sampling: dict[str, float] = field(default_factory=lambda: {"temperature": _TEMPERATURE})
     num_samples: int = 1  # of each prompt
     shared: list[Shared] = field(default_factory=list)
+    cues: list[Cue] | None = None  # by prompt; without them, all are sent at once
+    times_streams: bool = False  # its point is its latencies, which only a server shows
 
     @property
     def input_tokens(self) -> int:
@@ -84,7 +94,50 @@ def _filtered(tokens: Tokens) -> Workload:
     return replace(_batch(tokens), sampling={"temperature": _TEMPERATURE} | _FILTERS)
 
 
-_BUILDERS = {
+def _few(tokens: Tokens) -> Workload:
+    return _forest(tokens, [(16, 512)], new_tokens=256)
+
+
+def _long(tokens: Tokens) -> Workload:
+    return Workload([tokens(100_000)], [64], {"temperature": 0.0})
+
+
+def _chat(tokens: Tokens) -> Workload:
+    """Poisson arrivals, with lengths that have long tails."""
+    generator, now_s = random.Random(1), 0.0
+    prompts, new_tokens, cues = [], [], []
+    for _ in range(300):
+        cues.append(Cue(now_s := now_s + generator.expovariate(18)))
+        prompts.append(tokens(min(8000, 20 + int(generator.lognormvariate(6.5, 1)))))
+        new_tokens.append(min(500, 8 + int(generator.lognormvariate(5, 0.7))))
+    return Workload(prompts, new_tokens, cues=cues, times_streams=True)
+
+
+def _stall(tokens: Tokens) -> Workload:
+    """Streams, a very long prompt that comes among them, and short requests that come after it."""
+    requests = [(0.0, 128, 512)] * 16 + [(0.5, 100_000, 8)]
+    requests += [(1 + index / 4, 64, 8) for index in range(24)]
+    return Workload(
+        [tokens(length) for _, length, _ in requests],
+        [count for *_, count in requests],
+        cues=[Cue(wait_s) for wait_s, *_ in requests],
+        times_streams=True,
+    )
+
+
+def _agents(tokens: Tokens, num_agents: int = 16, pause_s: float = 0.0) -> Workload:
+    """Conversations on one system prompt. Each turn's prompt goes on from the last turn's."""
+    system = tokens(3000)
+    prompts: list[list[int]] = []
+    cues = []
+    for _ in range(num_agents):
+        for turn in range(6):
+            cues.append(Cue(pause_s, len(prompts) - 1) if turn else Cue())
+            prompts.append((prompts[-1] if turn else system) + tokens(2000))
+    return Workload(prompts, [48] * len(prompts), cues=cues)
+
+
+_BUILDERS: dict[str, Callable[[Tokens], Workload]] = {
     "single": _single,
     "batch": _batch,
     "prefix": _prefix,
@@ -92,6 +145,12 @@ _BUILDERS = {
     "tree": _tree,
     "n16": _n16,
     "filtered": _filtered,
+    "few": _few,
+    "long": _long,
+    "chat": _chat,
+    "stall": _stall,
+    "agents": _agents,
+    "crowd": partial(_agents, num_agents=64, pause_s=1.0),
 }
 NAMES = tuple(_BUILDERS)
 

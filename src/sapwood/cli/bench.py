@@ -27,7 +27,7 @@ from sapwood.protocol.settings import ServerArgs, flag_of, options
 
 _UNIFORM_SIZES = {"num_requests": 256, "input_len": 512, "output_len": 256}
 _OFFLINE_ONLY = ("runs", "profile")
-_ONLINE_ONLY = ("rate", "concurrency", "api_key", "vocab_size", "request_timeout")
+_ONLINE_ONLY = ("rate", "concurrency", "no_stream", "api_key", "vocab_size", "request_timeout")
 # SGLang's load generator takes --host and --port in place of --url, so these are refused.
 _SERVER_ONLY = {*FOR_LISTENING, *FOR_THE_API} - {"api_key"}
 _DEFAULT_RUNS = 3
@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pace = online.add_mutually_exclusive_group()
     pace.add_argument("--rate", type=_positive(float), metavar="X", help="Requests a second.")
     pace.add_argument("--concurrency", **count, help="Requests in flight. [all at once]")
+    online.add_argument("--no-stream", action="store_true", help="Ask for whole replies.")
     online.add_argument(
         "--vocab-size", **count, help=f"Token ids stay below this. [{workloads.MAX_VOCAB_SIZE}]"
     )
@@ -137,7 +138,7 @@ def _run_online(args: argparse.Namespace, names: list[str]) -> bool:
         raise StartupError(f"--url: {error}") from error
     report = Report(args.json, names)
     allow_many_sockets()
-    pace = {"rate": args.rate, "concurrency": args.concurrency}
+    pace = {"rate": args.rate, "concurrency": args.concurrency, "streams": not args.no_stream}
     failures = []
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         model = runner.run(online.find_model(endpoint, given.get("model_path") or None))
