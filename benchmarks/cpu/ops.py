@@ -24,6 +24,7 @@ from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import Heads, LayerCache, Norm
 from sapwood.kernels.recurrence import Convolution, DeltaRule, LayerState, StatePieces
 from sapwood.kernels.reference.attention import ReferenceAttention
+from sapwood.models.layer_spec import StateShape
 from sapwood.models.quantized.scheme import Scheme, round_matrix
 from sapwood.protocol.plan import Plan, PrefixGroup, StateTables, offsets_of
 
@@ -153,6 +154,7 @@ def recurrence(contenders: list[Kernels], _with_pytorch: bool) -> None:
     steps = [(1, 1), (16, 1), (1, 512), (16, 32)]  # sequences, and new tokens in each
     show("Delta rule, a layer", [f"{sequences} x {count}" for sequences, count in steps])
     channels, zeros = 3 * num_heads * size, torch.zeros(num_heads)
+    held = StateShape((3, channels), num_heads, (size, size))
     convolution = Convolution(torch.randn(channels, 1, 4).bfloat16())
     rule = DeltaRule(convolution, num_heads, zeros, zeros, Norm(torch.ones(size), 1e-6))
     for kernels in contenders:
@@ -160,14 +162,16 @@ def recurrence(contenders: list[Kernels], _with_pytorch: bool) -> None:
         for num_sequences, count in steps:
             plan, rows = make_plan(num_sequences, 0, 0, count), np.arange(num_sequences)
             plan.states = StateTables(rows[:, None], rows, np.stack([rows, plan.counts, rows], 1))
-            shapes = (num_sequences, 1, 3, channels), (num_sequences, num_heads, size, size)
+            shapes = (1, *held.history_ring), (num_heads, size, size), (num_heads, *held.terms)
             states = [
-                LayerState(*(StatePieces(torch.zeros(shape), 0) for shape in shapes))
+                LayerState(*(StatePieces(torch.zeros(num_sequences, *each), 0) for each in shapes))
                 for _ in range(num_layers)
             ]
             num_tokens = num_sequences * count
             inputs = [torch.randn(num_tokens, num_heads * n) for n in (4 * size, 2)]
-            run = CpuRecurrence(kernels).prepare(plan, num_tokens).gated_delta
+            # No state stands before position 0, so no call finds tokens pending.
+            starts = torch.zeros(num_sequences, dtype=torch.int32)
+            run = CpuRecurrence(kernels).prepare(plan, num_tokens, starts).gated_delta
             seconds = seconds_per_call([partial(run, *inputs, rule, state) for state in states])
             cells.append(f"{seconds * 1e6:,.0f} us")
         show(f"float32 {kernels.level}", cells)

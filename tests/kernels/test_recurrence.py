@@ -12,9 +12,9 @@ from sapwood.kernels.cuda.recurrent.backend import TritonRecurrence
 from sapwood.kernels.interface import StepLimits
 from sapwood.kernels.recurrence import LayerState
 from sapwood.kernels.reference.recurrence import ReferenceRecurrence
-from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, NO_STATE
+from sapwood.protocol.plan import MAX_PENDING_TOKENS, MAX_STORES_PER_CHUNK, NO_STATE
 from tests.kernels import states
-from tests.kernels.states import StatePool, plan_of, random_plan
+from tests.kernels.states import StatePool, drafted_steps, plan_of, prepare, random_plan
 
 gpu, long = pytest.mark.gpu, pytest.mark.long
 LIMITS = StepLimits(max_tokens=2048, max_chunks=64, max_table_pages=1)
@@ -72,20 +72,24 @@ def ssd(dtype, groups=1, heads=2, state_size=24, head_size=20, **changes):
 
 def check(mixer, plan, inputs, run):
     """`run(memory)` must give the reference's results and states, and write nothing else."""
-    num_tokens, (pages, _, stores) = len(plan.token_ids), plan.states
+    num_tokens, (pages, sources, stores) = len(plan.token_ids), plan.states
     memory = mixer.pool.fill(plan, DEVICE)
     before, kinds = memory.clone(), [kind for kind in mixer.pool.layer(memory) if kind]
     wide = LayerState(*(k._replace(pool=k.pool.to(torch.float32, copy=True)) for k in kinds))
-    reference = ReferenceRecurrence().prepare(plan, num_tokens)
+    reference = prepare(ReferenceRecurrence(), plan, num_tokens)
     expected = mixer.run(reference, inputs[:num_tokens].float(), wide)
     assert_rows_close(run(memory)[:num_tokens], expected)
 
-    for target in stores[:, 2]:
-        for kind, wide_kind, count in zip(kinds, wide, (1, None), strict=False):
+    for chunk, _, target in stores:
+        may_defer = target == sources[chunk] and plan.counts[chunk] <= MAX_PENDING_TOKENS
+        counts = (1,) if may_defer else (1, None)  # later steps test a matrix that may wait
+        for kind, wide_kind, count in zip(kinds, wide, counts, strict=False):
             pieces = kind.first + np.arange(count or len(mixer.rule.log_rates))
             columns, places = np.divmod(pieces, kind.pool.shape[1])
             at = pages[target, columns].tolist(), places.tolist()
-            assert_rows_close(kind.pool[at].to(mixer.dtype), wide_kind.pool[at])
+            ours, theirs = kind.pool[at].to(mixer.dtype), wide_kind.pool[at]
+            assert torch.equal(ours.isnan(), theirs.isnan())  # rows that no position has reached
+            assert_rows_close(ours.nan_to_num(), theirs.nan_to_num())
     for target in stores[:, 2]:
         for each in (memory, before):
             for piece in mixer.pool.pieces(each, pages[target]):
@@ -98,7 +102,7 @@ def check_step(mixer, plan, inputs=None, capability=90, num_padded=0):
     backend = mixer.backend(capability)
 
     def run(memory):
-        recur = backend.prepare(plan, len(inputs), replayed=bool(num_padded))
+        recur = prepare(backend, plan, len(inputs), DEVICE, replayed=bool(num_padded))
         return mixer.run(recur, inputs, mixer.pool.layer(memory))
 
     check(mixer, plan, inputs, run)
@@ -106,9 +110,9 @@ def check_step(mixer, plan, inputs=None, capability=90, num_padded=0):
 
 def eventful_plan(state_pages, length):
     """Short and long chunks overwrite their sources before, and after, they store elsewhere."""
-    stores = [(0, 1, 0), (1, 1, 1), (1, 2, 2), (2, 2, 3), (2, length - 1, 4), (4, 9, 6)]
+    stores = [(0, 1, 0), (1, 1, 1), (1, 2, 2), (2, 2, 3), (2, length, 4), (4, 7, 6)]
     pages = np.random.default_rng(0).permutation(7 * state_pages).reshape(7, -1)
-    return plan_of([1, 3, length, 1, 9], [0, 1, 4, 5, NO_STATE], stores, pages)
+    return plan_of([1, 3, length, 1, 9], [0, 1, 4, 5, NO_STATE], stores, pages, [8, 1, 25, 3, 0])
 
 
 @pytest.mark.parametrize(
@@ -151,21 +155,80 @@ def test_blocks_stay_accurate_where_keys_are_alike_and_written_in_full(dtype):
     check_step(mixer, plan_of([64], [0], [(0, 64, 0)], [range(mixer.pool.state_pages)]), inputs)
 
 
-@pytest.mark.parametrize("make", [short_conv, delta, pytest.param(ssd, marks=long)])
-def test_invariant_bits_depend_on_neither_cuts_nor_company(make):
-    mixer, length = make(HALF), 200 if ON_GPU else 18
-    backend, inputs = mixer.backend(invariant=True), mixer.inputs(length)
-    pages = np.arange(2 * mixer.pool.state_pages).reshape(2, -1)
-    memory = mixer.pool.fill(plan_of([1], [NO_STATE], [], pages), DEVICE)
+def run_drafted(mixer, backend, inputs, lengths):
+    """The results of the tokens that hold, in steps of those lengths."""
+    pages, results = np.arange(2 * mixer.pool.state_pages).reshape(2, -1), []
+    state = mixer.pool.layer(mixer.pool.fill(plan_of([1], [NO_STATE], [], pages), DEVICE))
+    for plan, held in drafted_steps(pyrandom.Random(0), lengths, pages):
+        step, kept = mixer.inputs(len(plan.token_ids)), slice(1, 1 + held.stop - held.start)
+        step[kept] = inputs[held]
+        results.append(mixer.run(prepare(backend, plan, len(step), DEVICE), step, state)[kept])
+    return torch.cat(results)
 
-    def step(tokens, counts, sources, stores):
-        recur = backend.prepare(plan_of(counts, sources, stores, pages), len(tokens))
-        return mixer.run(recur, tokens, mixer.pool.layer(memory))
 
-    whole = step(inputs, [length], [NO_STATE], [(0, length - 5, 0)])
-    resumed = step(inputs[-5:-4], [1], [0], [(0, 1, 1)])
-    in_company = step(inputs[-6:], [2, 4], [0, 1], [])
-    assert torch.equal(torch.cat([resumed, in_company[2:]]), whole[-5:])
+def run_whole(mixer, backend, inputs):
+    plan = plan_of([len(inputs)], [NO_STATE], [], [range(mixer.pool.state_pages)])
+    state = mixer.pool.layer(mixer.pool.fill(plan, DEVICE))
+    return mixer.run(prepare(backend, plan, len(inputs), DEVICE), inputs, state)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (short_conv, ()),
+        (delta, (1, 1)),
+        pytest.param(ssd, (), marks=long),
+        pytest.param(delta, (1, 2, 128, 128), marks=long),
+        pytest.param(delta, (16, 32, 128, 128), marks=gpu),
+        pytest.param(ssd, (8, 64, 128, 80), marks=gpu),
+    ],
+)
+def test_invariant_bits_depend_on_neither_cuts_nor_drafts(make, sizes):
+    lengths = [2, 1, 3, 1, 4, 1] + ([1] * 20 + [8, 2, 30, 5] * 9 if ON_GPU else [])
+    mixer = make(HALF, *sizes)
+    backend, inputs = mixer.backend(invariant=True), mixer.inputs(sum(lengths))
+    whole = run_whole(mixer, backend, inputs)
+    assert torch.equal(run_drafted(mixer, backend, inputs, lengths), whole)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes", "dtype"),
+    [
+        (delta, (1, 1), torch.float32),
+        pytest.param(delta, (1, 2, 128, 128), HALF, marks=long),
+        pytest.param(delta, (1, 2, 128, 128), torch.float32, marks=long),
+        pytest.param(ssd, (1, 2, 128, 80), HALF, marks=long),
+    ],
+)
+def test_a_long_chunk_goes_on_from_pending_tokens(make, sizes, dtype):
+    mixer = make(dtype, *sizes)
+    pages, inputs = [range(mixer.pool.state_pages)], mixer.inputs(24)
+    plans = [
+        plan_of([4], [NO_STATE], [(0, 1, 0)], pages),
+        plan_of([1], [0], [(0, 1, 0)], pages, [3]),
+        plan_of([18], [0], [(0, 18, 0)], pages, [4]),
+        plan_of([2], [0], [], pages, [22]),
+    ]
+    backend, state = mixer.backend(), mixer.pool.layer(mixer.pool.fill(plans[0], DEVICE))
+    expected = run_whole(mixer, ReferenceRecurrence(), inputs.float())
+    for plan in plans:
+        held = slice(plan.starts[0], plan.starts[0] + plan.counts[0])
+        recur = prepare(backend, plan, len(plan.token_ids), DEVICE)
+        assert_rows_close(mixer.run(recur, inputs[held], state), expected[held])
+
+
+def test_decoding_writes_a_matrix_once_in_eight_tokens_and_heads_take_turns():
+    mixer, written = ssd(HALF, 1, 2, 8, 8), []
+    pages = [range(mixer.pool.state_pages)]
+    plans = [plan_of([1], [0], [(0, 1, 0)], pages, [start]) for start in range(2, 10)]
+    backend, memory = mixer.backend(), mixer.pool.fill(plans[0], DEVICE)
+    matrices = mixer.pool.pieces(memory, pages[0])[1:3]
+    for plan in plans:
+        before = torch.stack(matrices)
+        mixer.run(prepare(backend, plan, 1, DEVICE), mixer.inputs(1), mixer.pool.layer(memory))
+        written.append((torch.stack(matrices) != before).flatten(1).any(1))
+    assert torch.stack(written).sum(0).tolist() == [1, 1]
+    assert torch.stack(written).sum(1).max() == 1
 
 
 class Recorded(list):
@@ -187,7 +250,8 @@ def test_a_dummy_step_launches_all_that_any_step_of_its_size_does(make, size):
         recorded, plan = Recorded(), random_plan(rng, counts, mixer.pool.state_pages)
         backend = TritonRecurrence(recorded, HALF, DEVICE, LIMITS, mixer.pool.state_pages)
         state = mixer.pool.layer(mixer.pool.fill(plan, DEVICE))
-        mixer.run(backend.prepare(plan, size, replayed=replayed), mixer.inputs(size), state)
+        recur = prepare(backend, plan, size, DEVICE, replayed=replayed)
+        mixer.run(recur, mixer.inputs(size), state)
         return recorded
 
     dummy = launches([1], True)
@@ -200,7 +264,7 @@ def test_a_dummy_step_launches_all_that_any_step_of_its_size_does(make, size):
 def test_the_layout_has_room_for_every_store_of_every_chunk():
     limits, sizes = StepLimits(4 * 73, 4, 1), shapes.run_sizes(launcher().card, 2)
     places = np.ndindex(4, MAX_STORES_PER_CHUNK)
-    stores = [(chunk, i + 1, 4 + target) for target, (chunk, i) in enumerate(places)]
+    stores = [(chunk, 65 + i, 4 + target) for target, (chunk, i) in enumerate(places)]
     plan = plan_of([73] * 4, range(4), stores, np.zeros((4 + len(stores), 25)))
     packed, num_runs = runs.lay_out_runs(plan, sizes)
     assert len(packed) <= runs.max_layout_ints(limits, 25, sizes)
@@ -224,7 +288,9 @@ def test_one_graph_replays_any_step_at_real_sizes(make, sizes):
         random_plan(rng, c, state_pages) for c in ([1] * 40, [384], [1, 5, 130, 9, 64] + [12] * 9)
     ]
     held = mixer.pool.fill(max(plans, key=lambda plan: plan.states.pages.size), DEVICE)
-    recur = backend.prepare(plan_of([1], [NO_STATE], [], np.zeros((0, 1))), size, replayed=True)
+    starts = torch.zeros(size, dtype=torch.int32, device=DEVICE)
+    dummy = plan_of([1], [NO_STATE], [], np.zeros((0, 1)))
+    recur = backend.prepare(dummy, size, starts, replayed=True)
     mixer.run(recur, inputs, mixer.pool.layer(held))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = mixer.run(recur, inputs, mixer.pool.layer(held))
@@ -233,7 +299,8 @@ def test_one_graph_replays_any_step_at_real_sizes(make, sizes):
 
         def replay(memory, plan=plan):
             held[: len(memory)] = memory
-            backend.prepare(plan, size, replayed=True)
+            backend.prepare(plan, size, starts, replayed=True)
+            starts[: len(plan.starts)] = torch.from_numpy(plan.starts)
             graph.replay()
             memory.copy_(held[: len(memory)])
             return out

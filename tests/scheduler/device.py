@@ -5,7 +5,12 @@ from collections import Counter
 
 import numpy as np
 
-from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, MAX_STORES_PER_CHUNK, NO_STATE
+from sapwood.protocol.plan import (
+    MAX_GROUPS_PER_CHUNK,
+    MAX_PENDING_TOKENS,
+    MAX_STORES_PER_CHUNK,
+    NO_STATE,
+)
 
 _WEIGHTS, _LENGTHS = np.random.default_rng(0).integers(1 << 62, size=(2, 1 << 16))
 # Added to a prefix's digest, along with a page's place in its block or state.
@@ -22,6 +27,8 @@ class PretendPool:
     def __init__(self, num_pages, shape):
         self.shape = shape
         self.slots = np.zeros((num_pages, shape.page_size), np.int64)
+        # A state with pending tokens has a digest of its own, and stands for any of these.
+        self._prefixes_of = {}
 
     def run(self, plan, prefixes):
         """`prefixes` has each chunk's digests, from position 0 to its end.
@@ -79,7 +86,9 @@ class PretendPool:
             assert (source == NO_STATE) == (start == 0)
             if start:
                 found = self.slots[plan.states.pages[source]]
-                assert (found == self._state(prefixes[chunk][start - 1])).all()
+                digest = found[0, 0] - _STATE
+                assert (found == self._state(digest)).all()
+                assert prefixes[chunk][start - 1] in self._prefixes_of.get(digest, [digest])
 
     def _store_states(self, plan, prefixes):
         if not plan.states:
@@ -88,12 +97,16 @@ class PretendPool:
         places = [(chunk, count) for chunk, count, _ in stores.tolist()]
         assert places == sorted(set(places))
         assert max(Counter(stores[:, 0].tolist()).values()) <= MAX_STORES_PER_CHUNK
-        writers = {}
+        writers, lasts = {}, dict(places)
         for chunk, count, row in stores.tolist():
             assert 0 < count <= plan.counts[chunk]
             assert writers.keys().isdisjoint(pages[row].tolist())
             writers |= dict.fromkeys(pages[row].tolist(), chunk)
-            self.slots[pages[row]] = self._state(prefixes[chunk][plan.starts[chunk] + count - 1])
+            digest, *pending = held = prefixes[chunk][plan.starts[chunk] + count - 1 :]
+            if pending and count == lasts[chunk]:
+                assert len(pending) <= MAX_PENDING_TOKENS
+                self._prefixes_of[digest := zlib.crc32(held) ^ digest] = held.tolist()
+            self.slots[pages[row]] = self._state(digest)
         for chunk, source in enumerate(sources):
             read = () if source == NO_STATE else pages[source].tolist()
             assert all(writers.get(page, chunk) == chunk for page in read)

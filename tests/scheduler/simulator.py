@@ -99,7 +99,7 @@ class Simulator:
 
     def verify(self, step, contexts):
         drafts = {
-            chunk: Draft(step.sequences[chunk], token_ids, self.cache.shape)
+            chunk: Draft(step.sequences[chunk], token_ids)
             for chunk, token_ids in step.drafts.items()
         }
         self.commit()

@@ -61,7 +61,7 @@ def test_layers_lie_apart(name, kv_dtype):
         else:
             assert [x.data_ptr() for x in cache] == [x.data_ptr() for x in pool.caches[source]]
     for index, state in pool.states.items():
-        counts = 1, mixers[index].state_shape(1).num_matrices
+        counts = 1, *[mixers[index].state_shape(1).num_matrices] * 2
         for pieces, count in zip(state, counts, strict=True):
             for piece in range(count):
                 pages, first = pieces

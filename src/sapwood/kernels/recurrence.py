@@ -24,10 +24,18 @@ class StatePieces(NamedTuple):
 
 
 class LayerState(NamedTuple):
-    # One piece, [taps - 1, channels], in the activations' dtype: the convolution's latest inputs.
+    """All is kept by position, so where a chunk starts says which pending tokens still hold."""
+
+    # One piece, [taps - 1 + MAX_PENDING_TOKENS, channels], in the activations' dtype: a ring of the
+    # convolution's latest inputs. A position's row is its remainder.
     history: StatePieces
     # A float32 piece for each head: [key size, value size], or [state size, head size] in Mamba-2.
     matrices: StatePieces | None = None
+    # A float32 piece for each head, [MAX_PENDING_TOKENS, key size + value size + 8]: room for the
+    # position at which its matrix stands, and for the terms by which each later token changes it,
+    #     S = decay * S + outer(key, value)
+    # A backend may leave final tokens pending too, and so write a matrix less often.
+    terms: StatePieces | None = None
 
 
 class Convolution(NamedTuple):
@@ -90,5 +98,11 @@ class Recur(Protocol):
 class RecurrentBackend(Protocol):
     replayable: bool  # whether it can be captured in a graph
 
-    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Recur:
-        """As `AttentionBackend.prepare`, for a plan that has `states`."""
+    def prepare(
+        self, plan: Plan, num_tokens: int, starts: Tensor, *, replayed: bool = False
+    ) -> Recur:
+        """As `AttentionBackend.prepare`, for a plan that has `states`.
+
+        `starts` is int32 [chunks or more], and stands for the plan's, since only the device may
+        know how much of a draft held. It is read as the layers run.
+        """

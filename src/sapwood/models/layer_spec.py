@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from sapwood.kernels.interface import Heads, QkvLayout
 from sapwood.models.rope import Rope
 from sapwood.models.spec import Latent, Mixture
+from sapwood.protocol.plan import MAX_PENDING_TOKENS
 
 
 class AttentionSpec(NamedTuple):
@@ -55,11 +56,20 @@ class AttentionSpec(NamedTuple):
 class StateShape(NamedTuple):
     """Of a `LayerState`."""
 
-    history: tuple[int, int]
+    history: tuple[int, int]  # the inputs before a token that its convolution takes
     num_matrices: int = 0
     matrix: tuple[int, int] = (0, 0)
 
+    @property
+    def history_ring(self) -> tuple[int, int]:
+        return self.history[0] + MAX_PENDING_TOKENS, self.history[1]
+
+    @property
+    def terms(self) -> tuple[int, int]:
+        return MAX_PENDING_TOKENS, sum(self.matrix) + 8
+
     def num_bytes(self, history_itemsize: int) -> int:
+        """That any token must read."""
         matrices = self.num_matrices * math.prod(self.matrix)
         return math.prod(self.history) * history_itemsize + 4 * matrices
 

@@ -12,6 +12,7 @@ Ints = NDArray[np.int32]
 PENDING = -1  # stands for the token that the previous step sampled, which is still on the device
 MAX_GROUPS_PER_CHUNK = 4
 MAX_STORES_PER_CHUNK = 8
+MAX_PENDING_TOKENS = 7  # that a recurrent state can take back, and so the longest draft on one
 NO_STATE = -1  # before a sequence's first token, where a state is all zeros
 _FAR = 1 << 30  # beyond any position, and a sum of the two fits 32 bits
 
@@ -26,6 +27,10 @@ class CacheShape(NamedTuple):
     window: int = 0  # the positions that a token sees in the window layers, its own included
     window_pages: int = 0  # that `page_size` tokens take in those layers
     state_pages: int = 0  # that hold one state of all the recurrent layers
+
+    def max_draft(self, num_wanted: int) -> int:
+        """How many of so many drafted tokens could be taken back."""
+        return min(num_wanted, MAX_PENDING_TOKENS) if self.state_pages else num_wanted
 
 
 class PrefixGroup(NamedTuple):
@@ -60,8 +65,11 @@ class StateTables(NamedTuple):
     """Where each chunk finds its recurrent state, and where it leaves it.
 
     A chunk may store into its own source, and several may read one source, but no chunk reads or
-    writes a state that another chunk of the step writes. Tokens past a chunk's last store, such
-    as a draft, leave no trace.
+    writes a state that another chunk of the step writes.
+
+    The tokens past a chunk's last store are its draft, of `MAX_PENDING_TOKENS` at most. They stay
+    *pending* in that store's state, from which a chunk may then start at any position from the
+    store's to the draft's end. So a rejection needs no undoing.
     """
 
     pages: Ints  # [states, `CacheShape.state_pages`]

@@ -1,16 +1,13 @@
 """A draft that a step has computed, as its sequence's samples confirm it."""
 
-from sapwood.protocol.plan import CacheShape
 from sapwood.scheduler.sequence import Sequence
 
 
 class Draft:
-    def __init__(self, sequence: Sequence, token_ids: list[int], shape: CacheShape) -> None:
+    def __init__(self, sequence: Sequence, token_ids: list[int]) -> None:
         self.sequence = sequence
         self.token_ids = token_ids
         self.num_accepted = 0
-        # A state stays before the draft, so the next step takes accepted tokens in once more.
-        self._is_kept = not shape.state_pages
         self._start = len(sequence.tokens)
 
     def accept(self) -> bool:
@@ -21,6 +18,5 @@ class Draft:
         if sequence.finished or gained != self.token_ids[: len(gained)]:
             return False
         self.num_accepted = len(gained)
-        if self._is_kept:
-            sequence.num_computed = len(sequence.tokens)
+        sequence.num_computed = len(sequence.tokens)
         return True

@@ -212,7 +212,7 @@ class Scheduler:
     def _continue(self, step: Step, sequence: Sequence, end: int, drafts: Drafts) -> None:
         self._compute(step, sequence, end)
         if drafts and not _gap(sequence) and (draft := drafts.get(sequence)):
-            room = min(step.room, sequence.max_computed - end)
+            room = self.cache.shape.max_draft(min(step.room, sequence.max_computed - end))
             self._add_draft(step, sequence, draft[: max(0, room)])
 
     def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:

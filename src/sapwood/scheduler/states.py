@@ -11,7 +11,7 @@ from sapwood.scheduler.sequence import Sequence
 
 
 class RunningStates:
-    """A sequence's own state is always the one after `num_computed` tokens."""
+    """A sequence's own state can always go on from `num_computed` tokens."""
 
     def __init__(self) -> None:
         self.own: dict[Sequence, array[int]] = {}
@@ -24,7 +24,7 @@ class RunningStates:
         self.sources, self.stores = {}, {}
 
     def tables(self, sequences: list[Sequence], num_confirmed: Ints) -> StateTables:
-        """A chunk's own state has the chunk's row, and takes in none of its draft."""
+        """A chunk's own state has the chunk's row, and its draft stays pending there."""
         states = [self.own[each] for each in sequences]
         sources = np.arange(len(states), dtype=np.int32)
         stores = np.array([sources, num_confirmed, sources], np.int32).T

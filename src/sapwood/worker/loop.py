@@ -157,8 +157,7 @@ class Worker:
         processors see what they would have seen, and nothing is ever rolled back. A sequence with
         none of those has had all its positions drawn at once, and waits for the device no more.
         """
-        shape = self.scheduler.cache.shape
-        drafts = [Draft(step.sequences[chunk], ids, shape) for chunk, ids in step.drafts.items()]
+        drafts = [Draft(step.sequences[chunk], ids) for chunk, ids in step.drafts.items()]
         first_rows = accumulate((len(draft.token_ids) for draft in drafts), initial=0)
         holding = list(zip(drafts, first_rows, strict=False))
         events += self._commit()

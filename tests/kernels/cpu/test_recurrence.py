@@ -1,7 +1,6 @@
 """Recurrent layers against the reference. A state's order is ours, so later steps read it back."""
 
 import random
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,7 +14,9 @@ from sapwood.kernels.reference.recurrence import ReferenceRecurrence
 from sapwood.protocol.plan import NO_STATE
 from tests.kernels.states import (
     StatePool,
+    drafted_steps,
     plan_of,
+    prepare,
     random_convolution,
     random_delta_rule,
     random_plan,
@@ -50,7 +51,7 @@ class Layer:
         parts = [inputs]
         if self.kind == "gated_delta":
             parts = inputs.tensor_split([-2 * len(self.rule.log_rates)], 1)
-        recur = backend.prepare(plan, len(inputs))
+        recur = prepare(backend, plan, len(inputs))
         return getattr(recur, self.kind)(*parts, self.rule, self.pool.layer(memory))
 
 
@@ -79,12 +80,17 @@ def test_ragged_steps_equal_the_reference(kernels, layer, seed):
     counts = rng.sample([1, 1, 1, 2, 3, 5, 32, 70], 8)
     plan = random_plan(rng, counts, layer.pool.state_pages)
     pages, sources, stores = plan.states
-    made = sorted(set(sources.tolist()) - {NO_STATE})
-    read = sorted({*made, *stores[:, 2].tolist()})
-    before = plan_of(
-        [4] * len(made), [NO_STATE] * len(made), [(i, 4, at) for i, at in enumerate(made)], pages
-    )
-    after = plan_of([2] * len(read), read, [], pages)
+    positions = dict(sorted(zip(sources.tolist(), plan.starts.tolist(), strict=True)))
+    made = [source for source in positions if source != NO_STATE]
+    lengths = [positions[source] for source in made]
+    firsts = [(i, max(1, lengths[i] - i % 3), source) for i, source in enumerate(made)]
+    before = plan_of(lengths, [NO_STATE] * len(made), firsts, pages)
+    lasts = {chunk: target for chunk, _, target in stores.tolist()}
+    for chunk, count, target in stores.tolist():
+        num_held = rng.randint(count, counts[chunk]) if target == lasts[chunk] else count
+        positions[target] = plan.starts[chunk] + num_held
+    read = [state for state in positions if state != NO_STATE]
+    after = plan_of([2] * len(read), read, [], pages, [positions[state] for state in read])
     ours = layer.pool.fill(before)
     theirs = ours.clone()
     for step in before, plan, after:
@@ -95,25 +101,21 @@ def test_ragged_steps_equal_the_reference(kernels, layer, seed):
             atol=1e-4,
             rtol=1e-4,
         )
-        assert torch.equal(ours.view(F32).isnan(), theirs.view(F32).isnan())
+        written = [each.view(torch.int32) != -1 for each in (ours, theirs)]
+        assert torch.equal(*(each.sum(1) for each in written))
 
 
-def test_a_token_has_the_same_bits_however_its_steps_are_cut(kernels, layer):
+def test_a_token_has_the_same_bits_however_its_steps_are_cut_or_drafted(kernels, layer):
     rng, length = random.Random(0), 75
     pages, inputs = np.arange(2 * layer.pool.state_pages).reshape(2, -1), layer.inputs(length)
     whole = plan_of([length], [NO_STATE], [], pages)
     memory = layer.pool.fill(whole)
     expected = layer.run(CpuRecurrence(Kernels(kernels.level, 1)), whole, inputs, memory)
-    source = NO_STATE
-    for begin, end in pairwise([0, 1, 2, 41, 42, 45, length]):
-        # Another sequence comes first, and a draft that is then dropped follows.
-        other, draft, target = rng.randint(1, 9), rng.randint(0, 2), rng.randint(0, 1)
-        counts = [other, end - begin + draft]
-        plan = plan_of(counts, [NO_STATE, source], [(1, end - begin, target)], pages)
-        step = torch.cat([layer.inputs(other), inputs[begin:end], layer.inputs(draft)])
+    for plan, held in drafted_steps(rng, [1, 1, 39, 1, 3, 8, 2, 5, 15], pages):
+        step, kept = layer.inputs(len(plan.token_ids)), slice(1, 1 + held.stop - held.start)
+        step[kept] = inputs[held]
         result = layer.run(CpuRecurrence(kernels), plan, step, memory)
-        assert torch.equal(result[other : other + end - begin], expected[begin:end])
-        source = target
+        assert torch.equal(result[kept], expected[held])
 
 
 def test_denormals_are_kept_again_after_a_scan(kernels):

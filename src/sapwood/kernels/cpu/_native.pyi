@@ -42,7 +42,7 @@ _Heads: TypeAlias = tuple[int, ...]  # an address, and the strides of tokens and
 _Rows: TypeAlias = tuple[int, ...]  # an address, and their stride
 _Pieces: TypeAlias = tuple[int, int, int, int, int]
 _Recurrence: TypeAlias = tuple[tuple[int, ...], _Rows, _Values, _Values, int, int, _Pieces, int]
-_Scan: TypeAlias = tuple[_Pieces, int, int, int, int, int, int, _Rows]
+_Scan: TypeAlias = tuple[_Pieces, _Pieces, int, int, int, int, int, int, _Rows]
 
 def levels() -> list[str]: ...
 

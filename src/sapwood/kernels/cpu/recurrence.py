@@ -9,7 +9,7 @@ from torch import Tensor
 from sapwood.kernels.cpu._native import MAX_TAPS, Kernels
 from sapwood.kernels.cpu.arguments import address, norm_of, strided, values_of
 from sapwood.kernels.recurrence import Convolution, DeltaRule, LayerState, Recur, Ssd, StatePieces
-from sapwood.protocol.plan import Plan
+from sapwood.protocol.plan import MAX_PENDING_TOKENS, Plan
 
 if TYPE_CHECKING:
     from sapwood.kernels.cpu._native import _Recurrence, _Scan
@@ -24,21 +24,24 @@ class CpuRecurrence:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Recur:
+    def prepare(
+        self, plan: Plan, num_tokens: int, starts: Tensor, *, replayed: bool = False
+    ) -> Recur:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        return _CpuRecur(self._kernels, plan)
+        return _CpuRecur(self._kernels, plan, starts)
 
 
 class _CpuRecur:
-    def __init__(self, kernels: Kernels, plan: Plan) -> None:
+    def __init__(self, kernels: Kernels, plan: Plan, starts: Tensor) -> None:
         assert plan.states is not None
         pages, sources, stores = plan.states
         self._kernels, self._num_tokens = kernels, len(plan.token_ids)
         first_tokens = np.append(plan.token_offsets, self._num_tokens)
         first_stores = stores[:, 0].searchsorted(np.arange(len(sources) + 1))
+        assert starts.dtype == torch.int32 and starts.is_contiguous(), "so that it is not copied"
         self._arrays = [
             np.ascontiguousarray(array, np.int32)
-            for array in (first_tokens, first_stores, pages, sources, stores)
+            for array in (first_tokens, first_stores, starts.numpy(), pages, sources, stores)
         ]
         self._tables = len(sources), pages.shape[1], *(each.ctypes.data for each in self._arrays)
         self._scratch = torch.empty(0, dtype=torch.float32)
@@ -87,7 +90,7 @@ class _CpuRecur:
             values_of(convolution.bias, channels),
             channels,
             taps,
-            _pieces_of(state.history, taps - 1, channels),
+            _pieces_of(state.history, taps - 1 + MAX_PENDING_TOKENS, channels),
             out.data_ptr(),
         )
 
@@ -95,7 +98,7 @@ class _CpuRecur:
         self, rule: DeltaRule | Ssd, num_groups: int, state: LayerState
     ) -> tuple["_Scan", int, int, int]:
         """Also the heads, the result's width and the convolution's channels."""
-        assert state.matrices is not None
+        assert state.matrices is not None and state.terms is not None
         (num_heads,), (_, _, key_size, value_size) = rule.log_rates.shape, state.matrices.pool.shape
         inner = num_heads * value_size
         channels = inner + 2 * num_groups * key_size
@@ -106,6 +109,7 @@ class _CpuRecur:
             self._scratch = self._scratch.new_empty(self._num_tokens * stride)
         scan = (
             _pieces_of(state.matrices, key_size, value_size),
+            _pieces_of(state.terms, MAX_PENDING_TOKENS, key_size + value_size + 8),
             num_groups,
             num_heads,
             key_size,

@@ -16,11 +16,10 @@ def costs_of(config: ModelConfig, device: torch.device) -> Costs:
     # Each token of a mixture brings more experts to read.
     growth = config.layer_parameters(2) / config.layer_parameters(1) - 1
     token = min(0.5, 1 / _TOKENS_PER_READ[device.type] + growth / 2)
-    accepted = token if config.state_shapes else 0.0  # see `Draft`
     if device.type != "cuda":
-        return Costs(token, 0.05, accepted=accepted)
+        return Costs(token, 0.05)
     step_s = _gpu_step_s(config)
-    return Costs(token, _HOST_STEP_S / step_s, _LOOK_S / step_s, accepted)
+    return Costs(token, _HOST_STEP_S / step_s, _LOOK_S / step_s)
 
 
 def relative_cost(draft: ModelConfig, target: ModelConfig, device: torch.device) -> float:

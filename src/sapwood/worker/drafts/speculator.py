@@ -25,7 +25,6 @@ class Costs(NamedTuple):
     token: float  # each token of a step
     drafting: float  # any step with drafts: mostly the overlap that it gives up
     look: float = 0.0  # the host's search for one sequence's draft
-    accepted: float = 0.0  # each accepted token, if the next step has to compute it again
 
 
 @dataclass(slots=True)
@@ -84,9 +83,7 @@ class Speculator:
     def _has_room(self, running: Collection[Sequence]) -> bool:
         """A step that is bound by arithmetic has nothing to gain."""
         max_load = 1 / self._costs.token
-        # What is computed again has been paid for, and must not keep the next draft away.
-        num_repeated = len(running) * self._max_tokens if self._costs.accepted else 0
-        return 0 < len(running) <= max_load / 2 and self._load(running) <= max_load + num_repeated
+        return 0 < len(running) <= max_load / 2 and self._load(running) <= max_load
 
     @staticmethod
     def _load(running: Collection[Sequence]) -> int:
@@ -113,7 +110,6 @@ class Speculator:
             num_tokens += chance
             # A draft model's step makes a token for every sequence at once.
             time += token_cost + self.drafter.token_cost * (length > longest)
-            time += num_alike * chance * self._costs.accepted
             longest = max(longest, length)
             if num_tokens / time > best_yield:
                 best_yield, best = num_tokens / time, lengths.copy()

@@ -4,7 +4,7 @@ All pages are alike, so that memory moves between these uses as the load asks:
 
     a page of every-token layers   | layer 3 keys | values | layer 7 keys | values |
     an entry of the window layers  | layer 0 | layer 1 |  +  | layer 2 | layer 4 |  +  ...
-    a state                        | histories |  +  | heads' matrices |  +  | matrices |  +  ...
+    a state                        | heads' matrices |  +  ...  +  | terms | histories |
 """
 
 import math
@@ -45,14 +45,27 @@ class PiecesPlace(NamedTuple):
     first: int
 
 
+class _Pieces(NamedTuple):
+    """Of one kind, in one layer."""
+
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    num_pieces: int
+
+    @property
+    def bytes_each(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     shape: CacheShape
     page_bytes: int
     kv_dtype: torch.dtype
-    kv_places: dict[int, KvPlace]  # by layer, as are the next two
+    kv_places: dict[int, KvPlace]  # by layer, as are the rest
     histories: dict[int, PiecesPlace]
     matrices: dict[int, PiecesPlace]
+    terms: dict[int, PiecesPlace]
 
     @classmethod
     def of(
@@ -81,13 +94,16 @@ class CacheLayout:
             for index, (heads, *_) in groups.items()
         }
         states = config.state_shapes
-        histories = {i: (x.history, 1) for i, x in states.items()}
-        matrices = {i: (x.matrix, x.num_matrices) for i, x in states.items() if x.num_matrices}
+        ruled = {i: x for i, x in states.items() if x.num_matrices}
+        kinds = [
+            {i: _Pieces(x.matrix, torch.float32, x.num_matrices) for i, x in ruled.items()},
+            {i: _Pieces(x.terms, torch.float32, x.num_matrices) for i, x in ruled.items()},
+            {i: _Pieces(x.history_ring, history_dtype, 1) for i, x in states.items()},
+        ]
         needed = max(
             sum(kv_bytes[index] for index, group in groups.items() if not group.is_windowed),
             *kv_bytes.values(),
-            *(math.prod(x.history) * history_dtype.itemsize for x in states.values()),
-            *(math.prod(x.matrix) * 4 for x in states.values()),
+            *(pieces.bytes_each for kind in kinds for pieces in kind.values()),
         )
         unit = math.lcm(_ALIGNMENT_BYTES, *_row_bytes(list(groups.values()), kv_dtype))
         page_bytes = -(-needed // unit) * unit
@@ -103,10 +119,9 @@ class CacheLayout:
             if each.source is not None:
                 kv_places[index] = kv_places[each.source]
 
-        history_places, num_pages = _place_pieces(histories, history_dtype, page_bytes, 0)
-        matrix_places, num_pages = _place_pieces(matrices, torch.float32, page_bytes, num_pages)
+        (matrices, terms, histories), num_pages = _place_pieces(kinds, page_bytes)
         shape = CacheShape(page_size, window, -(-ends[True] // page_bytes), num_pages)
-        return cls(shape, page_bytes, kv_dtype, kv_places, history_places, matrix_places)
+        return cls(shape, page_bytes, kv_dtype, kv_places, histories, matrices, terms)
 
     @property
     def groups(self) -> list[CacheGroup]:
@@ -132,16 +147,16 @@ def _row_bytes(groups: list[CacheGroup], dtype: torch.dtype) -> list[int]:
 
 
 def _place_pieces(
-    pieces: dict[int, tuple[tuple[int, int], int]], dtype: torch.dtype, page_bytes: int, column: int
-) -> tuple[dict[int, PiecesPlace], int]:
-    """By layer, a shape and a count -> their places from that column on, and the next column."""
-    places = {}
-    for shape in dict.fromkeys(shape for shape, _ in pieces.values()):
-        in_page = page_bytes // (math.prod(shape) * dtype.itemsize)
-        first = column * in_page
-        for index, (own_shape, count) in pieces.items():
-            if own_shape == shape:
-                places[index] = PiecesPlace(shape, dtype, first)
-                first += count
-        column = -(-first // in_page)
-    return places, column
+    kinds: list[dict[int, _Pieces]], page_bytes: int
+) -> tuple[list[dict[int, PiecesPlace]], int]:
+    """Each kind's places, by layer, and the pages that they take. Kinds share a page at a seam."""
+    places: list[dict[int, PiecesPlace]] = [{} for _ in kinds]
+    column = used_bytes = 0
+    for kind, own_places in zip(kinds, places, strict=True):
+        for index, pieces in kind.items():
+            in_page = page_bytes // pieces.bytes_each
+            first = column * in_page + min(in_page, -(-used_bytes // pieces.bytes_each))
+            own_places[index] = PiecesPlace(pieces.shape, pieces.dtype, first)
+            column, place = divmod(first + pieces.num_pieces, in_page)
+            used_bytes = place * pieces.bytes_each
+    return places, column + bool(used_bytes)

@@ -18,10 +18,10 @@ class CachePool:
         self.layout = layout
         self.pages = torch.empty(num_pages, layout.page_bytes, dtype=torch.uint8, device=device)
         self.caches = {index: self._cache(place) for index, place in layout.kv_places.items()}
-        matrices = {index: self._pieces(place) for index, place in layout.matrices.items()}
+        kinds = layout.histories, layout.matrices, layout.terms
         self.states = {
-            index: LayerState(self._pieces(place), matrices.get(index))
-            for index, place in layout.histories.items()
+            index: LayerState(*(self._pieces(kind[index]) for kind in kinds if index in kind))
+            for index in layout.histories
         }
 
     def copy(self, copies: list[tuple[int, int]]) -> None:

@@ -28,8 +28,9 @@ from sapwood.worker.execution.cache_layout import CacheGroup
 from sapwood.worker.execution.encoder_cache import SpanInputs
 from sapwood.worker.execution.pool import CachePool
 
-# For each token: its id, where to find that, its position and prompt length. Its KV slots follow.
-_NUM_INPUTS = 4
+# For each token: its id, where to find that, its position and prompt length. Then each chunk's
+# start, and each token's KV slots.
+_NUM_INPUTS = 5
 
 
 class _Staged(NamedTuple):
@@ -138,12 +139,13 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
         inputs = np.zeros((self._num_inputs, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens = inputs[:_NUM_INPUTS, :num_tokens]
+        token_ids, sources, positions, prompt_lens, starts = inputs[:_NUM_INPUTS, :num_tokens]
         token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
         positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
+        starts[: len(plan.starts)] = plan.starts
         kv_slots = inputs[_NUM_INPUTS:]
         kv_slots[:1, :num_tokens], kv_slots[:, num_tokens:] = plan.kv_slots, -1
         if plan.windows:
@@ -153,8 +155,10 @@ class ModelRunner:
             group: each.prepare(_plan_of(group, plan), size, replayed=replayed)
             for group, each in self.attentions.items()
         }
-        recur = self.recurrence.prepare(plan, size, replayed=replayed) if self.recurrence else None
-        return _Staged(attends, recur)
+        if not self.recurrence:
+            return _Staged(attends, None)
+        uploaded = self._inputs[(_NUM_INPUTS - 1) * _aligned(size) :][:size]
+        return _Staged(attends, self.recurrence.prepare(plan, size, uploaded, replayed=replayed))
 
     def _stage_adapters(self, plan: Plan, size: int) -> Tensor:
         assert self.adapters is not None
@@ -167,7 +171,7 @@ class ModelRunner:
 
     def _batch(self, size: int, staged: _Staged, adapter_slots: Tensor | None) -> Batch:
         inputs = self._inputs[: self._num_inputs * _aligned(size)].view(self._num_inputs, -1)
-        _, sources, positions, prompt_lens, *kv_slots = inputs[:, :size]
+        _, sources, positions, prompt_lens, _, *kv_slots = inputs[:, :size]
         pool, (attends, recur) = self.pool, staged
         paged = {
             index: PagedLayer(

@@ -192,4 +192,5 @@ def _speculator(
     if draft_model:
         own = draft_model[0].runner.model.config
         drafter = ModelDrafter(*draft_model, config, relative_cost(own, config, device))
-    return Speculator(drafter, costs_of(config, device), settings.speculative_num_draft_tokens)
+    max_tokens = worker.scheduler.cache.shape.max_draft(settings.speculative_num_draft_tokens)
+    return Speculator(drafter, costs_of(config, device), max_tokens)

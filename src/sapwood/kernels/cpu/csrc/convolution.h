@@ -50,18 +50,20 @@ class Strip {
   void run(const auto& ends) {
     const StateTables& tables = layer_.tables;
     for (int chunk = 0; chunk < tables.num_chunks; ++chunk) {
-      load_history(tables.sources[chunk]);
-      if (chunk + kChunksAhead < tables.num_chunks) {
-        prefetch_history(tables.sources[chunk + kChunksAhead]);
-      }
-      const int first = tables.first_tokens[chunk];
-      int next = tables.first_stores[chunk];
+      load_history(chunk);
+      if (chunk + kChunksAhead < tables.num_chunks) prefetch_history(chunk + kChunksAhead);
+      const int first = tables.first_tokens[chunk], last_tap = layer_.taps - 1;
+      const Store *const stores = tables.stores + tables.first_stores[chunk], *next = stores,
+                  *const stores_end = tables.stores + tables.first_stores[chunk + 1];
       for (int token = first; token < tables.first_tokens[chunk + 1]; ++token) {
         ends.prefetch(token + kTokensAhead, first_);
         advance(token, ends);
-        if (next == tables.first_stores[chunk + 1]) continue;
-        if (token + 1 == first + tables.stores[next].num_tokens) {
-          store_history(tables.stores[next++].target);
+        const int done = token + 1 - first, end = tables.starts[chunk] + done;
+        if (next == stores_end) {
+          if (next != stores) store_history(next[-1].target, end, 1);
+        } else if (done == next->num_tokens) {
+          const bool has_earlier = next->target == tables.sources[chunk];
+          store_history(next++->target, end, has_earlier ? done : last_tap);
         }
       }
     }
@@ -92,27 +94,37 @@ class Strip {
     for (int vector = 0; vector < kStripVectors; ++vector) visit(vector, vector * kLanes);
   }
 
-  float* history(int state, int tap) const {
-    return piece_of(layer_.tables, state, layer_.history) + tap * layer_.channels + first_;
-  }
-
-  INLINE void prefetch_history(int state) const {
-    for (int tap = 0; state >= 0 && tap < layer_.taps - 1; ++tap) {
-      prefetch_floats(history(state, tap), kStripWidth);
+  // Visits the rows of a history that hold the `count` inputs before `end`, with their taps.
+  INLINE void for_each_row(int state, int end, int count, auto visit) const {
+    float* const ring = piece_of(layer_.tables, state, layer_.history) + first_;
+    const int last_tap = layer_.taps - 1, num_rows = last_tap + kMaxPendingTokens;
+    for (int tap = last_tap - count, row = (end - count + num_rows) % num_rows; tap < last_tap;) {
+      visit(ring + row * layer_.channels, tap++);
+      if (++row == num_rows) row = 0;
     }
   }
 
-  void load_history(int state) {
-    for (int tap = 0; tap < layer_.taps - 1; ++tap) {
-      std::memset(seen_[tap], 0, sizeof seen_[tap]);
-      if (state >= 0) std::memcpy(seen_[tap], history(state, tap), width_ * sizeof(float));
-    }
+  INLINE void prefetch_history(int chunk) const {
+    const int source = layer_.tables.sources[chunk], end = layer_.tables.starts[chunk] + 1;
+    if (source < 0) return;
+    // With the row that its first token will write.
+    for_each_row(source, end, layer_.taps,
+                 [](const float* row, int) { prefetch_floats(row, kStripWidth); });
   }
 
-  void store_history(int state) const {
-    for (int tap = 0; tap < layer_.taps - 1; ++tap) {
-      std::memcpy(history(state, tap), seen_[tap], width_ * sizeof(float));
-    }
+  void load_history(int chunk) {
+    const int source = layer_.tables.sources[chunk], count = layer_.taps - 1;
+    std::memset(seen_, 0, count * sizeof seen_[0]);
+    if (source < 0) return;
+    for_each_row(source, layer_.tables.starts[chunk], count, [&](const float* row, int tap) {
+      std::memcpy(seen_[tap], row, width_ * sizeof(float));
+    });
+  }
+
+  void store_history(int state, int end, int count) const {
+    for_each_row(state, end, min(count, layer_.taps - 1), [&](float* row, int tap) {
+      std::memcpy(row, seen_[tap], width_ * sizeof(float));
+    });
   }
 
   const Recurrence& layer_;

@@ -70,16 +70,18 @@ Values bias_of(const ValuesArgument& argument, const Matrix& stack, size_t index
 }
 
 using RowsArgument = std::tuple<Address, size_t>;  // and their stride
-using TablesArgument = std::tuple<int, int, Address, Address, Address, Address, Address>;
+using TablesArgument = std::tuple<int, int, Address, Address, Address, Address, Address, Address>;
 using PiecesArgument = std::tuple<Address, size_t, size_t, int, int>;
 using RecurrenceArgument = std::tuple<TablesArgument, RowsArgument, ValuesArgument, ValuesArgument,
                                       int, int, PiecesArgument, Address>;
-using ScanArgument = std::tuple<PiecesArgument, int, int, int, int, Address, Address, RowsArgument>;
+using ScanArgument =
+    std::tuple<PiecesArgument, PiecesArgument, int, int, int, int, Address, Address, RowsArgument>;
 
 StateTables tables_of(const TablesArgument& argument) {
-  const auto [chunks, state_pages, first_tokens, first_stores, pages, sources, stores] = argument;
-  return {chunks,    state_pages, At{first_tokens}, At{first_stores},
-          At{pages}, At{sources}, At{stores}};
+  const auto [chunks, state_pages, first_tokens, first_stores, starts, pages, sources, stores] =
+      argument;
+  return {chunks,     state_pages, At{first_tokens}, At{first_stores},
+          At{starts}, At{pages},   At{sources},      At{stores}};
 }
 
 StatePieces pieces_of(const PiecesArgument& argument) {
@@ -95,10 +97,11 @@ Recurrence recurrence_of(const RecurrenceArgument& argument) {
 }
 
 Scan scan_of(const ScanArgument& argument, const NormArgument& norm) {
-  const auto [matrices, groups, heads, key_size, value_size, rates, bias, scratch] = argument;
+  const auto [matrices, terms, groups, heads, key_size, value_size, rates, bias, scratch] =
+      argument;
   const auto [at, stride] = scratch;
-  return {pieces_of(matrices), groups,   heads,         key_size, value_size,
-          At{rates},           At{bias}, norm_of(norm), At{at},   stride};
+  return {pieces_of(matrices), pieces_of(terms), groups,        heads,  key_size, value_size,
+          At{rates},           At{bias},         norm_of(norm), At{at}, stride};
 }
 
 const Level& level_named(const std::string& name) {

@@ -2,10 +2,11 @@
 //
 // A head's matrix is kept as panels, [panels][key size][kPanelWidth], of which the last may be
 // narrower. Columns do not meet, so a panel stays in the first-level cache for a run of tokens,
-// and a decoded token takes a state from memory once.
+// and a decoded token takes a state from memory once. Only a draft is left pending.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "activation.h"
 #include "convolution.h"
@@ -26,6 +27,24 @@ struct Turn {
   const float *query, *key, *value;
   float* result;
   float decay, value_scale, recall_scale, query_scale, skip;
+  float* term = nullptr;  // takes what multiplies the key, if the token stays pending
+};
+
+// One head's piece of `LayerState.terms`: | position | decays | keys | values |.
+struct Terms {
+  float* piece;
+  int key_size, value_size;
+
+  Terms(const StateTables& tables, int state, const Scan& scan, int index)
+      : piece(piece_of(tables, state, scan.terms, index)),
+        key_size(scan.key_size),
+        value_size(scan.value_size) {}
+
+  int position() const { return std::bit_cast<int32_t>(*piece); }
+  void set_position(int32_t position) const { *piece = std::bit_cast<float>(position); }
+  float& decay(int i) const { return piece[1 + i]; }
+  float* key(int i) const { return piece + 1 + kMaxPendingTokens + i * key_size; }
+  float* value(int i) const { return key(kMaxPendingTokens) + i * value_size; }
 };
 
 // Takes one panel of a matrix through some tokens. `to` may be `from`.
@@ -57,6 +76,7 @@ INLINE void scan_panel(const Turn* turns, int count, const float* from, float* t
     each_half([&](int half, int i, int left) {
       values[half] = load_floats(turn.value + column + i, left);
       updates[half] = turn.value_scale * values[half] + turn.recall_scale * recalled[half];
+      if (turn.term) store_floats(turn.term + column + i, updates[half], left);
       recalled[half] = Floats{};
     });
 #pragma GCC unroll 2
@@ -99,23 +119,40 @@ float* spare_matrix(size_t num_floats) {
   return reinterpret_cast<float*>(lines.data());
 }
 
+// A head's matrix as its chunk starts. `spare` has room for it, and for one result.
+const float* starting_matrix(const StateTables& tables, int chunk, const Scan& scan, int index,
+                             float* spare) {
+  const int source = tables.sources[chunk], size = scan.key_size * scan.value_size;
+  if (source < 0) return static_cast<float*>(std::memset(spare, 0, size * sizeof(float)));
+  const float* const matrix = piece_of(tables, source, scan.matrices, index);
+  const Terms terms(tables, source, scan, index);
+  const int count = min(tables.starts[chunk] - terms.position(), kMaxPendingTokens);
+  if (count <= 0) return matrix;
+  Turn turns[kMaxPendingTokens];
+  for (int i = 0; i < count; ++i) {
+    const float* const key = terms.key(i);
+    turns[i] = {key, key, terms.value(i), spare + size, terms.decay(i), 1, 0, 0, 0};
+  }
+  scan_matrix<false>(turns, count, matrix, spare, scan.key_size, scan.value_size);
+  return spare;
+}
+
 // Takes one head through one chunk, in runs that end wherever a state is stored.
 template <class Head>
 void scan_chunk(const StateTables& tables, int chunk, const Scan& scan, int index,
                 const Head& head) {
-  const size_t size = scan.key_size * scan.value_size;
-  float* const spare = spare_matrix(size);
-  const int source = tables.sources[chunk];
-  if (source < 0) std::memset(spare, 0, size * sizeof(float));
-  const float* from = source < 0 ? spare : piece_of(tables, source, scan.matrices, index);
-  const Store *store = tables.stores + tables.first_stores[chunk],
+  float* const spare = spare_matrix((scan.key_size + 1) * scan.value_size);
+  const float* from = starting_matrix(tables, chunk, scan, index, spare);
+  const Store *const stores = tables.stores + tables.first_stores[chunk], *store = stores,
               *const stores_end = tables.stores + tables.first_stores[chunk + 1];
   const int first = tables.first_tokens[chunk], length = tables.first_tokens[chunk + 1] - first;
   for (int done = 0; done < length;) {
     int count = min(kRunTokens, length - done);
     float* to = spare;
+    const bool is_draft = store == stores_end && store != stores;
     if (store != stores_end && store->num_tokens <= done + count) {
       count = store->num_tokens - done;
+      Terms(tables, store->target, scan, index).set_position(tables.starts[chunk] + done + count);
       to = piece_of(tables, store++->target, scan.matrices, index);
     }
     Turn turns[kRunTokens];
@@ -124,6 +161,11 @@ void scan_chunk(const StateTables& tables, int chunk, const Scan& scan, int inde
       prefetch_floats(turns[i].value, scan.value_size);
       prefetch_floats(turns[i].result, scan.value_size);
       prefetch_floats(head.gate(first + done + i), scan.value_size);
+      if (is_draft) {
+        const Terms terms(tables, store[-1].target, scan, index);
+        std::memcpy(terms.key(i), turns[i].key, scan.key_size * sizeof(float));
+        terms.decay(i) = turns[i].decay, turns[i].term = terms.value(i);
+      }
     }
     scan_matrix<Head::kRecalls>(turns, count, from, to, scan.key_size, scan.value_size);
     for (int i = 0; i < count; ++i) {

@@ -6,6 +6,7 @@
 namespace sapwood {
 
 constexpr int kMaxTaps = 16;
+constexpr int kMaxPendingTokens = 7;  // as in plan.py
 
 // A row of `StateTables.stores`.
 struct Store {
@@ -17,6 +18,7 @@ struct StateTables {
   int num_chunks, state_pages;
   const int32_t* first_tokens;  // [chunks + 1]
   const int32_t* first_stores;  // [chunks + 1]
+  const int32_t* starts;        // [chunks] positions
   const int32_t* pages;
   const int32_t* sources;
   const Store* stores;
@@ -41,7 +43,7 @@ struct Recurrence {
 
 // What the delta rule and Mamba-2 add. In Mamba-2, a key is B, a query C and a value x.
 struct Scan {
-  StatePieces matrices;
+  StatePieces matrices, terms;
   int num_groups, num_heads, key_size, value_size;  // a group of heads shares keys and queries
   const float *log_rates, *step_bias;
   Norm norm;

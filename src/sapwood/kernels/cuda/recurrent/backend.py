@@ -50,7 +50,9 @@ class TritonRecurrence:
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._last: tuple[object, runs.RunLayout] | None = None
 
-    def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Recur:
+    def prepare(
+        self, plan: Plan, num_tokens: int, starts: Tensor, *, replayed: bool = False
+    ) -> Recur:
         assert plan.states is not None
         sizes = self._sizes
         if self._invariant or num_tokens <= shapes.MAX_TOKENS_WITHOUT_BLOCKS:
@@ -68,7 +70,7 @@ class TritonRecurrence:
             num_tiles = runs.max_tiles(num_tokens, self._max_chunks, sizes)
             num_short = min(num_tokens, self._max_chunks)
             num_runs = [num_short, num_long, num_blocks, num_tiles]
-        return _TritonRecur(self._launch, self._layout, sizes, num_runs, replayed)
+        return _TritonRecur(self._launch, self._layout, starts, sizes, num_runs, replayed)
 
 
 class _TritonRecur:
@@ -76,12 +78,14 @@ class _TritonRecur:
         self,
         launch: Launcher,
         layout: Tensor,
+        starts: Tensor,
         sizes: runs.RunSizes,
         num_runs: list[int],
         replayed: bool,
     ) -> None:
         self._launch = launch
         self._layout = layout
+        self._starts = starts
         self._sizes = sizes
         self._num_runs = num_runs
         self._replayed = replayed
@@ -99,7 +103,7 @@ class _TritonRecur:
         mixed = self._convolve(inputs, rule.convolution, state.history, units=units)
         steering = gates, rule.log_rates, rule.step_bias, None, 0.0, 0.0, gates.stride(0)
         z = inputs[:, mixed.shape[1] :]
-        return self._apply(mixed, steering, z, rule.norm, state.matrices, sizes)
+        return self._apply(mixed, steering, z, rule.norm, state, sizes)
 
     def ssd(self, inputs: Tensor, rule: Ssd, state: LayerState) -> Tensor:
         assert state.matrices is not None
@@ -109,7 +113,7 @@ class _TritonRecur:
         mixed = self._convolve(unmixed, rule.convolution, state.history)
         limits = map(float, rule.step_limits)
         steering = steps, rule.log_rates, rule.step_bias, rule.skip, *limits, steps.stride(0)
-        return self._apply(mixed, steering, inputs, rule.norm, state.matrices, sizes)
+        return self._apply(mixed, steering, inputs, rule.norm, state, sizes)
 
     def _convolve(
         self,
@@ -127,7 +131,7 @@ class _TritonRecur:
         self._launch(
             convolution_kernel,
             (self._num_runs[runs.TILES] * cdiv(channels, shape.block_strips * strip),),
-            *(self._layout, inputs, *convolution, out, *_pool_arguments(history)),
+            *(self._layout, self._starts, inputs, *convolution, out, *_pool_arguments(history)),
             *(inputs.stride(0), channels, taps, gated, *units),
             *(shape.block_strips, shape.block_strip, shape.num_stages),
             num_warps=shape.num_warps,
@@ -140,12 +144,14 @@ class _TritonRecur:
         steering: tuple[Any, ...],
         z: Tensor,
         norm: Norm | None,
-        matrices: StatePieces,
+        state: LayerState,
         sizes: _RuleSizes,
     ) -> Tensor:
         """The rule and its gated norm. `steering` is the kernels' arguments for the gates."""
         out = mixed.new_empty(len(mixed), sizes.num_heads * sizes.value_size)
-        held = *_pool_arguments(matrices), *sizes, shapes.block_key(sizes.key_size)
+        assert state.matrices is not None and state.terms is not None
+        pools = *_pool_arguments(state.matrices), *_pool_arguments(state.terms)
+        held = *pools, self._starts, *sizes, shapes.block_key(sizes.key_size)
         if self._num_runs[runs.LONG_CHUNKS]:
             # These must outlive the launch of the other scan, which does not wait for their reader.
             mixing = self._mix(mixed, steering, sizes)
@@ -155,7 +161,7 @@ class _TritonRecur:
             arguments = mixed, *mixing, out, *held, self._sizes.block
             self._scan(block_scan_kernel, runs.LONG_CHUNKS, shape, sizes, *arguments)
         if self._num_runs[runs.SHORT_CHUNKS]:
-            shape = shapes.token_scan_shape(sizes.key_size, sizes.value_size)
+            shape = shapes.token_scan_shape(sizes.key_size, sizes.value_size, mixed.itemsize)
             tensors = mixed, *steering, out
             self._scan(token_scan_kernel, runs.SHORT_CHUNKS, shape, sizes, *tensors, *held)
         self._norm(out, z, norm, sizes)
@@ -192,6 +198,7 @@ class _TritonRecur:
             kernel,
             (num_programs,),
             *(self._layout, *arguments, shape.block_value, shape.num_stages),
+            *([shape.replay_stages] if kernel is token_scan_kernel else []),
             num_warps=shape.num_warps,
             maxnreg=shape.max_registers,
         )

@@ -16,13 +16,14 @@ import triton.language as tl
 
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
 from sapwood.kernels.cuda.recurrent.gates import find_columns, load_gates, open_gates
+from sapwood.kernels.cuda.recurrent.pending import find_head, find_tile, load_state, store_state
 from sapwood.kernels.cuda.recurrent.tables import (
     BLOCKS,
     LONG_CHUNKS,
     NO_STATE,
     SEGMENT_INTS,
-    find_piece,
     find_runs,
+    read_chunk,
     read_run,
     read_segment,
 )
@@ -151,7 +152,7 @@ def _log2(size: int) -> int:
     return size.bit_length() - 1
 
 
-@triton.jit(do_not_specialize=["first_piece"])
+@triton.jit(do_not_specialize=["first_piece", "first_terms"])
 def block_scan_kernel(
     layout_ptr: tl.tensor,
     mixed_ptr: tl.tensor,
@@ -163,6 +164,11 @@ def block_scan_kernel(
     first_piece: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     IN_PAGE: tl.constexpr,
+    terms_ptr: tl.tensor,
+    first_terms: tl.tensor,
+    TERMS_PAGE_STRIDE: tl.constexpr,
+    TERMS_IN_PAGE: tl.constexpr,
+    starts_ptr: tl.tensor,
     DELTA: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -182,24 +188,25 @@ def block_scan_kernel(
     num_slices: tl.constexpr = (VALUE_SIZE + BLOCK_VALUE - 1) // BLOCK_VALUE
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     width: tl.constexpr = HEADS * VALUE_SIZE
-    size: tl.constexpr = KEY_SIZE * VALUE_SIZE
+    TILE: tl.constexpr = (KEY_SIZE, VALUE_SIZE, BLOCK_KEY, BLOCK_VALUE)
+    pools = pool_ptr, first_piece, PAGE_STRIDE, IN_PAGE
+    pools += terms_ptr, first_terms, TERMS_PAGE_STRIDE, TERMS_IN_PAGE
     dtype: tl.constexpr = mixed_ptr.dtype.element_ty
     num_chunks, chunks_ptr = find_runs(layout_ptr, LONG_CHUNKS)
     for work in tl.range(
         tl.program_id(0), num_chunks * HEADS * num_slices, tl.num_programs(0), disable_licm=True
     ):
         chunk, head = work // (HEADS * num_slices), work // num_slices % HEADS
-        _, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
+        first_token, _, source, first_segment, end_segment = read_run(chunks_ptr, chunk)
+        position = read_chunk(chunks_ptr, chunk, starts_ptr)[0]
+        first_column = work % num_slices * BLOCK_VALUE
         tokens, dims = tl.arange(0, BLOCK), tl.arange(0, BLOCK_KEY)
-        rows = tokens[:, None]
-        columns = work % num_slices * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
-        is_dim, is_column = dims < KEY_SIZE, columns < VALUE_SIZE
-        if VALUE_SIZE % BLOCK_VALUE == 0:  # which the compiler cannot tell
-            is_column = tl.full(columns.shape, True, tl.int1)
-        places, piece = dims[:, None] * VALUE_SIZE + columns, first_piece + head
-        source_ptr = pool_ptr + find_piece(layout_ptr, source, piece, PAGE_STRIDE, IN_PAGE, size)
-        is_held = is_dim[:, None] & is_column & (source != NO_STATE)
-        state = tl.load(source_ptr + places, is_held, 0.0, cache_modifier=".cg").T
+        rows, is_dim = tokens[:, None], dims < KEY_SIZE
+        _, columns, _, is_column = find_tile(first_column, TILE)
+        source_ptrs = find_head(layout_ptr, source, pools, head, TILE)
+        state = load_state(
+            source_ptrs, source >= 0, position, first_column, 0, dtype, TILE, 1, DEPENDENT
+        )[0].T
         query_at, key_at, value_at = find_columns(
             head, DELTA, HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE
         )
@@ -208,9 +215,8 @@ def block_scan_kernel(
 
         for segment in tl.range(first_segment, end_segment, SEGMENT_INTS, disable_licm=True):
             start, end, target = read_segment(layout_ptr, segment)
-            target_at = find_piece(layout_ptr, target, piece, PAGE_STRIDE, IN_PAGE, size)
-            for position in tl.range(start, end, BLOCK, num_stages=STAGES):
-                first, count = tl.cast(position, tl.int64), end - position
+            for token in tl.range(start, end, BLOCK, num_stages=STAGES):
+                first, count = tl.cast(token, tl.int64), end - token
                 is_row, at = rows < count, first * HEADS + head
                 block_ptr, vectors = mixed_ptr + first * channels, rows * channels + dims[None, :]
                 queries = tl.load(block_ptr + query_at + vectors, is_row & is_dim, 0.0)
@@ -236,7 +242,8 @@ def block_scan_kernel(
                 tl.store(out_ptrs, y.T, is_row & is_column)
                 state = _dot(_dot(values, writes.T).to(dtype), keys, state * decay)
             if target != NO_STATE:
-                tl.store(pool_ptr + target_at + places, state.T, is_dim[:, None] & is_column)
+                target_ptrs = find_head(layout_ptr, target, pools, head, TILE)
+                store_state(state.T, target_ptrs, position + end - first_token, first_column, TILE)
     if tl.program_id(0) == 0:
         await_inputs(DEPENDENT)
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from sapwood.kernels.cuda.launch import await_inputs, release_next
 from sapwood.kernels.cuda.recurrent.gates import silu
+from sapwood.kernels.cuda.recurrent.pending import MAX_PENDING
 from sapwood.kernels.cuda.recurrent.tables import (
     EARLIER_TOKENS,
     NO_STATE,
@@ -12,6 +13,7 @@ from sapwood.kernels.cuda.recurrent.tables import (
     TILES,
     find_piece,
     find_runs,
+    read_chunk,
     read_run,
     read_segment,
 )
@@ -22,6 +24,7 @@ _LENGTH_EPS = tl.constexpr(1e-6)
 @triton.jit(do_not_specialize=["piece"])
 def convolution_kernel(
     layout_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
     inputs_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor | None,
@@ -47,12 +50,16 @@ def convolution_kernel(
     """
     release_next(DEPENDENT)
     num_groups: tl.constexpr = (CHANNELS + BLOCK_STRIPS * STRIP - 1) // (BLOCK_STRIPS * STRIP)
-    size: tl.constexpr = (TAPS - 1) * CHANNELS
+    ring: tl.constexpr = TAPS - 1 + MAX_PENDING
+    size: tl.constexpr = ring * CHANNELS
     tile = tl.program_id(0) // num_groups
     num_tiles, tiles_ptr = find_runs(layout_ptr, TILES)
     if tile >= num_tiles:
         return
     start, stop, source, first_segment, end_segment = read_run(tiles_ptr, tile)
+    position, keeper, num_drafted = read_chunk(tiles_ptr, tile, starts_ptr)
+    # Added to a token's index, it gives its row of the history, but for whole turns of the ring.
+    turn = position % ring + ring - start
     strips = tl.program_id(0) % num_groups * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)[:, None]
     offsets = tl.arange(0, BLOCK_STRIP)[None, :]
     channels = strips * STRIP + offsets
@@ -62,7 +69,7 @@ def convolution_kernel(
     history_ptr = pool_ptr + find_piece(layout_ptr, source, piece, PAGE_STRIDE, IN_PAGE, size)
     history: tl.tuple = ()
     for tap in tl.static_range(TAPS - 1):
-        pointers = history_ptr + tap * CHANNELS + channels
+        pointers = history_ptr + (start + tap + 1 - TAPS + turn) % ring * CHANNELS + channels
         past = tl.load(pointers, inside & (source >= 0), 0.0, cache_modifier=".cg")
         history += (past.to(tl.float32),)
     weights: tl.tuple = ()
@@ -98,7 +105,12 @@ def convolution_kernel(
                 history = _shift(history, _input(columns, token, STRIDE, CHANNELS, GATED))
             tl.debug_barrier()  # the target may be the source, which every thread must have read
             for tap in tl.static_range(TAPS - 1):
-                tl.store(target_ptr + tap * CHANNELS + channels, history[tap], inside)
+                kept = end + tap + 1 - TAPS
+                kept_ptrs = target_ptr + (kept + turn) % ring * CHANNELS + channels
+                tl.store(kept_ptrs, history[tap], inside & ((kept >= start) | (target != source)))
+            for token in range(end, end + tl.where(target == keeper, num_drafted, 0)):
+                drafted = _input(columns, token, STRIDE, CHANNELS, GATED)
+                tl.store(target_ptr + (token + turn) % ring * CHANNELS + channels, drafted, inside)
 
 
 @triton.jit

@@ -11,7 +11,8 @@ The packed array, in which every offset counts from the array's start:
     segments   for each: its first and end tokens, and the state to store there
     pages      of each state. A state is named by its offset, or is NO_STATE.
     runs       for each: first token, end token, the state to start from, and the offsets of its
-               first segment and of its last one's end
+               first segment and of its last one's end. Then its chunk's index in the plan, the
+               state of that chunk's last store, and the length of the draft that follows it.
 """
 
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from sapwood.protocol.plan import MAX_STORES_PER_CHUNK, NO_STATE, Ints, Plan, of
 SHORT_CHUNKS, LONG_CHUNKS, BLOCKS, TILES = range(4)
 HEADER_INTS = 8
 SEGMENT_INTS = 3
-RUN_INTS = 5
+RUN_INTS = 8
 # The source of a tile that is not its chunk's first, and so finds its history among the inputs.
 # A first tile has all of the chunk's segments: one program then reads and writes the history.
 EARLIER_TOKENS = -2
@@ -56,18 +57,24 @@ def lay_out_runs(plan: Plan, sizes: RunSizes) -> RunLayout:
     segments[1:-1, 0], segments[:-1, 1] = ends[:-1], ends
     segments[ends.searchsorted(store_ends), 2] = pages_at + stores[:, 2] * pages.shape[1]
     sources = np.where(sources == NO_STATE, NO_STATE, pages_at + sources * pages.shape[1])
+    keepers, num_drafted = np.full_like(sources, NO_STATE), np.zeros_like(counts)
+    storing, num_final, targets = stores[np.diff(stores[:, 0], append=-1) != 0].T
+    keepers[storing] = pages_at + targets * pages.shape[1]
+    num_drafted[storing] = counts[storing] - num_final
     bounds = ends.searchsorted((starts, stops), "right")
-    chunks = np.array([starts, stops, sources, *(HEADER_INTS + SEGMENT_INTS * bounds)]).T
+    extras = np.arange(len(counts)), keepers, num_drafted
+    offsets = HEADER_INTS + SEGMENT_INTS * bounds
+    chunks = np.array([starts, stops, sources, *offsets, *extras]).T
 
-    is_long = counts > sizes.max_short
+    is_long = (counts > sizes.max_short) & (num_drafted == 0)  # blocks give no token's terms
     spans = np.zeros((len(ends), RUN_INTS), np.int32)
     spans[:, :2] = segments[:-1, :2]
     blocks, _ = _cut(spans[is_long.repeat(bounds[1] - bounds[0])], sizes.block)
 
     # Longest first, so that the short ones fill in at the end.
-    chunks, num_long = chunks[np.argsort(-counts, kind="stable")], int(is_long.sum())
+    chunks, num_long = chunks[np.lexsort((-counts, ~is_long))], int(is_long.sum())
     tiles, index = _cut(chunks, sizes.tile)
-    tiles[index > 0, 2:] = EARLIER_TOKENS, pages_at - SEGMENT_INTS, pages_at
+    tiles[index > 0, 2:5] = EARLIER_TOKENS, pages_at - SEGMENT_INTS, pages_at
 
     lists = chunks[num_long:], chunks[:num_long], blocks, tiles
     num_runs = [*map(len, lists)]

@@ -37,6 +37,7 @@ class ScanShape(NamedTuple):
     num_stages: int
     max_registers: int | None
     programs_per_processor: int  # beyond this many, a program takes several matrices in turn
+    replay_stages: int = 1
 
 
 def run_sizes(card: Card, item_bytes: int) -> RunSizes:
@@ -61,11 +62,15 @@ def strip_shape(strip: int) -> StripShape:
     )
 
 
-def token_scan_shape(key_size: int, value_size: int) -> ScanShape:
-    """A thread holds 64 numbers of the matrix. Slices spread even one token's heads over a card."""
-    block_value = min(next_power_of_2(value_size), max(16, 8192 // block_key(key_size)))
-    num_warps = max(1, block_key(key_size) * block_value // 2048)
-    return ScanShape(block_value, num_warps, 1, None, 128)
+def token_scan_shape(key_size: int, value_size: int, item_bytes: int) -> ScanShape:
+    """A thread holds 64 numbers of the matrix. Slices spread even one token's heads over a card.
+
+    Each needs its own copy of the pending keys, and there is room for four bytes of each number.
+    """
+    columns = next_power_of_2(value_size)
+    block_value = min(columns, max(16, 8192 // block_key(key_size), columns * item_bytes // 4))
+    num_warps = min(16, max(1, block_key(key_size) * block_value // 2048))
+    return ScanShape(block_value, num_warps, 1, 128, 128)
 
 
 def mixing_shape(heads_per_key: int, is_delta: bool) -> MixingShape:

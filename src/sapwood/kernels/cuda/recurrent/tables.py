@@ -33,6 +33,13 @@ def read_run(runs_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def read_chunk(runs_ptr: tl.tensor, index: tl.tensor, starts_ptr: tl.tensor) -> tl.tuple:
+    """Of a run's chunk: its position, the state of its last store, and its draft's length."""
+    at = runs_ptr + index * RUN_INTS
+    return tl.load(starts_ptr + tl.load(at + 5)), tl.load(at + 6), tl.load(at + 7)
+
+
+@triton.jit
 def read_segment(layout_ptr: tl.tensor, segment: tl.tensor) -> tl.tuple:
     """Its first token is read, and not carried over from the segment before: Triton 3.6 never
     updates a loop's variable that only bounds an inner loop.
