@@ -51,7 +51,7 @@ def read_prompts(tokenizer):
 
 @torch.no_grad()
 def record(model, prompts):
-    """The model's replies: ids [sequences, tokens], and [.., 3 taps and the final state, hidden]."""
+    """The model's replies: ids [sequences, tokens], and for each its 3 taps and final state."""
     layers, seen, results = model.model.layers, [[], [], [], []], []
     tapped = layers[2], layers[len(layers) // 2], layers[-3]
     hooks = [

@@ -14,6 +14,7 @@ from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
+from sapwood.models.heads.updating import HeadUpdates
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 from sapwood.models.linear import Linear, Part, Stack
 from sapwood.models.loader import arrange, outline, read_checkpoint
@@ -42,6 +43,7 @@ class Refill:
         # Another rank may hold what this one lacks, but transformers' models have only one.
         whole = model if model.config.family.is_foreign else outline(model.config)
         self._shapes = {name: held[0][1].shape for name, held in whole.weights.holders.items()}
+        self._head = HeadUpdates(model)
 
     def checkpoint(self, settings: ModelSettings) -> Stored:
         """Every tensor of another checkpoint of this model. It may raise StartupError too."""
@@ -67,6 +69,7 @@ class Refill:
                 raise ValueError("its KV cache's scales differ: only a new start changes them")
             if own.has_own_head and not config.has_own_head:
                 stored[HEAD] = stored[EMBEDDING]
+            stored |= self._head.checkpoint(config, settings)
             if config.has_own_head and not own.has_own_head:
                 raise ValueError(f"its {HEAD} differs from {EMBEDDING}, but this model ties them")
         if missing := self._shapes.keys() - stored.keys():
@@ -97,7 +100,8 @@ class Refill:
 
     def holders(self, stored: Stored) -> list[Linear | Stack]:
         """The largest comes first, so if the first finds room on the device, the others will."""
-        pieces = (piece for name in stored for piece in self._weights.holders.get(name, ()))
+        every = self._weights.holders, self._head.holders
+        pieces = (piece for name in stored for each in every for piece in each.get(name, ()))
         return sorted(dict.fromkeys(holder for holder, _ in pieces), key=_num_values, reverse=True)
 
     def replacements(self, stored: Stored) -> Iterator[tuple[Linear | Stack, Any]]:
@@ -123,7 +127,7 @@ class Refill:
         if math.prod(shape) > MAX_READ_VALUES:
             raise ValueError(f"{list(shape)} is over {MAX_READ_VALUES} values: lower truncate_size")
         whole = torch.full(shape, -math.inf, dtype=torch.float32, device=self._weights.device)
-        for holder, part in self._weights.holders.get(name, ()):
+        for holder, part in self._weights.holders.get(name) or self._head.own_pieces(name):
             start = next(rows.start for each, rows in _places(holder) if each is part)
             wanted = {start + i: row for i, row in enumerate(part.rows) if row < num_rows}
             if wanted:
@@ -145,7 +149,8 @@ class Refill:
             return values
         read = partial(self._weights.plain, holder, fill)
         sources = None if kept else [stored[part.name] for part in holder.parts]
-        new = self._quantizer.quantize(holder, sources, read) if self._quantizer else read()
+        quantizer = self._head.quantizer_of(holder) or self._quantizer
+        new = quantizer.quantize(holder, sources, read) if quantizer else read()
         if kept:  # as they are held: quantising them again would let them drift
             pairs = zip(
                 _row_tensors(new), _row_tensors(holder.ops.unpack(holder.matrix)), strict=True
@@ -161,7 +166,7 @@ class Refill:
         # A vision family's own `arrange` would fill a partial update's gaps from the tower's files.
         vision = self._config.vision
         renamed = vision.rename(tensors) if vision else dict(tensors)
-        return arrange(renamed, replace(self._config, vision=None))
+        return arrange(renamed, replace(self._config, vision=None)) | self._head.named(tensors)
 
     def _own_name(self, name: str) -> str:
         name = self._weights.aliases.get(name, name)
@@ -175,9 +180,9 @@ class Refill:
         return found[0][0]
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._shapes:
+        if (shape := self._shapes.get(name) or self._head.shapes.get(name)) is None:
             raise ValueError(f"the model has no tensor {name!a:.200}: use its checkpoint's names")
-        return self._shapes[name]
+        return shape
 
 
 def _compute_alike(own: ModelConfig, new: ModelConfig) -> bool:

@@ -88,9 +88,13 @@ class Weights:
         self.add(stack)
         return stack.tensor
 
-    def add(self, stack: Stack) -> None:
-        self.stacks.append(stack)
-        self._list(stack)
+    def add(self, holder: Linear | Stack) -> None:
+        if isinstance(holder, Stack):
+            self.stacks.append(holder)
+        else:
+            self.linears.append(holder)
+        for part in holder.parts:
+            self.holders.setdefault(part.name, []).append((holder, part))
 
     def norm(self, name: str, width: int, eps: float, kind: NormKind = "rms") -> Norm:
         rows = {f"{name}.weight": width}
@@ -120,8 +124,7 @@ class Weights:
             linear.bias = self.stack_parts(
                 [Part(f"{x.name.removesuffix('weight')}bias", x.shape[:1], x.rows) for x in parts]
             )
-        self.linears.append(linear)
-        self._list(linear)
+        self.add(linear)
         return linear
 
     def output(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
@@ -139,7 +142,3 @@ class Weights:
     def finish(self) -> None:
         """Lets go of the checkpoint."""
         del self._fill, self._quantize
-
-    def _list(self, holder: Linear | Stack) -> None:
-        for part in holder.parts:
-            self.holders.setdefault(part.name, []).append((holder, part))

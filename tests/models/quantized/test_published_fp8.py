@@ -10,7 +10,7 @@ from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference import ops as reference
 from sapwood.models.fallback.reference import Reference
 from sapwood.models.families.foreign import widening
-from sapwood.models.loader import _by_expert
+from sapwood.models.loader import by_expert
 from sapwood.models.quantized.scheme import FP8
 from sapwood.protocol.settings import ModelSettings
 from tests.models.driving import (
@@ -121,9 +121,7 @@ def test_check_needs_no_other_package(name, has_accelerate, tmp_path, monkeypatc
 
 def test_check_takes_gemmas_experts_one_by_one(tmp_path):
     (plain, _), folder = VARIANTS["gemma4_moe"](tmp_path / "plain"), tmp_path / "fp8"
-    cut = {
-        k: y.clone() for name, x in stored(plain).items() for k, y in _by_expert(name, x).items()
-    }
+    cut = {k: y.clone() for name, x in stored(plain).items() for k, y in by_expert(name, x).items()}
     store(plain, cut)
     publish(plain, folder, ROWS, _NEVER)
     assert_transformers_agrees(plain, folder)

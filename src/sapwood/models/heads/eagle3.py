@@ -35,6 +35,7 @@ class _Eagle3Layer(Llama, kw_only=True):
     target_hidden_size: Count | None = None
     eagle_config: _EagleConfig = field(default_factory=_EagleConfig)
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    target_layer_ids: list[int] | None = None  # by their outputs
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -54,7 +55,8 @@ class _Eagle3Layer(Llama, kw_only=True):
     def taps(self, num_layers: int) -> tuple[int, ...]:
         if not self.eagle_config.use_aux_hidden_state:
             return (num_layers,)
-        outputs = [each + 1 for each in self.eagle_config.eagle_aux_hidden_state_layer_ids or ()]
+        listed = self.eagle_config.eagle_aux_hidden_state_layer_ids or self.target_layer_ids
+        outputs = [each + 1 for each in listed or ()]
         usual = 2, num_layers // 2, num_layers - 3
         return tuple(sorted(self.eagle_aux_hidden_state_layer_ids or outputs or usual))
 
@@ -77,8 +79,9 @@ def is_eagle3(raw: dict[str, Any]) -> bool:
 
 
 def eagle3_spec(target: ModelConfig, checkpoint: Checkpoint, raw: dict[str, Any]) -> DraftHeadSpec:
-    nested = raw.get("transformer_layer_config")
-    fields = raw | one_spelling(nested) if isinstance(nested, dict) else raw
+    fields = dict(raw)
+    for key in ("transformer_layer_config", "spec_config"):
+        fields |= one_spelling(raw[key]) if isinstance(raw.get(key), dict) else {}
     own = convert({key: x for key, x in fields.items() if x is not None}, _Eagle3Layer)
     taps = own.taps(target.num_layers)
     _check_match(own, taps, target)
@@ -98,11 +101,12 @@ def eagle3_spec(target: ModelConfig, checkpoint: Checkpoint, raw: dict[str, Any]
             f"--tp-size {config.num_ranks} does not divide the head: the sizes that do are "
             f"{', '.join(map(str, sizes))}"
         )
-    num_logits, is_as_wide = own.draft_vocab_size, own.hidden_size == target.hidden_size
+    num_logits = own.draft_vocab_size or own.vocab_size
+    is_as_wide = own.hidden_size == target.hidden_size
     return DraftHeadSpec(
-        *("EAGLE-3", checkpoint, config, taps, target.hidden_size, num_logits or own.vocab_size),
+        *("EAGLE-3", checkpoint, config, taps, target.hidden_size, num_logits),
         has_embedding=not is_as_wide,
-        has_projection=bool(num_logits) or not is_as_wide,
+        has_projection=num_logits != own.vocab_size or not is_as_wide,
         eagle3=own.options(),
     )
 
@@ -129,6 +133,7 @@ def _check_match(own: _Eagle3Layer, taps: tuple[int, ...], target: ModelConfig) 
 def arrange_eagle3(stored: dict[str, Any], spec: DraftHeadSpec) -> dict[str, Any]:
     """Its tensors, as `Eagle3Head` names them."""
     layer = {r"^model\.": "", r"^(midlayer|layers\.0)\.": f"model.layers.{spec.index}."}
+    layer[r"^lm_head\."] = "draft_lm_head."
     unused = _OF_TRAINING if spec.eagle3.fuses_taps else (*_OF_TRAINING, "fc.")
     return {name: x for name, x in rename(stored, layer).items() if not name.startswith(unused)}
 

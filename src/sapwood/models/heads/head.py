@@ -23,9 +23,9 @@ from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.models.layer import PreNormLayer
 from sapwood.models.linear import Linear, Part
 from sapwood.models.rope import Rotate
-from sapwood.models.weights import Weights
+from sapwood.models.weights import Weights, tensors_of
 
-OWN_EMBEDDING, OWN_PROJECTION = "embed_tokens.weight", "lm_head.weight"
+OWN_EMBEDDING, OWN_PROJECTION = "embed_tokens.weight", "draft_lm_head.weight"
 
 
 class Borrowed(NamedTuple):
@@ -40,6 +40,7 @@ class Borrowed(NamedTuple):
 class DraftHead(ABC):
     """Every rank calls the same methods. Only rank 0 has token ids, and gets logits."""
 
+    _fusion: Linear | None = None  # of the taps
     _norm: Norm  # the last
     _norms_states: bool  # whether that comes before a state is handed on
 
@@ -52,7 +53,6 @@ class DraftHead(ABC):
         self.ops = weights.ops
         self.width = hidden = config.hidden_size  # of features and states
         self.layers_at = range(spec.index, spec.index + 1)  # in `Batch.paged`
-        self.num_parameters = spec.num_parameters
         self.token_ids: Tensor | None = None  # int32 [logits], if they are not the whole vocabulary
         self._rotate = rotate
         self._borrowed = borrowed
@@ -68,6 +68,17 @@ class DraftHead(ABC):
             part = Part(OWN_PROJECTION, (count, hidden), shard.cut_vocabulary(count))
             self.projection = weights.linear("head", part)
             self.projection.join = partial(shard.join_vocabulary, count) if shard.size > 1 else None
+
+    @property
+    def num_bytes(self) -> int:
+        """Of the weights that one draft reads, on this rank."""
+        mixture, total = self.spec.config.mixture, 0.0
+        chosen = mixture.routing.num_chosen / mixture.num_experts if mixture else 0.0
+        for linear in {*self.weights.linears, self.projection} - {self._embedding, self._fusion}:
+            if linear is not None:
+                share = chosen if linear.kind == "experts" else 1.0
+                total += share * sum(x.nbytes for x in tensors_of(linear))
+        return int(total)
 
     @abstractmethod
     def features(self, tapped: Tensor) -> Tensor:
@@ -154,7 +165,7 @@ class Eagle3Head(DraftHead):
         self._token_norm, self._attention.norm = self._attention.norm, None
         self._feature_norm = self._read_norm(f"model.layers.{spec.index}.hidden_norm")
         self._norm, self._norms_states = self._read_norm("norm"), options.norms_output
-        self._fusion = self._joint_norm = None
+        self._joint_norm = None
         if options.fuses_taps:
             fusion = Part.whole("fc.weight", self.width, count * width)
             self._fusion = weights.linear("projection", fusion, has_bias=options.fusion_bias)

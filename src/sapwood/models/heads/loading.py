@@ -1,6 +1,6 @@
 """Finds the head that the settings ask for, checks its tensors, and builds it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Norm
+from sapwood.kernels.interface import Norm, Quantized
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
@@ -25,10 +25,11 @@ from sapwood.models.heads.head import (
 from sapwood.models.heads.mtp import arrange_mtp, mtp_pattern, mtp_spec
 from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.models.linear import Linear
-from sapwood.models.loader import by_expert, check_stored, random_source, stored_source
+from sapwood.models.loader import check_stored, random_source, stored_source
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
+from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
-from sapwood.models.quantized.scheme import Scheme
+from sapwood.models.quantized.scheme import INT8, Scheme, round_matrix
 from sapwood.models.quantizer import ALWAYS_PLAIN, Quantizer
 from sapwood.models.shard import Shard
 from sapwood.models.weights import Weights
@@ -37,7 +38,12 @@ from sapwood.protocol.settings import ModelSettings
 
 _KINDS = {"MTP": MtpHead, "EAGLE-3": Eagle3Head}
 _META = torch.device("meta")
+_ROUNDED = Scheme(INT8)
 _COMPARED_ROWS = 1024
+_NO_HEAD = (
+    "is no EAGLE-3 head, nor this model's MTP head, and other kinds of heads are not supported. "
+    "If it is a small model, give --speculative-algorithm STANDALONE"
+)
 
 
 class StoredHead(NamedTuple):
@@ -66,16 +72,11 @@ def find_head(settings: ModelSettings, target: ModelConfig) -> DraftHeadSpec | N
         raw, _ = checkpoint.configs()
         if is_eagle3(raw):
             return eagle3_spec(target, checkpoint, raw)
-        if family.num_mtp_layers() and raw.get("model_type") in (
-            target.model_type,
-            family.model_type,
-        ):
+        is_kin = raw.get("model_type") in (target.model_type, family.model_type)
+        if is_kin and family.num_mtp_layers():
             quantization = raw.get("quantization_config") or {}
             return mtp_spec(replace(target, quantization_config=quantization), checkpoint)
-        raise StartupError(
-            f"{path} is no EAGLE-3 head, nor this model's MTP head, and other kinds of heads are "
-            "not supported. If it is a small model, give --speculative-algorithm STANDALONE"
-        )
+        raise StartupError(f"{path} {_NO_HEAD}")
 
 
 def read_head(
@@ -88,8 +89,8 @@ def read_head(
             is_whole = spec.num_logits == spec.config.vocab_size
             token_ids = None if is_whole else torch.arange(spec.num_logits, dtype=torch.int32)
             return StoredHead(spec, None, token_ids, quantizer)
-        read = _read_mtp if spec.kind == "MTP" else _read_eagle3
-        if (head := read(spec, settings, quantizer)) and head.tensors:
+        head = (read_mtp if spec.kind == "MTP" else _read_eagle3)(spec, settings, quantizer)
+        if head.tensors:
             holders = outline_head(head.spec).weights.holders
             shapes = {name: torch.Size(held[0][1].shape) for name, held in holders.items()}
             drop_blank_biases(head.tensors, shapes)
@@ -104,13 +105,22 @@ def load_head(head: StoredHead, model: Decoder) -> DraftHead:
         fill, quantize = random_source(theirs.device, head.quantizer)
     else:
         fill, quantize = stored_source(head.tensors, head.quantizer)
-    weights = Weights(theirs.ops, theirs.device, theirs.dtype, fill, quantize, theirs.shard)
+
+    def hold(linear: Linear, read: Callable[[], Tensor]) -> Tensor | Quantized:
+        weight: Tensor | Quantized = quantize(linear, read) if quantize else read()
+        is_rounded = isinstance(weight, Tensor) and _is_rounded(spec, linear)
+        return round_matrix(weight, _ROUNDED) if is_rounded else weight
+
+    weights = Weights(theirs.ops, theirs.device, theirs.dtype, fill, hold, theirs.shard)
+    projection = model.head
+    if projection and spec.is_rounded and not spec.has_projection:
+        projection = _rounded_copy(projection, weights)
     (rope,) = spec.config.ropes
     if rope in config.ropes:
         rotate = model.rotates[config.ropes.index(rope)]
     else:
         rotate = rope.prepare(config.context_length, theirs.device)
-    borrowed = Borrowed(model.embedding, model.head, model.norm, config.spec.residual_scale)
+    borrowed = Borrowed(model.embedding, projection, model.norm, config.spec.residual_scale)
     built = _KINDS[spec.kind](spec, weights, rotate, borrowed)
     weights.finish()
     if head.token_ids is not None:
@@ -127,12 +137,32 @@ def outline_head(spec: DraftHeadSpec, shard: Shard | None = None) -> DraftHead:
 
 def head_bytes(head: StoredHead, dtype: torch.dtype) -> int:
     """Of its weights on rank 0, which holds the most."""
-    total = 0
-    for linear in outline_head(head.spec, Shard(0, head.spec.config.num_ranks)).weights.linears:
-        scheme = _scheme_of(head, linear)
+    spec, shard, total = head.spec, Shard(0, head.spec.config.num_ranks), 0
+    is_plain = head.quantizer.scheme_named(HEAD_MODULE, "head") is None
+    if spec.is_rounded and not spec.has_projection and is_plain:
+        total = len(shard.cut_vocabulary(spec.num_logits)) * _ROUNDED.row_bytes(spec.tap_width)
+    for linear in outline_head(spec, shard).weights.linears:
+        scheme = _scheme_of(head, linear) or (_ROUNDED if _is_rounded(spec, linear) else None)
         for rows, inputs in (part.held_shape for part in linear.parts):
             total += rows * (scheme.row_bytes(inputs) if scheme else inputs * dtype.itemsize)
     return total
+
+
+def _is_rounded(spec: DraftHeadSpec, linear: Linear) -> bool:
+    """Not what `store` reads, since 8 bits are slower on a prompt's many rows. Nor experts, of
+    which a draft reads little, and in fewer launches if they are plain."""
+    name = linear.parts[0].name
+    is_dense_mlp = ".mlp." in name and not spec.config.mixture
+    return spec.is_rounded and (linear.kind == "head" or ".o_proj." in name or is_dense_mlp)
+
+
+def _rounded_copy(projection: Linear, weights: Weights) -> Linear:
+    """It keeps the model's name for it, and so an update writes it too."""
+    plain = weights.ops.unpack(projection.matrix)
+    if not isinstance(plain, Tensor):
+        return projection
+    weights.add(copy := replace(projection, matrix=weights.ops.pack(round_matrix(plain, _ROUNDED))))
+    return copy
 
 
 def _scheme_of(head: StoredHead, linear: Linear) -> Scheme | None:
@@ -144,19 +174,20 @@ def _scheme_of(head: StoredHead, linear: Linear) -> Scheme | None:
     return schemes.pop() if len(schemes) == 1 and linear.kind not in ALWAYS_PLAIN else None
 
 
-def _read_mtp(spec: DraftHeadSpec, settings: ModelSettings, quantizer: Quantizer) -> StoredHead:
+def read_mtp(spec: DraftHeadSpec, settings: ModelSettings, quantizer: Quantizer) -> StoredHead:
+    """Whatever tensors of it there are, unchecked."""
     checkpoint, pattern = spec.checkpoint, mtp_pattern(spec.index)
     tensors = checkpoint.tensors(pattern.match)
     if not tensors and checkpoint.name != settings.model_path:  # exported alone, it is layer 0
         pattern = mtp_pattern(0)
         tensors = checkpoint.tensors(pattern.match)
+        if not any(".eh_proj." in name for name in tensors):
+            raise StartupError(f"{checkpoint.name} {_NO_HEAD}")
     scales = take_cache_scales(tensors)
     if settings.kv_cache_dtype.startswith("fp8"):
         scaled = replace(spec.config, cache_scales=by_layer(scales, spec.config.attention_layers))
         spec = spec._replace(config=scaled)
-    stored: Stored = {}
-    for name, x in arrange_mtp(quantizer.gather(tensors), pattern, spec.index).items():
-        stored |= by_expert(name, x)
+    stored = arrange_mtp(quantizer.gather(tensors), pattern, spec.index)
     return StoredHead(spec, stored, None, quantizer)
 
 
@@ -171,7 +202,7 @@ def _read_eagle3(spec: DraftHeadSpec, settings: ModelSettings, quantizer: Quanti
     spec = spec._replace(
         config=replace(spec.config, spec=spec.config.spec._replace(head_norms=has_norms)),
         has_embedding=spec.has_embedding or OWN_EMBEDDING in stored,
-        has_projection=OWN_PROJECTION in stored or spec.num_logits != spec.config.vocab_size,
+        has_projection=spec.has_projection or OWN_PROJECTION in stored,
     )
     return StoredHead(spec, stored, token_ids, quantizer)
 
@@ -204,4 +235,7 @@ def _naming_the_flag(settings: ModelSettings) -> Iterator[None]:
     except StartupError as error:
         is_apart = settings.speculative_draft_model_path
         where = "--speculative-draft-model-path" if is_apart else "the model's MTP head"
-        raise StartupError(f"{where}: {error}") from None
+        problem = str(error)
+        if is_apart:
+            problem = problem.replace("--load-format", "--speculative-draft-load-format")
+        raise StartupError(f"{where}: {problem}") from None

@@ -11,6 +11,7 @@ from sapwood.models.config import ModelConfig
 from sapwood.models.families.base import rename
 from sapwood.models.heads.spec import DraftHeadSpec, with_one_more
 from sapwood.models.layer_spec import LayerSpec
+from sapwood.models.loader import by_expert
 
 _QWEN = {
     "fc": "eh_proj",
@@ -41,4 +42,8 @@ def arrange_mtp(stored: dict[str, Any], pattern: re.Pattern[str], index: int) ->
     own = {name[at.end() :]: x for name, x in stored.items() if (at := pattern.match(name))}
     renames = {rf"^{theirs}\.": f"{ours}." for theirs, ours in _QWEN.items()}
     own = rename(own, renames | {r"\.shared_expert\.": ".shared_experts."})
-    return {f"model.layers.{index}.{k}": x for k, x in own.items() if not k.startswith(_COPIES)}
+    arranged: dict[str, Any] = {}
+    for name, x in own.items():
+        if not name.startswith(_COPIES):
+            arranged |= by_expert(f"model.layers.{index}.{name}", x)
+    return arranged

@@ -7,6 +7,8 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
 
+_LEAST_ROUNDED_WIDTH = 512  # a narrower head stays in a processor's cache
+
 
 class Eagle3Options(NamedTuple):
     """The ways in which published heads differ. Each default is the paper's."""
@@ -40,14 +42,12 @@ class DraftHeadSpec(NamedTuple):
         return self.config.attention_layers[self.index]
 
     @property
-    def num_parameters(self) -> int:
-        """Those that one draft reads."""
-        hidden, layer = self.config.hidden_size, self.config.layers[-1]
-        total = self.attention.num_parameters(hidden) + 3 * hidden * layer.mlp_width
-        if mixture := layer.mixture:
-            always, routed = mixture.num_parameters(hidden, gated=True)
-            total += always + routed * mixture.routing.num_chosen // mixture.num_experts
-        return total + hidden * (self.num_logits + 2 * hidden * (self.kind == "MTP"))
+    def is_rounded(self) -> bool:
+        """Whether the plain matrices that only drafts read are held in 8 bits.
+
+        A draft is bound by reading them, and its errors never reach an answer.
+        """
+        return self.config.hidden_size >= _LEAST_ROUNDED_WIDTH
 
 
 def with_one_more(target: ModelConfig, layer: LayerSpec) -> ModelConfig:

@@ -101,6 +101,7 @@ class MemorySaver:
 
 
 def _tensors_of(runner: ModelRunner) -> Iterator[Tensor]:
-    weights = runner.model.weights
-    for holder in weights.linears + weights.stacks:
-        yield from tensors_of(holder)
+    model = runner.model
+    for weights in [model.weights, *([model.draft_head.weights] if model.draft_head else [])]:
+        for holder in weights.linears + weights.stacks:
+            yield from tensors_of(holder)
