@@ -134,7 +134,7 @@ def test_the_roofline_reads_windows_states_and_four_bit_experts(shape):
 
     state_bytes = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     second = step_bytes("qwen3.5-9b", [[0], [1]]) - step_bytes("qwen3.5-9b", [[0]])
-    assert second == pytest.approx(2 * state_bytes + (2 * 32 << 10))
+    assert second == pytest.approx(state_bytes + (2 * 32 << 10))
 
     attention, router, experts = 2 * 72 * 64 * 2880, 32 * 2880, 4 * 3 * 2880 * 2880
     weights = 2 * (24 * (attention + router) + 201_088 * 2880) + 24 * experts * 17 / 32

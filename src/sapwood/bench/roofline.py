@@ -42,11 +42,11 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
         flops, seconds = _attention(work, live, heads, window or config.context_length, ceilings)
         prefill_flops += num_layers * flops
         decode_s += num_layers * seconds
-    for state in config.state_shapes.values():  # each step reads a state, and writes it
+    for state in config.state_shapes.values():  # each step reads a state, but writing can wait
         prefill_flops += (
             _STATE_FLOPS * state.num_matrices * math.prod(state.matrix) * tokens_computed
         )
-        decode_s += 2 * state.num_bytes(_VALUE_BYTES) * rows.sum() / ceilings.bytes_per_s
+        decode_s += state.num_bytes(_VALUE_BYTES) * rows.sum() / ceilings.bytes_per_s
     prefill_read_s = _weight_bytes(config, tokens_computed) / ceilings.bytes_per_s
     return float(max(prefill_flops / ceilings.flops, prefill_read_s) + decode_s)
 
