@@ -144,6 +144,38 @@ def test_a_lacking_feature_is_refused_by_name(flags, name):
         parse(f"--model m {flags}")
 
 
+@pytest.mark.parametrize(
+    ("config", "meaning"),
+    [
+        (
+            {"method": "qwen3_next_mtp", "num_speculative_tokens": 2},
+            "NEXTN --speculative-num-steps 2",
+        ),
+        ({"num_speculative_tokens": 1}, "mtp --speculative-num-steps 1"),
+        ({"method": "eagle3", "model": "h"}, "EAGLE3 --speculative-draft-model-path h"),
+        ({"model": "a/EAGLE3-8B"}, "EAGLE --speculative-draft-model a/EAGLE3-8B"),
+        ({"model": "d"}, "STANDALONE --speculative-draft-model-path d"),
+        (
+            {"method": "ngram", "num_speculative_tokens": 40, "prompt_lookup_max": 4},
+            "NGRAM --speculative-num-draft-tokens 64",
+        ),
+    ],
+)
+def test_vllms_speculative_config_is_respelt(config, meaning, caplog):
+    settings = ServerArgs("m", speculative_config=json.dumps(config))
+    assert settings == dataclasses.replace(settings)
+    assert settings == parse(f"--model m --speculative-algo {meaning}")
+    assert len(caplog.messages) == ("prompt_lookup_max" in config)
+
+
+@pytest.mark.parametrize(
+    "config", [{"method": "medusa"}, {"method": "ngram"}, {"num_speculative_tokens": 0}, "[]"]
+)
+def test_one_that_cannot_be_followed_is_refused(config):
+    with pytest.raises(ValueError, match=r"^speculative_config: "):
+        ServerArgs("m", speculative_algorithm="NEXTN", speculative_config=config)
+
+
 def test_keys_are_not_shown():
     settings = ServerArgs("m", api_key="SECRET", admin_api_key="SECRET2")
     assert "SECRET" not in repr(settings)

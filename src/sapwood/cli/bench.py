@@ -84,7 +84,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_offline(args: argparse.Namespace, names: list[str]) -> bool:
     # Replies to random tokens repeat themselves, which would flatter drafts.
-    settings = settings_from_args(args, speculative_algorithm="none")
+    asks = not {"speculative_draft_model_path", "speculative_config"}.isdisjoint(
+        given_settings(args)
+    )
+    settings = settings_from_args(args, speculative_algorithm="auto" if asks else "none")
     report = Report(args.json, names)
     if _is_only_a_shape(settings):
         print(f"{settings.model_path} has only a config: using random weights and no tokenizer")

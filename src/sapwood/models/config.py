@@ -215,6 +215,11 @@ def read_config(settings: ModelSettings) -> ModelConfig:
             "by its config's quantization the model was converted for MLX, whose weights Sapwood "
             "does not read: use the model that it was made from, or an AWQ or GPTQ copy of that"
         )
+    if "draft_vocab_size" in raw or "speculators_model_type" in raw:
+        raise StartupError(
+            f"{settings.model_path} is a draft head: serve the model that it was trained for, with "
+            "--speculative-algorithm EAGLE3 and this as --speculative-draft-model-path"
+        )
     if vision := read_vision(raw, settings):
         if settings.model_impl == "transformers":
             raise StartupError("--model-impl transformers runs text models only: leave it out")

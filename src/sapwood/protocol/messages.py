@@ -73,6 +73,7 @@ class WorkerInfo(Struct):
     logit_processors: list[str] = []
     recipe: Recipe = Recipe()
     weights_stamp: str = ""  # of their files, if the model is a folder
+    draft_head: str | None = None  # its kind, if one runs
 
 
 class Load(Struct):

@@ -21,6 +21,7 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
             f"Device    {info.device} ({info.device_name}){ranks}",
             f"Backend   {backend}",
             f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
+            *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
             *[replicas] * (settings.dp_size > 1),
             f"Storage   {_storage(server)}",
             f"Page      {server.url()}/",
@@ -28,6 +29,15 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
             f"Ready at {server.url()} after {elapsed_s:.1f} s",
         ]
     )
+
+
+def _drafts(core: Core) -> str:
+    path, kind = core.settings.speculative_draft_model_path, core.info.draft_head
+    if core.settings.speculative_algorithm == "none":
+        return "none"
+    if kind:
+        return f"n-grams, and the {kind} head of {path or 'the model'}"
+    return f"n-grams, and the model {path}" if path else "n-grams"
 
 
 def _storage(settings: ServerSettings) -> str:

@@ -28,6 +28,7 @@ _PUBLIC_SETTINGS = """
     kv_cache_dtype enable_lora max_loras_per_batch max_lora_rank lora_target_modules
     max_loaded_loras tp_size dp_size load_balance_method gpu_id_step nnodes node_rank dist_timeout
     speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
+    speculative_num_steps
     enable_deterministic_inference enable_weight_updates show_prompts
     share_cache allow_remote_management disable_storage response_lifetime_hours
 """
@@ -85,6 +86,7 @@ def server_info(core: Core, server: ServerSettings) -> dict[str, Any]:
         "device_name": info.device_name,
         "attention_backend": info.attention_backend,
         "sampling_backend": info.sampling_backend,
+        "draft_head": info.draft_head,
         "cuda_graphs": info.cuda_graphs,
         "overlap": info.overlap,
         "custom_logit_processors": info.logit_processors,  # their names, and not their files

@@ -30,11 +30,13 @@ from sapwood.protocol.settings.guards import (
 from sapwood.protocol.settings.habits import HABITS
 from sapwood.protocol.settings.option import Option, flag_of, json_object
 from sapwood.protocol.settings.optional import (
+    MAX_DRAFT_TOKENS,
     AdapterFlags,
     DecodingFlags,
     DeviceFlags,
     QuantizationFlags,
 )
+from sapwood.protocol.settings.speculative_config import from_speculative_config
 
 __all__ = [
     "ModelSettings",
@@ -132,15 +134,29 @@ class ModelSettings(_OfModel, _Settings):
             del given["torchao_config"]
         if isinstance(paths := given.get("lora_paths"), dict):
             given["lora_paths"] = [f"{name}={path}" for name, path in paths.items()]
+        speculative_config = given.pop("speculative_config", None)
         self._take(given)
+        if speculative_config is not None:
+            self._take_speculative(from_speculative_config(speculative_config))
         self._check_together()
         check_hosts(self.allowed_media_domains)
         vars(self).update(
             tokenizer_path=self.tokenizer_path or self.model_path,
             served_model_name=self.served_model_name or self.model_path,
+            speculative_num_draft_tokens=min(self.speculative_num_draft_tokens, MAX_DRAFT_TOKENS),
         )
         self._respell("disable_flashinfer", "attention_backend", "triton")
         self._respell("disable_flashinfer_sampling", "sampling_backend", "pytorch")
+
+    def _take_speculative(self, given: dict[str, Any]) -> None:
+        for option in (each for each in options(ModelSettings) if each.name in given):
+            try:
+                value = option.check(given[option.name])
+            except ValueError as error:
+                raise ValueError(f"speculative_config: as {error}") from None
+            if getattr(self, option.name) not in (option.default, value):
+                raise ValueError(f"speculative_config: contradicts {option.flags[0]}; drop one")
+            vars(self)[option.name] = value
 
     def _check_together(self) -> None:
         if not self.model_path:

@@ -9,6 +9,9 @@ _SHARDS = "splits a model by tensors only"  # completes "this version of Sapwood
 
 _COLLECTIVES = "Ranks talk through NCCL or gloo, and split every layer by tensors."
 _CHAINS = "A draft is a chain, whose length adapts up to `--speculative-num-draft-tokens`."
+_AS_THE_MODEL = "Drafts run on the model's own kernels."
+_DRAFT_WEIGHTS = "A head is quantised with the model, and a draft model as its checkpoint is."
+_NGRAMS = "N-grams are the longest matches in the request and in the prefix cache."
 _EXACT = "A draft is accepted only if it equals the model's own sample."
 _OWN_TILES = "The kernels choose their own tiles and precision."
 _DENSE = "Attention reads every token."
@@ -70,7 +73,21 @@ class IdleFlags:
     additional_ports: tuple[int, ...] = _knob((), "The server opens one port.")
     lora_backend: str = _knob("triton", "The device's backend has its own adapter kernels.")
     speculative_eagle_topk: int = _knob(1, _CHAINS)
-    speculative_token_map: str | None = _knob(None, "A draft model drafts from all of its tokens.")
+    speculative_token_map: str | None = _knob(
+        None, "A head's or a draft model's vocabulary is its own."
+    )
+    speculative_attention_mode: str = _knob("prefill", _AS_THE_MODEL)
+    speculative_draft_attention_backend: str | None = _knob(None, _AS_THE_MODEL)
+    speculative_moe_runner_backend: str | None = _knob(None, _AS_THE_MODEL)
+    speculative_draft_model_quantization: str | None = _knob(None, _DRAFT_WEIGHTS)
+    speculative_adaptive: bool = _knob(False, _CHAINS)
+    speculative_ngram_min_bfs_breadth: int = _knob(1, _CHAINS)
+    speculative_ngram_max_bfs_breadth: int = _knob(1, _CHAINS)
+    speculative_ngram_branch_length: int = _knob(18, _CHAINS, "speculative_ngram_max_trie_depth")
+    speculative_ngram_min_match_window_size: int = _knob(1, _NGRAMS)
+    speculative_ngram_max_match_window_size: int = _knob(12, _NGRAMS)
+    speculative_ngram_match_type: str = _knob("BFS", _NGRAMS)
+    speculative_ngram_capacity: int = _knob(10_000_000, _NGRAMS)
     speculative_accept_threshold_single: float = _knob(1.0, _EXACT)
     speculative_accept_threshold_acc: float = _knob(1.0, _EXACT)
 

@@ -22,6 +22,7 @@ _SAME = {
     "--tokenizer-path": "--tokenizer",
     "--served-model-name": "-a --alias",
     "--quantization": "-q",
+    "--speculative-config": "-sc",
     "--tp-size": "-tp",
     "--dp-size": "-dp",
     "--pp-size": "-pp",
@@ -80,7 +81,7 @@ _REFUSED = {
     "--rope-scaling --rope-theta --rope-scale --rope-freq-base --yarn-orig-ctx": (
         "give the config's rope_scaling or rope_theta in --json-model-override-args"
     ),
-    "--speculative-config -md --model-draft": (
+    "-md --model-draft": (
         "n-gram drafts are on by default; for a draft model give "
         "--speculative-algorithm standalone and --speculative-draft-model-path"
     ),

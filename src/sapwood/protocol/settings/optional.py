@@ -1,6 +1,7 @@
 """The settings of features that change how a model is held or run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from sapwood.protocol.settings.option import setting
 
@@ -150,9 +151,12 @@ class DecodingFlags:
     )
     speculative_num_draft_tokens: int = setting(
         15,
-        "The longest draft. Its length adapts to acceptance and load, down to none.",
+        "The longest draft. Its length adapts to acceptance and load, down to none. More than "
+        f"{MAX_DRAFT_TOKENS}, as SGLang's trees have, counts as that.",
         at_least=1,
-        at_most=MAX_DRAFT_TOKENS,
+    )
+    speculative_config: dict[str, Any] | None = setting(  # noqa: RUF009
+        None, "vLLM's way to give the flags above: `method`, `model`, `num_speculative_tokens`."
     )
     enable_deterministic_inference: bool = setting(
         False, "Make a seeded request's tokens and logprobs independent of all other traffic."

@@ -84,6 +84,7 @@ def start_worker(
         labels=config.labels,
         recipe=config.recipe,
         weights_stamp=stamp,
+        draft_head=head.spec.kind if (head := executor.model.draft_head) else None,
         logit_processors=list(worker.head.sampler.processors),
     )
 
