@@ -16,11 +16,13 @@ import torch
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.kernels.interface import AttentionBackend, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.packed import PackedBackend
 from sapwood.kernels.recurrence import RecurrentBackend
 from sapwood.kernels.reference import invariant as by_token
 from sapwood.kernels.reference import sampling
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import CompiledOps, ReferenceOps
+from sapwood.kernels.reference.packed import ReferencePacked
 from sapwood.kernels.reference.recurrence import ReferenceRecurrence
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from sapwood.kernels.cuda.launch import Launcher
 
 logger = logging.getLogger(__name__)
+
+_OWN = "using Sapwood's own kernels"
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,16 @@ class Backend:
     preparing: Callable[[], AbstractContextManager[None]] | None = None
     # Its second argument is `CacheShape.state_pages`.
     recurrence: Callable[[StepLimits, int], RecurrentBackend] = lambda *_: ReferenceRecurrence()
+    packed: Callable[[StepLimits], PackedBackend] = lambda _: ReferencePacked()
+    int16: bool = False  # whether plain matrices and their inputs are rounded to 16-bit integers
 
 
 def choose_backend(
-    settings: ModelSettings, shapes: Collection[Heads], device: torch.device, dtype: torch.dtype
+    settings: ModelSettings,
+    shapes: Collection[Heads],
+    device: torch.device,
+    dtype: torch.dtype,
+    is_encoder: bool = False,
 ) -> Backend:
     """`shapes` are those of the model's attention."""
     _check_combinations(settings, device)
@@ -68,8 +78,12 @@ def choose_backend(
             )
         # PyTorch is left with small jobs, after each of which its threads would spin on our cores.
         torch.set_num_threads(1)
+        # An encoder does nothing but large products. As on a GPU, they have 16 bits by default.
+        level, is_open = levels()[-1], is_encoder and settings.dtype == "auto"
+        has_own_products = dtype == torch.bfloat16 and level != "avx2"
         backend = cpu_backend(
-            Kernels(levels()[-1], count_threads()),
+            Kernels(level, count_threads()),
+            int16=is_open and level != "portable" and not has_own_products,
             rounds_weights=settings.scheme is not None,
             deterministic=settings.enable_deterministic_inference,
         )
@@ -83,7 +97,16 @@ def choose_backend(
 
     attention = _usable("--attention-backend", settings.attention_backend, device)
     if attention == "torch_native":
-        backend = replace(backend, attention=reference.attention, attention_name=attention)
+        backend = replace(
+            backend,
+            attention=reference.attention,
+            packed=reference.packed,
+            attention_name=attention,
+        )
+    elif attention == "flashinfer" and is_encoder:
+        logger.warning(
+            "--attention-backend flashinfer reads a cache, which an encoder lacks: %s", _OWN
+        )
     elif device.type == "cuda" and any(
         heads.latent and (heads.latent > 512 or heads.stored_sizes[0] > 64) for heads in shapes
     ):
@@ -135,11 +158,16 @@ def reference_backend(device: torch.device, invariant: bool = False) -> Backend:
 
 
 def cpu_backend(
-    kernels: "Kernels", *, rounds_weights: bool = False, deterministic: bool = False
+    kernels: "Kernels",
+    *,
+    rounds_weights: bool = False,
+    deterministic: bool = False,
+    int16: bool = False,
 ) -> Backend:
     from sapwood.kernels.cpu._native import PAGE_SIZE
     from sapwood.kernels.cpu.attention import CpuAttention
     from sapwood.kernels.cpu.ops import CpuOps
+    from sapwood.kernels.cpu.packed import CpuPacked
     from sapwood.kernels.cpu.recurrence import CpuRecurrence
     from sapwood.kernels.cpu.sampling import CpuSample
 
@@ -151,12 +179,14 @@ def cpu_backend(
     name = f"cpu_{kernels.level}"
     return Backend(
         page_size=PAGE_SIZE,
-        ops=CpuOps(kernels),
+        ops=CpuOps(kernels, int16=int16),
         attention=attention,
         attention_name=name,
         sample=CpuSample(kernels),
         sampling_name=name,
         recurrence=lambda *_: CpuRecurrence(kernels),
+        packed=lambda _: CpuPacked(kernels),
+        int16=int16,
     )
 
 
@@ -165,6 +195,7 @@ def triton_backend(
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
     from sapwood.kernels.cuda.ops import TritonOps
+    from sapwood.kernels.cuda.packed import TritonPacked
     from sapwood.kernels.cuda.recurrent.backend import TritonRecurrence
     from sapwood.kernels.cuda.sampling import TritonSample
 
@@ -178,6 +209,7 @@ def triton_backend(
         sample=TritonSample(launch),
         sampling_name="triton",
         preparing=launch.preparing,
+        packed=lambda limits: TritonPacked(launch, device, limits),
         recurrence=lambda limits, state_pages: TritonRecurrence(
             launch, dtype, device, limits, state_pages, invariant
         ),
@@ -220,7 +252,7 @@ def _usable(flag: str, name: str | None, device: torch.device) -> str | None:
         problem = "is not installed (pip install flashinfer-python)"
     else:
         return name
-    logger.warning("%s %s %s: using Sapwood's own kernels", flag, name, problem)
+    logger.warning("%s %s %s: %s", flag, name, problem, _OWN)
     return None
 
 

@@ -248,6 +248,9 @@ class Ops(Protocol):
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """`residual` is added last, here and below, and may be overwritten with the result."""
 
+    def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """norm(x + residual). It may overwrite `residual`."""
+
     def add_branches(
         self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
     ) -> tuple[Tensor, ...]:

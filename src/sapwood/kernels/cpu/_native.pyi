@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 PAGE_SIZE: int
 MAX_HEAD_SIZE: int
+PIECE_QUERIES: int
 MAX_TAPS: int
 
 class Type(Enum):
@@ -18,12 +19,13 @@ class Format(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
-    int8_weights = 3
-    int8_dynamic = 4
-    int8_groups = 5
-    int4_groups = 6
-    fp8_groups = 7
-    fp4_groups = 8
+    int16 = 3
+    int8_weights = 4
+    int8_dynamic = 5
+    int8_groups = 6
+    int4_groups = 7
+    fp8_groups = 8
+    fp4_groups = 9
 
 class Activation(Enum):
     none = 0
@@ -63,6 +65,7 @@ class Kernels:
     def unpack(self, stack: Matrix, index: int, values: int, scales: int, /) -> None: ...
     def embed(self, matrix: Matrix, ids: int, count: int, out: int, /) -> None: ...
     def norm(self, x: int, rows: int, width: int, norm: _Norm, out: int, adds: bool, /) -> None: ...
+    def post_norm(self, x: int, rows: int, width: int, norm: _Norm, residual: int, /) -> None: ...
     def add_branches(
         self,
         residual: int,
@@ -166,6 +169,23 @@ class Kernels:
         gates_head_stride: int,
         out: int,
         rounds_weights: bool,
+        /,
+    ) -> None: ...
+    def attend_packed(
+        self,
+        qkv: int,
+        pieces: int,
+        num_pieces: int,
+        heads: tuple[int, int, int],
+        scale: float,
+        reach: int,
+        query_norm: _Norm,
+        key_norm: _Norm,
+        rotation: int,
+        rotary_size: int,
+        biases: int,
+        num_distances: int,
+        out: int,
         /,
     ) -> None: ...
     def short_conv(self, layer: _Recurrence, /) -> None: ...

@@ -24,6 +24,9 @@ _GROUPED_FORMATS = {
 _WITH_ZEROS = Format.int8_groups, Format.int4_groups  # in the low byte of each scale
 _NIBBLES = Format.int4_groups, Format.fp4_groups
 _GROUP_MULTIPLE = 32
+# `WordDot` of csrc/dots.h: its groups, and the length that leaves their sums within 31 bits.
+_WORD_GROUP, _WORD_LENGTH = 512, 65500
+_ROUNDED_AT_ONCE = 1 << 17  # numbers, so that they stay in cache
 
 
 class Kind(NamedTuple):
@@ -68,15 +71,17 @@ class PackedMatrix(NamedTuple):
 
 
 class Matrices:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, *, int16: bool = False) -> None:
+        """With `int16`, plain matrices and their inputs are rounded to 16-bit integers."""
         self._kernels = kernels
+        self._int16 = int16
         self._arena = Arena()
         self._last_packed: Matrix | None = None
 
     def pack(
         self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
     ) -> PackedMatrix:
-        kind = _kind_of(weight, exact)
+        kind = _kind_of(weight, exact, self._int16)
         count, rows, inputs = (1, *kind.shape)[-3:]
         outputs = rows // 2 if gated else rows
         matrix = Matrix(kind.format, outputs, inputs, kind.group_width, gated, count)
@@ -90,9 +95,11 @@ class Matrices:
 
     def overwrite(self, matrix: PackedMatrix, weight: Tensor | Quantized) -> None:
         kind = matrix.kind
-        if (new := _kind_of(weight, kind.format is Format.float32)) != kind:
+        if (new := _kind_of(weight, kind.format is Format.float32, self._int16)) != kind:
             raise ValueError(f"a matrix of {kind} cannot be overwritten with one of {new}")
-        if isinstance(weight, Tensor):
+        if isinstance(weight, Tensor) and kind.format is Format.int16:
+            values, scales = _round_to_words(weight)
+        elif isinstance(weight, Tensor):
             values, scales = weight.to(kind.values_dtype), None
         else:
             values, scales = weight.values, _scale_words(weight, kind)
@@ -113,6 +120,8 @@ class Matrices:
         words = torch.empty(*rows, kind.num_scale_words, dtype=torch.int32)
         for member in _members(matrix, values, words):
             self._kernels.unpack(matrix.matrix, *member)
+        if kind.format is Format.int16:
+            return (values * words.view(torch.float32)).to(kind.dtype)
         if not kind.is_quantized:
             return values.to(kind.dtype)
         if has_nibbles:
@@ -128,9 +137,11 @@ class Matrices:
         )
 
 
-def _kind_of(weight: Tensor | Quantized, exact: bool) -> Kind:
+def _kind_of(weight: Tensor | Quantized, exact: bool, int16: bool) -> Kind:
     shape = tuple(weight.shape)
     if isinstance(weight, Tensor):
+        if int16 and not exact:
+            return Kind(Format.int16, shape, torch.int16, weight.dtype)
         kept = torch.float32 if exact else weight.dtype  # so its inputs are not rounded either
         return Kind(_FLOAT_FORMATS[kept], shape, kept, weight.dtype)
     kept, has_zeros = weight.values.dtype, weight.zeros is not None
@@ -144,6 +155,20 @@ def _kind_of(weight: Tensor | Quantized, exact: bool) -> Kind:
         format = Format.int8_dynamic if weight.rounds_inputs else Format.int8_weights
     options = weight.group_size, has_zeros, weight.rounds_inputs, weight.order is not None
     return Kind(format, shape, kept, weight.dtype, *options)
+
+
+def _round_to_words(weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The integers, and a float32 scale for each row."""
+    rows = weight.flatten(0, -2)
+    values, scales = torch.empty(rows.shape, dtype=torch.int16), torch.empty(len(rows), 1)
+    step = max(1, _ROUNDED_AT_ONCE // rows.shape[1])
+    for own in (slice(first, first + step) for first in range(0, len(rows), step)):
+        x = rows[own].float()
+        needs = [part.norm(dim=1) / _WORD_LENGTH for part in x.split(_WORD_GROUP, dim=1)]
+        needs.append(x.abs().amax(1) / torch.iinfo(torch.int16).max)
+        scales[own, 0] = torch.stack(needs).amax(0).clamp_(min=2.0**-60)
+        values[own] = (x / scales[own]).round_()
+    return values, scales
 
 
 def _scale_words(weight: Quantized, kind: Kind) -> Tensor:

@@ -51,6 +51,13 @@ class CpuOps(Matrices):
         )
         return out
 
+    def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        rows, width = shape = x.shape
+        self._kernels.post_norm(
+            address(x, shape), rows, width, norm_of(norm, width), address(residual, shape)
+        )
+        return residual
+
     def add_branches(
         self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
     ) -> tuple[Tensor, ...]:

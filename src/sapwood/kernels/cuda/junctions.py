@@ -63,6 +63,32 @@ def add_branches_kernel(
 
 
 @triton.jit
+def post_norm_kernel(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    eps: tl.tensor,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside)
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + columns, inside)
+    await_inputs(DEPENDENT)
+    x = tl.load(x_ptr + places, inside, 0.0).to(tl.float32)
+    x += tl.load(residual_ptr + places, inside, 0.0).to(tl.float32)
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight + bias
+    tl.store(residual_ptr + places, y, inside)
+
+
+@triton.jit
 def multiply_kernel(
     x_ptr: tl.tensor,
     factors_ptr: tl.tensor,

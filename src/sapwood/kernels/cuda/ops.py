@@ -76,6 +76,17 @@ class TritonOps:
         )
         return out
 
+    def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        num_tokens, width = x.shape
+        block = next_power_of_2(width)
+        self._launch(
+            junctions.post_norm_kernel,
+            (num_tokens,),
+            *(x, residual, norm.weight, norm.bias, norm.eps, norm.centered, width, block),
+            num_warps=min(16, max(1, block // 512)),
+        )
+        return residual
+
     def add_branches(
         self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
     ) -> tuple[Tensor, ...]:

@@ -20,6 +20,7 @@ from sapwood.kernels.reference.ops import ReferenceOps
 # The arguments of each operation that have a row for each token, by place and by name.
 _TOKEN_ARGUMENTS: dict[str, tuple[int | str, ...]] = {
     "norm": (0, 2, "residual"),
+    "post_norm": (0, 1),
     "add_branches": (0, 2, 3),
     "soft_cap": (0,),
     "linear": (0, "residual"),

@@ -62,6 +62,9 @@ class ReferenceOps:
         y = (y if norm.bias is None else y + norm.bias).to(x.dtype)
         return y if residual is None else y + residual
 
+    def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        return self.norm(x + residual, norm)
+
     def add_branches(
         self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
     ) -> tuple[Tensor, ...]:
@@ -184,8 +187,8 @@ class ReferenceOps:
                 keys = self.norm(keys, key_norm)
             if value_norm is not None:
                 values = self.norm(values, value_norm)
-            _store(cache, slots, _rotate(keys, rotation), values)
-        return _rotate(queries, rotation)
+            _store(cache, slots, rotate(keys, rotation), values)
+        return rotate(queries, rotation)
 
     def absorb_and_store(
         self,
@@ -200,10 +203,10 @@ class ReferenceOps:
         key_weights = dequantize(key_weights)
         (num_heads, latent_size, plain_size), rotary_size = key_weights.shape, rotation.shape[1]
         latent, key = latents[:, None].split([latent_size, rotary_size], dim=-1)
-        _store(cache, slots, _rotate(key, rotation), self.norm(latent, norm))
+        _store(cache, slots, rotate(key, rotation), self.norm(latent, norm))
         plain, rotary = queries.unflatten(1, (num_heads, -1)).split([plain_size, rotary_size], -1)
         absorbed = torch.einsum("thn,hcn->thc", plain, key_weights)
-        return torch.cat([absorbed, _rotate(rotary, rotation)], dim=-1)
+        return torch.cat([absorbed, rotate(rotary, rotation)], dim=-1)
 
 
 class CompiledOps(ReferenceOps):
@@ -298,7 +301,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return chosen, weights * routing.scale
 
 
-def _rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
+def rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
     if rotation is None:
         return heads.contiguous()
     cos, sin = rotation[:, None].chunk(2, dim=-1)

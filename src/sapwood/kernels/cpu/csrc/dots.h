@@ -99,6 +99,18 @@ struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
   }
 };
 
+// Both sides have 16 bits, which AVX2 multiplies twice as fast as floats. No sum overflows, since
+// it is at most the product of two vectors' lengths, and each group is scaled to a length that
+// keeps that within 31 bits. That leaves a usual number 11 bits or so, as float16 does.
+struct WordDot : Dot<int16_t, int16_t, Ints, 512> {
+  static constexpr float kInputLength = 32750;  // rounding adds under 12. See matrices.py too.
+
+  INLINE static Ints load(const int16_t* w, int half) {
+    return sapwood::load<Ints>(w + half * 2 * kLanes);
+  }
+  INLINE static Ints add(Ints sum, Bits x, Ints w) { return Int16Dot::add(sum, x, w); }
+};
+
 #if SAPWOOD_VECTOR_BITS == 512
 
 struct BFloatDot : Dot<BFloat, BFloat, Floats> {

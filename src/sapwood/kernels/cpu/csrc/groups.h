@@ -39,6 +39,21 @@ void round_group(const Floats* x, int count, Line* row, GroupScale<D>& group) {
   group = {scale, -D::kWeightOffset * sum_of(total)};
 }
 
+inline void round_group(const Floats* x, int count, Line* row, GroupScale<WordDot>& group) {
+  Floats squares[2] = {};
+  for (int i = 0; i < count / kLanes; i += 2) {
+    squares[0] += x[i] * x[i], squares[1] += x[i + 1] * x[i + 1];
+  }
+  // Squares vanish below the least length, and the true one must not be over what is taken.
+  const float length = std::sqrt(sum_of(squares[0] + squares[1]));
+  const float scale = std::isfinite(length) ? max(length, 0x1p-50f) / WordDot::kInputLength : NAN;
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints rounded = nearest(x[i / kLanes] * (1 / scale));
+    store(input_at<WordDot>(row, i), __builtin_convertvector(rounded, Vector<int16_t>));
+  }
+  group = {scale, 0};
+}
+
 template <class D, int Rows>
 INLINE void multiply_group(Ints (&sums)[Rows][2], const Line* x, const GroupScale<D>*, int lines,
                            const typename D::Weight* w, Prefetch& prefetch) {

@@ -7,6 +7,7 @@
 #include "junction.h"
 #include "linear.h"
 #include "lora.h"
+#include "packed.h"
 #include "packing.h"
 #include "rope.h"
 #include "sampling.h"
@@ -25,6 +26,7 @@ const Level SAPWOOD_LEVEL = {
     .unpack = transfer<false>,
     .embed = embed,
     .norm = norm,
+    .post_norm = post_norm,
     .add_branches = add_branches,
     .soft_cap = soft_cap,
     .linear = linear,
@@ -32,6 +34,7 @@ const Level SAPWOOD_LEVEL = {
     .rope_and_store = rope_and_store<Rope>,
     .store_latent = rope_and_store<LatentRope>,
     .attend = attend,
+    .attend_packed = attend_packed,
     .short_conv = short_conv,
     .gated_delta = gated_delta,
     .ssd = ssd,

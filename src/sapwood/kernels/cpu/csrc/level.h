@@ -13,6 +13,7 @@ namespace sapwood {
 
 constexpr int kPageSize = 32;
 constexpr int kMaxHeadSize = 1024;
+constexpr int kPieceQueries = 256;
 
 enum class Type { float32, float16, bfloat16, fp8_e4m3, fp8_e5m2 };  // only a cache may be fp8
 
@@ -21,7 +22,8 @@ enum class Format {
   float32,
   float16,
   bfloat16,
-  int8_weights,  // these two have a scale for each output
+  int16,  // these three have a scale for each output
+  int8_weights,
   int8_dynamic,
   int8_groups,  // and the rest one for each group of an output's inputs
   int4_groups,
@@ -163,6 +165,26 @@ struct Attention {
   bool rounds_weights;  // whether the softmax's may be bfloat16, where that is faster
 };
 
+// Up to `kPieceQueries` of a prompt's queries: a row of `cut_prompts` in packed.py.
+struct Piece {
+  int32_t first_token, length, first_query;
+};
+
+// `AttendPacked` of packed.py.
+struct PackedAttention {
+  const float* qkv;  // [tokens, heads, head size]
+  const Piece* pieces;
+  int num_pieces, num_query_heads, num_kv_heads, head_size;
+  float scale;
+  int reach;
+  Norm query_norm, key_norm;
+  const float* rotation;  // [tokens, rotary size]
+  int rotary_size;
+  const float* biases;  // [query heads, distances], or null
+  int num_distances;
+  float* out;  // [tokens, query heads, head size]
+};
+
 // `DRAW` of interface.py.
 struct Draw {
   int32_t row, position;
@@ -206,6 +228,7 @@ struct Level {
   void (*unpack)(Pool&, const Matrix&, Unpacked to);
   void (*embed)(Pool&, const Matrix&, const int32_t* ids, int count, float* out);
   void (*norm)(Pool&, const float* x, int rows, int width, const Norm&, float* out, bool adds);
+  void (*post_norm)(Pool&, const float* x, int rows, int width, const Norm&, float* residual);
   void (*add_branches)(Pool&, const Junction&);
   void (*soft_cap)(Pool&, float* x, size_t count, float cap);
   void (*linear)(Pool&, const Product*, int count);  // of matrices in one format
@@ -213,6 +236,7 @@ struct Level {
   void (*rope_and_store)(Pool&, const Cache&, const Rope&);
   void (*store_latent)(Pool&, const Cache&, const LatentRope&);
   void (*attend)(Pool&, const Cache&, const Attention&);
+  void (*attend_packed)(Pool&, const PackedAttention&);
   void (*short_conv)(Pool&, const Recurrence&);
   void (*gated_delta)(Pool&, const Recurrence&, const DeltaRule&);
   void (*ssd)(Pool&, const Recurrence&, const Ssd&);

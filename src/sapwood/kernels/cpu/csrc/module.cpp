@@ -178,6 +178,10 @@ class Kernels {
     level.norm(pool, At{x}, rows, width, norm_of(norm), At{out}, adds);
   }
 
+  void post_norm(Address x, int rows, int width, NormArgument norm, Address residual) {
+    level.post_norm(pool, At{x}, rows, width, norm_of(norm), At{residual});
+  }
+
   // `norms` are the sum's, any two branches', and then one for each of `normed`.
   void add_branches(Address residual, Address first, Address second, int rows, int width,
                     std::vector<ValuesArgument> norms, float eps, Address scale,
@@ -300,6 +304,16 @@ class Kernels {
                   gates_token_stride, gates_head_stride, At{parts}, At{out}, rounds_weights});
   }
 
+  void attend_packed(Address qkv, Address pieces, int num_pieces, std::tuple<int, int, int> heads,
+                     float scale, int reach, NormArgument query_norm, NormArgument key_norm,
+                     Address rotation, int rotary_size, Address biases, int num_distances,
+                     Address out) {
+    const auto [num_query, num_kv, size] = heads;
+    level.attend_packed(pool, {At{qkv}, At{pieces}, num_pieces, num_query, num_kv, size, scale,
+                               reach, norm_of(query_norm), norm_of(key_norm), At{rotation},
+                               rotary_size, At{biases}, num_distances, At{out}});
+  }
+
   void short_conv(RecurrenceArgument layer) { level.short_conv(pool, recurrence_of(layer)); }
 
   void gated_delta(RecurrenceArgument layer, ScanArgument scan, NormArgument norm,
@@ -372,6 +386,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model lives until the interpreter ends
   m.attr("PAGE_SIZE") = kPageSize;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("PIECE_QUERIES") = kPieceQueries;
   m.attr("MAX_TAPS") = kMaxTaps;
   m.def("levels", [] {
     std::vector<std::string> names;
@@ -388,6 +403,7 @@ NB_MODULE(_native, m) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
+      .value("int16", Format::int16)
       .value("int8_weights", Format::int8_weights)
       .value("int8_dynamic", Format::int8_dynamic)
       .value("int8_groups", Format::int8_groups)
@@ -416,6 +432,7 @@ NB_MODULE(_native, m) {
       .def("unpack", &Kernels::unpack)
       .def("embed", &Kernels::embed)
       .def("norm", &Kernels::norm)
+      .def("post_norm", &Kernels::post_norm)
       .def("add_branches", &Kernels::add_branches)
       .def("soft_cap", &Kernels::soft_cap)
       .def("linear", &Kernels::linear)
@@ -425,6 +442,7 @@ NB_MODULE(_native, m) {
       .def("rope_and_store", &Kernels::rope_and_store)
       .def("store_latent", &Kernels::store_latent)
       .def("attend", &Kernels::attend)
+      .def("attend_packed", &Kernels::attend_packed)
       .def("short_conv", &Kernels::short_conv)
       .def("gated_delta", &Kernels::gated_delta)
       .def("ssd", &Kernels::ssd)

@@ -57,5 +57,17 @@ void norm(Pool& pool, const float* x, int rows, int width, const Norm& norm, flo
   });
 }
 
+void post_norm(Pool& pool, const float* x, int rows, int width, const Norm& norm, float* residual) {
+  pool.run(rows, [&](size_t row) {
+    float* sums = residual + row * width;
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats added = load_floats(x + row * width + i, width - i);
+      store_floats(sums + i, load_floats(sums + i, width - i) + added, width - i);
+    }
+    const NormedRow normed(sums, width, norm);
+    for (int i = 0; i < width; i += kLanes) store_floats(sums + i, normed.at(i), width - i);
+  });
+}
+
 }  // namespace
 }  // namespace sapwood

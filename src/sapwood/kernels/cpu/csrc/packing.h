@@ -14,6 +14,7 @@ namespace {
 INLINE auto with_dot(Format format, auto use) {
   if (format == Format::float32) return use(FloatDot<float>{});
   if (format == Format::float16) return use(FloatDot<Half>{});
+  if (format == Format::int16) return use(WordDot{});
   if (format == Format::int8_weights) return use(Int16Dot{});
   if (format == Format::int8_groups) return use(GroupedInt8Dot{});
   if (format == Format::int4_groups) return use(Int4Dot{});
