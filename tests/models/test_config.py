@@ -33,9 +33,10 @@ def read(tmp_path):
 
 SHIPPED = [stem for stem in FAMILIES if not stem.startswith(("Xverse", "TorchNative"))]
 SHIPPED.remove("MiniCPM")
+ENCODERS = [stem for stem in SHIPPED if FAMILIES[stem].is_encoder]
 
 
-@pytest.mark.parametrize("stem", SHIPPED)
+@pytest.mark.parametrize("stem", [stem for stem in SHIPPED if stem not in ENCODERS])
 @pytest.mark.parametrize(
     "fields",
     [{}, {"num_attention_heads": 64, "use_sliding_window": True}],
@@ -60,6 +61,15 @@ def test_defaults_are_those_of_transformers(read, tmp_path, stem, fields):
     assert ours.tied_embeddings == getattr(theirs, "tie_word_embeddings", False)
     assert (ours.hidden_size, ours.num_layers) == (theirs.hidden_size, theirs.num_hidden_layers)
     assert ours.context_length == theirs.max_position_embeddings
+
+
+@pytest.mark.parametrize("stem", ENCODERS)
+def test_an_encoders_defaults_are_those_of_transformers(read, tmp_path, stem):
+    model_type = next(f.default for f in structs.fields(FAMILIES[stem]) if f.name == "model_type")
+    ours = read({"architectures": [f"{stem}Model"], "model_type": model_type})
+    spelt_out = read(json.loads(AutoConfig.from_pretrained(tmp_path).to_json_string(False)))
+    idle = {"family": None, "eos_token_ids": []}
+    assert replace(ours, **idle) == replace(spelt_out, **idle)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_only_the_shards_in_the_index_are_fetched(folder, sharded, monkeypatch):
 
     assert_holds(loaded_weights(sharded), stored(folder))
     assert len(shards) > 3
-    configs = {"config.json", "generation_config.json", "hf_quant_config.json"}
+    configs = {"config.json", "generation_config.json", "hf_quant_config.json", "modules.json"}
     assert asked == shards | configs | {"model.safetensors", INDEX}
 
 

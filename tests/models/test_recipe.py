@@ -23,6 +23,7 @@ SCORE_TEMPLATE = (
     "find : {{ (messages | selectattr('role', 'eq', 'query') | first).content }} [SEP] "
     "{{ (messages | selectattr('role', 'eq', 'document') | first).content }} [SEP] :"
 )
+CUT = {"truncate_prompt_tokens": -1}
 ANY_ROLE = "{% for each in messages %}{{ each.role }} : {{ each.content }} [SEP] {% endfor %}"
 
 
@@ -110,8 +111,8 @@ def test_texts_are_read_as_the_library_reads_them(library, tmp_path, template):
     model = library.SentenceTransformer(str(folder), device="cpu")
     scores = model.similarity(model.encode_query(["oak"]), model.encode_document(texts))[0]
     with sapwood.Engine(folder, dtype="float32", device="cpu") as engine:
-        found = [each["embedding"] for each in engine.encode(texts)]
-        ranked = sorted(engine.rerank("oak", texts), key=lambda each: each["index"])
+        found = [each["embedding"] for each in engine.encode(texts, **CUT)]
+        ranked = sorted(engine.rerank("oak", texts, **CUT), key=lambda each: each["index"])
     np.testing.assert_allclose(found, model.encode(texts), atol=1e-4)
     np.testing.assert_allclose([each["score"] for each in ranked], scores, atol=1e-4)
 
@@ -123,7 +124,7 @@ def test_a_reranker_reads_pairs_in_its_own_format(library, tmp_path, template):
     model.save(folder := str(tmp_path / "saved"), create_model_card=False)
     with sapwood.Engine(folder, dtype="float32", device="cpu") as engine:
         for query in "oak", "elm " * 12, "yew " * 60:
-            ranked = sorted(engine.rerank(query, TEXTS[:3]), key=lambda each: each["index"])
+            ranked = sorted(engine.rerank(query, TEXTS[:3], **CUT), key=lambda each: each["index"])
             expected = [model.predict((query, text)) for text in TEXTS[:3]]
             np.testing.assert_allclose([each["score"] for each in ranked], expected, atol=1e-4)
 

@@ -38,6 +38,7 @@ def layout_of(mixers, kv_dtype):
         num_ranks=1,
         context_length=4096,
         reads_whole_prompts=False,
+        is_encoder=False,
     )
     return CacheLayout.of(config, 64, kv_dtype, torch.bfloat16)
 

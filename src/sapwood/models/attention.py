@@ -98,7 +98,12 @@ class _JointNorms:
 
 class Attention:
     def __init__(
-        self, config: ModelConfig, own: AttentionSpec, index: int, norm: Norm, weights: Weights
+        self,
+        config: ModelConfig,
+        own: AttentionSpec,
+        index: int,
+        norm: Norm | None,
+        weights: Weights,
     ) -> None:
         heads, spec, name = own.heads, config.spec, f"model.layers.{index}.self_attn"
         self.ops = weights.ops

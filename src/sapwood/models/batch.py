@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sapwood.kernels.interface import Attend, LayerCache
+from sapwood.kernels.packed import AttendPacked
 from sapwood.kernels.recurrence import LayerState, Recur
 
 
@@ -42,6 +43,8 @@ class Batch:
     # Each further `hidden` columns are added to the output of one more of the first layers.
     features: tuple[Tensor, Tensor] | None = None
     adapter_slots: Tensor | None = None  # negative for no adapter; None if the step has none
+    attend_packed: AttendPacked | None = None  # an encoder's, which has no `paged`
+    token_types: Tensor | None = None  # 1 in a pair's second text
     layer_inputs: Tensor | None = None  # [tokens, layers x width], which the decoder fills in
 
     def of_outputs(self, readers: range) -> "Batch":

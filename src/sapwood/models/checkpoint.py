@@ -23,6 +23,7 @@ TOKENIZER_FILES = [
     "*.tok.json",
     "tekken.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",

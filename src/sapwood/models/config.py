@@ -14,7 +14,7 @@ from sapwood.models.families.base import Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec, StateShape
 from sapwood.models.quantized.cache import CacheScales
-from sapwood.models.recipe import read_recipe
+from sapwood.models.recipe import lists_pooling, read_recipe
 from sapwood.models.roles import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.rope import Rope
 from sapwood.models.spec import ArchitectureSpec, Mixture
@@ -95,6 +95,15 @@ class ModelConfig:
     @property
     def causal(self) -> bool:
         return self.family.causal
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        """Whether it attends both ways, in a manner that `AttendPacked` has. It caches nothing."""
+        spec, mixers = self.spec, [layer.mixer for layer in self.layers]
+        has_own_norms = spec.joint_norms or (spec.head_norms and spec.norm == "layer")
+        return not (self.causal or self.vision or spec.attention_cap or has_own_norms) and all(
+            isinstance(each, AttentionSpec) and each == AttentionSpec(*each[:4]) for each in mixers
+        )
 
     @property
     def reads_whole_prompts(self) -> bool:
@@ -225,8 +234,9 @@ def read_config(settings: ModelSettings) -> ModelConfig:
             raise StartupError("--model-impl transformers runs text models only: leave it out")
         raw = one_spelling(vision.text_config)
     architecture, family, role = _choose_family(raw, settings)
-    if settings.is_embedding and role.task == "generate":
+    if (settings.is_embedding and role.task == "generate") or lists_pooling(settings):
         role = Role("embed")
+    role = family.role(role)
     if role.task == "generate" and not family.causal:
         raise StartupError(
             "by its is_causal or use_bidirectional_attention the model attends both ways, so it "
@@ -243,7 +253,9 @@ def read_config(settings: ModelSettings) -> ModelConfig:
     if role.task == "generate" and settings.sampling_defaults == "model":
         token_bias = read_token_bias(generation_config, eos_token_ids, family.vocab_size)
     own_length = rope.context_length(common.stated_length or family.max_position_embeddings)
-    own_length = min(own_length, spec.learned_positions or own_length)
+    if spec.learned_positions:
+        num_skipped = 0 if spec.padding_position is None else spec.padding_position + 1
+        own_length = min(own_length, spec.learned_positions - num_skipped)
     if settings.context_length is not None and settings.context_length > own_length:
         raise StartupError(
             f"--context-length {settings.context_length} is over the model's {own_length}: lower "
@@ -258,7 +270,7 @@ def read_config(settings: ModelSettings) -> ModelConfig:
         role=role,
         labels=read_labels(raw, role),
         unscored_id=read_unscored_id(raw, role),
-        recipe=read_recipe(settings, role.task, family.hidden_size),
+        recipe=read_recipe(settings, role, family.hidden_size, raw, family.is_encoder),
         vocab_size=family.vocab_size,
         hidden_size=family.hidden_size,
         spec=spec,

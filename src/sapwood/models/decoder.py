@@ -16,7 +16,8 @@ from sapwood.models.heads.head import DraftHead
 from sapwood.models.layer import build_layer, residual_norm
 from sapwood.models.layer_inputs import LayerEmbeddings
 from sapwood.models.linear import Linear, Part
-from sapwood.models.pooling import Pool
+from sapwood.models.places import PlaceEmbeddings
+from sapwood.models.pooling import Pool, PromptRows
 from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.models.rope import Rotate
 from sapwood.models.shard import Collectives
@@ -44,12 +45,10 @@ class Decoder:
         self.replayable = self.collectives is None or self.collectives.replayable
         # Gemma was trained with it rounded so: in bfloat16, 73.32 is 73.5.
         self._embedding_scale = torch.tensor(config.spec.embedding_scale).to(weights.dtype).item()
-        self.embedding = self.positions = self.layer_embeddings = None
+        self.embedding = self.layer_embeddings = None
         if is_first:
             self.embedding = weights.linear("embedding", Part.whole(EMBEDDING, vocab, hidden))
-            if rows := config.spec.learned_positions:
-                table = Part.whole("model.embed_positions.weight", rows, hidden)
-                self.positions = weights.linear("positions", table)
+            self.places = PlaceEmbeddings(config, weights)
             if config.spec.layer_inputs:
                 self.layer_embeddings = LayerEmbeddings(config, weights)
         else:
@@ -57,9 +56,10 @@ class Decoder:
         self.layers = [build_layer(config, index, weights) for index in range(config.num_layers)]
         readers = {i for i, each in config.attention_layers.items() if each.source is not None}
         self._last_storing = max(set(range(config.num_layers)) - readers)
-        self.norm = residual_norm(config, "model.norm", weights)
+        has_norm = not config.spec.norms_after
+        self.norm = residual_norm(config, "model.norm", weights) if has_norm else None
         self.head = _head(config, self.embedding, weights) if config.task == "generate" else None
-        self._pool = Pool(config.role, config.recipe.pooling, hidden, len(config.labels), weights)
+        self._pool = Pool(config, weights)
         self.tower = config.vision.build_tower(weights) if config.vision and is_first else None
 
     @property
@@ -116,7 +116,7 @@ class Decoder:
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] from `forward` -> the same after the final norm."""
-        return self.ops.norm(hidden, self.norm)
+        return hidden if self.norm is None else self.ops.norm(hidden, self.norm)
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """[rows, hidden] from `forward` -> [rows, vocab], for a model that generates."""
@@ -130,7 +130,7 @@ class Decoder:
         self,
         hidden: Tensor,
         adapter_slots: Tensor | None = None,
-        prompts: list[slice] | None = None,
+        prompts: PromptRows | None = None,
     ) -> Tensor:
         """Rows from `forward` -> float32 embeddings, or labels' scores.
 
@@ -148,8 +148,7 @@ class Decoder:
         if batch.features is not None:
             indices, features = batch.features
             x.index_copy_(0, indices, features[:, : x.shape[1]].to(x.dtype))
-        if self.positions is not None:
-            x.add_(self.positions.embed(batch.positions, batch.adapter_slots))
+        x = self.places.add_to(x, batch)
         return x if spec.residual_scale == 1 else x.div_(spec.residual_scale)
 
     def _layer_inputs(self, x: Tensor, batch: Batch) -> Tensor:

@@ -11,6 +11,7 @@ from sapwood.kernels.interface import Junction, Norm
 from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
+from sapwood.models.encoder_attention import EncoderAttention
 from sapwood.models.layer_inputs import InputGate
 from sapwood.models.layer_spec import AttentionSpec, DeltaSpec, ShortConvSpec, SsdSpec
 from sapwood.models.linear import Linear
@@ -52,8 +53,10 @@ class PreNormLayer(Layer):
         self.parallel = config.spec.parallel
         self.mixer = None
         self.mlp: Mlp | MixtureMlp | None = None
+        norm = None
         if own.mixer:
-            norm = residual_norm(config, f"{name}.input_layernorm", weights)
+            if index or not config.spec.embedding_norm:
+                norm = residual_norm(config, f"{name}.input_layernorm", weights)
             self.mixer = _mixer(config, index, norm, weights)
         if not (own.mixture or own.mlp_width):
             return
@@ -72,6 +75,25 @@ class PreNormLayer(Layer):
         if mixer:
             x = mixer.output.apply(mixed, adapters, None, x)
         return mlp.apply(x, x, slots, adapters) if mlp else x
+
+
+class PostNormLayer(Layer):
+    """BERT's, in which each half's sum with the residual is normed."""
+
+    mixer: Mixer
+
+    def __init__(self, config: ModelConfig, index: int, weights: Weights) -> None:
+        name = f"model.layers.{index}"
+        self.ops = weights.ops
+        self.mixer = _mixer(config, index, None, weights)
+        self.mixer_norm = residual_norm(config, f"{name}.post_attention_layernorm", weights)
+        self.mlp = Mlp(config, f"{name}.mlp", config.layers[index].mlp_width, None, weights)
+        self.mlp_norm = residual_norm(config, f"{name}.post_mlp_layernorm", weights)
+
+    def update(self, x: Tensor, mixed: Tensor, batch: Batch) -> Tensor:
+        post_norm, adapters = self.ops.post_norm, batch.adapter_slots
+        x = post_norm(self.mixer.output.apply(mixed, adapters), x, self.mixer_norm)
+        return post_norm(self.mlp.apply(x, None, batch.kv_slots, adapters), x, self.mlp_norm)
 
 
 class SandwichLayer(Layer):
@@ -124,11 +146,17 @@ class SandwichLayer(Layer):
 
 
 def build_layer(config: ModelConfig, index: int, weights: Weights) -> Layer:
+    if config.spec.norms_after:
+        return PostNormLayer(config, index, weights)
     return (SandwichLayer if config.spec.post_norms else PreNormLayer)(config, index, weights)
 
 
-def _mixer(config: ModelConfig, index: int, norm: Norm, weights: Weights) -> Mixer:
-    match spec := config.layers[index].mixer:
+def _mixer(config: ModelConfig, index: int, norm: Norm | None, weights: Weights) -> Mixer:
+    spec = config.layers[index].mixer
+    if config.is_encoder and isinstance(spec, AttentionSpec):
+        return EncoderAttention(config, spec, index, norm, weights)
+    assert norm is not None
+    match spec:
         case ShortConvSpec():
             return ShortConvMixer(config, spec, index, norm, weights)
         case DeltaSpec():

@@ -34,8 +34,9 @@ logger = logging.getLogger(__name__)
 
 # Older checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_DERIVED_IDS = ("embeddings.position_ids", "embeddings.token_type_ids")
 # How names start in a checkpoint that was saved without a head.
-_BARE = ("embed_tokens", "per_layer_", "embed_positions.", "layers.", "norm.")
+_BARE = ("embed_", "per_layer_", "layers.", "norm.")
 # Random recurrent heads have rates and steps in these ranges, as when training starts, so that
 # they remember from one token to a thousand.
 _DECAYS = {"A_log": (1, 16), "dt_bias": (0.001, 0.1)}
@@ -177,11 +178,13 @@ def _build(
 
 def arrange(stored: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
     """Gives tensors the decoder's names, whichever way the model was saved."""
-    stored = {name: x for name, x in stored.items() if not name.endswith(_DERIVED)}
+    stored = {name: x for name, x in stored.items() if not name.endswith(_DERIVED + _DERIVED_IDS)}
     if config.vision:
         stored = config.vision.arrange(stored)
     arranged: dict[str, Tensor] = {}
     for name, x in config.family.arrange(stored).items():
+        if name.startswith("score.") and config.task == "embed":  # such as BERT's pooler
+            continue
         if name.startswith(_BARE):
             name = f"model.{name}"
         if name in arranged:

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import Count, convert, read_any_json, read_json, read_optional_json
+from sapwood.models.roles import Role, read_labels
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import (
     Dense,
     LayerNorm,
@@ -22,7 +22,11 @@ from sapwood.protocol.recipe import (
 from sapwood.protocol.settings import ModelSettings
 
 T = TypeVar("T")
+TokenId = Annotated[int, Meta(ge=0)]
 Vector = Literal["sentence_embedding"]
+_TransformerTask = Literal[
+    "feature-extraction", "sequence-classification", "text-generation", "any-to-any"
+]
 
 MODULES = "modules.json"
 RECIPE_FILES = [MODULES, "*_*/config.json", "*sentence_*.json", "tokenizer_config.json"]
@@ -36,6 +40,7 @@ _OLD_MODES: dict[str, Mode] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_SECOND_MODULES = {"embed": ["Pooling"], "classify": [], "generate": ["LogitScore"]}
 _DOCUMENT_PROMPTS = "document", "passage", "corpus"
 _NO_LIMIT = 1 << 31  # a tokenizer without one states a huge number
 
@@ -58,6 +63,23 @@ class _SentenceTransformersConfig(Struct):
     activation_fn: str | None = None
 
 
+class _OlderConfig(Struct):
+    """Where older releases kept a reranker's activation, in config.json."""
+
+    sentence_transformers: _SentenceTransformersConfig | None = None
+    sbert_ce_default_activation_function: str | None = None
+
+    @property
+    def activation_fn(self) -> str | None:
+        newer = self.sentence_transformers and self.sentence_transformers.activation_fn
+        return newer or self.sbert_ce_default_activation_function
+
+
+class _LogitScoreConfig(Struct):
+    true_token_id: TokenId
+    false_token_id: TokenId | None = None
+
+
 class _TemplateOptions(Struct, forbid_unknown_fields=True):
     add_generation_prompt: bool = False
 
@@ -67,11 +89,11 @@ class _Processing(Struct, forbid_unknown_fields=True):
 
 
 class _Transformer(Struct, forbid_unknown_fields=True):
-    transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
+    transformer_task: _TransformerTask | None = None
     max_seq_length: Count | None = None
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
-    module_output_name: Literal["token_embeddings", "scores"] | None = None
+    module_output_name: Literal["token_embeddings", "scores", "causal_logits"] | None = None
     processing_kwargs: _Processing | None = None
     unpad_inputs: bool | None = None  # only for speed
 
@@ -99,22 +121,29 @@ class _DenseConfig(_OnVector):
     use_residual: bool = False
 
 
-def read_recipe(settings: ModelSettings, task: Task, hidden_size: int) -> Recipe:
-    if task == "generate":
+def lists_pooling(settings: ModelSettings) -> bool:
+    """Whether it was saved as an embedder, whatever its architecture's name says."""
+    return any(each.kind == "Pooling" for each in _modules(settings))
+
+
+def read_recipe(
+    settings: ModelSettings, role: Role, hidden_size: int, raw: dict[str, Any], is_encoder: bool
+) -> Recipe:
+    """`raw` is config.json. An encoder without modules.json gets the library's defaults."""
+    task, modules = role.task, _modules(settings)
+    kinds = [each.kind for each in modules]
+    if task == "generate" and kinds != ["Transformer", "LogitScore"]:
         return Recipe()
     folder = Checkpoint.of(settings).fetch(RECIPE_FILES)
-    if not (folder / MODULES).is_file():
-        if task != "embed":
-            return Recipe()
-        has_pooling = (folder / "1_Pooling" / "config.json").is_file()
-        modes = _modes(folder, "1_Pooling")[0] if has_pooling else Pooling().modes
-        return Recipe(pooling=Pooling(modes, (Normalize(),)))
-
-    listed = convert(read_any_json(folder / MODULES), list[_Module], MODULES)
-    modules = [each for each in listed if each.kind != "Dropout"]
-    first = ["Transformer", "Pooling"] if task == "embed" else ["Transformer"]
-    kinds = [each.kind for each in modules]
-    if kinds[: len(first)] != first or (task != "embed" and kinds != first):
+    pooling = Pooling((role.mode,))
+    if task == "embed" and not modules:
+        pooling = Pooling(("mean",)) if is_encoder else Pooling(stages=(Normalize(),))
+        if (folder / "1_Pooling" / "config.json").is_file():
+            pooling = Pooling(_modes(folder, "1_Pooling")[0], (Normalize(),))
+    if not (modules or is_encoder):
+        return Recipe(pooling=pooling)
+    first = ["Transformer", *_SECOND_MODULES[task]]
+    if modules and (kinds[: len(first)] != first or (task != "embed" and kinds != first)):
         _refuse(f"the modules {', '.join(kinds)}, for a model that is to {task},")
     if any(Path(each.path).name != each.path or each.path == ".." for each in modules):
         _refuse("a module outside the model's own subfolders")
@@ -126,8 +155,11 @@ def read_recipe(settings: ModelSettings, task: Task, hidden_size: int) -> Recipe
     prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
     if (default := model.default_prompt_name) not in (None, "query", "document", *prompts):
         raise StartupError(f"the model's default_prompt_name {default!r} is none of its prompts")
-    pooling = Pooling()
-    if task == "embed":
+    answer_ids: list[int] = []
+    if task == "generate":
+        answers = _read(folder, f"{modules[1].path}/config.json", _LogitScoreConfig)
+        answer_ids = [x for x in (answers.false_token_id, answers.true_token_id) if x is not None]
+    if task == "embed" and modules:
         modes, includes_prompt = _modes(folder, modules[1].path)
         if not includes_prompt and any(prompts.values()) and modes != ("lasttoken",):
             _refuse("pooling that leaves out the prompt (include_prompt)")
@@ -135,20 +167,29 @@ def read_recipe(settings: ModelSettings, task: Task, hidden_size: int) -> Recipe
         pooling = Pooling(modes, stages, model.truncate_dim)
     options = text.processing_kwargs and text.processing_kwargs.chat_template
     max_tokens = int(min(text.max_seq_length or tokenizer.model_max_length or _NO_LIMIT, _NO_LIMIT))
+    document_prompt = next((prompts[name] for name in _DOCUMENT_PROMPTS if prompts.get(name)), "")
+    activation = model.activation_fn or convert(raw, _OlderConfig).activation_fn
+    is_lone_score = task == "generate" or len(read_labels(raw, role)) == 1
     fields = {
         "uses_template": "message" in text.modality_config,
         "add_generation_prompt": bool(options and options.add_generation_prompt),
         "prompt": prompts.get(default or "", ""),
-        "query_prompt": prompts.get("query", ""),
-        "document_prompt": next((prompts[n] for n in _DOCUMENT_PROMPTS if prompts.get(n)), ""),
+        "prompts": prompts | {"query": prompts.get("query", ""), "document": document_prompt},
         "lowers_case": text.do_lower_case,
         "max_tokens": max_tokens if max_tokens < _NO_LIMIT else None,
         "cuts_start": tokenizer.truncation_side == "left",
         "pooling": pooling,
         "similarity": model.similarity_fn_name or "cosine",
-        "score_activation": _activation(model.activation_fn or "Identity"),
+        "score_activation": _activation(activation or ("Sigmoid" if is_lone_score else "Identity")),
+        "answer_ids": answer_ids,
     }
     return convert(fields, Recipe, "config_sentence_transformers.json")
+
+
+def _modules(settings: ModelSettings) -> list[_Module]:
+    file = Checkpoint.of(settings).fetch([MODULES]) / MODULES
+    listed = convert(read_any_json(file), list[_Module], MODULES) if file.is_file() else []
+    return [each for each in listed if each.kind != "Dropout"]
 
 
 def _modes(folder: Path, path: str) -> tuple[tuple[Mode, ...], bool]:
@@ -199,6 +240,6 @@ def _read(folder: Path, file: str, schema: type[T]) -> T:
 def _refuse(what: str) -> NoReturn:
     raise StartupError(
         f"{what} in the model's {MODULES} is not supported: Sapwood runs a Transformer, and to "
-        "embed a Pooling, then any of Dense, LayerNorm and Normalize. A reranker that scores by "
-        "its next token is served without --is-embedding, on /v1/score"
+        "embed a Pooling, then any of Dense, LayerNorm and Normalize. A reranker with a "
+        "LogitScore is served without --is-embedding"
     )

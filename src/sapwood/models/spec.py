@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from sapwood.kernels.interface import Activation, Routing
 from sapwood.protocol.errors import StartupError
 
-NormKind = Literal["rms", "rms_plus_one", "layer"]
+NormKind = Literal["rms", "rms_plus_one", "layer", "layer_unbiased"]
 
 
 class Latent(NamedTuple):
@@ -65,11 +65,16 @@ class ArchitectureSpec(NamedTuple):
     post_norms: bool = False  # on the output of attention and of the MLP
     layer_scalars: bool = False  # with those, whether a learned number scales each layer's result
     layer_inputs: int = 0  # and the width of the input that a token gives each layer of its own
+    embedding_norm: bool = False  # which stands in for the first layer's own
+    norms_after: bool = False  # on each sum with the residual, in place of all others
     parallel: bool = False  # whether the MLP reads attention's input, rather than its result
 
     activation: Activation = "silu"
     gated: bool = True
     learned_positions: int = 0  # the rows of a table that is added to the embeddings
+    padding_position: int | None = None  # the padding's id and row. Other tokens' rows follow it.
+    token_types: int = 0  # the rows of another such table, whose second marks a pair's second text
+    distance_buckets: int = 0  # of a learned bias on attention's scores
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what attention and the MLP add

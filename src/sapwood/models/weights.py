@@ -100,8 +100,8 @@ class Weights:
         rows = {f"{name}.weight": width}
         if kind == "layer":
             return Norm(self.stack(rows), eps, self.stack({f"{name}.bias": width}), centered=True)
-        if kind == "rms":
-            return Norm(self.stack(rows), eps)
+        if kind in ("rms", "layer_unbiased"):
+            return Norm(self.stack(rows), eps, centered=kind != "rms")
         # 16 bits would round most of w off 1 + w.
         return Norm(self.stack_parts([Part.whole(f"{name}.weight", width)], torch.float32, 1), eps)
 

@@ -69,6 +69,7 @@ class WorkerInfo(Struct):
     hidden_size: int = 0
     needs_token_ids: bool = False  # whether embeddings alone cannot stand for a prompt
     task: Task = "generate"
+    is_encoder: bool = False  # and so has no KV cache
     labels: list[str] = []  # of a classifier's scores
     logit_processors: list[str] = []
     recipe: Recipe = Recipe()

@@ -104,6 +104,7 @@ class Plan:
     # [tokens] the last position that each sees, which is in its own chunk: the end of its span, or
     # else its own. None if no token sees past itself.
     last_seen: Ints | None = None
+    second_starts: Ints | None = None  # [chunks] as in `Request`, where prompts are whole
     table_width: int = 1  # the pages in an entry of a table. A layer uses one column of them.
     windows: WindowTables | None = None
     states: StateTables | None = None
@@ -130,6 +131,15 @@ class Plan:
     def positions(self) -> Ints:
         """[tokens]"""
         return ranges(self.starts, self.counts)
+
+    @property
+    def token_types(self) -> Ints:
+        """[tokens] 1 in a pair's second text, and otherwise 0."""
+        if self.second_starts is None:
+            return np.zeros_like(self.token_ids)
+        starts = self.second_starts.repeat(self.counts)
+        types: Ints = ((starts > 0) & (self.positions >= starts)).astype(np.int32)
+        return types
 
     @cached_property
     def kv_slots(self) -> Ints:

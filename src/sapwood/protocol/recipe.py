@@ -43,17 +43,17 @@ class Pooling(Struct, frozen=True):
 
 
 class Recipe(Struct, frozen=True):
-    # Whether a text is put in the chat template. None if the checkpoint has no modules.json.
+    # Whether a text is put in the chat template. None for a decoder without modules.json.
     uses_template: bool | None = None
     add_generation_prompt: bool = False
-    # What goes before a text: any text, and in reranking the query and a document.
-    prompt: str = ""
-    query_prompt: str = ""
-    document_prompt: str = ""
+    prompt: str = ""  # what goes before a text, unless a request names another
+    prompts: dict[str, str] = {}  # those others. Reranking uses any "query" and "document".
     lowers_case: bool = False
-    max_tokens: int | None = None  # a longer text is cut
-    cuts_start: bool = False  # rather than the end
+    max_tokens: int | None = None  # of a text or a pair, as the model was trained
+    cuts_start: bool = False  # rather than the end, where a request asks for truncation
 
     pooling: Pooling = Pooling()
     similarity: Similarity = "cosine"
     score_activation: Literal["Identity", "Tanh", "Sigmoid"] = "Identity"  # in reranking
+    # Of a model that generates, and reranks by its next token: any that means no, then yes.
+    answer_ids: tuple[int, ...] = ()

@@ -89,6 +89,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # every token keeps what it needs to resume there. A hint at the very end says that the next
     # request will go on from all of it.
     resume_hints: tuple[int, ...] = ()
+    second_start: int = 0  # in a pair, the first position of the second token type; else 0
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.
     grammar: str = ""  # llguidance's, and vetted. The worker has been sent the `Vocabulary`.

@@ -141,6 +141,8 @@ class Step:
                 np.array([s.adapter_slot for s in sequences], np.int32) if self.adapters else None
             ),
         )
+        if self.is_whole:
+            plan.second_starts = np.array([s.request.second_start for s in sequences], np.int32)
         if self.complete:
             self.complete(plan, self)
         return plan

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.engine.core import Core
+from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ServerSettings
 
 
@@ -15,12 +16,15 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
     backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
     ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
     replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
+    cache = f"{info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request"
+    task = f"Task      {_task(info)}"
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
             f"Device    {info.device} ({info.device_name}){ranks}",
             f"Backend   {backend}",
-            f"KV cache  {info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request",
+            *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
+            f"KV cache  {'none' if info.is_encoder else cache}",
             *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
             *[replicas] * (settings.dp_size > 1),
             f"Storage   {_storage(server)}",
@@ -38,6 +42,20 @@ def _drafts(core: Core) -> str:
     if kind:
         return f"n-grams, and the {kind} head of {path or 'the model'}"
     return f"n-grams, and the model {path}" if path else "n-grams"
+
+
+def _task(info: WorkerInfo) -> str:
+    pooling = info.recipe.pooling
+    longest = min(info.max_request_tokens, info.recipe.max_tokens or info.max_request_tokens)
+    task = "rerank" if _reranks(info) else f"classify into {len(info.labels)} labels"
+    if info.task == "embed":
+        width = pooling.width(info.hidden_size)
+        task = f"embed in {width} dimensions, {' and '.join(pooling.modes)} pooling"
+    return f"{task}, up to {longest:,} tokens an input"
+
+
+def _reranks(info: WorkerInfo) -> bool:
+    return len(info.labels) == 1 or bool(info.recipe.answer_ids)
 
 
 def _storage(settings: ServerSettings) -> str:
@@ -60,6 +78,10 @@ def _curl_command(server: ServerSettings, core: Core) -> str:
 
 def _request(core: Core) -> tuple[str, dict[str, Any]]:
     prompt = {"text": "Oaks grow"} if core.tokenizer else {"input_ids": [1, 2, 3]}
+    if core.tokenizer and _reranks(core.info):
+        return "/rerank", {"query": "Which has acorns?", "documents": ["An oak.", "An owl."]}
+    if core.tokenizer and core.info.task != "generate":
+        return "/v1/embeddings" if core.info.task == "embed" else "/v1/classify", {"input": "Oaks"}
     if core.info.task != "generate":
         return "/encode", prompt
     if core.tokenizer and core.chat_template:

@@ -118,6 +118,18 @@ class Tokenizer:
                 place = text + 1
         return parts
 
+    def second_type_start(self) -> int | None:
+        """How many of the ids between a pair's texts have the first's type, if the types differ."""
+        encoding = self._backend.encode("a", "a")
+        if 1 not in encoding.type_ids:
+            return None
+        texts = encoding.sequence_ids
+        return int(encoding.type_ids.index(1) - texts.index(0) - texts.count(0))
+
+    def start_of(self, text: str, num_tokens: int) -> str:
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return text if len(encoding) <= num_tokens else text[: encoding.offsets[num_tokens - 1][1]]
+
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
         """A text from its beginning, such as a prompt. `Detokenizer` continues one."""
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -221,8 +233,10 @@ def _read(file: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dic
 
 def _convert(folder: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """Has transformers build the tokenizer. It reads older kinds of file, but takes seconds."""
-    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.json")):
-        raise FileNotFoundError("it has no tokenizer.json, tokenizer.model or vocab.json")
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
+        raise FileNotFoundError(
+            "it has no tokenizer.json, tokenizer.model, vocab.json or vocab.txt"
+        )
     from transformers import AutoTokenizer
 
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

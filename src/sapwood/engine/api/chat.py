@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from sapwood.engine.core import Core
+from sapwood.engine.inputs.checks import cannot_generate
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
 from sapwood.text.chat import JinjaTemplate
@@ -25,6 +26,8 @@ class ChatPrompt:
 
 
 def template_of(core: Core) -> JinjaTemplate:
+    if core.info.task != "generate" and core.chat_template is None:
+        raise cannot_generate(core.info)
     if core.tokenizer is None:
         raise RequestError("messages", "need a tokenizer: start without --skip-tokenizer-init")
     if core.chat_template is None:
@@ -74,12 +77,15 @@ def chat_prompt(
 def templated_ids(
     core: Core, field: str, said: Iterable[tuple[str, str]], *, add_generation_prompt: bool = False
 ) -> list[int]:
-    """For the templates of rerankers and embedders: texts under any roles, exactly as given."""
+    """For the templates of rerankers and embedders: texts under any roles, exactly as given.
+
+    They need not fit the context.
+    """
     turns = [{"role": role, "content": [text]} for role, text in said]
     lay_out = partial(
         template_of(core).lay_out_as_given, add_generation_prompt=add_generation_prompt
     )
-    return _encoded(core, field, lay_out, {"turns": turns})[1]
+    return _encoded(core, field, lay_out, {"turns": turns}, only_counts=True)[1]
 
 
 def _encoded(

@@ -10,10 +10,10 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
-from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
+from sapwood.engine.api.bodies import GenerateBody, bare_names
 from sapwood.engine.api.given_tensors import pieces_of_tensors
 from sapwood.engine.api.info import model_info, server_info
-from sapwood.engine.api.pooling import Ranked, RerankBody, Reranking, encoded, pooling_job
+from sapwood.engine.api.pooling import PoolingBody, Ranked, RerankBody, Reranking, encoded
 from sapwood.engine.api.progress import progress
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.api.score import ScoreBody, Scoring
@@ -127,18 +127,40 @@ class Engine:
                 advance(result)
         return _in_order(job, done)
 
-    def encode(self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None) -> Any:
+    def encode(
+        self,
+        prompt: str | list[str],
+        image_data: Any = None,
+        lora_path: Any = None,
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
         job = self._prepare_pooling(locals())
         return encoded(job, self._submit(job).results())
 
     async def async_encode(
-        self, prompt: str | list[str], image_data: Any = None, lora_path: Any = None
+        self,
+        prompt: str | list[str],
+        image_data: Any = None,
+        lora_path: Any = None,
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> Any:
         job = await asyncio.to_thread(self._prepare_pooling, dict(locals()))
         return encoded(job, await self._submit(job).async_results())
 
-    def rerank(self, query: str, documents: list[str], top_n: int | None = None) -> list[Ranked]:
+    def rerank(
+        self,
+        query: str,
+        documents: list[str],
+        top_n: int | None = None,
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Ranked]:
         """The documents, best first, each with its `score` and its `index` in the list given."""
         reranking = Reranking(
             self._core, from_python(locals(), RerankBody), ANONYMOUS, is_trusted=True
@@ -304,9 +326,9 @@ class Engine:
 
     def _prepare_pooling(self, arguments: dict[str, Any]) -> Job:
         with renamed(_NAMES):
-            body = from_python(arguments | {"text": arguments["prompt"]}, EncodeBody)
-            inputs = inputs_of(body, is_trusted=True)
-            return pooling_job(self._core, inputs, body.options(is_trusted=True, pools=True))
+            body = from_python(arguments | {"text": arguments["prompt"]}, PoolingBody)
+            job: Job = body.job(self._core, is_trusted=True)
+            return job
 
     def _change_adapters(self, change: Callable[[Any], None], kind: Any, arguments: Json) -> Json:
         try:

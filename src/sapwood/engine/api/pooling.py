@@ -8,7 +8,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from sapwood.engine.api.recipe import RecipeReader
+from sapwood.engine.api.bodies import EncodeBody
+from sapwood.engine.api.recipe import Framed, RecipeReader
+from sapwood.engine.api.score import next_token_fields, next_token_logprobs
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.checks import MAX_TOTAL_PROMPT_TOKENS
 from sapwood.engine.inputs.generate_input import (
@@ -19,6 +21,7 @@ from sapwood.engine.inputs.generate_input import (
     KeptTokens,
     ModelName,
     Priority,
+    PromptName,
     PromptText,
     Rid,
     Salt,
@@ -30,12 +33,16 @@ from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError, WorkerError, renamed
 from sapwood.protocol.json import Json
+from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.recipe import Similarity
-from sapwood.protocol.schema import Positive
+from sapwood.protocol.schema import Positive, doc
+from sapwood.protocol.tenants import ANONYMOUS
 
 MAX_DOCUMENTS = 16_384
+MAX_INSTRUCTION_CHARACTERS = 1 << 13
 
 Floats = NDArray[np.float32]
+_Kept = Annotated[int, doc("Cuts each to so many, and then to what fits.", ge=1, le=1 << 30)]
 
 # The documents' vectors and the query's -> their scores
 _SIMILARITIES: dict[Similarity, Callable[[Floats, Floats], Floats]] = {
@@ -51,11 +58,34 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
+class PoolingBody(EncodeBody, kw_only=True):
+    """Give text, input_ids or input_embeds: one prompt, or a list of them for a batch."""
+
+    prompt_name: PromptName | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: CutSide | None = None
+
+    def job(self, core: Core, *, tenant: str = ANONYMOUS, is_trusted: bool = False) -> Job:
+        options = self.options(tenant=tenant, is_trusted=is_trusted, pools=True)
+        return pooling_job(core, inputs_of(self, is_trusted=is_trusted), options, self.prompt_name)
+
+
 class RerankBody(Struct, kw_only=True):
     query: Annotated[str, Meta(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
     documents: Annotated[list[PromptText], Meta(min_length=1, max_length=MAX_DOCUMENTS)]
     top_n: Positive | None = None
     return_documents: bool = True
+    instruction: (
+        Annotated[
+            str,
+            doc(
+                "In place of the model's prompt for queries.", max_length=MAX_INSTRUCTION_CHARACTERS
+            ),
+        ]
+        | None
+    ) = None
+    max_tokens_per_doc: _Kept | None = None
+    max_tokens_per_query: _Kept | None = None
     truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: CutSide | None = None
     model: ModelName | None = None
@@ -77,17 +107,25 @@ class Ranked(TypedDict):
     meta_info: Json
 
 
-def pooling_job(core: Core, given: Inputs, options: JobOptions) -> Job:
+def pooling_job(
+    core: Core, given: Inputs, options: JobOptions, prompt_name: str | None = None
+) -> Job:
     """`core.prepare`, with texts read as the checkpoint says. Token ids stay as they are."""
     recipe, inputs = core.info.recipe, listed(given)
     texts = [each.text for each in inputs if each.text is not None]
     kept, side = inputs[0].truncate_prompt_tokens, inputs[0].truncation_side
-    if not texts or (recipe.uses_template is None and not kept) or not options.add_special_tokens:
+    is_read = texts and options.add_special_tokens and core.info.task != "generate"
+    if prompt_name is not None and prompt_name not in recipe.prompts:
+        names = ", ".join(recipe.prompts) or "none, so leave it out"
+        raise RequestError("prompt_name", f"is not one of the model's prompts, which are {names}")
+    if prompt_name is not None and not is_read:
+        raise RequestError("prompt_name", "goes only with texts and their special tokens")
+    if not is_read or (recipe.uses_template is None and not kept):
         return core.prepare(given, options)
-    reader = RecipeReader(core, "text", kept, side)
-    all_ids = _gathered(reader.texts(texts, recipe.prompt), "text", options)
-    for each, ids in zip(inputs, all_ids, strict=True):
-        each.text, each.input_ids = None, ids
+    prompt = recipe.prompt if prompt_name is None else recipe.prompts[prompt_name]
+    prompts = RecipeReader(core, "text", kept, side).texts(texts, prompt)
+    for each, ids in zip(inputs, _gathered(prompts, "text", options)[0], strict=True):
+        each.text, each.input_ids, each.truncate_prompt_tokens = None, ids, 0
     with renamed({"input_ids": "text"}):
         return core.prepare(given, options)
 
@@ -114,41 +152,51 @@ def encoded(job: Job, results: list[Delta]) -> EncodeReply | list[EncodeReply]:
 
 
 class Reranking:
-    """A classifier reads each document with the query. An embedder compares their vectors."""
+    """An embedder compares the documents' vectors with the query's. Any other model reads each
+    with the query: a classifier scores the pair, and a model that generates answers yes or no."""
 
     def __init__(
         self, core: Core, body: RerankBody, tenant: str, *, is_trusted: bool = False
     ) -> None:
-        self._body, query, documents = body, body.query, body.documents
-        self._compares = core.info.task == "embed"
-        self._recipe = recipe = core.info.recipe
-        if core.info.task == "generate":
-            raise RequestError("model", "generates text: start it with --is-embedding to embed")
-        if len(core.info.labels) > 2:
-            raise RequestError("model", "has over two labels, so no one score ranks: use /classify")
-        next(core.encode("query", [query]))  # so that a huge one is refused before it is copied
-        if len(query) * len(documents) > 1 << 28:
+        self._body, self._task, self._recipe = body, core.info.task, core.info.recipe
+        _check_ranks(core.info)
+        if len(body.query) * len(body.documents) > 1 << 28:
             raise RequestError("documents", "are too many for so long a query: split them")
-        options = JobOptions(tenant=tenant, is_trusted=is_trusted, pools=True)
-        adapter = core.adapters.named_in(body.model, body.lora_path)
-        reader = RecipeReader(core, "documents", body.truncate_prompt_tokens, body.truncation_side)
-        if self._compares:
-            prompts: Iterable[list[int]] = chain(
-                reader.texts(documents, recipe.document_prompt),
-                reader.texts([query], recipe.query_prompt),
-            )
-        else:
-            prompts = reader.pairs(query, documents)
-        ids = _gathered(prompts, "documents", options)
+        pools = self._task != "generate"
+        options = JobOptions(tenant=tenant, is_trusted=is_trusted, pools=pools, raw_logprobs=True)
+        ids, second_starts = _gathered(self._prompts(core), "documents", options)
+        fields: dict[str, Any] = {
+            "input_ids": ids,
+            "second_start": second_starts,
+            "truncate_prompt_tokens": 0,
+            "lora_path": core.adapters.named_in(body.model, body.lora_path),
+        }
+        if not pools:
+            fields |= next_token_fields(list(self._recipe.answer_ids))
         with renamed({"input_ids": "documents"}):
-            inputs = inputs_of(body, is_trusted=is_trusted, input_ids=ids, lora_path=adapter)
-            self.job = core.prepare(inputs, options)
+            self.job = core.prepare(inputs_of(body, is_trusted=is_trusted, **fields), options)
+
+    def _prompts(self, core: Core) -> Iterable[Framed]:
+        body, recipe = self._body, self._recipe
+        is_cut = body.max_tokens_per_doc or body.max_tokens_per_query
+        kept = body.truncate_prompt_tokens or (-1 if is_cut else None)
+        of_query, reader = (
+            RecipeReader(core, field, kept, body.truncation_side)
+            for field in ("query", "documents")
+        )
+        (query,) = of_query.starts([body.query], body.max_tokens_per_query)
+        documents = reader.starts(body.documents, body.max_tokens_per_doc)
+        if self._task != "embed":
+            return reader.pairs(query, documents, body.instruction or recipe.prompt)
+        asked = list(of_query.texts([query], body.instruction or recipe.prompts.get("query", "")))
+        return chain(reader.texts(documents, recipe.prompts.get("document", "")), asked)
 
     def whole(self, results: list[Delta]) -> list[Ranked]:
-        vectors = np.stack([vector_of(result) for result in results])
-        if self._compares:
+        read = next_token_logprobs if self._task == "generate" else vector_of
+        vectors = np.array([read(result) for result in results], np.float32)
+        if self._task == "embed":
             scores = _SIMILARITIES[self._recipe.similarity](vectors[:-1], vectors[-1])
-        else:  # of two labels, the second means relevant
+        else:  # of two labels or answers, the second means relevant
             scores = vectors[:, -1] - vectors[:, :-1].sum(1)
         shown = _ACTIVATIONS[self._recipe.score_activation](scores)  # which may round to ties
         return [
@@ -162,14 +210,26 @@ class Reranking:
         ]
 
 
-def _gathered(prompts: Iterable[list[int]], field: str, options: JobOptions) -> list[TokenIds]:
-    arrays, num_tokens = [], 0
-    for ids in prompts:
+def _check_ranks(info: WorkerInfo) -> None:
+    if info.task == "generate" and not info.recipe.answer_ids:
+        raise RequestError("model", "generates text: start it with --is-embedding to embed")
+    if len(info.recipe.answer_ids) == 1:
+        raise RequestError("model", "has no token for no in its LogitScore: use /v1/score")
+    if len(info.labels) > 2:
+        raise RequestError("model", "has over two labels, so no one score ranks: use /classify")
+
+
+def _gathered(
+    prompts: Iterable[Framed], field: str, options: JobOptions
+) -> tuple[list[TokenIds], list[int]]:
+    arrays, second_starts, num_tokens = [], [], 0
+    for ids, second_start in prompts:
         arrays.append(np.array(ids, np.int32))
+        second_starts.append(second_start)
         num_tokens += len(ids)
         if num_tokens > MAX_TOTAL_PROMPT_TOKENS and not options.is_trusted:
             raise RequestError(field, f"has over {MAX_TOTAL_PROMPT_TOKENS} tokens in all: split it")
-    return arrays
+    return arrays, second_starts
 
 
 def _meta_info(job: Job, result: Delta) -> dict[str, Any]:

@@ -52,9 +52,7 @@ class Scoring:
             inputs = inputs_of(
                 body,
                 is_trusted=is_trusted,
-                sampling_params=_ONE_TOKEN,
-                return_logprob=True,
-                token_ids_logprob=labels.tolist(),
+                **next_token_fields(labels.tolist()),
                 lora_path=core.adapters.named_in(body.model, body.lora_path),
                 **_prompts(body, core.info.vocab_size, is_trusted),
             )
@@ -65,15 +63,24 @@ class Scoring:
         return list(map(self._probabilities, results))
 
     def _probabilities(self, result: Delta) -> list[float]:
-        if not result.logprobs:
-            raise WorkerError(f"scoring ended early: {result.error}")
-        logprobs = result.logprobs[0].asked_logprobs
+        logprobs = next_token_logprobs(result)
         if not self._normalises:
             return list(map(math.exp, logprobs))
         highest = max(logprobs)
         weights = [math.exp(logprob - highest) for logprob in logprobs]
         total = sum(weights)
         return [weight / total for weight in weights]
+
+
+def next_token_fields(token_ids: list[int]) -> dict[str, Any]:
+    """Those of `GenerateInput` that ask how likely each is to follow the prompt."""
+    return {"sampling_params": _ONE_TOKEN, "return_logprob": True, "token_ids_logprob": token_ids}
+
+
+def next_token_logprobs(result: Delta) -> list[float]:
+    if not result.logprobs:
+        raise WorkerError(f"scoring ended early: {result.error}")
+    return result.logprobs[0].asked_logprobs
 
 
 def _prompts(body: ScoreBody, vocab_size: int, is_trusted: bool) -> dict[str, list[Any]]:

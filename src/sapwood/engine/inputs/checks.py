@@ -139,7 +139,7 @@ class Checker:
         if pools and generates:
             raise RequestError("model", "generates text: start it with --is-embedding to embed")
         if not (pools or generates):
-            raise RequestError("model", f"can only {self._info.task}: use /encode")
+            raise cannot_generate(self._info)
 
     def _check_totals(self, prompts: list[Prompt], n: int, options: JobOptions) -> None:
         if len({prompt.rid for prompt in prompts}) < len(prompts):
@@ -227,6 +227,7 @@ class Checker:
         request = replace(
             shared.request,
             prompt=context.token_ids.tobytes(),
+            second_start=given.second_start,
             spans=context.spans,
             resume_hints=context.resume_hints,
             rope_positions=None if positions is None else Array.of(positions),
@@ -336,6 +337,11 @@ class Checker:
             raise RequestError("logprob_start_len", "embeddings have no logprobs: leave it at -1")
         prompt_start = start if start < num_tokens - 1 else None  # else no token follows it
         return LogprobOptions(prompt_start, num_top, ids, is_raw), start
+
+
+def cannot_generate(info: WorkerInfo) -> RequestError:
+    routes = "/v1/embeddings" if info.task == "embed" else "/v1/classify, /rerank"
+    return RequestError("model", f"cannot generate, only {info.task}: use {routes} or /encode")
 
 
 def check_preferred_params(settings: ModelSettings) -> None:

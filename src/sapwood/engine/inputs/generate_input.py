@@ -38,6 +38,9 @@ ProcessorName = Annotated[str, doc("One that the server offers.")] | _Idle
 WantsStates = Annotated[bool, doc("Needs --enable-return-hidden-states.")]
 KeptTokens = Annotated[int, doc("The most tokens of a prompt to keep. -1: all that fit.", ge=-1)]
 CutSide = Annotated[Literal["left", "right"], doc("The end that truncation removes.")]
+PromptName = Annotated[
+    str, doc("One of the model's own prompts, such as query.", max_length=MAX_NAME_CHARACTERS)
+]
 MediaData = Annotated[
     Any, shaped(str, Json, list[Any]), doc("Data URLs or base64; URLs and paths where allowed.")
 ]
@@ -61,6 +64,7 @@ class GenerateInput(Struct, kw_only=True):
     begun: str = ""
     thinking_budget: ThinkingBudget | None = None
     resume_hints: tuple[int, ...] = ()  # counts of `input_ids` that later prompts may share
+    second_start: int = 0  # as in `Request`
     truncate_prompt_tokens: int = 0  # see `KeptTokens`; 0 cuts nothing
     truncation_side: CutSide | None = None
     rid: str | None = None

@@ -22,7 +22,6 @@ from sapwood.models.families.foreign.source import load_source
 from sapwood.models.linear import Kind, Linear, Part, Stack, is_router
 from sapwood.models.pooling import Pool
 from sapwood.models.quantizer import Quantizer, rounding
-from sapwood.models.roles import Role
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.recipe import Normalize
@@ -60,7 +59,7 @@ class ForeignDecoder(Decoder):
         self.tower = self.head = None
         # transformers' mixtures may wait for the device to learn which experts were chosen.
         self.replayable = not any("expert" in name for name, _ in model.named_parameters())
-        self._pool = Pool(Role("embed"), config.recipe.pooling, config.hidden_size, 0, weights)
+        self._pool = Pool(config, weights)
         self._looks = family.looks
         self._slot_holders: list[Linear] = []
         for name, site in family.modules.items():

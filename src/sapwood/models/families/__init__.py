@@ -1,8 +1,10 @@
 """A family is the schema of its config.json, and how it differs from the shared decoder."""
 
 from sapwood.models.families.base import Family
+from sapwood.models.families.bert import Bert, Roberta
 from sapwood.models.families.deepseek_v2 import DeepseekV2
 from sapwood.models.families.deepseek_v3 import DeepseekV3
+from sapwood.models.families.distilbert import DistilBert
 from sapwood.models.families.gemma import Gemma
 from sapwood.models.families.gemma2 import Gemma2
 from sapwood.models.families.gemma3 import Gemma3
@@ -19,7 +21,10 @@ from sapwood.models.families.minicpm3 import MiniCpm3
 from sapwood.models.families.minimax_m2 import MiniMaxM2
 from sapwood.models.families.mistral import Mistral
 from sapwood.models.families.mixtral import Mixtral
+from sapwood.models.families.modernbert import ModernBert
+from sapwood.models.families.mpnet import MpNet
 from sapwood.models.families.nemotron_h import NemotronH
+from sapwood.models.families.nomic_bert import NomicBert
 from sapwood.models.families.phi3 import Phi3
 from sapwood.models.families.qwen2 import Qwen2
 from sapwood.models.families.qwen2_moe import Qwen2Moe
@@ -33,8 +38,11 @@ from sapwood.models.families.xverse import Xverse
 
 # By the start of a name in the config's `architectures`. Its ending picks the head.
 FAMILIES: dict[str, type[Family]] = {
+    "Bert": Bert,
+    "Camembert": Roberta,
     "DeepseekV2": DeepseekV2,
     "DeepseekV3": DeepseekV3,
+    "DistilBert": DistilBert,
     "Gemma": Gemma,
     "Gemma2": Gemma2,
     "Gemma3": Gemma3,
@@ -59,7 +67,10 @@ FAMILIES: dict[str, type[Family]] = {
     "MiniMaxM2": MiniMaxM2,
     "Mistral": Mistral,
     "Mixtral": Mixtral,
+    "ModernBert": ModernBert,
+    "MPNet": MpNet,
     "NemotronH": NemotronH,
+    "NomicBert": NomicBert,
     "Phi3": Phi3,
     "Qwen2": Qwen2,
     "Qwen2Moe": Qwen2Moe,
@@ -72,8 +83,10 @@ FAMILIES: dict[str, type[Family]] = {
     "Qwen3Next": Qwen3Next,
     "Qwen3VLMoeText": Qwen3VlMoeText,
     "Qwen3VLText": Qwen3VlText,
+    "Roberta": Roberta,
     "StableLm": StableLm,
     "TorchNativeLlama": Llama,
+    "XLMRoberta": Roberta,
     "Xverse": Xverse,
     "XverseMoe": Xverse,
 }

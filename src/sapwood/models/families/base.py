@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Activation, Heads
 from sapwood.models.config_files import Count, one_spelling
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec
+from sapwood.models.roles import Role
 from sapwood.models.rope import Rope, read_rope
 from sapwood.models.spec import ArchitectureSpec, Latent, Mixture
 from sapwood.protocol.errors import StartupError
@@ -44,6 +45,7 @@ class Family(Struct, kw_only=True):
     # The dtype that it was trained in, where a float32 checkpoint would overflow in float16.
     trained_dtype: ClassVar[str | None] = None
     is_foreign: ClassVar[bool] = False  # whether transformers' code runs it, not the decoder
+    is_encoder: ClassVar[bool] = False  # whether it is of BERT's kind, and never generates
 
     model_type: str
     vocab_size: Count = 32000
@@ -72,6 +74,10 @@ class Family(Struct, kw_only=True):
             raw = one_spelling(text) | raw
         respelt = {ours: raw[own] for own, ours in cls.aliases.items() if own in raw}
         return raw | respelt if cls.aliases_win else respelt | raw
+
+    def role(self, named: Role) -> Role:
+        """What the model is for, given what the ending of its architecture's name says."""
+        return named
 
     def unstack(self, stored: Stored) -> Stored:
         """Cuts stacks of matrices apart, before quantised ones are matched with their scales."""

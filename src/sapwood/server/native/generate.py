@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
-from sapwood.engine.api.pooling import EncodeReply, encoded, pooling_job
+from sapwood.engine.api.pooling import EncodeReply, PoolingBody, encoded
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.generate_input import inputs_of
@@ -127,7 +127,7 @@ async def vertex_generate(call: HttpCall, body: VertexBody) -> Response:
     example={"text": "Oaks grow"},
     reply=EncodeReply | list[EncodeReply],
 )
-async def encode_prompts(call: HttpCall, body: EncodeBody) -> Response:
+async def encode_prompts(call: HttpCall, body: PoolingBody) -> Response:
     """Each prompt's embedding, or a classifier's raw scores."""
     return await respond(call, call.model(), _prepare_encoding, body, _slow_media(body))
 
@@ -142,8 +142,8 @@ def _prepare_predictions(core: Core, body: NativeBody, tenant: str) -> Unstreame
     return Unstreamed(replies.job, lambda x: Predictions(predictions=[*map(replies.reply, x)]))
 
 
-def _prepare_encoding(core: Core, body: EncodeBody, tenant: str) -> Unstreamed:
-    job = pooling_job(core, inputs_of(body), body.options(tenant=tenant, pools=True))
+def _prepare_encoding(core: Core, body: PoolingBody, tenant: str) -> Unstreamed:
+    job = body.job(core, tenant=tenant)
     return Unstreamed(job, lambda results: encoded(job, results))
 
 

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypedDict, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -12,13 +12,19 @@ from sapwood.engine.api.bodies import PromptLabels
 from sapwood.engine.api.pooling import pooling_job, unit, vector_of
 from sapwood.engine.api.score import ScoreBody, Scoring
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.generate_input import CutSide, KeptTokens, ModelName, inputs_of
+from sapwood.engine.inputs.generate_input import (
+    CutSide,
+    KeptTokens,
+    ModelName,
+    PromptName,
+    inputs_of,
+)
 from sapwood.engine.inputs.job import JobOptions
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError, renamed
 from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import Normalize
-from sapwood.protocol.schema import Positive
+from sapwood.protocol.schema import Positive, doc, shaped
 from sapwood.server.common.generating import prompt_fields
 from sapwood.server.common.running import Unstreamed, respond
 from sapwood.server.http.call import HttpCall
@@ -27,6 +33,9 @@ from sapwood.server.openai.completions import TextsOrIds
 
 T = TypeVar("T")
 
+# For a model that was asked for this task, and has the other.
+_ROUTES = {"embed": "/v1/classify, /rerank or /encode", "classify": "/v1/embeddings or /encode"}
+
 routes = Routes()
 
 
@@ -34,6 +43,8 @@ class ClassifyBody(PromptLabels, kw_only=True):
     input: TextsOrIds
     model: ModelName | None = None
     user: Any = None
+    prompt_name: PromptName | None = None
+    truncate: Annotated[Any, shaped(bool), doc("True: truncate_prompt_tokens of -1.")] = None
     truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: CutSide | None = None
 
@@ -125,14 +136,16 @@ def _prepare_listing(
     core: Core, body: ClassifyBody, tenant: str, task: Task, entry: Callable[[Delta], T]
 ) -> Unstreamed:
     if core.info.task not in (task, "generate"):  # the engine says what to do about the latter
-        raise RequestError("model", f"cannot {task}: use /encode")
+        raise RequestError("model", f"cannot {task}, only {core.info.task}: use {_ROUTES[task]}")
     if body.input == "":
         raise RequestError("input", "is empty: give a text")
     model = core.adapters.name_of(body.model, body.lora_path)
     adapter = core.adapters.named_in(body.model, body.lora_path)
     with renamed({"text": "input", "input_ids": "input"}):
-        inputs = inputs_of(body, lora_path=adapter, **prompt_fields("input", body.input))
-        job = pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True))
+        kept = body.truncate_prompt_tokens or (-1 if body.truncate is True else None)
+        prompts = prompt_fields("input", body.input)
+        inputs = inputs_of(body, lora_path=adapter, truncate_prompt_tokens=kept, **prompts)
+        job = pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True), body.prompt_name)
     return Unstreamed(job, lambda results: Listing(model, [*map(entry, results)], _usage(results)))
 
 

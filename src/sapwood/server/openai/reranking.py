@@ -20,12 +20,11 @@ from sapwood.server.http.routing import Routes
 _EXAMPLE = {"query": "Which tree has acorns?", "documents": ["The oak.", "The ash."]}
 # Both formats claim /v1/rerank, with the same body. These libraries can read only Cohere's.
 _COHERE_CLIENTS = ("litellm/", "cohere/")
+_ASKING_TO_CUT = ("truncate", "truncation")  # as TEI, Jina and Voyage spell it
 _LACKING = {
-    "max_tokens_per_doc": "use truncate_prompt_tokens",
-    "max_tokens_per_query": "use truncate_prompt_tokens",
     "max_chunks_per_doc": "split the documents",
     "rank_fields": "send each document as a text",
-    "instruction": "put it in the query",
+    "relevant_spans": "leave it out",
 }
 
 routes = Routes()
@@ -39,7 +38,9 @@ class HttpRerankBody(RerankBody, Respelled, kw_only=True):
         for name, advice in _LACKING.items():
             if is_set(given.get(name)):
                 raise RequestError(name, f"is not supported by this version of Sapwood: {advice}")
-        warn_of_unknown(given.keys() - cls.__struct_fields__)
+        warn_of_unknown(given.keys() - {*cls.__struct_fields__, *_ASKING_TO_CUT})
+        if any(given.get(name) is True for name in _ASKING_TO_CUT):
+            given = given | {"truncate_prompt_tokens": given.get("truncate_prompt_tokens") or -1}
         if isinstance(documents := given.get("documents"), list):
             given = given | {"documents": list(map(_text_of, documents))}
         if given.get("top_n") == 0:  # vLLM's way to ask for all

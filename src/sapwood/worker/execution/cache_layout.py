@@ -87,7 +87,7 @@ class CacheLayout:
                 bool(window and each.window and not (head and index == head.index)),
             )
             for index, each in attentions.items()
-            if each.source is None
+            if each.source is None and not config.is_encoder
         }
         kv_bytes = {
             index: heads.num_kv * page_size * sum(heads.stored_sizes) * kv_dtype.itemsize
@@ -101,6 +101,7 @@ class CacheLayout:
             {i: _Pieces(x.history_ring, history_dtype, 1) for i, x in states.items()},
         ]
         needed = max(
+            1,  # an encoder's pages hold nothing, and only count its tokens
             sum(kv_bytes[index] for index, group in groups.items() if not group.is_windowed),
             *kv_bytes.values(),
             *(pieces.bytes_each for kind in kinds for pieces in kind.values()),

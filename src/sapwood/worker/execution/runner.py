@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sapwood.kernels.backend import Backend
 from sapwood.kernels.interface import Attend, StepLimits, upload
+from sapwood.kernels.packed import AttendPacked
 from sapwood.kernels.recurrence import Recur
 from sapwood.models.batch import Batch, PagedLayer, RecurrentLayer
 from sapwood.models.decoder import Decoder
@@ -28,9 +29,9 @@ from sapwood.worker.execution.cache_layout import CacheGroup
 from sapwood.worker.execution.encoder_cache import SpanInputs
 from sapwood.worker.execution.pool import CachePool
 
-# For each token: its id, where to find that, its position and prompt length. Then each chunk's
-# start, and each token's KV slots.
-_NUM_INPUTS = 5
+# For each token: its id, where to find that, its position, prompt length and type. Then each
+# chunk's start, and each token's KV slots.
+_NUM_INPUTS = 6
 
 
 class _Staged(NamedTuple):
@@ -38,6 +39,7 @@ class _Staged(NamedTuple):
 
     attends: dict[CacheGroup, Attend]
     recur: Recur | None
+    attend_packed: AttendPacked | None = None
 
 
 class _CapturedGraph(NamedTuple):
@@ -56,6 +58,7 @@ class ModelRunner:
             for group in pool.layout.groups
         }
         self.recurrence = backend.recurrence(limits, shape.state_pages) if pool.states else None
+        self.packed = backend.packed(limits) if model.config.is_encoder else None
         self.device = pool.pages.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self.adapters: AdapterManager | None = None
@@ -76,7 +79,7 @@ class ModelRunner:
         """Whether a CUDA graph can capture a step."""
         return all(
             each.replayable
-            for each in (self.model, *self.attentions.values(), self.recurrence)
+            for each in (self.model, *self.attentions.values(), self.recurrence, self.packed)
             if each
         )
 
@@ -139,12 +142,14 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
         inputs = np.zeros((self._num_inputs, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens, starts = inputs[:_NUM_INPUTS, :num_tokens]
+        token_ids, sources, positions, prompt_lens, types, starts = inputs[:_NUM_INPUTS, :num_tokens]
         token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
         positions[:] = rope_positions
         prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
+        if plan.second_starts is not None:
+            types[:] = plan.token_types
         starts[: len(plan.starts)] = plan.starts
         kv_slots = inputs[_NUM_INPUTS:]
         kv_slots[:1, :num_tokens], kv_slots[:, num_tokens:] = plan.kv_slots, -1
@@ -155,6 +160,8 @@ class ModelRunner:
             group: each.prepare(_plan_of(group, plan), size, replayed=replayed)
             for group, each in self.attentions.items()
         }
+        if self.packed:
+            return _Staged(attends, None, self.packed.prepare(plan.counts, size, replayed=replayed))
         if not self.recurrence:
             return _Staged(attends, None)
         uploaded = self._inputs[(_NUM_INPUTS - 1) * _aligned(size) :][:size]
@@ -171,8 +178,8 @@ class ModelRunner:
 
     def _batch(self, size: int, staged: _Staged, adapter_slots: Tensor | None) -> Batch:
         inputs = self._inputs[: self._num_inputs * _aligned(size)].view(self._num_inputs, -1)
-        _, sources, positions, prompt_lens, _, *kv_slots = inputs[:, :size]
-        pool, (attends, recur) = self.pool, staged
+        _, sources, positions, prompt_lens, types, _, *kv_slots = inputs[:, :size]
+        pool, (attends, recur, packed) = self.pool, staged
         paged = {
             index: PagedLayer(
                 pool.caches[index],
@@ -183,7 +190,14 @@ class ModelRunner:
         }
         recurrent = {i: RecurrentLayer(x, recur) for i, x in pool.states.items()} if recur else {}
         tokens = self._buffer.index_select(0, sources), positions, prompt_lens, kv_slots[0]
-        return Batch(*tokens, paged, recurrent, adapter_slots=adapter_slots)
+        return Batch(
+            *tokens,
+            paged,
+            recurrent,
+            adapter_slots=adapter_slots,
+            attend_packed=packed,
+            token_types=types,
+        )
 
 
 def _plan_of(group: CacheGroup, plan: Plan) -> Plan:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.interface import NO_TOKEN, upload
+from sapwood.models.pooling import PromptRows
 from sapwood.protocol.messages import Event
+from sapwood.protocol.plan import offsets_of
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import ScoredRange, Step
 from sapwood.worker.execution.executor import Executor
@@ -43,6 +44,7 @@ class StepOutput:
     logprobs: tuple[list[Sequence], Logprobs] | None = None
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
     states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
+    pooled: Tensor | None = None  # a row for each of `read_only`
     problems: dict[Sequence, str] = field(default_factory=dict)
     drafted: Drafted | None = None
     arrived: torch.cuda.Event | None = None
@@ -76,6 +78,11 @@ class StepOutput:
             events.setdefault(sequence, sequence.event([])).states += states.numpy().tobytes()
             if not states.isfinite().all():
                 not_finite.append(sequence)
+        if self.pooled is not None:
+            vectors = self.pooled.numpy()
+            for sequence, vector in zip(self.read_only, vectors, strict=True):
+                events[sequence].states += vector.tobytes()
+            not_finite += [self.read_only[i] for i in np.flatnonzero(~np.isfinite(vectors).all(1))]
         for sequence, problem in self.problems.items():
             events[sequence] = sequence.event([], "refused", problem)
         for sequence in not_finite:
@@ -120,8 +127,7 @@ class Head:
                 output.drafted = Drafted(hidden[first:], logits, ahead)
         elif completed and self._model.config.task != "generate":
             slots = _adapter_slots(output.read_only, hidden.device) if step.adapters else None
-            pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
-            output.states += zip(output.read_only, pooled, strict=True)
+            output.pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
         return output.queued(hidden.device)
 
     def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> StepOutput:
@@ -142,12 +148,9 @@ class Head:
     def _pool(self, step: Step, chunks: list[int], hidden: Tensor, slots: Tensor | None) -> Tensor:
         if not step.is_whole:
             return self._model.pool(_select(hidden, chunks), slots)
-        firsts, config = [*accumulate(step.ends, initial=0)], self._model.config
-        prompts = [
-            slice(firsts[chunk], firsts[chunk] + num_pooled(step.sequences[chunk].request, config))
-            for chunk in chunks
-        ]
-        return self._model.pool(hidden, slots, prompts)
+        firsts = offsets_of(np.array(step.ends, np.int32))[chunks]
+        counts = [num_pooled(step.sequences[chunk].request, self._model.config) for chunk in chunks]
+        return self._model.pool(hidden, slots, PromptRows(firsts, np.array(counts, np.int32)))
 
     def _sample(self, output: StepOutput, logits: Tensor) -> None:
         sampled = output.sampled

@@ -73,7 +73,7 @@ def start_worker(
         max_running_requests=sizes.max_running,
         device=str(device),
         device_name=name_of(device),
-        dtype=str(dtype).removeprefix("torch."),
+        dtype="int16" if backend.int16 else str(dtype).removeprefix("torch."),
         attention_backend=backend.attention_name,
         sampling_backend=backend.sampling_name,
         cuda_graphs=bool(worker.runner.graph_sizes),
@@ -81,6 +81,7 @@ def start_worker(
         hidden_size=config.hidden_size,
         needs_token_ids=bool(config.spec.layer_inputs),
         task=config.task,
+        is_encoder=config.is_encoder,
         labels=config.labels,
         recipe=config.recipe,
         weights_stamp=stamp,
@@ -104,7 +105,7 @@ def start_executor(
         attentions = [*config.attention_layers.values()]
         attentions += [head_spec.attention] if head_spec else []
         shapes = {each.rank_heads(config.num_ranks) for each in attentions}
-        backend = backend or choose_backend(settings, shapes, device, dtype)
+        backend = backend or choose_backend(settings, shapes, device, dtype, config.is_encoder)
         page_size = backend.page_size
         shard, memory = join(group, settings, config, device, dtype, page_size)
         dtypes = choose_kv_dtype(settings, dtype), activation_dtype(backend.ops, device, dtype)
@@ -148,7 +149,7 @@ def _assemble(
         sizes.token_budget,
         sizes.max_running,
         spare_pages_per_running=settings.schedule_conservativeness,
-        longest_prefix_first=settings.schedule_policy == "lpm",
+        longest_prefix_first=settings.schedule_policy == "lpm" and not config.reads_whole_prompts,
         adapter_slots=settings.max_loras_per_batch,
         whole_prompts=config.reads_whole_prompts,
         bidirectional_spans=bool(config.max_whole_span),
@@ -156,9 +157,8 @@ def _assemble(
     shares = not (settings.disable_radix_cache or policy.whole_prompts)
     cache = RadixCache(sizes.num_pages, runner.pool.layout.shape, share=shares)
     grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
-    sampler = Sampler(
-        backend.sample, config.vocab_size, runner.last_token_ids, grammars, processors
-    )
+    num_logits = config.vocab_size * (config.task == "generate")
+    sampler = Sampler(backend.sample, num_logits, runner.last_token_ids, grammars, processors)
     scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned

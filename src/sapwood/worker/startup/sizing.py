@@ -59,9 +59,11 @@ def choose_sizes(
     """`memory` is as it was before loading, so that a model too large is refused at once."""
     on_gpu = device.type == "cuda"
     max_running = settings.max_running_requests or (256 if on_gpu else 64)
+    if config.is_encoder:  # a request holds nothing, and a step may take hundreds of short ones
+        max_running = settings.max_running_requests or 512
     budget = settings.chunked_prefill_size
     if budget is None:
-        budget = _gpu_budget(config, memory) if on_gpu else 512
+        budget = _gpu_budget(config, memory) if on_gpu else 1024 if config.is_encoder else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
     weight_bytes, slots_advice = held_bytes(config, settings, dtype), ""
@@ -87,7 +89,7 @@ def choose_sizes(
     # For a row's state, logits, scores and logprobs, and far more where the sampler sorts.
     entry_bytes = 28 if on_gpu and settings.sampling_backend in (None, "triton") else 48
     sampling_bytes = (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
-    working_bytes = needs(step_tokens) + sampling_bytes
+    working_bytes = needs(step_tokens) + sampling_bytes * (config.task == "generate")
     if head:
         working_bytes += _drafting_bytes(head.spec, dtype if on_gpu else torch.float32, step_tokens)
     working_bytes += GIB if on_gpu else 0
@@ -126,6 +128,8 @@ def choose_sizes(
         # They may be those of many short requests, whose windows let go of nothing.
         unwindowed = -(-asked // shape.page_size) * (1 + shape.window_pages)
         num_pages = min(max_pages, max(pages_for(asked), unwindowed))
+    elif config.is_encoder:  # its pages are only counted: enough for two steps
+        num_pages = 2 * (pages_for(max(step_tokens, config.context_length)) + max_running)
     elif on_gpu or fraction is not None:
         num_pages = max_pages
     else:
