@@ -142,7 +142,9 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens."""
         num_tokens = len(plan.token_ids)
         inputs = np.zeros((self._num_inputs, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens, types, starts = inputs[:_NUM_INPUTS, :num_tokens]
+        token_ids, sources, positions, prompt_lens, types, starts = inputs[
+            :_NUM_INPUTS, :num_tokens
+        ]
         token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
         own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
         sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
