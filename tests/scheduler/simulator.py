@@ -2,9 +2,12 @@
 
 import zlib
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-from sapwood.protocol.plan import PENDING, CacheShape
+import numpy as np
+
+from sapwood.protocol.plan import BY_HEAD, MAX_PENDING_TOKENS, PENDING, CacheShape
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
 from sapwood.scheduler.draft import Draft
@@ -42,6 +45,15 @@ def expected_output(request, forcing):
     return output, "length"
 
 
+def foreseen(request, tokens, count, forcing):
+    """What follows those tokens, but for about one in six. A drafter that is often right."""
+    tokens, following = [max(0, token) for token in tokens], []
+    while len(following) < count:
+        following += next_tokens(salt_of(request), tokens + following, forcing)
+    lies = [zlib.crc32(bytes([len(tokens) % 256, index])) % 6 == 0 for index in range(count)]
+    return [token ^ is_lie for token, is_lie in zip(following, lies, strict=False)]
+
+
 class Simulator:
     def __init__(
         self,
@@ -63,8 +75,10 @@ class Simulator:
         self.scheduler = Scheduler(self.cache, Policy(**policy), pacer)
         self.overlap, self.forcing = overlap, forcing
         self.pool, self.last_tokens = PretendPool(num_pages, self.cache.shape), {}
-        self.aliases, self.num_accepted = Aliases(), 0
-        self.in_flight = []
+        # By row, as on a device: the tokens accepted, and the prefix whose features a head has.
+        self.shifts, self.features = {}, {}
+        self.aliases, self.num_accepted = Aliases(), Counter()
+        self.in_flight, self.verdicts = [], {}
         self.requests, self.plans, self.admitted = [], [], []
         self.outputs, self.scored, self.last_events = defaultdict(list), defaultdict(list), {}
 
@@ -80,46 +94,65 @@ class Simulator:
         if sequence := self.scheduler.find(request_id):
             self.record(self.scheduler.end(sequence, "abort"))
 
-    def step(self, drafter=None):
-        """`drafter` gives a sequence's draft."""
-        step = self.scheduler.next_step(self.draft(drafter) if drafter else {})
+    def step(self, rng=None):
+        """With an `rng`, some sequences get drafts: from the host, or from a pretend head."""
+        step = self.scheduler.next_step(self.draft(rng) if rng else {})
         contexts = self.forward(step) if step else []
         self.commit()
+        steered = {}
         for index in step.completed_chunks() if step else ():
-            context = contexts[index]
-            self.sample(
-                step.sequences[index], context[: len(context) - len(step.drafts.get(index, ()))]
+            sequence, context, draft = (
+                step.sequences[index],
+                contexts[index],
+                step.drafts.get(index),
             )
-        if step and step.drafts:
-            self.verify(step, contexts)
+            self.sample(sequence, context[: len(sequence.tokens)])
+            if draft and (self.forcing or sequence.request.id % 4 == 3):
+                steered[draft] = context
+            elif draft:
+                self.verify(draft, context)
+        if steered:
+            self.verify_steered(steered)
         if not self.overlap:
             self.commit()
         self.now_s += 0.1
         self.audit()
 
-    def verify(self, step, contexts):
-        drafts = {
-            chunk: Draft(step.sequences[chunk], token_ids)
-            for chunk, token_ids in step.drafts.items()
-        }
-        self.commit()
-        for chunk, draft in drafts.items():
-            while draft.accept():
-                self.sample(draft.sequence, contexts[chunk][: len(draft.sequence.tokens)])
-                self.commit()
-            self.num_accepted += draft.num_accepted
+    def verify(self, draft, context):
+        """As a device does."""
+        sequence, first, count = draft.sequence, len(draft.sequence.tokens), 0
+        for token in context[first:]:
+            if token != self.last_tokens[sequence.row] or token in sequence.stop_token_ids:
+                break
+            count += 1
+            self.sample(sequence, context[: first + count])
+        self.shifts[sequence.row], self.features[sequence.row] = count, context[: first + count]
+        self.verdicts[draft] = count
+        self.num_accepted["head" if draft.guesses is None else "host"] += count
+        draft.await_device()
 
-    def draft(self, drafter):
+    def verify_steered(self, contexts):
         self.commit()
-        running = self.scheduler.running.values()
-        room = self.scheduler.policy.token_budget - sum(
-            len(each.tokens) - each.num_computed for each in running
-        )
-        share = max(0, room) // max(1, len(running))
-        return {
-            each: drafter(each)[: min(share, max(0, each.max_len - len(each.tokens) - 1))]
-            for each in running
-        }
+        for draft, context in contexts.items():
+            while draft.follow(context[-draft.length :].tolist()):
+                self.features[draft.sequence.row] = context[: len(draft.sequence.tokens)]
+                self.sample(draft.sequence, context[: len(draft.sequence.tokens)])
+                self.commit()
+            self.num_accepted["steered"] += draft.num_accepted
+
+    def draft(self, rng):
+        running, drafts = self.scheduler.running.values(), {}
+        gaps = {each: max(1, len(each.tokens) - each.num_computed) for each in running}
+        share = (self.scheduler.policy.token_budget - sum(gaps.values())) // max(1, len(running))
+        for each, gap in gaps.items():
+            length = min(share, each.room_to_draft, rng.randint(0, MAX_PENDING_TOKENS))
+            if length > 0 and gap == 1 and rng.random() < 0.5:
+                drafts[each] = Draft(each, length)
+            elif length > 0:
+                lead = each.num_in_flight
+                guesses = foreseen(each.request, each.tokens, lead + length, self.forcing)
+                drafts[each] = Draft(each, length, guesses[bool(lead) :])
+        return drafts
 
     def sample(self, sequence, context):
         plain = [max(0, token) for token in context] if sequence.request.spans else context
@@ -127,11 +160,11 @@ class Simulator:
         self.last_tokens[sequence.row] = tokens[0]
         self.in_flight.append((sequence, tokens if sequence.request.max_new_tokens else []))
 
-    def drain(self, drafter=None):
+    def drain(self, rng=None):
         for _ in range(20_000):
             if not (self.scheduler.running or self.scheduler.waiting):
                 return
-            self.step(drafter)
+            self.step(rng)
         raise AssertionError("the scheduler makes no progress")
 
     def forward(self, step):
@@ -143,27 +176,52 @@ class Simulator:
         for span in step.scored:
             assert plan.positions[span.token_offset] == span.start
             self.scored[span.sequence.request.id] += range(span.start, span.end)
-        contexts = []
+        contexts, shifts = [], np.zeros_like(plan.starts)
+        for index in np.flatnonzero(plan.max_shifts) if plan.max_shifts is not None else ():
+            shifts[index] = self.shifts[plan.rows[index]]
+            assert shifts[index] <= plan.max_shifts[index]
+            furthest = plan.starts[index] + plan.widened.counts[index]
+            assert furthest <= step.sequences[index].capacity
         for index, sequence in enumerate(step.sequences):
             if sequence.request.id not in self.admitted:
                 self.admitted.append(sequence.request.id)
             slot = -1 if plan.adapter_slots is None else plan.adapter_slots[index]
             assert plan.adapters.get(slot, 0) == sequence.request.adapter
             assert slot < self.scheduler.policy.adapter_slots
-            first = plan.token_offsets[index]
-            chunk = plan.token_ids[first : first + plan.counts[index]].tolist()
-            if chunk == [PENDING]:
-                chunk = [self.last_tokens[sequence.row]]
-            contexts.append(sequence.tokens[: plan.starts[index]] + array("i", chunk))
+            contexts.append(self.context_of(plan, index, sequence, shifts[index]))
         salts = [salt_of(sequence.request) for sequence in step.sequences]
-        self.pool.run(plan, list(map(digests, salts, contexts)))
+        exact = replace(plan, starts=plan.starts + shifts, max_shifts=None)
+        self.pool.run(exact, list(map(digests, salts, contexts)))
         return contexts
 
+    def context_of(self, plan, chunk, sequence, shift):
+        """Every token up to the chunk's end, of which the host may lack the latest."""
+        start, first, row = plan.starts[chunk] + shift, plan.token_offsets[chunk], sequence.row
+        known = sequence.tokens + array(
+            "i", [x[0] for s, x in self.in_flight if s is sequence and x]
+        )
+        context = known[:start]
+        assert chunk in plan.admitted or self.features[row] == context
+        drafts = zip(*plan.drafts[:3], strict=True) if plan.drafts else ()
+        length, offset = next((rest for own, *rest in drafts if own == chunk), (0, 0))
+        sure = plan.token_ids[first : first + plan.counts[chunk] - length].tolist()
+        context.extend([self.last_tokens[row]] if sure == [PENDING] else sure)
+        self.features[row] = context[:]
+        if offset == BY_HEAD:
+            assert len(sure) == 1
+            context.extend(foreseen(sequence.request, context, length, self.forcing))
+        elif length:
+            context.extend(plan.drafts.guesses[offset + shift :][:length].tolist())
+        assert len(context) == start + plan.counts[chunk]
+        return context
+
     def commit(self):
+        for draft, count in self.verdicts.items():
+            draft.accept(count)
         for sequence, tokens in self.in_flight:
             if not sequence.finished:
                 self.record(self.scheduler.commit(sequence, sequence.event(tokens)))
-        self.in_flight = []
+        self.in_flight, self.verdicts = [], {}
 
     def record(self, event):
         assert event.request_id not in self.last_events

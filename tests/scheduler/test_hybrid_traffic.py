@@ -38,7 +38,7 @@ def random_traffic(seed):
         shape.page_size,
         keeps=shape[1:],
         overlap=rng.random() < 0.7,
-        forcing=rng.random() < 0.5,
+        forcing=rng.random() < 0.5 and seed % 4 > 0,
         share=rng.random() < 0.9,
         token_budget=budget,
         max_running=rng.randint(1, 8),
@@ -48,11 +48,6 @@ def random_traffic(seed):
         resume_slack=rng.choice([1, 2, 5]),
     )
     longest, histories = min(90, longest_request(shape, num_pages, max_chunk)), [[]]
-
-    def drafter(sequence):
-        output, _ = expected_output(sequence.request, sim.forcing)
-        right = output[len(sequence.tokens) - sequence.prompt_len :][: rng.randint(0, 9)]
-        return right + rng.choices(range(VOCAB), k=rng.randint(0, 5))
 
     for _ in range(60):
         for _ in range(rng.choice([0, 0, 0, 1, 3])):
@@ -86,7 +81,7 @@ def random_traffic(seed):
                 sim.scheduler.preempt_last()
         if seed % 7 == 0 and rng.random() < 0.1:
             sim.cache.flush()
-        sim.step(drafter if seed % 4 == 0 and rng.random() < 0.7 else None)
+        sim.step(rng if seed % 4 < 3 and rng.random() < 0.8 else None)
     sim.drain()
     return sim
 
@@ -120,9 +115,13 @@ def test_random_traffic_reads_only_what_it_should_and_reaches_every_case():
         events = [event for sim in sims[kind::3] for event in sim.last_events.values()]
         assert any(event.num_preemptions for event in events)
         assert any(event.num_cached for event in events)
-        assert any(sim.num_accepted for sim in sims[kind::3])
+        assert any(sim.num_accepted.total() for sim in sims[kind::3])
+    for way in "head", "host", "steered":
+        assert any(sim.num_accepted[way] for sim in sims)
     plans = [plan for sim in sims for plan in sim.plans]
     assert any(plan.last_seen is not None for plan in plans)
+    shifted = [plan for plan in plans if plan.max_shifts is not None and plan.drafts]
+    assert any(plan.windows for plan in shifted) and any(plan.states for plan in shifted)
     assert any(plan.windows and plan.copies for plan in plans)
     windows = [plan.windows for plan in plans if plan.windows]
     assert any(group.first_page for each in windows for group in each.prefix_groups)

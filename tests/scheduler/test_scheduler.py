@@ -50,7 +50,7 @@ def random_traffic(seed):
             while sim.scheduler.running:
                 sim.scheduler.preempt_last()
             sim.cache.flush()
-        sim.step()
+        sim.step(rng if seed % 4 < 2 else None)
     sim.drain()
     return sim
 

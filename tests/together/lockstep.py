@@ -61,8 +61,8 @@ class _WorkerThread:
             worker, self._info = start_worker(settings)
             worker.overlap = not settings.disable_overlap_schedule  # on a CPU too
             if speculator := worker.speculator:  # as if drafts were cheap, so that many are made
-                speculator.drafter.token_cost = 0.0
-                worker.speculator = Speculator(speculator.drafter, Costs(1 / 128, 0.01), 6)
+                speculator.drafters[-1].token_cost = 0.0
+                worker.speculator = Speculator(speculator.drafters, Costs(1 / 128, 0.01), 6)
             self._started.set()
             calls = rank_calls(worker.runner, settings) | {"step": lambda: self._step(worker)}
             with suppress(EOFError, OSError):

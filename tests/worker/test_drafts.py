@@ -23,7 +23,7 @@ def tiny(tmp_path_factory):
 class Seer:
     """Knows every reply, and lies at this share of the tokens."""
 
-    token_cost = 0.0
+    kind, token_cost = "search", 0.0
 
     def __init__(self, requests, replies, lies):
         self.replies = {
@@ -70,7 +70,7 @@ def test_replies_are_those_of_plain_decoding(tiny, overlap, settings):
     requests[:6] = [replace(r, sampling=replace(r.sampling, **unpenalized)) for r in requests[:6]]
     plain_steps, plain = num_steps(make_worker(tiny, overlap=overlap, **settings), requests)
     worker = make_worker(tiny, overlap=overlap, **settings)
-    worker.speculator = Speculator(Seer(requests, plain, lies=0.15), ROOMY, 15)
+    worker.speculator = Speculator([Seer(requests, plain, lies=0.15)], ROOMY, 15)
     steps, drafted = num_steps(worker, requests)
     assert steps < plain_steps / 2
     for ours, theirs in zip(drafted, plain, strict=True):
@@ -94,7 +94,7 @@ def test_replies_are_those_of_plain_decoding(tiny, overlap, settings):
 def test_drafts_that_fail_all_but_stop(tiny):
     worker, requests = make_worker(tiny), [make_request(0, [1, 2, 3], 200)]
     seer = Seer(requests, run(worker, requests), lies=1)
-    worker.speculator = Speculator(seer, Costs(token=0.1, drafting=0.1), 15)
+    worker.speculator = Speculator([seer], Costs(token=0.1, drafting=0.1), 15)
     run(worker, requests)
     assert 0 < seer.num_drafted < 200 / 3
 
@@ -108,7 +108,7 @@ def test_looks_that_find_nothing_grow_rare_but_never_stop(tiny):
         return [0.1] * max_tokens if len(sequence.tokens) > 150 else []
 
     seer.doubts = doubts
-    worker.speculator = Speculator(seer, ROOMY._replace(look=0.1), 15)
+    worker.speculator = Speculator([seer], ROOMY._replace(looks=0.1), 15)
     run(worker, requests)
     assert sum(length <= 150 for length in looked_at) < 25
     assert seer.num_drafted > 30
@@ -117,7 +117,7 @@ def test_looks_that_find_nothing_grow_rare_but_never_stop(tiny):
 def test_a_full_batch_gets_no_drafts(tiny):
     worker, requests = make_worker(tiny), [make_request(id, [id], 20) for id in range(6)]
     seer = Seer(requests, run(worker, requests), lies=0)
-    worker.speculator = Speculator(seer, Costs(token=0.1, drafting=0.1), 15)
+    worker.speculator = Speculator([seer], Costs(token=0.1, drafting=0.1), 15)
     run(worker, requests)
     assert seer.num_drafted == 0
 
@@ -182,7 +182,7 @@ def test_a_draft_model_shares_the_noise(tiny):
     worker = make_worker(
         tiny, speculative_algorithm="STANDALONE", speculative_draft_model_path=tiny
     )
-    worker.speculator.drafter.token_cost = 0.02
+    worker.speculator.drafters[-1].token_cost = 0.02
     steps, drafted = num_steps(worker, requests)
     assert [joined(e, "token_ids") for e in drafted] == [joined(e, "token_ids") for e in plain]
     assert steps < 15
@@ -198,7 +198,7 @@ def test_a_draft_model_keeps_salts_apart(tiny):
     worker = make_worker(
         tiny, speculative_algorithm="standalone", speculative_draft_model_path=tiny
     )
-    drafter, prompt = worker.speculator.drafter, list(range(100))
+    drafter, prompt = worker.speculator.drafters[-1], list(range(100))
     for id, salt in enumerate(["a", "a", "b"]):
         drafter.draft({worker.sequence_of(make_request(id, prompt, 4, cache_salt=salt)): 2})
     assert len(drafter.worker.scheduler.cache.root.children) == 2

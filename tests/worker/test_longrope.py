@@ -81,7 +81,7 @@ def test_replies_across_the_trained_length(phi3, expected, settings):
         if lies is not None and not first:
             seer = Seer(requests, replies, lies)
             seer.replies = {100 + id: reply for id, reply in seer.replies.items()}
-            worker.speculator = Speculator(seer, ROOMY, 8)
+            worker.speculator = Speculator([seer], ROOMY, 8)
     assert lies is None or any(event.is_drafted for events in replies for event in events)
 
 

@@ -72,7 +72,7 @@ def test_cached_chunked_preempted_and_drafted_runs_are_as_cold_ones(folder_of, f
     assert any(worker.scheduler.cache.shape[1:])
     for drafts, retract_every in ((False, 0), (False, 7), (True, 0), (True, 5)):
         assert worker.flush_cache()
-        worker.speculator = Speculator(Seer(requests, cold, 0.15), ROOMY, 15) if drafts else None
+        worker.speculator = Speculator([Seer(requests, cold, 0.15)], ROOMY, 7) if drafts else None
         events = audited(worker, requests[::2], retract_every)
         events |= audited(worker, requests[1::2], retract_every)
         for request, expected in zip(requests, cold, strict=True):
@@ -91,7 +91,7 @@ def test_a_recurrent_draft_model_reads_little_twice(folder_of):
     worker = make_worker(
         folder, speculative_algorithm="STANDALONE", speculative_draft_model_path=folder
     )
-    drafter, plans = worker.speculator.drafter, []
+    drafter, plans = worker.speculator.drafters[-1], []
     drafter.token_cost, forward = 0.02, drafter.worker.executor.forward
     drafter.worker.executor.forward = lambda plan, *rest: plans.append(plan) or forward(plan, *rest)
     (drafted,) = run(worker, [request])

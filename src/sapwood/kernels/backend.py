@@ -15,7 +15,14 @@ import torch
 
 from sapwood.kernels.cpu import extension
 from sapwood.kernels.cpu.threads import count_threads
-from sapwood.kernels.interface import AttentionBackend, Heads, Ops, Sample, StepLimits
+from sapwood.kernels.interface import (
+    AttentionBackend,
+    Heads,
+    Ops,
+    Sample,
+    SampleUploaded,
+    StepLimits,
+)
 from sapwood.kernels.packed import PackedBackend
 from sapwood.kernels.recurrence import RecurrentBackend
 from sapwood.kernels.reference import invariant as by_token
@@ -46,6 +53,8 @@ class Backend:
     sampling_name: str
     # Inside this context the kernels compile, all at once, and do not run.
     preparing: Callable[[], AbstractContextManager[None]] | None = None
+    # `sample` for draws that are on the device already, as int32 [draws, fields]: it never waits.
+    sample_uploaded: SampleUploaded | None = None
     # Its second argument is `CacheShape.state_pages`.
     recurrence: Callable[[StepLimits, int], RecurrentBackend] = lambda *_: ReferenceRecurrence()
     packed: Callable[[StepLimits], PackedBackend] = lambda _: ReferencePacked()
@@ -207,6 +216,7 @@ def triton_backend(
         ),
         attention_name="triton",
         sample=TritonSample(launch),
+        sample_uploaded=TritonSample(launch).uploaded,
         sampling_name="triton",
         preparing=launch.preparing,
         packed=lambda limits: TritonPacked(launch, device, limits),

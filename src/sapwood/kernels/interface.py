@@ -436,6 +436,11 @@ class Sample(Protocol):
         """
 
 
+SampleUploaded: TypeAlias = Callable[
+    [Tensor, Tensor, SamplerState, bool], tuple[Tensor, Tensor | None]
+]
+
+
 def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:
     """Copies to the device, into the start of `out` if given, without waiting for queued work."""
     source = torch.from_numpy(array)

@@ -13,6 +13,8 @@ PENDING = -1  # stands for the token that the previous step sampled, which is st
 MAX_GROUPS_PER_CHUNK = 4
 MAX_STORES_PER_CHUNK = 8
 MAX_PENDING_TOKENS = 7  # that a recurrent state can take back, and so the longest draft on one
+MAX_DRAFTS_PER_STEP = 64
+BY_HEAD = -1  # a draft that the model's draft head is to make
 NO_STATE = -1  # before a sequence's first token, where a state is all zeros
 _FAR = 1 << 30  # beyond any position, and a sum of the two fits 32 bits
 
@@ -79,6 +81,17 @@ class StateTables(NamedTuple):
     stores: Ints
 
 
+class DraftTables(NamedTuple):
+    """The drafts with which some chunks end. In `Plan.token_ids` they are PENDING."""
+
+    chunks: Ints  # [drafts] ascending
+    lengths: Ints  # [drafts]
+    # [drafts] where each begins in `guesses`, and as much later as its chunk does; or BY_HEAD, and
+    # then it follows its chunk's only other token.
+    offsets: Ints
+    guesses: Ints
+
+
 @dataclass
 class Plan:
     """A step computes one chunk of consecutive tokens for each of some sequences.
@@ -111,6 +124,8 @@ class Plan:
     # [chunks] how much later than `starts` each may truly begin: by as many tokens as the device
     # accepts of the previous step's draft. Its tables reach that far. None if all are exact.
     max_shifts: Ints | None = None
+    drafts: DraftTables | None = None
+    admitted: list[int] = field(default_factory=list)  # the chunks that are the first in their rows
     first_key: int = 0  # no window reaches before this position
 
     @cached_property
@@ -121,6 +136,12 @@ class Plan:
         return replace(
             self, pages=pages, table_offsets=offsets, table_width=width, prefix_groups=groups
         )
+
+    @cached_property
+    def widened(self) -> "Plan":
+        """With every position that a chunk may turn out to have."""
+        assert self.max_shifts is not None
+        return replace(self, counts=self.counts + self.max_shifts)
 
     @cached_property
     def token_offsets(self) -> Ints:

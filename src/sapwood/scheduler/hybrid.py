@@ -61,8 +61,8 @@ class HybridAllocator(Allocator):
             plan.windows = self.windows.tables(step.sequences, step.starts, plan.prefix_groups)
         if self.states:
             num_confirmed = plan.counts.copy()
-            for chunk, draft in step.drafts.items():
-                num_confirmed[chunk] -= len(draft)
+            if plan.drafts:
+                num_confirmed[plan.drafts.chunks] -= plan.drafts.lengths
             plan.states = self.states.tables(step.sequences, num_confirmed)
 
     def num_reusable(self, sequence: Sequence) -> int:

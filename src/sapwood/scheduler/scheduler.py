@@ -11,6 +11,7 @@ from itertools import islice
 from sapwood.protocol.messages import Event, FinishReason, Load
 from sapwood.scheduler.adapter_slots import AdapterSlots
 from sapwood.scheduler.allocator import Allocator
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.hybrid import HybridAllocator
 from sapwood.scheduler.pacing import HELD_SHARE, Pace, Pacer
 from sapwood.scheduler.queue import Queue
@@ -25,7 +26,7 @@ MAX_PREEMPTORS = 16
 # A longer gap in an output, as after a preemption, is read as a prompt is.
 MAX_DECODED_TOKENS = 16
 
-Drafts = Mapping[Sequence, list[int]]
+Drafts = Mapping[Sequence, Draft]
 _NO_DRAFTS: Drafts = {}
 
 
@@ -80,7 +81,7 @@ class Scheduler:
     def next_step(self, drafts: Drafts = _NO_DRAFTS) -> Step | None:
         """None if there is no work. At most one earlier step may be uncommitted.
 
-        With `drafts`, none may. The budget must hold them beside all that running sequences need.
+        The budget must hold `drafts` beside all that running sequences need.
         """
         policy = self.policy
         step = Step(policy.token_budget, policy.whole_prompts, policy.bidirectional_spans)
@@ -176,7 +177,8 @@ class Scheduler:
                 end = start + 1
             else:
                 continue  # the token in flight is its last, or will have it computed again
-            if end > sequence.capacity and not self._make_room(sequence, end):
+            furthest = end + sequence.num_unverified
+            if furthest > sequence.capacity and not self._make_room(sequence, furthest):
                 break
             if start >= sequence.prompt_len and num_known - start <= MAX_DECODED_TOKENS:
                 self._continue(step, sequence, end, drafts)
@@ -211,16 +213,18 @@ class Scheduler:
 
     def _continue(self, step: Step, sequence: Sequence, end: int, drafts: Drafts) -> None:
         self._compute(step, sequence, end)
-        if drafts and not _gap(sequence) and (draft := drafts.get(sequence)):
-            room = self.cache.shape.max_draft(min(step.room, sequence.max_computed - end))
-            self._add_draft(step, sequence, draft[: max(0, room)])
+        if drafts and _gap(sequence) <= 0 and (draft := drafts.get(sequence)):
+            self._add_draft(step, sequence, draft)
 
-    def _add_draft(self, step: Step, sequence: Sequence, draft: list[int]) -> None:
+    def _add_draft(self, step: Step, sequence: Sequence, draft: Draft) -> None:
         """A draft takes only pages that no running sequence is about to need."""
-        if (end := len(sequence.tokens) + len(draft)) > sequence.capacity:
+        furthest = sequence.num_computed + sequence.num_unverified
+        length = self.cache.shape.max_draft(min(draft.length, step.room))
+        if furthest + length > sequence.capacity:
             num_spare = self.allocator.num_spare(len(self.running))
-            self.allocator.grow(sequence, step.starts[-1], end, num_spare)
-        if draft := draft[: sequence.capacity - len(sequence.tokens)]:
+            self.allocator.grow(sequence, step.starts[-1], furthest + length, num_spare)
+        draft.length = min(length, sequence.capacity - furthest)
+        if draft.length > 0:
             step.add_draft(draft)
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
@@ -262,6 +266,7 @@ class Scheduler:
             end = step.reach(sequence, hit.position, pace.reach(hit.position, end))
             self.allocator.admit(sequence, hit, step, end)
             self._start_running(sequence, hit.position)
+            step.admitted.append(len(step.sequences))
             self._compute(step, sequence, end)
             if _gap(sequence):
                 begun.append(sequence)
@@ -310,7 +315,7 @@ class Scheduler:
         self.allocator.release(sequence)
         self._free_rows.append(sequence.row)
         self.adapter_slots.give_back(sequence.request.adapter)
-        sequence.row, sequence.num_computed = -1, 0
+        sequence.row, sequence.num_computed, sequence.num_unverified = -1, 0, 0
 
     def _retire(self, sequence: Sequence) -> None:
         sequence.finished = True

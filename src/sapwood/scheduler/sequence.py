@@ -28,6 +28,7 @@ class Sequence(BlockTable):
 
     When a running sequence has nothing left to compute, its next token is being sampled. The next
     step takes that token straight from the device, so `num_computed` may pass `len(tokens)` by one.
+    That step may also verify a draft, and the next then begins up to `num_unverified` later.
     """
 
     __slots__ = (
@@ -43,6 +44,7 @@ class Sequence(BlockTable):
         "num_computed",
         "num_preemptions",
         "num_unresumed",
+        "num_unverified",
         "prompt_len",
         "request",
         "rope_len",
@@ -73,6 +75,7 @@ class Sequence(BlockTable):
         self.adapter_slot = -1  # where its adapter was when it last ran
         self.capacity = 0  # the position up to which it has pages of every kind, while it runs
         self.num_computed = 0
+        self.num_unverified = 0  # drafted tokens in flight
         self.num_cached = 0
         self.num_unresumed = 0  # see `Event`; until it has been reported
         self.num_preemptions = 0
@@ -106,6 +109,39 @@ class Sequence(BlockTable):
     def must_continue(self) -> bool:
         """Whether the next token is too early to be a stop token."""
         return len(self.tokens) - self.prompt_len < self.request.min_new_tokens
+
+    @property
+    def num_in_flight(self) -> int:
+        """Between steps, the most tokens that the step in flight may sample for it."""
+        return 0 if self.num_computed < len(self.tokens) else 1 + self.num_unverified
+
+    @property
+    def room_to_draft(self) -> int:
+        """Between steps, the longest draft whose every sample could be wanted and kept."""
+        return min(self.max_len, self.max_computed) - len(self.tokens) - self.num_in_flight - 1
+
+    def is_steered(self, num_drafted: int) -> bool:
+        """Whether the host must see each sample of such a draft before it can draw the next."""
+        request, sampling, budget = (
+            self.request,
+            self.request.sampling,
+            self.request.thinking_budget,
+        )
+        num_output = len(self.tokens) - self.prompt_len
+        may_be_closed = (
+            budget is not None
+            and num_output + num_drafted >= budget.num_tokens
+            and (self.closed_at is None or len(self.tokens) < self.closed_at)
+        )
+        return bool(
+            request.grammar
+            or request.processor
+            or may_be_closed
+            or num_output < request.min_new_tokens <= num_output + num_drafted
+            or sampling.frequency_penalty
+            or sampling.presence_penalty
+            or sampling.repetition_penalty != 1
+        )
 
     @property
     def max_cached(self) -> int:

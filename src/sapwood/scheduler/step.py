@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sapwood.protocol.plan import PENDING, Ints, Plan, offsets_of, ranges
+from sapwood.protocol.plan import BY_HEAD, PENDING, DraftTables, Ints, Plan, offsets_of, ranges
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.prefix_groups import MAX_CHUNK_TOKENS, find_prefix_groups
 from sapwood.scheduler.sequence import Sequence
 
@@ -34,8 +35,9 @@ class Step:
         self.token_ids = array("i")
         self.copies: list[tuple[int, int]] = []
         self.scored: list[ScoredRange] = []
-        # By chunk: guesses at what follows its sequence's tokens, with which the chunk ends.
-        self.drafts: dict[int, list[int]] = {}
+        self.drafts: dict[int, Draft] = {}  # by chunk
+        self.admitted: list[int] = []  # see `Plan`
+        self._max_shifts: dict[int, int] = {}  # by chunk, where there is any
         self.adapters: dict[int, int] = {}
         # Adds the tables of windows and states, for a model that has any.
         self.complete: Callable[[Plan, Step], None] | None = None
@@ -65,6 +67,8 @@ class Step:
             sequence.next_scored = scored_end
         if start == len(sequence.tokens):
             self.token_ids.append(PENDING)
+            if sequence.num_unverified:
+                self._max_shifts[len(self.sequences)] = sequence.num_unverified
         else:
             self.token_ids.extend(sequence.tokens[start:end])
         self.sequences.append(sequence)
@@ -72,11 +76,12 @@ class Step:
         self.ends.append(end)
         sequence.num_computed = end
 
-    def add_draft(self, draft: list[int]) -> None:
-        """Lengthens the last chunk. These tokens count as computed only once they are accepted."""
-        self.room -= len(draft)
-        self.token_ids.extend(draft)
-        self.ends[-1] += len(draft)
+    def add_draft(self, draft: Draft) -> None:
+        """Lengthens the last chunk."""
+        self.room -= draft.length
+        draft.token_offset = len(self.token_ids)
+        self.token_ids.extend([PENDING] * draft.length)
+        self.ends[-1] += draft.length
         self.drafts[len(self.sequences) - 1] = draft
 
     def completed_chunks(self) -> list[int]:
@@ -87,8 +92,8 @@ class Step:
         """
         return [
             index
-            for index, (sequence, end) in enumerate(zip(self.sequences, self.ends, strict=True))
-            if (end == len(sequence.tokens) or index in self.drafts) and not sequence.finished
+            for index, sequence in enumerate(self.sequences)
+            if sequence.num_computed == len(sequence.tokens)
         ]
 
     def output_indices(self, plan: Plan) -> Ints | None:
@@ -99,9 +104,9 @@ class Step:
             return None
         scored = [np.arange(each.end - each.start) + each.token_offset for each in self.scored]
         lasts, drafted = plan.token_offsets + plan.counts - 1, []
-        for chunk, draft in self.drafts.items():
-            lasts[chunk] -= len(draft)
-            drafted.append(lasts[chunk] + 1 + np.arange(len(draft)))
+        if drafts := plan.drafts:
+            lasts[drafts.chunks] -= drafts.lengths
+            drafted.append(ranges(lasts[drafts.chunks] + 1, drafts.lengths))
         return np.concatenate([lasts, *scored, *drafted], dtype=np.int32)
 
     def plan(self, page_size: int, *, tree_attention: bool, causal: bool = True) -> Plan:
@@ -135,6 +140,9 @@ class Step:
             prefix_groups=find_prefix_groups(shared_tables, page_size),
             copies=self.copies,
             causal=causal,
+            max_shifts=self._shifts() if self._max_shifts else None,
+            drafts=self._draft_tables() if self.drafts else None,
+            admitted=self.admitted,
             last_seen=self._last_seen(starts, ends) if self._whole_spans else None,
             adapters=self.adapters,
             adapter_slots=(
@@ -146,6 +154,19 @@ class Step:
         if self.complete:
             self.complete(plan, self)
         return plan
+
+    def _shifts(self) -> Ints:
+        max_shifts = np.zeros(len(self.sequences), np.int32)
+        max_shifts[list(self._max_shifts)] = list(self._max_shifts.values())
+        return max_shifts
+
+    def _draft_tables(self) -> DraftTables:
+        columns, guesses = [], list[int]()
+        for chunk, draft in self.drafts.items():
+            columns.append((chunk, draft.length, len(guesses) if draft.guesses else BY_HEAD))
+            guesses += (draft.guesses or [])[: draft.length + self._max_shifts.get(chunk, 0)]
+        chunks, lengths, offsets = np.array(columns, np.int32).T.copy()
+        return DraftTables(chunks, lengths, offsets, np.array(guesses, np.int32))
 
     def _spans_of(self, sequence: Sequence) -> list[range]:
         """Those that attend both ways. Embeddings that are given stand for text, and do not."""

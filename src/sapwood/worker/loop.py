@@ -6,21 +6,20 @@ device always has work queued while the host thinks:
     host     plan n+1, launch it | wait for n, commit it, launch sample n+1 | plan n+2 ...
     device   ... forward n, sample n | forward n+1, sample n+1 | forward n+2 ...
 
-A step with drafts has no overlap: they follow from the latest token, and how many are accepted
-decides what comes next.
+Drafts change none of that. The device accepts them, and moves step n+1 on by as many tokens; the
+host learns how many when it commits step n. Only a draft model, and the drafts of sequences that
+the host steers, make it wait.
 """
 
 import logging
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from itertools import accumulate
 
 import torch
 
 from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
-from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.pacing import Timing
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
@@ -31,7 +30,8 @@ from sapwood.worker.execution.encoder_cache import EncoderCache
 from sapwood.worker.execution.executor import Executor
 from sapwood.worker.requests import as_checkpoint_says
 from sapwood.worker.sampling.grammars import Advance, CompiledGrammar
-from sapwood.worker.sampling.head import Drafted, Head, StepOutput
+from sapwood.worker.sampling.head import Head, StepOutput
+from sapwood.worker.sampling.verification import Verification
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +134,8 @@ class Worker:
             if spans and spans.failed:
                 events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
             self._in_flight, self._timing = self.head.launch(step, hidden), timing
-            if self.speculator and (drafted := self._in_flight.drafted):
-                for draft in self._verify(step, drafted, events):
-                    self.speculator.learn(draft)
+            if (verification := self._in_flight.verification) and verification.steered:
+                self._verify_steered(verification, events)
         except Exception as error:
             return self._report(events + self._commit() + self._abandon(step, error))
         return self._report(events if self.overlap else events + self._commit())
@@ -144,30 +143,29 @@ class Worker:
     def _draft(self, speculator: Speculator, events: list[Event]) -> Drafts:
         """It may have to commit the step in flight, and then adds to `events`."""
         scheduler = self.scheduler
-        if self._in_flight and speculator.is_promising(scheduler.running.values()):
-            events += self._commit()
-        if self._in_flight or self._is_paused:
+        orders = speculator.choose(scheduler.running.values(), scheduler.policy.token_budget)
+        if not orders or self._is_paused:
             return {}
-        return speculator.draft(scheduler.running.values(), scheduler.policy.token_budget)
+        if speculator.needs_latest(orders):
+            events += self._commit()
+        return speculator.draft(orders)
 
-    def _verify(self, step: Step, drafted: Drafted, events: list[Event]) -> list[Draft]:
+    def _verify_steered(self, verification: Verification, events: list[Event]) -> None:
         """Samples position by position for as long as a draft holds, and adds to `events`.
 
         Each sample is committed before the next, as in plain decoding. So penalties, grammars and
-        processors see what they would have seen, and nothing is ever rolled back. A sequence with
-        none of those has had all its positions drawn at once, and waits for the device no more.
+        processors see what they would have seen, and nothing is ever rolled back.
         """
-        drafts = [Draft(step.sequences[chunk], ids) for chunk, ids in step.drafts.items()]
-        first_rows = accumulate((len(draft.token_ids) for draft in drafts), initial=0)
-        holding = list(zip(drafts, first_rows, strict=False))
         events += self._commit()
-        while holding := [(draft, first) for draft, first in holding if draft.accept()]:
-            rows = {draft.sequence: first + draft.num_accepted - 1 for draft, first in holding}
-            self._in_flight = self.head.launch_accepted(drafted, rows)
+        holding = verification.steered_tokens()
+        while holding := {draft: own for draft, own in holding.items() if draft.follow(own)}:
+            self._in_flight = self.head.launch_steered(verification, list(holding))
             for event in self._commit():
                 event.is_drafted = True
                 events.append(event)
-        return drafts
+        verification.overrule(self.executor)
+        if self.speculator:
+            self.speculator.learn(verification.steered)
 
     def _admit_compiled(self) -> list[Event]:
         """What a grammar forces at its start is computed along with the prompt."""
@@ -186,11 +184,15 @@ class Worker:
     def _commit(self) -> list[Event]:
         """Waits for the step in flight, and gives each sequence what it produced."""
         output, self._in_flight = self._in_flight, None
-        events = output.wait().items() if output else ()
+        events, accepted = output.wait() if output else ([], {})
         if self._timing:
             self.scheduler.pacer.finish(self._timing)
             self._timing = None
-        # A finished one has been aborted since.
+        for draft, count in accepted.items():
+            draft.accept(count)
+        if accepted and self.speculator:
+            self.speculator.learn(accepted)
+        # A finished one has been aborted since, or has ended within its draft.
         return [self._give(each, event) for each, event in events if not each.finished]
 
     def _give(self, sequence: Sequence, event: Event) -> Event:

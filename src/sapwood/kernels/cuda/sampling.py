@@ -35,10 +35,15 @@ class TritonSample:
     def __call__(
         self, logits: Tensor, draws: np.ndarray, state: SamplerState, keep_scores: bool
     ) -> tuple[Tensor, Tensor | None]:
+        table = upload(draws.view(np.int32), logits.device)
+        return self.uploaded(logits, table, state, keep_scores)
+
+    def uploaded(
+        self, logits: Tensor, table: Tensor, state: SamplerState, keep_scores: bool
+    ) -> tuple[Tensor, Tensor | None]:
         num_draws, vocab_size = logits.shape
         num_programs = -(-vocab_size // (SEGMENT.value * SEGMENTS_PER_PROGRAM.value))
         num_segments = num_programs * SEGMENTS_PER_PROGRAM.value
-        table = upload(draws.view(np.int32), logits.device)
         scores = torch.empty_like(logits, dtype=torch.float32)
         # For each segment: its highest score, its mass below that, its best draw and that token.
         summaries = scores.new_empty(num_draws, 4, num_segments)

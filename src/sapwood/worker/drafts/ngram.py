@@ -8,6 +8,7 @@ import numpy as np
 
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
+from sapwood.worker.drafts.drafter import DrafterKind
 
 MIN_MATCH = 2
 MAX_MATCH = 32  # a longer one says little more
@@ -22,6 +23,7 @@ class Match(NamedTuple):
 
 
 class NgramDrafter:
+    kind: DrafterKind = "search"
     token_cost = 0.0
 
     def __init__(self, cache: RadixCache) -> None:

@@ -1,128 +1,227 @@
-"""Decides how many tokens to draft for each sequence: as many as should raise the step's yield.
+"""Decides who drafts for each sequence, and how many tokens: as many as raise the step's yield.
 
 It reads no clock, so the same traffic gets the same steps.
 """
 
-from collections.abc import Collection
+import math
+from collections import Counter
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from sapwood.protocol.plan import MAX_DRAFTS_PER_STEP
 from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.sequence import Sequence
 from sapwood.worker.drafts.drafter import Drafter
 
-MAX_DRAFTED_PER_STEP = 128
-_PRIOR_MISSES = 0.3  # how much of a record the drafter's own word is worth
-_MEMORY = 0.99  # of a sequence's record, for each look, so that one that stopped tries again
-_MAX_LOOKING = 0.01  # the share of steps' time for which looks may go on finding nothing
+MAX_DRAFTED_PER_STEP = 192
+_MAX_GAP = 16  # of a chunk that ends with a draft
+_PRIOR_MISSES = 0.3  # how much of a record the word of others is worth
+_MEMORY = 0.99  # of a record, for each step, so that a drafter that was stopped tries again
+_PATIENCE = 4  # the steps for which whatever has had drafts is still looked at, without its turn
 
 
 class Costs(NamedTuple):
     """In units of a step of no tokens, which only reads the weights."""
 
     token: float  # each token of a step
-    drafting: float  # any step with drafts: mostly the overlap that it gives up
-    look: float = 0.0  # the host's search for one sequence's draft
+    drafting: float  # any step with drafts
+    waiting: float = 0.0  # one that gives up its overlap
+    looks: float = math.inf  # not a cost: how many sequences the host can search in each step
 
 
 @dataclass(slots=True)
 class _AcceptanceStats:
-    """How a sequence's drafts have fared, against what the drafter expected."""
+    """How a drafter has fared, against what it expected."""
 
     num_misses: float = 0.0
     num_expected: float = 0.0  # misses, beside so many accepted tokens
-    doubts: tuple[float, ...] = ()  # of the latest draft
+    step: int = 0  # at which those were last faded
 
-    @property
-    def surprise(self) -> float:
-        return (self.num_misses + _PRIOR_MISSES) / (self.num_expected + _PRIOR_MISSES)
+    def surprise(self, step: int, prior: float = 1.0) -> float:
+        kept, self.step = _MEMORY ** (step - self.step), step
+        self.num_misses *= kept
+        self.num_expected *= kept
+        return (self.num_misses + _PRIOR_MISSES * prior) / (self.num_expected + _PRIOR_MISSES)
+
+
+class Offer(NamedTuple):
+    """The longest draft that a drafter could make for a sequence."""
+
+    sequence: Sequence
+    drafter: Drafter
+    doubts: list[float]
+    chances: list[float]  # that each token is accepted. They descend.
+
+
+Orders = list[tuple[Offer, int]]  # with the length to draft
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, costs: Costs, max_tokens: int) -> None:
-        self.drafter = drafter
+    def __init__(self, drafters: list[Drafter], costs: Costs, max_tokens: int) -> None:
+        self.drafters = drafters
         self._costs = costs
         self._max_tokens = max_tokens
-        self._records: dict[int, _AcceptanceStats] = {}  # by request id
+        self._overall = {each: _AcceptanceStats() for each in drafters}
+        self._records: dict[Drafter, dict[int, _AcceptanceStats]] = {each: {} for each in drafters}
+        self._offers: WeakKeyDictionary[Draft, Offer] = WeakKeyDictionary()
+        self._step = 0
+        self._drafted_at = -_PATIENCE
+        self._found_at: dict[int, int] = {}  # by request id, the step of a search's latest draft
+        self._spare_looks = 1.0
         self._num_looks = 0
-        self._num_vain_looks = 0  # since the last step without overlap
-        self._steps_to_look = 0
 
-    def is_promising(self, running: Collection[Sequence]) -> bool:
-        """Whether to wait for the step in flight, and draft. One sequence speaks for all, in turn,
-        and looks that find nothing grow rare: a small model's step waits for the host."""
-        self._steps_to_look -= 1
-        if self._steps_to_look > 0 or not self._has_room(running):
-            return False
-        self._num_looks += 1
-        sequence = list(running)[self._num_looks % len(running)]
-        if self._choose([sequence], MAX_DRAFTED_PER_STEP, len(running)):
-            return True
-        self._num_vain_looks += 1
-        self._steps_to_look = min(self._num_vain_looks, round(self._costs.look / _MAX_LOOKING))
-        return False
+    def choose(self, running: Collection[Sequence], token_budget: int) -> Orders:
+        """While nothing is drafted, only a few sequences are looked at, in turn, and speak for all:
+        a small model's step waits for the host."""
+        self._step += 1
+        if not 0 < len(running) <= min(MAX_DRAFTS_PER_STEP, 0.5 / self._costs.token):
+            return []
+        turn = self._take_turns(running)
+        is_cold = self._step - self._drafted_at > _PATIENCE
+        if (is_cold and not turn) or (load := _load(running)) * self._costs.token > 1:
+            return []  # a step that is bound by arithmetic has nothing to gain
+        room, num_running = min(MAX_DRAFTED_PER_STEP, token_budget - load), len(running)
+        if is_cold and len(turn) < num_running:
+            offers = self._best_offers(turn, turn, num_running)
+            if not self._take(offers, room, num_running, num_running / len(turn))[1]:
+                return []
+        offers = self._best_offers(running, turn, num_running)
+        choices = [self._take(offers, room, num_running)]
+        if 0 < len(free := [each for each in offers if not _waits(each)]) < len(offers):
+            choices.append(self._take(free, room, num_running))
+        return max(choices, key=lambda choice: choice[0])[1]
 
-    def draft(self, running: Collection[Sequence], token_budget: int) -> dict[Sequence, list[int]]:
-        """No step may be in flight."""
-        if not self._has_room(running):
-            return {}
-        room = min(MAX_DRAFTED_PER_STEP, token_budget - self._load(running))
-        self._num_vain_looks = self._steps_to_look = 0
-        return self.drafter.draft(self._choose(running, room))
+    def needs_latest(self, orders: Orders) -> bool:
+        """Whether the step in flight must be committed before `draft`."""
+        return any(offer.drafter.kind == "model" for offer, _ in orders)
 
-    def learn(self, draft: Draft) -> None:
-        record = self._records[draft.sequence.request.id]
-        record.num_misses += draft.num_accepted < len(draft.token_ids)
-        record.num_expected += sum(record.doubts[: draft.num_accepted])
+    def draft(self, orders: Orders) -> dict[Sequence, Draft]:
+        drafts = {}
+        for drafter in self.drafters:
+            own = {
+                offer.sequence: (offer, length)
+                for offer, length in orders
+                if offer.drafter is drafter and offer.sequence.row >= 0
+            }
+            leads = {each: _lead(drafter, each) for each in own}
+            made = drafter.draft({each: leads[each] + own[each][1] for each in own}) if own else {}
+            for sequence, guesses in made.items():
+                (offer, length), lead = own[sequence], leads[sequence]
+                if guesses is not None:  # the first in flight is never part of a draft
+                    length, guesses = len(guesses) - lead, guesses[bool(lead) :]
+                if (length := min(length, sequence.room_to_draft)) > 0:
+                    drafts[sequence] = draft = Draft(sequence, length, guesses)
+                    self._offers[draft], self._drafted_at = offer, self._step
+                    if drafter.kind == "search":
+                        self._found_at[sequence.request.id] = self._step
+        return drafts
+
+    def learn(self, drafts: Iterable[Draft]) -> None:
+        """From those that have been verified."""
+        for draft in drafts:
+            sequence, drafter, doubts, _ = self._offers.pop(draft)
+            own = self._records[drafter].get(sequence.request.id)
+            for record in filter(None, (own, self._overall[drafter])):
+                record.num_misses += draft.num_accepted < draft.length
+                record.num_expected += sum(doubts[: draft.num_accepted])
 
     def forget(self, request_id: int) -> None:
-        self._records.pop(request_id, None)
+        for by_request in (self._found_at, *self._records.values()):
+            by_request.pop(request_id, None)
 
-    def _has_room(self, running: Collection[Sequence]) -> bool:
-        """A step that is bound by arithmetic has nothing to gain."""
-        max_load = 1 / self._costs.token
-        return 0 < len(running) <= max_load / 2 and self._load(running) <= max_load
+    def _take_turns(self, running: Collection[Sequence]) -> Collection[Sequence]:
+        """Those that the host has time to search in this step."""
+        self._spare_looks = min(self._spare_looks + self._costs.looks, len(running))
+        if not (count := int(self._spare_looks)):
+            return ()
+        self._spare_looks -= count
+        self._num_looks += count
+        every = list(running)
+        return dict.fromkeys(every[(self._num_looks - 1 - i) % len(every)] for i in range(count))
 
-    @staticmethod
-    def _load(running: Collection[Sequence]) -> int:
-        return sum(max(1, len(each.tokens) - each.num_computed) for each in running)
-
-    def _choose(
-        self, sequences: Collection[Sequence], room: int, num_alike: int = 1
-    ) -> dict[Sequence, int]:
-        """Takes the likeliest tokens first, and stops where tokens per unit of time peak.
-
-        Each of the sequences stands for `num_alike`.
-        """
-        offers = [(chance, each) for each in sequences for chance in self._chances(each)]
-        offers.sort(key=lambda offer: -offer[0])
-        token_cost = num_alike * self._costs.token
-        num_tokens, time = float(len(sequences)), 1 + len(sequences) * token_cost
-        best_yield = num_tokens / time
-        time += self._costs.drafting + num_alike * len(sequences) * self._costs.look
-        lengths: dict[Sequence, int] = {}
-        best: dict[Sequence, int] = {}
-        longest = 0
-        for chance, sequence in offers[: max(0, room)]:
-            length = lengths[sequence] = lengths.get(sequence, 0) + 1
-            num_tokens += chance
-            # A draft model's step makes a token for every sequence at once.
-            time += token_cost + self.drafter.token_cost * (length > longest)
-            longest = max(longest, length)
-            if num_tokens / time > best_yield:
-                best_yield, best = num_tokens / time, lengths.copy()
+    def _best_offers(
+        self, sequences: Collection[Sequence], turn: Container[Sequence], num_running: int
+    ) -> list[Offer]:
+        """For each, that of the drafter who should gain it the most tokens."""
+        priors = {each: self._overall[each].surprise(self._step) for each in self.drafters}
+        costs = {each: each.token_cost + num_running * self._costs.token for each in self.drafters}
+        recently, best = self._step - _PATIENCE, []
+        for sequence in sequences:
+            found_at = self._found_at.get(sequence.request.id, -math.inf)
+            is_searched = sequence in turn or found_at >= recently
+            offers = [
+                offer
+                for drafter, prior in priors.items()
+                if (is_searched or drafter.kind != "search")
+                and (offer := self._offer(sequence, drafter, prior))
+            ]
+            if len(offers) > 1:
+                offers.sort(key=lambda each: -_gain(each.chances, costs[each.drafter]))
+            best += offers[:1]
         return best
 
-    def _chances(self, sequence: Sequence) -> list[float]:
-        """That each token of the longest draft is accepted. They descend."""
-        max_tokens = min(self._max_tokens, sequence.max_len - len(sequence.tokens) - 1)
-        if max_tokens <= 0:
-            return []
-        record = self._records.setdefault(sequence.request.id, _AcceptanceStats())
-        record.num_misses *= _MEMORY
-        record.num_expected *= _MEMORY
-        record.doubts = tuple(self.drafter.doubts(sequence, max_tokens))
-        surprise = record.surprise
-        return list(accumulate((1 / (1 + surprise * doubt) for doubt in record.doubts), mul))
+    def _offer(self, sequence: Sequence, drafter: Drafter, prior: float) -> Offer | None:
+        max_tokens = min(self._max_tokens, sequence.room_to_draft)
+        if max_tokens <= 0 or len(sequence.tokens) - sequence.num_computed > _MAX_GAP:
+            return None
+        lead = _lead(drafter, sequence) if drafter.kind == "search" else 0
+        doubts = drafter.doubts(sequence, lead + max_tokens)
+        if len(doubts) <= lead:
+            return None
+        if lead:  # the first holds only if all in flight do
+            doubts = [math.prod(1 + each for each in doubts[: lead + 1]) - 1, *doubts[lead + 1 :]]
+        records, request_id = self._records[drafter], sequence.request.id
+        if (record := records.get(request_id)) is None:
+            record = records[request_id] = _AcceptanceStats(step=self._step)
+        surprise = record.surprise(self._step, prior)
+        chances = list(accumulate([1 / (1 + surprise * doubt) for doubt in doubts], mul))
+        return Offer(sequence, drafter, doubts, chances)
+
+    def _take(
+        self, offers: list[Offer], room: int, num_running: int, num_alike: float = 1
+    ) -> tuple[float, Orders]:
+        """Takes the likeliest tokens first, and stops where tokens per unit of time peak.
+
+        Each offer stands for `num_alike`. Returns that yield too.
+        """
+        costs, lengths = self._costs, [0] * len(offers)
+        tokens = [(-chance, i) for i, each in enumerate(offers) for chance in each.chances]
+        tokens = sorted(tokens)[: max(0, room)]
+        num_tokens, time = float(num_running), 1 + num_running * costs.token
+        best_yield, num_taken = num_tokens / time, 0
+        time += costs.drafting
+        longest, waiting = dict.fromkeys(self.drafters, 0), costs.waiting
+        for count, (minus_chance, index) in enumerate(tokens, 1):
+            drafter, lengths[index] = offers[index].drafter, lengths[index] + 1
+            num_tokens -= num_alike * minus_chance
+            time += num_alike * costs.token
+            if lengths[index] > longest[drafter]:  # one pass makes a token for every sequence
+                longest[drafter] += 1
+                time += drafter.token_cost
+            if waiting and lengths[index] == 1 and _waits(offers[index]):
+                time, waiting = time + waiting, 0
+            if num_tokens / time > best_yield:
+                best_yield, num_taken = num_tokens / time, count
+        taken = Counter(index for _, index in tokens[:num_taken])
+        return best_yield, [(offers[index], length) for index, length in taken.items()]
+
+
+def _load(running: Collection[Sequence]) -> int:
+    return sum(max(1, len(each.tokens) - each.num_computed) for each in running)
+
+
+def _lead(drafter: Drafter, sequence: Sequence) -> int:
+    """The most tokens in flight, which it has to guess before its draft begins."""
+    return 0 if drafter.kind == "head" else sequence.num_in_flight
+
+
+def _waits(offer: Offer) -> bool:
+    return offer.drafter.kind == "model" or offer.sequence.is_steered(1)
+
+
+def _gain(chances: list[float], token_cost: float) -> float:
+    return sum(chance - token_cost for chance in chances if chance > token_cost)

@@ -17,6 +17,7 @@ from sapwood.protocol.request import Request, Sampling
 from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.scheduler import Scheduler
 from sapwood.scheduler.sequence import Sequence
+from sapwood.worker.drafts.drafter import DrafterKind
 
 MAX_POOL_TOKENS = 32768
 _MAX_RUNNING = 64
@@ -63,6 +64,8 @@ class StepLoop(Protocol):
 
 
 class ModelDrafter:
+    kind: DrafterKind = "model"
+
     def __init__(
         self, worker: StepLoop, info: WorkerInfo, target: ModelConfig, token_cost: float
     ) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from sapwood.kernels.backend import Backend
 from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.plan import Ints, Plan
+from sapwood.protocol.request import Array
 from sapwood.worker.calls import Calls, attempt
 from sapwood.worker.execution.encoder_cache import SpanInputs
 from sapwood.worker.execution.runner import ModelRunner
@@ -28,6 +29,7 @@ from sapwood.worker.ranks.orders import (
     Logits,
     Order,
     Prepare,
+    Verify,
 )
 
 
@@ -56,6 +58,13 @@ class Executor:
             return self.model.logits(hidden, adapter_slots)
         with self._in_step(Logits(len(hidden), adapter_slots is not None)):
             return self._shared_logits(hidden.contiguous(), adapter_slots)
+
+    def verify(self, checks: Ints, samples: Tensor | None) -> Tensor:
+        """`Verifier.verify`"""
+        if self._group is None:
+            return self.runner.verifier.verify(checks, samples)
+        with self._in_step(Verify(Array.of(checks))):
+            return self.runner.verifier.verify(checks, samples)
 
     def dummy_run(self, num_tokens: int) -> Tensor:
         self._announce(DummyRun(num_tokens))
@@ -109,6 +118,8 @@ class Executor:
                     hidden = nothing.new_empty(num_rows, self.model.config.hidden_size)
                     slots = nothing.new_empty(num_rows, dtype=torch.int32) if has_adapters else None
                     self._shared_logits(hidden, slots)
+                case Verify(checks):
+                    runner.verifier.verify(checks.numpy(), None)
                 case Call(method, arguments):
                     group.send(Value(attempt(calls[method], arguments).error))
                 case DummyRun(num_tokens):

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from sapwood.kernels.backend import Backend
 from sapwood.kernels.interface import Attend, StepLimits, upload
 from sapwood.kernels.packed import AttendPacked
 from sapwood.kernels.recurrence import Recur
+from sapwood.kernels.shifting import shifting
 from sapwood.models.batch import Batch, PagedLayer, RecurrentLayer
 from sapwood.models.decoder import Decoder
 from sapwood.protocol.plan import (
+    MAX_DRAFTS_PER_STEP,
     NO_STATE,
-    PENDING,
     CacheShape,
     Ints,
     Plan,
@@ -27,11 +28,18 @@ from sapwood.protocol.plan import (
 from sapwood.worker.execution.adapters import AdapterManager
 from sapwood.worker.execution.cache_layout import CacheGroup
 from sapwood.worker.execution.encoder_cache import SpanInputs
+from sapwood.worker.execution.graphs import SideGraphs, padded_count
+from sapwood.worker.execution.head_runner import HeadRunner
+from sapwood.worker.execution.inputs import (
+    POSITIONS,
+    PROMPT_LENS,
+    SOURCES,
+    STARTS,
+    TYPES,
+    StepInputs,
+)
 from sapwood.worker.execution.pool import CachePool
-
-# For each token: its id, where to find that, its position, prompt length and type. Then each
-# chunk's start, and each token's KV slots.
-_NUM_INPUTS = 6
+from sapwood.worker.execution.verifier import Verifier
 
 
 class _Staged(NamedTuple):
@@ -49,13 +57,22 @@ class _CapturedGraph(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, model: Decoder, backend: Backend, pool: CachePool, limits: StepLimits
+        self,
+        model: Decoder,
+        backend: Backend,
+        pool: CachePool,
+        limits: StepLimits,
+        max_head_draft: int = 0,
     ) -> None:
-        shape = pool.layout.shape
+        """The model's draft head runs only if `max_head_draft` lets it draft any tokens."""
+        shape, head = pool.layout.shape, model.draft_head if max_head_draft else None
+        places = pool.layout.kv_places
         self.model = model
         self.attentions = {
-            group: backend.attention(group.heads, _limits_of(group, shape, limits), group.window)
-            for group in pool.layout.groups
+            group: shifting(
+                backend.attention(group.heads, _limits_of(group, shape, limits), group.window)
+            )
+            for group in dict.fromkeys(places[i].group for i in model.config.attention_layers)
         }
         self.recurrence = backend.recurrence(limits, shape.state_pages) if pool.states else None
         self.packed = backend.packed(limits) if model.config.is_encoder else None
@@ -66,13 +83,14 @@ class ModelRunner:
         self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []
         self.pool = pool
-        self._num_inputs = _NUM_INPUTS + 1 + shape.window_pages
-        # | each row's last sample | the step's inputs |, so that one gather finds any token's id.
-        self._inputs_at = _aligned(limits.max_chunks)
-        capacity = self._inputs_at + self._num_inputs * _aligned(limits.max_tokens)
-        self._buffer = torch.zeros(capacity, dtype=torch.int32, device=self.device)
-        self._inputs = self._buffer[self._inputs_at :]
-        self.last_token_ids = self._buffer[: limits.max_chunks]
+        self._side_graphs = graphs = SideGraphs()
+        self._inputs = inputs = StepInputs(limits, shape, max_head_draft * bool(head), self.device)
+        self.last_token_ids = inputs.last_token_ids
+        self.head = head and HeadRunner(head, backend, pool, limits, inputs, graphs)
+        self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
+        most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks))
+        generates = model.config.task == "generate"
+        self._draft_counts = [1 << bits for bits in range(most.bit_length()) if generates]
 
     @property
     def replayable(self) -> bool:
@@ -94,11 +112,12 @@ class ModelRunner:
         positions, features, _ = spans or (plan.positions, None, ())
         if index == len(self.graph_sizes) or features:  # no graph has a place for features
             adapter_slots = self._stage_adapters(plan, num_tokens) if plan.adapters else None
-            staged = self._stage(plan, plan.positions, num_tokens, replayed=False)
+            staged = self._stage(plan, np.atleast_2d(positions)[0], num_tokens, replayed=False)
             batch = replace(self._batch(num_tokens, staged, adapter_slots), output_indices=wanted)
-            if spans:
-                batch = replace(batch, positions=upload(positions, self.device), features=features)
-            return self.model.forward(batch)
+            if positions.ndim > 1:  # the first axis is staged, and may have moved since
+                axes = upload(positions - positions[0], self.device) + batch.positions
+                batch = replace(batch, positions=axes)
+            return self._run(replace(batch, features=features) if features else batch)
         if plan.adapters:
             self._stage_adapters(plan, self.graph_sizes[index])
         self._stage(plan, positions, self.graph_sizes[index], replayed=True)
@@ -109,8 +128,10 @@ class ModelRunner:
     def dummy_run(self, num_tokens: int) -> Tensor:
         """Launches every kernel that a step of this size might. It spoils page 0."""
         if self.adapters:
-            self.model.forward(self._batch(num_tokens, *self._stage_padding(num_tokens, True)))
-        return self.model.forward(self._batch(num_tokens, *self._stage_padding(num_tokens, False)))
+            self._run(self._batch(num_tokens, *self._stage_padding(num_tokens, True)))
+        if num_tokens in self._draft_counts:
+            self._dummy_drafts(num_tokens)
+        return self._run(self._batch(num_tokens, *self._stage_padding(num_tokens, False)))
 
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
@@ -123,41 +144,47 @@ class ModelRunner:
             for has_adapters in (True, False) if self.adapters else (False,):
                 staged, graph = self._stage_padding(size, has_adapters), torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has threads
-                hidden = self.model.forward(self._batch(size, *staged))
+                hidden = self._run(self._batch(size, *staged))
                 graph.capture_end()
                 graph.replay()  # the first replay also uploads the graph
                 self._graphs[has_adapters].insert(0, _CapturedGraph(graph, hidden))
             self.graph_sizes.insert(0, size)
+        for count in reversed(self._draft_counts):
+            self._dummy_drafts(count, captures=True)
+        for size in sizes if self._draft_counts else ():
+            self._stage_moving(size)
+            self._side_graphs.capture(self._move, size)
 
     def drop_graphs(self) -> None:
         """They hold addresses. `recapture` makes them again."""
         self.graph_sizes, self._graphs = [], {False: [], True: []}
+        self._side_graphs.drop()
 
     def recapture(self) -> None:
         if self._captured_sizes:
             self.drop_graphs()
             self.capture(self._captured_sizes)
 
+    def _run(self, batch: Batch) -> Tensor:
+        if not self.head:
+            return self.model.forward(batch)
+        hidden, features = self.model.forward_tapped(batch)
+        self.head.keep_up(features, batch)
+        return hidden
+
     def _stage(self, plan: Plan, rope_positions: Ints, size: int, *, replayed: bool) -> _Staged:
-        """Uploads a step's inputs, padded to `size` tokens."""
-        num_tokens = len(plan.token_ids)
-        inputs = np.zeros((self._num_inputs, _aligned(size)), np.int32)
-        token_ids, sources, positions, prompt_lens, types, starts = inputs[
-            :_NUM_INPUTS, :num_tokens
-        ]
-        token_ids[:] = np.maximum(plan.token_ids, 0)  # a span's aliases index no table
-        own_places = np.arange(self._inputs_at, self._inputs_at + num_tokens)
-        sources[:] = np.where(plan.token_ids == PENDING, plan.rows.repeat(plan.counts), own_places)
-        positions[:] = rope_positions
-        prompt_lens[:] = plan.prompt_lens.repeat(plan.counts)
-        if plan.second_starts is not None:
-            types[:] = plan.token_types
-        starts[: len(plan.starts)] = plan.starts
-        kv_slots = inputs[_NUM_INPUTS:]
-        kv_slots[:1, :num_tokens], kv_slots[:, num_tokens:] = plan.kv_slots, -1
-        if plan.windows:
-            kv_slots[1:, :num_tokens] = plan.windowed.kv_slots
-        upload(inputs.ravel(), self.device, out=self._inputs)
+        """Uploads a step's inputs, padded to `size` tokens. The device then supplies what the host
+        cannot know: where chunks begin after drafts, and the head's new drafts."""
+        head = self.head
+        sources = self._inputs.stage(plan, rope_positions, size, head and head.lines(plan, size))
+        staged = self._lay_out(plan, size, replayed=replayed)
+        if plan.max_shifts is not None:
+            self._side_graphs.run(self._move, size)
+        if head and plan.drafts:
+            head.draft(plan, sources, size)
+        return staged
+
+    def _lay_out(self, plan: Plan, size: int, *, replayed: bool) -> _Staged:
         attends = {
             group: each.prepare(_plan_of(group, plan), size, replayed=replayed)
             for group, each in self.attentions.items()
@@ -166,8 +193,28 @@ class ModelRunner:
             return _Staged(attends, None, self.packed.prepare(plan.counts, size, replayed=replayed))
         if not self.recurrence:
             return _Staged(attends, None)
-        uploaded = self._inputs[(_NUM_INPUTS - 1) * _aligned(size) :][:size]
-        return _Staged(attends, self.recurrence.prepare(plan, size, uploaded, replayed=replayed))
+        starts = self._inputs.table(size)[STARTS]
+        return _Staged(attends, self.recurrence.prepare(plan, size, starts, replayed=replayed))
+
+    def _move(self, size: int) -> None:
+        shifts = self._inputs.move(size)
+        for each in self.attentions.values():
+            each.shift(shifts)
+
+    def _stage_moving(self, size: int) -> Plan:
+        """Stages padding that has yet to be moved."""
+        plan = _one_token(self.pool.layout.shape, causal=True)
+        plan.max_shifts = np.zeros_like(plan.counts)
+        self._inputs.stage(plan, plan.positions, size, None)
+        self._lay_out(plan, size, replayed=True)
+        return plan
+
+    def _dummy_drafts(self, count: int, *, captures: bool = False) -> None:
+        plan = self._stage_moving(1)
+        self._move(1)
+        if self.head:
+            self.head.dummy_run(plan, count, captures=captures)
+        self.verifier.dummy_run(count, captures=captures)
 
     def _stage_adapters(self, plan: Plan, size: int) -> Tensor:
         assert self.adapters is not None
@@ -179,27 +226,32 @@ class ModelRunner:
         return self._stage(plan, plan.positions, size, replayed=True), adapter_slots
 
     def _batch(self, size: int, staged: _Staged, adapter_slots: Tensor | None) -> Batch:
-        inputs = self._inputs[: self._num_inputs * _aligned(size)].view(self._num_inputs, -1)
-        _, sources, positions, prompt_lens, types, _, *kv_slots = inputs[:, :size]
-        pool, (attends, recur, packed) = self.pool, staged
+        pool, (attends, recur, packed), inputs = self.pool, staged, self._inputs
+        table, kv_slots = inputs.table(size).unbind(), inputs.kv_slots(size).unbind()
         paged = {
             index: PagedLayer(
                 pool.caches[index],
                 kv_slots[group.is_windowed + column],
-                partial(attends[group], column=column),
+                partial(attends.get(group, _unused), column=column),
             )
             for index, (group, column, _) in pool.layout.kv_places.items()
         }
         recurrent = {i: RecurrentLayer(x, recur) for i, x in pool.states.items()} if recur else {}
-        tokens = self._buffer.index_select(0, sources), positions, prompt_lens, kv_slots[0]
+        token_ids = self.verifier.token_ids[:size]
+        torch.index_select(inputs.buffer, 0, table[SOURCES], out=token_ids)
+        tokens = token_ids, table[POSITIONS], table[PROMPT_LENS], kv_slots[0]
         return Batch(
             *tokens,
             paged,
             recurrent,
             adapter_slots=adapter_slots,
             attend_packed=packed,
-            token_types=types,
+            token_types=table[TYPES],
         )
+
+
+def _unused(*_: Any, **__: Any) -> Tensor:
+    raise AssertionError("in the model's step, a draft head only stores")
 
 
 def _plan_of(group: CacheGroup, plan: Plan) -> Plan:
@@ -225,8 +277,3 @@ def _one_token(shape: CacheShape, causal: bool) -> Plan:
         pages, stores = np.zeros((0, shape.state_pages), np.int32), np.zeros((0, 3), np.int32)
         plan.states = StateTables(pages, np.full_like(zero, NO_STATE), stores)
     return plan
-
-
-def _aligned(num_ints: int) -> int:
-    """To 16 bytes: Triton would compile another variant for an unaligned pointer."""
-    return -(-num_ints // 4) * 4

@@ -40,6 +40,12 @@ class Logits(msgspec.Struct, tag=True):
     has_adapters: bool
 
 
+class Verify(msgspec.Struct, tag=True):
+    """Rank 0 then broadcasts how much of each draft it accepts."""
+
+    checks: Array
+
+
 class DummyRun(msgspec.Struct, tag=True):
     num_tokens: int
 
@@ -54,7 +60,7 @@ class Prepare(msgspec.Struct, tag=True):
     begins: bool
 
 
-Order = Forward | Logits | DummyRun | Capture | Prepare | Call | Joined
+Order = Forward | Logits | Verify | DummyRun | Capture | Prepare | Call | Joined
 
 
 def _encode(value: np.ndarray | np.generic) -> object:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,26 +11,20 @@ from torch import Tensor
 
 from sapwood.kernels.interface import NO_TOKEN, upload
 from sapwood.models.pooling import PromptRows
-from sapwood.protocol.messages import Event
+from sapwood.protocol.messages import Event, TokenLogprobs
 from sapwood.protocol.plan import offsets_of
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import ScoredRange, Step
 from sapwood.worker.execution.executor import Executor
 from sapwood.worker.requests import num_pooled
 from sapwood.worker.sampling.logprobs import Logprobs
 from sapwood.worker.sampling.sampler import Sampler
+from sapwood.worker.sampling.verification import Verification
 
 # Prompts are scored in slices: 8,192 rows of 152,000 float32 logits would be 5 GB.
 SCORED_ROWS = 256
 _NOT_FINITE = "the model's logits are not finite; if the dtype is float16, use bfloat16"
-
-
-class Drafted(NamedTuple):
-    """A row for each token of a step's drafts."""
-
-    hidden: Tensor
-    logits: Tensor
-    token_ids: Tensor  # on the host: what `Sampler.draw_ahead` drew
 
 
 @dataclass
@@ -39,14 +33,13 @@ class StepOutput:
 
     read_only: list[Sequence]  # complete, and wanting no token
     sampled: list[Sequence]
-    token_ids: Tensor | None = None
-    drawn_ahead: dict[Sequence, int] = field(default_factory=dict)
-    logprobs: tuple[list[Sequence], Logprobs] | None = None
+    token_ids: Tensor | None = None  # by row of logits: those sequences', and then any drafts'
+    logprobs: tuple[list[int], Logprobs] | None = None  # of some of those rows
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
     states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
     pooled: Tensor | None = None  # a row for each of `read_only`
     problems: dict[Sequence, str] = field(default_factory=dict)
-    drafted: Drafted | None = None
+    verification: Verification | None = None
     arrived: torch.cuda.Event | None = None
 
     def queued(self, device: torch.device) -> Self:
@@ -56,23 +49,47 @@ class StepOutput:
             self.arrived.record()
         return self
 
-    def wait(self) -> dict[Sequence, Event]:
-        """Not yet committed. One without a token or a finish is of a prompt that goes on."""
+    def wait(self) -> tuple[list[tuple[Sequence, Event]], dict[Draft, int]]:
+        """Events to commit in order, and how many tokens the device accepted of each draft.
+
+        One without a token or a finish is of a prompt that goes on.
+        """
         if self.arrived is not None:
             self.arrived.synchronize()
         token_ids = [] if self.token_ids is None else self.token_ids.tolist()
-        drawn = [*zip(self.sampled, token_ids, strict=True), *self.drawn_ahead.items()]
+        entries = {}
+        if self.logprobs is not None:
+            entries = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
+        events = [*self._first_events(token_ids, entries).items()]
+        if not (verification := self.verification):
+            return events, {}
+        counts = verification.counts()
+        for draft, count in counts.items():
+            sequence, first = draft.sequence, verification.first_rows[draft]
+            for row in range(first, first + count):
+                event = sequence.event([token_ids[row]])
+                event.is_drafted, event.logprobs = True, [entries[row]] if row in entries else None
+                if (states := verification.states.get(draft)) is not None:
+                    event.states = states[row - first].numpy().tobytes()
+                if token_ids[row] == NO_TOKEN:
+                    event = sequence.event([], "error", _NOT_FINITE)
+                events.append((sequence, event))
+        return events, counts
+
+    def _first_events(
+        self, token_ids: list[int], entries: dict[int, TokenLogprobs]
+    ) -> dict[Sequence, Event]:
+        drawn = [*zip(self.sampled, token_ids, strict=False)]
         events = {each: each.event([token_id]) for each, token_id in drawn}
         not_finite = [each for each, token_id in drawn if token_id == NO_TOKEN]
         events.update((each, each.event([], "length")) for each in self.read_only)
-        if self.logprobs is not None:
-            sequences, logprobs = self.logprobs
-            for sequence, entry in zip(sequences, logprobs.read(), strict=True):
-                events[sequence].logprobs = [entry]
+        for row, entry in entries.items():
+            if row < len(drawn):
+                events[self.sampled[row]].logprobs = [entry]
         for sequence, logprobs in self.prompt_logprobs:
-            event, entries = events.setdefault(sequence, sequence.event([])), logprobs.read()
-            event.prompt_logprobs = (event.prompt_logprobs or []) + entries
-            if any(math.isnan(entry.logprob) for entry in entries):
+            event, scored = events.setdefault(sequence, sequence.event([])), logprobs.read()
+            event.prompt_logprobs = (event.prompt_logprobs or []) + scored
+            if any(math.isnan(entry.logprob) for entry in scored):
                 not_finite.append(sequence)
         for sequence, states in self.states:
             events.setdefault(sequence, sequence.event([])).states += states.numpy().tobytes()
@@ -109,41 +126,52 @@ class Head:
         for chunk in completed:
             sequence = step.sequences[chunk]
             if sequence.request.wants_states:
-                self._keep_states(output, sequence, hidden[chunk : chunk + 1])
+                output.states.append((sequence, self._states(hidden[chunk : chunk + 1])))
             if sequence.request.max_new_tokens:
                 output.sampled.append(sequence)
                 chunks.append(chunk)
             else:
                 output.read_only.append(sequence)
-        if chunks:  # one product for drafts too, since it reads the whole matrix
-            slots = _adapter_slots(_owners(step, output), hidden.device) if step.adapters else None
-            rows = [*chunks, *range(first, len(hidden))] if step.drafts else chunks
-            logits = self._executor.logits(_select(hidden, rows), slots)
-            self._sample(output, logits[: len(chunks)] if step.drafts else logits)
-            if step.drafts:
-                logits = _select(logits, list(range(len(chunks), len(rows))))
-                lengths = {step.sequences[chunk]: len(ids) for chunk, ids in step.drafts.items()}
-                ahead = self.sampler.draw_ahead(logits, lengths).to("cpu", non_blocking=True)
-                output.drafted = Drafted(hidden[first:], logits, ahead)
+        if chunks and not step.drafts.keys().isdisjoint(chunks):
+            self._sample_with_drafts(output, step, chunks, hidden, first)
+        elif chunks:
+            slots = _adapter_slots(output.sampled, hidden.device) if step.adapters else None
+            self._sample(output, self._executor.logits(_select(hidden, chunks), slots))
         elif completed and self._model.config.task != "generate":
             slots = _adapter_slots(output.read_only, hidden.device) if step.adapters else None
             output.pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
         return output.queued(hidden.device)
 
-    def launch_accepted(self, drafted: Drafted, rows: dict[Sequence, int]) -> StepOutput:
-        """Samples what follows accepted drafts, just as a step of their own would have."""
-        output = StepOutput([], [])
-        for sequence, row in rows.items():
+    def launch_steered(self, verification: Verification, drafts: list[Draft]) -> StepOutput:
+        """Samples what follows their accepted tokens, just as a step of its own would have."""
+        output = StepOutput([], [each.sequence for each in drafts])
+        rows = [verification.first_rows[each] + each.num_accepted - 1 for each in drafts]
+        for sequence, row in zip(output.sampled, rows, strict=True):
             if sequence.request.wants_states:
-                self._keep_states(output, sequence, drafted.hidden[row : row + 1])
-            if self.sampler.can_draw_ahead(sequence) and not sequence.request.logprobs:
-                output.drawn_ahead[sequence] = drafted.token_ids.tolist()[row]
-            else:
-                output.sampled.append(sequence)
-        if output.sampled:
-            self._sample(output, _select(drafted.logits, [rows[each] for each in output.sampled]))
-        uses_device = output.sampled or output.states
-        return output.queued(drafted.logits.device) if uses_device else output
+                output.states.append((sequence, self._states(verification.hidden[row : row + 1])))
+        self._sample(output, _select(verification.logits, rows))
+        return output.queued(verification.logits.device)
+
+    def _sample_with_drafts(
+        self, output: StepOutput, step: Step, chunks: list[int], hidden: Tensor, first: int
+    ) -> None:
+        """The drafts' rows of `hidden` begin at `first`."""
+        indices = {chunk: index for index, chunk in enumerate(chunks)}
+        rows, owners, drafts = chunks.copy(), output.sampled.copy(), {}
+        for chunk, draft in step.drafts.items():
+            if chunk in indices:
+                drafts[draft] = indices[chunk]
+                rows += range(first, first + draft.length)
+                owners += [draft.sequence] * draft.length
+            first += draft.length
+        hidden = _select(hidden, rows)
+        output.verification = verification = Verification(drafts, len(chunks), hidden)
+        slots = _adapter_slots(owners, hidden.device) if step.adapters else None
+        logits = self._executor.logits(hidden, slots)  # one product, since it reads a whole matrix
+        verification.launch(self._executor, logits, self._sample(output, logits, owners, drafts))
+        for draft, row in verification.first_rows.items():
+            if draft.sequence.request.wants_states:
+                verification.states[draft] = self._states(hidden[row : row + draft.length])
 
     def _pool(self, step: Step, chunks: list[int], hidden: Tensor, slots: Tensor | None) -> Tensor:
         if not step.is_whole:
@@ -152,14 +180,24 @@ class Head:
         counts = [num_pooled(step.sequences[chunk].request, self._model.config) for chunk in chunks]
         return self._model.pool(hidden, slots, PromptRows(firsts, np.array(counts, np.int32)))
 
-    def _sample(self, output: StepOutput, logits: Tensor) -> None:
+    def _sample(
+        self,
+        output: StepOutput,
+        logits: Tensor,
+        owners: list[Sequence] | None = None,
+        drafts: dict[Draft, int] | None = None,
+    ) -> Tensor:
+        """With `drafts`, `owners` has the sequence of each row. Returns the samples."""
         sampled = output.sampled
-        options = {i: s.request.logprobs for i, s in enumerate(sampled) if s.request.logprobs}
+        every = enumerate(owners or sampled)
+        options = {row: each.request.logprobs for row, each in every if each.request.logprobs}
         is_raw = np.array([option.raw for option in options.values()], bool)
-        token_ids, scores, output.problems = self.sampler.draw(logits, sampled, not is_raw.all())
+        token_ids, scores, output.problems = self.sampler.draw(
+            logits, sampled, not is_raw.all(), drafts
+        )
         output.token_ids = token_ids.to("cpu", non_blocking=True)
         if not options:
-            return
+            return token_ids
         rows = list(options)
         logits = _select(logits, rows)
         if scores is not None:
@@ -167,12 +205,13 @@ class Head:
                 upload(is_raw[:, None], logits.device), logits, _select(scores, rows)
             )
         logprobs = self._logprobs(logits, _select(token_ids, rows), list(options.values()))
-        output.logprobs = [sampled[row] for row in rows], logprobs
+        output.logprobs = rows, logprobs
+        return token_ids
 
     def _score(self, output: StepOutput, scored: ScoredRange, hidden: Tensor) -> None:
         sequence, options = scored.sequence, scored.sequence.request.logprobs
         if sequence.request.wants_states:
-            self._keep_states(output, sequence, hidden)
+            output.states.append((sequence, self._states(hidden)))
         if options is None or options.prompt_start is None or options.prompt_start >= scored.end:
             return
         start = max(scored.start, options.prompt_start)
@@ -187,15 +226,8 @@ class Head:
             )
             output.prompt_logprobs.append((sequence, logprobs))
 
-    def _keep_states(self, output: StepOutput, sequence: Sequence, hidden: Tensor) -> None:
-        states = self._model.final_states(hidden).float()
-        output.states.append((sequence, states.to("cpu", non_blocking=True, copy=True)))
-
-
-def _owners(step: Step, output: StepOutput) -> list[Sequence]:
-    """Of each row of logits: the samples', and then the drafts'."""
-    drafted = (step.sequences[chunk] for chunk, ids in step.drafts.items() for _ in ids)
-    return [*output.sampled, *drafted]
+    def _states(self, hidden: Tensor) -> Tensor:
+        return self._model.final_states(hidden).float().to("cpu", non_blocking=True, copy=True)
 
 
 def _adapter_slots(sequences: list[Sequence], device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """Keeps each running sequence's sampling state in its row, and draws tokens."""
 
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
@@ -9,12 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import DRAW, Sample, SamplerState, upload
+from sapwood.kernels.backend import Backend
+from sapwood.kernels.interface import DRAW, SamplerState, upload
+from sapwood.protocol.plan import Ints
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.sequence import Sequence
 from sapwood.worker.sampling.grammars import GrammarManager
 from sapwood.worker.sampling.processors.base import CustomLogitProcessor
 from sapwood.worker.sampling.processors.running import run_processors
-from sapwood.worker.sampling.thinking import is_watched, with_closing_forced
+from sapwood.worker.sampling.thinking import with_closing_forced
 
 
 @dataclass(slots=True)
@@ -35,7 +39,7 @@ class Drawn(NamedTuple):
 class Sampler:
     def __init__(
         self,
-        sample: Sample,
+        backend: Backend,
         vocab_size: int,
         last_token_ids: Tensor,
         grammars: GrammarManager,
@@ -45,7 +49,8 @@ class Sampler:
         self.grammars = grammars
         self.processors = processors
         self._bit_values = upload(1 << np.arange(8, dtype=np.uint8), last_token_ids.device)
-        self._sample = sample
+        self._sample = backend.sample
+        self._sample_uploaded = backend.sample_uploaded
         self._device = last_token_ids.device
         self._vocab_size = vocab_size
         # A row is cleared when a request first needs it, so host memory is committed only then.
@@ -56,9 +61,24 @@ class Sampler:
         self._draws = np.zeros(num_rows, DRAW)
         self._rows = [_Row() for _ in range(num_rows)]
 
-    def draw(self, logits: Tensor, sequences: list[Sequence], keep_scores: bool) -> Drawn:
-        """The next token of each sequence. `logits` is left as it is."""
+    def draw(
+        self,
+        logits: Tensor,
+        sequences: list[Sequence],
+        keep_scores: bool,
+        drafts: Mapping[Draft, int] | None = None,
+    ) -> Drawn:
+        """The next token of each sequence. `logits` is left as it is.
+
+        With `drafts`, each of the sequence at that index, its further rows give the token after
+        each drafted one, as if nothing were steered. That spoils those `last_token_ids`.
+        """
         draws = self._update_rows(sequences)
+        if drafts:
+            owners = [index for each, index in drafts.items() for _ in range(each.length)]
+            ahead = [1 + place for each in drafts for place in range(each.length)]
+            draws = draws.take([*range(len(sequences)), *owners])
+            draws["position"][len(sequences) :] += ahead
         if constrained := [index for index, each in enumerate(sequences) if each.request.grammar]:
             logits = self._mask(logits, constrained, [sequences[index] for index in constrained])
         logits = with_closing_forced(logits, sequences)
@@ -74,20 +94,24 @@ class Sampler:
             draws[["penalized", "biased"]] = 0, 0
         return Drawn(*self._sample(logits, draws, self._state, keep_scores), problems)
 
-    def draw_ahead(self, logits: Tensor, lengths: dict[Sequence, int]) -> Tensor:
-        """The tokens at so many positions after each sequence's next, which `draw` has just drawn.
+    def enrol(self, sequences: list[Sequence]) -> None:
+        """Gives them their rows, if they have yet to draw there."""
+        for sequence in sequences:
+            if self._rows[sequence.row].request_id != sequence.request.id:
+                self._rows[sequence.row] = self._assign(sequence)
 
-        They hold only where `can_draw_ahead`. It spoils these sequences' `last_token_ids`.
-        """
-        draws = self._draws[[each.row for each in lengths]].repeat(list(lengths.values()))
-        draws["position"] = [len(s.tokens) + 1 + i for s, n in lengths.items() for i in range(n)]
-        return self._sample(logits, draws, self._state, False)[0]
+    def draws_of(self, rows: Ints) -> np.ndarray:
+        """But for their positions."""
+        return self._draws.take(rows)
 
-    def can_draw_ahead(self, sequence: Sequence) -> bool:
-        """Whether its draws depend on nothing but their logits and positions."""
-        request = sequence.request
-        has_state = self._rows[sequence.row].num_counted is not None or request.min_new_tokens
-        return not (has_state or request.grammar or request.processor or is_watched(sequence))
+    def draw_drafts(self, logits: Tensor, draws: Tensor, token_ids: Tensor) -> None:
+        """From a draft head's logits, into `token_ids` by row. Sharing the model's noise, the
+        two agree wherever their distributions nearly do."""
+        state = self._state._replace(last_token_ids=token_ids)
+        if self._sample_uploaded:
+            self._sample_uploaded(logits, draws, state, False)
+        else:
+            self._sample(logits, draws.cpu().numpy().ravel().view(DRAW), state, False)
 
     def _mask(self, logits: Tensor, indices: list[int], constrained: list[Sequence]) -> Tensor:
         # Megabytes for a full batch, so they are written straight into memory that a GPU can read.

@@ -9,7 +9,7 @@ _OTHER = b"\0"  # stands for a token that has no part in a marker
 _MAX_LEADING_BYTES = 16  # of white space before the opening marker
 
 
-def is_watched(sequence: Sequence) -> bool:
+def _is_watched(sequence: Sequence) -> bool:
     """Whether its next token may have to be forced."""
     budget, length = sequence.request.thinking_budget, len(sequence.tokens)
     if budget is None or length < sequence.prompt_len + budget.num_tokens:
@@ -22,7 +22,7 @@ def with_closing_forced(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     forced = {
         index: token_id
         for index, each in enumerate(sequences)
-        if is_watched(each) and (token_id := _forced_token(each, logits[index])) is not None
+        if _is_watched(each) and (token_id := _forced_token(each, logits[index])) is not None
     }
     logits = logits.clone() if forced else logits
     for index, token_id in forced.items():

@@ -19,11 +19,7 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
-from sapwood.worker.drafts.costs import costs_of, relative_cost
-from sapwood.worker.drafts.drafter import Drafter
-from sapwood.worker.drafts.ngram import NgramDrafter
-from sapwood.worker.drafts.speculator import Speculator
-from sapwood.worker.drafts.standalone import ModelDrafter, draft_settings
+from sapwood.worker.drafts.standalone import draft_settings
 from sapwood.worker.execution.adapters import AdapterManager
 from sapwood.worker.execution.cache_layout import CacheLayout
 from sapwood.worker.execution.executor import Executor
@@ -40,6 +36,7 @@ from sapwood.worker.sampling.sampler import Sampler
 from sapwood.worker.startup.draft_head import Allotment, allot_with_head
 from sapwood.worker.startup.pacing import pacer_for
 from sapwood.worker.startup.sizing import Sizes, choose_sizes
+from sapwood.worker.startup.speculation import max_head_draft, speculator_for
 from sapwood.worker.startup.warmup import warm_up
 
 
@@ -58,7 +55,7 @@ def start_worker(
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
     with _explaining_memory(device):
         worker = _assemble(settings, executor, sizes, processors)
-        worker.speculator = _speculator(settings, worker, draft_model)
+        worker.speculator = speculator_for(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             warm_up(worker, settings, sizes)
     return worker, WorkerInfo(
@@ -121,7 +118,8 @@ def start_executor(
         max_table_pages = min(sizes.num_pages, -(-config.context_length // page_size))
         limits = StepLimits(sizes.max_rows, sizes.max_running, max_table_pages)
         pool = CachePool(cache_layout, sizes.num_pages, device)
-        runner = ModelRunner(model, backend, pool, limits)
+        longest = max_head_draft(settings, cache_layout.shape)
+        runner = ModelRunner(model, backend, pool, limits, longest)
         if settings.has_adapters:
             layout = AdapterLayout.of(settings, config)
             runner.adapters = AdapterManager(model, layout, settings, limits.max_tokens)
@@ -158,7 +156,9 @@ def _assemble(
     cache = RadixCache(sizes.num_pages, runner.pool.layout.shape, share=shares)
     grammars = GrammarManager(config.vocab_size, jumps=not settings.disable_regex_jump_forward)
     num_logits = config.vocab_size * (config.task == "generate")
-    sampler = Sampler(backend.sample, num_logits, runner.last_token_ids, grammars, processors)
+    sampler = Sampler(backend, num_logits, runner.last_token_ids, grammars, processors)
+    if runner.head:
+        runner.head.sampler = sampler
     scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned
@@ -181,17 +181,3 @@ def _start_draft_model(
         return start_worker(draft_settings(settings, config))
     except StartupError as error:
         raise StartupError(f"--speculative-draft-model-path: {error}") from None
-
-
-def _speculator(
-    settings: ModelSettings, worker: Worker, draft_model: tuple[Worker, WorkerInfo] | None
-) -> Speculator | None:
-    config, device = worker.runner.model.config, worker.runner.device
-    if settings.speculative_algorithm == "none" or config.task != "generate":
-        return None
-    drafter: Drafter = NgramDrafter(worker.scheduler.cache)
-    if draft_model:
-        own = draft_model[0].runner.model.config
-        drafter = ModelDrafter(*draft_model, config, relative_cost(own, config, device))
-    max_tokens = worker.scheduler.cache.shape.max_draft(settings.speculative_num_draft_tokens)
-    return Speculator(drafter, costs_of(config, device), max_tokens)
