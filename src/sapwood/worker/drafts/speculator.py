@@ -48,7 +48,7 @@ class _AcceptanceStats:
         return (self.num_misses + _PRIOR_MISSES * prior) / (self.num_expected + _PRIOR_MISSES)
 
 
-class Offer(NamedTuple):
+class DraftOffer(NamedTuple):
     """The longest draft that a drafter could make for a sequence."""
 
     sequence: Sequence
@@ -57,7 +57,7 @@ class Offer(NamedTuple):
     chances: list[float]  # that each token is accepted. They descend.
 
 
-Orders = list[tuple[Offer, int]]  # with the length to draft
+Orders = list[tuple[DraftOffer, int]]  # with the length to draft
 
 
 class Speculator:
@@ -67,7 +67,7 @@ class Speculator:
         self._max_tokens = max_tokens
         self._overall = {each: _AcceptanceStats() for each in drafters}
         self._records: dict[Drafter, dict[int, _AcceptanceStats]] = {each: {} for each in drafters}
-        self._offers: WeakKeyDictionary[Draft, Offer] = WeakKeyDictionary()
+        self._offers: WeakKeyDictionary[Draft, DraftOffer] = WeakKeyDictionary()
         self._step = 0
         self._drafted_at = -_PATIENCE
         self._found_at: dict[int, int] = {}  # by request id, the step of a search's latest draft
@@ -145,7 +145,7 @@ class Speculator:
 
     def _best_offers(
         self, sequences: Collection[Sequence], turn: Container[Sequence], num_running: int
-    ) -> list[Offer]:
+    ) -> list[DraftOffer]:
         """For each, that of the drafter who should gain it the most tokens."""
         priors = {each: self._overall[each].surprise(self._step) for each in self.drafters}
         costs = {each: each.token_cost + num_running * self._costs.token for each in self.drafters}
@@ -164,7 +164,7 @@ class Speculator:
             best += offers[:1]
         return best
 
-    def _offer(self, sequence: Sequence, drafter: Drafter, prior: float) -> Offer | None:
+    def _offer(self, sequence: Sequence, drafter: Drafter, prior: float) -> DraftOffer | None:
         max_tokens = min(self._max_tokens, sequence.room_to_draft)
         if max_tokens <= 0 or len(sequence.tokens) - sequence.num_computed > _MAX_GAP:
             return None
@@ -179,10 +179,10 @@ class Speculator:
             record = records[request_id] = _AcceptanceStats(step=self._step)
         surprise = record.surprise(self._step, prior)
         chances = list(accumulate([1 / (1 + surprise * doubt) for doubt in doubts], mul))
-        return Offer(sequence, drafter, doubts, chances)
+        return DraftOffer(sequence, drafter, doubts, chances)
 
     def _take(
-        self, offers: list[Offer], room: int, num_running: int, num_alike: float = 1
+        self, offers: list[DraftOffer], room: int, num_running: int, num_alike: float = 1
     ) -> tuple[float, Orders]:
         """Takes the likeliest tokens first, and stops where tokens per unit of time peak.
 
@@ -219,7 +219,7 @@ def _lead(drafter: Drafter, sequence: Sequence) -> int:
     return 0 if drafter.kind == "head" else sequence.num_in_flight
 
 
-def _waits(offer: Offer) -> bool:
+def _waits(offer: DraftOffer) -> bool:
     return offer.drafter.kind == "model" or offer.sequence.is_steered(1)
 
 
