@@ -66,13 +66,15 @@ class ModelRunner:
     ) -> None:
         """The model's draft head runs only if `max_head_draft` lets it draft any tokens."""
         shape, head = pool.layout.shape, model.draft_head if max_head_draft else None
-        places = pool.layout.kv_places
+        # In the model's step such a head only stores, so its group may need no layout.
+        apart = head.layers_at if head else ()
+        groups = [place.group for i, place in pool.layout.kv_places.items() if i not in apart]
         self.model = model
         self.attentions = {
             group: shifting(
                 backend.attention(group.heads, _limits_of(group, shape, limits), group.window)
             )
-            for group in dict.fromkeys(places[i].group for i in model.config.attention_layers)
+            for group in dict.fromkeys(groups)
         }
         self.recurrence = backend.recurrence(limits, shape.state_pages) if pool.states else None
         self.packed = backend.packed(limits) if model.config.is_encoder else None
