@@ -8,13 +8,14 @@ priority   a higher one always goes first
 
 import heapq
 import math
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from sapwood.scheduler.pacing import Pacer
+from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
 
 # Only about so many waiting requests compete in a step, which bounds its time on the host.
@@ -22,6 +23,10 @@ QUEUE_WINDOW = 512
 # A call is passed only by those that come less than so many times its own prompt's time after it,
 PATIENCE = 16
 MAX_PATIENCE_S = 5.0  # and never more than this
+# In a crowded pool, a prefix that nobody holds is about to be evicted. Its call may pass others
+# by so many times what recomputing it would take, up to a limit.
+RESCUE, MAX_RESCUE_S = 256, 10.0
+_CROWDED_SHARE = 0.125  # of the pages that nobody holds: the waiting calls would evict more
 # A turn takes so many samples of one prompt, which would otherwise be computed again for each.
 SAMPLES_PER_TURN = 16
 
@@ -53,8 +58,11 @@ class _Line:
 
 
 class Queue:
-    def __init__(self, num_cached: Callable[[Sequence], int] | None, pacer: Pacer) -> None:
+    def __init__(
+        self, cache: RadixCache, num_cached: Callable[[Sequence], int] | None, pacer: Pacer
+    ) -> None:
         """Without `num_cached`, calls and their sequences go by age alone."""
+        self._cache = cache
         self._num_cached = num_cached
         self._pacer = pacer
         self._by_id: dict[int, Sequence] = {}
@@ -150,12 +158,9 @@ class Queue:
                 heapq.heappush(heap, (tenants[age].num_served, age, sequences))
 
     def _by_call(self, tenant: _WaitingTenant, width: int) -> Iterator[Sequence]:
-        due_s, latest_s = {}, -math.inf
-        for call in islice(tenant.calls.values(), width):
-            # One that has had a turn passes nobody.
-            due_s[call] = latest_s if call.has_had_turn else self._due_s(call)
-            latest_s = max(latest_s, due_s[call])
-        calls = sorted(due_s, key=due_s.__getitem__)
+        calls = list(islice(tenant.calls.values(), width))
+        if self._num_cached and len(calls) > 1:
+            calls.sort(key=self._due_times(calls, self._num_cached).__getitem__)
         turns = deque((call, self._by_prefix(call, width // len(calls))) for call in calls)
         while turns:
             call, sequences = turn = turns.popleft()
@@ -164,12 +169,25 @@ class Queue:
                 goes_on = sequence.row >= 0 and call.is_amid_turn
                 turns.insert(0 if goes_on else len(turns), turn)
 
-    def _due_s(self, call: _WaitingCall) -> float:
-        if self._num_cached is None:
-            return call.arrived_s
-        num_uncached = len(call.first.tokens) - self._num_cached(call.first)
-        wanted_s = PATIENCE * num_uncached * self._pacer.times.token_s
-        return call.arrived_s + wanted_s * MAX_PATIENCE_S / (wanted_s + MAX_PATIENCE_S)
+    def _due_times(
+        self, calls: list[_WaitingCall], num_cached: Callable[[Sequence], int]
+    ) -> dict[_WaitingCall, float]:
+        cache, token_s = self._cache, self._pacer.times.token_s
+        firsts = [call.first for call in calls]
+        uncached = [len(first.tokens) - num_cached(first) for first in firsts]
+        num_evicted = sum(uncached) / cache.page_size - len(cache.free_pages)
+        is_crowded = num_evicted > _CROWDED_SHARE * (cache.num_available - len(cache.free_pages))
+        due_s, latest_s = {}, -math.inf
+        for call, first, num_uncached in zip(calls, firsts, uncached, strict=True):
+            patience_s = PATIENCE * num_uncached * token_s
+            own_s = call.arrived_s + patience_s * MAX_PATIENCE_S / (patience_s + MAX_PATIENCE_S)
+            if is_crowded:
+                num_held = bisect_left(first.path, True, key=lambda node: not node.num_holders)
+                num_at_risk = len(first.tokens) - num_uncached - num_held * cache.page_size
+                own_s -= min(MAX_RESCUE_S, RESCUE * max(0, num_at_risk) * token_s)
+            due_s[call] = latest_s if call.has_had_turn else own_s  # which then passes nobody
+            latest_s = max(latest_s, due_s[call])
+        return due_s
 
     def _by_prefix(self, call: _WaitingCall, width: int) -> Iterator[Sequence]:
         window = list(islice(call.sequences, max(width, SAMPLES_PER_TURN)))

@@ -65,7 +65,7 @@ class Scheduler:
         )
         self.pacer = pacer or Pacer()
         num_cached = self.allocator.num_reusable if policy.longest_prefix_first else None
-        self.waiting = Queue(num_cached, self.pacer)
+        self.waiting = Queue(cache, num_cached, self.pacer)
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
         self.adapter_slots = AdapterSlots(policy.adapter_slots)

@@ -8,9 +8,10 @@ import numpy as np
 
 from sapwood.protocol.plan import Ints
 
-# Variances of logarithms: of a term's scale at first, the least that it falls to, and of a step's
-# measured time. The last two set how fast a change in the device's speed is followed.
-_FIRST_DOUBT, _LEAST_DOUBT, _NOISE = 1.0, 0.002, 0.01
+# Variances of logarithms. The last two set how fast a change in the device's speed is followed.
+_TERM_DOUBT, _COMMON_DOUBT = 0.3, 4.0  # at first
+_LEAST_DOUBT = 0.001
+_NOISE = 0.01  # of a step's measured time
 _MAX_DEVIATIONS = 3  # a step that is further off was held up by something else
 
 
@@ -44,14 +45,15 @@ class StepWork(NamedTuple):
 class StepTimes:
     """time = hypot(reading weights, arithmetic) + attention's arithmetic + its reading + chunks
 
-    Each term is its nominal time by a scale. The error of a prediction is laid on the scales, by
-    their shares of that step and by how little is known of them: a Kalman filter on logarithms.
+    Each term is its nominal time by a scale of its own and a common one, so that a term which no
+    step has yet shown is about right. The error of a prediction is laid on the scales, by their
+    shares of that step and by how little is known of them: a Kalman filter on logarithms.
     """
 
     def __init__(self, nominal: NominalTimes) -> None:
         self._nominal = nominal
-        self._scales = [1.0] * 5
-        self._doubts = [_FIRST_DOUBT] * 5
+        self._scales = [1.0] * 5  # with the common one multiplied in
+        self._doubts = [_TERM_DOUBT] * 5 + [_COMMON_DOUBT]
 
     @property
     def token_s(self) -> float:
@@ -75,14 +77,15 @@ class StepTimes:
 
     def learn(self, work: StepWork, seconds: float) -> None:
         terms_s = self._terms_s(work)
-        shares = [each / sum(terms_s) for each in terms_s]
+        shares = [each / sum(terms_s) for each in terms_s] + [1.0]
         variance = _NOISE + sum(d * share**2 for d, share in zip(self._doubts, shares, strict=True))
         most = _MAX_DEVIATIONS * math.sqrt(variance)
         error = min(most, max(-most, math.log(seconds / sum(terms_s))))
-        for index, (doubt, share) in enumerate(zip(self._doubts, shares, strict=True)):
-            gain = doubt * share / variance
-            self._scales[index] *= math.exp(gain * error)
-            self._doubts[index] = max(_LEAST_DOUBT, doubt * (1 - gain * share))
+        gains = [d * share / variance for d, share in zip(self._doubts, shares, strict=True)]
+        for index, gain in enumerate(gains[:-1]):
+            self._scales[index] *= math.exp((gain + gains[-1]) * error)
+        for index, (gain, share) in enumerate(zip(gains, shares, strict=True)):
+            self._doubts[index] = max(_LEAST_DOUBT, self._doubts[index] * (1 - gain * share))
 
     def _terms_s(self, work: StepWork) -> list[float]:
         """Weights are read while they are multiplied, so the larger of those two counts most."""
