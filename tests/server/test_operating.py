@@ -277,6 +277,22 @@ def test_slow_requests_leave_memory_and_threads_to_others():
     asyncio.run(main())
 
 
+def test_a_tenant_that_floods_the_intake_leaves_turns_and_memory_to_another():
+    async def main():
+        intake, order = Intake(max_body_mb=1, num_tenants=2), []
+
+        async def request(tenant):
+            intake.hold(LARGE_BYTES + 1, tenant)
+            await intake.run(order.append, tenant, tenant=tenant)
+
+        flood = [request("ash") for _ in range(MAX_FULL_BODIES * 2**20 // LARGE_BYTES)]
+        *_, last, other = await asyncio.gather(*flood, request("oak"), return_exceptions=True)
+        assert (last.status_code, other) == (429, None)
+        assert order.index("oak") <= 2 * os.cpu_count() + 4
+
+    asyncio.run(main())
+
+
 def test_a_client_that_never_reads_holds_up_nobody(server):
     params = {"max_new_tokens": 150, "ignore_eos": True}
     # Each event repeats all before it, so this is far more than the sockets can hold.

@@ -41,6 +41,27 @@ def test_no_prefix_and_no_draft_is_shared(post):
     assert other["spec_verify_ct"] == first["spec_verify_ct"] > again["spec_verify_ct"]
 
 
+def test_a_tenant_that_fills_the_queue_leaves_the_other_its_share(grove, post):
+    def limit(count):
+        grove.post("/set_internal_state", server_args={"max_queued_requests": count})
+
+    one = {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}
+    limit(2)
+    grove.post("/pause_generation", mode="in_place")
+    with ThreadPoolExecutor() as pool:
+        try:
+            flood = pool.submit(post, ASH, "/generate", **one | {"input_ids": [[5]] * 300})
+            grove.wait_for(num_running=0, num_waiting=300)
+            assert post(ASH, "/generate", **one).status_code == 429
+            other = pool.submit(post, OAK, "/generate", **one)
+            grove.wait_for(num_running=0, num_waiting=301)
+            assert post(OAK, "/generate", **one).status_code == 429
+        finally:
+            grove.post("/continue_generation")
+            limit(16384)
+    assert flood.result().status_code == other.result().status_code == 200
+
+
 def test_no_salt_leads_to_anothers_cache_unless_the_operator_shares_it():
     def salt(tenant, given=None, **settings):
         body = {"input_ids": [5], "cache_salt": given}

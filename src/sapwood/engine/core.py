@@ -78,7 +78,7 @@ class Core:
             self.tokenizer, self.chat_template = load_text(settings)  # while the workers load
             self.media = MediaExpander.load(settings, self.tokenizer)
             workers = [(process, process.wait_until_ready()) for process in processes]
-            self.supervisor = Supervisor(settings, workers, self.tokenizer)
+            self.supervisor = Supervisor(settings, workers, self.tokenizer, num_tenants)
             on_failure.pop_all()
             on_failure.callback(self.supervisor.close)
             self.info = self.supervisor.info

@@ -16,6 +16,11 @@ def is_list(value: object) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
+def is_one_prompt(value: object) -> bool:
+    """Whether it begins as a list of token ids does."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
 def checked_ids(name: str, value: Any, vocab_size: int, max_count: int | None = None) -> TokenIds:
     """The result is a copy, which the caller cannot change."""
     if not is_list(value):

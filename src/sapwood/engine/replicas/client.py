@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -50,7 +50,8 @@ class WorkerClient:
         # on a thread that holds the lock already.
         self._lock = threading.RLock()
         self._running: dict[int, Choice] = {}
-        self._background: set[int] = set()  # those of them that give way to all others
+        self.foreground: Counter[str] = Counter()  # of those, by tenant, but for `BACKGROUND`
+        self._count_lock = threading.Lock()
         self._calls: deque[Future[Reply]] = deque()  # in the order of their commands
         self._commands: SimpleQueue[Command | None] = SimpleQueue()  # safe to fill in a finalizer
         self._writer = threading.Thread(target=self._write, name="sapwood-writer", daemon=True)
@@ -64,7 +65,7 @@ class WorkerClient:
 
     @property
     def num_foreground(self) -> int:
-        return len(self._running) - len(self._background)
+        return sum(list(self.foreground.values()))  # a copy, since another thread may add a tenant
 
     def num_ahead_of(self, choice: Choice) -> int:
         return self.num_unfinished if choice.request.priority == BACKGROUND else self.num_foreground
@@ -80,8 +81,7 @@ class WorkerClient:
             for observer, choice in itertools.product(self._observers, choices):
                 observer.began(choice.request.id, job, choice.index, self._replica)
             self._running.update(running)
-            if choices[0].request.priority == BACKGROUND:
-                self._background.update(running)
+            self._count(choices[0], len(choices))
             if job.vocabulary and not self._has_sent_vocabulary:
                 self._commands.put(job.vocabulary)
                 self._has_sent_vocabulary = True
@@ -125,6 +125,11 @@ class WorkerClient:
         """Returns whether the worker has ended, and everyone who waited on it has been told."""
         self._reader.join(timeout_s)
         return not self._reader.is_alive()
+
+    def _count(self, choice: Choice, change: int) -> None:
+        if choice.request.priority != BACKGROUND:
+            with self._count_lock:
+                self.foreground[choice.request.tenant] += change
 
     def _set_failure(self, reason: str) -> bool:
         """Returns whether this is the first."""
@@ -196,7 +201,7 @@ class WorkerClient:
                     continue
                 if choice.finish:
                     del self._running[event.request_id]
-                    self._background.discard(event.request_id)
+                    self._count(choice, -1)
                     last = [taken.pop(event.request_id)]
                     for observer in self._observers:
                         observer.stepped(last)
@@ -213,7 +218,7 @@ class WorkerClient:
         for observer, request_id in itertools.product(self._observers, self._running):
             observer.ended(request_id, "error")
         self._running.clear()
-        self._background.clear()
+        self.foreground.clear()
         self._on_loss(self._replica, choices, reason)
         while self._calls:
             self._calls.popleft().set_exception(WorkerError(reason))

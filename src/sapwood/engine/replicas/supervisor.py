@@ -46,11 +46,13 @@ class Supervisor:
         settings: ModelSettings,
         workers: list[tuple[WorkerProcess, WorkerInfo]],
         tokenizer: Tokenizer | None,
+        num_tenants: int,
     ) -> None:
         self.info = min((info for _, info in workers), key=lambda info: info.max_total_tokens)
         self.observers: list[Observer] = []
         self.weight_version = settings.weight_version
         self.max_queued: int | None = None  # a server sets it
+        self._num_tenants = max(1, num_tenants)
         self.replay_log = ReplayLog()
         self.changing = self.replay_log.lock  # within it no replacement joins, and nothing changes
         self.dispatcher = Dispatcher(settings, tokenizer, self.info.max_total_tokens, self._serving)
@@ -99,18 +101,24 @@ class Supervisor:
     def num_unfinished(self) -> int:
         return sum(replica.client.num_unfinished for replica in self.replicas)
 
-    def check_room(self) -> None:
-        """A job is taken whole if there is any room, so that no size of job is refused for ever."""
+    def check_room(self, tenant: str) -> None:
+        """A job is taken whole if there is any room, so that no size of job is refused for ever.
+
+        Others cannot take a tenant's equal share of the room.
+        """
         max_queued = self.max_queued
         serving = [replica for replica in self.replicas if not replica.failure]
         room = sum(each.info.max_running_requests - each.client.num_foreground for each in serving)
-        if max_queued is not None and serving and room + max_queued <= 0:
+        if max_queued is None or not serving or room + max_queued > 0:
+            return
+        num_own = sum(each.client.foreground[tenant] for each in serving)
+        if num_own >= max_queued // self._num_tenants:
             raise QueueFullError(
                 f"the queue is full (--max-queued-requests is {max_queued}): try again shortly"
             )
 
     def submit(self, job: Job, owner: object) -> Generation:
-        self.check_room()
+        self.check_room(job.options.tenant)
         return self.dispatcher.submit(job, owner)
 
     def call(self, calls: Calls) -> Any:

@@ -74,7 +74,7 @@ async def from_disk(call: HttpCall, body: DiskUpdate) -> UpdateReply:
 @routes.add("POST", "/update_weights_from_tensor", upload=("application/octet-stream", bytes))
 async def from_tensor(call: HttpCall, query: TensorUpdate) -> UpdateReply:
     """Replaces the tensors that the body, a safetensors file, holds."""
-    content = b"".join([chunk async for chunk in call.server.intake.chunks(call.request)])
+    content = b"".join([chunk async for chunk in call.chunks()])
     pieces = pieces_of_file(content)
     return UpdateReply(await _act(call, WeightUpdates.from_pieces, query, pieces, "body"))
 

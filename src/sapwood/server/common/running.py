@@ -1,6 +1,7 @@
 """Prepares a job for a client, runs it, and sends the outcome in that client's API's shapes."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 from starlette.responses import Response
@@ -42,9 +43,18 @@ Prepare = Callable[[Core, Any, str], Prepared]  # from a body and its tenant. It
 
 
 async def respond(
-    call: HttpCall, core: Core, prepare: Prepare, asked: object, slow: Slow | None = None
+    call: HttpCall,
+    core: Core,
+    prepare: Prepare,
+    asked: object,
+    slow: Slow | None = None,
+    *,
+    is_plain: bool = False,
 ) -> Response:
-    replies = await call.run(prepare, core, asked, call.tenant, slow=slow)
+    """What `is_plain` has nothing to tokenize or compile. In a burst, each such request reaches
+    the worker before the next is looked at, where a thread's answer would wait for them all."""
+    run = call.read if is_plain and not slow else partial(call.run, slow=slow)
+    replies = await run(prepare, core, asked, call.tenant)
     generation = core.submit(replies.job)
     if replies.job.stream:
         await first_news(call, generation)

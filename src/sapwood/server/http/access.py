@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import re
 import socket
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -82,6 +83,7 @@ def _is_this_machine(scope: Scope) -> bool:
     return bool(client[0] == server[0] or is_loopback(client[0]))
 
 
+@lru_cache(maxsize=16)  # parsing an address is a tenth of a small request's work
 def _can_be_registered(host: str) -> bool:
     name = re.sub(r"\[|\]|:\d+$", "", host).removesuffix(".")
     try:

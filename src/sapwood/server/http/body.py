@@ -40,8 +40,8 @@ def parse(raw: bytes | bytearray) -> Json:
 
 def typed(given: Json, kind: type[S]) -> S:
     # Checking a list holds the GIL. The longest that a body needs has a value for each prompt.
-    for name in checked_fields(kind):
-        if isinstance(value := given.get(name), list) and len(value) > MAX_CHOICES:
+    for name in checked_fields(kind) & given.keys():
+        if isinstance(value := given[name], list) and len(value) > MAX_CHOICES:
             raise RequestError(
                 name, f"has {len(value)} items, but no list may have over {MAX_CHOICES}"
             )

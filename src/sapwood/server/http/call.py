@@ -1,6 +1,6 @@
 """What a route is given beside its body: who called, and the server that they called."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -10,19 +10,19 @@ from sapwood.engine.core import Core
 from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import Caller
 from sapwood.server.http.body import parse, typed
-from sapwood.server.http.intake import Intake
+from sapwood.server.http.intake import Intake, Slow
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)
 
-# Such a body is decoded in less time than a thread takes to answer.
-_QUICK_BYTES, _QUICK_FIELDS = 4 << 10, 64
+# Such a body is decoded within a millisecond, for which a thread would hold the GIL too.
+_QUICK_BYTES, _QUICK_PARTS = 64 << 10, 96
 
 
 class ServerState:
     def __init__(self, settings: ServerSettings, core: Core) -> None:
         self.settings = settings  # a management route may put others in their place
-        self.intake = Intake(settings.max_body_mb)
+        self.intake = Intake(settings.max_body_mb, len(settings.api_key))
         self._core = core
 
     def model(self, name: str | None = None) -> Core:
@@ -35,15 +35,20 @@ class HttpCall:
         self.request, self.server, self.caller = request, server, caller
         self.tenant = caller.tenant
         self.model = server.model
-        self.run = server.intake.run
         self._is_quick = True
 
     async def body(self, kind: type[S], *, may_be_empty: bool) -> S:
         raw = bytearray()
-        async for chunk in self.server.intake.chunks(self.request):
+        async for chunk in self.chunks():
             raw += chunk
-        self._is_quick = len(raw) <= _QUICK_BYTES and raw.count(b":") <= _QUICK_FIELDS
+        self._is_quick = len(raw) <= _QUICK_BYTES and sum(map(raw.count, b":[{")) <= _QUICK_PARTS
         return await self.read(lambda: typed({} if may_be_empty and not raw else parse(raw), kind))
+
+    def chunks(self) -> AsyncGenerator[bytes, None]:
+        return self.server.intake.chunks(self.request, self.tenant)
+
+    async def run(self, work: Callable[..., T], *arguments: Any, slow: Slow | None = None) -> T:
+        return await self.server.intake.run(work, *arguments, slow=slow, tenant=self.tenant)
 
     async def read(self, work: Callable[..., T], *arguments: Any) -> T:
         """`run`, for work that takes only as long as the body is large."""

@@ -61,7 +61,7 @@ class Guard:
             return _forbidden(_FOREIGN_PAGE, path)
         if route.events and method != "GET":  # it generates: spare it reading the body
             try:
-                self._server.model().supervisor.check_room()
+                self._server.model().supervisor.check_room(caller.tenant)
             except QueueFullError as error:
                 return problem_response(Problem.of(error), path)
         scope[CALLER] = caller

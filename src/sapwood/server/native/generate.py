@@ -11,6 +11,7 @@ from sapwood.engine.api.pooling import EncodeReply, PoolingBody, encoded
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.generate_input import inputs_of
+from sapwood.engine.inputs.token_ids import is_one_prompt
 from sapwood.engine.outputs.delta import Delta
 from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError, renamed
@@ -72,6 +73,12 @@ class NativeBody(GenerateBody, Respelled, kw_only=True):
         has_grammar = any(each.constraint_kinds for each in all_params)
         return _slow_media(self) or ("grammar" if has_grammar else None)
 
+    @property
+    def is_plain(self) -> bool:
+        params = self.sampling_params
+        has_patterns = isinstance(params, list) or (params and params.stop_regex)
+        return is_one_prompt(self.input_ids) and not (has_patterns or self.session_params)
+
 
 class VertexBody(Struct):
     instances: Annotated[
@@ -103,9 +110,8 @@ class GenerateReplies(NativeReplies):
 )
 async def generate(call: HttpCall, body: NativeBody) -> Response:
     """Generates, in SGLang's format. A batch, or n above 1, gets a list."""
-    return await respond(
-        call, call.model(), GenerateReplies, body, await call.read(lambda: body.slow)
-    )
+    slow = await call.read(lambda: body.slow)
+    return await respond(call, call.model(), GenerateReplies, body, slow, is_plain=body.is_plain)
 
 
 @routes.add(

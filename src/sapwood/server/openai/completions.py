@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.generate_input import MediaData
+from sapwood.engine.inputs.token_ids import is_one_prompt
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import renamed
 from sapwood.protocol.json import Json
@@ -75,7 +76,11 @@ class TextChoice(BaseChoice, kw_only=True):
 )
 async def complete(call: HttpCall, body: CompletionBody) -> Response:
     """Continues a prompt, or a list of them."""
-    return await respond(call, call.model(body.model), CompletionReplies, body, body.slow)
+    core, is_plain = (
+        call.model(body.model),
+        is_one_prompt(body.prompt) and not (body.echo or body.stop_regex or body.session_params),
+    )
+    return await respond(call, core, CompletionReplies, body, body.slow, is_plain=is_plain)
 
 
 class CompletionReplies(OpenAIReplies):

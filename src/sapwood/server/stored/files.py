@@ -119,7 +119,7 @@ async def _read_form(call: HttpCall) -> FormData:
     request = call.request
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError("body", "must be multipart/form-data, with the fields file and purpose")
-    async with aclosing(call.server.intake.chunks(request)) as stream:
+    async with aclosing(call.chunks()) as stream:
         parser = MultiPartParser(request.headers, stream, max_files=1, max_fields=_MAX_FORM_FIELDS)
         try:
             return await parser.parse()
