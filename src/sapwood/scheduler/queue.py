@@ -50,7 +50,7 @@ class _WaitingTenant:
 
 
 @dataclass(eq=False, slots=True)
-class _Line:
+class _PriorityLine:
     """Of one priority. No tenant or call in it is empty."""
 
     by_age: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
@@ -66,7 +66,7 @@ class Queue:
         self._num_cached = num_cached
         self._pacer = pacer
         self._by_id: dict[int, Sequence] = {}
-        self._lines: dict[int, _Line] = {}  # by priority; none is empty
+        self._lines: dict[int, _PriorityLine] = {}  # by priority; none is empty
         self._priorities: list[int] = []  # ascending
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class Queue:
         request = sequence.request
         self._by_id[request.id] = sequence
         if (line := self._lines.get(request.priority)) is None:
-            line = self._lines[request.priority] = _Line()
+            line = self._lines[request.priority] = _PriorityLine()
             insort(self._priorities, request.priority)
         line.by_age[sequence] = None
         if sequence.num_preemptions:

@@ -47,7 +47,7 @@ class Policy:
 
 
 @dataclass
-class _Reading:
+class _BegunPrompts:
     """The running sequences whose gaps are long, in the step that is being planned."""
 
     ends: dict[Sequence, int] = field(default_factory=dict)  # up to which each has pages
@@ -160,10 +160,10 @@ class Scheduler:
         last = next(reversed(self.running.values()), sequence)
         return sequence.request.priority > last.request.priority
 
-    def _continue_running(self, step: Step, drafts: Drafts) -> _Reading:
+    def _continue_running(self, step: Step, drafts: Drafts) -> _BegunPrompts:
         """Gives each its pages, oldest first, and those that decode their chunks."""
         urgency = next((each.request.priority for each in self.waiting), -math.inf)
-        reading = _Reading()
+        reading = _BegunPrompts()
         for sequence in list(self.running.values()):
             if sequence.row < 0 or step.room <= 0:
                 break  # preemption takes the last, so the rest have gone too
@@ -192,7 +192,7 @@ class Scheduler:
                 step.room -= reading.num_held
         return reading
 
-    def _read_prompts(self, step: Step, reading: _Reading, drafts: Drafts) -> None:
+    def _read_prompts(self, step: Step, reading: _BegunPrompts, drafts: Drafts) -> None:
         self.waiting.charge(step.sequences)
         pace = Pace(self.pacer, step)
         begun = sorted(reading.ends, key=lambda each: (-each.request.priority, _gap(each)))
