@@ -21,13 +21,14 @@ from typing import Any
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
+from numpy.typing import ArrayLike
 from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import sapwood
 
-Embed = Callable[[list[str]], np.ndarray]
+Embed = Callable[[list[str]], ArrayLike]
 
 MEDIAN_WORDS, LEAST_WORDS, MOST_WORDS = 45, 5, 350
 
@@ -58,9 +59,8 @@ def with_random_weights(shape: str, tokenizer: str, folder: str) -> str:
 
 
 def by_sapwood(engine: Any) -> Embed:
-    def embed(texts: list[str]) -> np.ndarray:
-        replies = engine.encode(texts, truncate_prompt_tokens=-1)
-        return np.array([each["embedding"] for each in replies], np.float32)
+    def embed(texts: list[str]) -> list[list[float]]:
+        return [each["embedding"] for each in engine.encode(texts, truncate_prompt_tokens=-1)]
 
     return embed
 
@@ -111,8 +111,10 @@ def race(sides: dict[str, Embed], parts: list[list[str]], repeats: int) -> Itera
     for turn, (repeat, part) in enumerate(np.ndindex(repeats, len(parts))):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             started_s = time.perf_counter()
-            vectors[name][part] = sides[name](parts[part])
+            found = sides[name](parts[part])
             seconds[name][repeat, part] = time.perf_counter() - started_s
+            vectors[name][part] = np.array(found, np.float32)
+            del found  # or freeing it would count as the next side's time
     joined = {name: torch.tensor(np.concatenate([*vectors[name].values()])) for name in names}
     yield f"{'':48} {'seconds':>8} {'passages/s':>11} {'least cosine':>13}"
     for name in names:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from sapwood.engine.adapters import LoadAdapter, UnloadAdapter
 from sapwood.engine.api.bodies import GenerateBody, bare_names
 from sapwood.engine.api.given_tensors import pieces_of_tensors
 from sapwood.engine.api.info import model_info, server_info
-from sapwood.engine.api.pooling import PoolingBody, Ranked, RerankBody, Reranking, encoded
+from sapwood.engine.api.pooling import PoolingBody, Ranked, RerankBody, Reranking, encoded, joined
 from sapwood.engine.api.progress import progress
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.api.score import ScoreBody, Scoring
@@ -137,8 +138,10 @@ class Engine:
         truncate_prompt_tokens: int | None = None,
     ) -> Any:
         """A dict of `embedding` and `meta_info`, or a list of them. A classifier gives scores."""
-        job = self._prepare_pooling(locals())
-        return encoded(job, self._submit(job).results())
+        arguments = dict(locals())
+        with ExitStack() as running:
+            parts = self._start_pooling(arguments, running)
+            return joined([encoded(job, generation.results()) for job, generation in parts])
 
     async def async_encode(
         self,
@@ -149,8 +152,10 @@ class Engine:
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> Any:
-        job = await asyncio.to_thread(self._prepare_pooling, dict(locals()))
-        return encoded(job, await self._submit(job).async_results())
+        arguments = dict(locals())
+        with ExitStack() as running:
+            parts = await asyncio.to_thread(self._start_pooling, arguments, running)
+            return joined([encoded(job, await each.async_results()) for job, each in parts])
 
     def rerank(
         self,
@@ -324,11 +329,11 @@ class Engine:
             inputs = inputs_of(body, is_trusted=True)
             return self._core.prepare(inputs, body.options(is_trusted=True))
 
-    def _prepare_pooling(self, arguments: dict[str, Any]) -> Job:
+    def _start_pooling(self, arguments: Json, running: ExitStack) -> list[tuple[Job, Generation]]:
         with renamed(_NAMES):
             body = from_python(arguments | {"text": arguments["prompt"]}, PoolingBody)
-            job: Job = body.job(self._core, is_trusted=True)
-            return job
+            jobs = body.jobs(self._core)
+            return [(job, running.enter_context(self._submit(job))) for job in jobs]
 
     def _change_adapters(self, change: Callable[[Any], None], kind: Any, arguments: Json) -> Json:
         try:

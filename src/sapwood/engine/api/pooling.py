@@ -1,6 +1,6 @@
 """Jobs for a model that embeds or classifies: each prompt is read, and gives one vector."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Annotated, Any, TypedDict
 
@@ -39,6 +39,7 @@ from sapwood.protocol.schema import Positive, doc
 from sapwood.protocol.tenants import ANONYMOUS
 
 MAX_DOCUMENTS = 16_384
+_FIRST_PART, _LARGEST_PART = 64, 1024  # in prompts
 MAX_INSTRUCTION_CHARACTERS = 1 << 13
 
 Floats = NDArray[np.float32]
@@ -68,6 +69,25 @@ class PoolingBody(EncodeBody, kw_only=True):
     def job(self, core: Core, *, tenant: str = ANONYMOUS, is_trusted: bool = False) -> Job:
         options = self.options(tenant=tenant, is_trusted=is_trusted, pools=True)
         return pooling_job(core, inputs_of(self, is_trusted=is_trusted), options, self.prompt_name)
+
+    def jobs(self, core: Core) -> Iterator[Job]:
+        """A trusted caller's batch in growing parts, so that each runs while the next is read."""
+        inputs, options = (
+            inputs_of(self, is_trusted=True),
+            self.options(is_trusted=True, pools=True),
+        )
+        if not isinstance(inputs, list) or len(inputs) <= _FIRST_PART:
+            yield pooling_job(core, inputs, options, self.prompt_name)
+            return
+        first = 0
+        while part := inputs[first : first + min(_FIRST_PART + first, _LARGEST_PART)]:
+            try:
+                job = pooling_job(core, part, options, self.prompt_name)
+            except RequestError:
+                self.job(core, is_trusted=True)  # which names the item by its place in the whole
+                raise
+            yield job
+            first += len(part)
 
 
 class RerankBody(Struct, kw_only=True):
@@ -149,6 +169,11 @@ def encoded(job: Job, results: list[Delta]) -> EncodeReply | list[EncodeReply]:
         for result in results
     ]
     return replies if job.is_batch else replies[0]
+
+
+def joined(parts: list[Any]) -> Any:
+    """The replies of `PoolingBody.jobs` as one."""
+    return parts[0] if len(parts) == 1 else [*chain.from_iterable(parts)]
 
 
 class Reranking:
