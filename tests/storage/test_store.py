@@ -235,6 +235,15 @@ def test_a_server_runs_only_its_tenants_batches_and_each_gets_a_place(open_store
     assert [each.id for each in store.batches.claim("oak", ["ash", "oak"], 2)] == made[::3]
 
 
+def test_a_tenants_first_batch_does_not_wait_for_anothers_to_end(open_store):
+    store = open_store()
+    made = [begun_batch(store, caller=ASH).id for _ in range(3)]
+    assert [each.id for each in store.batches.claim("oak", ["ash", "oak"], 2)] == made[:2]
+    late = [begun_batch(store, caller=OAK).id for _ in range(2)]
+    claimed = store.batches.claim("oak", ["ash", "oak"], 2)
+    assert [each.id for each in claimed] == [*made[:2], late[0]]
+
+
 def test_a_transfer_takes_a_batch_from_a_server_that_lacks_the_new_key(open_store, folder):
     old, new = open_store(), open_store()
     batch = begun_batch(old, caller=ASH)

@@ -142,8 +142,8 @@ class Batches:
     def claim(self, model: str, tenants: Collection[str], limit: int) -> list[StoredBatch]:
         """Takes batches whose server has gone, and returns all that are this server's.
 
-        It holds at most `limit`, beside cancelled ones, which any server can finish. A free place
-        goes to the oldest batch of the tenant that has the fewest.
+        It holds at most `limit`, beside cancelled ones, which any server can finish, and one of
+        each tenant. A free place goes to the oldest batch of the tenant that has the fewest.
         """
         query = "SELECT id, owner FROM batches WHERE NOT is_finished ORDER BY id"
         me = self._folder.owner
@@ -158,9 +158,11 @@ class Batches:
                 for batch in free
                 if batch.status != "cancelling" and batch.model == model and batch.tenant in tenants
             ]
-            for _ in range(min(len(waiting), limit - len(mine))):
+            for num_held in range(len(mine), len(mine) + len(waiting)):
                 places = Counter(batch.tenant for batch in mine + taken)
                 counts = [places[batch.tenant] for batch in waiting]
+                if num_held >= limit and min(counts):
+                    break
                 taken.append(waiting.pop(counts.index(min(counts))))
             for batch in taken:
                 update(connection, "batches", batch.id, {"owner": me})

@@ -194,7 +194,7 @@ class SchedulingFlags:
     enable_mixed_chunk: bool = setting(False, "Never needed: prompts and outputs share steps.")
     schedule_policy: str = setting(
         "lpm",
-        "Which waiting request runs next: that with the longest cached prefix, or the oldest.",
+        "Which of a tenant's requests runs next: one that the cache helps, or the oldest.",
         aliases=("schedule_heuristic",),
         choices=("lpm", "fcfs"),
         absent=("random", "dfs-weight"),

@@ -20,6 +20,8 @@ from sapwood.server.http.responses import (
     while_connected,
 )
 
+_MAX_QUICK_CHOICES = 256  # handing more to a worker takes long enough for other streams to notice
+
 
 class Prepared(Protocol):
     @property
@@ -55,7 +57,8 @@ async def respond(
     the worker before the next is looked at, where a thread's answer would wait for them all."""
     run = call.read if is_plain and not slow else partial(call.run, slow=slow)
     replies = await run(prepare, core, asked, call.tenant)
-    generation = core.submit(replies.job)
+    is_large = replies.job.num_choices > _MAX_QUICK_CHOICES
+    generation = await call.run(core.submit, replies.job) if is_large else core.submit(replies.job)
     if replies.job.stream:
         await first_news(call, generation)
         return EventStream(_events(generation, cast(Streamed, replies).events))
