@@ -9,7 +9,10 @@ def audit(scheduler):
     """Every page is in exactly one place, and every count is the true one."""
     cache, holders, private = scheduler.cache, Counter(), []
     running = list(scheduler.running.values())
-    for sequence in running:
+    landings = (
+        [each.landing for each in scheduler.tiers.fetcher.loads.values()] if scheduler.tiers else []
+    )
+    for sequence in *running, *(each.table for each in landings):
         held = sequence.path + ([sequence.tail] if sequence.tail else [])
         assert [node.page for node in held] == list(sequence.pages[: len(held)])
         holders.update(held)
@@ -22,7 +25,7 @@ def audit(scheduler):
     del nodes[0]
     pages = [node.page for node in nodes] + private + cache.free_pages
     if isinstance(scheduler.allocator, HybridAllocator):
-        pages += _beside_the_spine(scheduler.allocator, running, {cache.root, *nodes})
+        pages += _beside_the_spine(scheduler.allocator, running, landings, {cache.root, *nodes})
     assert sorted(pages) == list(range(cache.num_pages))
     assert all(node.num_holders == holders[node] for node in nodes)
     age = {node: index for index, node in enumerate(cache.evictable)}
@@ -32,7 +35,7 @@ def audit(scheduler):
     assert len(set(rows)) == len(rows) <= scheduler.policy.max_running
 
 
-def _beside_the_spine(allocator, running, nodes):
+def _beside_the_spine(allocator, running, landings, nodes):
     """The pages of all states and window blocks."""
     shape, leftovers = allocator.cache.shape, allocator.cache.leftovers
     assert set(allocator.trails) == set(running) and not allocator.points.pinned
@@ -48,9 +51,10 @@ def _beside_the_spine(allocator, running, nodes):
         assert set(allocator.states.own) == set(running)
         pending = [point for trail in allocator.trails.values() for point in trail.pending]
         states = [*allocator.states.own.values(), *(point.state for point in points + pending)]
+        states += [each.state for each in landings]
         assert all(len(state) == shape.state_pages for state in states)
     if allocator.windows:
-        holders = _holders_of_blocks(allocator.windows, running)
+        holders = _holders_of_blocks(allocator.windows, running, landings)
         claims = Counter(block for point in points for block in point.blocks)
         by_node = allocator.windows.by_node
         assert all(node in nodes and block.node is node for node, block in by_node.items())
@@ -67,12 +71,12 @@ def _beside_the_spine(allocator, running, nodes):
     return [page for each in (*states, *(block.pages for block in blocks)) for page in each]
 
 
-def _holders_of_blocks(windows, running):
-    assert set(windows.held) == set(running)
+def _holders_of_blocks(windows, running, landings):
+    assert set(windows.held) == {*running, *(each.table for each in landings)}
     holders = Counter()
     for sequence, held in windows.held.items():
         holders.update(held.blocks)
         assert list(held.pages) == [page for block in held.blocks for page in block.pages]
         for node, block in zip(sequence.path[held.first :], held.blocks, strict=False):
-            assert block.node is node
+            assert block.node is node or sequence not in running
     return holders

@@ -79,6 +79,7 @@ class Simulator:
         self.shifts, self.features = {}, {}
         self.aliases, self.num_accepted = Aliases(), Counter()
         self.in_flight, self.verdicts = [], {}
+        self.tiers = None
         self.requests, self.plans, self.admitted = [], [], []
         self.outputs, self.scored, self.last_events = defaultdict(list), defaultdict(list), {}
 
@@ -97,6 +98,8 @@ class Simulator:
     def step(self, rng=None):
         """With an `rng`, some sequences get drafts: from the host, or from a pretend head."""
         step = self.scheduler.next_step(self.draft(rng) if rng else {})
+        if self.tiers:
+            self.tiers.before_forward()
         contexts = self.forward(step) if step else []
         self.commit()
         steered = {}
@@ -115,6 +118,8 @@ class Simulator:
             self.verify_steered(steered)
         if not self.overlap:
             self.commit()
+        if self.tiers:
+            self.tiers.after_commit(is_in_flight=bool(self.overlap and step and not steered))
         self.now_s += 0.1
         self.audit()
 

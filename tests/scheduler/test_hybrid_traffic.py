@@ -28,9 +28,9 @@ def images_in(prompt):
     return (Span(3, len(IMAGE), b"oak", {}),) * has_image
 
 
-def random_traffic(seed):
+def random_traffic(seed, draw_shape=random_shape, prepare=None):
     rng = random.Random(seed)
-    shape, budget = random_shape(rng, seed), rng.choice([1, 3, 16, 16, 200])
+    shape, budget = draw_shape(rng, seed), rng.choice([1, 3, 16, 16, 200])
     max_chunk = max(budget, len(IMAGE))
     num_pages = pages_to_run_alone(shape, 64, max_chunk) * rng.choice([1, 1, 2, 3, 10])
     sim = Simulator(
@@ -47,6 +47,8 @@ def random_traffic(seed):
         bidirectional_spans=rng.random() < 0.5,
         resume_slack=rng.choice([1, 2, 5]),
     )
+    if prepare:
+        prepare(sim)
     longest, histories = min(90, longest_request(shape, num_pages, max_chunk)), [[]]
 
     for _ in range(60):

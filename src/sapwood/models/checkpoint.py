@@ -134,7 +134,7 @@ class Checkpoint:
         """Those whose names are `wanted`. They are mapped from disk, and read only when used."""
         from sapwood.models.tensors import open_tensors
 
-        return open_tensors(self._weight_files(), wanted)
+        return open_tensors(self.weight_files(), wanted)
 
     def module_tensors(self, module: str) -> dict[str, "Tensor"]:
         """Those in a subfolder of sentence-transformers', each named after it."""
@@ -155,7 +155,7 @@ class Checkpoint:
         marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return hashlib.sha256(repr(marks).encode()).hexdigest()
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         """Downloads one set of weights, and none of the other formats that the hub may hold."""
         whole = "pytorch_model.bin" if self.load_format == "pt" else "model.safetensors"
         index = f"{whole}.index.json"

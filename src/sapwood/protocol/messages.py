@@ -87,6 +87,12 @@ class Load(Struct):
     free_tokens: int
     num_steps: int
     num_encoded_spans: int = 0  # images and frames that the tower has worked on
+    host_tokens: int = 0  # for which the host tier's entries would have room
+    # Prompt tokens that each lower tier has spared requests, since the worker started.
+    host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
+    remote_hit_tokens: int = 0
+    num_store_failures: int = 0
 
 
 class Profile(Struct):

@@ -69,6 +69,13 @@ class ThinkingBudget(Struct, frozen=True):
     closing_ids: tuple[int, ...]
 
 
+class Retention(Struct, frozen=True, omit_defaults=True):
+    """What a request asks of the cache's lower tiers, for all of its tokens."""
+
+    duration_s: int = 0  # for which they outlast others, within a quota
+    in_memory: bool = False  # they go to no folder and no other server
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """The worker trusts every field: the engine has checked them."""
 
@@ -90,6 +97,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # request will go on from all of it.
     resume_hints: tuple[int, ...] = ()
     second_start: int = 0  # in a pair, the first position of the second token type; else 0
+    retention: Retention = Retention()
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.
     grammar: str = ""  # llguidance's, and vetted. The worker has been sent the `Vocabulary`.

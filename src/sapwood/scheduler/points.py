@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 
-from sapwood.scheduler.radix import NAMESPACE_BYTES, TOKEN_BYTES, BlockTable, Node, RadixCache
+from sapwood.scheduler.radix import NAMESPACE_BYTES, TOKEN_BYTES, BlockTable, Mark, Node, RadixCache
 from sapwood.scheduler.windows import WindowBlock, WindowBlocks
 
 
@@ -48,6 +48,7 @@ class ResumePoint:
     blocks: list[WindowBlock] = field(default_factory=list)
     anchor: Node | None = None  # the last full page before it, while it is in the tree
     key: bytes = b""  # the namespace, then the tokens after that page
+    mark: Mark | None = None
 
 
 # By key. A system prompt's last page may have thousands, so nothing goes through them all.
@@ -67,8 +68,9 @@ class ResumePoints:
         self.by_anchor: PointsByAnchor = {}
         self.pinned: set[ResumePoint] = set()  # which the step being planned reads
         self.num_guarded = 0
+        self.windows = windows
+        self.on_evict: list[Callable[[ResumePoint], None]] = []  # as `RadixCache.on_evict`
         self._cache = cache
-        self._windows = windows
         cache.on_unlink.append(self._drop_at)
 
     def along(self, table: BlockTable, limit: int) -> Iterator[ResumePoint]:
@@ -91,8 +93,8 @@ class ResumePoints:
             self.renew(twin, point.kind, point.num_saved)
             return twin
         point.anchor = anchor
-        if self._windows:
-            point.blocks = self._windows.claim(table, point.position)
+        if self.windows:
+            point.blocks = self.windows.claim(table, point.position)
         cache.leftovers.num_pages += cache.shape.state_pages
         self._queue(point)
         return point
@@ -113,7 +115,7 @@ class ResumePoints:
         Those are held by its sequence. A busy pool would otherwise evict nothing but such points.
         """
         size, _, _, state_pages = self._cache.shape
-        if point.is_guarded or state_pages * size > point.num_saved or self._cost(point) > 1:
+        if point.is_guarded or state_pages * size > point.num_saved or self.cost(point) > 1:
             return False
         point.is_guarded, self.num_guarded = True, self.num_guarded + 1
         self._queue(point)
@@ -139,11 +141,11 @@ class ResumePoints:
     def _queue(self, point: ResumePoint) -> None:
         if point.anchor is None or point in self.pinned:
             return
-        haste = self._cost(point) * _HASTES.get(point.kind, 1)
+        haste = self.cost(point) * _HASTES.get(point.kind, 1)
         haste = 0 if point.is_guarded else min(_MAX_HASTE, haste)
         self._cache.leftovers.add(point, haste, partial(self._evict, point))
 
-    def _cost(self, point: ResumePoint) -> int:
+    def cost(self, point: ResumePoint) -> int:
         """Its pages for the tokens that it saves, in fair shares: a power of two."""
         size, _, window_pages, state_pages = self._cache.shape
         num_blocks = min(len(point.blocks), point.num_saved // size + 1)
@@ -155,6 +157,8 @@ class ResumePoints:
         anchor, shape = point.anchor, self._cache.shape
         assert anchor is not None
         num_pages = shape.state_pages + len(point.blocks) * shape.window_pages
+        for notify in () if self._cache.is_flushing else self.on_evict:
+            notify(point)
         self._drop(point)
         if len(dead := self._dead_branch(anchor)) * _FAIR_PAGES >= num_pages:
             self._cache.condemn(dead)
@@ -187,6 +191,6 @@ class ResumePoints:
         cache.leftovers.discard(point)
         cache.leftovers.num_pages -= cache.shape.state_pages
         cache.free_pages += point.state or ()
-        if self._windows:
-            self._windows.unclaim(point.blocks)
+        if self.windows:
+            self.windows.unclaim(point.blocks)
         point.state, point.blocks = None, []

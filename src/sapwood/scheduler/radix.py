@@ -7,10 +7,11 @@ away as soon as no *later* step needs it, even while a step that uses it is stil
 
 from __future__ import annotations
 
+import math
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
@@ -22,6 +23,21 @@ TOKEN_BYTES = array("i").itemsize
 NAMESPACE_BYTES = sha256().digest_size
 _LONG_AGO = -(1 << 60)
 _MAX_FORKS = 8  # that `following` looks at
+_KEEPING_STEP_S = 1.0  # so that a prefix that many keep is not offered anew for each
+
+
+@dataclass(eq=False, slots=True)
+class Mark:
+    """Says that a page or a resume point is sound, and so may go to a lower tier."""
+
+    key: bytes  # there. A page that is sound only in part has none.
+    end: int  # the position up to which it is sound
+    kept_until_s: float = 0.0
+    offered_s: float = -math.inf  # when the stores last heard of it
+
+    def keep_until(self, time_s: float) -> None:
+        if time_s > self.kept_until_s:
+            self.kept_until_s, self.offered_s = time_s + _KEEPING_STEP_S, -math.inf
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +52,7 @@ class Node:
     children: dict[bytes, Node] = field(default_factory=dict)
     # Sorted, so that the child that agrees longest with any key is next to that key's place.
     child_keys: list[bytes] = field(default_factory=list)
+    mark: Mark | None = None
 
 
 class BlockTable:
@@ -47,13 +64,14 @@ class BlockTable:
     A table without pages holds nothing: its `path` is just the latest match.
     """
 
-    __slots__ = ("namespace", "pages", "path", "tail", "tokens")
+    __slots__ = ("namespace", "pages", "path", "tail", "tokens", "traded_in_step")
 
     def __init__(self, tokens: array[int], shaped_by: bytes = b"") -> None:
         self.tokens = tokens
         self.pages = array("i")
         self.path: list[Node] = []
         self.tail: Node | None = None
+        self.traded_in_step = _LONG_AGO  # when it last gave up a page for a twin
         self.rename(shaped_by)
 
     def rename(self, shaped_by: bytes) -> None:
@@ -88,6 +106,12 @@ class RadixCache:
         self.evictable: OrderedDict[Node, int] = OrderedDict()
         self.leftovers = Leftovers()
         self.on_unlink: list[Callable[[Node], None]] = []  # for whatever hangs on a node
+        # For the lower tiers. Each is called beforehand, and a flush evicts without a word.
+        self.on_evict: list[Callable[[Node], None]] = []
+        self.on_release: list[Callable[[BlockTable], None]] = []
+        self.on_take: list[Callable[[Iterable[int]], None]] = []
+        self.on_flush: list[Callable[[], None]] = []
+        self.is_flushing = False
         self.shares = share
 
     @property
@@ -179,11 +203,20 @@ class RadixCache:
     def take(self, count: int) -> array[int]:
         """That many must be available."""
         self.leftovers.clock += count
-        while len(self.free_pages) < count:
-            self._evict()
+        if len(self.free_pages) < count:
+            self.free_up(count)
         pages = array("i", self.free_pages[: -count - 1 : -1])
         del self.free_pages[len(self.free_pages) - count :]
+        for notify in self.on_take:
+            notify(pages)
         return pages
+
+    def free_up(self, count: int) -> None:
+        """Evicts until that many are free. They are taken last, as they may be leaving still."""
+        free, num_old = self.free_pages, len(self.free_pages)
+        while len(free) < count:
+            self._evict()
+        free[:] = free[num_old:][::-1] + free[:num_old]
 
     def publish(self, table: BlockTable, num_written: int, num_planned: int) -> None:
         """Offers the first `num_planned` tokens to others.
@@ -208,13 +241,15 @@ class RadixCache:
                 table.path.append(self._link(parent, key, table.pages[index], step))
             elif end <= num_written:
                 self.free_pages.append(table.pages[index])
-                table.pages[index] = twin.page
+                table.pages[index], table.traded_in_step = twin.page, self.step
                 table.path.append(self._hold(twin))
             else:
                 return  # this step writes our copy, so a later one trades it for the twin
 
     def release(self, table: BlockTable) -> None:
         """Gives up every page. Those that it has published stay cached."""
+        for notify in self.on_release:
+            notify(table)
         nodes = table.path if table.tail is None else [*table.path, table.tail]
         self.free_pages.extend(reversed(table.pages[len(nodes) :]))
         for node in reversed(nodes):
@@ -231,8 +266,12 @@ class RadixCache:
 
     def flush(self) -> None:
         """Forgets every page that nobody holds."""
+        for notify in self.on_flush:
+            notify()
+        self.is_flushing = True
         while self.evictable or self.leftovers:
             self._evict()
+        self.is_flushing = False
         self.free_pages.sort(reverse=True)
 
     def _hold(self, node: Node) -> Node:
@@ -247,6 +286,8 @@ class RadixCache:
             if leftovers.drop_stalest(0 if since is None else leftovers.clock - since + 1):
                 return
         node, _ = self.evictable.popitem(last=False)
+        for notify in () if self.is_flushing else self.on_evict:
+            notify(node)
         self._unlink(node)
         self.free_pages.append(node.page)
 

@@ -18,6 +18,7 @@ from sapwood.scheduler.queue import Queue
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.scheduler.tiers.traffic import TierTraffic
 
 # A request waits one step for a page to copy, or a resume point, that would save this many tokens.
 MIN_TOKENS_TO_WAIT_FOR = 16
@@ -69,6 +70,7 @@ class Scheduler:
         # By request id: highest priority first, then oldest first. Preemption takes the last.
         self.running: dict[int, Sequence] = {}
         self.adapter_slots = AdapterSlots(policy.adapter_slots)
+        self.tiers: TierTraffic | None = None
         self._free_rows = list(reversed(range(policy.max_running)))
         self._num_steps = 0
 
@@ -79,12 +81,14 @@ class Scheduler:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
     def next_step(self, drafts: Drafts = _NO_DRAFTS) -> Step | None:
-        """None if there is no work. At most one earlier step may be uncommitted.
+        """None if nothing can run just now. At most one earlier step may be uncommitted.
 
         The budget must hold `drafts` beside all that running sequences need.
         """
         policy = self.policy
         step = Step(policy.token_budget, policy.whole_prompts, policy.bidirectional_spans)
+        if self.tiers:
+            self.tiers.begin_step()
         self.allocator.begin_step(step)
         num_running = len(self.running)
         self._yield_to_priority()
@@ -94,6 +98,8 @@ class Scheduler:
         if reading.ends or self.waiting:
             self._read_prompts(step, reading, drafts)
         self.allocator.end_step()
+        if self.tiers:
+            self.tiers.end_step(step)
         if not step.sequences:
             return None
         self._num_steps += 1
@@ -102,6 +108,8 @@ class Scheduler:
 
     def commit(self, sequence: Sequence, event: Event) -> Event:
         """Records what a completed chunk gave: its sample, then any tokens that follow."""
+        if self.tiers:
+            self.tiers.confirm(sequence, event)
         sequence.extend(event)
         if sequence.num_unresumed:
             event.num_unresumed, sequence.num_unresumed = sequence.num_unresumed, 0
@@ -146,6 +154,8 @@ class Scheduler:
         for num_rows, first in enumerate(list(islice(self.waiting, MAX_PREEMPTORS)), 1):
             if not self._outranks_last(first):
                 return
+            if self.tiers and self.tiers.is_loading(first):
+                continue  # it holds its pages already
             hit = self.allocator.find(first)
             num_pages += self.allocator.num_needed(first, hit, self.policy.token_budget)
             while self._outranks_last(first) and (
@@ -248,6 +258,8 @@ class Scheduler:
                 return
             if passing and not self._may_pass(sequence, passing):
                 continue
+            if self.tiers and self.tiers.is_loading(sequence):
+                continue
             if not self.adapter_slots.may_admit(sequence.request):
                 if sequence.num_preemptions:
                     return
@@ -260,9 +272,11 @@ class Scheduler:
             end = step.reach(sequence, hit.position, len(sequence.tokens))
             max_chunk_tokens = max(self.policy.token_budget, end - hit.position)
             num_pages = self.allocator.num_needed(sequence, hit, max_chunk_tokens)
-            num_pages += self._num_spare(len(self.running))
-            if end == hit.position or num_pages > self.cache.num_available:
+            num_spare = self._num_spare(len(self.running))
+            if end == hit.position or num_pages + num_spare > self.cache.num_available:
                 return  # letting smaller requests past would starve this one
+            if self.tiers and self.tiers.holds_back(sequence, hit.position, num_pages):
+                continue
             end = step.reach(sequence, hit.position, pace.reach(hit.position, end))
             self.allocator.admit(sequence, hit, step, end)
             self._start_running(sequence, hit.position)
@@ -323,6 +337,8 @@ class Scheduler:
             self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
+            if self.tiers:
+                self.tiers.forget(sequence)
         self.adapter_slots.forget(sequence.request)
 
     def _num_spare(self, num_running: int) -> int:

@@ -32,6 +32,7 @@ from sapwood.worker.requests import as_checkpoint_says
 from sapwood.worker.sampling.grammars import Advance, CompiledGrammar
 from sapwood.worker.sampling.head import Head, StepOutput
 from sapwood.worker.sampling.verification import Verification
+from sapwood.worker.tiers.lower import LowerTiers
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Worker:
         self.grammars = head.sampler.grammars
         self.overlap = overlap
         self.speculator: Speculator | None = None
+        self.tiers: LowerTiers | None = None
         self._config = runner.model.config
         self._tree_attention = tree_attention
         self._aliases = Aliases()
@@ -106,6 +108,8 @@ class Worker:
         load = self.scheduler.load()
         load.num_waiting += len(self._compiling)
         load.num_encoded_spans = self._encoder_cache.num_encoded
+        if self.tiers:
+            self.tiers.count(load)
         return load
 
     def flush_cache(self) -> bool:
@@ -114,6 +118,8 @@ class Worker:
             return False
         self.scheduler.cache.flush()
         self._encoder_cache.clear()
+        if self.tiers:
+            self.tiers.flush()
         return True
 
     @torch.inference_mode()
@@ -121,7 +127,9 @@ class Worker:
         events = self._admit_compiled() if self._compiling else []
         drafts = self._draft(self.speculator, events) if self.speculator else {}
         if self._is_paused or (step := self.scheduler.next_step(drafts)) is None:
-            return self._report(events + self._commit())
+            return self._report(events + self._pass_step())
+        if self.tiers:
+            self.tiers.dispatch()
         try:
             page_size = self.scheduler.cache.page_size
             plan = step.plan(
@@ -139,6 +147,14 @@ class Worker:
         except Exception as error:
             return self._report(events + self._commit() + self._abandon(step, error))
         return self._report(events if self.overlap else events + self._commit())
+
+    def _pass_step(self) -> list[Event]:
+        """Nothing can run just now, perhaps only because prefixes are on their way."""
+        if self.tiers:
+            self.tiers.dispatch()
+            if self.scheduler.waiting and not self._in_flight:
+                self.tiers.wait()
+        return self._commit()
 
     def _draft(self, speculator: Speculator, events: list[Event]) -> Drafts:
         """It may have to commit the step in flight, and then adds to `events`."""
@@ -197,6 +213,8 @@ class Worker:
 
     def _give(self, sequence: Sequence, event: Event) -> Event:
         if event.finish and event.error:
+            if self.tiers and event.finish == "error":
+                self.tiers.traffic.spoil(sequence)
             self.scheduler.end(sequence, event.finish)
             if event.finish == "error":  # 0 x NaN is NaN, so earlier tokens may be spoiled too
                 self.scheduler.cache.flush()
@@ -222,6 +240,8 @@ class Worker:
                 self.grammars.forget(event.request_id)
                 if self.speculator:
                     self.speculator.forget(event.request_id)
+        if self.tiers:
+            self.tiers.settle(is_in_flight=self._in_flight is not None)
         return events
 
     def _abandon(self, step: Step, error: Exception) -> list[Event]:

@@ -19,10 +19,12 @@ from sapwood.worker.updates.weights import WeightUpdater
 
 def rank_calls(runner: ModelRunner, settings: ModelSettings) -> Calls:
     """Those that change or read a model, and so run on every one of its ranks."""
-    calls = (
-        WeightUpdater(runner.model, settings, [runner.pool.pages]).calls()
-        | MemorySaver(runner).calls()
-    )
+    updater = WeightUpdater(runner.model, settings, [runner.pool.pages])
+    calls = updater.calls() | MemorySaver(runner).calls()
+    calls |= {"finish_writes": lambda: None, "clear_stores": lambda: None}
+    if mover := runner.mover:
+        updater.on_change = mover.stores.follow
+        calls |= mover.calls()
     if adapters := runner.adapters:
         calls |= {"load_adapter": adapters.load, "keep_adapters": adapters.keep}
     return calls

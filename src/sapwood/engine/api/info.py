@@ -31,6 +31,8 @@ _PUBLIC_SETTINGS = """
     speculative_num_steps
     enable_deterministic_inference enable_weight_updates show_prompts
     share_cache allow_remote_management disable_storage response_lifetime_hours
+    host_cache_gb max_cache_gb enable_hierarchical_cache hicache_size hicache_ratio
+    hicache_storage_backend
 """
 
 

@@ -16,6 +16,7 @@ from sapwood.engine.replicas.throughput import ThroughputLog
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.messages import Call, Load, Reply, WorkerInfo
 from sapwood.protocol.settings import ModelSettings
+from sapwood.protocol.transfers import WRITING_S
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,9 @@ class Replica:
             self.final_failure = self.final_failure or reason
 
     def stop(self) -> None:
+        if self._settings.has_stores:
+            with suppress(WorkerError, TimeoutError):
+                self.client.ask(Call("finish_writes")).result(WRITING_S + _LOOK_S)
         self.client.close(self.final_failure or SHUT_DOWN)
         self.process.stop()
 

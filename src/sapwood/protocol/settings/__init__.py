@@ -37,6 +37,7 @@ from sapwood.protocol.settings.optional import (
     QuantizationFlags,
 )
 from sapwood.protocol.settings.speculative_config import from_speculative_config
+from sapwood.protocol.settings.tiers import TierFlags, stores_from_environment
 
 __all__ = [
     "ModelSettings",
@@ -54,7 +55,7 @@ logger = logging.getLogger(__name__)
 
 # In the manual's order.
 _GROUPS = (
-    *(ModelFlags, ServerFlags, AccessFlags, MediaFlags, SchedulingFlags, RequestFlags),
+    *(ModelFlags, ServerFlags, AccessFlags, MediaFlags, SchedulingFlags, TierFlags, RequestFlags),
     *(LogFlags, WatchingFlags, QuantizationFlags, AdapterFlags, DeviceFlags, DecodingFlags),
     *(KernelFlags, UnbuiltFlags, IdleFlags),
 )
@@ -74,6 +75,7 @@ class _OfModel(
     QuantizationFlags,
     LogFlags,
     RequestFlags,
+    TierFlags,
     SchedulingFlags,
     MediaFlags,
     ModelFlags,
@@ -135,7 +137,7 @@ class ModelSettings(_OfModel, _Settings):
         if isinstance(paths := given.get("lora_paths"), dict):
             given["lora_paths"] = [f"{name}={path}" for name, path in paths.items()]
         speculative_config = given.pop("speculative_config", None)
-        self._take(given)
+        self._take(stores_from_environment(given) | given)
         if speculative_config is not None:
             self._take_speculative(from_speculative_config(speculative_config))
         self._check_together()

@@ -16,7 +16,7 @@ _EXACT = "A draft is accepted only if it equals the model's own sample."
 _OWN_TILES = "The kernels choose their own tiles and precision."
 _DENSE = "Attention reads every token."
 _NO_DUMPS = "No tensors are written."
-_ONE_TIER = "The KV cache lives on the device alone."
+_TIERS = "The host takes what is evicted, the stores all, and a load is made if it saves time."
 
 
 def _unbuilt(default: Any, lack: str, *aliases: str) -> Any:
@@ -58,9 +58,11 @@ class IdleFlags:
     torch_compile_max_bs: int | None = _knob(None, "Compiling does not depend on the batch size.")
     num_continuous_decode_steps: int = _knob(1, "Planning overlaps with the step before.")
     radix_eviction_policy: str = _knob("lru", "The least recently used pages go first.")
-    enable_hierarchical_cache: bool = _knob(False, _ONE_TIER)
-    hicache_ratio: float | None = _knob(None, _ONE_TIER)
-    hicache_size: int | None = _knob(None, _ONE_TIER)
+    hicache_write_policy: str = _knob("write_through", _TIERS)
+    hicache_storage_prefetch_policy: str = _knob("best_effort", _TIERS)
+    hicache_io_backend: str = _knob("kernel", "The card's copy engines move whole pages.")
+    hicache_mem_layout: str = _knob("layer_first", "Every tier holds the pool's own pages.")
+    hicache_storage_backend_extra_config: str | None = _knob(None, "`--cache-url` says all.")
     enable_memory_saver: bool = _knob(
         False, "`Engine` can always release memory, and a server with `--enable-weight-updates`."
     )

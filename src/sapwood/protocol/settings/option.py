@@ -42,7 +42,7 @@ class Rule:
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
-    secret: bool = False  # kept out of messages, of `repr` and of the worker
+    secret: bool = False  # kept out of error messages and of `repr`
     guards: bool = False  # its default is the less safe value, so naming it with none is a slip
     no_effect: bool = False  # a tuning knob of SGLang's: accepted, with a warning
     unbuilt: bool = False  # of a feature that Sapwood lacks: only the default is accepted

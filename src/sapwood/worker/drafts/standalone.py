@@ -40,7 +40,7 @@ def draft_settings(settings: ModelSettings, target: ModelConfig) -> ModelSetting
         max_total_tokens=min(settings.max_total_tokens or MAX_POOL_TOKENS, MAX_POOL_TOKENS),
         max_running_requests=_MAX_RUNNING,
         **{name: getattr(settings, name) for name in _INHERITED},
-    ).replace(commits=settings.commits)
+    ).replace(commits=settings.commits, host_cache_gb=0.0, cache_url=None)
     config = read_config(own)
     if config.task != "generate" or abs(config.vocab_size - target.vocab_size) > _MAX_VOCAB_PADDING:
         raise StartupError(

@@ -34,6 +34,7 @@ class AdapterManager:
         self, model: Decoder, layout: AdapterLayout, settings: ModelSettings, max_tokens: int
     ) -> None:
         self.pinned: set[int] = set()  # the scheduler reads it
+        self.digests: dict[int, str] = {}  # of their files, by id
         self._model = model
         self._layout = layout
         self._settings = settings
@@ -57,12 +58,15 @@ class AdapterManager:
             check_base_copies(base_copies, weights)
         digest = digest_of(folder)
         self._weights[adapter_id] = self._slots.prepare(updates)
+        self.digests[adapter_id] = digest
         return digest
 
     def keep(self, listed: list[Any], pinned: list[int]) -> None:
         """Drops all but those `Adapter`s. A worker that replaces another reads them here."""
         adapters = {each.id: each for each in msgspec.convert(listed, list[Adapter])}
         self._weights = {id_: each for id_, each in self._weights.items() if id_ in adapters}
+        for adapter_id in self.digests.keys() - adapters.keys():
+            del self.digests[adapter_id]
         self.pinned.clear()
         self.pinned.update(pinned)
         self._lost &= adapters.keys()

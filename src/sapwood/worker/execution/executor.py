@@ -16,6 +16,7 @@ from sapwood.kernels.backend import Backend
 from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Array
+from sapwood.protocol.transfers import Transfers
 from sapwood.worker.calls import Calls, attempt
 from sapwood.worker.execution.encoder_cache import SpanInputs
 from sapwood.worker.execution.runner import ModelRunner
@@ -122,6 +123,9 @@ class Executor:
                     runner.verifier.verify(checks.numpy(), None)
                 case Call(method, arguments):
                     group.send(Value(attempt(calls[method], arguments).error))
+                case Transfers() as transfers:
+                    assert runner.mover is not None
+                    runner.mover.run(transfers)
                 case DummyRun(num_tokens):
                     runner.dummy_run(num_tokens)
                 case Capture(sizes):

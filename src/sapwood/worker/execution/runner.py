@@ -40,6 +40,7 @@ from sapwood.worker.execution.inputs import (
 )
 from sapwood.worker.execution.pool import CachePool
 from sapwood.worker.execution.verifier import Verifier
+from sapwood.worker.tiers.mover import Mover
 
 
 class _Staged(NamedTuple):
@@ -81,6 +82,7 @@ class ModelRunner:
         self.device = pool.pages.device
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self.adapters: AdapterManager | None = None
+        self.mover: Mover | None = None
         # By whether the step has adapters, and then like `graph_sizes`.
         self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.messages import LOST_RANK, Failed
+from sapwood.protocol.transfers import Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class RankGroup:
         self.size = size
         self.address = address
         self.home = home
+        self.on_loaded: Callable[[Loaded], None] = lambda _: None  # on rank 0, for the others'
         self._links = links
         self._answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in links]
         self._sending = threading.Lock()
@@ -98,8 +100,12 @@ class RankGroup:
 
     def _read(self, index: int, on_failed: Callable[[Failed], None]) -> None:
         try:
-            while isinstance(message := self._links[index].receive(Value | Failed), Value):
-                self._answers[index].put(message.value)
+            link = self._links[index]
+            while not isinstance(message := link.receive(Value | Loaded | Failed), Failed):
+                if isinstance(message, Loaded):
+                    self.on_loaded(message)
+                else:
+                    self._answers[index].put(message.value)
             on_failed(Failed(f"rank {index + 1}: {message.message}"))
         except (EOFError, OSError):
             if not self._is_stopping:

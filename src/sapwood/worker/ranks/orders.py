@@ -11,6 +11,7 @@ import numpy as np
 from sapwood.protocol.messages import Call, Joined
 from sapwood.protocol.plan import Ints, Plan
 from sapwood.protocol.request import Array
+from sapwood.protocol.transfers import Transfers
 
 
 class ForwardInputs(msgspec.Struct, array_like=True):
@@ -60,7 +61,7 @@ class Prepare(msgspec.Struct, tag=True):
     begins: bool
 
 
-Order = Forward | Logits | Verify | DummyRun | Capture | Prepare | Call | Joined
+Order = Forward | Logits | Verify | DummyRun | Capture | Prepare | Transfers | Call | Joined
 
 
 def _encode(value: np.ndarray | np.generic) -> object:

@@ -37,6 +37,7 @@ from sapwood.worker.startup.draft_head import Allotment, allot_with_head
 from sapwood.worker.startup.pacing import pacer_for
 from sapwood.worker.startup.sizing import Sizes, choose_sizes
 from sapwood.worker.startup.speculation import max_head_draft, speculator_for
+from sapwood.worker.startup.tiers import TierSetup, attach_tiers
 from sapwood.worker.startup.warmup import warm_up
 
 
@@ -58,6 +59,7 @@ def start_worker(
         worker.speculator = speculator_for(settings, worker, draft_model)
         if device.type == "cuda" or settings.enable_torch_compile:
             warm_up(worker, settings, sizes)
+    attach_tiers(worker, group)
     return worker, WorkerInfo(
         architecture=config.architecture,
         model_type=config.model_type,
@@ -99,6 +101,7 @@ def start_executor(
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
         head_spec = find_head(settings, config)
+        tiers = TierSetup(settings, config, head_spec)
         attentions = [*config.attention_layers.values()]
         attentions += [head_spec.attention] if head_spec else []
         shapes = {each.rank_heads(config.num_ranks) for each in attentions}
@@ -123,6 +126,7 @@ def start_executor(
         if settings.has_adapters:
             layout = AdapterLayout.of(settings, config)
             runner.adapters = AdapterManager(model, layout, settings, limits.max_tokens)
+    runner.mover = tiers.mover(runner, backend, group)
     return Executor(runner, backend, group), sizes
 
 

@@ -64,6 +64,8 @@ class MemorySaver:
 
     @torch.inference_mode()
     def release(self, tags: list[str]) -> None:
+        if self._runner.mover:
+            self._runner.mover.release()
         if self._is_gpu:
             torch.cuda.synchronize()
         self._runner.drop_graphs()

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 MAX_GROUPS = 16
 _MAX_DEVICE_BYTES = 1 << 29  # of received tensors. Later ones wait in the host's memory.
 
-_Source = tuple[str, str]  # a checkpoint's path and stamp
+_Source = tuple[Checkpoint, str]  # with its stamp
 
 
 class HalfWrittenError(Exception):
@@ -43,6 +43,8 @@ class WeightUpdater:
         self._model = model
         self._settings = settings
         self._pool = pool
+        # Learns where the weights now come from: None for tensors that were sent.
+        self.on_change: Callable[[_Source | None], None] = lambda _: None
         self._groups: dict[str, TrainerGroup] = {}
         self._arrived: dict[str, Tensor] = {}
         self._staged: Stored | None = None
@@ -65,7 +67,7 @@ class WeightUpdater:
     def stage_checkpoint(self, path: str, load_format: str) -> str:
         """Returns a stamp, which changes when its files do."""
         stamp, stored = self._read_checkpoint(path, load_format)
-        self._stage(stored, (path, stamp))
+        self._stage(stored, (Checkpoint(path, load_format=load_format), stamp))
         return stamp
 
     def take_piece(self, name: str, dtype: str, shape: list[int], start: int, data: bytes) -> None:
@@ -109,6 +111,7 @@ class WeightUpdater:
             self._roll_back(undo)
             raise
         self._model.weights.are_updated = True
+        self.on_change(self._source)
         self.discard()
 
     def discard(self) -> None:
@@ -122,9 +125,11 @@ class WeightUpdater:
             # Only rank 0 saw the files that made `stamp`.
             if own_stamp != stamp and self._model.weights.shard.rank == 0:
                 raise ValueError(f"the files in {path} have changed since the weights were read")
+        source = Checkpoint(path, load_format=load_format), own_stamp
         with agreed(self._model), _refusing():
-            self._write(stored, (path, own_stamp), lambda _: None)
+            self._write(stored, source, lambda _: None)
         self._model.weights.are_updated = True
+        self.on_change(source)
 
     @torch.inference_mode()
     def read(self, name: str, num_rows: int) -> Any:
@@ -218,5 +223,5 @@ def _refusing(prefix: str = "") -> Iterator[None]:
 
 
 def _require_unchanged(source: _Source | None) -> None:
-    if source and Checkpoint(source[0]).stamp() != source[1]:
+    if source and source[0].stamp() != source[1]:
         raise ValueError("its files changed while they were read: finish writing them")

@@ -1,0 +1,1 @@
+"""What leaves the pool for the cache's lower tiers, and what comes back. Integers and keys only."""

@@ -1,0 +1,55 @@
+"""Names prefixes by their contents, so that a name means the same in every process."""
+
+from array import array
+from bisect import bisect_right
+from hashlib import sha256
+
+from sapwood.scheduler.sequence import Sequence
+
+
+class KeyChain:
+    """A page's key is the SHA-256 of the key before it, its tokens and the spans that it meets."""
+
+    def __init__(self, sequence: Sequence, namespace: bytes, page_size: int) -> None:
+        """`namespace` names all else that a request has to say about its keys and values."""
+        self._size = page_size
+        self._spans = sequence.request.spans
+        self._span_ends = [span.start + span.length for span in self._spans]
+        self._tokens = sequence.tokens[:]  # its own, since another thread may search by them
+        for span in self._spans:  # an alias lasts only as long as the process
+            self._tokens[span.start : span.start + span.length] = array("i", [-1]) * span.length
+        self._keys = [sha256(namespace).digest()]  # by depth
+        for node in sequence.path:
+            if not (node.mark and node.mark.key):
+                break
+            self._keys.append(node.mark.key)
+
+    def page(self, index: int) -> bytes:
+        while (depth := len(self._keys)) <= index + 1:
+            self._keys.append(self._after(depth - 1, depth * self._size, b"page"))
+        return self._keys[index + 1]
+
+    def point(self, position: int) -> bytes:
+        """Of what is needed to resume there, beside full pages and their blocks."""
+        depth = position // self._size
+        self.page(depth - 1)
+        return self._after(depth, position, b"rest")
+
+    def _after(self, depth: int, end: int, kind: bytes) -> bytes:
+        start = depth * self._size
+        parts = [kind, self._keys[depth], b"%d:" % end, self._tokens[start:end].tobytes()]
+        for index in range(bisect_right(self._span_ends, start), len(self._spans)):
+            if (span := self._spans[index]).start >= end:
+                break
+            parts += b"%d+%d:" % (span.start, span.length), span.digest
+        return sha256(b"".join(parts)).digest()
+
+
+def block_key(page_key: bytes) -> bytes:
+    """Of the window layers' block for that page."""
+    return sha256(b"block" + page_key).digest()
+
+
+def sign_key(page_key: bytes) -> bytes:
+    """Of an empty entry, which tells a search that a point follows within the next page."""
+    return sha256(b"sign" + page_key).digest()
