@@ -16,19 +16,19 @@ from tests.models.driving import CPU, Sequences, their_model
 NUM_DRAFTS = 3
 
 
-def load_with_head(folder, ops=None, shard=None, **keywords):
+def load_with_head(folder, ops=None, shard=None, device=CPU, dtype=torch.float32, **keywords):
     settings = ModelSettings(folder, **keywords)
     config = read_config(settings)
     spec = find_head(settings, config)
-    head = spec and read_head(spec, settings, CPU, torch.float32)
-    model = load_model(config, settings, ops or ReferenceOps(), CPU, torch.float32, shard)
+    head = spec and read_head(spec, settings, device, dtype)
+    model = load_model(config, settings, ops or ReferenceOps(), device, dtype, shard)
     model.draft_head = head and load_head(head, model)
     return model
 
 
 def batches(model, length):
     """A function from a sequence's next tokens to their batch."""
-    sequences = Sequences(model, [length])
+    sequences = Sequences(model, [length], model.weights.dtype)
     sequences.runner.model = SimpleNamespace(forward=lambda batch: batch)
     return sequences.forward
 
@@ -37,7 +37,7 @@ def our_drafts(model, token_ids, outputs=None):
     """[drafts, logits]. The last tokens stand for drafts, and so are paired with states."""
     head, known = model.draft_head, len(token_ids) - NUM_DRAFTS
     batch = batches(model, len(token_ids))(token_ids[:known])
-    wanted = None if outputs is None else torch.tensor(outputs, dtype=torch.int32)
+    wanted = None if outputs is None else batch.token_ids.new_tensor(outputs)
     _, features = model.forward_tapped(replace(batch, output_indices=wanted))
     next_batch = batches(model, len(token_ids))
     head.store(features[:-1], next_batch(token_ids[1:known]))

@@ -72,10 +72,10 @@ class Sequences:
         widths = np.array([PAGES_PER_SEQUENCE, PAGES_PER_SEQUENCE * shape.window_pages])
         every = np.arange(count * (widths.sum() + shape.state_pages), dtype=np.int32)
         self.pages, self.window_pages, self.state_pages = np.split(every, count * widths.cumsum())
-        pool = CachePool(layout, len(every), CPU)
+        pool = CachePool(layout, len(every), device := model.weights.device)
         pool.pages.fill_(0xFF)  # NaN in every dtype
         limits = StepLimits(count * PAGES_PER_SEQUENCE * PAGE_SIZE, count, PAGES_PER_SEQUENCE)
-        self.runner = ModelRunner(model, reference_backend(CPU), pool, limits)
+        self.runner = ModelRunner(model, reference_backend(device), pool, limits)
 
     def step(self, *chunks, outputs=None):
         return self.model.logits(self.forward(*chunks, outputs=outputs))
