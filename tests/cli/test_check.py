@@ -11,6 +11,7 @@ from sapwood.models.fallback.reference import Reference
 from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 from tests.checkpoints import tiny_checkpoint
+from tests.heads.making import with_mtp
 from tests.models.driving import edit_json
 from tests.models.variants import FAMILIES
 from tests.text import samples
@@ -37,6 +38,15 @@ def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, 
     assert main(["check", str(folder), "--prompt-tokens", "201", *FLAGS]) == 0
     resumed, forked = map(int, re.findall(r"after (\d+) cached", capsys.readouterr().out))
     assert resumed >= 201 - 64 and forked == 100
+
+
+def test_a_checkpoints_own_head_has_its_acceptance_reported(tmp_path, capsys):
+    folder, _ = FAMILIES["glm4_moe"](tmp_path)
+    with_mtp(folder)
+    assert main(["check", str(folder), "--prompt-tokens", "20", *FLAGS]) == 0
+    report = capsys.readouterr().out
+    held, tried = map(int, re.search(r"MTP head, .* (\d+) of (\d+) drafted", report).groups())
+    assert held < tried / 4 and "too few to help" in report  # since it is random
 
 
 def seeing(folder, family):

@@ -19,7 +19,7 @@ from sapwood.cli.flags import (
     add_settings_flags,
     client_key,
     given_settings,
-    settings_from_args,
+    undrafted_settings,
 )
 from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError
@@ -84,10 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_offline(args: argparse.Namespace, names: list[str]) -> bool:
     # Replies to random tokens repeat themselves, which would flatter drafts.
-    asks = not {"speculative_draft_model_path", "speculative_config"}.isdisjoint(
-        given_settings(args)
-    )
-    settings = settings_from_args(args, speculative_algorithm="auto" if asks else "none")
+    settings = undrafted_settings(args)
     report = Report(args.json, names)
     if _is_only_a_shape(settings):
         print(f"{settings.model_path} has only a config: using random weights and no tokenizer")

@@ -6,11 +6,13 @@ import sys
 from itertools import cycle, groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sapwood.cli.acceptance import has_head, measure_head
 from sapwood.cli.flags import (
     FOR_LISTENING,
     FOR_THE_API,
     add_settings_flags,
     settings_from_args,
+    undrafted_settings,
     warn_of_unread,
 )
 from sapwood.protocol.errors import StartupError
@@ -64,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = settings_from_args(args, speculative_algorithm="none")  # so that decoding is checked
+    given = undrafted_settings(args)  # so that decoding is checked
     _, settings = given.split()
     warn_of_unread(args, FOR_LISTENING + FOR_THE_API)
     if args.prompt_tokens is not None and args.prompt_tokens < 2:
@@ -95,6 +97,11 @@ def run(args: argparse.Namespace) -> int:
         passages = _score(engine, prompt)
         if config.vision and tokenizer:
             passages += _score_caption(engine, reference, settings, config.vision, tokenizer)
+        acceptance = measure_head(engine, prompt, _GREEDY)
+    served = settings_from_args(args).replace(commits=settings.commits)
+    if settings.speculative_algorithm == "none" and has_head(served.split()[1], config):
+        with Engine(server_args=served) as engine:
+            acceptance = measure_head(engine, prompt, _GREEDY)
     # Only now, so that the two never need the device's memory at once.
     device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
     results: list[tuple[_Passage, Any, Any]] = []  # the differences, and where the best agree
@@ -120,6 +127,8 @@ def run(args: argparse.Namespace) -> int:
         passed &= bool(part.mean() <= tolerance)
     if config.vision and passages[-1].image is None:
         print("  image    not checked: that needs a tokenizer and transformers' image processor")
+    for line in acceptance:
+        print(line)
     print(f"{'Passed' if passed else 'Failed'}: the tolerance for each mean is {tolerance}")
     return 0 if passed else 1
 

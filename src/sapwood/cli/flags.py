@@ -91,6 +91,12 @@ def settings_from_args(args: argparse.Namespace, **defaults: Any) -> ServerArgs:
         return ServerArgs(**defaults | given_settings(args))
 
 
+def undrafted_settings(args: argparse.Namespace) -> ServerArgs:
+    """For a command that makes no drafts unless a flag asks for them."""
+    asks = given_settings(args).keys() & {"speculative_draft_model_path", "speculative_config"}
+    return settings_from_args(args, speculative_algorithm="auto" if asks else "none")
+
+
 @contextmanager
 def flag_errors() -> Iterator[None]:
     """Turns the ValueError of a setting into a StartupError that names its flag."""

@@ -93,6 +93,8 @@ class Load(Struct):
     disk_hit_tokens: int = 0
     remote_hit_tokens: int = 0
     num_store_failures: int = 0
+    num_head_tokens_tried: int = 0  # that a draft head drafted, up to each draft's first miss
+    num_head_tokens_accepted: int = 0
 
 
 class Profile(Struct):

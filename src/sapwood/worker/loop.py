@@ -110,6 +110,9 @@ class Worker:
         load.num_encoded_spans = self._encoder_cache.num_encoded
         if self.tiers:
             self.tiers.count(load)
+        if self.speculator:
+            load.num_head_tokens_tried = self.speculator.num_tried["head"]
+            load.num_head_tokens_accepted = self.speculator.num_accepted["head"]
         return load
 
     def flush_cache(self) -> bool:

@@ -73,6 +73,9 @@ class Speculator:
         self._found_at: dict[int, int] = {}  # by request id, the step of a search's latest draft
         self._spare_looks = 1.0
         self._num_looks = 0
+        # Tokens, by the kind of drafter. Those after a draft's first miss are not tried.
+        self.num_tried: Counter[str] = Counter()
+        self.num_accepted: Counter[str] = Counter()
 
     def choose(self, running: Collection[Sequence], token_budget: int) -> Orders:
         """While nothing is drafted, only a few sequences are looked at, in turn, and speak for all:
@@ -124,6 +127,8 @@ class Speculator:
         """From those that have been verified."""
         for draft in drafts:
             sequence, drafter, doubts, _ = self._offers.pop(draft)
+            self.num_tried[drafter.kind] += min(draft.num_accepted + 1, draft.length)
+            self.num_accepted[drafter.kind] += draft.num_accepted
             own = self._records[drafter].get(sequence.request.id)
             for record in filter(None, (own, self._overall[drafter])):
                 record.num_misses += draft.num_accepted < draft.length
