@@ -13,7 +13,7 @@ from sapwood.text.tokenizer import Tokenizer
 from tests.checkpoints import tiny_checkpoint
 from tests.heads.making import with_mtp
 from tests.models.driving import edit_json
-from tests.models.variants import FAMILIES
+from tests.models.variants import FAMILIES, GLM
 from tests.text import samples
 
 FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--dtype", "float32"]
@@ -41,8 +41,8 @@ def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, 
 
 
 def test_a_checkpoints_own_head_has_its_acceptance_reported(tmp_path, capsys):
-    folder, _ = FAMILIES["glm4_moe"](tmp_path)
-    with_mtp(folder)
+    deep = {"num_hidden_layers": 12, "first_k_dense_replace": 11, "intermediate_size": 256}
+    with_mtp(folder := tiny_checkpoint(tmp_path, "glm4_moe", **GLM | deep))
     assert main(["check", str(folder), "--prompt-tokens", "20", *FLAGS]) == 0
     report = capsys.readouterr().out
     held, tried = map(int, re.search(r"MTP head, .* (\d+) of (\d+) drafted", report).groups())

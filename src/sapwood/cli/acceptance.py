@@ -51,7 +51,9 @@ def measure_head(engine: "Engine", prompt: list[int], params: dict[str, Any]) ->
     after = core.load()
     num_accepted = after.num_head_tokens_accepted - before.num_head_tokens_accepted
     num_tried = after.num_head_tokens_tried - before.num_head_tokens_tried
-    share = num_accepted / max(1, num_tried)
+    if not num_tried:
+        return [f"The {kind} head made no drafts: here they would cost more than they could save"]
+    share = num_accepted / num_tried
     summary = (
         f"The {kind} head, on greedy replies: {num_accepted} of {num_tried} drafted tokens held "
         f"({share:.0%}), and a step gave {num_tokens / max(1, num_steps):.2f} tokens"

@@ -10,6 +10,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import first_line
+from sapwood.models.families.base import without_drafts
 from sapwood.models.families.foreign.widening import is_read_by_transformers, widened
 from sapwood.models.quantized.config import is_skip_list
 from sapwood.models.tensors import check_names
@@ -54,7 +55,11 @@ def load_source(
     if not sys.stderr.isatty():
         disable_progress_bar()
     quantization_config = _quantization_config(settings)
-    stored = widened(Checkpoint.of(settings).tensors(), quantization_config, dtype)
+    stored = Checkpoint.of(settings).tensors()
+    # transformers passes over an MTP head only at the depths of the models that it knows.
+    if num_drafts := getattr(source, "num_nextn_predict_layers", 0):
+        stored = without_drafts(stored, source.num_hidden_layers, num_drafts)
+    stored = widened(stored, quantization_config, dtype)
     try:
         model, report = model_class.from_pretrained(
             None, config=source, state_dict=stored, output_loading_info=True, **options
