@@ -11,8 +11,8 @@ from sapwood.kernels.backend import choose_backend
 from sapwood.kernels.cpu.extension import is_built
 from sapwood.kernels.interface import Quantized
 from sapwood.kernels.reference import ops as reference
+from sapwood.models import draft_head_spec
 from sapwood.models.config import read_config
-from sapwood.models.heads import spec
 from sapwood.models.heads.loading import find_head, head_bytes, read_head
 from sapwood.models.shard import Shard
 from sapwood.models.weights import tensors_of
@@ -45,7 +45,7 @@ def headed(request, tmp_path_factory):
 @pytest.fixture
 def rounded(monkeypatch):
     """As heads of real sizes are."""
-    monkeypatch.setattr(spec, "_LEAST_ROUNDED_WIDTH", 0)
+    monkeypatch.setattr(draft_head_spec, "_LEAST_ROUNDED_WIDTH", 0)
 
 
 def drafts_of(folder, **keywords):
@@ -65,7 +65,7 @@ def test_eight_bits_change_little_and_read_less(headed, monkeypatch):
     folder, keywords = headed
     plain = load_with_head(folder, **keywords)
     exact = our_drafts(plain, IDS)
-    monkeypatch.setattr(spec, "_LEAST_ROUNDED_WIDTH", 0)
+    monkeypatch.setattr(draft_head_spec, "_LEAST_ROUNDED_WIDTH", 0)
     model = load_with_head(folder, **keywords)
     assert 0 < (our_drafts(model, IDS) - exact).norm() < 0.03 * exact.norm()
     assert isinstance(model.draft_head.projection.matrix, Quantized)

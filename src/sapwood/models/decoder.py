@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
-from sapwood.models.heads.head import DraftHead
+from sapwood.models.draft_head import DraftHead
 from sapwood.models.layer import build_layer, residual_norm
 from sapwood.models.layer_inputs import LayerEmbeddings
 from sapwood.models.linear import Linear, Part

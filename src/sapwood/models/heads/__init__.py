@@ -1,1 +1,1 @@
-"""Draft heads: one trained layer that guesses a model's next tokens from its hidden states."""
+"""Draft heads as they are published: their configs and tensors, and how they are loaded."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.config_files import Count, convert, one_spelling
+from sapwood.models.draft_head_spec import DraftHeadSpec, Eagle3Options, with_one_more
 from sapwood.models.families.base import Amount, rename
 from sapwood.models.families.llama import Llama
-from sapwood.models.heads.spec import DraftHeadSpec, Eagle3Options, with_one_more
 from sapwood.models.layer_spec import AttentionSpec
 from sapwood.protocol.errors import StartupError
 

@@ -13,8 +13,7 @@ from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import Decoder
-from sapwood.models.heads.eagle3 import arrange_eagle3, eagle3_spec, is_eagle3, read_token_ids
-from sapwood.models.heads.head import (
+from sapwood.models.draft_head import (
     OWN_EMBEDDING,
     OWN_PROJECTION,
     Borrowed,
@@ -22,8 +21,9 @@ from sapwood.models.heads.head import (
     Eagle3Head,
     MtpHead,
 )
+from sapwood.models.draft_head_spec import DraftHeadSpec
+from sapwood.models.heads.eagle3 import arrange_eagle3, eagle3_spec, is_eagle3, read_token_ids
 from sapwood.models.heads.mtp import arrange_mtp, mtp_pattern, mtp_spec
-from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.models.linear import Linear
 from sapwood.models.loader import check_stored, random_source, stored_source
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
@@ -66,7 +66,8 @@ def find_head(settings: ModelSettings, target: ModelConfig) -> DraftHeadSpec | N
     if path in (None, settings.model_path):
         if target.task == "generate" and family.num_mtp_layers():
             return mtp_spec(target, Checkpoint.of(settings))
-        return _no_head(settings)
+        _refuse_if_needed(settings)
+        return None
     checkpoint = Checkpoint.of(settings, path)
     with _naming_the_flag(settings):
         raw, _ = checkpoint.configs()
@@ -96,7 +97,8 @@ def read_head(
             drop_blank_biases(head.tensors, shapes)
             check_stored(head.tensors, shapes)
             return head
-    return _no_head(settings)
+    _refuse_if_needed(settings)
+    return None
 
 
 def load_head(head: StoredHead, model: Decoder) -> DraftHead:
@@ -108,8 +110,9 @@ def load_head(head: StoredHead, model: Decoder) -> DraftHead:
 
     def hold(linear: Linear, read: Callable[[], Tensor]) -> Tensor | Quantized:
         weight: Tensor | Quantized = quantize(linear, read) if quantize else read()
-        is_rounded = isinstance(weight, Tensor) and _is_rounded(spec, linear)
-        return round_matrix(weight, _ROUNDED) if is_rounded else weight
+        if isinstance(weight, Tensor) and _is_rounded(spec, linear):
+            return round_matrix(weight, _ROUNDED)
+        return weight
 
     weights = Weights(theirs.ops, theirs.device, theirs.dtype, fill, hold, theirs.shard)
     projection = model.head
@@ -120,6 +123,7 @@ def load_head(head: StoredHead, model: Decoder) -> DraftHead:
         rotate = model.rotates[config.ropes.index(rope)]
     else:
         rotate = rope.prepare(config.context_length, theirs.device)
+    assert model.norm is not None  # only an encoder lacks it
     borrowed = Borrowed(model.embedding, projection, model.norm, config.spec.residual_scale)
     built = _KINDS[spec.kind](spec, weights, rotate, borrowed)
     weights.finish()
@@ -186,7 +190,7 @@ def read_mtp(spec: DraftHeadSpec, settings: ModelSettings, quantizer: Quantizer)
     scales = take_cache_scales(tensors)
     if settings.kv_cache_dtype.startswith("fp8"):
         scaled = replace(spec.config, cache_scales=by_layer(scales, spec.config.attention_layers))
-        spec = spec._replace(config=scaled)
+        spec = replace(spec, config=scaled)
     stored = arrange_mtp(quantizer.gather(tensors), pattern, spec.index)
     return StoredHead(spec, stored, None, quantizer)
 
@@ -199,7 +203,8 @@ def _read_eagle3(spec: DraftHeadSpec, settings: ModelSettings, quantizer: Quanti
     if not spec.has_embedding and _is_the_models(stored.get(OWN_EMBEDDING), settings):
         del stored[OWN_EMBEDDING]
     has_norms = f"model.layers.{spec.index}.self_attn.q_norm.weight" in stored
-    spec = spec._replace(
+    spec = replace(
+        spec,
         config=replace(spec.config, spec=spec.config.spec._replace(head_norms=has_norms)),
         has_embedding=spec.has_embedding or OWN_EMBEDDING in stored,
         has_projection=spec.has_projection or OWN_PROJECTION in stored,
@@ -219,7 +224,7 @@ def _is_the_models(table: Tensor | Encoded | None, settings: ModelSettings) -> b
     )
 
 
-def _no_head(settings: ModelSettings) -> None:
+def _refuse_if_needed(settings: ModelSettings) -> None:
     if settings.needs_draft_head:
         path = settings.speculative_draft_model_path or settings.model_path
         raise StartupError(

@@ -8,8 +8,8 @@ from typing import Any
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
+from sapwood.models.draft_head_spec import DraftHeadSpec, with_one_more
 from sapwood.models.families.base import rename
-from sapwood.models.heads.spec import DraftHeadSpec, with_one_more
 from sapwood.models.layer_spec import LayerSpec
 from sapwood.models.loader import by_expert
 

@@ -37,7 +37,7 @@ class HeadUpdates:
         if (spec := self._spec) is None:
             return {}
         own = replace(spec.config, quantization_config=config.quantization_config)
-        spec = spec._replace(checkpoint=Checkpoint.of(settings), config=own)
+        spec = replace(spec, checkpoint=Checkpoint.of(settings), config=own)
         stored = read_mtp(spec, settings, Quantizer(own, None, *self._form)).tensors or {}
         drop_blank_biases(stored, self.shapes)
         return stored

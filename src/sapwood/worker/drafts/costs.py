@@ -3,7 +3,7 @@
 import torch
 
 from sapwood.models.config import ModelConfig
-from sapwood.models.heads.head import DraftHead
+from sapwood.models.draft_head import DraftHead
 from sapwood.worker.drafts.speculator import Costs
 
 # How many tokens' arithmetic takes as long as reading the weights once.

@@ -15,7 +15,7 @@ import torch
 
 from sapwood.kernels.interface import Heads
 from sapwood.models.config import ModelConfig
-from sapwood.models.heads.spec import DraftHeadSpec
+from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.protocol.plan import CacheShape
 
 _ALIGNMENT_BYTES = 64

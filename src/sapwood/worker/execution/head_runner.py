@@ -18,7 +18,7 @@ from sapwood.kernels.backend import Backend
 from sapwood.kernels.interface import DRAW, Attend, StepLimits, upload
 from sapwood.kernels.shifting import shifting
 from sapwood.models.batch import Batch, PagedLayer
-from sapwood.models.heads.head import DraftHead
+from sapwood.models.draft_head import DraftHead
 from sapwood.protocol.plan import BY_HEAD, MAX_DRAFTS_PER_STEP, Ints, Plan, PrefixGroup
 from sapwood.worker.execution.graphs import SideGraphs, padded_count
 from sapwood.worker.execution.inputs import KV_SLOTS, POSITIONS, PROMPT_LENS, StepInputs, aligned

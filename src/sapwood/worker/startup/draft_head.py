@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.models.heads.loading import StoredHead, read_head
-from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.execution.cache_layout import CacheLayout

@@ -7,8 +7,8 @@ import torch
 
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
+from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.models.heads.loading import StoredHead, head_bytes
-from sapwood.models.heads.spec import DraftHeadSpec
 from sapwood.models.layer_spec import LayerSpec
 from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes as held_bytes

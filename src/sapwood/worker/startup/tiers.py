@@ -10,7 +10,7 @@ import torch
 from sapwood.kernels.backend import Backend
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
-from sapwood.models.heads.spec import DraftHeadSpec
+from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.protocol.settings.optional import QuantizationFlags

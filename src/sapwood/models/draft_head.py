@@ -19,7 +19,7 @@ from torch import Tensor
 from sapwood.kernels.interface import Norm
 from sapwood.models.attention import Attention, LatentAttention
 from sapwood.models.batch import Batch
-from sapwood.models.heads.spec import DraftHeadSpec
+from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.models.layer import PreNormLayer
 from sapwood.models.linear import Linear, Part
 from sapwood.models.rope import Rotate

@@ -1,6 +1,6 @@
 """What a draft head is, before any of its tensors is read."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from sapwood.models.checkpoint import Checkpoint
@@ -20,7 +20,11 @@ class Eagle3Options(NamedTuple):
     norms_output: bool = False  # whether the next draft reads the state after the final norm
 
 
-class DraftHeadSpec(NamedTuple):
+_OF_THE_PAPER = Eagle3Options()
+
+
+@dataclass(frozen=True)
+class DraftHeadSpec:
     kind: Literal["MTP", "EAGLE-3"]
     checkpoint: Checkpoint
     # Its layer follows the model's, which are empty here. So its tensors' names and its place in
@@ -31,7 +35,7 @@ class DraftHeadSpec(NamedTuple):
     num_logits: int
     has_embedding: bool = False  # if not, it borrows the model's
     has_projection: bool = False  # to its logits, likewise
-    eagle3: Eagle3Options = Eagle3Options()
+    eagle3: Eagle3Options = _OF_THE_PAPER
 
     @property
     def index(self) -> int:
