@@ -52,12 +52,17 @@ def short_conv(dtype, channels=40, taps=3, bias=True):
     return Mixer("short_conv", rule, StatePool((taps - 1, channels), dtype), [3 * channels], dtype)
 
 
+def with_alike_keys(rule):
+    """Or a result may nearly cancel, and then even the reference's rounding is most of it."""
+    weight = rule.convolution.weight
+    bias = 1 + random(len(weight), dtype=weight.dtype, scale=0.3)
+    return rule._replace(convolution=rule.convolution._replace(bias=bias))
+
+
 def delta(dtype, key_heads=1, heads=2, key_size=24, value_size=40, alike=True):
     rule = states.random_delta_rule(key_heads, heads, key_size, value_size, dtype, DEVICE)
     channels = len(rule.convolution.weight)
-    if alike:  # or the norm may blow up a result that is nearly zero, and its rounding with it
-        bias = 1 + random(channels, dtype=dtype, scale=0.3)
-        rule = rule._replace(convolution=rule.convolution._replace(bias=bias))
+    rule = with_alike_keys(rule) if alike else rule
     pool = StatePool((3, channels), dtype, heads, (key_size, value_size))
     return Mixer("gated_delta", rule, pool, [channels + heads * value_size, 2 * heads], dtype)
 
@@ -67,7 +72,7 @@ def ssd(dtype, groups=1, heads=2, state_size=24, head_size=20, **changes):
     channels = len(rule.convolution.weight)
     pool = StatePool((3, channels), dtype, heads, (state_size, head_size))
     width = heads * head_size + channels + heads
-    return Mixer("ssd", rule._replace(**changes), pool, [width], dtype)
+    return Mixer("ssd", with_alike_keys(rule)._replace(**changes), pool, [width], dtype)
 
 
 def check(mixer, plan, inputs, run):
