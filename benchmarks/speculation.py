@@ -1,4 +1,4 @@
-"""What speculation saves and costs, on real weights.
+"""What speculation saves on real weights, and what a step with a head's drafts costs on any.
 
     python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct
     python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct \\
@@ -7,18 +7,30 @@
 
 Two engines take turns, with drafts and without. The cache is flushed before each turn, so that no
 draft comes from an earlier round.
+
+    python benchmarks/speculation.py benchmarks/shapes/qwen3.5-9b --load-format dummy --step-times
+
+times a worker's steps instead, with drafts of a fixed length. Acceptance is simulated there: a bias
+has the model and the head choose one token, so that every draft holds.
 """
 
 import argparse
+import copy
 import dataclasses
 import inspect
+import random
 import statistics
 import textwrap
 import time
+from array import array
+from itertools import count
 
 import sapwood
 from sapwood.engine.api.chat import chat_prompt
+from sapwood.protocol.request import Request, Sampling
 from sapwood.text.messages import checked_turns
+from sapwood.worker.drafts.speculator import Costs, Speculator
+from sapwood.worker.startup.build import start_worker
 
 PROSE = (
     "A coppice is a wood whose trees are cut to the ground every few years. Hazel, ash and sweet "
@@ -44,12 +56,12 @@ CHAT = [
 
 def workloads(batch_size):
     """By name: the calls, each of some questions and their sampling parameters."""
-    greedy, random = {"temperature": 0}, {"temperature": 0.7}
+    greedy, warm = {"temperature": 0}, {"temperature": 0.7}
     full = [f"{CHAT[i % len(CHAT)]} Reader {i} asks." for i in range(batch_size)]
     return {
         "copying": [([each], greedy | {"max_new_tokens": 160}) for each in COPYING],
-        "chat": [([each], random | {"max_new_tokens": 96}) for each in CHAT],
-        "batch": [(full, random | {"max_new_tokens": 48})],
+        "chat": [([each], warm | {"max_new_tokens": 96}) for each in CHAT],
+        "batch": [(full, warm | {"max_new_tokens": 48})],
     }
 
 
@@ -75,10 +87,69 @@ def run(engine, calls):
     return elapsed_s / num_tokens, num_tokens / num_steps, outputs
 
 
-def main(settings, names, num_rounds):
-    without = dataclasses.replace(
+_ids = count()
+
+
+def decoding(worker, num_requests, prompt_len=512):
+    """Starts requests that go on for ever, and steps until all decode. Returns their ids."""
+    head, rng = worker.runner.model.draft_head, random.Random(0)
+    token_id = 0 if head is None or head.token_ids is None else int(head.token_ids[0])
+    sampling, ids = (
+        Sampling(0, logit_bias={token_id: 1e4}),
+        [next(_ids) for _ in range(num_requests)],
+    )
+    prompts = [array("i", rng.choices(range(256), k=prompt_len)).tobytes() for _ in ids]
+    worker.submit(
+        [Request(id, x, 1024, sampling=sampling) for id, x in zip(ids, prompts, strict=True)]
+    )
+    started = set()
+    while len(started) < num_requests:
+        started.update(event.request_id for event in worker.step())
+    return ids
+
+
+def step_time(worker, num_requests, length, num_steps=40):
+    """Seconds for a step in which the head drafts that many tokens, and the tokens it gives."""
+    speculator, worker.speculator = worker.speculator, None
+    ids = decoding(worker, num_requests)
+    if length:  # at no cost, every draft is as long as it may be
+        head = copy.copy(speculator.drafters[-1])
+        head.token_cost = 0.0
+        worker.speculator = Speculator([head], Costs(1e-9, 0.0), length)
+    for _ in range(4):
+        worker.step()
+    start_s = time.perf_counter()
+    num_tokens = sum(len(worker.step()) for _ in range(num_steps))
+    elapsed_s = time.perf_counter() - start_s
+    worker.abort(ids)
+    worker.step()
+    worker.flush_cache()
+    worker.speculator = speculator
+    return elapsed_s / num_steps, num_tokens / num_steps / num_requests
+
+
+def step_times(settings, length):
+    ours, plain = (start_worker(x.split()[1])[0] for x in (settings, without_drafts(settings)))
+    for num_requests in 1, 16, ours.scheduler.policy.max_running:
+        plain_s, _ = step_time(plain, num_requests, 0)
+        idle_s, _ = step_time(ours, num_requests, 0)
+        line = f"{num_requests} requests: {plain_s * 1e3:.2f} ms a plain step; "
+        line += f"{idle_s / plain_s:.3f}x with an idle head"
+        if num_requests <= 16:
+            drafting_s, num_tokens = step_time(ours, num_requests, length)
+            line += f"; {drafting_s / plain_s:.3f}x with {length} drafts"
+            line += f" ({num_tokens:.1f} tokens a step, simulated)"
+        print(line, flush=True)
+
+
+def without_drafts(settings):
+    return dataclasses.replace(
         settings, speculative_algorithm="none", speculative_draft_model_path=None
     )
+
+
+def main(settings, names, num_rounds):
+    without = without_drafts(settings)
     with sapwood.Engine(server_args=settings) as ours, sapwood.Engine(server_args=without) as plain:
         all_calls = workloads(plain._core.info.max_running_requests)
         for engine in ours, plain:
@@ -101,8 +172,13 @@ if __name__ == "__main__":
     parser.add_argument("model_folder")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=workloads(0), default=list(workloads(0)))
+    parser.add_argument("--step-times", type=int, nargs="?", const=3, metavar="DRAFTS")
     sapwood.ServerArgs.add_cli_args(parser)
-    parser.set_defaults(max_total_tokens=65536)  # two must fit
+    parser.set_defaults(max_total_tokens=160_000)  # two must fit
     args = parser.parse_args()
     args.model_path = args.model_folder
-    main(sapwood.ServerArgs.from_cli_args(args), args.only, args.rounds)
+    given = sapwood.ServerArgs.from_cli_args(args)
+    if args.step_times:
+        step_times(given, args.step_times)
+    else:
+        main(given, args.only, args.rounds)
