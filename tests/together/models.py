@@ -14,6 +14,7 @@ from sapwood.models.config import read_config
 from sapwood.models.loader import arrange, load_model
 from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import PROJECTIONS, adapted_model, make_adapter, speaking_checkpoint
+from tests.heads.making import eagle3_head, with_mtp
 from tests.models import driving
 from tests.models.variants import (
     DEEPSEEK,
@@ -112,7 +113,19 @@ class Model:
         router = _ROUTERS.get(family, "gate.weight") if "experts" in traits else None
         self._routers = {"target_parameters": [router]} if router else {}
         self.theirs, self._rounded = cache(self._theirs), cache(self._round)
-        self.adapters = cache(self._adapters)
+        self.adapters, self.head = cache(self._adapters), cache(self._head)
+        self._has_mtp = family in ("qwen3_5_text", "qwen3_next", "deepseek_v3") and not sees
+
+    def _head(self):
+        """The folder of a random one: MTP if the family has that, and otherwise EAGLE-3."""
+        folder = self._root / "head"
+        if self._has_mtp:
+            with_mtp(shutil.copytree(self.folder, folder))
+        else:
+            vocab_size = read_config(ModelSettings(self.folder)).vocab_size
+            sizes = {"intermediate_size": 128, "head_dim": 32}
+            eagle3_head(folder, self.folder, num_logits=vocab_size - 2, **sizes)
+        return folder
 
     def _adapters(self):
         configs = [

@@ -150,6 +150,9 @@ class Traffic:
             "logit_bias": dict.fromkeys(_LETTER_IDS, 7.0) if rng.random() < 0.4 else {},
             "ignore_eos": True,
         }
+        if self._uses("draft head", 0.6):
+            # The noise, which a head shares, then decides most tokens. So a random one is right.
+            params |= {"temperature": 6.0, "logit_bias": dict.fromkeys(_LETTER_IDS, 60.0)}
         if self._vision:  # in the prompt of a continuation, these would call for more images
             params["logit_bias"] |= {self._vision.image_id: -100.0, self._vision.video_id: -100.0}
         if self._uses("penalties"):

@@ -14,6 +14,7 @@ from tests.together.traffic import MAX_REQUEST_TOKENS, Traffic
 
 WAVE_SIZE = 8
 MAX_WAVES = 100
+MIN_HEAD_ACCEPTED = 20
 # In a rough case, the median error of each adapter's logprobs, by whether activations or KV are in
 # fp8. Random weights magnify rounding, so this catches only gross faults: bits catch the rest.
 MAX_ROUGH_ERRORS = {False: 0.3, True: 0.8}
@@ -49,9 +50,14 @@ def run_case(case, shelf, min_waves=2):
         for number in range(1, MAX_WAVES + 1):
             for asked in traffic.run_wave(core, step, WAVE_SIZE):
                 for reply in asked.replies:
-                    unseen = {each for each in unseen if not _SIGNS[each](asked, reply)}
+                    unseen -= {x for x in unseen & _SIGNS.keys() if _SIGNS[x](asked, reply)}
             load = core.load()
             assert not load.used_tokens and load.cached_tokens + load.free_tokens == pool_tokens
+            if "draft head" in case and "two ranks" not in case:  # where it has its true cost
+                is_shown = (
+                    MIN_HEAD_ACCEPTED <= load.num_head_tokens_accepted < load.num_head_tokens_tried
+                )
+                unseen = unseen - {"draft head"} if is_shown else unseen | {"draft head"}
             if number >= min_waves and not unseen and not needs_more_requests(case, traffic):
                 break
     assert not unseen, f"the traffic never showed {unseen}"
@@ -59,7 +65,11 @@ def run_case(case, shelf, min_waves=2):
     if "deterministic" in case:
         compare_bits(case, shelf, traffic.finished)
     replies = [reply for asked in traffic.finished for reply in asked.replies]
-    return Counter(replies=len(replies), tokens=sum(len(each.token_ids) for each in replies))
+    return Counter(
+        replies=len(replies),
+        tokens=sum(len(each.token_ids) for each in replies),
+        by_head=load.num_head_tokens_accepted,
+    )
 
 
 def needs_more_requests(case, traffic):
@@ -96,7 +106,10 @@ def settings_of(case, shelf, rng, **changes):
     }
     if "two ranks" in case:
         settings |= {"tp_size": 2, "gpu_id_step": 0 if HAS_GPU else 1}
-    elif "speculation" in case and rng.random() < 0.5:  # at its true cost, it would never draft
+    if "draft head" in case:
+        settings |= {"speculative_algorithm": "auto", "speculative_draft_model_path": model.head()}
+    elif "speculation" in case and "two ranks" not in case and rng.random() < 0.5:
+        # Only in lockstep is it made cheap enough to draft.
         draft = shelf.model_of(()) if model.vision else model
         settings["speculative_algorithm"] = "standalone"
         settings["speculative_draft_model_path"] = draft.folder
