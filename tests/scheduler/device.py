@@ -62,7 +62,8 @@ class PretendPool:
             for chunk in members:
                 ends, seen = covered.setdefault(chunk, []), firsts[chunk] // size
                 assert first_page == ends[-1] if ends else first_page <= seen
-                assert seen < end_page <= plan.starts[chunk] // size
+                may_have_left = plan.max_shifts is not None and plan.max_shifts[chunk]
+                assert (seen < end_page or may_have_left) and end_page <= plan.starts[chunk] // size
                 ends.append(end_page)
                 assert len(ends) <= MAX_GROUPS_PER_CHUNK
                 first = max(firsts[chunk], first_page * size)

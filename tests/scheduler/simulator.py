@@ -195,7 +195,7 @@ class Simulator:
             assert slot < self.scheduler.policy.adapter_slots
             contexts.append(self.context_of(plan, index, sequence, shifts[index]))
         salts = [salt_of(sequence.request) for sequence in step.sequences]
-        exact = replace(plan, starts=plan.starts + shifts, max_shifts=None)
+        exact = replace(plan, starts=plan.starts + shifts)
         self.pool.run(exact, list(map(digests, salts, contexts)))
         return contexts
 

@@ -54,7 +54,8 @@ class WindowTables(NamedTuple):
     So a group may begin above 0. A chunk's groups, in the order listed, cover its entries without
     a gap, from that one or an earlier one. Only a group's *first* member is sure to hold all of
     its entries. Each of the others holds the same pages, from the first entry that it sees, and
-    is in some of the first member's earlier groups: the last ones, or none.
+    is in some of the first member's earlier groups: the last ones, or none. A chunk that begins
+    later, by `Plan.max_shifts`, may turn out to see nothing of a group.
     """
 
     pages: Ints  # every chunk's table, end to end
