@@ -5,7 +5,7 @@
 The model explains passages of the Python Language Reference (© Python Software Foundation, under
 the PSF License), which comes with Python. A head that is already in the folder is only measured.
 
-Fitting takes minutes on one core, and 25 thousand tokens. Published heads see hundreds of millions,
+Fitting takes minutes on one core, and 27 thousand tokens. Published heads see hundreds of millions,
 and accept far more. This one shows that the whole path works on real weights.
 """
 
@@ -216,6 +216,7 @@ def measure(model_path, folder, prompts, num_rounds):
             num_tokens = sum(len(each["output_ids"]) for each in replies[name])
             rates.setdefault(name, []).append(num_tokens / (time.perf_counter() - start_s))
     for name, own in replies.items():
+        (load,) = engines[name].get_server_info()["internal_states"]
         engines[name].shutdown()
         lengths = [len(each["output_ids"]) for each in own]
         steps = [x["meta_info"].get("spec_verify_ct", n) for x, n in zip(own, lengths, strict=True)]
@@ -226,6 +227,8 @@ def measure(model_path, folder, prompts, num_rounds):
             f"{sum(a['output_ids'] == b['output_ids'] for a, b in pairs)} of {len(own)} replies "
             "are the same"
         )
+        if num_tried := load["num_head_tokens_tried"]:
+            print(f"  {load['num_head_tokens_accepted'] / num_tried:.1%} of its {num_tried} held")
 
 
 if __name__ == "__main__":
