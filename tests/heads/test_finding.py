@@ -8,6 +8,7 @@ import torch
 
 from sapwood.models.config import read_config
 from sapwood.models.heads.loading import find_head, head_bytes, read_head
+from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.device import MemoryInfo
@@ -149,3 +150,9 @@ def test_a_pickled_head_is_read_only_when_asked(llama, tmp_path):
         allotted(llama, speculative_draft_model_path=tmp_path)
     keywords = {"speculative_draft_model_path": tmp_path, "speculative_draft_load_format": "pt"}
     assert allotted(llama, **keywords).head
+
+
+@pytest.mark.parametrize("first_step", [pin_commits, read_config])
+def test_a_head_is_no_model(first_step):
+    with pytest.raises(StartupError, match="is a draft head"):
+        first_step(ModelSettings(SHAPES / "eagle3-llama-3.1-8b"))

@@ -30,7 +30,10 @@ from tests.updates.test_refill import from_disk, send
 IDS = random_ids(16)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_moe", "deepseek_v3", "eagle3"])
+@pytest.fixture(
+    scope="module",
+    params=["qwen3_5_moe", "eagle3", pytest.param("deepseek_v3", marks=pytest.mark.long)],
+)
 def headed(request, tmp_path_factory):
     """A model's folder, and the settings that give it a head."""
     folder = tmp_path_factory.mktemp(request.param)

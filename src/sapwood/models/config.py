@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sapwood.models.checkpoint import Checkpoint
-from sapwood.models.config_files import Count, convert, one_spelling
+from sapwood.models.config_files import Count, convert, one_spelling, refuse_draft_head
 from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
@@ -224,11 +224,7 @@ def read_config(settings: ModelSettings) -> ModelConfig:
             "by its config's quantization the model was converted for MLX, whose weights Sapwood "
             "does not read: use the model that it was made from, or an AWQ or GPTQ copy of that"
         )
-    if "draft_vocab_size" in raw or "speculators_model_type" in raw:
-        raise StartupError(
-            f"{settings.model_path} is a draft head: serve the model that it was trained for, with "
-            "--speculative-algorithm EAGLE3 and this as --speculative-draft-model-path"
-        )
+    refuse_draft_head(raw, settings.model_path)
     if vision := read_vision(raw, settings):
         if settings.model_impl == "transformers":
             raise StartupError("--model-impl transformers runs text models only: leave it out")

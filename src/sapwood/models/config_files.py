@@ -69,3 +69,11 @@ def convert(raw: object, schema: type[T], file: str = "config.json") -> T:
         return msgspec.convert(raw, schema, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"the model's {file} cannot be used: {error}") from error
+
+
+def refuse_draft_head(raw: dict[str, Any], name: str) -> None:
+    if "draft_vocab_size" in raw or "speculators_model_type" in raw:
+        raise StartupError(
+            f"{name} is a draft head: serve the model that it was trained for, with "
+            "--speculative-algorithm EAGLE3 and this as --speculative-draft-model-path"
+        )

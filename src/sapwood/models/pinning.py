@@ -1,6 +1,7 @@
 """Settles which commit each hub model is, once, for every worker that starts from then on."""
 
 from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
+from sapwood.models.config_files import refuse_draft_head
 from sapwood.models.vision import read_vision
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -12,7 +13,9 @@ def pin_commits(settings: ModelSettings) -> ModelSettings:
     if model.revision not in (None, "main") and model.path.is_dir():
         raise StartupError("--revision is for a model on the hub, and this is a folder: drop it")
     settings = _with(settings, model := model.pinned())
-    if (vision := read_vision(model.configs()[0], settings)) and vision.tower_checkpoint:
+    raw, _ = model.configs()
+    refuse_draft_head(raw, model.name)  # before its lack of a tokenizer is met
+    if (vision := read_vision(raw, settings)) and vision.tower_checkpoint:
         settings = _with(settings, vision.tower_checkpoint)
     if not settings.skip_tokenizer_init:
         tokenizer = Checkpoint.of(settings, settings.tokenizer_path)

@@ -42,5 +42,5 @@ def from_speculative_config(given: object) -> dict[str, Any]:
         length: config.pop("num_speculative_tokens", None),
     }
     if config:  # no answer depends on any
-        logger.warning("%s has no effect by its %s", flag_of(_NAME), ", ".join(config))
+        logger.warning("%s has keys with no effect: %s", flag_of(_NAME), ", ".join(config))
     return {name: value for name, value in ours.items() if value is not None}
