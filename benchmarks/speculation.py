@@ -90,7 +90,7 @@ def run(engine, calls):
 _ids = count()
 
 
-def decoding(worker, num_requests, prompt_len=512):
+def decoding(worker, num_requests, prompt_len):
     """Starts requests that go on for ever, and steps until all decode. Returns their ids."""
     head, rng = worker.runner.model.draft_head, random.Random(0)
     token_id = 0 if head is None or head.token_ids is None else int(head.token_ids[0])
@@ -108,10 +108,10 @@ def decoding(worker, num_requests, prompt_len=512):
     return ids
 
 
-def step_time(worker, num_requests, length, num_steps=40):
+def step_time(worker, num_requests, length, num_steps=40, prompt_len=512):
     """Seconds for a step in which the head drafts that many tokens, and the tokens it gives."""
     speculator, worker.speculator = worker.speculator, None
-    ids = decoding(worker, num_requests)
+    ids = decoding(worker, num_requests, prompt_len)
     if length:  # at no cost, every draft is as long as it may be
         head = copy.copy(speculator.drafters[-1])
         head.token_cost = 0.0

@@ -115,7 +115,7 @@ def test_looks_that_find_nothing_grow_rare_but_never_stop(tiny):
 
 
 def test_a_full_batch_gets_no_drafts(tiny):
-    worker, requests = make_worker(tiny), [make_request(id, [id], 20) for id in range(6)]
+    worker, requests = make_worker(tiny), [make_request(id, [id], 20) for id in range(11)]
     seer = Seer(requests, run(worker, requests), lies=0)
     worker.speculator = Speculator([seer], Costs(token=0.1, drafting=0.1), 15)
     run(worker, requests)

@@ -1,52 +1,70 @@
 """What speculation costs on a device, and so which drafts are worth making."""
 
-import torch
+from functools import cache
 
-from sapwood.models.config import ModelConfig
+from sapwood.models.decoder import Decoder
 from sapwood.models.draft_head import DraftHead
+from sapwood.models.weights import tensors_of
 from sapwood.worker.drafts.speculator import Costs
 
-# How many tokens' arithmetic takes as long as reading the weights once.
-_TOKENS_PER_READ = {"cpu": 10, "cuda": 128}
+# How many tokens' arithmetic takes as long as reading 16-bit weights once.
+_TOKENS_PER_READ = {"cpu": 10, "cuda": 256}
 _GPU_BYTES_PER_S = 3e12
-_HOST_STEP_S = 0.0005  # planning and launching, which a GPU's step cannot be shorter than
-_HOST_DRAFTING_S = 0.0004  # more, in a step with drafts
-_VERIFYING_S = 0.0001  # of the GPU, likewise
-_PASS_S = 0.00008  # a draft head's small kernels
-_LOOK_S = 0.00007
+# Of a GPU: a step's small kernels, those of verifying, and those of a head's pass.
+_STEP_S, _VERIFYING_S, _PASS_S = 0.0005, 0.0001, 0.00005
+# Of its host: a plain step, what drafts add to it, each of them, and a search for one.
+_HOST_STEP_S, _HOST_DRAFTING_S, _HOST_DRAFT_S, _LOOK_S = 0.0005, 0.0005, 0.000025, 0.00007
 _MAX_LOOKING = 0.01  # the share of a step's time for which looks may delay it
 
 
-def costs_of(config: ModelConfig, device: torch.device) -> Costs:
-    # Each token of a mixture brings more experts to read.
-    growth = config.layer_parameters(2) / config.layer_parameters(1) - 1
-    token = min(0.5, 1 / _TOKENS_PER_READ[device.type] + growth / 2)
+def costs_of(model: Decoder) -> Costs:
+    config, device, value_bytes = model.config, model.weights.device, _value_bytes(model)
+    step_s = _step_s(model)
+
+    @cache
+    def reads(num_tokens: int) -> float:
+        """Each token of a mixture brings more experts to read, until all are."""
+        more = config.layer_parameters(num_tokens) - config.layer_parameters(1)
+        return 1 + _reading_s(more * value_bytes / config.num_ranks) / step_s
+
+    token = 1 / _TOKENS_PER_READ[device.type]
     if device.type != "cuda":
-        return Costs(token, 0.05)
-    step_s = _gpu_step_s(config)
+        return Costs(token, 0.05, reads=reads)
     idle_s = max(0.0, step_s - 3 * _HOST_STEP_S)  # of the host, with a margin
-    drafting_s = max(_VERIFYING_S, _HOST_DRAFTING_S - idle_s)
-    looks = (_MAX_LOOKING * step_s + idle_s / 4) / _LOOK_S
-    return Costs(token, drafting_s / step_s, _HOST_STEP_S / step_s, looks)
+    return Costs(
+        token * max(1.0, 2 / value_bytes),
+        _VERIFYING_S / step_s,
+        host=(_HOST_STEP_S + _HOST_DRAFTING_S) / step_s,
+        host_draft=_HOST_DRAFT_S / step_s,
+        looks=(_MAX_LOOKING * step_s + idle_s / 4) / _LOOK_S,
+        reads=reads,
+    )
 
 
-def relative_cost(draft: ModelConfig, target: ModelConfig, device: torch.device) -> float:
+def relative_cost(draft: Decoder, target: Decoder) -> float:
     """Of the draft model's step."""
-    if device.type == "cuda":
-        return _gpu_step_s(draft) / _gpu_step_s(target)
-    return _step_bytes(draft) / _step_bytes(target)
+    return _step_s(draft) / _step_s(target)
 
 
-def pass_cost(head: DraftHead, target: ModelConfig, device: torch.device) -> float:
+def pass_cost(head: DraftHead, target: Decoder) -> float:
     """Of one drafted token."""
-    if device.type == "cuda":
-        return (_PASS_S + head.num_bytes / _GPU_BYTES_PER_S) / _gpu_step_s(target)
-    return head.num_bytes / _step_bytes(target)
+    device = target.weights.device
+    return (_PASS_S * (device.type == "cuda") + _reading_s(head.num_bytes)) / _step_s(target)
 
 
-def _step_bytes(config: ModelConfig) -> float:
-    return 2.0 * float(config.layer_parameters(1) + config.vocab_size * config.hidden_size)
+def _step_s(model: Decoder) -> float:
+    config, device = model.config, model.weights.device
+    num_values = config.layer_parameters(1) + config.vocab_size * config.hidden_size
+    num_bytes = num_values * _value_bytes(model) / config.num_ranks
+    return _STEP_S * (device.type == "cuda") + _reading_s(num_bytes)
 
 
-def _gpu_step_s(config: ModelConfig) -> float:
-    return _HOST_STEP_S + _step_bytes(config) / _GPU_BYTES_PER_S
+def _reading_s(num_bytes: float) -> float:
+    """On a CPU only the ratios of these times are used."""
+    return num_bytes / _GPU_BYTES_PER_S
+
+
+def _value_bytes(model: Decoder) -> float:
+    """Of a weight, on average. transformers' own code may hold some in other places."""
+    held = sum(x.nbytes for linear in model.weights.linears for x in tensors_of(linear))
+    return max(0.5, held / model.config.rank_parameters)

@@ -5,7 +5,7 @@ It reads no clock, so the same traffic gets the same steps.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -17,7 +17,7 @@ from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.sequence import Sequence
 from sapwood.worker.drafts.drafter import Drafter
 
-MAX_DRAFTED_PER_STEP = 192
+MAX_DRAFTING_TOKENS = 256  # of a step that has drafts, but for prompts that begin in it
 _MAX_GAP = 16  # of a chunk that ends with a draft
 _PRIOR_MISSES = 0.3  # how much of a record the word of others is worth
 _MEMORY = 0.99  # of a record, for each step, so that a drafter that was stopped tries again
@@ -25,12 +25,17 @@ _PATIENCE = 4  # the steps for which whatever has had drafts is still looked at,
 
 
 class Costs(NamedTuple):
-    """In units of a step of no tokens, which only reads the weights."""
+    """In units of reading the weights that one token needs."""
 
     token: float  # each token of a step
     drafting: float  # any step with drafts
-    waiting: float = 0.0  # one that gives up its overlap
+    host: float = 0.0  # the host's part of such a step, which overlap hides behind the device's
+    host_draft: float = 0.0  # more of that, for each draft
     looks: float = math.inf  # not a cost: how many sequences the host can search in each step
+    reads: Callable[[int], float] = lambda _: 1.0  # the weights that so many tokens need
+
+    def step(self, num_tokens: float) -> float:
+        return self.reads(round(num_tokens)) + num_tokens * self.token
 
 
 @dataclass(slots=True)
@@ -81,13 +86,13 @@ class Speculator:
         """While nothing is drafted, only a few sequences are looked at, in turn, and speak for all:
         a small model's step waits for the host."""
         self._step += 1
-        if not 0 < len(running) <= min(MAX_DRAFTS_PER_STEP, 0.5 / self._costs.token):
+        if not 0 < len(running) <= min(MAX_DRAFTS_PER_STEP, 1 / self._costs.token):
             return []
         turn = self._take_turns(running)
         is_cold = self._step - self._drafted_at > _PATIENCE
         if (is_cold and not turn) or (load := _load(running)) * self._costs.token > 1:
             return []  # a step that is bound by arithmetic has nothing to gain
-        room, num_running = min(MAX_DRAFTED_PER_STEP, token_budget - load), len(running)
+        room, num_running = min(MAX_DRAFTING_TOKENS, token_budget) - load, len(running)
         if is_cold and len(turn) < num_running:
             offers = self._best_offers(turn, turn, num_running)
             if not self._take(offers, room, num_running, num_running / len(turn))[1]:
@@ -153,7 +158,7 @@ class Speculator:
     ) -> list[DraftOffer]:
         """For each, that of the drafter who should gain it the most tokens."""
         priors = {each: self._overall[each].surprise(self._step) for each in self.drafters}
-        costs = {each: each.token_cost + num_running * self._costs.token for each in self.drafters}
+        widening = self._costs.step(2 * num_running) - self._costs.step(num_running)
         recently, best = self._step - _PATIENCE, []
         for sequence in sequences:
             found_at = self._found_at.get(sequence.request.id, -math.inf)
@@ -165,7 +170,9 @@ class Speculator:
                 and (offer := self._offer(sequence, drafter, prior))
             ]
             if len(offers) > 1:
-                offers.sort(key=lambda each: -_gain(each.chances, costs[each.drafter]))
+                offers.sort(
+                    key=lambda each: -_gain(each.chances, each.drafter.token_cost + widening)
+                )
             best += offers[:1]
         return best
 
@@ -196,21 +203,22 @@ class Speculator:
         costs, lengths = self._costs, [0] * len(offers)
         tokens = [(-chance, i) for i, each in enumerate(offers) for chance in each.chances]
         tokens = sorted(tokens)[: max(0, room)]
-        num_tokens, time = float(num_running), 1 + num_running * costs.token
-        best_yield, num_taken = num_tokens / time, 0
-        time += costs.drafting
-        longest, waiting = dict.fromkeys(self.drafters, 0), costs.waiting
+        gained, best_yield, num_taken = float(num_running), num_running / costs.step(num_running), 0
+        longest, added, host = dict.fromkeys(self.drafters, 0), costs.drafting, costs.host
+        is_waiting = False
         for count, (minus_chance, index) in enumerate(tokens, 1):
             drafter, lengths[index] = offers[index].drafter, lengths[index] + 1
-            num_tokens -= num_alike * minus_chance
-            time += num_alike * costs.token
+            gained -= num_alike * minus_chance
             if lengths[index] > longest[drafter]:  # one pass makes a token for every sequence
                 longest[drafter] += 1
-                time += drafter.token_cost
-            if waiting and lengths[index] == 1 and _waits(offers[index]):
-                time, waiting = time + waiting, 0
-            if num_tokens / time > best_yield:
-                best_yield, num_taken = num_tokens / time, count
+                added += drafter.token_cost
+            if lengths[index] == 1:
+                host += num_alike * costs.host_draft
+                is_waiting = is_waiting or _waits(offers[index])
+            device = costs.step(num_running + num_alike * count) + added
+            time = device + host if is_waiting else max(device, host)
+            if gained / time > best_yield:
+                best_yield, num_taken = gained / time, count
         taken = Counter(index for _, index in tokens[:num_taken])
         return best_yield, [(offers[index], length) for index, length in taken.items()]
 

@@ -61,19 +61,20 @@ class HeadRunner:
         own_limits = limits._replace(max_tokens=MAX_DRAFTS_PER_STEP)
         self.attention = shifting(backend.attention(group.heads, own_limits, window))
 
-        like = {"dtype": head.weights.activation_dtype(), "device": inputs.buffer.device}
+        self._states = states = inputs.buffer.new_zeros(
+            MAX_DRAFTS_PER_STEP, head.width, dtype=head.weights.activation_dtype()
+        )
         # | each row's latest | zeros | the step's |
         self._zeros_at, self._step_at = inputs.num_rows, inputs.num_rows + 1
-        self._features = torch.empty(self._step_at + limits.max_tokens, head.width, **like)
+        self._features = states.new_empty(self._step_at + limits.max_tokens, head.width)
         self._features[: self._step_at] = 0
-        self._states = torch.zeros(MAX_DRAFTS_PER_STEP, head.width, **like)
         # | rows | draws | for each pass, where its lines lie in the step's inputs |
         num_lines = 1 + _DRAW_INTS + _PASS_LINES * self.num_passes
         self._staged = inputs.buffer.new_zeros(num_lines * MAX_DRAFTS_PER_STEP)
         self._spread: tuple[Tensor, Tensor] | None = None  # of a head with a smaller vocabulary
         if head.token_ids is not None:
             shape = MAX_DRAFTS_PER_STEP, head.spec.config.vocab_size
-            self._spread = head.token_ids.long(), torch.full(shape, -torch.inf, **like)
+            self._spread = head.token_ids.long(), states.new_full(shape, -torch.inf)
 
     def lines(self, plan: Plan, size: int) -> Ints:
         """Of the step's table: the features before each token, and then, by chunk, its row and

@@ -90,7 +90,7 @@ class ModelRunner:
         self._side_graphs = graphs = SideGraphs()
         self._inputs = inputs = StepInputs(limits, shape, max_head_draft * bool(head), self.device)
         self.last_token_ids = inputs.last_token_ids
-        self.head = head and HeadRunner(head, backend, pool, limits, inputs, graphs)
+        self.head = HeadRunner(head, backend, pool, limits, inputs, graphs) if head else None
         self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
         most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks))
         generates = model.config.task == "generate"
@@ -180,7 +180,8 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens. The device then supplies what the host
         cannot know: where chunks begin after drafts, and the head's new drafts."""
         head = self.head
-        sources = self._inputs.stage(plan, rope_positions, size, head and head.lines(plan, size))
+        head_lines = head.lines(plan, size) if head else None
+        sources = self._inputs.stage(plan, rope_positions, size, head_lines)
         staged = self._lay_out(plan, size, replayed=replayed)
         if plan.max_shifts is not None:
             self._side_graphs.run(self._move, size)

@@ -17,19 +17,18 @@ _MAX_HEAD_DRAFT = 5  # each has graphs of its own, and heads are trained for abo
 def speculator_for(
     settings: ModelSettings, worker: Worker, draft_model: tuple[Worker, WorkerInfo] | None
 ) -> Speculator | None:
-    model, device = worker.runner.model, worker.runner.device
-    config = model.config
+    model, config = worker.runner.model, worker.runner.model.config
     if settings.speculative_algorithm == "none" or config.task != "generate":
         return None
     drafters: list[Drafter] = [NgramDrafter(worker.scheduler.cache)]
     if draft_model:
-        own = draft_model[0].runner.model.config
-        drafters.append(ModelDrafter(*draft_model, config, relative_cost(own, config, device)))
+        cost = relative_cost(draft_model[0].runner.model, model)
+        drafters.append(ModelDrafter(*draft_model, config, cost))
     if (head := model.draft_head) and (head_runner := worker.runner.head):
-        cost, enrol = pass_cost(head, config, device), worker.head.sampler.enrol
+        cost, enrol = pass_cost(head, model), worker.head.sampler.enrol
         drafters.append(HeadDrafter(head_runner.num_passes, cost, enrol))
     longest = worker.scheduler.cache.shape.max_draft(settings.speculative_num_draft_tokens)
-    return Speculator(drafters, costs_of(config, device), longest)
+    return Speculator(drafters, costs_of(model), longest)
 
 
 def max_head_draft(settings: ModelSettings, shape: CacheShape) -> int:
