@@ -114,16 +114,28 @@ def check_kill(victim):
     assert len(workers()) == 2
 
 
-def main(model):
+def start(model, *settings):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     manual = (Path(__file__).parents[2] / "docs" / "replicas.md").read_text()
     _, *command = re.search(r"^serve run [^#\n]*", manual, re.MULTILINE)[0].split()
     command = [f"model_path={model}" if "model_path=" in each else each for each in command]
     extra = [f"api_key={KEY}", "max_body_mb=1", "dtype=float32", "max_total_tokens=16384"]
     extra += ["device=cpu", "incremental_streaming_output=true"]
-    server = subprocess.Popen([sys.executable, "-c", SERVE, *command, *extra])
+    server = subprocess.Popen([sys.executable, "-c", SERVE, *command, *extra, *settings])
     wait_until(lambda: server.poll() is not None or both_serve(), timeout_s=300)
     assert server.poll() is None
+
+
+def sharing(model, cache_url):
+    """Turns go to each replica in turn, and find what the other has computed."""
+    start(model, f"cache_url={cache_url}", "load_balance_method=round_robin")
+    assert sum(map(converse, range(4))) / 4 > 0.75
+    loads = [http.get("/server_info").json()["internal_states"][0] for _ in range(4)]
+    assert all(each["remote_hit_tokens"] for each in loads)
+
+
+def main(model):
+    start(model)
     check_routes()
     check_leaving()
     with ThreadPoolExecutor(8) as pool:
@@ -135,4 +147,4 @@ def main(model):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    (sharing if sys.argv[2:] else main)(*sys.argv[1:])

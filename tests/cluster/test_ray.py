@@ -11,6 +11,7 @@ import pytest
 
 from tests.checkpoints import tiny_checkpoint
 from tests.server.running import environment
+from tests.tiers.remote import key_value_server
 
 cluster = pytest.importorskip("sapwood.cluster")
 
@@ -45,6 +46,12 @@ def run_isolated(*arguments):
 
 def test_two_replicas_stream_keep_conversations_and_outlive_a_kill(model):
     run_isolated("-m", "tests.cluster.scenario", model)
+
+
+@pytest.mark.long
+def test_two_replicas_share_prefixes_through_valkey(model):
+    with key_value_server() as remote:
+        run_isolated("-m", "tests.cluster.scenario", model, remote.url)
 
 
 def test_the_example_on_ray_data(model, capfd):

@@ -1,13 +1,9 @@
-import shutil
-import subprocess
-import tempfile
-import time
 from functools import cache
-from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
+from tests.tiers.remote import key_value_server
 from tests.worker.test_resuming import FAMILIES
 
 
@@ -20,34 +16,7 @@ def folder_of(tmp_path_factory):
     return folder
 
 
-class KeyValueServer:
-    """Valkey or Redis, on a socket of its own and no port."""
-
-    def __init__(self, program, folder):
-        self._socket = Path(folder, "socket")
-        self._command = [program, "--port", "0", "--unixsocket", self._socket, "--save", ""]
-        self._command += ["--dir", folder]
-        self.url = f"unix://{self._socket}"
-        self.client = pytest.importorskip("valkey").Valkey.from_url(self.url)
-        self.start()
-
-    def start(self):
-        self._socket.unlink(missing_ok=True)
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        while not self._socket.exists():
-            assert self.process.poll() is None
-            time.sleep(0.01)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
 @pytest.fixture
 def remote():
-    if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
-        pytest.skip("needs valkey-server or redis-server")
-    with tempfile.TemporaryDirectory() as folder:  # pytest's are too long for a socket's name
-        server = KeyValueServer(program, folder)
+    with key_value_server() as server:
         yield server
-        server.kill()

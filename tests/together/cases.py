@@ -9,7 +9,7 @@ import torch
 TRAITS = "images", "sliding window", "latent attention", "experts", "states"  # of the model
 FEATURES = (
     *("prefix cache", "chunking", "preemption", "overlap", "graphs", "speculation", "adapters"),
-    *("draft head", "quantisation", "two ranks", "deterministic"),
+    *("draft head", "quantisation", "two ranks", "deterministic", "tiers"),
     *TRAITS,
     *("grammar", "jump-forward", "logprobs", "penalties", "n", "stops", "continuations", "aborts"),
 )
@@ -73,6 +73,7 @@ def all_pairs(features=FEATURES):
 def make_case(seed, features, scheme=None):
     features = {*features, *(["grammar"] if "jump-forward" in features else [])}
     features |= {"speculation"} if "draft head" in features else set()
+    features |= {"prefix cache"} if "tiers" in features else set()
     if "quantisation" in features:
         scheme = scheme or random.Random(seed).choice(_SCHEMES)
     case = Case(seed, frozenset(features), scheme or {})

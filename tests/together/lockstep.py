@@ -76,9 +76,20 @@ class _WorkerThread:
 
     def _step(self, worker):
         wait([future for _, future in worker._compiling.values()])
+        if worker.tiers:
+            _finish_copies(worker.tiers)
         if not worker.is_idle and (events := worker.step()):
             self._theirs.send(Events(events))
         audit(worker.scheduler)
+
+
+def _finish_copies(tiers):
+    mover = tiers._mover
+    mover.stores.finish_writes()
+    mover._demoter.submit(int).result()
+    while tiers._reports.qsize() < sum(x.is_sent for x in tiers.traffic.fetcher.loads.values()):
+        tiers.wait()
+    tiers._patience_s = 60.0  # for the step's searches
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from sapwood.grammar.matchers import load_tokenizer
 from sapwood.protocol.settings import ModelSettings
@@ -20,6 +21,7 @@ MIN_HEAD_ACCEPTED = 20
 MAX_ROUGH_ERRORS = {False: 0.3, True: 0.8}
 MIN_ROUGH_COUNT = 30
 MIN_ROUGH_REQUESTS = 8
+_TIGHT = {"preemption", "tiers"}  # which need a pool that runs short
 
 # Feature -> whether it shows in a reply. The others are settings, which hold for every step.
 _SIGNS = {
@@ -43,7 +45,10 @@ def run_case(case, shelf, min_waves=2):
     """Goes on until each feature has shown itself. Returns how much was judged."""
     rng, model = random.Random(case.seed), shelf.model_of(case, case.seed)
     traffic, unseen = Traffic(case, rng, model.vision), case.features & _SIGNS.keys()
-    with running(settings_of(case, shelf, rng)) as (core, step):
+    unseen |= {"host", "disk"} if "tiers" in case else set()
+    folder = TemporaryDirectory()
+    stores = {"cache_dir": folder.name} if "tiers" in case else {}
+    with folder, running(settings_of(case, shelf, rng, **stores)) as (core, step):
         assert core.info.cuda_graphs == ("graphs" in case) or "two ranks" in case
         pool_tokens = core.load().free_tokens
         core.sessions[""].open("grove")
@@ -58,6 +63,10 @@ def run_case(case, shelf, min_waves=2):
                     MIN_HEAD_ACCEPTED <= load.num_head_tokens_accepted < load.num_head_tokens_tried
                 )
                 unseen = unseen - {"draft head"} if is_shown else unseen | {"draft head"}
+            unseen -= {"host"} if load.host_hit_tokens else set()
+            unseen -= {"disk"} if load.disk_hit_tokens else set()
+            if "tiers" in case and number % 2:  # which leaves only the folder
+                assert core.flush_cache()
             if number >= min_waves and not unseen and not needs_more_requests(case, traffic):
                 break
     assert not unseen, f"the traffic never showed {unseen}"
@@ -90,7 +99,8 @@ def settings_of(case, shelf, rng, **changes):
     settings = {
         "dtype": "float32",
         "log_level": "error",
-        "max_total_tokens": MAX_REQUEST_TOKENS + 64 if "preemption" in case else 8192,
+        "max_total_tokens": MAX_REQUEST_TOKENS + 64 if case.features & _TIGHT else 8192,
+        "host_cache_gb": 0.05 if "tiers" in case else 0.0,
         "schedule_conservativeness": 0,
         "enable_priority_scheduling": True,
         "max_running_requests": rng.choice([4, 16]),

@@ -26,6 +26,11 @@ class ClusterReplica:
         self._application = Application(settings, self._core, is_stateless=True)
         await self._application.start()
 
+    def __del__(self) -> None:
+        """Ray calls it for a clean stop, in which the cache's stores get what is pending."""
+        if core := vars(self).get("_core"):  # unless it never started
+            core.shutdown()
+
     def check_health(self) -> None:
         if failure := self._core.failure:
             raise WorkerError(failure)

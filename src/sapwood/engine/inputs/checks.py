@@ -239,6 +239,7 @@ class Checker:
             priority=given.priority,
             tenant=options.tenant,
             is_streamed=options.stream,
+            retention=options.retention,
             processor=self._processor(given.custom_logit_processor, params),
             wants_states=given.return_hidden_states,
             grammar=self._grammar(shared.constraint) if max_new_tokens else "",

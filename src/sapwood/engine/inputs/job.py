@@ -12,7 +12,7 @@ from sapwood.engine.inputs.sessions import SessionTurn
 from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.messages import Vocabulary
-from sapwood.protocol.request import Request
+from sapwood.protocol.request import Request, Retention
 from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.text.stops import Stops
 
@@ -24,6 +24,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
 
     tenant: str = ANONYMOUS
     stream: bool = False
+    retention: Retention = Retention()
     add_special_tokens: bool = True
     text_in_logprobs: bool = False
     raw_logprobs: bool = False  # score the output before penalties, bias and temperature

@@ -12,7 +12,7 @@ from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.tiers.interface import Tiers
 from sapwood.scheduler.tiers.keys import KeyChain
 from sapwood.scheduler.tiers.landing import Landing
-from sapwood.scheduler.tiers.saving import Saver
+from sapwood.scheduler.tiers.outbox import Outbox
 from sapwood.scheduler.tiers.search import Found, Locate, search
 
 MAX_SEARCHES = 32
@@ -53,14 +53,14 @@ class Loading:
 
 class Fetcher:
     def __init__(
-        self, cache: RadixCache, points: ResumePoints | None, tiers: Tiers, saver: Saver
+        self, cache: RadixCache, points: ResumePoints | None, tiers: Tiers, outbox: Outbox
     ) -> None:
         self.loads: dict[int, Loading] = {}  # by id
         self.hit_tokens = Counter[Tier]()
         self._cache = cache
         self._points = points
         self._tiers = tiers
-        self._saver = saver
+        self._outbox = outbox
         self._fetches: dict[Sequence, _Fetch] = {}
         self._searching: list[_Search] = []
         self._loading_keys: set[bytes] = set()
@@ -119,7 +119,7 @@ class Fetcher:
                 return True
             sought.found.cancel()
             return False
-        found = sought.found.result()
+        found = Found(0, {}) if sought.found.exception() else sought.found.result()
         if found.position - position < self._cache.page_size:
             return False
         landing = Landing(self._cache, self._points, sought.table, sought.chain, found.position)
@@ -153,7 +153,7 @@ class Fetcher:
         table = BlockTable(sequence.tokens[:])
         table.namespace = sequence.namespace
         chain = KeyChain(sequence, self._tiers.namespace_of(sequence), shape.page_size)
-        limit, leaving = sequence.max_cached, self._saver.leaving
+        limit, leaving = sequence.max_cached, self._outbox.leaving
 
         def find(locate: Locate) -> Found:
             def locate_all(keys: list[bytes]) -> list[Tier | None]:

@@ -10,12 +10,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from sapwood.protocol.request import Retention
-from sapwood.protocol.transfers import Entry, Transfers
+from sapwood.protocol.transfers import Entry
 from sapwood.scheduler.points import PointKind, ResumePoint, ResumePoints, points_within
 from sapwood.scheduler.radix import Mark, Node, RadixCache
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.tiers.interface import Tiers
 from sapwood.scheduler.tiers.keys import KeyChain, block_key, sign_key
+from sapwood.scheduler.tiers.outbox import Outbox
 from sapwood.scheduler.tiers.search import full_blocks_behind
 
 _RENEWAL_S = 1.0  # the stores hear no more often that a prefix is still in use
@@ -34,11 +35,10 @@ class _Prefix(NamedTuple):
 
 class Saver:
     def __init__(
-        self, cache: RadixCache, points: ResumePoints | None, tiers: Tiers, outbox: Transfers
+        self, cache: RadixCache, points: ResumePoints | None, tiers: Tiers, outbox: Outbox
     ) -> None:
         # Whether anything may be wanted of a prompt before its sequence leaves.
         self.saves_early = tiers.has_stores or points is not None
-        self.leaving: set[bytes] = set()  # the keys of demotions that the host has yet to hear of
         self._cache = cache
         self._points = points
         self._tiers = tiers
@@ -93,7 +93,7 @@ class Saver:
         marks = [node.mark for node in sequence.path]
         marks += [point.mark for point in self._along(sequence, len(sequence.tokens))]
         keys = [mark.key for mark in marks if mark and mark.key]
-        self._outbox.spoiled += keys + [block_key(key) for key in keys]
+        self._outbox.transfers.spoiled += keys + [block_key(key) for key in keys]
 
     def _along(self, sequence: Sequence, limit: int) -> list[ResumePoint]:
         return list(self._points.along(sequence, limit)) if self._points else []
@@ -112,7 +112,7 @@ class Saver:
                 point.mark.offered_s = now_s
                 entries += own
         if entries:
-            self._outbox.saved.append(entries)
+            self._outbox.transfers.saved.append(entries)
 
     def _demote_node(self, node: Node) -> None:
         """With the points that are of no use without it."""
@@ -122,16 +122,10 @@ class Saver:
             for point in *by_anchor.get(node, {}).values(), *within:
                 self._demote_point(point)
         if node.mark and node.mark.key:
-            self._demote([Entry(node.mark.key, [node.page], node.mark.kept_until_s)])
+            self._outbox.demote([Entry(node.mark.key, [node.page], node.mark.kept_until_s)])
 
     def _demote_point(self, point: ResumePoint) -> None:
-        self._demote(self._entries_of(point))
-
-    def _demote(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            if entry.key not in self.leaving:
-                self.leaving.add(entry.key)
-                self._outbox.demoted.append(entry)
+        self._outbox.demote(self._entries_of(point))
 
     def _entries_of(self, point: ResumePoint) -> list[Entry]:
         """As `point_keys`, and then its sign. None if it is not worth them, or lacks a part."""

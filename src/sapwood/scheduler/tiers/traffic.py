@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-import msgspec
-
 from sapwood.protocol.messages import Event
 from sapwood.protocol.transfers import Tier, Transfers
 from sapwood.scheduler.allocator import Allocator
@@ -14,13 +12,13 @@ from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
 from sapwood.scheduler.tiers.fetching import Fetcher
 from sapwood.scheduler.tiers.interface import Tiers
+from sapwood.scheduler.tiers.outbox import Outbox
 from sapwood.scheduler.tiers.saving import Saver
 
 # Pages are evicted this far ahead of need, so that no step waits for them to reach the host.
 _MAX_RESERVE_TOKENS = 1 << 16
 _RESERVE_SHARE = 8  # or one part in this many of the pool
 _BATCH_PAGES = 16
-_NOTHING = Transfers()
 
 
 class TierTraffic:
@@ -29,9 +27,9 @@ class TierTraffic:
     def __init__(self, allocator: Allocator, tiers: Tiers) -> None:
         self._cache = cache = allocator.cache
         points = allocator.points if isinstance(allocator, HybridAllocator) else None
-        self._outbox = Transfers()
+        self._outbox = Outbox()
         self._saver = Saver(cache, points, tiers, self._outbox)
-        self.fetcher = Fetcher(cache, points, tiers, self._saver)
+        self.fetcher = Fetcher(cache, points, tiers, self._outbox)
         self._has_host = bool(tiers.num_host_pages)
         self._num_reserved = min(
             _MAX_RESERVE_TOKENS // cache.page_size,
@@ -98,19 +96,12 @@ class TierTraffic:
 
     def flush(self) -> None:
         """After the pool's own."""
-        self._outbox.flushes = True
+        self._outbox.transfers.flushes = True
 
     def take_transfers(self) -> Transfers | None:
-        outbox = self._outbox
-        outbox.reused += self._taken
+        self._outbox.transfers.reused += self._taken
         self._taken.clear()
-        if outbox == _NOTHING:
-            return None
-        self._saver.leaving = set()
-        transfers = msgspec.structs.replace(outbox)
-        for name, value in msgspec.structs.asdict(Transfers()).items():
-            setattr(outbox, name, value)
-        return transfers
+        return self._outbox.take()
 
     def _leave(self, table: BlockTable) -> None:
         if num_checked := self._num_checked.pop(table, 0):
@@ -122,7 +113,7 @@ class TierTraffic:
         cache = self._cache
         num_ahead = max(0, cache.num_pages // 2 - len(cache.free_pages))
         if abs(num_ahead - self._num_ahead) * 32 > cache.num_pages:
-            self._outbox.num_pages_ahead = self._num_ahead = num_ahead
+            self._outbox.transfers.num_pages_ahead = self._num_ahead = num_ahead
         num_wanted = min(self._num_reserved, cache.num_available // 2)
         num_missing = num_wanted - len(cache.free_pages)
         if num_missing >= max(1, min(_BATCH_PAGES, num_wanted)) and not self.fetcher.has_arrivals:
@@ -138,7 +129,7 @@ class TierTraffic:
             self._taken.difference_update(pages, load.landing.spare_pages)
             self._unreached.difference_update(pages, load.landing.spare_pages)
             if copied.isdisjoint(pages):
-                self._outbox.loads[load_id], load.is_sent = load.entries, True
+                self._outbox.transfers.loads[load_id], load.is_sent = load.entries, True
 
     def _spare_unreached(self, step: Step) -> None:
         """A long prompt takes all its pages at once, but need wait only for those of its chunk."""

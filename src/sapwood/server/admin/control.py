@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sapwood.engine.core import AbortBody, PauseMode
 from sapwood.protocol.errors import RequestError
+from sapwood.protocol.messages import Call
 from sapwood.protocol.schema import Count, doc
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
@@ -45,11 +46,18 @@ class StateReply(TypedDict):
 
 @routes.add("GET POST", "/flush_cache", reply_type="text/plain")
 async def flush_cache(call: HttpCall, query: FlushQuery) -> str:
-    """Empties the prefix cache. 400 if requests are running, whose replica keeps its own."""
+    """Empties the prefix cache in memory. 400 if requests run, whose replica keeps its own."""
     if not await call.run(call.model().flush_cache, query.timeout, slow="workers"):
         problem = "requests are running, so their cache stays: ?timeout=SECONDS waits for them"
         raise RequestError("flush_cache", problem)
     return "The cache is empty.\n"
+
+
+@routes.add("POST", "/clear_hicache_storage_backend", reply_type="text/plain")
+async def clear_stores(call: HttpCall) -> str:
+    """Deletes the prefixes in --cache-dir and at --cache-url, those of other models too."""
+    await call.run(call.model().supervisor.call, Call("clear_stores"), slow="workers")
+    return "No prefix is stored.\n"
 
 
 @routes.add("POST", "/abort_request", example={"rid": "oak"}, self_service=True)

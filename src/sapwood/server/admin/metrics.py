@@ -179,6 +179,7 @@ class Metrics(Collector):
             counter.add_metric(values, count)
             yield counter
         yield from self._by_replica()
+        yield from self._by_tier()
         for name, meaning in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"sglang:{name}_seconds", meaning, labels=names)
             self._histograms[name].write(family, values)
@@ -201,6 +202,24 @@ class Metrics(Collector):
             held.add_metric(values, replica.client.num_unfinished)
             sent.add_metric(values, self._supervisor.dispatcher.num_routed[replica.index])
         return up, held, sent
+
+    def _by_tier(self) -> tuple[Metric, ...]:
+        """The workers count these, so they start again with a new worker."""
+        if (load := self._load) is None:
+            return ()
+        labels, values = ["model_name"], [self._model_name]
+        meaning = "Prompt tokens that came back from a lower tier of the cache."
+        hits = CounterMetricFamily("sglang:tier_cached_tokens", meaning, labels=[*labels, "tier"])
+        hits.add_metric([*values, "host"], load.host_hit_tokens)
+        hits.add_metric([*values, "disk"], load.disk_hit_tokens)
+        hits.add_metric([*values, "remote"], load.remote_hit_tokens)
+        meaning = "Damaged entries, and times that the cache's folder or server failed."
+        failures = CounterMetricFamily("sglang:num_store_failures", meaning, labels=labels)
+        failures.add_metric(values, load.num_store_failures)
+        meaning = "KV tokens that the host tier holds."
+        held = GaugeMetricFamily("sglang:hicache_host_used_tokens", meaning, labels=labels)
+        held.add_metric(values, load.host_tokens)
+        return hits, failures, held
 
     def _gauges(self) -> dict[str, tuple[str, float]]:
         load, replicas = self._load, self._supervisor.replicas

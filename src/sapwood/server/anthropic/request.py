@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, defstruct, field, to_builtins
 from sapwood.engine.inputs.params import StopStrings
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.protocol.request import Retention
 from sapwood.protocol.schema import HIDDEN, Count, Positive, convert, shaped
 from sapwood.server.common.conversation import Conversation, TurnBody
 from sapwood.server.common.demands import ToolMode, ToolUse
@@ -25,6 +26,7 @@ from sapwood.server.common.offers import (
     hosted_record,
     tool_use_of,
 )
+from sapwood.server.common.retention import longest_ttl_s
 from sapwood.server.common.spellings import format_of, one_constraint
 from sapwood.text.efforts import Effort
 from sapwood.text.messages import MediaPart, Turn, call_of, content_of, kept_apart
@@ -70,6 +72,7 @@ class _Source(Struct):
 
 class _ImageBlock(Block, tag="image"):
     source: _Source
+    cache_control: Json | None = None
 
 
 class _DocumentBlock(Block, tag="document"):
@@ -120,6 +123,9 @@ class _ResultBlock(Block, tag="tool_result"):
     content: str | Annotated[list[_Shown | _ReferenceBlock | _BrowserBlock], _MANY] | None = None
     is_error: bool | None = None
     cache_control: Json | None = None
+
+
+_Markable = TextBlock | _ImageBlock | _DocumentBlock | _ResultBlock
 
 
 class _Said(Struct):
@@ -182,9 +188,8 @@ class _References:
 
 
 class CountBody(TurnBody, kw_only=True):
-    # Every prefix is cached unasked.
     inert = (
-        *(*TurnBody.inert, "cache_control", "inference_geo", "speed", "context_management"),
+        *(*TurnBody.inert, "inference_geo", "speed", "context_management"),
         *("diagnostics", "billing_policy", "fallbacks", "fallback_credit_token"),
         *("server_timeout_minutes", "user_profile_id", "workspace_id", "betas"),
         *("container", "mcp_servers"),  # hosted tools, which are merely offered
@@ -196,6 +201,7 @@ class CountBody(TurnBody, kw_only=True):
     system: str | Annotated[list[TextBlock], _MANY] = ""
     tools: Annotated[Any, shaped(Annotated[list[_SchemaTool], TOOL_LIST])] = None
     tool_choice: _ToolChoice | None = None
+    cache_control: Json | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Annotated[_SchemaFormat | None, HIDDEN] = None  # its earlier name
@@ -228,6 +234,17 @@ class CountBody(TurnBody, kw_only=True):
             marked=[*self._marked()],
             names={"reasoning_effort": "thinking" if self.thinking else "output_config.effort"},
         )
+
+    def retention(self) -> Retention:
+        """The longest time of any mark holds for the whole prompt."""
+        contents = self.system, *(message.content for message in self.messages)
+        blocks = (block for each in contents if not isinstance(each, str) for block in each)
+        marks = [block.cache_control for block in blocks if isinstance(block, _Markable)]
+        marks += [tool.get("cache_control") for tool in self.tools or ()]
+        given = [each for each in (self.cache_control, *marks) if isinstance(each, dict)]
+        own = super().retention()
+        duration_s = max(own.duration_s, longest_ttl_s("cache_control", given, "5m"))
+        return Retention(duration_s, own.in_memory)
 
     def _turns(self, references: _References) -> Iterator[Turn]:
         """Messages of one role in a row are one turn."""

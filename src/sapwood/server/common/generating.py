@@ -28,7 +28,9 @@ from sapwood.engine.inputs.sessions import SessionParams
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError
 from sapwood.protocol.json import Json
+from sapwood.protocol.request import Retention
 from sapwood.protocol.schema import HIDDEN, Count, convert, is_set, json_schema, shaped
+from sapwood.server.common.retention import MAX_RETENTION_S, RetentionPolicy, longest_ttl_s
 from sapwood.server.common.spellings import (
     SAMPLING_FIELDS,
     AskedConstraint,
@@ -72,7 +74,7 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
     # Fields that change nothing that is generated, and fields to refuse, with what to do instead.
     inert: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity"),
+        *("prompt_cache_key", "verbosity"),
     )
     lacking: ClassVar[Mapping[str, str]] = {}
     generates: ClassVar[bool] = True  # or it only asks for its prompt's tokens
@@ -87,6 +89,8 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
     rid: PerPrompt[Rid] = None
     cache_salt: PerPrompt[Salt] = None
     extra_key: PerPrompt[Salt] = None
+    prompt_cache_retention: RetentionPolicy | None = None
+    prompt_cache_options: Json | None = None
     lora_path: PerPrompt[AdapterName] = None
     priority: PerPrompt[Priority] = None
     session_params: PerPrompt[SessionParams] = None
@@ -122,6 +126,12 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
         own = SamplingParams(**{name: getattr(self, name) for name in _SAMPLING_PARAMS})
         return own.updated(constraint.params) if constraint else own
 
+    def retention(self) -> Retention:
+        ttl_s = longest_ttl_s("prompt_cache_options", [self.prompt_cache_options], "30m")
+        if self.prompt_cache_retention == "24h":
+            return Retention(MAX_RETENTION_S)
+        return Retention(ttl_s, in_memory=self.prompt_cache_retention is not None)
+
     def client_names(self, constraint: AskedConstraint | None) -> dict[str, str]:
         """For `renamed`."""
         return _spelling_of(type(self))[2] | (constraint.names if constraint else {})
@@ -140,6 +150,7 @@ class GeneratingBody(SamplingParams, Respelled, kw_only=True, forbid_unknown_fie
         options = JobOptions(
             tenant=tenant,
             stream=self.stream,
+            retention=self.retention(),
             add_special_tokens=add_special_tokens,
             raw_logprobs=True,
             fits_new_tokens=True,

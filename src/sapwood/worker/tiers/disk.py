@@ -16,8 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sapwood.protocol.transfers import Tier
-from sapwood.worker.tiers.host import KEPT_SHARE
-from sapwood.worker.tiers.store import FORMAT
+from sapwood.worker.tiers.store import FORMAT, KEPT_SHARE
 
 _BLOCK_BYTES = 4096
 _SWEPT_SHARE = 0.1  # that a sweep frees, so that sweeps are rare

@@ -16,10 +16,10 @@ from sapwood.protocol.transfers import Entry
 from sapwood.worker.device import memory_of
 from sapwood.worker.tiers.access import PoolAccess
 from sapwood.worker.tiers.slabs import new_slab
+from sapwood.worker.tiers.store import KEPT_SHARE
 
 logger = logging.getLogger(__name__)
 
-KEPT_SHARE = 0.5  # of any tier: the most that entries may hold because they were asked to be kept
 SLAB_BYTES = 64 << 20
 NUM_GROWERS = 4
 _LOOK_S = 0.001

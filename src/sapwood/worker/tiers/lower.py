@@ -17,6 +17,7 @@ from sapwood.scheduler.tiers.search import Found, Locate
 from sapwood.scheduler.tiers.traffic import TierTraffic
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.tiers.mover import Mover
+from sapwood.worker.tiers.threads import start
 
 _SEARCH_WAIT_S = 0.002  # in one step, so that a quick miss costs no request its turn
 _IDLE_WAIT_S = 0.002  # between looks for commands
@@ -97,7 +98,7 @@ class LowerTiers:
             future = Future[Found]()
             future.set_result(find(self._mover.locate))
             return future
-        future = self._searchers.submit(find, self._mover.locate)
+        future = start(self._searchers, find, self._mover.locate)
         future.add_done_callback(lambda _: self._has_news.set())
         if self._patience_s > 0:
             began_s = time.monotonic()

@@ -13,6 +13,7 @@ from sapwood.protocol.transfers import Tier
 logger = logging.getLogger(__name__)
 
 FORMAT = 1  # of keys and values. Entries of another are left alone.
+KEPT_SHARE = 0.5  # of any tier: the most that entries may hold because they were asked to be kept
 CHECK_BYTES = 4
 RETRY_S = 5.0
 _STUCK_S = 2.0

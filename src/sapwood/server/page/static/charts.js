@@ -6,6 +6,7 @@ const SPAN_S = 120;
 const MIN_SPAN_S = 20; // a chart fills its width from the start, and then zooms out
 const MIN_GAP_S = 0.5; // looks that are closer make noise
 const HEIGHT = 40;
+const TIERS = ["host", "disk", "remote"];
 
 const ratio = (part, whole) => (whole > 0 ? part / whole : null);
 
@@ -72,6 +73,7 @@ const cards = CHARTS.map((chart) => {
 let before = null;
 
 export function drawCharts(state) {
+  drawTiers(state);
   const now = state.totals;
   if (before && now.time_s < before.time_s) { // another server has taken the address
     before = null;
@@ -89,6 +91,15 @@ export function drawCharts(state) {
     card.points.push({ time: now.time_s, value, second });
     draw(card, state);
   }
+}
+
+/** The pool has the hits that no lower tier had. */
+function drawTiers({ load, totals }) {
+  const lower = TIERS.map((tier) => [tier, load?.[`${tier}_hit_tokens`]]).filter(([, tokens]) => tokens);
+  const pool = Math.max(0, lower.reduce((rest, [, tokens]) => rest - tokens, totals.cached_tokens));
+  const shares = [["device", pool], ...lower].map(([tier, tokens]) => `${count(tokens)} from ${tier}`);
+  byId("tiers").hidden = !lower.length;
+  byId("tiers").textContent = `Cached tokens since the start: ${shares.join(", ")}.`;
 }
 
 function draw({ chart, figure, note, peak, plot, points }, state) {
