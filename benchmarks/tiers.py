@@ -42,6 +42,10 @@ def start(args: argparse.Namespace, **settings: object) -> Engine:
     return engine
 
 
+def count(engine: Engine, name: str) -> int:
+    return engine.get_server_info()["internal_states"][0][name]
+
+
 def prefix(length: int, seed: int) -> Workload:
     """With a short question after it."""
     return build(f"1x{length + 16}+1", seed=seed)
@@ -51,25 +55,29 @@ def host(args: argparse.Namespace) -> None:
     length = args.tokens or 32_000
     pool = {"max_total_tokens": length * 3 // 2}
     with ThreadPoolExecutor() as starting:
-        tiered = starting.submit(start, args, **pool, enable_hierarchical_cache=True)
+        tiered = starting.submit(start, args, **pool, host_cache_gb=args.host_cache_gb)
         engines = start(args, **pool, host_cache_gb=0), tiered.result()
     with engines[0], engines[1] as engine:
         prefixes = [prefix(length, seed) for seed in range(3)]  # each has left by its turn
         cold_s = statistics.median(run(engine, each)[0] for each in prefixes)
         print(f"{length} tokens computed: {cold_s * 1e3:.0f} ms", flush=True)
-        for work in prefixes * args.runs:
+        for work in prefixes * 2:
             time.sleep(0.2)  # as between two turns
-            before = engine.get_server_info()["internal_states"][0]["host_hit_tokens"]
+            before = count(engine, "host_hit_tokens")
             seconds, cached = run(engine, work)
-            loaded = engine.get_server_info()["internal_states"][0]["host_hit_tokens"] - before
+            loaded = count(engine, "host_hit_tokens") - before
             gain = f"{seconds * 1e3:.0f} ms, {cold_s / seconds:.1f} times as fast"
             print(f"{cached} cached, {loaded} of them on the host: {gain}", flush=True)
         run(engines[0], build(f"{2 * length // 1024}x1024+1"))  # fills its pool
-        for name in args.workloads:
-            for seed in range(args.runs):
-                plain_s, tiered_s = (run(each, build(name, seed=seed))[0] for each in engines)
-                cost = f"{tiered_s:.3f} s with the host tier: {tiered_s / plain_s - 1:+.1%}"
-                print(f"{name}: {plain_s:.3f} s without, {cost}", flush=True)
+        for seed in range(args.runs):
+            for name in args.workloads:
+                before = count(engine, "host_tokens")
+                order = reversed if seed % 2 else list  # neither always finds the card warmer
+                times_s = [run(each, build(name, seed=seed))[0] for each in order(engines)]
+                plain_s, tiered_s = order(times_s)
+                state = "grows" if count(engine, "host_tokens") > before else "is full"
+                cost = f"{tiered_s:.3f} s while it {state}: {tiered_s / plain_s - 1:+.1%}"
+                print(f"{name}: {plain_s:.3f} s without the host tier, {cost}", flush=True)
 
 
 def restart(args: argparse.Namespace) -> None:
@@ -99,6 +107,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--load-format", default="auto")
     parser.add_argument("--tokens", type=int, help="of the prefix: 32,000 or 4,000")
+    parser.add_argument("--host-cache-gb", type=float, default=24)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workloads", nargs="*", default=NO_REUSE)
     parser.add_argument("--folder", help="in which `restart` makes its own")

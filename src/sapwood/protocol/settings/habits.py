@@ -59,7 +59,7 @@ _NEEDLESS_VALUES = {
     "-fa --flash-attn": "--attention-backend chooses the kernels",
     "-b --batch-size": "--chunked-prefill-size is a step's one budget",
     "--block-size": "the kernels choose the page size",
-    "--swap-space": "the KV cache lives on the device alone",
+    "--swap-space": "--host-cache-gb sizes the cache in host memory",
     "--cache-reuse": "prefixes are cached by default",
     "--guided-decoding-backend": "llguidance enforces every constraint",
     "--distributed-executor-backend": "ranks are processes of the server's own",

@@ -63,7 +63,7 @@ class TierFlags:
         if self.host_cache_gb is not None:
             return self.host_cache_gb > 0
         is_asked = self.enable_hierarchical_cache or self.hicache_size or self.hicache_ratio
-        return bool(is_asked)
+        return device_type == "cuda" or bool(is_asked)
 
 
 def stores_from_environment(given: dict[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Loading:
     is_sent: bool = False
 
 
-class Fetcher:
+class Prefetcher:
     def __init__(
         self, cache: RadixCache, points: ResumePoints | None, tiers: Tiers, outbox: Outbox
     ) -> None:

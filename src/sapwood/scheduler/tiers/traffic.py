@@ -10,7 +10,7 @@ from sapwood.scheduler.hybrid import HybridAllocator
 from sapwood.scheduler.radix import BlockTable
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
-from sapwood.scheduler.tiers.fetching import Fetcher
+from sapwood.scheduler.tiers.fetching import Prefetcher
 from sapwood.scheduler.tiers.interface import Tiers
 from sapwood.scheduler.tiers.outbox import Outbox
 from sapwood.scheduler.tiers.saving import Saver
@@ -29,7 +29,7 @@ class TierTraffic:
         points = allocator.points if isinstance(allocator, HybridAllocator) else None
         self._outbox = Outbox()
         self._saver = Saver(cache, points, tiers, self._outbox)
-        self.fetcher = Fetcher(cache, points, tiers, self._outbox)
+        self.fetcher = Prefetcher(cache, points, tiers, self._outbox)
         self._has_host = bool(tiers.num_host_pages)
         self._num_reserved = min(
             _MAX_RESERVE_TOKENS // cache.page_size,
@@ -111,7 +111,8 @@ class TierTraffic:
     def _look_ahead(self) -> None:
         """The host takes memory only once the pool is half full, and then stays well ahead."""
         cache = self._cache
-        num_ahead = max(0, cache.num_pages // 2 - len(cache.free_pages))
+        most = max(cache.num_pages // 2, _MAX_RESERVE_TOKENS // cache.page_size)
+        num_ahead = min(most, max(0, cache.num_pages - 2 * len(cache.free_pages)))
         if abs(num_ahead - self._num_ahead) * 32 > cache.num_pages:
             self._outbox.transfers.num_pages_ahead = self._num_ahead = num_ahead
         num_wanted = min(self._num_reserved, cache.num_available // 2)

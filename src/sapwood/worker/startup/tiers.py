@@ -26,7 +26,7 @@ from sapwood.worker.tiers.host import HostTier
 from sapwood.worker.tiers.identity import Identity, Source
 from sapwood.worker.tiers.lower import LowerTiers
 from sapwood.worker.tiers.mover import Mover
-from sapwood.worker.tiers.store import CheckedStore, Store
+from sapwood.worker.tiers.store import CheckedStore, PrefixStore
 from sapwood.worker.tiers.stores import Stores
 
 logger = logging.getLogger(__name__)
@@ -112,8 +112,8 @@ def attach_tiers(worker: Worker, group: RankGroup | None) -> None:
         worker.tiers = LowerTiers(mover, worker.scheduler, runner.model.config, group, digests)
 
 
-def _open_stores(settings: ModelSettings) -> list[Store]:
-    stores: list[Store] = []
+def _open_stores(settings: ModelSettings) -> list[PrefixStore]:
+    stores: list[PrefixStore] = []
     max_bytes = int(settings.max_cache_gb * GIB)
     if settings.cache_dir:
         stores.append(disk := DiskStore(settings.cache_dir, max_bytes))

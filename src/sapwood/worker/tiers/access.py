@@ -27,7 +27,6 @@ class PoolAccess:
     def __init__(self, pages: Tensor) -> None:
         self.page_bytes = pages.shape[1]
         self.is_gpu = pages.is_cuda
-        self.num_waiting = 0  # threads that `wait` holds up
         self._pages = pages
         self._tickets: dict[int, set[Ticket]] = {}  # by page
         self._changed = threading.Condition()
@@ -72,11 +71,9 @@ class PoolAccess:
 
     def wait(self, tickets: Iterable[Ticket]) -> None:
         with self._changed:
-            self.num_waiting += 1
             for ticket in tickets:
                 while ticket.is_open or ticket.is_copying:
                     self._changed.wait()
-            self.num_waiting -= 1
 
     @contextmanager
     def copying(self, tickets: list[Ticket]) -> Iterator[list[Ticket]]:

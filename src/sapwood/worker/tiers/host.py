@@ -20,7 +20,7 @@ from sapwood.worker.tiers.store import KEPT_SHARE
 
 logger = logging.getLogger(__name__)
 
-SLAB_BYTES = 64 << 20
+SLAB_BYTES = 32 << 20
 NUM_GROWERS = 4
 _LOOK_S = 0.001
 _SHORTAGE_S = 10.0  # for which it does not try again to grow

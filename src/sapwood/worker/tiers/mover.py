@@ -35,6 +35,7 @@ class Mover:
         )
         self._demoting: dict[bytes, Ticket] = {}  # by key, the latest
         self._lock = threading.Lock()
+        self._holds_up_step = threading.Event()
         self._rates: dict[Tier, tuple[float, float]] = {}  # bytes a second, and when
 
     def calls(self) -> Calls:
@@ -58,7 +59,9 @@ class Mover:
         if transfers.num_pages_ahead is not None:
             self.host.look_ahead(transfers.num_pages_ahead)
         if tickets := access.reclaim(transfers.reused):
+            self._holds_up_step.set()
             access.wait(tickets)
+            self._holds_up_step.clear()
         if transfers.flushes:
             self.flush()
 
@@ -91,7 +94,9 @@ class Mover:
                 for ticket in batch:
                     if ticket.is_open and not host.renew(ticket.entry):
                         count = len(ticket.entry.pages)
-                        if (taken := host.take_slots(count, self._is_hurried)) is not None:
+                        if (
+                            taken := host.take_slots(count, self._holds_up_step.is_set)
+                        ) is not None:
                             slots[ticket] = taken
                 with access.copying(list(slots)) as valid:
                     access.read(valid, [slot for ticket in valid for slot in slots[ticket]])
@@ -108,9 +113,6 @@ class Mover:
 
     def _is_near(self, key: bytes) -> bool:
         return key in self._demoting or key in self.host  # in the order that it moves
-
-    def _is_hurried(self) -> bool:
-        return self._access.num_waiting > 0
 
     def _spoil(self, keys: list[bytes]) -> None:
         for key in keys:

@@ -2,12 +2,15 @@
 
 import ctypes
 import mmap
+import threading
 import weakref
 from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_pinning = threading.Lock()  # so that a step's launch waits behind one slab at most
 
 
 def new_slab(num_bytes: int, *, pinned: bool) -> Tensor:
@@ -23,8 +26,10 @@ def new_slab(num_bytes: int, *, pinned: bool) -> Tensor:
         with suppress(OSError):  # a kernel without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     ctypes.memset(address, 0, num_bytes)
-    if pinned and not int(torch.cuda.cudart().cudaHostRegister(address, num_bytes, 0)):
-        weakref.finalize(data, _unpin, address, memory).atexit = False
+    if pinned:
+        with _pinning:
+            if not int(torch.cuda.cudart().cudaHostRegister(address, num_bytes, 0)):
+                weakref.finalize(data, _unpin, address, memory).atexit = False
     return torch.from_numpy(data)
 
 

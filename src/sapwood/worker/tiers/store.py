@@ -22,7 +22,7 @@ _WARNING_S = 300.0
 T = TypeVar("T")
 
 
-class Store(Protocol):
+class PrefixStore(Protocol):
     """Bytes by key, for any number of threads and processes. Each method may raise OSError.
 
     `used_s` orders entries for eviction. Both times are by the wall clock.
@@ -51,7 +51,7 @@ class CheckedStore:
     After a failure it seems empty, until a `renew` succeeds. No request waits for one of those.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PrefixStore) -> None:
         self.store = store
         self.tier = store.tier
         self.num_failures = 0
@@ -71,7 +71,7 @@ class CheckedStore:
             del self._asked_s[thread]
 
     def lacks(self, uses: list[tuple[bytes, float, float]]) -> list[bool]:
-        """`Store.renew`. Says which to write."""
+        """`PrefixStore.renew`. Says which to write."""
         if time.monotonic() >= self._writes_resume_s:
             found = self._attempt(lambda: self.store.renew(uses))
             if found is not None:
