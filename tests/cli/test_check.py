@@ -3,16 +3,19 @@ import re
 import pytest
 import tokenizers
 import torch
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from sapwood.cli import check
 from sapwood.cli.main import main
 from sapwood.models.fallback import reference
+from sapwood.models.fallback.pooled import PooledReference
 from sapwood.models.fallback.reference import Reference
 from sapwood.protocol.settings import ModelSettings
 from sapwood.text.tokenizer import Tokenizer
 from tests.checkpoints import tiny_checkpoint
 from tests.heads.making import with_mtp
 from tests.models.driving import edit_json
+from tests.models.test_encoders import checkpoint as encoder_checkpoint
 from tests.models.variants import FAMILIES, GLM
 from tests.text import samples
 
@@ -47,6 +50,22 @@ def test_a_checkpoints_own_head_has_its_acceptance_reported(tmp_path, capsys):
     report = capsys.readouterr().out
     held, tried = map(int, re.search(r"MTP head, .* (\d+) of (\d+) drafted", report).groups())
     assert held < tried / 4 and "too few to help" in report  # since it is random
+
+
+@pytest.mark.parametrize(
+    "auto",
+    [
+        AutoModelForMaskedLM,
+        pytest.param(AutoModelForSequenceClassification, marks=pytest.mark.long),
+    ],
+)
+def test_an_encoder_passes_unless_it_differs(tmp_path, capsys, monkeypatch, auto):
+    command = ["check", str(encoder_checkpoint(tmp_path, "roberta", auto)), *FLAGS]
+    assert main(command) == 0
+    assert "130 tokens" in capsys.readouterr().out
+    pooled = PooledReference.pooled
+    monkeypatch.setattr(PooledReference, "pooled", lambda *given: pooled(*given) * 1.01)
+    assert main(command) == 1
 
 
 def seeing(folder, family):
@@ -117,7 +136,7 @@ def test_a_model_that_differs_fails(tmp_path, capsys):
     ("family", "flags", "message"),
     [
         ("xverse", [], "transformers does not ship"),
-        ("llama", ["--is-embedding"], "no logprobs"),
+        ("xverse", ["--is-embedding"], "transformers does not ship"),
         ("llama", ["--load-format", "dummy"], "no weights"),
         ("llama", ["--prompt-tokens", "1"], "at least 2"),
         ("llama", ["--tolerance", "nan"], "at least 0"),

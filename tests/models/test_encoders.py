@@ -7,11 +7,21 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
+import sapwood
+from sapwood.engine.api.pooling import PoolingBody, vector_of
 from sapwood.models.config import read_config
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
+from tests.adapters.making import adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.models.driving import assert_same_logits, edit_json, random_ids, stored, their_model
+from tests.models.driving import (
+    assert_same_logits,
+    edit_json,
+    random_ids,
+    store,
+    stored,
+    their_model,
+)
 from tests.models.test_pooling import BACKENDS, served
 from tests.worker.test_loop import make_request, make_worker, run
 
@@ -123,6 +133,33 @@ def test_fewer_bits(tmp_path, settings, least, device):
     folder = checkpoint(tmp_path, "bert")
     found, expected = served(folder, PROMPTS, device=device, **settings), means(folder)
     assert torch.cosine_similarity(found, expected).min() > least
+
+
+@pytest.mark.long
+def test_ranks_and_an_adapter(tmp_path):
+    """MPNet's biases are cut by head."""
+    base = checkpoint(tmp_path / "base", "mpnet")
+    adapter = make_adapter(tmp_path / "adapter", base, auto=AutoModel, target_modules="all-linear")
+    model = adapted_model(base, adapter, AutoModel)
+    with torch.no_grad():
+        expected = model(torch.tensor([LONG])).last_hidden_state.mean(1)
+    settings = {"dtype": "float32", "device": "cpu", "skip_tokenizer_init": True}
+    with sapwood.Engine(base, tp_size=2, lora_paths={"own": adapter}, **settings) as engine:
+        body = PoolingBody(input_ids=[LONG, LONG], lora_path=["own", None])
+        results = engine._core.submit(body.job(engine._core)).results()
+    found = torch.stack([torch.tensor(vector_of(each)) for each in results])
+    assert_same_logits(found, torch.cat([expected, means(base)[:1]]))
+
+
+@pytest.mark.long
+def test_new_weights_take_effect(tmp_path):
+    old, new = checkpoint(tmp_path / "old", "mpnet"), checkpoint(tmp_path / "new", "mpnet")
+    store(new, {name: x.flip(0) for name, x in stored(new).items()})
+    with sapwood.Engine(old, device="cpu", skip_tokenizer_init=True) as engine:
+        assert engine.update_weights_from_disk(str(new))[0]
+        results = engine._core.submit(PoolingBody(input_ids=PROMPTS).job(engine._core)).results()
+    found = torch.stack([torch.tensor(vector_of(each)) for each in results])
+    assert torch.cosine_similarity(found, means(new)).min() > 0.99999
 
 
 def test_it_caches_nothing(tmp_path):

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 import sapwood
 from sapwood.models.config import read_config
@@ -17,7 +22,7 @@ from tests.models.driving import assert_same_logits, edit_json
 from tests.models.test_pooling import served
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "oak", "ash", "yew", "elm", "grows", "Oak", "find"]
-WORDS += ["query", "document", "user", "system", *":a01234"]
+WORDS += ["query", "document", "user", "system", *":a01234", "yes", "no"]
 TEXTS = ["Oak grows", "yew", "ash elm grows oak " * 12, "oak ash " * 20_000]
 SCORE_TEMPLATE = (
     "find : {{ (messages | selectattr('role', 'eq', 'query') | first).content }} [SEP] "
@@ -127,6 +132,57 @@ def test_a_reranker_reads_pairs_in_its_own_format(library, tmp_path, template):
             ranked = sorted(engine.rerank(query, TEXTS[:3], **CUT), key=lambda each: each["index"])
             expected = [model.predict((query, text)) for text in TEXTS[:3]]
             np.testing.assert_allclose([each["score"] for each in ranked], expected, atol=1e-4)
+
+
+def test_a_model_that_generates_reranks_by_its_yes_and_no(library, tmp_path):
+    """As Qwen3-Reranker is published."""
+    template = "{{ messages[0].content if messages[0].role == 'system' }} " + SCORE_TEMPLATE
+    base = checkpoint(tmp_path, AutoModelForCausalLM, template, family="qwen3")
+    prompts = {"prompts": {"query": "yew :"}, "default_prompt_name": "query"}
+    model = library.CrossEncoder(base, max_length=19, device="cpu", **prompts)
+    model.save(folder := str(tmp_path / "saved"), create_model_card=False)
+    with sapwood.Engine(folder, dtype="float32", device="cpu") as engine:
+        for instruction in None, "elm elm":
+            ranked = engine.rerank("oak", TEXTS[:3], instruction=instruction, **CUT)
+            expected = [model.predict(("oak", text), prompt=instruction) for text in TEXTS[:3]]
+            assert [each["index"] for each in ranked] == np.argsort(expected)[::-1].tolist()
+            np.testing.assert_allclose(
+                [x["score"] for x in ranked], sorted(expected)[::-1], atol=1e-4
+            )
+        with pytest.raises(ValueError, match="item 2, with the query, has more than the 19"):
+            engine.rerank("oak", TEXTS)
+        assert engine.generate("oak", {"max_new_tokens": 1})["output_ids"]
+
+
+GEMMA = {"family": "gemma3_text", "use_bidirectional_attention": True, "sliding_window": 8}
+
+
+@pytest.mark.parametrize(
+    ("fields", "architecture", "after"),
+    [
+        ({"family": "qwen3"}, "Qwen3ForCausalLM", lambda m: [m.Pooling(64, "lasttoken")]),
+        (
+            GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+            "Gemma3TextModel",
+            lambda m: [m.Pooling(64), m.Dense(64, 96, False, None), m.Dense(96, 64, False, None)],
+        ),
+    ],
+    ids=["Qwen3-Embedding", "EmbeddingGemma"],
+)
+def test_a_decoder_that_was_saved_to_embed_needs_no_flag(
+    library, tmp_path, fields, architecture, after
+):
+    prompts = {"query": "find : ", "document": ""}
+    folder = embedder(
+        library, tmp_path, lambda m: [*after(m), m.Normalize()], fields, prompts=prompts
+    )
+    edit_json(folder / "config.json", architectures=[architecture])
+    model, texts = library.SentenceTransformer(str(folder), device="cpu"), TEXTS[:3] * 70
+    with sapwood.Engine(folder, dtype="float32", device="cpu") as engine:
+        found = [each["embedding"] for each in engine.encode(texts, prompt_name="query", **CUT)]
+        with pytest.raises(ValueError, match="item 100 has more than the 20 tokens"):
+            engine.encode(["oak"] * 100 + TEXTS[2:])
+    np.testing.assert_allclose(found, model.encode_query(texts), atol=1e-4)
 
 
 def test_a_pair_without_a_format_is_kept_apart(tmp_path):

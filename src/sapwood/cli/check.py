@@ -84,10 +84,13 @@ def run(args: argparse.Namespace) -> int:
     from sapwood.models.pinning import pin_commits
 
     config = read_config(settings := pin_commits(settings))
-    if config.task != "generate":
-        raise StartupError(f"this model's task is to {config.task}, so it has no logprobs to check")
-    reference, (tokenizer, _) = Reference(settings), load_text(settings)
+    tokenizer, _ = load_text(settings)
     prompt = _prompt(args, tokenizer, config.vocab_size)
+    if config.task != "generate":
+        from sapwood.cli.check_pooling import check_pooling
+
+        return 0 if check_pooling(config, settings, prompt, args.tolerance) else 1
+    reference = Reference(settings)
     chunk_size = settings.chunked_prefill_size
     if chunk_size is None:
         chunk_size = min(-(-len(prompt) // _NUM_CHUNKS), _MAX_CHUNK_TOKENS)

@@ -110,9 +110,7 @@ def read_checkpoint(
     if settings.kv_cache_dtype.startswith("fp8"):
         config = replace(config, cache_scales=by_layer(scales, config.attention_layers))
     stored = arrange(quantizer.gather(tensors) if quantizer else tensors, config)
-    for stage in config.recipe.pooling.stages:
-        if not isinstance(stage, Normalize):
-            stored |= checkpoint.module_tensors(stage.folder)
+    stored |= stage_tensors(config, settings)
     if config.task != "generate" and EMBEDDING in stored:
         stored.pop(HEAD, None)
     if config.tied_embeddings and not _tie(stored):
@@ -124,6 +122,15 @@ def read_checkpoint(
     drop_blank_biases(stored, shapes)
     check_stored(stored, shapes)
     return config, stored
+
+
+def stage_tensors(config: ModelConfig, settings: ModelSettings) -> dict[str, Tensor]:
+    """Those of the modules that follow an embedder's pooling."""
+    tensors: dict[str, Tensor] = {}
+    for stage in config.recipe.pooling.stages:
+        if not isinstance(stage, Normalize):
+            tensors |= Checkpoint.of(settings).module_tensors(stage.folder)
+    return tensors
 
 
 def outline(config: ModelConfig, shard: Shard | None = None) -> Decoder:

@@ -44,10 +44,18 @@ def read_source(settings: ModelSettings) -> Any:
 
 
 def load_source(
-    model_class: Any, source: Any, settings: ModelSettings, attention: str, dtype: torch.dtype
+    model_class: Any,
+    source: Any,
+    settings: ModelSettings,
+    attention: str,
+    dtype: torch.dtype,
+    *,
+    has_other_heads: bool = False,
+    **options: Any,
 ) -> Any:
-    """On the CPU, and ready to run."""
-    source, options = deepcopy(source), {"attn_implementation": attention, "dtype": dtype}
+    """On the CPU, and ready to run. With `has_other_heads`, tensors may be left over."""
+    source = deepcopy(source)
+    options |= {"attn_implementation": attention, "dtype": dtype}
     if settings.load_format == "dummy":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -69,7 +77,7 @@ def load_source(
         raise StartupError(f"transformers cannot load the checkpoint: {reason}") from error
     # Quantisers leave scales for activations and blank biases, which Sapwood's loader has vetted.
     unused = report["unexpected_keys"] if is_skip_list(quantization_config) else []
-    check_names(sorted(report["missing_keys"]), sorted(unused))
+    check_names(sorted(report["missing_keys"]), [] if has_other_heads else sorted(unused))
     return model
 
 
