@@ -32,7 +32,8 @@ def test_the_pool_takes_most_of_what_the_weights_leave(card_gib, min_pool_gib):
 
 def test_a_rank_sets_aside_less_for_its_share_of_a_step():
     def step_gib(tp_size):
-        pages = (sizes_on(79, tp_size=tp_size, chunked_prefill_size=n).num_pages for n in (1, 8192))
+        steps = {"tp_size": tp_size, "max_prefill_tokens": 65536}  # which outweigh the sampler
+        pages = (sizes_on(79, chunked_prefill_size=n, **steps).num_pages for n in (32768, 65536))
         return (next(pages) - next(pages)) * 64 * TOKEN_BYTES / tp_size / GIB
 
     assert step_gib(1) / 4 < step_gib(4) < step_gib(1) / 2
@@ -97,3 +98,11 @@ def test_a_profile_counts_overlapping_kernels_once():
     profile = summarize([(0, 10, "a"), (5, 14, "b"), (6, 8, "b"), (18, 20, "a")])
     assert (profile.span_s, profile.busy_s) == (20e-9, 16e-9)
     assert profile.kernels == [("a", 2, 12e-9), ("b", 2, 4e-9)]
+
+
+def test_the_layers_the_sampler_and_the_tower_share_their_working_memory():
+    """Each needs about 2 GiB here, and the weights leave 14."""
+    qwen = LLAMA_8B.with_name("qwen3.5-35b-a3b")
+    page_gib = 1.25 / 1024
+    assert 7.5 < sizes_on(79, qwen).num_pages * page_gib < 9.5
+    assert sizes_on(79, qwen, max_running_requests=1024).num_pages * page_gib < 5

@@ -98,10 +98,10 @@ class Vision(ABC):
         tensors = Tensors(weights)
         return Adaptable(self._tower(tensors), tensors)
 
-    def memory_bytes(self, itemsize: int) -> int:
-        """The tower's weights and working memory. `itemsize` is that of an activation."""
+    def num_values(self) -> tuple[int, int]:
+        """Of the tower's weights, and of the activations that it may hold at once."""
         tower, sizes = self._outline()
-        return (sum(sizes.values()) + tower.working_values) * itemsize
+        return sum(sizes.values()), tower.working_values
 
     def arrange(self, stored: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
         """A checkpoint's tensors, under the names by which the decoder and the tower ask."""

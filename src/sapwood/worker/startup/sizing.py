@@ -86,15 +86,9 @@ def choose_sizes(
         while longest > budget and needs(longest) > (memory.free_bytes - weight_bytes) / 2:
             longest //= 2
     step_tokens = max(budget, longest, config.max_whole_span)
-    # For a row's state, logits, scores and logprobs, and far more where the sampler sorts.
-    entry_bytes = 28 if on_gpu and settings.sampling_backend in (None, "triton") else 48
-    sampling_bytes = (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
-    working_bytes = needs(step_tokens) + sampling_bytes * (config.task == "generate")
+    working_bytes = bound_working_bytes(settings, config, device, dtype, step_tokens, max_running)
     if head:
         working_bytes += _drafting_bytes(head.spec, dtype if on_gpu else torch.float32, step_tokens)
-    working_bytes += GIB if on_gpu else 0
-    if config.vision:
-        working_bytes += config.vision.memory_bytes(dtype.itemsize if on_gpu else 4) + CACHE_BYTES
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
     page_bytes, shape = cache_layout.page_bytes, cache_layout.shape
     pages_for = partial(pages_to_run_alone, shape, max_chunk_tokens=step_tokens)
@@ -142,6 +136,35 @@ def choose_sizes(
     return Sizes(min(budget, pool_tokens), max_running, num_pages, pool_tokens, *whole)
 
 
+def bound_working_bytes(
+    settings: ModelSettings,
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    step_tokens: int,
+    max_running: int,
+) -> int:
+    """All but the decoder's weights and the pool.
+
+    The layers, the sampler and the tower take turns, so only the largest of their needs counts.
+    """
+    on_gpu = device.type == "cuda"
+    dtype = dtype if on_gpu else torch.float32
+    turns = [step_tokens * _token_values(config) * dtype.itemsize]
+    kept = _activation_bytes(config, dtype, step_tokens) - turns[0] + (GIB if on_gpu else 0)
+    between = 4 * step_tokens * config.feature_width * dtype.itemsize  # what one hands to the next
+    if config.task == "generate":
+        kept += 8 * max_running * config.vocab_size  # each row's penalties and biases
+        # For a row's logits, scores and logprobs, and far more where the sampler sorts.
+        entry_bytes = 20 if on_gpu and settings.sampling_backend in (None, "triton") else 40
+        turns.append((entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size + between)
+    if config.vision:
+        weight_values, working_values = config.vision.num_values()
+        kept += weight_values * dtype.itemsize + CACHE_BYTES
+        turns.append(working_values * dtype.itemsize + between)
+    return kept + max(turns)
+
+
 def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
     """Any step reads every expert, which more tokens repay, if they are cheap enough that
     streams wait no longer than beside a dense model's prompts."""
@@ -153,14 +176,10 @@ def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
 
 def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> int:
     """A generous bound, on one rank. `dtype` is the activations'."""
-    mlp_width = max(_mlp_values(layer, config) for layer in config.layers)
-    heads = [each.rank_heads(config.num_ranks) for each in config.attention_layers.values()]
-    query_width = max((each.num_query * each.size for each in heads), default=0)
-    mixer_width = max([query_width, *(each.history[1] for each in config.state_shapes.values())])
-    token_width = 4 * config.hidden_size + mixer_width + max(mlp_width, 3 * mixer_width)
     # Graphs keep memory of their own, and short chunks have float32 parts of attention.
     few = min(budget, _MAX_SMALL_STEP_TOKENS)
-    activations = (budget + few) * token_width * dtype.itemsize + few * 5 * query_width * 4
+    activations = (budget + few) * _token_values(config) * dtype.itemsize
+    activations += few * 5 * _query_width(config) * 4
     rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
     return activations + rotations
 
@@ -171,6 +190,19 @@ def _drafting_bytes(head: DraftHeadSpec, dtype: torch.dtype, budget: int) -> int
     token_width = len(head.taps) * head.tap_width + 4 * config.hidden_size
     rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
     return (budget + few) * token_width * dtype.itemsize + rotations
+
+
+def _token_values(config: ModelConfig) -> int:
+    """A bound on the activations that a token has anywhere in a layer."""
+    mlp_width = max(_mlp_values(layer, config) for layer in config.layers)
+    states = config.state_shapes.values()
+    mixer_width = max([_query_width(config), *(each.history[1] for each in states)])
+    return 4 * config.hidden_size + mixer_width + max(mlp_width, 3 * mixer_width)
+
+
+def _query_width(config: ModelConfig) -> int:
+    heads = [each.rank_heads(config.num_ranks) for each in config.attention_layers.values()]
+    return max((each.num_query * each.size for each in heads), default=0)
 
 
 def _mlp_values(layer: LayerSpec, config: ModelConfig) -> int:
