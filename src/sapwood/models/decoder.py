@@ -82,7 +82,8 @@ class Decoder:
     def _run(self, batch: Batch, taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         """Also keeps every token's residual after so many layers: [tokens, taps, hidden]."""
         x = self._embed(batch)
-        tapped = x.new_empty(len(x), len(taps), x.shape[1]) if taps else None
+        copies = taps not in ((), (len(self.layers),))  # of what later layers would overwrite
+        tapped = x.new_empty(len(x), len(taps), x.shape[1]) if copies else None
         if self.collectives is not None:
             self.collectives.broadcast(x)
         if self.config.spec.layer_inputs:
@@ -110,7 +111,10 @@ class Decoder:
             if index < num_deep:
                 self._add_deep_features(x, batch, index)
         if num_layers in taps:
-            _tap(x, num_layers, taps, tapped)
+            if copies:
+                _tap(x, num_layers, taps, tapped)
+            else:
+                tapped = x[:, None]
             x = x if wanted is None else x.index_select(0, wanted)
         return x, tapped
 

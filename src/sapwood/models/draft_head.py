@@ -82,7 +82,7 @@ class DraftHead(ABC):
 
     @abstractmethod
     def features(self, tapped: Tensor) -> Tensor:
-        """[tokens, taps, the model's hidden] -> [tokens, width]. It may overwrite `tapped`."""
+        """[tokens, taps, the model's hidden] -> [tokens, width]."""
 
     def store(self, features: Tensor, batch: Batch) -> None:
         """Only writes the rows' keys and values, for which nothing need attend."""
@@ -91,10 +91,9 @@ class DraftHead(ABC):
         self._attention.store(inputs, rotations, batch)
 
     def forward(self, features: Tensor, batch: Batch) -> Tensor:
-        """Stores too. Returns the states, [tokens, width]."""
+        """Stores too. Returns the states, [tokens, width]. It may overwrite `features`."""
         batch, rotations = self._own(batch)
         residual, inputs = self._inputs(features, self._embed(features, batch))
-        residual = residual.clone() if residual is features else residual
         x = self._layer.update(residual, self._layer.mix(inputs, rotations, batch), batch)
         return self.ops.norm(x, self._norm) if self._norms_states else x
 
@@ -178,9 +177,10 @@ class Eagle3Head(DraftHead):
         if self._fusion is None:
             return self.ops.norm(tapped.flatten(1), self._borrowed.final_norm)
         if (scale := self._borrowed.residual_scale) != 1:
-            tapped.mul_(scale)
-        for tap, norm in enumerate(self._tap_norms):
-            tapped[:, tap] = self.ops.norm(tapped[:, tap].contiguous(), norm)
+            tapped = tapped * scale
+        if self._tap_norms:
+            taps = tapped.transpose(0, 1).contiguous()
+            tapped = torch.stack([*map(self.ops.norm, taps, self._tap_norms)], dim=1)
         return self._fusion.apply(tapped.flatten(1), None, self._joint_norm)
 
     def _inputs(self, features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:

@@ -47,7 +47,7 @@ class DraftHeadSpec:
 
     @property
     def is_rounded(self) -> bool:
-        """Whether the plain matrices that only drafts read are held in 8 bits.
+        """Whether its plain matrices are held in 8 bits.
 
         A draft is bound by reading them, and its errors never reach an answer.
         """

@@ -24,12 +24,13 @@ from sapwood.models.draft_head import (
 from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.models.heads.eagle3 import arrange_eagle3, eagle3_spec, is_eagle3, read_token_ids
 from sapwood.models.heads.mtp import arrange_mtp, mtp_pattern, mtp_spec
+from sapwood.models.heads.rounding import WEIGHT_ONLY, fastest_scheme, is_rounded, rounded_copy
 from sapwood.models.linear import Linear
 from sapwood.models.loader import check_stored, random_source, stored_source
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
 from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
-from sapwood.models.quantized.scheme import INT8, Scheme, round_matrix
+from sapwood.models.quantized.scheme import Scheme, round_matrix
 from sapwood.models.quantizer import ALWAYS_PLAIN, Quantizer
 from sapwood.models.shard import Shard
 from sapwood.models.weights import Weights
@@ -38,7 +39,6 @@ from sapwood.protocol.settings import ModelSettings
 
 _KINDS = {"MTP": MtpHead, "EAGLE-3": Eagle3Head}
 _META = torch.device("meta")
-_ROUNDED = Scheme(INT8)
 _COMPARED_ROWS = 1024
 _NO_HEAD = (
     "is no EAGLE-3 head, nor this model's MTP head, and other kinds of heads are not supported. "
@@ -103,6 +103,7 @@ def read_head(
 
 def load_head(head: StoredHead, model: Decoder) -> DraftHead:
     spec, theirs, config = head.spec, model.weights, model.config
+    scheme = fastest_scheme(theirs.device)
     if head.tensors is None:
         fill, quantize = random_source(theirs.device, head.quantizer)
     else:
@@ -110,14 +111,14 @@ def load_head(head: StoredHead, model: Decoder) -> DraftHead:
 
     def hold(linear: Linear, read: Callable[[], Tensor]) -> Tensor | Quantized:
         weight: Tensor | Quantized = quantize(linear, read) if quantize else read()
-        if isinstance(weight, Tensor) and _is_rounded(spec, linear):
-            return round_matrix(weight, _ROUNDED)
+        if isinstance(weight, Tensor) and is_rounded(spec, linear, scheme):
+            return round_matrix(weight, scheme)
         return weight
 
     weights = Weights(theirs.ops, theirs.device, theirs.dtype, fill, hold, theirs.shard)
     projection = model.head
     if projection and spec.is_rounded and not spec.has_projection:
-        projection = _rounded_copy(projection, weights)
+        projection = rounded_copy(projection, scheme, weights)
     (rope,) = spec.config.ropes
     if rope in config.ropes:
         rotate = model.rotates[config.ropes.index(rope)]
@@ -140,33 +141,17 @@ def outline_head(spec: DraftHeadSpec, shard: Shard | None = None) -> DraftHead:
 
 
 def head_bytes(head: StoredHead, dtype: torch.dtype) -> int:
-    """Of its weights on rank 0, which holds the most."""
+    """A bound on its weights on any rank and device."""
     spec, shard, total = head.spec, Shard(0, head.spec.config.num_ranks), 0
     is_plain = head.quantizer.scheme_named(HEAD_MODULE, "head") is None
     if spec.is_rounded and not spec.has_projection and is_plain:
-        total = len(shard.cut_vocabulary(spec.num_logits)) * _ROUNDED.row_bytes(spec.tap_width)
+        total = len(shard.cut_vocabulary(spec.num_logits)) * WEIGHT_ONLY.row_bytes(spec.tap_width)
     for linear in outline_head(spec, shard).weights.linears:
-        scheme = _scheme_of(head, linear) or (_ROUNDED if _is_rounded(spec, linear) else None)
+        is_narrow = is_rounded(spec, linear, WEIGHT_ONLY)
+        scheme = _scheme_of(head, linear) or (WEIGHT_ONLY if is_narrow else None)
         for rows, inputs in (part.held_shape for part in linear.parts):
             total += rows * (scheme.row_bytes(inputs) if scheme else inputs * dtype.itemsize)
     return total
-
-
-def _is_rounded(spec: DraftHeadSpec, linear: Linear) -> bool:
-    """Not what `store` reads, since 8 bits are slower on a prompt's many rows. Nor experts, of
-    which a draft reads little, and in fewer launches if they are plain."""
-    name = linear.parts[0].name
-    is_dense_mlp = ".mlp." in name and not spec.config.mixture
-    return spec.is_rounded and (linear.kind == "head" or ".o_proj." in name or is_dense_mlp)
-
-
-def _rounded_copy(projection: Linear, weights: Weights) -> Linear:
-    """It keeps the model's name for it, and so an update writes it too."""
-    plain = weights.ops.unpack(projection.matrix)
-    if not isinstance(plain, Tensor):
-        return projection
-    weights.add(copy := replace(projection, matrix=weights.ops.pack(round_matrix(plain, _ROUNDED))))
-    return copy
 
 
 def _scheme_of(head: StoredHead, linear: Linear) -> Scheme | None:
