@@ -14,6 +14,7 @@ _GPU_BYTES_PER_S = 3e12
 _STEP_S, _VERIFYING_S, _PASS_S = 0.0005, 0.0001, 0.00005
 # Of its host: a plain step, what drafts add to it, each of them, and a search for one.
 _HOST_STEP_S, _HOST_DRAFTING_S, _HOST_DRAFT_S, _LOOK_S = 0.0005, 0.0005, 0.000025, 0.00007
+_STEERING_S = 0.0001  # drawing one token by itself
 _MAX_LOOKING = 0.01  # the share of a step's time for which looks may delay it
 
 
@@ -36,6 +37,7 @@ def costs_of(model: Decoder) -> Costs:
         _VERIFYING_S / step_s,
         host=(_HOST_STEP_S + _HOST_DRAFTING_S) / step_s,
         host_draft=_HOST_DRAFT_S / step_s,
+        host_token=_STEERING_S / step_s,
         looks=(_MAX_LOOKING * step_s + idle_s / 4) / _LOOK_S,
         reads=reads,
     )

@@ -31,6 +31,7 @@ class Costs(NamedTuple):
     drafting: float  # any step with drafts
     host: float = 0.0  # the host's part of such a step, which overlap hides behind the device's
     host_draft: float = 0.0  # more of that, for each draft
+    host_token: float = 0.0  # and for each accepted token of one that waits
     looks: float = math.inf  # not a cost: how many sequences the host can search in each step
     reads: Callable[[int], float] = lambda _: 1.0  # the weights that so many tokens need
 
@@ -60,6 +61,7 @@ class DraftOffer(NamedTuple):
     drafter: Drafter
     doubts: list[float]
     chances: list[float]  # that each token is accepted. They descend.
+    waits: bool  # whether its step would give up its overlap
 
 
 Orders = list[tuple[DraftOffer, int]]  # with the length to draft
@@ -99,7 +101,7 @@ class Speculator:
                 return []
         offers = self._best_offers(running, turn, num_running)
         choices = [self._take(offers, room, num_running)]
-        if 0 < len(free := [each for each in offers if not _waits(each)]) < len(offers):
+        if 0 < len(free := [each for each in offers if not each.waits]) < len(offers):
             choices.append(self._take(free, room, num_running))
         return max(choices, key=lambda choice: choice[0])[1]
 
@@ -131,7 +133,7 @@ class Speculator:
     def learn(self, drafts: Iterable[Draft]) -> None:
         """From those that have been verified."""
         for draft in drafts:
-            sequence, drafter, doubts, _ = self._offers.pop(draft)
+            sequence, drafter, doubts, *_ = self._offers.pop(draft)
             self.num_tried[drafter.kind] += min(draft.num_accepted + 1, draft.length)
             self.num_accepted[drafter.kind] += draft.num_accepted
             own = self._records[drafter].get(sequence.request.id)
@@ -140,8 +142,9 @@ class Speculator:
                 record.num_expected += sum(doubts[: draft.num_accepted])
 
     def forget(self, request_id: int) -> None:
-        for by_request in (self._found_at, *self._records.values()):
-            by_request.pop(request_id, None)
+        self._found_at.pop(request_id, None)
+        for records in self._records.values():
+            records.pop(request_id, None)
 
     def _take_turns(self, running: Collection[Sequence]) -> Collection[Sequence]:
         """Those that the host has time to search in this step."""
@@ -191,7 +194,8 @@ class Speculator:
             record = records[request_id] = _AcceptanceStats(step=self._step)
         surprise = record.surprise(self._step, prior)
         chances = list(accumulate([1 / (1 + surprise * doubt) for doubt in doubts], mul))
-        return DraftOffer(sequence, drafter, doubts, chances)
+        waits = drafter.kind == "model" or sequence.is_steered(1)
+        return DraftOffer(sequence, drafter, doubts, chances, waits)
 
     def _take(
         self, offers: list[DraftOffer], room: int, num_running: int, num_alike: float = 1
@@ -214,7 +218,8 @@ class Speculator:
                 added += drafter.token_cost
             if lengths[index] == 1:
                 host += num_alike * costs.host_draft
-                is_waiting = is_waiting or _waits(offers[index])
+            if offers[index].waits:
+                is_waiting, host = True, host - num_alike * minus_chance * costs.host_token
             device = costs.step(num_running + num_alike * count) + added
             time = device + host if is_waiting else max(device, host)
             if gained / time > best_yield:
@@ -230,10 +235,6 @@ def _load(running: Collection[Sequence]) -> int:
 def _lead(drafter: Drafter, sequence: Sequence) -> int:
     """The most tokens in flight, which it has to guess before its draft begins."""
     return 0 if drafter.kind == "head" else sequence.num_in_flight
-
-
-def _waits(offer: DraftOffer) -> bool:
-    return offer.drafter.kind == "model" or offer.sequence.is_steered(1)
 
 
 def _gain(chances: list[float], token_cost: float) -> float:

@@ -86,7 +86,7 @@ class StepInputs:
             kv_slots[:, :num_tokens], kv_slots[:, num_tokens:] = _kv_slots(plan), -1
         whole = np.concatenate([staged, *rest], axis=None) if rest else staged.ravel()
         upload(whole, self.buffer.device, out=self._staged)
-        return sources
+        return np.asarray(sources)
 
     def move(self, size: int) -> Tensor:
         """Makes a step with `Plan.max_shifts` exact. Returns how far each token has moved."""

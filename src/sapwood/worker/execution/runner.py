@@ -92,7 +92,7 @@ class ModelRunner:
         self.last_token_ids = inputs.last_token_ids
         self.head = HeadRunner(head, backend, pool, limits, inputs, graphs) if head else None
         self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
-        most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks))
+        most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks, limits.max_tokens // 2))
         generates = model.config.task == "generate"
         self._draft_counts = [1 << bits for bits in range(most.bit_length()) if generates]
 
