@@ -103,7 +103,6 @@ def test_other_salts_and_images_never_match_though_their_aliases_do():
 @every_kind
 def test_nothing_leaves_the_pool_without_a_finite_result(keeps):
     sim = tiered(keeps, store={})
-    ask(sim, tokens(50, 1), 0)  # which has no logits
     aborted = sim.add(tokens(200, 2), 5)
     sim.step(), sim.step()
     sim.abort(aborted)
@@ -118,7 +117,7 @@ def test_nothing_leaves_the_pool_without_a_finite_result(keeps):
 
 def test_a_result_that_is_not_finite_takes_what_it_read_from_every_tier():
     store, prompt = {}, tokens(50)
-    ask(tiered(store=store), prompt, 1)
+    ask(tiered(store=store), prompt, 0)
     sim = tiered(store=store, delay=0)
     sequence = sim.scheduler.find(sim.add(prompt, 5))
     while sequence.row < 0:

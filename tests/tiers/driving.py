@@ -7,7 +7,7 @@ from sapwood.protocol.request import LogprobOptions, Sampling
 from tests.scheduler.audit import audit
 from tests.worker.test_loop import joined, make_request, make_worker
 
-_ids = count()
+_ids = count(1)
 
 
 def exact_worker(folder, **settings):

@@ -10,6 +10,7 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.serve import rank_calls
 from tests.adapters.making import make_adapter
 from tests.tiers.driving import answer, answers, entries_in, exact_worker, tokens, written
+from tests.worker.test_loop import make_request
 
 every_kind = pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 PROMPT = tokens(300)
@@ -125,6 +126,15 @@ def test_entries_follow_the_weights_through_updates_and_released_memory(folder_o
 
     calls["take_piece"]("model.norm.weight", "float32", [64], 0, bytes(256))
     assert after_update("stage_tensors")[1] == 0
+
+
+def test_a_flush_first_writes_what_a_step_in_flight_has_held_back(folder_of, tmp_path):
+    worker = exact_worker(folder_of(), cache_dir=tmp_path)
+    worker.submit([make_request(0, PROMPT, 5, stop_token_ids=frozenset(range(256)))])
+    while not worker.step():
+        pass
+    assert not worker.is_idle and worker.flush_cache()
+    assert answer(worker, PROMPT)[1] > 200
 
 
 def test_without_the_radix_cache_no_tier_is_used(folder_of, tmp_path):

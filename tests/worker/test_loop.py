@@ -200,9 +200,10 @@ def test_logits_that_are_not_finite_end_that_request_only(tiny, tmp_path):
     assert "not finite" in sampled[-1].error
     expected = run(make_worker(tiny), [make_request(2, [4, 5], 5, sampling=greedy)])[0]
     assert joined(healthy, "token_ids") == joined(expected, "token_ids")
-    run(worker, [make_request(3, [*range(30), 200, 1], 1)])
-    ((sharer,),) = run(worker, [make_request(4, [*range(30), 5, 6], 1)])
-    assert sharer.finish == "length"
+    for max_new_tokens in 1, 0:
+        ((failed,),) = run(worker, [make_request(3, [*range(30), 200, 1], max_new_tokens)])
+        ((sharer,),) = run(worker, [make_request(4, [*range(30), 5, 6], 1)])
+        assert (failed.finish, sharer.finish) == ("error", "length")
 
 
 def test_a_failed_step_leaves_nothing_wrong_in_the_cache(tiny, monkeypatch):

@@ -36,7 +36,7 @@ class ClusterReplica:
             raise WorkerError(failure)
 
     def record_routing_stats(self) -> dict[str, int]:
-        return {"cache_tokens": self._core.info.max_total_tokens}
+        return {"cache_tokens": self._core.info.max_cached_tokens}
 
     async def answer(
         self, scope: Scope, body: bytes, keys: list[int]

@@ -73,7 +73,14 @@ class WorkerInfo(Struct):
     labels: list[str] = []  # of a classifier's scores
     logit_processors: list[str] = []
     recipe: Recipe = Recipe()
+    max_host_tokens: int = 0  # of the host tier
     weights_stamp: str = ""  # of their files, if the model is a folder
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """That this replica alone may have."""
+        return self.max_total_tokens + self.max_host_tokens
+
     draft_head: str | None = None  # its kind, if one runs
 
 

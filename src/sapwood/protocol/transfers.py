@@ -26,14 +26,14 @@ class Entry(Struct, array_like=True):
 class Transfers(Struct, tag=True, omit_defaults=True):
     """Every rank takes these up in the order listed, between two steps.
 
-    No step that has been launched has yet to write what a demoted or saved entry stands for.
+    No step that has been launched has yet to write what a demoted entry stands for. Saves and
+    loads wait for those steps.
     """
 
     demoted: list[Entry] = []  # for the host, which gives up the first of them first
     saved: list[list[Entry]] = []  # for the stores: prefixes, each from its start
     spoiled: list[bytes] = []  # keys that no tier may keep
-    # By id. Each waits for the steps that have been launched, and for any demotion of its entries.
-    # It is answered by a `Loaded`.
+    # By id. Each also waits for any demotion of its entries, and is answered by a `Loaded`.
     loads: dict[int, list[Entry]] = {}
     # The next step may write these pages. Any earlier copy of one is first finished or dropped.
     reused: list[int] = []

@@ -109,7 +109,7 @@ class Scheduler:
     def commit(self, sequence: Sequence, event: Event) -> Event:
         """Records what a completed chunk gave: its sample, then any tokens that follow."""
         if self.tiers:
-            self.tiers.confirm(sequence, event)
+            self.tiers.confirm(sequence)
         sequence.extend(event)
         if sequence.num_unresumed:
             event.num_unresumed, sequence.num_unresumed = sequence.num_unresumed, 0

@@ -119,6 +119,8 @@ class Worker:
         load = self.load()
         if load.num_running or (load.num_waiting and not self._is_paused):
             return False
+        if self.tiers:
+            self.tiers.save_all()
         self.scheduler.cache.flush()
         self._encoder_cache.clear()
         if self.tiers:

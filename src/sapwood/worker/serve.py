@@ -21,7 +21,7 @@ def rank_calls(runner: ModelRunner, settings: ModelSettings) -> Calls:
     """Those that change or read a model, and so run on every one of its ranks."""
     updater = WeightUpdater(runner.model, settings, [runner.pool.pages])
     calls = updater.calls() | MemorySaver(runner).calls()
-    calls |= {"finish_writes": lambda: None, "clear_stores": lambda: None}
+    calls |= {"clear_stores": lambda: None}
     if mover := runner.mover:
         updater.on_change = mover.stores.follow
         calls |= mover.calls()
@@ -36,6 +36,7 @@ def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
     barrier = UpdateBarrier(worker, lambda events: channel.send(Events(events)))
     methods: Calls = calls | {
         "flush_cache": worker.flush_cache,
+        "finish_writes": partial(_finish_writes, worker, calls),
         **barrier.calls(),
         "start_profile": profiler.start,
         "stop_profile": profiler.stop,
@@ -56,3 +57,11 @@ def serve(worker: Worker, channel: Channel, calls: Calls) -> NoReturn:
                     channel.send(attempt(methods[method], arguments))
         if events := worker.step():
             channel.send(Events(events))
+
+
+def _finish_writes(worker: Worker, calls: Calls) -> None:
+    """For a clean stop."""
+    worker.pause(retract=True)
+    if worker.tiers:
+        worker.tiers.save_all()
+        calls["finish_writes"]()

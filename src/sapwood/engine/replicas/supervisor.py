@@ -55,7 +55,9 @@ class Supervisor:
         self._num_tenants = max(1, num_tenants)
         self.replay_log = ReplayLog()
         self.changing = self.replay_log.lock  # within it no replacement joins, and nothing changes
-        self.dispatcher = Dispatcher(settings, tokenizer, self.info.max_total_tokens, self._serving)
+        self.dispatcher = Dispatcher(
+            settings, tokenizer, self.info.max_cached_tokens, self._serving
+        )
         self.replicas: list[Replica] = []
         self._has_several = settings.dp_size > 1
         self._on_give_up: Callable[[str], None] | None = None

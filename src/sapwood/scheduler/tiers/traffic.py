@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from sapwood.protocol.messages import Event
 from sapwood.protocol.transfers import Tier, Transfers
 from sapwood.scheduler.allocator import Allocator
 from sapwood.scheduler.hybrid import HybridAllocator
@@ -75,9 +74,9 @@ class TierTraffic:
         if self._taken or self._unreached:
             self._spare_unreached(step)
 
-    def confirm(self, sequence: Sequence, event: Event) -> None:
-        """Before its event is committed."""
-        if sequence.row >= 0 and (event.token_ids or event.states or event.prompt_logprobs):
+    def confirm(self, sequence: Sequence) -> None:
+        """Before a result is committed, which was finite."""
+        if sequence.row >= 0:
             if self._saver.saves_early and sequence not in self._num_checked:
                 self._unsaved.append(sequence)
             self._num_checked[sequence] = len(sequence.tokens)

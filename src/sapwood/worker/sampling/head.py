@@ -38,6 +38,7 @@ class StepOutput:
     prompt_logprobs: list[tuple[Sequence, Logprobs]] = field(default_factory=list)
     states: list[tuple[Sequence, Tensor]] = field(default_factory=list)  # in order of position
     pooled: Tensor | None = None  # a row for each of `read_only`
+    last_states: Tensor | None = None  # or else these, only to see that they are finite
     problems: dict[Sequence, str] = field(default_factory=dict)
     verification: Verification | None = None
     arrived: torch.cuda.Event | None = None
@@ -100,6 +101,9 @@ class StepOutput:
             for sequence, vector in zip(self.read_only, vectors, strict=True):
                 events[sequence].states += vector.tobytes()
             not_finite += [self.read_only[i] for i in np.flatnonzero(~np.isfinite(vectors).all(1))]
+        if self.last_states is not None:
+            are_finite = self.last_states.isfinite().all(1).tolist()
+            not_finite += [x for x, ok in zip(self.read_only, are_finite, strict=True) if not ok]
         for sequence, problem in self.problems.items():
             events[sequence] = sequence.event([], "refused", problem)
         for sequence in not_finite:
@@ -140,6 +144,9 @@ class Head:
         elif completed and self._model.config.task != "generate":
             slots = _adapter_slots(output.read_only, hidden.device) if step.adapters else None
             output.pooled = self._pool(step, completed, hidden, slots).to("cpu", non_blocking=True)
+        if output.read_only and output.pooled is None:
+            rows = _select(hidden, sorted({*completed} - {*chunks}))
+            output.last_states = rows.to("cpu", non_blocking=True, copy=True)
         return output.queued(hidden.device)
 
     def launch_steered(self, verification: Verification, drafts: list[Draft]) -> StepOutput:

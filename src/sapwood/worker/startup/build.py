@@ -83,6 +83,7 @@ def start_worker(
         is_encoder=config.is_encoder,
         labels=config.labels,
         recipe=config.recipe,
+        max_host_tokens=worker.tiers.num_host_pages * backend.page_size if worker.tiers else 0,
         weights_stamp=stamp,
         draft_head=head.spec.kind if (head := executor.model.draft_head) else None,
         logit_processors=list(worker.head.sampler.processors),

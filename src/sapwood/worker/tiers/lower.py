@@ -66,6 +66,10 @@ class LowerTiers:
         self.traffic.settle(is_in_flight=is_in_flight)
         self.dispatch()
 
+    def save_all(self) -> None:
+        """Without waiting for the next commit. No step follows before a flush, or the end."""
+        self.settle(is_in_flight=False)
+
     def wait(self) -> None:
         """For a search or a load, when there is nothing else to do."""
         self._has_news.wait(_IDLE_WAIT_S)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from torch import Tensor
+from torch.cuda import Event
 
 from sapwood.protocol.transfers import WRITING_S, Entry, Tier
 from sapwood.worker.tiers.access import PoolAccess, Ticket, copy_on_host
@@ -68,7 +69,8 @@ class Stores:
 
     def save(self, entries: list[Entry]) -> None:
         if self._identity and len(self._pending) < MAX_PENDING_PREFIXES:
-            self._queue(self._save, self._identity, self._access.open(entries), time.time())
+            tickets, launched = self._access.open(entries), self._access.after_launched_steps()
+            self._queue(self._save, self._identity, tickets, launched, time.time())
 
     def remove(self, keys: list[bytes]) -> None:
         if self._identity:
@@ -100,8 +102,12 @@ class Stores:
         self._pending.add(future := start(self._writers, work, *arguments))
         future.add_done_callback(self._pending.discard)
 
-    def _save(self, identity: Identity, tickets: list[Ticket], now_s: float) -> None:
+    def _save(
+        self, identity: Identity, tickets: list[Ticket], launched: Event | None, now_s: float
+    ) -> None:
         try:
+            if launched:
+                launched.synchronize()
             keys = identity.scoped(ticket.entry.key for ticket in tickets)
             uses = [
                 (key, now_s - index * _TICK_S, max(0, ticket.entry.kept_until_s - index * _TICK_S))
