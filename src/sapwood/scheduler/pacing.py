@@ -17,6 +17,7 @@ SMOOTH_S = 0.030  # a gap between tokens that nobody notices
 HELD_SHARE = 0.25  # of a step's tokens and time, for the oldest prompt that is being read
 # Of steps without a prompt, one in so many is timed: a small model's step waits for the host.
 _STEPS_PER_TIMING = 16
+_ENOUGH_FOR_ALL_EXPERTS = 1 << 16  # tokens
 _NOMINAL = NominalTimes()
 
 
@@ -31,11 +32,16 @@ class Pacer:
         nominal: NominalTimes = _NOMINAL,
         sizes: Sequence[int] = (),
         clock: Callable[[], float] = time.perf_counter,
+        min_reads: float = 2,
     ) -> None:
-        """`sizes` are the token counts, ascending, at which a step wastes nothing on padding."""
+        """`sizes` are the token counts, ascending, at which a step wastes nothing on padding.
+
+        A step's prompts get at least `min_reads` times as long as reading the weights takes.
+        """
         self.times = StepTimes(nominal)
         self.sizes = sizes
         self.clock = clock
+        self.min_reads = min_reads
         self.unshared = 1.0  # of the latest step that was timed: see `StepTimes.of_chunks`
         self._finished_s = -math.inf
         self._num_steps = 0
@@ -115,7 +121,8 @@ class Pace:
         get at least half of it, and enough to be worth reading all the weights for."""
         times = self._pacer.times
         decoding_s = times.predict_s(self._decoding)
-        return max(SMOOTH_S - decoding_s, decoding_s, 2 * times.weights_s(1 << 16))
+        worthwhile_s = self._pacer.min_reads * times.weights_s(_ENOUGH_FOR_ALL_EXPERTS)
+        return max(SMOOTH_S - decoding_s, decoding_s, worthwhile_s)
 
     def _catch_up(self) -> None:
         """A stream is watched from the step that gives its first token, if others will follow."""

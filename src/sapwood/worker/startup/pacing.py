@@ -16,9 +16,11 @@ _VALUE_BYTES = 2
 
 
 def pacer_for(config: ModelConfig, device: torch.device, token_budget: int) -> Pacer:
-    # A CPU pads only to its tiles, of up to 16 rows.
-    sizes = step_sizes(token_budget) if device.type == "cuda" else range(16, token_budget, 16)
-    return Pacer(_nominal_times(config, device), sizes)
+    nominal = _nominal_times(config, device)
+    if device.type == "cuda":
+        return Pacer(nominal, step_sizes(token_budget))
+    # A CPU pads only to its tiles, of up to 16 rows. Its small steps waste more than a GPU's.
+    return Pacer(nominal, range(16, token_budget, 16), min_reads=4)
 
 
 def _nominal_times(config: ModelConfig, device: torch.device) -> NominalTimes:
