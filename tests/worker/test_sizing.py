@@ -18,7 +18,7 @@ TOKEN_BYTES = 128 * 1024
 
 def sizes_on(free_gib, shape=LLAMA_8B, **settings):
     settings = ModelSettings(shape, **settings)
-    memory = MemoryInfo(free_gib * GIB, free_gib * GIB)
+    memory = MemoryInfo(int(free_gib * GIB), int(free_gib * GIB))
     config, dtype = read_config(settings), torch.bfloat16
     layout = CacheLayout.of(config, 64, dtype, dtype)
     return choose_sizes(settings, config, torch.device("cuda"), dtype, layout, memory)
@@ -87,6 +87,16 @@ def test_a_step_is_smaller_where_the_weights_leave_little():
     layout, memory = CacheLayout.of(config, 64, dtype, dtype), MemoryInfo(21 * GIB, 80 * GIB)
     sizes = choose_sizes(settings, config, torch.device("cuda"), dtype, layout, memory)
     assert sizes.token_budget == 4096 and sizes.num_pages * 64 > 16_000
+
+
+@pytest.mark.parametrize(("name", "free_gib"), [("gpt-oss-20b", 15.5), ("qwen3.5-9b", 22)])
+def test_fewer_requests_run_at_once_where_a_model_would_otherwise_not_start(name, free_gib):
+    shape = LLAMA_8B.with_name(name)
+    with pytest.raises(StartupError, match="too little memory"):
+        sizes_on(free_gib, shape, max_running_requests=256)
+    sizes = sizes_on(free_gib, shape)
+    assert 32 <= sizes.max_running < 256 and sizes.pool_tokens > 4096
+    assert sizes_on(79, shape).max_running == 256
 
 
 def test_graph_sizes_end_at_the_limit():

@@ -176,7 +176,7 @@ class SchedulingFlags:
     max_running_requests: int | None = setting(
         None,
         "The most requests that run at once. Others wait.",
-        unset="256 on a GPU, 64 on a CPU",
+        unset="256 on a GPU, 64 on a CPU, fewer in little memory",
         at_least=1,
         at_most=4096,
     )

@@ -26,6 +26,7 @@ MAX_POOL_TOKENS = 1 << 23
 # Of the host's spare memory. The cache fills whatever it gets, and the machine has other uses.
 CPU_POOL_SHARE = 0.25
 _LEAST_GPU_BUDGET = 2048
+_LEAST_RUNNING = 32
 _MAX_SMALL_STEP_TOKENS = 4096  # of any graph, and of all the chunks that share a prefix
 
 
@@ -86,7 +87,13 @@ def choose_sizes(
         while longest > budget and needs(longest) > (memory.free_bytes - weight_bytes) / 2:
             longest //= 2
     step_tokens = max(budget, longest, config.max_whole_span)
-    working_bytes = bound_working_bytes(settings, config, device, dtype, step_tokens, max_running)
+    working = partial(bound_working_bytes, settings, config, device, dtype, step_tokens)
+    if settings.max_running_requests is None:  # rows that the pool cannot fill only take its room
+        least = working(_LEAST_RUNNING)
+        allowed = least + max(0, memory.free_bytes - weight_bytes - least) / 4
+        while working(max_running) > allowed:
+            max_running //= 2
+    working_bytes = working(max_running)
     if head:
         working_bytes += _drafting_bytes(head.spec, dtype if on_gpu else torch.float32, step_tokens)
     spare_bytes = memory.free_bytes - weight_bytes - working_bytes
