@@ -6,11 +6,12 @@ import os
 import shutil
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from sapwood.protocol.errors import StartupError
-from sapwood.worker.tiers import store
+from sapwood.worker.tiers import mover, store
 from sapwood.worker.tiers.disk import DiskStore
 from tests.tiers.driving import answer, entries_in, exact_worker, tokens, written
 
@@ -87,6 +88,21 @@ def test_a_write_that_never_ends_holds_up_no_request(folder_of, tmp_path, monkey
     freed.set()
     assert worker.flush_cache()  # their pages were reused meanwhile, and must not be written
     assert [answer(worker, tokens(400, seed))[0] for seed in range(1, 5)] == others
+
+
+def test_a_card_drops_the_pages_that_cannot_leave_in_time(folder_of, monkeypatch):
+    monkeypatch.setattr(mover, "MAX_IDLE_S", 0.0)
+    worker = exact_worker(folder_of(), host_cache_gb=0.01, max_total_tokens=512)
+    own, freed = worker.runner.mover, threading.Event()
+    ended = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
+    if not own._access.is_gpu:
+        own._access.after_launched_steps = lambda: ended
+    own._demoter.submit(freed.wait)
+    expected, _ = answer(worker, PROMPT)
+    answer(worker, tokens(500, 1))
+    freed.set()
+    own._demoter.submit(int).result()
+    assert answer(worker, PROMPT) == (expected, 0)
 
 
 @pytest.mark.parametrize("fault", ["killed", pytest.param("frozen", marks=pytest.mark.long)])

@@ -69,11 +69,12 @@ class PoolAccess:
             self.close(tickets := set().union(*self._tickets.values()))
         self.wait(tickets)
 
-    def wait(self, tickets: Iterable[Ticket]) -> None:
+    def wait(self, tickets: Collection[Ticket], timeout_s: float | None = None) -> bool:
+        """Whether their copies have ended."""
         with self._changed:
-            for ticket in tickets:
-                while ticket.is_open or ticket.is_copying:
-                    self._changed.wait()
+            return self._changed.wait_for(
+                lambda: not any(each.is_open or each.is_copying for each in tickets), timeout_s
+            )
 
     @contextmanager
     def copying(self, tickets: list[Ticket]) -> Iterator[list[Ticket]]:

@@ -19,6 +19,10 @@ from sapwood.worker.tiers.threads import start
 # Of one call. A step's own small copies may have to wait behind that much.
 DEMOTED_BYTES = 32 << 20
 LOADED_BYTES = 128 << 20
+# A card may stand idle for this share of its time while pages leave, and this long at once.
+_IDLE_SHARE = 0.005
+MAX_IDLE_S = 0.03
+_LOOK_S = 0.0005
 _MIN_TIMED_BYTES = 32 << 20
 _RATE_LIFETIME_S = 60.0  # after which a tier that was too slow is tried again
 
@@ -36,6 +40,7 @@ class Mover:
         self._demoting: dict[bytes, Ticket] = {}  # by key, the latest
         self._lock = threading.Lock()
         self._holds_up_step = threading.Event()
+        self._allowance_s, self._waited_s = MAX_IDLE_S, 0.0
         self._rates: dict[Tier, tuple[float, float]] = {}  # bytes a second, and when
 
     def calls(self) -> Calls:
@@ -60,7 +65,7 @@ class Mover:
             self.host.look_ahead(transfers.num_pages_ahead)
         if tickets := access.reclaim(transfers.reused):
             self._holds_up_step.set()
-            access.wait(tickets)
+            self._wait_within_allowance(tickets)
             self._holds_up_step.clear()
         if transfers.flushes:
             self.flush()
@@ -85,6 +90,23 @@ class Mover:
         rate, when_s = self._rates.get(tier, (0.0, 0.0))
         is_known = rate and time.monotonic() < when_s + _RATE_LIFETIME_S
         return num_bytes / rate if is_known else 0.0
+
+    def _wait_within_allowance(self, tickets: set[Ticket]) -> None:
+        """Waiting is free while the card has a step to run. A small model can fill pages faster
+        than they can leave, and then loses some of them rather than its speed."""
+        access = self._access
+        if launched := access.after_launched_steps():
+            while not (launched.query() or access.wait(tickets, _LOOK_S)):
+                pass
+            began_s = time.monotonic()
+            earned_s = (began_s - self._waited_s) * _IDLE_SHARE
+            allowance_s = min(MAX_IDLE_S, self._allowance_s + earned_s)
+            access.wait(tickets, max(0.0, allowance_s))
+            access.close(tickets)
+            access.wait(tickets)
+            self._waited_s = time.monotonic()
+            self._allowance_s = allowance_s - (self._waited_s - began_s)
+        access.wait(tickets)
 
     def _demote(self, tickets: list[Ticket]) -> None:
         access, host = self._access, self.host
