@@ -136,6 +136,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1, help="Of each round. The median counts.")
     args = parser.parse_args()
     passages = make_passages(args.passages)
+    # cuDNN's attention is planned anew for each shape, which would cost the library seconds.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with ExitStack() as stack:
         model = args.model
         if args.random_weights_with:

@@ -16,14 +16,24 @@ from tests.kernels.packed import CASES, attention_case
 @pytest.mark.parametrize("dtype", [HALF, pytest.param(torch.float32, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
 def test_attention(case, dtype):
-    counts = np.array([3, 131, 1, 64], np.int32)
+    counts = np.array([3, 131, 1, 64, *[2] * 12 * (case == "window")], np.int32)
     qkv, arguments, expected = attention_case(case, counts, dtype, DEVICE)
-    backend = TritonPacked(launcher(), DEVICE, StepLimits(256, 5, 0))
+    backend = TritonPacked(launcher(), DEVICE, StepLimits(256, 16, 0))
     padded = torch.cat([qkv, torch.full_like(qkv[:9], torch.nan)])
     layer, rotation, biases = arguments
     rotation = rotation if rotation is None else torch.cat([rotation, rotation[:9]])
     attend = backend.prepare(counts, len(padded), replayed=case == "window")
     assert_rows_close(attend(padded, layer, rotation, biases)[: len(qkv)], expected)
+
+
+def test_a_large_product_has_a_gelu_of_its_own():
+    """Each input passes through unchanged, and the tanh form would be 5e-4 off at 2.7."""
+    inputs = torch.linspace(-12, 12, 2304 * 64, device=DEVICE).half().view(-1, 64)
+    inputs[0, 0] = -6e4
+    weight = torch.eye(64, device=DEVICE).half()
+    found = TritonOps(launcher()).linear(inputs, weight, activation="gelu").float()
+    expected = torch.nn.functional.gelu(inputs.float())
+    assert ((found - expected).abs() <= 1e-4 + 2**-10 * expected.abs()).all()
 
 
 @pytest.mark.parametrize(("width", "has_bias"), [(72, True), (1024, False)])

@@ -23,14 +23,13 @@ from tests.server.running import Server, environment
 
 URL = "http://127.0.0.1:30000"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2")
+SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2|MiniLM")
 CHEAP = ("README.md", "server.md", "anthropic.md")
 # By page, text that marks a block, and what running that block would take.
 NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
     "clients.md": {"local": "those clients, and a model that calls tools"},
-    "pooling.md": {"gte-Qwen2": "a large model"},
     "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
 }
 REQUEST = {"messages": [{"role": "user", "content": "Name a tree."}], "max_tokens": 8}

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=float,
         metavar="NATS",
-        help="The largest mean difference that passes. Default: by dtype.",
+        help="The largest difference that passes. Default: by dtype.",
     )
     add_settings_flags(parser)
 

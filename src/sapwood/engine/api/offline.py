@@ -141,7 +141,7 @@ class Engine:
         arguments = dict(locals())
         with ExitStack() as running:
             parts = self._start_pooling(arguments, running)
-            return joined([encoded(job, generation.results()) for job, generation in parts])
+            return joined([encoded(job, generation) for job, generation in parts])
 
     async def async_encode(
         self,

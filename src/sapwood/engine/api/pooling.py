@@ -162,13 +162,13 @@ def vector_of(result: Delta) -> NDArray[np.float32]:
     return np.frombuffer(result.states, np.float32)
 
 
-def encoded(job: Job, results: list[Delta]) -> EncodeReply | list[EncodeReply]:
-    """The reply of /encode and /classify."""
-    replies: list[EncodeReply] = [
-        {"embedding": vector_of(result).tolist(), "meta_info": _meta_info(job, result)}
-        for result in results
-    ]
-    return replies if job.is_batch else replies[0]
+def encoded(job: Job, results: Iterable[Delta]) -> EncodeReply | list[EncodeReply]:
+    """The reply of /encode and /classify. Each result is taken as it comes, in any order."""
+    replies: dict[int, EncodeReply] = {
+        each.index: {"embedding": vector_of(each).tolist(), "meta_info": _meta_info(job, each)}
+        for each in results
+    }
+    return [replies[index] for index in range(len(replies))] if job.is_batch else replies[0]
 
 
 def joined(parts: list[Any]) -> Any:

@@ -10,7 +10,7 @@ products keep to one kernel for each matrix. The matrix units add in steps of a 
 order, so its tiles may still vary.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ class Ending(NamedTuple):
 
     bias: Tensor | None = None  # for a stack of experts, a row for each
     gated: bool = False
-    activation: Activation | None = None
+    activation: Activation | Literal["gelu_fitted"] | None = None
     residual: Tensor | None = None
     dtype: torch.dtype | None = None  # of the result, where that is not the inputs'
 
@@ -85,6 +85,10 @@ class Products:
             if fits_matrix:
                 return self._matrix(x, None, weight, None, ending, out)
             return self._tiled(x, None, weight, ending, out)
+        if fits_matrix and activation == "gelu" and shapes.suits_fused_gelu(num_rows, in_width):
+            out = ending.result(x, num_rows, weight.shape[0])
+            fitted = ending._replace(activation="gelu_fitted")
+            return self._matrix(x, None, weight, None, fitted, out)
         if residual is not None and bias is None and activation is None:
             return residual.addmm_(x, weight.T)
         y = F.linear(x, weight, bias)

@@ -21,6 +21,7 @@ from sapwood.protocol.plan import Ints
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 PIECE_QUERIES = 64
+_SPARE_PIECES = 8
 
 
 class PackedShape(NamedTuple):
@@ -32,7 +33,7 @@ class PackedShape(NamedTuple):
 def packed_shape(row_bytes: int) -> PackedShape:
     """By the bytes of one head, so that any card's shared memory holds the stages."""
     if row_bytes <= 128:
-        return PackedShape(64, 4, 2)
+        return PackedShape(32, 4, 3)
     return PackedShape(32, 4, 2) if row_bytes <= 512 else PackedShape(16, 8, 1)
 
 
@@ -41,23 +42,18 @@ class TritonPacked:
 
     def __init__(self, launch: Launcher, device: torch.device, limits: StepLimits) -> None:
         self._launch = launch
-        self._max_prompts = limits.max_chunks
-        size = 3 * self._max_pieces(limits.max_tokens)
+        size = 1 + 3 * (limits.max_tokens // PIECE_QUERIES + limits.max_chunks)
         self._pieces = torch.zeros(size, dtype=torch.int32, device=device)
 
     def prepare(self, counts: Ints, num_tokens: int, *, replayed: bool = False) -> AttendPacked:
         pieces = cut_prompts(counts, PIECE_QUERIES)
-        if replayed:  # the spare ones are empty
-            pieces = np.pad(pieces, [(0, self._max_pieces(num_tokens) - len(pieces)), (0, 0)])
-        upload(pieces.ravel(), self._pieces.device, out=self._pieces)
-        return partial(self._attend, len(pieces))
-
-    def _max_pieces(self, num_tokens: int) -> int:
-        return min(num_tokens, num_tokens // PIECE_QUERIES + self._max_prompts)
+        upload(np.insert(pieces, 0, len(pieces)), self._pieces.device, out=self._pieces)
+        usual_pieces = 3 * num_tokens // (2 * PIECE_QUERIES) + _SPARE_PIECES
+        return partial(self._attend, usual_pieces if replayed else len(pieces))
 
     def _attend(
         self,
-        num_pieces: int,
+        pieces_at_once: int,
         qkv: Tensor,
         layer: PackedLayer,
         rotation: Tensor | None = None,
@@ -71,7 +67,7 @@ class TritonPacked:
         shape = packed_shape(block_size * qkv.itemsize)
         self._launch(
             packed_attention_kernel,
-            (num_pieces * num_query,),
+            (pieces_at_once * num_query,),
             *(qkv, self._pieces, biases, out, layer.scale, num_query, num_kv, size),
             *(layer.reach if layer.window else None, 0 if biases is None else biases.shape[1]),
             *(PIECE_QUERIES, shape.block_keys, block_size),
@@ -111,13 +107,46 @@ def packed_attention_kernel(
     BLOCK_SIZE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    row_width: tl.constexpr = (NUM_QUERY + 2 * NUM_KV) * SIZE
-    piece_ptr, head = pieces_ptr + tl.program_id(0) // NUM_QUERY * 3, tl.program_id(0) % NUM_QUERY
-    first_token = tl.load(piece_ptr).to(tl.int64)
-    length, first_query = tl.load(piece_ptr + 1), tl.load(piece_ptr + 2)
+    """`pieces_ptr` has their number, and then the pieces. A program takes every so many."""
+    num_pieces, stride = tl.load(pieces_ptr), tl.num_programs(0) // NUM_QUERY
     await_inputs(DEPENDENT)
-    if length == 0:
-        return
+    for piece in range(tl.program_id(0) // NUM_QUERY, num_pieces, stride):
+        _attend_piece(
+            qkv_ptr,
+            pieces_ptr + 1 + 3 * piece,
+            biases_ptr,
+            out_ptr,
+            scale,
+            NUM_QUERY,
+            NUM_KV,
+            SIZE,
+            REACH,
+            NUM_DISTANCES,
+            BLOCK_QUERIES,
+            BLOCK_KEYS,
+            BLOCK_SIZE,
+        )
+
+
+@triton.jit
+def _attend_piece(
+    qkv_ptr: tl.tensor,
+    piece_ptr: tl.tensor,
+    biases_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    scale: tl.tensor,
+    NUM_QUERY: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    SIZE: tl.constexpr,
+    REACH: tl.constexpr,
+    NUM_DISTANCES: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    row_width: tl.constexpr = (NUM_QUERY + 2 * NUM_KV) * SIZE
+    head, first_token = tl.program_id(0) % NUM_QUERY, tl.load(piece_ptr).to(tl.int64)
+    length, first_query = tl.load(piece_ptr + 1), tl.load(piece_ptr + 2)
     asking = first_query + tl.arange(0, BLOCK_QUERIES)[:, None]
     dims = tl.arange(0, BLOCK_SIZE)[None, :]
     is_query = (asking < length) & (dims < SIZE)

@@ -3,7 +3,19 @@
 import triton
 import triton.language as tl
 
-from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.launch import INTERPRETED, await_inputs
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, which is good to 11 bits, as float16 is."""
+    if INTERPRETED:
+        x = 2 * tl.sigmoid(2 * tl.clamp(x, -30.0, 30.0)) - 1
+    else:
+        x = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    return x
 
 
 @triton.jit
@@ -14,6 +26,9 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(0.7071067812 * x)
+    elif ACTIVATION == "gelu_fitted":  # within 3e-5 of that, but for tanh's own error
+        square = tl.minimum(x * x, 49.0)
+        x *= 0.5 + 0.5 * _tanh(x * (0.7975027446 + square * (0.0370103053 - 3.522712e-4 * square)))
     elif ACTIVATION == "relu2":
         x *= tl.where(x < 0, 0.0, x)
     return x

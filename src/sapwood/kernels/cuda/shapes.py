@@ -144,6 +144,11 @@ def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool
     return num_rows > 64 and num_rows != rows  # the copy engine is slow to pad a large tile
 
 
+def suits_fused_gelu(num_rows: int, in_width: int) -> bool:
+    """Whether a pass of its own would cost more than cuBLAS saves, if a tile's is a cheap one."""
+    return num_rows > 2048 and in_width <= 2048
+
+
 def suits_scaled_cublas(num_rows: int, num_weight_rows: int) -> bool:
     """The same for fp8, where nothing but a bias follows the product."""
     return num_rows > 256 and num_weight_rows % 16 == 0

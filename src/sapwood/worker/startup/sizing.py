@@ -228,7 +228,8 @@ def step_sizes(max_tokens: int) -> list[int]:
     while size < max_tokens:
         sizes.append(size)
         # Up to 128 rows a product is bound by reading its weights, so padding is nearly free.
-        size += size if size < 128 else 32 if size < 192 else 64 if size < 512 else 128
+        stride = size if size < 128 else 32 if size < 192 else 64 if size < 512 else 128
+        size += stride if size < 2048 else 512
     return [*sizes, max_tokens]
 
 
@@ -236,6 +237,8 @@ def max_graph_tokens(settings: ModelSettings, config: ModelConfig, sizes: Sizes)
     """Beyond this a layer takes the device longer than launching it takes the host."""
     if settings.cuda_graph_max_bs is not None:
         return min(settings.cuda_graph_max_bs, sizes.token_budget)
+    if config.is_encoder:  # its layers are small, and the host also has many requests a step
+        return sizes.token_budget
     layer_parameters = config.layer_parameters(1) / config.num_layers / config.num_ranks
     break_even = min(2048, int(1.2e11 / layer_parameters) // 128 * 128)
     return min(max(break_even, sizes.max_running), sizes.token_budget)

@@ -51,13 +51,19 @@ class PackedTask {
 
  private:
   using D = FloatDot<float>;
-  static constexpr int kRows = D::kTileRows, kKeys = 256;
+  static constexpr int kRows = D::kTileRows, kKeys = 256, kRowsAhead = 8;
   static constexpr int kRun = max(kPanelWidth, kLineSteps);  // whole panels, and whole lines
 
   // Of the queries' heads, then the keys', then the values'.
   const float* head_at(int position, int head) const {
     const size_t token = piece_.first_token + position;
     return step_.qkv + (token * (step_.num_query_heads + 2 * step_.num_kv_heads) + head) * size_;
+  }
+
+  // Tokens lie too far apart for the processor to guess the next.
+  INLINE void prefetch(int position, int head) const {
+    const float* x = head_at(min(position + kRowsAhead, piece_.length - 1), head);
+    for (int i = 0; i < size_; i += kLineSteps) __builtin_prefetch(x + i);
   }
 
   // Normed and turned into `spare`, if it must be.
@@ -75,6 +81,7 @@ class PackedTask {
   // Scaled so that weights are powers of 2.
   void take_query(int row) {
     float spare[kMaxHeadSize];
+    prefetch(piece_.first_query + row, head_);
     const float* query = turned(piece_.first_query + row, head_, step_.query_norm, spare);
     for (int i = 0; i < size_; i += kLanes) {
       store(input_at<D>(tile_of(row) + row % kRows, i),
@@ -89,6 +96,7 @@ class PackedTask {
     const int head = step_.num_query_heads + head_ / (step_.num_query_heads / step_.num_kv_heads);
     float spare[kMaxHeadSize];
     for (int key = 0; key < count; ++key) {
+      prefetch(first + key, head), prefetch(first + key, head + step_.num_kv_heads);
       const float* from = turned(first + key, head, step_.key_norm, spare);
       float* to = keys_ + key / kPanelWidth * kPanelWidth * size_ + key % kPanelWidth;
       for (int i = 0; i < size_; ++i) to[i * kPanelWidth] = from[i];
@@ -107,9 +115,9 @@ class PackedTask {
     const int count = min(block_end, query + rows + step_.reach) - begin;
     if (count <= 0) return;
     score(tile_of(first_row), keys_ + (begin - block) * size_, count);
-    for (int row = 0; step_.biases && row < rows; ++row) add_biases(row, begin - query - row, count);
     for (int row = 0; row < rows; ++row) {
       const int own = query + row - begin, end = min(count, own + 1 + step_.reach);
+      if (step_.biases) add_biases(row, -own, count);
       hide(row, 0, min(count, own - step_.reach));
       hide(row, max(0, end), ceil_div(count, kLineSteps) * kLineSteps);
     }
@@ -164,7 +172,8 @@ class PackedTask {
     for (int row = 0; row < rows; ++row) {
       const float peak = peaks[row];
       Floats totals{};
-      for_each_score(row, count, [&](Floats& scores, int) { totals += scores = exp2(scores - peak); });
+      for_each_score(row, count,
+                     [&](Floats& scores, int) { totals += scores = exp2(scores - peak); });
       shrink_[row] = exp2(splat(peaks_[first_row + row] - peak))[0];
       peaks_[first_row + row] = peak;
       totals_[first_row + row] = totals_[first_row + row] * shrink_[row] + sum_of(totals);
@@ -173,7 +182,9 @@ class PackedTask {
 
   [[gnu::noinline]] void mix(float* mixes, const float* values, int count) {
     for (int column = 0; column < size_; column += kPanelWidth) {
-      const auto at = [&](int row, int half) { return mixes + row * width_ + column + half * kLanes; };
+      const auto at = [&](int row, int half) {
+        return mixes + row * width_ + column + half * kLanes;
+      };
       Prefetch none{values, 0};
       Floats sums[kRows][2];
       for_each_sum<kRows>(
