@@ -116,6 +116,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
 ):
     names, shared_bytes, features = compile_all(capability, shared_kib, models, tmp_path)
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
+    expected |= {"packed_attention_kernel", "turn_heads_kernel"} if BOTH_WAYS in models else set()
     assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024
     if capability == 90:
@@ -159,6 +160,8 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"listed_product_kernel", "down_kernel", "up_kernel"},
         ),
         (100, 227, LATENT_MIXTURE, {}, {"attention_kernel"}),
+        (90, 227, {"architectures": ["MPNetModel"], "head_dim": 64}, {}, {"post_norm_kernel"}),
+        (89, 99, BOTH_WAYS | WIDE_HEADS, {}, {"packed_attention_kernel"}),
         (90, 227, GEMMA4, {}, {"add_branches_kernel", "multiply_kernel", "soft_cap_kernel"}),
     ],
 )

@@ -302,6 +302,8 @@ def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, F
     for name in names if settings.model_impl != "transformers" else ():
         for ending, role in ROLES.items():
             if name.endswith(ending) and (schema := FAMILIES.get(name.removesuffix(ending))):
+                if schema.is_encoder and role.task == "generate":
+                    break  # BERT as a decoder, which transformers' code may run
                 fields = schema.respell(raw)
                 _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
                 return name, convert(fields, schema), role
