@@ -26,7 +26,7 @@ class ChatPrompt:
 
 
 def template_of(core: Core) -> JinjaTemplate:
-    if core.info.task != "generate" and core.chat_template is None:
+    if core.chat_template is None and core.info.task != "generate":
         raise cannot_generate(core.info)
     if core.tokenizer is None:
         raise RequestError("messages", "need a tokenizer: start without --skip-tokenizer-init")
