@@ -3,10 +3,11 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from sapwood.protocol.plan import CacheShape
-from sapwood.protocol.request import Retention, Span
+from sapwood.protocol.request import Array, Retention, Span
 from sapwood.protocol.transfers import Tier
 from tests.scheduler.simulator import VOCAB, Simulator
 from tests.scheduler.test_hybrid_traffic import check, random_shape, random_traffic
@@ -93,11 +94,14 @@ def test_another_process_goes_on_from_the_end_of_a_reply(keeps, overlap):
 def test_other_salts_and_images_never_match_though_their_aliases_do():
     store, prompt = {}, [1] * 41
 
-    def cached(digest, salt=""):
-        spans = (Span(10, 12, digest, {}),)
-        return ask(tiered(store=store), prompt, spans=spans, cache_salt=salt)
+    def cached(digest, salt="", pace=1):
+        spans, positions = (Span(10, 12, digest, {}),), np.arange(3 * 41).reshape(3, 41)
+        positions[0, 10:] *= pace  # as a video's frames that are further apart
+        fields = {"spans": spans, "cache_salt": salt, "rope_positions": Array.of(positions)}
+        return ask(tiered(store=store), prompt, **fields)
 
     assert [cached(b"oak"), cached(b"oak"), cached(b"elm"), cached(b"oak", "x")] == [0, 40, 8, 0]
+    assert cached(b"oak", pace=2) == 8
 
 
 @every_kind

@@ -37,7 +37,8 @@ def restarted(model, tmp_path_factory):
 
 
 def test_a_prefix_outlives_a_restart_and_shows_in_the_metrics(restarted):
-    server, _, expected = restarted
+    server, folder, expected = restarted
+    assert f"Tiers     32 GiB in {folder}" in server.output
     assert generate(server, 0) == (expected, 288)
     hits = 'sglang:tier_cached_tokens_total{model_name="%s",tier="disk"} 288.0'
     assert (

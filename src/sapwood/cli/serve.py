@@ -6,7 +6,7 @@ from sapwood.cli.flags import add_settings_flags, settings_from_args
 from sapwood.cli.sockets import allow_many_sockets
 
 _FIRST = (
-    *("host", "port", "api_key", "device", "dtype", "quantization"),
+    *("host", "port", "api_key", "device", "dtype", "quantization", "cache_dir"),
     *("context_length", "mem_fraction_static", "tp_size"),
 )
 

@@ -17,7 +17,7 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
     ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
     replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
     cache = f"{info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request"
-    task = f"Task      {_task(info)}"
+    task, tiers = f"Task      {_task(info)}", _tiers(core)
     return "\n".join(
         [
             f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
@@ -25,6 +25,7 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
             f"Backend   {backend}",
             *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
             f"KV cache  {'none' if info.is_encoder else cache}",
+            *[f"Tiers     {', '.join(tiers)}"] * bool(tiers),
             *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
             *[replicas] * (settings.dp_size > 1),
             f"Storage   {_storage(server)}",
@@ -33,6 +34,17 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
             f"Ready at {server.url()} after {elapsed_s:.1f} s",
         ]
     )
+
+
+def _tiers(core: Core) -> list[str]:
+    """Without the server's URL, which may hold a password."""
+    settings, num_tokens = core.settings, core.info.max_host_tokens
+    folder = Path(settings.cache_dir or "").expanduser().absolute()
+    return [
+        *[f"up to {num_tokens:,} tokens in host memory"] * bool(num_tokens),
+        *[f"{settings.max_cache_gb:g} GiB in {folder}"] * bool(settings.cache_dir),
+        *["a Valkey or Redis server"] * bool(settings.cache_url),
+    ]
 
 
 def _drafts(core: Core) -> str:

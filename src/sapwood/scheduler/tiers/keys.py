@@ -14,6 +14,7 @@ class KeyChain:
         """`namespace` names all else that a request has to say about its keys and values."""
         self._size = page_size
         self._spans = sequence.request.spans
+        self._positions = sequence.rope_positions
         self._span_ends = [span.start + span.length for span in self._spans]
         self._tokens = sequence.tokens[:]  # its own, since another thread may search by them
         for span in self._spans:  # an alias lasts only as long as the process
@@ -42,6 +43,9 @@ class KeyChain:
             if (span := self._spans[index]).start >= end:
                 break
             parts += b"%d+%d:" % (span.start, span.length), span.digest
+            if self._positions is not None:  # those of the text follow from them
+                first, last = max(start, span.start), min(end, span.start + span.length)
+                parts.append(self._positions[:, first:last].tobytes())
         return sha256(b"".join(parts)).digest()
 
 

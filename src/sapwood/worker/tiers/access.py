@@ -71,10 +71,15 @@ class PoolAccess:
 
     def wait(self, tickets: Collection[Ticket], timeout_s: float | None = None) -> bool:
         """Whether their copies have ended."""
+        left = list(tickets)
+
+        def have_ended() -> bool:
+            while left and not (left[-1].is_open or left[-1].is_copying):
+                left.pop()
+            return not left
+
         with self._changed:
-            return self._changed.wait_for(
-                lambda: not any(each.is_open or each.is_copying for each in tickets), timeout_s
-            )
+            return self._changed.wait_for(have_ended, timeout_s)
 
     @contextmanager
     def copying(self, tickets: list[Ticket]) -> Iterator[list[Ticket]]:
