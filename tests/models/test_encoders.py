@@ -173,10 +173,11 @@ def test_it_caches_nothing(tmp_path):
     [
         ("bert", {"position_embedding_type": "relative_key"}),
         ("bert", {"is_decoder": True}),
+        ("bert", {"architectures": ["BertForTokenClassification"]}),
         ("nomic_bert", {"moe_every_n_layers": 2}),
     ],
 )
 def test_what_it_cannot_compute_is_refused(tmp_path, family, fields):
     edit_json(checkpoint(tmp_path, family) / "config.json", **fields)
-    with pytest.raises(StartupError, match=next(iter(fields))):
+    with pytest.raises(StartupError, match=next(iter(fields)).removesuffix("s")):
         read_config(ModelSettings(tmp_path))

@@ -61,6 +61,8 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     with flag_errors():
         runtime = Runtime(launch_timeout=_PATIENCE_S, **keywords)
     with runtime:
+        if not runtime.endpoint.model_info["is_generation"]:
+            raise StartupError("this model cannot generate: use sapwood serve to embed or rank")
         if not runtime.endpoint.model_info.get("chat_template"):
             raise StartupError("this model has no chat template: pass --chat-template")
         yield runtime.url, runtime.server_args.api_key[0]

@@ -88,7 +88,8 @@ def choose_backend(
         # PyTorch is left with small jobs, after each of which its threads would spin on our cores.
         torch.set_num_threads(1)
         # An encoder does nothing but large products. As on a GPU, they have 16 bits by default.
-        level, is_open = levels()[-1], is_encoder and settings.dtype == "auto"
+        level = levels()[-1]
+        is_open = is_encoder and settings.dtype == "auto" and settings.scheme is None
         has_own_products = dtype == torch.bfloat16 and level != "avx2"
         backend = cpu_backend(
             Kernels(level, count_threads()),

@@ -317,6 +317,11 @@ def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, F
         _refuse_unimplemented(raw, _IMPLEMENTED | _CAUSAL)
         if family := read_foreign(name, settings):
             return name, family, Role("generate")
+    if (stem := names[0].partition("For")[0]) in FAMILIES and FAMILIES[stem].is_encoder:
+        raise StartupError(
+            f"the architecture {names[0]} is not supported: of that family, Sapwood's own code "
+            f"runs {stem}Model, {stem}ForMaskedLM and {stem}ForSequenceClassification"
+        )
     own = f"Sapwood has the families {', '.join([*FAMILIES, *VISION_FAMILIES])}"
     theirs = "transformers ships no causal language model of that name and model_type"
     reason = {"auto": f"{theirs}, and {own}", "sapwood": own, "transformers": theirs}

@@ -19,6 +19,7 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part
+from sapwood.models.pooling import stage_tensors
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
 from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
 from sapwood.models.quantizer import Quantizer, choose_quantizer, rounding
@@ -27,7 +28,6 @@ from sapwood.models.shard import Shard
 from sapwood.models.tensors import check_names
 from sapwood.models.weights import Fill, Quantize, Weights
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.recipe import Normalize
 from sapwood.protocol.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -122,15 +122,6 @@ def read_checkpoint(
     drop_blank_biases(stored, shapes)
     check_stored(stored, shapes)
     return config, stored
-
-
-def stage_tensors(config: ModelConfig, settings: ModelSettings) -> dict[str, Tensor]:
-    """Those of the modules that follow an embedder's pooling."""
-    tensors: dict[str, Tensor] = {}
-    for stage in config.recipe.pooling.stages:
-        if not isinstance(stage, Normalize):
-            tensors |= Checkpoint.of(settings).module_tensors(stage.folder)
-    return tensors
 
 
 def outline(config: ModelConfig, shard: Shard | None = None) -> Decoder:

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sapwood.kernels.interface import upload
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.linear import Linear, Part
 from sapwood.models.weights import Weights
 from sapwood.protocol.plan import Ints, offsets_of, ranges
 from sapwood.protocol.recipe import LayerNorm, Mode, Normalize, Stage
+from sapwood.protocol.settings import ModelSettings
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -68,6 +70,15 @@ class Pool:
         for stage in self._stages:
             x = stage(x)
         return x[:, : self._pooling.truncate_dim]
+
+
+def stage_tensors(config: ModelConfig, settings: ModelSettings) -> dict[str, Tensor]:
+    """Those of the modules that follow an embedder's pooling."""
+    tensors: dict[str, Tensor] = {}
+    for stage in config.recipe.pooling.stages:
+        if not isinstance(stage, Normalize):
+            tensors |= Checkpoint.of(settings).module_tensors(stage.folder)
+    return tensors
 
 
 def _pool(mode: Mode, states: Tensor, prompts: PromptRows) -> Tensor:

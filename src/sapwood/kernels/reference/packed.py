@@ -47,7 +47,9 @@ def _attend(
             if biases is not None:
                 mask = biases[None, :, biases.shape[1] // 2 + distances].to(qkv.dtype)
             out[own][asking] = F.scaled_dot_product_attention(
-                *(x.transpose(0, 1)[None] for x in (queries[asking], keys, values)),
+                queries[None, asking].transpose(1, 2),
+                keys[None].transpose(1, 2),
+                values[None].transpose(1, 2),
                 mask.masked_fill_(distances.abs() > layer.reach, -torch.inf),
                 scale=layer.scale,
                 enable_gqa=True,

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING
+from transformers.utils.logging import set_verbosity_error
 
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.models.config import ModelConfig
 from sapwood.models.families.foreign.source import load_source, read_source
-from sapwood.models.loader import stage_tensors
-from sapwood.models.pooling import Pool, PromptRows
+from sapwood.models.pooling import Pool, PromptRows, stage_tensors
 from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -40,10 +40,10 @@ class PooledReference:
         """On the CPU in float32, one prompt at a time."""
         config, settings = self._config, self._settings
         has_pooler = "add_pooling_layer" in inspect.signature(self._model_class.__init__).parameters
+        set_verbosity_error()  # or it lists the heads that an embedder leaves out
+        options = {"has_other_heads": True} | ({"add_pooling_layer": False} if has_pooler else {})
         model = load_source(
-            *(self._model_class, self._source, settings, "eager", torch.float32),
-            has_other_heads=True,
-            **{"add_pooling_layer": False} if has_pooler else {},
+            self._model_class, self._source, settings, "eager", torch.float32, **options
         )
         outputs = [model(torch.tensor([ids]))[0][0] for ids in prompts]
         if config.task != "embed":
