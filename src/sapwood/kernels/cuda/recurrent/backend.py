@@ -198,7 +198,6 @@ class _TritonRecur:
             kernel,
             (num_programs,),
             *(self._layout, *arguments, shape.block_value, shape.num_stages),
-            *([shape.replay_stages] if kernel is token_scan_kernel else []),
             num_warps=shape.num_warps,
             maxnreg=shape.max_registers,
         )

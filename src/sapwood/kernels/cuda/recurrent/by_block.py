@@ -205,7 +205,7 @@ def block_scan_kernel(
         _, columns, _, is_column = find_tile(first_column, TILE)
         source_ptrs = find_head(layout_ptr, source, pools, head, TILE)
         state = load_state(
-            source_ptrs, source >= 0, position, first_column, 0, dtype, TILE, 1, DEPENDENT
+            source_ptrs, source >= 0, position, first_column, 0, dtype, TILE, DEPENDENT
         )[0].T
         query_at, key_at, value_at = find_columns(
             head, DELTA, HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE

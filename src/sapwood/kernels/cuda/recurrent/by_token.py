@@ -61,7 +61,6 @@ def token_scan_kernel(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     STAGES: tl.constexpr,
-    REPLAY_STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A program holds some columns of one head's matrix.
@@ -95,15 +94,7 @@ def token_scan_kernel(
         if skip_ptr is not None:
             skip = tl.load(skip_ptr + head)
         state, num_pending = load_state(
-            source_ptrs,
-            source >= 0,
-            position,
-            first_column,
-            part,
-            dtype,
-            TILE,
-            REPLAY_STAGES,
-            DEPENDENT,
+            source_ptrs, source >= 0, position, first_column, part, dtype, TILE, DEPENDENT
         )
         tl.debug_barrier()  # every thread has read what this chunk may overwrite
         is_turn = (position + head) % (MAX_PENDING + 1) == 0

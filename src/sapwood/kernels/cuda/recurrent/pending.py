@@ -61,7 +61,6 @@ def load_state(
     copy: tl.tensor,
     dtype: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> tl.tuple:
     """Some columns of the matrix as it is at `position`, and how many tokens were pending."""
@@ -83,7 +82,7 @@ def load_state(
         value_at = tl.minimum(first_column + sectors * (TILE[3] // 16), VALUE_SIZE - 1)
         prefetch(keys_ptr + slots * KEY_SIZE + key_at, DEPENDENT)
         prefetch(values_ptr + slots * VALUE_SIZE + value_at, DEPENDENT)
-    for slot in tl.range(0, num_pending, 2, num_stages=STAGES):
+    for slot in tl.range(0, num_pending, 2, num_stages=1):
         second = tl.minimum(slot + 1, num_pending - 1)
         decay = tl.load(decays_ptr + slot, cache_modifier=".cg")
         next_decay = tl.load(decays_ptr + second, cache_modifier=".cg")

@@ -37,7 +37,6 @@ class ScanShape(NamedTuple):
     num_stages: int
     max_registers: int | None
     programs_per_processor: int  # beyond this many, a program takes several matrices in turn
-    replay_stages: int = 1
 
 
 def run_sizes(card: Card, item_bytes: int) -> RunSizes:
@@ -54,12 +53,10 @@ def block_key(key_size: int) -> int:
 
 
 def strip_shape(strip: int) -> StripShape:
-    """A thread takes 8 channels, if the strip allows."""
+    """A thread takes 8 channels, if the strip allows. A lone warp waits at no barrier."""
     block_strip = next_power_of_2(strip)
-    num_warps = min(16, max(4, block_strip // 256))
-    return StripShape(
-        max(1, 1024 // block_strip), block_strip, num_warps, 4 if strip <= 4096 else 2
-    )
+    num_warps = min(16, max(1, block_strip // 256))
+    return StripShape(max(1, 256 // block_strip), block_strip, num_warps, 4 if strip <= 4096 else 2)
 
 
 def token_scan_shape(key_size: int, value_size: int, item_bytes: int) -> ScanShape:
@@ -67,6 +64,7 @@ def token_scan_shape(key_size: int, value_size: int, item_bytes: int) -> ScanSha
 
     Each needs its own copy of the pending keys, and there is room for four bytes of each number.
     """
+    assert value_size <= 640, "the terms have room for 40 positions"
     columns = next_power_of_2(value_size)
     block_value = min(columns, max(16, 8192 // block_key(key_size), columns * item_bytes // 4))
     num_warps = min(16, max(1, block_key(key_size) * block_value // 2048))
