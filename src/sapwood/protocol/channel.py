@@ -3,11 +3,13 @@
 import select
 import socket
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 _LENGTH = struct.Struct("<Q")
+_BATCH_BYTES = 2 << 20  # of requests, as much as a worker takes in without a stream noticing
 
 
 class Channel:
@@ -23,8 +25,20 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Blocks while the other end is behind. Raises OSError once it has gone."""
-        body = self._encoder.encode(message)
-        self.connection.sendall(_LENGTH.pack(len(body)) + body)
+        self.connection.sendall(self._framed(message))
+
+    def send_some(self, messages: Iterable[object]) -> None:
+        """Takes messages until it has `_BATCH_BYTES`, and sends them in one call.
+
+        The socket holds far less. That call refills it without the GIL, so a reader that looks
+        only now and then finds them all.
+        """
+        batch = bytearray()
+        for message in messages:
+            batch += self._framed(message)
+            if len(batch) >= _BATCH_BYTES:
+                break
+        self.connection.sendall(batch)
 
     def receive(self, expected: Any) -> Any:
         """Waits for a message of the type `expected`. Raises EOFError once the sender has gone."""
@@ -33,6 +47,10 @@ class Channel:
 
     def has_message(self) -> bool:
         return bool(self._unread or self._poller.poll(0))
+
+    def _framed(self, message: object) -> bytes:
+        body = self._encoder.encode(message)
+        return _LENGTH.pack(len(body)) + body
 
     def _read(self, num_bytes: int) -> bytearray:
         # Takes all that has arrived: beside a busy thread, each call can cost 5 ms of the GIL.

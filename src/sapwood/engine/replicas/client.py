@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -141,12 +141,19 @@ class WorkerClient:
     def _write(self) -> None:
         try:
             while command := self._commands.get():
-                self._process.channel.send(command)
+                self._process.channel.send_some(itertools.chain([command], self._queued()))
         except OSError:
             pass  # the reader finds out why
         except Exception:
             logger.exception("cannot send to the worker")
             self.close("the engine failed to send to its worker")
+
+    def _queued(self) -> Iterator[Command]:
+        while not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                self._commands.put(None)  # for `_write`, which it ends
+                return
+            yield command
 
     def _read(self) -> None:
         try:
