@@ -97,22 +97,23 @@ class Card:
     def step(self):
         if step := self.scheduler.next_step():
             plan = step.plan(PAGE_SIZE, tree_attention=True)
-            timing = self.scheduler.pacer.launch(plan)
+            work = self.scheduler.pacer.work_to_time(plan)
             seconds = step_s(plan) * self.slowness * self._random.gauss(1, 0.02)
             self._free_at_s = max(self._free_at_s, self.now_s) + seconds
             self.step_sizes.append(len(plan.token_ids))
         self._commit()
         if step:
             sampled = [step.sequences[chunk] for chunk in step.completed_chunks()]
-            self._in_flight = self._free_at_s, timing, sampled
+            self._in_flight = self._free_at_s, work, seconds, sampled
         if not self.overlap:
             self._commit()
 
     def _commit(self):
         if self._in_flight is None:
             return
-        (self.now_s, timing, sampled), self._in_flight = self._in_flight, None
-        self.scheduler.pacer.finish(timing)
+        (self.now_s, work, seconds, sampled), self._in_flight = self._in_flight, None
+        if work:
+            self.scheduler.pacer.times.learn(work, seconds)
         for sequence in sampled:
             event = self.scheduler.commit(sequence, sequence.event([7]))
             reply = self._replies[event.request_id]

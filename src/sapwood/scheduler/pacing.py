@@ -1,11 +1,9 @@
 """Keeps a step short while someone watches a stream, by limiting its chunks of prompts."""
 
-import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +17,6 @@ HELD_SHARE = 0.25  # of a step's tokens and time, for the oldest prompt that is 
 _STEPS_PER_TIMING = 16
 _ENOUGH_FOR_ALL_EXPERTS = 1 << 16  # tokens
 _NOMINAL = NominalTimes()
-
-
-class Timing(NamedTuple):
-    work: StepWork | None  # None if nothing is to be learned from it
-    launched_s: float
 
 
 class Pacer:
@@ -43,27 +36,20 @@ class Pacer:
         self.clock = clock
         self.min_reads = min_reads
         self.unshared = 1.0  # of the latest step that was timed: see `StepTimes.of_chunks`
-        self._finished_s = -math.inf
         self._num_steps = 0
 
-    def launch(self, plan: Plan, *, is_typical: bool = True) -> Timing:
-        """Call it just before a step is launched. One that also encodes an image is not typical."""
+    def work_to_time(self, plan: Plan) -> StepWork | None:
+        """Call it for each step. If it gives the step's work, `times` should learn its time."""
         self._num_steps += 1
         has_prompt = len(plan.token_ids) > 2 * len(plan.rows)
-        if not is_typical or not (has_prompt or self._num_steps % _STEPS_PER_TIMING == 0):
-            return Timing(None, self.clock())
+        if not (has_prompt or self._num_steps % _STEPS_PER_TIMING == 0):
+            return None
         ends = plan.starts + plan.counts
         num_saved = sum(
             (len(x.members) - 1) * (x.end_page - x.first_page) for x in plan.prefix_groups
         )
         self.unshared = 1 - num_saved * plan.page_size / int(ends.sum())
-        return Timing(self.times.of_chunks(plan.starts, ends, self.unshared), self.clock())
-
-    def finish(self, timing: Timing) -> None:
-        """Call it once the step's results have come. Under overlap it began as the last ended."""
-        began_s, self._finished_s = max(timing.launched_s, self._finished_s), self.clock()
-        if timing.work and self._finished_s > began_s:
-            self.times.learn(timing.work, self._finished_s - began_s)
+        return self.times.of_chunks(plan.starts, ends, self.unshared)
 
 
 class Pace:

@@ -20,10 +20,10 @@ import torch
 from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
-from sapwood.scheduler.pacing import Timing
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
+from sapwood.scheduler.step_time import StepWork
 from sapwood.worker.drafts.speculator import Speculator
 from sapwood.worker.execution.adapters import LOST
 from sapwood.worker.execution.encoder_cache import EncoderCache
@@ -32,6 +32,7 @@ from sapwood.worker.requests import as_checkpoint_says
 from sapwood.worker.sampling.grammars import Advance, CompiledGrammar
 from sapwood.worker.sampling.head import Head, StepOutput
 from sapwood.worker.sampling.verification import Verification
+from sapwood.worker.stopwatch import Stopwatch
 from sapwood.worker.tiers.lower import LowerTiers
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class Worker:
         self._encoder_cache = EncoderCache(runner.model, runner.device, runner.adapters)
         self._compiling: dict[int, tuple[Sequence, Future[CompiledGrammar]]] = {}  # by request id
         self._in_flight: StepOutput | None = None
-        self._timing: Timing | None = None  # of the step in flight
+        self._timing: tuple[StepWork, Stopwatch] | None = None  # of the step in flight
         self._is_paused = False
 
     @property
@@ -141,12 +142,16 @@ class Worker:
                 page_size, tree_attention=self._tree_attention, causal=self._config.causal
             )
             spans = self._encoder_cache.of_step(step, plan)
-            timing = self.scheduler.pacer.launch(plan, is_typical=not (spans and spans.features))
+            work = self.scheduler.pacer.work_to_time(plan)
+            stopwatch = Stopwatch(self.runner.device) if work else None
             hidden = self.executor.forward(plan, step.output_indices(plan), spans)
             events += self._commit()
             if spans and spans.failed:
                 events += self._fail(spans.failed, "the vision tower failed: send a smaller image")
-            self._in_flight, self._timing = self.head.launch(step, hidden), timing
+            self._in_flight = self.head.launch(step, hidden)
+            if work and stopwatch:
+                stopwatch.stop()
+                self._timing = work, stopwatch
             if (verification := self._in_flight.verification) and verification.steered:
                 self._verify_steered(verification, events)
         except Exception as error:
@@ -207,8 +212,8 @@ class Worker:
         output, self._in_flight = self._in_flight, None
         events, accepted = output.wait() if output else ([], {})
         if self._timing:
-            self.scheduler.pacer.finish(self._timing)
-            self._timing = None
+            (work, stopwatch), self._timing = self._timing, None
+            self.scheduler.pacer.times.learn(work, stopwatch.seconds())
         for draft, count in accepted.items():
             draft.accept(count)
         if accepted and self.speculator:

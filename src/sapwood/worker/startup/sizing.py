@@ -234,11 +234,14 @@ def step_sizes(max_tokens: int) -> list[int]:
 
 
 def max_graph_tokens(settings: ModelSettings, config: ModelConfig, sizes: Sizes) -> int:
-    """Beyond this a layer takes the device longer than launching it takes the host."""
+    """Beyond this, even a slow host launches a layer well before the device has done the last.
+
+    On an H100 that is a step of about 30 ms, so those that are paced for a stream replay graphs.
+    """
     if settings.cuda_graph_max_bs is not None:
         return min(settings.cuda_graph_max_bs, sizes.token_budget)
     if config.is_encoder:  # its layers are small, and the host also has many requests a step
         return sizes.token_budget
     layer_parameters = config.layer_parameters(1) / config.num_layers / config.num_ranks
-    break_even = min(2048, int(1.2e11 / layer_parameters) // 128 * 128)
+    break_even = min(2048, int(3e11 / layer_parameters) // 128 * 128)
     return min(max(break_even, sizes.max_running), sizes.token_budget)
