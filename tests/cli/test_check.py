@@ -52,13 +52,8 @@ def test_a_checkpoints_own_head_has_its_acceptance_reported(tmp_path, capsys):
     assert held < tried / 4 and "too few to help" in report  # since it is random
 
 
-@pytest.mark.parametrize(
-    "auto",
-    [
-        AutoModelForMaskedLM,
-        pytest.param(AutoModelForSequenceClassification, marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("auto", [AutoModelForMaskedLM, AutoModelForSequenceClassification])
 def test_an_encoder_passes_unless_it_differs(tmp_path, capsys, monkeypatch, auto):
     command = ["check", str(encoder_checkpoint(tmp_path, "roberta", auto)), *FLAGS]
     assert main(command) == 0

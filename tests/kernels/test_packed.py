@@ -14,7 +14,9 @@ from tests.kernels.packed import CASES, attention_case
 
 
 @pytest.mark.parametrize("dtype", [HALF, pytest.param(torch.float32, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.long] * (x == "normed")) for x in CASES]
+)
 def test_attention(case, dtype):
     counts = np.array([3, 131, 1, 64, *[2] * 12 * (case == "window")], np.int32)
     qkv, arguments, expected = attention_case(case, counts, dtype, DEVICE)

@@ -161,10 +161,11 @@ GEMMA = {"family": "gemma3_text", "use_bidirectional_attention": True, "sliding_
     ("fields", "architecture", "after"),
     [
         ({"family": "qwen3"}, "Qwen3ForCausalLM", lambda m: [m.Pooling(64, "lasttoken")]),
-        (
+        pytest.param(
             GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
             "Gemma3TextModel",
             lambda m: [m.Pooling(64), m.Dense(64, 96, False, None), m.Dense(96, 64, False, None)],
+            marks=pytest.mark.long,
         ),
     ],
     ids=["Qwen3-Embedding", "EmbeddingGemma"],

@@ -59,6 +59,7 @@ def test_an_embedder():
         server.wait_for(num_running=0)
 
 
+@pytest.mark.long
 def test_a_reranker_cuts_only_on_request(reranker):
     asked = {"query": QUERY, "documents": [*DOCUMENTS, LONG]}
     assert "item 3, with the query," in refusal(reranker, "/v2/rerank", **asked)
@@ -82,6 +83,7 @@ def test_a_reranker_cuts_only_on_request(reranker):
     assert (cut["relevance_score"], cut["document"]) == (short["relevance_score"], {"text": LONG})
 
 
+@pytest.mark.long
 def test_coheres_clients(reranker):
     import cohere
 
