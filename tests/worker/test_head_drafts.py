@@ -113,9 +113,11 @@ def test_the_loop_drafts_what_the_heads_oracle_would(headed, name, overlap):
     [
         ("qwen3_5", {}),
         ("gemma3_text", {"max_total_tokens": 320, "chunked_prefill_size": 24}),
-        pytest.param("llama", {"overlap": False}, marks=pytest.mark.long),
+        pytest.param(
+            "llama", {"overlap": False, "disable_cuda_graph": True}, marks=pytest.mark.long
+        ),
         pytest.param("qwen3_next", {"max_total_tokens": 320}, marks=pytest.mark.long),
-        pytest.param("deepseek_v3", {"disable_cuda_graph": True}, marks=pytest.mark.long),
+        pytest.param("deepseek_v3", {}, marks=pytest.mark.long),
     ],
 )
 def test_replies_are_those_of_plain_decoding(headed, name, settings):

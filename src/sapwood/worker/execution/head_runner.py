@@ -6,7 +6,6 @@ tokens is then k passes of one row for each sequence, at the very positions and 
 is about to compute.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -21,14 +20,21 @@ from sapwood.models.batch import Batch, PagedLayer
 from sapwood.models.draft_head import DraftHead
 from sapwood.protocol.plan import BY_HEAD, MAX_DRAFTS_PER_STEP, Ints, Plan, PrefixGroup
 from sapwood.worker.execution.graphs import SideGraphs, padded_count
-from sapwood.worker.execution.inputs import KV_SLOTS, POSITIONS, PROMPT_LENS, StepInputs, aligned
+from sapwood.worker.execution.inputs import (
+    KV_SLOTS,
+    POSITIONS,
+    PROMPT_LENS,
+    STARTS,
+    StepInputs,
+    aligned,
+)
 from sapwood.worker.execution.pool import CachePool
 
 _DRAW_INTS = DRAW.itemsize // 4
 _DRAW_POSITION = (DRAW.names or ()).index("position")
-# A pass gathers, for each draft: a token, its position, prompt length and slot, and how far it is
-# from the pass before.
-_PASS_LINES = 5
+# A pass gathers, for each draft: a token, its position, prompt length and slot, how far it is from
+# the pass before, and where its chunk starts.
+_PASS_LINES = 6
 
 
 class DraftSampler(Protocol):
@@ -71,6 +77,7 @@ class HeadRunner:
         # | rows | draws | for each pass, where its lines lie in the step's inputs |
         num_lines = 1 + _DRAW_INTS + _PASS_LINES * self.num_passes
         self._staged = inputs.buffer.new_zeros(num_lines * MAX_DRAFTS_PER_STEP)
+        self._outline: object = None  # of what is staged
         self._spread: tuple[Tensor, Tensor] | None = None  # of a head with a smaller vocabulary
         if head.token_ids is not None:
             shape = MAX_DRAFTS_PER_STEP, head.spec.config.vocab_size
@@ -124,38 +131,50 @@ class HeadRunner:
     def _stage(
         self, plan: Plan, chunks: Ints, lengths: Ints, count: int, sources: Ints, size: int
     ) -> None:
-        inputs, num_drafts, width = self._inputs, len(chunks), aligned(count)
-        passes = np.arange(self.num_passes, dtype=np.int32)[:, None]
+        rows = plan.rows[chunks]
+        draws = self.sampler.draws_of(rows) if self.sampler else np.zeros(len(rows), DRAW)
+        if (outline := (self._inputs.outline, count, draws.tobytes())) != self._outline:
+            inputs, width = self._inputs, aligned(count)
+            every_row, every_draw = (
+                np.full(width, inputs.spare_row, np.int32),
+                np.zeros(width, DRAW),
+            )
+            every_draw["row"], every_draw["top_p"] = inputs.spare_row, 1
+            every_row[: len(rows)], every_draw[: len(rows)] = rows, draws
+            lines = self._pass_lines(plan, chunks, lengths, width, sources, size)
+            staged = np.concatenate([every_row, every_draw.view(np.int32), lines], axis=None)
+            upload(staged, self._staged.device, out=self._staged)
+            self._outline = outline
+        own = _first_tokens(plan, chunks, lengths)
+        self._attend = self.attention.prepare(own, count, replayed=self.attention.replayable)
+
+    def _pass_lines(
+        self, plan: Plan, chunks: Ints, lengths: Ints, width: int, sources: Ints, size: int
+    ) -> Ints:
+        """[passes, lines, width]: where each number lies in the step's inputs."""
+        inputs, passes = self._inputs, np.arange(self.num_passes, dtype=np.int32)[:, None]
         is_live = passes < lengths  # after its last, a draft stays where it is and stores nothing
         tokens = plan.token_offsets[chunks] + np.minimum(passes, lengths - 1)
-        lines = np.full((self.num_passes, _PASS_LINES, width), inputs.zero_at, np.int32)
-        lines[:, 3] = inputs.minus_one_at
-        token_ids, positions, prompt_lens, slots, steps = lines[..., :num_drafts].swapaxes(0, 1)
+        lines = np.full((_PASS_LINES, self.num_passes, width), inputs.zero_at, np.int32)
+        lines[3] = inputs.minus_one_at
+        token_ids, positions, prompt_lens, slots, steps, starts = lines[..., : len(chunks)]
         token_ids[:] = sources[tokens]
         positions[:] = inputs.place_of(POSITIONS, tokens, size)
         prompt_lens[:] = inputs.place_of(PROMPT_LENS, tokens, size)
         slots[is_live] = inputs.place_of(KV_SLOTS, tokens[is_live], size)
         steps[is_live] = inputs.one_at
         steps[0] = inputs.shifts_at(plan)[chunks]
-
-        rows, draws = np.full(width, inputs.spare_row, np.int32), np.zeros(width, DRAW)
-        rows[:num_drafts], draws["row"], draws["top_p"] = plan.rows[chunks], inputs.spare_row, 1
-        if self.sampler:
-            draws[:num_drafts] = self.sampler.draws_of(rows[:num_drafts])
-            draws["position"][:num_drafts] = plan.starts[chunks] + 1
-        staged = np.concatenate([rows, draws.view(np.int32), lines], axis=None)
-        upload(staged, self._staged.device, out=self._staged)
-        own = _first_tokens(plan, chunks, lengths)
-        self._attend = self.attention.prepare(own, count, replayed=self.attention.replayable)
+        starts[:] = inputs.place_of(STARTS, chunks, size)
+        return lines.swapaxes(0, 1)
 
     def _pass(self, count: int, index: int) -> None:
         head, inputs, width = self._head, self._inputs, aligned(count)
         rows, draws, passes = self._staged.tensor_split([width, (1 + _DRAW_INTS) * width])
         places = passes[index * _PASS_LINES * width :][: _PASS_LINES * width]
         lines = inputs.buffer.index_select(0, places).view(_PASS_LINES, width)
-        token_ids, positions, prompt_lens, slots, steps = lines[:, :count]
+        token_ids, positions, prompt_lens, slots, steps, starts = lines[:, :count]
         draws = draws.view(width, _DRAW_INTS)[:count]
-        draws[:, _DRAW_POSITION].add_(steps)
+        torch.add(starts, 1 + index, out=draws[:, _DRAW_POSITION])
         self.attention.shift(steps)
         paged = {head.spec.index: PagedLayer(self._cache, slots, partial(self._attend, column=0))}
         states = self._states[:count]
@@ -179,16 +198,17 @@ def _first_tokens(plan: Plan, chunks: Ints, lengths: Ints) -> Plan:
         if (members := [places[chunk] for chunk in every if chunk in places])
     ]
     shifts = 0 if plan.max_shifts is None else plan.max_shifts[chunks]
-    return replace(
-        plan,
-        token_ids=np.zeros_like(chunks),
+    return Plan(
+        page_size=plan.page_size,
+        token_ids=np.zeros(len(chunks), np.int32),
         rows=plan.rows[chunks],
         starts=plan.starts[chunks],
-        counts=np.ones_like(chunks),
+        counts=np.ones(len(chunks), np.int32),
         prompt_lens=plan.prompt_lens[chunks],
+        pages=plan.pages,
         table_offsets=plan.table_offsets[chunks],
         prefix_groups=groups,
-        last_seen=None,
+        copies=[],
         max_shifts=lengths - 1 + shifts,
         first_key=1,
     )

@@ -34,7 +34,6 @@ from sapwood.worker.execution.inputs import (
     POSITIONS,
     PROMPT_LENS,
     SOURCES,
-    STARTS,
     TYPES,
     StepInputs,
 )
@@ -90,6 +89,7 @@ class ModelRunner:
         self._side_graphs = graphs = SideGraphs()
         self._inputs = inputs = StepInputs(limits, shape, max_head_draft * bool(head), self.device)
         self.last_token_ids = inputs.last_token_ids
+        self._wanted = b"", inputs.buffer[:0]
         self.head = HeadRunner(head, backend, pool, limits, inputs, graphs) if head else None
         self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
         most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks, limits.max_tokens // 2))
@@ -111,7 +111,7 @@ class ModelRunner:
         """The final states of those tokens, or of all. They last until the next call."""
         self.pool.copy(plan.copies)
         num_tokens = len(plan.token_ids)
-        wanted = None if output_indices is None else upload(output_indices, self.device)
+        wanted = None if output_indices is None else self._upload_wanted(output_indices)
         index = bisect_left(self.graph_sizes, num_tokens)
         positions, features, _ = spans or (plan.positions, None, ())
         if index == len(self.graph_sizes) or features:  # no graph has a place for features
@@ -169,6 +169,12 @@ class ModelRunner:
             self.drop_graphs()
             self.capture(self._captured_sizes)
 
+    def _upload_wanted(self, output_indices: Ints) -> Tensor:
+        """Steps with drafts mostly want the same as the one before."""
+        if (key := output_indices.tobytes()) != self._wanted[0]:
+            self._wanted = key, upload(output_indices, self.device)
+        return self._wanted[1]
+
     def _run(self, batch: Batch) -> Tensor:
         if not self.head:
             return self.model.forward(batch)
@@ -180,8 +186,7 @@ class ModelRunner:
         """Uploads a step's inputs, padded to `size` tokens. The device then supplies what the host
         cannot know: where chunks begin after drafts, and the head's new drafts."""
         head = self.head
-        head_lines = head.lines(plan, size) if head else None
-        sources = self._inputs.stage(plan, rope_positions, size, head_lines)
+        sources = self._inputs.stage(plan, rope_positions, size, head.lines if head else None)
         staged = self._lay_out(plan, size, replayed=replayed)
         if plan.max_shifts is not None:
             self._side_graphs.run(self._move, size)
@@ -198,7 +203,7 @@ class ModelRunner:
             return _Staged(attends, None, self.packed.prepare(plan.counts, size, replayed=replayed))
         if not self.recurrence:
             return _Staged(attends, None)
-        starts = self._inputs.table(size)[STARTS]
+        starts = self._inputs.starts(size)
         return _Staged(attends, self.recurrence.prepare(plan, size, starts, replayed=replayed))
 
     def _move(self, size: int) -> None:
@@ -210,7 +215,7 @@ class ModelRunner:
         """Stages padding that has yet to be moved."""
         plan = _one_token(self.pool.layout.shape, causal=True)
         plan.max_shifts = np.zeros_like(plan.counts)
-        self._inputs.stage(plan, plan.positions, size, None)
+        self._inputs.stage(plan, plan.positions, size, self.head.lines if self.head else None)
         self._lay_out(plan, size, replayed=True)
         return plan
 

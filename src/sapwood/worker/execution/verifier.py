@@ -41,6 +41,7 @@ class Verifier:
         self._tokens = inputs.buffer.new_zeros(2 * self._samples_at)
         self.token_ids, self._samples = self._tokens.view(2, -1)
         self._checks = inputs.buffer.new_zeros(MAX_DRAFTS_PER_STEP, CHECK_INTS + 2 * _WIDTH)
+        self._staged = b""
         self._verdicts = inputs.buffer.new_zeros(MAX_DRAFTS_PER_STEP, 1 + _WIDTH)
 
     def verify(self, checks: Ints, samples: Tensor | None) -> Tensor:
@@ -50,14 +51,17 @@ class Verifier:
         """
         if samples is not None:
             self._samples[: len(samples)].copy_(samples)
-        self._graphs.run(self._accept, self._stage(checks, padded_count(len(checks))))
+        count = padded_count(len(checks))
+        if checks.tobytes() != self._staged:  # the same sequences mostly have the same checks
+            self._stage(checks, count)
+        self._graphs.run(self._accept, count)
         return self._verdicts[: len(checks)]
 
     def dummy_run(self, count: int, *, captures: bool = False) -> None:
         self._stage(np.zeros((0, CHECK_INTS), np.int32), count)
         (self._graphs.capture if captures else self._graphs.run)(self._accept, count)
 
-    def _stage(self, checks: Ints, count: int) -> int:
+    def _stage(self, checks: Ints, count: int) -> None:
         """After its check, each draft has the places of its samples, and then of its tokens."""
         table = np.zeros((count, self._checks.shape[1]), np.int32)
         table[:, ROW], own = self._inputs.spare_row, table[: len(checks)]
@@ -67,7 +71,7 @@ class Verifier:
         own[:, CHECK_INTS] = checks[:, SAMPLE] + self._samples_at
         own[:, -_WIDTH:] = steps + (checks[:, TOKEN, None] + 1)
         upload(table, self._checks.device, out=self._checks)
-        return count
+        self._staged = checks.tobytes()
 
     def _accept(self, count: int) -> None:
         checks, inputs = self._checks[:count], self._inputs
