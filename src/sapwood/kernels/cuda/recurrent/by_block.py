@@ -189,8 +189,8 @@ def block_scan_kernel(
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     width: tl.constexpr = HEADS * VALUE_SIZE
     TILE: tl.constexpr = (KEY_SIZE, VALUE_SIZE, BLOCK_KEY, BLOCK_VALUE)
-    pools = pool_ptr, first_piece, PAGE_STRIDE, IN_PAGE
-    pools += terms_ptr, first_terms, TERMS_PAGE_STRIDE, TERMS_IN_PAGE
+    matrices = pool_ptr, first_piece, PAGE_STRIDE, IN_PAGE
+    pools = matrices, (terms_ptr, first_terms, TERMS_PAGE_STRIDE, TERMS_IN_PAGE)
     dtype: tl.constexpr = mixed_ptr.dtype.element_ty
     num_chunks, chunks_ptr = find_runs(layout_ptr, LONG_CHUNKS)
     for work in tl.range(

@@ -74,8 +74,8 @@ def token_scan_kernel(
     num_slices: tl.constexpr = (VALUE_SIZE + BLOCK_VALUE - 1) // BLOCK_VALUE
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
     TILE: tl.constexpr = (KEY_SIZE, VALUE_SIZE, BLOCK_KEY, BLOCK_VALUE)
-    pools = pool_ptr, first_piece, PAGE_STRIDE, IN_PAGE
-    pools += terms_ptr, first_terms, TERMS_PAGE_STRIDE, TERMS_IN_PAGE
+    matrices = pool_ptr, first_piece, PAGE_STRIDE, IN_PAGE
+    pools = matrices, (terms_ptr, first_terms, TERMS_PAGE_STRIDE, TERMS_IN_PAGE)
     dtype: tl.constexpr = mixed_ptr.dtype.element_ty
     num_chunks, chunks_ptr = find_runs(layout_ptr, SHORT_CHUNKS)
     is_alone = find_runs(layout_ptr, LONG_CHUNKS)[0] == 0

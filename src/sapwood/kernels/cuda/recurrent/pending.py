@@ -33,12 +33,12 @@ def advance(state: tl.tensor, decay: tl.tensor, key: tl.tensor, value: tl.tensor
 def find_head(
     layout_ptr: tl.tensor, state: tl.tensor, pools: tl.tuple, head: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Its matrix and its terms. `pools` has the four arguments that describe each kind's pieces."""
-    size: tl.constexpr = TILE[0] * TILE[1]
-    terms_size: tl.constexpr = MAX_PENDING * (TILE[0] + TILE[1] + 8)
-    matrix_at = find_piece(layout_ptr, state, pools[1] + head, pools[2], pools[3], size)
-    terms_at = find_piece(layout_ptr, state, pools[5] + head, pools[6], pools[7], terms_size)
-    return pools[0] + matrix_at, pools[4] + terms_at
+    """Its matrix and its terms. `pools` has the arguments that describe the pieces of each."""
+    matrices, terms = pools
+    return (
+        _find_in(layout_ptr, state, matrices, head, TILE[0] * TILE[1]),
+        _find_in(layout_ptr, state, terms, head, MAX_PENDING * (TILE[0] + TILE[1] + 8)),
+    )
 
 
 @triton.jit
@@ -136,6 +136,14 @@ def read_pair(
     """
     pairs = tl.where(tl.arange(0, 2) == 0, first_at, second_at)[None, :]
     return read(row_ptrs + pairs, is_row)[:, None, :].split()
+
+
+@triton.jit
+def _find_in(
+    layout_ptr: tl.tensor, state: tl.tensor, pool: tl.tuple, head: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    pool_ptr, first, page_stride, in_page = pool
+    return pool_ptr + find_piece(layout_ptr, state, first + head, page_stride, in_page, SIZE)
 
 
 @triton.jit

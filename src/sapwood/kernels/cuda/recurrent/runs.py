@@ -63,8 +63,8 @@ def lay_out_runs(plan: Plan, sizes: RunSizes) -> RunLayout:
     num_drafted[storing] = counts[storing] - num_final
     bounds = ends.searchsorted((starts, stops), "right")
     extras = np.arange(len(counts)), keepers, num_drafted
-    offsets = HEADER_INTS + SEGMENT_INTS * bounds
-    chunks = np.array([starts, stops, sources, *offsets, *extras]).T
+    segments_at = HEADER_INTS + SEGMENT_INTS * bounds
+    chunks = np.array([starts, stops, sources, *segments_at, *extras]).T
 
     is_long = (counts > sizes.max_short) & (num_drafted == 0)  # blocks give no token's terms
     spans = np.zeros((len(ends), RUN_INTS), np.int32)
