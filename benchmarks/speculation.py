@@ -17,6 +17,7 @@ has the model and the head choose one token, so that every draft holds.
 import argparse
 import copy
 import dataclasses
+import gc
 import inspect
 import random
 import statistics
@@ -24,6 +25,8 @@ import textwrap
 import time
 from array import array
 from itertools import count
+
+import torch
 
 import sapwood
 from sapwood.engine.api.chat import chat_prompt
@@ -128,18 +131,38 @@ def step_time(worker, num_requests, length, num_steps=40, prompt_len=512):
     return elapsed_s / num_steps, num_tokens / num_steps / num_requests
 
 
+def prompts_time(worker):
+    """Seconds to read two prompts of 4,096 tokens, or as many as fit."""
+    length, times_s = min(4096, worker.runner.model.config.context_length - 1), []
+    for rng in map(random.Random, range(5)):
+        prompts = [array("i", rng.choices(range(256), k=length)).tobytes() for _ in range(2)]
+        worker.submit([Request(next(_ids), prompt, 1) for prompt in prompts])
+        start_s = time.perf_counter()
+        while not worker.is_idle:
+            worker.step()
+        times_s.append(time.perf_counter() - start_s)
+    return statistics.median(times_s)
+
+
+def measure(settings, lengths):
+    """By the case and the length of its drafts: seconds, and a request's tokens in a step."""
+    worker, _ = start_worker(settings.split()[1])
+    if any(lengths) and not worker.runner.head:
+        raise SystemExit("--step-times needs a model with a draft head")
+    found = {(f"{n} decoding", k): step_time(worker, n, k) for n in (1, 16) for k in lengths}
+    full = worker.scheduler.policy.max_running
+    found[f"{full} decoding", 0] = step_time(worker, full, 0, prompt_len=64)
+    return found | {("prompts", 0): (prompts_time(worker), 1)}
+
+
 def step_times(settings, length):
-    ours, plain = (start_worker(x.split()[1])[0] for x in (settings, without_drafts(settings)))
-    for num_requests in 1, 16, ours.scheduler.policy.max_running:
-        plain_s, _ = step_time(plain, num_requests, 0)
-        idle_s, _ = step_time(ours, num_requests, 0)
-        line = f"{num_requests} requests: {plain_s * 1e3:.2f} ms a plain step; "
-        line += f"{idle_s / plain_s:.3f}x with an idle head"
-        if num_requests <= 16:
-            drafting_s, num_tokens = step_time(ours, num_requests, length)
-            line += f"; {drafting_s / plain_s:.3f}x with {length} drafts"
-            line += f" ({num_tokens:.1f} tokens a step, simulated)"
-        print(line, flush=True)
+    plain = measure(without_drafts(settings), [0])
+    gc.collect()  # the next worker takes what memory is free
+    torch.cuda.empty_cache()
+    for (case, k), (seconds, num_tokens) in measure(settings, [0, length]).items():
+        plain_s, _ = plain[case, 0]
+        how = f"{k} drafts ({num_tokens:.1f} tokens a step, simulated)" if k else "an idle head"
+        print(f"{case}: {seconds / plain_s:.3f} times {plain_s * 1e3:.2f} ms, with {how}")
 
 
 def without_drafts(settings):
@@ -174,11 +197,12 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=workloads(0), default=list(workloads(0)))
     parser.add_argument("--step-times", type=int, nargs="?", const=3, metavar="DRAFTS")
     sapwood.ServerArgs.add_cli_args(parser)
-    parser.set_defaults(max_total_tokens=160_000)  # two must fit
+    parser.set_defaults(host_cache_gb=0)
     args = parser.parse_args()
     args.model_path = args.model_folder
     given = sapwood.ServerArgs.from_cli_args(args)
     if args.step_times:
         step_times(given, args.step_times)
     else:
-        main(given, args.only, args.rounds)
+        num_tokens = given.max_total_tokens or 65536  # two must fit
+        main(dataclasses.replace(given, max_total_tokens=num_tokens), args.only, args.rounds)

@@ -41,7 +41,8 @@ class Pacer:
     def work_to_time(self, plan: Plan) -> StepWork | None:
         """Call it for each step. If it gives the step's work, `times` should learn its time."""
         self._num_steps += 1
-        has_prompt = len(plan.token_ids) > 2 * len(plan.rows)
+        num_drafted = sum(plan.drafts.lengths.tolist()) if plan.drafts else 0
+        has_prompt = len(plan.token_ids) - num_drafted > 2 * len(plan.rows)
         if not (has_prompt or self._num_steps % _STEPS_PER_TIMING == 0):
             return None
         ends = plan.starts + plan.counts
