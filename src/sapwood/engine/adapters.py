@@ -17,7 +17,8 @@ from sapwood.protocol.settings import ModelSettings
 
 MAX_LOADED = 1024  # unless --max-loaded-loras says otherwise
 
-_UNNAMED = ("", "default")  # what clients send as `model` when they have no name to give
+UNNAMED = ("", "default")  # what clients send as `model` when they have no name to give
+LATEST = ":latest"  # the tag that Ollama's clients add to a name
 _MAX_LISTED = 8
 _NO_ROOM = "needs the flag --lora-paths or --enable-lora"
 
@@ -70,6 +71,11 @@ class AdapterRegistry:
     def names(self) -> KeysView[str]:
         return self._by_name.keys()
 
+    def listed(self) -> list[LoadAdapter]:
+        """What would load each of them again."""
+        named = self._by_name.items()
+        return [LoadAdapter(name, each.path, each.id in self._pinned) for name, each in named]
+
     def outcome(self, error: RequestError | None = None) -> AdapterOutcome:
         """Of loading or unloading. As in SGLang, a refusal is in the reply."""
         paths = {name: adapter.path for name, adapter in self._by_name.items()}
@@ -103,9 +109,11 @@ class AdapterRegistry:
         bases = self._base_names
         if model is None:
             return given
+        if not self._by_name.keys() & {model, LATEST[1:]} and model not in bases:
+            model = model.removesuffix(LATEST)
         if model in self._by_name:
             name = model
-        elif model in bases or model in _UNNAMED:
+        elif model in bases or model in UNNAMED:
             return given
         elif found := [each for each in bases if model.startswith(f"{each}:")]:
             name = model.removeprefix(f"{max(found, key=len)}:")

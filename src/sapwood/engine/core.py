@@ -57,10 +57,15 @@ class AbortBody(Struct):
 class Core:
     """Owns the workers. While none serves, whatever needs one raises WorkerError."""
 
-    def __init__(self, settings: ModelSettings, num_tenants: int = 1) -> None:
-        """Returns once every worker is ready. Raises StartupError."""
+    def __init__(
+        self,
+        settings: ModelSettings,
+        num_tenants: int = 1,
+        sessions: SessionsByTenant | None = None,
+    ) -> None:
+        """Returns once every worker is ready. `sessions` may be older. Raises StartupError."""
         settings = pin_commits(settings)
-        self.sessions = SessionsByTenant(num_tenants)
+        self.sessions = SessionsByTenant(num_tenants) if sessions is None else sessions
         if settings.dp_size > 1 and settings.dist_init_addr:
             raise StartupError("--dist-init-addr: replicas cannot share one address; drop it")
         if settings.has_adapters:

@@ -75,6 +75,8 @@ class WorkerInfo(Struct):
     recipe: Recipe = Recipe()
     max_host_tokens: int = 0  # of the host tier
     weights_stamp: str = ""  # of their files, if the model is a folder
+    num_parameters: int = 0
+    memory_bytes: int = 0  # of a rank's weights, working memory and pool
 
     @property
     def max_cached_tokens(self) -> int:

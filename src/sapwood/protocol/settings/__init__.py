@@ -9,6 +9,7 @@ from dataclasses import FrozenInstanceError, dataclass, field, fields
 from functools import cache
 from typing import Any, Self
 
+from sapwood.protocol.footprint import Share
 from sapwood.protocol.settings.declared import (
     AccessFlags,
     KernelFlags,
@@ -127,6 +128,8 @@ class ModelSettings(_OfModel, _Settings):
 
     # (hub id, commit), as `pin_commits` found them at the start. Workers are sent them.
     commits: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
+    # Its part of the memory, if a server has measured that out.
+    share: Share | None = field(default=None, init=False, repr=False, compare=False)
 
     def __init__(self, model_path: Any = None, **keywords: Any) -> None:
         given = by_first_name({"model_path": model_path, **keywords})

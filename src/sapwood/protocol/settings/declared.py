@@ -99,6 +99,12 @@ class ServerFlags:
     shutdown_timeout: float = setting(
         25.0, "Seconds that requests get to finish after SIGTERM.", at_least=0
     )
+    max_memory_gb: float | None = setting(
+        None,
+        "The most that the server's models take together on each device, in GiB.",
+        unset="what is free at the start",
+        above=0,
+    )
 
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -205,6 +211,12 @@ class SchedulingFlags:
     enable_priority_scheduling: bool = setting(False, "Honour a request's `priority`.")
     share_cache: bool = setting(
         False, "Let tenants share cached prefixes, and so find out about each other's prompts."
+    )
+    idle_timeout: float | None = setting(
+        None,
+        "Seconds without a request after which a server unloads the model. 0: never.",
+        unset="1,800 for each of several models, and never for one",
+        at_least=0,
     )
     watchdog_timeout: float = setting(
         300.0, "Seconds without a sign of life after which the worker is replaced.", above=0

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from msgspec import structs
 
 from sapwood.kernels.backend import Backend, choose_backend
 from sapwood.kernels.interface import StepLimits
@@ -51,6 +52,9 @@ def start_worker(
     processors = load_processors(settings)
     # First, since the model's KV pool takes whatever memory is left.
     draft_model = _start_draft_model(settings, config)
+    if draft_model and (share := settings.share):
+        left = structs.replace(share, own_bytes=share.own_bytes - draft_model[1].memory_bytes)
+        settings = settings.replace(share=left)
     executor, sizes = start_executor(settings, config, backend, group)
     backend, device = executor.backend, executor.runner.device
     dtype = choose_dtype(settings, config.checkpoint_dtype, device)
@@ -85,6 +89,8 @@ def start_worker(
         recipe=config.recipe,
         max_host_tokens=worker.tiers.num_host_pages * backend.page_size if worker.tiers else 0,
         weights_stamp=stamp,
+        num_parameters=config.num_parameters,
+        memory_bytes=sizes.fixed_bytes + worker.runner.pool.pages.nbytes,
         draft_head=head.spec.kind if (head := executor.model.draft_head) else None,
         logit_processors=list(worker.head.sampler.processors),
     )

@@ -25,6 +25,8 @@ GIB = 1 << 30
 MAX_POOL_TOKENS = 1 << 23
 # Of the host's spare memory. The cache fills whatever it gets, and the machine has other uses.
 CPU_POOL_SHARE = 0.25
+# What a worker takes before any tensor: PyTorch itself, or a CUDA context with its kernels.
+PROCESS_BYTES = {"cpu": GIB // 4, "cuda": 3 * GIB // 4}
 _LEAST_GPU_BUDGET = 2048
 _LEAST_RUNNING = 32
 _MAX_SMALL_STEP_TOKENS = 4096  # of any graph, and of all the chunks that share a prefix
@@ -37,6 +39,7 @@ class Sizes(NamedTuple):
     pool_tokens: int  # of the longest request
     max_whole_prompt: int = 0  # if prompts are not chunked. It may be over the budget,
     max_whole_span: int = 0  # and so may an image that is not
+    fixed_bytes: int = 0  # the weights and the working memory
 
     @property
     def max_step_tokens(self) -> int:
@@ -58,7 +61,10 @@ def choose_sizes(
     head: StoredHead | None = None,
 ) -> Sizes:
     """`memory` is as it was before loading, so that a model too large is refused at once."""
-    on_gpu = device.type == "cuda"
+    on_gpu, free_bytes = device.type == "cuda", memory.free_bytes
+    if share := settings.share:
+        free_bytes = min(free_bytes, share.own_bytes - PROCESS_BYTES[device.type])
+        memory = memory._replace(free_bytes=share.whole_bytes - PROCESS_BYTES[device.type])
     max_running = settings.max_running_requests or (256 if on_gpu else 64)
     if config.is_encoder:  # a request holds nothing, and a step may take hundreds of short ones
         max_running = settings.max_running_requests or 512
@@ -96,7 +102,7 @@ def choose_sizes(
     working_bytes = working(max_running)
     if head:
         working_bytes += _drafting_bytes(head.spec, dtype if on_gpu else torch.float32, step_tokens)
-    spare_bytes = memory.free_bytes - weight_bytes - working_bytes
+    spare_bytes = free_bytes - weight_bytes - working_bytes
     page_bytes, shape = cache_layout.page_bytes, cache_layout.shape
     pages_for = partial(pages_to_run_alone, shape, max_chunk_tokens=step_tokens)
     tokens_in = partial(longest_request, shape, max_chunk_tokens=step_tokens)
@@ -104,7 +110,7 @@ def choose_sizes(
     if spare_bytes < least_bytes:
         raise StartupError(
             f"too little memory on {device}: the weights need {weight_bytes / GIB:.1f} GiB and "
-            f"running them {working_bytes / GIB:.1f}, but {memory.free_bytes / GIB:.1f} are free; "
+            f"running them {working_bytes / GIB:.1f}, but {free_bytes / GIB:.1f} are free; "
             "use a smaller model, --quantization or a larger --tp-size, or lower "
             "--chunked-prefill-size and --max-running-requests"
             f"{slots_advice}"
@@ -131,7 +137,7 @@ def choose_sizes(
         num_pages = min(max_pages, max(pages_for(asked), unwindowed))
     elif config.is_encoder:  # its pages are only counted: enough for two steps
         num_pages = 2 * (pages_for(max(step_tokens, config.context_length)) + max_running)
-    elif on_gpu or fraction is not None:
+    elif on_gpu or share or fraction is not None:
         num_pages = max_pages
     else:
         one_context = pages_for(config.context_length)
@@ -140,7 +146,8 @@ def choose_sizes(
         )
     pool_tokens = tokens_in(num_pages if asked is None else pages_for(asked))
     whole = min(longest, pool_tokens), min(config.max_whole_span, pool_tokens)
-    return Sizes(min(budget, pool_tokens), max_running, num_pages, pool_tokens, *whole)
+    fixed_bytes = weight_bytes + working_bytes
+    return Sizes(min(budget, pool_tokens), max_running, num_pages, pool_tokens, *whole, fixed_bytes)
 
 
 def bound_working_bytes(

@@ -101,6 +101,7 @@ def host_sizes(settings: ModelSettings, pool_bytes: int) -> tuple[int, int]:
         return int(settings.hicache_size * 1e9), GIB
     if settings.hicache_ratio:
         return int(settings.hicache_ratio * pool_bytes), GIB
+    num_sharing *= settings.share.num_host_tiers if settings.share else 1
     free_bytes, total_bytes = memory_of(torch.device("cpu"))
     return int(max(0, free_bytes) * HOST_SHARE / num_sharing), int(total_bytes * _MARGIN_SHARE)
 
