@@ -8,10 +8,9 @@ import re
 import pytest
 import yaml
 
-import sapwood
-from sapwood.cli.config_file import read_config_file
 from sapwood.cli.flags import settings_from_args
 from sapwood.cli.main import parse
+from sapwood.cli.several import models_from_args
 from tests.manual import PAGES, ROOT, blocks_of, commands_of, prose_of, sapwood_arguments
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,6 +23,8 @@ def anchors_of(page):
 
 def check_arguments(arguments):
     _, args = parse(arguments)
+    if "config" not in args:  # a command that takes no settings
+        return None
     args.config = None  # the file is the reader's own
     args.model = args.model or (None if args.model_path else "named in that file, or by --url")
     return settings_from_args(args)
@@ -50,7 +51,7 @@ def test_blocks_parse_and_name_what_exists(page, tmp_path):
                 json.loads(value)
         elif block.language == "yaml" and "sapwood serve --config" in block.text:
             (tmp_path / "config.yaml").write_text(block.text)
-            sapwood.ServerArgs(**read_config_file(tmp_path / "config.yaml"))
+            models_from_args(parse(["serve", "--config", str(tmp_path / "config.yaml")])[1])
         elif block.language == "sh":
             for command in commands_of(block):
                 if arguments := sapwood_arguments(command):

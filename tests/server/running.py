@@ -49,12 +49,14 @@ class Server:
 
     tls = None  # a client's context, if it speaks HTTPS
 
-    def __init__(self, model, *flags, command=("-m", "sapwood.launch_server")):
+    def __init__(self, model, *flags, command=("-m", "sapwood.launch_server"), usual=SMALL):
+        """`model` may be a list of several, or an empty one if a config file names them."""
+        named = map(str, model) if isinstance(model, list) else ["--model-path", str(model)]
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._storage = tempfile.TemporaryDirectory()
-        defaults = ["--port", "0", "--file-storage-path", self._storage.name, *SMALL]
+        defaults = ["--port", "0", "--file-storage-path", self._storage.name, *map(str, usual)]
         self.process = subprocess.Popen(
-            [sys.executable, *command, "--model-path", str(model), *defaults, *map(str, flags)],
+            [sys.executable, *command, *named, *defaults, *map(str, flags)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=environment(),

@@ -28,7 +28,7 @@ def outcome(settings, method="POST", headers=(), client=HERE):
         async def route(call) -> bool:
             return call.caller.manages
 
-    server = ServerState(ServerSettings(**settings), Mock())
+    server = ServerState(ServerSettings(**settings), Mock(is_fixed=True))
     http = TestClient(Guard(Router(routes), server, routes), "http://192.0.2.1", client=(client, 1))
     replies = [
         http.request(method, each, headers=dict(headers)) for each in ("/use", "/manage", "/ask")

@@ -171,6 +171,7 @@ def test_another_sites_page_reaches_no_route_that_works_or_holds_data(server):
         *("/", "/page/{name}", "/docs", "/openapi.json", "/health", "/ping", "/ready"),
         *("/v1/models", "/v1/models/{model_id}", "/model_info", "/get_model_info"),
         *("/server_info", "/get_server_info", "/get_server_args"),
+        *("/api/tags", "/api/ps", "/api/version"),
     }
 
 
@@ -345,9 +346,9 @@ def test_the_tokens_of_one_step_share_its_wait(monkeypatch):
 
 
 def test_the_pages_of_windows_do_not_take_used_tokens_past_all_there_are():
-    core = Mock(settings=ModelSettings("m"))
-    core.supervisor.replicas = [Mock(failure=None, info=Mock(max_total_tokens=1000))]
-    metrics = Metrics(core)
+    model = Mock(settings=ModelSettings("m"), line={})
+    model.core.supervisor.replicas = [Mock(failure=None, info=Mock(max_total_tokens=1000))]
+    metrics = Metrics(model)
     metrics._load = Load(1, 0, used_tokens=3000, cached_tokens=2000, free_tokens=1000, num_steps=1)
     gauges = metrics._gauges()
     assert (gauges["num_used_tokens"][1], gauges["token_usage"][1]) == (500, 0.5)

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import takewhile
 
 import pytest
 import yaml
@@ -30,6 +31,7 @@ NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
     "clients.md": {"local": "those clients, and a model that calls tools"},
+    "several.md": {"sapwood rm": "a cache of its own"},
     "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
 }
 REQUEST = {"messages": [{"role": "user", "content": "Name a tree."}], "max_tokens": 8}
@@ -60,8 +62,10 @@ class Reader:
         elif arguments[0] != "serve":
             self._run(re.sub(r"\bsapwood ", f"{sys.executable} -m sapwood ", command, count=1))
         elif arguments[1:] != [MODEL]:
-            self._model, *flags = map(self._localised, arguments[1:])
-            self._server = self._stack.enter_context(Server(self._model, *flags))
+            words = [*map(self._localised, arguments[1:])]
+            models = [*takewhile(lambda word: not word.startswith("-"), words)]
+            self._model = models[0]
+            self._server = self._stack.enter_context(Server(models, *words[len(models) :]))
 
     def _grant_engine(self):
         self._names["_granted"] = self._stack.enter_context(sapwood.Engine(self._model))

@@ -70,7 +70,10 @@ def _own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _model_of(connection: HttpClient, key: str | None) -> str:
     try:
-        return str(json.loads(connection.call("GET", "/v1/models", key))["data"][0]["id"])
+        cards = json.loads(connection.call("GET", "/v1/models", key))["data"]
+        return str(
+            ([x for x in cards if "task" in x and x["task"] == "generate"] or cards)[0]["id"]
+        )
     except (OSError, StatusError) as error:
         raise StartupError(message_of(error, key)) from None
     except (ValueError, LookupError, TypeError):

@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 
 from sapwood.protocol.saved_text import decode_text
-from sapwood.protocol.settings import Option, by_first_name, options
+from sapwood.protocol.settings import ModelSettings, Option, by_first_name, options
 
 MAX_CONFIG_BYTES = 1 << 20
+_MODELS = "models"
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$")  # as JSON has it
 _VARIABLE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 
@@ -41,7 +42,10 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-0123456
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """Keywords for `ServerArgs`. A ValueError never quotes the file, which may hold keys."""
+    """Keywords for `ServerArgs`, and perhaps `models`, with more of them for each model.
+
+    A ValueError never quotes the file, which may hold keys.
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)
@@ -51,9 +55,7 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise ValueError(f"larger than the limit of {MAX_CONFIG_BYTES} bytes")
     try:
         nodes = _nodes(yaml.compose(decode_text(raw), _Loader))
-        return {
-            each.name: _value(each, nodes[each.name]) for each in options() if each.name in nodes
-        }
+        return _values(nodes) | ({_MODELS: _entries(nodes[_MODELS])} if _MODELS in nodes else {})
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(f"{line}not valid YAML") from None
@@ -83,12 +85,31 @@ def _nodes(root: yaml.Node | None) -> dict[str, yaml.Node]:
         if not name.isidentifier():
             raise ValueError(f"{_line(key)}: must begin with a flag's name")
         try:
-            (name,) = by_first_name({name: node})
+            (name,) = [name] if name == _MODELS else by_first_name({name: node})
         except ValueError as error:
             raise ValueError(f"{_line(key)}: {error}") from None
         if nodes.setdefault(name, node) is not node:
             raise ValueError(f"{_line(key)}: {name} is set a second time")
     return nodes
+
+
+def _values(nodes: dict[str, yaml.Node]) -> dict[str, Any]:
+    return {each.name: _value(each, nodes[each.name]) for each in options() if each.name in nodes}
+
+
+def _entries(listed: yaml.Node) -> list[dict[str, Any]]:
+    if not (isinstance(listed, yaml.SequenceNode) and listed.value):
+        raise ValueError(f"{_line(listed)}: models must be a list, of names or of groups of flags")
+    entries, allowed = [], {each.name for each in options(ModelSettings)}
+    for item in listed.value:
+        only_name: dict[str, yaml.Node] = {"model_path": item}
+        nodes = only_name if isinstance(item, yaml.ScalarNode) else _nodes(item)
+        for name in nodes.keys() - allowed:
+            raise ValueError(f"{_line(nodes[name])}: {name} is the server's: put it outside models")
+        entries.append(_values(nodes))
+        if not entries[-1].get("model_path"):
+            raise ValueError(f"{_line(item)}: each of models needs `model:`, a folder or a hub id")
+    return entries
 
 
 def _value(option: Option, node: yaml.Node) -> Any:

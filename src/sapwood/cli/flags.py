@@ -19,6 +19,7 @@ FOR_LISTENING = (
     *("enable_weight_updates", "load_dirs", "show_prompts", "profile_dir"),
     *("log_requests", "log_requests_level", "share_cache"),
     *("disable_storage", "response_lifetime_hours", "allow_remote_management"),
+    *("max_memory_gb", "idle_timeout"),
 )
 FOR_THE_API = ("served_model_name", "enable_cache_report", "sampling_defaults", "max_body_mb")
 _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")
@@ -49,27 +50,35 @@ def add_settings_flags(
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     """What the command line and its config file say, not yet checked. Raises StartupError."""
+    in_file = given_in_file(args)
+    if "models" in in_file:
+        raise StartupError(f"--config {args.config}: only `sapwood serve` takes a list of models")
+    return in_file | given_on_line(args, file_has_model="model_path" in in_file)
+
+
+def given_on_line(args: argparse.Namespace, file_has_model: bool) -> dict[str, Any]:
     if args.model and args.model_path:
         raise StartupError("--model-path: the model is named twice; drop one")
     flags = {option.name: getattr(args, option.name) for option in options()}
     flags["model_path"] = args.model or args.model_path
-    in_file = {} if args.config is None else _read_config(args.config)
     if not flags["model_path"] and len(flags["api_key"] or ()) > 1:  # `--api-key KEY MODEL`
-        if "model_path" in in_file:
+        if file_has_model:
             raise StartupError(
                 "--api-key: its last word may be the model: name that before --api-key"
             )
         *flags["api_key"], flags["model_path"] = flags["api_key"]
-    return in_file | {name: value for name, value in flags.items() if value is not None}
+    return {name: value for name, value in flags.items() if value is not None}
 
 
-def _read_config(path: str) -> dict[str, Any]:
+def given_in_file(args: argparse.Namespace) -> dict[str, Any]:
+    if args.config is None:
+        return {}
     from sapwood.cli.config_file import read_config_file  # few starts need YAML
 
     try:
-        return read_config_file(path)
+        return read_config_file(args.config)
     except ValueError as error:
-        raise StartupError(f"--config {path}: {error}") from None
+        raise StartupError(f"--config {args.config}: {error}") from None
 
 
 def client_key(given: Mapping[str, Any]) -> str | None:

@@ -16,11 +16,15 @@ from sapwood.version import __version__
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
-    "serve": "Serve a model over HTTP.",
+    "serve": "Serve one model, or several, over HTTP.",
     "chat": "Talk to a model, or to a server, in the terminal.",
     "generate": "Run a file of requests offline, and resume if interrupted.",
     "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
+    "pull": "Download models from the Hugging Face Hub.",
+    "list": "List the models that have been downloaded.",
+    "rm": "Delete downloaded models.",
+    "ps": "Show a server's models, and which are loaded.",
 }
 _EXAMPLE = "For instance: sapwood chat HuggingFaceTB/SmolLM2-135M-Instruct"
 

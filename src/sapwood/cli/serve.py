@@ -2,7 +2,8 @@
 
 import argparse
 
-from sapwood.cli.flags import add_settings_flags, settings_from_args
+from sapwood.cli.flags import add_settings_flags
+from sapwood.cli.several import models_from_args
 from sapwood.cli.sockets import allow_many_sockets
 
 _FIRST = (
@@ -12,13 +13,17 @@ _FIRST = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL ...] [flags]"
     add_settings_flags(parser, _FIRST)
+    parser.add_argument(
+        "more_models", nargs="*", metavar="MODEL ...", help="Others. Each then loads on first use."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from_args(args)
-    from sapwood.server.launch import launch_server  # not for --help or a bad flag
+    models = models_from_args(args)
+    from sapwood.server.launch import run_server  # not for --help or a bad flag
 
     allow_many_sockets()
-    launch_server(settings)
+    run_server(models)
     return 0

@@ -16,6 +16,8 @@ from sapwood.models.pinning import pin_commits
 from sapwood.protocol.settings import ModelSettings, ServerArgs, by_first_name, options
 
 _RAYS_OWN = {
+    "models": "a deployment has one model: make one for each",
+    "idle_timeout": "a replica keeps its model loaded",
     **dict.fromkeys(["host", "port"], "Ray's proxy listens: set its http_options"),
     **dict.fromkeys(
         ["ssl_certfile", "ssl_keyfile"], "Ray's proxy speaks TLS: set its http_options"

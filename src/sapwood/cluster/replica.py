@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Message, Scope
 
-from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.settings import ModelSettings, ServerSettings
 from sapwood.server.app import Application
-from sapwood.server.trial import warm_up
+from sapwood.server.catalog.catalog import Catalog
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +19,11 @@ _MAX_HELD_MESSAGES = 8  # beyond these a stream waits, and its tokens merge into
 
 class ClusterReplica:
     async def __init__(self, settings: ServerSettings, model: ModelSettings) -> None:  # type: ignore[misc]
-        self._core = await asyncio.to_thread(Core, model, len(settings.api_key))
-        if not settings.skip_server_warmup:
-            await asyncio.to_thread(warm_up, self._core)
-        self._application = Application(settings, self._core, is_stateless=True)
+        catalog = Catalog(settings, [model])
+        catalog.limit_queues(None)  # Ray keeps the queue
+        await asyncio.to_thread(catalog.open)
+        (self._core,) = catalog.cores
+        self._application = Application(settings, catalog, is_stateless=True)
         await self._application.start()
 
     def __del__(self) -> None:

@@ -9,10 +9,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sapwood.engine.core import Core
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.admin import adapters, control, health, profiling, request_log, weights
 from sapwood.server.anthropic import messages
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.endpoints import ENDPOINTS
 from sapwood.server.http import manual
 from sapwood.server.http.call import ServerState
@@ -22,6 +22,7 @@ from sapwood.server.http.intake import NUM_THREADS
 from sapwood.server.http.responses import problem_response
 from sapwood.server.http.routing import TypedRoute
 from sapwood.server.native import generate, info, sessions
+from sapwood.server.ollama import answering, describing, embedding
 from sapwood.server.openai import chat, completions, models, parsing, pooling, reranking, tokens
 from sapwood.server.page import routes as page
 from sapwood.server.stored.service import Stored
@@ -29,30 +30,32 @@ from sapwood.server.stored.service import Stored
 # Any copy of a server can answer these, since no request depends on an earlier one.
 _STATELESS = (
     *(generate, completions, chat, models, tokens, parsing, messages),
-    *(pooling, reranking, health, info),
+    *(pooling, reranking, health, info, answering, embedding, describing),
 )
 _STATEFUL = (sessions, adapters, weights, control, profiling, request_log)
 
 
 class Application:
-    def __init__(self, settings: ServerSettings, core: Core, *, is_stateless: bool = False) -> None:
+    def __init__(
+        self, settings: ServerSettings, catalog: Catalog, *, is_stateless: bool = False
+    ) -> None:
         """One of a cluster's servers `is_stateless`: the next request may go to another."""
-        server = ServerState(settings, core)
-        self._stored = None if is_stateless else Stored(settings, core, ENDPOINTS)
-        core.supervisor.observers.append(request_log.RequestLog(server, core))
+        server = ServerState(settings, catalog)
+        self._residency = catalog.residency
+        self._stored = None if is_stateless else Stored(settings, catalog, ENDPOINTS)
+        catalog.observe(lambda _, core: request_log.RequestLog(server, core))
         routes: list[TypedRoute] = [each for module in _STATELESS for each in module.routes]
         if self._stored:
             routes += [each for module in _STATEFUL for each in module.routes]
-            routes += [*page.routes(core), *self._stored.routes()]
+            routes += [*page.routes(catalog), *self._stored.routes()]
         routes += manual.routes(routes)
 
         app: ASGIApp = self._route
         if settings.enable_metrics:
-            from sapwood.server.admin.metrics import Metrics  # its library takes time and memory
+            from sapwood.server.admin.metrics import Exporter  # its library is slow to load
 
-            metrics = Metrics(core)
+            metrics = Exporter(catalog)
             routes += metrics.routes()
-            core.supervisor.observers.append(metrics)
             app = metrics.timing(app)
         # Redirects are off because Starlette builds them from the Host header.
         self._router = Router(routes, redirect_slashes=False)
@@ -65,13 +68,15 @@ class Application:
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_THREADS, "sapwood"))
+        self._residency.start()
         if self._stored:
             await self._stored.start()
 
     async def stop(self) -> None:
-        """Ends the work that no client waits for."""
+        """Ends the work that no client waits for, and turns away those who wait for a load."""
         if self._stored:
             await self._stored.stop()
+        await self._residency.stop()
 
     async def close(self) -> None:
         """Call once no request runs."""

@@ -2,15 +2,51 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sapwood.engine.core import Core
+from sapwood.protocol.footprint import purpose_of
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ServerSettings
+from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.catalog.shares import fit
+
+_GIB = 1 << 30
 
 
-def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
+def banner(server: ServerSettings, catalog: Catalog, elapsed_s: float) -> str:
+    core = catalog.cores[0] if catalog.is_lone else None
+    request = _request(core) if core else ("/v1/models", None)
+    return "\n".join(
+        [
+            *(_loaded(core) if core else _offered(catalog)),
+            f"Storage   {_storage(server)}",
+            f"Page      {server.url()}/",
+            f"Try       {_curl_command(server, *request)}",
+            f"Ready at {server.url()} after {elapsed_s:.1f} s",
+        ]
+    )
+
+
+def _offered(catalog: Catalog) -> Iterator[str]:
+    for model in catalog.models:
+        about = f"failed: {model.failure}"
+        if model.outline and model.footprint and model.share:
+            size = f"{model.share.own_bytes * len(model.footprint.devices) / _GIB:.1f} GiB"
+            about = f"{model.outline.purpose}, in {size}"
+        yield f"Model     {model.name} ({about})"
+    capacity = catalog.residency.capacity
+    claims = [
+        (x.footprint.devices, x.share.own_bytes) for x in catalog.models if x.footprint and x.share
+    ]
+    sizes = ", ".join(f"{size / _GIB:.1f} GiB of {device}" for device, size in capacity.items())
+    company = "all fit at once" if fit(claims, capacity) else "some take turns"
+    yield f"Memory    {sizes}: each model loads on first use, and {company}"
+
+
+def _loaded(core: Core) -> list[str]:
     info, settings = core.info, core.settings
     backend = f"{info.attention_backend} attention, {info.sampling_backend} sampling"
     backend += ", CUDA graphs" * info.cuda_graphs + ", overlap" * info.overlap
@@ -18,22 +54,16 @@ def banner(server: ServerSettings, core: Core, elapsed_s: float) -> str:
     replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
     cache = f"{info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request"
     task, tiers = f"Task      {_task(info)}", _tiers(core)
-    return "\n".join(
-        [
-            f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
-            f"Device    {info.device} ({info.device_name}){ranks}",
-            f"Backend   {backend}",
-            *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
-            f"KV cache  {'none' if info.is_encoder else cache}",
-            *[f"Tiers     {', '.join(tiers)}"] * bool(tiers),
-            *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
-            *[replicas] * (settings.dp_size > 1),
-            f"Storage   {_storage(server)}",
-            f"Page      {server.url()}/",
-            f"Try       {_curl_command(server, core)}",
-            f"Ready at {server.url()} after {elapsed_s:.1f} s",
-        ]
-    )
+    return [
+        f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
+        f"Device    {info.device} ({info.device_name}){ranks}",
+        f"Backend   {backend}",
+        *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
+        f"KV cache  {'none' if info.is_encoder else cache}",
+        *[f"Tiers     {', '.join(tiers)}"] * bool(tiers),
+        *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
+        *[replicas] * (settings.dp_size > 1),
+    ]
 
 
 def _tiers(core: Core) -> list[str]:
@@ -67,7 +97,7 @@ def _task(info: WorkerInfo) -> str:
 
 
 def _reranks(info: WorkerInfo) -> bool:
-    return len(info.labels) == 1 or bool(info.recipe.answer_ids)
+    return purpose_of(info.task, info.labels, info.recipe) == "rerank"
 
 
 def _storage(settings: ServerSettings) -> str:
@@ -79,13 +109,12 @@ def _storage(settings: ServerSettings) -> str:
     return f"prompts are kept in {folder}: those of Responses{until}, and files and batches"
 
 
-def _curl_command(server: ServerSettings, core: Core) -> str:
+def _curl_command(server: ServerSettings, path: str, body: dict[str, Any] | None) -> str:
     """On one line. Where a key is needed it has the word KEY, since this goes to a log."""
-    path, body = _request(core)
-    words = ["curl", server.url() + path, "-H", "Content-Type: application/json"]
+    words = ["curl", server.url() + path, *["-H", "Content-Type: application/json"] * bool(body)]
     if server.api_key:
         words += ["-H", "Authorization: Bearer KEY"]
-    return shlex.join([*words, "-d", json.dumps(body)])
+    return shlex.join([*words, "-d", json.dumps(body)] if body else words)
 
 
 def _request(core: Core) -> tuple[str, dict[str, Any]]:

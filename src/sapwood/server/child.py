@@ -22,7 +22,7 @@ def main(descriptor: int) -> None:
     settings = channel.receive(ServerArgs)
     threading.Thread(target=_follow_parent, args=[channel], daemon=True).start()
     try:
-        run_server(settings, on_ready=lambda: channel.send(None))
+        run_server([settings], on_ready=lambda: channel.send(None))
     except Exception as error:
         with suppress(OSError):  # the parent may have gone
             channel.send(Failed(str(error)))

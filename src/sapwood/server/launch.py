@@ -7,18 +7,17 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from sapwood.engine.core import Core
 from sapwood.engine.replicas.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings, ServerArgs, ServerSettings
 from sapwood.server.banner import banner
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.exposure import is_loopback, is_management_private
-from sapwood.server.trial import warm_up
 from sapwood.storage.store import check_folder
 
 logger = logging.getLogger(__name__)
@@ -31,29 +30,34 @@ def launch_server(server_args: ServerArgs, pipe_finish_writer: Connection | None
     """
     report = pipe_finish_writer.send if pipe_finish_writer else lambda _: None
     try:
-        run_server(server_args, on_ready=lambda: report("ready"))
+        run_server([server_args], on_ready=lambda: report("ready"))
     except Exception:
         report(traceback.format_exc())
         raise
 
 
-def run_server(args: ServerArgs, on_ready: Callable[[], None]) -> None:
+def run_server(models: Sequence[ServerArgs], on_ready: Callable[[], None] = lambda: None) -> None:
+    """The server's own settings are those of the first."""
     with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
-        _run(*args.split(), on_ready)
+        halves = [each.split() for each in models]
+        _run(halves[0][0], [model for _, model in halves], on_ready)
 
 
-def _run(settings: ServerSettings, model: ModelSettings, on_ready: Callable[[], None]) -> None:
+def _run(
+    settings: ServerSettings, models: list[ModelSettings], on_ready: Callable[[], None]
+) -> None:
     start_s = time.monotonic()
     _configure_logging(settings)
-    if model.node_rank:  # only the first machine serves
-        run_node(model)
+    catalog = Catalog(settings, models)
+    if models[0].node_rank:  # only the first machine serves
+        run_node(models[0])
         return
     _check_certificate(settings)
     if settings.enable_weight_updates and not is_management_private(settings):
         raise StartupError(
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
-    _check_folders(settings, model)
+    _check_folders(settings, models)
     if not settings.disable_storage:
         check_folder(settings.file_storage_path)
     # The routes take a while to import, and this thread is about to wait for the worker.
@@ -61,19 +65,17 @@ def _run(settings: ServerSettings, model: ModelSettings, on_ready: Callable[[], 
         settings = settings.replace(port=listener.getsockname()[1])
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
-        core = Core(model, len(settings.api_key))
         try:
-            if not settings.skip_server_warmup:
-                warm_up(core)
+            catalog.open()
             from sapwood.server.serving import serve
 
             def announce() -> None:
-                print(banner(settings, core, time.monotonic() - start_s), flush=True)
+                print(banner(settings, catalog, time.monotonic() - start_s), flush=True)
                 on_ready()
 
-            serve(settings, core, listener, announce)
+            serve(settings, catalog, listener, announce)
         finally:
-            core.shutdown()
+            catalog.shutdown()
 
 
 @contextmanager
@@ -114,10 +116,10 @@ def _check_certificate(settings: ServerSettings) -> None:
         ) from error
 
 
-def _check_folders(settings: ServerSettings, model: ModelSettings) -> None:
+def _check_folders(settings: ServerSettings, models: list[ModelSettings]) -> None:
     """Otherwise a mistyped one would show only in some client's refusal."""
     named = [("--load-dirs", each) for each in settings.load_dirs]
-    named.append(("--allowed-local-media-path", model.allowed_local_media_path or "."))
+    named += [("--allowed-local-media-path", x.allowed_local_media_path or ".") for x in models]
     for flag, name in named:
         if not Path(name).expanduser().is_dir():
             raise StartupError(f"{flag}: {name!r} is not a folder")

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sapwood.engine.api.progress import progress
-from sapwood.engine.core import Core
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
-from sapwood.protocol.settings import ModelSettings, ServerArgs
+from sapwood.protocol.settings import ModelSettings, ServerArgs, ServerSettings
 from sapwood.protocol.tenants import ANONYMOUS
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.endpoints import ENDPOINTS
 from sapwood.server.stored.lines import Line, read_lines
 from sapwood.server.stored.provenance import provenance_of
@@ -76,8 +76,11 @@ def _answer(
 ) -> dict[int, str]:
     """Returns the message for each line that failed."""
     errors = {}
-    core = Core(settings)
+    catalog = Catalog(
+        ServerSettings(skip_server_warmup=True), [settings.replace(idle_timeout=None)]
+    )
     try:
+        catalog.open()
         with progress(count, is_shown=True) as advance:
 
             async def keep(result: LineResult) -> None:
@@ -86,9 +89,8 @@ def _answer(
                 if result.problem:
                     errors[result.line.number] = result.problem.message
 
-            max_choices = _QUEUE_FACTOR * core.info.max_running_requests
-            runner = BatchRunner(core, ENDPOINTS, max_choices, made_with)
+            runner = BatchRunner(catalog, ENDPOINTS, _QUEUE_FACTOR, made_with)
             asyncio.run(runner.run(lines, ANONYMOUS, keep))
     finally:
-        core.shutdown()
+        catalog.shutdown()
     return errors

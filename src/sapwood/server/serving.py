@@ -10,10 +10,10 @@ from types import FrameType
 
 import uvicorn
 
-from sapwood.engine.core import Core
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.app import Application
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.connection import HttpConnection
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
@@ -25,27 +25,31 @@ _BACKLOG = 4096
 
 
 def serve(
-    settings: ServerSettings, core: Core, listener: socket.socket, on_ready: Callable[[], None]
+    settings: ServerSettings,
+    catalog: Catalog,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
 ) -> None:
     """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped.
 
-    Raises WorkerError if no worker can be kept alive.
+    Raises WorkerError if no worker of its only model can be kept alive.
     """
-    server = _Uvicorn(settings, core, on_ready)
-    core.supervisor.max_queued = settings.max_queued_requests
-    core.supervisor.keep_serving(server.give_up)
+    server = _Uvicorn(settings, catalog, on_ready)
+    catalog.residency.on_give_up = server.give_up if catalog.is_lone else lambda _: None
     server.run([listener])
     if server.failure:
         raise WorkerError(server.failure)
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, settings: ServerSettings, core: Core, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: ServerSettings, catalog: Catalog, on_ready: Callable[[], None]
+    ) -> None:
         self.failure: str | None = None
-        self._core = core
+        self._catalog = catalog
         self._grace_s = settings.shutdown_timeout
         self._on_ready = on_ready
-        self._application = Application(settings, core)
+        self._application = Application(settings, catalog)
         self._is_hurried = False
         config = uvicorn.Config(
             self._application.asgi,
@@ -81,11 +85,15 @@ class _Uvicorn(uvicorn.Server):
         """uvicorn closes the port and the idle connections, and waits for the others."""
         ending = asyncio.create_task(self._end_requests())
         await asyncio.gather(self._application.stop(), super().shutdown(sockets))
-        while self._core.supervisor.num_unfinished and not self.force_exit:  # with no connection
+        while self._has_requests and not self.force_exit:  # with no connection
             await asyncio.sleep(_POLL_S)
         ending.cancel()
         await self._application.close()
-        self._core.shutdown()  # frees any thread that waits on it, which the loop would wait for
+        self._catalog.shutdown()  # frees any thread that waits on it, and so holds up the loop
+
+    @property
+    def _has_requests(self) -> bool:
+        return any(core.supervisor.num_unfinished for core in self._catalog.cores)
 
     async def _end_requests(self) -> None:
         """Each means is harsher than the one before."""
@@ -93,11 +101,12 @@ class _Uvicorn(uvicorn.Server):
             async with asyncio.timeout(self._grace_s):
                 while not self._is_hurried:  # set by a signal's handler, which cannot wake the loop
                     await asyncio.sleep(_POLL_S)
-        with suppress(WorkerError):
-            self._core.supervisor.dispatcher.turn_away("the server is shutting down: try again")
-            self._core.abort()  # so that every client gets a well-formed end
+        for core in self._catalog.cores:
+            with suppress(WorkerError):
+                core.supervisor.dispatcher.turn_away("the server is shutting down: try again")
+                core.abort()  # so that every client gets a well-formed end
         await asyncio.sleep(_LAST_WORDS_S)
-        await asyncio.to_thread(self._core.shutdown)
+        await asyncio.to_thread(self._catalog.shutdown)
         await asyncio.sleep(_LAST_WORDS_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,5 +1,6 @@
 """The routes that change the server, flush its cache, and abort or hold requests."""
 
+import asyncio
 from typing import Annotated, TypedDict
 
 from msgspec import Struct
@@ -47,7 +48,8 @@ class StateReply(TypedDict):
 @routes.add("GET POST", "/flush_cache", reply_type="text/plain")
 async def flush_cache(call: HttpCall, query: FlushQuery) -> str:
     """Empties the prefix cache in memory. 400 if requests run, whose replica keeps its own."""
-    if not await call.run(call.model().flush_cache, query.timeout, slow="workers"):
+    flushes = (call.run(core.flush_cache, query.timeout, slow="workers") for core in call.loaded())
+    if not all(await asyncio.gather(*flushes)):
         problem = "requests are running, so their cache stays: ?timeout=SECONDS waits for them"
         raise RequestError("flush_cache", problem)
     return "The cache is empty.\n"
@@ -56,27 +58,31 @@ async def flush_cache(call: HttpCall, query: FlushQuery) -> str:
 @routes.add("POST", "/clear_hicache_storage_backend", reply_type="text/plain")
 async def clear_stores(call: HttpCall) -> str:
     """Deletes the prefixes in --cache-dir and at --cache-url, those of other models too."""
-    await call.run(call.model().supervisor.call, Call("clear_stores"), slow="workers")
+    core = await call.model()
+    await call.run(core.supervisor.call, Call("clear_stores"), slow="workers")
     return "No prefix is stored.\n"
 
 
 @routes.add("POST", "/abort_request", example={"rid": "oak"}, self_service=True)
 async def abort_request(call: HttpCall, body: AbortBody) -> None:
     """Ends a request, or all of them. A tenant's key reaches only its own."""
-    call.model().abort(body.selection(None if call.caller.manages else call.tenant))
+    selection = body.selection(None if call.caller.manages else call.tenant)
+    cores = call.loaded()
+    for core in [each for each in cores if not each.failure] or cores:
+        core.abort(selection)
 
 
 @routes.add("POST", "/pause_generation", may_be_empty=True, example={"mode": "in_place"})
 async def pause_generation(call: HttpCall, body: PauseBody) -> PauseReply:
     """Holds generation. Requests are still taken, and wait."""
-    await call.run(call.model().pause_generation, body.mode)
+    await call.run((await call.model()).pause_generation, body.mode)
     return PauseReply("Generation is paused.")
 
 
 @routes.add("POST", "/continue_generation")
 async def continue_generation(call: HttpCall) -> PauseReply:
     """Resumes generation."""
-    await call.run(call.model().continue_generation)
+    await call.run((await call.model()).continue_generation)
     return PauseReply("Generation goes on.")
 
 
@@ -90,5 +96,5 @@ async def set_internal_state(call: HttpCall, body: StateBody) -> StateReply:
     server = call.server
     if (max_queued := body.server_args.max_queued_requests) is not None:
         server.settings = server.settings.replace(max_queued_requests=max_queued)
-        call.model().supervisor.max_queued = max_queued
+        server.catalog.limit_queues(max_queued)
     return {"updated": True, "server_args": Changeable(server.settings.max_queued_requests)}

@@ -18,19 +18,25 @@ routes = Routes(keyless=True)
 
 @routes.add("GET", "/health", "/ping", "/ready", inert=True)
 async def health(call: HttpCall) -> None:
-    """200 while there is a worker, and 503 while there is none."""
-    _check_worker(call.model())
+    """200 while some model has a worker or can be loaded, and 503 while none does."""
+    _check_models(call)
 
 
 @routes.add("GET", "/health_generate")
 async def health_generate(call: HttpCall) -> None:
-    """Runs one token. 503 after 20 s without any progress."""
-    _check_worker(call.model())
+    """Runs one token on each loaded model. 503 after 20 s without any progress."""
+    _check_models(call)
     try:
         async with asyncio.timeout(_STALL_S):
-            await _see_progress(call.model())
+            for core in (each for each in call.loaded() if not each.failure):
+                await _see_progress(core)
     except TimeoutError:
         raise WorkerError(f"the worker has made no progress for {_STALL_S} s") from None
+
+
+def _check_models(call: HttpCall) -> None:
+    if not any(each.can_serve for each in call.chosen()):
+        raise WorkerError("the worker is not running")
 
 
 def _check_worker(core: Core) -> None:

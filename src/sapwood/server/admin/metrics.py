@@ -1,5 +1,6 @@
 """Prometheus metrics, under the names that dashboards for SGLang read."""
 
+import asyncio
 import itertools
 import threading
 import time
@@ -7,6 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import get_args
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -20,9 +22,11 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sapwood.engine.core import Core
 from sapwood.engine.inputs.job import Job
+from sapwood.engine.replicas.supervisor import Supervisor
 from sapwood.protocol.messages import ABORTED, Event, FinishReason, Load
+from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.catalog.model import HostedModel, State
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
 
@@ -72,19 +76,14 @@ class _Progress:
     last_token_s: float = 0.0
 
 
-class Metrics(Collector):
-    """An `Observer` of requests. It takes one lock and one reading of the clock for a step."""
+class Exporter(Collector):
+    """Every model's metrics, and the routes' own."""
 
-    def __init__(self, core: Core) -> None:
-        self._supervisor = core.supervisor
-        self._model_name = core.settings.served_model_name
-        self._speculates = core.settings.speculative_algorithm != "none"
-        self._num_samples = self._num_drafted = 0
-        self._load: Load | None = None
-        self._lock = threading.Lock()
-        self._unfinished: dict[int, _Progress] = {}
-        self._counts = dict.fromkeys(_COUNTERS, 0)
-        self._histograms = {name: _Histogram() for name in _HISTOGRAMS}
+    def __init__(self, catalog: Catalog) -> None:
+        self._models = {model: Metrics(model) for model in catalog.models}
+        catalog.observe(lambda model, _: self._models[model])
+        # A route's time is of no one model, unless there is only one.
+        self._model_name = catalog.models[0].settings.served_model_name * catalog.is_lone
         self._by_route: dict[str, _Histogram] = defaultdict(_Histogram)
 
     def routes(self) -> Routes:
@@ -96,7 +95,7 @@ class Metrics(Collector):
         @routes.add("GET", "/metrics", reply=str, reply_type="text/plain")
         async def metrics(call: HttpCall) -> Response:
             """Prometheus metrics."""
-            self._load = await self._supervisor.recent_load()
+            await asyncio.gather(*(each.look() for each in self._models.values()))
             return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
 
         return routes
@@ -111,6 +110,42 @@ class Metrics(Collector):
                 self._by_route[route.path].add(time.perf_counter() - began_s)
 
         return timed
+
+    def collect(self) -> list[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (each for metrics in self._models.values() for each in metrics.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        latency = HistogramMetricFamily(
+            "sglang:func_latency_seconds",
+            "A route's time to answer.",
+            labels=["model_name", "name"],
+        )
+        for path, histogram in self._by_route.items():
+            histogram.write(latency, [self._model_name, path])
+        return [*families.values(), latency]
+
+
+class Metrics:
+    """An `Observer` of a model's requests, whose counts outlast its being unloaded.
+
+    It takes one lock and one reading of the clock for a step.
+    """
+
+    def __init__(self, model: HostedModel) -> None:
+        self._model = model
+        self._model_name = model.settings.served_model_name
+        self._speculates = model.settings.speculative_algorithm != "none"
+        self._num_samples = self._num_drafted = 0
+        self._load: Load | None = None
+        self._lock = threading.Lock()
+        self._unfinished: dict[int, _Progress] = {}
+        self._counts = dict.fromkeys(_COUNTERS, 0)
+        self._histograms = {name: _Histogram() for name in _HISTOGRAMS}
+
+    async def look(self) -> None:
+        core = self._model.core
+        self._load = await core.supervisor.recent_load() if core else None
 
     def began(self, request_id: int, job: Job, index: int, replica: int) -> None:
         if job.options.log_metrics:
@@ -170,37 +205,41 @@ class Metrics(Collector):
             gauge.add_metric(values, value)
             yield gauge
         counts = {name: (_COUNTERS[name], count) for name, count in self._counts.items()}
-        replicas, dispatcher = self._supervisor.replicas, self._supervisor.dispatcher
-        num_restarts = sum(replica.num_restarts for replica in replicas)
-        counts["worker_restarts"] = "Workers that were replaced.", num_restarts
-        counts["num_retried_requests"] = "Requests that moved replica.", dispatcher.num_retries
+        counts["model_loads"] = "Times that the model was loaded.", self._model.num_loads
+        if core := self._model.core:
+            replicas, dispatcher = core.supervisor.replicas, core.supervisor.dispatcher
+            num_restarts = sum(replica.num_restarts for replica in replicas)
+            counts["worker_restarts"] = "Workers that were replaced.", num_restarts
+            counts["num_retried_requests"] = "Requests that moved replica.", dispatcher.num_retries
         for name, (meaning, count) in counts.items():
             counter = CounterMetricFamily(f"sglang:{name}", meaning, labels=names)
             counter.add_metric(values, count)
             yield counter
-        yield from self._by_replica()
+        yield self._by_state()
+        yield from self._by_replica(core.supervisor) if core else ()
         yield from self._by_tier()
         for name, meaning in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"sglang:{name}_seconds", meaning, labels=names)
             self._histograms[name].write(family, values)
             yield family
-        family = HistogramMetricFamily(
-            "sglang:func_latency_seconds", "A route's time to answer.", labels=[*names, "name"]
-        )
-        for path, histogram in self._by_route.items():
-            histogram.write(family, [*values, path])
-        yield family
 
-    def _by_replica(self) -> tuple[Metric, ...]:
+    def _by_state(self) -> Metric:
+        labels = ["model_name", "state"]
+        family = GaugeMetricFamily("sglang:model_state", "1 for the model's state.", labels=labels)
+        for state in get_args(State):
+            family.add_metric([self._model_name, state], state == self._model.state)
+        return family
+
+    def _by_replica(self, supervisor: Supervisor) -> tuple[Metric, ...]:
         labels = ["model_name", "replica"]
         up = GaugeMetricFamily("sglang:replica_up", "1 while it serves.", labels=labels)
         held = GaugeMetricFamily("sglang:replica_unfinished", "Its requests now.", labels=labels)
         sent = CounterMetricFamily("sglang:replica_requests", "Requests sent to it.", labels=labels)
-        for replica in self._supervisor.replicas:
+        for replica in supervisor.replicas:
             values = [self._model_name, str(replica.index)]
             up.add_metric(values, replica.failure is None)
             held.add_metric(values, replica.client.num_unfinished)
-            sent.add_metric(values, self._supervisor.dispatcher.num_routed[replica.index])
+            sent.add_metric(values, supervisor.dispatcher.num_routed[replica.index])
         return up, held, sent
 
     def _by_tier(self) -> tuple[Metric, ...]:
@@ -222,7 +261,8 @@ class Metrics(Collector):
         return hits, failures, held
 
     def _gauges(self) -> dict[str, tuple[str, float]]:
-        load, replicas = self._load, self._supervisor.replicas
+        load, core = self._load, self._model.core
+        replicas = core.supervisor.replicas if core else []
         serving = [replica for replica in replicas if not replica.failure] or replicas
         pool_tokens = sum(replica.info.max_total_tokens for replica in serving)
         num_running, used_tokens = (load.num_running, load.used_tokens) if load else (0, 0)
@@ -230,13 +270,15 @@ class Metrics(Collector):
         page_tokens = used_tokens + load.cached_tokens + load.free_tokens if load else 0
         usage = used_tokens / max(page_tokens, 1)
         hit_rate = self._counts["cached_tokens"] / max(self._counts["prompt_tokens"], 1)
-        tokens_per_s = self._supervisor.tokens_per_s if num_running else 0
+        tokens_per_s = core.supervisor.tokens_per_s if core and num_running else 0
         accepted = (
             self._speculates * self._num_samples / max(self._num_samples - self._num_drafted, 1)
         )
         return {
             "num_running_reqs": ("Requests that run.", num_running),
             "num_queue_reqs": ("Requests that wait.", load.num_waiting if load else 0),
+            "num_load_waiting_reqs": ("Requests that wait for the model.", len(self._model.line)),
+            "model_memory_bytes": ("What it may take while loaded.", self._model.memory_bytes),
             "num_used_tokens": (
                 "KV tokens that running requests hold.",
                 round(usage * pool_tokens),

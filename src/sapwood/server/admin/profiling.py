@@ -5,7 +5,6 @@ import logging
 import secrets
 import time
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -41,14 +40,15 @@ class ProfileBody(Struct):
 async def start_profile(call: HttpCall, body: ProfileBody) -> str:
     """Starts recording where the worker's time goes."""
     trace = _trace_path(call.server.settings.profile_dir, body.output_dir)
-    await _recorder_of(call.model()).start(trace, body.num_steps or 0, "CPU" in body.activities)
+    recorder = await call.companion(_Recorder)
+    await recorder.start(trace, body.num_steps or 0, "CPU" in body.activities)
     return "Profiling has started.\n"
 
 
 @routes.add("GET POST", "/stop_profile")
 async def stop_profile(call: HttpCall) -> str:
     """Stops recording, and lists the kernels that took longest."""
-    return await _recorder_of(call.model()).stop()
+    return await (await call.companion(_Recorder)).stop()
 
 
 class _Recorder:
@@ -87,9 +87,6 @@ class _Recorder:
 
     async def _num_steps(self) -> int:
         return (await asyncio.to_thread(self._core.load)).num_steps
-
-
-_recorder_of = cache(_Recorder)
 
 
 def _trace_path(profile_dir: str | None, output_dir: str | None) -> Path | None:

@@ -1,6 +1,5 @@
 """The routes with which a trainer changes the weights, and borrows the device's memory."""
 
-from functools import cache
 from typing import Annotated, Any
 
 from msgspec import Struct
@@ -51,11 +50,10 @@ routes = Routes(
     check=_check,
     refusal=lambda _, error: {"success": False, "message": str(error)},  # which trainers read
 )
-_updates_of = cache(WeightUpdates)
 
 
 async def _act(call: HttpCall, method: Any, *arguments: object) -> Any:
-    return await call.run(method, _updates_of(call.model()), *arguments, slow="workers")
+    return await call.run(method, await call.companion(WeightUpdates), *arguments, slow="workers")
 
 
 @routes.add(
@@ -66,7 +64,7 @@ async def _act(call: HttpCall, method: Any, *arguments: object) -> Any:
 )
 async def from_disk(call: HttpCall, body: DiskUpdate) -> UpdateReply:
     """Loads other weights of the same model, once running requests have ended."""
-    if (path := body.model_path) != call.model().settings.model_path:  # which the operator chose
+    if (path := body.model_path) != call.served().settings.model_path:  # which the operator chose
         body.model_path = await call.run(permitted_path, call.server.settings, "model_path", path)
     return UpdateReply(await _act(call, WeightUpdates.from_disk, body))
 

@@ -31,7 +31,7 @@ class TokenCount(TypedDict):
 )
 async def create_message(call: HttpCall, body: MessagesBody) -> Response:
     """Anthropic's Messages: answers a conversation."""
-    core, asked = call.model(body.model), await call.read(body.conversation)
+    asked, core = await call.read(body.conversation), await call.model(body.model)
     answer = await call.run(prepare_answer, core, asked, call.tenant, slow=asked.slow)
     builder = MessageBuilder(answer, asked.default_rid, core.settings.enable_cache_report)
     generation = core.submit(answer.job)
@@ -44,7 +44,7 @@ async def create_message(call: HttpCall, body: MessagesBody) -> Response:
 @routes.add("POST", "/v1/messages/count_tokens", example=_EXAMPLE)
 async def count_tokens(call: HttpCall, body: CountBody) -> TokenCount:
     """Counts the tokens of a conversation's prompt."""
-    core, asked = call.model(body.model), await call.read(body.conversation)
+    asked, core = await call.read(body.conversation), await call.model(body.model)
     return {"input_tokens": await call.run(_count, core, asked, call.tenant, slow=asked.slow)}
 
 

@@ -7,10 +7,14 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from sapwood.engine.core import Core
+from sapwood.protocol.footprint import Purpose
 from sapwood.protocol.settings import ServerSettings
-from sapwood.protocol.tenants import Caller
+from sapwood.protocol.tenants import ANONYMOUS, Caller
+from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.catalog.model import Hold, HostedModel
 from sapwood.server.http.body import parse, typed
 from sapwood.server.http.intake import Intake, Slow
+from sapwood.server.http.responses import while_connected
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)
@@ -20,22 +24,60 @@ _QUICK_BYTES, _QUICK_PARTS = 64 << 10, 96
 
 
 class ServerState:
-    def __init__(self, settings: ServerSettings, core: Core) -> None:
+    def __init__(self, settings: ServerSettings, catalog: Catalog) -> None:
         self.settings = settings  # a management route may put others in their place
         self.intake = Intake(settings.max_body_mb, len(settings.api_key))
-        self._core = core
-
-    def model(self, name: str | None = None) -> Core:
-        """The one that a request's `model` asks for. Its adapters judge the name."""
-        return self._core
+        self.catalog = catalog
 
 
 class HttpCall:
     def __init__(self, request: Request, server: ServerState, caller: Caller) -> None:
         self.request, self.server, self.caller = request, server, caller
         self.tenant = caller.tenant
-        self.model = server.model
+        self._holds: list[Hold] = []
         self._is_quick = True
+
+    def served(self, name: str | None = None, purpose: Purpose = "generate") -> HostedModel:
+        """The one that the body's `model` asks for, or else the URL's, or else the route's work."""
+        return self.server.catalog.find(name or self._name_in_url, purpose)
+
+    async def model(self, name: str | None = None, purpose: Purpose = "generate") -> Core:
+        """That one, once it is loaded. It stays until the route returns and its jobs have ended.
+
+        Call it after the body has been read, and once: two models might each wait for the other.
+        """
+        self._holds.append(hold := self.server.catalog.hold(self.served(name, purpose)))
+        if hold.core.done():
+            return hold.core.result()
+
+        async def loaded() -> Core:
+            return await hold.core
+
+        return await while_connected(self.request.receive, loaded())
+
+    async def companion(self, kind: Callable[[Core], T]) -> T:
+        await self.model()
+        return self.served().companion(kind)
+
+    def chosen(self) -> list[HostedModel]:
+        """All, or the one that the URL names. Who lacks a key learns nothing of their names."""
+        is_stranger = self.server.settings.api_key and self.tenant == ANONYMOUS
+        is_named = self._name_in_url and not is_stranger
+        return [self.served()] if is_named else self.server.catalog.models
+
+    def loaded(self) -> list[Core]:
+        """Of those, the ones that are loaded."""
+        holds = [each.hold(is_use=False) for each in self.chosen() if each.core]
+        self._holds += holds
+        return [hold.core.result() for hold in holds]
+
+    def close(self) -> None:
+        for hold in self._holds:
+            hold.close()
+
+    @property
+    def _name_in_url(self) -> str | None:
+        return self.request.query_params.get("model")
 
     async def body(self, kind: type[S], *, may_be_empty: bool) -> S:
         raw = bytearray()

@@ -44,6 +44,8 @@ class Problem:
             message = self._worded(_ANTHROPIC_OVERFLOW)
             error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": message}
             return {"type": "error", "error": error}
+        if is_ollama(path):
+            return {"error": self.message}
         if not _is_openai(path):
             return {"error": {"message": self.message}}
         fields = {
@@ -68,6 +70,10 @@ def is_anthropic(path: str) -> bool:
     return path.startswith("/v1/messages")
 
 
+def is_ollama(path: str) -> bool:
+    return path.startswith("/api/")
+
+
 def _is_openai(path: str) -> bool:
     return path.startswith("/v1/") or path == "/invocations"
 
@@ -80,7 +86,7 @@ class ErrorDetail(TypedDict):
 
 
 class ErrorReply(TypedDict):
-    error: ErrorDetail | Literal["Unauthorized"]
+    error: ErrorDetail | str  # the latter without a key, and for Ollama's routes
 
 
 # Clients know an overflow by these very words, each by its own: LiteLLM by the first clause of

@@ -56,12 +56,15 @@ class Guard:
             if self._server.settings.admin_api_key:
                 return _unauthorized(path)
             return _forbidden(_ONLY_A_TENANT if has_key else _OTHER_MACHINE, path)
-        is_exempt = has_key or route.inert  # no other site's page has a key
+        catalog = self._server.catalog
+        is_inert = route.inert and (catalog.is_fixed or not route.loads)
+        is_exempt = has_key or is_inert  # no other site's page has a key
         if not is_exempt and self._access.is_foreign_page(scope, for_management=False):
             return _forbidden(_FOREIGN_PAGE, path)
-        if route.events and method != "GET":  # it generates: spare it reading the body
+        # One that generates is spared reading its body, unless that must say which model it is for.
+        if route.events and method != "GET" and catalog.is_fixed:
             try:
-                self._server.model().supervisor.check_room(caller.tenant)
+                catalog.cores[0].supervisor.check_room(caller.tenant)
             except QueueFullError as error:
                 return problem_response(Problem.of(error), path)
         scope[CALLER] = caller

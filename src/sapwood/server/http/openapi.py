@@ -44,7 +44,7 @@ def _operation(route: TypedRoute, method: str) -> Json:
     if traits.events is not None:
         # OpenAPI 3.1 has no word for a stream's items, so this one is an extension.
         events = {"schema": {"type": "string"}, "x-event-data": json_schema(traits.events)}
-        content["text/event-stream"] = events
+        content[traits.events_type] = events
     in_query = json_schema(route.query)["properties"] if route.query else {}
     operation: Json = {
         "operationId": re.sub(r"\W+", "_", method.lower() + path).strip("_"),

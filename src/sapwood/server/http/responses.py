@@ -11,16 +11,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sapwood.protocol.json import Json
-from sapwood.server.http.errors import ANSWERED_ERRORS, Problem, is_anthropic
+from sapwood.server.http.errors import ANSWERED_ERRORS, Problem, is_anthropic, is_ollama
 
 T = TypeVar("T")
 
-JSON = "application/json"
+JSON, SSE, NDJSON = "application/json", "text/event-stream", "application/x-ndjson"
 encode: Callable[[object], bytes] = msgspec.json.Encoder().encode
 
 _RETRY_AFTER_S = 1
 _EVENT_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
@@ -47,26 +46,32 @@ def named_event(event: Mapping[str, Any]) -> bytes:
     return b"event: %b\n%b" % (event["type"].encode(), data_event(encode(event)))
 
 
+def json_line(content: object) -> bytes:
+    return encode(content) + b"\n"
+
+
 DONE = data_event(b"[DONE]")
 
 
 def last_events(problem: Problem, path: str) -> list[bytes]:
     """Of a stream that is cut short."""
     body = problem.body(path)
+    if is_ollama(path):
+        return [json_line(body)]
     return [named_event(body)] if is_anthropic(path) else [data_event(encode(body)), DONE]
 
 
 class EventStream(Response):
     """Each event is one HTTP chunk: SGLang's `Runtime.async_generate` parses chunk by chunk."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None], media_type: str = SSE) -> None:
         """`events` is closed as soon as the client leaves."""
         self._events = events
+        self._content_type = media_type + "; charset=utf-8" * (media_type == SSE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send(
-            {"type": "http.response.start", "status": 200, "headers": [*_EVENT_STREAM_HEADERS]}
-        )
+        headers = [(b"content-type", self._content_type.encode()), *_EVENT_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             await while_connected(receive, self._relay(send))
         except ClientDisconnect:

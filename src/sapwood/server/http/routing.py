@@ -10,6 +10,7 @@ async def plant(call: HttpCall, grove: str, body: Planting, query: Terms) -> Tre
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.schema import convert
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
-from sapwood.server.http.responses import JSON, json_response, problem_response
+from sapwood.server.http.responses import JSON, SSE, json_response, problem_response
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Traits:
     self_service: bool = False  # but any key may call it, and then reaches only its own tenant
     keyless: bool = False  # for probes and scrapers
     inert: bool = False  # it does no work and holds nobody's data, so any web page may call it
+    loads: bool = False  # but for loading its model, if that is not loaded
     check: Callable[[HttpCall], None] | None = None  # may refuse before the body is read
     refusal: Callable[[HttpCall, RequestError], Json] | None = None  # more fields for a 400
     may_be_empty: bool = False  # the body
@@ -49,7 +51,8 @@ class Traits:
     upload: tuple[str, Any] | None = None  # the media type and shape of a body that is not JSON
     reply: Any = None  # its type, if the function makes a `Response` itself
     reply_type: str = JSON
-    events: Any = None  # the type of each server-sent event, if it can stream
+    events: Any = None  # the type of each event, if it can stream
+    events_type: str = SSE
 
 
 class TypedRoute(Route):
@@ -66,18 +69,23 @@ class TypedRoute(Route):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["route"] = self
         call = HttpCall(Request(scope, receive), scope[SERVER], scope[CALLER])
+        with closing(call):  # a client that reads slowly, or never, keeps no model loaded
+            response = await self._response(call)
+        await response(scope, receive, send)
+
+    async def _response(self, call: HttpCall) -> Response:
+        path = call.request.scope["path"]
         try:
-            response = await self._answer(call)
+            return await self._answer(call)
         except ClientDisconnect:
-            response = Response(status_code=_CLIENT_CLOSED_REQUEST)
+            return Response(status_code=_CLIENT_CLOSED_REQUEST)
         except ANSWERED_ERRORS as error:
             refusal = self.traits.refusal
             more = refusal(call, error) if refusal and isinstance(error, RequestError) else None
-            response = problem_response(Problem.of(error), scope["path"], more)
+            return problem_response(Problem.of(error), path, more)
         except Exception:
             logger.exception("Failed on a request to %s", self.path)
-            response = problem_response(Problem.fault(), scope["path"])
-        await response(scope, receive, send)
+            return problem_response(Problem.fault(), path)
 
     async def _answer(self, call: HttpCall) -> Response:
         if self.traits.check:

@@ -6,15 +6,17 @@ from typing import Annotated, Any, Self, TypedDict
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from sapwood.engine.adapters import LATEST
 from sapwood.engine.api.bodies import EncodeBody, GenerateBody, bare_names
 from sapwood.engine.api.pooling import EncodeReply, PoolingBody, encoded
 from sapwood.engine.api.replies import GenerateReply, NativeReplies
 from sapwood.engine.core import Core
-from sapwood.engine.inputs.generate_input import inputs_of
+from sapwood.engine.inputs.generate_input import ModelName, inputs_of
 from sapwood.engine.inputs.token_ids import is_one_prompt
 from sapwood.engine.outputs.delta import Delta
 from sapwood.grammar.constraint import KINDS
 from sapwood.protocol.errors import RequestError, renamed
+from sapwood.protocol.footprint import Purpose
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import HIDDEN, convert, doc
 from sapwood.server.common.running import Unstreamed, respond
@@ -30,7 +32,7 @@ _IN_INSTANCES = frozenset({"text", "input_ids", "input_embeds", "image_data"})
 _SAMPLING = SAMPLING_FIELDS | dict.fromkeys(
     ("max_tokens", "max_completion_tokens"), "max_new_tokens"
 )
-_KNOWN = frozenset({*GenerateBody.__struct_fields__, *_SAMPLING})
+_KNOWN = frozenset({*GenerateBody.__struct_fields__, "model", *_SAMPLING})
 _DECISIVE = {
     **DECISIVE,
     **{name: name for name in (*_SAMPLING, "lora_path", "cache_salt", "image_data")},
@@ -42,6 +44,8 @@ _EIGHT_TOKENS = {"sampling_params": {"max_new_tokens": 8}}
 
 routes = Routes()
 
+_Chosen = Annotated[ModelName | None, doc("Which of several models, or of their adapters.")]
+
 
 class NativeBody(GenerateBody, Respelled, kw_only=True):
     """Give text, input_ids or input_embeds: one prompt, or a list of them for a batch.
@@ -49,6 +53,7 @@ class NativeBody(GenerateBody, Respelled, kw_only=True):
     A sampling parameter beside `sampling_params` holds for every prompt.
     """
 
+    model: _Chosen = None
     client_names: Annotated[Any, HIDDEN] = None
 
     @classmethod
@@ -80,6 +85,12 @@ class NativeBody(GenerateBody, Respelled, kw_only=True):
         return is_one_prompt(self.input_ids) and not (has_patterns or self.session_params)
 
 
+class NativePoolingBody(PoolingBody, kw_only=True):
+    """Give text, input_ids or input_embeds: one prompt, or a list of them for a batch."""
+
+    model: _Chosen = None
+
+
 class VertexBody(Struct):
     instances: Annotated[
         list[Json], Meta(min_length=1), doc("Each has text, input_ids or input_embeds; image_data.")
@@ -94,6 +105,7 @@ class Predictions(TypedDict):
 class GenerateReplies(NativeReplies):
     def __init__(self, core: Core, body: NativeBody, tenant: str) -> None:
         """Checks and tokenizes the body. Blocks."""
+        body.lora_path = _adapter_of(core, body)
         with renamed(body.client_names):
             super().__init__(core, core.prepare(inputs_of(body), body.options(tenant=tenant)))
 
@@ -111,7 +123,8 @@ class GenerateReplies(NativeReplies):
 async def generate(call: HttpCall, body: NativeBody) -> Response:
     """Generates, in SGLang's format. A batch, or n above 1, gets a list."""
     slow = await call.read(lambda: body.slow)
-    return await respond(call, call.model(), GenerateReplies, body, slow, is_plain=body.is_plain)
+    core = await call.model(body.model)
+    return await respond(call, core, GenerateReplies, body, slow, is_plain=body.is_plain)
 
 
 @routes.add(
@@ -123,7 +136,8 @@ async def generate(call: HttpCall, body: NativeBody) -> Response:
 async def vertex_generate(call: HttpCall, body: VertexBody) -> Response:
     """Generates, in Vertex AI's format."""
     batch = await call.read(_from_vertex, body)
-    return await respond(call, call.model(), _prepare_predictions, batch, batch.slow)
+    core = await call.model(batch.model)
+    return await respond(call, core, _prepare_predictions, batch, batch.slow)
 
 
 @routes.add(
@@ -133,14 +147,24 @@ async def vertex_generate(call: HttpCall, body: VertexBody) -> Response:
     example={"text": "Oaks grow"},
     reply=EncodeReply | list[EncodeReply],
 )
-async def encode_prompts(call: HttpCall, body: PoolingBody) -> Response:
+async def encode_prompts(call: HttpCall, body: NativePoolingBody) -> Response:
     """Each prompt's embedding, or a classifier's raw scores."""
-    return await respond(call, call.model(), _prepare_encoding, body, _slow_media(body))
+    purpose: Purpose = "classify" if call.request.scope["path"] == "/classify" else "embed"
+    core = await call.model(body.model, purpose)
+    body.lora_path = _adapter_of(core, body)
+    return await respond(call, core, _prepare_encoding, body, _slow_media(body))
 
 
 @routes.add("POST", "/concate_and_append_request")
 async def concate_and_append_request(call: HttpCall) -> None:
     """Does nothing. SGLang's client calls it after a join, which the cache makes cheap."""
+
+
+def _adapter_of(core: Core, body: NativeBody | NativePoolingBody) -> Any:
+    """SGLang's clients send any `model`, so here only an adapter's name counts."""
+    name = (body.model or "").removesuffix(LATEST)
+    is_adapter = {name, name.rpartition(":")[2]} & core.adapters.names
+    return core.adapters.named_in(body.model, body.lora_path) if is_adapter else body.lora_path
 
 
 def _prepare_predictions(core: Core, body: NativeBody, tenant: str) -> Unstreamed:

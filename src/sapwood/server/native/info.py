@@ -10,7 +10,7 @@ from sapwood.server.http.call import HttpCall
 from sapwood.server.http.responses import json_response
 from sapwood.server.http.routing import Routes
 
-routes = Routes(inert=True)
+routes = Routes(inert=True, loads=True)
 
 
 class ReplicaLoad(TypedDict):
@@ -27,26 +27,27 @@ class ReplicaLoad(TypedDict):
 @routes.add("GET", "/model_info", "/get_model_info")
 async def describe_model(call: HttpCall) -> ModelInfo:
     """The model's paths, name and architecture."""
-    return model_info(call.model())
+    return model_info(await call.model())
 
 
 @routes.add("GET", "/server_info", "/get_server_info", "/get_server_args", reply=ServerInfo)
 async def describe_server(call: HttpCall) -> Response:
     """Every setting that is no secret, and in `internal_states` each replica's load."""
-    info = await call.run(server_info, call.model(), call.server.settings, slow="workers")
+    info = await call.run(server_info, await call.model(), call.server.settings, slow="workers")
     return json_response(info)
 
 
 @routes.add("GET", "/weight_version", "/get_weight_version", inert=False)
 async def weight_version(call: HttpCall) -> dict[str, str]:
     """The label of the weights that serve."""
-    return {"weight_version": call.model().supervisor.weight_version}
+    return {"weight_version": (await call.model()).supervisor.weight_version}
 
 
 @routes.add("GET", "/v1/loads", inert=False)
 async def loads(call: HttpCall) -> dict[str, list[ReplicaLoad]]:
     """In `loads`, the requests and KV tokens of each replica that serves."""
-    by_replica = await call.run(call.model().supervisor.loads, slow="workers")
+    core = call.served().core
+    by_replica = await call.run(core.supervisor.loads, slow="workers") if core else {}
     return {"loads": [_replica_load(*each) for each in by_replica.items()]}
 
 

@@ -24,10 +24,10 @@ class CloseSession(Struct):
 @routes.add("GET POST", "/open_session", may_be_empty=True, example={})
 async def open_session(call: HttpCall, body: OpenSession) -> str:
     """Opens a session for `session_params`, and gives its id."""
-    return call.model().sessions[call.tenant].open(body.session_id)
+    return (await call.model()).sessions[call.tenant].open(body.session_id)
 
 
 @routes.add("GET POST", "/close_session", example={"session_id": "oak"})
 async def close_session(call: HttpCall, body: CloseSession) -> None:
     """Forgets a session."""
-    call.model().sessions[call.tenant].close(body.session_id)
+    (await call.model()).sessions[call.tenant].close(body.session_id)

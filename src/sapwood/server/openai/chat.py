@@ -202,7 +202,7 @@ class ChangeChoice(BaseChoice, kw_only=True):
 async def chat(call: HttpCall, body: ChatBody) -> Response:
     """Writes the assistant's next message."""
     asked = await call.read(body.conversation)
-    return await respond(call, call.model(body.model), ChatReplies, asked, asked.slow)
+    return await respond(call, await call.model(body.model), ChatReplies, asked, asked.slow)
 
 
 class ChatReplies(OpenAIReplies):

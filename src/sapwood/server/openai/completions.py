@@ -76,10 +76,9 @@ class TextChoice(BaseChoice, kw_only=True):
 )
 async def complete(call: HttpCall, body: CompletionBody) -> Response:
     """Continues a prompt, or a list of them."""
-    core, is_plain = (
-        call.model(body.model),
-        is_one_prompt(body.prompt) and not (body.echo or body.stop_regex or body.session_params),
-    )
+    core = await call.model(body.model)
+    has_more = body.echo or body.stop_regex or body.session_params
+    is_plain = is_one_prompt(body.prompt) and not has_more
     return await respond(call, core, CompletionReplies, body, body.slow, is_plain=is_plain)
 
 

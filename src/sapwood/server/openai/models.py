@@ -2,12 +2,15 @@
 
 import time
 from http import HTTPStatus
-from typing import Literal, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 
-from sapwood.engine.core import Core
+from sapwood.engine.adapters import LATEST
+from sapwood.protocol.footprint import Purpose
+from sapwood.protocol.schema import doc
+from sapwood.server.catalog.model import HostedModel, State
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
 
@@ -20,7 +23,11 @@ class ModelCard(Struct):
     id: str
     root: str
     parent: str | None
-    max_model_len: int
+    max_model_len: int | None  # these two are null for a model whose config cannot be read
+    task: Purpose | None
+    state: State
+    memory_bytes: Annotated[int, doc("What the model may take while it is loaded.")]
+    error: Annotated[str | None, doc("Why it has failed.")]
     created: int
     object: Literal["model"] = "model"
     owned_by: str = "sapwood"
@@ -33,23 +40,35 @@ class ModelCards(TypedDict):
 
 @routes.add("GET", "/v1/models")
 async def list_models(call: HttpCall) -> ModelCards:
-    """Lists the model and its adapters."""
-    return {"object": "list", "data": [*_cards(call.model()).values()]}
+    """Lists the models and their adapters, each with its task and state."""
+    cards = [card for model in call.server.catalog.models for card in _cards(model).values()]
+    return {"object": "list", "data": cards}
 
 
 @routes.add("GET", "/v1/models/{model_id:path}")
 async def retrieve_model(call: HttpCall, model_id: str) -> ModelCard:
-    """Describes the model or an adapter."""
-    core = call.model(model_id)
-    name = core.adapters.base_name
-    if found := _cards(core).get(model_id.removeprefix(f"{name}:")):
+    """Describes a model or an adapter."""
+    model = call.served(model_id)
+    cards, name = _cards(model), model_id.removeprefix(f"{model.name}:")
+    if found := cards.get(name) or cards.get(model_id.removesuffix(LATEST)):
         return found
-    raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {name!r} is served here")
+    names = ", ".join(repr(each.name) for each in call.server.catalog.models)
+    raise HTTPException(HTTPStatus.NOT_FOUND, f"model: only {names} is served here")
 
 
-def _cards(core: Core) -> dict[str, ModelCard]:
-    base, length = core.adapters.base_name, core.info.max_request_tokens
+def _cards(model: HostedModel) -> dict[str, ModelCard]:
+    base, outline = model.name, model.outline
     return {
-        name: ModelCard(name, name, None if name == base else base, length, _STARTED_AT)
-        for name in (base, *core.adapters.names)
+        name: ModelCard(
+            id=name,
+            root=name,
+            parent=None if name == base else base,
+            max_model_len=outline.max_request_tokens if outline else None,
+            task=outline.purpose if outline else None,
+            state=model.state,
+            memory_bytes=model.memory_bytes,
+            error=model.failure if model.state == "failed" else None,
+            created=_STARTED_AT,
+        )
+        for name in (base, *model.adapter_names)
     }

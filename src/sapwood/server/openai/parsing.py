@@ -60,7 +60,7 @@ class FoundReasoning(Struct):
 async def parse_function_call(call: HttpCall, body: CallsBody) -> FoundCalls:
     """Finds the tool calls in a model's output."""
     tools = await call.read(Tools.of, body.tools)
-    name, template = body.tool_call_parser, call.model().chat_template
+    name, template = body.tool_call_parser, (await call.model()).chat_template
     layout = template.tool_format if template and name is None else tool_format(name)
     reader = CallReader(layout, tools.schemas)
     message = await call.run(lambda: Message.of(reader.add(body.text, is_last=True)))
@@ -76,6 +76,6 @@ async def parse_function_call(call: HttpCall, body: CallsBody) -> FoundCalls:
 )
 async def separate_reasoning(call: HttpCall, body: ReasoningBody) -> FoundReasoning:
     """Splits a model's output into its reasoning and its answer."""
-    name, template = body.reasoning_parser, call.model().chat_template
+    name, template = body.reasoning_parser, (await call.model()).chat_template
     name = template.reasoning_parser if template and name is None else name
     return FoundReasoning(*await call.run(split_reasoning, body.text, name))

@@ -84,13 +84,13 @@ class ScoreReply(TypedDict):
 @routes.add("POST", "/v1/embeddings", example={"input": "Oaks grow"}, reply=Listing[EmbeddingEntry])
 async def embeddings(call: HttpCall, body: EmbeddingsBody) -> Response:
     """Embeds, in OpenAI's format."""
-    return await respond(call, call.model(body.model), prepare_embeddings, body)
+    return await respond(call, await call.model(body.model, "embed"), prepare_embeddings, body)
 
 
 @routes.add("POST", "/v1/classify", example={"input": "Oaks grow"}, reply=Listing[ClassEntry])
 async def classify(call: HttpCall, body: ClassifyBody) -> Response:
     """Each input's likeliest label, and the probabilities of all."""
-    return await respond(call, call.model(body.model), _prepare_classes, body)
+    return await respond(call, await call.model(body.model, "classify"), _prepare_classes, body)
 
 
 @routes.add(
@@ -101,7 +101,7 @@ async def classify(call: HttpCall, body: ClassifyBody) -> Response:
 )
 async def score(call: HttpCall, body: ScoreBody) -> Response:
     """Gives, for each item, the probability of each label as the token after query and item."""
-    return await respond(call, call.model(body.model), _prepare_scores, body)
+    return await respond(call, await call.model(body.model), _prepare_scores, body)
 
 
 def prepare_embeddings(core: Core, body: EmbeddingsBody, tenant: str) -> Unstreamed:

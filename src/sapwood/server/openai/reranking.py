@@ -67,13 +67,13 @@ async def rerank(call: HttpCall, body: HttpRerankBody) -> Response:
     """Orders documents by how well they suit a query, best first."""
     if call.request.headers.get("user-agent", "").startswith(_COHERE_CLIENTS):
         return await rerank_as_cohere(call, body)
-    return await respond(call, call.model(body.model), Reranking, body)
+    return await respond(call, await call.model(body.model, "rerank"), Reranking, body)
 
 
 @routes.add("POST", "/rerank", "/v2/rerank", example=_EXAMPLE, reply=RerankReply)
 async def rerank_as_cohere(call: HttpCall, body: HttpRerankBody) -> Response:
     """The same, in the format of Cohere, vLLM and llama.cpp."""
-    return await respond(call, call.model(body.model), _prepare_results, body)
+    return await respond(call, await call.model(body.model, "rerank"), _prepare_results, body)
 
 
 def _prepare_results(core: Core, body: RerankBody, tenant: str) -> Unstreamed:

@@ -62,7 +62,7 @@ class TokenizerInfo(Struct):
 @routes.add("POST", "/v1/tokenize", "/tokenize", example={"prompt": "Oaks grow"})
 async def tokenize(call: HttpCall, body: TokenizeBody) -> Tokenized:
     """Gives the token ids of a prompt, of a list of prompts, or of chat messages."""
-    core = call.model(body.model)
+    core = await call.model(body.model)
     all_ids, length = await call.run(_tokenize, core, body), core.info.max_request_tokens
     if isinstance(body.prompt, list):
         return Tokenized(all_ids, list(map(len, all_ids)), length)
@@ -72,14 +72,15 @@ async def tokenize(call: HttpCall, body: TokenizeBody) -> Tokenized:
 @routes.add("POST", "/v1/detokenize", "/detokenize", example={"tokens": [5, 6]})
 async def detokenize(call: HttpCall, body: DetokenizeBody) -> Detokenized:
     """Gives the text of token ids, or of a list of lists of them."""
-    text = await call.run(_detokenize, call.model(body.model), body)
+    text = await call.run(_detokenize, await call.model(body.model), body)
     return Detokenized(text, text)
 
 
 @routes.add("GET", "/tokenizer_info")
 async def tokenizer_info(call: HttpCall) -> TokenizerInfo:
     """Gives the special tokens and the chat template, for clients that load no tokenizer."""
-    named, template = tokenizer_of(call.model()).named_tokens, call.model().chat_template
+    core = await call.model()
+    named, template = tokenizer_of(core).named_tokens, core.chat_template
     bos, eos, pad, unk = (named.get(f"{kind}_token") for kind in ("bos", "eos", "pad", "unk"))
     return TokenizerInfo(bos, eos, pad, unk, template.source if template else None)
 

@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sapwood.engine.core import Core
+from sapwood.engine.inputs.generate_input import ModelName
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import Count
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
-from sapwood.server.page.recent import Recent
-from sapwood.server.page.state import PageState, Viewer
+from sapwood.server.page.state import PageState, Viewer, listing
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {
@@ -39,12 +39,12 @@ class PageBody(Struct):
     # Knowing a salt opens its prompts, so salts that clients choose, such as names, do not count.
     salt: Annotated[str, Meta(pattern=r"^page-[0-9a-f]{32}$(?!\n)")] | None = None
     chosen: Count = 0
+    model: ModelName | None = None
 
 
-def routes(core: Core) -> Routes:
-    routes, recent = Routes(), Recent()
-    core.supervisor.observers.append(recent)
-    state = PageState(core, recent)
+def routes(catalog: Catalog) -> Routes:
+    routes = Routes()
+    catalog.observe(lambda model, _: model.companion(PageState).recent)
     files = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 
     # A browser cannot send a key for these, and they are the same on every server.
@@ -66,6 +66,8 @@ def routes(core: Core) -> Routes:
         settings, manages = call.server.settings, call.caller.manages
         is_confined = bool(settings.api_key or settings.admin_api_key) and not manages
         viewer = Viewer(call.caller, body.salt, settings.show_prompts and manages, is_confined)
-        return await state.told_to(viewer, body.chosen)
+        model = call.served(body.model)  # to look at one does not load it, or keep it loaded
+        told = await model.companion(PageState).told_to(viewer, body.chosen) if model.core else {}
+        return told | {"shown": model.name, "models": [*map(listing, catalog.models)]}
 
     return routes

@@ -14,6 +14,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.messages import Call
 from sapwood.protocol.tenants import Caller
 from sapwood.protocol.view import QUOTED_TOKENS, Query, View
+from sapwood.server.catalog.model import HostedModel
 from sapwood.server.page.recent import Recent, Visit
 
 MAX_LISTED = 100
@@ -40,16 +41,29 @@ class Viewer:
         return self.reads_all or self.owns(visit)
 
 
+def listing(model: HostedModel) -> Json:
+    outline = model.outline
+    return {
+        "name": model.name,
+        "task": outline and outline.purpose,
+        "reads_images": bool(outline and outline.reads_images),
+        "state": model.state,
+        "memory_bytes": model.memory_bytes,
+        "num_waiting": len(model.line),
+        "error": model.failure if model.state == "failed" else None,
+    }
+
+
 class PageState:
-    def __init__(self, core: Core, recent: Recent) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
-        self._recent = recent
+        self.recent = Recent()
         self._turn = asyncio.Lock()
         self._next_view_s = 0.0
         self._held: deque[Visit] = deque(maxlen=_MAX_HELD)  # chosen ones, which outlast the rest
 
     async def told_to(self, viewer: Viewer, chosen_number: int) -> Json:
-        core, visits = self._core, list(filter(viewer.may_see, self._recent.visits()))
+        core, visits = self._core, list(filter(viewer.may_see, self.recent.visits()))
         chosen = self._chosen(chosen_number, visits, viewer)
         own = next(filter(viewer.owns, reversed(visits)), None)
         query = Query(viewer.reads_all, own.request() if own else None)
@@ -66,12 +80,11 @@ class PageState:
                 "name": core.adapters.base_name,
                 "dtype": core.info.dtype,
                 "device": core.info.device_name,
-                "reads_images": core.media is not None,
             },
             "is_paused": core.is_paused,
             "quotes_all": viewer.reads_all,
             "load": load,
-            "totals": self._recent.totals(core.supervisor.num_tokens),
+            "totals": self.recent.totals(core.supervisor.num_tokens),
             "cache": view and self._cache(view, replica),
             "visits": [self._listed(each, viewer) for each in visits[-MAX_LISTED:]],
             "departure": chosen and view and self._departure(chosen, view, viewer),

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
 
-from sapwood.engine.core import Core
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.settings import ModelSettings
-from sapwood.server.stored.lines import read_lines, read_texts
+from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.stored.lines import Line, read_lines, read_texts
 from sapwood.server.stored.provenance import provenance_of
 from sapwood.server.stored.runner import BatchRunner, Endpoints, LineResult, error_code
 from sapwood.storage.batches import BatchError, Batches, StoredBatch
@@ -30,7 +31,7 @@ _DISK_RETRY_S = 1.0
 class BatchWork:
     def __init__(
         self,
-        core: Core,
+        catalog: Catalog,
         endpoints: Endpoints,
         batches: Batches,
         tenants: Collection[str],
@@ -40,24 +41,25 @@ class BatchWork:
         """Runs the batches of `tenants` alone. `wake` asks for an early call of `look`."""
         self.wake = wake
         # A weight update may rename the model. Batches keep the name that a restart would have.
-        self.model = core.settings.served_model_name
-        self._settings = core.settings
+        self.model = ", ".join(sorted(each.settings.served_model_name for each in catalog.models))
+        self._catalog = catalog
         self._max_characters = max_line_mb << 20
         self._tenants = tenants
-        self._replay_log = core.supervisor.replay_log
         self._batches = batches
         # Clients go first anyway. With places left free, they seldom need to preempt a line.
-        self._runner = BatchRunner(core, endpoints, max(1, core.info.max_running_requests * 3 // 4))
+        self._runner = BatchRunner(catalog, endpoints, load_factor=3 / 4)
         self._runs: dict[str, _Run] = {}
 
     def start(self) -> None:
-        """Reads the model's files now, before they can change. No client waits for that."""
-        reading = asyncio.to_thread(_provenance_if_known, self._settings)
+        """Reads the models' files now, before they can change. No client waits for that."""
+        models = [(each.core or each).settings for each in self._catalog.models]
+        reading = asyncio.to_thread(_provenance_if_known, models)
         self._at_start = asyncio.create_task(reading)
 
     async def _made_with(self) -> Provenance | None:
         at_start = await asyncio.shield(self._at_start)
-        if at_start and "weights" in self._replay_log.changes:
+        logs = (core.supervisor.replay_log for core in self._catalog.cores)
+        if at_start and any("weights" in log.changes for log in logs):
             return at_start | {"weights": "updated while serving"}
         return at_start
 
@@ -86,12 +88,14 @@ class BatchWork:
         await asyncio.gather(*(run.stop() for run in self._runs.values()))
 
 
-def _provenance_if_known(settings: ModelSettings) -> Provenance | None:
-    """The model is loaded, so its files are free to go."""
-    try:
-        return provenance_of(settings)
-    except (StartupError, OSError):
-        return None
+def _provenance_if_known(models: list[ModelSettings]) -> Provenance | None:
+    """A loaded model's files are free to go, and those of one that has failed may never come."""
+    found: Provenance = {}
+    for settings in models:
+        whose = f" of {settings.served_model_name}" * (len(models) > 1)
+        with suppress(StartupError, OSError):
+            found |= {name + whose: value for name, value in provenance_of(settings).items()}
+    return found or None
 
 
 class _Run:
@@ -165,9 +169,12 @@ class _Run:
                     return BatchError("settings_changed", f"{message}; {advice}")
                 if answered:
                     logger.info("Batch %s resumes, with %d lines done", batch.id, len(answered))
-                lines = read_lines(file, self._max_characters, batch.id, batch.endpoint)
-                left = (line for line in lines if line.number not in answered)
-                await self._runner.run(left, batch.tenant, self._keep)
+
+                def left() -> Iterator[Line]:
+                    lines = read_lines(file, self._max_characters, batch.id, batch.endpoint)
+                    return (line for line in lines if line.number not in answered)
+
+                await self._runner.run(self._runner.by_model(left), batch.tenant, self._keep)
         except StorageError as error:
             return BatchError("storage_error", str(error))
         return None

@@ -15,7 +15,10 @@ from starlette.exceptions import HTTPException
 from sapwood.engine.core import Core
 from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.errors import WorkerError
+from sapwood.protocol.footprint import Purpose
 from sapwood.protocol.messages import ABORTED
+from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.catalog.model import HostedModel
 from sapwood.server.common.running import Prepare
 from sapwood.server.http.body import typed
 from sapwood.server.http.errors import ANSWERED_ERRORS, OVERFLOW_CODE, Problem
@@ -42,20 +45,40 @@ class LineResult:
 
 
 class BatchRunner:
-    """All the files that it runs at once share `max_choices` places in the engine."""
+    """All the files that it runs at once share a model's places."""
 
     def __init__(
         self,
-        core: Core,
+        catalog: Catalog,
         endpoints: Endpoints,
-        max_choices: int,
+        load_factor: float,
         made_with: Provenance | None = None,
     ) -> None:
-        """Each answer's record repeats `made_with`, if that is given."""
-        self._core = core
+        """A model has `load_factor` places for each request that it can run at once.
+
+        Each answer's record repeats `made_with`, if that is given.
+        """
+        self._catalog = catalog
         self._endpoints = endpoints
         self._extras = {"made_with": made_with} if made_with else {}
-        self._places = _Places(max_choices)
+        self._load_factor = load_factor
+
+    def by_model(self, read: Callable[[], Iterator[Line]]) -> Iterator[Line]:
+        """One model's lines after another's, or models that take turns would do so line by line."""
+        models = self._catalog.models
+        for model in models:
+            for line in read():
+                try:
+                    own = self._model_of(line)
+                except HTTPException:  # which will be its result
+                    own = models[0]
+                if own is model:
+                    yield line
+
+    def _model_of(self, line: Line) -> HostedModel:
+        name = line.body.get("model")
+        purpose: Purpose = "embed" if line.url == "/v1/embeddings" else "generate"
+        return self._catalog.find(name if isinstance(name, str) else None, purpose)
 
     async def run(
         self, lines: Iterator[Line], tenant: str, keep: Callable[[LineResult], Awaitable[None]]
@@ -86,7 +109,7 @@ class BatchRunner:
                 )
                 break
             except ANSWERED_ERRORS as error:
-                if isinstance(error, WorkerError) and self._core.supervisor.is_gone:
+                if isinstance(error, WorkerError) and self._is_gone:
                     raise
                 problem = Problem.of(error)
             except Exception:
@@ -104,16 +127,19 @@ class BatchRunner:
         if line.error:
             raise line.error
         kind, prepare = self._endpoints[line.url]
-        prepared = await self._when_taken(
-            partial(asyncio.to_thread, lambda: prepare(self._core, typed(line.body, kind), tenant))
-        )
+        async with self._catalog.held(model := self._model_of(line)) as core:
+            places = model.companion(self._places_for)
+            preparing = partial(
+                asyncio.to_thread, lambda: prepare(core, typed(line.body, kind), tenant)
+            )
+            prepared = await _when_taken(core, preparing)
 
-        async def submit() -> Generation:
-            return self._core.submit(prepared.job, background=True)
+            async def submit() -> Generation:
+                return core.submit(prepared.job, background=True)
 
-        async with self._places.held(self._places.total if is_alone else prepared.job.num_choices):
-            has_begun.set()
-            results = await (await self._when_taken(submit)).async_results()
+            async with places.held(places.total if is_alone else prepared.job.num_choices):
+                has_begun.set()
+                results = await (await _when_taken(core, submit)).async_results()
         for delta in results:
             if delta.finish in ABORTED:  # a cut reply is no result
                 raise HTTPException(delta.status_code or 503, delta.error or "was aborted")
@@ -123,15 +149,24 @@ class BatchRunner:
         num_tokens = sum(delta.completion_tokens for delta in results)
         return LineResult(line, record, None, num_tokens)
 
-    async def _when_taken(self, step: Callable[[], Awaitable[T]]) -> T:
-        """Waits out a full queue or a worker's restart, neither of which is the line's fault."""
-        while True:
-            try:
-                return await step()
-            except WorkerError:
-                if self._core.supervisor.is_gone:
-                    raise
-            await asyncio.sleep(_RETRY_S)
+    def _places_for(self, core: Core) -> "_Places":
+        return _Places(max(1, int(self._load_factor * core.info.max_running_requests)))
+
+    @property
+    def _is_gone(self) -> bool:
+        """One of several models that has failed fails its lines, and the server goes on."""
+        return self._catalog.is_lone and any(x.supervisor.is_gone for x in self._catalog.cores)
+
+
+async def _when_taken(core: Core, step: Callable[[], Awaitable[T]]) -> T:
+    """Waits out a full queue or a worker's restart, neither of which is the line's fault."""
+    while True:
+        try:
+            return await step()
+        except WorkerError:
+            if core.supervisor.is_gone:
+                raise
+        await asyncio.sleep(_RETRY_S)
 
 
 def _failure(line: Line, problem: Problem) -> LineResult:

@@ -5,9 +5,9 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from sapwood.engine.core import Core
 from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import ANONYMOUS, tenant_of
+from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.routing import TypedRoute
 from sapwood.server.stored import batches, files, transfer
 from sapwood.server.stored.batch_work import BatchWork
@@ -23,7 +23,7 @@ _LOOK_S = 1.0  # how soon what another server on the folder did, or its death, i
 
 
 class Stored:
-    def __init__(self, settings: ServerSettings, core: Core, endpoints: Endpoints) -> None:
+    def __init__(self, settings: ServerSettings, catalog: Catalog, endpoints: Endpoints) -> None:
         self._is_disabled = settings.disable_storage
         clients = [*dict.fromkeys(map(tenant_of, settings.api_key))] or [ANONYMOUS]
         admin_key, hours = settings.admin_api_key, settings.response_lifetime_hours
@@ -39,7 +39,7 @@ class Stored:
         self._has_news = asyncio.Event()
         wake = self._has_news.set
         self._batches = BatchWork(
-            core, endpoints, self._store.batches, self._tenants, settings.max_body_mb, wake
+            catalog, endpoints, self._store.batches, self._tenants, settings.max_body_mb, wake
         )
         self._background = Background(self._store.responses, wake)
         self._looking: asyncio.Task[None] | None = None

@@ -75,7 +75,7 @@ let before = null;
 export function drawCharts(state) {
   drawTiers(state);
   const now = state.totals;
-  if (before && now.time_s < before.time_s) { // another server has taken the address
+  if (before && (now.time_s < before.time_s || now.started < before.started)) { // another server, or another load
     before = null;
     for (const card of cards) card.points = [];
   }

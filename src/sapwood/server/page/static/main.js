@@ -2,6 +2,7 @@
 
 import { drawCharts } from "./charts.js";
 import { byId } from "./dom.js";
+import { drawModels, named } from "./models.js";
 import { startPlayground } from "./playground.js";
 import { drawRequests } from "./requests.js";
 import { apiKey, post, salt, useKey } from "./server.js";
@@ -31,12 +32,19 @@ function showStatus(text, kind) {
   Object.assign(byId("status"), { textContent: text, className: kind });
 }
 
+function drawAbsent({ state, error }) {
+  const text = state === "unloaded" ? "This model loads with its next request." : `This model is ${state}.`;
+  byId("absent").textContent = error ? `This model has failed: ${error}` : text;
+  showStatus(state[0].toUpperCase() + state.slice(1), error ? "bad" : "");
+}
+
 function draw(state) {
   const { model, cache } = state;
   byId("main").hidden = false;
-  byId("model").textContent = [model.name, model.dtype, model.device].join("  ·  ");
-  byId("attach").disabled = !model.reads_images;
-  byId("attach").title = model.reads_images ? "" : "This model reads no images";
+  byId("model").textContent = (model ? [model.name, model.dtype, model.device] : [state.shown]).join("  ·  ");
+  drawModels(state);
+  byId("absent").hidden = Boolean(model);
+  if (!model) return drawAbsent(state.models.find((each) => each.name === state.shown));
   byId("privacy").textContent = state.quotes_all ? PRIVACY.all : PRIVACY.own;
   if (chosen !== state.departure?.number) chosen = null; // it is no longer recent
   byId("latest").hidden = chosen === null;
@@ -49,12 +57,14 @@ function draw(state) {
 async function look() {
   let state;
   try {
-    state = await (await post("page/state", { salt, chosen })).json();
+    state = await (await post("page/state", { salt, chosen, model: named })).json();
   } catch (error) {
     if (isStale) return; // a key may have been entered meanwhile
+    if (error.status === 404 && named) return location.replace("./");
     if (error.status !== 401) return showStatus("No answer", "bad");
     showStatus(apiKey() ? "Wrong key" : "Needs a key", "bad");
     byId("main").hidden = true;
+    byId("models").hidden = true;
     byId("key-form").hidden = false;
     return new Promise((resolve) => (wake = resolve)); // until there is another key to try
   }

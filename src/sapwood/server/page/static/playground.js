@@ -1,6 +1,7 @@
 // A conversation, through /v1/chat/completions.
 
 import { bar, byId, duration, html, oneLine, plural, withTip } from "./dom.js";
+import { partnerName } from "./models.js";
 import { Refusal, events, post, salt } from "./server.js";
 
 const NUM_ALTERNATIVES = 5;
@@ -38,6 +39,7 @@ function readFiles(input) {
 function requestFor(question) {
   const system = byId("system").value;
   const request = {
+    model: partnerName(),
     messages: [...(system ? [{ role: "system", content: system }] : []), ...history, question],
     stream: true,
     stream_options: { include_usage: true },

@@ -50,7 +50,7 @@ def routes(responses: Responses, background: Background) -> Routes:
     )
     async def create_response(call: HttpCall, body: ResponsesBody) -> Response:
         """OpenAI's Responses: answers a conversation, and stores the answer unless told not to."""
-        core, tenant = call.model(body.model), call.tenant
+        core, tenant = await call.model(body.model), call.tenant
         body.store = _will_store(body, can_store=not call.server.settings.disable_storage)
         history = await _history(responses, call.caller, body.previous_response_id)
         if places := references_in(body.input):
