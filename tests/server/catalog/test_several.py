@@ -253,6 +253,21 @@ def test_a_lone_model_may_be_unloaded_and_a_stop_waits_for_no_load(shelf):
 
 
 @pytest.mark.long
+def test_the_line_is_bounded_and_a_caller_who_leaves_it_unloads_nothing(shelf):
+    with serving(shelf, "--max-queued-requests", 1, oak={}, ash={}) as server:
+        expected = generate(server, "oak")["output_ids"]
+        with server.send("/generate", **body_for("oak", 8000, stream=True)) as running:
+            running.recv(1)
+            os.kill(worker := worker_of(server), signal.SIGSTOP)  # so that it stays busy
+            with server.send("/generate", **body_for("ash")):
+                wait_until(lambda: state(server, "ash") == "waiting")
+                assert server.http.post("/generate", json=body_for("ash")).status_code == 429
+            wait_until(lambda: state(server, "ash") == "unloaded")
+            os.kill(worker, signal.SIGCONT)
+        assert generate(server, "oak")["output_ids"] == expected and worker_of(server) == worker
+
+
+@pytest.mark.long
 def test_the_retrieval_example(smollm, tmp_path):
     (tmp_path / "jays.md").write_text("Jays eat acorns, and bury more than they need.")
     (tmp_path / "owls.md").write_text("Owls eat mice, which they hunt at night.")
