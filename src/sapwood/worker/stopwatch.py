@@ -26,7 +26,7 @@ class Stopwatch:
             return self._times_s[1] - self._times_s[0]
         start, end = self._events
         end.synchronize()
-        return start.elapsed_time(end) / 1000
+        return float(start.elapsed_time(end)) / 1000
 
     def _mark(self) -> None:
         if self._is_on_gpu:
