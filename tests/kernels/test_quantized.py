@@ -204,6 +204,7 @@ def test_an_adapter_is_a_change_of_the_matrix():
         ("plain", [2, -1, 0, 1, 2], [20, 0, 5], (70, 9, 9), 2100, "norm bias residual"),
         ("plain", [1] * 40 + [0, -1] * 20, [16, 32], (80,), 16, "gated"),
         ("plain", [-1] * 3, [16], (24,), 16, "residual"),
+        ("plain", [1, 0, -1], [4, 9], (70, 30, 8, 8, 3), 16, "norm"),  # a delta layer has 4 parts
         ("int4 reordered", [0], [4], (8, 8), 72, "norm gated"),
         ("int8", [0, -1, 1], [4, 4], (8, 8), 72, "norm gated"),
         *[

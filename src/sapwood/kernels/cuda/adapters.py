@@ -1,5 +1,6 @@
 """Launches the adapters of a product."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -95,13 +96,13 @@ def _take_up(
 ) -> Tensor:
     adapters, (num_splits, _, num_parts, rank) = rows.adapters, low.shape
     out = ending.result(x, rows.total, adapters.up.shape[1])
-    first, second, *_ = *adapters.part_rows, 0
+    part_starts = 0, *accumulate(adapters.part_rows[:-1])
     shape = shapes.up_shape(rows.usual, x.itemsize, products.invariant)
     products.launch(
         lora.up_kernel,
         (rows.num_blocks(shape.block_rows) * cdiv(out.shape[1], shape.block_out),),
         *(y, low, adapters.up, ending.residual, out, *rows.arguments()),
-        *(out.shape[1], first, first + second, num_parts, rank, num_splits),
+        *(out.shape[1], part_starts, num_parts, rank, num_splits),
         *(ending.gated, ending.activation, *shape[:3]),
         num_warps=shape.num_warps,
         enable_fp_fusion=not products.invariant,

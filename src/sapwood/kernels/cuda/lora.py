@@ -129,8 +129,7 @@ def up_kernel(
     BLOCK_MEMBERS: tl.constexpr,
     ROWS_PER_TOKEN: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
-    SECOND_PART: tl.constexpr,
-    THIRD_PART: tl.constexpr,
+    PART_STARTS: tl.constexpr,
     NUM_PARTS: tl.constexpr,
     RANK: tl.constexpr,
     NUM_SPLITS: tl.constexpr,
@@ -141,7 +140,7 @@ def up_kernel(
     BLOCK_OUT: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`y` is any plain product. SECOND_PART and THIRD_PART are the weight rows where those start.
+    """`y` is any plain product. PART_STARTS are the weight rows where the parts start.
 
     A block of rows meets each of its slots in turn, and a row is zero for all but its own.
     """
@@ -184,10 +183,10 @@ def up_kernel(
     for half in tl.static_range(0, num_weight_rows, OUT_WIDTH):
         weight_rows, update = half + outputs, tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
         last_row = half + tl.minimum(first_output + BLOCK_OUT, OUT_WIDTH) - 1
-        first_part = _part_of(half + first_output, SECOND_PART, THIRD_PART)
-        for part in range(first_part, _part_of(last_row, SECOND_PART, THIRD_PART) + 1):
+        first_part = _part_of(half + first_output, PART_STARTS, NUM_PARTS)
+        for part in range(first_part, _part_of(last_row, PART_STARTS, NUM_PARTS) + 1):
             in_part = (outputs < OUT_WIDTH) & (
-                _part_of(weight_rows, SECOND_PART, THIRD_PART) == part
+                _part_of(weight_rows, PART_STARTS, NUM_PARTS) == part
             )
             for first_rank in range(0, max_rank, BLOCK_RANK):
                 is_low = (first_rank < own_ranks) & (first_rank + ranks < RANK)
@@ -242,5 +241,8 @@ def _rows_of(
 
 
 @triton.jit
-def _part_of(rows: tl.tensor, SECOND_PART: tl.constexpr, THIRD_PART: tl.constexpr) -> tl.tensor:
-    return (rows >= SECOND_PART).to(tl.int32) + (rows >= THIRD_PART).to(tl.int32)
+def _part_of(rows: tl.tensor, PART_STARTS: tl.constexpr, NUM_PARTS: tl.constexpr) -> tl.tensor:
+    part = tl.zeros_like(rows)
+    for later in tl.static_range(1, NUM_PARTS):
+        part += (rows >= PART_STARTS[later]).to(tl.int32)
+    return part
