@@ -12,12 +12,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
-import numpy as np
 import ollama
 import openai
 import pytest
 import yaml
-from transformers import AutoModel
 
 from sapwood.cli.main import main
 from sapwood.protocol.footprint import Room
@@ -25,35 +23,13 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.sizing import GIB
 from sapwood.worker.startup.survey import survey
 from tests.adapters.making import make_adapter, speaking_checkpoint
-from tests.checkpoints import tiny_checkpoint
 from tests.manual import ROOT
+from tests.server.catalog.asking import body_for, cards, generate, metric, state
 from tests.server.running import Server, environment, read_chunks, wait_until, worker_of
 from tests.server.test_page import browser  # noqa: F401
 
 HELLO = [{"role": "user", "content": "Hello"}]
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-
-
-def cards(server):
-    return {each["id"]: each for each in server.http.get("/v1/models").json()["data"]}
-
-
-def state(server, name):
-    return cards(server)[name]["state"]
-
-
-def metric(server, name, model):
-    start = f'sglang:{name}{{model_name="{model}"}} '
-    return float(server.http.get("/metrics").text.partition(start)[2].partition("\n")[0])
-
-
-def body_for(name, num_tokens=4, **more):
-    params = {"temperature": 0, "max_new_tokens": num_tokens, "ignore_eos": True}
-    return {"model": name, "input_ids": [*range(5, 105)], "sampling_params": params} | more
-
-
-def generate(server, name, **more):
-    return server.post("/generate", **body_for(name, **more))
 
 
 @pytest.fixture(scope="module")
@@ -284,32 +260,6 @@ def test_the_retrieval_example(smollm, tmp_path):
             in server.http.post("/api/embed", json={"model": RERANKER, "input": "a"}).text
         )
         assert {each["state"] for each in cards(server).values()} == {"loaded"}
-
-
-@pytest.mark.gpu
-def test_models_on_a_card_keep_to_their_shares(tmp_path):
-    """Two that do not both fit in 5 GiB take turns, beside an embedder that stays."""
-    wide = {"num_hidden_layers": 8, "head_dim": 64, "max_position_embeddings": 1 << 17}
-    models = [
-        {"model": str(tiny_checkpoint(tmp_path / name, **wide)), "served_model_name": name}
-        | {"context_length": 1 << 17}
-        for name in ("oak", "ash")
-    ]
-    encoder = tiny_checkpoint(tmp_path / "bert", "bert", auto=AutoModel, num_key_value_heads=4)
-    models.append({"model": str(encoder), "served_model_name": "bert"})
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"models": models}))
-    flags = ["--config", tmp_path / "config.yaml", "--max-memory-gb", 5, "--skip-tokenizer-init"]
-    with Server([], *flags, usual=["--device", "cuda", "--host-cache-gb", 0]) as server:
-        vector = server.post("/encode", input_ids=[5, 6, 7])["embedding"]
-        assert np.isfinite(vector).all()
-        first = generate(server, "oak")["output_ids"]
-        found = cards(server)
-        assert found["bert"]["memory_bytes"] + found["oak"]["memory_bytes"] == 5 * GIB
-        assert found["oak"]["max_model_len"] == 1 << 17
-        assert generate(server, "ash")["output_ids"] == first  # the same seed made both
-        states = [state(server, name) for name in ("oak", "ash", "bert")]
-        assert states == ["unloaded", "loaded", "loaded"]
-        assert server.post("/encode", input_ids=[5, 6, 7])["embedding"] == vector
 
 
 def test_no_two_models_have_one_name(tmp_path):
