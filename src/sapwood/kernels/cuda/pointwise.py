@@ -21,9 +21,9 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
+        x *= _sigmoid(x, 1.0)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z)
-        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+        x *= _sigmoid(x + 0.044715 * x * x * x, 1.5957691216)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(0.7071067812 * x)
     elif ACTIVATION == "gelu_fitted":  # within 3e-5 of that, but for tanh's own error
@@ -38,9 +38,26 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def activate_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "clamped_silu":
         gate = tl.minimum(gate, 7.0, tl.PropagateNan.ALL)
-        y = gate * tl.sigmoid(1.702 * gate) * (tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1)
+        y = gate * _sigmoid(gate, 1.702) * (tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1)
     else:
         y = activate(gate, ACTIVATION) * up
+    return y
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """Four instructions. `tl.sigmoid` takes ten more, for results under 2^-126."""
+    if INTERPRETED:
+        y = tl.sigmoid(SLOPE * x)
+    else:
+        y = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f",
+            [x.to(tl.float32) * (-1.4426950408889634 * SLOPE)],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
     return y
 
 
