@@ -78,7 +78,7 @@ def choose_by_expert(
     block_tokens, block_experts, _ = shape
     products.launch(
         routing.router_kernel,
-        (cdiv(num_tokens, block_tokens), cdiv(num_logits, block_experts)),
+        (cdiv(num_logits, block_experts), cdiv(num_tokens, block_tokens)),
         *(x, experts.router, logits, counts, num_tokens, num_logits, width, *shape),
         num_stages=4,
     )

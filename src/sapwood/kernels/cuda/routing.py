@@ -23,8 +23,8 @@ def router_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Logits in float32, since rounding them would change choices. It also clears the counts."""
-    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    experts = tl.program_id(1) * BLOCK_EXPERTS + tl.arange(0, BLOCK_EXPERTS)[None, :]
+    tokens = tl.program_id(1).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    experts = tl.program_id(0) * BLOCK_EXPERTS + tl.arange(0, BLOCK_EXPERTS)[None, :]
     is_token, is_expert = tokens < num_tokens, experts < NUM_EXPERTS
     await_inputs(DEPENDENT)
     logits = tl.zeros((BLOCK_TOKENS, BLOCK_EXPERTS), tl.float32)
@@ -35,7 +35,7 @@ def router_kernel(
         router = tl.load(router_ptr + experts * WIDTH + down, is_expert & (down < WIDTH), 0.0)
         logits = tl.dot(x, router, logits, input_precision="ieee")
     tl.store(logits_ptr + tokens * NUM_EXPERTS + experts, logits, is_token & is_expert)
-    if tl.program_id(0) == 0:
+    if tl.program_id(1) == 0:
         tl.store(counts_ptr + experts, 0, is_expert)
 
 
