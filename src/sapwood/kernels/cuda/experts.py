@@ -124,6 +124,7 @@ def pair_down_kernel(
         # Past L1, which only a wait makes current.
         expert = tl.load(chosen_ptr + first_pair + rank, cache_modifier=".cg").to(tl.int64)
         rows += (expert * WIDTH + weight_rows,)
+    outputs = outputs_of(tl.program_id(0), False, BLOCK_OUT)
     sums = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
     widest: tl.constexpr = max(INNER_WIDTH, SHARED_WIDTH)
     for start in tl.static_range(0, widest, BLOCK_IN):
@@ -138,6 +139,8 @@ def pair_down_kernel(
             shared_weights = tl.load(places, inside_shared, 0.0, eviction_policy="evict_first")
         if start == 0:
             await_inputs(DEPENDENT)
+            if residual_ptr is not None:
+                residual = tl.load(residual_ptr + token * WIDTH + outputs, outputs < WIDTH)
         for rank in tl.static_range(NUM_CHOSEN if start < INNER_WIDTH else 0):
             x = tl.load(inner_ptr + (first_pair + rank) * INNER_WIDTH + columns, inside, 0.0)
             products = sum_eights(weights[rank].to(tl.float32) * x.to(tl.float32))
@@ -150,9 +153,9 @@ def pair_down_kernel(
     if bias_ptr is not None:
         for rank in tl.static_range(NUM_CHOSEN):
             y += tl.load(bias_ptr + rows[rank]) * tl.load(shares_ptr + first_pair + rank)
-    y, outputs = y.T, outputs_of(tl.program_id(0), False, BLOCK_OUT)
+    y = y.T
     if residual_ptr is not None:
-        y += tl.load(residual_ptr + token * WIDTH + outputs, outputs < WIDTH)
+        y += residual
     tl.store(out_ptr + token * WIDTH + outputs, y, outputs < WIDTH)
 
 

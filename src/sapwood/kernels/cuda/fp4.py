@@ -153,7 +153,9 @@ def _multiply_tile(
     for block in tl.range(first_block, end_block, num_stages=STAGES):
         inside = columns < IN_WIDTH - (block * BLOCK_IN if is_ragged else 0)
         x = tl.load(x_ptrs + block * BLOCK_IN, is_row & inside, 0.0)
-        packed = load_block(values_ptr, scales_ptr, block, loaded_rows, num_weight_rows, GROUP)
+        packed = load_block(
+            values_ptr, scales_ptr, block, loaded_rows, num_weight_rows, GROUP, False
+        )
         y = tl.dot(widen_block(packed, NUM_WARPS, x.dtype), x.T, y, input_precision="ieee")
 
     y *= factors[:, None]

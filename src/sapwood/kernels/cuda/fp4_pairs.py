@@ -73,7 +73,7 @@ def fp4_pair_kernel(
     loaded: tl.tuple = ()
     for step in tl.static_range(min(AHEAD, num_steps)):
         blocks = first_blocks + _within(step * DEPTH, depths, num_blocks, DEPTH)
-        loaded += (load_block(values_ptr, scales_ptr, blocks, rows, num_weight_rows, GROUP),)
+        loaded += (load_block(values_ptr, scales_ptr, blocks, rows, num_weight_rows, GROUP, True),)
     own = tl.arange(0, BLOCK_PAIRS)[None, :]
     own_pairs = first_pair + tl.minimum(own, num_pairs - 1)
     stack_rows = tl.load(chosen_ptr + own_pairs, cache_modifier=".cg") * num_weight_rows
@@ -101,7 +101,9 @@ def fp4_pair_kernel(
     for step in tl.static_range(num_steps):
         if step + AHEAD < num_steps:
             blocks = first_blocks + _within((step + AHEAD) * DEPTH, depths, num_blocks, DEPTH)
-            loaded += (load_block(values_ptr, scales_ptr, blocks, rows, num_weight_rows, GROUP),)
+            loaded += (
+                load_block(values_ptr, scales_ptr, blocks, rows, num_weight_rows, GROUP, True),
+            )
             inputs += (
                 _load_slices(
                     x_ptr, x_rows, columns, (step + AHEAD) * DEPTH, num_pairs * DEPTH, IN_WIDTH

@@ -60,10 +60,12 @@ def load_block(
     rows: tl.tensor,
     NUM_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
+    IS_LAST_USE: tl.constexpr,
 ) -> tl.tuple:
     """Those rows' words of numbers, and their one or two words of scales."""
     places = (block * NUM_ROWS + rows)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    packed: tl.tuple = (tl.load(values_ptr + places),)
+    eviction: tl.constexpr = "evict_first" if IS_LAST_USE else ""
+    packed: tl.tuple = (tl.load(values_ptr + places, eviction_policy=eviction),)
     for part in tl.static_range(32 // GROUP):
         packed += (tl.load(scales_ptr + (block * (32 // GROUP) + part) * NUM_ROWS + rows),)
     return packed
@@ -73,7 +75,7 @@ def load_block(
 def widen_block(packed: tl.tuple, NUM_WARPS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Widens a block that was loaded in `load_order`, and puts its rows back in their own."""
     size: tl.constexpr = packed[0].shape[0]
-    weights = _widen(packed[0], _widen_scales(packed[1:]), DTYPE)
+    weights = widen_words(packed[0], _widen_scales(packed[1:]), DTYPE)
     weights = weights.reshape(size // (16 * NUM_WARPS), 2, NUM_WARPS, 8, BLOCK_IN)
     return weights.permute(0, 2, 1, 3, 4).reshape(size, BLOCK_IN)
 
@@ -86,21 +88,22 @@ def _widen_scales(scales: tl.tuple) -> tl.tuple:
     """
     words, r = scales[0][:, None, None], tl.arange(0, 4)[None, None, :]
     if len(scales) == 1:
-        first = _twice(words >> 8 * r)
+        first = twice(words >> 8 * r)
         last = first
     else:
         words = tl.where(r < 2, words, scales[1][:, None, None]) >> r % 2 * 16
-        first, last = _twice(words), _twice(words >> 8)
+        first, last = twice(words), twice(words >> 8)
     return first, last
 
 
 @triton.jit
-def _twice(words: tl.tensor) -> tl.tensor:
+def twice(words: tl.tensor) -> tl.tensor:
+    """The scale in each word's lowest byte, as `widen_words` takes it."""
     return (words & 255) * 0x00100010 + _SCALE_BIAS
 
 
 @triton.jit
-def _widen(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+def widen_words(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, 16] -> [rows, 128]. A number times its scale is exact even in bfloat16."""
     words = words.reshape(words.shape[0], 4, 4)
     n0 = _scale(words & _NUMBER, scales[0], DTYPE)
@@ -117,7 +120,8 @@ def _scale(pairs: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     if tl.bfloat16 != DTYPE:
         low = (pairs << 16).to(tl.float32, bitcast=True)
         high = (pairs >> 16 << 16).to(tl.float32, bitcast=True)
-        wide = tl.join(low, high) * (scales << 16).to(tl.float32, bitcast=True)[:, :, :, None]
+        factors = (scales << 16).to(tl.float32, bitcast=True)
+        wide = tl.join(low * factors, high * factors)
     else:
         low, high = tl.inline_asm_elementwise(
             "{ .reg .b32 y; mov.b32 y, 0x80008000; fma.rn.bf16x2 y, $2, $3, y; "

@@ -202,7 +202,7 @@ class Products:
         """For a row or two. It can leave `norm(x)` in `normed`, which saves a launch."""
         bias, gated, activation, residual, _ = ending
         num_rows, (num_weight_rows, in_width) = x.shape[0], weight.shape
-        shape = shapes.vector_shape(num_rows, in_width, norm is not None, gated)
+        shape = shapes.vector_shape(num_rows, num_weight_rows, in_width, norm is not None, gated)
         out = ending.result(x, num_rows, num_weight_rows)
         self.launch(
             products.vector_product_kernel,

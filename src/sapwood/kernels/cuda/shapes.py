@@ -97,11 +97,17 @@ class TileShape(NamedTuple):
     prefetch_keys: int = 0  # that a program asks for before its queries are ready
 
 
-def vector_shape(num_rows: int, in_width: int, normed: bool, gated: bool) -> VectorShape:
+def vector_shape(
+    num_rows: int, num_weight_rows: int, in_width: int, normed: bool, gated: bool
+) -> VectorShape:
     if in_width <= 1024:
         return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
     if num_rows == 2:
         return VectorShape(4, 2048, 4)
+    if normed and 2048 < in_width <= 3072 and num_weight_rows <= 8192:  # blocks are part empty
+        return VectorShape(4, 4096, 4)
+    if not normed and in_width == 4096 and 2048 < num_weight_rows < 4096:  # or a wave and a bit
+        return VectorShape(2, 2048, 4)
     if normed or in_width < 4096:
         return VectorShape(2, min(4096, next_power_of_2(in_width)), 4)
     return VectorShape(4, 2048, 8)
@@ -301,6 +307,8 @@ def up_shape(num_tokens: int, item_bytes: int, invariant: bool) -> UpShape:
 def pair_shapes(width: int, inner_width: int, num_chosen: int) -> tuple[VectorShape, VectorShape]:
     """Of an expert's two products with one token. The second holds a block of every expert."""
     gate_up = VectorShape(4, min(2048, max(256, next_power_of_2(width))), 4)
+    if inner_width <= 1024 and 8 <= num_chosen <= 16:  # short rows, which one warp adds up alone
+        return gate_up, VectorShape(2, 512 if (inner_width, num_chosen) == (512, 8) else 256, 1)
     block_in = min(next_power_of_2(inner_width), 8192 // next_power_of_2(num_chosen))
     return gate_up, VectorShape(4, max(256, block_in), 4)
 
@@ -310,7 +318,7 @@ def router_shape(
 ) -> tuple[int, int, int]:
     """Tokens, experts and inputs to a block. A program with a processor to itself loads more."""
     if num_tokens > 1024:
-        return 64, 64, 128 // item_bytes
+        return 64, 64 if num_logits <= 64 else 128, 128 // item_bytes
     num_programs = cdiv(next_power_of_2(num_tokens), 16) * cdiv(num_logits, 16)
     is_alone = card.is_hopper_class and num_programs <= card.num_processors
     return 16, 16, (1024 if is_alone else 512) // item_bytes
