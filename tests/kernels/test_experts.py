@@ -3,7 +3,8 @@ import torch
 
 from tests.kernels.harness import DEVICE, HALF, TOLERANCES, launcher, make_norm, random, widen
 
-from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
+from sapwood.kernels.cuda import mixture  # isort: skip
+from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.interface import Experts, Routing
 from sapwood.kernels.reference.ops import ReferenceOps, route
 from tests.kernels.matrices import (
@@ -118,6 +119,32 @@ def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
     read = {"router_x": ops.norm(x, options["norm"])} if num_tokens > 2 else {}
     expected = REFERENCE.experts(x.float(), experts, **read | options)
     check(ops.experts(x, pack_mixture(ops, experts), **options), expected)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("family", "kind", "dtype", "num_tokens", "sizes"),
+    [
+        ("qwen3.5", "plain", torch.bfloat16, 3000, (40, 4, 448, 192)),
+        ("gpt-oss", "plain", torch.float16, 700, (9, 3, 192, 64)),
+        ("nemotron", "plain", torch.bfloat16, 60, (32, 4, 320, 704)),
+        ("gpt-oss", "mxfp4", torch.bfloat16, 250, (32, 4, 448, 320)),
+        ("nemotron", "nvfp4", torch.float16, 2500, (24, 3, 320, 192)),
+    ],
+)
+def test_warps_with_jobs_of_their_own_give_the_same_bits_however_uneven_the_lists(
+    family, kind, dtype, num_tokens, sizes, monkeypatch
+):
+    ops = TritonOps(launcher(), invariant=True)
+    experts = pack_mixture(ops, make_mixture(family, *sizes, dtype=dtype, device=DEVICE, kind=kind))
+    common = random(1, sizes[2], dtype=dtype)
+    inputs = [common + random(num_tokens, sizes[2], dtype=dtype, scale=s) for s in (0, 0.5, 8)]
+    slots = torch.arange(num_tokens, dtype=torch.int32, device=DEVICE)
+    cases = [*((x, slots) for x in inputs), (inputs[2], slots - 9), (inputs[2], -1 - slots)]
+    results = [ops.experts(x, experts, slots=slots) for x, slots in cases]
+    monkeypatch.setattr(mixture, "grouped_shape", lambda *_: None)
+    for (x, slots), got in zip(cases, results, strict=True):
+        assert torch.equal(got, ops.experts(x, experts, slots=slots))
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from sapwood.kernels.cuda import experts as kernels
 from sapwood.kernels.cuda import fp4_pairs, routing, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
+from sapwood.kernels.cuda.grouped.backend import grouped_shape, multiply_grouped
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
@@ -180,6 +181,8 @@ def _multiply_listed(
     products: Products, x: Tensor, stack: Weight, ending: Ending, lists: Lists
 ) -> Tensor:
     """A row for each pair. `x` has one for each pair too, or for each token."""
+    if grouped := grouped_shape(products.launch, x, stack, ending, lists):
+        return multiply_grouped(products, x, stack, ending, lists, grouped)
     if not isinstance(stack, Tensor):
         return products.by_list(x, stack, ending, lists)
     (num_experts, num_weight_rows, in_width), num_pairs = stack.shape, lists.num_pairs

@@ -1,0 +1,74 @@
+"""Says which products by expert are faster in these kernels, and launches them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from sapwood.kernels.cuda.fp4_packing import BLOCK, PackedFp4
+from sapwood.kernels.cuda.grouped import fp4, plain
+from sapwood.kernels.cuda.grouped.ring import Tiling
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+
+_SWIZZLED_HALVES = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+
+
+class GroupedShape(NamedTuple):
+    block_rows: int
+    num_stages: int
+
+
+def grouped_shape(
+    launch: Launcher, x: Tensor, stack: Weight, ending: Ending, lists: Lists
+) -> GroupedShape | None:
+    """None leaves it to Triton's own kernels. Each shape fills shared memory with its stages."""
+    usual_pairs, in_width = lists.usual_length, x.shape[1]
+    if launch.card.capability != 90 or not launch.dependent:  # Gluon has no interpreter
+        return None
+    if x.itemsize != 2 or ending.dtype == torch.float32 or in_width % 64 or stack.shape[1] % 32:
+        return None
+    if isinstance(stack, PackedFp4) and usual_pairs > 8:
+        return GroupedShape(64, 6) if usual_pairs <= 64 else GroupedShape(128, 4)
+    if not isinstance(stack, Tensor):
+        return None
+    if usual_pairs > 256 and ending.bias is None:  # their sums leave no registers for a bias
+        return GroupedShape(192, 5)
+    if usual_pairs > 16:
+        return GroupedShape(128, 6)
+    # Short lists only stream the weights. Triton is as fast at that, unless its programs are brief.
+    return GroupedShape(64, 8) if usual_pairs >= 1 and in_width <= 1024 else None
+
+
+def multiply_grouped(
+    products: Products,
+    x: Tensor,
+    stack: Weight,
+    ending: Ending,
+    lists: Lists,
+    shape: GroupedShape,
+) -> Tensor:
+    """A row for each pair. `x` has one for each pair too, or for each token."""
+    (num_experts, num_weight_rows, in_width), halves = stack.shape, 1 + ending.gated
+    out = ending.result(x, lists.num_pairs, num_weight_rows)
+    ends = ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1]
+    if isinstance(stack, PackedFp4):
+        kernel, arguments = fp4.grouped_fp4_kernel, (x, *stack[:3], *ends, stack.group_size)
+        block_out, block_in = fp4.STRIP.value * fp4.NUM_CONSUMERS.value, BLOCK
+    else:
+        assert isinstance(stack, Tensor)
+        block_out, block_in = plain.BLOCK_OUT.value, plain.BLOCK_IN.value
+        by_half = stack.view(num_experts * halves, -1, in_width)
+        block = [halves, block_out // halves, block_in]
+        blocks = TensorDescriptor.from_tensor(by_half, block, _SWIZZLED_HALVES)
+        kernel, arguments = plain.grouped_product_kernel, (x, blocks, *ends)
+    tiling = Tiling(
+        *(num_experts, len(out) // len(x), out.shape[1], in_width, halves, ending.activation),
+        *(*shape, cdiv(num_weight_rows, block_out), cdiv(in_width, block_in)),
+    )
+    grid = (products.launch.card.num_processors,)
+    products.launch(kernel, grid, *arguments, tiling, enable_fp_fusion=not products.invariant)
+    return out

@@ -1,0 +1,237 @@
+"""Experts of 4-bit floats.
+
+Three consumers share a tile's pairs, and each widens a *strip* of 64 rows of its weights, which go
+on the matrix units' left. So a tile pays only for the power of two that holds its pairs.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from sapwood.kernels.cuda.fp4_tiles import BLOCK_IN, activate_tile, tile_rows, twice, widen_words
+from sapwood.kernels.cuda.grouped.ring import (
+    ROWS_LAYOUT,
+    SWIZZLED,
+    await_room,
+    block_of,
+    first_tile,
+    later_tile,
+    make_barriers,
+    pairs_of,
+    release,
+    store_rows,
+    sums_layout,
+)
+from sapwood.kernels.cuda.hopper import async_load
+from sapwood.kernels.cuda.launch import await_inputs
+
+STRIP = tl.constexpr(64)
+NUM_CONSUMERS = tl.constexpr(3)
+_MIN_ROWS = tl.constexpr(16)
+_COPIED_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+_COPIED_SCALES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_SHARED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 1, [1, 0]))
+_SHARED_SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+# A thread has the words that widen into its own share of a product's left side.
+_HELD_WORDS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [8, 0]],
+        lane_bases=[[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 16],
+    )
+)
+
+
+@gluon.jit(do_not_specialize=["num_tokens"])
+def grouped_fp4_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    counts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    GROUP: tl.constexpr,
+    T: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    num_strips: tl.constexpr = T.num_stages * NUM_CONSUMERS
+    ring = (
+        gl.allocate_shared_memory(dtype, [T.num_stages, T.block_rows, BLOCK_IN], SWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [num_strips, STRIP, 16], _SHARED_WORDS),
+        gl.allocate_shared_memory(gl.int32, [num_strips * 32 // GROUP, STRIP], _SHARED_SCALES),
+        make_barriers(T.num_stages, 128),  # each loading thread
+        make_barriers(T.num_stages, NUM_CONSUMERS),
+    )
+    lists = counts_ptr, lists_ptr, num_tokens
+    await_inputs(DEPENDENT)
+    gl.warp_specialize(
+        [
+            (_consume, (ring, lists, factors_ptr, bias_ptr, out_ptr, gl.constexpr(0), T)),
+            (_consume, (ring, lists, factors_ptr, bias_ptr, out_ptr, gl.constexpr(1), T)),
+            (_consume, (ring, lists, factors_ptr, bias_ptr, out_ptr, gl.constexpr(2), T)),
+            (_load, (ring, lists, x_ptr, values_ptr, scales_ptr, T)),
+        ],
+        [4, 4, 4],
+        [144, 144, 80],
+    )
+
+
+@gluon.jit
+def _load(
+    ring: tl.tuple,
+    lists: tl.tuple,
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    tile, step = first_tile(lists, gl.program_id(0), T), 0
+    while tile[1] < T.num_experts:
+        block = block_of(lists, tile, T)
+        for halving in gl.static_range((T.block_rows // _MIN_ROWS).bit_length()):
+            if _takes(block, T.block_rows >> halving):
+                pairs = pairs_of(block, 0, T.block_rows >> halving)
+                _load_tile(ring, tile, step, pairs, x_ptr, values_ptr, scales_ptr, T)
+        tile, step = later_tile(lists, tile, gl.num_programs(0), T), step + T.num_steps
+
+
+@gluon.jit
+def _load_tile(
+    ring: tl.tuple,
+    tile: tl.tuple,
+    first_step: tl.tensor,
+    pairs: tl.tensor,
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    inputs, words, scales, filled, emptied = ring
+    num_parts: tl.constexpr = scales.shape[0] // words.shape[0]  # words of scales to a row
+    num_weight_rows: tl.constexpr = T.halves * T.out_width
+    columns = gl.arange(0, BLOCK_IN, gl.SliceLayout(0, ROWS_LAYOUT))[None, :]
+    word_rows = gl.arange(0, STRIP, gl.SliceLayout(1, _COPIED_WORDS))[:, None]
+    word_columns = gl.arange(0, 16, gl.SliceLayout(0, _COPIED_WORDS))[None, :]
+    x_ptrs = x_ptr + (pairs // T.pairs_per_row).to(gl.int64) * T.in_width + columns
+    for i in range(T.num_steps):
+        stage, block = (first_step + i) % T.num_stages, tile[1] * T.num_steps + i
+        await_room(emptied, first_step + i, T)
+        for consumer in gl.static_range(NUM_CONSUMERS):
+            own = stage * NUM_CONSUMERS + consumer
+            places = _weight_rows(tile, consumer, word_rows, T) * 16 + word_columns
+            first_word = block.to(gl.int64) * num_weight_rows * 16
+            async_load(words.index(own), values_ptr + first_word + places)
+            rows = _weight_rows(tile, consumer, gl.arange(0, STRIP, _COPIED_SCALES), T)
+            for part in gl.static_range(num_parts):
+                first = (block * num_parts + part).to(gl.int64) * num_weight_rows
+                async_load(scales.index(own * num_parts + part), scales_ptr + first + rows)
+        inside = (pairs >= 0) & (columns < T.in_width - i * BLOCK_IN)
+        async_load(inputs.index(stage).slice(0, pairs.shape[0]), x_ptrs + i * BLOCK_IN, inside)
+        async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
+
+
+@gluon.jit
+def _takes(block: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
+    """Whether that is the least power of two that holds its pairs."""
+    size = gl.maximum(block[1], _MIN_ROWS)
+    return (size <= ROWS) & (2 * size > ROWS)
+
+
+@gluon.jit
+def _consume(
+    ring: tl.tuple,
+    lists: tl.tuple,
+    factors_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    CONSUMER: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    tile, step = first_tile(lists, gl.program_id(0), T), 0
+    while tile[1] < T.num_experts:
+        block = block_of(lists, tile, T)
+        for halving in gl.static_range((T.block_rows // _MIN_ROWS).bit_length()):
+            if _takes(block, T.block_rows >> halving):
+                y = _multiply(
+                    ring, tile, step, factors_ptr, bias_ptr, CONSUMER, T.block_rows >> halving, T
+                )
+                pairs = pairs_of(block, 0, T.block_rows >> halving)
+                store_rows(out_ptr, y, pairs, _strip_of(tile, CONSUMER, T) * y.shape[1], T)
+        tile, step = later_tile(lists, tile, gl.num_programs(0), T), step + T.num_steps
+
+
+@gluon.jit
+def _multiply(
+    ring: tl.tuple,
+    tile: tl.tuple,
+    first_step: tl.tensor,
+    factors_ptr: tl.tensor,
+    bias_ptr: tl.tensor | None,
+    CONSUMER: tl.constexpr,
+    ROWS: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, a strip's outputs]"""
+    inputs, _, _, filled, emptied = ring
+    layout: tl.constexpr = sums_layout(ROWS)
+    rows = _weight_rows(tile, CONSUMER, gl.arange(0, STRIP, gl.SliceLayout(1, layout)), T)
+    rows += tile[1] * T.halves * T.out_width
+    factors = gl.load(factors_ptr + rows)  # now, so that the end waits for no memory
+    if bias_ptr is not None:
+        bias = gl.load(bias_ptr + rows)
+    y = gl.zeros((STRIP, ROWS), gl.float32, layout)
+    for i in range(T.num_steps):
+        step = first_step + i
+        stage = step % T.num_stages
+        mbarrier.wait(filled.index(stage), step // T.num_stages & 1)
+        left = _widen_strip(ring, stage * NUM_CONSUMERS + CONSUMER)
+        left = gl.convert_layout(left, gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
+        right = inputs.index(stage).slice(0, ROWS).permute((1, 0))
+        started = warpgroup_mma(left, right, y, is_async=True)
+        # If a product that reads registers outlived its step, the assembler would serialise all.
+        y = warpgroup_mma_wait(0, deps=[started])
+        release(emptied, step, True, T)
+    y *= factors[:, None]
+    if bias_ptr is not None:
+        y += bias.to(gl.float32)[:, None]
+    return activate_tile(y, T.halves > 1, tl.constexpr(T.activation))
+
+
+@gluon.jit
+def _widen_strip(ring: tl.tuple, index: tl.tensor) -> tl.tensor:
+    inputs, words, scales = ring[0], ring[1], ring[2]
+    by_row: tl.constexpr = gl.SliceLayout(1, _HELD_WORDS)
+    r = gl.arange(0, 16, gl.SliceLayout(0, _HELD_WORDS))[None, :] % 4
+    if scales.shape[0] == words.shape[0]:
+        first = twice(scales.index(index).load(by_row)[:, None] >> 8 * r)
+        last = first
+    else:
+        low, high = scales.index(2 * index).load(by_row), scales.index(2 * index + 1).load(by_row)
+        both = gl.where(r < 2, low[:, None], high[:, None]) >> r % 2 * 16
+        first, last = twice(both), twice(both >> 8)
+    by_word = first.reshape(STRIP, 4, 4), last.reshape(STRIP, 4, 4)
+    return widen_words(words.index(index).load(_HELD_WORDS), by_word, inputs.dtype)
+
+
+@gluon.jit
+def _strip_of(tile: tl.tuple, CONSUMER: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    return tile[0] % T.num_out_blocks * NUM_CONSUMERS + CONSUMER
+
+
+@gluon.jit
+def _weight_rows(
+    tile: tl.tuple, CONSUMER: tl.constexpr, indices: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    return tile_rows(_strip_of(tile, CONSUMER, T), indices, STRIP, T.out_width, T.halves > 1)

@@ -1,0 +1,109 @@
+"""What a program's loader and its consumers agree on. Each of them is four warps.
+
+A program stays on its processor, and takes tile after tile: a block of one expert's list, by a
+block of its outputs. A tile's operands pass through a ring of *stages* in shared memory, one for
+each *step* along the inputs. The loader runs ahead into the next tile, so the matrix units wait for
+neither a tile's first load nor its last store.
+"""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from sapwood.kernels.cuda.hopper import barrier
+
+ROWS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """All that a kernel is compiled for."""
+
+    num_experts: int
+    pairs_per_row: int  # of the inputs
+    out_width: int
+    in_width: int
+    halves: int  # of the weights: 2 if they are gated
+    activation: str | None
+    block_rows: int
+    num_stages: int
+    num_out_blocks: int
+    num_steps: int  # of a tile
+
+
+@gluon.constexpr_function
+def sums_layout(num_columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, num_columns, 16])
+
+
+@gluon.jit
+def make_barriers(SIZE: tl.constexpr, NUM_ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(SIZE):
+        mbarrier.init(barriers.index(i), count=NUM_ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def await_room(emptied: gl.shared_memory_descriptor, step: tl.tensor, T: tl.constexpr) -> None:
+    """Until the step before it in its stage has been released, if there is one."""
+    mbarrier.wait(emptied.index(step % T.num_stages), step // T.num_stages + 1 & 1)
+
+
+@gluon.jit
+def release(
+    emptied: gl.shared_memory_descriptor, step: tl.tensor, exists: tl.tensor, T: tl.constexpr
+) -> None:
+    barrier()  # one thread then speaks for all four warps
+    mbarrier.arrive(emptied.index((step + T.num_stages) % T.num_stages), pred=exists)
+
+
+@gluon.jit
+def first_tile(lists: tl.tuple, number: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """`lists` are the counts, the pairs, and the room in one list.
+
+    A tile is its number, its expert, the length of that list, and the blocks in earlier lists.
+    Past the last tile, the expert is `num_experts`.
+    """
+    return later_tile(lists, (number, gl.to_tensor(0), gl.load(lists[0]), gl.to_tensor(0)), 0, T)
+
+
+@gluon.jit
+def later_tile(lists: tl.tuple, tile: tl.tuple, distance: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    number, expert, count, before = tile
+    row_block = (number + distance) // T.num_out_blocks
+    while (expert < T.num_experts) & ((row_block - before) * T.block_rows >= count):
+        before += (count + T.block_rows - 1) // T.block_rows
+        expert += 1
+        count = gl.load(lists[0] + expert, expert < T.num_experts, 0)
+    return number + distance, expert, count, before
+
+
+@gluon.jit
+def block_of(lists: tl.tuple, tile: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    """Where a tile's pairs are listed, and how many it has."""
+    number, expert, count, before = tile
+    first = (number // T.num_out_blocks - before) * T.block_rows
+    return lists[1] + expert * lists[2] + first, gl.minimum(count - first, T.block_rows)
+
+
+@gluon.jit
+def pairs_of(block: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """A column of so many of a block's pairs, with -1 past its end."""
+    places = FIRST + gl.arange(0, SIZE, gl.SliceLayout(1, ROWS_LAYOUT))
+    return gl.load(block[0] + places, places < block[1], -1)[:, None]
+
+
+@gluon.jit
+def store_rows(
+    out_ptr: tl.tensor, y: tl.tensor, pairs: tl.tensor, first: tl.tensor, T: tl.constexpr
+) -> None:
+    """Those pairs' results, from the output `first` on."""
+    y = gl.convert_layout(y.to(out_ptr.dtype.element_ty), ROWS_LAYOUT)
+    outputs = first + gl.arange(0, y.shape[1], gl.SliceLayout(0, ROWS_LAYOUT))[None, :]
+    inside = (pairs >= 0) & (outputs < T.out_width)
+    gl.store(out_ptr + pairs.to(gl.int64) * T.out_width + outputs, y, inside)
