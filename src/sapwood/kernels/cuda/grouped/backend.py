@@ -55,6 +55,7 @@ def multiply_grouped(
     (num_experts, num_weight_rows, in_width), halves = stack.shape, 1 + ending.gated
     out = ending.result(x, lists.num_pairs, num_weight_rows)
     ends = ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1]
+    arguments: tuple[object, ...]
     if isinstance(stack, PackedFp4):
         kernel, arguments = fp4.grouped_fp4_kernel, (x, *stack[:3], *ends, stack.group_size)
         block_out, block_in = fp4.STRIP.value * fp4.NUM_CONSUMERS.value, BLOCK
