@@ -35,7 +35,7 @@ class Seer:
         return [0.1] * max_tokens
 
     def draft(self, lengths):
-        self.num_drafted += sum(lengths.values())
+        self.num_drafted += sum(length - each.num_in_flight for each, length in lengths.items())
         return {sequence: self._draft(sequence, length) for sequence, length in lengths.items()}
 
     def _draft(self, sequence, length):
@@ -167,6 +167,7 @@ def test_reasoning_is_closed_at_its_budget_whatever_is_drafted(tiny, overlap):
     """The model and the drafts would both go on with sevens. A budget ends at each place of one."""
     closing, sampling = (3, 4, 5), Sampling(0, logit_bias={7: 100.0})
     worker = make_worker(tiny, overlap=overlap, speculative_algorithm="NGRAM")
+    worker.speculator = Speculator(worker.speculator.drafters, ROOMY, 15)  # on any device
     for num_tokens in range(1, 30, 3):
         budget = ThinkingBudget(num_tokens, b"", (b"</think>",), {}, closing)
         request = make_request(num_tokens, [7] * 30, 70, sampling=sampling, thinking_budget=budget)
@@ -183,6 +184,7 @@ def test_a_draft_model_shares_the_noise(tiny):
         tiny, speculative_algorithm="STANDALONE", speculative_draft_model_path=tiny
     )
     worker.speculator.drafters[-1].token_cost = 0.02
+    worker.speculator = Speculator(worker.speculator.drafters, ROOMY, 15)  # on any device
     steps, drafted = num_steps(worker, requests)
     assert [joined(e, "token_ids") for e in drafted] == [joined(e, "token_ids") for e in plain]
     assert steps < 15

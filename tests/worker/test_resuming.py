@@ -94,6 +94,7 @@ def test_a_recurrent_draft_model_reads_little_twice(folder_of):
     drafter, plans = worker.speculator.drafters[-1], []
     drafter.token_cost, forward = 0.02, drafter.worker.executor.forward
     drafter.worker.executor.forward = lambda plan, *rest: plans.append(plan) or forward(plan, *rest)
+    worker.speculator = Speculator([drafter], ROOMY, 7)  # on any device
     (drafted,) = run(worker, [request])
     worker.speculator = None
     (plain,) = run(worker, [replace(request, id=1)])

@@ -13,7 +13,7 @@ _GPU_BYTES_PER_S = 3e12
 # Of a GPU: a step's small kernels, those of verifying, and those of a head's pass.
 _STEP_S, _VERIFYING_S, _PASS_S = 0.0005, 0.0001, 0.00005
 # Of its host: a plain step, what drafts add to it, each of them, and a search for one.
-_HOST_STEP_S, _HOST_DRAFTING_S, _HOST_DRAFT_S, _LOOK_S = 0.0005, 0.0005, 0.000025, 0.00007
+_HOST_STEP_S, _HOST_DRAFTING_S, _HOST_DRAFT_S, _LOOK_S = 0.001, 0.0009, 0.000035, 0.00007
 _STEERING_S = 0.0001  # drawing one token by itself
 _MAX_LOOKING = 0.01  # the share of a step's time for which looks may delay it
 
@@ -31,7 +31,7 @@ def costs_of(model: Decoder) -> Costs:
     token = 1 / _TOKENS_PER_READ[device.type]
     if device.type != "cuda":
         return Costs(token, 0.05, reads=reads)
-    idle_s = max(0.0, step_s - 3 * _HOST_STEP_S)  # of the host, with a margin
+    idle_s = max(0.0, step_s - 2 * _HOST_STEP_S)  # of the host, with a margin
     return Costs(
         token * max(1.0, 2 / value_bytes),
         _VERIFYING_S / step_s,
@@ -58,7 +58,9 @@ def _step_s(model: Decoder) -> float:
     config, device = model.config, model.weights.device
     num_values = config.layer_parameters(1) + config.vocab_size * config.hidden_size
     num_bytes = num_values * _value_bytes(model) / config.num_ranks
-    return _STEP_S * (device.type == "cuda") + _reading_s(num_bytes)
+    if device.type != "cuda":
+        return _reading_s(num_bytes)
+    return max(_HOST_STEP_S, _STEP_S + _reading_s(num_bytes))
 
 
 def _reading_s(num_bytes: float) -> float:

@@ -160,7 +160,11 @@ class Speculator:
         self, sequences: Collection[Sequence], turn: Container[Sequence], num_running: int
     ) -> list[DraftOffer]:
         """For each, that of the drafter who should gain it the most tokens."""
-        priors = {each: self._overall[each].surprise(self._step) for each in self.drafters}
+        # A head or a model that fails others will fail this one. A search goes by each text.
+        priors = {
+            drafter: 1.0 if drafter.kind == "search" else record.surprise(self._step)
+            for drafter, record in self._overall.items()
+        }
         widening = self._costs.step(2 * num_running) - self._costs.step(num_running)
         recently, best = self._step - _PATIENCE, []
         for sequence in sequences:

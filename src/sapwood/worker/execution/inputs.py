@@ -93,7 +93,8 @@ class StepInputs:
         else:
             table[KV_SLOTS : self._slots_end, :num_tokens] = _kv_slots(plan)
         upload(whole, self.buffer.device, out=self._staged)
-        return table[SOURCES]
+        sources: Ints = table[SOURCES]
+        return sources
 
     def move(self, size: int) -> Tensor:
         """Makes a step with `Plan.max_shifts` exact. Returns how far each token has moved."""
