@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.backend import uses_cpu_kernels
+from sapwood.kernels.cpu.cgroups import cgroup_folders, read_or_empty
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
 _HALF_DTYPES: dict[str | None, torch.dtype] = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 _LIBC = ctypes.CDLL(None)
+# By version: the limit's file, and what counts. Cached files can be dropped, but not /dev/shm's.
+_CGROUP_NAMES = {
+    1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    2: ("memory.max", ("anon", "shmem")),
+}
 
 
 class MemoryInfo(NamedTuple):
@@ -62,23 +68,19 @@ def name_of(device: torch.device) -> str:
     return _read_table("/proc/cpuinfo", ":").get("model name", "CPU")
 
 
-def memory_of(device: torch.device) -> MemoryInfo:
+def memory_of(device: torch.device, root: Path = Path("/")) -> MemoryInfo:
     if device.type == "cuda":
         return MemoryInfo(*torch.cuda.mem_get_info(device))
-    free = total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if available := _read_table("/proc/meminfo", ":").get("MemAvailable"):
+    free = total = machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if available := _read_table(root / "proc/meminfo", ":").get("MemAvailable"):
         free = int(available.split()[0]) * 1024
-    # A container's limit, under cgroups 2 and 1. Cached files can be dropped, so do not count,
-    # but those in /dev/shm cannot.
-    for folder, limit_file, used_keys in (
-        ("/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
-        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-    ):
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            limit = int(Path(folder, limit_file).read_text())
-            stats = _read_table(f"{folder}/memory.stat", " ")
-            used = sum(int(stats.get(key, 0)) for key in used_keys)
-            free, total = min(free, limit - used), min(total, limit)
+    for folder, version in cgroup_folders("memory", root):  # a container's, a job's or a service's
+        limit_file, used_keys = _CGROUP_NAMES[version]
+        with suppress(ValueError):  # no such file, or "max"
+            if (limit := int(read_or_empty(folder / limit_file))) < machine_bytes:
+                stats = _read_table(folder / "memory.stat", " ")
+                used = sum(int(stats.get(key, 0)) for key in used_keys)
+                free, total = min(free, limit - used), min(total, limit)
     return MemoryInfo(free, total)
 
 
@@ -94,10 +96,6 @@ def untouched_bytes(x: Tensor) -> int:
     return (len(pages) - int(np.count_nonzero(pages & 1))) * mmap.PAGESIZE
 
 
-def _read_table(path: str, separator: str) -> dict[str, str]:
-    try:
-        lines = Path(path).read_text().splitlines()
-    except OSError:
-        return {}
-    pairs = (line.partition(separator) for line in lines)
+def _read_table(path: str | Path, separator: str) -> dict[str, str]:
+    pairs = (line.partition(separator) for line in read_or_empty(Path(path)).splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from sapwood.kernels.cpu.cgroups import cgroup_folders, read_or_empty
+
 
 def count_threads(root: Path = Path("/")) -> int:
     """One for each physical core that the process may use, within its quota and OMP_NUM_THREADS.
@@ -27,27 +29,14 @@ def _count_cores(root: Path) -> int:
 
 def _core_of(root: Path, cpu: int) -> str:
     siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-    return _read(siblings) or str(cpu)
+    return read_or_empty(siblings) or str(cpu)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In CPUs, for the process's cgroup and each above it, under cgroups 2 and 1."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        own = Path(path.lstrip("/"))
-        for group in own, *own.parents:
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
-            with suppress(ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join(_read(folder / name) for name in files).split())
-                if quota > 0:
-                    yield quota / period
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    """In CPUs."""
+    for folder, version in cgroup_folders("cpu", root):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if version == 1 else ["cpu.max"]
+        with suppress(ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join(read_or_empty(folder / x) for x in files).split())
+            if quota > 0:
+                yield quota / period
