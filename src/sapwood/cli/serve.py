@@ -7,7 +7,7 @@ from sapwood.cli.several import models_from_args
 from sapwood.cli.sockets import allow_many_sockets
 
 _FIRST = (
-    *("host", "port", "api_key", "device", "dtype", "quantization", "cache_dir"),
+    *("host", "port", "api_key", "device", "dtype", "quantization"),
     *("context_length", "mem_fraction_static", "tp_size"),
 )
 

@@ -28,7 +28,8 @@ _PUBLIC_SETTINGS = """
     kv_cache_dtype enable_lora max_loras_per_batch max_lora_rank lora_target_modules
     max_loaded_loras tp_size dp_size load_balance_method gpu_id_step nnodes node_rank dist_timeout
     speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
-    speculative_num_steps
+    speculative_num_steps speculative_draft_model_revision speculative_draft_load_format
+    speculative_config
     enable_deterministic_inference enable_weight_updates show_prompts
     share_cache allow_remote_management disable_storage response_lifetime_hours
     host_cache_gb max_cache_gb enable_hierarchical_cache hicache_size hicache_ratio
