@@ -62,6 +62,26 @@ def test_a_tenant_that_fills_the_queue_leaves_the_other_its_share(grove, post):
     assert flood.result().status_code == other.result().status_code == 200
 
 
+def test_without_keys_one_program_does_not_wait_for_anothers_line(server):
+    """Of the last two, which have one prompt, the one that gets in first finds nothing cached."""
+
+    def send(program, token_id):
+        body = {"input_ids": [token_id] * 40, "sampling_params": {"max_new_tokens": 1}}
+        reply = server.http.post("/generate", json=body, headers={"user-agent": program})
+        return reply.json()["meta_info"]["cached_tokens"]
+
+    replies = []
+    server.post("/pause_generation", mode="in_place")
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            for call in ("batch", 701), ("batch", 702), ("batch", 703), ("chat", 703):
+                replies.append(pool.submit(send, *call))
+                server.wait_for(num_running=0, num_waiting=len(replies))
+        finally:
+            server.post("/continue_generation")
+    assert [each.result() > 16 for each in replies] == [False, False, True, False]
+
+
 def test_no_salt_leads_to_anothers_cache_unless_the_operator_shares_it():
     def salt(tenant, given=None, **settings):
         body = {"input_ids": [5], "cache_salt": given}

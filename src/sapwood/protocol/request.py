@@ -89,7 +89,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""  # requests share cached prefixes only under the same salt
     adapter: int = 0  # the id of one load of a LoRA adapter, never reused; 0 for the base model
     priority: int = 0  # a higher one is admitted first, and preempts a lower
-    tenant: str = ""  # tenants get fair shares,
+    tenant: str = ""  # tenants, or else clients without a key, get fair shares,
     call: int = 0  # and so do a tenant's calls, each of which may have many requests
     is_streamed: bool = False  # so that someone may be waiting for each token
     # Where in the prompt other requests are likely to part from it. A model that cannot resume at

@@ -81,6 +81,11 @@ class Job:
     def num_choices(self) -> int:
         return len(self.prompts) * self.n
 
+    def queue_as(self, client: str) -> None:
+        """That one gets the fair share, in place of the tenant. All else stays the tenant's."""
+        for prompt in self.prompts:
+            prompt.request = replace(prompt.request, tenant=client)
+
     def prompt_of(self, index: int) -> Prompt:
         return self.prompts[index // self.n]
 

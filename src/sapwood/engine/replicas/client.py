@@ -129,7 +129,7 @@ class WorkerClient:
     def _count(self, choice: Choice, change: int) -> None:
         if choice.request.priority != BACKGROUND:
             with self._count_lock:
-                self.foreground[choice.request.tenant] += change
+                self.foreground[choice.job.options.tenant] += change
 
     def _set_failure(self, reason: str) -> bool:
         """Returns whether this is the first."""

@@ -34,7 +34,7 @@ async def create_message(call: HttpCall, body: MessagesBody) -> Response:
     asked, core = await call.read(body.conversation), await call.model(body.model)
     answer = await call.run(prepare_answer, core, asked, call.tenant, slow=asked.slow)
     builder = MessageBuilder(answer, asked.default_rid, core.settings.enable_cache_report)
-    generation = core.submit(answer.job)
+    generation = call.submit(core, answer.job)
     if body.stream:
         await first_news(call, generation)
         return EventStream(builder.events(generation))

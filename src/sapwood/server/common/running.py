@@ -58,7 +58,8 @@ async def respond(
     run = call.read if is_plain and not slow else partial(call.run, slow=slow)
     replies = await run(prepare, core, asked, call.tenant)
     is_large = replies.job.num_choices > _MAX_QUICK_CHOICES
-    generation = await call.run(core.submit, replies.job) if is_large else core.submit(replies.job)
+    submit = partial(call.submit, core, replies.job)
+    generation = await call.run(submit) if is_large else submit()
     if replies.job.stream:
         await first_news(call, generation)
         return EventStream(_events(generation, cast(Streamed, replies).events))

@@ -1,5 +1,6 @@
 """What a route is given beside its body: who called, and the server that they called."""
 
+import zlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,8 @@ from msgspec import Struct
 from starlette.requests import Request
 
 from sapwood.engine.core import Core
+from sapwood.engine.inputs.job import Job
+from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.footprint import Purpose
 from sapwood.protocol.settings import ServerSettings
 from sapwood.protocol.tenants import ANONYMOUS, Caller
@@ -21,6 +24,7 @@ S = TypeVar("S", bound=Struct)
 
 # Such a body is decoded within a millisecond, for which a thread would hold the GIL too.
 _QUICK_BYTES, _QUICK_PARTS = 64 << 10, 96
+_NUM_CLIENT_LINES = 256  # a step looks at each, so clients beyond that share them
 
 
 class ServerState:
@@ -70,6 +74,14 @@ class HttpCall:
         holds = [each.hold(is_use=False) for each in self.chosen() if each.core]
         self._holds += holds
         return [hold.core.result() for hold in holds]
+
+    def submit(self, core: Core, job: Job) -> Generation:
+        """Clients without a key are told apart by their address and their program."""
+        if self.tenant == ANONYMOUS:
+            address, agent = self.request.client, self.request.headers.get("user-agent")
+            line = zlib.crc32(f"{address and address.host} {agent}".encode()) % _NUM_CLIENT_LINES
+            job.queue_as(f"client {line} without a key")
+        return core.submit(job)
 
     def close(self) -> None:
         for hold in self._holds:

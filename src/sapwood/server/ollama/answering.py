@@ -139,7 +139,7 @@ class _Replies:
     async def respond(self, call: HttpCall, core: Core, answer: Answer, streams: bool) -> Response:
         if answer.job.num_choices > 1:
             raise RequestError("n", "Ollama's replies hold one answer: leave it out")
-        generation = core.submit(answer.job)
+        generation = call.submit(core, answer.job)
         if not streams:
             whole = self._whole(answer, generation)
             return json_response(await while_connected(call.request.receive, whole))

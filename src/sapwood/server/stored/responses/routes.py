@@ -64,7 +64,7 @@ def routes(responses: Responses, background: Background) -> Routes:
             return EventStream(overflow_events(body.response(core, asked), Problem.of(error)))
         if body.store:
             await in_store(responses.check_room, tenant)
-        generation, response = core.submit(output.job), output.response
+        generation, response = call.submit(core, output.job), output.response
         if body.background:
             await background.start(tenant, output, generation)
             if body.stream:
