@@ -38,7 +38,7 @@ class PretendTiers:
     def namespace_of(self, sequence):
         return sequence.namespace
 
-    def search(self, find):
+    def search(self, find, worth_s):
         future = Future()
         if self.has_stores and self._waits():
             self._searches.append((future, find))

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.serve import rank_calls
+from sapwood.worker.startup import tiers
 from tests.adapters.making import make_adapter
 from tests.tiers.driving import answer, answers, entries_in, exact_worker, tokens, written
 from tests.worker.test_loop import make_request
@@ -84,6 +85,30 @@ def test_nothing_else_matches(folder_of, tmp_path):
     same = exact_worker(folder, **store, max_total_tokens=2048, chunked_prefill_size=100)
     assert answer(same, PROMPT, cache_salt="tenant")[1] == 0
     assert answer(same, PROMPT)[1] > 0
+
+
+def test_other_code_of_the_same_version_matches_nothing(folder_of, tmp_path, monkeypatch):
+    (source := tmp_path / "code" / "kernels" / "pages.py").parent.mkdir(parents=True)
+    monkeypatch.setattr(tiers, "_PACKAGE", tmp_path / "code")
+    for layout, is_found in ("rows", False), ("columns", False), ("rows", True):
+        source.write_text(f"LAYOUT = {layout!r}")
+        worker = exact_worker(folder_of(), cache_dir=tmp_path / "cache")
+        assert bool(answer(worker, PROMPT)[1]) == is_found and written(worker)
+
+
+def test_a_key_ends_with_its_tenant_unless_tenants_share_the_cache(folder_of, tmp_path):
+    worker = exact_worker(folder_of("qwen3_5_text"), cache_dir=tmp_path)
+
+    def count_owners_after(**fields):
+        answer(worker, PROMPT, **fields)
+        assert worker.flush_cache()
+        return len({path.name[-8:] for path in entries_in(tmp_path)})
+
+    assert count_owners_after(tenant="ash", cache_salt="1 ash") == 1
+    assert count_owners_after(tenant="ash", cache_salt="2 ash") == 1
+    assert count_owners_after(tenant="elm", cache_salt="1 elm") == 2
+    assert count_owners_after(tenant="ash") == 3
+    assert answer(worker, PROMPT, tenant="elm")[1] > 0
 
 
 def test_an_adapter_is_known_by_its_files_and_not_by_its_id(folder_of, tmp_path):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from sapwood.protocol.errors import StartupError
-from sapwood.worker.tiers import mover, store
+from sapwood.worker.tiers import lower, mover, store
 from sapwood.worker.tiers.disk import DiskStore
 from tests.tiers.driving import answer, entries_in, exact_worker, tokens, written
 
@@ -88,6 +88,26 @@ def test_a_write_that_never_ends_holds_up_no_request(folder_of, tmp_path, monkey
     freed.set()
     assert worker.flush_cache()  # their pages were reused meanwhile, and must not be written
     assert [answer(worker, tokens(400, seed))[0] for seed in range(1, 5)] == others
+
+
+def test_a_store_that_is_slower_than_computing_is_not_asked(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(lower, "_SLOW_SEARCH_S", 0.0)
+    monkeypatch.setattr(lower, "RETRY_S", 1000.0)
+    worker, asked, has = exact_worker(folder_of(), cache_dir=tmp_path), [], DiskStore.has
+    monkeypatch.setattr(DiskStore, "has", lambda *given: asked.append(1) or has(*given))
+
+    def is_asked(seed, compute_s):
+        asked.clear()
+        worker.tiers.compute_s = lambda *_: compute_s
+        answer(worker, tokens(70, seed), max_new_tokens=1)
+        return bool(asked)
+
+    answer(worker, PROMPT)
+    assert written(worker) and is_asked(1, 0.0)
+    assert not [is_asked(seed, 0.0) for seed in range(2, 12)][-1]
+    assert is_asked(12, 1000.0)
+    monkeypatch.setattr(lower, "RETRY_S", 0.0)
+    assert is_asked(13, 0.0)
 
 
 def test_a_card_drops_the_pages_that_cannot_leave_in_time(folder_of, monkeypatch):

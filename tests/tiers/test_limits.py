@@ -5,18 +5,20 @@ import stat
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
 
 from sapwood.protocol.settings import ModelSettings
 from sapwood.protocol.transfers import Entry
-from sapwood.worker.device import MemoryInfo
+from sapwood.worker.device import MemoryInfo, memory_of
 from sapwood.worker.startup import tiers
 from sapwood.worker.tiers import host as host_module
 from sapwood.worker.tiers.access import PoolAccess
 from sapwood.worker.tiers.disk import DiskStore
 from sapwood.worker.tiers.host import HostTier
+from sapwood.worker.tiers.lulls import Lulls
 from tests.server.running import environment
 
 GIB, BLOCK = 1 << 30, 4096
@@ -24,7 +26,8 @@ DATA = memoryview(bytes(BLOCK))
 
 
 def key(number):
-    return number.to_bytes(32, "little")
+    """Each thousand has another owner."""
+    return number.to_bytes(28, "little") + (number // 1000).to_bytes(4)
 
 
 def size_of(disk):
@@ -44,7 +47,7 @@ def disk_with(folder, entries):
 
 
 def host_with(_, entries):
-    host = HostTier(PoolAccess(torch.empty(1, BLOCK, dtype=torch.uint8)), 20, 0)
+    host = HostTier(PoolAccess(torch.empty(1, BLOCK, dtype=torch.uint8), Lulls()), 20, 0)
     for number, duration_s in entries:
         entry = Entry(key(number), [0], duration_s and time.time() + duration_s)
         if not host.renew(entry):
@@ -68,6 +71,24 @@ def test_what_is_kept_outlasts_the_rest_within_half_of_the_room(tier_with, tmp_p
     has = tier_with(tmp_path, [*expired, *kept, *((number, 0) for number in range(100, 250))])
     assert [*filter(has, range(100))] == [*range(5, 15)]
     assert all(map(has, range(245, 250)))
+
+
+@every_tier
+def test_one_tenant_cannot_take_the_quota_from_another(tier_with, tmp_path):
+    modest, greedy = [(1000 + x, 300) for x in range(4)], [(x, 86_400) for x in range(40)]
+    has = tier_with(tmp_path, [*modest, *greedy, *((number, 0) for number in range(100, 250))])
+    assert all(map(has, range(1000, 1004)))
+    assert [*filter(has, range(100))] == [*range(34, 40)]
+
+
+def test_what_has_expired_takes_no_quota_from_what_is_kept_for_longer(monkeypatch):
+    host, now_s = HostTier(PoolAccess(torch.empty(1, BLOCK), Lulls()), 20, 0), [time.time()]
+    monkeypatch.setattr(host_module.time, "time", lambda: now_s[0])
+    for number in range(100):
+        entry = Entry(key(number), [0], now_s[0] + (300 if number else 86_400))
+        host.add(entry, host.take_slots(1, lambda: False))
+        now_s[0] += 100
+    assert key(0) in host and key(1) not in host
 
 
 WRITER = """
@@ -149,9 +170,53 @@ def test_the_host_tier_of_a_rank_is_sized_from_what_is_free(given, num_bytes, mo
 
 def test_the_host_tier_takes_no_memory_until_asked_nor_what_the_machine_lacks(monkeypatch):
     monkeypatch.setattr(host_module, "memory_of", lambda _: MemoryInfo(GIB, 16 * GIB))
-    host = HostTier(PoolAccess(torch.empty(1, BLOCK, dtype=torch.uint8)), 1 << 30, 2 * GIB)
+    host = HostTier(PoolAccess(torch.empty(1, BLOCK, dtype=torch.uint8), Lulls()), 1 << 30, 2 * GIB)
     assert host._num_slots == 0
     assert host.take_slots(1, lambda: False) is None and host._num_slots == 0
+
+
+def test_the_host_tier_gives_memory_back_when_others_take_the_margin(monkeypatch):
+    free, slabs, new_slab = [GIB], [], host_module.new_slab
+
+    def watched_slab(*given, **named):
+        slab = new_slab(*given, **named)
+        slabs.append(weakref.ref(slab.untyped_storage()))
+        return slab
+
+    monkeypatch.setattr(host_module, "memory_of", lambda _: MemoryInfo(free[0], 16 * GIB))
+    monkeypatch.setattr(host_module, "new_slab", watched_slab)
+    monkeypatch.setattr(host_module, "SLAB_BYTES", 4 * BLOCK)
+    monkeypatch.setattr(host_module, "_watch", lambda _: None)
+    host = HostTier(PoolAccess(torch.empty(1, BLOCK, dtype=torch.uint8), Lulls()), 20, 16 * BLOCK)
+    for number in range(20):
+        slots = host.take_slots(1, lambda: False)
+        host.add(Entry(key(number), [0]), [slots.pop().fill_(number)])
+    host.yield_memory()
+    assert host.num_pages == 20
+    free[0] = 8 * BLOCK
+    host.yield_memory()
+    assert host.num_pages == host._num_slots == 12 == 4 * sum(x() is not None for x in slabs)
+    with host.reading([key(number) for number in range(8, 20)]) as found:
+        assert [int(slots[0][0]) for slots in found] == [*range(8, 20)]
+
+
+@pytest.mark.parametrize(
+    "cgroup, folder, limit_file, used",
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/slurm/job/step", "slurm/job", "memory.max", "shmem"),
+        ("4:memory:/docker/1\n0::/", "memory", "memory.limit_in_bytes", "total_rss"),
+        ("4:memory:/job\n1:cpu:/", "memory/job", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_free_memory_heeds_every_cgroup_above_the_process(
+    tmp_path, cgroup, folder, limit_file, used
+):
+    files = {"proc/self/cgroup": cgroup, f"sys/fs/cgroup/{folder}/{limit_file}": "1000"}
+    for name, text in (files | {f"sys/fs/cgroup/{folder}/memory.stat": f"{used} 300"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_of(torch.device("cpu"), tmp_path) == (700, 1000)
 
 
 def test_sglangs_flags_and_the_environment(monkeypatch):

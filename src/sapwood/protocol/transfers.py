@@ -1,10 +1,25 @@
 """Copies between the pool and the cache's lower tiers, as keys and integers."""
 
 from enum import IntEnum
+from hashlib import sha256
 
 from msgspec import Struct
 
 WRITING_S = 15.0  # that a flush or a clean stop waits for the stores to take what is pending
+_OWNER_BYTES = 4
+
+
+def first_key(namespace: bytes, tenant: str) -> bytes:
+    return derived_key(sha256(tenant.encode()).digest(), namespace)
+
+
+def derived_key(key: bytes, contents: bytes) -> bytes:
+    """A SHA-256 that ends with its owner, so that a tier needs no index to tell tenants apart."""
+    return sha256(key + contents).digest()[:-_OWNER_BYTES] + owner_of(key)
+
+
+def owner_of(key: bytes) -> bytes:
+    return key[-_OWNER_BYTES:]
 
 
 class Tier(IntEnum):

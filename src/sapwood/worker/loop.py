@@ -20,6 +20,7 @@ import torch
 from sapwood.protocol.messages import Event, Load
 from sapwood.protocol.request import Request
 from sapwood.scheduler.aliases import Aliases
+from sapwood.scheduler.draft import Draft
 from sapwood.scheduler.scheduler import Drafts, Scheduler
 from sapwood.scheduler.sequence import Sequence
 from sapwood.scheduler.step import Step
@@ -136,6 +137,7 @@ class Worker:
             return self._report(events + self._pass_step())
         if self.tiers:
             self.tiers.dispatch()
+        self.runner.lulls.end()
         try:
             page_size = self.scheduler.cache.page_size
             plan = step.plan(
@@ -210,7 +212,7 @@ class Worker:
     def _commit(self) -> list[Event]:
         """Waits for the step in flight, and gives each sequence what it produced."""
         output, self._in_flight = self._in_flight, None
-        events, accepted = output.wait() if output else ([], {})
+        events, accepted = self._wait(output) if output else ([], {})
         if self._timing:
             (work, stopwatch), self._timing = self._timing, None
             self.scheduler.pacer.times.learn(work, stopwatch.seconds())
@@ -220,6 +222,12 @@ class Worker:
             self.speculator.learn(accepted)
         # A finished one has been aborted since, or has ended within its draft.
         return [self._give(each, event) for each, event in events if not each.finished]
+
+    def _wait(self, output: StepOutput) -> tuple[list[tuple[Sequence, Event]], dict[Draft, int]]:
+        self.runner.lulls.begin()
+        result = output.wait()
+        self.runner.lulls.end()
+        return result
 
     def _give(self, sequence: Sequence, event: Event) -> Event:
         if event.finish and event.error:
@@ -250,6 +258,8 @@ class Worker:
                 self.grammars.forget(event.request_id)
                 if self.speculator:
                     self.speculator.forget(event.request_id)
+        if not self._in_flight:
+            self.runner.lulls.begin()
         if self.tiers:
             self.tiers.settle(is_in_flight=self._in_flight is not None)
         return events

@@ -163,7 +163,8 @@ class Prefetcher:
             return search(chain, shape, depth, position, limit, locate_all)
 
         deadline_s = self._tiers.now_s() + PATIENCE_S
-        self._searching.append(_Search(table, chain, self._tiers.search(find), deadline_s))
+        found = self._tiers.search(find, self._tiers.compute_s(position, limit))
+        self._searching.append(_Search(table, chain, found, deadline_s))
         return self._searching[-1]
 
     def _load_s(self, sizes: dict[bytes, int], found: Found) -> float:

@@ -20,7 +20,8 @@ class Tiers(Protocol):
     def namespace_of(self, sequence: Sequence) -> bytes:
         """As `BlockTable.namespace`, but of contents alone."""
 
-    def search(self, find: Callable[[Locate], Found]) -> Future[Found]: ...
+    def search(self, find: Callable[[Locate], Found], worth_s: float) -> Future[Found]:
+        """`worth_s` is the most that finding anything could save."""
 
     def loaded(self) -> list[Loaded]:
         """The loads that have ended on every rank since the last call."""

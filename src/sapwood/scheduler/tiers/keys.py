@@ -2,8 +2,8 @@
 
 from array import array
 from bisect import bisect_right
-from hashlib import sha256
 
+from sapwood.protocol.transfers import derived_key, first_key
 from sapwood.scheduler.sequence import Sequence
 
 
@@ -19,7 +19,9 @@ class KeyChain:
         self._tokens = sequence.tokens[:]  # its own, since another thread may search by them
         for span in self._spans:  # an alias lasts only as long as the process
             self._tokens[span.start : span.start + span.length] = array("i", [-1]) * span.length
-        self._keys = [sha256(namespace).digest()]  # by depth
+        request = sequence.request
+        has_own_cache = request.tenant in request.cache_salt  # unless tenants share one
+        self._keys = [first_key(namespace, request.tenant if has_own_cache else "")]  # by depth
         for node in sequence.path:
             if not (node.mark and node.mark.key):
                 break
@@ -38,7 +40,7 @@ class KeyChain:
 
     def _after(self, depth: int, end: int, kind: bytes) -> bytes:
         start = depth * self._size
-        parts = [kind, self._keys[depth], b"%d:" % end, self._tokens[start:end].tobytes()]
+        parts = [kind, b"%d:" % end, self._tokens[start:end].tobytes()]
         for index in range(bisect_right(self._span_ends, start), len(self._spans)):
             if (span := self._spans[index]).start >= end:
                 break
@@ -46,14 +48,14 @@ class KeyChain:
             if self._positions is not None:  # those of the text follow from them
                 first, last = max(start, span.start), min(end, span.start + span.length)
                 parts.append(self._positions[:, first:last].tobytes())
-        return sha256(b"".join(parts)).digest()
+        return derived_key(self._keys[depth], b"".join(parts))
 
 
 def block_key(page_key: bytes) -> bytes:
     """Of the window layers' block for that page."""
-    return sha256(b"block" + page_key).digest()
+    return derived_key(page_key, b"block")
 
 
 def sign_key(page_key: bytes) -> bytes:
     """Of an empty entry, which tells a search that a point follows within the next page."""
-    return sha256(b"sign" + page_key).digest()
+    return derived_key(page_key, b"sign")

@@ -107,7 +107,10 @@ class Executor:
         assert group is not None
         nothing = torch.empty(0, dtype=self.model.weights.activation_dtype(), device=runner.device)
         while True:
-            match group.receive(Order):
+            runner.lulls.begin()
+            received = group.receive(Order)
+            runner.lulls.end()
+            match received:
                 case Forward() as order:
                     inputs, spans = order.inputs(), None
                     if inputs.span_positions is not None:

@@ -39,6 +39,7 @@ from sapwood.worker.execution.inputs import (
 )
 from sapwood.worker.execution.pool import CachePool
 from sapwood.worker.execution.verifier import Verifier
+from sapwood.worker.tiers.lulls import Lulls
 from sapwood.worker.tiers.mover import Mover
 
 
@@ -82,6 +83,7 @@ class ModelRunner:
         self.graph_sizes: list[int] = []  # in tokens, ascending
         self.adapters: AdapterManager | None = None
         self.mover: Mover | None = None
+        self.lulls = Lulls()
         # By whether the step has adapters, and then like `graph_sizes`.
         self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
         self._captured_sizes: list[int] = []

@@ -1,9 +1,12 @@
 """Sets up the cache's lower tiers from the settings. It takes no memory, and waits for nothing."""
 
 import errno
+import hashlib
 import json
 import logging
 from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -14,7 +17,6 @@ from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.protocol.settings.optional import QuantizationFlags
-from sapwood.version import __version__
 from sapwood.worker.device import memory_of, name_of
 from sapwood.worker.execution.runner import ModelRunner
 from sapwood.worker.loop import Worker
@@ -33,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 HOST_SHARE = 2 / 3  # of the memory that is free at the start
 _MARGIN_SHARE = 1 / 8  # of all memory, which the host tier leaves free unless it is given a size
+_PACKAGE = Path(__file__).parents[2]
 
 
 class TierSetup:
@@ -54,7 +57,7 @@ class TierSetup:
         has_host = self._shares and settings.has_host_cache(pages.device.type)
         if not (has_host or self._stores):
             return None
-        access = PoolAccess(pages)
+        access = PoolAccess(pages, runner.lulls)
         host_bytes, margin_bytes = host_sizes(settings, pages.nbytes) if has_host else (0, 0)
         host = HostTier(access, host_bytes // access.page_bytes, margin_bytes)
         setup = self._describe(runner, backend) if self._stores else ""
@@ -75,10 +78,11 @@ class TierSetup:
         settings, config, device = self._settings, self._config, runner.device
         is_exact, head = settings.enable_deterministic_inference, runner.model.draft_head
         facts = [
-            __version__,
+            _code_digest(with_extension=device.type == "cpu"),
+            config.family.is_foreign and version("transformers"),
             Checkpoint.of(settings).configs()[0],
             [getattr(settings, each.name) for each in fields(QuantizationFlags)],
-            [config.context_length, config.task, config.family.is_foreign, config.num_ranks],
+            [config.context_length, config.task, config.num_ranks],
             [runner.model.weights.dtype, runner.pool.layout],
             [backend.attention_name, type(backend.ops).__name__, device.type, is_exact],
             head and [head.spec.kind, head.spec.checkpoint.configs()[0]],
@@ -86,6 +90,14 @@ class TierSetup:
             (is_exact or settings.load_format == "dummy") and [name_of(device), torch.__version__],
         ]
         return json.dumps(facts, sort_keys=True, default=repr)
+
+
+def _code_digest(*, with_extension: bool) -> str:
+    """Of all that computes a page or lays it out. Two commits may have one version number."""
+    folders = "kernels", "models", "scheduler", "worker"
+    files = [file for folder in folders for file in sorted((_PACKAGE / folder).rglob("*.py"))]
+    files += sorted(_PACKAGE.glob("kernels/cpu/*.so")) if with_extension else []
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _source(checkpoint: Checkpoint) -> Source:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sapwood.protocol.transfers import Entry
+from sapwood.worker.tiers.lulls import Lulls
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +25,8 @@ class Ticket:
 
 
 class PoolAccess:
-    def __init__(self, pages: Tensor) -> None:
+    def __init__(self, pages: Tensor, lulls: Lulls) -> None:
+        self.lulls = lulls
         self.page_bytes = pages.shape[1]
         self.is_gpu = pages.is_cuda
         self._pages = pages

@@ -11,11 +11,12 @@ import secrets
 import shutil
 import stat
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sapwood.protocol.transfers import Tier
+from sapwood.protocol.transfers import Tier, owner_of
 from sapwood.worker.tiers.store import FORMAT, KEPT_SHARE
 
 _BLOCK_BYTES = 4096
@@ -124,16 +125,19 @@ class DiskStore:
             with suppress(FileNotFoundError):
                 status = path.stat()
                 files.append((status.st_atime, status.st_mtime, _in_blocks(status.st_size), path))
-        ranked, kept_bytes = [], 0
+        ranked, kept, by_owner = [], [], Counter[bytes]()
         for used_s, until_s, size, path in sorted(files, reverse=True):
             if path.suffix == _UNFINISHED:
-                rank = 0.0 if until_s < now_s - _ABANDONED_S else now_s
+                ranked.append((0.0 if until_s < now_s - _ABANDONED_S else now_s, size, path))
             elif until_s > now_s:
-                kept_bytes += size
-                rank = until_s if kept_bytes <= KEPT_SHARE * self._max_bytes else used_s
+                by_owner[owner := _owner_of(path)] += size
+                kept.append((by_owner[owner], used_s, until_s, size, path))
             else:
-                rank = until_s
-            ranked.append((rank, size, path))
+                ranked.append((until_s, size, path))
+        room_bytes = KEPT_SHARE * self._max_bytes
+        for _, used_s, until_s, size, path in sorted(kept):  # each tenant's latest, in turns
+            room_bytes -= size
+            ranked.append((until_s if room_bytes >= 0 else used_s, size, path))
         used = sum(size for _, size, _ in ranked)
         for rank, size, path in sorted(ranked):
             if rank and used <= max_bytes:
@@ -141,6 +145,12 @@ class DiskStore:
             path.unlink(missing_ok=True)
             used -= size
         return used
+
+
+def _owner_of(path: Path) -> bytes:
+    with suppress(ValueError):  # a stray file
+        return owner_of(bytes.fromhex(path.name))
+    return b""
 
 
 def _record(usage: int, num_bytes: int) -> None:

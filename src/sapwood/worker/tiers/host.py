@@ -3,11 +3,13 @@
 import logging
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -15,7 +17,8 @@ from torch import Tensor
 from sapwood.protocol.transfers import Entry
 from sapwood.worker.device import memory_of
 from sapwood.worker.tiers.access import PoolAccess
-from sapwood.worker.tiers.slabs import new_slab
+from sapwood.worker.tiers.kept import KeptLine
+from sapwood.worker.tiers.slabs import new_slab, slab_of
 from sapwood.worker.tiers.store import KEPT_SHARE
 
 logger = logging.getLogger(__name__)
@@ -24,6 +27,8 @@ SLAB_BYTES = 32 << 20
 NUM_GROWERS = 4
 _LOOK_S = 0.001
 _SHORTAGE_S = 10.0  # for which it does not try again to grow
+_WATCH_S = 0.25  # between looks at the machine's memory
+_SHORT_SHARE = 0.75  # of the margin. With less free, it gives memory back.
 
 
 @dataclass(eq=False, slots=True)
@@ -41,14 +46,14 @@ class HostTier:
     """
 
     def __init__(self, access: PoolAccess, max_pages: int, margin_bytes: int) -> None:
-        """It stops growing while the machine has less than `margin_bytes` free."""
+        """It leaves `margin_bytes` of the machine free, and shrinks if others take those."""
         self.max_pages = max_pages
         self.num_pages = 0  # that entries hold
         self._access = access
         self._margin_bytes = margin_bytes
         self._entries: dict[bytes, _Held] = {}
-        self._spare, self._recent, self._kept = (OrderedDict[bytes, None]() for _ in range(3))
-        self._num_kept = 0
+        self._spare, self._recent = OrderedDict[bytes, None](), OrderedDict[bytes, None]()
+        self._kept = KeptLine(KEPT_SHARE * max_pages)
         self._free: list[Tensor] = []
         self._num_slots = 0  # made, or being made
         self._num_coming = 0
@@ -57,6 +62,8 @@ class HostTier:
         self._slab_pages = max(1, SLAB_BYTES // access.page_bytes)
         self._growers = ThreadPoolExecutor(NUM_GROWERS, "sapwood-host", access.enter_thread)
         self._changed = threading.Condition()
+        if max_pages:
+            threading.Thread(target=_watch, args=[weakref.ref(self)], daemon=True).start()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
@@ -70,7 +77,7 @@ class HostTier:
         """Whether it is here."""
         with self._changed:
             if held := self._entries.get(entry.key):
-                self._leave_line(entry.key, held)
+                self._leave_line(entry.key)
                 held.kept_until_s = max(held.kept_until_s, entry.kept_until_s)
                 self._join_line(entry.key, held)
         return held is not None
@@ -130,7 +137,7 @@ class HostTier:
     def remove(self, key: bytes) -> None:
         with self._changed:
             if held := self._entries.pop(key, None):
-                self._leave_line(key, held)
+                self._leave_line(key)
                 self.num_pages -= len(held.slots)
                 self._let_go(held)
 
@@ -148,38 +155,49 @@ class HostTier:
             self._num_slots -= len(self._free)
             self._free = []
 
+    def yield_memory(self) -> None:
+        """Pinned memory cannot be swapped out, so the system would kill a process instead."""
+        if not self._num_slots or (free_bytes := _free_bytes()) > _SHORT_SHARE * self._margin_bytes:
+            return
+        with self._changed:
+            self._short_until_s = time.monotonic() + _SHORTAGE_S
+            keys = chain(self._spare, self._recent, self._entries)
+            slots = chain(self._free, *(self._entries[key].slots for key in keys))
+            count = -(-(self._margin_bytes - free_bytes) // SLAB_BYTES)
+            slabs = set(list(dict.fromkeys(map(slab_of, slots)))[:count])
+            for key, held in list(self._entries.items()):
+                if not slabs.isdisjoint(map(slab_of, held.slots)):
+                    self.remove(key)
+            given = [slot for slot in self._free if slab_of(slot) in slabs]
+            self._free = [slot for slot in self._free if slab_of(slot) not in slabs]
+            self._num_slots -= len(given)
+        # They are unpinned on return, which is slow, and so without the lock.
+
     @property
     def _is_past_first_slab(self) -> bool:
         return self._num_slots > self._num_coming
 
     def _evict(self) -> bool:
-        now_s = time.time()
-        while self._kept and self._entries[next(iter(self._kept))].kept_until_s < now_s:
-            self._stop_keeping()
-        if line := self._recent or self._kept:
-            self.remove(next(iter(line)))
-            return True
-        return False
+        self._trim_kept()
+        if not (self._recent or self._kept):
+            return False
+        self.remove(next(iter(self._recent)) if self._recent else self._kept.pop())
+        return True
 
     def _join_line(self, key: bytes, held: _Held) -> None:
         if held.kept_until_s <= time.time():
             self._recent[key] = None
-            return
-        self._kept[key] = None
-        self._num_kept += len(held.slots)
-        while self._num_kept > KEPT_SHARE * self.max_pages:
-            self._stop_keeping()
+        else:
+            self._kept.add(key, len(held.slots), held.kept_until_s)
+            self._trim_kept()
 
-    def _stop_keeping(self) -> None:
-        """The one that was asked for longest ago."""
-        key = next(iter(self._kept))
-        self._leave_line(key, self._entries[key])
-        self._recent[key] = None
+    def _trim_kept(self) -> None:
+        self._recent.update(dict.fromkeys(self._kept.trim(time.time())))
 
-    def _leave_line(self, key: bytes, held: _Held) -> None:
-        self._num_kept -= len(held.slots) * (key in self._kept)
-        for line in self._spare, self._recent, self._kept:
-            line.pop(key, None)
+    def _leave_line(self, key: bytes) -> None:
+        self._spare.pop(key, None)
+        self._recent.pop(key, None)
+        self._kept.discard(key)
 
     def _let_go(self, held: _Held) -> None:
         held.num_users -= 1
@@ -199,10 +217,12 @@ class HostTier:
             self._growers.submit(self._make_slab, count)
 
     def _make_slab(self, count: int) -> None:
-        num_bytes, slots = count * self._access.page_bytes, list[Tensor]()
+        access = self._access
+        num_bytes, slots = count * access.page_bytes, list[Tensor]()
         try:
-            if memory_of(torch.device("cpu")).free_bytes - num_bytes > self._margin_bytes:
-                slots += new_slab(num_bytes, pinned=self._access.is_gpu).view(count, -1).unbind()
+            if _free_bytes() - num_bytes > self._margin_bytes:
+                slab = new_slab(num_bytes, pinned=access.is_gpu, turn=access.lulls.turn())
+                slots += slab.view(count, -1).unbind()
         except (OSError, MemoryError, RuntimeError) as error:
             logger.warning("The cache in host memory cannot grow: %s", error)
         with self._changed:
@@ -213,3 +233,14 @@ class HostTier:
                 self._short_until_s = time.monotonic() + _SHORTAGE_S
             self._grow()
             self._changed.notify_all()
+
+
+def _free_bytes() -> int:
+    return memory_of(torch.device("cpu")).free_bytes
+
+
+def _watch(tier: "weakref.ref[HostTier]") -> None:
+    while host := tier():
+        host.yield_memory()
+        del host
+        time.sleep(_WATCH_S)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.transfers import derived_key
 from sapwood.worker.tiers.store import CHECK_BYTES, CheckedStore
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Identity:
     def scoped(self, keys: Iterable[bytes]) -> list[bytes]:
         """Waits until it is known."""
         digest = self._digest.result()
-        return [hashlib.sha256(digest + key).digest() for key in keys]
+        return [derived_key(key, digest) for key in keys]
 
     def _find(self, setup: str, sources: list[Source] | None, rank: int) -> None:
         weights = secrets.token_bytes()

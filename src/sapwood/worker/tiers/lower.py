@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
@@ -17,11 +17,14 @@ from sapwood.scheduler.tiers.search import Found, Locate
 from sapwood.scheduler.tiers.traffic import TierTraffic
 from sapwood.worker.ranks.group import RankGroup
 from sapwood.worker.tiers.mover import Mover
+from sapwood.worker.tiers.store import RETRY_S
 from sapwood.worker.tiers.threads import start
 
 _SEARCH_WAIT_S = 0.002  # in one step, so that a quick miss costs no request its turn
 _IDLE_WAIT_S = 0.002  # between looks for commands
 _NUM_SEARCHERS = 2
+# Stores are slow once so many searches in a row have taken this long, with their wait for a thread.
+_NUM_SLOW_SEARCHES, _SLOW_SEARCH_S = 8, 0.25
 
 
 class LowerTiers:
@@ -45,6 +48,8 @@ class LowerTiers:
         self._times = scheduler.pacer.times
         self._searchers = ThreadPoolExecutor(_NUM_SEARCHERS, "sapwood-search")
         self._patience_s = _SEARCH_WAIT_S
+        self._searches_s = deque([0.0], _NUM_SLOW_SEARCHES)
+        self._searched_s = 0.0  # when the last ended
         self._reports = SimpleQueue[Loaded]()
         self._by_load: defaultdict[int, list[Loaded]] = defaultdict(list)
         self._has_news = Event()
@@ -90,6 +95,15 @@ class LowerTiers:
         self._reports.put(loaded)
         self._has_news.set()
 
+    def _end_search(self, began_s: float) -> None:
+        self._searched_s = time.monotonic()
+        self._searches_s.append(self._searched_s - began_s)
+        self._has_news.set()
+
+    def _are_stores_slower(self, now_s: float, compute_s: float) -> bool:
+        is_known = now_s < self._searched_s + RETRY_S
+        return is_known and min(self._searches_s.copy()) > max(_SLOW_SEARCH_S, compute_s)
+
     # `Tiers`
 
     def namespace_of(self, sequence: Sequence) -> bytes:
@@ -97,15 +111,15 @@ class LowerTiers:
         adapter = self._adapter_digests[request.adapter] if request.adapter else ""
         return json.dumps([rope_key, adapter, request.cache_salt]).encode()
 
-    def search(self, find: Callable[[Locate], Found]) -> Future[Found]:
-        if not self.has_stores:
+    def search(self, find: Callable[[Locate], Found], worth_s: float) -> Future[Found]:
+        began_s = time.monotonic()
+        if not self.has_stores or self._are_stores_slower(began_s, worth_s):
             future = Future[Found]()
-            future.set_result(find(self._mover.locate))
+            future.set_result(find(self._mover.locate_near))
             return future
         future = start(self._searchers, find, self._mover.locate)
-        future.add_done_callback(lambda _: self._has_news.set())
+        future.add_done_callback(lambda _: self._end_search(began_s))
         if self._patience_s > 0:
-            began_s = time.monotonic()
             wait([future], self._patience_s)
             self._patience_s -= time.monotonic() - began_s
         return future

@@ -40,6 +40,7 @@ class Mover:
         self._demoting: dict[bytes, Ticket] = {}  # by key, the latest
         self._lock = threading.Lock()
         self._holds_up_step = threading.Event()
+        self._held_up_loads: set[int] = set()
         self._allowance_s, self._waited_s = MAX_IDLE_S, 0.0
         self._rates: dict[Tier, tuple[float, float]] = {}  # bytes a second, and when
 
@@ -64,6 +65,7 @@ class Mover:
         if transfers.num_pages_ahead is not None:
             self.host.look_ahead(transfers.num_pages_ahead)
         if tickets := access.reclaim(transfers.reused):
+            access.lulls.begin()
             self._holds_up_step.set()
             self._wait_within_allowance(tickets)
             self._holds_up_step.clear()
@@ -71,6 +73,7 @@ class Mover:
             self.flush()
 
     def flush(self) -> None:
+        self._access.lulls.begin()
         self.stores.finish_writes()
         self._access.drop_all()
         self._demoter.submit(self.host.clear).result()
@@ -79,9 +82,11 @@ class Mover:
         self.flush()
         self.host.release()
 
+    def locate_near(self, keys: list[bytes]) -> list[Tier | None]:
+        return [Tier.HOST if self._is_near(key) else None for key in keys]
+
     def locate(self, keys: list[bytes]) -> list[Tier | None]:
-        tiers: list[Tier | None] = [Tier.HOST if self._is_near(key) else None for key in keys]
-        self.stores.locate(keys, tiers)
+        self.stores.locate(keys, tiers := self.locate_near(keys))
         return tiers
 
     def load_s(self, tier: Tier, num_pages: int) -> float:
@@ -116,9 +121,7 @@ class Mover:
                 for ticket in batch:
                     if ticket.is_open and not host.renew(ticket.entry):
                         count = len(ticket.entry.pages)
-                        if (
-                            taken := host.take_slots(count, self._holds_up_step.is_set)
-                        ) is not None:
+                        if (taken := host.take_slots(count, self._is_hurried)) is not None:
                             slots[ticket] = taken
                 with access.copying(list(slots)) as valid:
                     access.read(valid, [slot for ticket in valid for slot in slots[ticket]])
@@ -132,6 +135,9 @@ class Mover:
                 for ticket in tickets:
                     if self._demoting.get(ticket.entry.key) is ticket:
                         del self._demoting[ticket.entry.key]
+
+    def _is_hurried(self) -> bool:
+        return self._holds_up_step.is_set() or bool(self._held_up_loads)
 
     def _is_near(self, key: bytes) -> bool:
         return key in self._demoting or key in self.host  # in the order that it moves
@@ -158,7 +164,9 @@ class Mover:
         try:
             if launched:
                 launched.synchronize()
+            self._held_up_loads.add(load_id)
             self._access.wait(leaving)
+            self._held_up_loads.remove(load_id)
             while rest := tickets[len(tiers) :]:
                 began_s = time.monotonic()
                 if rest[0].entry.key in self.host:
