@@ -159,6 +159,7 @@ class HostTier:
         """Pinned memory cannot be swapped out, so the system would kill a process instead."""
         if not self._num_slots or (free_bytes := _free_bytes()) > _SHORT_SHARE * self._margin_bytes:
             return
+        self._access.enter_thread()
         with self._changed:
             self._short_until_s = time.monotonic() + _SHORTAGE_S
             keys = chain(self._spare, self._recent, self._entries)
