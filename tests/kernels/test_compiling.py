@@ -35,7 +35,7 @@ LATENT_MIXTURE = {
     "qk_nope_head_dim": 16,
     "v_head_dim": 16,
     "first_k_dense_replace": 0,
-    "n_routed_experts": 8,
+    "n_routed_experts": 16,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
