@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.protocol.plan import Plan
 
 # What a backend's `pack` returns, and only that backend can read.
@@ -229,17 +230,18 @@ class Ops(Protocol):
     """A layer's operations, attention aside. Activations are contiguous [tokens, width]."""
 
     def pack(
-        self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
+        self, weight: Tensor | Quantized | Blocks, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
         """[outputs, inputs], or a stack of such, as the rest take it. It may be `weight` itself.
 
-        An `exact` matrix is never `Quantized`, and its inputs are never rounded.
+        An `exact` matrix is a tensor, and its inputs are never rounded. A backend without kernels
+        for `Blocks` packs the plain matrix that they stand for.
         """
 
-    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized) -> None:
+    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized | Blocks) -> None:
         """Packs a weight of the same shape and kind in its place, so that graphs stay valid."""
 
-    def unpack(self, matrix: Matrix) -> Tensor | Quantized:
+    def unpack(self, matrix: Matrix) -> Tensor | Quantized | Blocks:
         """What was packed. It may share the matrix's memory."""
 
     def embed(self, weight: Matrix, token_ids: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from sapwood.models.config_files import one_spelling, read_json, read_optional_json
+from sapwood.models.gguf import configs as gguf_configs
+from sapwood.models.gguf.files import hub_files, local_files, names_gguf, pinned_files, read_model
+from sapwood.models.gguf.header import Header
 from sapwood.models.hub import download
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -42,7 +45,7 @@ class TokenizerFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`name` is a folder, a hub id or a single file. The only such file so far is a tokenizer."""
+    """`name` is a folder, a hub id with any GGUF tag, or a file: a GGUF model, or a tokenizer."""
 
     name: str
     revision: str | None = None
@@ -74,21 +77,35 @@ class Checkpoint:
         """Nothing is there if it is on the hub."""
         return Path(self.name).expanduser()
 
+    @property
+    def is_gguf(self) -> bool:
+        return names_gguf(self.name)
+
+    def gguf_header(self) -> Header:
+        return read_model(self.weight_files())
+
     def pinned(self, patterns: Sequence[str] = ("config.json",)) -> Self:
         """With the commit that its revision leads to now, if it is on the hub and has none yet."""
         if self.commit or self.path.exists():
             return self
         # By its name, so that the cache knows where that leads once there is no network.
+        if self.is_gguf:
+            return replace(self, commit=hub_files(self.name, self.revision, self.download_dir)[0])
         return replace(self, commit=self.fetch(patterns).name)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        """A folder that holds its files that match. A pattern that matches nothing is no error."""
+        """A folder that holds its files that match. A pattern that matches nothing is no error.
+
+        Nothing beside a GGUF file counts, so that file stands for a folder that holds none.
+        """
+        if self.is_gguf:
+            return self.weight_files()[0]
         if self.path.is_dir():
             return self.path
-        if self.name.lower().endswith("gguf") or (":" in self.name and not self.path.exists()):
+        if ":" in self.name and not self.path.exists():
             raise StartupError(
-                f"{self.name} names a GGUF or Ollama model, which is not read: give the hub id of "
-                "its original, such as Qwen/Qwen3-8B, and --torchao-config int4wo-128 for 4 bits"
+                f"{self.name} names a model of Ollama's library, which is not read: give a GGUF "
+                "file, or its hub id and tag, such as Qwen/Qwen3-8B-GGUF:Q4_K_M"
             )
         if self.path.exists():
             raise StartupError(f"{self.name} is a file: give the folder that holds it")
@@ -102,6 +119,8 @@ class Checkpoint:
         Some of transformers' models read the spellings of rope differently, so for it the file
         keeps its own, unless an override must be merged with it.
         """
+        if self.is_gguf:
+            return self._gguf_configs(for_transformers)
         folder = self.fetch(["config.json", "generation_config.json", _MODELOPT_FILE])
         if not (folder / "config.json").is_file():
             raise StartupError(
@@ -120,6 +139,9 @@ class Checkpoint:
         return raw, read_optional_json(folder / "generation_config.json")
 
     def tokenizer_files(self) -> TokenizerFiles:
+        if self.is_gguf:
+            file = self.weight_files()[0]
+            return TokenizerFiles(file, file, gguf_configs.tokenizer_config(self.gguf_header()))
         is_file = self.path.is_file()
         folder = self.path.absolute().parent if is_file else self.fetch(TOKENIZER_FILES)
         added, special, config = (
@@ -132,8 +154,11 @@ class Checkpoint:
 
     def tensors(self, wanted: Callable[[str], object] = bool) -> dict[str, "Tensor"]:
         """Those whose names are `wanted`. They are mapped from disk, and read only when used."""
+        from sapwood.models.gguf.tensors import open_gguf
         from sapwood.models.tensors import open_tensors
 
+        if self.is_gguf:
+            return open_gguf(self.gguf_header(), wanted)
         return open_tensors(self.weight_files(), wanted)
 
     def module_tensors(self, module: str) -> dict[str, "Tensor"]:
@@ -152,11 +177,18 @@ class Checkpoint:
     def stamp(self) -> str:
         """Changes when a folder's weights are written again. Logs beside them do not count."""
         files = sorted(each for kind in ("*.safetensors", "*.bin") for each in self.path.glob(kind))
+        if self.is_gguf and self.path.exists():
+            files = self.weight_files()
         marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return hashlib.sha256(repr(marks).encode()).hexdigest()
 
     def weight_files(self) -> list[Path]:
         """Downloads one set of weights, and none of the other formats that the hub may hold."""
+        if self.is_gguf and self.path.exists():
+            return local_files(self.path)
+        if self.is_gguf:
+            find = pinned_files if self.commit else hub_files
+            return find(self.name, self.commit or self.revision, self.download_dir)[1]
         whole = "pytorch_model.bin" if self.load_format == "pt" else "model.safetensors"
         index = f"{whole}.index.json"
         folder = self._fetch_files(whole, index)
@@ -174,6 +206,15 @@ class Checkpoint:
             if not (folder / shard).is_file():
                 raise StartupError(f"{self.name} lacks {shard}, which {index} lists")
         return [folder / shard for shard in shards]
+
+    def _gguf_configs(self, for_transformers: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        if for_transformers:
+            raise StartupError(
+                f"{self.name} is a GGUF model, which transformers' code does not run here: "
+                "give its original repository"
+            )
+        header, overrides = self.gguf_header(), one_spelling(json.loads(self.overrides))
+        return gguf_configs.model_config(header) | overrides, gguf_configs.generation_config(header)
 
     def _fetch_files(self, *names: str) -> Path:
         return self.fetch([glob.escape(name) for name in names])

@@ -19,6 +19,7 @@ from sapwood.models.roles import ROLES, Role, read_labels, read_unscored_id
 from sapwood.models.rope import Rope
 from sapwood.models.spec import ArchitectureSpec, Mixture
 from sapwood.models.vision import VISION_FAMILIES, read_vision
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import Task
 from sapwood.protocol.recipe import Recipe
@@ -50,7 +51,7 @@ class ModelConfig:
     tied_embeddings: bool
     rope: Rope  # the one that may depend on a sequence's length
     context_length: int
-    checkpoint_dtype: str | None  # such as "bfloat16"
+    checkpoint_dtype: str | None  # such as "bfloat16", or GGUF for that format's blocks
     eos_token_ids: list[int]
     generation_config: dict[str, Any]
     token_bias: dict[int, float]  # added to the logits of every draw
@@ -275,7 +276,7 @@ def read_config(settings: ModelSettings) -> ModelConfig:
         tied_embeddings=family.tie_word_embeddings,
         rope=rope,
         context_length=settings.context_length or own_length,
-        checkpoint_dtype=family.trained_dtype or common.dtype,
+        checkpoint_dtype=GGUF if common.dtype == GGUF else family.trained_dtype or common.dtype,
         # An id outside the vocabulary is never sampled, and must not be used as an index.
         eos_token_ids=[
             token_id
@@ -308,6 +309,8 @@ def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, F
                 _refuse_unimplemented(fields, _IMPLEMENTED | schema.implemented)
                 return name, convert(fields, schema), role
     for name in names if settings.model_impl != "sapwood" else ():
+        if Checkpoint.of(settings).is_gguf:
+            Checkpoint.of(settings).configs(for_transformers=True)  # which says why not
         from sapwood.models.families.foreign.source import is_shipped
 
         if not is_shipped(raw):

@@ -1,8 +1,9 @@
 """Downloads from the Hugging Face Hub. Its client is imported only then."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,31 @@ def download(
     name: str, patterns: Sequence[str], revision: str | None, download_dir: str | None
 ) -> Path:
     """The cache's folder for a commit, which is named after it, with the files that match."""
+    with _explained(name, revision):
+        return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
+
+
+def list_files(name: str, revision: str | None, download_dir: str | None) -> list[str]:
+    """All of a commit's or, if the hub is out of reach, those that are cached."""
+    import huggingface_hub as hub
+
+    with _explained(name, revision):
+        try:
+            info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S)
+        except hub.errors.RevisionNotFoundError:
+            raise
+        except Exception as error:
+            folder = _cached(name, [], {"revision": revision, "cache_dir": download_dir}, error)
+            return sorted(str(x.relative_to(folder)) for x in folder.rglob("*") if x.is_file())
+        return [each.rfilename for each in info.siblings or ()]
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
-        return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
+        yield
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
@@ -52,17 +74,7 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
     except hub.errors.RevisionNotFoundError:
         raise
     except Exception as error:
-        try:
-            wanted = list(patterns)
-            return Path(
-                hub.snapshot_download(name, local_files_only=True, allow_patterns=wanted, **where)
-            )
-        except hub.errors.LocalEntryNotFoundError as lack:
-            # Newer clients know what the commit holds. Whoever reads a file says if it is needed.
-            if not (folder := getattr(lack, "snapshot_path", None)):
-                raise error from None
-            logger.warning("Using what is cached. %s", first_line(lack))
-            return Path(folder)
+        return _cached(name, list(patterns), where, error)
 
     def folder_with(file: str) -> Path:
         path = hub.try_to_load_from_cache(name, file, **where)
@@ -75,3 +87,19 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         # Only a file tells where the folder is.
         return list(pool.map(folder_with, wanted or ["config.json"]))[-1]
+
+
+def _cached(name: str, patterns: list[str], where: dict[str, Any], error: Exception) -> Path:
+    """`error` is why the hub did not answer."""
+    import huggingface_hub as hub
+
+    try:
+        return Path(
+            hub.snapshot_download(name, local_files_only=True, allow_patterns=patterns, **where)
+        )
+    except hub.errors.LocalEntryNotFoundError as lack:
+        # Newer clients know what the commit holds. Whoever reads a file says if it is needed.
+        if not (folder := getattr(lack, "snapshot_path", None)):
+            raise error from None
+        logger.warning("Using what is cached. %s", first_line(lack))
+        return Path(folder)

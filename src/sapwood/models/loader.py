@@ -21,7 +21,7 @@ from sapwood.models.decoder import EMBEDDING, HEAD, Decoder
 from sapwood.models.linear import Linear, Part
 from sapwood.models.pooling import stage_tensors
 from sapwood.models.quantized.cache import by_layer, take_cache_scales
-from sapwood.models.quantized.encoded import Encoded, Stored, drop_blank_biases
+from sapwood.models.quantized.encoded import Source, Stored, drop_blank_biases
 from sapwood.models.quantizer import Quantizer, choose_quantizer, rounding
 from sapwood.models.resident import MappedFiles
 from sapwood.models.shard import Shard
@@ -80,7 +80,7 @@ def stored_source(stored: Stored, quantizer: Quantizer | None) -> tuple[Fill, Qu
     """What `Weights` takes to read those."""
     files = MappedFiles()
 
-    def release(source: Tensor | Encoded) -> None:
+    def release(source: Source) -> None:
         for tensor in [source] if isinstance(source, Tensor) else source.tensors():
             files.release(tensor)
 

@@ -7,13 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.models.config import ModelConfig
+from sapwood.models.gguf.matrix import FileMatrix, fuse_blocks
 from sapwood.models.linear import EXACT, Kind, Linear
 from sapwood.models.quantized.config import HEAD_MODULE, QuantizationConfig, describe
-from sapwood.models.quantized.encoded import Encoded, Stored, fuse, gather
+from sapwood.models.quantized.encoded import Encoded, Source, Stored, fuse, gather
 from sapwood.models.quantized.scheme import INT4, INT8, Scheme, round_matrix
 from sapwood.models.weights import Quantize
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -55,8 +58,8 @@ class Quantizer:
                 logger.warning("The skip list's %r names no module, so it skips nothing", entry)
 
     def quantize(
-        self, linear: Linear, stored: Sequence[Tensor | Encoded] | None, read: Callable[[], Tensor]
-    ) -> Tensor | Quantized:
+        self, linear: Linear, stored: Sequence[Source] | None, read: Callable[[], Tensor]
+    ) -> Tensor | Quantized | Blocks:
         """What `Ops.pack` gets or, if `linear` has its matrix already, `Ops.overwrite`.
 
         `stored` has each part's whole tensor, unless weights are random. `read` gives this rank's
@@ -64,10 +67,15 @@ class Quantizer:
         """
         if linear.kind in ALWAYS_PLAIN:
             return read()
+        old = None if linear.matrix is None else linear.ops.unpack(linear.matrix)
+        if isinstance(old, Blocks):
+            return self._replacing(old, linear, stored)
+        if old is None and self.description.method == GGUF:
+            return self._blocks(linear, stored) or read()
         is_encoded = any(isinstance(source, Encoded) for source in stored or ())
         own = self._take(linear, stored) if stored and is_encoded else None
-        if linear.matrix is not None:
-            return _fit(own, read, linear.ops.unpack(linear.matrix))
+        if old is not None:
+            return _fit(own, read, old)
         if is_encoded:
             return read() if own is None else own
         scheme = self.scheme_of(linear) if stored is None or self._asked else None
@@ -95,7 +103,23 @@ class Quantizer:
             return Scheme(INT8)  # nothing follows the head to average its errors out
         return self._asked
 
-    def _take(self, linear: Linear, stored: Sequence[Tensor | Encoded]) -> Quantized | None:
+    def _blocks(self, linear: Linear, stored: Sequence[Source] | None) -> Blocks | None:
+        """Only a CPU has kernels for them."""
+        sources = [source for source in stored or () if isinstance(source, FileMatrix)]
+        if self._device.type != "cpu" or len(sources) < len(linear.parts):
+            return None
+        return fuse_blocks(linear, sources, self._dtype)
+
+    def _replacing(self, old: Blocks, linear: Linear, stored: Sequence[Source] | None) -> Blocks:
+        new = self._blocks(linear, stored)
+        if new is None or new.types != old.types:
+            raise StartupError(
+                f"{linear.parts[0].name} is held in GGUF's blocks, so only a GGUF file of the same "
+                "quantisation can replace it"
+            )
+        return new
+
+    def _take(self, linear: Linear, stored: Sequence[Source]) -> Quantized | None:
         """The checkpoint's own numbers, unless the kernels cannot use them as they are."""
         pieces = [
             source.take(part, self._dtype) if isinstance(source, Encoded) else None

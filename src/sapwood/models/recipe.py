@@ -138,6 +138,8 @@ def read_recipe(
     pooling = Pooling((role.mode,))
     if task == "embed" and not modules:
         pooling = Pooling(("mean",)) if is_encoder else Pooling(stages=(Normalize(),))
+        if mode := raw.get("gguf_pooling"):
+            pooling = Pooling((mode,), (Normalize(),))
         if (folder / "1_Pooling" / "config.json").is_file():
             pooling = Pooling(_modes(folder, "1_Pooling")[0], (Normalize(),))
     if not (modules or is_encoder):

@@ -10,6 +10,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import ModelConfig, read_config
@@ -250,6 +251,8 @@ def _rows(holder: Linear | Stack, rows: list[int]) -> Tensor:
     if isinstance(holder, Stack):
         return holder.tensor[rows].float() - holder.offset
     weight = holder.ops.unpack(holder.matrix)
+    if isinstance(weight, Blocks):
+        return weight.rows(rows)
     if holder.transposed:
         weight = dequantize(weight).mT
     # Rows are chosen first, since a whole matrix in float32 may not fit.

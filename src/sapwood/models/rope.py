@@ -127,6 +127,19 @@ class Proportional(Rope, kw_only=True, frozen=True):
         return frequencies
 
 
+class ByPair(Rope, kw_only=True, frozen=True):
+    """Each pair is slowed by a factor of its own, which is how GGUF holds several scalings."""
+
+    factors: list[Positive]
+
+    def __post_init__(self) -> None:
+        if len(self.factors) != self.head_size // 2:
+            raise ValueError(f"`factors` needs {self.head_size // 2} entries")
+
+    def frequencies(self) -> Tensor:
+        return super().frequencies() / torch.tensor(self.factors, dtype=torch.float32)
+
+
 class Llama3(Rope, kw_only=True, frozen=True):
     """Pairs that made few turns in the trained length are slowed; those that made many are not."""
 
@@ -261,6 +274,7 @@ _TYPES: dict[str, type[Rope]] = {
     "linear": LinearScaling,
     "proportional": Proportional,
     "dynamic": Dynamic,
+    "by_pair": ByPair,
     "llama3": Llama3,
     "yarn": Yarn,
     "longrope": LongRope,

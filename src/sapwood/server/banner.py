@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.engine.core import Core
+from sapwood.protocol.blocks import KEPT_TYPES
 from sapwood.protocol.footprint import purpose_of
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ServerSettings
@@ -56,6 +57,7 @@ def _loaded(core: Core) -> list[str]:
     task, tiers = f"Task      {_task(info)}", _tiers(core)
     return [
         f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
+        *[f"Weights   {_blocks(info)}"] * bool(info.block_types),
         f"Device    {info.device} ({info.device_name}){ranks}",
         f"Backend   {backend}",
         *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
@@ -64,6 +66,14 @@ def _loaded(core: Core) -> list[str]:
         *[f"Drafts    {_drafts(core)}"] * (info.task == "generate"),
         *[replicas] * (settings.dp_size > 1),
     ]
+
+
+def _blocks(info: WorkerInfo) -> str:
+    types = f"GGUF {', '.join(info.block_types)}"
+    if not info.keeps_blocks:
+        return f"{types}, widened to {info.dtype}: only the CPU kernels keep their size"
+    widened = [name for name in info.block_types if name not in KEPT_TYPES]
+    return f"{types}; {', '.join(widened)} widened to 8 bits" if widened else types
 
 
 def _tiers(core: Core) -> list[str]:

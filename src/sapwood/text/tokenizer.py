@@ -9,8 +9,10 @@ from typing import Any, Self
 
 import tokenizers
 
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.text.controls import Controls
+from sapwood.text.vocabularies.gguf import from_gguf
 from sapwood.text.vocabularies.pieces import BYTE_OF_CHARACTER
 from sapwood.text.vocabularies.sentencepiece import from_sentencepiece
 from sapwood.text.vocabularies.tiktoken import from_ranks, from_tekken, from_tiktoken
@@ -218,6 +220,8 @@ def _decoder_types(backend: tokenizers.Tokenizer) -> set[str]:
 
 def _read(file: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """The tokenizer, and those names of special tokens that its file gives."""
+    if GGUF in config:
+        return from_gguf(config[GGUF])
     data = file.read_bytes()
     if file.name == "tiktoken.model":
         return from_ranks(data, config), {}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sapwood.kernels.backend import uses_cpu_kernels
 from sapwood.kernels.cpu.cgroups import cgroup_folders, read_or_empty
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -49,8 +50,10 @@ def choose_dtype(
     if settings.dtype != "auto":
         return _HALF_DTYPES.get(settings.dtype, torch.float32)
     if device.type == "cuda":
-        return torch.bfloat16 if checkpoint_dtype == "bfloat16" else torch.float16
+        return torch.bfloat16 if checkpoint_dtype in ("bfloat16", GGUF) else torch.float16
     if uses_cpu_kernels(settings):
+        if checkpoint_dtype == GGUF:  # for the KV, as in llama.cpp. Activations are float32.
+            return torch.float16
         return _HALF_DTYPES.get(checkpoint_dtype, torch.float32)
     # Without bfloat16 instructions, PyTorch's 16-bit products are slower than its 32-bit ones.
     flags = _read_table("/proc/cpuinfo", ":").get("flags", "").split()

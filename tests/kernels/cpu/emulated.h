@@ -37,6 +37,12 @@ inline float bfloat(const auto& v, int index) {
   return std::bit_cast<__m256i>(out);
 }
 
+[[gnu::noinline]] inline __m512i cvtepu8_epi32(const __m128i& bytes) {
+  int32_t out[16];
+  for (int i = 0; i < 16; ++i) out[i] = lane<uint8_t>(bytes, i);
+  return std::bit_cast<__m512i>(out);
+}
+
 [[gnu::noinline]] inline __m512i cvtepi8_epi16(const __m256i& bytes) {
   int16_t out[32];
   for (int i = 0; i < 32; ++i) out[i] = lane<int8_t>(bytes, i);
@@ -124,6 +130,7 @@ inline void tile_dpbsud(int sums, int left, int right) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(floats, rounding) emulated::cvtps_ph(floats)
 #define _mm512_cvtepi8_epi16 emulated::cvtepi8_epi16
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_dpwssd_epi32 emulated::dot<int16_t, int16_t>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t>

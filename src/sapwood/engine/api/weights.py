@@ -243,7 +243,9 @@ class WeightUpdates:
         try:
             checkpoint = Checkpoint(path, revision, settings.download_dir)
             files = ["*config.json", *TOKENIZER_FILES, *RECIPE_FILES, weights, f"[0-9]_*/{weights}"]
-            return str(checkpoint.fetch(files).resolve())
+            found = checkpoint.fetch(files)
+            # A file keeps its own name, by which the other parts of a GGUF model are found.
+            return str(found.resolve() if found.is_dir() else found.parent.resolve() / found.name)
         except (StartupError, OSError, ValueError, RuntimeError) as error:
             raise RequestError("model_path", f"{error!s:.500}") from None
 

@@ -8,6 +8,7 @@ import jinja2
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import read_json, read_optional_json
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import ModelSettings
 from sapwood.text.chat import JinjaTemplate
@@ -121,7 +122,7 @@ def _own_template(folder: Path, config: Mapping[str, Any]) -> Fields:
         if file.exists() and (key == "tool_source" or not fields["source"]):
             fields[key] = file.read_text(encoding="utf-8-sig")
     has_processor = "processor_class" in config or any(configs[:-1])
-    return fields | {"leaves_bos_to_tokenizer": has_processor}
+    return fields | {"leaves_bos_to_tokenizer": has_processor or GGUF in config}
 
 
 def _of_config(config: Mapping[str, Any]) -> Fields:

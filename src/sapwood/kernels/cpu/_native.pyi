@@ -26,6 +26,19 @@ class Format(Enum):
     int4_groups = 7
     fp8_groups = 8
     fp4_groups = 9
+    q4_0 = 10
+    q4_1 = 11
+    q5_0 = 12
+    q5_1 = 13
+    q2_k = 14
+    q3_k = 15
+    q4_k = 16
+    q5_k = 17
+    q6_k = 18
+    mxfp4 = 19
+    q8_0 = 20
+    iq4_nl = 21
+    iq4_xs = 22
 
 class Activation(Enum):
     none = 0
@@ -52,6 +65,7 @@ class Matrix:
     def __init__(
         self, format: Format, outputs: int, inputs: int, group: int, gated: bool, count: int, /
     ) -> None: ...
+    def continue_with(self, rest: Matrix, /) -> None: ...
 
 class Kernels:
     def __init__(self, level: str, num_threads: int, /) -> None: ...

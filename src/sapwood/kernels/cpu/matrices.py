@@ -1,15 +1,19 @@
 """Moves matrices into the layout that the level's products read, and back out of it."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sapwood.kernels.blocks import BlockRows, Blocks
 from sapwood.kernels.cpu._native import Format, Kernels, Matrix
 from sapwood.kernels.cpu.arena import Arena
 from sapwood.kernels.fp4 import pack_scales, unpack_scales
 from sapwood.kernels.interface import Quantized
+from sapwood.protocol.blocks import BlockType
 
 _FLOAT_FORMATS = {
     torch.float32: Format.float32,
@@ -40,6 +44,7 @@ class Kind(NamedTuple):
     has_zeros: bool = False
     rounds_inputs: bool = False
     is_ordered: bool = False
+    block_types: tuple[tuple[BlockType, int], ...] = ()  # `Blocks.types`
 
     @property
     def is_quantized(self) -> bool:
@@ -60,7 +65,7 @@ class Kind(NamedTuple):
 
 
 class PackedMatrix(NamedTuple):
-    matrix: Matrix
+    matrix: Matrix  # of the first section, which leads to any others
     storage: Tensor  # which `matrix` points into
     outputs: int  # after gating
     inputs: int
@@ -79,24 +84,29 @@ class Matrices:
         self._last_packed: Matrix | None = None
 
     def pack(
-        self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
+        self, weight: Tensor | Quantized | Blocks, *, gated: bool = False, exact: bool = False
     ) -> PackedMatrix:
         kind = _kind_of(weight, exact, self._int16)
         count, rows, inputs = (1, *kind.shape)[-3:]
         outputs = rows // 2 if gated else rows
-        matrix = Matrix(kind.format, outputs, inputs, kind.group_width, gated, count)
-        storage = self._arena.take(self._kernels.stack_bytes(matrix))
-        self._kernels.place(matrix, storage.data_ptr(), self._last_packed)
-        self._last_packed = matrix
+        sections = _sections(kind, gated)
+        storage = self._arena.take(sum(map(self._kernels.stack_bytes, sections)))
+        self._place(sections, storage, self._last_packed)
+        matrix, self._last_packed = sections[0], sections[-1]
         order = torch.empty(inputs, dtype=torch.int64) if kind.is_ordered else None
         packed = PackedMatrix(matrix, storage, outputs, inputs, gated, count, order, kind)
         self.overwrite(packed, weight)
         return packed
 
-    def overwrite(self, matrix: PackedMatrix, weight: Tensor | Quantized) -> None:
+    def overwrite(self, matrix: PackedMatrix, weight: Tensor | Quantized | Blocks) -> None:
         kind = matrix.kind
         if (new := _kind_of(weight, kind.format is Format.float32, self._int16)) != kind:
             raise ValueError(f"a matrix of {kind} cannot be overwritten with one of {new}")
+        if isinstance(weight, Blocks):
+            if matrix.order is not None and weight.order is not None:
+                matrix.order.copy_(weight.order)
+            self._transfer(self._kernels.pack, matrix, weight)
+            return
         if isinstance(weight, Tensor) and kind.format is Format.int16:
             values, scales = _round_to_words(weight)
         elif isinstance(weight, Tensor):
@@ -111,8 +121,16 @@ class Matrices:
         for member in _members(matrix, values, scales):
             self._kernels.pack(matrix.matrix, *member)
 
-    def unpack(self, matrix: PackedMatrix) -> Tensor | Quantized:
+    def unpack(self, matrix: PackedMatrix) -> Tensor | Quantized | Blocks:
         kind, inputs = matrix.kind, matrix.inputs
+        if kind.block_types:
+            sections = (
+                BlockRows(type, torch.zeros(rows, type.bytes_of(inputs), dtype=torch.uint8))
+                for type, rows in kind.block_types
+            )
+            blocks = Blocks(tuple(sections), kind.shape, kind.dtype, matrix.order)
+            self._transfer(self._kernels.unpack, matrix, blocks)
+            return blocks
         has_nibbles, rows = kind.format in _NIBBLES, kind.shape[:-1]
         values = torch.empty(
             *rows, (inputs + 1) // 2 if has_nibbles else inputs, dtype=kind.values_dtype
@@ -136,9 +154,45 @@ class Matrices:
             values, scales, kind.dtype, kind.group_size, zeros, kind.rounds_inputs, matrix.order
         )
 
+    def _place(self, sections: list[Matrix], storage: Tensor, previous: Matrix | None) -> None:
+        address = storage.data_ptr()
+        for section in sections:
+            self._kernels.place(section, address, previous)
+            address, previous = address + self._kernels.stack_bytes(section), section
 
-def _kind_of(weight: Tensor | Quantized, exact: bool, int16: bool) -> Kind:
+    def _transfer(self, move: Callable[..., None], matrix: PackedMatrix, blocks: Blocks) -> None:
+        sections = _sections(matrix.kind, matrix.gated)
+        self._place(sections, matrix.storage, None)
+        for section, (_, data) in zip(sections, blocks.sections, strict=True):
+            rows = data.contiguous()
+            for member in _members(matrix, rows, None):
+                move(section, *member)
+
+
+def _sections(kind: Kind, gated: bool) -> list[Matrix]:
+    """One for each run of rows in one format."""
+    count, num_rows, inputs = (1, *kind.shape)[-3:]
+    runs = [(_format_of(type), rows // count) for type, rows in kind.block_types]
+    if len(runs) > 1 and (gated or count > 1):
+        raise ValueError("sections: a stack or a gated matrix has one type")
+    sections = [
+        Matrix(format, rows // (1 + gated), inputs, kind.group_width, gated, count)
+        for format, rows in runs or [(kind.format, num_rows)]
+    ]
+    for section, rest in pairwise(sections):
+        section.continue_with(rest)
+    return sections
+
+
+def _format_of(type: BlockType) -> Format:
+    return Format[type.name.lower()]
+
+
+def _kind_of(weight: Tensor | Quantized | Blocks, exact: bool, int16: bool) -> Kind:
     shape = tuple(weight.shape)
+    if isinstance(weight, Blocks):
+        kind = Kind(_format_of(weight.sections[0].type), shape, torch.uint8, weight.dtype)
+        return kind._replace(is_ordered=weight.order is not None, block_types=weight.types)
     if isinstance(weight, Tensor):
         if int16 and not exact:
             return Kind(Format.int16, shape, torch.int16, weight.dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, pointwise, shapes
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
@@ -36,15 +37,17 @@ class TritonOps:
         self._products = Products(launch, invariant)
 
     def pack(
-        self, weight: Tensor | Quantized, *, gated: bool = False, exact: bool = False
+        self, weight: Tensor | Quantized | Blocks, *, gated: bool = False, exact: bool = False
     ) -> Weight:
         if isinstance(weight, Tensor):
             return weight
+        if isinstance(weight, Blocks):
+            return weight.decode().cuda()
         return (
             fp4_packing.pack(weight) if weight.is_fp4 else packing.pack(weight, self._launch.card)
         )
 
-    def overwrite(self, matrix: Weight, weight: Tensor | Quantized) -> None:
+    def overwrite(self, matrix: Weight, weight: Tensor | Quantized | Blocks) -> None:
         copy_tensors(matrix, self.pack(weight))
 
     def unpack(self, matrix: Weight) -> Tensor | Quantized:

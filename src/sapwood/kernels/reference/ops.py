@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.interface import (
     PLAIN_QKV,
     Activation,
@@ -38,11 +39,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps:
-    def pack(self, weight: Weight, *, gated: bool = False, exact: bool = False) -> Weight:
-        return weight
+    def pack(self, weight: Weight | Blocks, *, gated: bool = False, exact: bool = False) -> Weight:
+        return weight.decode() if isinstance(weight, Blocks) else weight
 
-    def overwrite(self, matrix: Weight, weight: Weight) -> None:
-        copy_tensors(matrix, weight)
+    def overwrite(self, matrix: Weight, weight: Weight | Blocks) -> None:
+        copy_tensors(matrix, weight.decode() if isinstance(weight, Blocks) else weight)
 
     def unpack(self, matrix: Weight) -> Weight:
         return matrix

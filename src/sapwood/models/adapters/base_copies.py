@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.adapters.reading import check_shape
@@ -37,12 +38,16 @@ def check_base_copies(copies: dict[str, tuple[str, Tensor]], weights: Weights) -
                     )
 
 
-def _agree(copy: Tensor, held: Tensor | Quantized, rows: slice) -> bool:
+def _agree(copy: Tensor, held: Tensor | Quantized | Blocks, rows: slice) -> bool:
     """Whether only rounding parts them. It goes by whole rows, since GPTQ moves errors in one."""
     step: Tensor | float = _LEAST_STEP
     rounding = _ROUNDING
     if isinstance(held, Tensor):
         own = held[rows].float()
+    elif isinstance(held, Blocks):
+        own = held.rows(list(range(held.shape[0])[rows]))
+        bits = min(8 * type.num_bytes / type.num_weights for type, _ in held.types)
+        rounding += 4 * 2**-bits  # about twice what rounding to so many bits leaves
     else:
         own = dequantize(by_rows(lambda x: x[rows], held), torch.float32)
         step += held.scales[rows].float().abs().amax(1)

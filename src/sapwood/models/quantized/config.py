@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sapwood.models.quantized.scheme import FP8, INT4, INT8, MXFP4, NVFP4, Scheme
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 
 GROUP_MULTIPLE = 32  # of the groups that the kernels take
@@ -114,6 +115,8 @@ def describe(config: dict[str, Any]) -> QuantizationConfig:
 
 
 def _reader(config: dict[str, Any]) -> Callable[[dict[str, Any]], QuantizationConfig]:
+    if config.get("quant_method") == GGUF:  # each of its tensors says how it is stored
+        return lambda _: QuantizationConfig(GGUF, [], [])
     implied = (method for key, method in _TELLTALES.items() if key in config)
     method = config.get("quant_method", next(implied, None))
     if not isinstance(method, str) or method.lower() not in _READERS:

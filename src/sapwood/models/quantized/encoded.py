@@ -9,10 +9,12 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.kernels.reference.rounding import dequantize
+from sapwood.models.gguf.matrix import FileMatrix
 from sapwood.models.linear import Part
 from sapwood.models.quantized.config import GROUP_MULTIPLE, QuantizationConfig
 from sapwood.models.quantized.layouts import LAYOUTS, Fp4, QuantizedLayout
 from sapwood.models.quantized.scheme import NVFP4, Scheme
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 
 # What was measured of activations on sample text. Each product here measures its own inputs.
@@ -76,7 +78,8 @@ class Encoded:
         return by_rows(lambda x: part.take_rows(x[own]), self.layout.read(self.device, dtype))
 
 
-Stored = dict[str, Tensor | Encoded]
+Source = Tensor | Encoded | FileMatrix
+Stored = dict[str, Source]
 
 
 def cut_at(scheme: Scheme, column: int) -> Scheme | None:
@@ -93,9 +96,9 @@ def gather(
 
     Its tensors say which those are, since a skip list may not name all that was left plain.
     """
-    if description.method is None:
+    if description.method in (None, GGUF):
         return dict(tensors)
-    usual, schemes = LAYOUTS[description.method], {scheme for _, scheme in description.rules}
+    usual, schemes = LAYOUTS[str(description.method)], {scheme for _, scheme in description.rules}
     stored: Stored = {name: x for name, x in tensors.items() if not name.endswith(_CALIBRATED)}
     split_names = (name.rpartition(".") for name in tensors)
     for module in dict.fromkeys(module for module, _, end in split_names if end in usual.marks):

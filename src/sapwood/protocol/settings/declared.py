@@ -31,7 +31,7 @@ class ModelFlags:
     load_format: str = setting(
         "auto",
         "Which weight files to read. `dummy` draws random weights.",
-        choices=("auto", "safetensors", "pt", "dummy"),
+        choices=("auto", "safetensors", "pt", "gguf", "dummy"),
         absent=("npcache", "layered"),
     )
     trust_remote_code: bool = setting(False, "Never needed: code in a model folder does not run.")

@@ -18,7 +18,7 @@ _SAME = {
     "--chunked-prefill-size": "--max-num-batched-tokens -ub --ubatch-size",
     "--disable-cuda-graph": "--enforce-eager",
     "--disable-radix-cache": "--no-enable-prefix-caching --no-cache-prompt",
-    "--model-path": "-m",
+    "--model-path": "-m -hf --hf-repo",
     "--tokenizer-path": "--tokenizer",
     "--served-model-name": "-a --alias",
     "--quantization": "-q",
@@ -85,7 +85,8 @@ _REFUSED = {
         "n-gram drafts are on by default; for a draft model give "
         "--speculative-algorithm standalone and --speculative-draft-model-path"
     ),
-    "-hf --hf-repo --mmproj": "GGUF is not read: name the model's original repository as MODEL",
+    "--mmproj": "a GGUF model reads only text: for images, serve its original repository",
+    "-hff --hf-file": "give the file's name as the tag, as in owner/repo:FILE.gguf",
     "-t --threads": "set OMP_NUM_THREADS, or drop it",
     "-ts --tensor-split -sm --split-mode": "give --tp-size, which splits evenly",
     "-mg --main-gpu": "give --base-gpu-id",

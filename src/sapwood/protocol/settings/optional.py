@@ -8,7 +8,7 @@ from sapwood.protocol.settings.option import setting
 MAX_DRAFT_TOKENS = 32
 HEAD_ALGORITHMS = ("nextn", "eagle", "eagle3")
 
-_FOUR_BITS = ("int4", "w4a16", "4bit", "nf4", "bitsandbytes", "gguf", "q4_0", "q4_k_m")
+_FOUR_BITS = ("int4", "w4a16", "4bit", "nf4", "bitsandbytes", "q4_0", "q4_k_m")
 _EIGHT_BITS = ("int8", "w8a16", "8bit", "q8_0")
 
 
@@ -24,7 +24,16 @@ class QuantizationFlags:
         "`fp8` and `w8a8_int8` quantise the weights as they load. The others only confirm a "
         "checkpoint's format.",
         unset="the checkpoint's",
-        choices=("fp8", "w8a8_int8", "awq", "gptq", "compressed-tensors", "mxfp4", "modelopt"),
+        choices=(
+            "fp8",
+            "w8a8_int8",
+            "awq",
+            "gptq",
+            "compressed-tensors",
+            "mxfp4",
+            "modelopt",
+            "gguf",
+        ),
         synonyms={
             "awq_marlin": "awq",
             "gptq_marlin": "gptq",

@@ -35,6 +35,8 @@ def provenance_of(settings: ModelSettings) -> Provenance:
     def identity(name: str, patterns: Iterable[str]) -> str:
         """A folder goes by its files' contents, so that a copy of it is the same model."""
         checkpoint = Checkpoint.of(settings, name)
+        if checkpoint.is_gguf:
+            return _digest(checkpoint.weight_files())
         if (path := checkpoint.path).is_file():
             return _digest([path])
         if path.is_dir():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from msgspec import structs
 
-from sapwood.kernels.backend import Backend, choose_backend
+from sapwood.kernels.backend import Backend, choose_backend, uses_cpu_kernels
 from sapwood.kernels.interface import StepLimits
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.checkpoint import Checkpoint
@@ -14,6 +14,7 @@ from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.heads.loading import StoredHead, find_head, load_head
 from sapwood.models.loader import load_model
 from sapwood.models.weights import activation_dtype
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ModelSettings
@@ -90,6 +91,8 @@ def start_worker(
         max_host_tokens=worker.tiers.num_host_pages * backend.page_size if worker.tiers else 0,
         weights_stamp=stamp,
         num_parameters=config.num_parameters,
+        block_types=config.quantization_config["types"] if config.checkpoint_dtype == GGUF else [],
+        keeps_blocks=device.type == "cpu" and uses_cpu_kernels(settings),
         memory_bytes=sizes.fixed_bytes + worker.runner.pool.pages.nbytes,
         draft_head=head.spec.kind if (head := executor.model.draft_head) else None,
         logit_processors=list(worker.head.sampler.processors),

@@ -19,7 +19,8 @@ namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-enum class Scales { none, by_output, by_group, by_byte };  // of weights; the last is fp4.h's
+// Of weights. The last two are fp4.h's and coded.h's.
+enum class Scales { none, by_output, by_group, by_byte, coded };
 
 template <class W, class In, class S, int Group = 0>
 struct Dot {

@@ -29,6 +29,19 @@ enum class Format {
   int4_groups,
   fp8_groups,
   fp4_groups,
+  q4_0,  // from here on GGUF's, in the order of codings.h
+  q4_1,
+  q5_0,
+  q5_1,
+  q2_k,
+  q3_k,
+  q4_k,
+  q5_k,
+  q6_k,
+  mxfp4,
+  q8_0,
+  iq4_nl,
+  iq4_xs,
 };
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu2, clamped_silu };
@@ -58,13 +71,14 @@ struct Matrix {
   // The matrix that was packed next, which a model also tends to use next. It may be gone.
   const void* next_data = nullptr;
   size_t next_bytes = 0;
+  const Matrix* rest = nullptr;  // the outputs that follow, if they have another format
 };
 
 // One matrix, row by row.
 struct Unpacked {
   void* values;  // in the format's own type. Int4 is two a byte, the earlier input in the low bits.
   // [rows, groups] of float32. In groups of integers, the low byte is instead the signed zero
-  // point. For fp4, see fp4.h.
+  // point. For fp4, see fp4.h. GGUF's formats have only values, which are as in the file.
   uint32_t* scales;
 };
 

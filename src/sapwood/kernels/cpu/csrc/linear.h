@@ -143,7 +143,7 @@ class Finish {
   [[gnu::noinline]] Floats update(size_t row, int half) const {
     const int output = gated_ ? first_ : first_ + half * kLanes;
     const size_t line = gated_ ? 2 * row + half : row;
-    return load_floats(product_.update + line * width_ + output, width_ - output);
+    return load_floats(product_.update + line * product_.out_stride + output, width_ - output);
   }
 
   INLINE void write(size_t row, int output, Floats y) const {
@@ -198,6 +198,9 @@ class Linear {
       } else if constexpr (D::kScales == Scales::by_byte) {
         multiply_fp4(rows, sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.scales(panel),
                      panels_.inputs, panels_.group, {ahead, stride});
+      } else if constexpr (D::kScales == Scales::coded) {
+        multiply_coded(D{}, product_.matrix.format, rows, +sums, tiles_.lines(tile),
+                       tiles_.scales(tile), w, product_.matrix.inputs, Prefetch{ahead, stride});
       } else {
         multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                       Prefetch{ahead, stride});

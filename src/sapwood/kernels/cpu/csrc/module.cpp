@@ -201,10 +201,19 @@ class Kernels {
 
   void linear(const Matrix& matrix, Address x, int rows, NormArgument norm, ValuesArgument bias,
               Address update, Activation activation, Address out, bool adds) {
-    Product product{matrix, rows, At{x}, size_t(matrix.inputs), At{out}, size_t(matrix.outputs)};
+    size_t width = 0;
+    for (const Matrix* each = &matrix; each; each = each->rest) width += each->outputs;
+    Product product{matrix, rows, At{x}, size_t(matrix.inputs), At{out}, width};
     product.norm = norm_of(norm), product.bias = values_of(bias), product.update = At{update};
     product.activation = activation, product.adds = adds;
     multiply({&product, 1});
+    for (size_t first = 0; product.matrix.rest; multiply({&product, 1})) {
+      const int count = product.matrix.outputs;
+      const auto [biases, type] = bias;
+      first += count, product.out += count, product.matrix = *product.matrix.rest;
+      if (biases) product.bias.data = At{biases + first * (type == Type::float32 ? 4 : 2)};
+      if (update) product.update += count;
+    }
   }
 
   // `x` and `out` have a row for each token and member.
@@ -409,7 +418,20 @@ NB_MODULE(_native, m) {
       .value("int8_groups", Format::int8_groups)
       .value("int4_groups", Format::int4_groups)
       .value("fp8_groups", Format::fp8_groups)
-      .value("fp4_groups", Format::fp4_groups);
+      .value("fp4_groups", Format::fp4_groups)
+      .value("q4_0", Format::q4_0)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .value("mxfp4", Format::mxfp4)
+      .value("q8_0", Format::q8_0)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -421,7 +443,10 @@ NB_MODULE(_native, m) {
       .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, int group,
                           bool gated, int count) {
         new (self) Matrix{format, outputs, inputs, group, gated, count, nullptr};
-      });
+      })
+      .def(
+          "continue_with", [](Matrix& self, const Matrix& rest) { self.rest = &rest; },
+          nb::keep_alive<1, 2>());
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("level", [](const Kernels& self) { return self.level.name; })

@@ -1,6 +1,7 @@
 // How a matrix lies in memory: writing it, and reading it back whole or as embeddings.
 #pragma once
 
+#include "coded.h"
 #include "fp4.h"
 
 #ifdef SAPWOOD_AMX
@@ -20,6 +21,9 @@ INLINE auto with_dot(Format format, auto use) {
   if (format == Format::int4_groups) return use(Int4Dot{});
   if (format == Format::fp8_groups) return use(Fp8Dot{});
   if (format == Format::fp4_groups) return use(Fp4Dot{});
+  if (is_coded(format)) {
+    return coding_of(format).is_wide() ? use(CodedDot<true>{}) : use(CodedDot<false>{});
+  }
 #ifdef SAPWOOD_AMX
   if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
   return use(Amx<BFloatDot>{});
@@ -40,9 +44,14 @@ struct Panels {
         outputs_each(matrix.gated ? kLanes : kPanelWidth),
         count(ceil_div(matrix.outputs, outputs_each)),
         inputs(ceil_div(matrix.inputs, kLineInputs<D>) * kLineInputs<D>),
-        depth(inputs / D::kInputsEach),
+        depth(D::kScales == Scales::coded ? coded_bytes(matrix) : inputs / D::kInputsEach),
         group(matrix.group < matrix.inputs ? matrix.group : inputs),
         groups(scale_words(inputs)) {}
+
+  static int coded_bytes(const Matrix& matrix) {
+    const Coding coding = coding_of(matrix.format);
+    return matrix.inputs / coding.span * coding.bytes();
+  }
 
   // For so many of a column's inputs.
   int scale_words(int width) const {
@@ -132,7 +141,15 @@ void transfer(Pool& pool, const Matrix& matrix, Unpacked plain) {
         std::memset(panels.weights(panel), D::kWeightOffset, panels.bytes_each());
         std::memset(panels.scales(panel), 0, 4 * panels.groups * kPanelWidth);
       }
-      transfer_panel<Packs>(panels, panel, plain);
+      if constexpr (D::kScales == Scales::coded) {
+        for (int column = 0; column < kPanelWidth; ++column) {
+          const int row = panels.source_row(panel, column);
+          if (row < 0) continue;
+          transfer_coded<Packs>(matrix, panels.weights(panel), column, plain.values, row);
+        }
+      } else {
+        transfer_panel<Packs>(panels, panel, plain);
+      }
     });
   });
 }
@@ -170,9 +187,13 @@ void embed(Pool& pool, const Matrix& matrix, const int32_t* ids, int count, floa
     const Panels<D> panels(matrix);
     pool.run(count, [&](size_t token) {
       const int panel = ids[token] / kPanelWidth, column = ids[token] % kPanelWidth;
-      for (int i = 0; i < matrix.inputs; i += kLanes) {
-        const Floats values = read_column(panels, panel, column, i);
-        store_floats(out + token * matrix.inputs + i, values, matrix.inputs - i);
+      if constexpr (D::kScales == Scales::coded) {
+        read_coded(matrix, panels.weights(panel), column, out + token * matrix.inputs);
+      } else {
+        for (int i = 0; i < matrix.inputs; i += kLanes) {
+          const Floats values = read_column(panels, panel, column, i);
+          store_floats(out + token * matrix.inputs + i, values, matrix.inputs - i);
+        }
       }
     });
   });

@@ -1,0 +1,164 @@
+"""Models from GGUF files, against transformers on the weights that those stand for."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel
+
+import sapwood
+from sapwood.kernels.cpu.extension import is_built
+from sapwood.models.config import read_config
+from sapwood.models.heads.loading import find_head, read_head
+from sapwood.models.sizes import weight_bytes
+from sapwood.models.weights import tensors_of
+from sapwood.protocol.blocks import KEPT_TYPES
+from sapwood.protocol.settings import ModelSettings
+from tests.adapters.making import adapted_model, make_adapter
+from tests.checkpoints import tiny_checkpoint
+from tests.kernels.blocks import TYPES
+from tests.models.driving import (
+    CPU,
+    assert_same_logits,
+    load,
+    our_logits,
+    random_ids,
+    their_logits,
+    their_model,
+)
+from tests.models.gguf.writing import converted, write
+from tests.models.serving import logprob_errors
+from tests.models.variants import DELTA, DELTA_MOE, GEMMA3_ROPES, QWEN_MOE
+
+needs_kernels = pytest.mark.skipif(not is_built(), reason="needs the CPU kernels")
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+Q4_K_M = {"v_proj|down_proj|lm_head": "Q6_K", "proj|embed": "Q4_K"}
+GEMMA3 = {"sliding_window": 7, "query_pre_attn_scalar": 16, "rope_parameters": GEMMA3_ROPES}
+GEMMA3_KEYS = {"rope.freq_base_swa": GEMMA3_ROPES["sliding_attention"]["rope_theta"]}
+if factor := GEMMA3_ROPES["full_attention"].get("factor"):
+    GEMMA3_KEYS |= {"rope.scaling.type": "linear", "rope.scaling.factor": factor}
+# The architecture, and what `tiny_checkpoint` and `converted` take.
+FAMILIES = {
+    "llama": ("llama", {"attention_bias": True}, {}),
+    "gemma3": ("gemma3_text", GEMMA3 | {"num_hidden_layers": 6}, GEMMA3_KEYS),
+    "qwen3moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}, {}),
+    "qwen35": ("qwen3_5_text", DELTA, {}),
+    "qwen35moe": ("qwen3_5_moe_text", DELTA_MOE, {}),
+}
+
+
+def family_file(folder, name, types, **fields):
+    model_type, own, keys = FAMILIES[name]
+    tiny_checkpoint(folder, model_type, **own | fields)
+    return write(folder / "m.gguf", *converted(folder, name, types, keys=keys))
+
+
+def cpu_ops():
+    from sapwood.kernels.cpu._native import Kernels, levels
+    from sapwood.kernels.cpu.ops import CpuOps
+
+    return CpuOps(Kernels(levels()[0], 1))
+
+
+@pytest.mark.parametrize("types", [None, {"proj|embed": "Q5_1"}], ids=["plain", "blocks"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_transformers(tmp_path, name, types):
+    model, token_ids = load(family_file(tmp_path, name, types)), random_ids(30)
+    assert_same_logits(our_logits(model, token_ids), their_logits(tmp_path, token_ids))
+
+
+def test_llama_3s_rope_comes_as_a_factor_for_each_pair(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope |= {"rope_theta": 500.0, "original_max_position_embeddings": 32}
+    slowed = their_model(tiny_checkpoint(tmp_path, rope_parameters=rope)).model.rotary_emb.inv_freq
+    extra = {"rope_freqs.weight": (500 ** -(torch.arange(8) / 8) / slowed).numpy()}
+    file, ids = (
+        write(tmp_path / "m.gguf", *converted(tmp_path, "llama", extra=extra)),
+        random_ids(40),
+    )
+    assert_same_logits(our_logits(load(file), ids), their_logits(tmp_path, ids))
+
+
+@needs_kernels
+def test_every_type_loads_and_the_listed_ones_keep_their_size(tmp_path):
+    names = [name for name, type in TYPES.items() if not type.is_plain]
+    places = [f"{i}.*{x}_proj" for i in range(4) for x in ("q", "k", "v", "o", "down", "(gate|up)")]
+    types = dict(zip(places, names, strict=False))
+    file = family_file(tmp_path, "llama", types, **WIDE, num_hidden_layers=4)
+    model, num_held = load(file, torch.float16, cpu_ops()), 0
+    held = {type.name for x in model.weights.linears for type, _ in x.matrix.kind.block_types}
+    assert held == set(KEPT_TYPES)
+    for holder in model.weights.linears + model.weights.stacks:
+        num_held += sum(x.nbytes for x in tensors_of(holder))
+    settings = ModelSettings(file)
+    assert num_held <= weight_bytes(model.config, settings, torch.float16, keeps_blocks=True)
+    assert logprob_errors(file, tmp_path, device="cpu").mean() < 0.04
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35"])
+def test_a_worker_with_the_cpu_kernels(tmp_path, name):
+    fields = WIDE | ({"linear_value_head_dim": 32} if name == "qwen35" else {})
+    file = family_file(tmp_path, name, Q4_K_M, **fields)
+    assert logprob_errors(file, tmp_path, device="cpu", dtype="auto").mean() < 0.04
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35"])
+def test_a_gpu_widens_the_blocks(tmp_path, name):
+    fields = WIDE | ({"linear_value_head_dim": 32} if name == "qwen35" else {})
+    file = family_file(tmp_path, name, Q4_K_M, **fields)
+    assert logprob_errors(file, tmp_path, graphs=True, dtype="float16").mean() < 0.01
+
+
+def test_an_mtp_head_is_the_layer_after_the_last(tmp_path):
+    metadata, tensors = converted(tiny_checkpoint(tmp_path, "qwen3_5_text", **DELTA), "qwen35")
+    tensors |= {x.replace("blk.1.", "blk.3."): y for x, y in tensors.items() if "blk.1." in x}
+    tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+    for name in "enorm", "hnorm", "shared_head_norm":
+        tensors[f"blk.3.nextn.{name}.weight"] = np.full(64, 1.25, np.float32)
+    metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    settings = ModelSettings(file := write(tmp_path / "m.gguf", metadata, tensors))
+    head = read_head(find_head(settings, read_config(settings)), settings, CPU, torch.float32)
+    assert (head.tensors["model.layers.3.hnorm.weight"] == 0.25).all()
+    assert load(file).config.num_layers == 3
+
+
+@torch.no_grad()
+def test_an_encoder_pools_as_its_file_says(tmp_path):
+    tiny_checkpoint(
+        tmp_path, "bert", auto=AutoModel, num_key_value_heads=4, max_position_embeddings=64
+    )
+    keys, ids = {"pooling_type": 2, "attention.causal": False}, [254, *map(TOKENS.index, "oak")]
+    file = write(tmp_path / "m.gguf", *converted(tmp_path, "bert", {"dense": "Q8_0"}, keys=keys))
+    first = their_model(tmp_path, AutoModel)(torch.tensor([ids])).last_hidden_state[0, 0]
+    with sapwood.Engine(model_path=file) as engine:
+        ours = torch.tensor(engine.encode("oak")["embedding"])
+    assert (ours - first / first.norm()).norm() < 0.03
+
+
+@needs_kernels
+def test_an_engine_with_a_grammar_an_adapter_a_draft_and_an_update(tmp_path):
+    file = family_file(tmp_path / "base", "llama", Q4_K_M, **WIDE)
+    other = family_file(tmp_path / "other", "llama", {"proj": "Q8_0"}, **WIDE)
+    adapter, prompt = make_adapter(tmp_path / "adapter", tmp_path / "base"), random_ids(80)
+    drafts = {"speculative_algorithm": "standalone", "speculative_draft_model_path": other}
+    with sapwood.Engine(
+        model_path=file, lora_paths=[f"a={adapter}"], device="cpu", **drafts
+    ) as engine:
+        reply = engine.generate("ab", {"regex": "(ab){3}[0-9]", "max_new_tokens": 20})
+        assert reply["text"][:6] == "ababab" and reply["meta_info"]["prompt_tokens"] == 2
+        options = {"return_logprob": True, "lora_path": "a"}
+        for num_cached in 0, 79:
+            reply = engine.generate(
+                input_ids=prompt, sampling_params={"max_new_tokens": 6}, **options
+            )
+            assert reply["meta_info"]["cached_tokens"] == num_cached
+        ours, token_ids, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+        logits = adapted_model(tmp_path / "base", adapter)(
+            torch.tensor([[*prompt, *token_ids]])
+        ).logits
+        theirs = logits[0, 79:-1].log_softmax(1)[range(len(ours)), token_ids]
+        assert (torch.tensor(ours) - theirs).abs().max() < 0.15
+        assert engine.update_weights_from_disk(file)[0]
+        is_done, message, *_ = engine.update_weights_from_disk(other)
+        assert not is_done and "GGUF" in message
