@@ -3,7 +3,7 @@
 Usage: python benchmarks/cpu/random_gguf.py CONFIG.json FOLDER [--type f16|bf16|q8_0]
 
 FOLDER gets the text model's config and a made-up tokenizer, for `sapwood serve --load-format
-dummy`, and a GGUF file with the same vocabulary. Needs `pip install gguf`.
+dummy`, and a GGUF file with the same vocabulary.
 """
 
 import argparse

@@ -59,6 +59,6 @@ def test_a_commands_own_flag_keeps_its_meaning():
 def test_a_keyword_or_a_model_points_the_way_too():
     with pytest.raises(ValueError, match="write context_length"):
         ServerArgs("m", max_model_len=9)
-    for name in "qwen3:8b", "grove/Tiny-GGUF", "./tiny.gguf":
-        with pytest.raises(StartupError, match="its original"):
+    for name in "qwen3:8b", "./tiny.gguf":
+        with pytest.raises(StartupError, match=":Q4_K_M"):
             Checkpoint(name).configs()

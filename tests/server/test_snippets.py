@@ -31,6 +31,7 @@ NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
     "bench.md": {"sapwood bench": "minutes of timing"},
     "clients.md": {"local": "those clients, and a model that calls tools"},
+    "gguf.md": {"sapwood serve": "a GGUF file"},
     "several.md": {"sapwood rm": "a cache of its own"},
     "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
 }

@@ -50,7 +50,7 @@ class BlockRows(NamedTuple):
         import gguf
 
         own = self.data[rows].contiguous().numpy()
-        return gguf.dequantize(own, gguf.GGMLQuantizationType[self.type.name])
+        return np.asarray(gguf.dequantize(own, gguf.GGMLQuantizationType[self.type.name]))
 
 
 class Blocks(NamedTuple):

@@ -242,8 +242,9 @@ def _num_values(holder: Linear | Stack) -> int:
     return sum(math.prod(part.held_shape) for part in holder.parts)
 
 
-def _row_tensors(weight: Tensor | Quantized) -> list[Tensor]:
+def _row_tensors(weight: Tensor | Quantized | Blocks) -> list[Tensor]:
     """Its tensors that have a row for each of the matrix's."""
+    assert not isinstance(weight, Blocks)  # which are only replaced whole
     return [weight] if isinstance(weight, Tensor) else list(weight.row_tensors().values())
 
 

@@ -25,7 +25,7 @@ from tests.models.driving import (
     their_logits,
     their_model,
 )
-from tests.models.gguf.writing import converted, write
+from tests.models.gguf.writing import TOKENS, converted, write
 from tests.models.serving import logprob_errors
 from tests.models.variants import DELTA, DELTA_MOE, GEMMA3_ROPES, QWEN_MOE
 

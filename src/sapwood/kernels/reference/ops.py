@@ -224,8 +224,8 @@ class CompiledOps(ReferenceOps):
         # A variant for each kind of layer, for one row and for many.
         torch._dynamo.config.recompile_limit = 64
 
-    def pack(self, weight: Weight, *, gated: bool = False, exact: bool = False) -> Weight:
-        if isinstance(weight, Quantized):
+    def pack(self, weight: Weight | Blocks, *, gated: bool = False, exact: bool = False) -> Weight:
+        if not isinstance(weight, Tensor):
             raise StartupError("--enable-torch-compile takes no quantised weights: leave it out")
         return weight
 

@@ -35,7 +35,7 @@ def from_gguf(keys: Keys) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     kind = keys.get("model")
     if kind not in _KINDS or not keys.get("tokens"):
         raise ValueError(f"only GGUF vocabularies of the kinds {', '.join(_KINDS)} are read")
-    keys = {f"{name}_token_id": id_ for name, id_ in _USUAL_IDS.get(kind, {}).items()} | dict(keys)
+    keys = {**{f"{name}_token_id": id_ for name, id_ in _USUAL_IDS.get(kind, {}).items()}, **keys}
     texts, types = keys["tokens"], keys.get("token_type") or [_NORMAL] * len(keys["tokens"])
     if len(types) != len(texts):
         raise ValueError("its tokens and their types differ in number")
@@ -72,12 +72,12 @@ def _framing(keys: Keys, ids: dict[str, int], texts: list[str]) -> processors.Te
         end = "eos_token" * keys.get("add_eos_token", kind == "t5")
         between = "sep_token" * keys.get("add_sep_token", False)
         single, pair = f"{start} $A {end}", f"{start} $A {end} {between} $B {end}"
-    pieces = (
+    one, two = (
         [x for x in each.split() if x[0] == "$" or x.partition(":")[0] in ids]
         for each in (single, pair)
     )
     special = [{"id": name, "ids": [id_], "tokens": [texts[id_]]} for name, id_ in ids.items()]
-    return processors.TemplateProcessing(*pieces, special_tokens=special)
+    return processors.TemplateProcessing(one, two, special_tokens=special)
 
 
 def _ids_of(texts: list[str]) -> dict[str, int]:
