@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from sapwood.models.config_files import one_spelling, read_json, read_optional_json
 from sapwood.models.gguf import configs as gguf_configs
 from sapwood.models.gguf.files import hub_files, local_files, names_gguf, pinned_files, read_model
-from sapwood.models.gguf.header import Header
+from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.hub import download
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -81,7 +81,7 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         return names_gguf(self.name)
 
-    def gguf_header(self) -> Header:
+    def gguf_header(self) -> GgufHeader:
         return read_model(self.weight_files())
 
     def pinned(self, patterns: Sequence[str] = ("config.json",)) -> Self:

@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-from sapwood.models.gguf.metadata import Metadata
+from sapwood.models.gguf.metadata import GgufMetadata
 
 Fields = dict[str, Any]
 _SIGMOID = 2  # as expert_gating_func
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # by their layers
 
 
-def _llama(file: Metadata) -> Fields:
+def _llama(file: GgufMetadata) -> Fields:
     if file.get("expert_count", 0):
         return {"family": "Mixtral", "sliding_window": None} | _local_experts(file)
     return {"family": "Llama"} | _biases(file)
 
 
-def _biases(file: Metadata) -> Fields:
+def _biases(file: GgufMetadata) -> Fields:
     return {"attention_bias": file.has("attn_q.bias"), "mlp_bias": file.has("ffn_up.bias")}
 
 
-def _local_experts(file: Metadata) -> Fields:
+def _local_experts(file: GgufMetadata) -> Fields:
     return {
         "num_local_experts": file.get("expert_count"),
         "num_experts_per_tok": file.get("expert_used_count"),
@@ -28,12 +28,12 @@ def _local_experts(file: Metadata) -> Fields:
     }
 
 
-def _experts(file: Metadata, count_key: str = "num_experts") -> Fields:
+def _experts(file: GgufMetadata, count_key: str = "num_experts") -> Fields:
     count, chosen, width = _local_experts(file).values()
     return {count_key: count, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
 
 
-def _balanced_experts(file: Metadata) -> Fields:
+def _balanced_experts(file: GgufMetadata) -> Fields:
     fields = _experts(file, "n_routed_experts")
     return fields | {
         "n_shared_experts": file.rows("ffn_up_shexp") // fields["moe_intermediate_size"],
@@ -46,20 +46,20 @@ def _balanced_experts(file: Metadata) -> Fields:
     }
 
 
-def _qwen2_moe(file: Metadata) -> Fields:
+def _qwen2_moe(file: GgufMetadata) -> Fields:
     shared = {"shared_expert_intermediate_size": file.rows("ffn_up_shexp")}
     return {"family": "Qwen2Moe", "mlp_only_layers": _dense_layers(file)} | _experts(file) | shared
 
 
-def _qwen3_moe(file: Metadata) -> Fields:
+def _qwen3_moe(file: GgufMetadata) -> Fields:
     return _qwen2_moe(file) | _biases(file) | {"family": "Qwen3Moe", "norm_topk_prob": True}
 
 
-def _dense_layers(file: Metadata) -> list[int]:
+def _dense_layers(file: GgufMetadata) -> list[int]:
     return [index for index, has in enumerate(file.layers_with("ffn_up.weight")) if has]
 
 
-def _qwen3_5(file: Metadata) -> Fields:
+def _qwen3_5(file: GgufMetadata) -> Fields:
     """Qwen3-Next too, whose delta rule a file holds in the same pieces."""
     value_heads = file.get("ssm.time_step_rank")
     kinds = "full_attention", "linear_attention"
@@ -79,7 +79,7 @@ def _qwen3_5(file: Metadata) -> Fields:
     return _qwen2_moe(file) | fields | {"family": "Qwen3_5MoeText"}
 
 
-def _gemma2(file: Metadata) -> Fields:
+def _gemma2(file: GgufMetadata) -> Fields:
     """The file does not hold the scale of scores, which is the usual one but in the largest."""
     size = file.get("attention.key_length")
     if file.num_layers == _LARGEST_GEMMAS.get(file.architecture):
@@ -96,19 +96,19 @@ def _gemma2(file: Metadata) -> Fields:
     return fields | {"sliding_window": window} | _window_pattern(file, "sliding_window_pattern")
 
 
-def _window_pattern(file: Metadata, period_key: str) -> Fields:
+def _window_pattern(file: GgufMetadata, period_key: str) -> Fields:
     key, kinds = "attention.sliding_window_pattern", ("full_attention", "sliding_attention")
     if file.is_by_layer(key):
         return {"layer_types": [kinds[bool(slides)] for slides in file.by_layer(key)]}
     return file.fields(**{period_key: key})
 
 
-def _gemma3(file: Metadata) -> Fields:
+def _gemma3(file: GgufMetadata) -> Fields:
     local = file.fields(rope_local_base_freq="rope.freq_base_swa")
     return _gemma2(file) | local | {"family": "Gemma3"}
 
 
-def _gemma4(file: Metadata) -> Fields:
+def _gemma4(file: GgufMetadata) -> Fields:
     fields, widths = _gemma3(file), file.by_layer("feed_forward_length")
     counts = dict(zip(fields["layer_types"], file.by_layer("attention.head_count_kv"), strict=True))
     has_keys, has_values = (file.layers_with(f"attn_{of}.weight") for of in "kv")
@@ -132,7 +132,7 @@ def _gemma4(file: Metadata) -> Fields:
     return fields | _experts(file) | {"enable_moe_block": True, "top_k_experts": chosen}
 
 
-def _phi3(file: Metadata) -> Fields:
+def _phi3(file: GgufMetadata) -> Fields:
     return {
         "family": "Phi3",
         "sliding_window": file.get("attention.sliding_window", 0) or None,
@@ -140,7 +140,7 @@ def _phi3(file: Metadata) -> Fields:
     }
 
 
-def _granite(file: Metadata) -> Fields:
+def _granite(file: GgufMetadata) -> Fields:
     """The first MiniCPMs too, whose scalings a file holds in the same terms."""
     size = file.get("embedding_length") // file.get("attention.head_count")
     fields = {"family": "Granite", "attention_multiplier": size**-0.5} | _biases(file)
@@ -156,7 +156,7 @@ def _granite(file: Metadata) -> Fields:
     return fields | _local_experts(file) | shared | {"family": "GraniteMoe"}
 
 
-def _granite_hybrid(file: Metadata) -> Fields:
+def _granite_hybrid(file: GgufMetadata) -> Fields:
     dense = {"num_local_experts": 0, "shared_intermediate_size": file.rows("ffn_up")}
     own = {
         "family": "GraniteMoeHybrid",
@@ -173,7 +173,7 @@ def _granite_hybrid(file: Metadata) -> Fields:
     return dense | _granite(file) | own
 
 
-def _nemotron_h(file: Metadata) -> Fields:
+def _nemotron_h(file: GgufMetadata) -> Fields:
     marks = {"mamba": "ssm_a", "attention": "attn_output.weight", "moe": "ffn_gate_inp.weight"}
     found, heads = map(file.layers_with, marks.values()), file.get("ssm.time_step_rank")
     kinds = [[*marks, "mlp"][[*has, True].index(True)] for has in zip(*found, strict=True)]
@@ -200,7 +200,7 @@ def _nemotron_h(file: Metadata) -> Fields:
     return fields | _balanced_experts(file) | shared
 
 
-def _lfm2(file: Metadata) -> Fields:
+def _lfm2(file: GgufMetadata) -> Fields:
     convolves = file.layers_with("shortconv.conv.weight")
     fields = {
         "family": "Lfm2",
@@ -220,17 +220,17 @@ def _lfm2(file: Metadata) -> Fields:
     return fields | _experts(file) | own
 
 
-def _gpt_oss(file: Metadata) -> Fields:
+def _gpt_oss(file: GgufMetadata) -> Fields:
     window = {"sliding_window": file.get("attention.sliding_window")}
     return {"family": "GptOss"} | _local_experts(file) | window
 
 
-def _glm4_moe(file: Metadata) -> Fields:
+def _glm4_moe(file: GgufMetadata) -> Fields:
     norms = {"use_qk_norm": file.has("attn_q_norm.weight")}
     return {"family": "Glm4Moe"} | _balanced_experts(file) | _biases(file) | norms
 
 
-def _latent(file: Metadata) -> Fields:
+def _latent(file: GgufMetadata) -> Fields:
     rotary, size = file.get("rope.dimension_count"), file.get("attention.key_length")
     return {
         "head_dim": None,
@@ -244,7 +244,7 @@ def _latent(file: Metadata) -> Fields:
     }
 
 
-def _deepseek(file: Metadata) -> Fields:
+def _deepseek(file: GgufMetadata) -> Fields:
     fields = _latent(file) | _balanced_experts(file)
     if file.has("exp_probs_b.bias") or file.get("expert_gating_func", 0) == _SIGMOID:
         return fields | {"family": "DeepseekV3"}
@@ -252,13 +252,13 @@ def _deepseek(file: Metadata) -> Fields:
     return fields | {"family": "DeepseekV2", "topk_method": method}
 
 
-def _minicpm3(file: Metadata) -> Fields:
+def _minicpm3(file: GgufMetadata) -> Fields:
     """The file does not hold its scalings. These are the published model's."""
     scalings = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
     return {"family": "MiniCPM3"} | _latent(file) | scalings
 
 
-def _stablelm(file: Metadata) -> Fields:
+def _stablelm(file: GgufMetadata) -> Fields:
     return {
         "family": "StableLm",
         "use_qkv_bias": file.has("attn_q.bias"),
@@ -267,13 +267,13 @@ def _stablelm(file: Metadata) -> Fields:
     }
 
 
-def _bert(file: Metadata) -> Fields:
+def _bert(file: GgufMetadata) -> Fields:
     """RoBERTa too: the converter cuts off the positions that it skips."""
     positions = {"max_position_embeddings": file.rows("position_embd")}
     return {"family": "Bert", "type_vocab_size": file.rows("token_types")} | positions
 
 
-def _modernbert(file: Metadata) -> Fields:
+def _modernbert(file: GgufMetadata) -> Fields:
     fields = file.fields(
         local_attention="attention.sliding_window",
         global_rope_theta="rope.freq_base",
@@ -291,7 +291,7 @@ def _modernbert(file: Metadata) -> Fields:
     return fields | own | _window_pattern(file, "global_attn_every_n_layers")
 
 
-ARCHITECTURES: dict[str, Callable[[Metadata], Fields]] = {
+ARCHITECTURES: dict[str, Callable[[GgufMetadata], Fields]] = {
     "bert": _bert,
     "deepseek2": _deepseek,
     "gemma": lambda file: {"family": "Gemma"},

@@ -6,8 +6,8 @@ from typing import Any
 
 from sapwood.models.config_files import first_line
 from sapwood.models.gguf.architectures import ARCHITECTURES, ENCODERS, Fields
-from sapwood.models.gguf.header import Header
-from sapwood.models.gguf.metadata import Metadata
+from sapwood.models.gguf.header import GgufHeader
+from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 
@@ -33,7 +33,7 @@ _NORMAL = 1  # as a token's type
 _VOCABULARY = "tokenizer.ggml."
 
 
-def model_config(header: Header) -> Fields:
+def model_config(header: GgufHeader) -> Fields:
     """config.json."""
     metadata = header.metadata
     name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
@@ -45,7 +45,7 @@ def model_config(header: Header) -> Fields:
             f"original repository. Sapwood reads {', '.join(ARCHITECTURES)}"
         )
     try:
-        file = Metadata(header)
+        file = GgufMetadata(header)
         for key in _UNBUILT:
             if file.get(key, 0):
                 raise StartupError(f"the GGUF file's {name}.{key} is not supported")
@@ -59,12 +59,12 @@ def model_config(header: Header) -> Fields:
         ) from error
 
 
-def generation_config(header: Header) -> Fields:
+def generation_config(header: GgufHeader) -> Fields:
     stated = {ours: header.metadata.get(f"general.sampling.{x}") for ours, x in _SAMPLING.items()}
     return {key: _decimal(value) for key, value in stated.items() if value is not None}
 
 
-def tokenizer_config(header: Header) -> Fields:
+def tokenizer_config(header: GgufHeader) -> Fields:
     """tokenizer_config.json, with the file's own keys of the vocabulary under `gguf`."""
     metadata, key = header.metadata, "tokenizer.chat_template"
     sources = {"default": metadata.get(key), "tool_use": metadata.get(f"{key}.tool_use")}
@@ -75,7 +75,7 @@ def tokenizer_config(header: Header) -> Fields:
     }
 
 
-def _sizes(file: Metadata) -> Fields:
+def _sizes(file: GgufMetadata) -> Fields:
     hidden, heads = file.get("embedding_length"), file.get("attention.head_count")
     if not (vocab_size := file.rows("token_embd")):
         raise StartupError("the GGUF file holds no token_embd.weight, and so no model")
@@ -101,7 +101,7 @@ def _sizes(file: Metadata) -> Fields:
     return fields | file.fields(rope_theta="rope.freq_base") | causal
 
 
-def _rope_scaling(file: Metadata) -> Fields:
+def _rope_scaling(file: GgufMetadata) -> Fields:
     header, prefix = file.header, "rope.scaling."
     trained = file.fields(original_max_position_embeddings=f"{prefix}original_context_length")
     if "rope_factors_long.weight" in header.tensors:
@@ -130,7 +130,7 @@ def _rope_scaling(file: Metadata) -> Fields:
     return scaling | {"mscale": mscale, "mscale_all_dim": mscale, "truncate": truncates}
 
 
-def _precision(header: Header) -> Fields:
+def _precision(header: GgufHeader) -> Fields:
     """Types are listed by their share of the weights."""
     counts: Counter[str] = Counter()
     for info in header.tensors.values():
@@ -141,7 +141,7 @@ def _precision(header: Header) -> Fields:
     return {"dtype": GGUF, "quantization_config": {"quant_method": GGUF, "types": types}}
 
 
-def _role(file: Metadata, family: str) -> Fields:
+def _role(file: GgufMetadata, family: str) -> Fields:
     if count := file.rows("cls.output"):
         labels = file.header.metadata.get(f"{file.architecture}.classifier.output_labels", [])
         named = {"id2label": dict(enumerate(labels)), "num_labels": count}

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from sapwood.models.gguf.header import MAGIC, Header, read_header
+from sapwood.models.gguf.header import MAGIC, GgufHeader, read_header
 from sapwood.models.hub import download, list_files
 from sapwood.protocol.errors import StartupError
 
@@ -87,7 +87,7 @@ def choose(source: str, files: list[str], tag: str | None) -> str:
     return models[0]
 
 
-def read_model(files: list[Path]) -> Header:
+def read_model(files: list[Path]) -> GgufHeader:
     """The first file's metadata, and the tensors of all."""
     (metadata, own), *others = map(read_header, files)
     if (count := metadata.get("split.count") or 1) != len(files):
@@ -100,7 +100,7 @@ def read_model(files: list[Path]) -> Header:
         if repeated := tensors.keys() & header.tensors.keys():
             raise StartupError(f"{min(repeated)} is in {file} and in another part too")
         tensors |= header.tensors
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 def _splits(name: str) -> list[str]:

@@ -36,7 +36,7 @@ class TensorInfo(NamedTuple):
         return self.type.bytes_of(math.prod(self.shape))
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
@@ -50,7 +50,7 @@ class Header(NamedTuple):
             return list(struct.unpack(f"<{math.prod(info.shape)}f", file.read(info.num_bytes)))
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     """The result is shared, and must not be changed."""
     try:
         status = path.stat()
@@ -64,13 +64,13 @@ def read_header(path: Path) -> Header:
 
 
 @lru_cache(maxsize=4)
-def _read(path: Path, size: int, *_version: int) -> Header:
+def _read(path: Path, size: int, *_version: int) -> GgufHeader:
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise ValueError("it does not start as one does. Download it again")
         with mmap.mmap(file.fileno(), min(size, _MAX_BYTES), access=mmap.ACCESS_READ) as data:
             try:
-                return _Reader(data).header(path, size)
+                return _HeaderReader(data).header(path, size)
             except (struct.error, EOFError):
                 if size <= _MAX_BYTES:
                     raise
@@ -78,13 +78,13 @@ def _read(path: Path, size: int, *_version: int) -> Header:
                 raise ValueError(f"it is damaged, or its header is over {limit}") from None
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._at = len(MAGIC)
         self._items_left = _MAX_ITEMS
 
-    def header(self, path: Path, size: int) -> Header:
+    def header(self, path: Path, size: int) -> GgufHeader:
         (version,) = self._numbers("I")
         if version not in (2, 3):
             raise ValueError("only versions 2 and 3, little-endian, are read. Convert it again")
@@ -106,7 +106,7 @@ class _Reader:
                 raise ValueError(f"its tensor {name[:80]!r} is out of place. Download it again")
             if (end := info.start + info.num_bytes) > size:
                 raise EOFError
-        return Header(metadata, tensors)
+        return GgufHeader(metadata, tensors)
 
     def _tensor(self, path: Path) -> tuple[str, TensorInfo]:
         (name,), (count,) = self._strings(1), self._numbers("I")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sapwood.models.gguf.header import Header
+from sapwood.models.gguf.header import GgufHeader
 from sapwood.protocol.errors import StartupError
 
 _REQUIRED: Any = object()
@@ -11,8 +11,8 @@ _MAX_COUNT = 1 << 12  # of layers, heads or experts
 _COUNTS = ("_count", "_count_kv", "_layers", "time_step_rank")  # how their keys end
 
 
-class Metadata:
-    def __init__(self, header: Header) -> None:
+class GgufMetadata:
+    def __init__(self, header: GgufHeader) -> None:
         self.header = header
         self.architecture = str(header.metadata.get("general.architecture"))
         # The format counts the layers of a draft head with the others.

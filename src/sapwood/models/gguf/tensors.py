@@ -13,9 +13,9 @@ from torch import Tensor
 from sapwood.kernels.blocks import BlockRows
 from sapwood.models.config_files import first_line
 from sapwood.models.gguf.configs import model_config
-from sapwood.models.gguf.header import Header
+from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.matrix import FileMatrix
-from sapwood.models.gguf.metadata import Metadata
+from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.models.gguf.names import decoder_name
 from sapwood.protocol.errors import StartupError
 
@@ -35,7 +35,7 @@ _FUSED_MLP = ("phi3", "modern-bert")
 _ONE_ROW = ("shared_expert_gate.weight", "embed_token_types.weight", "score.2.weight")
 
 
-def open_gguf(header: Header, wanted: Callable[[str], object] = bool) -> dict[str, Any]:
+def open_gguf(header: GgufHeader, wanted: Callable[[str], object] = bool) -> dict[str, Any]:
     """Those whose names are `wanted`."""
     restorer, tensors = _Restorer(header), {}
     for name in header.tensors:
@@ -55,8 +55,8 @@ def open_gguf(header: Header, wanted: Callable[[str], object] = bool) -> dict[st
 
 
 class _Restorer:
-    def __init__(self, header: Header) -> None:
-        self._file = Metadata(header)
+    def __init__(self, header: GgufHeader) -> None:
+        self._file = GgufMetadata(header)
         self._architecture = self._file.architecture
         self._config = model_config(header)
         self._infos = header.tensors
