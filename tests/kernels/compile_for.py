@@ -50,6 +50,7 @@ def main(capability, shared_kib, *folders):
             torch.device("cpu"),
             dtype,
             settings.enable_deterministic_inference,
+            settings.kv_cache_dtype.startswith("fp8"),
         )
         worker, _ = start_worker(settings, backend)
         with torch.inference_mode(), launch.compiling() as kernels:

@@ -5,9 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from sapwood.kernels.cuda import relay
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.interface import Norm
-from tests.kernels import interpreter
+from tests.kernels import gluon, interpreter
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -20,6 +21,7 @@ if not ON_GPU:
     interpreter.mend_fp8()
     interpreter.mend_scalar_masks()
     interpreter.skip_unread_checks()
+    gluon.interpret(relay)
 
 
 def launcher(capability=90):

@@ -129,6 +129,8 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
         (Heads(4, 1, 32), 200, "sinks gates spans", 90),
         (Heads(3, 1, 24), None, "gates spans", 80),
         (Heads(2, 1, 264), 150, "", 90),
+        (Heads(8, 1, 64), 200, "sinks gates spans", 90),
+        (Heads(2, 1, 512), None, "", 90),
         pytest.param(Heads(16, 4, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 2, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 8, 256), 1024, "spans", 90, marks=gpu),
@@ -203,7 +205,9 @@ def test_an_fp8_cache(heads, stored, capability):
     cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
     cache = LayerCache(*(half.to(stored) for half in cache))
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
-    attention = TritonAttention(launcher(capability), heads, HALF, DEVICE, LIMITS)
+    attention = TritonAttention(
+        launcher(capability), heads, HALF, DEVICE, LIMITS, fp8_cache=True
+    )
     check(attention.prepare(plan, len(queries))(queries, cache, 0.11), plan, queries, cache)
 
 
@@ -262,8 +266,9 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     window = rng.choice([None, 70, 1000, 2500])
     plan = paging.as_window_layers_see(plan, window) if window and seed % 3 else plan
     num_tokens, width, keys_seen = len(plan.token_ids), plan.table_width, plan.keys_seen(window)
-    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 50, 400]))
-    wide = tiles.TileKind(TileShape(128, 64, 4, 2, 2, 256), 32, rng.choice([1, 33]))
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 100, 800]), 2)
+    shape = TileShape(128, 64, 4, 2, 2, 256, is_relayed=seed % 2 == 1)
+    wide = tiles.TileKind(shape, 32, rng.choice([1, 132]), 2)
     layout = tiles.lay_out(plan, keys_seen, num_tokens, narrow, wide if seed % 4 else None)
     packed, _, num_parts, tokens = layout
     tables = plan.table_offsets.repeat(plan.counts)

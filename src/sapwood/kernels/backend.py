@@ -76,7 +76,8 @@ def choose_backend(
         _check_triton(device)
         from sapwood.kernels.cuda.launch import Card, Launcher
 
-        backend = triton_backend(Launcher(Card.of(device)), device, dtype, invariant)
+        launch, fp8_cache = Launcher(Card.of(device)), settings.kv_cache_dtype.startswith("fp8")
+        backend = triton_backend(launch, device, dtype, invariant, fp8_cache)
     elif uses_cpu_kernels(settings):
         from sapwood.kernels.cpu._native import MAX_HEAD_SIZE, Kernels, levels
 
@@ -201,7 +202,11 @@ def cpu_backend(
 
 
 def triton_backend(
-    launch: "Launcher", device: torch.device, dtype: torch.dtype, invariant: bool = False
+    launch: "Launcher",
+    device: torch.device,
+    dtype: torch.dtype,
+    invariant: bool = False,
+    fp8_cache: bool = False,
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
     from sapwood.kernels.cuda.ops import TritonOps
@@ -213,7 +218,7 @@ def triton_backend(
         page_size=64,
         ops=TritonOps(launch, invariant),
         attention=lambda heads, limits, window: TritonAttention(
-            launch, heads, dtype, device, limits, window, invariant
+            launch, heads, dtype, device, limits, window, invariant, fp8_cache
         ),
         attention_name="triton",
         sample=TritonSample(launch),

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import paged, shapes, tiles
+from sapwood.kernels.cuda import paged, relay, shapes, tiles
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
@@ -36,6 +36,7 @@ class TritonAttention:
         limits: StepLimits,
         window: int | None = None,
         invariant: bool = False,
+        fp8_cache: bool = False,
     ) -> None:
         """If `invariant`, one narrow tile takes all of a token's keys, and shares none."""
         self._invariant = invariant
@@ -47,6 +48,8 @@ class TritonAttention:
         self._num_groups = heads.num_query // self._group
         self._limits = limits
         narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
+        if dtype.itemsize == 2 and not fp8_cache:
+            wide = shapes.relayed_shape(launch.card, heads, window) or wide
         if self._is_whole:
             narrow, wide = (each._replace(min_split_keys=1 << 30) for each in (narrow, wide))
         self._kinds = [self._kind(narrow), self._kind(wide)]
@@ -87,7 +90,7 @@ class TritonAttention:
         # Room for any plan's parts, and a program for each tile of a usual one.
         num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
-        num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
+        num_wide = max(num_tokens // wide.max_tokens + 2, wide.max_cuts)
         grids = _Grids([num_narrow, num_wide * has_wide], num_parts)
         return partial(self._attend, grids, plan.table_width)
 
@@ -103,8 +106,8 @@ class TritonAttention:
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
-        num_wanted = max(1, num_programs // self._num_groups)
-        return tiles.TileKind(shape, shape.block_rows // self._group, num_wanted)
+        max_tokens = shape.block_rows // self._group
+        return tiles.TileKind(shape, max_tokens, num_programs, self._num_groups)
 
     def _attend(
         self,
@@ -126,11 +129,28 @@ class TritonAttention:
         out = queries.new_empty(num_tokens, num_heads * size)
         parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
         part_weights = parts.new_empty(len(parts), num_heads, paged.WEIGHT_COPIES.value)
-        finish = sinks, gates, *((0, 0) if gates is None else gates.stride()[:2])
+        gate_strides = (0, 0) if gates is None else gates.stride()[:2]
+        finish = sinks, gates, *gate_strides
+        results = out, parts, part_weights
+        options = scale * math.log2(math.e), cap, column if table_width > 1 else None
         for wide in (1, 0):
             if not grids.num_tiles[wide]:
                 continue
             shape = self._kinds[wide].shape
+            if shape.is_relayed:
+                geometry = relay.Geometry(
+                    *(self._num_groups, self._group, size, table_width, self._window is not None),
+                    *(*gate_strides, shape.block_rows, shape.block_keys, shape.num_stages),
+                    **{"splits": 1 + (size == 512)} | dict(shape.trial),
+                )
+                self._launch(
+                    relay.wide_attention_kernel,
+                    (self._kinds[wide].num_programs,),
+                    *(self._layout, queries, *map(relay.describe, cache), *results),
+                    *(*options, sinks, gates, geometry),
+                    maxnreg=168 if geometry.num_consumers == 2 else 128,
+                )
+                continue
             if cache.values.itemsize == 1:
                 shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
             blocks = [
@@ -142,8 +162,7 @@ class TritonAttention:
             self._launch(
                 paged.attention_kernel,
                 (grids.num_tiles[wide] * self._num_groups,),
-                *(self._layout, queries, *cache, *blocks, out, parts, part_weights),
-                *(scale * math.log2(math.e), cap, column if table_width > 1 else None, *finish),
+                *(self._layout, queries, *cache, *blocks, *results, *options, *finish),
                 *(wide, self._window is not None, table_width, self._num_groups, self._group),
                 *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
                 *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
@@ -153,10 +172,10 @@ class TritonAttention:
                 maxnreg=shape.max_registers,
             )
         if grids.num_parts:
-            block_parts, block_heads, num_warps = shapes.merge_shape(num_tokens, size)
+            block_parts, block_heads, block_size, num_warps = shapes.merge_shape(num_tokens, size)
             self._launch(
                 paged.merge_kernel,
-                (num_tokens, -(-num_heads // block_heads)),
+                (num_tokens, -(-num_heads // block_heads), -(-size // block_size)),
                 *(self._layout, parts, part_weights, out, *finish, num_heads, size),
                 *(block_parts, block_heads, block_size),
                 num_warps=num_warps,

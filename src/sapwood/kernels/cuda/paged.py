@@ -99,9 +99,14 @@ def attention_kernel(
             totals = tl.where(is_whole, 1.0, totals)
         if PREFETCH_KEYS > 0 and tl.maximum(start, lowest) < end:
             wanted = tl.minimum(tl.maximum(start, lowest) + tl.arange(0, PREFETCH_KEYS), end - 1)
-            rows = cache_row(table_ptr, wanted, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
-            _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
+            head = 0 if ROTARY else kv_head
+            rows = cache_row(table_ptr, wanted, head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
             _prefetch_rows(values_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
+            if ROTARY:
+                rows = cache_row(table_ptr, wanted, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+                _prefetch_rows(keys_ptr, rows, ROTARY, BLOCK_ROTARY, DEPENDENT)
+            else:
+                _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
         if WIDE:
             await_inputs_for_both(DEPENDENT)
         elif num_wide_tiles == 0:
@@ -399,7 +404,7 @@ def merge_kernel(
         await_inputs(DEPENDENT)
     if num_parts > 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        dims = tl.arange(0, BLOCK_SIZE)[None, :]
+        dims = tl.program_id(2) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
         inside = (heads < NUM_HEADS) & (dims < SIZE)
         sums = tl.zeros((BLOCK_HEADS, BLOCK_SIZE), tl.float32)
         peaks = tl.full((BLOCK_HEADS, BLOCK_SIZE), NO_SCORE, tl.float32)

@@ -95,6 +95,8 @@ class TileShape(NamedTuple):
     bulk_copies: bool = False  # blocks that need no mask go through the copy engine
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
     prefetch_keys: int = 0  # that a program asks for before its queries are ready
+    is_relayed: bool = False  # whether `relay` runs it, rather than `paged`
+    trial: tuple = ()
 
 
 def vector_shape(
@@ -397,6 +399,17 @@ def attention_shapes(
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
 
 
+def relayed_shape(card: Card, heads: Heads, window: int | None) -> TileShape | None:
+    """The wide shape for 16-bit queries and cache, where `relay` takes those."""
+    if card.capability != 90 or heads.latent or heads.size not in (64, 128, 256, 512):
+        return None
+    block_rows = 64 if heads.size == 512 else 128
+    if heads.num_query // heads.num_kv > block_rows:
+        return None
+    block_keys = 128 if heads.size <= 128 and not stays_whole(window) else 64
+    return TileShape(block_rows, block_keys, 4, 1 if heads.size == 512 else 2, 1, 256, is_relayed=True)
+
+
 def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:
     """The same tile, loaded in another way. `item_bytes` are the queries'."""
     if is_wide or heads.latent or item_bytes == 4:
@@ -405,8 +418,9 @@ def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int
     return shape._replace(num_stages=5)
 
 
-def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int]:
-    """Parts, heads and warps to a program. Few tokens have many parts each, and many tokens few."""
+def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int, int]:
+    """Parts, heads, columns and warps to a program. Few tokens have many parts each."""
+    columns = max(16, next_power_of_2(size))
     if size > 256:
-        return (32, 1, 8) if num_tokens <= 16 else (4, 2, 4)
-    return (16, 1, 4) if num_tokens <= 16 else (4, 4 if size > 128 else 8, 4)
+        return (32, 1, columns, 8) if num_tokens <= 16 else (4, 2, columns, 4)
+    return (16, 1, columns, 4) if num_tokens <= 16 else (4, 4 if size > 128 else 8, columns, 4)

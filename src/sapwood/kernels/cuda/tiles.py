@@ -5,7 +5,8 @@ A token that appears in several tiles gets a *part* from each, and its parts are
 
 The packed array, in which every offset counts from the array's start:
 
-    header     for narrow, then wide tiles: how many, and their offset
+    header     for narrow, then wide tiles: how many, and their offset. Then how many programs
+               share the wide ones, if those are dealt out.
     tokens     for each token: the last and the first key that it sees, its first part, its number
                of parts, and the part that a tile's number counts from
     lists      token indices; a tile's tokens are a run of these
@@ -18,11 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sapwood.kernels.cuda import balance
 from sapwood.kernels.cuda.shapes import TileShape
 from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
-HEADER_INTS = 4
+HEADER_INTS = 5
 LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO = range(TOKEN_INTS := 5)
 TILE_INTS = 6
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
@@ -34,7 +36,20 @@ MAX_NARROW_STRIPS = 2
 class TileKind(NamedTuple):
     shape: TileShape
     max_tokens: int  # in one tile
-    num_wanted: int  # this many tiles, each run for every KV head, fill the card
+    num_programs: int  # that fill the card
+    num_kv: int  # a tile runs once for each
+
+    @property
+    def num_wanted(self) -> int:
+        """The tiles that fill the card."""
+        return max(1, self.num_programs // self.num_kv)
+
+    @property
+    def max_cuts(self) -> int:
+        """The most tiles that cutting along keys adds."""
+        if self.shape.is_relayed:
+            return balance.MAX_CUT_ROUNDS * self.num_programs // self.num_kv
+        return self.num_wanted
 
 
 class TileLayout(NamedTuple):
@@ -65,14 +80,12 @@ def lay_out(
     lengths = -(-ends // plan.page_size) - first_pages
 
     # Along keys, into nearly equal pieces.
-    max_lengths = _max_length(lengths[~is_wide], narrow, plan.page_size)
-    if wide:
-        if not is_wide.all():
-            # Narrow tiles run alongside, and get half of each processor.
-            wide = wide._replace(num_wanted=-(-wide.num_wanted // 2))
-        max_wide = _max_length(lengths[is_wide], wide, plan.page_size)
-        max_lengths = np.where(is_wide, max_wide, max_lengths)
-    num_pieces = -(-lengths // max_lengths)
+    narrow_lengths, num_programs = lengths[~is_wide], 1
+    num_pieces = -(-lengths // _max_length(narrow_lengths, narrow, plan.page_size))
+    if wide and len(narrow_lengths) < len(lengths):
+        num_pieces[is_wide], num_programs = _cut_wide(
+            lengths[is_wide], int(narrow_lengths.sum()), wide, plan.page_size
+        )
     strip, piece = _enumerate(num_pieces)
     cuts = np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]
     bounds = (first_pages[strip] + cuts) * plan.page_size
@@ -115,7 +128,7 @@ def lay_out(
     tiles = tiles.T[np.lexsort((bounds[0] - bounds[1], is_wide[strip]))]
     num_wide = int(num_pieces[is_wide].sum())
     num_narrow = len(tiles) - num_wide
-    header = num_narrow, tiles_at, num_wide, tiles_at + num_narrow * TILE_INTS
+    header = num_narrow, tiles_at, num_wide, tiles_at + num_narrow * TILE_INTS, num_programs
     sections = header, tokens.ravel(), lists, plan.pages, tiles.ravel()
     packed = np.concatenate(sections, dtype=np.int32)
     real = packed[HEADER_INTS:lists_at].reshape(tokens.shape)[:num_real]
@@ -124,13 +137,13 @@ def lay_out(
 
 def max_parts(num_tokens: int, kinds: list[TileKind]) -> int:
     """A token has a part for each of its spans, and one more for each cut along their keys."""
-    num_cut = sum(kind.num_wanted * min(num_tokens, kind.max_tokens) for kind in kinds)
+    num_cut = sum(kind.max_cuts * min(num_tokens, kind.max_tokens) for kind in kinds)
     return (MAX_GROUPS_PER_CHUNK + 1) * num_tokens + num_cut
 
 
 def max_packed_ints(num_tokens: int, num_pages: int, kinds: list[TileKind]) -> int:
     num_listed = (MAX_GROUPS_PER_CHUNK + 1) * num_tokens
-    num_tiles = num_listed + sum(kind.num_wanted for kind in kinds)
+    num_tiles = num_listed + sum(kind.max_cuts for kind in kinds)
     return HEADER_INTS + TOKEN_INTS * num_tokens + num_listed + num_pages + TILE_INTS * num_tiles
 
 
@@ -140,7 +153,21 @@ def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-def _max_length(lengths: np.ndarray, kind: TileKind, page_size: int) -> int | np.ndarray:
+def _cut_wide(
+    lengths: np.ndarray, narrow_pages: int, kind: TileKind, page_size: int
+) -> tuple[np.ndarray, int]:
+    """Each strip's number of pieces, and the programs that take them beside the narrow tiles."""
+    if not kind.shape.is_relayed:
+        if narrow_pages:  # which get half of each processor
+            kind = kind._replace(num_programs=-(-kind.num_wanted // 2) * kind.num_kv)
+        return -(-lengths // _max_length(lengths, kind, page_size)), kind.num_programs
+    num_programs = balance.num_programs(kind.num_programs, int(lengths.sum()), narrow_pages)
+    least = kind.shape.min_split_keys // page_size
+    pieces = balance.num_pieces(lengths, num_programs, kind.num_kv, least)
+    return pieces * (lengths > 0), num_programs
+
+
+def _max_length(lengths: np.ndarray, kind: TileKind, page_size: int) -> int:
     """In pages. It cuts fewer than `kind.num_wanted` new tiles."""
     fair_share = -(-int(lengths.sum()) // kind.num_wanted)
     return max(fair_share, kind.shape.min_split_keys // page_size, 1)

@@ -1,0 +1,219 @@
+"""Gluon has no interpreter, so this runs a module of it in Triton's.
+
+Layouts mean nothing here. Copies and products take effect as late as they may, and a buffer holds
+NaN while a copy is on its way, so a kernel that waits too little or reuses too soon goes wrong.
+Each group of warps is a thread, and runs until it has to wait. Races within a group are beyond it.
+"""
+
+import threading
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.experimental.gluon._runtime import GluonJITFunction
+from triton.runtime.interpreter import TensorHandle
+
+SLAB = 64
+
+
+def value(x):
+    return x.handle.data.item() if isinstance(x, tl.tensor) else int(x)
+
+
+def nothing(*args, **options):
+    return None
+
+
+class Warps:
+    """Only the thread that holds the lock runs."""
+
+    def __init__(self):
+        self.changed, self.waiting, self.errors, self.num_alive = threading.Condition(), [], [], 0
+
+    def run(self, jobs, *sizes):
+        self.errors, self.num_alive = [], len(jobs)
+        threads = [threading.Thread(target=self._work, args=job) for job in jobs]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if self.errors:
+            raise self.errors[0]
+
+    def _work(self, function, args):
+        with self.changed:
+            try:
+                function.rewrite()(*(tl.constexpr(x) if type(x) is int else x for x in args))
+            except BaseException as error:
+                self.errors.append(error)
+            self.num_alive -= 1
+            self.changed.notify_all()
+
+    def until(self, is_ready):
+        self.waiting.append(is_ready)
+        try:
+            while not is_ready():
+                is_stuck = len(self.waiting) == self.num_alive and not any(x() for x in self.waiting)
+                assert not (is_stuck or self.errors), "it would wait for ever"
+                self.changed.notify_all()
+                self.changed.wait()
+        finally:
+            self.waiting.remove(is_ready)
+
+
+WARPS = Warps()
+
+
+class Shared:
+    """`places` are in `memory`, which holds a matrix as one strip of 64 columns after another."""
+
+    def __init__(self, dtype, memory, places):
+        self.dtype, self.memory, self.places, self.shape = dtype, memory, places, places.shape
+
+    @staticmethod
+    def allocate(dtype, shape, layout):
+        if dtype == tl.int64:
+            barriers = [Barrier() for _ in range(value(shape[0]))]
+            return SimpleNamespace(index=lambda i: barriers[value(i)])
+        memory = np.full(np.prod([*map(value, shape)]), np.nan, np.float16)
+        return Shared(dtype, memory, memory).view(dtype, shape, layout)
+
+    def view(self, dtype, shape, layout):
+        *outer, height, width = map(value, shape)
+        strips = np.arange(len(self.memory)).reshape(*outer, width // SLAB, height, SLAB)
+        return Shared(dtype, self.memory, strips.swapaxes(-2, -3).reshape(*outer, height, width))
+
+    def index(self, i):
+        return Shared(self.dtype, self.memory, self.places[value(i)])
+
+    def permute(self, order):
+        return Shared(self.dtype, self.memory, self.places.transpose(order))
+
+    def load(self, layout=None):
+        handle = TensorHandle(self.memory[self.places], self.dtype)
+        return tl.tensor(handle, tl.block_type(self.dtype, list(self.shape)))
+
+    def promise(self, numbers):
+        """Returns what completes the copy."""
+        self.memory[self.places] = np.nan
+        return lambda: self.memory.put(self.places, numbers)
+
+
+class Barrier:
+    def init(self, count):
+        self.phase, self.count = 0, value(count)
+        self.num_arrived, self.num_bytes, self.copies = 0, 0, []
+
+    def arrive(self):
+        self.num_arrived += 1
+        assert self.num_arrived <= self.count, "the previous phase was never waited for"
+
+    def expect(self, num_bytes):
+        self.num_bytes += value(num_bytes)
+        self.arrive()
+
+    def wait(self, phase):
+        WARPS.until(lambda: value(phase) != self.phase or self._is_complete())
+        if value(phase) == self.phase:
+            for finish in self.copies:
+                finish()
+            self.phase, self.num_arrived, self.copies = 1 - self.phase, 0, []
+
+    def _is_complete(self):
+        return self.num_arrived == self.count and not self.num_bytes
+
+
+def describe(pages):
+    return SimpleNamespace(pages=pages.numpy(), dtype=tl.float16, layout=None)
+
+
+def bulk_load(source, place, barrier, target):
+    page, head, row, column = map(value, place)
+    numbers = np.zeros(target.shape[2:], np.float16)
+    numbers[-row:] = source.pages[page, head, : len(numbers) + row, column : column + SLAB]
+    barrier.num_bytes -= numbers.nbytes
+    barrier.copies.append(target.promise(numbers))
+
+
+class Copies:
+    def __init__(self):
+        self.running = []
+
+    def start(self, target, pointers, **options):
+        self.running.append(target.promise(tl.load(pointers).handle.data))
+
+    commit_group = staticmethod(nothing)
+
+    def wait_group(self, num_outstanding):
+        while self.running:
+            self.running.pop()()
+
+
+class MatrixUnits:
+    def __init__(self):
+        self.running, self.turns = defaultdict(list), Counter()
+
+    def start(self, a, b, sums, *, is_async, use_acc=True):
+        product = SimpleNamespace(operands=(a, b, sums if use_acc else None))
+        self.running[threading.get_ident()].append(product)
+        return product
+
+    def wait(self, num_outstanding, deps):
+        running = self.running[threading.get_ident()]
+        while len(running) > num_outstanding:
+            product = running.pop(0)
+            operands = (x.load() if isinstance(x, Shared) else x for x in product.operands)
+            product.result = tl.dot(*operands)
+        results = [x.result if isinstance(x, SimpleNamespace) else x for x in deps]
+        return results if len(deps) > 1 else results[0]
+
+    def pass_turn(self, consumer):
+        assert not self.turns[value(consumer)], "two arrivals would open the barrier by themselves"
+        self.turns[value(consumer)] = 1
+
+    def take_turn(self, consumer):
+        WARPS.until(lambda: self.turns[value(consumer)])
+        self.turns[value(consumer)] = 0
+
+
+class Language:
+    """What is not here is as in Triton."""
+
+    BlockedLayout = SliceLayout = DotOperandLayout = num_warps = staticmethod(nothing)
+    allocate_shared_memory = staticmethod(Shared.allocate)
+    warp_specialize = staticmethod(WARPS.run)
+    arange = staticmethod(lambda start, end, layout: tl.arange(start, int(end)))
+    zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    full = staticmethod(lambda shape, fill, dtype, layout: tl.full(shape, fill, dtype))
+    convert_layout = staticmethod(lambda x, layout: x)
+    to_tensor = staticmethod(lambda x: tl.full((), value(x), tl.int32))
+
+    def __getattr__(self, name):
+        return getattr(tl, name)
+
+
+def interpret(module):
+    names, units, copies = vars(module), MatrixUnits(), Copies()
+    for name, function in names.items():
+        if isinstance(function, GluonJITFunction):
+            names[name] = triton.jit(function.fn)
+    barriers = {x: getattr(Barrier, x) for x in ("init", "arrive", "expect", "wait")}
+    idle = "_product_layout", "_in_each_warp", "_swizzled", "_barrier", "fence_async_shared"
+    tl.block_type.layout = None
+    names.update(
+        dict.fromkeys([*idle, "_touch"], nothing),
+        gl=Language(),
+        mbarrier=SimpleNamespace(MBarrierLayout=nothing, **barriers),
+        warpgroup_mma=units.start,
+        warpgroup_mma_wait=units.wait,
+        describe=describe,
+        async_copy=copies,
+        _async_load=copies.start,
+        _bulk_load=bulk_load,
+        _view=Shared.view,
+        _take_turn=units.take_turn,
+        _pass_turn=units.pass_turn,
+        _pinned=lambda x: x,
+    )
