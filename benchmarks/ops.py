@@ -1,6 +1,6 @@
 """Times Sapwood's GPU kernels beside cuBLAS, cuDNN and FlashInfer, on Llama-3.1-8B's shapes.
 
-    python benchmarks/ops.py [--flashinfer fa2,fa3] [--only products,attention,latent,experts]
+    python benchmarks/ops.py [--flashinfer fa2,fa3] [--only products,attention,latent,expansion,experts]
 
 Latent attention has DeepSeek-V2-Lite's shape, and the experts have Qwen3-30B-A3B's.
 
@@ -22,12 +22,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sapwood.kernels.cuda.attention import TritonAttention
+from sapwood.kernels.cuda.latent import TritonLatentAttention
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.interface import (
     AttentionBackend,
     Experts,
     Heads,
+    LatentProjections,
     LayerCache,
     Norm,
     Routing,
@@ -143,6 +145,20 @@ def latent_attention(launch: Launcher, heads: Heads = LATENT_HEADS) -> None:
         show(f"latent: {case}", {"Sapwood": us, "GB/s": num_bytes / us / 1e3})
 
 
+def latent_prompts(launch: Launcher, heads: Heads = LATENT_HEADS) -> None:
+    """With the product that takes results to values, which expanding the latents replaces."""
+    ops, plan = TritonOps(launch), make_plan([4096] * 2, 4096, 0)
+    queries, plain = (randn(8192, heads.num_query, size) for size in (heads.size, 128))
+    weights = (randn(heads.num_query, *shape) / 23 for shape in [(512, 128), (128, 512)])
+    projections = LatentProjections(plain, *(partial(ops.linear_by_head, weights=w) for w in weights))
+    backend = TritonLatentAttention(launch, heads, torch.bfloat16, DEVICE, LIMITS)
+    caches, row = make_caches(plan, heads), {}
+    for form in "absorbed", "expanded":  # it learns the sizes from the first
+        attend = partial(backend.prepare(plan, len(queries)), projections=projections)
+        row[form] = time_us([partial(attend, queries, cache, 0.07) for cache in caches[:4]])
+    show("latent: 2 prompts of 4,096, to values", row)
+
+
 def experts(launch: Launcher) -> None:
     """Norm, routing, both products and the sum. The rate counts each chosen expert once."""
     ops, norm, routing = TritonOps(launch), Norm(randn(2048), 1e-6), Routing(8, renormalize=True)
@@ -177,7 +193,7 @@ def show(case: str, row: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the GPU kernels beside other libraries'.")
     parser.add_argument("--flashinfer", default="", help="its kernels to time: fa2, fa3 or both")
-    parser.add_argument("--only", default="products,attention,latent,experts", help="the parts")
+    parser.add_argument("--only", default="products,attention,latent,expansion,experts", help="the parts")
     args = parser.parse_args()
     launch = Launcher(Card.of(DEVICE))
     backends: dict[str, AttentionBackend] = {
@@ -192,6 +208,7 @@ def main() -> None:
         "products": partial(products, launch),
         "attention": partial(attention, backends),
         "latent": partial(latent_attention, launch),
+        "expansion": partial(latent_prompts, launch),
         "experts": partial(experts, launch),
     }
     for name in args.only.split(","):

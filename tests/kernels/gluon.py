@@ -76,7 +76,7 @@ class Shared:
     def allocate(dtype, shape, layout):
         if dtype == tl.int64:
             barriers = [Barrier() for _ in range(value(shape[0]))]
-            return SimpleNamespace(index=lambda i: barriers[value(i)])
+            return SimpleNamespace(shape=shape, index=lambda i: barriers[value(i)])
         memory = np.full(np.prod([*map(value, shape)]), np.nan, np.float16)
         return Shared(dtype, memory, memory).view(dtype, shape, layout)
 
@@ -164,10 +164,12 @@ class MatrixUnits:
         running = self.running[threading.get_ident()]
         while len(running) > num_outstanding:
             product = running.pop(0)
-            operands = (x.load() if isinstance(x, Shared) else x for x in product.operands)
-            product.result = tl.dot(*operands)
-        results = [x.result if isinstance(x, SimpleNamespace) else x for x in deps]
-        return results if len(deps) > 1 else results[0]
+            product.result = tl.dot(*map(self._read, product.operands))
+        return [*map(self._read, deps)] if len(deps) > 1 else self._read(*deps)
+
+    @staticmethod
+    def _read(x):
+        return x.load() if isinstance(x, Shared) else getattr(x, "result", x)
 
     def pass_turn(self, consumer):
         assert not self.turns[value(consumer)], "two arrivals would open the barrier by themselves"

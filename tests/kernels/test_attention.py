@@ -1,6 +1,7 @@
 import random as pyrandom
 from array import array
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -10,10 +11,10 @@ import torch
 from tests.kernels import pages as paging
 from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launcher, random, widen
 
-from sapwood.kernels.cuda import tiles  # isort: skip
+from sapwood.kernels.cuda import latent, tiles  # isort: skip
 from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.shapes import TileShape
-from sapwood.kernels.interface import Heads, LayerCache, StepLimits
+from sapwood.kernels.interface import Heads, LatentProjections, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import prefix_groups
@@ -227,6 +228,54 @@ def test_chunks_whose_starts_only_the_device_knows(heads, window):
     for step in shifts // 2, shifts - shifts // 2:
         attention.shift(torch.from_numpy(step.repeat(counts)).to(DEVICE))
     check(attend(queries, cache, 0.11), true, queries, cache, window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "plain_size", "value_size", "stored", "sizes"),
+    [
+        (Heads(3, 1, 96, latent=32), 128, 128, HALF, [1, 70]),
+        *[
+            pytest.param(Heads(count, 1, 576, latent=512), *rest, marks=gpu)
+            for count, *rest in [
+                (16, 128, 128, HALF, [1, 1, 9, 70, 500]),
+                (16, 128, 128, torch.float8_e4m3fn, [70, 500]),
+                (20, 192, 256, HALF, [1, 500]),
+            ]
+        ],
+    ],
+)
+def test_long_chunks_expand_their_latents(
+    heads, plain_size, value_size, stored, sizes, monkeypatch
+):
+    monkeypatch.setattr(latent, "MIN_TOKENS", 64)
+    plans = (random_plan(pyrandom.Random(i), len(sizes), 30 * ON_GPU, sizes) for i in count())
+    plan = next(x for x in plans if {1, 70, 500} & {*sizes} <= {*x.counts})
+    num_tokens, num_heads, rank = len(plan.token_ids), heads.num_query, heads.latent
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
+    cache = LayerCache(*(half.to(stored) for half in cache))
+    queries = random(num_tokens, num_heads, plain_size + 64, dtype=HALF)
+    to_latents = random(num_heads, plain_size, rank, dtype=HALF, scale=rank**-0.5)
+    to_values = random(num_heads, rank, value_size, dtype=HALF, scale=rank**-0.5)
+
+    def by_head(weights, x):
+        product = x.float().view(len(x), num_heads, -1).transpose(0, 1) @ weights.float()
+        return product.transpose(0, 1).flatten(1).to(x.dtype)
+
+    def run(backend, queries, cache):
+        plain, rotary = queries.split(plain_size, dim=2)
+        maps = [partial(by_head, each) for each in (to_latents, to_values)]
+        absorbed = torch.cat([maps[0](plain).view(num_tokens, num_heads, -1), rotary], dim=2)
+        attend = backend.prepare(plan, num_tokens)
+        out = attend(absorbed, cache, 0.07, projections=LatentProjections(plain, *maps))
+        return out.view(-1, value_size)
+
+    expected = run(ReferenceAttention(DEVICE), widen(queries), widen(cache))
+    attention = latent.TritonLatentAttention(launcher(), heads, HALF, DEVICE, LIMITS)
+    absorbed, expanded = (run(attention, queries, cache) for _ in range(2))
+    assert_rows_close(absorbed, expected)
+    assert_rows_close(expanded, expected)
+    is_changed = (absorbed != expanded).view(num_tokens, -1).any(1).cpu().numpy()
+    assert is_changed[(plan.counts >= 64).repeat(plan.counts)].all()
 
 
 def test_more_heads_on_one_latent_than_a_tile_holds():

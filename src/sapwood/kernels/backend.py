@@ -209,17 +209,20 @@ def triton_backend(
     fp8_cache: bool = False,
 ) -> Backend:
     from sapwood.kernels.cuda.attention import TritonAttention
+    from sapwood.kernels.cuda.latent import TritonLatentAttention
     from sapwood.kernels.cuda.ops import TritonOps
     from sapwood.kernels.cuda.packed import TritonPacked
     from sapwood.kernels.cuda.recurrent.backend import TritonRecurrence
     from sapwood.kernels.cuda.sampling import TritonSample
 
+    def attention(heads: Heads, limits: StepLimits, window: int | None) -> TritonAttention:
+        kind = TritonLatentAttention if heads.latent else TritonAttention
+        return kind(launch, heads, dtype, device, limits, window, invariant, fp8_cache)
+
     return Backend(
         page_size=64,
         ops=TritonOps(launch, invariant),
-        attention=lambda heads, limits, window: TritonAttention(
-            launch, heads, dtype, device, limits, window, invariant, fp8_cache
-        ),
+        attention=attention,
         attention_name="triton",
         sample=TritonSample(launch),
         sample_uploaded=TritonSample(launch).uploaded,

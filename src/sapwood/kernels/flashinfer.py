@@ -54,6 +54,7 @@ class FlashInferAttention:
         column: int = 0,
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
+        projections: object = None,  # it takes no latent attention
     ) -> Tensor:
         if sinks is not None:  # the first call is the warm-up's
             raise StartupError(

@@ -359,6 +359,14 @@ class Ops(Protocol):
         """
 
 
+class LatentProjections(NamedTuple):
+    """What lies around latent attention, with which a backend may expand the latents instead."""
+
+    queries: Tensor  # [tokens, heads, n]: the numbers that `absorb_and_store` took to the latent
+    to_latents: Callable[[Tensor], Tensor]  # as it did: [rows, heads x n] -> [rows, heads x c]
+    to_values: Callable[[Tensor], Tensor]  # [rows, heads x c] -> [rows, heads x v]
+
+
 class Attend(Protocol):
     """Attention for one step, shared by the layers that have one shape, window and page table.
 
@@ -376,6 +384,7 @@ class Attend(Protocol):
         column: int = 0,
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
+        projections: LatentProjections | None = None,
     ) -> Tensor:
         """[tokens, heads, head size] -> [tokens, heads x value size].
 
@@ -383,6 +392,9 @@ class Attend(Protocol):
         are in that `column` of the table. `sinks`, float32 [heads], are one more score in each
         softmax, whose value is zero. The result is multiplied by the sigmoid of `gates`,
         [tokens, heads, value size], of which only the last dimension need be contiguous.
+
+        `projections` come with no cap, sinks or gates, and in every call or in none. The result has
+        then been through their `to_values`, which in a plan without adapters is one linear map.
         """
 
 

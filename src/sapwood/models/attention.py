@@ -1,11 +1,12 @@
 """The mixers that keep each token's keys and values."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Heads, Norm
+from sapwood.kernels.interface import Heads, LatentProjections, Norm
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
 from sapwood.models.layer_spec import AttentionSpec
@@ -217,8 +218,10 @@ class LatentAttention:
         width, has_bias = num_heads * value_size, config.spec.output_bias
         self.output = weights.output(f"{name}.o_proj.weight", hidden, width, has_bias)
 
-    def store(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
-        """The first half of `mix`. Returns the queries."""
+    def store(
+        self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """The first half of `mix`. Returns the queries, and their plain part as it was before."""
         (rotation,), (cache, slots, _) = rotations, batch.paged[self.index]
         assert rotation is not None
         adapters, latent_norm, (rank, plain) = batch.adapter_slots, self.latent_norm, self.key_shape
@@ -233,18 +236,25 @@ class LatentAttention:
         absorbed = self.ops.absorb_and_store(
             queries, latents, rotation, cache, slots, latent_norm, self.keys.matrix
         )
-        if adapters is not None:
-            by_head = queries.unflatten(1, (absorbed.shape[1], -1))
-            self.keys.add_updates(by_head[..., :plain], adapters, absorbed[..., :rank])
-        return absorbed
+        unabsorbed = queries.unflatten(1, (absorbed.shape[1], -1))[..., :plain]
+        self.keys.add_updates(unabsorbed, adapters, absorbed[..., :rank])
+        return absorbed, unabsorbed
 
     def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
         cache, _, attend = batch.paged[self.index]
-        mixed = attend(self.store(x, rotations, batch), cache, self.scale)
+        absorbed, unabsorbed = self.store(x, rotations, batch)
+        projections = LatentProjections(
+            unabsorbed,
+            partial(self.ops.linear_by_head, weights=self.keys.matrix),
+            partial(self._to_values, batch.adapter_slots),
+        )
+        return attend(absorbed, cache, self.scale, projections=projections)
+
+    def _to_values(self, adapter_slots: Tensor | None, mixed: Tensor) -> Tensor:
         if self.cache_scale != 1:
             mixed.mul_(self.cache_scale)
         values = self.ops.linear_by_head(mixed, self.values.matrix)
-        return self.values.add_updates(mixed, batch.adapter_slots, values)
+        return self.values.add_updates(mixed, adapter_slots, values)
 
 
 def _head_norms(

@@ -6,7 +6,7 @@ from torch import Tensor
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of, strided
 from sapwood.kernels.cpu.tiles import TileArrays, lay_out, lay_out_alike
-from sapwood.kernels.interface import Attend, Heads, LayerCache
+from sapwood.kernels.interface import Attend, Heads, LatentProjections, LayerCache
 from sapwood.protocol.plan import Plan
 
 _TASKS_PER_THREAD = 4  # so that the threads finish close together
@@ -65,6 +65,7 @@ class _CpuAttend:
         column: int = 0,
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
+        projections: LatentProjections | None = None,
     ) -> Tensor:
         heads = self._attention.heads
         rows = self._num_tokens, heads.num_query
@@ -86,4 +87,4 @@ class _CpuAttend:
             out.data_ptr(),
             self._attention.rounds_weights,
         )
-        return out
+        return projections.to_values(out) if projections else out

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton import next_power_of_2
@@ -12,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sapwood.kernels.cuda import paged, relay, shapes, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.interface import Attend, Heads, LayerCache, StepLimits, upload
+from sapwood.kernels.interface import Attend, Heads, LatentProjections, LayerCache, StepLimits, upload
 from sapwood.protocol.plan import Plan
 
 # With this few rows in the whole step, launching the wide kernel costs more than it can save.
@@ -59,6 +60,12 @@ class TritonAttention:
         self._last: tuple[object, tiles.TileLayout] | None = None
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
+        return self._prepare(plan, num_tokens, replayed)
+
+    def _prepare(
+        self, plan: Plan, num_tokens: int, replayed: bool, left_out: np.ndarray | None = None
+    ) -> Attend:
+        """Chunks that are `left_out`, which are in no group, get no results."""
         narrow, wide = self._kinds
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
         if self._is_whole and plan.prefix_groups:
@@ -67,6 +74,8 @@ class TritonAttention:
         seen = firsts, lasts = plan.keys_seen(self._window)
         if plan.max_shifts is not None:
             lasts = lasts + plan.max_shifts.repeat(plan.counts)
+        if left_out is not None:
+            lasts = np.where(left_out.repeat(plan.counts), -1, lasts)
         outline = (
             num_tokens,
             plan.prefix_groups,
@@ -121,35 +130,27 @@ class TritonAttention:
         column: int = 0,
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
+        projections: LatentProjections | None = None,
     ) -> Tensor:
         (num_tokens, num_heads, _), size = queries.shape, self._heads.value_size
         rotary_size = self._heads.size - size
         cap = None if soft_cap is None else soft_cap / scale
         block_size = max(16, next_power_of_2(size))
-        out = queries.new_empty(num_tokens, num_heads * size)
-        parts = queries.new_empty(grids.num_parts or 1, num_heads, size, dtype=torch.float32)
-        part_weights = parts.new_empty(len(parts), num_heads, paged.WEIGHT_COPIES.value)
-        gate_strides = (0, 0) if gates is None else gates.stride()[:2]
-        finish = sinks, gates, *gate_strides
-        results = out, parts, part_weights
+        out = queries.new_empty(num_tokens, num_heads, size)
+        parts = paged.Parts.new(queries, grids.num_parts, num_heads, size)
+        gate_strides = _strides_of(gates)
         options = scale * math.log2(math.e), cap, column if table_width > 1 else None
         for wide in (1, 0):
             if not grids.num_tiles[wide]:
                 continue
             shape = self._kinds[wide].shape
             if shape.is_relayed:
-                geometry = relay.Geometry(
-                    *(self._num_groups, self._group, size, table_width, self._window is not None),
-                    *(*gate_strides, shape.block_rows, shape.block_keys, shape.num_stages),
-                    **{"splits": 1 + (size == 512)} | dict(shape.trial),
+                geometry = relay.Geometry.of(
+                    *(self._kinds[wide], self._group, size, size, num_heads),
+                    *(table_width, self._window is not None, *gate_strides),
                 )
-                self._launch(
-                    relay.wide_attention_kernel,
-                    (self._kinds[wide].num_programs,),
-                    *(self._layout, queries, *map(relay.describe, cache), *results),
-                    *(*options, sinks, gates, geometry),
-                    maxnreg=168 if geometry.num_consumers == 2 else 128,
-                )
+                tensors = self._layout, queries, cache, out, parts
+                relay.attend(self._launch, geometry, *tensors, *options, sinks, gates)
                 continue
             if cache.values.itemsize == 1:
                 shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
@@ -162,7 +163,8 @@ class TritonAttention:
             self._launch(
                 paged.attention_kernel,
                 (grids.num_tiles[wide] * self._num_groups,),
-                *(self._layout, queries, *cache, *blocks, *results, *options, *finish),
+                *(self._layout, queries, *cache, *blocks, out, *parts),
+                *(*options, sinks, gates, *gate_strides),
                 *(wide, self._window is not None, table_width, self._num_groups, self._group),
                 *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
                 *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
@@ -172,15 +174,31 @@ class TritonAttention:
                 maxnreg=shape.max_registers,
             )
         if grids.num_parts:
-            block_parts, block_heads, block_size, num_warps = shapes.merge_shape(num_tokens, size)
-            self._launch(
-                paged.merge_kernel,
-                (num_tokens, -(-num_heads // block_heads), -(-size // block_size)),
-                *(self._layout, parts, part_weights, out, *finish, num_heads, size),
-                *(block_parts, block_heads, block_size),
-                num_warps=num_warps,
-            )
-        return out
+            self._merge(self._layout, parts, out, sinks, gates)
+        return projections.to_values(out.flatten(1)) if projections else out.flatten(1)
+
+    def _merge(
+        self,
+        layout: Tensor,
+        parts: paged.Parts,
+        out: Tensor,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> None:
+        num_tokens, num_heads, size = out.shape
+        block_parts, block_heads, block_size, num_warps = shapes.merge_shape(num_tokens, size)
+        self._launch(
+            paged.merge_kernel,
+            (num_tokens, -(-num_heads // block_heads), -(-size // block_size)),
+            *(layout, *parts, out, sinks, gates, *_strides_of(gates), out.stride(0)),
+            *(num_heads, size, block_parts, block_heads, block_size),
+            num_warps=num_warps,
+        )
+
+
+def _strides_of(gates: Tensor | None) -> tuple[int, int]:
+    """Of tokens and of heads."""
+    return (0, 0) if gates is None else (gates.stride(0), gates.stride(1))
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -48,6 +48,10 @@ class Launcher:
         self.dependent = card.capability >= 90 and not INTERPRETED
         self._compiling: list[Any] | None = None
 
+    @property
+    def is_compiling(self) -> bool:
+        return self._compiling is not None
+
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         self.alone(
             kernel, grid, *args, DEPENDENT=self.dependent, launch_pdl=self.dependent, **options

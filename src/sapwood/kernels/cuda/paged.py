@@ -3,8 +3,12 @@
 Scores are kept in base 2. One source serves decoding, prompts and shared prefixes.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from sapwood.kernels.cuda import tiles
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
@@ -22,6 +26,16 @@ WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Parts(NamedTuple):
+    mixed: Tensor  # float32 [parts, heads, value size]
+    log_weights: Tensor
+
+    @staticmethod
+    def new(like: Tensor, num_parts: int, num_heads: int, size: int) -> "Parts":
+        mixed = like.new_empty(num_parts or 1, num_heads, size, dtype=torch.float32)
+        return Parts(mixed, mixed.new_empty(len(mixed), num_heads, WEIGHT_COPIES.value))
 
 
 @triton.jit(do_not_specialize=["column"])
@@ -388,6 +402,7 @@ def merge_kernel(
     gates_ptr: tl.tensor | None,
     GATES_TOKEN_STRIDE: tl.constexpr,
     GATES_HEAD_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
@@ -434,7 +449,7 @@ def merge_kernel(
                 sums, totals = sums + weights * mixed[i], totals + weights
         if gates_ptr is not None:
             sums *= tl.sigmoid(gates.to(tl.float32))
-        places = (token.to(tl.int64) * NUM_HEADS + heads) * SIZE + dims
+        places = token.to(tl.int64) * OUT_STRIDE + heads * SIZE + dims
         tl.store(out_ptr + places, sums / tl.maximum(totals, 1e-30), inside)
 
 

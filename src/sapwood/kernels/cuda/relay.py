@@ -28,7 +28,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.launch import Launcher, await_inputs, await_inputs_for_both, prefetch
 from sapwood.kernels.cuda.paged import (
     FIRST_KEY,
     HEADER_INTS,
@@ -40,8 +40,11 @@ from sapwood.kernels.cuda.paged import (
     TOKEN_INTS,
     WEIGHT_COPIES,
     WHOLE,
+    Parts,
     capped,
 )
+from sapwood.kernels.cuda.tiles import TileKind
+from sapwood.kernels.interface import LayerCache
 
 # Triton renamed these after 3.6.
 _bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -56,16 +59,21 @@ SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such str
 
 @dataclass(frozen=True)
 class Geometry:
+    """All that the kernel is compiled for."""
+
+    num_programs: int
     num_kv: int
-    group: int
-    size: int
-    table_width: int
-    windowed: bool
-    gates_token_stride: int
-    gates_head_stride: int
     block_rows: int
     block_keys: int
     num_buffers: int
+    group: int
+    key_size: int
+    value_size: int
+    row_heads: int  # from one token's queries, or results, to the next one's
+    table_width: int = 1
+    windowed: bool = False
+    gates_token_stride: int = 0
+    gates_head_stride: int = 0
     num_consumers: int = 2
     splits: int = 1
     holds: bool = False
@@ -76,8 +84,37 @@ class Geometry:
     regs: int = 240
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            vars(self)[name] = tl.constexpr(value)
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+
+    @staticmethod
+    def of(kind: TileKind, *rest: int, **named: int) -> "Geometry":
+        shape = kind.shape
+        blocks = shape.block_rows, shape.block_keys, shape.num_stages
+        named |= {"splits": 1 + (rest[2] == 512)} | dict(shape.trial)
+        return Geometry(kind.num_programs, kind.num_kv, *blocks, *rest, **named)
+
+
+def attend(
+    launch: Launcher,
+    geometry: Geometry,
+    layout: Tensor,
+    queries: Tensor,
+    cache: LayerCache,
+    out: Tensor,
+    parts: Parts,
+    scale: float,
+    cap: float | None = None,
+    column: int | None = None,
+    sinks: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> None:
+    launch(
+        wide_attention_kernel,
+        (int(geometry.num_programs),),
+        *(layout, queries, *map(describe, cache), out, *parts),
+        *(scale, cap, column, sinks, gates, geometry),
+        maxnreg=168 if geometry.num_consumers == 2 else 128,
+    )
 
 
 @gluon.constexpr_function
@@ -126,9 +163,9 @@ def wide_attention_kernel(
     if num_tiles > 0:
         dtype: tl.constexpr = key_pages.dtype
         num_sets: tl.constexpr = G.num_consumers // G.splits
-        queries = _ring(dtype, num_sets, G.block_rows // num_sets, G.size, G.splits)
-        keys = _ring(dtype, G.num_buffers, G.block_keys, G.size, G.num_consumers)
-        values = _ring(dtype, G.num_buffers, G.block_keys, G.size, G.num_consumers)
+        queries = _ring(dtype, num_sets, G.block_rows // num_sets, G.key_size, G.splits)
+        keys = _ring(dtype, G.num_buffers, G.block_keys, G.key_size, G.num_consumers)
+        values = _ring(dtype, G.num_buffers, G.block_keys, G.value_size, G.num_consumers)
         fence_async_shared()
         work = layout_ptr, num_tiles
         rings = queries, keys, values
@@ -205,7 +242,7 @@ def _request(
     """
     table_ptr, kv_head, end = table
     num_pages: tl.constexpr = G.block_keys // PAGE
-    num_slabs: tl.constexpr = G.size // SLAB
+    num_slabs: tl.constexpr = ring[0].shape[0] // G.num_buffers
     ids = ()
     for i in gl.static_range(num_pages):
         position = first + i * PAGE
@@ -215,7 +252,7 @@ def _request(
         ring[0], pages.dtype, [G.num_buffers * num_slabs * num_pages, 1, 1, PAGE, SLAB], pages.layout
     )
     full = ring[1].index(slot)
-    mbarrier.expect(full, 2 * G.block_keys * G.size)
+    mbarrier.expect(full, 2 * G.block_keys * num_slabs * SLAB)
     for i in gl.static_range(num_pages):
         row = -_num_missing(first + i * PAGE, end)
         for slab in gl.static_range(num_slabs):
@@ -239,9 +276,9 @@ def _fetch_queries(
 ) -> None:
     """It is a tile ahead, so it also brings into the caches what the other warps will look up."""
     layout_ptr, num_tiles = work
-    num_sets: tl.constexpr = ring[0].shape[0]
+    num_sets: tl.constexpr = ring[1].shape[0]
     num_runs: tl.constexpr = ring[0].shape[1] // 8
-    num_slabs: tl.constexpr = G.size // SLAB
+    num_slabs: tl.constexpr = G.key_size // SLAB
     of_run: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
     runs = _view(ring[0], ring[0].dtype, [num_sets * num_slabs * num_runs, 8, SLAB], _swizzled(2))
     for index in range(num_tiles):
@@ -250,7 +287,7 @@ def _fetch_queries(
             lanes = first + gl.arange(0, 32, _in_each_warp(1))
             tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, lanes, G)
             _touch(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
-            places = (tokens * (G.num_kv * G.group) + heads).to(gl.int64) * G.size
+            places = (tokens * G.row_heads + heads).to(gl.int64) * G.key_size
             gates_at = tokens.to(gl.int64) * G.gates_token_stride + heads * G.gates_head_stride
             for slab in gl.static_range(num_slabs):
                 prefetch(queries_ptr + places + slab * SLAB, DEPENDENT)
@@ -263,7 +300,7 @@ def _fetch_queries(
             for run in range(num_runs):
                 rows = (slot * num_runs + run) * 8 + gl.arange(0, 8, gl.SliceLayout(1, of_run))
                 members, own_heads, _real = _rows(layout_ptr, tile_ptr, kv_head, rows, G)
-                starts = (members * (G.num_kv * G.group) + own_heads).to(gl.int64) * G.size
+                starts = (members * G.row_heads + own_heads).to(gl.int64) * G.key_size
                 dims = gl.arange(0, SLAB, gl.SliceLayout(0, of_run))
                 for slab in gl.static_range(num_slabs):
                     _async_load(
@@ -293,15 +330,13 @@ def _consume(
     layout_ptr, num_tiles = work
     queries, keys, values = rings
     dtype: tl.constexpr = keys[0].dtype
-    num_sets: tl.constexpr = queries[0].shape[0]
+    num_sets: tl.constexpr = queries[1].shape[0]
     num_rows: tl.constexpr = queries[0].shape[1]
-    width: tl.constexpr = G.size // G.splits
+    width: tl.constexpr = G.value_size // G.splits
     of_scores: tl.constexpr = _product_layout(G.block_keys)
     of_sums: tl.constexpr = _product_layout(width)
     of_weights: tl.constexpr = gl.DotOperandLayout(0, of_sums, 2)
     rows = gl.arange(0, num_rows, gl.SliceLayout(1, of_scores)) + INDEX // G.splits * num_rows
-    no_scores = gl.zeros((num_rows, G.block_keys), gl.float32, of_scores)
-    shares = _view(values[0], dtype, [G.num_buffers * G.splits, G.block_keys, width], _swizzled(2))
 
     if G.turns and INDEX == G.num_consumers - 1:
         _pass_turn(0)
@@ -319,31 +354,27 @@ def _consume(
 
         own = index * num_sets + INDEX // G.splits
         _await_full(queries, own)
-        held = queries[0].index((num_done >> 30) + INDEX // G.splits)
+        held = 0
         if G.holds:
-            held = held.load(gl.DotOperandLayout(0, of_scores, 2))
+            held = _block(queries, INDEX // G.splits, G.key_size).load(gl.DotOperandLayout(0, of_scores, 2))
             _release(queries, own)
         if G.lags:
-            block = keys[0].index(_await_full(keys, num_done)).permute((1, 0))
-            scores = warpgroup_mma(held, block, no_scores, use_acc=False, is_async=True)
+            scores = _start_scores(held, queries, keys, _await_full(keys, num_done), INDEX, G)
             scores = warpgroup_mma_wait(0, deps=[scores])
             _release(keys, num_done)
             exps, peaks, decay = _softmax(scores, peaks, scale, cap, seen, start, G)
             totals = gl.sum(exps, 1)
             weights = gl.convert_layout(exps.to(dtype), of_weights)
             for first in range(start + G.block_keys, end, G.block_keys):
-                block = keys[0].index(_await_full(keys, num_done + 1)).permute((1, 0))
+                slot = _await_full(keys, num_done + 1)
                 if G.early:
-                    share = shares.index(_await_full(values, num_done) * G.splits + INDEX % G.splits)
+                    share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
                 if G.turns:
                     _take_turn(INDEX)
-                new = warpgroup_mma(
-                    held if G.holds else queries[0].index((num_done >> 30) + INDEX // G.splits),
-                    block, no_scores, use_acc=False, is_async=True
-                )
+                new = _start_scores(held, queries, keys, slot, INDEX, G)
                 if not G.early:
                     sums *= _by_row(_pinned(decay), of_sums)
-                    share = shares.index(_await_full(values, num_done) * G.splits + INDEX % G.splits)
+                    share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
                 summing = warpgroup_mma(weights, share, sums, is_async=True)
                 if G.turns:
                     _pass_turn((INDEX + 1) % G.num_consumers)
@@ -363,7 +394,7 @@ def _consume(
                 _release(queries, own)
             if not G.early:
                 sums *= _by_row(decay, of_sums)
-            share = shares.index(_await_full(values, num_done) * G.splits + INDEX % G.splits)
+            share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
             summing = warpgroup_mma(weights, share, sums, is_async=True)
             sums, weights = warpgroup_mma_wait(0, deps=[summing, weights])
             _release(values, num_done)
@@ -371,13 +402,10 @@ def _consume(
         else:
             totals = gl.zeros((num_rows,), gl.float32, gl.SliceLayout(1, of_scores))
             for first in range(start, gl.maximum(end, start + 1), G.block_keys):
-                block = keys[0].index(_await_full(keys, num_done)).permute((1, 0))
+                slot = _await_full(keys, num_done)
                 if G.turns:
                     _take_turn(INDEX)
-                new = warpgroup_mma(
-                    held if G.holds else queries[0].index((num_done >> 30) + INDEX // G.splits),
-                    block, no_scores, use_acc=False, is_async=True
-                )
+                new = _start_scores(held, queries, keys, slot, INDEX, G)
                 if G.turns:
                     _pass_turn((INDEX + 1) % G.num_consumers)
                 scores = warpgroup_mma_wait(0, deps=[new])
@@ -386,7 +414,7 @@ def _consume(
                 totals = totals * decay + gl.sum(exps, 1)
                 weights = gl.convert_layout(exps.to(dtype), of_weights)
                 sums *= _by_row(decay, of_sums)
-                share = shares.index(_await_full(values, num_done) * G.splits + INDEX % G.splits)
+                share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
                 summing = warpgroup_mma(weights, share, sums, is_async=True)
                 sums, weights = warpgroup_mma_wait(0, deps=[summing, weights])
                 _release(values, num_done)
@@ -396,6 +424,22 @@ def _consume(
         _finish(layout_ptr, index, (sums, peaks, totals), results, sinks_ptr, gates_ptr, INDEX, G)
     if G.turns and INDEX == 0:
         _take_turn(0)
+
+
+@gluon.jit
+def _start_scores(
+    held: tl.tuple, queries: tl.tuple, keys: tl.tuple, slot: tl.tensor, INDEX: tl.constexpr, G: tl.constexpr
+) -> tl.tensor:
+    shape: tl.constexpr = queries[0].shape[1], G.block_keys
+    scores = gl.zeros(shape, gl.float32, _product_layout(G.block_keys))
+    # If the compiler knew this for a constant, it would hold each slab's address in registers.
+    own = _pinned(slot) // G.num_buffers + INDEX // G.splits
+    depth: tl.constexpr = G.key_size & -G.key_size  # a block's sides are powers of two
+    for i in gl.static_range(G.key_size // depth):
+        left = held if G.holds else _block(queries, own * (G.key_size // depth) + i, depth)
+        right = _block(keys, slot * (G.key_size // depth) + i, depth).permute((1, 0))
+        scores = warpgroup_mma(left, right, scores, use_acc=i > 0, is_async=True)
+    return scores
 
 
 @gluon.jit
@@ -459,13 +503,13 @@ def _finish(
             gates_at += _by_row(heads, of_out) * G.gates_head_stride
             gates = gl.load(gates_ptr + gates_at + dims, cache_modifier=".cg")
             mixed = (mixed * tl.sigmoid(gates.to(gl.float32))).to(dtype)
-        places = _by_row(tokens * (G.num_kv * G.group) + heads, of_out).to(gl.int64) * G.size
+        places = _by_row(tokens * G.row_heads + heads, of_out).to(gl.int64) * G.value_size
         gl.store(out_ptr + places + dims, mixed, _by_row(is_real, of_out))
     else:
         parts = gl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS + PART_ZERO) + part
         parts = parts * (G.num_kv * G.group) + heads
         columns = gl.arange(0, width, gl.SliceLayout(0, of_sums)) + INDEX % G.splits * width
-        part_ptrs = parts_ptr + _by_row(parts, of_sums).to(gl.int64) * G.size + columns[None, :]
+        part_ptrs = parts_ptr + _by_row(parts, of_sums).to(gl.int64) * G.value_size + columns[None, :]
         gl.store(part_ptrs, sums, _by_row(is_real, of_sums))
         if INDEX % G.splits == 0:
             log_weights = peaks + gl.log2(totals)
@@ -536,7 +580,7 @@ def _ring(
     NUM_READERS: tl.constexpr,
 ) -> tl.tuple:
     """Buffers that blocks take in turn, and barriers that flip as each is filled and is freed."""
-    buffers = gl.allocate_shared_memory(dtype, [NUM_BUFFERS, NUM_ROWS, SIZE], _swizzled(2))
+    buffers = gl.allocate_shared_memory(dtype, [NUM_BUFFERS * SIZE // SLAB, NUM_ROWS, SLAB], _swizzled(2))
     full = gl.allocate_shared_memory(gl.int64, [NUM_BUFFERS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [NUM_BUFFERS, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(NUM_BUFFERS):
@@ -546,10 +590,17 @@ def _ring(
 
 
 @gluon.jit
+def _block(ring: tl.tuple, index: tl.tensor, WIDTH: tl.constexpr) -> gl.shared_memory_descriptor:
+    """One of its runs of so many columns."""
+    shape: tl.constexpr = ring[0].shape[0] * SLAB // WIDTH, ring[0].shape[1], WIDTH
+    return _view(ring[0], ring[0].dtype, shape, _swizzled(2)).index(index)
+
+
+@gluon.jit
 def _place(ring: tl.tuple, number: tl.tensor) -> tl.tuple:
     """Block `number`'s buffer, and the parity of its lap."""
     number = gl.to_tensor(number).to(gl.uint32)
-    return (number % ring[0].shape[0]).to(gl.int32), (number // ring[0].shape[0] & 1).to(gl.int32)
+    return (number % ring[1].shape[0]).to(gl.int32), (number // ring[1].shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit

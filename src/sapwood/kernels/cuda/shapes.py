@@ -410,6 +410,13 @@ def relayed_shape(card: Card, heads: Heads, window: int | None) -> TileShape | N
     return TileShape(block_rows, block_keys, 4, 1 if heads.size == 512 else 2, 1, 256, is_relayed=True)
 
 
+def expanded_shape(card: Card, key_size: int, value_size: int) -> TileShape | None:
+    """The same for latents that are expanded into heads of these sizes."""
+    if card.capability != 90 or key_size not in (128, 192, 256) or value_size not in (128, 256):
+        return None
+    return TileShape(128, 128 if key_size + value_size <= 320 else 64, 4, 2, 1, 256, is_relayed=True)
+
+
 def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:
     """The same tile, loaded in another way. `item_bytes` are the queries'."""
     if is_wide or heads.latent or item_bytes == 4:

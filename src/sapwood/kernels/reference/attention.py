@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sapwood.kernels.interface import Attend, LayerCache, upload
+from sapwood.kernels.interface import Attend, LatentProjections, LayerCache, upload
 from sapwood.protocol.plan import Plan
 
 # Bounds the mask, and the scores where PyTorch has no fused kernel, whatever the context.
@@ -58,6 +58,7 @@ def _attend(
     column: int = 0,
     sinks: Tensor | None = None,
     gates: Tensor | None = None,
+    projections: LatentProjections | None = None,
 ) -> Tensor:
     out = queries.new_zeros(*queries.shape[:2], cache.values.shape[-1])
     for tokens, held, entries in slices:
@@ -90,4 +91,4 @@ def _attend(
         out[tokens] = mixed.transpose(0, 1)
         if gates is not None:
             out[tokens] *= gates[tokens].clone().sigmoid()
-    return out.flatten(1)
+    return projections.to_values(out.flatten(1)) if projections else out.flatten(1)
