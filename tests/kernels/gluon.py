@@ -106,8 +106,8 @@ class Barrier:
         self.phase, self.count = 0, value(count)
         self.num_arrived, self.num_bytes, self.copies = 0, 0, []
 
-    def arrive(self):
-        self.num_arrived += 1
+    def arrive(self, pred=True):
+        self.num_arrived += value(pred)
         assert self.num_arrived <= self.count, "the previous phase was never waited for"
 
     def expect(self, num_bytes):
@@ -141,8 +141,8 @@ class Copies:
     def __init__(self):
         self.running = []
 
-    def start(self, target, pointers, **options):
-        self.running.append(target.promise(tl.load(pointers).handle.data))
+    def start(self, target, pointers, mask, **options):
+        self.running.append(target.promise(tl.load(pointers, mask, 0).handle.data))
 
     commit_group = staticmethod(nothing)
 

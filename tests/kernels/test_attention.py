@@ -99,7 +99,7 @@ def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gat
         (Heads(4, 1, 128), HALF, None, None, 80),
         (Heads(4, 1, 30, latent=24), HALF, None, None, 90),
         pytest.param(Heads(2, 2, 96), HALF, None, None, 90, marks=gpu),
-        pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
+        (Heads(16, 1, 576, latent=512), HALF, None, None, 90),
         pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 80, marks=gpu),
         pytest.param(Heads(16, 1, 576, latent=512), torch.float32, 99, 2.0, 90, marks=gpu),
         pytest.param(Heads(128, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
@@ -314,11 +314,28 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     plan = random_plan(rng, rng.randint(1, 40), 30, [1, 1, 1, 5, 16, 200][: rng.randint(1, 6)])
     window = rng.choice([None, 70, 1000, 2500])
     plan = paging.as_window_layers_see(plan, window) if window and seed % 3 else plan
-    num_tokens, width, keys_seen = len(plan.token_ids), plan.table_width, plan.keys_seen(window)
-    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 4, rng.choice([1, 100, 800]), 2)
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), rng.choice([0, 1, 4]) or 4 * (seed % 4 == 0), rng.choice([1, 100, 800]), 2)
     shape = TileShape(128, 64, 4, 2, 2, 256, is_relayed=seed % 2 == 1)
-    wide = tiles.TileKind(shape, 32, rng.choice([1, 132]), 2)
-    layout = tiles.lay_out(plan, keys_seen, num_tokens, narrow, wide if seed % 4 else None)
+    wide = tiles.TileKind(shape, rng.choice([4, 32]), rng.choice([1, 5, 12, 132]), 2)
+    check_tiles(plan, window, narrow, wide if seed % 4 else None)
+
+
+@pytest.mark.parametrize("num_programs", range(3, 40, 4))
+def test_so_they_do_where_a_group_has_more_strips_than_a_round_of_programs(num_programs):
+    tables = [array("i", [*range(40), 40 + i]) for i in range(44)]
+    ones, starts = np.ones(44, np.int32), np.full(44, 40 * PAGE, np.int32)
+    groups = prefix_groups.find_prefix_groups({i: x[:40] for i, x in enumerate(tables)}, PAGE)
+    pages, offsets = np.concatenate(tables), offsets_of(41 * ones)
+    plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, offsets, groups, [])
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 1, 100, 2)
+    shape = TileShape(128, 64, 4, 2, 2, 256, is_relayed=True)
+    check_tiles(plan, None, narrow, tiles.TileKind(shape, 4, num_programs, 2))
+
+
+def check_tiles(plan, window, narrow, wide):
+    num_tokens, width, keys_seen = len(plan.token_ids), plan.table_width, plan.keys_seen(window)
+    layout = tiles.lay_out(plan, keys_seen, num_tokens, narrow, wide)
+    kinds = [narrow, wide] if wide else [narrow]
     packed, _, num_parts, tokens = layout
     tables = plan.table_offsets.repeat(plan.counts)
     seen = [{} for _ in range(num_tokens)]
@@ -337,8 +354,8 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
         pieces = [parts.pop(part) for part in range(record[tiles.NUM_PARTS])]
         starts, ends = zip(*(piece for piece in pieces if piece[1] > first), strict=True)
         assert not parts and starts[0] <= first and starts[1:] == ends[:-1] and ends[-1] > last
-    assert len(packed) <= tiles.max_packed_ints(num_tokens, len(plan.pages), [narrow, wide])
-    assert num_parts <= tiles.max_parts(num_tokens, [narrow, wide])
+    assert len(packed) <= tiles.max_packed_ints(num_tokens, len(plan.pages), kinds)
+    assert num_parts <= tiles.max_parts(num_tokens, kinds)
 
 
 @gpu

@@ -54,6 +54,10 @@ class TritonAttention:
         if self._is_whole:
             narrow, wide = (each._replace(min_split_keys=1 << 30) for each in (narrow, wide))
         self._kinds = [self._kind(narrow), self._kind(wide)]
+        # Latent tiles have so many heads that one kernel streams them, and multiplies them, best.
+        self._has_narrow = invariant or not (heads.latent and wide.is_relayed)
+        if not self._has_narrow:
+            self._kinds[0] = self._kinds[0]._replace(max_tokens=0)
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
@@ -68,6 +72,7 @@ class TritonAttention:
         """Chunks that are `left_out`, which are in no group, get no results."""
         narrow, wide = self._kinds
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
+        has_wide |= not self._has_narrow
         if self._is_whole and plan.prefix_groups:
             plan = replace(plan, prefix_groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
@@ -100,7 +105,7 @@ class TritonAttention:
         num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, self._kinds)
         num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
         num_wide = max(num_tokens // wide.max_tokens + 2, wide.max_cuts)
-        grids = _Grids([num_narrow, num_wide * has_wide], num_parts)
+        grids = _Grids([num_narrow * self._has_narrow, num_wide * has_wide], num_parts)
         return partial(self._attend, grids, plan.table_width)
 
     def shift(self, shifts: Tensor) -> None:
@@ -146,7 +151,7 @@ class TritonAttention:
             shape = self._kinds[wide].shape
             if shape.is_relayed:
                 geometry = relay.Geometry.of(
-                    *(self._kinds[wide], self._group, size, size, num_heads),
+                    *(self._kinds[wide], self._group, self._heads.size, size, num_heads),
                     *(table_width, self._window is not None, *gate_strides),
                 )
                 tensors = self._layout, queries, cache, out, parts

@@ -22,18 +22,22 @@ def num_programs(num_processors: int, wide_pages: int, narrow_pages: int) -> int
     return max(1, num_processors * min(4, quarters) // 4)
 
 
-def num_pieces(lengths: np.ndarray, num_programs: int, num_kv: int, least: int) -> np.ndarray:
+def num_pieces(
+    lengths: np.ndarray, ties: np.ndarray, num_programs: int, num_kv: int, least: int
+) -> np.ndarray:
     """For each strip, which runs once for each KV head. It cuts none that has `least` pages.
 
     The longest stay whole, for as many rounds as they fill. The rest are cut to fill a few more.
+    Strips with the same number in `ties` are neighbours of one length, and are cut alike.
     """
     best, per_round = np.ones_like(lengths), num_programs / num_kv
     if lengths.max() <= least:
         return best
     num_whole = int(lengths.sum() / lengths.max() // per_round * per_round)
-    rest = np.argsort(-lengths, kind="stable")[num_whole:]
-    if not lengths[rest].any():
+    order = np.argsort(-lengths, kind="stable")
+    if not lengths[order[num_whole:]].any():
         return best
+    rest = order[np.argmax(ties[order] == ties[order[num_whole]]) :]
     longest, total = int(lengths[rest[0]]), int(lengths[rest].sum())
     cuts = {int(rounds * per_round * longest / total) for rounds in range(1, MAX_CUT_ROUNDS + 1)}
     best_time = _time(lengths, num_programs, num_kv) - _MERGE_TIME

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sapwood.kernels.cuda import tiles
-from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch, prefetch_runs
 
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
@@ -121,6 +121,13 @@ def attention_kernel(
                 _prefetch_rows(keys_ptr, rows, ROTARY, BLOCK_ROTARY, DEPENDENT)
             else:
                 _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
+        if PREFETCH_KEYS < 0:
+            pages = tl.arange(0, 128) * PAGE_SIZE
+            counts = tl.where(pages < -PREFETCH_KEYS, tl.minimum(end - start - pages, PAGE_SIZE), 0)
+            ids = tl.load(table_ptr + (start + pages) // PAGE_SIZE * TABLE_WIDTH, counts > 0, 0)
+            offsets = (ids * VALUE_STRIDE + kv_head * PAGE_SIZE).to(tl.int64) * SIZE
+            prefetch_runs(keys_ptr + offsets, counts * SIZE * 2, DEPENDENT)
+            prefetch_runs(values_ptr + offsets, counts * SIZE * 2, DEPENDENT)
         if WIDE:
             await_inputs_for_both(DEPENDENT)
         elif num_wide_tiles == 0:

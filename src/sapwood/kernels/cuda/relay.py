@@ -53,6 +53,7 @@ _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _view = getattr(gl.shared_memory_descriptor, "reinterpret", None)
 _view = _view or gl.shared_memory_descriptor._reinterpret
 
+ROWS = tl.constexpr(64)  # of a consumer
 PAGE = tl.constexpr(64)  # keys
 SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such strip after another.
 
@@ -74,13 +75,14 @@ class Geometry:
     windowed: bool = False
     gates_token_stride: int = 0
     gates_head_stride: int = 0
+    latent: bool = False
     num_consumers: int = 2
-    splits: int = 1
+    query_buffers: int = 1
     holds: bool = False
     turns: bool = True
     lags: bool = True
     early: bool = False
-    out_width: int = 4
+    by_head: bool = False
     regs: int = 240
 
     def __post_init__(self) -> None:
@@ -90,7 +92,7 @@ class Geometry:
     def of(kind: TileKind, *rest: int, **named: int) -> "Geometry":
         shape = kind.shape
         blocks = shape.block_rows, shape.block_keys, shape.num_stages
-        named |= {"splits": 1 + (rest[2] == 512)} | dict(shape.trial)
+        named |= {"num_consumers": shape.block_rows // 64, "query_buffers": 1 + (rest[1] <= 128), "turns": shape.block_rows > 64, "lags": rest[1] != 576, "latent": rest[1] == 576} | dict(shape.trial)
         return Geometry(kind.num_programs, kind.num_kv, *blocks, *rest, **named)
 
 
@@ -113,7 +115,8 @@ def attend(
         (int(geometry.num_programs),),
         *(layout, queries, *map(describe, cache), out, *parts),
         *(scale, cap, column, sinks, gates, geometry),
-        maxnreg=168 if geometry.num_consumers == 2 else 128,
+        num_warps=8 if geometry.num_consumers == 1 else 4,
+        maxnreg=128 if geometry.num_consumers == 3 else 168,
     )
 
 
@@ -128,8 +131,10 @@ def describe(pages: Tensor) -> TensorDescriptor:
 
 
 @gluon.constexpr_function
-def _product_layout(num_columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, num_columns, 16])
+def _product_layout(num_columns: int, num_warps: int) -> gl.NVMMADistributedLayout:
+    """Four warps take a consumer's rows. Eight share their columns."""
+    across = num_warps // 4
+    return gl.NVMMADistributedLayout([3, 0], [4, across], [16, num_columns // across, 16])
 
 
 @gluon.constexpr_function
@@ -162,35 +167,45 @@ def wide_attention_kernel(
     num_tiles = _num_tiles(layout_ptr, G)
     if num_tiles > 0:
         dtype: tl.constexpr = key_pages.dtype
-        num_sets: tl.constexpr = G.num_consumers // G.splits
-        queries = _ring(dtype, num_sets, G.block_rows // num_sets, G.key_size, G.splits)
-        keys = _ring(dtype, G.num_buffers, G.block_keys, G.key_size, G.num_consumers)
-        values = _ring(dtype, G.num_buffers, G.block_keys, G.value_size, G.num_consumers)
+        own_size: tl.constexpr = G.key_size - G.value_size if G.latent else G.key_size
+        queries = _ring(dtype, G.query_buffers, ROWS, G.num_consumers * G.key_size, G)
+        keys = _ring(dtype, G.num_buffers, G.block_keys, own_size, G)
+        values = _ring(dtype, G.num_buffers, G.block_keys, G.value_size, G)
         fence_async_shared()
-        work = layout_ptr, num_tiles
-        rings = queries, keys, values
-        results = out_ptr, parts_ptr, part_weights_ptr
-        if G.num_consumers == 2:
+        work, rings = (layout_ptr, num_tiles), (queries, keys, values)
+        inputs = queries_ptr, key_pages, value_pages, column, gates_ptr
+        outputs = scale, cap, sinks_ptr, gates_ptr, out_ptr, parts_ptr, part_weights_ptr
+        if G.num_consumers == 1:
             gl.warp_specialize(
                 [
-                    (_consume, (work, rings, results, scale, cap, sinks_ptr, gates_ptr, 0, G)),
-                    (_consume, (work, rings, results, scale, cap, sinks_ptr, gates_ptr, 1, G)),
-                    (_fetch_pages, (work, keys, values, key_pages, value_pages, column, G, DEPENDENT)),
-                    (_fetch_queries, (work, queries, queries_ptr, gates_ptr, G, DEPENDENT)),
+                    (_consume, (work, rings, outputs, 0, G)),
+                    (_fetch_queries, (work, rings, inputs, G, DEPENDENT)),
+                    (_fetch_pages, (work, rings, inputs, G, DEPENDENT)),
                 ],
-                [4, 1, 1],
+                [2, 1],
+                [504 - 2 * G.regs, 504 - 2 * G.regs],
+            )
+        elif G.num_consumers == 2:
+            gl.warp_specialize(
+                [
+                    (_consume, (work, rings, outputs, 0, G)),
+                    (_consume, (work, rings, outputs, 1, G)),
+                    (_fetch_queries, (work, rings, inputs, G, DEPENDENT)),
+                    (_fetch_pages, (work, rings, inputs, G, DEPENDENT)),
+                ],
+                [4, 2, 1],
                 [G.regs, 504 - 2 * G.regs, 504 - 2 * G.regs],
             )
         else:
             gl.warp_specialize(
                 [
-                    (_consume, (work, rings, results, scale, cap, sinks_ptr, gates_ptr, 0, G)),
-                    (_consume, (work, rings, results, scale, cap, sinks_ptr, gates_ptr, 1, G)),
-                    (_consume, (work, rings, results, scale, cap, sinks_ptr, gates_ptr, 2, G)),
-                    (_fetch_pages, (work, keys, values, key_pages, value_pages, column, G, DEPENDENT)),
-                    (_fetch_queries, (work, queries, queries_ptr, gates_ptr, G, DEPENDENT)),
+                    (_consume, (work, rings, outputs, 0, G)),
+                    (_consume, (work, rings, outputs, 1, G)),
+                    (_consume, (work, rings, outputs, 2, G)),
+                    (_fetch_queries, (work, rings, inputs, G, DEPENDENT)),
+                    (_fetch_pages, (work, rings, inputs, G, DEPENDENT)),
                 ],
-                [4, 4, 1, 1],
+                [4, 4, 2, 1],
                 [160, 160, 32, 32],
             )
     elif gl.program_id(0) == 0:
@@ -199,16 +214,11 @@ def wide_attention_kernel(
 
 @gluon.jit
 def _fetch_pages(
-    work: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tuple,
-    key_pages: tma.tensor_descriptor,
-    value_pages: tma.tensor_descriptor,
-    column: tl.tensor | None,
-    G: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    work: tl.tuple, rings: tl.tuple, inputs: tl.tuple, G: tl.constexpr, DEPENDENT: tl.constexpr
 ) -> None:
     layout_ptr, num_tiles = work
+    keys, values = rings[1], rings[2]
+    key_pages, value_pages, column = inputs[1], inputs[2], inputs[3]
     num_done = 0  # blocks that have passed through the rings
     for index in range(num_tiles):
         tile_ptr, kv_head = _tile(layout_ptr, index, G)
@@ -216,13 +226,16 @@ def _fetch_pages(
         table_ptr = layout_ptr + gl.load(tile_ptr + 2)
         if column is not None:
             table_ptr += column
-        table = table_ptr, kv_head, end
+        table = table_ptr, 0 if G.latent else kv_head, end
         await_inputs_for_both(DEPENDENT)
         _request(keys, num_done, key_pages, table, start, G)
         last = start
         for first in range(start + G.block_keys, end, G.block_keys):
-            _request(keys, num_done + 1, key_pages, table, first, G)
+            if G.lags:
+                _request(keys, num_done + 1, key_pages, table, first, G)
             _request(values, num_done, value_pages, table, last, G)
+            if not G.lags:
+                _request(keys, num_done + 1, key_pages, table, first, G)
             last, num_done = first, num_done + 1
         _request(values, num_done, value_pages, table, last, G)
         num_done += 1
@@ -267,76 +280,56 @@ def _num_missing(page_start: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def _fetch_queries(
-    work: tl.tuple,
-    ring: tl.tuple,
-    queries_ptr: tl.tensor,
-    gates_ptr: tl.tensor | None,
-    G: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    work: tl.tuple, rings: tl.tuple, inputs: tl.tuple, G: tl.constexpr, DEPENDENT: tl.constexpr
 ) -> None:
-    """It is a tile ahead, so it also brings into the caches what the other warps will look up."""
+    """It is a tile ahead, so the other warps find in L1 what it has looked up."""
     layout_ptr, num_tiles = work
-    num_sets: tl.constexpr = ring[1].shape[0]
-    num_runs: tl.constexpr = ring[0].shape[1] // 8
+    ring, queries_ptr, gates_ptr = rings[0], inputs[0], inputs[4]
     num_slabs: tl.constexpr = G.key_size // SLAB
-    of_run: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
-    runs = _view(ring[0], ring[0].dtype, [num_sets * num_slabs * num_runs, 8, SLAB], _swizzled(2))
+    of_copy: tl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [2, 1], [1, 0])
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, of_copy))[:, None]
+    dims = gl.arange(0, SLAB, gl.SliceLayout(0, of_copy))[None, :]
     for index in range(num_tiles):
         tile_ptr, kv_head = _tile(layout_ptr, index, G)
-        for first in range(0, G.block_rows, 32):
-            lanes = first + gl.arange(0, 32, _in_each_warp(1))
-            tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, lanes, G)
+        for consumer in gl.static_range(G.num_consumers):
+            own = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [2], [0])) + consumer * ROWS
+            tokens, heads, _ = _rows(layout_ptr, tile_ptr, kv_head, own, G)
             _touch(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS)
-            places = (tokens * G.row_heads + heads).to(gl.int64) * G.key_size
-            gates_at = tokens.to(gl.int64) * G.gates_token_stride + heads * G.gates_head_stride
-            for slab in gl.static_range(num_slabs):
-                prefetch(queries_ptr + places + slab * SLAB, DEPENDENT)
-                if gates_ptr is not None:
-                    prefetch(gates_ptr + gates_at + slab * SLAB, DEPENDENT)
-        _touch(layout_ptr + gl.load(tile_ptr + 2) + (gl.load(tile_ptr + 3) >> 6) * G.table_width)
-        await_inputs_for_both(DEPENDENT)
-        for slot in range(num_sets):
-            _await_free(ring, index * num_sets + slot)
-            for run in range(num_runs):
-                rows = (slot * num_runs + run) * 8 + gl.arange(0, 8, gl.SliceLayout(1, of_run))
-                members, own_heads, _real = _rows(layout_ptr, tile_ptr, kv_head, rows, G)
-                starts = (members * G.row_heads + own_heads).to(gl.int64) * G.key_size
-                dims = gl.arange(0, SLAB, gl.SliceLayout(0, of_run))
+            if G.query_buffers == 1:
+                starts = queries_ptr + (tokens * G.row_heads + heads).to(gl.int64) * G.key_size
                 for slab in gl.static_range(num_slabs):
-                    _async_load(
-                        runs.index((slot * num_slabs + slab) * num_runs + run),
-                        queries_ptr + starts[:, None] + dims[None, :] + slab * SLAB,
-                        cache_modifier=".cg",
-                    )
-            async_copy.commit_group()
-            async_copy.wait_group(0)
-            fence_async_shared()
-            _barrier()
-            mbarrier.arrive(ring[1].index(slot))
+                    prefetch(starts + slab * SLAB, DEPENDENT)
+            if gates_ptr is not None:
+                starts = gates_ptr + _gates_at(tokens, heads, G)
+                for slab in gl.static_range(num_slabs):
+                    prefetch(starts + slab * SLAB, DEPENDENT)
+        await_inputs_for_both(DEPENDENT)
+        slot = _await_free(ring, index)
+        for each in range(G.num_consumers):
+            members, own_heads, is_real = _rows(layout_ptr, tile_ptr, kv_head, rows + each * ROWS, G)
+            places = (members * G.row_heads + own_heads).to(gl.int64) * G.key_size + dims
+            for slab in gl.static_range(num_slabs):
+                target = ring[0].index((slot * G.num_consumers + each) * num_slabs + slab)
+                _async_load(target, queries_ptr + places + slab * SLAB, is_real, cache_modifier=".cg")
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        fence_async_shared()
+        _barrier()
+        mbarrier.arrive(ring[1].index(slot))
 
 
 @gluon.jit
 def _consume(
-    work: tl.tuple,
-    rings: tl.tuple,
-    results: tl.tuple,
-    scale: tl.tensor,
-    cap: tl.tensor | None,
-    sinks_ptr: tl.tensor | None,
-    gates_ptr: tl.tensor | None,
-    INDEX: tl.constexpr,
-    G: tl.constexpr,
+    work: tl.tuple, rings: tl.tuple, outputs: tl.tuple, INDEX: tl.constexpr, G: tl.constexpr
 ) -> None:
     layout_ptr, num_tiles = work
     queries, keys, values = rings
+    scale, cap = outputs[0], outputs[1]
     dtype: tl.constexpr = keys[0].dtype
-    num_sets: tl.constexpr = queries[1].shape[0]
-    num_rows: tl.constexpr = queries[0].shape[1]
-    width: tl.constexpr = G.value_size // G.splits
-    of_scores: tl.constexpr = _product_layout(G.block_keys)
-    of_sums: tl.constexpr = _product_layout(width)
+    of_scores: tl.constexpr = _product_layout(G.block_keys, gl.num_warps())
+    of_sums: tl.constexpr = _product_layout(G.value_size, gl.num_warps())
     of_weights: tl.constexpr = gl.DotOperandLayout(0, of_sums, 2)
-    rows = gl.arange(0, num_rows, gl.SliceLayout(1, of_scores)) + INDEX // G.splits * num_rows
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, of_scores)) + INDEX * ROWS
 
     if G.turns and INDEX == G.num_consumers - 1:
         _pass_turn(0)
@@ -349,37 +342,37 @@ def _consume(
         lasts = gl.load(token_ptrs + LAST_KEY)
         firsts = gl.load(token_ptrs + FIRST_KEY) if G.windowed else lasts
         seen = firsts, lasts, clear, clear_end, end
-        peaks = gl.full((num_rows,), NO_SCORE, gl.float32, gl.SliceLayout(1, of_scores))
-        sums = gl.zeros((num_rows, width), gl.float32, of_sums)
+        peaks = gl.full((ROWS,), NO_SCORE, gl.float32, gl.SliceLayout(1, of_scores))
+        sums = gl.zeros((ROWS, G.value_size), gl.float32, of_sums)
 
-        own = index * num_sets + INDEX // G.splits
-        _await_full(queries, own)
-        held = 0
+        held = _await_full(queries, index) * G.num_consumers + INDEX
         if G.holds:
-            held = _block(queries, INDEX // G.splits, G.key_size).load(gl.DotOperandLayout(0, of_scores, 2))
-            _release(queries, own)
+            held = _block(queries, held, G.key_size).load(gl.DotOperandLayout(0, of_scores, 2))
+            _release(queries, index)
         if G.lags:
-            scores = _start_scores(held, queries, keys, _await_full(keys, num_done), INDEX, G)
+            scores = _start_scores(held, rings, _await_full(keys, num_done), G)
             scores = warpgroup_mma_wait(0, deps=[scores])
             _release(keys, num_done)
+            _release_last(queries, index, end <= start + G.block_keys, G)
             exps, peaks, decay = _softmax(scores, peaks, scale, cap, seen, start, G)
             totals = gl.sum(exps, 1)
             weights = gl.convert_layout(exps.to(dtype), of_weights)
             for first in range(start + G.block_keys, end, G.block_keys):
                 slot = _await_full(keys, num_done + 1)
                 if G.early:
-                    share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
+                    block = _block(values, _await_full(values, num_done), G.value_size)
                 if G.turns:
                     _take_turn(INDEX)
-                new = _start_scores(held, queries, keys, slot, INDEX, G)
+                new = _start_scores(held, rings, slot, G)
                 if not G.early:
                     sums *= _by_row(_pinned(decay), of_sums)
-                    share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
-                summing = warpgroup_mma(weights, share, sums, is_async=True)
+                    block = _block(values, _await_full(values, num_done), G.value_size)
+                summing = warpgroup_mma(weights, block, sums, is_async=True)
                 if G.turns:
                     _pass_turn((INDEX + 1) % G.num_consumers)
                 scores = warpgroup_mma_wait(1, deps=[new])
                 _release(keys, num_done + 1)
+                _release_last(queries, index, end <= first + G.block_keys, G)
                 exps, peaks, decay = _softmax(scores, peaks, scale, cap, seen, first, G)
                 totals = totals * decay + gl.sum(exps, 1)
                 # This is long true, but it branches, and so keeps the next wait below the softmax.
@@ -390,55 +383,66 @@ def _consume(
                 if G.early:
                     sums *= _by_row(decay, of_sums)
                 num_done += 1
-            if not G.holds:
-                _release(queries, own)
             if not G.early:
                 sums *= _by_row(decay, of_sums)
-            share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
-            summing = warpgroup_mma(weights, share, sums, is_async=True)
-            sums, weights = warpgroup_mma_wait(0, deps=[summing, weights])
-            _release(values, num_done)
+            sums = _add_values(sums, weights, values, num_done)
             num_done += 1
         else:
-            totals = gl.zeros((num_rows,), gl.float32, gl.SliceLayout(1, of_scores))
+            totals = gl.zeros((ROWS,), gl.float32, gl.SliceLayout(1, of_scores))
             for first in range(start, gl.maximum(end, start + 1), G.block_keys):
                 slot = _await_full(keys, num_done)
+                if G.latent:
+                    _await_full(values, num_done)
                 if G.turns:
                     _take_turn(INDEX)
-                new = _start_scores(held, queries, keys, slot, INDEX, G)
+                new = _start_scores(held, rings, slot, G)
                 if G.turns:
                     _pass_turn((INDEX + 1) % G.num_consumers)
                 scores = warpgroup_mma_wait(0, deps=[new])
                 _release(keys, num_done)
+                _release_last(queries, index, end <= first + G.block_keys, G)
                 exps, peaks, decay = _softmax(scores, peaks, scale, cap, seen, first, G)
                 totals = totals * decay + gl.sum(exps, 1)
                 weights = gl.convert_layout(exps.to(dtype), of_weights)
-                sums *= _by_row(decay, of_sums)
-                share = _block(values, _await_full(values, num_done) * G.splits + INDEX % G.splits, width)
-                summing = warpgroup_mma(weights, share, sums, is_async=True)
-                sums, weights = warpgroup_mma_wait(0, deps=[summing, weights])
-                _release(values, num_done)
+                sums = _add_values(sums * _by_row(decay, of_sums), weights, values, num_done)
                 num_done += 1
-            if not G.holds:
-                _release(queries, own)
-        _finish(layout_ptr, index, (sums, peaks, totals), results, sinks_ptr, gates_ptr, INDEX, G)
+        _finish(layout_ptr, index, (sums, peaks, totals), outputs, INDEX, G)
     if G.turns and INDEX == 0:
         _take_turn(0)
 
 
 @gluon.jit
-def _start_scores(
-    held: tl.tuple, queries: tl.tuple, keys: tl.tuple, slot: tl.tensor, INDEX: tl.constexpr, G: tl.constexpr
-) -> tl.tensor:
-    shape: tl.constexpr = queries[0].shape[1], G.block_keys
-    scores = gl.zeros(shape, gl.float32, _product_layout(G.block_keys))
-    # If the compiler knew this for a constant, it would hold each slab's address in registers.
-    own = _pinned(slot) // G.num_buffers + INDEX // G.splits
+def _release_last(ring: tl.tuple, number: tl.tensor, is_last: tl.tensor, G: tl.constexpr) -> None:
+    """Just after a `_release`, whose barrier it shares."""
+    if not G.holds:
+        mbarrier.arrive(ring[2].index(_place(ring, number)[0]), pred=is_last)
+
+
+@gluon.jit
+def _add_values(sums: tl.tensor, weights: tl.tensor, ring: tl.tuple, number: tl.tensor) -> tl.tensor:
+    block = _block(ring, _await_full(ring, number), sums.shape[1])
+    summing = warpgroup_mma(weights, block, sums, is_async=True)
+    sums = warpgroup_mma_wait(0, deps=[summing, weights])[0]
+    _release(ring, number)
+    return sums
+
+
+@gluon.jit
+def _start_scores(held: tl.tensor, rings: tl.tuple, slot: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    queries, keys, values = rings
     depth: tl.constexpr = G.key_size & -G.key_size  # a block's sides are powers of two
-    for i in gl.static_range(G.key_size // depth):
-        left = held if G.holds else _block(queries, own * (G.key_size // depth) + i, depth)
-        right = _block(keys, slot * (G.key_size // depth) + i, depth).permute((1, 0))
-        scores = warpgroup_mma(left, right, scores, use_acc=i > 0, is_async=True)
+    count: tl.constexpr = G.key_size // depth
+    num_latent: tl.constexpr = G.value_size // depth if G.latent else 0
+    scores = gl.zeros((ROWS, G.block_keys), gl.float32, _product_layout(G.block_keys, gl.num_warps()))
+    if not G.holds:
+        held = _pinned(held)  # or each step's address would be held in registers
+    for i in gl.static_range(count):
+        left = held if G.holds else _block(queries, held * count + i, depth)
+        if i < num_latent:
+            right = _block(values, slot * num_latent + i, depth)
+        else:
+            right = _block(keys, slot * (count - num_latent) + i - num_latent, depth)
+        scores = warpgroup_mma(left, right.permute((1, 0)), scores, use_acc=i > 0, is_async=True)
     return scores
 
 
@@ -473,23 +477,20 @@ def _finish(
     layout_ptr: tl.tensor,
     index: tl.tensor,
     state: tl.tuple,
-    results: tl.tuple,
-    sinks_ptr: tl.tensor | None,
-    gates_ptr: tl.tensor | None,
+    outputs: tl.tuple,
     INDEX: tl.constexpr,
     G: tl.constexpr,
 ) -> None:
     """Stores a consumer's results, or its parts."""
     sums, peaks, totals = state
-    out_ptr, parts_ptr, part_weights_ptr = results
+    sinks_ptr, gates_ptr, out_ptr, parts_ptr, part_weights_ptr = outputs[2:]
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    num_rows: tl.constexpr = sums.shape[0]
-    width: tl.constexpr = sums.shape[1]
     of_sums: tl.constexpr = sums.type.layout
-    of_out: tl.constexpr = gl.DotOperandLayout(0, of_sums, G.out_width)
+    # A swap between neighbouring threads lets four of them fill a sector of 32 bytes.
+    of_out: tl.constexpr = gl.DotOperandLayout(0, of_sums, 4) if G.num_consumers > 1 else of_sums
     tile_ptr, kv_head = _tile(layout_ptr, _pinned(index), G)
     part = gl.load(tile_ptr + 5)
-    rows = gl.arange(0, num_rows, peaks.type.layout) + INDEX // G.splits * num_rows
+    rows = gl.arange(0, ROWS, peaks.type.layout) + INDEX * ROWS
     tokens, heads, is_real = _rows(layout_ptr, tile_ptr, kv_head, rows, G)
     if sinks_ptr is not None:
         totals += gl.where(part == WHOLE, gl.exp2(gl.load(sinks_ptr + heads) * LOG2_E - peaks), 0.0)
@@ -497,24 +498,28 @@ def _finish(
     sums *= _by_row(1 / totals, of_sums)
     if part == WHOLE:
         mixed = gl.convert_layout(sums.to(dtype), of_out)
-        dims = gl.arange(0, width, gl.SliceLayout(0, of_out))[None, :] + INDEX % G.splits * width
+        dims = gl.arange(0, G.value_size, gl.SliceLayout(0, of_out))[None, :]
         if gates_ptr is not None:
-            gates_at = _by_row(tokens, of_out).to(gl.int64) * G.gates_token_stride
-            gates_at += _by_row(heads, of_out) * G.gates_head_stride
-            gates = gl.load(gates_ptr + gates_at + dims, cache_modifier=".cg")
-            mixed = (mixed * tl.sigmoid(gates.to(gl.float32))).to(dtype)
+            gate_ptrs = gates_ptr + _by_row(_gates_at(tokens, heads, G), of_out) + dims
+            gates = gl.load(gate_ptrs, cache_modifier=".cg").to(gl.float32)
+            roots = gl.rsqrt(1 + gl.exp2(gates * -LOG2_E))  # of the sigmoid, without a division
+            mixed = (mixed * (roots * roots)).to(dtype)
         places = _by_row(tokens * G.row_heads + heads, of_out).to(gl.int64) * G.value_size
         gl.store(out_ptr + places + dims, mixed, _by_row(is_real, of_out))
     else:
         parts = gl.load(layout_ptr + HEADER_INTS + tokens * TOKEN_INTS + PART_ZERO) + part
         parts = parts * (G.num_kv * G.group) + heads
-        columns = gl.arange(0, width, gl.SliceLayout(0, of_sums)) + INDEX % G.splits * width
-        part_ptrs = parts_ptr + _by_row(parts, of_sums).to(gl.int64) * G.value_size + columns[None, :]
+        columns = gl.arange(0, G.value_size, gl.SliceLayout(0, of_sums))[None, :]
+        part_ptrs = parts_ptr + _by_row(parts, of_sums).to(gl.int64) * G.value_size + columns
         gl.store(part_ptrs, sums, _by_row(is_real, of_sums))
-        if INDEX % G.splits == 0:
-            log_weights = peaks + gl.log2(totals)
-            for i in gl.static_range(WEIGHT_COPIES):
-                gl.store(part_weights_ptr + parts * WEIGHT_COPIES + i, log_weights, is_real)
+        log_weights = peaks + gl.log2(totals)
+        for i in gl.static_range(WEIGHT_COPIES):
+            gl.store(part_weights_ptr + parts * WEIGHT_COPIES + i, log_weights, is_real)
+
+
+@gluon.jit
+def _gates_at(tokens: tl.tensor, heads: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return tokens.to(gl.int64) * G.gates_token_stride + heads * G.gates_head_stride
 
 
 @gluon.jit
@@ -537,7 +542,12 @@ def _dealt(index: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
 def _tile(layout_ptr: tl.tensor, index: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """This program's tile of that number, and its KV head."""
     dealt = _dealt(index, gl.load(layout_ptr + 4))
-    return layout_ptr + gl.load(layout_ptr + 3) + dealt // G.num_kv * TILE_INTS, dealt % G.num_kv
+    tile, kv_head = dealt // G.num_kv, dealt % G.num_kv
+    if G.by_head:
+        num_programs = gl.load(layout_ptr + 4)
+        if (index // G.num_kv + 1) * num_programs <= gl.load(layout_ptr + 2):
+            tile, kv_head = dealt + (index // G.num_kv - index) * num_programs, index % G.num_kv
+    return layout_ptr + gl.load(layout_ptr + 3) + tile * TILE_INTS, kv_head
 
 
 @gluon.jit
@@ -577,7 +587,7 @@ def _ring(
     NUM_BUFFERS: tl.constexpr,
     NUM_ROWS: tl.constexpr,
     SIZE: tl.constexpr,
-    NUM_READERS: tl.constexpr,
+    G: tl.constexpr,
 ) -> tl.tuple:
     """Buffers that blocks take in turn, and barriers that flip as each is filled and is freed."""
     buffers = gl.allocate_shared_memory(dtype, [NUM_BUFFERS * SIZE // SLAB, NUM_ROWS, SLAB], _swizzled(2))
@@ -585,7 +595,7 @@ def _ring(
     free = gl.allocate_shared_memory(gl.int64, [NUM_BUFFERS, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(NUM_BUFFERS):
         mbarrier.init(full.index(i), count=1)
-        mbarrier.init(free.index(i), count=NUM_READERS)
+        mbarrier.init(free.index(i), count=G.num_consumers)
     return buffers, full, free
 
 

@@ -401,6 +401,8 @@ def attention_shapes(
 
 def relayed_shape(card: Card, heads: Heads, window: int | None) -> TileShape | None:
     """The wide shape for 16-bit queries and cache, where `relay` takes those."""
+    if card.capability == 90 and (heads.size, heads.latent) == (576, 512):
+        return TileShape(64, 64, 8, 2, 1, 64, is_relayed=True)
     if card.capability != 90 or heads.latent or heads.size not in (64, 128, 256, 512):
         return None
     block_rows = 64 if heads.size == 512 else 128
@@ -429,5 +431,7 @@ def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int, int]:
     """Parts, heads, columns and warps to a program. Few tokens have many parts each."""
     columns = max(16, next_power_of_2(size))
     if size > 256:
+        if num_tokens <= 4:
+            return 64, 1, 64, 2
         return (32, 1, columns, 8) if num_tokens <= 16 else (4, 2, columns, 4)
     return (16, 1, columns, 4) if num_tokens <= 16 else (4, 4 if size > 128 else 8, columns, 4)

@@ -83,8 +83,10 @@ def lay_out(
     narrow_lengths, num_programs = lengths[~is_wide], 1
     num_pieces = -(-lengths // _max_length(narrow_lengths, narrow, plan.page_size))
     if wide and len(narrow_lengths) < len(lengths):
+        # A group's tokens must all have the same number of parts from it.
+        ties = np.where(own, -1 - np.arange(len(span)), span)[is_wide]
         num_pieces[is_wide], num_programs = _cut_wide(
-            lengths[is_wide], int(narrow_lengths.sum()), wide, plan.page_size
+            lengths[is_wide], ties, int(narrow_lengths.sum()), wide, plan.page_size
         )
     strip, piece = _enumerate(num_pieces)
     cuts = np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]
@@ -154,7 +156,7 @@ def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cut_wide(
-    lengths: np.ndarray, narrow_pages: int, kind: TileKind, page_size: int
+    lengths: np.ndarray, ties: np.ndarray, narrow_pages: int, kind: TileKind, page_size: int
 ) -> tuple[np.ndarray, int]:
     """Each strip's number of pieces, and the programs that take them beside the narrow tiles."""
     if not kind.shape.is_relayed:
@@ -163,7 +165,7 @@ def _cut_wide(
         return -(-lengths // _max_length(lengths, kind, page_size)), kind.num_programs
     num_programs = balance.num_programs(kind.num_programs, int(lengths.sum()), narrow_pages)
     least = kind.shape.min_split_keys // page_size
-    pieces = balance.num_pieces(lengths, num_programs, kind.num_kv, least)
+    pieces = balance.num_pieces(lengths, ties, num_programs, kind.num_kv, least)
     return pieces * (lengths > 0), num_programs
 
 
