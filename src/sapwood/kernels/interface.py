@@ -363,7 +363,9 @@ class LatentProjections(NamedTuple):
     """What lies around latent attention, with which a backend may expand the latents instead."""
 
     queries: Tensor  # [tokens, heads, n]: the numbers that `absorb_and_store` took to the latent
-    to_latents: Callable[[Tensor], Tensor]  # as it did: [rows, heads x n] -> [rows, heads x c]
+    # As it did: [rows, heads x n] -> [rows, heads x c]. None in a plan with adapters, where this
+    # map and the next differ from token to token.
+    to_latents: Callable[[Tensor], Tensor] | None
     to_values: Callable[[Tensor], Tensor]  # [rows, heads x c] -> [rows, heads x v]
 
 
@@ -394,7 +396,7 @@ class Attend(Protocol):
         [tokens, heads, value size], of which only the last dimension need be contiguous.
 
         `projections` come with no cap, sinks or gates, and in every call or in none. The result has
-        then been through their `to_values`, which in a plan without adapters is one linear map.
+        then been through their `to_values`.
         """
 
 

@@ -243,9 +243,10 @@ class LatentAttention:
     def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
         cache, _, attend = batch.paged[self.index]
         absorbed, unabsorbed = self.store(x, rotations, batch)
+        to_latents = partial(self.ops.linear_by_head, weights=self.keys.matrix)
         projections = LatentProjections(
             unabsorbed,
-            partial(self.ops.linear_by_head, weights=self.keys.matrix),
+            to_latents if batch.adapter_slots is None else None,
             partial(self._to_values, batch.adapter_slots),
         )
         return attend(absorbed, cache, self.scale, projections=projections)

@@ -87,7 +87,7 @@ class TritonLatentAttention(TritonAttention):
             out = projections.to_values(attend(queries, cache, *scores, **options))
         if self._sizes is None:
             self._learn_sizes(queries, projections, out)
-        if self._expanded and self._launch.is_compiling:
+        if self._expanded and projections.to_latents and self._launch.is_compiling:
             page = torch.zeros(1, dtype=torch.int32, device=out.device)
             long = _LongChunks(page, self._layout, num_parts=1, are_all=True)
         if long:
