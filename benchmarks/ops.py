@@ -150,7 +150,9 @@ def latent_prompts(launch: Launcher, heads: Heads = LATENT_HEADS) -> None:
     ops, plan = TritonOps(launch), make_plan([4096] * 2, 4096, 0)
     queries, plain = (randn(8192, heads.num_query, size) for size in (heads.size, 128))
     weights = (randn(heads.num_query, *shape) / 23 for shape in [(512, 128), (128, 512)])
-    projections = LatentProjections(plain, *(partial(ops.linear_by_head, weights=w) for w in weights))
+    projections = LatentProjections(
+        plain, *(partial(ops.linear_by_head, weights=w) for w in weights)
+    )
     backend = TritonLatentAttention(launch, heads, torch.bfloat16, DEVICE, LIMITS)
     caches, row = make_caches(plan, heads), {}
     for form in "absorbed", "expanded":  # it learns the sizes from the first
@@ -193,7 +195,9 @@ def show(case: str, row: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the GPU kernels beside other libraries'.")
     parser.add_argument("--flashinfer", default="", help="its kernels to time: fa2, fa3 or both")
-    parser.add_argument("--only", default="products,attention,latent,expansion,experts", help="the parts")
+    parser.add_argument(
+        "--only", default="products,attention,latent,expansion,experts", help="the parts"
+    )
     args = parser.parse_args()
     launch = Launcher(Card.of(DEVICE))
     backends: dict[str, AttentionBackend] = {

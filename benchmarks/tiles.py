@@ -128,9 +128,8 @@ def from_zero(call, residual):
 
 def attention_cases(launch, kind):
     dtype = torch.float8_e4m3fn if kind == "fp8-kv" else torch.bfloat16
-    backend = TritonAttention(
-        launch, HEADS, torch.bfloat16, DEVICE, LIMITS, invariant=kind == "deterministic"
-    )
+    modes = {"invariant": kind == "deterministic", "fp8_cache": kind == "fp8-kv"}
+    backend = TritonAttention(launch, HEADS, torch.bfloat16, DEVICE, LIMITS, **modes)
     for name, case in ATTENTION_CASES.items():
         plan = make_plan(*case)
         queries = randn(len(plan.token_ids), HEADS.num_query, HEADS.size)

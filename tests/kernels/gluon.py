@@ -55,7 +55,9 @@ class Warps:
         self.waiting.append(is_ready)
         try:
             while not is_ready():
-                is_stuck = len(self.waiting) == self.num_alive and not any(x() for x in self.waiting)
+                is_stuck = len(self.waiting) == self.num_alive and not any(
+                    x() for x in self.waiting
+                )
                 assert not (is_stuck or self.errors), "it would wait for ever"
                 self.changed.notify_all()
                 self.changed.wait()
@@ -171,13 +173,13 @@ class MatrixUnits:
     def _read(x):
         return x.load() if isinstance(x, Shared) else getattr(x, "result", x)
 
-    def pass_turn(self, consumer):
-        assert not self.turns[value(consumer)], "two arrivals would open the barrier by themselves"
-        self.turns[value(consumer)] = 1
-
-    def take_turn(self, consumer):
-        WARPS.until(lambda: self.turns[value(consumer)])
-        self.turns[value(consumer)] = 0
+    def meet(self, instruction, consumer):
+        consumer = value(consumer)
+        if "sync" in str(instruction):
+            WARPS.until(lambda: self.turns[consumer])
+        else:
+            assert not self.turns[consumer], "two arrivals would open the barrier by themselves"
+        self.turns[consumer] ^= 1
 
 
 class Language:
@@ -196,26 +198,27 @@ class Language:
         return getattr(tl, name)
 
 
-def interpret(module):
-    names, units, copies = vars(module), MatrixUnits(), Copies()
-    for name, function in names.items():
-        if isinstance(function, GluonJITFunction):
-            names[name] = triton.jit(function.fn)
+def interpret(*modules):
+    units, copies = MatrixUnits(), Copies()
     barriers = {x: getattr(Barrier, x) for x in ("init", "arrive", "expect", "wait")}
-    idle = "_product_layout", "_in_each_warp", "_swizzled", "_barrier", "fence_async_shared"
+    idle = "_product_layout", "_in_each_warp", "swizzled", "barrier", "fence_async_shared", "_touch"
+    stand_ins = dict.fromkeys(idle, nothing) | {
+        "gl": Language(),
+        "mbarrier": SimpleNamespace(MBarrierLayout=nothing, **barriers),
+        "warpgroup_mma": units.start,
+        "warpgroup_mma_wait": units.wait,
+        "async_copy": copies,
+        "view": Shared.view,
+        "_async_load": copies.start,
+        "_bulk_load": bulk_load,
+        "_describe": describe,
+        "_meet": units.meet,
+        "_pinned": lambda x: x,
+    }
     tl.block_type.layout = None
-    names.update(
-        dict.fromkeys([*idle, "_touch"], nothing),
-        gl=Language(),
-        mbarrier=SimpleNamespace(MBarrierLayout=nothing, **barriers),
-        warpgroup_mma=units.start,
-        warpgroup_mma_wait=units.wait,
-        describe=describe,
-        async_copy=copies,
-        _async_load=copies.start,
-        _bulk_load=bulk_load,
-        _view=Shared.view,
-        _take_turn=units.take_turn,
-        _pass_turn=units.pass_turn,
-        _pinned=lambda x: x,
-    )
+    for names in map(vars, modules):
+        for name, found in names.items():
+            if name in stand_ins:
+                names[name] = stand_ins[name]
+            elif isinstance(found, GluonJITFunction):
+                names[name] = triton.jit(found.fn)

@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from sapwood.kernels.cuda import relay
 from sapwood.kernels.cuda.launch import Card, Launcher
+from sapwood.kernels.cuda.relay import consuming, fetching, geometry, kernel, rings
 from sapwood.kernels.interface import Norm
 from tests.kernels import gluon, interpreter
 
@@ -21,7 +21,7 @@ if not ON_GPU:
     interpreter.mend_fp8()
     interpreter.mend_scalar_masks()
     interpreter.skip_unread_checks()
-    gluon.interpret(relay)
+    gluon.interpret(consuming, fetching, geometry, kernel, rings)
 
 
 def launcher(capability=90):

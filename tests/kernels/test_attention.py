@@ -20,6 +20,7 @@ from sapwood.protocol.plan import Plan, offsets_of
 from sapwood.scheduler import prefix_groups
 
 gpu = pytest.mark.gpu
+long_without_gpu = () if ON_GPU else pytest.mark.long
 PAGE = 64
 LIMITS = StepLimits(max_tokens=8192, max_chunks=64, max_table_pages=1024)
 
@@ -99,7 +100,7 @@ def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gat
         (Heads(4, 1, 128), HALF, None, None, 80),
         (Heads(4, 1, 30, latent=24), HALF, None, None, 90),
         pytest.param(Heads(2, 2, 96), HALF, None, None, 90, marks=gpu),
-        (Heads(16, 1, 576, latent=512), HALF, None, None, 90),
+        pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 90, marks=long_without_gpu),
         pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 80, marks=gpu),
         pytest.param(Heads(16, 1, 576, latent=512), torch.float32, 99, 2.0, 90, marks=gpu),
         pytest.param(Heads(128, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
@@ -206,9 +207,7 @@ def test_an_fp8_cache(heads, stored, capability):
     cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
     cache = LayerCache(*(half.to(stored) for half in cache))
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
-    attention = TritonAttention(
-        launcher(capability), heads, HALF, DEVICE, LIMITS, fp8_cache=True
-    )
+    attention = TritonAttention(launcher(capability), heads, HALF, DEVICE, LIMITS, fp8_cache=True)
     check(attention.prepare(plan, len(queries))(queries, cache, 0.11), plan, queries, cache)
 
 
@@ -270,7 +269,9 @@ def test_long_chunks_expand_their_latents(
         return out.view(-1, value_size)
 
     expected = run(ReferenceAttention(DEVICE), widen(queries), widen(cache))
-    attention = latent.TritonLatentAttention(launcher(), heads, HALF, DEVICE, LIMITS)
+    attention = latent.TritonLatentAttention(
+        launcher(), heads, HALF, DEVICE, LIMITS, fp8_cache=stored != HALF
+    )
     absorbed, expanded = (run(attention, queries, cache) for _ in range(2))
     assert_rows_close(absorbed, expected)
     assert_rows_close(expanded, expected)
@@ -314,7 +315,12 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     plan = random_plan(rng, rng.randint(1, 40), 30, [1, 1, 1, 5, 16, 200][: rng.randint(1, 6)])
     window = rng.choice([None, 70, 1000, 2500])
     plan = paging.as_window_layers_see(plan, window) if window and seed % 3 else plan
-    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), rng.choice([0, 1, 4]) or 4 * (seed % 4 == 0), rng.choice([1, 100, 800]), 2)
+    narrow = tiles.TileKind(
+        TileShape(16, 64, 4, 3, 3, 64),
+        rng.choice([0, 1, 4]) or 4 * (seed % 4 == 0),
+        rng.choice([1, 100, 800]),
+        2,
+    )
     shape = TileShape(128, 64, 4, 2, 2, 256, is_relayed=seed % 2 == 1)
     wide = tiles.TileKind(shape, rng.choice([4, 32]), rng.choice([1, 5, 12, 132]), 2)
     check_tiles(plan, window, narrow, wide if seed % 4 else None)

@@ -32,8 +32,8 @@ LATENT_MIXTURE = {
     "q_lora_rank": None,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
     "first_k_dense_replace": 0,
     "n_routed_experts": 16,
     "n_shared_experts": 1,
@@ -116,6 +116,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
 ):
     names, shared_bytes, features = compile_all(capability, shared_kib, models, tmp_path)
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
+    expected |= {"relay_kernel"} if capability == 90 else set()
     expected |= {"packed_attention_kernel", "turn_heads_kernel"} if BOTH_WAYS in models else set()
     assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024

@@ -94,3 +94,16 @@ def test_on_a_gpu_in_16_bits(build, name):
     """The median, since rounding may give a token another expert. Wrong maths gives about 1."""
     errors = logprob_errors(*build(name), device="cuda", graphs=True, dtype="bfloat16")
     assert errors.median() < 0.06
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama with heads of 128", "glm4_moe_lite with published heads"])
+def test_a_large_step_on_a_gpu(build, name):
+    """It has tiles of its own, and expands latents."""
+    prompt = random_ids(2400)
+    prompts = [prompt, *([*prompt[:2300], *random_ids(count, seed=count)] for count in (3, 40))]
+    sizes = {"max_total_tokens": 4096, "chunked_prefill_size": 2200, "cuda_graph_max_bs": 8}
+    errors = logprob_errors(
+        *build(name), prompts, device="cuda", graphs=True, dtype="bfloat16", **sizes
+    )
+    assert errors.median() < 0.06

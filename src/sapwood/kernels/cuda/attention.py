@@ -1,6 +1,5 @@
 """Tree attention: lays a step out once, then launches the same three kernels in every layer."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,9 +10,17 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import paged, relay, shapes, tiles
+from sapwood.kernels.cuda import paged, shapes, tiles
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.interface import Attend, Heads, LatentProjections, LayerCache, StepLimits, upload
+from sapwood.kernels.cuda.relay import kernel as relay
+from sapwood.kernels.interface import (
+    Attend,
+    Heads,
+    LatentProjections,
+    LayerCache,
+    StepLimits,
+    upload,
+)
 from sapwood.protocol.plan import Plan
 
 # With this few rows in the whole step, launching the wide kernel costs more than it can save.
@@ -21,7 +28,8 @@ _MAX_ROWS_WITHOUT_WIDE = 32
 
 
 class _Grids(NamedTuple):
-    num_tiles: list[int]  # narrow, wide
+    kinds: list[tiles.TileKind]  # narrow, wide
+    num_tiles: list[int]
     num_parts: int
 
 
@@ -49,17 +57,12 @@ class TritonAttention:
         self._num_groups = heads.num_query // self._group
         self._limits = limits
         narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
-        if dtype.itemsize == 2 and not fp8_cache:
-            wide = shapes.relayed_shape(launch.card, heads, window) or wide
-        if self._is_whole:
-            narrow, wide = (each._replace(min_split_keys=1 << 30) for each in (narrow, wide))
-        self._kinds = [self._kind(narrow), self._kind(wide)]
-        # Latent tiles have so many heads that one kernel streams them, and multiplies them, best.
-        self._has_narrow = invariant or not (heads.latent and wide.is_relayed)
-        if not self._has_narrow:
-            self._kinds[0] = self._kinds[0]._replace(max_tokens=0)
+        relayed = shapes.relayed_shapes(launch.card, heads, window)
+        if not relayed or dtype.itemsize != 2 or fp8_cache:
+            relayed = wide, wide
+        self._narrow, self._wide, self._wide_if_large = map(self._kind, (narrow, *relayed))
         max_pages = limits.max_chunks * limits.max_table_pages
-        capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, self._kinds)
+        capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._narrow, self._wide])
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._last: tuple[object, tiles.TileLayout] | None = None
 
@@ -70,9 +73,11 @@ class TritonAttention:
         self, plan: Plan, num_tokens: int, replayed: bool, left_out: np.ndarray | None = None
     ) -> Attend:
         """Chunks that are `left_out`, which are in no group, get no results."""
-        narrow, wide = self._kinds
+        narrow = self._narrow
+        wide = self._wide_if_large if num_tokens > shapes.MAX_SMALL_STEP_TOKENS else self._wide
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
-        has_wide |= not self._has_narrow
+        if has_wide and self._heads.latent and wide.shape.is_relayed:  # it streams them faster too
+            narrow = narrow._replace(max_tokens=0)
         if self._is_whole and plan.prefix_groups:
             plan = replace(plan, prefix_groups=[])
         # While the same few sequences decode, only their positions change for a page at a time.
@@ -97,15 +102,13 @@ class TritonAttention:
         layout = self._last[1]
         layout.tokens[:, tiles.FIRST_KEY], layout.tokens[:, tiles.LAST_KEY] = seen
         upload(layout.packed, self._layout.device, out=self._layout)
-        if not replayed:
-            return partial(
-                self._attend, _Grids(layout.num_tiles, layout.num_parts), plan.table_width
-            )
-        # Room for any plan's parts, and a program for each tile of a usual one.
-        num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, self._kinds)
-        num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
-        num_wide = max(num_tokens // wide.max_tokens + 2, wide.max_cuts)
-        grids = _Grids([num_narrow * self._has_narrow, num_wide * has_wide], num_parts)
+        grids = _Grids([narrow, wide], layout.num_tiles, layout.num_parts)
+        if replayed:  # room for any plan's parts, and a program for each tile of a usual one
+            num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, grids.kinds)
+            num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
+            num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
+            num_tiles = [num_narrow * (narrow.max_tokens > 0), num_wide * has_wide]
+            grids = _Grids(grids.kinds, num_tiles, num_parts)
         return partial(self._attend, grids, plan.table_width)
 
     def shift(self, shifts: Tensor) -> None:
@@ -119,6 +122,8 @@ class TritonAttention:
         )
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
+        if self._is_whole:
+            shape = shape._replace(min_split_keys=1 << 30)
         num_programs = shape.programs_per_processor * self._launch.card.num_processors
         max_tokens = shape.block_rows // self._group
         return tiles.TileKind(shape, max_tokens, num_programs, self._num_groups)
@@ -138,72 +143,68 @@ class TritonAttention:
         projections: LatentProjections | None = None,
     ) -> Tensor:
         (num_tokens, num_heads, _), size = queries.shape, self._heads.value_size
-        rotary_size = self._heads.size - size
-        cap = None if soft_cap is None else soft_cap / scale
-        block_size = max(16, next_power_of_2(size))
+        windowed = self._window is not None
+        options = paged.AttendOptions(scale, soft_cap, column, sinks, gates, table_width, windowed)
         out = queries.new_empty(num_tokens, num_heads, size)
         parts = paged.Parts.new(queries, grids.num_parts, num_heads, size)
-        gate_strides = _strides_of(gates)
-        options = scale * math.log2(math.e), cap, column if table_width > 1 else None
+        job = queries, cache, options, out, parts
         for wide in (1, 0):
-            if not grids.num_tiles[wide]:
-                continue
-            shape = self._kinds[wide].shape
-            if shape.is_relayed:
-                geometry = relay.Geometry.of(
-                    *(self._kinds[wide], self._group, self._heads.size, size, num_heads),
-                    *(table_width, self._window is not None, *gate_strides),
-                )
-                tensors = self._layout, queries, cache, out, parts
-                relay.attend(self._launch, geometry, *tensors, *options, sinks, gates)
-                continue
-            if cache.values.itemsize == 1:
-                shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
-            blocks = [
-                TensorDescriptor.from_tensor(_as_rows(x), [shape.block_keys, block_size])
-                if shape.bulk_copies
-                else None
-                for x in cache
-            ]
-            self._launch(
-                paged.attention_kernel,
-                (grids.num_tiles[wide] * self._num_groups,),
-                *(self._layout, queries, *cache, *blocks, out, *parts),
-                *(*options, sinks, gates, *gate_strides),
-                *(wide, self._window is not None, table_width, self._num_groups, self._group),
-                *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
-                *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
-                *(block_size, max(16, next_power_of_2(rotary_size))),
-                num_warps=shape.num_warps,
-                num_stages=shape.num_stages,
-                maxnreg=shape.max_registers,
-            )
+            kind, num_tiles = grids.kinds[wide], grids.num_tiles[wide]
+            if num_tiles and kind.shape.is_relayed:
+                relay.attend(self._launch, kind, self._layout, *job)
+            elif num_tiles:
+                self._attend_tiles(kind.shape, wide, num_tiles, *job)
         if grids.num_parts:
-            self._merge(self._layout, parts, out, sinks, gates)
+            self._merge(self._layout, options, out, parts)
         return projections.to_values(out.flatten(1)) if projections else out.flatten(1)
 
-    def _merge(
+    def _attend_tiles(
         self,
-        layout: Tensor,
-        parts: paged.Parts,
+        shape: shapes.TileShape,
+        wide: int,
+        num_tiles: int,
+        queries: Tensor,
+        cache: LayerCache,
+        options: paged.AttendOptions,
         out: Tensor,
-        sinks: Tensor | None = None,
-        gates: Tensor | None = None,
+        parts: paged.Parts,
+    ) -> None:
+        size = self._heads.value_size
+        rotary_size, block_size = self._heads.size - size, max(16, next_power_of_2(size))
+        if cache.values.itemsize == 1:
+            shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
+        blocks = [
+            TensorDescriptor.from_tensor(_as_rows(x), [shape.block_keys, block_size])
+            if shape.bulk_copies
+            else None
+            for x in cache
+        ]
+        self._launch(
+            paged.attention_kernel,
+            (num_tiles * self._num_groups,),
+            *(self._layout, queries, *cache, *blocks, out, *parts),
+            *(*options.arguments, *options.gate_strides),
+            *(wide, options.windowed, options.table_width, self._num_groups, self._group),
+            *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
+            *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
+            *(block_size, max(16, next_power_of_2(rotary_size))),
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
+            maxnreg=shape.max_registers,
+        )
+
+    def _merge(
+        self, layout: Tensor, options: paged.AttendOptions, out: Tensor, parts: paged.Parts
     ) -> None:
         num_tokens, num_heads, size = out.shape
         block_parts, block_heads, block_size, num_warps = shapes.merge_shape(num_tokens, size)
         self._launch(
             paged.merge_kernel,
             (num_tokens, -(-num_heads // block_heads), -(-size // block_size)),
-            *(layout, *parts, out, sinks, gates, *_strides_of(gates), out.stride(0)),
-            *(num_heads, size, block_parts, block_heads, block_size),
+            *(layout, *parts, out, options.sinks, options.gates, *options.gate_strides),
+            *(out.stride(0), num_heads, size, block_parts, block_heads, block_size),
             num_warps=num_warps,
         )
-
-
-def _strides_of(gates: Tensor | None) -> tuple[int, int]:
-    """Of tokens and of heads."""
-    return (0, 0) if gates is None else (gates.stride(0), gates.stride(1))
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 MAX_CUT_ROUNDS = 4  # that the pieces of strips may take
-_TILE_TIME = 2  # to begin and end one
-_MERGE_TIME = 6
+_TILE_TIME = 3  # to begin and end one
+_MERGE_TIME = 2
 # A processor streams a narrow tile's page in about the same time. But memory feeds only so many.
 _STREAMING_SHARE = 0.55
 
@@ -44,7 +44,9 @@ def num_pieces(
     for limit in sorted({max(least, -(-longest // n)) for n in cuts if n > 1}, reverse=True):
         pieces = np.ones_like(lengths)
         pieces[rest] = np.maximum(1, -(-lengths[rest] // limit))
-        if (time := _time((-(-lengths // pieces)).repeat(pieces), num_programs, num_kv)) < best_time:
+        if (
+            time := _time((-(-lengths // pieces)).repeat(pieces), num_programs, num_kv)
+        ) < best_time:
             best, best_time = pieces, time
     return best
 

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.cuda import paged, relay, shapes, tiles
+from sapwood.kernels.cuda import paged, shapes, tiles
 from sapwood.kernels.cuda.attention import TritonAttention
+from sapwood.kernels.cuda.relay import kernel as relay
 from sapwood.kernels.interface import Attend, LatentProjections, LayerCache, upload
 from sapwood.protocol.plan import Plan, offsets_of, ranges
 
@@ -62,7 +63,7 @@ class TritonLatentAttention(TritonAttention):
         plan = replace(plan, pages=tables, table_offsets=offsets_of(num_pages), prefix_groups=[])
         firsts, lasts = plan.keys_seen(None)
         seen = firsts, np.where(is_long.repeat(plan.counts), lasts, -1)
-        no_narrow = self._kinds[0]._replace(max_tokens=0)
+        no_narrow = self._narrow._replace(max_tokens=0)
         layout = tiles.lay_out(plan, seen, num_tokens, no_narrow, self._expanded)
         uploaded = (upload(each, self._layout.device) for each in (pages, layout.packed))
         return _LongChunks(next(uploaded), next(uploaded), layout.num_parts, bool(is_long.all()))
@@ -121,7 +122,7 @@ class TritonLatentAttention(TritonAttention):
         expanded = out.new_empty(*latents.shape[:2], num_heads, sum(sizes))
         pages = LayerCache(*expanded.transpose(1, 2).split(list(sizes), dim=3))
         parts = paged.Parts.new(out, long.num_parts, num_heads, sizes[1])
-        geometry = relay.Geometry.of(self._expanded, 1, *sizes, row_heads=self._heads.num_query)
+        options = paged.AttendOptions(scale)
         for first in range(0, self._heads.num_query, num_heads):
             own = slice(first, first + num_heads)
             torch.mm(
@@ -130,12 +131,10 @@ class TritonLatentAttention(TritonAttention):
                 out=expanded.view(-1, num_heads * sum(sizes)),
             )
             results = out.unflatten(1, (-1, sizes[1]))[:, own]
-            relay.attend(
-                *(self._launch, geometry, long.layout, queries[:, own], pages, results, parts),
-                scale * math.log2(math.e),
-            )
+            job = queries[:, own], pages, options, results, parts
+            relay.attend(self._launch, self._expanded, long.layout, *job)
             if long.num_parts:
-                self._merge(long.layout, parts, results)
+                self._merge(long.layout, options, results, parts)
 
     def _matrix(self, projections: LatentProjections) -> Tensor:
         """[heads, key size + value size, latent + rotary size], however the weights are stored."""
@@ -150,7 +149,9 @@ class TritonLatentAttention(TritonAttention):
             return columns
 
         matrix = like.new_zeros(num_heads, key_size + value_size, self._heads.size)
-        matrix[:, :plain_size, :rank] = columns_of(projections.to_latents, plain_size).swapdims(0, 1)
+        matrix[:, :plain_size, :rank] = columns_of(projections.to_latents, plain_size).swapdims(
+            0, 1
+        )
         matrix[:, plain_size:key_size, rank:].diagonal(dim1=1, dim2=2).fill_(1)
         matrix[:, key_size:, :rank] = columns_of(projections.to_values, rank).permute(1, 2, 0)
         return matrix

@@ -123,17 +123,6 @@ def prefetch(pointers: tl.tensor, DEPENDENT: tl.constexpr) -> None:
         )
 
 
-@triton.jit
-def prefetch_runs(pointers: tl.tensor, num_bytes: tl.tensor, DEPENDENT: tl.constexpr) -> None:
-    """The same for runs of 0 or more bytes, whose starts and lengths are multiples of 16."""
-    if DEPENDENT:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; "
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-            "=r,l,r", [pointers, num_bytes], tl.int32, False, 1
-        )
-
-
 def load(kernels: list[Any]) -> None:
     """Triton 3.6 builds a small C launcher for each kernel, which is slow, so threads do that.
 

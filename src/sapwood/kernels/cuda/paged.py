@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sapwood.kernels.cuda import tiles
-from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch, prefetch_runs
+from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
 
 HEADER_INTS = tl.constexpr(tiles.HEADER_INTS)
 TOKEN_INTS = tl.constexpr(tiles.TOKEN_INTS)
@@ -26,6 +26,30 @@ WEIGHT_COPIES = tl.constexpr(4)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class AttendOptions(NamedTuple):
+    """What `Attend` is told beside its queries and cache, and the kind of its step."""
+
+    scale: float
+    soft_cap: float | None = None
+    column: int = 0
+    sinks: Tensor | None = None
+    gates: Tensor | None = None
+    table_width: int = 1
+    windowed: bool = False
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """As the kernels take them."""
+        cap = None if self.soft_cap is None else self.soft_cap / self.scale
+        column = self.column if self.table_width > 1 else None
+        return self.scale * LOG2_E.value, cap, column, self.sinks, self.gates
+
+    @property
+    def gate_strides(self) -> tuple[int, int]:
+        """Of tokens and of heads."""
+        return (0, 0) if self.gates is None else (self.gates.stride(0), self.gates.stride(1))
 
 
 class Parts(NamedTuple):
@@ -113,21 +137,9 @@ def attention_kernel(
             totals = tl.where(is_whole, 1.0, totals)
         if PREFETCH_KEYS > 0 and tl.maximum(start, lowest) < end:
             wanted = tl.minimum(tl.maximum(start, lowest) + tl.arange(0, PREFETCH_KEYS), end - 1)
-            head = 0 if ROTARY else kv_head
-            rows = cache_row(table_ptr, wanted, head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+            rows = _cache_row(table_ptr, wanted, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+            _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
             _prefetch_rows(values_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
-            if ROTARY:
-                rows = cache_row(table_ptr, wanted, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH)
-                _prefetch_rows(keys_ptr, rows, ROTARY, BLOCK_ROTARY, DEPENDENT)
-            else:
-                _prefetch_rows(keys_ptr, rows, SIZE, BLOCK_SIZE, DEPENDENT)
-        if PREFETCH_KEYS < 0:
-            pages = tl.arange(0, 128) * PAGE_SIZE
-            counts = tl.where(pages < -PREFETCH_KEYS, tl.minimum(end - start - pages, PAGE_SIZE), 0)
-            ids = tl.load(table_ptr + (start + pages) // PAGE_SIZE * TABLE_WIDTH, counts > 0, 0)
-            offsets = (ids * VALUE_STRIDE + kv_head * PAGE_SIZE).to(tl.int64) * SIZE
-            prefetch_runs(keys_ptr + offsets, counts * SIZE * 2, DEPENDENT)
-            prefetch_runs(values_ptr + offsets, counts * SIZE * 2, DEPENDENT)
         if WIDE:
             await_inputs_for_both(DEPENDENT)
         elif num_wide_tiles == 0:
@@ -147,7 +159,7 @@ def attention_kernel(
             clear_end = tl.minimum(end, tl.min(lasts) + 1) // BLOCK_KEYS * BLOCK_KEYS
             clear = tl.max(firsts) if WINDOWED else start
             for first in range(start, clear_end, BLOCK_KEYS):
-                row = cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+                row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
                 keys = key_blocks.load([row, 0]).to(queries.dtype)
                 scores = capped(tl.dot(queries, keys.T), cap)
                 if WINDOWED and first < clear:
@@ -238,7 +250,7 @@ def _rows(
 
 
 @triton.jit
-def cache_row(
+def _cache_row(
     table_ptr: tl.tensor,
     position: tl.tensor,
     kv_head: tl.tensor,
@@ -287,7 +299,7 @@ def _attend_masked(
     clear = tl.max(firsts) if WINDOWED else start  # every row sees the keys between these two
     clear_end = tl.min(lasts) + 1
     for first in range(start, end, BLOCK_KEYS):
-        row = cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
+        row = _cache_row(table_ptr, first, kv_head, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH)
         # Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN.
         written = offsets[:, None] < end - first
         if key_blocks is None or value_blocks is None:
@@ -336,8 +348,8 @@ def _attend_latent(
     # The matrix units want 64 rows on the left, so with fewer queries the latents go there.
     swapped: tl.constexpr = queries.shape[0] < 64 and BLOCK_KEYS >= 64
     for first in range(start, end, BLOCK_KEYS):
-        row = cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
-        key_row = cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
+        row = _cache_row(table_ptr, first, 0, VALUE_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
+        key_row = _cache_row(table_ptr, first, 0, KEY_STRIDE, PAGE_SIZE, TABLE_WIDTH).to(tl.int64)
         written = offsets < end - first
         latent_ptrs = values_ptr + row * SIZE + (offsets * SIZE + dims)
         key_ptrs = keys_ptr + key_row * ROTARY + (offsets * ROTARY + rotary_dims)

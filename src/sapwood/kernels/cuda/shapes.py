@@ -13,6 +13,7 @@ from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.interface import Heads
 
 MAX_VECTOR_ROWS = 2
+MAX_SMALL_STEP_TOKENS = 2048  # of `relayed_shapes`
 
 
 class VectorShape(NamedTuple):
@@ -96,6 +97,8 @@ class TileShape(NamedTuple):
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
     prefetch_keys: int = 0  # that a program asks for before its queries are ready
     is_relayed: bool = False  # whether `relay` runs it, rather than `paged`
+    query_stages: int = 1  # of a relayed one
+    lags: bool = False  # whether its values are multiplied during the next block's softmax
     trial: tuple = ()
 
 
@@ -399,24 +402,41 @@ def attention_shapes(
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
 
 
-def relayed_shape(card: Card, heads: Heads, window: int | None) -> TileShape | None:
-    """The wide shape for 16-bit queries and cache, where `relay` takes those."""
-    if card.capability == 90 and (heads.size, heads.latent) == (576, 512):
-        return TileShape(64, 64, 8, 2, 1, 64, is_relayed=True)
-    if card.capability != 90 or heads.latent or heads.size not in (64, 128, 256, 512):
+def relayed_shapes(
+    card: Card, heads: Heads, window: int | None
+) -> tuple[TileShape, TileShape] | None:
+    """Where `relay` takes wide tiles of 16 bits, their shapes in a small step and in a large one."""
+    if card.capability != 90 or query_group(card, heads, 2) > 64:
         return None
-    block_rows = 64 if heads.size == 512 else 128
-    if heads.num_query // heads.num_kv > block_rows:
-        return None
-    block_keys = 128 if heads.size <= 128 and not stays_whole(window) else 64
-    return TileShape(block_rows, block_keys, 4, 1 if heads.size == 512 else 2, 1, 256, is_relayed=True)
+    pair = TileShape(128, 64, 4, 2, 1, 128, is_relayed=True, lags=True)
+    # Three consumers read keys from L2 the least often, which counts once power limits the clock.
+    trio = pair._replace(block_rows=192, block_keys=128, lags=False)
+    alone = pair._replace(block_rows=64, num_warps=8)
+    match heads.size, heads.latent:
+        case 64, 0 if stays_whole(window):
+            shape = pair._replace(num_stages=4, query_stages=2)
+        case 64, 0:
+            shape = trio._replace(num_stages=4, query_stages=2)
+        case 128, 0:
+            return pair._replace(block_keys=128, query_stages=2), trio
+        case 256, 0:
+            shape = pair
+        case 512, 0:
+            shape = alone._replace(num_stages=1)
+        case 576, 512:
+            shape = alone._replace(min_split_keys=64, lags=False)
+        case _:
+            return None
+    return shape, shape
 
 
 def expanded_shape(card: Card, key_size: int, value_size: int) -> TileShape | None:
     """The same for latents that are expanded into heads of these sizes."""
-    if card.capability != 90 or key_size not in (128, 192, 256) or value_size not in (128, 256):
+    if card.capability != 90 or (key_size, value_size) not in ((192, 128), (256, 256)):
         return None
-    return TileShape(128, 128 if key_size + value_size <= 320 else 64, 4, 2, 1, 256, is_relayed=True)
+    return TileShape(
+        128, 64 if value_size == 256 else 128, 4, 2, 1, 128, is_relayed=True, lags=True
+    )
 
 
 def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int) -> TileShape:

@@ -31,11 +31,12 @@ WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results ra
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
 # so its keys leave memory once and reach the others from L2.
 MAX_NARROW_STRIPS = 2
+PAIRS = True
 
 
 class TileKind(NamedTuple):
     shape: TileShape
-    max_tokens: int  # in one tile
+    max_tokens: int  # in one tile; 0 if narrow ones are not to be used
     num_programs: int  # that fill the card
     num_kv: int  # a tile runs once for each
 
@@ -171,5 +172,10 @@ def _cut_wide(
 
 def _max_length(lengths: np.ndarray, kind: TileKind, page_size: int) -> int:
     """In pages. It cuts fewer than `kind.num_wanted` new tiles."""
-    fair_share = -(-int(lengths.sum()) // kind.num_wanted)
+    total = int(lengths.sum())
+    fair_share = -(-total // kind.num_wanted)
+    if (
+        2 * total > kind.num_wanted and PAIRS
+    ):  # so many parts of one page would cost more than they save
+        fair_share = max(2, fair_share)
     return max(fair_share, kind.shape.min_split_keys // page_size, 1)

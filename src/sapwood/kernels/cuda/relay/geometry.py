@@ -1,0 +1,124 @@
+"""What the kernel is compiled for, and how each of its warps reads the layout of `tiles`."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from sapwood.kernels.cuda.paged import FIRST_KEY, HEADER_INTS, LAST_KEY, TILE_INTS, TOKEN_INTS
+
+ROWS = tl.constexpr(64)  # of a consumer
+PAGE = tl.constexpr(64)  # keys
+SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such strip after another.
+
+
+@dataclass(frozen=True)
+class RelayGeometry:
+    num_consumers: int
+    block_keys: int
+    num_buffers: int  # for keys, and as many for values
+    query_buffers: int
+    lags: bool  # whether values are a block behind keys
+    num_kv: int
+    group: int
+    key_size: int
+    value_size: int
+    row_heads: int  # from one token's queries, or results, to the next one's
+    latent: bool  # whether a key begins with its value. The cache then has one head.
+    table_width: int
+    windowed: bool
+    gates_token_stride: int
+    gates_head_stride: int
+    staged: bool = True
+    by_head: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+
+
+@gluon.jit
+def share_of_work(layout_ptr: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """This program's number of tiles, counting one for each KV head, and where to find them."""
+    num_all, num_programs = gl.load(layout_ptr + 2) * G.num_kv, gl.load(layout_ptr + 4)
+    tiles_ptr, num_rounds = layout_ptr + gl.load(layout_ptr + 3), num_all // num_programs
+    num_tiles = num_rounds + (_dealt(num_rounds, num_programs) < num_all).to(gl.int32)
+    return (
+        gl.where(gl.program_id(0) < num_programs, num_tiles, 0),
+        layout_ptr,
+        tiles_ptr,
+        num_programs,
+    )
+
+
+@gluon.jit
+def _dealt(index: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """Tiles are sorted by length, and dealt to and fro."""
+    seat = gl.where(index % 2 == 0, gl.program_id(0), num_programs - 1 - gl.program_id(0))
+    return index * num_programs + seat
+
+
+@gluon.jit
+def tile_of(work: tl.tuple, index: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """This program's tile of that number: the layout, its record there, and its KV head."""
+    _, layout_ptr, tiles_ptr, num_programs = work
+    dealt = _dealt(index, num_programs)
+    number, kv_head = dealt // G.num_kv, dealt % G.num_kv
+    if G.by_head:
+        if (index // G.num_kv + 1) * num_programs <= gl.load(layout_ptr + 2):
+            number, kv_head = dealt + (index // G.num_kv - index) * num_programs, index % G.num_kv
+    return layout_ptr, tiles_ptr + number * TILE_INTS, kv_head
+
+
+@gluon.jit
+def rows_of(tile: tl.tuple, rows: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """Each row's token and query head, and whether it is real: the rest repeat the last token."""
+    layout_ptr, tile_ptr, kv_head = tile
+    members, num_members = rows // G.group, gl.load(tile_ptr + 1)
+    tokens = gl.load(layout_ptr + gl.load(tile_ptr) + gl.minimum(members, num_members - 1))
+    return tokens, kv_head * G.group + rows % G.group, members < num_members
+
+
+@gluon.jit
+def records_of(tile: tl.tuple, tokens: tl.tensor) -> tl.tensor:
+    return tile[0] + HEADER_INTS + TOKEN_INTS * tokens
+
+
+@gluon.jit
+def bounds_of(tile: tl.tuple, G: tl.constexpr) -> tl.tuple:
+    """The range of keys that any row sees, which may be empty, and the range that all do."""
+    tile_ptr = tile[1]
+    count: tl.constexpr = _power_of_2(G.num_consumers * ROWS // G.group)
+    members = gl.arange(0, count, _in_each_warp(gl.num_warps()))
+    records = records_of(tile, rows_of(tile, members * G.group, G)[0])
+    lasts = gl.load(records + LAST_KEY)
+    start, end = gl.load(tile_ptr + 3), gl.minimum(gl.load(tile_ptr + 4), gl.max(lasts, 0) + 1)
+    clear = 0
+    if G.windowed:
+        firsts = gl.load(records + FIRST_KEY)
+        start, clear = gl.maximum(start, gl.min(firsts, 0) & -PAGE), gl.max(firsts, 0)
+    return start, end, clear, gl.minimum(end, gl.min(lasts, 0) + 1)
+
+
+@gluon.jit
+def num_missing(page_start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Past `end` a page holds whatever its last owner left, and 0 x NaN is NaN. So it is read from
+    this many rows before its start, where the copy engine gives zeros.
+    """
+    return gl.minimum(gl.maximum(page_start + PAGE - end, 0), PAGE)
+
+
+@gluon.jit
+def gate_offsets(tokens: tl.tensor, heads: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return tokens.to(gl.int64) * G.gates_token_stride + heads * G.gates_head_stride
+
+
+@gluon.constexpr_function
+def _in_each_warp(num_warps: int) -> gl.SliceLayout:
+    """So that a reduction needs no barrier."""
+    return gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [num_warps, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
