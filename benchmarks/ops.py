@@ -1,6 +1,6 @@
 """Times Sapwood's GPU kernels beside cuBLAS, cuDNN and FlashInfer, on Llama-3.1-8B's shapes.
 
-    python benchmarks/ops.py [--flashinfer fa2,fa3] [--only products,attention,latent,expansion,experts]
+    python benchmarks/ops.py [--flashinfer fa2,fa3] [--only attention,latent,...]
 
 Latent attention has DeepSeek-V2-Lite's shape, and the experts have Qwen3-30B-A3B's.
 
@@ -52,6 +52,7 @@ ATTENTION_CASES = {
     "256 decoding at 1,024": ([1024] * 256, 1, 0),
     "256 decoding at 100 to 1,600": (random.Random(0).choices(range(100, 1600), k=256), 1, 0),
     "256 decoding at 4,096 shared + 192": ([4288] * 256, 1, 4096),
+    "a chunk of 300 at 32,000": ([32_000], 300, 0),
     "2 prompts of 4,096": ([4096] * 2, 4096, 0),
 }
 
@@ -128,7 +129,7 @@ def attention(backends: dict[str, AttentionBackend]) -> None:
         for name, backend in backends.items():
             attend = backend.prepare(plan, len(queries))
             row[name] = time_us([partial(attend, queries, c, HEADS.size**-0.5) for c in caches])
-        if len(set(lengths)) == 1 and not num_shared:
+        if len(set(lengths)) == 1 and not num_shared and count in (1, lengths[0]):
             row["cuDNN"] = cudnn_us(len(lengths), lengths[0], count, len(caches))
         show(case, row)
 

@@ -105,6 +105,7 @@ def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gat
         pytest.param(Heads(16, 1, 576, latent=512), torch.float32, 99, 2.0, 90, marks=gpu),
         pytest.param(Heads(128, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
         pytest.param(Heads(40, 1, 288, latent=256), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(20, 1, 576, latent=512), HALF, 300, None, 90, marks=gpu),
     ],
 )
 def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, capability, seed):
@@ -284,6 +285,19 @@ def test_more_heads_on_one_latent_than_a_tile_holds():
     cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
     queries = random(len(plan.token_ids), heads.num_query, heads.size, dtype=HALF)
     attend = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS).prepare(plan, len(queries))
+    check(attend(queries, cache, 0.11), plan, queries, cache)
+
+
+@gpu
+def test_a_large_chunk_deep_in_its_context():
+    heads, ends = Heads(8, 2, 128), np.array([12_345, 700], np.int32)
+    counts, num_pages = np.array([2100, 1], np.int32), -(-ends // PAGE)
+    pages = np.random.default_rng(0).permutation(num_pages.sum()).astype(np.int32)
+    tokens, starts = np.zeros(counts.sum(), np.int32), ends - counts
+    plan = Plan(PAGE, tokens, counts, starts, counts, ends, pages, offsets_of(num_pages), [], [])
+    cache = fill(make_cache(len(pages), heads, HALF), plan)
+    queries = random(len(tokens), heads.num_query, heads.size, dtype=HALF)
+    attend = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS).prepare(plan, len(tokens))
     check(attend(queries, cache, 0.11), plan, queries, cache)
 
 

@@ -99,7 +99,7 @@ def test_on_a_gpu_in_16_bits(build, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama with heads of 128", "glm4_moe_lite with published heads"])
 def test_a_large_step_on_a_gpu(build, name):
-    """It has tiles of its own, and expands latents."""
+    """No graph holds it, so its latents are expanded."""
     prompt = random_ids(2400)
     prompts = [prompt, *([*prompt[:2300], *random_ids(count, seed=count)] for count in (3, 40))]
     sizes = {"max_total_tokens": 4096, "chunked_prefill_size": 2200, "cuda_graph_max_bs": 8}

@@ -47,7 +47,10 @@ class TritonAttention:
         invariant: bool = False,
         fp8_cache: bool = False,
     ) -> None:
-        """If `invariant`, one narrow tile takes all of a token's keys, and shares none."""
+        """If `invariant`, one narrow tile takes all of a token's keys, and shares none.
+
+        `fp8_cache` must be true if the cache holds 8 bits.
+        """
         self._invariant = invariant
         self._window = window
         self._is_whole = invariant or shapes.stays_whole(window)  # no token ever has parts
@@ -60,7 +63,7 @@ class TritonAttention:
         relayed = shapes.relayed_shapes(launch.card, heads, window)
         if not relayed or dtype.itemsize != 2 or fp8_cache:
             relayed = wide, wide
-        self._narrow, self._wide, self._wide_if_large = map(self._kind, (narrow, *relayed))
+        self._narrow, self._wide, self._deep = map(self._kind, (narrow, *relayed))
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._narrow, self._wide])
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
@@ -74,20 +77,22 @@ class TritonAttention:
     ) -> Attend:
         """Chunks that are `left_out`, which are in no group, get no results."""
         narrow = self._narrow
-        wide = self._wide_if_large if num_tokens > shapes.MAX_SMALL_STEP_TOKENS else self._wide
+        seen = firsts, lasts = plan.keys_seen(self._window)
+        is_deep = shapes.is_deep(num_tokens, None if replayed else (lasts - firsts).mean())
+        wide = self._deep if is_deep else self._wide
         has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
         if has_wide and self._heads.latent and wide.shape.is_relayed:  # it streams them faster too
             narrow = narrow._replace(max_tokens=0)
         if self._is_whole and plan.prefix_groups:
             plan = replace(plan, prefix_groups=[])
-        # While the same few sequences decode, only their positions change for a page at a time.
-        seen = firsts, lasts = plan.keys_seen(self._window)
         if plan.max_shifts is not None:
             lasts = lasts + plan.max_shifts.repeat(plan.counts)
         if left_out is not None:
             lasts = np.where(left_out.repeat(plan.counts), -1, lasts)
+        # While the same few sequences decode, only their positions change for a page at a time.
         outline = (
             num_tokens,
+            is_deep,
             plan.prefix_groups,
             plan.pages.tobytes(),
             plan.table_offsets.tobytes(),

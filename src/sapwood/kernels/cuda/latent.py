@@ -53,13 +53,15 @@ class TritonLatentAttention(TritonAttention):
         max_keys = max_values // (self._pass_heads * sum(self._sizes) + self._heads.size)
         lengths = plan.starts + plan.counts
         is_long: np.ndarray = (plan.counts >= MIN_TOKENS) & (lengths <= max_keys)
-        return is_long & ((lengths * is_long).cumsum() <= max_keys)
+        is_long &= (lengths * is_long).cumsum() <= max_keys
+        return is_long
 
     def _lay_out_long(self, plan: Plan, num_tokens: int, is_long: np.ndarray) -> _LongChunks:
         assert self._expanded
         num_pages = -(-(plan.starts + plan.counts) // plan.page_size) * is_long
         held = plan.pages[ranges(plan.table_offsets, num_pages)]
         pages, tables = np.unique(held, return_inverse=True)
+        tables = tables.astype(np.int32)
         plan = replace(plan, pages=tables, table_offsets=offsets_of(num_pages), prefix_groups=[])
         firsts, lasts = plan.keys_seen(None)
         seen = firsts, np.where(is_long.repeat(plan.counts), lasts, -1)

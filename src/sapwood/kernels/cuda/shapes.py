@@ -13,7 +13,6 @@ from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.interface import Heads
 
 MAX_VECTOR_ROWS = 2
-MAX_SMALL_STEP_TOKENS = 2048  # of `relayed_shapes`
 
 
 class VectorShape(NamedTuple):
@@ -99,7 +98,6 @@ class TileShape(NamedTuple):
     is_relayed: bool = False  # whether `relay` runs it, rather than `paged`
     query_stages: int = 1  # of a relayed one
     lags: bool = False  # whether its values are multiplied during the next block's softmax
-    trial: tuple = ()
 
 
 def vector_shape(
@@ -405,7 +403,7 @@ def attention_shapes(
 def relayed_shapes(
     card: Card, heads: Heads, window: int | None
 ) -> tuple[TileShape, TileShape] | None:
-    """Where `relay` takes wide tiles of 16 bits, their shapes in a small step and in a large one."""
+    """Where `relay` takes wide tiles of 16 bits, the usual shape, and that for `is_deep` steps."""
     if card.capability != 90 or query_group(card, heads, 2) > 64:
         return None
     pair = TileShape(128, 64, 4, 2, 1, 128, is_relayed=True, lags=True)
@@ -414,7 +412,7 @@ def relayed_shapes(
     alone = pair._replace(block_rows=64, num_warps=8)
     match heads.size, heads.latent:
         case 64, 0 if stays_whole(window):
-            shape = pair._replace(num_stages=4, query_stages=2)
+            shape = trio._replace(block_keys=64, num_stages=4, query_stages=2)
         case 64, 0:
             shape = trio._replace(num_stages=4, query_stages=2)
         case 128, 0:
@@ -430,8 +428,13 @@ def relayed_shapes(
     return shape, shape
 
 
+def is_deep(num_tokens: int, mean_keys: float | None) -> bool:
+    """Whether a step has many tokens that see many keys. A graph's may see any number."""
+    return num_tokens > 2048 and (mean_keys is None or mean_keys >= 8192)
+
+
 def expanded_shape(card: Card, key_size: int, value_size: int) -> TileShape | None:
-    """The same for latents that are expanded into heads of these sizes."""
+    """For `relay`, of latents that are expanded into heads of these sizes."""
     if card.capability != 90 or (key_size, value_size) not in ((192, 128), (256, 256)):
         return None
     return TileShape(

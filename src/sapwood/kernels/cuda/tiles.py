@@ -31,7 +31,6 @@ WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results ra
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
 # so its keys leave memory once and reach the others from L2.
 MAX_NARROW_STRIPS = 2
-PAIRS = True
 
 
 class TileKind(NamedTuple):
@@ -174,8 +173,6 @@ def _max_length(lengths: np.ndarray, kind: TileKind, page_size: int) -> int:
     """In pages. It cuts fewer than `kind.num_wanted` new tiles."""
     total = int(lengths.sum())
     fair_share = -(-total // kind.num_wanted)
-    if (
-        2 * total > kind.num_wanted and PAIRS
-    ):  # so many parts of one page would cost more than they save
+    if 2 * total > kind.num_wanted:  # so many parts of one page would cost more than they save
         fair_share = max(2, fair_share)
     return max(fair_share, kind.shape.min_split_keys // page_size, 1)

@@ -116,7 +116,9 @@ def _attend_lagging(
     INDEX: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tuple:
-    """matrix units   | scores of block i | values of block i - 1 |
+    """Each block's softmax runs beside the previous block's values.
+
+    matrix units   | scores of block i | values of block i - 1 |
     this consumer  | decay the sums    | softmax of block i    |
     """
     sums, peaks, totals = state
@@ -248,11 +250,7 @@ def _store_results(
     G: tl.constexpr,
 ) -> None:
     # Whole lines are stored sooner, but latents leave no shared memory to form them in.
-    by_line: tl.constexpr = (
-        gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-        if G.staged
-        else gl.DotOperandLayout(0, mixed.type.layout, 4)
-    )
+    by_line: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     of_lines: tl.constexpr = mixed.type.layout if G.latent else by_line
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, of_lines))[:, None] + INDEX * ROWS
     dims = gl.arange(0, G.value_size, gl.SliceLayout(0, of_lines))[None, :]

@@ -15,6 +15,8 @@ SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such str
 
 @dataclass(frozen=True)
 class RelayGeometry:
+    """Its fields become `constexpr`, since Triton takes no plain number inside a tuple."""
+
     num_consumers: int
     block_keys: int
     num_buffers: int  # for keys, and as many for values
@@ -30,8 +32,6 @@ class RelayGeometry:
     windowed: bool
     gates_token_stride: int
     gates_head_stride: int
-    staged: bool = True
-    by_head: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
@@ -63,11 +63,7 @@ def tile_of(work: tl.tuple, index: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """This program's tile of that number: the layout, its record there, and its KV head."""
     _, layout_ptr, tiles_ptr, num_programs = work
     dealt = _dealt(index, num_programs)
-    number, kv_head = dealt // G.num_kv, dealt % G.num_kv
-    if G.by_head:
-        if (index // G.num_kv + 1) * num_programs <= gl.load(layout_ptr + 2):
-            number, kv_head = dealt + (index // G.num_kv - index) * num_programs, index % G.num_kv
-    return layout_ptr, tiles_ptr + number * TILE_INTS, kv_head
+    return layout_ptr, tiles_ptr + dealt // G.num_kv * TILE_INTS, dealt % G.num_kv
 
 
 @gluon.jit

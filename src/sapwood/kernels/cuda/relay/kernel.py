@@ -35,7 +35,6 @@ def attend(
         *(kind.num_kv, num_heads // kind.num_kv, key_size, out.shape[2]),
         *(queries.stride(0) // key_size, cache.keys.shape[3] < key_size),
         *(options.table_width, options.windowed, *options.gate_strides),
-        **dict(shape.trial),
     )
     launch(
         relay_kernel,
