@@ -71,7 +71,7 @@ GEMMA4 = {
 KERNELS = {
     *("norm_kernel", "activation_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
-    *("attention_kernel", "merge_kernel", "_score_kernel", "_pick_kernel"),
+    *("attention_kernel", "merge_kernel", "shift_kernel", "_score_kernel", "_pick_kernel"),
 }
 LATENT_MIXTURE_KERNELS = {
     *("store_latent_kernel", "router_kernel", "route_kernel", "sum_pairs_kernel"),
@@ -121,7 +121,8 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
     assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024
     if capability == 90:
-        assert all("griddepcontrol" in used for used in features)
+        alone = {x for x, used in zip(names, features, strict=True) if "griddepcontrol" not in used}
+        assert alone == {"shift_kernel"}
         assert ["wgmma", "griddepcontrol", "cp.async.bulk"] in features
     else:
         assert not any(features)
