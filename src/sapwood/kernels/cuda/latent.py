@@ -60,8 +60,8 @@ class TritonLatentAttention(TritonAttention):
         assert self._expanded
         num_pages = -(-(plan.starts + plan.counts) // plan.page_size) * is_long
         held = plan.pages[ranges(plan.table_offsets, num_pages)]
-        pages, tables = np.unique(held, return_inverse=True)
-        tables = tables.astype(np.int32)
+        pages, places = np.unique(held, return_inverse=True)
+        tables = places.astype(np.int32)
         plan = replace(plan, pages=tables, table_offsets=offsets_of(num_pages), prefix_groups=[])
         firsts, lasts = plan.keys_seen(None)
         seen = firsts, np.where(is_long.repeat(plan.counts), lasts, -1)
