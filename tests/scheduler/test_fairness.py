@@ -52,7 +52,7 @@ def test_a_short_request_on_a_long_ones_prefix_waits_for_that_prefix_only():
     assert short.first_s < long.first_s / 4
 
 
-@pytest.mark.parametrize("num_cold", [50, 400])
+@pytest.mark.parametrize("num_cold", [50, pytest.param(400, marks=pytest.mark.long)])
 @pytest.mark.parametrize("num_new", [1, 8])
 def test_cold_requests_are_overtaken_for_a_time_that_does_not_grow_with_the_line(num_cold, num_new):
     def last_wait_s(by_prefix):
@@ -130,7 +130,7 @@ def test_a_tenant_is_not_made_to_pay_for_having_been_alone():
 
 
 @pytest.mark.parametrize("num_calls", [1, 40, 10_000])
-@pytest.mark.parametrize("num_tenants", [1, 7])
+@pytest.mark.parametrize("num_tenants", [pytest.param(1, marks=pytest.mark.long), 7])
 def test_planning_looks_at_a_window_of_the_queue(monkeypatch, num_calls, num_tenants):
     card, matched = Card(token_budget=512), []
     card.send(1500)

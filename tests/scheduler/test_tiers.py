@@ -57,12 +57,12 @@ def traffic_with_tiers(seed):
 
 
 def test_random_traffic_reads_only_what_it_should_from_any_tier():
-    counts = sum(map(traffic_with_tiers, range(8)), Counter())
+    counts = sum(map(traffic_with_tiers, range(4)), Counter())
     assert counts[Tier.HOST] and counts[Tier.DISK] and counts["faults"]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(8, 80))
+@pytest.mark.parametrize("seed", range(4, 80))
 def test_more_random_traffic(seed):
     traffic_with_tiers(seed)
 
