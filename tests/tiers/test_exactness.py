@@ -10,6 +10,7 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.serve import rank_calls
 from sapwood.worker.startup import tiers
 from tests.adapters.making import make_adapter
+from tests.models.gguf.test_models import family_file
 from tests.tiers.driving import answer, answers, entries_in, exact_worker, tokens, written
 from tests.worker.test_loop import make_request
 
@@ -85,6 +86,13 @@ def test_nothing_else_matches(folder_of, tmp_path):
     same = exact_worker(folder, **store, max_total_tokens=2048, chunked_prefill_size=100)
     assert answer(same, PROMPT, cache_salt="tenant")[1] == 0
     assert answer(same, PROMPT)[1] > 0
+
+
+def test_a_gguf_file_that_is_written_anew_matches_only_its_own_contents(tmp_path):
+    for kind, is_found in ("Q8_0", False), ("Q4_0", False), ("Q8_0", True):
+        file = family_file(tmp_path / "model", "llama", {"proj": kind})
+        worker = exact_worker(file, cache_dir=tmp_path / "cache")
+        assert bool(answer(worker, PROMPT)[1]) == is_found and written(worker)
 
 
 def test_other_code_of_the_same_version_matches_nothing(folder_of, tmp_path, monkeypatch):
