@@ -13,7 +13,7 @@ from sapwood.protocol.settings import ServerArgs, flag_of
 _OF_ONE = (
     *("served_model_name", "tokenizer_path", "revision", "chat_template", "is_embedding"),
     *("json_model_override_args", "lora_paths", "speculative_draft_model_path"),
-    *("speculative_config", "tool_call_parser", "reasoning_parser"),
+    *("speculative_config", "tool_call_parser", "reasoning_parser", "mmproj"),
 )
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from sapwood.models.config_files import one_spelling, read_json, read_optional_json
 from sapwood.models.gguf import configs as gguf_configs
-from sapwood.models.gguf.files import hub_files, local_files, names_gguf, pinned_files, read_model
+from sapwood.models.gguf.files import GgufFiles, find_files, names_gguf, pinned_files, read_model
 from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.hub import download
 from sapwood.protocol.errors import StartupError
@@ -53,6 +53,7 @@ class Checkpoint:
     commit: str | None = None  # of a hub model, once it is pinned. It outranks `revision`.
     load_format: str = "auto"
     overrides: str = "{}"  # of config.json, as JSON
+    mmproj: str = "auto"  # a GGUF model's vision tower
 
     @classmethod
     def of(cls, settings: ModelSettings, name: str | None = None) -> Self:
@@ -70,6 +71,7 @@ class Checkpoint:
             dict(settings.commits).get(name),
             load_format,
             settings.json_model_override_args if is_model else "{}",
+            settings.mmproj if is_model else "none",
         )
 
     @property
@@ -82,7 +84,7 @@ class Checkpoint:
         return names_gguf(self.name)
 
     def gguf_header(self) -> GgufHeader:
-        return read_model(self.weight_files())
+        return read_model(self._gguf_files())
 
     def pinned(self, patterns: Sequence[str] = ("config.json",)) -> Self:
         """With the commit that its revision leads to now, if it is on the hub and has none yet."""
@@ -90,7 +92,7 @@ class Checkpoint:
             return self
         # By its name, so that the cache knows where that leads once there is no network.
         if self.is_gguf:
-            return replace(self, commit=hub_files(self.name, self.revision, self.download_dir)[0])
+            return replace(self, commit=self._gguf_files().commit)
         return replace(self, commit=self.fetch(patterns).name)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
@@ -184,11 +186,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Downloads one set of weights, and none of the other formats that the hub may hold."""
-        if self.is_gguf and self.path.exists():
-            return local_files(self.path)
         if self.is_gguf:
-            find = pinned_files if self.commit else hub_files
-            return find(self.name, self.commit or self.revision, self.download_dir)[1]
+            return self._gguf_files().paths
         whole = "pytorch_model.bin" if self.load_format == "pt" else "model.safetensors"
         index = f"{whole}.index.json"
         folder = self._fetch_files(whole, index)
@@ -207,6 +206,10 @@ class Checkpoint:
                 raise StartupError(f"{self.name} lacks {shard}, which {index} lists")
         return [folder / shard for shard in shards]
 
+    def _gguf_files(self) -> GgufFiles:
+        find = pinned_files if self.commit else find_files
+        return find(self.name, self.commit or self.revision, self.download_dir, self.mmproj)
+
     def _gguf_configs(self, for_transformers: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         if for_transformers:
             raise StartupError(
@@ -214,7 +217,11 @@ class Checkpoint:
                 "give its original repository"
             )
         header, overrides = self.gguf_header(), one_spelling(json.loads(self.overrides))
-        return gguf_configs.model_config(header) | overrides, gguf_configs.generation_config(header)
+        raw = gguf_configs.model_config(header)
+        for key in "text_config", "image_processor":
+            if isinstance(overrides.get(key), dict):
+                overrides[key] = raw.get(key, {}) | overrides[key]
+        return raw | overrides, gguf_configs.generation_config(header)
 
     def _fetch_files(self, *names: str) -> Path:
         return self.fetch([glob.escape(name) for name in names])

@@ -12,6 +12,8 @@ def pin_commits(settings: ModelSettings) -> ModelSettings:
     model = Checkpoint.of(settings)
     if model.revision not in (None, "main") and model.path.is_dir():
         raise StartupError("--revision is for a model on the hub, and this is a folder: drop it")
+    if model.mmproj not in ("auto", "none") and not model.is_gguf:
+        raise StartupError("--mmproj is for a GGUF model, and this one has its own files: drop it")
     settings = _with(settings, model := model.pinned())
     raw, _ = model.configs()
     refuse_draft_head(raw, model.name)  # before its lack of a tokenizer is met

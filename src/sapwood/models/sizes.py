@@ -1,6 +1,7 @@
 """How much memory a model's weights will take, before any is loaded."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -46,7 +47,7 @@ def weight_bytes(
 
 def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> float:
     total = 0
-    for _, type, shape, _ in checkpoint.gguf_header().tensors.values():
+    for _, type, shape, _ in replace(checkpoint, mmproj="none").gguf_header().tensors.values():
         held, count = type if type.name in KEPT_TYPES else Q8_0, math.prod(shape)
         total += (
             max(count * dtype.itemsize, type.bytes_of(count))

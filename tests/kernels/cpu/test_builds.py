@@ -52,7 +52,10 @@ def test_every_level_under_address_sanitizer(tmp_path):
     runtimes = [run("g++", f"-print-file-name={name}.so") for name in ("libasan", "libstdc++")]
     report = run(
         *(sys.executable, "-m", "pytest", "-vs"),
-        *(HERE / f"test_{name}.py" for name in ("ops", "attention", "recurrence", "sampling")),
+        *(
+            HERE / f"test_{name}.py"
+            for name in ("ops", "blocks", "attention", "recurrence", "sampling")
+        ),
         SAPWOOD_TEST_EXTENSION=str(extension),
         PYTEST_ADDOPTS="",  # those of this run could hide the names that are looked for below
         LD_PRELOAD=" ".join(path.strip() for path in runtimes),

@@ -14,7 +14,7 @@ import pytest
 from sapwood.cli.main import main
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import read_config
-from sapwood.models.gguf.files import choose
+from sapwood.models.gguf.files import choose, choose_projector
 from sapwood.models.loader import read_checkpoint
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
@@ -54,6 +54,12 @@ def test_tags(tag, index):
     assert choose("org/oak", LISTED, tag) == LISTED[index]
 
 
+def test_the_projector_is_the_nearest_in_place_and_then_in_bits():
+    files = ["mmproj-F16.gguf", "mmproj-Q8_0.gguf", "a/mmproj-F32.gguf", "b/mmproj-Q4_0.gguf"]
+    models = ["Oak-BF16.gguf", "c/Oak-Q4_K_M.gguf", "a/Oak-Q4_K_M.gguf"]
+    assert [choose_projector(files, each) for each in models] == files[:3]
+
+
 def test_a_tag_that_is_not_there_lists_those_that_are():
     assert choose("org/oak", LISTED[:4], None) == "Oak-BF16.gguf"
     with pytest.raises(StartupError, match="tag Q4_K: it has BF16, F16, Q4_K_M, Q4_K_XL, Q8_0"):
@@ -87,6 +93,8 @@ def test_the_hub_gives_only_the_tags_files_and_then_the_cache_does(parts, tmp_pa
         (path := repo / "snapshots" / commit / file).parent.mkdir(parents=True, exist_ok=True)
         (repo / "refs").mkdir(exist_ok=True)
         (repo / "refs" / "main").write_text(commit)
+        if "mmproj" in file:  # of a kind that is passed over
+            return write(path, {"general.architecture": "clip", "clip.projector_type": "mlp"})
         write(path.with_name("Oak-Q4_K_M.gguf"), *parts, split_max_tensors=12)
         return str(path)
 
@@ -97,7 +105,7 @@ def test_the_hub_gives_only_the_tags_files_and_then_the_cache_does(parts, tmp_pa
         online.setattr(huggingface_hub, "hf_hub_download", download)
         online.setattr("sapwood.models.hub._PARALLEL_DOWNLOADS", 1)
         assert main(["pull", "org/oak:q4_k_m", "--download-dir", str(tmp_path)]) == 0
-    assert fetched and set(fetched) <= set(LISTED[5:7])
+    assert fetched and set(fetched) <= {LISTED[1], *LISTED[5:7]}
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     settings = pin_commits(ModelSettings("hf.co/org/oak:Q4_K_M", download_dir=str(tmp_path)))
     assert dict(settings.commits) == {"hf.co/org/oak:Q4_K_M": commit}

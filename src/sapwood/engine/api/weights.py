@@ -241,7 +241,7 @@ class WeightUpdates:
         weights = "pytorch_model*.bin*" if load_format == "pt" else "model*.safetensors*"
         revision = settings.revision if path == settings.model_path else None
         try:
-            checkpoint = Checkpoint(path, revision, settings.download_dir)
+            checkpoint = Checkpoint(path, revision, settings.download_dir, mmproj=settings.mmproj)
             files = ["*config.json", *TOKENIZER_FILES, *RECIPE_FILES, weights, f"[0-9]_*/{weights}"]
             found = checkpoint.fetch(files)
             # A file keeps its own name, by which the other parts of a GGUF model are found.

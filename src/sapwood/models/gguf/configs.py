@@ -8,6 +8,7 @@ from sapwood.models.config_files import first_line
 from sapwood.models.gguf.architectures import ARCHITECTURES, ENCODERS, Fields
 from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.metadata import GgufMetadata
+from sapwood.models.gguf.projectors import TOWER_STARTS, with_tower
 from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 
@@ -33,8 +34,8 @@ _NORMAL = 1  # as a token's type
 _VOCABULARY = "tokenizer.ggml."
 
 
-def model_config(header: GgufHeader) -> Fields:
-    """config.json."""
+def model_config(header: GgufHeader, *, text_only: bool = False) -> Fields:
+    """config.json, with any tower that the header has."""
     metadata = header.metadata
     name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
     if kind != "model" or name == "clip":
@@ -51,7 +52,9 @@ def model_config(header: GgufHeader) -> Fields:
                 raise StartupError(f"the GGUF file's {name}.{key} is not supported")
         fields = _sizes(file) | _precision(header) | ARCHITECTURES[name](file)
         family = fields.pop("family")
-        return fields | _role(file, family) | {"eos_token_id": _stop_ids(metadata)}
+        fields |= _role(file, family) | {"eos_token_id": _stop_ids(metadata)}
+        has_tower = any(name.startswith(TOWER_STARTS) for name in header.tensors)
+        return with_tower(fields, file) if has_tower and not text_only else fields
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(
             f"the GGUF file's metadata describe no {name} model ({type(error).__name__}: "
@@ -133,8 +136,9 @@ def _rope_scaling(file: GgufMetadata) -> Fields:
 def _precision(header: GgufHeader) -> Fields:
     """Types are listed by their share of the weights."""
     counts: Counter[str] = Counter()
-    for info in header.tensors.values():
-        counts[info.type.name] += math.prod(info.shape)
+    for name, info in header.tensors.items():
+        if not name.startswith(TOWER_STARTS):
+            counts[info.type.name] += math.prod(info.shape)
     names = [name for name, _ in counts.most_common()]
     if not (types := [name for name in names if name not in _DTYPES]):
         return {"dtype": _DTYPES[names[0]]}

@@ -4,8 +4,10 @@ import glob
 import re
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from sapwood.models.gguf.header import MAGIC, GgufHeader, read_header
+from sapwood.models.gguf.projectors import SEEING, is_supported, projector_type
 from sapwood.models.hub import download, list_files
 from sapwood.protocol.errors import StartupError
 
@@ -36,30 +38,64 @@ def split_tag(name: str) -> tuple[str, str | None]:
     return (match["repo"], match["tag"]) if match else (name, None)
 
 
-def local_files(path: Path) -> list[Path]:
-    """Of a folder's models, the usual one."""
-    if path.is_dir():
-        path /= choose(str(path), sorted(file.name for file in path.glob("*.gguf")), None)
-    files = [path.with_name(name) for name in _splits(path.name)]
-    if lacking := [file for file in files if not file.is_file()]:
-        raise StartupError(f"{lacking[0]} does not exist, and is a part of {path.name}")
-    return files
+class GgufFiles(NamedTuple):
+    parts: list[Path]
+    projector: Path | None = None  # an `mmproj` file
+    commit: str | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.parts, *filter(None, [self.projector])]
 
 
-def hub_files(name: str, revision: str | None, download_dir: str | None) -> tuple[str, list[Path]]:
-    """Downloads those of the tag, and no others. Returns the commit too."""
-    repo, tag = split_tag(name)
-    if not _HUB_NAME.fullmatch(name) or repo.lower().endswith(".gguf"):
-        raise StartupError(f"the file {name} does not exist: on the hub, give owner/repo:Q4_K_M")
-    names = _splits(choose(repo, list_files(repo, revision, download_dir), tag))
-    folder = download(repo, [glob.escape(each) for each in names], revision, download_dir)
-    if lacking := [each for each in names if not (folder / each).is_file()]:
-        raise StartupError(f"{repo} lacks {lacking[0]}, or it is not fully cached")
-    return folder.name, [folder / each for each in names]
+def find_files(
+    name: str, revision: str | None, download_dir: str | None, mmproj: str = "auto"
+) -> GgufFiles:
+    """From the hub, it downloads those of the tag and no others."""
+    path, commit = Path(name).expanduser(), None
+    if path.is_file():  # an `mmproj` beside it may be any model's
+        folder, model, listed = path.parent, path.name, []
+    elif path.is_dir():
+        folder, listed = path, sorted(file.name for file in path.glob("*.gguf"))
+        model = choose(name, listed, None)
+    else:
+        repo, tag = split_tag(name)
+        if not _HUB_NAME.fullmatch(name) or repo.lower().endswith(".gguf"):
+            raise StartupError(f"the file {name} does not exist: on the hub, give repo:Q4_K_M")
+        model = choose(repo, listed := list_files(repo, revision, download_dir), tag)
+        folder = download(repo, list(map(glob.escape, _splits(model))), revision, download_dir)
+        commit = folder.name
+    parts = [folder / each for each in _splits(model)]
+    if lacking := [file for file in parts if not file.is_file()]:
+        raise StartupError(f"{lacking[0]} does not exist, and is a part of {model}")
+    if mmproj != "auto":
+        return GgufFiles(parts, None if mmproj == "none" else Path(mmproj).expanduser(), commit)
+    architecture = str(read_header(parts[0]).metadata.get("general.architecture"))
+    if architecture not in SEEING or not (projector := choose_projector(listed, model)):
+        return GgufFiles(parts, None, commit)
+    if commit:
+        download(repo, [glob.escape(projector)], commit, download_dir)
+    is_read = is_supported(read_header(folder / projector), architecture)
+    return GgufFiles(parts, folder / projector if is_read else None, commit)
 
 
 # What a commit holds never changes, and a start asks many times.
-pinned_files = lru_cache(hub_files)
+pinned_files = lru_cache(find_files)
+
+
+def choose_projector(files: list[str], model: str) -> str | None:
+    """In the model's folder or the nearest above it, that with the nearest number of bits."""
+
+    def bits(file: str) -> int:
+        number = re.search(r"\d+", _tag_of(file))
+        return int(number[0]) if number else 0
+
+    def distance(file: str) -> tuple[int, int]:
+        return folders.index(PurePosixPath(file).parent), abs(bits(file) - bits(model))
+
+    folders = list(PurePosixPath(model).parents)
+    found = (x for x in files if "mmproj" in x and x.endswith(".gguf"))
+    return min((x for x in found if PurePosixPath(x).parent in folders), key=distance, default=None)
 
 
 def choose(source: str, files: list[str], tag: str | None) -> str:
@@ -81,26 +117,34 @@ def choose(source: str, files: list[str], tag: str | None) -> str:
     if not models:
         raise StartupError(f"{source} holds no GGUF model: for other weights, leave out the tag")
     if not is_usual:
-        stems = (re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file) for file in models)
-        tags = sorted({re.split(r"[-./]", stem)[-1].upper() for stem in stems})
+        tags = sorted(set(map(_tag_of, models)))
         raise StartupError(f"{source} has no file for the tag {tag}: it has {', '.join(tags)}")
     return models[0]
 
 
-def read_model(files: list[Path]) -> GgufHeader:
+def read_model(found: GgufFiles) -> GgufHeader:
     """The first file's metadata, and the tensors of all."""
-    (metadata, own), *others = map(read_header, files)
+    files = found.parts
+    (metadata, own), *others = map(read_header, found.paths)
     if (count := metadata.get("split.count") or 1) != len(files):
         raise StartupError(
             f"{files[0]} is one of {count} parts, but {len(files)} were found: they must lie in "
             "one folder, with names that end as in -00001-of-00002.gguf"
         )
+    if found.projector:
+        if not projector_type(others[-1]):
+            raise StartupError(f"--mmproj: {found.projector} holds no projector")
+        metadata = metadata | {k: x for k, x in others[-1].metadata.items() if k[:5] == "clip."}
     tensors = dict(own)
-    for file, header in zip(files[1:], others, strict=True):
+    for file, header in zip(found.paths[1:], others, strict=True):
         if repeated := tensors.keys() & header.tensors.keys():
             raise StartupError(f"{min(repeated)} is in {file} and in another part too")
         tensors |= header.tensors
     return GgufHeader(metadata, tensors)
+
+
+def _tag_of(file: str) -> str:
+    return re.split(r"[-./]", re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file))[-1].upper()
 
 
 def _splits(name: str) -> list[str]:

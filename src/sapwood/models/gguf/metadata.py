@@ -12,9 +12,10 @@ _COUNTS = ("_count", "_count_kv", "_layers", "time_step_rank")  # how their keys
 
 
 class GgufMetadata:
-    def __init__(self, header: GgufHeader) -> None:
+    def __init__(self, header: GgufHeader, prefix: str | None = None) -> None:
+        """Its keys start with `prefix`, by default the architecture's name."""
         self.header = header
-        self.architecture = str(header.metadata.get("general.architecture"))
+        self.architecture = prefix or str(header.metadata.get("general.architecture"))
         # The format counts the layers of a draft head with the others.
         self.num_drafts: int = self.get("nextn_predict_layers", 0)
         self.num_layers: int = self.get("block_count") - self.num_drafts

@@ -17,6 +17,8 @@ from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.matrix import FileMatrix
 from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.models.gguf.names import decoder_name
+from sapwood.models.gguf.projectors import TOWER_STARTS
+from sapwood.models.gguf.towers import tower_tensors
 from sapwood.protocol.errors import StartupError
 
 # A vector is read at once, and a matrix only when it is used. Either is cut by its rows.
@@ -37,8 +39,11 @@ _ONE_ROW = ("shared_expert_gate.weight", "embed_token_types.weight", "score.2.we
 
 def open_gguf(header: GgufHeader, wanted: Callable[[str], object] = bool) -> dict[str, Any]:
     """Those whose names are `wanted`."""
-    restorer, tensors = _Restorer(header), {}
-    for name in header.tensors:
+    restorer, tensors = _Restorer(header), dict[str, Any]()
+    own_names = [name for name in header.tensors if not name.startswith(TOWER_STARTS)]
+    if len(own_names) < len(header.tensors) and wanted("tower."):
+        tensors |= tower_tensors(header, restorer.read_whole)
+    for name in own_names:
         try:
             restored = list(restorer.restore(name))
         except (ArithmeticError, IndexError, RuntimeError) as error:
@@ -58,7 +63,7 @@ class _Restorer:
     def __init__(self, header: GgufHeader) -> None:
         self._file = GgufMetadata(header)
         self._architecture = self._file.architecture
-        self._config = model_config(header)
+        self._config = model_config(header, text_only=True)
         self._infos = header.tensors
         self._bytes = cache(_map)
 
@@ -86,6 +91,9 @@ class _Restorer:
                 own = decoder_name(self._architecture, piece, in_layer=True)
                 own = prefix + own.replace("{}", str(expert))
                 yield own, self._as_stored(own, self._in_order(piece, x))
+
+    def read_whole(self, name: str) -> Tensor:
+        return _plain(self._read(name)).view(self._infos[name].shape)
 
     def _read(self, name: str) -> Rows:
         """With all but the last dimension as rows."""
@@ -193,7 +201,7 @@ class _Restorer:
         shapes = [self._infos[name].shape if name in self._infos else () for name in names]
         if any(len(each) != 3 for each in shapes) or shapes[0][:2] != shapes[1][::2]:
             raise StartupError(f"{' and '.join(names)} in the GGUF file do not fit each other")
-        keys, values = (_plain(self._read(name)).view(self._infos[name].shape) for name in names)
+        keys, values = map(self.read_whole, names)
         return torch.cat([keys.mT, values], 1).flatten(0, 1)
 
     def _delta_shape(self) -> list[int]:

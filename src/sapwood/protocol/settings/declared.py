@@ -17,7 +17,7 @@ class ModelFlags:
     """The model"""
 
     model_path: str = setting(
-        "", "A checkpoint folder or a Hugging Face hub id.", unset="required", aliases=("model",)
+        "", "A folder, a GGUF file or a Hugging Face hub id.", unset="required", aliases=("model",)
     )
     tokenizer_path: str = setting("", "Where the tokenizer is.", unset="the model path")
     served_model_name: str = setting("", "The name that the API reports.", unset="the model path")
@@ -33,6 +33,11 @@ class ModelFlags:
         "Which weight files to read. `dummy` draws random weights.",
         choices=("auto", "safetensors", "pt", "gguf", "dummy"),
         absent=("npcache", "layered"),
+    )
+    mmproj: str = setting(
+        "auto",
+        "A GGUF model's vision tower: a file, or `none`. `auto` looks in its repository or, if the "
+        "model is named by its folder, there.",
     )
     trust_remote_code: bool = setting(False, "Never needed: code in a model folder does not run.")
     revision: str | None = setting(None, "A branch, tag or commit on the hub.", unset="main")

@@ -85,7 +85,7 @@ _REFUSED = {
         "n-gram drafts are on by default; for a draft model give "
         "--speculative-algorithm standalone and --speculative-draft-model-path"
     ),
-    "--mmproj": "a GGUF model reads only text: for images, serve its original repository",
+    "--no-mmproj": "give --mmproj none",
     "-hff --hf-file": "give the file's name as the tag, as in owner/repo:FILE.gguf",
     "-t --threads": "set OMP_NUM_THREADS, or drop it",
     "-ts --tensor-split -sm --split-mode": "give --tp-size, which splits evenly",

@@ -70,7 +70,7 @@ def _framing(keys: Keys, ids: dict[str, int], texts: list[str]) -> processors.Te
         usually = kind == "llama" or (kind == "gpt2" and _word_split(keys).adds_bos)
         start = "bos_token" * (kind == "gemma4" or keys.get("add_bos_token", usually))
         end = "eos_token" * keys.get("add_eos_token", kind == "t5")
-        between = "sep_token" * keys.get("add_sep_token", False)
+        between = "sep_token" * keys.get("add_sep_token", kind == "t5")
         single, pair = f"{start} $A {end}", f"{start} $A {end} {between} $B {end}"
     one, two = (
         [x for x in each.split() if x[0] == "$" or x.partition(":")[0] in ids]
