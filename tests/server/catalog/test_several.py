@@ -120,10 +120,18 @@ def test_a_model_gives_way_after_its_requests_and_comes_back_as_it_was(cramped, 
     assert cramped.http.post("/close_session", json={"session_id": session}).is_success
     assert metric(cramped, "generation_tokens_total", "oak") == 400 + 4 * 4
 
-    cramped.post("/pause_generation?model=oak", mode="in_place")
-    refusal = cramped.http.post("/generate", json=body_for("ash"))
-    assert refusal.status_code == 503 and "cannot give way" in refusal.text
-    cramped.post("/continue_generation?model=oak")
+
+@pytest.mark.long
+def test_callers_wait_for_a_paused_model_to_give_way_but_not_for_an_updated_one(shelf):
+    with serving(shelf, "--enable-weight-updates", oak={}, ash={}) as server:
+        server.post("/pause_generation?model=oak", mode="in_place")
+        with server.send("/generate", **body_for("ash")) as waiting:
+            wait_until(lambda: state(server, "ash") == "waiting")
+            server.post("/continue_generation?model=oak")
+            assert waiting.recv(100).startswith(b"HTTP/1.1 200")
+        server.post("/update_weights_from_disk?model=ash", model_path=str(shelf / "ash"))
+        refusal = server.http.post("/generate", json=body_for("oak"))
+        assert refusal.status_code == 503 and "cannot give way" in refusal.text
 
 
 @pytest.mark.long

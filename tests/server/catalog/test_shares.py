@@ -88,7 +88,7 @@ def test_a_survey_goes_by_the_memory_of_the_start_and_fits_a_context_to_its_mode
 
 def model(name, size, state="loaded", **facts):
     """One that took 10 s to load, and was loaded and last used at 0."""
-    usual = {"is_busy": False, "is_pinned": False, "is_closing": False, "load_time_s": 10}
+    usual = dict.fromkeys(["is_busy", "is_pinned", "is_updated", "is_closing"], False)
     return SimpleNamespace(
         name=name,
         state=state,
@@ -96,7 +96,7 @@ def model(name, size, state="loaded", **facts):
         share=Share(size, 80),
         devices=[] if state == "waiting" else ["cuda:0"],
         rank_bytes=size,
-        **usual | {"used_s": 0, "loaded_s": 0} | facts,
+        **usual | {"used_s": 0, "loaded_s": 0, "load_time_s": 10} | facts,
     )
 
 
@@ -134,4 +134,6 @@ def test_memory_is_taken_only_once_it_is_free_and_nobody_earlier_needs_it():
 
 def test_a_model_that_cannot_give_way_holds_up_no_line():
     line = model("a", 60, "waiting"), model("b", 10, "waiting")
-    assert moves(model("p", 60, is_pinned=True), *line) == {"refusals": "a", "loads": "b"}
+    assert moves(model("p", 60, is_pinned=True), *line) == {"loads": "b"}
+    updated = model("u", 60, is_pinned=True, is_updated=True)
+    assert moves(updated, *line) == {"refusals": "a", "loads": "b"}

@@ -93,10 +93,16 @@ class HostedModel:
     @property
     def is_pinned(self) -> bool:
         """Whether an administrator has changed what a new worker would not have."""
+        changes = self.core.supervisor.replay_log.changes if self.core else {}
+        return self.is_updated or bool(changes.keys() - {"adapters"})
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether it is pinned for good, whereas a pause or a release ends."""
         if not self.core:
             return False
         is_relabelled = self.core.supervisor.weight_version != self.settings.weight_version
-        return is_relabelled or bool(self.core.supervisor.replay_log.changes.keys() - {"adapters"})
+        return is_relabelled or "weights" in self.core.supervisor.replay_log.changes
 
     def companion(self, kind: Callable[[Core], T]) -> T:
         """The loaded model's one object of that kind, which goes when it is unloaded."""

@@ -81,8 +81,8 @@ class Residency:
         moves = moves_for(self._waiting, self._models, self.capacity, now_s)
         for model in moves.refusals:
             model.refuse(
-                f"{model.name} has no room: its memory is held by a model that is paused, "
-                "released or updated, and so cannot give way"
+                f"{model.name} has no room: its memory is held by a model whose weights were "
+                "updated, and which so cannot give way"
             )
         for model in moves.unloads:
             self._unload(model, "to make room")

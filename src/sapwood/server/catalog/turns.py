@@ -16,7 +16,7 @@ class Moves(NamedTuple):
     loads: list[HostedModel]
     unloads: list[HostedModel]
     closes: list[HostedModel]  # take no more callers, and so will be idle
-    refusals: list[HostedModel]  # for which nothing can make room
+    refusals: list[HostedModel]  # for which nothing will ever make room
 
 
 def moves_for(
@@ -36,8 +36,9 @@ def moves_for(
 
     for model in waiting:
         if not fits([model], (each for each in staying if each.is_pinned)):
-            moves.refusals.append(model)
-            continue
+            if not fits([model], (each for each in staying if each.is_updated)):
+                moves.refusals.append(model)
+            continue  # it holds up nobody while it waits for an administrator
         if fits(present, moves.loads, [model]) and fits(staying, moves.loads, promised, [model]):
             moves.loads.append(model)
             continue
