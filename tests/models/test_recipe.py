@@ -122,6 +122,23 @@ def test_texts_are_read_as_the_library_reads_them(library, tmp_path, template):
     np.testing.assert_allclose([each["score"] for each in ranked], scores, atol=1e-4)
 
 
+def test_pooling_may_leave_out_the_prompt(library, tmp_path):
+    folder = embedder(
+        library,
+        tmp_path,
+        lambda m: [m.Pooling(64, m.Pooling.POOLING_MODES, include_prompt=False)],
+        prompts={"query": "find : ", "document": "elm "},
+    )
+    model, texts = library.SentenceTransformer(str(folder), device="cpu"), [*TEXTS[:3], ""]
+    with sapwood.Engine(folder, dtype="float32", device="cpu") as engine:
+        for name in None, "query":
+            found = [each["embedding"] for each in engine.encode(texts, prompt_name=name, **CUT)]
+            np.testing.assert_allclose(found, model.encode(texts, prompt_name=name), atol=1e-4)
+        ranked = sorted(engine.rerank("oak", texts, **CUT), key=lambda each: each["index"])
+    scores = model.similarity(model.encode_query(["oak"]), model.encode_document(texts))[0]
+    np.testing.assert_allclose([each["score"] for each in ranked], scores, atol=1e-4)
+
+
 @pytest.mark.parametrize("template", [None, SCORE_TEMPLATE], ids=["tokenizer", "template"])
 def test_a_reranker_reads_pairs_in_its_own_format(library, tmp_path, template):
     base = checkpoint(tmp_path, AutoModelForSequenceClassification, template, num_labels=1)
@@ -196,7 +213,6 @@ def test_a_pair_without_a_format_is_kept_apart(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
         ("2_Dense/config.json", {"activation_function": "own.Swish"}, "own.Swish"),
         ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),

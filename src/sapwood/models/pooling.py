@@ -21,10 +21,11 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class PromptRows(NamedTuple):
-    """Where some prompts lie among a step's states."""
+    """Where the pooled tokens of some prompts lie among a step's states."""
 
     firsts: Ints
     counts: Ints
+    starts: Ints  # the first ones' positions in their prompts
 
 
 class Pool:
@@ -83,17 +84,23 @@ def stage_tensors(config: ModelConfig, settings: ModelSettings) -> dict[str, Ten
 
 def _pool(mode: Mode, states: Tensor, prompts: PromptRows) -> Tensor:
     """[tokens, hidden] -> float32 [prompts, hidden], in a few launches for all the prompts."""
-    (firsts, counts), device = prompts, states.device
+    (firsts, counts, starts), device = prompts, states.device
     if mode in ("cls", "lasttoken"):
         rows = firsts if mode == "cls" else firsts + counts - 1
         return states.index_select(0, upload(rows, device)).float()
-    bags = upload(ranges(*prompts), device), states.float(), upload(offsets_of(counts), device)
+    bags = (
+        upload(ranges(firsts, counts), device),
+        states.float(),
+        upload(offsets_of(counts), device),
+    )
     if mode in ("max", "mean"):
         return F.embedding_bag(*bags, mode=mode)
     lengths = counts.repeat(counts).astype(float)
     shares = lengths**-0.5
     if mode == "weightedmean":
-        shares = ranges(np.ones_like(counts), counts) / (lengths * (lengths + 1) / 2)
+        shares = ranges(starts + 1, counts) / (
+            lengths * (starts.repeat(counts) + (lengths + 1) / 2)
+        )
     weights = upload(shares.astype(np.float32), device)
     return F.embedding_bag(*bags, mode="sum", per_sample_weights=weights)
 

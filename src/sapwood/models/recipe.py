@@ -161,10 +161,9 @@ def read_recipe(
     if task == "generate":
         answers = _read(folder, f"{modules[1].path}/config.json", _LogitScoreConfig)
         answer_ids = [x for x in (answers.false_token_id, answers.true_token_id) if x is not None]
+    pools_prompt = True
     if task == "embed" and modules:
-        modes, includes_prompt = _modes(folder, modules[1].path)
-        if not includes_prompt and any(prompts.values()) and modes != ("lasttoken",):
-            _refuse("pooling that leaves out the prompt (include_prompt)")
+        modes, pools_prompt = _modes(folder, modules[1].path)
         stages = _stages(folder, modules[2:], len(modes) * hidden_size)
         pooling = Pooling(modes, stages, model.truncate_dim)
     options = text.processing_kwargs and text.processing_kwargs.chat_template
@@ -177,6 +176,7 @@ def read_recipe(
         "add_generation_prompt": bool(options and options.add_generation_prompt),
         "prompt": prompts.get(default or "", ""),
         "prompts": prompts | {"query": prompts.get("query", ""), "document": document_prompt},
+        "pools_prompt": pools_prompt,
         "lowers_case": text.do_lower_case,
         "max_tokens": max_tokens if max_tokens < _NO_LIMIT else None,
         "cuts_start": tokenizer.truncation_side == "left",

@@ -48,6 +48,7 @@ class Recipe(Struct, frozen=True):
     add_generation_prompt: bool = False
     prompt: str = ""  # what goes before a text, unless a request names another
     prompts: dict[str, str] = {}  # those others. Reranking uses any "query" and "document".
+    pools_prompt: bool = True  # or else only the tokens after it
     lowers_case: bool = False
     max_tokens: int | None = None  # of a text or a pair, as the model was trained
     cuts_start: bool = False  # rather than the end, where a request asks for truncation

@@ -97,6 +97,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # request will go on from all of it.
     resume_hints: tuple[int, ...] = ()
     second_start: int = 0  # in a pair, the first position of the second token type; else 0
+    pooled_start: int = 0  # the first position that an embedding is pooled from
     retention: Retention = Retention()
     spans: tuple[Span, ...] = ()  # in order
     rope_positions: Array | None = None  # int32 [3, prompt]. The output goes on from the highest.

@@ -29,7 +29,6 @@ from sapwood.engine.inputs.generate_input import (
     listed,
 )
 from sapwood.engine.inputs.job import Job, JobOptions
-from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import RequestError, WorkerError, renamed
 from sapwood.protocol.json import Json
@@ -144,8 +143,9 @@ def pooling_job(
         return core.prepare(given, options)
     prompt = recipe.prompt if prompt_name is None else recipe.prompts[prompt_name]
     prompts = RecipeReader(core, "text", kept, side).texts(texts, prompt)
-    for each, ids in zip(inputs, _gathered(prompts, "text", options)[0], strict=True):
-        each.text, each.input_ids, each.truncate_prompt_tokens = None, ids, 0
+    for each, framed in zip(inputs, _gathered(prompts, "text", options), strict=True):
+        each.text, each.input_ids, each.truncate_prompt_tokens = None, framed.token_ids, 0
+        each.pooled_start = framed.pooled_start
     with renamed({"input_ids": "text"}):
         return core.prepare(given, options)
 
@@ -189,10 +189,11 @@ class Reranking:
             raise RequestError("documents", "are too many for so long a query: split them")
         pools = self._task != "generate"
         options = JobOptions(tenant=tenant, is_trusted=is_trusted, pools=pools, raw_logprobs=True)
-        ids, second_starts = _gathered(self._prompts(core), "documents", options)
+        prompts = _gathered(self._prompts(core), "documents", options)
         fields: dict[str, Any] = {
-            "input_ids": ids,
-            "second_start": second_starts,
+            "input_ids": [each.token_ids for each in prompts],
+            "second_start": [each.second_start for each in prompts],
+            "pooled_start": [each.pooled_start for each in prompts],
             "truncate_prompt_tokens": 0,
             "lora_path": core.adapters.named_in(body.model, body.lora_path),
         }
@@ -244,17 +245,15 @@ def _check_ranks(info: WorkerInfo) -> None:
         raise RequestError("model", "has over two labels, so no one score ranks: use /classify")
 
 
-def _gathered(
-    prompts: Iterable[Framed], field: str, options: JobOptions
-) -> tuple[list[TokenIds], list[int]]:
-    arrays, second_starts, num_tokens = [], [], 0
-    for ids, second_start in prompts:
-        arrays.append(np.array(ids, np.int32))
-        second_starts.append(second_start)
-        num_tokens += len(ids)
+def _gathered(prompts: Iterable[Framed], field: str, options: JobOptions) -> list[Framed]:
+    """With their ids in arrays, which take far less memory."""
+    gathered, num_tokens = [], 0
+    for each in prompts:
+        gathered.append(each._replace(token_ids=np.array(each.token_ids, np.int32)))
+        num_tokens += len(each.token_ids)
         if num_tokens > MAX_TOTAL_PROMPT_TOKENS and not options.is_trusted:
             raise RequestError(field, f"has over {MAX_TOTAL_PROMPT_TOKENS} tokens in all: split it")
-    return arrays, second_starts
+    return gathered
 
 
 def _meta_info(job: Job, result: Delta) -> dict[str, Any]:

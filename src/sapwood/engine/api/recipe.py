@@ -10,6 +10,7 @@ from sapwood.engine.api.chat import templated_ids
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.encoding import encode_lazily, overlong_start
 from sapwood.engine.inputs.generate_input import CutSide
+from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.protocol.errors import ContextOverflowError, RequestError
 from sapwood.protocol.schema import valid_text
 
@@ -19,8 +20,9 @@ _NAMES_PAIR_ROLES = re.compile(r"""["']document["']""")
 
 
 class Framed(NamedTuple):
-    token_ids: list[int]
-    second_start: int = 0  # as in `Request`
+    token_ids: list[int] | TokenIds
+    second_start: int = 0  # these two as in `Request`
+    pooled_start: int = 0
 
 
 class RecipeReader:
@@ -46,8 +48,13 @@ class RecipeReader:
             return self._fitting(self._templated(prompt, [("user", text)]) for text in texts)
         before, after = self._tokenizer.frame(1)
         room = self._room(before, after)
+        start = 0
+        if prompt and not self._recipe.pools_prompt:
+            (prompt_ids,) = self._encoded([prompt])
+            start = len(before + prompt_ids + after[:-1])  # as the library counts it
         encoded = self._encoded(prompt + text for text in texts)
-        return self._fitting(Framed(before + self._cut(ids, room) + after) for ids in encoded)
+        framed = (before + self._cut(ids, room) + after for ids in encoded)
+        return self._fitting(Framed(ids, pooled_start=min(start, len(ids) - 1)) for ids in framed)
 
     def pairs(self, query: str, documents: list[str], prompt: str) -> Iterator[Framed]:
         """In the first form that the model has, of those that docs/pooling.md lists."""

@@ -228,6 +228,7 @@ class Checker:
             shared.request,
             prompt=context.token_ids.tobytes(),
             second_start=given.second_start,
+            pooled_start=given.pooled_start,
             spans=context.spans,
             resume_hints=context.resume_hints,
             rope_positions=None if positions is None else Array.of(positions),

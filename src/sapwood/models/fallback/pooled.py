@@ -16,7 +16,7 @@ from sapwood.models.weights import Weights
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
-_ONE_PROMPT = np.zeros(1, np.int32)
+_ZERO = np.zeros(1, np.int32)
 
 
 class PooledReference:
@@ -57,5 +57,5 @@ class PooledReference:
         )
         pool = Pool(config, weights)
         return torch.cat(
-            [pool(each, None, PromptRows(_ONE_PROMPT, _ONE_PROMPT + len(each))) for each in outputs]
+            [pool(each, None, PromptRows(_ZERO, _ZERO + len(each), _ZERO)) for each in outputs]
         )

@@ -184,8 +184,10 @@ class Head:
         if not step.is_whole:
             return self._model.pool(_select(hidden, chunks), slots)
         firsts = offsets_of(np.array(step.ends, np.int32))[chunks]
-        counts = [num_pooled(step.sequences[chunk].request, self._model.config) for chunk in chunks]
-        return self._model.pool(hidden, slots, PromptRows(firsts, np.array(counts, np.int32)))
+        requests = [step.sequences[chunk].request for chunk in chunks]
+        starts = np.array([each.pooled_start for each in requests], np.int32)
+        ends = np.array([num_pooled(each, self._model.config) for each in requests], np.int32)
+        return self._model.pool(hidden, slots, PromptRows(firsts + starts, ends - starts, starts))
 
     def _sample(
         self,
