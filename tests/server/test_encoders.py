@@ -26,6 +26,9 @@ def reranker():
 def test_an_embedder():
     with Server("sentence-transformers/all-MiniLM-L6-v2") as server:
         assert "embed in 384 dimensions, mean pooling, up to 256 tokens" in server.output
+        assert server.openai.models.list().data[0].max_model_len == 256
+        assert server.post("/tokenize", prompt="Oak")["max_model_len"] == 256
+        assert server.http.get("/api/ps").json()["models"][0]["context_length"] == 256
         create = server.openai.embeddings.create
         *vectors, asked = (
             each.embedding for each in create(model="m", input=[*DOCUMENTS, QUERY]).data

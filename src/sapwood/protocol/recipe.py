@@ -58,3 +58,7 @@ class Recipe(Struct, frozen=True):
     score_activation: Literal["Identity", "Tanh", "Sigmoid"] = "Identity"  # in reranking
     # Of a model that generates, and reranks by its next token: any that means no, then yes.
     answer_ids: tuple[int, ...] = ()
+
+    def longest(self, max_request_tokens: int) -> int:
+        """The most tokens of a text or a pair, where a request may have so many."""
+        return min(max_request_tokens, self.max_tokens or max_request_tokens)

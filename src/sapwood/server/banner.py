@@ -98,7 +98,7 @@ def _drafts(core: Core) -> str:
 
 def _task(info: WorkerInfo) -> str:
     pooling = info.recipe.pooling
-    longest = min(info.max_request_tokens, info.recipe.max_tokens or info.max_request_tokens)
+    longest = info.recipe.longest(info.max_request_tokens)
     task = "rerank" if _reranks(info) else f"classify into {len(info.labels)} labels"
     if info.task == "embed":
         width = pooling.width(info.hidden_size)

@@ -257,6 +257,7 @@ def test_the_retrieval_example(smollm, tmp_path):
     (tmp_path / "owls.md").write_text("Owls eat mice, which they hunt at night.")
     (tmp_path / "ash.txt").write_text("Ash burns well, even while it is green.")
     with Server([smollm, EMBEDDER, RERANKER]) as server:
+        assert cards(server)[EMBEDDER]["max_model_len"] == 256  # of its context's 512
         example = runpy.run_path(str(ROOT / "examples" / "rag.py"))["main"]
         answer, sources = example(tmp_path, "What do jays eat?", server.url)
         assert "acorns" in answer and sources[0].endswith("jays.md")

@@ -37,9 +37,7 @@ class RecipeReader:
         self._core, self._field = core, field
         self._recipe, self._tokenizer = core.info.recipe, core.tokenizer
         most = core.info.max_request_tokens - (core.info.task == "generate")  # for its answer
-        self._limit = min(
-            most, self._recipe.max_tokens or most, kept if kept and kept > 0 else most
-        )
+        self._limit = self._recipe.longest(min(most, kept) if kept and kept > 0 else most)
         self._cuts = bool(kept) or core.settings.allow_auto_truncate
         self._cuts_start = self._cuts and (side == "left" if side else self._recipe.cuts_start)
 

@@ -149,7 +149,7 @@ class HostedModel:
             info.model_type,
             info.num_parameters,
             info.hidden_size,
-            info.max_request_tokens,
+            info.recipe.longest(info.max_request_tokens),
             reads_images=core.media is not None,
         )
         self.used_s = self.loaded_s = time.monotonic()

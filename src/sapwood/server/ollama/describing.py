@@ -61,7 +61,7 @@ async def ollama_ps(call: HttpCall) -> dict[str, list[Json]]:
             expiry_s = time.time() + min(model.idle_s - idle_for_s, _NEVER_S)
             facts = {
                 "size_vram": model.memory_bytes * (core.info.device != "cpu"),
-                "context_length": core.info.max_request_tokens,
+                "context_length": core.info.recipe.longest(core.info.max_request_tokens),
                 "expires_at": datetime.fromtimestamp(expiry_s, UTC).isoformat(),
             }
             entries.append(_entry(model, model.name) | facts)

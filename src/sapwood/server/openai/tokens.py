@@ -63,7 +63,8 @@ class TokenizerInfo(Struct):
 async def tokenize(call: HttpCall, body: TokenizeBody) -> Tokenized:
     """Gives the token ids of a prompt, of a list of prompts, or of chat messages."""
     core = await call.model(body.model)
-    all_ids, length = await call.run(_tokenize, core, body), core.info.max_request_tokens
+    all_ids = await call.run(_tokenize, core, body)
+    length = core.info.recipe.longest(core.info.max_request_tokens)
     if isinstance(body.prompt, list):
         return Tokenized(all_ids, list(map(len, all_ids)), length)
     return Tokenized(all_ids[0], len(all_ids[0]), length)

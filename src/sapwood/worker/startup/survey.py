@@ -53,7 +53,7 @@ def survey(settings: ModelSettings, room: Room) -> ModelSurvey:
         config.model_type,
         config.num_parameters,
         config.hidden_size,
-        max_tokens,
+        config.recipe.longest(max_tokens),
         reads_images=config.vision is not None,
     )
     return ModelSurvey(
