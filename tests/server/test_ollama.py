@@ -131,8 +131,11 @@ def test_embeddings_behind_a_key():
         assert np.allclose(client.embeddings("any", texts[0]).embedding, vectors[0], atol=1e-5)
         (short,) = client.embed("any", texts[0], dimensions=8).embeddings
         assert (len(short), np.linalg.norm(short)) == (8, pytest.approx(1))
-        with pytest.raises(ollama.ResponseError, match="input: item 1"):
+        with pytest.raises(ollama.ResponseError, match=r"input: item 1.*truncate left true"):
             client.embed("any", texts, truncate=False)
+        with pytest.raises(ollama.ResponseError, match=r"prompt: .* cut by /api/embed"):
+            client.embeddings("any", texts[1])
+        assert server.http.head("/").status_code == 200  # or Ollama's command goes no further
         assert client.show("any").capabilities == ["embedding"]
 
 

@@ -166,7 +166,7 @@ def test_another_sites_page_reaches_no_route_that_works_or_holds_data(server):
         if server.http.request(method, re.sub(r"{\w+}", "x", pattern), headers=page).status_code
         != 403
     }
-    assert {method for method, _ in reached} == {"get"}
+    assert {method for method, _ in reached} == {"get", "head"}
     assert {pattern for _, pattern in reached} == {
         *("/", "/page/{name}", "/docs", "/openapi.json", "/health", "/ping", "/ready"),
         *("/v1/models", "/v1/models/{model_id}", "/model_info", "/get_model_info"),

@@ -14,6 +14,7 @@ from sapwood.engine.inputs.token_ids import TokenIds
 from sapwood.protocol.errors import ContextOverflowError, RequestError
 from sapwood.protocol.schema import valid_text
 
+HOW_TO_CUT = "truncate_prompt_tokens of -1"
 _PAIR_ROLES = "query", "document"
 _WITH_QUERY = ", with the query,"
 _NAMES_PAIR_ROLES = re.compile(r"""["']document["']""")
@@ -91,7 +92,7 @@ class RecipeReader:
                 raise ContextOverflowError(
                     self._field,
                     f"item {index}{whole} has more than the {self._limit} tokens that the model "
-                    "reads: shorten it, or have it cut with truncate_prompt_tokens set to -1",
+                    f"reads: shorten it, or have it cut by {HOW_TO_CUT}",
                     self._limit + 1,
                     self._limit,
                 )

@@ -5,11 +5,12 @@ from typing import Annotated, TypedDict
 from starlette.responses import Response
 
 from sapwood.engine.api.pooling import pooling_job, unit, vector_of
+from sapwood.engine.api.recipe import HOW_TO_CUT
 from sapwood.engine.core import Core
 from sapwood.engine.inputs.generate_input import PromptText, inputs_of
 from sapwood.engine.inputs.job import Job, JobOptions
 from sapwood.engine.outputs.delta import Delta
-from sapwood.protocol.errors import RequestError, renamed
+from sapwood.protocol.errors import ContextOverflowError, RequestError, renamed
 from sapwood.protocol.schema import Count, doc
 from sapwood.server.common.running import Unstreamed, respond
 from sapwood.server.http.call import HttpCall
@@ -89,7 +90,11 @@ def _job(
     if core.info.task == "classify":
         raise RequestError("model", "cannot embed, only classify: use /v1/classify or /rerank")
     adapter = core.adapters.named_in(body.model)
-    with renamed({"text": field}):
-        kept = -1 if cuts else None
-        inputs = inputs_of(body, text=texts, lora_path=adapter, truncate_prompt_tokens=kept)
-        return pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True))
+    try:
+        with renamed({"text": field}):
+            kept = -1 if cuts else None
+            inputs = inputs_of(body, text=texts, lora_path=adapter, truncate_prompt_tokens=kept)
+            return pooling_job(core, inputs, JobOptions(tenant=tenant, pools=True))
+    except ContextOverflowError as error:
+        problem = error.problem.replace(HOW_TO_CUT, "/api/embed, with truncate left true")
+        raise error.reworded(field, problem) from None

@@ -48,9 +48,9 @@ def routes(catalog: Catalog) -> Routes:
     files = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 
     # A browser cannot send a key for these, and they are the same on every server.
-    @routes.add("GET", "/", reply=str, reply_type="text/html", keyless=True, inert=True)
+    @routes.add("GET HEAD", "/", reply=str, reply_type="text/html", keyless=True, inert=True)
     async def page(call: HttpCall) -> Response:
-        """A page that shows the engine at work."""
+        """A page that shows the engine at work. Ollama's command asks for its head first."""
         return await page_file(call, "index.html")
 
     @routes.add("GET", "/page/{name}", reply=str, reply_type="*/*", keyless=True, inert=True)
