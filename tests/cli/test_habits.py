@@ -62,3 +62,5 @@ def test_a_keyword_or_a_model_points_the_way_too():
     for name in "qwen3:8b", "./tiny.gguf":
         with pytest.raises(StartupError, match=":Q4_K_M"):
             Checkpoint(name).configs()
+    with pytest.raises(StartupError, match="is a URL: give a hub id"):
+        Checkpoint("https://huggingface.co/grove/tiny").configs()

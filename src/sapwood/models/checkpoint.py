@@ -104,6 +104,8 @@ class Checkpoint:
             return self.weight_files()[0]
         if self.path.is_dir():
             return self.path
+        if "://" in self.name:
+            raise StartupError(f"{self.name} is a URL: give a hub id, such as Qwen/Qwen3-8B")
         if ":" in self.name and not self.path.exists():
             raise StartupError(
                 f"{self.name} names a model of Ollama's library, which is not read: give a GGUF "
