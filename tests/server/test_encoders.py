@@ -100,10 +100,12 @@ def test_coheres_clients(reranker):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("provider", ["hosted_vllm", "jina_ai", "cohere"])
+@pytest.mark.parametrize("provider", ["hosted_vllm", "jina_ai", "cohere", "infinity"])
 def test_litellm(reranker, monkeypatch, provider):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     import litellm
 
-    reply = litellm.rerank(f"{provider}/m", QUERY, DOCUMENTS, api_base=reranker.url, api_key="none")
+    more = {"return_documents": False} if provider == "infinity" else {}  # whose are bare texts
+    access = {"api_base": reranker.url, "api_key": "none"}
+    reply = litellm.rerank(f"{provider}/m", QUERY, DOCUMENTS, **access, **more)
     assert reply.results[0]["index"] == 1 and len(reply.results) == 3
