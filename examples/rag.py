@@ -24,10 +24,15 @@ NUM_FOUND, NUM_KEPT = 20, 2
 
 
 def read_passages(folder):
-    paths = sorted(path for path in Path(folder).rglob("*") if path.suffix in (".md", ".txt"))
-    documents = [Document(path.read_text(), metadata={"source": str(path)}) for path in paths]
+    documents = [
+        Document(path.read_text("utf-8", "replace"), metadata={"source": str(path)})
+        for path in sorted(Path(folder).rglob("*"))
+        if path.suffix.lower() in (".md", ".txt") and path.is_file()
+    ]
     splitter = RecursiveCharacterTextSplitter(chunk_size=500, chunk_overlap=50)
-    return splitter.split_documents(documents)
+    if not (passages := splitter.split_documents(documents)):
+        raise SystemExit(f"{folder} is not a folder with text in .md or .txt files")
+    return passages
 
 
 def main(folder, question, url, key="none"):
@@ -47,8 +52,8 @@ def main(folder, question, url, key="none"):
 
     texts = [passage.page_content for passage in found]
     asked = {"model": models["rerank"], "query": question, "documents": texts, "top_n": NUM_KEPT}
-    ranking = server.post("/rerank", json=asked).raise_for_status().json()["results"]
-    kept = [found[each["index"]] for each in ranking]
+    reply = server.post("/rerank", json=asked | {"truncate": True}).raise_for_status()
+    kept = [found[each["index"]] for each in reply.json()["results"]]
 
     writer = ChatOpenAI(model=models["generate"], temperature=0, max_tokens=96, **access)
     notes = "\n\n".join(passage.page_content for passage in reversed(kept))  # the best one last
