@@ -122,6 +122,7 @@ def test_texts_are_read_as_the_library_reads_them(library, tmp_path, template):
     np.testing.assert_allclose([each["score"] for each in ranked], scores, atol=1e-4)
 
 
+@pytest.mark.long
 def test_pooling_may_leave_out_the_prompt(library, tmp_path):
     folder = embedder(
         library,

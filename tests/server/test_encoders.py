@@ -33,6 +33,7 @@ def test_an_embedder():
         *vectors, asked = (
             each.embedding for each in create(model="m", input=[*DOCUMENTS, QUERY]).data
         )
+        assert np.allclose(server.post("/api/embed", input=QUERY)["embeddings"], [asked], atol=1e-5)
         results = server.post("/rerank", query=QUERY, documents=DOCUMENTS, top_n=1)["results"]
         assert results[0]["index"] == 1
         assert results[0]["relevance_score"] == pytest.approx(np.dot(vectors[1], asked), abs=1e-5)

@@ -72,6 +72,7 @@ def test_refusals_are_in_its_form(server, fields, named):
 
 def test_descriptions_and_no_downloads(server):
     client = ollama.Client(server.url)
+    assert server.http.head("/").status_code == 200  # or Ollama's command goes no further
     (listed,), (running,) = client.list().models, client.ps().models
     assert listed.model == running.model == "grove/tiny:latest"
     assert (listed.details.family, running.context_length) == ("llama", 8192)
@@ -83,6 +84,7 @@ def test_descriptions_and_no_downloads(server):
         client.pull("any")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("streams", [False, True])
 def test_thinking_and_tools(thinker, streams):  # noqa: F811
     client = ollama.Client(thinker.url)
@@ -116,6 +118,7 @@ def test_images(tmp_path):
         assert "vision" in client.show("any").capabilities
 
 
+@pytest.mark.long
 def test_embeddings_behind_a_key():
     with Server("sentence-transformers/all-MiniLM-L6-v2", "--api-key", "acorn") as server:
         with pytest.raises(ollama.ResponseError, match="Unauthorized"):
@@ -135,7 +138,6 @@ def test_embeddings_behind_a_key():
             client.embed("any", texts, truncate=False)
         with pytest.raises(ollama.ResponseError, match=r"prompt: .* cut by /api/embed"):
             client.embeddings("any", texts[1])
-        assert server.http.head("/").status_code == 200  # or Ollama's command goes no further
         assert client.show("any").capabilities == ["embedding"]
 
 

@@ -98,6 +98,14 @@ def test_looking_loads_nothing_and_a_failed_model_costs_the_others_nothing(cramp
     assert "does not exist" in cards(cramped)["gone"]["error"]
 
 
+def test_keep_alive_unloads(cramped):
+    client = ollama.Client(cramped.url)
+    assert client.generate("ash", keep_alive="1h").done_reason == "load"
+    assert client.generate("ash", keep_alive=0).done_reason == "unload"
+    wait_until(lambda: state(cramped, "ash") == "unloaded")
+    assert cards(cramped)["ash"]["memory_bytes"] == 0
+
+
 def test_a_model_gives_way_after_its_requests_and_comes_back_as_it_was(cramped, shelf):
     cramped.post("/load_lora_adapter", lora_name="moss", lora_path=str(shelf / "moss"))
     taken = {"lora_name": "ash", "lora_path": str(shelf / "moss")}
@@ -169,14 +177,6 @@ def test_the_page_shows_each_model_and_its_playground_loads_one(cramped, browser
     page.wait_for_selector("#models a[aria-current]:has-text('generate · loaded')")
     assert page.is_visible("#charts") and state(cramped, "oak") == "unloaded"
     page.close()
-
-
-def test_keep_alive_unloads(cramped):
-    client = ollama.Client(cramped.url)
-    assert client.generate("ash", keep_alive="1h").done_reason == "load"
-    assert client.generate("ash", keep_alive=0).done_reason == "unload"
-    wait_until(lambda: state(cramped, "ash") == "unloaded")
-    assert cards(cramped)["ash"]["memory_bytes"] == 0
 
 
 @pytest.mark.long
