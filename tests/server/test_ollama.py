@@ -81,7 +81,8 @@ def test_descriptions_and_no_downloads(server):
     assert shown.capabilities == ["completion", "tools"] and "[assistant" in shown.template
     assert shown.modelinfo["llama.context_length"] == 8192
     with pytest.raises(ollama.ResponseError, match="no such route"):
-        client.pull("any")
+        client.delete("any")
+    assert [each.status for each in client.pull("any", stream=True)] == ["success"]
 
 
 @pytest.mark.long

@@ -90,6 +90,9 @@ def test_looking_loads_nothing_and_a_failed_model_costs_the_others_nothing(cramp
     assert foreign.status_code == 403
     page = cramped.post("/page/state")  # without a name: the first that can generate
     assert (page["shown"], "load" in page) == ("oak", False)
+    assert ollama.Client(cramped.url).pull("oak").status == "success"
+    with pytest.raises(ollama.ResponseError, match="'grove/elm' is not served: choose from"):
+        ollama.Client(cramped.url).pull("grove/elm")
     assert "completion" in ollama.Client(cramped.url).show("oak").capabilities
     assert [each.model for each in ollama.Client(cramped.url).ps().models] == ["ash:latest"]
     assert main(["ps", "--url", cramped.url]) == 0

@@ -1,4 +1,4 @@
-"""/api/tags, /api/ps, /api/show and /api/version. None of them loads a model."""
+"""/api/tags, /api/ps, /api/show, /api/pull and /api/version. None of them loads a model."""
 
 import hashlib
 import time
@@ -12,6 +12,7 @@ from sapwood.engine.adapters import LATEST
 from sapwood.engine.inputs.generate_input import ModelName
 from sapwood.engine.inputs.text_files import load_text
 from sapwood.protocol.errors import StartupError, WorkerError
+from sapwood.protocol.footprint import Outline
 from sapwood.protocol.json import Json
 from sapwood.server.catalog.catalog import MAX_MODELS
 from sapwood.server.catalog.model import HostedModel
@@ -28,10 +29,11 @@ _NEVER_S = 100 * 365 * 86400
 routes = Routes(inert=True)
 
 
-class ShowBody(Struct):
+class NamingBody(Struct):
     model: ModelName | None = None
     name: ModelName | None = None  # its older spelling
-    verbose: bool = False
+    verbose: bool = False  # these two change nothing
+    stream: bool = True
 
 
 @routes.add("GET", "/api/version")
@@ -69,11 +71,9 @@ async def ollama_ps(call: HttpCall) -> dict[str, list[Json]]:
 
 
 @routes.add("POST", "/api/show", example={}, inert=False)
-async def ollama_show(call: HttpCall, body: ShowBody) -> Json:
+async def ollama_show(call: HttpCall, body: NamingBody) -> Json:
     """Describes a model, in Ollama's format."""
-    model = call.served(body.model or body.name)
-    if (outline := model.outline) is None:
-        raise WorkerError(f"{model.name} has failed: {model.failure}")
+    model, outline = _outlined(call, body)
     template = model.core.chat_template if model.core else await call.run(_template_of, model)
     family = outline.model_type
     return {
@@ -89,6 +89,20 @@ async def ollama_show(call: HttpCall, body: ShowBody) -> Json:
         },
         "capabilities": [*_capabilities(model, template)],
     }
+
+
+@routes.add("POST", "/api/pull", example={}, inert=False)
+async def ollama_pull(call: HttpCall, body: NamingBody) -> dict[str, str]:
+    """Succeeds for a model that is served, and downloads nothing."""
+    _outlined(call, body)
+    return {"status": "success"}
+
+
+def _outlined(call: HttpCall, body: NamingBody) -> tuple[HostedModel, Outline]:
+    model = call.served(body.model or body.name)
+    if model.outline is None:
+        raise WorkerError(f"{model.name} has failed: {model.failure}")
+    return model, model.outline
 
 
 @lru_cache(maxsize=MAX_MODELS)
