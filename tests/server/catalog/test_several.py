@@ -259,13 +259,11 @@ def test_the_retrieval_example(smollm, tmp_path):
     (tmp_path / "jays.md").write_text("Jays eat acorns, and bury more than they need.")
     (tmp_path / "owls.md").write_text("Owls eat mice, which they hunt at night.")
     (tmp_path / "ash.txt").write_text("Ash, or frêne, burns well while green.", "latin-1")
-    (tmp_path / "trees.md").write_text("木" * 500)  # with the question, too long for the reranker
+    (tmp_path / "trees.md").write_text("나무 " * 160)  # more tokens than the reranker reads
     with Server([smollm, EMBEDDER, RERANKER]) as server:
         assert cards(server)[EMBEDDER]["max_model_len"] == 256  # of its context's 512
         example = runpy.run_path(str(ROOT / "examples" / "rag.py"))["main"]
-        answer, sources = example(
-            tmp_path, "What do the jays in these woods eat, then?", server.url
-        )
+        answer, sources = example(tmp_path, "What do jays eat?", server.url)
         assert "acorns" in answer and sources[0].endswith("jays.md")
         with pytest.raises(SystemExit, match="not a folder with text"):
             example(tmp_path / "none", "What do jays eat?", server.url)
