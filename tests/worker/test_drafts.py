@@ -8,7 +8,10 @@ from msgspec.structs import replace
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import Sampling, ThinkingBudget
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.drafts.speculator import Costs, Speculator
+from sapwood.worker.drafts.standalone import ModelDrafter
+from sapwood.worker.startup.build import start_worker
 from tests.checkpoints import tiny_checkpoint
 from tests.worker.test_loop import joined, make_request, make_worker, random_requests, run
 
@@ -204,3 +207,27 @@ def test_a_draft_model_keeps_salts_apart(tiny):
     for id, salt in enumerate(["a", "a", "b"]):
         drafter.draft({worker.sequence_of(make_request(id, prompt, 4, cache_salt=salt)): 2})
     assert len(drafter.worker.scheduler.cache.root.children) == 2
+
+
+def test_a_draft_model_is_asked_for_no_more_than_it_holds(tiny):
+    """The tokens in flight lengthen a sequence after its draft was chosen. A request that the
+    draft model can never admit would stop the loop for good."""
+    requests = [make_request(0, range(20), 150, sampling=Sampling(0))]
+    (plain,) = run(make_worker(tiny), requests)
+    worker = make_worker(tiny)
+    small, info = start_worker(
+        ModelSettings(tiny, dtype="float32", max_total_tokens=64, speculative_algorithm="none")
+    )
+    submit, lengths = small.submit, []
+
+    def checked(asked):
+        lengths.extend(len(array("i", each.prompt)) + each.max_new_tokens for each in asked)
+        assert max(lengths, default=0) <= info.max_request_tokens
+        return submit(asked)
+
+    small.submit = checked
+    drafter = ModelDrafter(small, info, worker.runner.model.config, 0.02)
+    worker.speculator = Speculator([drafter], ROOMY, 15)
+    (drafted,) = run(worker, requests)
+    assert joined(drafted, "token_ids") == joined(plain, "token_ids")
+    assert max(lengths) > info.max_request_tokens - 16

@@ -88,14 +88,16 @@ class ModelDrafter:
         return [_DOUBT] * min(max_tokens, self._max_len - len(sequence.tokens))
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        oldest = sorted(lengths, key=lambda each: each.request.id)[: self._max_sequences]
+        # Each has grown since it was asked about, by the tokens that were then in flight.
+        fitting = {x: n for x, most in lengths.items() if (n := len(self.doubts(x, most)))}
+        oldest = sorted(fitting, key=lambda each: each.request.id)[: self._max_sequences]
         asked = {
             next(self._request_ids): sequence
             for sequence in oldest
             if max(sequence.tokens) < self._own_vocab_size
         }
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in asked.values()}
-        self.worker.submit([self._request(id_, each, lengths[each]) for id_, each in asked.items()])
+        self.worker.submit([self._request(id_, each, fitting[each]) for id_, each in asked.items()])
         while not self.worker.is_idle:
             for event in self.worker.step():
                 drafts[asked[event.request_id]] += event.token_ids
