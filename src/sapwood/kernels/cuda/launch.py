@@ -59,6 +59,7 @@ class Launcher:
 
     def alone(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Beside no other kernel, so that later ones may read what it writes as if uploaded."""
+        options.setdefault("enable_fp_fusion", True)  # Triton's default, but only until 3.10
         if self._compiling is None:
             kernel[grid](*args, **options)
         else:
