@@ -78,7 +78,7 @@ def random_source(
 
 def stored_source(stored: Stored, quantizer: Quantizer | None) -> tuple[Fill, Quantize | None]:
     """What `Weights` takes to read those."""
-    files = MappedFiles()
+    files, last_sources = MappedFiles(), list[Source]()
 
     def release(source: Source) -> None:
         for tensor in [source] if isinstance(source, Tensor) else source.tensors():
@@ -92,9 +92,12 @@ def stored_source(stored: Stored, quantizer: Quantizer | None) -> tuple[Fill, Qu
     def quantize(linear: Linear, read: Callable[[], Tensor]) -> Any:
         assert quantizer is not None
         sources = [stored[part.name] for part in linear.parts]
+        while last_sources:  # again, since packing may have read a view of the file
+            release(last_sources.pop())
         weight = quantizer.quantize(linear, sources, read)
         for source in sources:
             release(source)
+        last_sources.extend(sources)
         return weight
 
     return copy, quantize if quantizer else None

@@ -1,5 +1,8 @@
 """Models from GGUF files, against transformers on the weights that those stand for."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -162,3 +165,26 @@ def test_an_engine_with_a_grammar_an_adapter_a_draft_and_an_update(tmp_path):
         assert engine.update_weights_from_disk(file)[0]
         is_done, message, *_ = engine.update_weights_from_disk(other)
         assert not is_done and "GGUF" in message
+
+
+_PEAK = """
+import sys
+from sapwood.worker.startup.build import ModelSettings, start_worker
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+before = peak()
+start_worker(ModelSettings(sys.argv[1], device="cpu"))
+print(peak() - before)
+"""
+
+
+@needs_kernels
+@pytest.mark.long
+def test_loading_takes_little_more_memory_than_the_file(tmp_path):
+    wide = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "num_hidden_layers": 1}
+    metadata, tensors = converted(tiny_checkpoint(tmp_path, **wide), "llama", Q4_K_M)
+    layer = {name: x for name, x in tensors.items() if name.startswith("blk.0.")}
+    tensors |= {name.replace("0", str(i)): x for i in range(48) for name, x in layer.items()}
+    file = write(tmp_path / "m.gguf", metadata | {"llama.block_count": 48}, tensors)
+    num_bytes = int(subprocess.check_output([sys.executable, "-c", _PEAK, file]))
+    assert num_bytes < 1.25 * (tmp_path / "m.gguf").stat().st_size

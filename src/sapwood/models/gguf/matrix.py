@@ -1,6 +1,7 @@
 """A file's matrices, unread, and what a backend gets for those that are fused into one."""
 
 import logging
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -83,8 +84,16 @@ def fuse_blocks(linear: Linear, sources: Sequence[FileMatrix], dtype: torch.dtyp
     kept = (x if x.type.name in KEPT_TYPES and not is_mixed else x.widened() for x in pieces)
     sections = []
     for type, same in groupby(kept, lambda each: each.type):
-        first, *others = (each.data for each in same)
-        sections.append(BlockRows(type, torch.cat([first, *others]) if others else first))
+        sections.append(BlockRows(type, _joined([each.data for each in same])))
     rows, width, count = sum(len(x.data) for x in sections), pieces[0].width, linear.num_stacked
     shape = (rows, width) if count is None else (count, rows // count, width)
     return Blocks(tuple(sections), shape, dtype, sources[0].order)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    """In a mapping of its own: freed on the heap, among a layer's norms, it would stay resident."""
+    if len(pieces) == 1:
+        return pieces[0]
+    memory = mmap.mmap(-1, sum(each.nbytes for each in pieces), flags=mmap.MAP_PRIVATE)
+    out = torch.frombuffer(memory, dtype=torch.uint8).view(-1, pieces[0].shape[1])
+    return torch.cat(pieces, out=out)
