@@ -207,7 +207,7 @@ def _multiply_tile(
     if OVERLAPS:
         inside &= rows >= place[0] * BLOCK_ROWS
     if residual_ptr is not None:
-        y += tl.load(residual_ptr + places, inside).to(tl.float32)
+        y = add_to_product(y, tl.load(residual_ptr + places, inside))
     tl.store(out_ptr + places, y, inside)
 
 
@@ -234,6 +234,12 @@ def weight_rows_of(
 
 
 @triton.jit
+def add_to_product(y: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Given `+`, Triton starts a product of a single step from the term, which rounds otherwise."""
+    return y - -term.to(tl.float32)
+
+
+@triton.jit
 def activate_product(
     y: tl.tensor,
     bias_ptr: tl.tensor | None,
@@ -243,7 +249,7 @@ def activate_product(
 ) -> tl.tensor:
     """[rows, weight rows] -> [rows, outputs]"""
     if bias_ptr is not None:
-        y += tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
+        y = add_to_product(y, tl.load(bias_ptr + weight_rows)[None, :])
     if GATED:
         gate, up = y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
         y = activate_gate(gate, up, ACTIVATION)

@@ -8,7 +8,13 @@ import triton.language as tl
 
 from sapwood.kernels.cuda.experts import listed_pairs, locate_block
 from sapwood.kernels.cuda.launch import await_inputs
-from sapwood.kernels.cuda.products import activate_product, outputs_of, place_of, weight_rows_of
+from sapwood.kernels.cuda.products import (
+    activate_product,
+    add_to_product,
+    outputs_of,
+    place_of,
+    weight_rows_of,
+)
 from sapwood.kernels.cuda.rounding import load_values, scale_places, widen
 
 
@@ -101,5 +107,5 @@ def tiled_product_kernel(
     outputs = outputs_of(out_block, GATED, BLOCK_OUT)
     places, is_output = rows * OUT_STRIDE + outputs, is_row & (outputs < OUT_WIDTH)
     if residual_ptr is not None:
-        y += tl.load(residual_ptr + places, is_output).to(tl.float32)
+        y = add_to_product(y, tl.load(residual_ptr + places, is_output))
     tl.store(out_ptr + places, y, is_output)
