@@ -16,7 +16,7 @@ from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.shapes import TileShape
 from sapwood.kernels.interface import Heads, LatentProjections, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
-from sapwood.protocol.plan import Plan, offsets_of
+from sapwood.protocol.plan import Plan, PrefixGroup, offsets_of
 from sapwood.scheduler import prefix_groups
 
 gpu = pytest.mark.gpu
@@ -227,6 +227,23 @@ def test_chunks_whose_starts_only_the_device_knows(heads, window):
     attend = attention.prepare(replace(plan, max_shifts=reach), len(tokens), replayed=True)
     for step in shifts // 2, shifts - shifts // 2:
         attention.shift(torch.from_numpy(step.repeat(counts)).to(DEVICE))
+    check(attend(queries, cache, 0.11), true, queries, cache, window)
+
+
+def test_a_window_may_move_past_all_of_a_group():
+    heads, window, zeros = Heads(4, 2, 32), 8, np.zeros(3, np.int32)
+    counts, shifts = np.array([[3, 1, 2], [9, 0, 7]], np.int32)
+    pages, starts = np.array([0, 1, 0, 2, 0, 3], np.int32), zeros + PAGE + 1
+    tables, groups = offsets_of(zeros + 2), [PrefixGroup([0, 1, 2], 0, 1)]
+    plan = Plan(
+        PAGE, zeros.repeat(counts), zeros, starts, counts, starts, pages, tables, groups, []
+    )
+    true = replace(plan, starts=starts + shifts, prefix_groups=[])
+    cache = fill(make_cache(4, heads, HALF), true)
+    queries = random(counts.sum(), heads.num_query, heads.size, dtype=HALF)
+    attention = TritonAttention(launcher(), heads, HALF, DEVICE, LIMITS, window)
+    attend = attention.prepare(replace(plan, max_shifts=shifts), len(queries), replayed=True)
+    attention.shift(torch.from_numpy(shifts.repeat(counts)).to(DEVICE))
     check(attend(queries, cache, 0.11), true, queries, cache, window)
 
 

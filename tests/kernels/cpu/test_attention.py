@@ -295,3 +295,19 @@ def test_only_a_windows_pages_are_shared_out():
     *_, begins, ends = lay_out(plan, 4, window=1024).spans.T
     assert begins[0] == 256 * PAGE_SIZE - 1024 and len(begins) == 4
     assert (ends - begins).sum() == 1024
+
+
+def test_a_window_may_move_past_all_of_a_group(kernels):
+    heads, shifts = Heads(4, 2, 32), np.array([9, 0, 7], np.int32)
+    plan = make_plan([[0, 1], [0, 2], [0, 3]], PAGE_SIZE + 1 + shifts, [3, 1, 2])
+    slots, queries = written_slots(plan), torch.randn(6, heads.num_query, heads.size)
+    qkv = torch.randn(len(slots), (heads.num_query + 2 * heads.num_kv) * heads.size)
+    rotation = random_rotation(len(slots), heads.size)
+    ours, theirs = (empty_cache(4, heads, torch.float32) for _ in range(2))
+    CpuOps(kernels).rope_and_store(qkv, rotation, ours, slots)
+    ReferenceOps().rope_and_store(qkv, rotation, theirs, slots)
+    assert plan.prefix_groups
+    torch.testing.assert_close(
+        CpuAttention(kernels, heads, 8).prepare(plan, 6)(queries, ours, 0.11),
+        ReferenceAttention(torch.device("cpu"), 8).prepare(plan, 6)(queries, theirs, 0.11),
+    )
