@@ -4,10 +4,11 @@ import random
 from array import array
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from sapwood.protocol.request import LogprobOptions, ThinkingBudget
+from sapwood.protocol.request import Array, LogprobOptions, Span, ThinkingBudget
 from sapwood.worker.drafts.speculator import Speculator
 from tests.scheduler.audit import audit
 from tests.worker.test_drafts import Seer, logprobs
@@ -82,3 +83,24 @@ def test_replies_and_the_cache_survive(tmp_path, name):
         for ours, theirs in zip(run(worker, turns), run(cold, turns), strict=True):
             assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=3e-4)
     assert num_drafted > 100
+
+
+@pytest.mark.long
+def test_drafts_keep_positions_that_have_three_axes(tmp_path):
+    """A newcomer's image is in the very step that the others' accepted drafts move."""
+    model, rng = Headed(tmp_path, "qwen3_5"), random.Random(0)
+    cold, worker, requests = make_worker(model.folder), model.worker(5), []
+    features = np.random.default_rng(0).normal(size=(6, cold.runner.model.config.hidden_size))
+    image = Span(1, 6, b"oak", {"embeddings": Array.of(features.astype(np.float32))})
+    grid = 1 + np.array([[0] * 6, [0, 0, 0, 1, 1, 1], [0, 1, 2] * 2])
+    positions = np.hstack([np.zeros((3, 1)), grid, np.full((3, 1), 4)]).astype(np.int32)
+    for each in varied_requests(rng):
+        prompt = array("i", rng.choices(range(256), k=8)).tobytes()
+        fields = {"prompt": prompt, "spans": (image,), "rope_positions": Array.of(positions)}
+        requests.append(replace(each, **fields))
+    plain = run(cold, requests)
+    worker.speculator = Speculator([Seer(requests, plain, lies=0.2)], FREE, 3)
+    replies = disturbed(worker, requests, rng)
+    assert sum(event.is_drafted for events in replies for event in events) > 20
+    for ours, theirs in zip(replies, plain, strict=True):
+        assert logprobs(ours) == pytest.approx(logprobs(theirs)[: len(logprobs(ours))], abs=3e-4)
