@@ -41,65 +41,89 @@ struct GroupScale<CodedDot<Wide>> {
   CodedInputs<Wide> blocks[2];
 };
 
-using Step = Vector<float, 4>;
-using StepInts = Vector<int32_t, 4>;
+constexpr int kQuadVectors = 16 / kLanes;
 
-INLINE Step sizes_of(Step x) { return Step(StepInts(x) & 0x7FFFFFFF); }
-INLINE auto partners_of(auto x) { return __builtin_shufflevector(x, x, 1, 0, 3, 2); }
-INLINE Step larger_of(Step a, Step b) { return a > b ? a : b; }
-
-// Rounds a quad, and returns the sums of its inputs by their place in a step.
-INLINE StepInts round_quad(const Step* x, Step factors, std::byte* to) {
-  StepInts steps[4];
-  for (int i = 0; i < 4; ++i) {
-    steps[i] = StepInts(x[i] * factors + kRounder) - std::bit_cast<int32_t>(kRounder);
-  }
-  Vector<int32_t, 16> all;
-  std::memcpy(&all, steps, sizeof all);
-  store(to, __builtin_convertvector(__builtin_convertvector(all, Vector<int16_t, 16>),
-                                    Vector<int8_t, 16>));
-  // Unsigned, since what NaN became may be any number.
-  using Wrapping = Vector<uint32_t, 4>;
-  return StepInts(Wrapping(steps[0]) + Wrapping(steps[1]) + Wrapping(steps[2]) + Wrapping(steps[3]))
-         << 16 >> 16;
+// Each lane's neighbour in its set.
+INLINE auto partners_of(auto x) {
+  const auto pairs = Vector<uint64_t, kLanes / 2>(x);
+#if SAPWOOD_VECTOR_BITS == 256
+  return decltype(x)(_mm256_permute_ps(Floats(pairs), 0b10'11'00'01));
+#else
+  return decltype(x)(pairs << 32 | pairs >> 32);
+#endif
 }
 
+// Gives each lane the combination of its set's, which are lanes 0 and 1, or 2 and 3, of every 4.
+template <class V>
+INLINE V over_sets(V x, auto combine) {
+  x = combine(x, partners_of(x));
+#if SAPWOOD_VECTOR_BITS == 256
+  x = combine(x, V(_mm256_permute2f128_ps(Floats(x), Floats(x), 1)));
+#endif
+  return x;
+}
+
+// Rounds a quad. Returns the sum of each lane's set or, with VNNI, of all.
+INLINE Bits round_quad(const Floats* x, Floats factors, std::byte* to) {
+  Ints rounded[kQuadVectors];
+  Bits sums{};  // unsigned, since what NaN became may be any number
+  for (int i = 0; i < kQuadVectors; ++i) sums += Bits(rounded[i] = nearest(x[i] * factors));
+#if SAPWOOD_VECTOR_BITS == 256
+  const __m256i pairs = _mm256_packs_epi32(__m256i(rounded[0]), __m256i(rounded[1]));
+  const __m256i words = _mm256_permute4x64_epi64(pairs, 0b11'01'10'00);
+  store(to, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#else
+  for (int i = 0; i < kQuadVectors; ++i) {
+    store(to + i * kLanes, __builtin_convertvector(rounded[i], Vector<int8_t>));
+  }
+#endif
+  return kHasVnni ? Bits{} + sum_of(sums) : over_sets(sums, [](Bits a, Bits b) { return a + b; });
+}
+
+// The two sets' numbers as one word.
+INLINE uint32_t word_of(Bits sets) { return (sets[0] & 0xFFFF) | sets[2] << 16; }
+
 // A word of the sums that `add_codes` starts from.
-INLINE uint32_t start_of(StepInts sums, int centre) {
-  sums = (sums + partners_of(sums)) * -centre;
-  return kHasVnni ? sums[0] + sums[2] : uint16_t(sums[0]) | uint32_t(sums[2]) << 16;
+INLINE uint32_t start_of(Bits sums, uint32_t centre) {
+  return kHasVnni ? sums[0] * -centre : word_of(sums * -centre);
 }
 
 template <bool Wide>
-INLINE void round_block(const Floats* from, std::byte* to, CodedInputs<Wide>& out) {
-  Step x[kBlockSteps], factors[2];
-  std::memcpy(x, from, sizeof x);
-  out.scale = scale_for(kCodedInputs, 127, [&](int i) { return from[i / kLanes]; });
+INLINE void round_block(const Floats* x, std::byte* to, CodedInputs<Wide>& out) {
+  Floats factors[2];
   if constexpr (Wide && !kHasVnni) {
-    // A set's sizes total at most 255 once rounded, and a pair's sum, which saturates, 128. So no
-    // set needs over 4.1 times the plain scale, and its multiple has 15 bits.
-    constexpr float kSetLimit = 250, kPairLimit = 126.5f, kParts = 1024;
-    const float unit = out.scale = max(0x1p-126f, out.scale / kParts);
+    // Once rounded, a set's sizes total at most 255, and a pair's sum, which saturates, 128.
+    constexpr float kSetLimit = 250, kPairLimit = 126.5f;
+    constexpr int kMaxMultiple = 4096;  // 255 x 128 x 4 sets times that fit in 31 bits
+    Floats needs[2];
     for (int quad = 0; quad < 2; ++quad) {
-      Step total{}, pair{};
-      for (const Step* own = x + 4 * quad; own < x + 4 * quad + 4; ++own) {
-        total += sizes_of(*own);
-        pair = larger_of(pair, larger_of(sizes_of(*own), sizes_of(*own + partners_of(*own))));
+      Floats total{}, pair{};
+      for (int i = 0; i < kQuadVectors; ++i) {
+        const Floats own = x[quad * kQuadVectors + i];
+        total += abs(own), pair = max(pair, max(abs(own), abs(own + partners_of(own))));
       }
-      const Step needs = larger_of((total + partners_of(total)) * (1 / kSetLimit),
-                                   larger_of(pair, partners_of(pair)) * (1 / kPairLimit));
-      const Step above = needs * (1 / unit) + 1 + kRounder;
-      out.multiples[quad] = uint16_t(StepInts(above)[0]) | uint32_t(StepInts(above)[2]) << 16;
+      total = over_sets(total, [](Floats a, Floats b) { return a + b; });
+      pair = over_sets(pair, [](Floats a, Floats b) { return max(a, b); });
+      needs[quad] = max(pair * (1 / kPairLimit), total * (1 / kSetLimit));  // NaN, if total is
+    }
+    const float unit = out.scale =
+        scale_for(2 * kLanes, kMaxMultiple, [&](int i) { return needs[i / kLanes]; });
+    for (int quad = 0; quad < 2; ++quad) {
+      const Floats above = needs[quad] * (1 / unit) + 1 + kRounder;
+      out.multiples[quad] = word_of(Bits(above));
       factors[quad] = 1 / ((above - kRounder) * unit);
     }
   } else {
-    factors[0] = factors[1] = Step{} + 1 / out.scale;
+    out.scale = scale_for(kCodedInputs, 127, [&](int i) { return x[i / kLanes]; });
+    factors[0] = factors[1] = splat(1 / out.scale);
   }
-  StepInts sums[2];
+  Bits sums[2];
   for (int quad = 0; quad < 2; ++quad) {
-    sums[quad] = round_quad(x + 4 * quad, factors[quad], to + 16 * quad);
+    sums[quad] = round_quad(x + quad * kQuadVectors, factors[quad], to + 16 * quad);
     out.starts[quad] = start_of(sums[quad], Wide ? 128 : 32);
-    if constexpr (!Wide) out.totals[quad] = out.scale * sum_of(sums[quad]);
+    if constexpr (!Wide) {
+      out.totals[quad] = out.scale * int32_t(sums[quad][0] + (kHasVnni ? 0 : sums[quad][2]));
+    }
   }
   if constexpr (!Wide) {
     out.total = out.totals[0] + out.totals[1], out.start = start_of(sums[0] + sums[1], 16);
