@@ -61,7 +61,7 @@ def find_files(
     else:
         repo, tag = split_tag(name)
         if not _HUB_NAME.fullmatch(name) or repo.lower().endswith(".gguf"):
-            raise StartupError(f"the file {name} does not exist: on the hub, give repo:Q4_K_M")
+            raise StartupError(f"{name} is no file: for the hub, write owner/repo:Q4_K_M")
         model = choose(repo, listed := list_files(repo, revision, download_dir), tag)
         folder = download(repo, list(map(glob.escape, _splits(model))), revision, download_dir)
         commit = folder.name
