@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from sapwood.models.config import read_config
+from sapwood.models.gguf.header import GgufHeader
+from sapwood.models.gguf.towers import tower_tensors
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
@@ -76,3 +78,22 @@ def test_the_flag_names_a_tower_or_none(tmp_path):
         read_config(ModelSettings(model, mmproj=model))
     with pytest.raises(StartupError, match="--mmproj is for a GGUF model"):
         pin_commits(ModelSettings(str(tmp_path / "original"), mmproj=tower))
+
+
+def test_gemma_4s_tower_with_its_clamps_and_without_its_ears(tmp_path):
+    kind, options = FAMILIES["gemma4-small"]
+    kind(tmp_path, **options)
+    names, held = gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ, 2), {"mm.a.fc.weight": torch.ones(8)}
+    for name, x in stored(tmp_path).items():
+        if "vision" in name:
+            name = name.replace("model.vision_tower.encoder.", "vision_model.model.")
+            name = name.replace(".linear.", ".").replace("_table", "_table.weight")
+            stem, _, suffix = name.rpartition(".")
+            x = x.view(-1, 2, 2, 3).permute(0, 3, 1, 2) if "input_proj" in name else x
+            held[f"{names.get_name(stem)}.{suffix}"] = torch.atleast_1d(x)
+    header = GgufHeader({"clip.vision.projector_type": "gemma4v"}, dict.fromkeys(held))
+    vision = read_config(ModelSettings(tmp_path)).vision
+    theirs = {
+        name: x for name, x in vision.rename(stored(tmp_path)).items() if name[:6] == "tower."
+    }
+    torch.testing.assert_close(vision.rename(tower_tensors(header, held.get)), theirs)

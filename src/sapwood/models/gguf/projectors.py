@@ -77,6 +77,22 @@ def _gemma3(file: _Projector) -> Fields:
     }
 
 
+def _gemma4(file: _Projector) -> Fields:
+    model, heads = file.model, file.get("attention.head_count")
+    vit = file.siglip() | {
+        "num_key_value_heads": heads,
+        "head_dim": model.rows("v.blk.0.attn_q") // heads,
+        "rms_norm_eps": file.get("attention.layer_norm_epsilon"),
+        "position_embedding_size": model.rows("v.position_embd"),
+        "use_clipped_linears": model.has("v.blk.0.attn_q.input_min"),
+        "standardize": model.has("v.std_bias"),
+    }
+    # The file does not say, but in the published models an image attends both ways if so.
+    is_large = not model.has("per_layer_token_embd.weight")
+    text = {"use_bidirectional_attention": "vision" if is_large else None}
+    return {"family": "Gemma4", "vision_config": vit, "text_config": text}
+
+
 def _idefics3(file: _Projector) -> Fields:
     tile = file.get("image_size")
     edges = {"size": file.get("preproc_image_size", 4 * tile), "max_image_size": tile}
@@ -112,6 +128,7 @@ def _qwen3(file: _Projector) -> Fields:
 # By projector type: how it is read, and the architectures that it goes with.
 _PROJECTORS: dict[str, tuple[Callable[[_Projector], Fields], tuple[str, ...]]] = {
     "gemma3": (_gemma3, ("gemma3",)),
+    "gemma4v": (_gemma4, ("gemma4",)),
     "idefics3": (_idefics3, ("llama",)),
     "qwen2.5vl_merger": (_qwen2_5, ("qwen2vl",)),
     "qwen3vl_merger": (_qwen3, tuple(_QWEN3)),
@@ -141,5 +158,6 @@ def with_tower(text: Fields, file: GgufMetadata) -> Fields:
     fields = _PROJECTORS[name][0](_Projector(file))
     if sections := file.header.metadata.get(f"{file.architecture}.rope.dimension_sections"):
         text = text | {"rope_scaling": text["rope_scaling"] | {"mrope_section": sections[:3]}}
+    text = text | fields.get("text_config", {})
     architectures = [f"{fields.pop('family')}ForConditionalGeneration"]
     return fields | {"architectures": architectures, "text_config": text}

@@ -10,7 +10,7 @@ from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.projectors import TOWER_STARTS, projector_type
 from sapwood.protocol.errors import StartupError
 
-# For a name less its suffix, in which `{}` stands for a layer's index.
+# For a whole name, or one less its suffix, in which `{}` stands for a layer's index.
 _SIGLIP = {
     "v.patch_embd": "vit.embeddings.patch_embedding",
     "v.position_embd": "vit.embeddings.position_embedding",
@@ -23,6 +23,7 @@ _SIGLIP = {
     "v.blk.{}.ffn_up": "vit.encoder.layers.{}.mlp.fc1",
     "v.blk.{}.ffn_down": "vit.encoder.layers.{}.mlp.fc2",
     "mm.model.fc": "projector",
+    "mm.input_projection.weight": "projector.mm_input_projection_weight",
     "mm.soft_emb_norm": "projector.mm_soft_emb_norm",
 }
 _QWEN = {
@@ -32,7 +33,27 @@ _QWEN = {
     "v.blk.{}.attn_qkv": "blocks.{}.attn.qkv",
     "v.blk.{}.attn_out": "blocks.{}.attn.proj",
 }
+_GEMMA4_LAYER = {
+    "ln1": "input_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    **{f"attn_{x}": f"self_attn.{x[0]}_proj" for x in ("q", "k", "v", "out")},
+    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+}
+_GEMMA4 = {f"v.blk.{{}}.{x}": f"encoder.layers.{{}}.{y}" for x, y in _GEMMA4_LAYER.items()}
+_GEMMA4 |= {
+    # These names are matched whole. A matrix that may be clipped lies one module further in.
+    **{f"{x}.weight": f"{y}.linear.weight" for x, y in _GEMMA4.items() if y.endswith("_proj")},
+    "v.position_embd.weight": "patch_embedder.position_embedding_table",
+    "v.std_bias": "std_bias",
+    "v.std_scale": "std_scale",
+    "v.patch_embd": "patch_embedder.input_proj",
+    "mm.input_projection": "embedding_projection",
+}
 _NAMES = {
+    "gemma4v": _GEMMA4,
     "gemma3": _SIGLIP,
     "idefics3": _SIGLIP,
     "qwen2.5vl_merger": _QWEN
@@ -47,6 +68,7 @@ _NAMES = {
     | {f"v.deepstack.{{}}.fc{x}": f"deepstack_merger_list.{{}}.linear_fc{x}" for x in "12"}
     | {"v.deepstack.{}.norm": "deepstack_merger_list.{}.norm"},
 }
+_SOUND = ("a.", "mm.a.")
 _NUMBERED = re.compile(r"(?P<run>v\.(blk|deepstack))\.(?P<index>\d{1,6})(?P<rest>\..*)")
 _PATCHES, _LATER_PATCHES = "v.patch_embd.weight", "v.patch_embd.weight.1"  # for a pair of frames
 
@@ -54,9 +76,10 @@ _PATCHES, _LATER_PATCHES = "v.patch_embd.weight", "v.patch_embd.weight.1"  # for
 def tower_tensors(header: GgufHeader, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
     """`read` gives the plain values of one, in its own shape."""
     kind = projector_type(header) or ""
-    held = {name: read(name) for name in header.tensors if name.startswith(TOWER_STARTS)}
+    seeing = (x for x in header.tensors if x.startswith(TOWER_STARTS) and not x.startswith(_SOUND))
+    held, names = {name: read(name) for name in seeing}, _NAMES.get(kind, {})
     try:
-        held = _in_original_shapes(held, joins_qkv=kind.startswith("qwen"))
+        held = _in_original_shapes(held, kind)
     except (KeyError, IndexError, RuntimeError) as error:
         raise StartupError("the tensors of the mmproj file do not fit each other") from error
     matches = (_NUMBERED.fullmatch(name) for name in held if name.startswith("v.deepstack."))
@@ -68,17 +91,17 @@ def tower_tensors(header: GgufHeader, read: Callable[[str], Tensor]) -> dict[str
             name, index = f"{match['run']}.{{}}{match['rest']}", int(match["index"])
             index = deep_layers.index(index) if "deepstack" in match["run"] else index
         stem, _, suffix = name.rpartition(".")
-        own = f"{_NAMES.get(kind, {}).get(stem, stem)}.{suffix}".replace("{}", str(index))
-        if stem == "mm.input_projection":
-            own = "projector.mm_input_projection_weight"
+        own = names.get(name, f"{names.get(stem, stem)}.{suffix}").replace("{}", str(index))
         tensors[f"tower.{own}"] = x.float() - 1 if stem == "mm.soft_emb_norm" else x
     return tensors
 
 
-def _in_original_shapes(held: dict[str, Tensor], *, joins_qkv: bool) -> dict[str, Tensor]:
+def _in_original_shapes(held: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
+    if kind == "gemma4v":  # whose patches have their colours last
+        held[_PATCHES] = held[_PATCHES].permute(0, 2, 3, 1)
     if _LATER_PATCHES in held:
         held[_PATCHES] = torch.stack([held[_PATCHES], held.pop(_LATER_PATCHES)], 2)
-    for name in [name for name in held if ".attn_q." in name and joins_qkv]:
+    for name in [name for name in held if ".attn_q." in name and kind.startswith("qwen")]:
         parts = [held.pop(name.replace(".attn_q.", f".attn_{x}.")) for x in "qkv"]
         held[name.replace(".attn_q.", ".attn_qkv.")] = torch.cat(parts)
     first = held["v.blk.0.ffn_up.weight"]
