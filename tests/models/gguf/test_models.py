@@ -114,7 +114,8 @@ def test_a_gpu_widens_the_blocks(tmp_path, name):
 
 
 def test_an_mtp_head_is_the_layer_after_the_last(tmp_path):
-    metadata, tensors = converted(tiny_checkpoint(tmp_path, "qwen3_5_text", **DELTA), "qwen35")
+    tiny_checkpoint(tmp_path, "qwen3_5_text", **DELTA)
+    metadata, tensors = converted(tmp_path, "qwen35", {"mlp|self_attn|lm_head|embed": "Q5_0"})
     tensors |= {x.replace("blk.1.", "blk.3."): y for x, y in tensors.items() if "blk.1." in x}
     tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
     for name in "enorm", "hnorm", "shared_head_norm":
@@ -123,7 +124,8 @@ def test_an_mtp_head_is_the_layer_after_the_last(tmp_path):
     settings = ModelSettings(file := write(tmp_path / "m.gguf", metadata, tensors))
     head = read_head(find_head(settings, read_config(settings)), settings, CPU, torch.float32)
     assert (head.tensors["model.layers.3.hnorm.weight"] == 0.25).all()
-    assert load(file).config.num_layers == 3
+    errors = logprob_errors(file, tmp_path, num_new=9, device="cpu", speculative_algorithm="nextn")
+    assert errors.mean() < 0.04
 
 
 @torch.no_grad()
