@@ -8,7 +8,9 @@ import sapwood
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3.5-35b-a3b", "gemma-4-26b-a4b"])
+@pytest.mark.parametrize(
+    "name", ["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b"]
+)
 def test_default_sizes_hold_a_long_queue_and_a_huge_prompt(name):
     """It takes the whole card, so nothing may run beside it."""
     if torch.cuda.mem_get_info()[0] < 70 << 30:

@@ -89,7 +89,7 @@ def test_a_step_is_smaller_where_the_weights_leave_little():
     assert sizes.token_budget == 4096 and sizes.num_pages * 64 > 16_000
 
 
-@pytest.mark.parametrize(("name", "free_gib"), [("gpt-oss-20b", 15.5), ("qwen3.5-9b", 22)])
+@pytest.mark.parametrize(("name", "free_gib"), [("gpt-oss-20b", 16), ("qwen3.5-9b", 22)])
 def test_fewer_requests_run_at_once_where_a_model_would_otherwise_not_start(name, free_gib):
     shape = LLAMA_8B.with_name(name)
     with pytest.raises(StartupError, match="too little memory"):
@@ -110,9 +110,9 @@ def test_a_profile_counts_overlapping_kernels_once():
     assert profile.kernels == [("a", 2, 12e-9), ("b", 2, 4e-9)]
 
 
-def test_the_layers_the_sampler_and_the_tower_share_their_working_memory():
-    """Each needs about 2 GiB here, and the weights leave 14."""
+def test_the_tower_shares_its_working_memory_and_the_sampler_does_not():
+    """These and the layers each need about 2 GiB here, and the weights leave 14."""
     qwen = LLAMA_8B.with_name("qwen3.5-35b-a3b")
     page_gib = 1.25 / 1024
-    assert 7.5 < sizes_on(79, qwen).num_pages * page_gib < 9.5
+    assert 6.5 < sizes_on(79, qwen).num_pages * page_gib < 7.5
     assert sizes_on(79, qwen, max_running_requests=1024).num_pages * page_gib < 5

@@ -144,6 +144,8 @@ class ModelRunner:
         self._captured_sizes = sizes
         if self.model.collectives:
             self.model.collectives.settle()
+        # Graphs have memory of their own, and during a capture none is taken back from the cache.
+        torch.cuda.empty_cache()
         memory = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in the memory that it leaves.
         for size in sorted(sizes, reverse=True):

@@ -162,23 +162,24 @@ def bound_working_bytes(
 ) -> int:
     """All but the decoder's weights and the pool.
 
-    The layers, the sampler and the tower take turns, so only the largest of their needs counts.
+    The tower takes turns with the rest. The sampler does too, but is counted beside the layers:
+    what the allocator keeps of one's blocks does not fit the other's.
     """
     on_gpu = device.type == "cuda"
     dtype = dtype if on_gpu else torch.float32
-    turns = [step_tokens * _token_values(config) * dtype.itemsize]
-    kept = _activation_bytes(config, dtype, step_tokens) - turns[0] + (GIB if on_gpu else 0)
-    between = 4 * step_tokens * config.feature_width * dtype.itemsize  # what one hands to the next
+    turn = step_tokens * _token_values(config) * dtype.itemsize
+    kept = _activation_bytes(config, dtype, step_tokens) - turn + (GIB if on_gpu else 0)
     if config.task == "generate":
         kept += 8 * max_running * config.vocab_size  # each row's penalties and biases
         # For a row's logits, scores and logprobs, and far more where the sampler sorts.
         entry_bytes = 20 if on_gpu and settings.sampling_backend in (None, "triton") else 40
-        turns.append((entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size + between)
+        turn += (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
     if config.vision:
         weight_values, working_values = config.vision.num_values()
         kept += weight_values * dtype.itemsize + CACHE_BYTES
-        turns.append(working_values * dtype.itemsize + between)
-    return kept + max(turns)
+        features = 4 * step_tokens * config.feature_width  # which it hands on
+        turn = max(turn, (working_values + features) * dtype.itemsize)
+    return kept + turn
 
 
 def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
