@@ -34,7 +34,7 @@ def test_a_follower_compiles_runs_and_captures_with_rank_0(llama, monkeypatch):
         yield
         note("end")
 
-    def choose_backend(_, __, device, ___):
+    def choose_backend(_, __, device, *___):
         return replace(reference_backend(device), preparing=preparing)
 
     monkeypatch.setattr(build, "choose_backend", choose_backend)

@@ -82,8 +82,9 @@ def test_without_a_compiler_it_installs_and_says_how_to_get_the_kernels(tmp_path
     assert not list(target.rglob("*.so"))
     program = f"""
 import sapwood
+from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
-print(sapwood.__file__, start_worker(sapwood.ServerArgs({str(model)!r}, device="cpu"))[1])
+print(sapwood.__file__, start_worker(ModelSettings({str(model)!r}, device="cpu"))[1])
 """
     # -S, since an editable install would otherwise take over the import.
     paths = os.pathsep.join([str(target), *sys.path])

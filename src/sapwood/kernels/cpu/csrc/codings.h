@@ -90,8 +90,9 @@ struct CodedSpan {
     constexpr int kScaleAt = kFormat == q2_k ? 80 : C.group == 16 ? C.file_bytes - 2 : 0;
     field<Reads, C.scale_bytes()>(scale, at + kScaleAt);
     if (C.has_minimum) field<Reads, 2>(minimum, at + kScaleAt + 2);
+    constexpr int kGroups = C.groups();  // with a call in its condition, -O1 drops the pragma
 #pragma GCC unroll 16
-    for (int g = 0; g < C.groups(); ++g) {
+    for (int g = 0; g < kGroups; ++g) {
       if (kFormat == q2_k) {
         field<Reads, 1>(scales[g], at + g, 0, 4), field<Reads, 1>(minima[g], at + g, 4, 4);
       } else if (kFormat == q3_k) {
