@@ -31,10 +31,21 @@ def attend(
     (_, num_heads, key_size), shape = queries.shape, kind.shape
     num_consumers = shape.block_rows // ROWS.value
     geometry = RelayGeometry(
-        *(num_consumers, shape.block_keys, shape.num_stages, shape.query_stages, shape.lags),
-        *(kind.num_kv, num_heads // kind.num_kv, key_size, out.shape[2]),
-        *(queries.stride(0) // key_size, cache.keys.shape[3] < key_size),
-        *(options.table_width, options.windowed, *options.gate_strides),
+        num_consumers=num_consumers,
+        block_keys=shape.block_keys,
+        num_buffers=shape.num_stages,
+        query_buffers=shape.query_stages,
+        lags=shape.lags,
+        num_kv=kind.num_kv,
+        group=num_heads // kind.num_kv,
+        key_size=key_size,
+        value_size=out.shape[2],
+        row_heads=queries.stride(0) // key_size,
+        latent=cache.keys.shape[3] < key_size,
+        table_width=options.table_width,
+        windowed=options.windowed,
+        gates_token_stride=options.gate_strides[0],
+        gates_head_stride=options.gate_strides[1],
     )
     launch(
         relay_kernel,

@@ -13,8 +13,8 @@ from sapwood.kernels.cuda.relay.geometry import SLAB
 
 # Triton renamed these after 3.6.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-view = getattr(gl.shared_memory_descriptor, "reinterpret", None)
-view = view or gl.shared_memory_descriptor._reinterpret
+_Shared = gl.shared_memory_descriptor
+view = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
 
 
 @gluon.constexpr_function
