@@ -135,7 +135,7 @@ def test_a_setting_is_withheld_until_someone_decides_that_it_is_no_secret(operat
         *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
         *("allowed_media_domains", "allowed_local_media_path"),
         *("download_dir", "file_storage_path", "profile_dir"),
-        *("lora_paths", "load_dirs", "dist_init_addr", "cache_dir", "cache_url"),
+        *("lora_paths", "load_dirs", "dist_init_addr", "cache_dir", "cache_url", "mmproj"),
     }
     assert KEY not in response.text and ADMIN_KEY not in response.text
 
