@@ -58,6 +58,7 @@ def test_chunked_and_after_preemption(smollm, oracle, prompts):
         max_total_tokens=256,
         chunked_prefill_size=23,
         schedule_conservativeness=0,
+        speculative_algorithm="none",  # with drafts, one request may end before the pool is full
     ) as engine:
         check(engine, oracle, prompts, logprob_start_len=0)
         metas = check(engine, oracle, prompts[-3:], GREEDY | {"max_new_tokens": 72})
