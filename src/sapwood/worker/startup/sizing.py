@@ -197,16 +197,18 @@ def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> i
     few = min(budget, _MAX_SMALL_STEP_TOKENS)
     activations = (budget + few) * _token_values(config) * dtype.itemsize
     activations += few * 5 * _query_width(config) * 4
-    rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
-    return activations + rotations
+    return activations + _rotation_bytes(config)
 
 
 def _drafting_bytes(head: DraftHeadSpec, dtype: torch.dtype, budget: int) -> int:
     """What a step holds beside the model's own: taps, features, the head's inputs and its rope."""
     config, few = head.config, min(budget, _MAX_SMALL_STEP_TOKENS)
     token_width = len(head.taps) * head.tap_width + 4 * config.hidden_size
-    rotations = config.context_length * sum(rope.head_size for rope in config.ropes) * 4
-    return (budget + few) * token_width * dtype.itemsize + rotations
+    return (budget + few) * token_width * dtype.itemsize + _rotation_bytes(config)
+
+
+def _rotation_bytes(config: ModelConfig) -> int:
+    return config.context_length * sum(rope.head_size for rope in config.ropes) * 4
 
 
 def _token_values(config: ModelConfig) -> int:
