@@ -3,7 +3,7 @@
     python benchmarks/tiles.py [--kinds plain,fp8,int4] [--rows 1,256] [--sweep RULE]
 
 Figures are microseconds for each of a Llama-3.1-8B layer's products, with its norm, gate or
-residual, timed as in `ops.py`. `--sweep` names a rule in `kernels/cuda/shapes.py`. Each size in
+residual, timed as in `ops.py`. `--sweep` names a rule in `kernels/cuda/shapes/`. Each size in
 the shape that it gives is then moved a step either way, and the fastest few are shown.
 
 The kinds `ao-*` are the kernels of PyTorch that torchao calls. They get their inputs already normed
@@ -18,10 +18,10 @@ import torch
 from ops import ATTENTION_CASES, DEVICE, HEADS, LIMITS, make_caches, make_plan, randn, time_us
 from triton.runtime.errors import OutOfResources
 
-from sapwood.kernels.cuda import shapes
 from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
+from sapwood.kernels.cuda.shapes import adapters, attention, products, quantized
 from sapwood.kernels.interface import LayerCache, LoraSlots, Norm, Quantized
 
 # The rows of each part, the inputs, and what is fused.
@@ -41,10 +41,14 @@ SCHEMES = {
     "int4": (torch.uint8, 128, False),
 }
 KINDS = "plain", "deterministic", "adapters", *SCHEMES, "fp8-kv", "ao-fp8", "ao-int8", "ao-int4"
-RULES = (
-    *("quantized_vector_shape", "matrix_shape", "tiled_shape"),
-    *("down_shape", "up_shape", "for_fp8_cache"),
-)
+RULES = {
+    "quantized_vector_shape": quantized,
+    "matrix_shape": products,
+    "tiled_shape": products,
+    "down_shape": adapters,
+    "up_shape": adapters,
+    "for_fp8_cache": attention,
+}
 NUM_SLOTS, RANK = 8, 16
 COLD_VALUES = 4e8  # in all copies of a matrix: several times the L2 cache, even in 4 bits
 # The least that each size may be. These double and halve; stages go by one.
@@ -152,14 +156,14 @@ def neighbours(shape):
 
 def sweep(launch, rule_name, calls, probe):
     """The fastest changes to the rule's shape. One that does not fit, or errs, is left out."""
-    rule, given = getattr(shapes, rule_name), []
+    rule, given = getattr(RULES[rule_name], rule_name), []
 
     def changed(change):
         def shape_of(*args):
             given.append(rule(*args))
             return given[-1]._replace(**change)
 
-        return mock.patch.object(shapes, rule_name, shape_of)
+        return mock.patch.object(RULES[rule_name], rule_name, shape_of)
 
     with changed({}):
         expected = probe().float()

@@ -13,7 +13,7 @@ from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launc
 
 from sapwood.kernels.cuda import latent, tiles  # isort: skip
 from sapwood.kernels.cuda.attention import TritonAttention
-from sapwood.kernels.cuda.shapes import TileShape
+from sapwood.kernels.cuda.shapes.attention import TileShape
 from sapwood.kernels.interface import Heads, LatentProjections, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.protocol.plan import Plan, PrefixGroup, offsets_of

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from sapwood.kernels.cuda import lora, shapes
+from sapwood.kernels.cuda import lora
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.shapes import adapters as shapes
 from sapwood.kernels.interface import LoraSlots, Norm
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import paged, shapes, tiles
+from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.relay import kernel as relay
+from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import (
     Attend,
     Heads,

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.cuda import paged, shapes, tiles
+from sapwood.kernels.cuda import paged, tiles
 from sapwood.kernels.cuda.attention import TritonAttention
 from sapwood.kernels.cuda.relay import kernel as relay
+from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import Attend, LatentProjections, LayerCache, upload
 from sapwood.protocol.plan import Plan, offsets_of, ranges
 

@@ -18,10 +18,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import fp4, pointwise, products, quantized, rounding, shapes, tiled
+from sapwood.kernels.cuda import fp4, pointwise, products, quantized, rounding, tiled
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.packing import PackedQuantized
+from sapwood.kernels.cuda.shapes import products as shapes
+from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
 from sapwood.kernels.interface import Activation, Norm
 
 Packed = PackedQuantized | PackedFp4
@@ -123,7 +125,9 @@ class Products:
         """A row for each pair, of those that have been listed."""
         out = ending.result(x, lists.num_pairs, stack.shape[1])
         if isinstance(stack, PackedFp4):
-            shape = shapes.fp4_listed_shape(self.launch.card, lists.usual_length, x.itemsize)
+            shape = quantized_shapes.fp4_listed_shape(
+                self.launch.card, lists.usual_length, x.itemsize
+            )
             return self._fp4(x, stack, ending, out, shape, lists=lists)
         x, scales = self._inputs(x, stack, None) if stack.multiplies_bytes else (x, None)
         return self._tiled(x, scales, stack, ending, out, lists)
@@ -132,7 +136,7 @@ class Products:
         """Its columns stay in the order in which they are stored."""
         num_rows = len(weight.values if row_ids is None else row_ids)
         out = weight.values.new_empty(num_rows, weight.in_width, dtype=weight.dtype)
-        block_rows, block_in = shapes.widening_shape(weight.group)
+        block_rows, block_in = quantized_shapes.widening_shape(weight.group)
         self.launch(
             rounding.widen_kernel,
             (cdiv(num_rows, block_rows) * cdiv(weight.in_width, block_in),),
@@ -151,7 +155,9 @@ class Products:
             return self._quantized_vector(x, weight, norm, ending)
         if weight.multiplies_bytes:
             return self._multiply_bytes(x, weight, norm, ending)
-        if not self.invariant and shapes.suits_widening(num_rows, num_weight_rows, in_width):
+        if not self.invariant and quantized_shapes.suits_widening(
+            num_rows, num_weight_rows, in_width
+        ):
             return self.multiply(x, self.widen(weight), None, ending)
         return self._tiled(x, None, weight, ending, ending.result(x, num_rows, num_weight_rows))
 
@@ -163,7 +169,12 @@ class Products:
             return self._tiled(rounded, scales, weight, ending, ending.result(x, *sizes))
         is_fp8 = rounded.is_floating_point() and x.dtype == torch.bfloat16
         is_bare = ending.activation is None and ending.residual is None
-        if is_fp8 and is_bare and not self.invariant and shapes.suits_scaled_cublas(*sizes):
+        if (
+            is_fp8
+            and is_bare
+            and not self.invariant
+            and quantized_shapes.suits_scaled_cublas(*sizes)
+        ):
             assert scales is not None
             operands = rounded, weight.values.T, scales, weight.scales.view(1, -1), ending.bias
             return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
@@ -225,7 +236,7 @@ class Products:
         bias, gated, activation, residual, _ = ending
         num_weight_rows, in_width = weight.shape[-2:]
         num_rows, num_pairs = (len(x), 1) if chosen is None else (1, len(chosen))
-        shape = shapes.quantized_vector_shape(num_rows, in_width, weight.bits)
+        shape = quantized_shapes.quantized_vector_shape(num_rows, in_width, weight.bits)
         out = ending.result(x, num_rows * num_pairs, num_weight_rows)
         self.launch(
             quantized.quantized_vector_kernel,
@@ -329,7 +340,7 @@ class Products:
 
     def _multiply_fp4(self, x: Tensor, weight: PackedFp4, ending: Ending) -> Tensor:
         sizes = len(x), weight.shape[0]
-        shape = shapes.fp4_dense_shape(
+        shape = quantized_shapes.fp4_dense_shape(
             self.launch.card, *sizes, weight.in_width, x.itemsize, not self.invariant
         )
         out = ending.result(x, *sizes)
@@ -344,7 +355,7 @@ class Products:
         weight: PackedFp4,
         ending: Ending,
         out: Tensor,
-        shape: shapes.Fp4Shape,
+        shape: quantized_shapes.Fp4Shape,
         lists: Lists | None = None,
     ) -> Tensor:
         """`out` has the rows of each split in turn."""

@@ -7,12 +7,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import experts as kernels
-from sapwood.kernels.cuda import fp4_pairs, routing, shapes
+from sapwood.kernels.cuda import fp4_pairs, routing
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.grouped.backend import grouped_shape, multiply_grouped
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.shapes import experts as shapes
+from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 
 _UNROUNDED = Ending(dtype=torch.float32)
@@ -213,7 +215,7 @@ def _multiply_fp4_pairs(
     """From tokens to pairs if there is an activation, and else from pairs to their tokens' sums."""
     is_down = ending.activation is None
     num_chosen = len(choices.chosen) // len(out if is_down else x)
-    shape = shapes.fp4_pair_shape(num_chosen if is_down else None, x.itemsize)
+    shape = quantized_shapes.fp4_pair_shape(num_chosen if is_down else None, x.itemsize)
     launch(
         fp4_pairs.fp4_pair_kernel,
         (cdiv(stack.shape[1], shape.block_out), len(out)),

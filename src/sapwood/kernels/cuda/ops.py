@@ -5,12 +5,13 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from sapwood.kernels.blocks import Blocks
-from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, pointwise, shapes
+from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, pointwise
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Ending, Products, Weight
 from sapwood.kernels.cuda.packing import PackedQuantized
+from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.interface import (
     PLAIN_QKV,
     Activation,

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.kernels.cuda import balance
-from sapwood.kernels.cuda.shapes import TileShape
+from sapwood.kernels.cuda.shapes.attention import TileShape
 from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
