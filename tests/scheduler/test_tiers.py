@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from sapwood.protocol.plan import CacheShape
 from sapwood.protocol.request import Array, Retention, Span
 from sapwood.protocol.transfers import Tier
+from sapwood.scheduler.tiers import keys
 from tests.scheduler.simulator import VOCAB, Simulator
 from tests.scheduler.test_hybrid_traffic import check, random_shape, random_traffic
 from tests.scheduler.tiers import PretendTiers
@@ -154,6 +156,15 @@ def test_others_run_while_one_waits_and_a_burst_loads_its_prefix_once():
     assert sim.admitted[0] == other
     assert min(sim.last_events[each].num_cached for each in burst) >= 48
     assert sim.tiers.counts[Tier.DISK] <= 13
+
+
+def test_a_burst_hashes_the_prefix_that_it_shares_once():
+    sim, prompt = tiered(), tokens(200)
+    with patch.object(keys, "derived_key", wraps=keys.derived_key) as hashed:
+        for seed in range(8):
+            sim.add(prompt + tokens(8, 1 + seed), 2)
+        sim.drain()
+    assert 50 <= hashed.call_count < 2 * 50 + 8 * 4
 
 
 def test_retention_reaches_the_tiers_and_in_memory_keeps_a_prompt_from_the_stores():

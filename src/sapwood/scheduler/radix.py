@@ -53,6 +53,7 @@ class Node:
     # Sorted, so that the child that agrees longest with any key is next to that key's place.
     child_keys: list[bytes] = field(default_factory=list)
     mark: Mark | None = None
+    digest: bytes = b""  # of its whole prefix, once `KeyChain` has worked that out
 
 
 class BlockTable:

@@ -22,10 +22,11 @@ class KeyChain:
         request = sequence.request
         has_own_cache = request.tenant in request.cache_salt  # unless tenants share one
         self._keys = [first_key(namespace, request.tenant if has_own_cache else "")]  # by depth
-        for node in sequence.path:
-            if not (node.mark and node.mark.key):
-                break
-            self._keys.append(node.mark.key)
+        for index, node in enumerate(sequence.path):
+            if node.digest:
+                self._keys.append(node.digest)
+            else:
+                node.digest = self.page(index)
 
     def page(self, index: int) -> bytes:
         while (depth := len(self._keys)) <= index + 1:
