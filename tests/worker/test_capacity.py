@@ -16,8 +16,9 @@ def test_default_sizes_hold_a_long_queue_and_a_huge_prompt(name):
     if torch.cuda.mem_get_info()[0] < 70 << 30:
         pytest.skip("needs 70 GiB of free GPU memory")
     rng = random.Random(0)
+    longest = 40_000 if name == "qwen3-30b-a3b" else 100_000  # which its context holds
     # Together the first ones overflow the pool, with every row and the whole budget in use.
-    lengths = [100_000, *[1500] * 255, *rng.choices(range(1, 100), k=1745)]
+    lengths = [longest, *[1500] * 255, *rng.choices(range(1, 100), k=1745)]
     prompts = [rng.choices(range(128_000), k=length) for length in lengths]
     params = {"max_new_tokens": 40, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1}
     shape = Path(__file__).parents[2] / "benchmarks/shapes" / name
@@ -27,7 +28,7 @@ def test_default_sizes_hold_a_long_queue_and_a_huge_prompt(name):
             sampling_params=params,
             return_logprob=True,
             top_logprobs_num=5,
-            logprob_start_len=[90_000] + [-1] * 2000,
+            logprob_start_len=[longest - 10_000] + [-1] * 2000,
         )
         assert engine.get_server_info()["internal_states"][0]["used_tokens"] == 0
     assert [len(reply["output_ids"]) for reply in replies] == [40] * 2001
