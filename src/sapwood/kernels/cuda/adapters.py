@@ -8,7 +8,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import lora
-from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.linear import Products, Weight
+from sapwood.kernels.cuda.operands import Ending, Lists
 from sapwood.kernels.cuda.shapes import adapters as shapes
 from sapwood.kernels.interface import LoraSlots, Norm
 

@@ -10,8 +10,6 @@ products keep to one kernel for each matrix. The matrix units add in steps of a 
 order, so its tiles may still vary.
 """
 
-from typing import Literal, NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,46 +19,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sapwood.kernels.cuda import fp4, pointwise, products, quantized, rounding, tiled
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.operands import Ending, Lists
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
-from sapwood.kernels.interface import Activation, Norm
+from sapwood.kernels.interface import Norm
 
 Packed = PackedQuantized | PackedFp4
 Weight = Tensor | Packed
-
-
-class Ending(NamedTuple):
-    """What follows a product."""
-
-    bias: Tensor | None = None  # for a stack of experts, a row for each
-    gated: bool = False
-    activation: Activation | Literal["gelu_fitted"] | None = None
-    residual: Tensor | None = None
-    dtype: torch.dtype | None = None  # of the result, where that is not the inputs'
-
-    def result(self, x: Tensor, num_rows: int, num_weight_rows: int) -> Tensor:
-        if self.residual is not None:
-            return self.residual
-        return x.new_empty(num_rows, num_weight_rows // (1 + self.gated), dtype=self.dtype)
-
-
-class Lists(NamedTuple):
-    """Each expert's pairs."""
-
-    counts: Tensor  # [experts]
-    pairs: Tensor  # [experts, tokens]
-    num_pairs: int
-
-    @property
-    def usual_length(self) -> float:
-        """The same for all steps between two powers of two, which so share their kernels."""
-        num_experts, num_tokens = self.pairs.shape
-        return int(next_power_of_2(num_tokens)) * (self.num_pairs // num_tokens) / num_experts
-
-    def max_blocks(self, block_rows: int) -> int:
-        """In all the lists. Each one's last may be nearly empty."""
-        return min(self.num_pairs, self.num_pairs // block_rows + len(self.counts))
 
 
 class Products:

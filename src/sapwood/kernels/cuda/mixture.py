@@ -12,7 +12,8 @@ from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multi
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.grouped.backend import grouped_shape, multiply_grouped
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.linear import Products, Weight
+from sapwood.kernels.cuda.operands import Ending, Lists
 from sapwood.kernels.cuda.shapes import experts as shapes
 from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm

@@ -9,7 +9,8 @@ from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, point
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.linear import Ending, Products, Weight
+from sapwood.kernels.cuda.linear import Products, Weight
+from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.interface import (

@@ -12,7 +12,8 @@ from sapwood.kernels.cuda.fp4_packing import BLOCK, PackedFp4
 from sapwood.kernels.cuda.grouped import fp4, plain
 from sapwood.kernels.cuda.grouped.ring import Tiling
 from sapwood.kernels.cuda.launch import Launcher
-from sapwood.kernels.cuda.linear import Ending, Lists, Products, Weight
+from sapwood.kernels.cuda.linear import Products, Weight
+from sapwood.kernels.cuda.operands import Ending, Lists
 
 _SWIZZLED_HALVES = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 
