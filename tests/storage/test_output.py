@@ -7,6 +7,7 @@ from sapwood.storage.output import Output
 
 IDS = [f"batch_req_{place}" for place in range(3)]
 RECORDS = [f'{{"id":"{each}","text":"森🌲","error":null}}\n'.encode() for each in IDS]
+UNASKED = b'{"id":"batch_req_9","error":null}\n'
 
 
 def complete(path, overwrites=False, made_with=dict):
@@ -36,13 +37,21 @@ def test_errors_run_again_and_an_editors_changes_do_no_harm(tmp_path):
     assert complete(path) == [IDS[0], IDS[2]]
 
 
-@pytest.mark.parametrize("content", [b"My thesis\n", b'{"id":"batch_req_9","error":null}\n'])
+def test_the_answer_to_a_deleted_line_is_set_aside(tmp_path):
+    path = tmp_path / "out.jsonl"
+    for times in 1, 2:
+        path.write_bytes(UNASKED + RECORDS[0])
+        assert complete(path) == IDS[1:]
+        assert (tmp_path / "out.jsonl.earlier").read_bytes() == UNASKED * times
+
+
+@pytest.mark.parametrize("content", [RECORDS[0] + b"My thesis\n", b"\n" + UNASKED])
 def test_other_content_is_lost_only_on_request(tmp_path, content):
     path = tmp_path / "out.jsonl"
-    path.write_bytes(RECORDS[0] + content)
+    path.write_bytes(content)
     with pytest.raises(StartupError, match=r"line 2 .*--overwrite"):
         complete(path)
-    assert path.read_bytes() == RECORDS[0] + content
+    assert path.read_bytes() == content
     assert complete(path, overwrites=True) == IDS
 
 

@@ -8,7 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from sapwood.cli.conversation import TerminalChat, message_of
-from sapwood.cli.flags import add_settings_flags, client_key, flag_errors, given_settings
+from sapwood.cli.flags import (
+    add_reply_flags,
+    add_settings_flags,
+    client_key,
+    flag_errors,
+    given_settings,
+)
 from sapwood.lang.backend.http import HttpClient, StatusError
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import flag_of
@@ -19,9 +25,7 @@ _PATIENCE_S = 24 * 3600  # for a download or a reply: someone is watching, and h
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="Talk to this OpenAI-compatible server, and load no model.")
-    parser.add_argument("--system", metavar="TEXT", help="The system prompt. [the model's]")
-    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [the model's]")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="The longest reply. [no limit]")
+    add_reply_flags(parser)
     add_settings_flags(parser, _LISTED, lists_rest=False)
     parser.epilog = "To load a MODEL it also takes the flags that `sapwood serve --help` lists."
 

@@ -48,6 +48,12 @@ def add_settings_flags(
     parser.set_defaults(**{option.name: None for option in options()})
 
 
+def add_reply_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="The system prompt. [the model's]")
+    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [the model's]")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="The longest reply. [no limit]")
+
+
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     """What the command line and its config file say, not yet checked. Raises StartupError."""
     in_file = given_in_file(args)

@@ -18,7 +18,7 @@ from sapwood.version import __version__
 _COMMANDS = {
     "serve": "Serve one model, or several, over HTTP.",
     "chat": "Talk to a model, or to a server, in the terminal.",
-    "generate": "Run a file of requests offline, and resume if interrupted.",
+    "generate": "Answer a table of prompts or a file of requests, and resume if interrupted.",
     "check": "Compare a model's logprobs with transformers'.",
     "bench": "Measure speed, offline or against a server.",
     "pull": "Download models from the Hugging Face Hub.",

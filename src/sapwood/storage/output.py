@@ -35,6 +35,7 @@ class Output:
     ) -> None:
         """`ids` are those of the input's lines, in order. `made_with` describes this run."""
         self.num_unchecked = 0  # of the kept results, those that do not say what made them
+        self.num_unasked = 0  # results for lines that have since been edited or deleted
         self._made_with = made_with
         self._ids = ids
         self._spans: dict[str, tuple[int, int]] = {}  # of each record: its offset and length
@@ -49,6 +50,10 @@ class Output:
         except BaseException:
             self._file.close()
             raise
+
+    @property
+    def unasked_path(self) -> Path:
+        return self._path.with_name(f"{self._path.name}.earlier")
 
     def __contains__(self, line_id: str) -> bool:
         return line_id in self._spans
@@ -72,24 +77,43 @@ class Output:
 
     def _successes(self) -> Iterable[tuple[str, bytes]]:
         """Lines that failed run again, since they may have been mended."""
-        wanted = set(self._ids)
+        wanted, is_related = set(self._ids), False
+        unasked: dict[int, bytes] = {}  # by line
         text = open_text(self._file)
         try:
             for number, line in enumerate(text, 1):
                 if record := _decode(line):
                     if record.error is None:
                         self._check(number, record, record.id in wanted)
-                        yield record.id, line.strip().encode() + b"\n"
+                        encoded = line.strip().encode() + b"\n"
+                        if record.id in wanted:
+                            is_related = True
+                            yield record.id, encoded
+                        else:
+                            unasked[number] = encoded
                 elif line.strip() and not _is_torn(line):
                     raise StartupError(f"--output: line {number} is not a result: {_OR_ELSE}")
         finally:
             text.detach()
+        if unasked and not is_related:
+            problem = "answers another input or model"
+            raise StartupError(f"--output: line {min(unasked)} {problem}: {_OR_ELSE}")
+        if unasked:
+            self._set_aside([*unasked.values()])
+
+    def _set_aside(self, records: list[bytes]) -> None:
+        self.num_unasked = len(records)
+        self.unasked_path.touch(self._path.stat().st_mode & 0o777)
+        with self.unasked_path.open("ab") as file:
+            file.writelines(records)
+            file.flush()
+            os.fsync(file.fileno())
 
     def _check(self, number: int, record: _Record, is_wanted: bool) -> None:
-        self.num_unchecked += record.made_with is None
+        self.num_unchecked += is_wanted and record.made_with is None
         changed = record.made_with and changes(record.made_with, self._made_with())
-        if not is_wanted:
-            problem = "answers another input or model" + f" ({changed})" * bool(changed)
+        if changed and not is_wanted:
+            problem = f"answers another input or model ({changed})"
             raise StartupError(f"--output: line {number} {problem}: {_OR_ELSE}")
         if changed:
             problem = f"was answered under other settings ({changed})"
@@ -115,6 +139,13 @@ class Output:
             raise
         self._file.close()
         self._file, self._spans = file, spans
+
+
+def has_records(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file, open_text(file) as text:
+        return text.read(len(_RECORD_START)) == _RECORD_START
 
 
 def _locked(path: Path) -> BinaryIO:

@@ -40,6 +40,7 @@ class Line:
     url: str = ""  # an `Endpoint`, unless there is an error
     body: Json = field(default_factory=dict)
     error: RequestError | None = None
+    given: Json | None = None  # a body alone, which may have fields that only its user reads
 
 
 def read_texts(file: BinaryIO, max_characters: int) -> Iterator[str]:
@@ -92,12 +93,18 @@ def _parse(raw: bytes) -> Json:
 
 
 def _fill(line: Line, request: Json, endpoint: str | None, first_uses: dict[str, int]) -> None:
+    if is_alone := not (endpoint or request.keys() & {"method", "url", "body"}):
+        line.given = request.copy()
     if (custom_id := request.pop("custom_id", None)) is not None or endpoint:
+        if type(custom_id) is int and not endpoint:  # as pandas writes a column of numbers
+            custom_id = str(custom_id)
         line.custom_id = convert(custom_id, _CustomId, "custom_id")
         first = first_uses.setdefault(custom_id, line.number)
         if first != line.number:
             raise RequestError("custom_id", f"is that of line {first}: give each line its own")
-    if not (endpoint or request.keys() & {"method", "url", "body"}):
+    elif type(own_id := request.get("id")) in (str, int):
+        line.custom_id = str(own_id)
+    if is_alone:
         request = {"body": request}
 
     if request.get("method") not in (None, "POST"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sapwood.models.adapters.config import named_paths
 from sapwood.models.checkpoint import Checkpoint
+from sapwood.protocol.json import Json
 from sapwood.protocol.settings import ModelSettings, flag_of
 from sapwood.storage.provenance import Provenance
 
@@ -29,8 +30,8 @@ _MAX_SHOWN_CHARACTERS = 80
 _DIGEST_CHARACTERS = 12
 
 
-def provenance_of(settings: ModelSettings) -> Provenance:
-    """Blocks. Raises StartupError for a model that cannot be found."""
+def provenance_of(settings: ModelSettings, flags: Json | None = None) -> Provenance:
+    """`flags` are a command's own. Blocks. Raises StartupError for a model that is not found."""
 
     def identity(name: str, patterns: Iterable[str]) -> str:
         """A folder goes by its files' contents, so that a copy of it is the same model."""
@@ -49,6 +50,7 @@ def provenance_of(settings: ModelSettings) -> Provenance:
         for name in DECISIVE_SETTINGS.split()
         if (value := getattr(settings, name)) != getattr(ModelSettings, name)
     }
+    found |= {flag: _shown(value) for flag, value in (flags or {}).items()}
     found["weights"] = identity(model, _WEIGHTS)
     is_local = Path(model).expanduser().is_dir()  # a commit stands for all of its files
     if is_local:

@@ -16,6 +16,7 @@ from sapwood.engine.core import Core
 from sapwood.engine.outputs.generation import Generation
 from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.footprint import Purpose
+from sapwood.protocol.json import on_one_line
 from sapwood.protocol.messages import ABORTED
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.catalog.model import HostedModel
@@ -115,7 +116,7 @@ class BatchRunner:
             except Exception:
                 logger.exception("Failed on line %d of a batch", line.number)
                 problem = Problem.fault()
-            result = _failure(line, problem)
+            result = failure(line, problem)
             if problem.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                 break
         await keep(result)
@@ -169,7 +170,7 @@ async def _when_taken(core: Core, step: Callable[[], Awaitable[T]]) -> T:
         await asyncio.sleep(_RETRY_S)
 
 
-def _failure(line: Line, problem: Problem) -> LineResult:
+def failure(line: Line, problem: Problem) -> LineResult:
     problem = dataclasses.replace(problem, message=f"line {line.number}: {problem.message}")
     error = {
         "code": error_code(problem),
@@ -193,11 +194,9 @@ def _record(
 ) -> bytes:
     response = {"status_code": status.value, "request_id": line.id, "body": body}
     record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
-    # JSON allows these raw, but `str.splitlines` would cut a record at them.
-    encoded = encode(record | extras)
-    for separator in "\x85\u2028\u2029":
-        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return encoded + b"\n"
+    if line.given is not None:
+        extras["input"] = line.given
+    return on_one_line(encode(record | extras)) + b"\n"
 
 
 class _Places:

@@ -1,0 +1,106 @@
+"""Tells a file's format, and reads or writes a table in it."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from sapwood.protocol.errors import StartupError
+from sapwood.protocol.saved_text import UNDECODABLE, open_text
+from sapwood.storage.tables import delimited, objects, parquet
+from sapwood.storage.tables.table import PROMPT_COLUMN, Columns, Table, folded, unreadable
+
+Format = Literal["delimited", "parquet", "lines", "array", "prompts"]
+Writer = Callable[[BinaryIO, Table, Columns], None]
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys(_SEPARATORS, "delimited"),
+    **{".parquet": "parquet", ".jsonl": "lines", ".ndjson": "lines", ".json": "array"},
+}
+_WRITERS: dict[Format, Writer] = {
+    "delimited": delimited.write,
+    "parquet": parquet.write,
+    "lines": objects.write_lines,
+    "array": objects.write_array,
+    "prompts": objects.write_lines,
+}
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_PACKED = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # a ZIP, an old workbook, gzip
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_HEAD_CHARACTERS = 1 << 20
+_OBJECT_LINE = re.compile(r'\A\s*\{|^[ \t\ufeff]*\{\s*"', re.MULTILINE)
+_ARRAY = re.compile(r'\s*\[(?![^\n]*\]\s*\n\s*\{)\s*[{"\]]')  # not a bad first line of JSONL
+
+
+def format_of(path: Path, file: BinaryIO, names_columns: bool) -> Format:
+    """By the content as far as that tells, since a pipe has no name and a `.txt` may hold any."""
+    file.seek(0)
+    start, named = file.read(4), _SUFFIXES.get(path.suffix.lower())
+    if start.startswith(_PACKED):
+        raise unreadable("is a workbook or an archive: save it as CSV UTF-8, or unpack it")
+    if start == parquet.MAGIC or named == "parquet":
+        return "parquet"
+    text = open_text(file)
+    head = text.read(_HEAD_CHARACTERS)
+    text.detach()
+    if _ARRAY.match(head) and named != "delimited":
+        return "array"
+    if _OBJECT_LINE.match(head) or (named != "delimited" and _OBJECT_LINE.search(head)):
+        return "lines"
+    first, second, *_ = [*filter(None, head.split("\n")), "", ""]
+    has_header = PROMPT_COLUMN in map(folded, re.split('[,;|\t"]', first))
+    is_tabbed = "\t" in first and "\t" in second
+    is_table = named == "delimited" or names_columns or has_header or is_tabbed
+    return "delimited" if is_table else "prompts"
+
+
+def read(file: BinaryIO, kind: Format, wanted: Sequence[str]) -> Table:
+    """`wanted` are names that its header should have."""
+    if kind == "parquet":
+        return parquet.read(file)
+    lines = lines_of(file)
+    if kind == "lines":
+        return objects.read_lines(lines)
+    if kind == "array":
+        return objects.read_array("".join(lines))
+    if kind == "prompts":
+        numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
+        return Table([PROMPT_COLUMN], [(lines[x - 1].rstrip("\r\n"),) for x in numbers], numbers)
+    file.seek(0)
+    has_mark = file.read(4).startswith(_MARKS)
+    return replace(delimited.read(lines, wanted), has_byte_order_mark=has_mark)
+
+
+def lines_of(file: BinaryIO) -> list[str]:
+    text = open_text(file)
+    text.reconfigure(newline="")  # a cell's own line breaks stay as they are
+    lines = text.readlines()
+    text.detach()
+    for number, line in enumerate(lines, 1):
+        if UNDECODABLE in line:
+            raise unreadable(f"line {number} is not valid text: save the file as UTF-8")
+    return lines
+
+
+def names_a_table(path: Path) -> bool:
+    """Whether it is the name of a format other than JSON."""
+    suffix = path.suffix.lower()
+    return suffix in _WORKBOOKS or _SUFFIXES.get(suffix) in ("delimited", "parquet")
+
+
+def writer_for(
+    target: Path, source: Path, kind: Format, table: Table
+) -> Callable[[Columns, BinaryIO], None]:
+    """In the format that the name of `target` asks for, or else in that of `source`."""
+    suffix = target.suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise StartupError("--output: cannot be a workbook: name a .csv, which spreadsheets open")
+    has_own = kind == "delimited" and len(table.names) > 1 and suffix == source.suffix.lower()
+    if suffix in _SEPARATORS and not has_own:
+        table = replace(table, separator=_SEPARATORS[suffix])
+    if (kind := _SUFFIXES.get(suffix, kind)) == "parquet":
+        parquet.library()
+    return lambda added, file: _WRITERS[kind](file, table, added)
