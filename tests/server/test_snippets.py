@@ -25,7 +25,7 @@ from tests.server.running import Server, environment
 URL = "http://127.0.0.1:30000"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2|MiniLM")
-CHEAP = ("README.md", "server.md", "anthropic.md")
+CHEAP = ("README.md", "server.md", "anthropic.md", "tables.md")
 # By page, text that marks a block, and what running that block would take.
 NOT_RUN = {
     "adapters.md": {"lora": "adapter folders"},
@@ -109,6 +109,8 @@ def test_a_page_runs(page, smollm, request, tmp_path, monkeypatch):
                 continue
             if block.language == "python":
                 reader.python(block.text)
+            elif block.language == "csv":
+                (tmp_path / "reviews.csv").write_text(block.text)
             elif block.language == "sh":
                 for command in commands_of(block):
                     reader.shell(command)

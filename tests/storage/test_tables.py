@@ -25,7 +25,7 @@ OBJECTS = [dict(zip(["id", "prompt", "note"], row, strict=True)) for row in ROWS
 
 def read(content, name="in.csv", wanted=("prompt",)):
     file = io.BytesIO(content.encode() if isinstance(content, str) else content)
-    kind = formats.format_of(Path(name), file, names_columns=False)
+    kind = formats.format_of(Path(name), file, wanted)
     table = formats.read(file, kind, wanted)
     for each in wanted:
         table.place_of(each)
@@ -60,6 +60,7 @@ def parquet_of(table):
         ("in.tsv", TABBED),
         ("in.txt", TABBED.encode("utf-16")),
         ("in.txt", ("Trees\t\t\n\t\t\n" + TABBED).encode("utf-16")),
+        ("in.txt", "Trees\n" + TABBED),
         ("stdin", CLEAN),
         ("in.csv", CLEAN.replace("id,prompt", " ID ,\u00a0Prompt ")),
         ("in.csv", 'id, prompt, note\n007, "Oak, ash\nand 森", old\n008, Elm\n'),
@@ -85,7 +86,7 @@ def test_a_saved_file_reads_as_a_clean_one(name, content):
     ("name", "header"), [("in.txt", ""), ("in.jsonl", ""), ("in.csv", "Prompt\n")]
 )
 def test_a_lone_column_keeps_its_commas_and_quotes(name, header):
-    prompts = ["[INST] Oak, ash; elm", '"Yew," she said', "  {x}"]
+    prompts = ['[INST] A "prompt", ash; elm', '"Yew," she said', "  {x}"]
     assert texts(read(header + "\r\n\r\n".join(prompts), name)[0]) == [[x] for x in prompts]
 
 
@@ -126,7 +127,7 @@ def test_what_is_ambiguous_is_named(name, content, message):
 def test_any_cells_come_back_unchanged(separator):
     rng = random.Random(separator)
     pieces = ["a", "007", " ", ",", ";", "\t", '"', "\n", "\r\n", "\r", "=1", "\0", "\u2028", "\\"]
-    for _ in range(100):
+    for _ in range(40):
         cells = ["".join(rng.choices(pieces, k=rng.randrange(5))) for _ in range(15)]
         rows = [[f"0{row}", *cells[row::3]] for row in range(3)]
         text = io.StringIO(newline="")

@@ -80,7 +80,8 @@ def _task_of(args: argparse.Namespace) -> RowTask:
         convert(args.max_tokens, Positive | None, "max_tokens")
         convert({"temperature": args.temperature}, SamplingParams)
     given = {field.name: getattr(args, field.name) for field in fields(RowTask)}
-    task = RowTask(**given | {"schema": None if args.schema is None else _schema_of(args.schema)})
+    given["schema"] = None if args.schema is None else _schema_of(args.schema)
+    task = RowTask(**given)
     if not task.columns:
         raise StartupError("--template: names no column: write one in braces, as in {review}")
     return task

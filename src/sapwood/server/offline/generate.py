@@ -25,7 +25,7 @@ def generate(args: ServerArgs, task: RowTask, source: Path, target: Path, overwr
         raise StartupError("--output: is the input file: name another")
     with source.open("rb") as given:
         file: BinaryIO = given if given.seekable() else io.BytesIO(given.read())
-        kind = formats.format_of(source, file, task.names_columns)
+        kind = formats.format_of(source, file, task.columns)
         if kind in ("lines", "array") and not (task.names_columns or task.answer_column):
             lines = file if kind == "lines" else _as_lines(file)
             if lines and _holds_requests(lines, args, task, target):

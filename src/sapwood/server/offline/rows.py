@@ -134,12 +134,12 @@ def _keys_of(bodies: list[_RowBody | None], made_with: list[Json]) -> Iterator[b
 
 def _prepare(task: RowTask, core: Core, row: _RowBody, tenant: str) -> OpenAIReplies:
     limit = row.max_tokens or task.max_tokens
-    fields = {"max_tokens": limit, "temperature": task.temperature, "json_schema": task.schema}
+    fields: Json = {"temperature": task.temperature, "json_schema": task.schema}
     with renamed({"messages": "prompt", "json_schema": "--schema"}):
         if core.chat_template:
             said = {"system": task.system, "user": row.prompt}
             messages = [{"role": role, "content": x} for role, x in said.items() if x is not None]
-            body = ChatBody.read(fields | {"messages": messages})
+            body = ChatBody.read(fields | {"messages": messages, "max_tokens": limit})
             return ChatReplies(core, body.conversation(), tenant)
         text = f"{task.system}\n\n{row.prompt}" if task.system else row.prompt
         # This encoder makes no control token of a cell that spells one.

@@ -32,10 +32,11 @@ _PACKED = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # a ZIP, an old workboo
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _HEAD_CHARACTERS = 1 << 20
 _OBJECT_LINE = re.compile(r'\A\s*\{|^[ \t\ufeff]*\{\s*"', re.MULTILINE)
+_HEADER = re.compile(r'(?i)(,|[;|\t] *)"?prompt"? *([,;|\t]|$)|^"?prompt"? *[,;|\t]')
 _ARRAY = re.compile(r'\s*\[(?![^\n]*\]\s*\n\s*\{)\s*[{"\]]')  # not a bad first line of JSONL
 
 
-def format_of(path: Path, file: BinaryIO, names_columns: bool) -> Format:
+def format_of(path: Path, file: BinaryIO, wanted: Sequence[str]) -> Format:
     """By the content as far as that tells, since a pipe has no name and a `.txt` may hold any."""
     file.seek(0)
     start, named = file.read(4), _SUFFIXES.get(path.suffix.lower())
@@ -50,11 +51,15 @@ def format_of(path: Path, file: BinaryIO, names_columns: bool) -> Format:
         return "array"
     if _OBJECT_LINE.match(head) or (named != "delimited" and _OBJECT_LINE.search(head)):
         return "lines"
-    first, second, *_ = [*filter(None, head.split("\n")), "", ""]
-    has_header = PROMPT_COLUMN in map(folded, re.split('[,;|\t"]', first))
-    is_tabbed = "\t" in first and "\t" in second
-    is_table = named == "delimited" or names_columns or has_header or is_tabbed
-    return "delimited" if is_table else "prompts"
+    is_table = named == "delimited" or {*map(folded, wanted)} != {PROMPT_COLUMN}
+    return "delimited" if is_table or _opens_a_table(head) else "prompts"
+
+
+def _opens_a_table(head: str) -> bool:
+    lines = [*filter(None, head.split("\n")), "", ""][: delimited.MAX_TITLE_ROWS + 1]
+    is_tabbed = "\t" in lines[0] and "\t" in lines[1]
+    has_header = folded(lines[0].strip('"')) == PROMPT_COLUMN or any(map(_HEADER.search, lines))
+    return is_tabbed or has_header
 
 
 def read(file: BinaryIO, kind: Format, wanted: Sequence[str]) -> Table:
