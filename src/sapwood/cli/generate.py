@@ -15,7 +15,6 @@ from sapwood.cli.flags import (
     settings_from_args,
     warn_of_unread,
 )
-from sapwood.engine.inputs.params import SamplingParams
 from sapwood.grammar.schemas import unwrapped
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.json import Json
@@ -74,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _task_of(args: argparse.Namespace) -> RowTask:
+    from sapwood.engine.inputs.params import SamplingParams  # brings NumPy, which --help can spare
+
     with flag_errors():
         for name in "prompt_column", "template", "answer_column", "system":
             valid_text(getattr(args, name) or "", name)
