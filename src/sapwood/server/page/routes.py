@@ -11,6 +11,7 @@ from starlette.responses import Response
 from sapwood.engine.inputs.generate_input import ModelName
 from sapwood.protocol.json import Json
 from sapwood.protocol.schema import Count
+from sapwood.protocol.tenants import ANONYMOUS
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.routing import Routes
@@ -21,6 +22,8 @@ _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".txt": "text/plain",
     ".svg": "image/svg+xml",
 }
 _HEADERS = {
@@ -68,6 +71,10 @@ def routes(catalog: Catalog) -> Routes:
         viewer = Viewer(call.caller, body.salt, settings.show_prompts and manages, is_confined)
         model = call.served(body.model)  # to look at one does not load it, or keep it loaded
         told = await model.companion(PageState).told_to(viewer, body.chosen) if model.core else {}
-        return told | {"shown": model.name, "models": [*map(listing, catalog.models)]}
+        return told | {
+            "knows_key": call.caller.tenant != ANONYMOUS,
+            "shown": model.name,
+            "models": [*map(listing, catalog.models)],
+        }
 
     return routes

@@ -1,6 +1,7 @@
 """What one viewer is told. Text reaches the page only through `may_read` and the `Query`."""
 
 import asyncio
+import secrets
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class PageState:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.recent = Recent()
+        self._run = secrets.token_hex(8)  # totals and numbers begin again with each load
         self._turn = asyncio.Lock()
         self._next_view_s = 0.0
         self._held: deque[Visit] = deque(maxlen=_MAX_HELD)  # chosen ones, which outlast the rest
@@ -76,6 +78,7 @@ class PageState:
         view = await self._view(replica, query)
         load = await core.supervisor.recent_load()
         return {
+            "run": self._run,
             "model": {
                 "name": core.adapters.base_name,
                 "dtype": core.info.dtype,

@@ -72,13 +72,14 @@ const cards = CHARTS.map((chart) => {
 
 let before = null;
 
+export function clearCharts() {
+  before = null;
+  for (const card of cards) card.points = [];
+}
+
 export function drawCharts(state) {
   drawTiers(state);
   const now = state.totals;
-  if (before && (now.time_s < before.time_s || now.started < before.started)) { // another server, or another load
-    before = null;
-    for (const card of cards) card.points = [];
-  }
   if (before && now.time_s - before.time_s < MIN_GAP_S) return;
   const change = Object.fromEntries(Object.keys(now).map((key) => [key, now[key] - (before ?? now)[key]]));
   before = now;

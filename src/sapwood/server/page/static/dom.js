@@ -33,17 +33,9 @@ export function bar(share) {
   return node;
 }
 
-/** Shows what `content` returns while the pointer is over the node. */
-export function withTip(node, content) {
-  const tip = byId("tip");
-  node.addEventListener("pointerenter", (event) => {
-    tip.replaceChildren(...content());
-    tip.hidden = false;
-    const { offsetWidth: width, offsetHeight: height } = tip;
-    const fitsBelow = event.clientY + height + 24 < innerHeight;
-    tip.style.left = `${Math.max(8, Math.min(event.clientX - 16, innerWidth - width - 24))}px`;
-    tip.style.top = `${event.clientY + (fitsBelow ? 18 : -height - 14)}px`;
-  });
-  node.addEventListener("pointerleave", () => (tip.hidden = true));
-  return node;
+export const image = (url) => Object.assign(html("img"), { src: url, alt: "An attached image" });
+
+/** Setting the same text again would undo a selection, and have a screen reader repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }

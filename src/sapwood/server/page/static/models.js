@@ -1,23 +1,26 @@
 // The server's models, each a link to this page about it.
 
-import { byId, html } from "./dom.js";
+import { byId, html, setText } from "./dom.js";
 
 /** The model that the address names, or null for the server's choice. */
 export const named = new URLSearchParams(location.search).get("model");
 
 const KINDS = { loaded: "good", failed: "bad", unloaded: "" };
-let drawn = "";
-let partner = null;
+const links = new Map(); // by name. They are kept, so that one with the focus does not lose it.
 
-/** The name of the one that the playground talks to. */
-export const partnerName = () => partner?.name;
+/** The one that the playground talks to. */
+export let partner = null;
 
-function link({ name, task, state, memory_bytes: bytes, num_waiting: numWaiting, error }, isShown) {
+function drawLink({ name, task, state, memory_bytes: bytes, num_waiting: numWaiting, error }, isShown) {
   const facts = [task, state, bytes && `${(bytes / 2 ** 30).toFixed(1)} GiB`, numWaiting && `${numWaiting} waiting`];
-  const node = html("a", `card ${KINDS[state] ?? "followed"}`, html("b", "", name), html("small", "", facts.filter(Boolean).join(" · ")));
-  Object.assign(node, { href: `?${new URLSearchParams({ model: name })}`, title: error ?? name });
-  if (isShown) node.ariaCurrent = "page";
-  return node;
+  if (!links.has(name)) links.set(name, byId("models").appendChild(html("a", "", html("b", "", name), html("small"))));
+  setText(links.get(name).lastChild, facts.filter(Boolean).join(" · "));
+  Object.assign(links.get(name), {
+    className: `card ${KINDS[state] ?? "followed"}`,
+    href: `?${new URLSearchParams({ model: name })}`,
+    title: error ?? name,
+    ariaCurrent: isShown ? "page" : null,
+  });
 }
 
 export function drawModels({ models, shown }) {
@@ -27,9 +30,7 @@ export function drawModels({ models, shown }) {
   byId("attach").title = partner?.reads_images ? "" : "This model reads no images";
   byId("partner").textContent = partner && partner.name !== shown ? partner.name : "";
 
-  const now = JSON.stringify([models, shown]);
   byId("models").hidden = models.length === 1;
-  if (now === drawn) return; // or a link would lose the focus
-  drawn = now;
-  byId("models").replaceChildren(...models.map((each) => link(each, each.name === shown)));
+  for (const model of models) drawLink(model, model.name === shown);
+  for (const [name, link] of links) link.hidden = !models.some((each) => each.name === name);
 }

@@ -1,8 +1,10 @@
 // The recent requests, and where the chosen one left the cache.
 
 import { bar, byId, count, duration, html, oneLine, percent, plural } from "./dom.js";
+import { release, withArrows } from "./focus.js";
 
-let shownList = "";
+const list = withArrows(byId("visits"));
+const rows = new Map(); // by the request's number
 let shownDeparture = "";
 
 const EXPLANATIONS = {
@@ -57,22 +59,35 @@ function cells(visit) {
 function row(visit, choose) {
   const button = html("button", "visit", ...cells(visit));
   button.title = visit.rid ?? "";
-  button.dataset.number = visit.number;
+  button.tabIndex = -1;
   button.addEventListener("click", () => choose(visit.number));
   return button;
 }
 
-/** The list stands still under the pointer, and while one is chosen, unless the key has changed. */
-export function drawRequests({ visits, departure, quotes_all: quotesAll }, isChosen, choose) {
-  const list = byId("visits");
+export function clearRequests() {
+  release(list, list);
+  list.replaceChildren();
+  rows.clear();
+}
+
+/** Rows come and go, but are never made again, so that one with the focus keeps it. */
+function drawList(visits, choose) {
+  const gone = [...rows].filter(([number]) => !visits.some((visit) => visit.number === number));
+  if (gone.some(([, button]) => button.matches(":focus-visible"))) return;
+  for (const [number, button] of gone) {
+    button.remove();
+    rows.delete(number);
+  }
+  for (const visit of visits.filter(({ number }) => !rows.has(number))) {
+    rows.set(visit.number, row(visit, choose));
+    list.prepend(rows.get(visit.number));
+  }
+}
+
+/** The list stands still under the pointer, and while one is chosen. */
+export function drawRequests({ visits, departure }, isChosen, choose) {
   const isHeld = isChosen || (list.matches(":hover") && matchMedia("(hover)").matches);
-  const wanted = `${quotesAll} ${visits.at(-1)?.number}`;
-  if (wanted !== shownList && !(isHeld && shownList.startsWith(quotesAll))) {
-    list.replaceChildren(...visits.map((visit) => row(visit, choose)).reverse());
-    shownList = wanted;
-  }
-  for (const button of list.children) {
-    button.setAttribute("aria-pressed", Number(button.dataset.number) === departure?.number);
-  }
+  if (!(isHeld && rows.size)) drawList(visits, choose);
+  for (const [number, button] of rows) button.ariaPressed = number === departure?.number;
   drawDeparture(departure);
 }

@@ -1,9 +1,12 @@
 // Talks to the server. Paths are relative, so the page also works under a proxy's prefix.
 
+import { keep, kept } from "./tab.js";
+
+/** An error in the API's shape. One without a `status` got no answer, or only a part of it. */
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor({ message, param, code } = {}, status = null) {
     super(message);
-    this.status = status;
+    Object.assign(this, { param, code, status });
   }
 }
 
@@ -13,36 +16,55 @@ function newSalt() {
 }
 
 /** This tab's cache salt. Knowing it is what makes a prompt the viewer's own. */
-export const salt = sessionStorage.getItem("salt") ?? newSalt();
-sessionStorage.setItem("salt", salt);
+export const salt = kept("salt") ?? newSalt();
+keep("salt", salt);
 
-export const apiKey = () => sessionStorage.getItem("key") ?? "";
-export const useKey = (key) => sessionStorage.setItem("key", key);
+let key = kept("key") ?? "";
 
-export async function post(path, body, signal) {
-  const headers = { "content-type": "application/json" };
-  // A header's characters are bytes.
-  const key = String.fromCharCode(...new TextEncoder().encode(apiKey()));
-  if (key) headers.authorization = `Bearer ${key}`;
-  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
-  if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({}));
-  throw new Refusal(error?.message ?? error ?? `HTTP ${response.status}`, response.status);
+export const hasKey = () => Boolean(key);
+
+export function useKey(another) {
+  key = another;
+  keep("key", key);
 }
 
-/** The JSON of each server-sent event. */
-export async function* events(response) {
+/** Each browser has its own error for a failed connection. */
+function unanswered() {
+  throw new Refusal();
+}
+
+async function post(path, body, signal, offered = key) {
+  const headers = { "content-type": "application/json" };
+  // A header's characters are bytes.
+  if (offered) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(offered))}`;
+  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal }).catch(unanswered);
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw new Refusal(error?.message ? error : {}, response.status);
+}
+
+const TIMEOUT_MS = 30_000;
+
+/** `offered` is a key to use in place of the tab's own. */
+export async function stateOf(body, offered) {
+  const response = await post("page/state", body, AbortSignal.timeout(TIMEOUT_MS), offered);
+  return response.json().catch(unanswered);
+}
+
+/** The JSON of each server-sent event of a chat's reply. */
+export async function* chatEvents(request, signal) {
+  const response = await post("v1/chat/completions", request, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Refusal("the connection closed before the reply ended");
+    const { value, done } = await reader.read().catch(unanswered);
+    if (done) unanswered();
     const blocks = (rest + value).split("\n\n");
     rest = blocks.pop();
     for (const block of blocks) {
       const data = block.slice("data: ".length);
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Refusal(event.error.message);
+      if (event.error) throw new Refusal(event.error, event.error.code);
       yield event;
     }
   }

@@ -1,7 +1,8 @@
 // Draws the radix tree from left to right. A branch is as thick as the number of prompts that
 // share it. Its length grows with the root of its tokens, so that short ones stay visible.
 
-import { byId, count, html, oneLine, plural, svg, withTip } from "./dom.js";
+import { byId, count, html, oneLine, plural, svg } from "./dom.js";
+import { release, withArrows, withTip } from "./focus.js";
 
 const MARGIN = 14;
 const BEND = 20; // the width of the curve from a fork to a branch
@@ -14,8 +15,8 @@ const TIP_SHARE = 0.25; // of the width, kept for such labels
 const MAX_ROW = 52;
 const CHARACTER = 6.7; // the width of one in a label
 
-const box = byId("tree");
-const canvas = svg("svg", { role: "img", "aria-label": "The radix tree of cached tokens" });
+const box = withArrows(byId("tree"), () => groups);
+const canvas = svg("svg");
 const marker = svg("circle", { class: "marker", r: 5 });
 const limbs = svg("g");
 const empty = html("p", "empty", "Nothing is cached yet.");
@@ -23,6 +24,7 @@ canvas.append(limbs, marker);
 box.append(empty, canvas);
 
 const drawn = new Map(); // by the branch's id
+let groups = []; // their elements, from the root outwards
 let shownNumber = null;
 let shownReplica = null;
 
@@ -133,7 +135,8 @@ function drawLimb(limb, branch, right, departure) {
   limb.trail.setAttribute("d", branch.num_followed ? `${bend} H${along(branch, branch.num_followed)}` : "");
   drawResuming(limb, branch, thickness, departure);
   drawLabel(limb.text, branch, thickness, right);
-  if (branch.num_followed) limbs.append(limb.group); // over its siblings' curves
+  // Over its siblings' curves, unless moving it would drop the focus.
+  if (branch.num_followed && limb.group !== document.activeElement) limbs.append(limb.group);
 }
 
 function drawMarker(branches, departure) {
@@ -157,6 +160,14 @@ function wasEvicted(gone, present) {
   return !gone.more && !now.num_left_out && now.start + now.num_tokens !== gone.start + gone.num_tokens;
 }
 
+export function clearTree() {
+  release(limbs, box);
+  limbs.replaceChildren();
+  drawn.clear();
+  marker.style.display = "none";
+  shownNumber = null;
+}
+
 export function drawTree(cache, departure) {
   const root = grow(cache);
   const branches = walk(root);
@@ -178,6 +189,7 @@ export function drawTree(cache, departure) {
   for (const [id, { group, branch }] of drawn) {
     if (present.has(id)) continue;
     drawn.delete(id);
+    release(group, box);
     if (cache.replica === shownReplica && wasEvicted(branch, present)) {
       group.setAttribute("class", "limb evicted");
       group.addEventListener("animationend", () => group.remove());
@@ -190,5 +202,6 @@ export function drawTree(cache, departure) {
     if (!drawn.has(branch.id)) drawn.set(branch.id, newLimb());
     drawLimb(drawn.get(branch.id), branch, box.clientWidth - MARGIN, departure);
   }
+  groups = branches.map((branch) => drawn.get(branch.id).group);
   drawMarker(branches, departure);
 }

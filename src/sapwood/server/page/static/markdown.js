@@ -1,0 +1,54 @@
+// Markdown as elements. The library only parses: its HTML is never used. Nothing that is built here
+// can run or fetch, since it has a tag from a short list, and no attribute that holds an address.
+
+import { html } from "./dom.js";
+import MarkdownIt from "./markdown-it.esm.min.mjs";
+
+const TAGS = new Set("p blockquote ul ol li table thead tbody tr th td em strong s code br hr".split(" "));
+
+const parser = new MarkdownIt({ html: false });
+// An address is only ever shown, so it stays as it was written.
+parser.validateLink = () => true;
+parser.normalizeLink = parser.normalizeLinkText = (address) => address;
+
+const addressOf = (token, name) => html("span", "address", ` (${token.attrGet(name)})`);
+
+function element(token) {
+  if (token.type === "heading_open") return html("h3", token.tag); // below the page's own
+  const node = html(TAGS.has(token.tag) && !token.hidden ? token.tag : "span");
+  if (token.attrGet("start") !== null) node.start = Number(token.attrGet("start"));
+  if (token.attrGet("style")) node.style.textAlign = token.attrGet("style").replace("text-align:", "");
+  return node;
+}
+
+/** Takes what lies within `token` from the iterator `rest`. */
+function nodesOf(token, rest) {
+  if (token.type === "text") return [token.content];
+  if (token.type === "inline") return within(token.children.values());
+  if (token.type === "image") return [html("span", "address", "Image: "), token.content, addressOf(token, "src")];
+  if (token.type === "fence" || token.type === "code_block") return [html("pre", "", token.content)];
+  const node = element(token);
+  for (const child of token.nesting ? within(rest) : [token.content]) node.append(child);
+  return token.type === "link_open" && node.textContent !== token.attrGet("href") ? [node, addressOf(token, "href")] : [node];
+}
+
+/** Up to the token that closes the present element. */
+function within(tokens) {
+  const runs = [];
+  for (const token of tokens) {
+    if (token.nesting < 0) break;
+    runs.push(nodesOf(token, tokens));
+  }
+  return runs.flat();
+}
+
+/** Blocks that have not changed are left alone, so that selected text stays selected. */
+export function drawMarkdown(box, text) {
+  const old = [...box.children];
+  const blocks = within(parser.parse(text, {}).values());
+  blocks.forEach((block, place) => {
+    if (!old[place]) box.append(block);
+    else if (!old[place].isEqualNode(block)) old[place].replaceWith(block);
+  });
+  for (const block of old.slice(blocks.length)) block.remove();
+}
