@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 
 from tests.checkpoints import tiny_checkpoint
+from tests.server.browsing import browser, browsers, expect, launched  # noqa: F401
 from tests.server.running import Server
 
 TEMPLATE = (

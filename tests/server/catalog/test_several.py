@@ -24,9 +24,9 @@ from sapwood.worker.startup.sizing import GIB
 from sapwood.worker.startup.survey import survey
 from tests.adapters.making import make_adapter, speaking_checkpoint
 from tests.manual import ROOT
+from tests.server.browsing import visit
 from tests.server.catalog.asking import body_for, cards, generate, metric, state
 from tests.server.running import Server, environment, read_chunks, wait_until, worker_of
-from tests.server.test_page import browser  # noqa: F401
 
 HELLO = [{"role": "user", "content": "Hello"}]
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -168,18 +168,17 @@ def test_a_batch_takes_one_model_after_another(cramped):
 
 
 @pytest.mark.long
-def test_the_page_shows_each_model_and_its_playground_loads_one(cramped, browser):  # noqa: F811
+def test_the_page_shows_each_model_and_its_playground_loads_one(cramped, browser):
     generate(cramped, "oak")
-    page = browser.new_page()
-    page.set_default_timeout(120_000)
-    page.goto(cramped.url)
-    page.click("#models a:has-text('ash')")
-    page.wait_for_selector("#absent:has-text('loads with its next request')")
-    page.fill("#message", "Hello")
-    page.click("#send")
-    page.wait_for_selector("#models a[aria-current]:has-text('generate · loaded')")
-    assert page.is_visible("#charts") and state(cramped, "oak") == "unloaded"
-    page.close()
+    with visit(browser, cramped.url) as page:
+        page.click("#models a:has-text('ash')")
+        page.wait_for_selector("#absent:has-text('loads with its next request')")
+        page.fill("#message", "Hello")
+        page.click("#send")
+        page.wait_for_selector(".pending:has-text('Waiting for the model to load')")
+        page.focus("#models a[aria-current]")
+        page.wait_for_selector("#models a:focus:has-text('generate · loaded')")
+        assert page.is_visible("#charts") and state(cramped, "oak") == "unloaded"
 
 
 @pytest.mark.long
