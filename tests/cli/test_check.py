@@ -7,6 +7,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 
 from sapwood.cli import check
 from sapwood.cli.main import main
+from sapwood.kernels.cpu.extension import is_built
 from sapwood.models.fallback import reference
 from sapwood.models.fallback.pooled import PooledReference
 from sapwood.models.fallback.reference import Reference
@@ -15,6 +16,8 @@ from sapwood.text.tokenizer import Tokenizer
 from tests.checkpoints import tiny_checkpoint
 from tests.heads.making import with_mtp
 from tests.models.driving import edit_json
+from tests.models.gguf.test_models import family_file
+from tests.models.gguf.writing import converted, write
 from tests.models.test_encoders import checkpoint as encoder_checkpoint
 from tests.models.variants import FAMILIES, GLM
 from tests.text import samples
@@ -41,6 +44,22 @@ def test_states_are_checked_where_a_prompt_resumes_and_where_it_forks(tmp_path, 
     assert main(["check", str(folder), "--prompt-tokens", "201", *FLAGS]) == 0
     resumed, forked = map(int, re.findall(r"after (\d+) cached", capsys.readouterr().out))
     assert resumed >= 201 - 64 and forked == 100
+
+
+def test_a_gguf_file_is_checked_against_its_decoded_weights(tmp_path, capsys):
+    """The kernels round their inputs, so they pass as a quantised model must, and no better."""
+    flags = ["check", family_file(tmp_path, "llama", {"proj": "Q8_0"}), *FLAGS]
+    assert main([*flags, "--prompt-tokens", "30", "--tolerance", "1e-4"]) == int(is_built())
+    report = capsys.readouterr().out
+    assert "decoded weights" in report
+    assert max(map(float, re.findall(r"mean difference ([\d.]+)", report))) < 0.05
+
+
+def test_a_gguf_files_original_shows_a_wrong_conversion(tmp_path, capsys):
+    metadata, tensors = converted(tiny_checkpoint(tmp_path), "llama")
+    file = write(tmp_path / "m.gguf", metadata | {"llama.rope.freq_base": 2.0}, tensors)
+    assert main(["check", file, "--original", str(tmp_path), "--prompt-tokens", "30", *FLAGS]) == 1
+    assert "against transformers'" in capsys.readouterr().out
 
 
 def test_a_checkpoints_own_head_has_its_acceptance_reported(tmp_path, capsys):
@@ -135,6 +154,7 @@ def test_a_model_that_differs_fails(tmp_path, capsys):
         ("llama", ["--load-format", "dummy"], "no weights"),
         ("llama", ["--prompt-tokens", "1"], "at least 2"),
         ("llama", ["--tolerance", "nan"], "at least 0"),
+        ("llama", ["--original", "elsewhere"], "for a GGUF model"),
         ("llama", ["--prompt", "Oaks"], "needs a tokenizer"),
     ],
 )

@@ -3,6 +3,8 @@
 import argparse
 import random
 import sys
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle, groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +21,9 @@ from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from sapwood.models.fallback.reference import ProcessedImage, Reference
+    from torch import Tensor
+
+    from sapwood.models.fallback.reference import Reference
     from sapwood.models.vision.family import Vision
     from sapwood.text.tokenizer import Tokenizer
 
@@ -32,11 +36,19 @@ _TEXT = (
 )
 _CAPTION = "This picture shows a red circle on the left and a blue square on the right, on yellow."
 _NUM_NEW, _NUM_TOP = 16, 5
+_NUM_SEARCHED = 64  # of a reference that is an engine, and so gives only its best
 _NUM_CHUNKS, _MAX_CHUNK_TOKENS = 3, 2048  # of the prompt, unless a flag sizes them
 # Of the mean difference. Both sides round in 16 bits, each in its own way.
 _TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
 _QUANTIZED_TOLERANCE = 0.3
+_ORIGINAL_TOLERANCE = 1.0  # Q4_K_M alone moves SmolLM2-135M by 0.4
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+
+
+class _Picture(NamedTuple):
+    image: object
+    prompt: list[int]  # before its mark was expanded
+    places: list[int]  # of the tokens that its features replace
 
 
 class _Passage(NamedTuple):
@@ -45,7 +57,12 @@ class _Passage(NamedTuple):
     start: int  # the position whose logits come first
     tops: list[list[Any]]  # from there on, (logprob, id) entries with the best first
     num_cached: int | None = None
-    image: "ProcessedImage | None" = None
+    picture: _Picture | None = None
+
+
+# For each position, how far its logprobs are from the reference's, and whether the best agree.
+_Result = tuple[_Passage, "Tensor", "Tensor"]
+_Compare = Callable[[_Passage, list[list[Any]], list[int]], tuple["Tensor", "Tensor"]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +79,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NATS",
         help="The largest difference that passes. Default: by dtype.",
     )
+    parser.add_argument(
+        "--original",
+        metavar="MODEL",
+        help="For a GGUF file, the checkpoint that it was made from, which transformers then runs.",
+    )
     add_settings_flags(parser)
 
 
@@ -77,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--load-format dummy: there are no weights to compare; leave it out")
 
     # These load torch and transformers, which --help and a bad flag do without.
+    from sapwood.cli import check_gguf
     from sapwood.engine.api.offline import Engine
     from sapwood.engine.inputs.text_files import load_text
     from sapwood.models.config import read_config
@@ -86,11 +109,12 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(settings := pin_commits(settings))
     tokenizer, _ = load_text(settings)
     prompt = _prompt(args, tokenizer, config.vocab_size)
+    original = _original(args, settings)
     if config.task != "generate":
         from sapwood.cli.check_pooling import check_pooling
 
-        return 0 if check_pooling(config, settings, prompt, args.tolerance) else 1
-    reference = Reference(settings)
+        return 0 if check_pooling(config, settings, original, prompt, args.tolerance) else 1
+    reference = original and Reference(original)
     chunk_size = settings.chunked_prefill_size
     if chunk_size is None:
         chunk_size = min(-(-len(prompt) // _NUM_CHUNKS), _MAX_CHUNK_TOKENS)
@@ -106,20 +130,21 @@ def run(args: argparse.Namespace) -> int:
         with Engine(server_args=served) as engine:
             acceptance = measure_head(engine, prompt, _GREEDY)
     # Only now, so that the two never need the device's memory at once.
-    device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
-    results: list[tuple[_Passage, Any, Any]] = []  # the differences, and where the best agree
-    for (token_ids, image), group in groupby(passages, lambda each: (each.token_ids, each.image)):
-        own = list(group)
-        tops, sizes = [top for each in own for top in each.tops], [len(each.tops) for each in own]
-        places = [each.start + offset for each in own for offset in range(len(each.tops))]
-        both = reference.compare(token_ids, tops, info["dtype"], device, places, image)
-        results += zip(own, *(each.split(sizes) for each in both), strict=True)
+    if reference:
+        device = f"cuda:{settings.base_gpu_id}" if info["device"] == "cuda" else "cpu"
+        results = _compare(passages, partial(_by_transformers, reference, info["dtype"], device))
+    else:
+        with Engine(server_args=check_gguf.decoded(settings, info["dtype"])) as engine:
+            results = _compare(passages, partial(_by_engine, engine, config.vocab_size))
 
     is_rounded = settings.scheme or config.quantization_config or "fp8" in settings.kv_cache_dtype
     tolerance = _QUANTIZED_TOLERANCE if is_rounded else _TOLERANCES[info["dtype"]]
+    if args.original and config.quantization_config:
+        tolerance = _ORIGINAL_TOLERANCE
     tolerance = tolerance if args.tolerance is None else args.tolerance
     print(f"{config.architecture} in {info['dtype']} on {info['device_name']}")
-    print(f"The {_NUM_TOP} highest logprobs at each position, against transformers':")
+    against = "transformers'" if reference else check_gguf.NAME
+    print(f"The {_NUM_TOP} highest logprobs at each position, against {against}:")
     passed = True
     for passage, part, same in results:
         cached = "" if passage.num_cached is None else f", after {passage.num_cached} cached tokens"
@@ -128,12 +153,69 @@ def run(args: argparse.Namespace) -> int:
             f"same best token {same.sum()} of {len(same)}{cached}"
         )
         passed &= bool(part.mean() <= tolerance)
-    if config.vision and passages[-1].image is None:
+    if config.vision and passages[-1].picture is None:
         print("  image    not checked: that needs a tokenizer and transformers' image processor")
     for line in acceptance:
         print(line)
     print(f"{'Passed' if passed else 'Failed'}: the tolerance for each mean is {tolerance}")
     return 0 if passed else 1
+
+
+def _original(args: argparse.Namespace, settings: ModelSettings) -> ModelSettings | None:
+    """What transformers runs, if anything."""
+    from sapwood.models.checkpoint import Checkpoint
+
+    is_gguf = Checkpoint.of(settings).is_gguf
+    if args.original is None:
+        return None if is_gguf else settings
+    if not is_gguf:
+        raise StartupError("--original is for a GGUF model, and this one is its own: drop it")
+    return ModelSettings(args.original, download_dir=settings.download_dir)
+
+
+def _compare(passages: list[_Passage], compare: _Compare) -> list[_Result]:
+    """The reference reads each text once."""
+    results: list[_Result] = []
+    for _, group in groupby(passages, lambda each: each.token_ids):
+        own = list(group)
+        tops, sizes = [top for each in own for top in each.tops], [len(each.tops) for each in own]
+        places = [each.start + offset for each in own for offset in range(len(each.tops))]
+        both = compare(own[0], tops, places)
+        results += zip(own, *(each.split(sizes) for each in both), strict=True)
+    return results
+
+
+def _by_transformers(
+    reference: "Reference",
+    dtype: str,
+    device: str,
+    passage: _Passage,
+    tops: list[list[Any]],
+    places: list[int],
+) -> tuple["Tensor", "Tensor"]:
+    from sapwood.models.fallback.reference import ProcessedImage
+
+    picture = passage.picture
+    image = picture and ProcessedImage(reference.process(picture.image) or {}, picture.places)
+    return reference.compare(passage.token_ids, tops, dtype, device, places, image)
+
+
+def _by_engine(
+    engine: Any, vocab_size: int, passage: _Passage, tops: list[list[Any]], places: list[int]
+) -> tuple["Tensor", "Tensor"]:
+    """A token that is not among its best counts as the last of those."""
+    import torch
+
+    image, prompt, _ = passage.picture or (None, passage.token_ids, None)
+    start, num_top = min(places), min(_NUM_SEARCHED, vocab_size)
+    found = _ask(engine, prompt, start, 0, num_top, image_data=image)["meta_info"]
+    differences, agreements = [], []
+    for ours, place in zip(tops, places, strict=True):
+        theirs = {x[1]: x[0] for x in found["input_top_logprobs"][1 + place - start]}
+        least, most = min(theirs.values()), max(theirs.values())
+        differences.append([abs(x[0] - theirs.get(x[1], least)) for x in ours])
+        agreements.append(theirs.get(ours[0][1]) == most)
+    return torch.tensor(differences), torch.tensor(agreements)
 
 
 def _prompt(args: argparse.Namespace, tokenizer: "Tokenizer | None", vocab_size: int) -> list[int]:
@@ -179,7 +261,7 @@ def _score(engine: Any, prompt: list[int]) -> list[_Passage]:
 
 def _score_caption(
     engine: Any,
-    reference: "Reference",
+    reference: "Reference | None",
     settings: ModelSettings,
     vision: "Vision",
     tokenizer: "Tokenizer",
@@ -189,12 +271,11 @@ def _score_caption(
     from PIL import Image, ImageDraw
 
     from sapwood.engine.inputs.media import MediaExpander
-    from sapwood.models.fallback.reference import ProcessedImage
 
     picture = Image.new("RGB", (360, 240), "yellow")
     ImageDraw.Draw(picture).ellipse((20, 30, 160, 170), "red")
     ImageDraw.Draw(picture).rectangle((200, 80, 330, 210), "blue")
-    if (inputs := reference.process(picture)) is None:
+    if reference and reference.process(picture) is None:
         return []
     brackets = vision.video_brackets or ()  # an image has them too
     (caption,) = tokenizer.encode([_CAPTION], add_special_tokens=False)
@@ -206,18 +287,25 @@ def _score_caption(
     start = len(expanded.token_ids) - num_scored - 1
     tops = _ask(engine, prompt, start, 0, image_data=picture)["meta_info"]["input_top_logprobs"]
     places = [span.start + offset for span in expanded.spans for offset in range(span.length)]
-    image = ProcessedImage(inputs, places)
-    return [_Passage("image", expanded.token_ids.tolist(), start, tops[1:], image=image)]
+    shown = _Picture(picture, prompt, places)
+    return [_Passage("image", expanded.token_ids.tolist(), start, tops[1:], picture=shown)]
 
 
-def _ask(engine: Any, token_ids: list[int], start: int, num_new: int, **media: object) -> Any:
+def _ask(
+    engine: Any,
+    token_ids: list[int],
+    start: int,
+    num_new: int,
+    num_top: int = _NUM_TOP,
+    **media: object,
+) -> Any:
     try:
         return engine.generate(
             input_ids=token_ids,
             sampling_params=_GREEDY | {"max_new_tokens": num_new, "ignore_eos": True},
             return_logprob=True,
             logprob_start_len=start,
-            top_logprobs_num=_NUM_TOP,
+            top_logprobs_num=num_top,
             **media,
         )
     except ValueError as error:
