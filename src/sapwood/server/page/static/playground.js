@@ -101,6 +101,7 @@ async function send(onChange) {
   } finally {
     finish(exchange);
     setRunning(null);
+    if (document.hidden) save();
     onChange();
   }
 }

@@ -17,7 +17,7 @@ const TOO_LONG = "The conversation is too long for this model. Shorten the messa
 
 /** A problem such as "must be above 0" goes straight on from its subject. */
 function sentence(subject, problem) {
-  const joint = /^(must|is|has|needs) /.test(problem) ? " " : ": ";
+  const joint = /^(must|cannot|is|has|needs) /.test(problem) ? " " : ": ";
   return [subject, problem].filter(Boolean).join(joint).replace(/\.?$/, ".");
 }
 
@@ -32,5 +32,5 @@ export function explained(error) {
   if (status in BY_STATUS) return BY_STATUS[status];
   if (status === 503) return sentence("The server cannot answer now", problem);
   if (param?.startsWith("messages")) return sentence("The conversation", problem.replace(/^entry \d+/, "has an image that"));
-  return sentence(param === "model" ? "The model" : "The server refused", param === "model" ? problem : message);
+  return param === "model" ? sentence("The model", problem) : sentence("The server refused", message);
 }
