@@ -32,7 +32,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
-          # Nothing answers until the model has loaded. This allows half an hour for that.
+          # It gets a 503 until the model has loaded. This allows half an hour for that.
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5

@@ -174,7 +174,9 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"architectures": ["OakForCausalLM"]}, "OakForCausalLM is not supported.*Llama"),
+        ({"architectures": ["OakForCausalLM"]}, "^.{,80}that runs is LlamaForCausalLM$"),
+        ({"architectures": ["Qwen9MoeForCausalLM"]}, r"that runs is Qwen\dMoeForCausalLM$"),
+        ({"architectures": ["DebertaV2Model"]}, "that runs is BertModel$"),
         ({"architectures": None}, "names no architectures"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),

@@ -68,7 +68,7 @@ def test_it_is_picked_with_a_log_line_and_runs_no_code_from_the_folder(tmp_path,
     with caplog.at_level(logging.INFO, "sapwood"):
         load(folder, trust_remote_code=True)
     assert "Running Olmo2ForCausalLM with transformers" in caplog.text
-    with pytest.raises(StartupError, match="Olmo2ForCausalLM is not supported: Sapwood has"):
+    with pytest.raises(StartupError, match="Olmo2ForCausalLM is not supported: drop --model-impl"):
         load(folder, model_impl="sapwood")
 
 

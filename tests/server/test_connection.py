@@ -5,11 +5,13 @@ import re
 import socket
 import threading
 import time
+from functools import partial
 
 import pytest
 import uvicorn
 
 from sapwood.server.http.connection import MAX_HEAD_BYTES, HttpConnection
+from sapwood.server.http.exchange import Recorder
 from tests.server.running import wait_until
 
 KEEP_ALIVE_S = 1
@@ -32,8 +34,9 @@ async def echo(scope, receive, send):
 @pytest.fixture(scope="module")
 def address():
     options = {"ws": "none", "lifespan": "off", "log_config": None}
+    connection = partial(HttpConnection, Recorder(echo, []))
     server = uvicorn.Server(
-        uvicorn.Config(echo, http=HttpConnection, timeout_keep_alive=KEEP_ALIVE_S, **options)
+        uvicorn.Config(echo, http=connection, timeout_keep_alive=KEEP_ALIVE_S, **options)
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

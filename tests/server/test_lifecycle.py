@@ -91,7 +91,10 @@ def test_a_signal_while_the_model_loads(model, number):
         wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
         server.process.send_signal(number)
         assert server.process.wait(30) == 0
-        assert (server.output, status_of(worker)) == ("", None)
+        assert (server.output.partition(" ")[2], status_of(worker)) == (
+            f"INFO Loading {model}\n",
+            None,
+        )
     finally:
         server.stop()
 

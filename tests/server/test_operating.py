@@ -101,7 +101,7 @@ def test_every_route_but_the_probes_needs_its_key(operated, stranger):
             if "management" in operation["tags"]:
                 managing.add(path)
                 status = stranger.request(method, path, headers=bearer(KEY)).status_code
-                assert status == (400 if path == "/abort_request" else 401)
+                assert status == (400 if path == "/abort_request" else 403)
     assert managing >= {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile"}
     assert managing >= {"/configure_logging", "/set_internal_state", "/pause_generation"}
 
@@ -133,6 +133,7 @@ def test_a_setting_is_withheld_until_someone_decides_that_it_is_no_secret(operat
     response = operated.http.get("/server_info")
     assert {option.name for option in options()} - response.json().keys() == {
         *("api_key", "admin_api_key", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
+        "otlp_traces_endpoint",
         *("allowed_media_domains", "allowed_local_media_path"),
         *("download_dir", "file_storage_path", "profile_dir"),
         *("lora_paths", "load_dirs", "dist_init_addr", "cache_dir", "cache_url", "mmproj"),

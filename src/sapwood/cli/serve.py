@@ -1,10 +1,13 @@
 """`sapwood serve`."""
 
 import argparse
+import logging
 
 from sapwood.cli.flags import add_settings_flags
 from sapwood.cli.several import models_from_args
 from sapwood.cli.sockets import allow_many_sockets
+from sapwood.protocol.errors import StartupError, WorkerError
+from sapwood.protocol.logs import log_to_stderr
 
 _FIRST = (
     *("host", "port", "api_key", "device", "dtype", "quantization"),
@@ -21,9 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if vars(args).get("log_format") == "json":  # settings warn as they are read
+        log_to_stderr("json")
     models = models_from_args(args)
     from sapwood.server.launch import run_server  # not for --help or a bad flag
 
     allow_many_sockets()
-    run_server(models)
+    try:
+        run_server(models)
+    except (StartupError, WorkerError) as error:
+        if models[0].log_format != "json":
+            raise
+        logging.getLogger("sapwood").critical("%s", error)
+        return 1
     return 0

@@ -61,7 +61,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_MAX_ONGOING,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
-    ).bind(replicas, settings.max_body_mb)
+    ).bind(replicas, server)
 
 
 def _for_replica(settings: ModelSettings) -> ModelSettings:

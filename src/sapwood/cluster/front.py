@@ -15,7 +15,10 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.cluster.router import keys_of
+from sapwood.protocol.settings import ServerSettings
+from sapwood.server.http.access_log import configure_logging, log_exchange
 from sapwood.server.http.errors import Problem
+from sapwood.server.http.exchange import Exchange, id_of
 from sapwood.server.http.intake import LARGE_BYTES, Intake
 from sapwood.server.http.responses import last_events, problem_response
 
@@ -29,29 +32,38 @@ _FULL = Problem(
 
 
 class Front:
-    def __init__(self, replicas: Any, max_body_mb: int) -> None:
+    def __init__(self, replicas: Any, settings: ServerSettings) -> None:
+        configure_logging(settings)
         self._replicas = replicas.options(stream=True)
-        self._intake = Intake(max_body_mb)
+        self._intake = Intake(settings.max_body_mb)
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope["root_path"].rstrip("/")) or "/"
         scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path}
+        exchange = Exchange(scope, id_of(scope))
         try:
             body = b"".join([chunk async for chunk in self._intake.chunks(request)])
         except HTTPException as error:
-            return problem_response(Problem.of(error), path)
+            return problem_response(_logged(exchange, Problem.of(error)), path)
         except ClientDisconnect:
             return Response()
         keys = keys_of(body) if len(body) <= LARGE_BYTES else await asyncio.to_thread(keys_of, body)
-        return _Relay(lambda: self._replicas.answer.remote(scope, body, keys=keys), path)
+        return _Relay(lambda: self._replicas.answer.remote(scope, body, keys=keys), exchange)
+
+
+def _logged(exchange: Exchange, problem: Problem) -> Problem:
+    """Replicas log all other replies."""
+    exchange.end(problem)
+    log_exchange(exchange)
+    return problem
 
 
 class _Relay(Response):
     """Holds back the head until some of the body follows. Until then another replica can answer."""
 
-    def __init__(self, ask: Any, path: str) -> None:
+    def __init__(self, ask: Any, exchange: Exchange) -> None:
         self._ask = ask
-        self._path = path
+        self._exchange, self._path = exchange, exchange.scope["path"]
         self._has_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,12 +73,14 @@ class _Relay(Response):
                 return await self._relay(send)
             except RayActorError:
                 if self._has_sent:  # so it is a stream: any other reply is one message
-                    last = b"".join(last_events(_LOST, self._path))
+                    last = b"".join(last_events(_logged(self._exchange, _LOST), self._path))
                     return await send({"type": "http.response.body", "body": last})
             except (BackPressureError, DeploymentUnavailableError) as error:
                 problem = _FULL if isinstance(error, BackPressureError) else _DOWN
                 break
-        return await problem_response(problem, self._path)(scope, receive, send)
+        return await problem_response(_logged(self._exchange, problem), self._path)(
+            scope, receive, send
+        )
 
     async def _relay(self, send: Send) -> None:
         held: list[Message] = []

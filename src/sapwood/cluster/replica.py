@@ -11,6 +11,7 @@ from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.settings import ModelSettings, ServerSettings
 from sapwood.server.app import Application
 from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.http.access_log import configure_logging
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _MAX_HELD_MESSAGES = 8  # beyond these a stream waits, and its tokens merge into
 
 class ClusterReplica:
     async def __init__(self, settings: ServerSettings, model: ModelSettings) -> None:  # type: ignore[misc]
+        configure_logging(settings)
         catalog = Catalog(settings, [model])
         catalog.limit_queues(None)  # Ray keeps the queue
         await asyncio.to_thread(catalog.open)
@@ -26,10 +28,11 @@ class ClusterReplica:
         self._application = Application(settings, catalog, is_stateless=True)
         await self._application.start()
 
-    def __del__(self) -> None:
-        """Ray calls it for a clean stop, in which the cache's stores get what is pending."""
-        if core := vars(self).get("_core"):  # unless it never started
-            core.shutdown()
+    async def __del__(self) -> None:
+        """Ray awaits it for a clean stop, in which traces and the cache's stores get their due."""
+        if application := vars(self).get("_application"):  # unless it never started
+            await application.close()
+            self._core.shutdown()
 
     def check_health(self) -> None:
         if failure := self._core.failure:

@@ -13,6 +13,7 @@ from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import Family, Implemented
 from sapwood.models.generation import read_token_bias, sampling_defaults
 from sapwood.models.layer_spec import AttentionSpec, LayerSpec, StateShape
+from sapwood.models.nearest import nearest
 from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.recipe import lists_pooling, read_recipe
 from sapwood.models.roles import ROLES, Role, read_labels, read_unscored_id
@@ -325,12 +326,25 @@ def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, F
             f"the architecture {names[0]} is not supported: of that family, Sapwood's own code "
             f"runs {stem}Model, {stem}ForMaskedLM and {stem}ForSequenceClassification"
         )
-    own = f"Sapwood has the families {', '.join([*FAMILIES, *VISION_FAMILIES])}"
-    theirs = "transformers ships no causal language model of that name and model_type"
-    reason = {"auto": f"{theirs}, and {own}", "sapwood": own, "transformers": theirs}
+    reason = {
+        "auto": f"the nearest that runs is {_nearest_architecture(names[0], raw)}",
+        "sapwood": "drop --model-impl, or use a model of the nearest family, "
+        + _nearest_architecture(names[0], raw),
+        "transformers": "transformers ships no causal language model of that name and model_type",
+    }
     raise StartupError(
-        f"the architecture {', '.join(names)} is not supported: {reason[settings.model_impl]}"
+        f"the architecture {names[0]:.80} is not supported: {reason[settings.model_impl]}"
     )
+
+
+def _nearest_architecture(name: str, raw: dict[str, Any]) -> str:
+    """Where no name is like it, the usual one for such a model."""
+    if raw.get("vision_config"):
+        return nearest(name, ["Qwen3VLForConditionalGeneration", *VISION_FAMILIES])
+    own = [x + ("Model" if family.is_encoder else "ForCausalLM") for x, family in FAMILIES.items()]
+    is_encoder = "bert" in name.lower() or name.endswith("ForMaskedLM")
+    found = nearest(name, ["BertModel" if is_encoder else "LlamaForCausalLM", *own])
+    return found.replace("GPT2ForCausalLM", "GPT2LMHeadModel")
 
 
 def _refuse_unimplemented(raw: dict[str, Any], implemented: Implemented) -> None:

@@ -79,7 +79,9 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
     def folder_with(file: str) -> Path:
         path = hub.try_to_load_from_cache(name, file, **where)
         if not isinstance(path, str) or info.sha not in Path(path).parts:
-            path = hub.hf_hub_download(name, file, **where)
+            from sapwood.models.download_progress import progress_of
+
+            path = hub.hf_hub_download(name, file, tqdm_class=progress_of(name, file), **where)
         return Path(path).parents[file.count("/")]
 
     files = [each.rfilename for each in info.siblings or ()]

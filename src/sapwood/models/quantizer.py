@@ -27,6 +27,17 @@ ALWAYS_PLAIN: tuple[Kind, ...] = (*EXACT, "heads")
 _LIST_ADVICE = "To give a plain checkpoint a skip list, leave out all else, quant_method too"
 
 
+def quantization_name(config: ModelConfig, settings: ModelSettings) -> str:
+    """A checkpoint's own format, or else what a flag asks for. Empty for plain weights."""
+    description = describe(config.quantization_config)
+    if description.method == GGUF:
+        return f"GGUF {', '.join(config.quantization_config['types'])}"
+    if description.method is None:
+        return settings.scheme or ""
+    widths = sorted({f"{scheme.bits}-bit" for _, scheme in description.rules})
+    return f"{' and '.join(widths)} {description.method}".strip()
+
+
 class Quantizer:
     def __init__(
         self, config: ModelConfig, asked: Scheme | None, device: torch.device, dtype: torch.dtype

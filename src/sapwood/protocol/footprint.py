@@ -21,6 +21,7 @@ class Outline(Struct):
     hidden_size: int
     max_request_tokens: int
     reads_images: bool
+    quantization: str = ""
 
 
 class Footprint(Struct):

@@ -77,6 +77,7 @@ class WorkerInfo(Struct):
     weights_stamp: str = ""  # of their files, if the model is a folder
     num_parameters: int = 0
     memory_bytes: int = 0  # of a rank's weights, working memory and pool
+    quantization: str = ""  # its name, unless the weights are plain
     block_types: list[str] = []  # of a quantised GGUF file, the commonest first
     keeps_blocks: bool = False  # whether kernels read those, rather than plain matrices
 

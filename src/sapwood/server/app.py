@@ -5,18 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.admin import adapters, control, health, profiling, request_log, weights
+from sapwood.server.admin.collector import exporter_to
 from sapwood.server.anthropic import messages
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.endpoints import ENDPOINTS
 from sapwood.server.http import manual
+from sapwood.server.http.access_log import log_exchange
 from sapwood.server.http.call import ServerState
+from sapwood.server.http.cors import with_cors
 from sapwood.server.http.errors import Problem
+from sapwood.server.http.exchange import Recorder, Watcher
 from sapwood.server.http.guard import Guard
 from sapwood.server.http.intake import NUM_THREADS
 from sapwood.server.http.responses import problem_response
@@ -50,21 +53,24 @@ class Application:
             routes += [*page.routes(catalog), *self._stored.routes()]
         routes += manual.routes(routes)
 
-        app: ASGIApp = self._route
+        watchers: list[Watcher] = [log_exchange]
         if settings.enable_metrics:
             from sapwood.server.admin.metrics import Exporter  # its library is slow to load
 
             metrics = Exporter(catalog)
             routes += metrics.routes()
-            app = metrics.timing(app)
+            watchers.append(metrics.record)
+        self._tracing = None
+        if settings.has_traces:
+            spans = exporter_to(settings.otlp_traces_endpoint)
+            from sapwood.server.admin.tracing import Tracing  # its libraries are an extra
+
+            self._tracing = Tracing(spans, catalog)
+            watchers.append(self._tracing.record)
         # Redirects are off because Starlette builds them from the Host header.
         self._router = Router(routes, redirect_slashes=False)
-        self.asgi: ASGIApp = Guard(app, server, routes)
-        if origins := settings.allowed_origins:  # never with credentials: keys travel in headers
-            anything = ["*"]
-            self.asgi = CORSMiddleware(
-                self.asgi, origins, anything, anything, expose_headers=["Retry-After"]
-            )
+        guarded = with_cors(Guard(self._route, server, routes), settings)
+        self.asgi = Recorder(guarded, watchers, echoes=not is_stateless)  # or Ray's proxy does
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_THREADS, "sapwood"))
@@ -82,6 +88,8 @@ class Application:
         """Call once no request runs."""
         if self._stored:
             await self._stored.close()
+        if self._tracing:
+            await asyncio.to_thread(self._tracing.close)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

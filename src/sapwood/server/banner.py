@@ -1,6 +1,7 @@
 """What a server prints once it has started: what it runs on, and a request to paste."""
 
 import json
+import logging
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,26 +10,32 @@ from typing import Any
 from sapwood.engine.core import Core
 from sapwood.protocol.blocks import KEPT_TYPES
 from sapwood.protocol.footprint import purpose_of
+from sapwood.protocol.logs import FIELDS
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.catalog.shares import fit
 
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)  # the banner shows whatever --log-level says
+
 _GIB = 1 << 30
 
 
-def banner(server: ServerSettings, catalog: Catalog, elapsed_s: float) -> str:
+def show_banner(server: ServerSettings, catalog: Catalog, elapsed_s: float) -> None:
     core = catalog.cores[0] if catalog.is_lone else None
     request = _request(core) if core else ("/v1/models", None)
-    return "\n".join(
-        [
-            *(_loaded(core) if core else _offered(catalog)),
-            f"Storage   {_storage(server)}",
-            f"Page      {server.url()}/",
-            f"Try       {_curl_command(server, *request)}",
-            f"Ready at {server.url()} after {elapsed_s:.1f} s",
-        ]
-    )
+    lines = [
+        *(_loaded(core) if core else _offered(catalog)),
+        f"Storage   {_storage(server)}",
+        f"Page      {server.url()}/",
+        f"Try       {_curl_command(server, *request)}",
+    ]
+    ready = f"Ready at {server.url()} after {elapsed_s:.1f} s"
+    if server.log_format == "json":
+        logger.info("%s", ready, extra={FIELDS: {"url": server.url(), "banner": lines}})
+    else:
+        print("\n".join([*lines, ready]), flush=True)
 
 
 def _offered(catalog: Catalog) -> Iterator[str]:
@@ -36,7 +43,8 @@ def _offered(catalog: Catalog) -> Iterator[str]:
         about = f"failed: {model.failure}"
         if model.outline and model.footprint and model.share:
             size = f"{model.share.own_bytes * len(model.footprint.devices) / _GIB:.1f} GiB"
-            about = f"{model.outline.purpose}, in {size}"
+            parts = model.outline.purpose, model.outline.quantization, f"in {size}"
+            about = ", ".join(filter(None, parts))
         yield f"Model     {model.name} ({about})"
     capacity = catalog.residency.capacity
     claims = [
@@ -54,10 +62,11 @@ def _loaded(core: Core) -> list[str]:
     ranks = f", {settings.tp_size} ranks" * (settings.tp_size > 1)
     replicas = f"Replicas  {settings.dp_size} like this, {settings.load_balance_method}"
     cache = f"{info.max_total_tokens:,} tokens, {info.max_request_tokens:,} a request"
+    cache += f", in {settings.kv_cache_dtype}" * settings.kv_cache_dtype.startswith("fp8")
     task, tiers = f"Task      {_task(info)}", _tiers(core)
     return [
         f"Model     {settings.served_model_name} ({info.architecture}, {info.dtype})",
-        *[f"Weights   {_blocks(info)}"] * bool(info.block_types),
+        *[f"Weights   {_weights(info)}"] * bool(info.quantization),
         f"Device    {info.device} ({info.device_name}){ranks}",
         f"Backend   {backend}",
         *[task] * (info.task != "generate" or bool(info.recipe.answer_ids)),
@@ -68,7 +77,9 @@ def _loaded(core: Core) -> list[str]:
     ]
 
 
-def _blocks(info: WorkerInfo) -> str:
+def _weights(info: WorkerInfo) -> str:
+    if not info.block_types:
+        return info.quantization
     types = f"GGUF {', '.join(info.block_types)}"
     if not info.keeps_blocks:
         return f"{types}, widened to {info.dtype}: only the CPU kernels keep their size"

@@ -15,9 +15,12 @@ from pathlib import Path
 from sapwood.engine.replicas.node import run_node
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings, ServerArgs, ServerSettings
-from sapwood.server.banner import banner
+from sapwood.server.admin.collector import exporter_to
+from sapwood.server.banner import show_banner
 from sapwood.server.catalog.catalog import Catalog
+from sapwood.server.http.access_log import configure_logging
 from sapwood.server.http.exposure import is_loopback, is_management_private
+from sapwood.server.listening import turning_away
 from sapwood.storage.store import check_folder
 
 logger = logging.getLogger(__name__)
@@ -47,7 +50,7 @@ def _run(
     settings: ServerSettings, models: list[ModelSettings], on_ready: Callable[[], None]
 ) -> None:
     start_s = time.monotonic()
-    _configure_logging(settings)
+    configure_logging(settings)
     catalog = Catalog(settings, models)
     if models[0].node_rank:  # only the first machine serves
         run_node(models[0])
@@ -58,6 +61,8 @@ def _run(
             "--enable-weight-updates: other machines reach this server, so give --admin-api-key"
         )
     _check_folders(settings, models)
+    if settings.has_traces:
+        exporter_to(settings.otlp_traces_endpoint).shutdown()
     if not settings.disable_storage:
         check_folder(settings.file_storage_path)
     # The routes take a while to import, and this thread is about to wait for the worker.
@@ -66,11 +71,12 @@ def _run(
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
         try:
-            catalog.open()
+            with turning_away(settings, listener):
+                catalog.open()
             from sapwood.server.serving import serve
 
             def announce() -> None:
-                print(banner(settings, catalog, time.monotonic() - start_s), flush=True)
+                show_banner(settings, catalog, time.monotonic() - start_s)
                 on_ready()
 
             serve(settings, catalog, listener, announce)
@@ -89,7 +95,7 @@ def _importing(module: str) -> Iterator[None]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Only listening excludes a second server, so early clients wait in the backlog."""
+    """Only listening excludes a second server."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
@@ -129,26 +135,6 @@ def _check_folders(settings: ServerSettings, models: list[ModelSettings]) -> Non
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"--profile-dir: cannot make {folder} ({error.strerror})") from None
-
-
-def _configure_logging(settings: ServerSettings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    levels = logging.getLevelNamesMapping()
-    http_level = levels[(settings.log_level_http or settings.log_level).upper()]
-    logging.getLogger("sapwood").setLevel(settings.log_level.upper())
-    logging.getLogger("uvicorn.access").setLevel(http_level)
-    logging.getLogger("uvicorn.access").addFilter(_tidy_access)
-    # Below a warning, this logger only narrates starting and stopping.
-    logging.getLogger("uvicorn.error").setLevel(max(http_level, logging.WARNING))
-
-
-def _tidy_access(record: logging.LogRecord) -> bool:
-    """Drops URLs' queries, where some clients put their key, and the live page's polling."""
-    if isinstance(record.args, tuple):
-        record.args = tuple(
-            each.partition("?")[0] if isinstance(each, str) else each for each in record.args
-        )
-    return "/page/state" not in (record.args or ())
 
 
 @contextmanager

@@ -14,14 +14,10 @@ from sapwood.protocol.errors import WorkerError
 from sapwood.protocol.settings import ServerSettings
 from sapwood.server.app import Application
 from sapwood.server.catalog.catalog import Catalog
-from sapwood.server.http.connection import HttpConnection
+from sapwood.server.listening import uvicorn_config
 
-# Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
-# never send a request down one that is just being closed.
-_KEEP_ALIVE_S = 75
 _LAST_WORDS_S = 2  # for the worker to confirm aborts, and again for clients to read them
 _POLL_S = 0.05
-_BACKLOG = 4096
 
 
 def serve(
@@ -51,21 +47,7 @@ class _Uvicorn(uvicorn.Server):
         self._on_ready = on_ready
         self._application = Application(settings, catalog)
         self._is_hurried = False
-        config = uvicorn.Config(
-            self._application.asgi,
-            interface="asgi3",
-            http=HttpConnection,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            ssl_certfile=settings.ssl_certfile,
-            ssl_keyfile=settings.ssl_keyfile,
-        )
-        super().__init__(config)
+        super().__init__(uvicorn_config(settings, self._application.asgi))
 
     def give_up(self, reason: str) -> None:
         self.failure, self.should_exit, self._is_hurried = reason, True, True

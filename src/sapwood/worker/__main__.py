@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.logs import log_to_stderr
 from sapwood.protocol.messages import Failed, Joined, Ready
 from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.ranks.group import GRACE_S, BrokenGroup, RankGroup
@@ -55,7 +56,7 @@ class _Process:
         os._exit(1)
 
     def _work(self, settings: ModelSettings) -> NoReturn:
-        logging.basicConfig(format="%(message)s")
+        log_to_stderr(settings.log_format, "%(message)s")
         # A warning at start-up says that something asked for is not in effect, so it always shows.
         level = logging.getLevelNamesMapping()[settings.log_level.upper()]
         logging.getLogger("sapwood").setLevel(min(level, logging.WARNING))

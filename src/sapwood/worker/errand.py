@@ -14,6 +14,7 @@ import msgspec
 
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.footprint import Room
+from sapwood.protocol.logs import log_to_stderr
 from sapwood.protocol.messages import Failed
 from sapwood.protocol.settings import ModelSettings
 
@@ -21,12 +22,18 @@ from sapwood.protocol.settings import ModelSettings
 def _task(name: str) -> tuple[Callable[..., Any], Any]:
     """With the type of its arguments."""
     if name == "pull":
-        from sapwood.models.pulling import pull
-
-        return pull, tuple[ModelSettings]
+        return _pull, tuple[ModelSettings]
     from sapwood.worker.startup.survey import survey
 
     return survey, tuple[ModelSettings, Room]
+
+
+def _pull(settings: ModelSettings) -> None:
+    from sapwood.models.pulling import pull
+
+    log_to_stderr(settings.log_format, "%(message)s")
+    logging.getLogger("sapwood.models.hub").setLevel(settings.log_level.upper())
+    pull(settings)
 
 
 def _outcome(task: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -39,7 +46,7 @@ def _outcome(task: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def main(name: str) -> None:
-    logging.disable(logging.WARNING)  # a worker will say the same
+    logging.getLogger().setLevel(logging.ERROR)  # a worker will say the same
     with os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # for whatever a library prints
         task, kind = _task(name)

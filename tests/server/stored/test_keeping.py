@@ -104,7 +104,7 @@ def test_a_key_is_rotated_under_a_running_batch(holding):
     batch = start(holding(OAK), [request("a"), request("b")])
     when(holding(OAK), batch.id, lambda batch: batch.status == "in_progress")
     for key, body, status in [
-        (ASH, {"from_key": OAK, "to_key": ASH}, 401),
+        (ASH, {"from_key": OAK, "to_key": ASH}, 403),
         (ADMIN, {"to_key": ASH}, 400),
         (ADMIN, {"from_key": OAK, "to_key": "mistyped"}, 400),
     ]:

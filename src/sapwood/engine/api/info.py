@@ -33,7 +33,7 @@ _PUBLIC_SETTINGS = """
     enable_deterministic_inference enable_weight_updates show_prompts
     share_cache allow_remote_management disable_storage response_lifetime_hours
     host_cache_gb max_cache_gb enable_hierarchical_cache hicache_size hicache_ratio
-    hicache_storage_backend idle_timeout max_memory_gb
+    hicache_storage_backend idle_timeout max_memory_gb log_format enable_trace
 """
 
 

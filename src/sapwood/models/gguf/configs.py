@@ -9,6 +9,7 @@ from sapwood.models.gguf.architectures import ARCHITECTURES, ENCODERS, Fields
 from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.models.gguf.projectors import TOWER_STARTS, with_tower
+from sapwood.models.nearest import nearest
 from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 
@@ -41,9 +42,10 @@ def model_config(header: GgufHeader, *, text_only: bool = False) -> Fields:
     if kind != "model" or name == "clip":
         raise StartupError(f"the GGUF file is of the type {kind!s:.40}: give the model's own file")
     if not isinstance(name, str) or name not in ARCHITECTURES:
+        other = nearest(str(name), ["llama", *ARCHITECTURES])
         raise StartupError(
             f"the GGUF file's architecture, {name!s:.40}, is not supported: give the model's "
-            f"original repository. Sapwood reads {', '.join(ARCHITECTURES)}"
+            f"original repository. The nearest that is read is {other}"
         )
     try:
         file = GgufMetadata(header)

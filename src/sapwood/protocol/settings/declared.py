@@ -301,6 +301,9 @@ class LogFlags:
         choices=_LOG_LEVELS,
         synonyms={"warn": "warning"},
     )
+    log_format: str = setting(
+        "text", "With `json`, each line of the log is one object.", choices=("text", "json")
+    )
     decode_log_interval: int = setting(
         40, "The fewest steps between throughput lines, which are also 5 s apart.", at_least=1
     )
@@ -308,7 +311,7 @@ class LogFlags:
 
 @dataclass(init=False, repr=False)
 class WatchingFlags:
-    """Request logs and metrics"""
+    """Request logs, metrics and traces"""
 
     log_level_http: str | None = setting(
         None,
@@ -325,9 +328,19 @@ class WatchingFlags:
         at_most=3,
     )
     enable_metrics: bool = setting(False, "Serve Prometheus metrics at `/metrics`.")
+    enable_trace: bool = setting(False, "Send OpenTelemetry traces. It needs `sapwood[tracing]`.")
+    otlp_traces_endpoint: str | None = setting(
+        None,
+        "Their collector, as `host:port` or a URL. It implies `--enable-trace`.",
+        unset="OpenTelemetry's variables, or `localhost:4317`",
+    )
     profile_dir: str | None = setting(
         None, "The folder in which `/stop_profile` writes traces.", unset="none are written"
     )
+
+    @property
+    def has_traces(self) -> bool:
+        return self.enable_trace or bool(self.otlp_traces_endpoint)
 
 
 @dataclass(init=False, repr=False)

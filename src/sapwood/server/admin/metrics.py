@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
@@ -20,7 +20,6 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.engine.inputs.job import Job
 from sapwood.engine.replicas.supervisor import Supervisor
@@ -28,6 +27,7 @@ from sapwood.protocol.messages import ABORTED, Event, FinishReason, Load
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.catalog.model import HostedModel, State
 from sapwood.server.http.call import HttpCall
+from sapwood.server.http.exchange import Exchange
 from sapwood.server.http.routing import Routes
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -85,6 +85,7 @@ class Exporter(Collector):
         # A route's time is of no one model, unless there is only one.
         self._model_name = catalog.models[0].settings.served_model_name * catalog.is_lone
         self._by_route: dict[str, _Histogram] = defaultdict(_Histogram)
+        self._responses: Counter[tuple[str, str, int]] = Counter()  # by route, method and status
 
     def routes(self) -> Routes:
         routes = Routes(keyless=True, inert=True)
@@ -100,16 +101,9 @@ class Exporter(Collector):
 
         return routes
 
-    def timing(self, app: ASGIApp) -> ASGIApp:
-        """Labels are routes' patterns, so clients cannot make more of them."""
-
-        async def timed(scope: Scope, receive: Receive, send: Send) -> None:
-            began_s = time.perf_counter()
-            await app(scope, receive, send)
-            if route := scope.get("route"):
-                self._by_route[route.path].add(time.perf_counter() - began_s)
-
-        return timed
+    def record(self, exchange: Exchange) -> None:
+        self._responses[exchange.route, exchange.method, exchange.status] += 1
+        self._by_route[exchange.route].add(exchange.latency_s or 0.0)
 
     def collect(self) -> list[Metric]:
         families: dict[str, Metric] = {}
@@ -123,7 +117,14 @@ class Exporter(Collector):
         )
         for path, histogram in self._by_route.items():
             histogram.write(latency, [self._model_name, path])
-        return [*families.values(), latency]
+        responses = CounterMetricFamily(
+            "sglang:http_responses",
+            "Replies. A stream that was cut short has the status of its error.",
+            labels=["endpoint", "method", "status_code"],
+        )
+        for (path, method, status), count in self._responses.items():
+            responses.add_metric([path, method, str(status)], count)
+        return [*families.values(), latency, responses]
 
 
 class Metrics:

@@ -1,6 +1,7 @@
 """Finds the model that a request names, and holds it for that request."""
 
 import asyncio
+import logging
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -18,6 +19,8 @@ from sapwood.protocol.footprint import Purpose
 from sapwood.protocol.settings import ModelSettings, ServerSettings
 from sapwood.server.catalog.model import Hold, HostedModel
 from sapwood.server.catalog.residency import Residency
+
+logger = logging.getLogger(__name__)
 
 MAX_MODELS = 64
 USUAL_IDLE_S = 1800.0  # of one of several models
@@ -49,10 +52,12 @@ class Catalog:
     def open(self) -> None:
         """Blocks, outside any event loop. Raises StartupError if no model could serve."""
         if self._is_measured:
+            logger.info("Measuring %s", ", ".join(each.name for each in self.models))
             asyncio.run(self.residency.survey(self.models))
             if all(each.state == "failed" for each in self.models):
                 raise StartupError(self.models[0].failure)
         if self.is_lone:
+            logger.info("Loading %s", self.models[0].settings.model_path)
             self.models[0].take(self.models[0].start())
 
     def shutdown(self) -> None:

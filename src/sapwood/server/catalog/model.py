@@ -151,6 +151,7 @@ class HostedModel:
             info.hidden_size,
             info.recipe.longest(info.max_request_tokens),
             reads_images=core.media is not None,
+            quantization=info.quantization,
         )
         self.used_s = self.loaded_s = time.monotonic()
         self.num_loads += 1

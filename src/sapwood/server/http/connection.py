@@ -2,11 +2,13 @@
 
 import asyncio
 from http import HTTPStatus
+from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sapwood.server.http.errors import Problem
+from sapwood.server.http.exchange import Recorder
 from sapwood.server.http.responses import encode
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
@@ -21,6 +23,10 @@ class HttpConnection(HttpToolsProtocol):
     _num_held_bytes = 0  # since the parser last passed something on: a head, or else trailers
     _is_refused = False
     _head_without_offer: bytes | None = None
+
+    def __init__(self, recorder: Recorder, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._recorder = recorder
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -76,8 +82,10 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.close()
             return
         body = encode(problem.body(path=""))
+        request_id = self._recorder.refused(self.client, problem)
         self.transport.write(
             f"HTTP/1.1 {problem.status.value} {problem.status.phrase}\r\nconnection: close\r\n"
+            f"x-request-id: {request_id}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n".encode()
             + body
         )

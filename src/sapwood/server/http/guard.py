@@ -11,6 +11,7 @@ from sapwood.protocol.tenants import ANONYMOUS, Caller
 from sapwood.server.http.access import Access
 from sapwood.server.http.call import ServerState
 from sapwood.server.http.errors import Problem, is_anthropic
+from sapwood.server.http.exchange import note_failure
 from sapwood.server.http.responses import json_response, problem_response
 from sapwood.server.http.routing import CALLER, SERVER, Traits, TypedRoute
 
@@ -19,6 +20,7 @@ _FOREIGN_PAGE = (
     "another site's page may not use this route. If this is your own page, or your own name for "
     "this server, give its origin to --allowed-origins, or address the server by its IP"
 )
+_NOT_THE_ADMIN = "this key may not manage the server: send the one that --admin-api-key names"
 _ONLY_A_TENANT = "with several keys, none may manage the server: start it with --admin-api-key"
 _OTHER_MACHINE = (
     "only the server's own machine may manage it: start it with --admin-api-key, "
@@ -43,7 +45,7 @@ class Guard:
         path, method = scope["path"], scope["method"]
         if method == "OPTIONS":  # which no route takes
             return None
-        route, caller = self._describe(path, method), self._access.caller(scope)
+        route, caller = self._describe(scope), self._access.caller(scope)
         if caller is None and not route.keyless:
             return _unauthorized(path)
         caller = caller or Caller()
@@ -54,7 +56,7 @@ class Guard:
             caller = caller._replace(manages=False)
         if route.management and not (caller.manages or (has_key and route.self_service)):
             if self._server.settings.admin_api_key:
-                return _unauthorized(path)
+                return _forbidden(_NOT_THE_ADMIN, path) if has_key else _unauthorized(path)
             return _forbidden(_ONLY_A_TENANT if has_key else _OTHER_MACHINE, path)
         catalog = self._server.catalog
         is_inert = route.inert and (catalog.is_fixed or not route.loads)
@@ -70,15 +72,18 @@ class Guard:
         scope[CALLER] = caller
         return None
 
-    def _describe(self, path: str, method: str) -> Traits:
+    def _describe(self, scope: Scope) -> Traits:
+        path, method = scope["path"], scope["method"]
         for route in self._routes:
             if route.path_regex.match(path) and method in route.methods:
+                scope["route"] = route  # so that a refusal is counted under it too
                 return route.traits
         return _UNKNOWN
 
 
 def _unauthorized(path: str) -> Response:
     problem = Problem(HTTPStatus.UNAUTHORIZED, "Unauthorized")
+    note_failure(problem.status, "it has no key that this route takes")
     body = problem.body(path) if is_anthropic(path) else {"error": problem.message}
     return json_response(body, problem.status, {"WWW-Authenticate": "Bearer"})
 

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from sapwood.protocol.json import Json
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem, is_anthropic, is_ollama
+from sapwood.server.http.exchange import CLIENT_LEFT, note_failure
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ def json_response(
 
 
 def problem_response(problem: Problem, path: str, more: Json | None = None) -> Response:
+    note_failure(problem.status, problem.message)
     is_temporary = problem.status in (429, 503)
     headers = {"Retry-After": str(_RETRY_AFTER_S)} if is_temporary else None
     return json_response(problem.body(path) | (more or {}), problem.status, headers)
@@ -55,6 +57,7 @@ DONE = data_event(b"[DONE]")
 
 def last_events(problem: Problem, path: str) -> list[bytes]:
     """Of a stream that is cut short."""
+    note_failure(problem.status, problem.message)
     body = problem.body(path)
     if is_ollama(path):
         return [json_line(body)]
@@ -75,6 +78,7 @@ class EventStream(Response):
         try:
             await while_connected(receive, self._relay(send))
         except ClientDisconnect:
+            note_failure(CLIENT_LEFT)
             return
         except ANSWERED_ERRORS as error:
             for event in last_events(Problem.of(error), scope["path"]):

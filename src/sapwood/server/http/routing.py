@@ -24,6 +24,7 @@ from sapwood.protocol.json import Json
 from sapwood.protocol.schema import convert
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.exchange import CLIENT_LEFT
 from sapwood.server.http.responses import JSON, SSE, json_response, problem_response
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,6 @@ Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
 CALLER, SERVER = "sapwood.caller", "app"  # keys of the scope
-_CLIENT_CLOSED_REQUEST = 499
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,6 @@ class TypedRoute(Route):
         self.reply = traits.reply if hints["return"] is Response else hints["return"]
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["route"] = self
         call = HttpCall(Request(scope, receive), scope[SERVER], scope[CALLER])
         with closing(call):  # a client that reads slowly, or never, keeps no model loaded
             response = await self._response(call)
@@ -78,7 +77,7 @@ class TypedRoute(Route):
         try:
             return await self._answer(call)
         except ClientDisconnect:
-            return Response(status_code=_CLIENT_CLOSED_REQUEST)
+            return Response(status_code=CLIENT_LEFT)
         except ANSWERED_ERRORS as error:
             refusal = self.traits.refusal
             more = refusal(call, error) if refusal and isinstance(error, RequestError) else None

@@ -136,7 +136,7 @@ def _entry(model: HostedModel, name: str) -> Json:
 
 
 def _details(model: HostedModel) -> Json:
-    outline, settings = model.outline, model.settings
+    outline = model.outline
     family, count = (outline.model_type, outline.num_parameters) if outline else ("", 0)
     return {
         "parent_model": "",
@@ -144,5 +144,5 @@ def _details(model: HostedModel) -> Json:
         "family": family,
         "families": [family],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
-        "quantization_level": settings.quantization or settings.torchao_config or "",
+        "quantization_level": outline.quantization if outline else "",
     }

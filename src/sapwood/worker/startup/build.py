@@ -13,6 +13,7 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.heads.loading import StoredHead, find_head, load_head
 from sapwood.models.loader import load_model
+from sapwood.models.quantizer import quantization_name
 from sapwood.models.weights import activation_dtype
 from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
@@ -91,6 +92,7 @@ def start_worker(
         max_host_tokens=worker.tiers.num_host_pages * backend.page_size if worker.tiers else 0,
         weights_stamp=stamp,
         num_parameters=config.num_parameters,
+        quantization=quantization_name(config, settings),
         block_types=config.quantization_config["types"] if config.checkpoint_dtype == GGUF else [],
         keeps_blocks=device.type == "cpu" and uses_cpu_kernels(settings),
         memory_bytes=sizes.fixed_bytes + worker.runner.pool.pages.nbytes,

@@ -6,6 +6,7 @@ from sapwood.kernels.backend import choose_backend
 from sapwood.models.config import ModelConfig, read_config
 from sapwood.models.heads.loading import find_head, read_head
 from sapwood.models.pinning import pin_commits
+from sapwood.models.quantizer import quantization_name
 from sapwood.models.weights import activation_dtype
 from sapwood.protocol.footprint import Footprint, ModelSurvey, Outline, Room, purpose_of
 from sapwood.protocol.settings import ModelSettings
@@ -55,6 +56,7 @@ def survey(settings: ModelSettings, room: Room) -> ModelSurvey:
         config.hidden_size,
         config.recipe.longest(max_tokens),
         reads_images=config.vision is not None,
+        quantization=quantization_name(config, settings),
     )
     return ModelSurvey(
         outline,

@@ -15,6 +15,7 @@ from sapwood.protocol.schema import doc
 from sapwood.server.common.answer import Answer
 from sapwood.server.common.offers import Offer
 from sapwood.server.http.errors import ANSWERED_ERRORS, Problem
+from sapwood.server.http.exchange import note_failure
 from sapwood.server.http.responses import named_event
 from sapwood.server.stored.responses.items import StoredItem, output_id
 from sapwood.storage.folder import now
@@ -255,6 +256,7 @@ class ResponseBuilder:
             self.response |= {"status": "completed", "completed_at": now()}
 
     def _fail(self, problem: Problem) -> None:
+        note_failure(problem.status, problem.message)
         for _ in self._close("incomplete"):
             pass
         code = "invalid_prompt" if problem.status == HTTPStatus.BAD_REQUEST else "server_error"

@@ -14,6 +14,7 @@ from sapwood.protocol.tenants import Caller
 from sapwood.server.common.running import first_news, results_of
 from sapwood.server.http.call import HttpCall
 from sapwood.server.http.errors import Problem
+from sapwood.server.http.exchange import note_failure
 from sapwood.server.http.responses import EventStream, json_response
 from sapwood.server.http.routing import Routes
 from sapwood.server.stored.access import Deleted, Page, PageQuery, in_store
@@ -61,7 +62,9 @@ def routes(responses: Responses, background: Background) -> Routes:
         except ContextOverflowError as error:
             if not body.stream:
                 raise
-            return EventStream(overflow_events(body.response(core, asked), Problem.of(error)))
+            problem = Problem.of(error)
+            note_failure(problem.status, problem.message)
+            return EventStream(overflow_events(body.response(core, asked), problem))
         if body.store:
             await in_store(responses.check_room, tenant)
         generation, response = call.submit(core, output.job), output.response
