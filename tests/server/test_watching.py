@@ -69,10 +69,11 @@ def watched(model, collector):
     flags += ["--api-key", KEY, "--admin-api-key", ADMIN_KEY, "--served-model-name", "oak"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
-        server = Server(model, *flags, "--quantization", "int8wo")
+        server = Server(model, *flags, "--quantization", "w8a8_int8")
     try:
+        wait_until(lambda: "Loading" in server.output or server.process.poll())
+        assert server.process.poll() is None, server.output
         os.kill(worker := wait_until(lambda: worker_of(server)), signal.SIGSTOP)
-        wait_until(lambda: "Loading" in server.output)
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
             probes = "/health", "/ready", "/health_generate", "/v1/models"
             server.early = {path: http.get(path) for path in probes}
@@ -120,7 +121,7 @@ def test_while_it_loads_every_api_is_told_so_in_its_own_shape(watched, model):
     lines = lines_of(watched)
     assert f"Loading {model}" in [each["message"] for each in lines]
     (ready,) = (each for each in lines if "banner" in each)
-    assert ready["url"] == watched.url and "Weights   int8wo" in ready["banner"]
+    assert ready["url"] == watched.url and "Weights   w8a8_int8" in ready["banner"]
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -187,6 +188,7 @@ def test_a_stream_that_its_client_leaves_is_no_success(watched):
     assert line_for(watched, reply)["status"] == 499
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
 def test_prometheus_answers_every_query_of_the_dashboard(watched, tmp_path):
     target = {"job_name": "oak", "static_configs": [{"targets": [f"127.0.0.1:{watched.port}"]}]}

@@ -8,6 +8,7 @@ from sapwood.cli.several import models_from_args
 from sapwood.cli.sockets import allow_many_sockets
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.logs import log_to_stderr
+from sapwood.protocol.settings import ServerArgs
 
 _FIRST = (
     *("host", "port", "api_key", "device", "dtype", "quantization"),
@@ -24,17 +25,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if vars(args).get("log_format") == "json":  # settings warn as they are read
+    if is_json := vars(args).get("log_format") == "json":  # settings warn as they are read
         log_to_stderr("json")
-    models = models_from_args(args)
-    from sapwood.server.launch import run_server  # not for --help or a bad flag
-
-    allow_many_sockets()
     try:
-        run_server(models)
+        models = models_from_args(args)
+        is_json = models[0].log_format == "json"  # a file may say so too
+        _serve(models)
     except (StartupError, WorkerError) as error:
-        if models[0].log_format != "json":
+        if not is_json:
             raise
         logging.getLogger("sapwood").critical("%s", error)
         return 1
     return 0
+
+
+def _serve(models: list[ServerArgs]) -> None:
+    from sapwood.server.launch import run_server  # not for --help or a bad flag
+
+    allow_many_sockets()
+    run_server(models)
