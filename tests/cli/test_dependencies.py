@@ -12,6 +12,7 @@ PACKAGES = {
     "PIL": "pillow",
     "flashinfer": "flashinfer_python",
     "google": "google_genai",
+    "opentelemetry": "opentelemetry_sdk",
     "yaml": "pyyaml",
 }
 

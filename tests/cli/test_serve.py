@@ -23,7 +23,7 @@ def sapwood(*arguments):
 def refusal(*arguments):
     result = sapwood("serve", "--port", 0, "--device", "cpu", *arguments)
     assert result.returncode > 0 and result.stdout == ""
-    (line,) = result.stderr.splitlines()
+    (line,) = (each for each in result.stderr.splitlines() if " INFO Loading " not in each)
     assert line.startswith("sapwood: ")
     return line
 

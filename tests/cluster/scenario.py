@@ -55,7 +55,8 @@ def check_routes():
     chunks = client.chat.completions.create(**chat, max_tokens=20, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole != ""
     assert http.get("/v1/models", headers={"x-api-key": "wrong"}).status_code == 401
-    assert http.post("/generate", content=b"{").status_code == 400
+    refused = http.post("/generate", content=b"{", headers={"x-request-id": "oak"})
+    assert (refused.status_code, refused.headers["x-request-id"]) == (400, "oak")
     assert http.post("/generate", content=b" " * (2 << 20)).status_code == 413
     for path in "/flush_cache", "/open_session", "/v1/batches":
         assert http.post(path).status_code == 404
