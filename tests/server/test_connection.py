@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 
 from sapwood.server.http.connection import MAX_HEAD_BYTES, HttpConnection
-from sapwood.server.http.exchange import Recorder
+from sapwood.server.http.exchange import ExchangeRecorder
 from tests.server.running import wait_until
 
 KEEP_ALIVE_S = 1
@@ -34,7 +34,7 @@ async def echo(scope, receive, send):
 @pytest.fixture(scope="module")
 def address():
     options = {"ws": "none", "lifespan": "off", "log_config": None}
-    connection = partial(HttpConnection, Recorder(echo, []))
+    connection = partial(HttpConnection, ExchangeRecorder(echo, []))
     server = uvicorn.Server(
         uvicorn.Config(echo, http=connection, timeout_keep_alive=KEEP_ALIVE_S, **options)
     )

@@ -19,7 +19,7 @@ from sapwood.server.http.access_log import log_exchange
 from sapwood.server.http.call import ServerState
 from sapwood.server.http.cors import with_cors
 from sapwood.server.http.errors import Problem
-from sapwood.server.http.exchange import Recorder, Watcher
+from sapwood.server.http.exchange import ExchangeRecorder, Watcher
 from sapwood.server.http.guard import Guard
 from sapwood.server.http.intake import NUM_THREADS
 from sapwood.server.http.responses import problem_response
@@ -70,7 +70,9 @@ class Application:
         # Redirects are off because Starlette builds them from the Host header.
         self._router = Router(routes, redirect_slashes=False)
         guarded = with_cors(Guard(self._route, server, routes), settings)
-        self.asgi = Recorder(guarded, watchers, echoes=not is_stateless)  # or Ray's proxy does
+        self.asgi = ExchangeRecorder(
+            guarded, watchers, echoes=not is_stateless
+        )  # or Ray's proxy does
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_THREADS, "sapwood"))

@@ -18,7 +18,7 @@ from sapwood.server.http.access_log import log_exchange
 from sapwood.server.http.connection import HttpConnection
 from sapwood.server.http.cors import with_cors
 from sapwood.server.http.errors import Problem
-from sapwood.server.http.exchange import Exchange, Recorder
+from sapwood.server.http.exchange import Exchange, ExchangeRecorder
 from sapwood.server.http.responses import problem_response
 
 # Longer than clients and load balancers keep an idle connection (commonly 60 s), so that they
@@ -29,7 +29,7 @@ _LINGER_S = 2  # for those who connected just before the model was ready
 _STARTING = Problem(HTTPStatus.SERVICE_UNAVAILABLE, "the server is starting: try again shortly")
 
 
-def uvicorn_config(settings: ServerSettings, app: Recorder) -> uvicorn.Config:
+def uvicorn_config(settings: ServerSettings, app: ExchangeRecorder) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         interface="asgi3",
@@ -50,7 +50,7 @@ def uvicorn_config(settings: ServerSettings, app: Recorder) -> uvicorn.Config:
 @contextmanager
 def turning_away(settings: ServerSettings, listener: socket.socket) -> Iterator[None]:
     """Meanwhile a thread gives every request a 503. Later ones wait in the listener's backlog."""
-    app = Recorder(with_cors(_turn_away, settings), [_log_unless_probe])
+    app = ExchangeRecorder(with_cors(_turn_away, settings), [_log_unless_probe])
     server = uvicorn.Server(uvicorn_config(settings, app))
     is_over: Future[None] = Future()
     has_let_go = threading.Event()

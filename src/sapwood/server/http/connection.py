@@ -8,7 +8,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sapwood.server.http.errors import Problem
-from sapwood.server.http.exchange import Recorder
+from sapwood.server.http.exchange import ExchangeRecorder
 from sapwood.server.http.responses import encode
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
@@ -24,7 +24,7 @@ class HttpConnection(HttpToolsProtocol):
     _is_refused = False
     _head_without_offer: bytes | None = None
 
-    def __init__(self, recorder: Recorder, **keywords: Any) -> None:
+    def __init__(self, recorder: ExchangeRecorder, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._recorder = recorder
 

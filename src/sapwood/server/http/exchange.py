@@ -62,7 +62,7 @@ def note_failure(status: int, reason: str | None = None) -> None:
         exchange.status, exchange.reason = int(status), reason
 
 
-class Recorder:
+class ExchangeRecorder:
     """The outermost layer. It gives each request an id, and tells watchers how each ended."""
 
     def __init__(self, app: ASGIApp, watchers: Sequence[Watcher], *, echoes: bool = True) -> None:
