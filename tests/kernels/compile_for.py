@@ -1,7 +1,7 @@
 """`python -m tests.kernels.compile_for CAPABILITY SHARED_KIB FOLDER...`, which needs no GPU.
 
 Compiles all that a worker would at start-up, and prints each kernel's needs as a line of JSON.
-A folder may hold more settings, in settings.json.
+A folder may hold more settings, in settings.json. A step has 512 tokens, unless those say more.
 """
 
 import json
@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from sapwood.kernels.backend import triton_backend
@@ -19,6 +21,17 @@ from sapwood.protocol.settings import ModelSettings
 from sapwood.worker.startup.build import start_worker
 from sapwood.worker.startup.sizing import Sizes
 from sapwood.worker.startup.warmup import run_every_kernel
+
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
+
+
+class NoProducts(TorchFunctionMode):
+    """Those that a card leaves to cuBLAS would take a CPU minutes, and nothing reads them."""
+
+    def __torch_function__(self, function, types, args=(), options=None):
+        if function is F.linear:
+            return args[0].new_empty(len(args[0]), len(args[1]))
+        return args[0] if function is torch.Tensor.addmm_ else function(*args, **options or {})
 
 
 class AbsentCard:
@@ -35,14 +48,16 @@ def main(capability, shared_kib, *folders):
     launch = Launcher(Card(int(capability), 132, int(shared_kib) * 1024))
     for folder in folders:
         config, more = read_config(ModelSettings(folder)), Path(folder, "settings.json")
+        options = json.loads(more.read_text()) if more.exists() else {}
+        budget = options.get("chunked_prefill_size", 512)
         settings = ModelSettings(
             folder,
             load_format="dummy",
             device="cpu",
             dtype=config.checkpoint_dtype,
-            max_total_tokens=512,
+            max_total_tokens=budget,
             max_running_requests=4,
-            **json.loads(more.read_text()) if more.exists() else {},
+            **options,
         )
         dtype = getattr(torch, config.checkpoint_dtype)
         backend = triton_backend(
@@ -53,19 +68,18 @@ def main(capability, shared_kib, *folders):
             settings.kv_cache_dtype.startswith("fp8"),
         )
         worker, _ = start_worker(settings, backend)
-        with torch.inference_mode(), launch.compiling() as kernels:
-            run_every_kernel(
-                worker, Sizes(token_budget=512, max_running=4, num_pages=8, pool_tokens=512)
-            )
+        with torch.inference_mode(), NoProducts(), launch.compiling() as kernels:
+            run_every_kernel(worker, Sizes(budget, max_running=4, num_pages=8, pool_tokens=512))
         model = worker.runner.model
         finish = model.logits if config.task == "generate" else model.pool
-        with torch.inference_mode(), launch.compiling() as needed:
+        with torch.inference_mode(), NoProducts(), launch.compiling() as needed:
             for size in [*range(1, 40), *range(40, 513, 11), 513]:
                 finish(worker.runner.dummy_run(size)[:256])
         assert set(needed) <= set(kernels), "a step would compile a kernel while a user waits"
         for kernel in kernels:
             ptx = kernel.asm["ptx"]
             features = [x for x in ("wgmma", "griddepcontrol", "cp.async.bulk") if x in ptx]
+            assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
             print(json.dumps([kernel.name, kernel.metadata.shared, features]))
 
 

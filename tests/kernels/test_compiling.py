@@ -173,6 +173,7 @@ def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(
     assert max(shared_bytes) <= shared_kib * 1024
 
 
+RECURRENT_KERNELS = "convolution", "block_mixing", "block_scan", "token_scan", "gated_norm"
 DELTA = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "num_hidden_layers": 3,
@@ -196,7 +197,7 @@ MAMBA = {
 )
 def test_recurrent_layers_share_one_variant_of_each_kernel(capability, shared_kib, model, tmp_path):
     names, shared_bytes, _ = compile_all(capability, shared_kib, [model], tmp_path)
-    for kernel in ("convolution", "block_mixing", "block_scan", "token_scan", "gated_norm"):
+    for kernel in RECURRENT_KERNELS:
         assert names.count(f"{kernel}_kernel") == 1
     assert max(shared_bytes) <= shared_kib * 1024
 
