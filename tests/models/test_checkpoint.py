@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import msgspec
@@ -121,6 +122,10 @@ def test_a_worker_reads_the_commits_that_its_server_started_with(monkeypatch, tm
         assert read_config(own).model_type == "llama"
         assert not any("q_norm" in name for name in Checkpoint.of(own).tensors())
     assert read_config(ModelSettings("grove/oak", download_dir=str(tmp_path))).model_type == "qwen3"
+
+    monkeypatch.setattr(huggingface_hub, "model_info", asked := Mock())
+    assert read_config(sent) and Checkpoint.of(sent).tensors()
+    asked.assert_not_called()  # all is here, and a round trip for each file would slow the start
 
 
 def test_a_folder_has_no_revision(tmp_path):

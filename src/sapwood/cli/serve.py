@@ -2,10 +2,14 @@
 
 import argparse
 import logging
+import os
+from contextlib import nullcontext
 
 from sapwood.cli.flags import add_settings_flags
 from sapwood.cli.several import models_from_args
 from sapwood.cli.sockets import allow_many_sockets
+from sapwood.engine.environment import QUIET_THREADS
+from sapwood.engine.replicas.child import head_start
 from sapwood.protocol.errors import StartupError, WorkerError
 from sapwood.protocol.logs import log_to_stderr
 from sapwood.protocol.settings import ServerArgs
@@ -40,7 +44,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _serve(models: list[ServerArgs]) -> None:
-    from sapwood.server.launch import run_server  # not for --help or a bad flag
-
     allow_many_sockets()
-    run_server(models)
+    os.environ.update(QUIET_THREADS | os.environ)
+    is_lone = len(models) == models[0].tp_size == models[0].dp_size == 1
+    with head_start() if is_lone else nullcontext():
+        from sapwood.server.launch import run_server  # not for --help or a bad flag
+
+        run_server(models)

@@ -12,7 +12,7 @@ from sapwood.models.config_files import one_spelling, read_json, read_optional_j
 from sapwood.models.gguf import configs as gguf_configs
 from sapwood.models.gguf.files import GgufFiles, find_files, names_gguf, pinned_files, read_model
 from sapwood.models.gguf.header import GgufHeader
-from sapwood.models.hub import download
+from sapwood.models.hub import Snapshot, download
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -54,6 +54,7 @@ class Checkpoint:
     load_format: str = "auto"
     overrides: str = "{}"  # of config.json, as JSON
     mmproj: str = "auto"  # a GGUF model's vision tower
+    snapshot: Snapshot | None = None  # of that commit
 
     @classmethod
     def of(cls, settings: ModelSettings, name: str | None = None) -> Self:
@@ -64,14 +65,17 @@ class Checkpoint:
         if name == settings.speculative_draft_model_path and not is_model:
             revision = settings.speculative_draft_model_revision
             load_format = settings.speculative_draft_load_format or load_format
+        listed = (Snapshot(Path(x), files) for own, x, files in settings.listings if own == name)
+        commit = dict(settings.commits).get(name)
         return cls(
             name,
             revision,
             settings.download_dir,
-            dict(settings.commits).get(name),
+            commit,
             load_format,
             settings.json_model_override_args if is_model else "{}",
             settings.mmproj if is_model else "none",
+            next((each for each in listed if each.folder.name == commit), None),
         )
 
     @property
@@ -93,7 +97,8 @@ class Checkpoint:
         # By its name, so that the cache knows where that leads once there is no network.
         if self.is_gguf:
             return replace(self, commit=self._gguf_files().commit)
-        return replace(self, commit=self.fetch(patterns).name)
+        snapshot = self._download(patterns)
+        return replace(self, commit=snapshot.folder.name, snapshot=snapshot)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """A folder that holds its files that match. A pattern that matches nothing is no error.
@@ -104,6 +109,11 @@ class Checkpoint:
             return self.weight_files()[0]
         if self.path.is_dir():
             return self.path
+        if self.snapshot and self.snapshot.holds(patterns):
+            return self.snapshot.folder
+        return self._download(patterns).folder
+
+    def _download(self, patterns: Sequence[str]) -> Snapshot:
         if "://" in self.name:
             raise StartupError(f"{self.name} is a URL: give a hub id, such as Qwen/Qwen3-8B")
         if ":" in self.name and not self.path.exists():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sapwood.models.config_files import first_line
 from sapwood.protocol.errors import StartupError
@@ -17,10 +17,23 @@ _HUB_TIMEOUT_S = 10.0  # after which the cache answers
 _PARALLEL_DOWNLOADS = 8
 
 
+class Snapshot(NamedTuple):
+    """One commit, in the cache."""
+
+    folder: Path  # which is named after it
+    files: tuple[str, ...] = ()  # all that the hub has of it, or none if the hub was out of reach
+
+    def holds(self, patterns: Sequence[str]) -> bool:
+        """Whether all that match are here, so that nothing need be asked of the hub."""
+        wanted = _matching(self.files, patterns)
+        is_known = bool(self.files) and self.folder.is_dir()
+        return is_known and all((self.folder / file).is_file() for file in wanted)
+
+
 def download(
     name: str, patterns: Sequence[str], revision: str | None, download_dir: str | None
-) -> Path:
-    """The cache's folder for a commit, which is named after it, with the files that match."""
+) -> Snapshot:
+    """With the files that match."""
     with _explained(name, revision):
         return _snapshot(name, patterns, {"revision": revision, "cache_dir": download_dir})
 
@@ -64,7 +77,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         ) from error
 
 
-def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path:
+def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Snapshot:
     """File by file, as transformers does: not every mirror lists a commit's tree, which
     `snapshot_download` needs."""
     import huggingface_hub as hub
@@ -74,7 +87,7 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
     except hub.errors.RevisionNotFoundError:
         raise
     except Exception as error:
-        return _cached(name, list(patterns), where, error)
+        return Snapshot(_cached(name, list(patterns), where, error))
 
     def folder_with(file: str) -> Path:
         path = hub.try_to_load_from_cache(name, file, **where)
@@ -84,11 +97,15 @@ def _snapshot(name: str, patterns: Sequence[str], where: dict[str, Any]) -> Path
             path = hub.hf_hub_download(name, file, tqdm_class=progress_of(name, file), **where)
         return Path(path).parents[file.count("/")]
 
-    files = [each.rfilename for each in info.siblings or ()]
-    wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    files = tuple(each.rfilename for each in info.siblings or ())
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         # Only a file tells where the folder is.
-        return list(pool.map(folder_with, wanted or ["config.json"]))[-1]
+        *_, folder = pool.map(folder_with, _matching(files, patterns) or ["config.json"])
+    return Snapshot(folder, files)
+
+
+def _matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
 
 
 def _cached(name: str, patterns: list[str], where: dict[str, Any], error: Exception) -> Path:

@@ -32,4 +32,8 @@ def pin_commits(settings: ModelSettings) -> ModelSettings:
 
 def _with(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:
     pin = {checkpoint.name: checkpoint.commit} if checkpoint.commit else {}
+    listings = {each[0]: each for each in settings.listings}
+    if snapshot := checkpoint.snapshot:
+        listings[checkpoint.name] = checkpoint.name, str(snapshot.folder), snapshot.files
+    settings = settings.replace(listings=tuple(listings.values()))
     return settings.replace(commits=tuple((dict(settings.commits) | pin).items()))

@@ -70,9 +70,8 @@ class Application:
         # Redirects are off because Starlette builds them from the Host header.
         self._router = Router(routes, redirect_slashes=False)
         guarded = with_cors(Guard(self._route, server, routes), settings)
-        self.asgi = ExchangeRecorder(
-            guarded, watchers, echoes=not is_stateless
-        )  # or Ray's proxy does
+        # In a cluster, Ray's proxy sends the id back.
+        self.asgi = ExchangeRecorder(guarded, watchers, echoes=not is_stateless)
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_THREADS, "sapwood"))

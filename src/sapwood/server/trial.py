@@ -8,6 +8,7 @@ from sapwood.engine.outputs.delta import Delta
 from sapwood.protocol.errors import StartupError, WorkerError
 
 _WARMUP_TOKENS = 8
+_CPU_WARMUP_TOKENS = 1  # nothing is compiled there, and each step reads all the weights
 
 
 def trial_job(core: Core, num_tokens: int, num_prompts: int = 1) -> Job:
@@ -28,8 +29,9 @@ def check_trial(result: Delta) -> None:
 
 def warm_up(core: Core) -> None:
     """Every policy spreads such short prompts evenly, so each replica gets one."""
+    count = _CPU_WARMUP_TOKENS if core.info.device == "cpu" else _WARMUP_TOKENS
     try:
-        for result in core.submit(trial_job(core, _WARMUP_TOKENS, core.settings.dp_size)).results():
+        for result in core.submit(trial_job(core, count, core.settings.dp_size)).results():
             check_trial(result)
     except WorkerError as error:
         raise StartupError(f"the warm-up request failed: {error}") from error

@@ -1,10 +1,11 @@
 """`python -m sapwood.worker FD [RANK LINK_FD ...]`: one rank of a worker.
 
 Rank 0 serves the engine at the other end of that socket. The links lead to this machine's other
-ranks, or from those to rank 0.
+ranks, or from those to rank 0. Without a rank it is alone, and gets ready before its settings come.
 """
 
 import gc
+import importlib
 import logging
 import os
 import select
@@ -28,17 +29,21 @@ logger = logging.getLogger("sapwood.worker")
 
 
 class _Process:
-    def __init__(self, descriptor: int, rank: int = 0, *links: int) -> None:
+    def __init__(self, descriptor: int, rank: int | None = None, *links: int) -> None:
         self._channel, *self._links = (
             Channel(socket.socket(fileno=each)) for each in (descriptor, *links)
         )
-        self._rank = rank
+        self._rank, self._is_alone = rank or 0, rank is None
         self._group: RankGroup | None = None
         self._is_ready = False
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._exit_on_hangup, daemon=True).start()
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
         try:
+            if self._is_alone:
+                with _uncollected():
+                    importlib.import_module("sapwood.worker.startup.build")
             self._work(self._channel.receive(ModelSettings))
         except (EOFError, BrokenPipeError):
             self._exit()
@@ -60,9 +65,6 @@ class _Process:
         # A warning at start-up says that something asked for is not in effect, so it always shows.
         level = logging.getLevelNamesMapping()[settings.log_level.upper()]
         logging.getLogger("sapwood").setLevel(min(level, logging.WARNING))
-        # OpenMP's threads spin for milliseconds by default, which stalls a CPU that others share.
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
         if settings.dist_init_addr and settings.nnodes == 1 and self._rank == 0:
             logger.warning("--dist-init-addr is not used: on one machine, ranks need no address")
         # All that loads torch is imported late, so that the seconds it takes are watched too.

@@ -9,33 +9,33 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from sapwood.engine.environment import child_environment
 from sapwood.protocol.channel import Channel
 from sapwood.protocol.settings import ModelSettings
 
 _EXIT_GRACE_S = 5.0
 _KILL_GRACE_S = 30.0
 
+_early: list["Child"] = []
+
 
 class Child:
     """It exits when its channel closes, and is killed if this process ends first."""
 
     def __init__(
-        self,
-        settings: ModelSettings,
-        environment: dict[str, str],
-        rank: int,
-        links: Sequence[socket.socket],
+        self, environment: dict[str, str], rank: int | None, links: Sequence[socket.socket] = ()
     ) -> None:
-        self.rank = rank
+        """One without a rank is alone, and so imports all it needs before it is told to `begin`."""
+        self.rank = rank or 0
         ours, theirs = socket.socketpair()
         their_lifeline, our_lifeline = os.pipe()
         self._cut_lifeline = weakref.finalize(self, os.close, our_lifeline)
         self._cut_lifeline.atexit = False  # until the exit itself, an orderly stop may follow
         with theirs, io.FileIO(their_lifeline):
             descriptors = [link.fileno() for link in links]
-            arguments = map(str, (theirs.fileno(), rank, *descriptors))
+            arguments = map(str, (theirs.fileno(), *[rank] * (rank is not None), *descriptors))
             self.process = subprocess.Popen(
                 # -P keeps the current folder off the path: a file there cannot shadow a module.
                 [sys.executable, "-P", "-m", "sapwood.worker", *arguments],
@@ -47,6 +47,8 @@ class Child:
             _kill_on_hangup(their_lifeline, self.process.pid)
         ours.settimeout(None)  # whatever `socket.setdefaulttimeout` says
         self.channel = Channel(ours)
+
+    def begin(self, settings: ModelSettings) -> None:
         with contextlib.suppress(OSError):  # its exit status says what became of it
             self.channel.send(settings)
 
@@ -66,6 +68,24 @@ class Child:
             return -signal.SIGKILL
         finally:
             self._cut_lifeline()
+
+
+@contextlib.contextmanager
+def head_start() -> Iterator[None]:
+    """Starts the next `lone_child` now, so that it imports PyTorch while this one gets ready."""
+    _early.append(Child(child_environment(), rank=None))
+    try:
+        yield
+    finally:
+        while _early:
+            (unused := _early.pop()).process.kill()
+            unused.reap()
+            unused.channel.connection.close()
+
+
+def lone_child() -> Child:
+    """For a worker of one rank that has the machine to itself."""
+    return _early.pop() if _early else Child(child_environment(), rank=None)
 
 
 def _kill_on_hangup(pipe: int, pid: int) -> None:

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 
 from sapwood.engine.environment import child_environment
-from sapwood.engine.replicas.child import Child
+from sapwood.engine.replicas.child import Child, lone_child
 from sapwood.kernels.cpu.threads import count_threads
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import LOST_RANK, Failed, Ready, WorkerInfo
@@ -90,6 +90,9 @@ class WorkerProcess:
 
 
 def _start_ranks(settings: ModelSettings) -> list[Child]:
+    if settings.tp_size == settings.dp_size == 1:
+        (child := lone_child()).begin(settings)
+        return [child]
     count, environment = settings.tp_size // settings.nnodes, child_environment()
     if (num_sharing := count * settings.dp_size) > 1:
         environment.setdefault("OMP_NUM_THREADS", str(max(1, count_threads() // num_sharing)))
@@ -103,5 +106,6 @@ def _start_ranks(settings: ModelSettings) -> list[Child]:
         for index in range(count):
             own = settings.replace(base_gpu_id=settings.base_gpu_id + index * settings.gpu_id_step)
             rank = settings.node_rank * count + index
-            children.append(Child(own, environment, rank, links[index]))
+            children.append(child := Child(environment, rank, links[index]))
+            child.begin(own)
     return children

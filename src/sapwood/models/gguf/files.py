@@ -63,7 +63,9 @@ def find_files(
         if not _HUB_NAME.fullmatch(name) or repo.lower().endswith(".gguf"):
             raise StartupError(f"{name} is no file: for the hub, write owner/repo:Q4_K_M")
         model = choose(repo, listed := list_files(repo, revision, download_dir), tag)
-        folder = download(repo, list(map(glob.escape, _splits(model))), revision, download_dir)
+        folder = download(
+            repo, list(map(glob.escape, _splits(model))), revision, download_dir
+        ).folder
         commit = folder.name
     parts = [folder / each for each in _splits(model)]
     if lacking := [file for file in parts if not file.is_file()]:

@@ -128,6 +128,10 @@ class ModelSettings(_OfModel, _Settings):
 
     # (hub id, commit), as `pin_commits` found them at the start. Workers are sent them.
     commits: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
+    # For those that the hub listed: (hub id, the cache's folder, all of the commit's files).
+    listings: tuple[tuple[str, str, tuple[str, ...]], ...] = field(
+        default=(), init=False, repr=False, compare=False
+    )
     # Its part of the memory, if a server has measured that out.
     share: Share | None = field(default=None, init=False, repr=False, compare=False)
 
