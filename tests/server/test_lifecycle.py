@@ -89,6 +89,7 @@ def test_a_signal_while_the_model_loads(model, number):
     try:
         worker = wait_until(lambda: worker_of(server))
         wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
+        wait_until(lambda: "Loading" in server.output)
         server.process.send_signal(number)
         assert server.process.wait(30) == 0
         assert (server.output.partition(" ")[2], status_of(worker)) == (
