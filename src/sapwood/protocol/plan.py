@@ -168,7 +168,7 @@ class Plan:
         """[table width, tokens] where keys and values go: page x page size + place in the page."""
         indices, places = np.divmod(self.positions, self.page_size)
         entries = self.table_offsets.repeat(self.counts) + indices * self.table_width
-        pages = self.pages[np.add.outer(range(self.table_width), entries)]
+        pages = self.pages[entries + np.arange(self.table_width)[:, None]]
         slots: Ints = pages * self.page_size + places
         return slots
 
@@ -189,7 +189,7 @@ class Plan:
 
 def offsets_of(counts: Ints) -> Ints:
     """Where each run begins when runs of these lengths are laid end to end."""
-    offsets: Ints = counts.cumsum(dtype=np.int32) - counts
+    offsets: Ints = np.add.accumulate(counts, dtype=np.int32) - counts
     return offsets
 
 

@@ -39,7 +39,12 @@ class TritonSample:
         return self.uploaded(logits, table, state, keep_scores)
 
     def uploaded(
-        self, logits: Tensor, table: Tensor, state: SamplerState, keep_scores: bool
+        self,
+        logits: Tensor,
+        table: Tensor,
+        state: SamplerState,
+        keep_scores: bool,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         num_draws, vocab_size = logits.shape
         num_programs = -(-vocab_size // (SEGMENT.value * SEGMENTS_PER_PROGRAM.value))
@@ -47,7 +52,7 @@ class TritonSample:
         scores = torch.empty_like(logits, dtype=torch.float32)
         # For each segment: its highest score, its mass below that, its best draw and that token.
         summaries = scores.new_empty(num_draws, 4, num_segments)
-        token_ids = table.new_empty(num_draws)
+        token_ids = table.new_empty(num_draws) if out is None else out
         self._launch(
             _score_kernel,
             (num_programs, num_draws),

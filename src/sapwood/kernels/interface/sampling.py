@@ -1,7 +1,6 @@
 """Drawing tokens from logits."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -47,6 +46,13 @@ class Sample(Protocol):
         """
 
 
-SampleUploaded: TypeAlias = Callable[
-    [Tensor, Tensor, SamplerState, bool], tuple[Tensor, Tensor | None]
-]
+class SampleUploaded(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        table: Tensor,
+        state: SamplerState,
+        keep_scores: bool,
+        out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`Sample`, with the draws on the device. The ids go to `out`, which may be pinned."""

@@ -37,6 +37,7 @@ from sapwood.worker.execution.inputs import (
     TYPES,
     StepInputs,
 )
+from sapwood.worker.execution.plain_draws import PlainDraws
 from sapwood.worker.execution.pool import CachePool
 from sapwood.worker.execution.verifier import Verifier
 from sapwood.worker.tiers.lulls import Lulls
@@ -94,6 +95,7 @@ class ModelRunner:
         self._wanted = b"", inputs.buffer[:0]
         self.head = HeadRunner(head, backend, pool, limits, inputs, graphs) if head else None
         self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
+        self.plain_draws = PlainDraws(model, graphs, inputs.spare_row)
         most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks, limits.max_tokens // 2))
         generates = model.config.task == "generate"
         self._draft_counts = [1 << bits for bits in range(most.bit_length()) if generates]
@@ -157,6 +159,7 @@ class ModelRunner:
                 graph.replay()  # the first replay also uploads the graph
                 self._graphs[has_adapters].insert(0, _CapturedGraph(graph, hidden))
             self.graph_sizes.insert(0, size)
+            self.plain_draws.capture(hidden)  # which is the one without adapters
         for count in reversed(self._draft_counts):
             self._dummy_drafts(count, captures=True)
         for size in sizes if self._draft_counts else ():
@@ -167,6 +170,7 @@ class ModelRunner:
         """They hold addresses. `recapture` makes them again."""
         self.graph_sizes, self._graphs = [], {False: [], True: []}
         self._side_graphs.drop()
+        self.plain_draws.drop()
 
     def recapture(self) -> None:
         if self._captured_sizes:

@@ -116,6 +116,7 @@ class Head:
         self._logprobs = partial(Logprobs, invariant=invariant)
         self._executor = executor
         self._model = executor.model
+        self._plain = executor.runner.plain_draws
         self.sampler = sampler
 
     def launch(self, step: Step, hidden: Tensor) -> StepOutput:
@@ -138,6 +139,8 @@ class Head:
                 output.read_only.append(sequence)
         if chunks and not step.drafts.keys().isdisjoint(chunks):
             self._sample_with_drafts(output, step, chunks, hidden, first)
+        elif self._plain.follows(hidden) and _are_plain(output.sampled, len(hidden)):
+            output.token_ids = self._plain.draw(hidden, self.sampler.update_rows(output.sampled))
         elif chunks:
             slots = _adapter_slots(output.sampled, hidden.device) if step.adapters else None
             self._sample(output, self._executor.logits(_select(hidden, chunks), slots))
@@ -237,6 +240,14 @@ class Head:
 
     def _states(self, hidden: Tensor) -> Tensor:
         return self._model.final_states(hidden).float().to("cpu", non_blocking=True, copy=True)
+
+
+def _are_plain(sequences: list[Sequence], num_rows: int) -> bool:
+    """Whether each row is to give a token, and only the sampler's kernels look at its logits."""
+    return len(sequences) == num_rows and not any(
+        each.grammar or each.processor or each.thinking_budget or each.logprobs
+        for each in (sequence.request for sequence in sequences)
+    )
 
 
 def _adapter_slots(sequences: list[Sequence], device: torch.device) -> Tensor:

@@ -73,7 +73,7 @@ class Sampler:
         With `drafts`, each of the sequence at that index, its further rows give the token after
         each drafted one, as if nothing were steered. That spoils those `last_token_ids`.
         """
-        draws = self._update_rows(sequences)
+        draws = self.update_rows(sequences)
         if drafts:
             owners = [index for each, index in drafts.items() for _ in range(each.length)]
             ahead = [1 + place for each in drafts for place in range(each.length)]
@@ -93,6 +93,32 @@ class Sampler:
             problems = run_processors(self.processors, logits, sequences)
             draws[["penalized", "biased"]] = 0, 0
         return Drawn(*self._sample(logits, draws, self._state, keep_scores), problems)
+
+    def update_rows(self, sequences: list[Sequence]) -> np.ndarray:
+        """Brings their state up to date with the tokens committed, and returns their draws."""
+        new_uses: list[int] = []  # flat indices of `seen`
+        for sequence in sequences:
+            row, request = self._rows[sequence.row], sequence.request
+            if row.request_id != request.id:
+                row = self._rows[sequence.row] = self._assign(sequence)
+            if row.masks_stops and not sequence.must_continue:
+                row.masks_stops = self._set_bias(sequence)
+            if row.num_counted is not None:
+                offset = sequence.row * self._vocab_size
+                new_uses += [offset + token for token in sequence.tokens[row.num_counted :]]
+                row.num_counted = len(sequence.tokens)
+        if new_uses:
+            indices = upload(np.array(new_uses), self._device)
+            twos = self._state.seen.new_full((len(new_uses),), 2)
+            self._state.seen.view(-1).index_add_(0, indices, twos)
+        draws = self._draws.take([sequence.row for sequence in sequences])
+        draws["position"] = [len(sequence.tokens) for sequence in sequences]
+        return draws
+
+    def draw_into(self, logits: Tensor, draws: Tensor, token_ids: Tensor) -> None:
+        """`draw`, for sequences that need no more than `update_rows`, whose result is uploaded."""
+        assert self._sample_uploaded is not None
+        self._sample_uploaded(logits, draws, self._state, False, token_ids)
 
     def enrol(self, sequences: list[Sequence]) -> None:
         """Gives them their rows, if they have yet to draw there."""
@@ -124,27 +150,6 @@ class Sampler:
             masks = all_masks.index_copy_(0, upload(np.array(indices), self._device), masks)
         is_allowed = (masks[:, :, None] & self._bit_values).flatten(1).bool()
         return torch.where(is_allowed[:, : self._vocab_size], logits, -torch.inf)
-
-    def _update_rows(self, sequences: list[Sequence]) -> np.ndarray:
-        """Brings their state up to date with the tokens committed, and returns their draws."""
-        new_uses: list[int] = []  # flat indices of `seen`
-        for sequence in sequences:
-            row, request = self._rows[sequence.row], sequence.request
-            if row.request_id != request.id:
-                row = self._rows[sequence.row] = self._assign(sequence)
-            if row.masks_stops and not sequence.must_continue:
-                row.masks_stops = self._set_bias(sequence)
-            if row.num_counted is not None:
-                offset = sequence.row * self._vocab_size
-                new_uses += [offset + token for token in sequence.tokens[row.num_counted :]]
-                row.num_counted = len(sequence.tokens)
-        if new_uses:
-            indices = upload(np.array(new_uses), self._device)
-            twos = self._state.seen.new_full((len(new_uses),), 2)
-            self._state.seen.view(-1).index_add_(0, indices, twos)
-        draws = self._draws.take([sequence.row for sequence in sequences])
-        draws["position"] = [len(sequence.tokens) for sequence in sequences]
-        return draws
 
     def _assign(self, sequence: Sequence) -> _Row:
         sampling = sequence.request.sampling

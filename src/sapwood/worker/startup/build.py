@@ -175,6 +175,8 @@ def _assemble(
     sampler = Sampler(backend, num_logits, runner.last_token_ids, grammars, processors)
     if runner.head:
         runner.head.sampler = sampler
+    if num_logits and backend.sample_uploaded and not runner.model.collectives:
+        runner.plain_draws.draw_into = sampler.draw_into
     scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned

@@ -1,0 +1,29 @@
+import random
+from unittest.mock import patch
+
+import pytest
+from msgspec.structs import replace
+
+from tests.checkpoints import tiny_checkpoint
+from tests.worker.test_loop import joined, make_worker, random_requests, run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_replayed_sampler_draws_what_the_launched_one_does(tmp_path, overlap):
+    """Logprobs keep a step from the graph. The requests end one by one, so every size runs."""
+    settings = {"dtype": "bfloat16", "enable_deterministic_inference": True}
+    worker = make_worker(tiny_checkpoint(tmp_path), overlap=overlap, **settings)
+    scored = [
+        replace(each, max_new_tokens=2 + 3 * each.id)
+        for each in random_requests(random.Random(0), 20)
+    ]
+    plain_draws = worker.runner.plain_draws
+    with patch.object(plain_draws, "draw", wraps=plain_draws.draw) as draw:
+        expected = [joined(events, "token_ids") for events in run(worker, scored)]
+        assert not draw.called
+        for first_id in 100, 200:
+            plain = [replace(each, id=first_id + each.id, logprobs=None) for each in scored]
+            assert [joined(events, "token_ids") for events in run(worker, plain)] == expected
+            worker.runner.recapture()
+    assert {len(call.args[0]) for call in draw.call_args_list} >= {1, 2, 3, 5, 9}
