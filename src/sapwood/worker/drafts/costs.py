@@ -1,18 +1,29 @@
 """What speculation costs on a device, and so which drafts are worth making."""
 
 from functools import cache
+from typing import NamedTuple
 
 from sapwood.models.decoder import Decoder
 from sapwood.models.draft_head import DraftHead
 from sapwood.models.weights import tensors_of
 from sapwood.worker.drafts.speculator import Costs
 
-# How many tokens' arithmetic takes as long as reading 16-bit weights once.
-_TOKENS_PER_READ = {"cpu": 10, "cuda": 256}
-_GPU_BYTES_PER_S = 3e12
-# Of a GPU: a step's small kernels, those of verifying, and those of a head's pass.
-_STEP_S, _VERIFYING_S, _PASS_S = 0.0005, 0.0001, 0.00005
-# Of its host: a plain step, what drafts add to it, each of them, and a search for one.
+
+class _DeviceTimes(NamedTuple):
+    tokens_per_read: int  # whose arithmetic takes as long as reading 16-bit weights once
+    bytes_per_s: float
+    # Beside reading weights: a step's small kernels, those of verifying, and a head's pass's.
+    step_s: float
+    verifying_s: float
+    pass_s: float
+    least_step_s: float  # of the smallest models in use
+
+
+_TIMES = {
+    "cpu": _DeviceTimes(10, 3e10, 0.002, 0.0012, 0.001, 0.008),
+    "cuda": _DeviceTimes(256, 3e12, 0.0005, 0.0001, 0.00005, 0.001),
+}
+# Of a GPU's host: a plain step, what drafts add to it, each of them, and a search for one.
 _HOST_STEP_S, _HOST_DRAFTING_S, _HOST_DRAFT_S, _LOOK_S = 0.001, 0.0009, 0.000035, 0.00007
 _STEERING_S = 0.0001  # drawing one token by itself
 _MAX_LOOKING = 0.01  # the share of a step's time for which looks may delay it
@@ -20,21 +31,21 @@ _MAX_LOOKING = 0.01  # the share of a step's time for which looks may delay it
 
 def costs_of(model: Decoder) -> Costs:
     config, device, value_bytes = model.config, model.weights.device, _value_bytes(model)
-    step_s = _step_s(model)
+    times, step_s = _TIMES[device.type], _step_s(model)
 
     @cache
     def reads(num_tokens: int) -> float:
         """Each token of a mixture brings more experts to read, until all are."""
         more = config.layer_parameters(num_tokens) - config.layer_parameters(1)
-        return 1 + _reading_s(more * value_bytes / config.num_ranks) / step_s
+        return 1 + more * value_bytes / config.num_ranks / times.bytes_per_s / step_s
 
-    token = 1 / _TOKENS_PER_READ[device.type]
+    token, drafting = 1 / times.tokens_per_read, times.verifying_s / step_s
     if device.type != "cuda":
-        return Costs(token, 0.05, reads=reads)
+        return Costs(token, drafting, reads=reads)
     idle_s = max(0.0, step_s - 2 * _HOST_STEP_S)  # of the host, with a margin
     return Costs(
         token * max(1.0, 2 / value_bytes),
-        _VERIFYING_S / step_s,
+        drafting,
         host=(_HOST_STEP_S + _HOST_DRAFTING_S) / step_s,
         host_draft=_HOST_DRAFT_S / step_s,
         host_token=_STEERING_S / step_s,
@@ -50,22 +61,15 @@ def relative_cost(draft: Decoder, target: Decoder) -> float:
 
 def pass_cost(head: DraftHead, target: Decoder) -> float:
     """Of one drafted token."""
-    device = target.weights.device
-    return (_PASS_S * (device.type == "cuda") + _reading_s(head.num_bytes)) / _step_s(target)
+    times = _TIMES[target.weights.device.type]
+    return (times.pass_s + head.num_bytes / times.bytes_per_s) / _step_s(target)
 
 
 def _step_s(model: Decoder) -> float:
-    config, device = model.config, model.weights.device
+    config, times = model.config, _TIMES[model.weights.device.type]
     num_values = config.layer_parameters(1) + config.vocab_size * config.hidden_size
     num_bytes = num_values * _value_bytes(model) / config.num_ranks
-    if device.type != "cuda":
-        return _reading_s(num_bytes)
-    return max(_HOST_STEP_S, _STEP_S + _reading_s(num_bytes))
-
-
-def _reading_s(num_bytes: float) -> float:
-    """On a CPU only the ratios of these times are used."""
-    return num_bytes / _GPU_BYTES_PER_S
+    return max(times.least_step_s, times.step_s + num_bytes / times.bytes_per_s)
 
 
 def _value_bytes(model: Decoder) -> float:
