@@ -84,6 +84,31 @@ def test_conversations_that_outgrow_the_pool_go_on_from_the_host(keeps):
 
 
 @every_kind
+def test_what_is_as_quick_to_compute_as_to_copy_goes_down_only_once_it_has_come_back(keeps):
+    sim = tiered(keeps, 200, num_host_pages=10_000, page_copy_s=0.04)
+    system = tokens(8, 99)
+    ask(sim, system)
+    prompts = [system + tokens(100, seed) for seed in range(12)]
+    for turn in range(3):
+        cached = []
+        for prompt in prompts:
+            cached.append(ask(sim, prompt))
+            prompt += tokens(20, turn)
+        assert bool(sim.tiers.host) == (turn > 0)
+        assert min(cached) > 100 if turn == 2 else max(cached) < 20
+    check(sim)
+
+
+def test_what_is_to_be_kept_goes_down_however_quick_it_is_to_compute():
+    sim = tiered(num_host_pages=10_000, page_copy_s=0.04)
+    ask(sim, tokens(100), retention=Retention(60))
+    for seed in range(1, 10):
+        ask(sim, tokens(100, seed))
+    assert 0 < len(sim.tiers.host) <= 100 // 4
+    assert ask(sim, tokens(100)) >= 96
+
+
+@every_kind
 @pytest.mark.parametrize("overlap", [False, True])
 def test_another_process_goes_on_from_the_end_of_a_reply(keeps, overlap):
     store, prompt = {}, tokens(50)

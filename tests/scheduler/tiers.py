@@ -11,9 +11,12 @@ from sapwood.scheduler.tiers.traffic import TierTraffic
 
 
 class PretendTiers:
-    def __init__(self, sim, rng, num_host_pages=1000, store=None, faults=0.0, delay=0.5):
+    def __init__(
+        self, sim, rng, num_host_pages=1000, store=None, faults=0.0, delay=0.5, page_copy_s=0.0
+    ):
         """`store` is a dict, which may outlive the simulator. `faults` and `delay` are chances."""
         self.num_host_pages, self.has_stores = num_host_pages, store is not None
+        self.page_copy_s = page_copy_s
         self.host, self.store = {}, {} if store is None else store
         self.kept_until_s, self.counts = {}, Counter()
         self.page_s = 0.0
@@ -54,6 +57,9 @@ class PretendTiers:
 
     def load_s(self, tier, num_pages):
         return num_pages * self.page_s
+
+    def copy_s(self, num_pages):
+        return num_pages * self.page_copy_s
 
     def compute_s(self, start, end):
         return (end - start) * 0.01

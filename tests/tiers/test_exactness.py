@@ -186,6 +186,6 @@ def test_large_pages_under_graphs_and_overlap_never_race_a_step():
     worker = exact_worker(shape, **settings, max_total_tokens=6144, host_cache_gb=4.0)
     prompts = [tokens(1500, seed) for seed in range(12)]
     expected = [each for each, _ in answers(worker, prompts, 20)]
-    for _ in range(3):
+    for _ in range(4):  # so small a model's go down only once they have come back
         assert [each for each, _ in answers(worker, prompts, 20)] == expected
     assert worker.load().host_hit_tokens > 20_000

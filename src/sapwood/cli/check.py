@@ -45,7 +45,7 @@ _ORIGINAL_TOLERANCE = 1.0  # Q4_K_M alone moves SmolLM2-135M by 0.4
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
-class _Picture(NamedTuple):
+class _ShownImage(NamedTuple):
     image: object
     prompt: list[int]  # before its mark was expanded
     places: list[int]  # of the tokens that its features replace
@@ -57,7 +57,7 @@ class _Passage(NamedTuple):
     start: int  # the position whose logits come first
     tops: list[list[Any]]  # from there on, (logprob, id) entries with the best first
     num_cached: int | None = None
-    picture: _Picture | None = None
+    picture: _ShownImage | None = None
 
 
 # For each position, how far its logprobs are from the reference's, and whether the best agree.
@@ -287,7 +287,7 @@ def _score_caption(
     start = len(expanded.token_ids) - num_scored - 1
     tops = _ask(engine, prompt, start, 0, image_data=picture)["meta_info"]["input_top_logprobs"]
     places = [span.start + offset for span in expanded.spans for offset in range(span.length)]
-    shown = _Picture(picture, prompt, places)
+    shown = _ShownImage(picture, prompt, places)
     return [_Passage("image", expanded.token_ids.tolist(), start, tops[1:], picture=shown)]
 
 

@@ -54,6 +54,7 @@ class Node:
     child_keys: list[bytes] = field(default_factory=list)
     mark: Mark | None = None
     digest: bytes = b""  # of its whole prefix, once `KeyChain` has worked that out
+    is_wanted: bool = False  # on the host, once it is evicted: see `Worth`
 
 
 class BlockTable:

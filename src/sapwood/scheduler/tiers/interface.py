@@ -28,6 +28,9 @@ class Tiers(Protocol):
 
     def load_s(self, tier: Tier, num_pages: int) -> float: ...
 
+    def copy_s(self, num_pages: int) -> float:
+        """To the host, at best."""
+
     def compute_s(self, start: int, end: int) -> float:
         """Of these positions of a prompt."""
 

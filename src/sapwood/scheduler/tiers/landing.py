@@ -96,6 +96,7 @@ class Landing:
         for index in range(self.depth, len(table.path)):
             if table.path[index].page == own[index]:
                 mark_page(table.path[index], self._chain, index, size)
+            table.path[index].is_wanted = True
         if table.tail:
             table.tail.mark = Mark(b"", end)
         if is_whole and self._points:

@@ -121,11 +121,12 @@ class Saver:
             within = points_within(by_anchor, node.parent, node.key)
             for point in *by_anchor.get(node, {}).values(), *within:
                 self._demote_point(point)
-        if node.mark and node.mark.key:
+        if node.is_wanted and node.mark and node.mark.key:
             self._outbox.demote([Entry(node.mark.key, [node.page], node.mark.kept_until_s)])
 
     def _demote_point(self, point: ResumePoint) -> None:
-        self._outbox.demote(self._entries_of(point))
+        if point.anchor and point.anchor.is_wanted:
+            self._outbox.demote(self._entries_of(point))
 
     def _entries_of(self, point: ResumePoint) -> list[Entry]:
         """As `point_keys`, and then its sign. None if it is not worth them, or lacks a part."""

@@ -13,6 +13,7 @@ from sapwood.scheduler.tiers.fetching import Prefetcher
 from sapwood.scheduler.tiers.interface import Tiers
 from sapwood.scheduler.tiers.outbox import Outbox
 from sapwood.scheduler.tiers.saving import Saver
+from sapwood.scheduler.tiers.worth import Worth
 
 # Pages are evicted this far ahead of need, so that no step waits for them to reach the host.
 _MAX_RESERVE_TOKENS = 1 << 16
@@ -30,6 +31,7 @@ class TierTraffic:
         self._saver = Saver(cache, points, tiers, self._outbox)
         self.fetcher = Prefetcher(cache, points, tiers, self._outbox)
         self._has_host = bool(tiers.num_host_pages)
+        self._worth = Worth(tiers, cache.page_size)
         self._num_reserved = min(
             _MAX_RESERVE_TOKENS // cache.page_size,
             cache.num_pages // _RESERVE_SHARE,
@@ -43,7 +45,7 @@ class TierTraffic:
         self._unreached: set[int] = set()  # taken for a prompt whose chunks are still far from them
         cache.on_take.append(self._taken.update)
         cache.on_release.append(self._leave)
-        cache.on_flush.append(self.fetcher.forget_all)
+        cache.on_flush += self.fetcher.forget_all, self._worth.forget_all
 
     @property
     def hit_tokens(self) -> Counter[Tier]:
@@ -65,9 +67,9 @@ class TierTraffic:
     def end_step(self, step: Step) -> None:
         for sequence in self._unsaved:  # only now are their last resume points in the tree
             if num_checked := self._num_checked.get(sequence):
-                self._saver.save(sequence, num_checked)
+                self._save(sequence, num_checked)
         self._unsaved = []
-        if self._has_host:
+        if self._has_host and self._worth.expects_any:
             self._look_ahead()
         if self.fetcher.loads:
             self._send_loads(source for source, _ in step.copies)
@@ -105,7 +107,12 @@ class TierTraffic:
     def _leave(self, table: BlockTable) -> None:
         if num_checked := self._num_checked.pop(table, 0):
             assert isinstance(table, Sequence)
-            self._saver.save(table, num_checked)
+            self._save(table, num_checked)
+            self._worth.remember(table)
+
+    def _save(self, sequence: Sequence, num_checked: int) -> None:
+        self._saver.save(sequence, num_checked)
+        self._worth.judge(sequence)
 
     def _look_ahead(self) -> None:
         """The host takes memory only once the pool is half full, and then stays well ahead."""

@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"\s*-\d+(\.\d+)?\s*")
 
 
 @dataclass(frozen=True)
-class _Header:
+class _TableHeader:
     names: list[str]
     separator: str
     num_lines: int  # up to its end
@@ -66,11 +66,11 @@ def read(lines: list[str], wanted: Sequence[str]) -> Table:
     return table
 
 
-def _find_header(lines: list[str], separators: str, wanted: Sequence[str]) -> _Header:
+def _find_header(lines: list[str], separators: str, wanted: Sequence[str]) -> _TableHeader:
     openings = [_opening(lines, separator) for separator in separators]
     keys = set(map(folded, wanted))
 
-    def num_wanted(row: _Header) -> int:
+    def num_wanted(row: _TableHeader) -> int:
         return len(keys.intersection(map(folded, row.names)))
 
     rows = [row for opening in openings for row in opening]
@@ -95,18 +95,20 @@ def _find_header(lines: list[str], separators: str, wanted: Sequence[str]) -> _H
     return best
 
 
-def _opening(lines: list[str], separator: str) -> list[_Header]:
+def _opening(lines: list[str], separator: str) -> list[_TableHeader]:
     """The first rows that are not empty, each as if it were the header."""
     reader = csv.reader(lines, delimiter=separator)
-    rows: list[_Header] = []
+    rows: list[_TableHeader] = []
     with suppress(csv.Error):
         for row in islice(filter(_num_filled, reader), MAX_TITLE_ROWS + 1):
-            rows.append(_Header(row, separator, reader.line_num, [each.names for each in rows]))
+            rows.append(
+                _TableHeader(row, separator, reader.line_num, [each.names for each in rows])
+            )
     return rows
 
 
 def _body(
-    lines: list[str], header: _Header, dialect: dict[str, Any]
+    lines: list[str], header: _TableHeader, dialect: dict[str, Any]
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each after the number of its first line."""
     body, separator = lines[header.num_lines :], dialect["delimiter"]

@@ -23,6 +23,7 @@ from sapwood.worker.tiers.threads import start
 _SEARCH_WAIT_S = 0.002  # in one step, so that a quick miss costs no request its turn
 _IDLE_WAIT_S = 0.002  # between looks for commands
 _NUM_SEARCHERS = 2
+_BUS_BYTES_PER_S = 45e9  # PCIe 5. A card on a slower bus mostly computes more slowly too.
 # Stores are slow once so many searches in a row have taken this long, with their wait for a thread.
 _NUM_SLOW_SEARCHES, _SLOW_SEARCH_S = 8, 0.25
 
@@ -135,6 +136,9 @@ class LowerTiers:
 
     def load_s(self, tier: Tier, num_pages: int) -> float:
         return self._mover.load_s(tier, num_pages)
+
+    def copy_s(self, num_pages: int) -> float:
+        return num_pages * self._mover.page_bytes / _BUS_BYTES_PER_S
 
     def compute_s(self, start: int, end: int) -> float:
         return self._times.predict_s(self._times.of_chunk(start, end))

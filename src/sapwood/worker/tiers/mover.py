@@ -33,6 +33,7 @@ class Mover:
     def __init__(self, access: PoolAccess, host: HostTier, stores: Stores) -> None:
         self.host = host
         self.stores = stores
+        self.page_bytes = access.page_bytes
         self._access = access
         self._demoter, self._host_loader, self._store_loaders = (
             ThreadPoolExecutor(count, "sapwood-mover", access.enter_thread) for count in (1, 1, 2)
@@ -91,7 +92,7 @@ class Mover:
 
     def load_s(self, tier: Tier, num_pages: int) -> float:
         """As recent loads went. 0 for a tier that has had none, so that it is tried."""
-        num_bytes = num_pages * self._access.page_bytes
+        num_bytes = num_pages * self.page_bytes
         rate, when_s = self._rates.get(tier, (0.0, 0.0))
         is_known = rate and time.monotonic() < when_s + _RATE_LIFETIME_S
         return num_bytes / rate if is_known else 0.0
@@ -196,14 +197,14 @@ class Mover:
         return [Tier.HOST] * count
 
     def _time(self, tier: Tier, tickets: list[Ticket], spent_s: float) -> None:
-        num_bytes = self._access.page_bytes * sum(len(each.entry.pages) for each in tickets)
+        num_bytes = self.page_bytes * sum(len(each.entry.pages) for each in tickets)
         if num_bytes >= _MIN_TIMED_BYTES:
             rate = num_bytes / spent_s
             earlier, _ = self._rates.get(tier, (rate, 0.0))
             self._rates[tier] = (earlier + rate) / 2, time.monotonic()
 
     def _batches(self, tickets: list[Ticket], max_bytes: int) -> Iterator[list[Ticket]]:
-        max_pages = min(max_bytes // self._access.page_bytes, self.host.max_pages // 8)
+        max_pages = min(max_bytes // self.page_bytes, self.host.max_pages // 8)
         batch, num_pages = [], 0
         for ticket in tickets:
             batch.append(ticket)
