@@ -1,6 +1,7 @@
 """Writes docs/flags.md from the declarations of the settings."""
 
 import inspect
+import math
 
 from sapwood.protocol.settings import Option, groups
 
@@ -9,33 +10,45 @@ _INTRODUCTION = """\
 
 <!-- Generated: python -m sapwood.cli.flags_page > docs/flags.md -->
 
-`sapwood serve MODEL` and `python -m sapwood.launch_server` take these flags, and any unambiguous
-prefix of one (`--mem-frac`). Each is also a keyword of `Engine` and `ServerArgs`, spelled with
-underscores (`mem_fraction_static=0.8`), where None means the default. A flag that takes no value
-is a switch, off by default. `--config FILE` reads flags [from a file](operating.md#a-config-file).
+The commands that load a model take these flags. Each is also a key of
+[a config file](operating.md#a-config-file) and, with underscores, a keyword of `Engine`. Defaults
+are in brackets, and a flag that takes no value is off by default.
 """
-_HEADER = "| Flag | Takes | Default | Meaning |\n|---|---|---|---|\n"
 
 
 def flags_page() -> str:
     return _INTRODUCTION + "".join(
-        f"\n## {inspect.cleandoc(description)}\n\n{_HEADER}{''.join(map(_row, members))}"
+        f"\n## {inspect.cleandoc(description)}\n\n{_section(members)}"
         for description, members in groups()
     )
 
 
-def _row(option: Option) -> str:
+def _section(members: list[Option]) -> str:
+    """A flag that does nothing explains itself when it is given, so its name is enough."""
+    if all(option.rule.no_effect or option.rule.unbuilt for option in members):
+        return ", ".join(map(_names, members)) + "\n"
+    return "".join(map(_entry, members))
+
+
+def _names(option: Option) -> str:
+    return ", ".join(f"`{flag}`" for flag in option.flags)
+
+
+def _entry(option: Option) -> str:
     rule = option.rule
-    flags = ", ".join(f"`{flag}`" for flag in option.flags)
-    values = "" if option.kind is bool else option.values
-    is_blank = option.default in (None, ()) or option.kind is bool
-    default = rule.unset or ("" if is_blank else f"`{option.default}`")
-    meaning = f"Sapwood {rule.help}." if rule.unbuilt else rule.help
-    meaning += "".join(f" `{old}` means `{new}`." for old, new in rule.synonyms.items())
-    if rule.absent:
-        names = ", ".join(f"`{name}`" for name in rule.absent)
-        meaning += f" These warn and mean the default: {names}."
-    return f"| {flags} | {values} | {default} | {meaning} |\n"
+    text = f"- {_names(option)}{_value(option)}: {rule.help}"
+    if math.isfinite(rule.at_most):
+        text += f" At most {rule.at_most:,}."
+    if default := rule.unset or (f"`{option.default}`" if option.default else ""):
+        text += f" [{default}]"
+    return text + "\n"
+
+
+def _value(option: Option) -> str:
+    if option.kind is bool:
+        return ""
+    shape = "|".join([*option.rule.choices, *option.rule.synonyms]) or option.metavar
+    return f" `{shape}{'...' * option.is_list}`"
 
 
 if __name__ == "__main__":

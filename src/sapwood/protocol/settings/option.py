@@ -92,6 +92,10 @@ class Option:
         return [flag_of(name) for name in (self.name, *self.rule.aliases)]
 
     @property
+    def metavar(self) -> str:
+        return _METAVARS[self.kind]
+
+    @property
     def values(self) -> str:
         """What it takes, in words."""
         rule = self.rule
@@ -173,7 +177,7 @@ class Option:
             shape = {"metavar": "{" + ",".join(rule.choices) + "}"}
         else:
             convert = str if self.kind is dict else self.kind
-            shape = {"type": convert, "metavar": _METAVARS[self.kind]}
+            shape = {"type": convert, "metavar": self.metavar}
         if self.is_list:  # a repeated flag adds to the list
             shape |= {"nargs": "+" if rule.guards else "*", "action": "extend"}
         default = None if self.is_list else self.default
