@@ -117,7 +117,7 @@ def check_kill(victim):
 
 def start(model, *settings):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    manual = (Path(__file__).parents[2] / "docs" / "replicas.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text()
     _, *command = re.search(r"^serve run [^#\n]*", manual, re.MULTILINE)[0].split()
     command = [f"model_path={model}" if "model_path=" in each else each for each in command]
     extra = [f"api_key={KEY}", "max_body_mb=1", "dtype=float32", "max_total_tokens=16384"]

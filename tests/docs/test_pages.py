@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import json
 import re
+import tomllib
 
 import pytest
 import yaml
@@ -11,7 +12,7 @@ import yaml
 from sapwood.cli.flags import settings_from_args
 from sapwood.cli.main import parse
 from sapwood.cli.several import models_from_args
-from tests.manual import PAGES, ROOT, blocks_of, commands_of, prose_of, sapwood_arguments
+from tests.manual import EXCUSED, PAGES, ROOT, is_excused, prose_of, sapwood_arguments, steps_of
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -30,7 +31,7 @@ def check_arguments(arguments):
     return settings_from_args(args)
 
 
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub("`.*?`", "", prose_of(page))):
         path, _, anchor = link.partition("#")
@@ -39,31 +40,72 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), link
 
 
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", prose_of(PAGES[0])))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
+@every_page
+def test_no_table_packs_a_list_into_a_cell(page):
+    for row in re.findall(r"(?m)^\|.*", prose_of(page)):
+        assert max(cell.count("`") for cell in row.split(" | ")) <= 2 * 3, row
+
+
+@every_page
+def test_each_block_is_run_or_excused(page):
+    """Python and commands run. Anything else must be a file that a later step uses."""
+    steps = steps_of(page)
+    assert "```" not in prose_of(page)
+    for place, step in enumerate(steps):
+        is_used = step.file and any(step.file in later.text for later in steps[place + 1 :])
+        assert step.language in ("python", "sh") or is_used or is_excused(page, step), step.text
+
+
+def test_no_excuse_is_stale():
+    pages = {page.name: page for page in PAGES}
+    for name, marks in EXCUSED.items():
+        for mark in marks:
+            assert any(mark in step.text for step in steps_of(pages[name])), (name, mark)
+
+
 @every_page
 def test_blocks_parse_and_name_what_exists(page, tmp_path):
-    for block in blocks_of(page):
-        if block.language == "python":
-            for node in ast.walk(ast.parse(block.text)):
+    for language, text, _ in steps_of(page):
+        if language == "python":
+            for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("sapwood"):
                     exec(ast.unparse(node), {})
-        elif block.language == "json":
-            for value in re.split(r"\n(?=\{)", block.text):
-                json.loads(value)
-        elif block.language == "yaml" and "sapwood serve --config" in block.text:
-            (tmp_path / "config.yaml").write_text(block.text)
+        elif language == "json":
+            json.loads(text)
+        elif language == "toml":
+            tomllib.loads(text)
+        elif language == "yaml":
+            (tmp_path / "config.yaml").write_text(text)
             models_from_args(parse(["serve", "--config", str(tmp_path / "config.yaml")])[1])
-        elif block.language == "sh":
-            for command in commands_of(block):
-                if arguments := sapwood_arguments(command):
-                    check_arguments(arguments)
-                for script in re.findall(r"^python (\S+\.py)", command):
-                    assert (ROOT / script).exists()
+        elif language == "sh":
+            if arguments := sapwood_arguments(text):
+                check_arguments(arguments)
+            for script in re.findall(r"^python (\S+\.py)", text):
+                assert (ROOT / script).exists()
+
+
+def test_troubleshooting_quotes_real_messages():
+    """Each is in one file of the source, where `…` stands for what is filled in."""
+    sources = [path.read_text() for path in (ROOT / "src").rglob("*.py")]
+    joined = [re.sub(r'"\n *f?"', "", source) for source in sources]  # a string over several lines
+    quotes = re.findall(r"(?m)^> (.*)", prose_of(ROOT / "docs" / "troubleshooting.md"))
+    assert quotes
+    for quote in quotes:
+        pattern = re.compile(
+            ".*".join(re.escape(part.strip()) for part in quote.split("…") if part)
+        )
+        assert any(map(pattern.search, joined)), quote
 
 
 def test_the_public_page_lists_what_is_exported():
     listed = {}
     page = (ROOT / "docs" / "public.md").read_text()
-    for module, names in re.findall(r"(?m)^\| `(sapwood[\w.]*)` \| (.*?) \|", page):
+    for module, names in re.findall(r"(?ms)^- `(sapwood[\w.]*)`: (.*?)\n(?! )", page):
         listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
     assert "sapwood" in listed
     for name, names in listed.items():

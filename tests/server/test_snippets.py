@@ -1,85 +1,112 @@
-"""Runs each page of the manual from top to bottom, on real weights.
+"""Follows each page of the manual from top to bottom, on real weights, as its reader would.
 
-Python blocks share their page's names, and a page may take an `engine` for granted. Of the shell's
-commands, `curl` runs, and `sapwood` with a small model or a URL. `NOT_RUN` has the exceptions.
+Python blocks share their page's names. A page may take an `engine` and a running server for
+granted. `EXCUSED`, in tests/manual.py, lists all that is left out.
 """
 
-import ast
-import asyncio
-import inspect
-import json
 import re
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import save_file
 
 import sapwood
-from tests.manual import PAGES, ROOT, blocks_of, commands_of, sapwood_arguments
+from tests.manual import PAGES, ROOT, is_excused, sapwood_arguments, steps_of
 from tests.server.running import Server, environment
 
 URL = "http://127.0.0.1:30000"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_MODELS = re.compile(r"HuggingFaceTB/Smol|openai-community/gpt2|MiniLM")
-CHEAP = ("README.md", "server.md", "anthropic.md", "tables.md")
-# By page, text that marks a block, and what running that block would take.
-NOT_RUN = {
-    "adapters.md": {"lora": "adapter folders"},
-    "bench.md": {"sapwood bench": "minutes of timing"},
-    "clients.md": {"local": "those clients, and a model that calls tools"},
-    "gguf.md": {"sapwood serve": "a GGUF file"},
-    "several.md": {"sapwood rm": "a cache of its own"},
-    "weights.md": {"changed.safetensors": "that file", "c10d": "a trainer's process group"},
+LARGE_MODEL = "Qwen/Qwen3.5-4B"  # for which the small one stands in
+CHEAP = ("README.md", "server.md", "other-apis.md", "tables.md")
+
+
+def write_adapter(path, smollm):
+    from tests.adapters.making import make_adapter  # which imports PEFT
+
+    make_adapter(path, smollm, size=0.01)
+
+
+def write_gguf(path, smollm):
+    from tests.checkpoints import tiny_checkpoint
+    from tests.models.gguf.writing import converted, write
+
+    folder = tiny_checkpoint(Path("original"), "llama")
+    write(path, *converted(folder, "llama", {"proj": "Q8_0"}))
+
+
+# What pages expect their reader to have, and how to make each.
+FILES = {
+    "cat.jpg": lambda path, _: shutil.copy(ROOT / "tests" / "vision" / path, path),
+    "examples": lambda path, _: shutil.copytree(ROOT / path, path),
+    "docs": lambda path, _: shutil.copytree(ROOT / path, path),
+    "sql-adapter": write_adapter,
+    "tax-adapter": write_adapter,
+    "model.gguf": write_gguf,
+    "changed.safetensors": lambda path, _: save_file({"model.norm.weight": torch.ones(576)}, path),
 }
-REQUEST = {"messages": [{"role": "user", "content": "Name a tree."}], "max_tokens": 8}
 
 
 class Reader:
-    """Follows one page, in a folder that has the files which pages speak of."""
-
     def __init__(self, stack, smollm, default_server):
         self._stack, self._smollm, self._default_server = stack, smollm, default_server
-        self._server, self._model = None, smollm
+        self._server, self._serving = None, stack.enter_context(ExitStack())
+        self._engine = None
         self._names = {"__name__": "__main__"}
 
-    def python(self, text):
-        if re.search(r"\bengine\.", text) and not re.search(r"as engine\b|\bengine = ", text):
-            self._names["engine"] = self._names.get("_granted") or self._grant_engine()
-        code = compile(self._localised(text), "<page>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if inspect.iscoroutine(result := eval(code, self._names)):
-            asyncio.run(result)
+    def follow(self, step):
+        for name, make in FILES.items():
+            if re.search(rf"[\s\"=@]{re.escape(name)}\b", step.text) and not Path(name).exists():
+                make(name, self._smollm)
+        if step.file:
+            Path(step.file).write_text(self._localised(step.text))
+        else:
+            {"python": self._python, "sh": self._shell}[step.language](step.text)
 
-    def shell(self, command):
-        if command.startswith("curl "):
-            self._run(command.replace("curl", "curl --fail-with-body", 1))
-        elif not (arguments := sapwood_arguments(command)):
-            return
-        elif "--url" not in arguments and not SMALL_MODELS.search(command):
-            return  # its flags are checked in tests/docs
-        elif arguments[0] != "serve":
-            self._run(re.sub(r"\bsapwood ", f"{sys.executable} -m sapwood ", command, count=1))
-        elif arguments[1:] != [MODEL]:
-            words = [*map(self._localised, arguments[1:])]
+    def _python(self, text):
+        if re.search(r"\bengine\.", text) and "as engine:" not in text:
+            self._engine = self._engine or self._stack.enter_context(sapwood.Engine(self._smollm))
+            self._names["engine"] = self._engine
+        exec(compile(self._localised(text), "<page>", "exec"), self._names)
+
+    def _shell(self, command):
+        match sapwood_arguments(command):
+            case ["serve", *words]:
+                self._serve(words)
+            case ["pull" | "list" | "rm", *_]:  # the machine's own cache is not ours to change
+                self._run(f"{command} --download-dir downloads")
+            case _ if "rag.py" in command:
+                self._run(f"{command} --url {URL}")
+            case _:
+                self._run(re.sub("^curl", "curl --fail-with-body", command))
+
+    def _serve(self, words):
+        self._serving.close()
+        self._server = None
+        if words != [MODEL]:
+            words = [*map(self._localised, words)]
             models = [*takewhile(lambda word: not word.startswith("-"), words)]
-            self._model = models[0]
-            self._server = self._stack.enter_context(Server(models, *words[len(models) :]))
-
-    def _grant_engine(self):
-        self._names["_granted"] = self._stack.enter_context(sapwood.Engine(self._model))
-        return self._names["_granted"]
+            server = Server(models, *words[len(models) :], usual=())
+            self._server = self._serving.enter_context(server)
 
     def _localised(self, text):
         if URL in text:
             text = text.replace(URL, (self._server or self._default_server()).url)
-        return text.replace(MODEL, self._smollm)
+        return text.replace(LARGE_MODEL, MODEL).replace(MODEL, self._smollm)
 
     def _run(self, command):
+        """With the Python and the Sapwood under test, installed or not."""
+        programs = (
+            f'python() {{ "{sys.executable}" "$@"; }}; sapwood() {{ python -m sapwood "$@"; }}'
+        )
         result = subprocess.run(
-            self._localised(command),
+            f"{programs}; {self._localised(command)}",
             shell=True,
             input="",
             capture_output=True,
@@ -89,31 +116,23 @@ class Reader:
         assert result.returncode == 0, (command, result.stdout, result.stderr)
 
 
-def param(page):
-    return pytest.param(page, id=page.name, marks=[] if page.name in CHEAP else pytest.mark.long)
+def cases():
+    for page in PAGES:
+        if steps := [step for step in steps_of(page) if not is_excused(page, step)]:
+            marks = [] if page.name in CHEAP else pytest.mark.long
+            yield pytest.param(steps, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("page", [param(page) for page in PAGES if blocks_of(page)])
-def test_a_page_runs(page, smollm, request, tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [*cases()])
+def test_a_page_runs(steps, smollm, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    shutil.copy(ROOT / "tests" / "vision" / "cat.jpg", tmp_path)
-    (tmp_path / "in.jsonl").write_text(json.dumps({"custom_id": "oak", "body": REQUEST}))
-    marks = NOT_RUN.get(page.name, {})
-    assert all(mark in page.read_text() for mark in marks)
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    monkeypatch.setenv("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
     with ExitStack() as stack:
-        stack.callback(sapwood.set_default_backend, None)
         reader = Reader(stack, smollm, lambda: request.getfixturevalue("smollm_server"))
-        for block in blocks_of(page):
-            if any(mark in block.text for mark in marks):
-                continue
-            if block.language == "python":
-                reader.python(block.text)
-            elif block.language == "csv":
-                (tmp_path / "reviews.csv").write_text(block.text)
-            elif block.language == "sh":
-                for command in commands_of(block):
-                    reader.shell(command)
+        for step in steps:
+            reader.follow(step)
 
 
 def test_the_clusters_probes_are_answered(shared_server):

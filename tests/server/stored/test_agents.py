@@ -1,4 +1,4 @@
-"""Sessions in the shapes that the clients of docs/clients.md send, with words of our own.
+"""Sessions in the shapes that the clients of docs/agents.md send, with words of our own.
 
 Each client offers `plant`, gets a call, and sends it back with a result, spelled its own way.
 """

@@ -56,7 +56,7 @@ class RecipeReader:
         return self._fitting(Framed(ids, pooled_start=min(start, len(ids) - 1)) for ids in framed)
 
     def pairs(self, query: str, documents: list[str], prompt: str) -> Iterator[Framed]:
-        """In the first form that the model has, of those that docs/pooling.md lists."""
+        """In the first form that the model has, of those that docs/retrieval.md lists."""
         recipe, template = self._recipe, self._core.chat_template
         before, between, after = self._tokenizer.frame(2)
         is_given = bool(self._core.settings.chat_template)
