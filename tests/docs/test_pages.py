@@ -96,9 +96,8 @@ def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r"(?m)^> (.*)", prose_of(ROOT / "docs" / "troubleshooting.md"))
     assert quotes
     for quote in quotes:
-        pattern = re.compile(
-            ".*".join(re.escape(part.strip()) for part in quote.split("…") if part)
-        )
+        parts = [re.escape(part.strip()) for part in quote.split("…") if part]
+        pattern = re.compile(".*".join(parts))
         assert any(map(pattern.search, joined)), quote
 
 
