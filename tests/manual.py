@@ -20,6 +20,8 @@ EXCUSED = {
         "opencode run": "The same.",
         "model_providers": "Only Codex reads it. It is parsed.",
         "autoupdate": "Only OpenCode reads it. It is parsed.",
+        "pydantic_ai": "A large framework that the tests do not install. It is parsed.",
+        "@ai-sdk/openai-compatible": "It needs Node and packages from npm.",
     },
     "retrieval.md": {"pip install langchain": "The extra `test` has installed them."},
     "deploying.md": {
@@ -27,7 +29,11 @@ EXCUSED = {
         "docker ": "It needs a daemon and a registry. The page says that it has never run.",
         "kubectl ": "It needs a cluster. The page says that it has never run.",
     },
-    "parallel.md": {"serve run": "Run by tests/cluster, in a network of its own."},
+    "parallel.md": {
+        "--nnodes": "It needs 16 GPUs. tests/ranks runs the same flags between two networks.",
+        "serve run": "Run by tests/cluster, in a network of its own.",
+        "autoscaling_config": "It needs a cluster. The page says that autoscaling has never run.",
+    },
     "performance.md": {"benchmarks/": "It takes minutes of a whole H100, and tests time nothing."},
     "architecture.md": {"->": "A diagram.", "device ": "A diagram."},
     "contributing.md": {

@@ -12,8 +12,11 @@ import yaml
 from sapwood.cli.flags import settings_from_args
 from sapwood.cli.main import parse
 from sapwood.cli.several import models_from_args
+from sapwood.protocol.settings import options
+from sapwood.protocol.settings.habits import HABITS
 from tests.manual import EXCUSED, PAGES, ROOT, is_excused, prose_of, sapwood_arguments, steps_of
 
+FLAG = re.compile(r"--[a-z][a-z0-9-]+")
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -79,7 +82,7 @@ def test_blocks_parse_and_name_what_exists(page, tmp_path):
             json.loads(text)
         elif language == "toml":
             tomllib.loads(text)
-        elif language == "yaml":
+        elif language == "yaml" and "import_path" not in text:  # which is Ray's
             (tmp_path / "config.yaml").write_text(text)
             models_from_args(parse(["serve", "--config", str(tmp_path / "config.yaml")])[1])
         elif language == "sh":
@@ -87,6 +90,17 @@ def test_blocks_parse_and_name_what_exists(page, tmp_path):
                 check_arguments(arguments)
             for script in re.findall(r"^python (\S+\.py)", text):
                 assert (ROOT / script).exists()
+
+
+def test_prose_names_flags_that_exist():
+    """Ours, or other engines' that the command answers."""
+    known = {flag for option in options() for flag in option.flags} | set(HABITS)
+    for folder in ROOT / "src" / "sapwood" / "cli", ROOT / "src" / "sapwood" / "srt":
+        known.update(*(FLAG.findall(path.read_text()) for path in folder.glob("*.py")))
+    for page in PAGES:
+        if page.name != "performance.md":  # which gives those of peers and benchmarks too
+            named = FLAG.findall(" ".join(re.findall(r"`(--[^`]+)`", prose_of(page))))
+            assert not set(named) - known, page.name
 
 
 def test_troubleshooting_quotes_real_messages():
