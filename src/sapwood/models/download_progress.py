@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 logger = logging.getLogger("sapwood.models.hub")
 
@@ -20,7 +20,7 @@ def progress_of(name: str, file: str) -> type[tqdm]:
 
     class LoggedBar(tqdm):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **keywords)
+            super().__init__(*arguments, **keywords)  # type: ignore[no-untyped-call]
             self._num_bytes = keywords.get("initial", 0)  # a hidden bar does not count
 
         def update(self, n: float | None = 1) -> Any:

@@ -2,11 +2,23 @@
 
 import ctypes
 import mmap
+import sys
 from bisect import bisect
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
+
+_UNPOOLED_BYTES = 32 << 20  # from here on, malloc maps new pages for each block
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def prefer_huge_pages(x: Tensor) -> None:
+    """For a new tensor that is about to be filled. Small pages take longer to fault than that."""
+    if sys.platform == "linux" and x.is_cpu and x.nbytes >= _UNPOOLED_BYTES:
+        _madvise(x.data_ptr() - x.data_ptr() % mmap.PAGESIZE, x.nbytes, mmap.MADV_HUGEPAGE)
 
 
 class MappedFiles:
@@ -19,8 +31,6 @@ class MappedFiles:
                 addresses, _, _, _, inode = line.split()[:5]
                 if int(inode):
                     self._ranges.append(range(*(int(x, 16) for x in addresses.split(b"-"))))
-        self._madvise = ctypes.CDLL(None).madvise
-        self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
     def release(self, x: Tensor) -> None:
         """Unmaps the pages of a tensor that was never written. Reading it again brings them back.
@@ -33,4 +43,4 @@ class MappedFiles:
         count = bisect(self._ranges, start, key=lambda mapped: mapped.start)
         if count and end <= self._ranges[count - 1].stop:
             start -= start % mmap.PAGESIZE
-            self._madvise(start, end - start, mmap.MADV_DONTNEED)
+            _madvise(start, end - start, mmap.MADV_DONTNEED)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import Activation, Norm, Ops
 from sapwood.models.linear import EXACT, Kind, Linear, Part, Stack
+from sapwood.models.resident import prefer_huge_pages
 from sapwood.models.shard import Shard
 from sapwood.models.spec import NormKind
 
@@ -63,6 +64,7 @@ class Weights:
         rows = [len(part.rows) for part in parts]
         shape = sum(rows), *parts[0].held_shape[1:]
         whole = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
+        prefer_huge_pages(whole)
         for part, piece in zip(parts, whole.split(rows), strict=True):
             fill(part, piece)
         return whole

@@ -1,5 +1,6 @@
 """One request and its reply, as logs, metrics and traces see them."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -85,6 +86,9 @@ class ExchangeRecorder:
         _current.set(exchange)  # a request has a task, and so a context, to itself
         try:
             await self._app(scope, receive, noting)
+        except asyncio.CancelledError:  # as in a cluster, whose front has lost its client
+            note_failure(CLIENT_LEFT)
+            raise
         except Exception:
             note_failure(Problem.fault().status, Problem.fault().message)
             raise
@@ -93,7 +97,7 @@ class ExchangeRecorder:
 
     def refused(self, client: tuple[str, int] | None, problem: Problem) -> str:
         """Records a request whose head could not be read, and gives its id."""
-        scope = {"client": client, "headers": []}
+        scope: Scope = {"client": client, "headers": []}
         self._end(exchange := Exchange(scope, id_of(scope)), problem)
         return exchange.id
 
