@@ -176,6 +176,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 1}
     [
         ({"architectures": ["OakForCausalLM"]}, "^.{,80}that runs is LlamaForCausalLM$"),
         ({"architectures": ["Qwen9MoeForCausalLM"]}, r"that runs is Qwen\dMoeForCausalLM$"),
+        ({"architectures": ["DebertaForSequenceClassification"]}, "runs is BertForSequenceClass"),
         ({"architectures": ["DebertaV2Model"]}, "that runs is BertModel$"),
         ({"architectures": None}, "names no architectures"),
         ({"hidden_act": "mish"}, "hidden_act"),

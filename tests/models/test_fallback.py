@@ -103,7 +103,7 @@ def test_no_weight_is_left_random_or_unused(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "model_type", "fields", "reason"),
     [
-        ("JambaForCausalLM", "jamba", {}, "recurrent layers"),
+        ("JambaForCausalLM", "jamba", {}, "recurrent layers.*nearest that runs is Llama"),
         ("GptOssForCausalLM", "gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
         ("BloomForCausalLM", "bloom", {}, "cannot replace its attention"),
         ("Olmo2ForCausalLM", "olmo2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dyn"),

@@ -319,7 +319,12 @@ def _choose_family(raw: dict[str, Any], settings: ModelSettings) -> tuple[str, F
         from sapwood.models.families.foreign.probe import read_foreign
 
         _refuse_unimplemented(raw, _IMPLEMENTED | _CAUSAL)
-        if family := read_foreign(name, settings):
+        try:
+            family = read_foreign(name, settings)
+        except StartupError as error:
+            other = _nearest_architecture(name, raw)
+            raise StartupError(f"{error}. The nearest that runs is {other}") from error
+        if family:
             return name, family, Role("generate")
     if (stem := names[0].partition("For")[0]) in FAMILIES and FAMILIES[stem].is_encoder:
         raise StartupError(
@@ -341,9 +346,11 @@ def _nearest_architecture(name: str, raw: dict[str, Any]) -> str:
     """Where no name is like it, the usual one for such a model."""
     if raw.get("vision_config"):
         return nearest(name, ["Qwen3VLForConditionalGeneration", *VISION_FAMILIES])
-    own = [x + ("Model" if family.is_encoder else "ForCausalLM") for x, family in FAMILIES.items()]
-    is_encoder = "bert" in name.lower() or name.endswith("ForMaskedLM")
-    found = nearest(name, ["BertModel" if is_encoder else "LlamaForCausalLM", *own])
+    is_classifier = name.endswith(ending := "ForSequenceClassification")
+    endings = (ending, ending) if is_classifier else ("ForCausalLM", "Model")  # decoder, encoder
+    usual = "Bert" if "bert" in name.lower() or name.endswith("ForMaskedLM") else "Llama"
+    stems = [usual, *reversed(FAMILIES)]  # so that of two as near, the later release wins
+    found = nearest(name, [stem + endings[FAMILIES[stem].is_encoder] for stem in stems])
     return found.replace("GPT2ForCausalLM", "GPT2LMHeadModel")
 
 
