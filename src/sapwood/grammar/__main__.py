@@ -15,8 +15,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
+import psutil
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
@@ -90,9 +90,8 @@ def _limit_this_process() -> None:
     gc.disable()  # it would take half the time of a large grammar, in a process about to end
     signal.setitimer(signal.ITIMER_PROF, COMPILE_BUDGET_S)  # its signal kills
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(OSError, ValueError):  # not Linux, or already lower
-        num_pages = int(Path("/proc/self/statm").read_text().split()[0])
-        limit = num_pages * resource.getpagesize() + COMPILE_MEMORY_BYTES
+    with suppress(OSError, ValueError):  # already lower
+        limit = psutil.Process().memory_info().vms + COMPILE_MEMORY_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is a verdict, and no news for the log
     threading.stack_size(_STACK_BYTES)

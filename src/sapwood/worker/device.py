@@ -2,12 +2,12 @@
 
 import ctypes
 import mmap
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -56,8 +56,7 @@ def choose_dtype(
             return torch.float16
         return _HALF_DTYPES.get(checkpoint_dtype, torch.float32)
     # Without bfloat16 instructions, PyTorch's 16-bit products are slower than its 32-bit ones.
-    flags = _read_table("/proc/cpuinfo", ":").get("flags", "").split()
-    return torch.bfloat16 if "avx512_bf16" in flags else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def choose_kv_dtype(settings: ModelSettings, dtype: torch.dtype) -> torch.dtype:
@@ -68,20 +67,19 @@ def choose_kv_dtype(settings: ModelSettings, dtype: torch.dtype) -> torch.dtype:
 def name_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return _read_table("/proc/cpuinfo", ":").get("model name", "CPU")
+    return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
 
 
 def memory_of(device: torch.device, root: Path = Path("/")) -> MemoryInfo:
     if device.type == "cuda":
         return MemoryInfo(*torch.cuda.mem_get_info(device))
-    free = total = machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if available := _read_table(root / "proc/meminfo", ":").get("MemAvailable"):
-        free = int(available.split()[0]) * 1024
+    machine = psutil.virtual_memory()
+    free, total = machine.available, machine.total
     for folder, version in cgroup_folders("memory", root):  # a container's, a job's or a service's
         limit_file, used_keys = _CGROUP_NAMES[version]
         with suppress(ValueError):  # no such file, or "max"
-            if (limit := int(read_or_empty(folder / limit_file))) < machine_bytes:
-                stats = _read_table(folder / "memory.stat", " ")
+            if (limit := int(read_or_empty(folder / limit_file))) < machine.total:
+                stats = _read_table(folder / "memory.stat")
                 used = sum(int(stats.get(key, 0)) for key in used_keys)
                 free, total = min(free, limit - used), min(total, limit)
     return MemoryInfo(free, total)
@@ -99,6 +97,6 @@ def untouched_bytes(x: Tensor) -> int:
     return (len(pages) - int(np.count_nonzero(pages & 1))) * mmap.PAGESIZE
 
 
-def _read_table(path: str | Path, separator: str) -> dict[str, str]:
-    pairs = (line.partition(separator) for line in read_or_empty(Path(path)).splitlines())
+def _read_table(path: Path) -> dict[str, str]:
+    pairs = (line.partition(" ") for line in read_or_empty(path).splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}

@@ -21,8 +21,10 @@ def count_threads(root: Path = Path("/")) -> int:
 
 
 def _count_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
+    if not hasattr(os, "sched_getaffinity"):  # macOS, which has no quotas either
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
     cores = {_core_of(root, cpu) for cpu in os.sched_getaffinity(0)}
     return max(1, int(min([len(cores), *_quotas(root)])))
 

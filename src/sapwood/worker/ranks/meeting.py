@@ -157,11 +157,12 @@ def _link(connection: socket.socket) -> Channel:
     for name, value in (
         ("TCP_NODELAY", 1),
         ("TCP_KEEPIDLE", 1),
+        ("TCP_KEEPALIVE", 1),  # its name on macOS
         ("TCP_KEEPINTVL", 1),
         ("TCP_KEEPCNT", _SILENCE_S),
         ("TCP_USER_TIMEOUT", 1000 * _SILENCE_S),
     ):
-        if hasattr(socket, name):  # the last ones are Linux's
+        if hasattr(socket, name):  # no system has them all
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return Channel(connection)
 
