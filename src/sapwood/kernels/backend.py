@@ -41,6 +41,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _OWN = "using Sapwood's own kernels"
+# The CPU's levels that multiply these types faster than float32.
+_BFLOAT16_LEVELS = "avx512", "amx"
+_INT16_LEVELS = "avx2", "avx512bw", *_BFLOAT16_LEVELS
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ def choose_backend(
     device: torch.device,
     dtype: torch.dtype,
     is_encoder: bool = False,
+    is_quantized: bool = False,
 ) -> Backend:
     """`shapes` are those of the model's attention."""
     _check_combinations(settings, device)
@@ -91,11 +95,11 @@ def choose_backend(
         # An encoder does nothing but large products. As on a GPU, they have 16 bits by default.
         level = levels()[-1]
         is_open = is_encoder and settings.dtype == "auto" and settings.scheme is None
-        has_own_products = dtype == torch.bfloat16 and level != "avx2"
+        has_own_products = dtype == torch.bfloat16 and level in _BFLOAT16_LEVELS
         backend = cpu_backend(
             Kernels(level, count_threads()),
-            int16=is_open and level != "portable" and not has_own_products,
-            rounds_weights=settings.scheme is not None,
+            int16=is_open and level in _INT16_LEVELS and not has_own_products,
+            rounds_weights=is_quantized,
             deterministic=settings.enable_deterministic_inference,
         )
     else:

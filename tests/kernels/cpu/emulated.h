@@ -67,6 +67,23 @@ template <class A, class B>
   return std::bit_cast<__m512i>(out);
 }
 
+[[gnu::noinline]] inline __m512 shuffle_f32x4(const __m512& a, const __m512& b, int places) {
+  __m512 out;
+  for (int i = 0; i < 16; ++i) out[i] = (i < 8 ? a : b)[(places >> i / 4 * 2 & 3) * 4 + i % 4];
+  return out;
+}
+
+// These are AVX2's own, on each half.
+template <bool OfBytes>
+[[gnu::noinline]] __m512i multiply_pairs(const __m512i& a, const __m512i& b) {
+  __m256i out[2];
+  for (int i = 0; i < 2; ++i) {
+    const auto left = lane<__m256i>(a, i), right = lane<__m256i>(b, i);
+    out[i] = OfBytes ? _mm256_maddubs_epi16(left, right) : _mm256_madd_epi16(left, right);
+  }
+  return std::bit_cast<__m512i>(out);
+}
+
 [[gnu::noinline]] inline __m512 dpbf16_ps(__m512 sums, const __m512bh& a, const __m512bh& b) {
   for (int i = 31; i >= 0; --i) sums[i / 2] += bfloat(a, i) * bfloat(b, i);
   return sums;
@@ -120,6 +137,7 @@ inline void tile_dpbsud(int sums, int left, int right) {
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
+#undef _mm512_shuffle_f32x4
 #undef _tile_loadconfig
 #undef _tile_storeconfig
 #undef _tile_zero
@@ -132,6 +150,9 @@ inline void tile_dpbsud(int sums, int left, int right) {
 #define _mm512_cvtepi8_epi16 emulated::cvtepi8_epi16
 #define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
+#define _mm512_shuffle_f32x4 emulated::shuffle_f32x4
+#define _mm512_maddubs_epi16 emulated::multiply_pairs<true>
+#define _mm512_madd_epi16 emulated::multiply_pairs<false>
 #define _mm512_dpwssd_epi32 emulated::dot<int16_t, int16_t>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t>
 #define _mm512_dpbf16_ps emulated::dpbf16_ps

@@ -126,6 +126,35 @@ def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):
     assert ((rounding(queries, ours, 0.3) - expected).abs() <= sizes / 256 + 2e-5).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("size", "window", "cap"), [(32, None, None), (96, 50, 9.0)])
+def test_words_err_less_than_float16_queries_and_results_would(kernels, size, window, cap, dtype):
+    """With a channel and a token that stand out, and a block that ends in unwritten slots."""
+    if kernels.level not in ("avx2", "avx512bw") and dtype is not torch.float16:
+        pytest.skip("this level has no words, or multiplies bfloat16 itself")
+    heads, plan = Heads(2, 1, size), make_plan([list(range(10))], [268], [23])
+    qkv, slots = torch.randn(291, 4, size), written_slots(plan)
+    qkv[:, 2:, 5] *= 8
+    qkv[0, 2] *= 4
+    qkv = qkv.flatten(1).to(dtype).float()
+    ours, theirs = (empty_cache(10, heads, t) for t in (dtype, torch.float32))
+    CpuOps(kernels).rope_and_store(qkv, None, ours, slots)
+    ReferenceOps().rope_and_store(qkv, None, theirs, slots)
+    queries, options = torch.randn(23, 2, size), (size**-0.5, cap)
+    reference = ReferenceAttention(torch.device("cpu"), window).prepare(plan, 23)
+    exact, in_words = (
+        CpuAttention(kernels, heads, window, rounds_weights=rounds).prepare(plan, 23)
+        for rounds in (False, True)
+    )
+    expected, got = reference(queries, theirs, *options), in_words(queries, ours, *options)
+    halves = reference(queries.half().float(), theirs, *options).half()
+    assert (got - expected).norm() < (halves - expected).norm()
+    has_words = kernels.level.startswith(("avx", "amx"))
+    assert torch.equal(got, exact(queries, ours, *options)) != has_words
+    ours.values[8, 0, 0, 0] = torch.nan if dtype.itemsize == 2 else 0
+    assert in_words(queries, ours, *options).isnan().any(1).all() == (dtype.itemsize == 2)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("window", [None, 1, 40, 300])
 def test_whole_prompts_seen_both_ways(kernels, window, deterministic):

@@ -1,78 +1,55 @@
-"""Builds other than the installed one: sanitised and emulated, for Arm, and with no compiler."""
+"""Builds other than the installed one: sanitised and emulated, by Clang, and with no compiler."""
 
 import os
 import platform
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
+from tests.kernels.cpu.building import (
+    BARELY_OPTIMISED,
+    HERE,
+    KERNEL_TESTS,
+    ROOT,
+    build,
+    needs,
+    run,
+    run_tests,
+)
 from tests.kernels.cpu.conftest import levels
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
-CSRC = ROOT / "src/sapwood/kernels/cpu/csrc"
-
-
-def run(*command, **environment):
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=ROOT,
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-8000:]
-    return done.stdout
-
-
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+PYTHON = f"-DPython_EXECUTABLE={sys.executable}"
 
 
 @needs("cmake", "g++")
 @pytest.mark.skipif(platform.system() != "Linux" or "avx2" not in levels(), reason="needs AVX2")
 def test_every_level_under_address_sanitizer(tmp_path):
-    # Barely optimised, and with no forced inlining: unrolling the emulated tiles takes minutes.
-    flags = "-std=c++20 -Og -U__OPTIMIZE__ -fsanitize=address -Wno-psabi -mf16c"
+    flags = f"-std=c++20 {BARELY_OPTIMISED} -fsanitize=address -Wno-psabi -mf16c"
     flags += f" -include {HERE / 'emulated.h'}"
-    run(
-        *("cmake", "-S", ROOT, "-B", tmp_path, f"-DPython_EXECUTABLE={sys.executable}"),
-        *("-DCMAKE_CXX_COMPILER=g++", f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=None"),
-        *("-DSAPWOOD_AVX512_FLAGS=", "-DSAPWOOD_AMX_FLAGS="),
-    )
-    run("cmake", "--build", tmp_path, "--parallel", min(8, os.cpu_count()))
+    build(ROOT, tmp_path, "g++", flags, PYTHON, "-DSAPWOOD_EMULATED=ON")
     (extension,) = tmp_path.glob("_native*.so")
     # Python does not link C++'s library, which the sanitizer must find as it starts.
     runtimes = [run("g++", f"-print-file-name={name}.so") for name in ("libasan", "libstdc++")]
-    report = run(
-        *(sys.executable, "-m", "pytest", "-vs"),
-        *(
-            HERE / f"test_{name}.py"
-            for name in ("ops", "blocks", "attention", "recurrence", "sampling")
-        ),
-        SAPWOOD_TEST_EXTENSION=str(extension),
-        PYTEST_ADDOPTS="",  # those of this run could hide the names that are looked for below
+    report = run_tests(
+        extension,
+        [name for name in KERNEL_TESTS if name != "packed"],
+        # Elsewhere these two have the code of avx512.
+        "not (amx or avx512bw) or test_ops or (avx512bw and (test_blocks or words))",
         LD_PRELOAD=" ".join(path.strip() for path in runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python's own
     )
-    assert all(f"[{level}-" in report for level in ("portable", "avx2", "avx512", "amx"))
-
-
-@needs("aarch64-linux-gnu-g++")
-def test_the_portable_level_compiles_for_arm(tmp_path):
-    library = tmp_path / "portable.so"
-    run(
-        *("aarch64-linux-gnu-g++", "-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC"),
-        *("-DSAPWOOD_LEVEL=portable", "-DSAPWOOD_VECTOR_BITS=128", "-Wl,--no-undefined"),
-        *(CSRC / "level.cpp", CSRC / "pool.cpp", "-o", library),
+    assert all(
+        f"[{level}-" in report for level in ("portable", "avx2", "avx512bw", "avx512", "amx")
     )
-    assert library.read_bytes()[18:20] == (183).to_bytes(2, "little")  # ELF's number for AArch64
+
+
+@pytest.mark.long
+@needs("cmake", "clang++-16")
+def test_clang_and_its_library_build_it_as_they_would_on_macos(tmp_path):
+    build(ROOT, tmp_path, "clang++-16", "-O3 -stdlib=libc++", PYTHON)
+    (extension,) = tmp_path.glob("_native*.so")
+    assert f"[{levels()[-1]}-" in run_tests(extension, [*KERNEL_TESTS, "threads"])
 
 
 def test_without_a_compiler_it_installs_and_says_how_to_get_the_kernels(tmp_path):

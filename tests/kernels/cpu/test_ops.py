@@ -43,7 +43,8 @@ FORMATS = [
 
 def tolerance(kernels, dtype, scheme):
     """Of a row's error to its norm. The reference has the same weights, so only activations err."""
-    if scheme in ("int4", "mxfp4", "nvfp4") or (scheme == "int8dq" and kernels.level != "portable"):
+    has_bytes = kernels.level not in ("portable", "neon")
+    if scheme in ("int4", "mxfp4", "nvfp4") or (scheme == "int8dq" and has_bytes):
         return 2e-2  # rounded to 8 bits
     if scheme:
         return 1e-5 if scheme == "fp8 groups" else 1e-4  # not rounded, or to 16 bits

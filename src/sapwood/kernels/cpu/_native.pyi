@@ -183,6 +183,7 @@ class Kernels:
         gates_head_stride: int,
         out: int,
         rounds_weights: bool,
+        in_words: bool,
         /,
     ) -> None: ...
     def attend_packed(

@@ -24,10 +24,13 @@ class CpuAttention:
         rounds_weights: bool = False,
         deterministic: bool = False,
     ) -> None:
-        """With `rounds_weights`, values may be mixed by weights of 16 bits, as a GPU does."""
+        """With `rounds_weights`, values may be mixed by weights of 16 bits, as a GPU does. Unless
+        it is `deterministic`, what many tokens read together may then be 16-bit integers too.
+        """
         self.kernels = kernels
         self.heads = heads
         self.rounds_weights = rounds_weights
+        self.in_words = rounds_weights and not deterministic
         self._window = window
         self._deterministic = deterministic
 
@@ -86,5 +89,6 @@ class _CpuAttend:
             head_stride,
             out.data_ptr(),
             self._attention.rounds_weights,
+            self._attention.in_words,
         )
         return projections.to_values(out) if projections else out

@@ -117,7 +117,9 @@ def start_executor(
         attentions = [*config.attention_layers.values()]
         attentions += [head_spec.attention] if head_spec else []
         shapes = {each.rank_heads(config.num_ranks) for each in attentions}
-        backend = backend or choose_backend(settings, shapes, device, dtype, config.is_encoder)
+        backend = backend or choose_backend(
+            settings, shapes, device, dtype, config.is_encoder, config.is_quantized
+        )
         page_size = backend.page_size
         shard, memory = join(group, settings, config, device, dtype, page_size)
         dtypes = choose_kv_dtype(settings, dtype), activation_dtype(backend.ops, device, dtype)

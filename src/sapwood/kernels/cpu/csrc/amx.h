@@ -85,7 +85,7 @@ void multiply_tile(Amx<Base>, int rows, Floats (*out)[2], Line* x, auto* scales,
       for (int row = 0; row < rows; ++row) {
         for (int half = 0; half < 2; ++half) {
           const Ints sum = sums[row][half] + scales[row].offset;
-          out[row][half] += __builtin_convertvector(sum, Floats) * scales[row].scale;
+          out[row][half] += floats_of(sum) * scales[row].scale;
         }
       }
       x += lines * D::kTileRows, scales += D::kTileRows, w += D::kGroup * kPanelWidth;

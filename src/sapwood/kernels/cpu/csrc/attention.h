@@ -7,46 +7,17 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "activation.h"
-#include "pages.h"
-#include "tile.h"
+#include "word_block.h"
 
 namespace sapwood {
 namespace {
 
-constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPageSize;
 constexpr int kMergeTaskTokens = 4;
 // Finite, so that a row which has seen no key yet computes 0 rather than NaN.
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();
-
-// One query head's progress through a span. Scores are scaled so that weights are powers of 2.
-struct Part {
-  Part() = default;
-  Part(const Cache& cache, const Attention& step, size_t index, int head)
-      : peak(step.parts + (index * cache.num_query_heads + head) * (cache.value_size + 2)),
-        total(peak + 1),
-        mix(peak + 2) {}
-
-  float* peak;   // the largest score so far
-  float* total;  // of the weights, 2^(score - peak)
-  float* mix;    // [value size] the values, weighted
-};
-
-struct Row {
-  const float* query;
-  int begin, end;  // the positions that it sees
-  Part part;
-};
-
-// The pages that a span has yet to read, in one column of its table.
-struct PageList {
-  // Past the end it repeats the last, for the sake of prefetching.
-  int operator[](int index) const { return first[min(index, count - 1) * stride]; }
-
-  const int32_t* first;
-  int stride, count;
-};
 
 // A tile of rows against a block of keys.
 template <class T>
@@ -60,6 +31,14 @@ class Block {
   Block(const HeadPages<T>& pages, PageList table, int begin, int end)
       : pages_(pages), table_(table), begin_(begin), num_keys_(end - begin) {}
 
+  void attend(const Row* rows, int num_rows, const Attention& step, const WordBlock& words) {
+    with_rows<kTileRows>(num_rows,
+                         [&]<int Rows>() { words.score<Rows>(rows, num_keys_, scores_); });
+    weigh(rows, num_rows, step);
+    with_rows<kTileRows>(num_rows,
+                         [&]<int Rows>() { words.mix<Rows>(rows, num_keys_, scores_, shrink_); });
+  }
+
   void attend(const Row* rows, int num_rows, const Attention& step) {
     for (int row = 0; row < num_rows; ++row) {
       for (int i = 0; i < pages_.key_size; i += kLanes) {
@@ -70,9 +49,7 @@ class Block {
     with_rows<kTileRows>(num_rows, [&]<int Rows>() { score<Rows>(); });
     if (pages_.latent)
       with_rows<kTileRows>(num_rows, [&]<int Rows>() { score_latents<Rows>(rows); });
-    if (step.soft_cap) cap(num_rows, step.soft_cap / step.scale);
-    for (int row = 0; row < num_rows; ++row) mask(rows[row], row);
-    weigh(rows, num_rows, step.scale * kLog2E);
+    weigh(rows, num_rows, step);
     with_rows<kTileRows>(num_rows, [&]<int Rows>() {
       if constexpr (KeyDot::kDepth == 2) {
         if (step.rounds_weights) return mix<Rows, true>(rows);
@@ -166,7 +143,10 @@ class Block {
   }
 
   // Turns scores into weights, and notes how much each row's earlier weights must shrink.
-  void weigh(const Row* rows, int num_rows, float scale) {
+  void weigh(const Row* rows, int num_rows, const Attention& step) {
+    if (step.soft_cap) cap(num_rows, step.soft_cap / step.scale);
+    for (int row = 0; row < num_rows; ++row) mask(rows[row], row);
+    const float scale = step.scale * kLog2E;
     float peaks[kTileRows];
     for (int row = 0; row < num_rows; ++row) {
       Floats largest[kLineSteps / kLanes];
@@ -227,7 +207,7 @@ class Block {
       const Bits halves[] = {(first & 0xFFFF) | second << 16, first >> 16 | (second & 0xFFFF0000)};
       for_each_sum<Rows>([&](int row, int half) {
         const Bits pair = broadcast(weights[row].bytes + key * sizeof(T));
-        sums[row][half] = KeyDot::add(sums[row][half], pair, halves[half]);
+        sums[row][half] = add_products(sums[row][half], pair, Words(halves[half]));
       });
     };
     const int stride = pages_.value_size;
@@ -303,6 +283,12 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
   }
   const auto attend_block = [&]<class Read>(const HeadPages<Read>& read, PageList table, int begin,
                                             int block_end) {
+    std::optional<WordBlock> words;
+    if constexpr (WordBlock::kReads<Read>) {
+      if (step.in_words && WordBlock::suits(cache, num_rows)) {
+        words.emplace(read, table, block_end - begin);
+      }
+    }
     for (int first = 0; first < num_rows; first += kTileRows) {
       const int count = min(kTileRows, num_rows - first);
       Row rows[kTileRows];
@@ -310,6 +296,12 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
       const int end = min(block_end, rows[count - 1].end);
       if (end <= begin) continue;
       Block<Read> block(read, table, begin, end);
+      if constexpr (WordBlock::kReads<Read>) {
+        if (words) {
+          block.attend(rows, count, step, *words);
+          continue;
+        }
+      }
       block.attend(rows, count, step);
     }
   };

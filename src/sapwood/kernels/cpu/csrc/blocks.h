@@ -26,83 +26,61 @@ struct BlockDot : Dot<W, In, Floats, Group> {
 
   // A group of integers keeps its zero point in the low byte of its float32 scale.
   INLINE static Floats scale_of(Bits words) { return Floats(words & ~0xFFu); }
-  INLINE static Floats zero_of(Bits words) {
-    return __builtin_convertvector(Ints(words << 24) >> 24, Floats);
-  }
+  INLINE static Floats zero_of(Bits words) { return floats_of(Ints(words << 24) >> 24); }
 };
 
 template <class D>
 concept BlockOfIntegers = D::kScales == Scales::by_group && D::kGroup > 0;
 
-// Some steps of small unsigned weights, against signed bytes.
-template <int Steps>
-INLINE Ints dot_bytes(const std::byte* x, const Bits (&w)[Steps]) {
-  Ints sum{};
-#if SAPWOOD_VECTOR_BITS == 512
+// Some steps of one row. A set holds 16 products of 15 x 127, or 8 of 24 x 127.
+template <class Sum, class W, int Steps>
+INLINE Sum dot_steps(const std::byte* x, const W (&w)[Steps]) {
+  Sum sum{};
 #pragma GCC unroll 8
-  for (int i = 0; i < Steps; ++i) sum = Int8Dot::add(sum, broadcast(x + 4 * i), w[i]);
-#else
-  using Narrow = Vector<int16_t, 2 * kLanes>;
-  Narrow narrow{};  // it holds 16 products of 15 x 127, or 8 of 24 x 127
-#pragma GCC unroll 8
-  for (int i = 0; i < Steps; ++i) {
-    const Bits bytes = broadcast(x + 4 * i);
-#if SAPWOOD_VECTOR_BITS == 256
-    narrow += Narrow(_mm256_maddubs_epi16(__m256i(w[i]), __m256i(bytes)));
-    asm("" : "+x"(narrow));  // or the compiler regroups the additions, and runs out of registers
-#else
-    narrow += (Narrow(w[i]) & 255) * (Narrow(bytes << 8) >> 8);
-    narrow += (Narrow(w[i]) >> 8) * (Narrow(bytes) >> 8);
-#endif
-  }
-#if SAPWOOD_VECTOR_BITS == 256
-  sum = Ints(_mm256_madd_epi16(__m256i(narrow), _mm256_set1_epi16(1)));
-#else
-  sum = (Ints(Bits(narrow) << 16) >> 16) + (Ints(narrow) >> 16);
-#endif
-#endif
+  for (int step = 0; step < Steps; ++step) sum = add_step(sum, x, step, w[step]);
   return sum;
 }
 
 // Weights from 0 to 15, against activations of 8 bits. A byte holds two neighbouring inputs, so a
 // step takes the even ones of eight, and the next the odd ones.
 struct Int4Dot : BlockDot<uint8_t, int8_t, 64> {
+  using Step = Bytes;
   static constexpr int kInputsEach = 2;
 
   static float value(const uint8_t* w, int input, int output) {
     return w[place(input / 2, output)] >> input % 2 * 4 & 15;
   }
-  INLINE static void unpack(const uint8_t* w, int half, Bits (&out)[kBlockSteps]) {
+  INLINE static void unpack(const uint8_t* w, int half, Step (&out)[kBlockSteps]) {
 #pragma GCC unroll 4
     for (int i = 0; i < kBlockSteps / 2; ++i) {
-      const Bits pairs = load<Bits>(w + i * kStepWeights + half * sizeof(Bits));
-      out[2 * i] = pairs & 0x0F0F0F0F, out[2 * i + 1] = pairs >> 4 & 0x0F0F0F0F;
+      const Bytes pairs = load<Bytes>(w + i * kStepWeights + half * sizeof(Bytes));
+      out[2 * i] = pairs & 15, out[2 * i + 1] = bits_of(pairs, 4, 4);
     }
   }
-  INLINE static Floats dot(const std::byte* x, const Bits (&w)[kBlockSteps]) {
-    return __builtin_convertvector(dot_bytes(x, w), Floats);
+  INLINE static Floats dot(const std::byte* x, const Step (&w)[kBlockSteps]) {
+    return floats_of(widen_sums(dot_steps<ByteSum>(x, w), kOnce));
   }
 };
 
 // Int8 weights with groups or zero points, against activations of 16 bits.
 struct GroupedInt8Dot : BlockDot<int8_t, int16_t, 32> {
+  using Step = Words;
+
   static float value(const int8_t* w, int input, int output) { return w[place(input, output)]; }
-  INLINE static void unpack(const int8_t* w, int half, Bits (&out)[kBlockSteps]) {
+  INLINE static void unpack(const int8_t* w, int half, Step (&out)[kBlockSteps]) {
 #pragma GCC unroll 8
-    for (int i = 0; i < kBlockSteps; ++i) out[i] = Bits(Int16Dot::load(w + i * kStepWeights, half));
+    for (int i = 0; i < kBlockSteps; ++i) out[i] = Int16Dot::load(w + i * kStepWeights, half);
   }
-  INLINE static Floats dot(const std::byte* x, const Bits (&w)[kBlockSteps]) {
-    Ints sum{};
-#pragma GCC unroll 8
-    for (int i = 0; i < kBlockSteps; ++i)
-      sum = Int16Dot::add(sum, broadcast(x + 4 * i), Ints(w[i]));
-    return __builtin_convertvector(sum, Floats);
+  INLINE static Floats dot(const std::byte* x, const Step (&w)[kBlockSteps]) {
+    return floats_of(dot_steps<Ints>(x, w));
   }
 };
 
 // E4M3 weights against float32 activations. Each vector's block lies together, so that two steps
 // are widened at once.
 struct Fp8Dot : BlockDot<E4M3, float, 0> {
+  using Step = Floats;
+
   static constexpr int place(int input, int output) {
     const int block = input / kBlockSteps * 2 + output / kLanes;
     return (block * kBlockSteps + input % kBlockSteps) * kLanes + output % kLanes;
@@ -116,21 +94,16 @@ struct Fp8Dot : BlockDot<E4M3, float, 0> {
     widen(bytes, halves);
     return load_floats(halves)[0];
   }
-  INLINE static void unpack(const E4M3* w, int half, Bits (&out)[kBlockSteps]) {
+  INLINE static void unpack(const E4M3* w, int half, Step (&out)[kBlockSteps]) {
 #pragma GCC unroll 4
     for (int i = 0; i < kBlockSteps; i += 2) {
       Half halves[2 * kLanes];
       widen(w + (half * kBlockSteps + i) * kLanes, halves);
-      out[i] = Bits(load_floats(halves)), out[i + 1] = Bits(load_floats(halves + kLanes));
+      out[i] = load_floats(halves), out[i + 1] = load_floats(halves + kLanes);
     }
   }
-  INLINE static Floats dot(const std::byte* x, const Bits (&w)[kBlockSteps]) {
-    Floats sum = Floats(broadcast(x)) * Floats(w[0]);
-#pragma GCC unroll 8
-    for (int i = 1; i < kBlockSteps; ++i) {
-      sum = multiply_add(sum, Floats(broadcast(x + 4 * i)), Floats(w[i]));
-    }
-    return sum;
+  INLINE static Floats dot(const std::byte* x, const Step (&w)[kBlockSteps]) {
+    return dot_steps<Floats>(x, w);
   }
 };
 
@@ -155,13 +128,11 @@ void round_group(const Floats* x, int, Line* row, GroupScale<D>& line) {
   constexpr int kLimit = std::numeric_limits<Input>::max(), kSize = D::kBlockInputs;
   for (int block = 0; block < kLineBlocks; ++block, x += kSize / kLanes) {
     const float scale = scale_for(kSize, kLimit, [&](int i) { return x[i / kLanes]; });
-    Ints total{};
-    for (int i = 0; i < kSize; i += kLanes) {
-      const Ints rounded = nearest(x[i / kLanes] * (1 / scale));
-      store(input_at<D>(row, block * kSize + i), __builtin_convertvector(rounded, Vector<Input>));
-      total += rounded;
+    Bits total{};
+    for (int i = 0; i < kSize; i += kQuadInputs) {
+      total += round_inputs(x + i / kLanes, scale, input_at<D>(row, block * kSize + i));
     }
-    line.scales[block] = scale, line.totals[block] = scale * sum_of(total);
+    line.scales[block] = scale, line.totals[block] = scale * int32_t(sum_of(total));
   }
   for (int i = 0; D::kInputsEach == 2 && i < kLineBytes; i += 8) {
     store(row->bytes + i, evens_first(load<uint64_t>(row->bytes + i)));
@@ -189,7 +160,7 @@ template <class D>
       const size_t line = block / kLineBlocks * D::kTileRows, part = block % kLineBlocks;
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
-        Bits weights[kBlockSteps];
+        typename D::Step weights[kBlockSteps];
         D::unpack(w, half, weights);
         int row = 0;
         do {

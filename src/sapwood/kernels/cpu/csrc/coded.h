@@ -1,23 +1,24 @@
 // Products with GGUF's block types, against activations of 8 bits with a scale for each 32.
 //
 // The codes of 32 inputs are unpacked once, and meet the tile's rows a few at a time.
-// Without VNNI, products are added in 16-bit lanes: each sums a *set*, the first or the last two
-// inputs of some steps. Codes are unsigned, so a lane starts at minus what their *centre* will add.
-// It may wrap on the way, but ends in range.
+// Unsigned codes have a *centre*, and a sum starts at minus what that will add. So the sum of a set
+// may wrap on the way, but ends in range.
 #pragma once
 
 #include "codings.h"
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "i8mm.h"
+#endif
+
 namespace sapwood {
 namespace {
-
-constexpr bool kHasVnni = SAPWOOD_VECTOR_BITS == 512;
 
 // Wide codes have 8 bits, and the others up to 6.
 template <bool Wide>
 struct CodedDot : Dot<uint8_t, int8_t, Floats, 64> {
   static constexpr Scales kScales = Scales::coded;
-  static constexpr int kTileRows = 24;
+  static constexpr int kTileRows = 60;  // which share the cost of unpacking
 };
 
 // Of one row's 32 activations. Pairs are by quad, which is 16 of them.
@@ -41,57 +42,15 @@ struct GroupScale<CodedDot<Wide>> {
   CodedInputs<Wide> blocks[2];
 };
 
-constexpr int kQuadVectors = 16 / kLanes;
-
-// Each lane's neighbour in its set.
-INLINE auto partners_of(auto x) {
-  const auto pairs = Vector<uint64_t, kLanes / 2>(x);
-#if SAPWOOD_VECTOR_BITS == 256
-  return decltype(x)(_mm256_permute_ps(Floats(pairs), 0b10'11'00'01));
-#else
-  return decltype(x)(pairs << 32 | pairs >> 32);
-#endif
-}
-
-// Gives each lane the combination of its set's, which are lanes 0 and 1, or 2 and 3, of every 4.
-template <class V>
-INLINE V over_sets(V x, auto combine) {
-  x = combine(x, partners_of(x));
-#if SAPWOOD_VECTOR_BITS == 256
-  x = combine(x, V(_mm256_permute2f128_ps(Floats(x), Floats(x), 1)));
-#endif
-  return x;
-}
-
-// Rounds a quad. Returns the sum of each lane's set or, with VNNI, of all.
-INLINE Bits round_quad(const Floats* x, Floats factors, std::byte* to) {
-  Ints rounded[kQuadVectors];
-  Bits sums{};  // unsigned, since what NaN became may be any number
-  for (int i = 0; i < kQuadVectors; ++i) sums += Bits(rounded[i] = nearest(x[i] * factors));
-#if SAPWOOD_VECTOR_BITS == 256
-  const __m256i pairs = _mm256_packs_epi32(__m256i(rounded[0]), __m256i(rounded[1]));
-  const __m256i words = _mm256_permute4x64_epi64(pairs, 0b11'01'10'00);
-  store(to, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
-#else
-  for (int i = 0; i < kQuadVectors; ++i) {
-    store(to + i * kLanes, __builtin_convertvector(rounded[i], Vector<int8_t>));
-  }
-#endif
-  return kHasVnni ? Bits{} + sum_of(sums) : over_sets(sums, [](Bits a, Bits b) { return a + b; });
-}
-
-// The two sets' numbers as one word.
-INLINE uint32_t word_of(Bits sets) { return (sets[0] & 0xFFFF) | sets[2] << 16; }
-
-// A word of the sums that `add_codes` starts from.
+// What a sum starts from, given those of the activations: of each lane's set, or of all.
 INLINE uint32_t start_of(Bits sums, uint32_t centre) {
-  return kHasVnni ? sums[0] * -centre : word_of(sums * -centre);
+  return kSumsInSets ? word_of(sums * -centre) : sums[0] * -centre;
 }
 
 template <bool Wide>
 INLINE void round_block(const Floats* x, std::byte* to, CodedInputs<Wide>& out) {
   Floats factors[2];
-  if constexpr (Wide && !kHasVnni) {
+  if constexpr (Wide && kSumsInSets) {
     // Once rounded, a set's sizes total at most 255, and a pair's sum, which saturates, 128.
     constexpr float kSetLimit = 250, kPairLimit = 126.5f;
     constexpr int kMaxMultiple = 4096;  // 255 x 128 x 4 sets times that fit in 31 bits
@@ -102,7 +61,7 @@ INLINE void round_block(const Floats* x, std::byte* to, CodedInputs<Wide>& out) 
         const Floats own = x[quad * kQuadVectors + i];
         total += abs(own), pair = max(pair, max(abs(own), abs(own + partners_of(own))));
       }
-      total = over_sets(total, [](Floats a, Floats b) { return a + b; });
+      total = set_sums(total);
       pair = over_sets(pair, [](Floats a, Floats b) { return max(a, b); });
       needs[quad] = max(pair * (1 / kPairLimit), total * (1 / kSetLimit));  // NaN, if total is
     }
@@ -119,10 +78,11 @@ INLINE void round_block(const Floats* x, std::byte* to, CodedInputs<Wide>& out) 
   }
   Bits sums[2];
   for (int quad = 0; quad < 2; ++quad) {
-    sums[quad] = round_quad(x + quad * kQuadVectors, factors[quad], to + 16 * quad);
+    const Bits lanes = round_quad(x + quad * kQuadVectors, factors[quad], to + kQuadInputs * quad);
+    sums[quad] = kSumsInSets ? set_sums(lanes) : Bits{} + sum_of(lanes);
     out.starts[quad] = start_of(sums[quad], Wide ? 128 : 32);
     if constexpr (!Wide) {
-      out.totals[quad] = out.scale * int32_t(sums[quad][0] + (kHasVnni ? 0 : sums[quad][2]));
+      out.totals[quad] = out.scale * int32_t(sums[quad][0] + (kSumsInSets ? sums[quad][2] : 0));
     }
   }
   if constexpr (!Wide) {
@@ -138,26 +98,31 @@ void round_group(const Floats* x, int, Line* row, GroupScale<CodedDot<Wide>>& li
   }
 }
 
-// sums + a step of codes against four signed bytes. Without VNNI each word is two sets' sums.
-INLINE Bits add_codes(Bits sums, Bits x, Bits codes) {
-  using Sets = Vector<uint16_t, 2 * kLanes>;
-#if SAPWOOD_VECTOR_BITS == 512
-  return Bits(Int8Dot::add(Ints(sums), x, codes));
-#elif SAPWOOD_VECTOR_BITS == 256
-  sums = Bits(Sets(sums) + Sets(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
-  asm volatile("" : "+x"(sums));  // or the compiler regroups the additions, and spills
-  return sums;
-#else
-  using Signed = Vector<int16_t, 2 * kLanes>;
-  return Bits(Sets(sums) + (Sets(codes) & 255) * Sets(Signed(x << 8) >> 8) +
-              (Sets(codes) >> 8) * Sets(Signed(x) >> 8));
-#endif
-}
+// Of some rows' bytes times a panel's.
+template <int Rows>
+class PlainSums {
+ public:
+  INLINE explicit PlainSums(auto start_of) {
+    for_each_sum<Rows>([&](int row, int half) { sums_[row][half] = ByteSum(start_of(row)); });
+  }
+  INLINE void add_quad(const Line* x, size_t at, auto weights_of) {
+    add_steps(sums_, x, at, weights_of);
+  }
+  INLINE ByteSum at(int row, int half) const { return sums_[row][half]; }
 
-// Adds each word's two sets, times the two 16-bit factors. With VNNI there are neither.
-INLINE Ints widen_sets(Bits sums, Bits factors) {
-  return kHasVnni ? Ints(sums) : Int16Dot::add(Ints{}, factors, Ints(sums));
-}
+ private:
+  ByteSum sums_[Rows][2];
+};
+
+// For codes that were unpacked for several rows, and then passed through `cross_steps`.
+#ifdef __ARM_FEATURE_MATMUL_INT8
+template <int Rows>
+using TileSums = CrossedSums<Rows>;
+#else
+template <int Rows>
+using TileSums = PlainSums<Rows>;
+INLINE void cross_steps(Bytes&, Bytes&) {}
+#endif
 
 // 32 inputs of a panel: the scales of both its strips, and the product with some rows.
 template <Coding C>
@@ -165,10 +130,12 @@ struct CodedBlock {
   using D = CodedDot<C.is_wide()>;
   static constexpr int kGroups = kCodedInputs / C.group;
   // Sums of up to 4 bits fit as they are. What the centre leaves of the zero joins the base.
-  static constexpr int kCentre = C.bits == 5 ? 16 : C.zero >= 16 ? C.zero : 0;
-  static constexpr bool kHasBase = C.has_minimum || kCentre != C.zero;
-  static constexpr bool kByQuad = C.is_wide() || kGroups == 2;
-  static constexpr int kRows = kByQuad && !kHasVnni ? 3 : 4;  // whose sums fill the registers
+  static constexpr int kZero = C.is_signed() ? 0 : C.zero;
+  static constexpr int kCentre = C.bits == 5 ? 16 : kZero >= 16 ? kZero : 0;
+  static constexpr bool kHasBase = C.has_minimum || kCentre != kZero;
+  static constexpr bool kByQuad = (C.is_wide() && kCentre) || kGroups == 2;
+  static constexpr bool kHasFactors = kGroups == 2 && kSumsInSets;  // which apply groups' scales
+  static constexpr int kRows = SAPWOOD_VECTOR_BITS == 256 ? 5 : 4;  // that meet the codes together
 
   Bits factors[2][kGroups];
   Floats span_scales[2], span_minima[2], scales[2][kGroups], bases[2][kGroups];
@@ -182,60 +149,65 @@ struct CodedBlock {
   INLINE void start_block(const CodedStrip<C> (&strips)[2], int block) {
     for_each_sum<kGroups>([&](int i, int half) {
       const Ints own = strips[half].scale_of(block * kGroups + i);
-      factors[half][i] = (Bits(own) & 0xFFFF) | Bits(own) << 16;
-      scales[half][i] = span_scales[half] * floats(own);
-      const Floats base = span_minima[half] * floats(strips[half].minimum_of(block * kGroups + i));
-      const Floats rest = scales[half][i] * float(kCentre - C.zero);
-      bases[half][i] = kCentre == C.zero ? base : C.has_minimum ? base + rest : rest;
+      const Floats scale = span_scales[half] * floats_of(own);
+      if (kHasFactors) factors[half][i] = (Bits(own) & 0xFFFF) | Bits(own) << 16;
+      if (!kHasFactors) scales[half][i] = scale;
+      if (!kHasBase) return;
+      const Floats base =
+          span_minima[half] * floats_of(strips[half].minimum_of(block * kGroups + i));
+      const Floats rest = scale * float(kCentre - kZero);
+      bases[half][i] = kCentre == kZero ? base : C.has_minimum ? base + rest : rest;
     });
   }
 
   // `x` and `x_scales` are the first row's, and `part` is the half of their line.
-  template <int Rows>
+  template <template <int> class Sums, int Rows>
   INLINE void add_to(Floats (*out)[2], const Line* x, const GroupScale<D>* x_scales, size_t part,
                      auto codes_of) const {
-    constexpr int kSteps = kByQuad ? 4 : kBlockSteps;
+    constexpr int kRuns = kByQuad ? 2 : 1, kQuads = 2 / kRuns;
     Ints totals[2][Rows][2];
 #pragma GCC unroll 2
-    for (int run = 0; run < kBlockSteps / kSteps; ++run) {
-      Bits sums[Rows][2];
-      for_each_sum<Rows>([&](int row, int half) {
+    for (int run = 0; run < kRuns; ++run) {
+      Sums<Rows> sums([&](int row) {
         const auto& own = x_scales[row].blocks[part];
-        if constexpr (kByQuad) sums[row][half] = kCentre ? broadcast(own.starts + run) : Bits{};
-        if constexpr (!kByQuad) sums[row][half] = kCentre ? broadcast(&own.start) : Bits{};
+        if constexpr (kByQuad || C.is_wide()) {
+          return kCentre ? broadcast(own.starts + run) : Bits{};
+        } else {
+          return kCentre ? broadcast(&own.start) : Bits{};
+        }
       });
-#pragma GCC unroll 8
-      for (int step = run * kSteps; step < (run + 1) * kSteps; ++step) {
-        const Bits codes[] = {codes_of(0, step), codes_of(1, step)};
-        for_each_sum<Rows>([&](int row, int half) {
-          const Bits bytes = broadcast(x[row].bytes + part * kCodedInputs + 4 * step);
-          sums[row][half] = add_codes(sums[row][half], bytes, codes[half]);
-        });
+#pragma GCC unroll 2
+      for (int quad = run; quad < run + kQuads; ++quad) {
+        sums.add_quad(x, part * kCodedInputs + quad * kQuadInputs,
+                      [&](int step, int half) { return codes_of(4 * quad + step, half); });
       }
       for_each_sum<Rows>([&](int row, int half) {
-        Bits by = kGroups == 2 ? factors[half][run % kGroups] : Bits{} + 0x10001;
+        Bits by = kHasFactors ? factors[half][run % kGroups] : kOnce;
         if constexpr (C.is_wide()) by = broadcast(x_scales[row].blocks[part].multiples + run);
-        totals[run][row][half] = widen_sets(sums[row][half], by);
+        totals[run][row][half] = widen_sums(sums.at(row, half), by);
       });
     }
-    for_each_sum<Rows>([&](int row, int half) {
-      const auto& own = x_scales[row].blocks[part];
-      const Ints first = totals[0][row][half], second = kByQuad ? totals[1][row][half] : Ints{};
-      Floats sum = floats(first + second) * (kGroups == 2 ? span_scales[half] : scales[half][0]);
-      if constexpr (kGroups == 2 && kHasVnni) {
-        sum = fused(floats(first) * scales[half][0], floats(second), scales[half][1]);
-      }
-      Floats y = out[row][half];
-      if constexpr (kHasBase) {
-        y = fused(y, bases[half][0], splat(kGroups == 2 ? own.totals[0] : own.total));
-        if constexpr (kGroups == 2) y = fused(y, bases[half][1], splat(own.totals[1]));
-      }
-      out[row][half] = fused(y, sum, splat(own.scale));
-    });
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const CodedInputs<C.is_wide()> own = x_scales[row].blocks[part];  // before `out` is written
+      for_each_sum<1>([&](int, int half) {
+        const Ints first = totals[0][row][half], second = kByQuad ? totals[1][row][half] : Ints{};
+        Floats sum =
+            floats_of(first + second) * (kHasFactors ? span_scales[half] : scales[half][0]);
+        if constexpr (kGroups == 2 && !kHasFactors) {
+          sum = fused(floats_of(first) * scales[half][0], floats_of(second), scales[half][1]);
+        }
+        Floats y = out[row][half];
+        if constexpr (kHasBase) {
+          y = fused(y, bases[half][0], splat(kGroups == 2 ? own.totals[0] : own.total));
+          if constexpr (kGroups == 2) y = fused(y, bases[half][1], splat(own.totals[1]));
+        }
+        out[row][half] = fused(y, sum, splat(own.scale));
+      });
+    }
   }
 
  private:
-  INLINE static Floats floats(Ints x) { return __builtin_convertvector(x, Floats); }
   INLINE static Floats fused(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
 
@@ -264,28 +236,28 @@ template <Coding C, bool OneRow, class D>
       fetched += kBytes * unsigned(prefetch.stride) / kLineBytes;
       weights.start_block(strips, block);
       const size_t line = (first + block) / 2 * D::kTileRows, part = (first + block) % 2;
-      const auto unpack = [&](int half, int step) { return strips[half].codes(block, step); };
+      const auto unpack = [&](int step, int half) { return strips[half].codes(block, step); };
       if constexpr (OneRow) {
-        weights.template add_to<1>(sums, x + line, x_scales + line, part, unpack);
+        weights.template add_to<PlainSums, 1>(sums, x + line, x_scales + line, part, unpack);
         continue;
       }
-      Bits codes[kBlockSteps][2];
-      const auto unpacked = [&](int half, int step) {
-        return C.bits == 8 ? unpack(half, step) : codes[step][half];
-      };
-      if constexpr (C.bits < 8) {
-        for_each_sum<kBlockSteps>([&](int i, int half) { codes[i][half] = unpack(half, i); });
-      }
+      Bytes codes[kBlockSteps][2];
+      const auto unpacked = [&](int step, int half) { return codes[step][half]; };
+      for_each_sum<kBlockSteps / 2>([&](int i, int half) {
+        Bytes first = unpack(2 * i, half), second = unpack(2 * i + 1, half);
+        cross_steps(first, second);
+        codes[2 * i][half] = first, codes[2 * i + 1][half] = second;
+      });
       const auto add = [&]<int Rows>(size_t row) __attribute__((always_inline)) {
         asm volatile("" : : "r"(codes), "r"(&weights) : "memory");  // leaves the registers free
         const size_t at = line + row;
-        weights.template add_to<Rows>(out + row, x + at, x_scales + at, part, unpacked);
+        weights.template add_to<TileSums, Rows>(out + row, x + at, x_scales + at, part, unpacked);
       };
       int row = 0;
       for (; row + Block::kRows <= rows; row += Block::kRows) {
         add.template operator()<Block::kRows>(row);
       }
-      if (row + 2 <= rows) add.template operator()<2>(row), row += 2;
+      for (; row + 2 <= rows; row += 2) add.template operator()<2>(row);
       if (row < rows) add.template operator()<1>(row);
     }
   }
@@ -330,8 +302,10 @@ inline void read_coded(const Matrix& matrix, const uint8_t* panel, int column, f
       const int at = first % C.span, group = at / C.group;
       const float scale = strip.scale()[lane] * strip.scale_of(group)[lane];
       const float base = strip.minimum()[lane] * strip.minimum_of(group)[lane];
-      const uint32_t codes = strip.codes(at / kCodedInputs, at % kCodedInputs / 4)[lane];
-      for (int i = 0; i < 4; ++i) *out++ = scale * (int(codes >> 8 * i & 255) - C.zero) + base;
+      const Bytes codes = strip.codes(at / kCodedInputs, at % kCodedInputs / 4);
+      for (int i = 4 * lane; i < 4 * lane + 4; ++i) {
+        *out++ = scale * (C.is_signed() ? int8_t(codes[i]) : codes[i] - C.zero) + base;
+      }
     }
   });
 }

@@ -30,7 +30,7 @@ struct Coding {
   Table table = Table::none;
 
   constexpr int groups() const { return span > 32 ? span / group : 0; }
-  constexpr int scale_bytes() const { return table == Table::fp4 ? 1 : 2; }  // an exponent alone
+  constexpr int scale_bytes() const { return table == Table::fp4 ? 1 : 2; }   // an exponent alone
   constexpr bool shares_bytes() const { return has_minimum && group == 16; }  // 4 bits each
   constexpr int group_bytes() const { return 1 + (has_minimum && !shares_bytes()); }
   // Offsets in a strip, for each of its outputs.
@@ -39,9 +39,10 @@ struct Coding {
   constexpr int bytes() const { return codes_at() + span * bits / 8; }
   constexpr int low_bits() const { return std::bit_floor(unsigned(bits)); }
   constexpr bool is_wide() const { return bits == 8 || table == Table::nonlinear; }
+  constexpr bool is_signed() const { return is_wide() && kSignedBytes; }  // in a strip
 };
 
-// A table's entries are stored `zero` too high, and so are 8-bit codes.
+// A table's entries are stored `zero` too high, and so are 8-bit codes, unless they are signed.
 constexpr Coding kCodings[] = {
     {Format::q4_0, 18, 4, 8},
     {Format::q4_1, 20, 4, 0, true},
@@ -57,9 +58,13 @@ constexpr Coding kCodings[] = {
     {Format::iq4_nl, 18, 4, 128, false, 32, 32, 0, Table::nonlinear},
     {Format::iq4_xs, 136, 4, 128, false, 256, 32, 32, Table::nonlinear},
 };
+
+constexpr uint8_t wide_code(int number) { return kSignedBytes ? number : number + 128; }
 constexpr uint8_t kTables[][16] = {
     {},
-    {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241},
+    {wide_code(-127), wide_code(-104), wide_code(-83), wide_code(-65), wide_code(-49),
+     wide_code(-35), wide_code(-22), wide_code(-10), wide_code(1), wide_code(13), wide_code(25),
+     wide_code(38), wide_code(53), wide_code(69), wide_code(89), wide_code(113)},
     {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4},  // twice each number
 };
 
@@ -150,7 +155,10 @@ struct CodedSpan {
 #pragma GCC unroll 8
       for (int s = 0; s < kBlockSteps; ++s) {
         uint32_t& step = steps[b * kBlockSteps + s];
-        field<Reads, 4>(step, at + s * kLow / 8 * sizeof(Bits), s * kLow % 8, kLow);
+        uint8_t* low = at + s * kLow / 8 * sizeof(Bits);
+        constexpr bool kSigned = kLow == 8 && C.is_signed();
+        kSigned ? signed_field<Reads, 4>(step, low)
+                : field<Reads, 4>(step, low, s * kLow % 8, kLow);
         if (!kHigh) continue;
         uint8_t* high = at + (kLow + s * kHigh / 8) * sizeof(Bits);
         field<Reads, 4>(step, high, s * kHigh % 8, kHigh, kLow);
@@ -160,22 +168,22 @@ struct CodedSpan {
 
  private:
   // In each of so many bytes, `width` bits from `shift` on are those of `value` from `first` on.
-  template <bool Reads, int Bytes>
+  template <bool Reads, int Size>
   INLINE static void field(uint32_t& value, uint8_t* at, int shift = 0, int width = 8,
                            int first = 0) {
     const uint32_t mask = ((1u << width) - 1) * 0x01010101u;
     uint32_t word = 0;
-    std::memcpy(&word, at, Bytes);
+    std::memcpy(&word, at, Size);
     if (Reads) value |= (word >> shift & mask) << first;
-    if (!Reads) word |= (value >> first & mask) << shift, std::memcpy(at, &word, Bytes);
+    if (!Reads) word |= (value >> first & mask) << shift, std::memcpy(at, &word, Size);
   }
 
   // Signed bytes, which `value` holds 128 too high.
-  template <bool Reads, int Bytes>
+  template <bool Reads, int Size>
   INLINE static void signed_field(uint32_t& value, uint8_t* at) {
-    constexpr uint32_t kSigns = 0x80808080u >> (32 - 8 * Bytes);
+    constexpr uint32_t kSigns = 0x80808080u >> (32 - 8 * Size);
     uint32_t own = Reads ? 0 : value ^ kSigns;
-    field<Reads, Bytes>(own, at);
+    field<Reads, Size>(own, at);
     value = own ^ kSigns;
   }
 
@@ -186,32 +194,6 @@ struct CodedSpan {
     if (!Reads) *at |= ((step >> 4 & 0x01010101u) * 0x01020408u >> 24 & 15) << shift;
   }
 };
-
-// A vector of bytes, each widened to its lane.
-INLINE Ints load_lanes(const uint8_t* from) {
-#if SAPWOOD_VECTOR_BITS == 512
-  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
-#elif SAPWOOD_VECTOR_BITS == 256
-  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
-#else
-  return __builtin_convertvector(load<Vector<uint8_t>>(from), Ints);
-#endif
-}
-
-// Each byte, from 0 to 15, becomes that entry.
-INLINE Bits look_up(const uint8_t (&table)[16], Bits codes) {
-  Bits entries;
-  for (int i = 0; i < kLanes; ++i) entries[i] = load<uint32_t>(table + i % 4 * 4);
-#if SAPWOOD_VECTOR_BITS == 512
-  return Bits(_mm512_shuffle_epi8(__m512i(entries), __m512i(codes)));
-#elif SAPWOOD_VECTOR_BITS == 256
-  return Bits(_mm256_shuffle_epi8(__m256i(entries), __m256i(codes)));
-#else
-  auto bytes = Vector<uint8_t, 16>(codes);
-  for (int i = 0; i < 16; ++i) bytes[i] = Vector<uint8_t, 16>(entries)[bytes[i] & 15];
-  return Bits(bytes);
-#endif
-}
 
 // Reads a strip as vectors. A weight is scale() x scale_of(group) x (code - zero) + base(group).
 template <Coding C>
@@ -239,16 +221,14 @@ struct CodedStrip {
     return C.shares_bytes() ? load_lanes(of_group(group)) >> 4
                             : load_lanes(of_group(group) + kLanes);
   }
-  INLINE Bits codes(int block, int step) const {
+  INLINE Bytes codes(int block, int step) const {
     constexpr int kLow = C.low_bits(), kHigh = C.bits - kLow;
-    const uint8_t* planes = at + C.codes_at() * kLanes + block * C.bits * sizeof(Bits);
+    const uint8_t* planes = at + C.codes_at() * kLanes + block * C.bits * sizeof(Bytes);
     const auto plane = [&](int first, int width, int to) {
-      const Bits words = load<Bits>(planes + (first + step * width / 8) * sizeof(Bits));
-      const int shift = step * width % 8 - to;
-      return (shift < 0 ? words << -shift : words >> shift) &
-             (((1u << width) - 1) << to) * 0x01010101u;
+      const Bytes bytes = load<Bytes>(planes + (first + step * width / 8) * sizeof(Bytes));
+      return bits_of(bytes, step * width % 8, width, to);
     };
-    const Bits low = plane(0, kLow, 0);
+    const Bytes low = plane(0, kLow, 0);
     if (C.table != Table::none) return look_up(kTables[int(C.table)], low);
     return kHigh ? low | plane(kLow, kHigh, kLow) : low;
   }

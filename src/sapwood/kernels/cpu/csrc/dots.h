@@ -8,8 +8,7 @@
 //   kGroup           inputs that share an activation scale; 0 for floats, which have none
 //   kScales          which weights share a scale
 //   place(in, out)   where a weight lies in its panel
-//   load(w, half)    the step's weights for one of the two vectors
-//   add(sum, x, w)   the step itself
+//   load(w, half)    the step's weights for one of the two vectors, as products.h takes them
 #pragma once
 
 #include "fp8.h"
@@ -18,6 +17,13 @@ namespace sapwood {
 namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
+
+// Two sums for each row, and a few operands, fill the registers. Arm's rows take a third each.
+#ifdef SAPWOOD_NEON
+constexpr int kRegisterRows = 8;
+#else
+constexpr int kRegisterRows = SAPWOOD_VECTOR_BITS == 512 ? 12 : 6;
+#endif
 
 // Of weights. The last two are fp4.h's and coded.h's.
 enum class Scales { none, by_output, by_group, by_byte, coded };
@@ -33,8 +39,7 @@ struct Dot {
   static constexpr int kInputsEach = 1;  // in a `Weight`
   static constexpr int kWeightOffset = 0;
   static constexpr int kStepWeights = kDepth * kPanelWidth;
-  // Two sums for each row, and a few operands, fill the registers.
-  static constexpr int kTileRows = SAPWOOD_VECTOR_BITS == 512 ? 12 : 6;
+  static constexpr int kTileRows = kRegisterRows;
 
   static constexpr int place(int input, int output) {
     return input / kDepth * kStepWeights + output * kDepth + input % kDepth;
@@ -42,21 +47,10 @@ struct Dot {
   INLINE static void store_inputs(In* to, Floats x) { store_floats(to, x); }
 };
 
-INLINE Floats multiply_add(Floats sum, Floats x, Floats w) {
-#if SAPWOOD_VECTOR_BITS == 256
-  // A tile needs all 16 registers. Left to choose, the compiler moves sums about and spills some.
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
-  return sum;
-#else
-  return sum + x * w;
-#endif
-}
-
 // Float32 arithmetic on weights of any float type.
 template <class T>
 struct FloatDot : Dot<T, float, Floats> {
   INLINE static Floats load(const T* w, int half) { return load_floats(w + half * kLanes); }
-  INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };
 
 // Each word holds a weight of both vectors, so that widening costs one shift or one mask.
@@ -77,26 +71,12 @@ struct FloatDot<BFloat> : Dot<BFloat, float, Floats> {
     return Floats(words & kMask);
 #endif
   }
-  INLINE static Floats add(Floats sum, Bits x, Floats w) { return multiply_add(sum, Floats(x), w); }
 };
 
 // Int8 weights widened to meet 16-bit activations. A group's sum just fits: 512 x 128 x 32767.
 struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
-  INLINE static Ints load(const int8_t* w, int half) {
-    return Ints(load_widened(w + half * 2 * kLanes));
-  }
-
-  INLINE static Ints add(Ints sum, Bits x, Ints w) {
-#if SAPWOOD_VECTOR_BITS == 512
-    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(x), __m512i(w)));
-#elif SAPWOOD_VECTOR_BITS == 256
-    sum += Ints(_mm256_madd_epi16(__m256i(x), __m256i(w)));
-    asm("" : "+x"(sum));  // or the compiler regroups the additions, and runs out of registers
-    return sum;
-#else
-    const auto low = [](auto pairs) { return Ints(Bits(pairs) << 16) >> 16; };
-    return sum + low(x) * low(w) + (Ints(x) >> 16) * (w >> 16);
-#endif
+  INLINE static Words load(const int8_t* w, int half) {
+    return arrange_pairs(load_widened(w + half * 2 * kLanes));
   }
 };
 
@@ -105,56 +85,52 @@ struct Int16Dot : Dot<int8_t, int16_t, Ints, 512> {
 // keeps that within 31 bits. That leaves a usual number 11 bits or so, as float16 does.
 struct WordDot : Dot<int16_t, int16_t, Ints, 512> {
   static constexpr float kInputLength = 32750;  // rounding adds under 12. See matrices.py too.
+  // Squares vanish below this, and the true length must not be over what is taken.
+  static constexpr float kLeastLength = 0x1p-50f;
 
-  INLINE static Ints load(const int16_t* w, int half) {
-    return sapwood::load<Ints>(w + half * 2 * kLanes);
+  INLINE static Words load(const int16_t* w, int half) {
+    return arrange_pairs(sapwood::load<Words>(w + half * 2 * kLanes));
   }
-  INLINE static Ints add(Ints sum, Bits x, Ints w) { return Int16Dot::add(sum, x, w); }
 };
 
-#if SAPWOOD_VECTOR_BITS == 512
+#ifdef SAPWOOD_VNNI
 
 struct BFloatDot : Dot<BFloat, BFloat, Floats> {
 #ifdef __AVX512BF16__
   // This takes subnormals as 0, and so does the product.
   INLINE static void store_inputs(BFloat* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
 #endif
-  INLINE static Bits load(const BFloat* w, int half) {
-    return sapwood::load<Bits>(w + half * 2 * kLanes);
+  INLINE static Words load(const BFloat* w, int half) {
+    return sapwood::load<Words>(w + half * 2 * kLanes);
   }
-  INLINE static Floats add(Floats sum, Bits x, Bits w) {
-    return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
-  }
-};
-
-// The instruction wants one side unsigned, so weights are stored 128 too high. Groups are small
-// because a few of a model's activations are far larger than the rest.
-struct Int8Dot : Dot<uint8_t, int8_t, Ints, 128> {
-  // A group is short, so the float sums must stay in registers beside the integer ones.
-  static constexpr int kTileRows = 6;
-  static constexpr int kWeightOffset = 128;
-
-  INLINE static Bits load(const uint8_t* w, int half) {
-    return sapwood::load<Bits>(w + half * 4 * kLanes);
-  }
-  INLINE static Ints add(Ints sum, Bits x, Bits w) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
-  }
-};
-
-#elif SAPWOOD_VECTOR_BITS == 256
-
-using BFloatDot = FloatDot<BFloat>;
-
-// Stored as for AVX-512, but multiplied four steps at a time: see groups.h.
-struct Int8Dot : Dot<uint8_t, int8_t, Ints, 512> {
-  static constexpr int kWeightOffset = 128;
 };
 
 #else
 
 using BFloatDot = FloatDot<BFloat>;
-// Plain C++ multiplies bytes no faster than 16-bit words, so coarser activations would gain
+
+#endif
+
+#if SAPWOOD_VECTOR_BITS > 128 || defined(__ARM_FEATURE_DOTPROD)
+
+// Unsigned weights are stored 128 too high. Groups are small because a few of a model's
+// activations are far larger than the rest, unless each set has a scale too: see groups.h.
+struct Int8Dot : Dot<std::conditional_t<kSignedBytes, int8_t, uint8_t>, int8_t, Ints,
+                     kSumsInSets ? 512 : 128> {
+#ifdef SAPWOOD_VNNI
+  // A group is short, so the float sums must stay in registers beside the integer ones.
+  static constexpr int kTileRows = 6;
+#endif
+  static constexpr int kWeightOffset = kSignedBytes ? 0 : 128;
+
+  INLINE static Bytes load(const Weight* w, int half) {
+    return sapwood::load<Bytes>(w + half * 4 * kLanes);
+  }
+};
+
+#else
+
+// These levels multiply bytes no faster than 16-bit words, so coarser activations would gain
 // nothing.
 using Int8Dot = Int16Dot;
 

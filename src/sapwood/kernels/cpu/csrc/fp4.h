@@ -15,23 +15,11 @@ struct Fp4Dot : Dot<uint8_t, int8_t, Floats, 64> {
   static constexpr int kSteps = 4, kBlockInputs = 16;
   static constexpr int kOffset = 12;  // the instructions want one side unsigned
 
-  // Each byte's low four bits -> twice the number that they stand for, plus `kOffset`.
-  INLINE static Bits widen(Bits codes) {
-    using Bytes = Vector<uint8_t, 4 * kLanes>;
-    const Bytes own = Bytes(codes) & 15;
-#if SAPWOOD_VECTOR_BITS > 128
-    constexpr uint32_t kWords[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
-    Bits numbers;
-    for (int i = 0; i < kLanes; ++i) numbers[i] = kWords[i % 4];
-#endif
-#if SAPWOOD_VECTOR_BITS == 512
-    return Bits(_mm512_shuffle_epi8(__m512i(numbers), __m512i(own)));
-#elif SAPWOOD_VECTOR_BITS == 256
-    return Bits(_mm256_shuffle_epi8(__m256i(numbers), __m256i(own)));
-#else
-    const Bytes low = own & 7, size = low + (Bytes(low > 4) & (low - 4)) + (Bytes(low == 7) & 2);
-    return Bits(own > 7 ? kOffset - size : kOffset + size);
-#endif
+  // Each byte's four bits from `first` on -> twice the number that they stand for, plus `kOffset`.
+  INLINE static Bytes widen(Bytes codes, int first) {
+    static constexpr uint8_t kNumbers[] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                           12, 11, 10, 9,  8,  6,  4,  0};
+    return look_up(kNumbers, bits_of(codes, first, 4));
   }
 
   // Half of that group's scale, without the factor.
@@ -40,9 +28,9 @@ struct Fp4Dot : Dot<uint8_t, int8_t, Floats, 64> {
   }
 
   static float value(const uint8_t* w, const uint32_t* words, int group, int input, int output) {
-    const uint32_t code = w[place(input / 2, output)] >> input % 2 * 4;
+    const int number = widen(Bytes{} + w[place(input / 2, output)], input % 2 * 4)[0] - kOffset;
     const Floats scale = scale_of(broadcast(words + (1 + group / 4) * kPanelWidth + output), group);
-    return (int(widen(Bits{} + code)[0] & 255) - kOffset) * scale[0] * load<float>(words + output);
+    return number * scale[0] * load<float>(words + output);
   }
 };
 
@@ -57,12 +45,7 @@ inline void round_group(const Floats* x, int, Line* row, GroupScale<Fp4Dot>& lin
   constexpr int kSize = Fp4Dot::kBlockInputs;
   for (int block = 0; block < GroupScale<Fp4Dot>::kBlocks; ++block, x += kSize / kLanes) {
     const float scale = scale_for(kSize, 127, [&](int i) { return x[i / kLanes]; });
-    Ints total{};
-    for (int i = 0; i < kSize; i += kLanes) {
-      const Ints rounded = nearest(x[i / kLanes] * (1 / scale));
-      store(row->bytes + block * kSize + i, __builtin_convertvector(rounded, Vector<int8_t>));
-      total += rounded;
-    }
+    const Bits total = round_quad(x, splat(1 / scale), row->bytes + block * kSize);
     line.scales[block] = scale, line.offsets[block] = -Fp4Dot::kOffset * sum_of(total);
   }
   for (int i = 0; i < kLineBytes; i += 8) {
@@ -88,19 +71,20 @@ inline void round_group(const Floats* x, int, Line* row, GroupScale<Fp4Dot>& lin
     for (const unsigned end = block + blocks_each; block < end; ++block, w += kBlockWeights) {
       for (int i = 0; i < kBlockWeights / kLineBytes; ++i) prefetch.next();
       const size_t line = block / kBlocks * D::kTileRows, part = block % kBlocks;
-      Bits weights[2][D::kSteps];
+      Bytes weights[2][D::kSteps];
       for_each_sum<D::kSteps / 2>([&](int i, int half) {
-        const Bits pairs = load<Bits>(w + i * D::kStepWeights + half * sizeof(Bits));
-        weights[half][2 * i] = D::widen(pairs), weights[half][2 * i + 1] = D::widen(pairs >> 4);
+        const Bytes pairs = load<Bytes>(w + i * D::kStepWeights + half * sizeof(Bytes));
+        weights[half][2 * i] = D::widen(pairs, 0), weights[half][2 * i + 1] = D::widen(pairs, 4);
       });
       int row = 0;
       do {
         const GroupScale<D>& x_scale = x_scales[line + row];
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
-          const Ints sum = dot_bytes(x[line + row].bytes + part * D::kBlockInputs, weights[half]);
-          out[row][half] += __builtin_convertvector(sum + x_scale.offsets[part], Floats) *
-                            (scales[half] * x_scale.scales[part]);
+          const std::byte* inputs = x[line + row].bytes + part * D::kBlockInputs;
+          const Ints sum = widen_sums(dot_steps<ByteSum>(inputs, weights[half]), kOnce);
+          out[row][half] +=
+              floats_of(sum + x_scale.offsets[part]) * (scales[half] * x_scale.scales[part]);
         }
       } while (++row < rows);
     }

@@ -1,7 +1,7 @@
 // The 8-bit floats. They are read by way of float16, which holds every one of them exactly.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace sapwood {
 namespace {
@@ -17,14 +17,15 @@ template <class T>
 constexpr float kWidenedUnit = std::is_same_v<T, E4M3> ? 256 : 1;
 
 // Two vectors' worth of bytes, with their signs extended.
-INLINE Vector<int16_t, 2 * kLanes> load_widened(const void* bytes) {
-  using Wide = Vector<int16_t, 2 * kLanes>;
+INLINE Words load_widened(const void* bytes) {
 #if SAPWOOD_VECTOR_BITS == 512
-  return Wide(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
+  return Words(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
 #elif SAPWOOD_VECTOR_BITS == 256
-  return Wide(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+  return Words(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#elif defined(SAPWOOD_NEON)
+  return vmovl_s8(load<int8x8_t>(bytes));
 #else
-  return __builtin_convertvector(load<Vector<int8_t, 2 * kLanes> >(bytes), Wide);
+  return __builtin_convertvector(load<Vector<int8_t, 2 * kLanes> >(bytes), Words);
 #endif
 }
 

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "pool.h"
 
@@ -177,6 +178,7 @@ struct Attention {
   float* parts;         // [parts, query heads, value size + 2]
   float* out;           // [tokens, query heads, value size]
   bool rounds_weights;  // whether the softmax's may be bfloat16, where that is faster
+  bool in_words;        // whether a span with many readers may be rounded to 16-bit integers
 };
 
 // Up to `kPieceQueries` of a prompt's queries: a row of `cut_prompts` in packed.py.
@@ -257,6 +259,9 @@ struct Level {
   void (*sample)(Pool&, const Sampling&);
 };
 
-extern const Level portable, avx2, avx512, amx;
+extern const Level portable, avx2, avx512bw, avx512, amx, neon, dotprod, i8mm;
+
+// Those that this build has and this machine can run, from the slowest to the fastest.
+std::vector<const Level*> usable_levels();
 
 }  // namespace sapwood

@@ -79,7 +79,7 @@ template <class D, int Rows>
       const int lines = min(D::kGroup, inputs) / kLineInputs<D>;
       multiply_group<D>(sums, x, scales, lines, w, prefetch);
       for_each_sum<Rows>([&](int row, int half) {
-        out[row][half] += __builtin_convertvector(sums[row][half], Floats) * scales[row].scale;
+        out[row][half] += floats_of(sums[row][half]) * scales[row].scale;
       });
       x += lines * D::kTileRows, scales += D::kTileRows, w += D::kGroup * kPanelWidth;
     }
@@ -164,7 +164,8 @@ class Linear {
   explicit Linear(const Product& product)
       : product_(product), panels_(product.matrix), tiles_(panels_, product.rows, product.scratch) {
     const int fitting = kBlockBytes / tiles_.bytes_each();
-    num_blocks_ = ceil_div(tiles_.count, min(max(fitting, kMinBlockTiles), kMaxBlockTiles));
+    const int least = D::kScales == Scales::coded ? 1 : kMinBlockTiles;  // those tiles are tall
+    num_blocks_ = ceil_div(tiles_.count, min(max(fitting, least), kMaxBlockTiles));
   }
 
   int num_rows() const { return product_.rows; }

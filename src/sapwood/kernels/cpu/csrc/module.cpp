@@ -8,7 +8,7 @@
 
 #include <span>
 
-#include "detect.h"
+#include "level.h"
 #include "routing.h"
 #include "states.h"
 
@@ -287,11 +287,10 @@ class Kernels {
                       int rotary_size, NormArgument query_norm, NormArgument key_norm,
                       NormArgument value_norm, bool norms_by_head, bool has_gates, bool has_keys,
                       bool has_values, Address queries) {
-    level.rope_and_store(
-        pool, cache_of(cache),
-        {At{qkv}, At{rotation}, At{slots}, tokens, rotary_size, norm_of(query_norm),
-         norm_of(key_norm), norm_of(value_norm), norms_by_head, has_gates, has_keys, has_values,
-         At{queries}});
+    level.rope_and_store(pool, cache_of(cache),
+                         {At{qkv}, At{rotation}, At{slots}, tokens, rotary_size,
+                          norm_of(query_norm), norm_of(key_norm), norm_of(value_norm),
+                          norms_by_head, has_gates, has_keys, has_values, At{queries}});
   }
 
   void store_latent(CacheArgument cache, Address queries, Address latents, Address rotation,
@@ -305,12 +304,13 @@ class Kernels {
   void attend(CacheArgument cache, Address spans, int num_spans, Address readers, Address pages,
               int table_width, Address first_parts, int tokens, Address parts, int column,
               Address queries, float scale, float soft_cap, Address sinks, Address gates,
-              size_t gates_token_stride, size_t gates_head_stride, Address out,
-              bool rounds_weights) {
-    level.attend(pool, cache_of(cache),
-                 {At{spans}, num_spans, At{readers}, At{pages}, table_width, column,
-                  At{first_parts}, tokens, At{queries}, scale, soft_cap, At{sinks}, At{gates},
-                  gates_token_stride, gates_head_stride, At{parts}, At{out}, rounds_weights});
+              size_t gates_token_stride, size_t gates_head_stride, Address out, bool rounds_weights,
+              bool in_words) {
+    level.attend(
+        pool, cache_of(cache),
+        {At{spans}, num_spans, At{readers}, At{pages}, table_width, column, At{first_parts}, tokens,
+         At{queries}, scale, soft_cap, At{sinks}, At{gates}, gates_token_stride, gates_head_stride,
+         At{parts}, At{out}, rounds_weights, in_words});
   }
 
   void attend_packed(Address qkv, Address pieces, int num_pieces, std::tuple<int, int, int> heads,
@@ -440,10 +440,11 @@ NB_MODULE(_native, m) {
       .value("relu2", Activation::relu2)
       .value("clamped_silu", Activation::clamped_silu);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, int group,
-                          bool gated, int count) {
-        new (self) Matrix{format, outputs, inputs, group, gated, count, nullptr};
-      })
+      .def("__init__",
+           [](Matrix* self, Format format, int outputs, int inputs, int group, bool gated,
+              int count) {
+             new (self) Matrix{format, outputs, inputs, group, gated, count, nullptr};
+           })
       .def(
           "continue_with", [](Matrix& self, const Matrix& rest) { self.rest = &rest; },
           nb::keep_alive<1, 2>());

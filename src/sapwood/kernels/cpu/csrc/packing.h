@@ -27,6 +27,9 @@ INLINE auto with_dot(Format format, auto use) {
 #ifdef SAPWOOD_AMX
   if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
   return use(Amx<BFloatDot>{});
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  if (format == Format::int8_dynamic) return use(CrossedInt8Dot{});
+  return use(BFloatDot{});
 #else
   if (format == Format::int8_dynamic) return use(Int8Dot{});
   return use(BFloatDot{});
@@ -88,12 +91,12 @@ size_t matrix_bytes(const Matrix& matrix) {
 }
 
 // Copies into a panel or, if not `Packs`, out of it, flipping some bits. Nothing is rounded.
-template <bool Packs, size_t Bytes>
+template <bool Packs, size_t Size>
 INLINE void transfer_word(void* packed, void* plain, uint32_t flipped = 0) {
   uint32_t word = 0;
-  std::memcpy(&word, Packs ? plain : packed, Bytes);
+  std::memcpy(&word, Packs ? plain : packed, Size);
   word ^= flipped;
-  std::memcpy(Packs ? packed : plain, &word, Bytes);
+  std::memcpy(Packs ? packed : plain, &word, Size);
 }
 
 template <bool Packs, class D>

@@ -4,11 +4,14 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "level.h"
 
 #if SAPWOOD_VECTOR_BITS > 128
 #include <immintrin.h>
+#elif defined(SAPWOOD_NEON)
+#include <arm_neon.h>
 #endif
 
 #ifdef __OPTIMIZE__
@@ -27,6 +30,7 @@ using Vector [[gnu::vector_size(Count * sizeof(T))]] = T;
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Bits = Vector<uint32_t>;
+using Bytes = Vector<uint8_t, 4 * kLanes>;
 
 template <class T>
 constexpr T min(T a, T b) {
@@ -82,7 +86,48 @@ INLINE auto sum_of(auto v) {
 INLINE auto max_of(auto v) {
   return reduce(v, [](auto a, auto b) { return max(a, b); });
 }
+INLINE Floats floats_of(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
+
+// A vector of bytes, each widened to its lane.
+INLINE Ints load_lanes(const uint8_t* from) {
+#if SAPWOOD_VECTOR_BITS == 512
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif SAPWOOD_VECTOR_BITS == 256
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#elif defined(SAPWOOD_NEON)
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
+#else
+  return __builtin_convertvector(load<Vector<uint8_t> >(from), Ints);
+#endif
+}
+
+// Of each byte, `width` bits from `first` on. They land at bit `to`.
+INLINE Bytes bits_of(Bytes x, int first, int width, int to = 0) {
+  const uint8_t mask = ((1 << width) - 1) << to;
+#ifdef SAPWOOD_NEON
+  const Bytes lanes = x;
+#else
+  const Bits lanes = Bits(x);  // x86 cannot shift bytes
+#endif
+  return Bytes(first < to ? lanes << (to - first) : lanes >> (first - to)) & mask;
+}
+
+// Each byte, from 0 to 15, becomes that entry.
+INLINE Bytes look_up(const uint8_t (&table)[16], Bytes codes) {
+  Bits entries;
+  for (int i = 0; i < kLanes; ++i) entries[i] = load<uint32_t>(table + i % 4 * 4);
+#if SAPWOOD_VECTOR_BITS == 512
+  return Bytes(_mm512_shuffle_epi8(__m512i(entries), __m512i(codes)));
+#elif SAPWOOD_VECTOR_BITS == 256
+  return Bytes(_mm256_shuffle_epi8(__m256i(entries), __m256i(codes)));
+#elif defined(SAPWOOD_NEON)
+  return vqtbl1q_u8(Bytes(entries), codes);
+#else
+  for (int i = 0; i < 16; ++i) codes[i] = Bytes(entries)[codes[i] & 15];
+  return codes;
+#endif
+}
 
 // Adding this leaves the nearest integer in a float's low bits, for magnitudes under 2^22.
 constexpr float kRounder = 0x1.8p23f;
@@ -113,7 +158,11 @@ INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
 INLINE void store_floats(float* to, Floats x) { store(to, x); }
 
 INLINE Floats load_floats(const BFloat* from) {
+#ifdef SAPWOOD_NEON
+  return Floats(vshll_n_u16(load<Shorts>(from), 16));
+#else
   return Floats(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+#endif
 }
 
 INLINE void store_floats(BFloat* to, Floats x) {
@@ -126,6 +175,8 @@ INLINE Floats load_floats(const Half* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif SAPWOOD_VECTOR_BITS == 256
   return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(SAPWOOD_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
 #else
   const Bits bits = __builtin_convertvector(load<Shorts>(from), Bits), size = bits & 0x7FFF;
   const Bits finite = Bits(Floats(size << 13) * 0x1p112f);  // moves the exponent's bias
@@ -138,6 +189,8 @@ INLINE void store_floats(Half* to, Floats x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif SAPWOOD_VECTOR_BITS == 256
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(SAPWOOD_NEON)
+  store(to, vcvt_f16_f32(x));
 #else
   const Floats size = min(splat(0x1p16f), abs(x));  // which becomes infinity
   const Bits bits = Bits(size);

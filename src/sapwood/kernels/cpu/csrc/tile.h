@@ -38,15 +38,24 @@ struct Prefetch {
   }
 };
 
-template <class D, int Rows>
-INLINE void multiply_step(typename D::Sum (&sums)[Rows][2], const Line* x, int step,
-                          const typename D::Weight* w) {
-  const auto low = D::load(w, 0), high = D::load(w, 1);
+// Calls `visit(row, half)` for each of a tile's sums, unrolled so that they can stay in registers.
+template <int Rows>
+INLINE void for_each_sum(auto visit) {
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * Rows; ++i) visit(i / 2, i % 2);
+}
+
+// sums += the four steps from byte `at` of each row's line, times `weights_of(step, half)`.
+template <class Sum, int Rows>
+INLINE void add_steps(Sum (&sums)[Rows][2], const Line* x, size_t at, auto weights_of) {
+#pragma GCC unroll 4
+  for (int step = 0; step < 4; ++step) {
+    const auto low = weights_of(step, 0), high = weights_of(step, 1);
 #pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
-    const Bits inputs = broadcast(x[row].bytes + 4 * step);
-    sums[row][0] = D::add(sums[row][0], inputs, low);
-    sums[row][1] = D::add(sums[row][1], inputs, high);
+    for (int row = 0; row < Rows; ++row) {
+      sums[row][0] = add_step(sums[row][0], x[row].bytes + at, step, low);
+      sums[row][1] = add_step(sums[row][1], x[row].bytes + at, step, high);
+    }
   }
 }
 
@@ -60,19 +69,19 @@ INLINE void multiply(typename D::Sum (&sums)[Rows][2], const Line* x, int steps,
 #pragma GCC unroll 1
     for (int first = 0; first < kLineSteps; first += kUnroll) {
       for (int i = 0; i < ceil_div(kUnrollBytes, kLineBytes); ++i) prefetch.next();
-#pragma GCC unroll 4
-      for (int i = 0; i < kUnroll; ++i, w += step_stride) multiply_step<D>(sums, x, first + i, w);
+      add_steps(sums, x, 4 * first,
+                [&](int step, int half) { return D::load(w + step * step_stride, half); });
+      w += kUnroll * step_stride;
     }
   }
 #pragma GCC unroll 1
-  for (int step = 0; step < steps; ++step, w += step_stride) multiply_step<D>(sums, x, step, w);
-}
-
-// Calls `visit(row, half)` for each of a tile's sums, unrolled so that they can stay in registers.
-template <int Rows>
-INLINE void for_each_sum(auto visit) {
-#pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i) visit(i / 2, i % 2);
+  for (int step = 0; step < steps; ++step, w += step_stride) {
+    const auto low = D::load(w, 0), high = D::load(w, 1);
+    for_each_sum<Rows>([&](int row, int half) {
+      const Bits inputs = broadcast(x[row].bytes + 4 * step);
+      sums[row][half] = add_products(sums[row][half], inputs, half ? high : low);
+    });
+  }
 }
 
 // Calls `use.operator()<rows>()`, for `rows` from 1 to `Max`.

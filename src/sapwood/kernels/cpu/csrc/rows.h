@@ -1,0 +1,40 @@
+// What attention's products work on: rows of queries, and a block of pages.
+#pragma once
+
+#include "pages.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPageSize;
+
+// One query head's progress through a span. Scores are scaled so that weights are powers of 2.
+struct Part {
+  Part() = default;
+  Part(const Cache& cache, const Attention& step, size_t index, int head)
+      : peak(step.parts + (index * cache.num_query_heads + head) * (cache.value_size + 2)),
+        total(peak + 1),
+        mix(peak + 2) {}
+
+  float* peak;   // the largest score so far
+  float* total;  // of the weights, 2^(score - peak)
+  float* mix;    // [value size] the values, weighted
+};
+
+struct Row {
+  const float* query;
+  int begin, end;  // the positions that it sees
+  Part part;
+};
+
+// The pages that a span has yet to read, in one column of its table.
+struct PageList {
+  // Past the end it repeats the last, for the sake of prefetching.
+  int operator[](int index) const { return first[min(index, count - 1) * stride]; }
+
+  const int32_t* first;
+  int stride, count;
+};
+
+}  // namespace
+}  // namespace sapwood
