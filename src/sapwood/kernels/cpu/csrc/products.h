@@ -69,18 +69,23 @@ constexpr bool kSumsInSets = false;
 constexpr bool kSumsInSets = true;
 #endif
 
+// Not where tests emulate the wider registers.
+#if SAPWOOD_VECTOR_BITS == 256 || defined(__AVX512F__)
+#define SAPWOOD_X86_ASM
+#endif
+
 // Without this the compiler regroups a run of additions, and runs out of registers.
 INLINE auto in_order(auto sum) {
-#if SAPWOOD_VECTOR_BITS == 256 || defined(__AVX512F__)
+#ifdef SAPWOOD_X86_ASM
   asm volatile("" : "+v"(sum));
 #endif
   return sum;
 }
 
 INLINE Floats add_products(Floats sum, Bits x, Floats w) {
-#if SAPWOOD_VECTOR_BITS == 256
-  // A tile needs all 16 registers. Left to choose, the compiler moves sums about and spills some.
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+#ifdef SAPWOOD_X86_ASM
+  // A tile fills the registers. Left to choose, the compiler moves sums about and spills some.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
   return sum;
 #else
   return sum + Floats(x) * w;
