@@ -2,6 +2,7 @@ import random
 from unittest.mock import patch
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from tests.checkpoints import tiny_checkpoint
@@ -25,5 +26,5 @@ def test_a_replayed_sampler_draws_what_the_launched_one_does(tmp_path, overlap):
         for first_id in 100, 200:
             plain = [replace(each, id=first_id + each.id, logprobs=None) for each in scored]
             assert [joined(events, "token_ids") for events in run(worker, plain)] == expected
-            worker.runner.recapture()
+            torch.inference_mode()(worker.runner.recapture)()
     assert {len(call.args[0]) for call in draw.call_args_list} >= {1, 2, 3, 5, 9}
