@@ -31,11 +31,12 @@ def test_every_level_under_address_sanitizer(tmp_path):
     (extension,) = tmp_path.glob("_native*.so")
     # Python does not link C++'s library, which the sanitizer must find as it starts.
     runtimes = [run("g++", f"-print-file-name={name}.so") for name in ("libasan", "libstdc++")]
+    # Elsewhere amx and avx512bw have the code of avx512. The third type of cache is bfloat16.
+    own = "test_blocks or words or (trees and dtype2)"
     report = run_tests(
         extension,
         [name for name in KERNEL_TESTS if name != "packed"],
-        # Elsewhere these two have the code of avx512.
-        "not (amx or avx512bw) or test_ops or (avx512bw and (test_blocks or words))",
+        f"not (amx or avx512bw) or test_ops or (avx512bw and ({own}))",
         LD_PRELOAD=" ".join(path.strip() for path in runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python's own
     )
