@@ -216,7 +216,9 @@ def _multiply_fp4_pairs(
     """From tokens to pairs if there is an activation, and else from pairs to their tokens' sums."""
     is_down = ending.activation is None
     num_chosen = len(choices.chosen) // len(out if is_down else x)
-    shape = quantized_shapes.fp4_pair_shape(num_chosen if is_down else None, x.itemsize)
+    shape = quantized_shapes.fp4_pair_shape(
+        launch.card, num_chosen if is_down else None, x.itemsize
+    )
     launch(
         fp4_pairs.fp4_pair_kernel,
         (cdiv(stack.shape[1], shape.block_out), len(out)),

@@ -86,10 +86,12 @@ def fp4_dense_shape(
     return shape._replace(prefetch=4 if shape.block_rows < 128 else 0, num_splits=num_splits)
 
 
-def fp4_pair_shape(num_summed: int | None, item_bytes: int) -> Fp4PairShape:
+def fp4_pair_shape(card: Card, num_summed: int | None, item_bytes: int) -> Fp4PairShape:
     """For `up`, or for a `down` that sums so many pairs. A warp takes 16 rows of weights a step."""
     pairs = next_power_of_2(num_summed or 1)
     steps_ahead = 1 if item_bytes == 4 else 6 if pairs <= 16 else 3
     if num_summed is None:
-        return Fp4PairShape(1, 16, 8, 8, steps_ahead)
+        # With more warps, sm_100 sums in tensor memory, and Triton 3.9 then fails to compile it.
+        num_warps = 2 if card.capability // 10 == 10 else 8
+        return Fp4PairShape(1, 16, num_warps, num_warps, steps_ahead)
     return Fp4PairShape(pairs, 4, max(1, 16 // pairs), min(16, max(4, pairs // 4)), steps_ahead)
