@@ -6,6 +6,7 @@ import signal
 import socket
 from pathlib import Path
 
+import httpx
 import pytest
 
 from sapwood.protocol.errors import StartupError
@@ -17,6 +18,7 @@ from tests.server.running import (
     Server,
     children_of,
     events_of,
+    free_port,
     read_chunks,
     status_of,
     wait_until,
@@ -85,12 +87,20 @@ def test_sigterm_drains_a_server_without_a_tokenizer(model):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_the_model_loads(model, number):
-    server = Server(model)
+    server = Server(model, "--port", port := free_port(), "--log-level-http", "error")
+    server.port, server.http = (
+        port,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False),
+    )
     try:
         worker = wait_until(lambda: worker_of(server))
         wait_until(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
         wait_until(lambda: "Loading" in server.output)
-        server.process.send_signal(number)
+        with server.http, server.send(COMPLETIONS, **LONG) as early:
+            assert server.http.get("/health").status_code == 503
+            server.process.send_signal(number)
+            reply = b"".join(iter(lambda: early.recv(4096), b""))
+        assert reply.startswith(b"HTTP/1.1 503") and b"stopped before it was ready" in reply
         assert server.process.wait(30) == 0
         assert (server.output.partition(" ")[2], status_of(worker)) == (
             f"INFO Loading {model}\n",

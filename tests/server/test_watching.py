@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import Mock
@@ -24,7 +25,7 @@ from sapwood.server.admin.collector import exporter_to
 from sapwood.server.admin.tracing import Tracing
 from sapwood.server.http.exchange import MAX_ID_CHARACTERS, Exchange
 from sapwood.utils import wait_for_server
-from tests.server.running import Server, wait_until, worker_of
+from tests.server.running import Server, free_port, wait_until, worker_of
 
 KEY, ADMIN_KEY, SECRET = "acorn-1234", "heartwood-5678", "mistletoe"
 CHAT = {"model": "oak", "messages": [{"role": "user", "content": SECRET}], "max_tokens": 3}
@@ -36,11 +37,6 @@ BODIES = {
     "/generate": {"text": SECRET, "sampling_params": {"max_new_tokens": 3}},
 }
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana.json"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Collector(list):
@@ -62,7 +58,7 @@ def collector():
 
 @pytest.fixture(scope="module")
 def watched(model, collector):
-    """Its worker is held at the start, and `early` has the replies of that time."""
+    """Its worker is held at the start, while `probes` are answered and `early` is asked."""
     port = free_port()
     flags = ["--port", port, "--log-format", "json", "--enable-metrics", "--log-requests"]
     flags += ["--enable-trace", "--otlp-traces-endpoint", f"127.0.0.1:{collector.port}"]
@@ -74,10 +70,11 @@ def watched(model, collector):
         wait_until(lambda: "Loading" in server.output or server.process.poll())
         assert server.process.poll() is None, server.output
         os.kill(worker := wait_until(lambda: worker_of(server)), signal.SIGSTOP)
+        server.early = {path: HTTPConnection("127.0.0.1", port, timeout=180) for path in BODIES}
+        for path, connection in server.early.items():
+            connection.request("POST", path, json.dumps(BODIES[path]), {"x-api-key": KEY})
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
-            probes = "/health", "/ready", "/health_generate", "/v1/models"
-            server.early = {path: http.get(path) for path in probes}
-            server.early |= {path: http.post(path, json=body) for path, body in BODIES.items()}
+            server.probes = [*map(http.get, ["/health", "/ready", "/health_generate", "/"])]
         os.kill(worker, signal.SIGCONT)
         wait_for_server(f"http://127.0.0.1:{port}", 180, server.process)
     except BaseException:
@@ -112,12 +109,15 @@ def attributes(span):
     return {x.key: getattr(x.value, x.value.WhichOneof("value")) for x in span.attributes}
 
 
-def test_while_it_loads_every_api_is_told_so_in_its_own_shape(watched, model):
-    for reply in watched.early.values():
+def test_while_it_loads_probes_are_told_so_and_other_requests_wait(watched, model):
+    for reply in watched.probes:
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
         assert "is starting" in reply.text and reply.headers["x-request-id"]
-    assert watched.early["/v1/messages"].json()["error"]["type"] == "overloaded_error"
-    assert isinstance(watched.early["/api/chat"].json()["error"], str)
+    for connection in watched.early.values():
+        with closing(connection):
+            assert (reply := connection.getresponse()).status == 200 and reply.read()
+            connection.request("GET", "/v1/models")
+            assert connection.getresponse().status == 401
     lines = lines_of(watched)
     assert f"Loading {model}" in [each["message"] for each in lines]
     (ready,) = (each for each in lines if "banner" in each)

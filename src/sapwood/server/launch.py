@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from sapwood.server.banner import show_banner
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.access_log import configure_logging
 from sapwood.server.http.exposure import is_loopback, is_management_private
-from sapwood.server.listening import turning_away
+from sapwood.server.lobby import Lobby
 from sapwood.storage.store import check_folder
 
 logger = logging.getLogger(__name__)
@@ -70,16 +70,17 @@ def _run(
         settings = settings.replace(port=listener.getsockname()[1])
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             logger.warning("Other machines can use this server without a key: see --api-key")
+
+        def announce() -> None:
+            show_banner(settings, catalog, time.monotonic() - start_s)
+            on_ready()
+
         try:
-            with turning_away(settings, listener):
-                catalog.open()
-            from sapwood.server.serving import serve
-
-            def announce() -> None:
-                show_banner(settings, catalog, time.monotonic() - start_s)
-                on_ready()
-
-            serve(settings, catalog, listener, announce)
+            with closing(Lobby(settings)) as lobby:
+                with lobby.attended(listener):
+                    catalog.open()
+                    from sapwood.server.serving import serve
+                serve(settings, catalog, listener, lobby, announce)
         finally:
             catalog.shutdown()
 

@@ -15,6 +15,7 @@ from sapwood.protocol.settings import ServerSettings
 from sapwood.server.app import Application
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.listening import uvicorn_config
+from sapwood.server.lobby import Lobby
 
 _LAST_WORDS_S = 2  # for the worker to confirm aborts, and again for clients to read them
 _POLL_S = 0.05
@@ -24,30 +25,34 @@ def serve(
     settings: ServerSettings,
     catalog: Catalog,
     listener: socket.socket,
+    lobby: Lobby,
     on_ready: Callable[[], None],
 ) -> None:
     """Serves until SIGINT or SIGTERM, which uvicorn raises again once it has stopped.
 
     Raises WorkerError if no worker of its only model can be kept alive.
     """
-    server = _Uvicorn(settings, catalog, on_ready)
+    server = _Uvicorn(settings, catalog, lobby, on_ready)
     catalog.residency.on_give_up = server.give_up if catalog.is_lone else lambda _: None
-    server.run([listener])
+    lobby.runner.run(server.serve([listener]))
     if server.failure:
         raise WorkerError(server.failure)
 
 
 class _Uvicorn(uvicorn.Server):
     def __init__(
-        self, settings: ServerSettings, catalog: Catalog, on_ready: Callable[[], None]
+        self, settings: ServerSettings, catalog: Catalog, lobby: Lobby, on_ready: Callable[[], None]
     ) -> None:
         self.failure: str | None = None
         self._catalog = catalog
+        self._lobby = lobby
         self._grace_s = settings.shutdown_timeout
         self._on_ready = on_ready
         self._application = Application(settings, catalog)
         self._is_hurried = False
-        super().__init__(uvicorn_config(settings, self._application.asgi))
+        asgi = self._application.asgi
+        super().__init__(uvicorn_config(settings, asgi, recorder=asgi))
+        self.server_state = lobby.server_state  # so that stopping covers those who came early
 
     def give_up(self, reason: str) -> None:
         self.failure, self.should_exit, self._is_hurried = reason, True, True
@@ -60,6 +65,7 @@ class _Uvicorn(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self._application.start()
         await super().startup(sockets)
+        self._lobby.admit_to(self._application.asgi)
         gc.freeze()  # or each full collection walks every imported module, and pauses all streams
         self._on_ready()
 
