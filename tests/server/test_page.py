@@ -26,6 +26,7 @@ SALT = "page-" + "0" * 32
 HOSTILE = "</script><img src=x onerror=document.title='pwned'>"
 STAMPED = "the oak at 09:4{} grows"
 MARKDOWN = "# Oak\n3. **hard** `wood`\n\n![rings](/a.png) [bark](javascript:alert(1)) <img src=/b>"
+MARKDOWN += "\n> [1]: /c"
 PHONE = {"width": 360, "height": 700}
 
 
@@ -255,6 +256,7 @@ def test_a_reply_is_inert_markdown_and_outlasts_a_reload(page, keyed, expect, tm
         expect(prose.locator("> p")).to_have_text(
             "Image: rings (/a.png) bark (javascript:alert(1)) <img src=/b>"
         )
+        expect(prose.locator("blockquote")).to_have_text("[1]: /c")
         assert not prose.locator("a, img, [href], [src]").count()
 
     enter_key(page, KEY)

@@ -6,7 +6,8 @@ import MarkdownIt from "./markdown-it.esm.min.mjs";
 
 const TAGS = new Set("p blockquote ul ol li table thead tbody tr th td em strong s code br hr".split(" "));
 
-const parser = new MarkdownIt({ html: false });
+// A line such as `[1]: address` would be taken as a link's definition, and vanish.
+const parser = new MarkdownIt({ html: false }).disable("reference");
 // An address is only ever shown, so it stays as it was written.
 parser.validateLink = () => true;
 parser.normalizeLink = parser.normalizeLinkText = (address) => address;
