@@ -216,6 +216,7 @@ def test_the_first_releases_output_resumes(generate, target):
         ("id,prompt\n1,", [], "no row has a prompt"),
         ("prompt,max_tokens\nOak,few", [], "line 2: max_tokens must be a whole number"),
         ('{"question": "Oak"}', ["-o", "out.jsonl"], "no line is a request"),
+        ('{"id": 1, "text": "Oak"}', [], "no column is called 'prompt'"),
         ("prompt\nOak", ["--max-tokens", "0"], "--max-tokens: must be"),
         ("prompt\nOak", ["--temperature", "-1"], "--temperature: must be"),
         ("prompt\nOak", ["--schema", '{"type": "text"}'], "--schema: at $.type"),

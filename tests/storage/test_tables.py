@@ -6,6 +6,7 @@ import json
 import random
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +22,7 @@ TABBED = 'id\tprompt\tnote\n007\t"Oak, ash\nand 森"\told\n008\tElm\t\n'
 SEMICOLONS = TABBED.replace("\t", ";")
 ROWS = [["007", "Oak, ash\nand 森", "old"], ["008", "Elm", ""]]
 OBJECTS = [dict(zip(["id", "prompt", "note"], row, strict=True)) for row in ROWS]
+COLUMNS = {name: dict(enumerate(row[name] for row in OBJECTS)) for name in OBJECTS[0]}
 
 
 def read(content, name="in.csv", wanted=("prompt",)):
@@ -73,6 +75,8 @@ def parquet_of(table):
         ("in.jsonl", "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-16")),
         ("in.json", json.dumps(OBJECTS, indent=2)),
         ("in.jsonl", json.dumps(OBJECTS)),
+        ("in.json", json.dumps(COLUMNS)),
+        ("stdin", json.dumps(COLUMNS, indent=2)),
         ("in.pq", parquet_of(pa.Table.from_pylist(OBJECTS))),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -90,16 +94,24 @@ def test_a_lone_column_keeps_its_commas_and_quotes(name, header):
     assert texts(read(header + "\r\n\r\n".join(prompts), name)[0]) == [[x] for x in prompts]
 
 
-def test_quotes_in_tsv_may_be_plain_characters():
-    assert texts(read('id\tprompt\n1\t"Yew," she said\n', "in.tsv")[0]) == [
-        ["1", '"Yew," she said']
-    ]
+@pytest.mark.parametrize("cells", [['"Yew," she said'], ['"Tall oak', "Ash", 'of 55"']])
+def test_quotes_in_tsv_may_be_plain_characters(cells):
+    content = "id\tprompt" + "".join(f"\r\n1\t{cell}" for cell in cells)
+    assert texts(read(content, "in.tsv")[0]) == [["1", cell] for cell in cells]
+
+
+def test_the_labels_of_rows_that_pandas_saved_are_kept():
+    table, _ = read('{"prompt": {"7": "Oak", "9": "Ash"}}', "in.json")
+    assert (table.names, texts(table)) == (["index", "prompt"], [["7", "Oak"], ["9", "Ash"]])
+    assert read('{"body": {"prompt": "Oak"}}', "in.json", ["body"])[1] == "lines"
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("in.csv", "Title\nid,text\n1,Oak\n", "no column is called 'prompt'.* 'id', 'text'"),
+        ("in.csv", "Trees, May;\nid;text\n1;Oak\n", "The columns are 'id', 'text'"),
+        ("in.json", '[[1, "Oak"], [2, "Ash"]]', "row 1: must be a JSON object"),
         ("in.csv", "prompt,id,prompt\na,1,b\n", "columns 1 and 3 are each called"),
         ("in.csv", "Prompt,PROMPT\na,b\n", "columns 1 and 2 are each called"),
         ("in.csv", "id,kind\n1,reply\n2,prompt\n3,reply\n", "line 3, below a row that is as wide"),
@@ -156,13 +168,17 @@ def test_parquet_keeps_its_types():
         "price": [Decimal("1.10")],
         "at": pa.array([1], pa.timestamp("ns")),
         "tags": [["x"]],
+        "age": pa.array([90], pa.duration("s")),
+        "key": pa.array([UUID(int=7).bytes], pa.uuid()),
     }
     content = parquet_of(given := pa.table(columns))
     after = pq.read_table(io.BytesIO(rewritten(content, "in.parquet", "out", {"stars": [5]})))
     assert after.drop_columns("stars") == pq.read_table(io.BytesIO(content))
     assert (after.num_columns, after["stars"].type) == (given.num_columns + 1, pa.int64())
     at = "1970-01-01 00:00:00.000000001"
-    assert texts(read(content)[0]) == [["a", str(2**63 + 1), "0.1", "1.10", at, '["x"]']]
+    assert texts(read(content)[0]) == [
+        ["a", str(2**63 + 1), "0.1", "1.10", at, '["x"]', "PT90S", str(UUID(int=7))]
+    ]
 
 
 @pytest.mark.parametrize("said", ["=1+1", " @SUM(A1)", "+cmd|x", "- Oak", "\t=1", "\n=1", "-2+3"])
@@ -171,6 +187,12 @@ def test_what_a_model_wrote_is_no_formula(said):
     text = rewritten("prompt\n=2+2\n", "in.csv", "out.csv", added).decode()
     assert [*csv.reader(io.StringIO(text, newline=""))][1] == ["=2+2", f"'{said}", "-2.5"]
     assert json.loads(rewritten("prompt\nx\n", "in.csv", "out.jsonl", added))["answer"] == said
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+def test_nor_does_a_spreadsheet_that_splits_at_another_separator_find_one(separator):
+    content = rewritten("prompt\nx\n", "in.csv", "out.csv", {"answer": [f"a{separator}=1+1"]})
+    assert content.decode().splitlines()[1] == f'"x","a{separator}=1+1"'
 
 
 def test_an_output_is_replaced_whole_and_only_if_it_is_ours(tmp_path):

@@ -47,12 +47,12 @@ def _as_lines(file: BinaryIO) -> BinaryIO | None:
 
 def _holds_requests(file: BinaryIO, args: ServerArgs, task: RowTask, target: Path) -> bool:
     """Objects that have a `prompt` could be either. They are rows only if something says so."""
-    is_for_table = formats.names_a_table(target)
-    if has_records(target) or not (task.settings or is_for_table):
+    if has_records(target):
         return True
-    return any(
-        PROMPT_COLUMN not in (line.given or ())
-        or (not is_for_table and REQUEST_FIELDS & line.body.keys())
+    if formats.names_a_table(target):  # which records are not
+        return False
+    return not task.settings or any(
+        PROMPT_COLUMN not in (line.given or ()) or REQUEST_FIELDS & line.body.keys()
         for line in read_lines(file, args.max_body_mb << 20, "", None)
         if not line.error
     )

@@ -25,7 +25,7 @@ MAX_TITLE_ROWS = 50
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"  # for a single column: no decoded text holds it
 _DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)  # Excel's
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+_FORMULA = re.compile(r"[\s\0]*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"\s*-\d+(\.\d+)?\s*")
 
 
@@ -78,7 +78,8 @@ def _find_header(lines: list[str], separators: str, wanted: Sequence[str]) -> _T
         raise unreadable("the file has no rows")
     best = max(rows, key=lambda row: (num_wanted(row), -row.num_lines, len(row.names)))
     if not num_wanted(best):
-        first = max(rows, key=lambda row: (_num_filled(row.names) > 1, -row.num_lines))
+        wide = [row for row in rows if _num_filled(row.names) > 1] or rows
+        first = min(wide, key=lambda row: (_is_spaced(row.names), row.num_lines))
         raise no_such_column(wanted[0], first.names)
     if _num_filled(best.names) == 1:  # a title may be the very name of a column
         following = (row for row in rows if len(row.above) == len(best.above) + 1)
@@ -112,18 +113,23 @@ def _body(
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each after the number of its first line."""
     body, separator = lines[header.num_lines :], dialect["delimiter"]
+    # Without commas to hide, people and Google Sheets write quotation marks as any other character.
+    widths = {line.count(separator) + 1 for line in body if line.strip()}
+    may_be_plain = separator in ("\t", _NO_SEPARATOR) and widths == {len(header.names)}
+    is_plain = False
     reader, num_read = csv.reader(body, strict=True, **dialect), 0
     try:
         for _ in reader:
+            # Two stray marks would make one cell of all the whole rows between them.
+            is_plain |= may_be_plain and separator == "\t" and reader.line_num > num_read + 1
             num_read = reader.line_num
     except csv.Error:
-        # Without commas to hide, people and programs write quotation marks as any other character.
-        widths = {line.count(separator) + 1 for line in body if line.strip()}
-        if separator not in ("\t", _NO_SEPARATOR) or widths != {len(header.names)}:
+        if not (is_plain := may_be_plain):
             raise unreadable(
                 f"line {header.num_lines + num_read + 1}: a cell opens with a double quote, and "
                 'does not end with one: put the whole cell in quotes, and write each inside as ""'
             ) from None
+    if is_plain:
         dialect = dialect | {"quoting": csv.QUOTE_NONE}
     reader, num_read = csv.reader(body, **dialect), 0
     for row in reader:
@@ -145,10 +151,14 @@ def write(file: BinaryIO, table: Table, added: Columns) -> None:
     encoding = "utf-8-sig" if table.has_byte_order_mark else "utf-8"
     text = io.TextIOWrapper(file, encoding, newline="")
     writer = csv.writer(text, delimiter=table.separator)
+    # Some spreadsheets split at any separator, which would start a cell in the middle of an answer.
+    quoter = csv.writer(text, delimiter=table.separator, quoting=csv.QUOTE_ALL)
+    others = set(_SEPARATORS) - {table.separator}
     writer.writerow([*table.names, *added])
     places = range(len(table.names))
     for row, *cells in zip(table.rows, *added.values(), strict=True):
-        writer.writerow([*(text_of(cell_at(row, place)) for place in places), *map(_inert, cells)])
+        own, new = [text_of(cell_at(row, place)) for place in places], [*map(_inert, cells)]
+        (writer if others.isdisjoint("".join(new)) else quoter).writerow(own + new)
     text.detach()
 
 

@@ -12,7 +12,7 @@ from sapwood.protocol.saved_text import UNDECODABLE, open_text
 from sapwood.storage.tables import delimited, objects, parquet
 from sapwood.storage.tables.table import PROMPT_COLUMN, Columns, Table, folded, unreadable
 
-Format = Literal["delimited", "parquet", "lines", "array", "prompts"]
+Format = Literal["delimited", "parquet", "lines", "array", "columns", "prompts"]
 Writer = Callable[[BinaryIO, Table, Columns], None]
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -25,6 +25,7 @@ _WRITERS: dict[Format, Writer] = {
     "parquet": parquet.write,
     "lines": objects.write_lines,
     "array": objects.write_array,
+    "columns": objects.write_array,
     "prompts": objects.write_lines,
 }
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -33,7 +34,9 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _HEAD_CHARACTERS = 1 << 20
 _OBJECT_LINE = re.compile(r'\A\s*\{|^[ \t\ufeff]*\{\s*"', re.MULTILINE)
 _HEADER = re.compile(r'(?i)(,|[;|\t] *)"?prompt"? *([,;|\t]|$)|^"?prompt"? *[,;|\t]')
-_ARRAY = re.compile(r'\s*\[(?![^\n]*\]\s*\n\s*\{)\s*[{"\]]')  # not a bad first line of JSONL
+# Not a bad first line of JSONL, nor a prompt that opens with "[INST]" or "[[Oak]]".
+_ARRAY = re.compile(r'\s*\[(?![^\n]*\]\s*\n\s*\{)\s*([{"\]]|\[\s*["\d])')
+_NESTED = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*\{')
 
 
 def format_of(path: Path, file: BinaryIO, wanted: Sequence[str]) -> Format:
@@ -49,6 +52,8 @@ def format_of(path: Path, file: BinaryIO, wanted: Sequence[str]) -> Format:
     text.detach()
     if _ARRAY.match(head) and named != "delimited":
         return "array"
+    if named != "lines" and _NESTED.match(head) and objects.holds_columns("".join(lines_of(file))):
+        return "columns"
     if _OBJECT_LINE.match(head) or (named != "delimited" and _OBJECT_LINE.search(head)):
         return "lines"
     is_table = named == "delimited" or {*map(folded, wanted)} != {PROMPT_COLUMN}
@@ -71,6 +76,8 @@ def read(file: BinaryIO, kind: Format, wanted: Sequence[str]) -> Table:
         return objects.read_lines(lines)
     if kind == "array":
         return objects.read_array("".join(lines))
+    if kind == "columns":
+        return objects.read_columns("".join(lines))
     if kind == "prompts":
         numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
         return Table([PROMPT_COLUMN], [(lines[x - 1].rstrip("\r\n"),) for x in numbers], numbers)

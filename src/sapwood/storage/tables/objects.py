@@ -1,4 +1,4 @@
-"""JSON: an object for each row, one to a line or in an array."""
+"""JSON: an object for each row, one to a line or in an array, or one for each column."""
 
 import json
 from collections import Counter
@@ -14,6 +14,8 @@ from sapwood.storage.tables.table import (
     Table,
     as_json,
     check_width,
+    folded,
+    free_name,
     unreadable,
 )
 
@@ -59,6 +61,29 @@ def read_lines(lines: Iterable[str]) -> Table:
 
 def read_array(text: str) -> Table:
     return _table_of(enumerate(items_of(text), 1), "row")
+
+
+def holds_columns(text: str) -> bool:
+    """As pandas saves a table by default: `{"prompt": {"0": "Oak", "1": "Ash"}}`."""
+    try:
+        columns = decode(text).values()
+    except ValueError:
+        return False
+    first, *others = ([*each] if isinstance(each, dict) else [] for each in columns)
+    if not others:  # it may be a request with nothing but its `body`
+        return bool(first) and all(map(str.isdigit, first))
+    return bool(first) and all(labels == first for labels in others)
+
+
+def read_columns(text: str) -> Table:
+    """Rows' labels become a column, unless they only count."""
+    columns: dict[str, Json] = decode(text)
+    labels = [*next(iter(columns.values()))]
+    if labels != [*map(str, range(len(labels)))]:
+        name = free_name("index", set(map(folded, columns)))
+        columns = {name: dict(zip(labels, labels, strict=True))} | columns
+    rows = ({name: column[label] for name, column in columns.items()} for label in labels)
+    return _table_of(enumerate(rows, 1), "row")
 
 
 def items_of(array: str) -> list[Any]:

@@ -47,7 +47,8 @@ def _cells_of(column: Any) -> list[Cell]:
     if types.is_floating(kind) or types.is_decimal(kind):
         texts = column.cast("string").to_pylist()
         return [None if x in (None, "nan") else x if "inf" in x else Raw(x) for x in texts]
-    cells: list[Cell] = (column.cast("string") if types.is_temporal(kind) else column).to_pylist()
+    is_moment = types.is_temporal(kind) and not types.is_duration(kind)  # it would lose its unit
+    cells: list[Cell] = (column.cast("string") if is_moment else column).to_pylist()
     return cells
 
 

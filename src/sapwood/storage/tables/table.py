@@ -66,6 +66,8 @@ def text_of(cell: Cell) -> str:
     if isinstance(cell, str):
         return cell
     text = "null" if cell is UNSET else as_json(cell).decode()
+    if text.startswith('"'):  # such as a UUID
+        return msgspec.json.decode(text, type=str)
     return "" if text in ("null", "NaN") else text  # pandas writes NaN for an empty cell
 
 
