@@ -79,6 +79,9 @@ class Shared:
         if dtype == tl.int64:
             barriers = [Barrier() for _ in range(value(shape[0]))]
             return SimpleNamespace(shape=shape, index=lambda i: barriers[value(i)])
+        if dtype == tl.int32:
+            places = np.arange(np.prod([*map(value, shape)])).reshape([*map(value, shape)])
+            return Shared(dtype, np.full(places.size, -1, np.int32), places)
         memory = np.full(np.prod([*map(value, shape)]), np.nan, np.float16)
         return Shared(dtype, memory, memory).view(dtype, shape, layout)
 
@@ -99,7 +102,7 @@ class Shared:
 
     def promise(self, numbers):
         """Returns what completes the copy."""
-        self.memory[self.places] = np.nan
+        self.memory[self.places] = -1 if self.dtype == tl.int32 else np.nan  # as scales, also NaN
         return lambda: self.memory.put(self.places, numbers)
 
 
@@ -141,16 +144,18 @@ def bulk_load(source, place, barrier, target):
 
 class Copies:
     def __init__(self):
-        self.running = []
+        self.groups = [[]]  # the last is still open
 
     def start(self, target, pointers, mask, **options):
-        self.running.append(target.promise(tl.load(pointers, mask, 0).handle.data))
+        self.groups[-1].append(target.promise(tl.load(pointers, mask, 0).handle.data))
 
-    commit_group = staticmethod(nothing)
+    def commit_group(self):
+        self.groups.append([])
 
     def wait_group(self, num_outstanding):
-        while self.running:
-            self.running.pop()()
+        while len(self.groups) > value(num_outstanding) + 1:
+            for finish in self.groups.pop(0):
+                finish()
 
 
 class MatrixUnits:
@@ -202,6 +207,7 @@ def interpret(*modules):
     units, copies = MatrixUnits(), Copies()
     barriers = {x: getattr(Barrier, x) for x in ("init", "arrive", "expect", "wait")}
     idle = "_product_layout", "_in_each_warp", "swizzled", "barrier", "fence_async_shared", "_touch"
+    idle += *(f"{x}_layout" for x in ("words", "stage", "pairs", "kept", "ends")), "along"
     stand_ins = dict.fromkeys(idle, nothing) | {
         "gl": Language(),
         "mbarrier": SimpleNamespace(MBarrierLayout=nothing, **barriers),
@@ -210,6 +216,7 @@ def interpret(*modules):
         "async_copy": copies,
         "view": Shared.view,
         "_async_load": copies.start,
+        "async_load": copies.start,
         "_bulk_load": bulk_load,
         "_describe": describe,
         "_meet": units.meet,

@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from sapwood.kernels.cuda.coded import integers, staging, tiling, vector
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.relay import consuming, fetching, geometry, kernel, rings
 from sapwood.kernels.interface import Norm
@@ -21,7 +22,7 @@ if not ON_GPU:
     interpreter.mend_fp8()
     interpreter.mend_scalar_masks()
     interpreter.skip_unread_checks()
-    gluon.interpret(consuming, fetching, geometry, kernel, rings)
+    gluon.interpret(consuming, fetching, geometry, kernel, rings, integers, staging, tiling, vector)
 
 
 def launcher(capability=90):

@@ -1,6 +1,9 @@
 """Every kernel compiles for every card that Sapwood takes, and fits its shared memory."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,12 @@ CARDS_OF = {
     "relay_kernel": {90},
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
+}
+BLOCKS_KERNELS = {
+    "move_bits_kernel",
+    "coded_vector_kernel",
+    "planar_product_kernel",
+    "widen_rows_kernel",
 }
 LARGE = models.USUAL | {"hidden_size": 4096, "intermediate_size": 4096, "num_attention_heads": 8}
 ADAPTERS = {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]}
@@ -38,7 +47,11 @@ CASES = {
     ),
     "int8": (LARGE, {"quantization": "w8a8_int8"}, {"inputs_kernel"}),
     "int4": (LARGE, {"torchao_config": "int4wo-128"}, {"tiled_product_kernel", "widen_kernel"}),
-    "mxfp4": (models.GPT_OSS, {}, {"fp4_product_kernel", "fp4_pair_kernel", "grouped_fp4_kernel"}),
+    "mxfp4": (
+        models.GPT_OSS,
+        {},
+        {"planar_product_kernel", "fp4_pair_kernel", "grouped_fp4_kernel"},
+    ),
 }
 
 
@@ -48,7 +61,7 @@ def test_the_cases_name_every_kernel():
     defined = {
         x for path in paths for x in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.M)
     }
-    assert defined == set().union(*(kernels for _, _, kernels in CASES.values()))
+    assert defined == BLOCKS_KERNELS.union(*(kernels for _, _, kernels in CASES.values()))
 
 
 @pytest.mark.long
@@ -61,3 +74,16 @@ def test_each_compiles_and_fits(case, capability, tmp_path):
     )
     assert {x for x in kernels if capability in CARDS_OF.get(x, SHARED_KIB)} <= set(names)
     assert not [x for x in zip(names, shared_bytes, strict=True) if x[1] > shared_kib * 1024]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_so_do_those_of_gguf(capability):
+    card = str(capability), str(SHARED_KIB[capability])
+    names = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.compile_blocks", *card],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+        text=True,
+    )
+    assert set(names.split()) >= BLOCKS_KERNELS

@@ -152,8 +152,8 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"torchao_config": "int4wo-32", "enable_deterministic_inference": True},
             {"tiled_product_kernel"},
         ),
-        (90, 227, GPT_OSS, {}, {"fp4_product_kernel", "fp4_pair_kernel", "grouped_fp4_kernel"}),
-        (89, 99, GPT_OSS, {}, {"fp4_product_kernel", "fp4_pair_kernel"}),
+        (90, 227, GPT_OSS, {}, {"planar_product_kernel", "fp4_pair_kernel", "grouped_fp4_kernel"}),
+        (89, 99, GPT_OSS, {}, {"planar_product_kernel", "fp4_pair_kernel"}),
         (
             *(90, 227, LATENT_MIXTURE),
             {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]},

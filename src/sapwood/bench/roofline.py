@@ -12,8 +12,9 @@ from sapwood.bench.workloads import Workload
 from sapwood.kernels.interface import Heads
 from sapwood.models.config import ModelConfig
 from sapwood.models.quantizer import Quantizer
+from sapwood.protocol.blocks import GGUF
 
-_VALUE_BYTES = 2  # of keys, values and weights, but for experts that the checkpoint quantises
+_VALUE_BYTES = 2  # of keys, values and weights, but for a GGUF file's, and quantised experts
 _STATE_FLOPS = 4  # for each number of a state's matrices: a token adds to it, and reads it
 
 
@@ -53,15 +54,25 @@ def roofline_s(work: Workload, config: ModelConfig, ceilings: Ceilings) -> float
 
 def _weight_bytes(config: ModelConfig, num_tokens: Any) -> Any:
     """Those that a step of so many tokens, a number or an array, is expected to read."""
-    hidden, always = config.hidden_size, config.layer_parameters(0)
-    expert_bytes: float = _VALUE_BYTES
+    always, sizes = config.layer_parameters(0), _bytes_per_weight(config)
+    counts = {
+        "layers": always,
+        "head": config.vocab_size * config.hidden_size,
+        "experts": config.layer_parameters(num_tokens) - always,
+    }
+    return sum(count * sizes.get(kind, _VALUE_BYTES) for kind, count in counts.items())
+
+
+def _bytes_per_weight(config: ModelConfig) -> dict[str, float]:
+    if config.checkpoint_dtype == GGUF:
+        return dict(config.quantization_config["bytes_per_weight"])
     if config.mixture:
         quantizer = Quantizer(config, None, torch.device("meta"), torch.bfloat16)
         module = f"model.layers.{max(config.mixture.layers)}.mlp.experts.0.up_proj"
         if scheme := quantizer.scheme_named(module, "experts"):
-            expert_bytes = scheme.bits / 8 + scheme.num_groups(hidden) / hidden  # a scale's least
-    routed = config.layer_parameters(num_tokens) - always
-    return (always + config.vocab_size * hidden) * _VALUE_BYTES + routed * expert_bytes
+            scales = scheme.num_groups(config.hidden_size) / config.hidden_size  # a byte at least
+            return {"experts": scheme.bits / 8 + scales}
+    return {}
 
 
 def _attention(

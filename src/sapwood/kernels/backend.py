@@ -161,6 +161,13 @@ def uses_cpu_kernels(settings: ModelSettings) -> bool:
     return extension.is_built() and not _asks_for_pytorch(settings)
 
 
+def keeps_blocks(settings: ModelSettings, device: torch.device) -> bool:
+    """Whether kernels would read a GGUF file's blocks, rather than plain matrices."""
+    return (
+        not settings.enable_torch_compile if device.type == "cuda" else uses_cpu_kernels(settings)
+    )
+
+
 def reference_backend(device: torch.device, invariant: bool = False) -> Backend:
     """An `invariant` backend gives a token the same bits whatever else its step holds."""
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood.protocol.blocks import Q8_0, BlockType
 
 _PLAIN_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SCALES_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}  # in a block, unless at its start
 _DECODED_AT_ONCE = 1 << 18  # weights, so that the decoder's temporaries stay in cache
 
 
@@ -21,14 +22,20 @@ class BlockRows(NamedTuple):
         return self.data.shape[1] // self.type.num_bytes * self.type.num_weights
 
     def decode(self, dtype: torch.dtype | None = None) -> Tensor:
-        """By default in float32, or a view if the type is plain."""
+        """By default in float32, or a view if the type is plain. The host does the work."""
         if self.type.is_plain:
             plain = self.data.view(_PLAIN_DTYPES[self.type.name])
             return plain.to(dtype or plain.dtype)
         out = torch.empty(len(self.data), self.width, dtype=dtype or torch.float32)
         for rows in self._slices():
             out[rows] = torch.from_numpy(self._decode(rows))
-        return out
+        return out.to(self.data.device)
+
+    def is_finite(self) -> bool:
+        """Whether each block's first scale is, for `KEPT_TYPES`. Any other bits are valid."""
+        name, blocks = self.type.name, self.data.unflatten(1, (-1, self.type.num_bytes))
+        at, exponent = (0, 0xFF) if name == "MXFP4" else (_SCALES_AT.get(name, 0) + 1, 0x7C)
+        return bool((blocks[..., at] & exponent).max() < exponent)
 
     def widened(self) -> "BlockRows":
         """Rounded to Q8_0."""
@@ -49,18 +56,21 @@ class BlockRows(NamedTuple):
     def _decode(self, rows: slice) -> np.ndarray:
         import gguf
 
-        own = self.data[rows].contiguous().numpy()
+        own = self.data[rows].cpu().contiguous().numpy()
         return np.asarray(gguf.dequantize(own, gguf.GGMLQuantizationType[self.type.name]))
 
 
 class Blocks(NamedTuple):
     """A matrix, or a stack of them, in `KEPT_TYPES`. A backend may round its inputs to 8 bits."""
 
-    # One after another by rows. A stack and a gated matrix have only one.
+    # One after another by rows. On a CPU a stack and a gated matrix have only one. Elsewhere each
+    # of a stack's matrices may have the same few.
     sections: tuple[BlockRows, ...]
     shape: tuple[int, ...]  # [outputs, inputs], or that of a stack
     dtype: torch.dtype  # the model's
-    order: Tensor | None = None  # as `Quantized.order`
+    # As `Quantized.order`. On a card a stack may have one too, and so may blocks that ranks share:
+    # another rank's columns then multiply a zero, which follows the inputs.
+    order: Tensor | None = None
 
     @property
     def types(self) -> tuple[tuple[BlockType, int], ...]:
@@ -71,7 +81,8 @@ class Blocks(NamedTuple):
         """The plain matrix or stack, by default in the model's dtype."""
         plain = torch.cat([each.decode(dtype or self.dtype) for each in self.sections])
         if self.order is not None:
-            plain = torch.empty_like(plain).index_copy_(1, self.order, plain)
+            ordered = plain.new_empty(len(plain), self.shape[-1] + 1)
+            plain = ordered.index_copy_(1, self.order, plain)[:, :-1].contiguous()
         return plain.view(self.shape)
 
     def rows(self, indices: list[int]) -> Tensor:

@@ -117,6 +117,8 @@ class Checkpoint:
         if "://" in self.name:
             raise StartupError(f"{self.name} is a URL: give a hub id, such as Qwen/Qwen3-8B")
         if ":" in self.name and not self.path.exists():
+            if (folder := Path(self.name.rpartition(":")[0]).expanduser()).is_dir():
+                raise StartupError(f"{folder} is a folder, which takes no tag: give a file in it")
             raise StartupError(
                 f"{self.name} names a model of Ollama's library, which is not read: give a GGUF "
                 "file, or its hub id and tag, such as Qwen/Qwen3-8B-GGUF:Q4_K_M"

@@ -10,7 +10,7 @@ from torch import Tensor
 from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.interface import Quantized, by_rows
 from sapwood.models.config import ModelConfig
-from sapwood.models.gguf.matrix import FileMatrix, fuse_blocks
+from sapwood.models.gguf.matrix import as_4_bit_floats, fuse_blocks, plan_fusion
 from sapwood.models.linear import EXACT, Kind, Linear
 from sapwood.models.quantized.config import HEAD_MODULE, QuantizationConfig, describe
 from sapwood.models.quantized.encoded import Encoded, Source, Stored, fuse, gather
@@ -81,8 +81,10 @@ class Quantizer:
         old = None if linear.matrix is None else linear.ops.unpack(linear.matrix)
         if isinstance(old, Blocks):
             return self._replacing(old, linear, stored)
-        if old is None and self.description.method == GGUF:
-            return self._blocks(linear, stored) or read()
+        if self.description.method == GGUF and not isinstance(old, Tensor):
+            new = self._blocks(linear, stored)
+            if old is None or isinstance(new, Quantized):
+                return new or read()
         is_encoded = any(isinstance(source, Encoded) for source in stored or ())
         own = self._take(linear, stored) if stored and is_encoded else None
         if old is not None:
@@ -114,16 +116,15 @@ class Quantizer:
             return Scheme(INT8)  # nothing follows the head to average its errors out
         return self._asked
 
-    def _blocks(self, linear: Linear, stored: Sequence[Source] | None) -> Blocks | None:
-        """Only a CPU has kernels for them."""
-        sources = [source for source in stored or () if isinstance(source, FileMatrix)]
-        if self._device.type != "cpu" or len(sources) < len(linear.parts):
+    def _blocks(self, linear: Linear, stored: Sequence[Source] | None) -> Blocks | Quantized | None:
+        if not stored or not (fusion := plan_fusion(linear, stored, self._device)):
             return None
-        return fuse_blocks(linear, sources, self._dtype)
+        blocks = fuse_blocks(linear, stored, fusion, self._device, self._dtype)
+        return blocks if self._device.type == "cpu" else as_4_bit_floats(blocks) or blocks
 
     def _replacing(self, old: Blocks, linear: Linear, stored: Sequence[Source] | None) -> Blocks:
         new = self._blocks(linear, stored)
-        if new is None or new.types != old.types:
+        if not isinstance(new, Blocks) or new.types != old.types:
             raise StartupError(
                 f"{linear.parts[0].name} is held in GGUF's blocks, so only a GGUF file of the same "
                 "quantisation can replace it"

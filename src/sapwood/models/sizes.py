@@ -1,30 +1,34 @@
 """How much memory a model's weights will take, before any is loaded."""
 
-import math
 from dataclasses import replace
 
 import torch
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
-from sapwood.models.loader import outline
+from sapwood.models.decoder import EMBEDDING, HEAD
+from sapwood.models.gguf.matrix import plan_fusion
+from sapwood.models.loader import arrange, outline
 from sapwood.models.quantized.encoded import cut_at
-from sapwood.models.quantizer import choose_quantizer
+from sapwood.models.quantizer import ALWAYS_PLAIN, choose_quantizer
 from sapwood.models.shard import Shard
-from sapwood.protocol.blocks import GGUF, KEPT_TYPES, Q8_0
+from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.settings import ModelSettings
 
-_PACKED_GROWTH = 1.04  # a group's scale takes a whole byte, where a file has 6 bits
+_PACKED_GROWTH = 1.06  # a group's scale takes a whole byte, where a file has 6 bits
+_PACKED_COLUMNS = 128  # to which a card pads a row
 
 
 def weight_bytes(
-    config: ModelConfig, settings: ModelSettings, dtype: torch.dtype, *, keeps_blocks: bool = False
+    config: ModelConfig,
+    settings: ModelSettings,
+    dtype: torch.dtype,
+    blocks_on: torch.device | None = None,
 ) -> int:
-    """A bound on those of any rank. Without `keeps_blocks`, a GGUF file's are widened."""
+    """A bound on those of any rank. A GGUF file's are widened, unless a device keeps its blocks."""
     total = config.rank_parameters * dtype.itemsize
-    if keeps_blocks and config.checkpoint_dtype == GGUF and settings.load_format != "dummy":
-        share = config.rank_parameters / config.num_parameters
-        return int(share * _block_bytes(Checkpoint.of(settings), dtype))
+    if blocks_on and config.checkpoint_dtype == GGUF and settings.load_format != "dummy":
+        return total - _saved_by_blocks(config, Checkpoint.of(settings), dtype, blocks_on)
     quantizer = choose_quantizer(config, settings, torch.device("meta"), dtype)
     if quantizer is None:
         return total
@@ -45,13 +49,27 @@ def weight_bytes(
     return total
 
 
-def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> float:
-    total = 0
-    for _, type, shape, _ in replace(checkpoint, mmproj="none").gguf_header().tensors.values():
-        held, count = type if type.name in KEPT_TYPES else Q8_0, math.prod(shape)
-        total += (
-            max(count * dtype.itemsize, type.bytes_of(count))
-            if type.is_plain
-            else held.bytes_of(count)
-        )
-    return total * _PACKED_GROWTH
+def _saved_by_blocks(
+    config: ModelConfig, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> int:
+    """Where ranks share blocks, some hold more of them than others."""
+    tensors = replace(checkpoint, mmproj="none").tensors(lambda name: "kv_b_proj" not in name)
+    stored, saved = arrange(tensors, replace(config, vision=None)), 0.0
+    if config.tied_embeddings:
+        stored.setdefault(HEAD, stored.get(EMBEDDING))
+    for linear in outline(config, Shard(0, config.num_ranks)).weights.linears:
+        sources, (first, *others) = [stored.get(part.name) for part in linear.parts], linear.parts
+        inputs, columns = first.held_shape[1], 0
+        for start in range(0, first.shape[1], inputs):
+            own = replace(
+                linear, parts=[first._replace(columns=range(start, start + inputs)), *others]
+            )
+            if linear.kind in ALWAYS_PLAIN or not (fusion := plan_fusion(own, sources, device)):
+                break
+            columns = max(columns, len(fusion.columns))
+        else:
+            columns += -columns % (1 if device.type == "cpu" else _PACKED_COLUMNS)
+            for part, type in zip(linear.parts, fusion.types, strict=True):
+                row_bytes = type.bytes_of(columns) * _PACKED_GROWTH
+                saved += len(part.rows) * (inputs * dtype.itemsize - row_bytes)
+    return int(saved)

@@ -82,7 +82,7 @@ def _weights(info: WorkerInfo) -> str:
         return info.quantization
     types = f"GGUF {', '.join(info.block_types)}"
     if not info.keeps_blocks:
-        return f"{types}, widened to {info.dtype}: only the CPU kernels keep their size"
+        return f"{types}, widened to {info.dtype}: PyTorch has no kernels for them"
     widened = [name for name in info.block_types if name not in KEPT_TYPES]
     return f"{types}; {', '.join(widened)} widened to 8 bits" if widened else types
 

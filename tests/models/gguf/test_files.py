@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from sapwood.cli.main import main
@@ -17,9 +18,11 @@ from sapwood.models.config import read_config
 from sapwood.models.gguf.files import choose, choose_projector
 from sapwood.models.loader import read_checkpoint
 from sapwood.models.pinning import pin_commits
+from sapwood.protocol.blocks import KEPT_TYPES
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from tests.checkpoints import tiny_checkpoint
+from tests.kernels.blocks import random_rows
 from tests.models.driving import load, our_logits, random_ids
 from tests.models.gguf.writing import converted, write
 
@@ -128,6 +131,26 @@ def test_a_file_cut_anywhere_says_so(parts, tmp_path):
         (path := tmp_path / f"{size}.gguf").write_bytes(data[:size])
         with pytest.raises(StartupError, match=r"(?i)download it again"):
             checked(path)
+
+
+@pytest.mark.parametrize("name", KEPT_TYPES)
+def test_a_block_of_damaged_weights_is_found(name):
+    rows = random_rows(name, 3, 512)
+    assert rows.is_finite()
+    rows.data[1, -rows.type.num_bytes :] = 0xFF
+    assert not rows.is_finite()
+
+
+def test_damaged_weights_stop_the_start(parts, tmp_path):
+    (metadata, tensors), name = parts, "blk.1.ffn_down.weight"
+    damaged = np.full_like(tensors[name][0], 0xFF), "Q8_0"
+    with pytest.raises(StartupError, match=r"damaged in or beside model\.layers\.1\.mlp\.down"):
+        load(write(tmp_path / "m.gguf", metadata, tensors | {name: damaged}))
+
+
+def test_a_folder_takes_no_tag(tmp_path):
+    with pytest.raises(StartupError, match="takes no tag"):
+        checked(f"{tmp_path}:Q4_K_M")
 
 
 def test_any_damage_to_the_header_is_refused_or_harmless_in_little_memory(parts, tmp_path):

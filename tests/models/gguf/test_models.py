@@ -9,16 +9,21 @@ import torch
 from transformers import AutoModel
 
 import sapwood
+from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.cpu.extension import is_built
+from sapwood.kernels.reference.rounding import dequantize
 from sapwood.models.config import read_config
+from sapwood.models.gguf.matrix import as_4_bit_floats, fuse_blocks, plan_fusion
 from sapwood.models.heads.loading import find_head, read_head
+from sapwood.models.loader import outline, read_checkpoint
+from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes
 from sapwood.models.weights import tensors_of
 from sapwood.protocol.blocks import KEPT_TYPES
 from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.kernels.blocks import TYPES
+from tests.kernels.blocks import TYPES, random_rows
 from tests.models.driving import (
     CPU,
     assert_same_logits,
@@ -93,7 +98,7 @@ def test_every_type_loads_and_the_listed_ones_keep_their_size(tmp_path):
     for holder in model.weights.linears + model.weights.stacks:
         num_held += sum(x.nbytes for x in tensors_of(holder))
     settings = ModelSettings(file)
-    assert num_held <= weight_bytes(model.config, settings, torch.float16, keeps_blocks=True)
+    assert num_held <= weight_bytes(model.config, settings, torch.float16, CPU)
     assert logprob_errors(file, tmp_path, device="cpu").mean() < 0.04
 
 
@@ -105,9 +110,45 @@ def test_a_worker_with_the_cpu_kernels(tmp_path, name):
     assert logprob_errors(file, tmp_path, device="cpu", dtype="auto").mean() < 0.04
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ranks_hold_their_own_columns_within_the_planned_bytes(tmp_path, name, device):
+    """Each rank has one and a half blocks, which it keeps on a card and widens on a CPU."""
+    fields = WIDE | {"intermediate_size": 768}
+    fields |= {
+        "qwen3moe": {"moe_intermediate_size": 768},
+        "qwen35": {"linear_value_head_dim": 64},
+    }.get(name, {})
+    settings = ModelSettings(family_file(tmp_path, name, Q4_K_M, **fields), tp_size=2, device="cpu")
+    config, stored = read_checkpoint(read_config(settings), settings)
+    kind = torch.device(device)
+    for rank in range(2):
+        num_bytes, num_cut = 0, 0
+        for linear in outline(config, Shard(rank, 2)).weights.linears:
+            sources = [stored[part.name] for part in linear.parts]
+            plain = torch.cat(
+                [x.decode(part) for x, part in zip(sources, linear.parts, strict=True)]
+            )
+            fusion = plan_fusion(linear, sources, kind)
+            if fusion is None or linear.kind == "exact":
+                num_bytes += 2 * plain.numel()
+                continue
+            blocks = fuse_blocks(linear, sources, fusion, CPU, torch.float32)
+            assert torch.equal(blocks.decode(), linear.shaped(plain))
+            num_bytes += sum(each.data.nbytes for each in blocks.sections)
+            num_cut += len(fusion.columns) > plain.shape[1]
+        assert bool(num_cut) == (device == "cuda")
+        assert num_bytes <= weight_bytes(config, settings, torch.float16, kind) < 1.5 * num_bytes
+
+
+def test_mxfp4_experts_are_a_checkpoints_4_bit_floats():
+    blocks = Blocks((random_rows("MXFP4", 6, 96),), (2, 3, 96), torch.float32)
+    assert torch.equal(dequantize(as_4_bit_floats(blocks)), blocks.decode())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35"])
-def test_a_gpu_widens_the_blocks(tmp_path, name):
+def test_a_worker_on_a_gpu(tmp_path, name):
     fields = WIDE | ({"linear_value_head_dim": 32} if name == "qwen35" else {})
     file = family_file(tmp_path, name, Q4_K_M, **fields)
     assert logprob_errors(file, tmp_path, graphs=True, dtype="float16").mean() < 0.01

@@ -80,6 +80,13 @@ def test_the_flag_names_a_tower_or_none(tmp_path):
         pin_commits(ModelSettings(str(tmp_path / "original"), mmproj=tower))
 
 
+def test_another_models_tower_is_refused(tmp_path):
+    _, tower = write_pair(tmp_path, "idefics3")
+    model = write(tmp_path / "m.gguf", *converted(tmp_path / "text", "llama"))
+    with pytest.raises(StartupError, match="the projector is another model's"):
+        read_config(ModelSettings(model, mmproj=tower))
+
+
 def test_gemma_4s_tower_with_its_clamps_and_without_its_ears(tmp_path):
     kind, options = FAMILIES["gemma4-small"]
     kind(tmp_path, **options)

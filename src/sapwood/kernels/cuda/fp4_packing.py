@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sapwood.kernels.cuda.fp4_tiles import widen
+from sapwood.kernels.cuda.planar.matrix import BLOCK, PlanarMatrix
 from sapwood.kernels.fp4 import pack_scales, unpack_scales
 from sapwood.kernels.interface import Quantized
 
-BLOCK = 128
 _PLACES = (6, 15), (3, 12), (0, 14), (9, 13)  # of each n's three bits of size, and of its sign
 
 
@@ -32,6 +33,11 @@ class PackedFp4(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.factors.shape[:-1], self.in_width
+
+    @property
+    def sections(self) -> tuple[PlanarMatrix]:
+        scales = self.scales.unflatten(-2, (-1, 32 // self.group_size)).unsqueeze(-1).unbind(-3)
+        return (PlanarMatrix(widen, None, (self.values, *scales), self.factors, *self.shape[-2:]),)
 
     def rows(self, indices: Tensor) -> "PackedFp4":
         values, scales = (x.index_select(1, indices) for x in self[:2])

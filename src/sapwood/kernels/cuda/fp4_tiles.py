@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from sapwood.kernels.cuda import fp4_packing
+from sapwood.kernels.cuda.planar.tiles import in_own_order, joined
 from sapwood.kernels.cuda.pointwise import activate, activate_gate
 
-BLOCK_IN = tl.constexpr(fp4_packing.BLOCK)
 # In both halves of a word. Under the first, a number is a bfloat16 that is 2^126 times too small.
 _NUMBER = tl.constexpr(0x81C081C0 - (1 << 32))
 _SIGN = tl.constexpr(0x80008000 - (1 << 32))
@@ -43,16 +42,6 @@ def activate_tile(y: tl.tensor, GATED: tl.constexpr, ACTIVATION: tl.constexpr) -
 
 
 @triton.jit
-def load_order(SIZE: tl.constexpr, NUM_WARPS: tl.constexpr) -> tl.tensor:
-    """A load deals rows out to the warps 8 at a time, and the matrix units 16 at a time.
-
-    So they are loaded in the order that leaves each with the thread that needs it.
-    """
-    i, turn = tl.arange(0, SIZE), 8 * NUM_WARPS
-    return i // (2 * turn) * (2 * turn) + i % turn // 8 * 16 + i // turn % 2 * 8 + i % 8
-
-
-@triton.jit
 def load_block(
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -74,24 +63,33 @@ def load_block(
 @triton.jit
 def widen_block(packed: tl.tuple, NUM_WARPS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Widens a block that was loaded in `load_order`, and puts its rows back in their own."""
-    size: tl.constexpr = packed[0].shape[0]
-    weights = widen_words(packed[0], _widen_scales(packed[1:]), DTYPE)
-    weights = weights.reshape(size // (16 * NUM_WARPS), 2, NUM_WARPS, 8, BLOCK_IN)
-    return weights.permute(0, 2, 1, 3, 4).reshape(size, BLOCK_IN)
+    scales: tl.tuple = ()
+    for part in tl.static_range(1, len(packed)):
+        scales += (packed[part][:, None, None],)
+    r = tl.arange(0, 4)[None, None, :]
+    return in_own_order(widen_words(packed[0], _widen_scales(scales, r), DTYPE), NUM_WARPS)
 
 
 @triton.jit
-def _widen_scales(scales: tl.tuple) -> tl.tuple:
+def widen(
+    words: tl.tuple, r: tl.tensor, block: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """`PlanarMatrix.widen`"""
+    return _widen_numbers(words[0], _widen_scales(words[1:], r), DTYPE)
+
+
+@triton.jit
+def _widen_scales(scales: tl.tuple, r: tl.tensor) -> tl.tuple:
     """For the first and the last 16 columns of each word: 2^126 times their scale, in both halves.
 
     Each is [rows, 1, r].
     """
-    words, r = scales[0][:, None, None], tl.arange(0, 4)[None, None, :]
+    words = scales[0]
     if len(scales) == 1:
         first = twice(words >> 8 * r)
         last = first
     else:
-        words = tl.where(r < 2, words, scales[1][:, None, None]) >> r % 2 * 16
+        words = tl.where(r < 2, words, scales[1]) >> r % 2 * 16
         first, last = twice(words), twice(words >> 8)
     return first, last
 
@@ -104,14 +102,18 @@ def twice(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen_words(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """[rows, 16] -> [rows, 128]. A number times its scale is exact even in bfloat16."""
-    words = words.reshape(words.shape[0], 4, 4)
+    """[rows, 16] -> [rows, 128]"""
+    return joined(_widen_numbers(words.reshape(words.shape[0], 4, 4), scales, DTYPE))
+
+
+@triton.jit
+def _widen_numbers(words: tl.tensor, scales: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """A number times its scale is exact even in bfloat16."""
     n0 = _scale(words & _NUMBER, scales[0], DTYPE)
     n1 = _scale(words << 3 & _NUMBER, scales[0], DTYPE)
     n2 = _scale((words & 0x40074007) * 66 & _NUMBER, scales[1], DTYPE)  # two shifts at once
     n3 = _scale(words >> 3 & 0x01C001C0 | words << 2 & _SIGN, scales[1], DTYPE)
-    wide = tl.join(tl.join(n0, n2), tl.join(n1, n3))  # [rows, j, r, h, n // 2, n % 2]
-    return wide.permute(0, 2, 4, 5, 1, 3).reshape(words.shape[0], BLOCK_IN)
+    return n0, n1, n2, n3
 
 
 @triton.jit

@@ -16,16 +16,20 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import fp4, pointwise, products, quantized, rounding, tiled
+from sapwood.kernels.cuda import pointwise, products, quantized, rounding, tiled
+from sapwood.kernels.cuda.coded.backend import multiply_vector
+from sapwood.kernels.cuda.coded.packing import PackedBlocks
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.operands import Ending, Lists
 from sapwood.kernels.cuda.packing import PackedQuantized
+from sapwood.kernels.cuda.planar import backend as planar
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
 from sapwood.kernels.interface import Norm
 
-Packed = PackedQuantized | PackedFp4
+Planar = PackedFp4 | PackedBlocks
+Packed = PackedQuantized | Planar
 Weight = Tensor | Packed
 
 
@@ -40,7 +44,9 @@ class Products:
         if isinstance(weight, PackedQuantized):
             return self._multiply_quantized(x, weight, norm, ending)
         if isinstance(weight, PackedFp4):
-            return self._multiply_fp4(x, weight, ending)
+            return self._multiply_planar(x, weight, ending)
+        if isinstance(weight, PackedBlocks):
+            return self._multiply_blocks(x, weight, norm, ending)
         (num_rows, in_width), (bias, gated, activation, residual, _) = x.shape, ending
         if num_rows <= self.max_vector_rows:
             return self.vector(x, weight, norm, ending)
@@ -69,6 +75,8 @@ class Products:
         # An adapter needs the norm apart, and a fused one rounds otherwise.
         if self.invariant or isinstance(weight, PackedFp4):
             return False
+        if isinstance(weight, PackedBlocks) and weight.order is not None:
+            return False
         return num_rows <= self.max_vector_rows or (
             isinstance(weight, PackedQuantized)
             and (weight.multiplies_bytes or weight.order is not None)
@@ -82,24 +90,36 @@ class Products:
             torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
 
     def by_pair(
-        self, x: Tensor, stack: PackedQuantized, norm: Norm | None, ending: Ending, chosen: Tensor
+        self,
+        x: Tensor,
+        stack: PackedQuantized | PackedBlocks,
+        norm: Norm | None,
+        ending: Ending,
+        chosen: Tensor,
     ) -> Tensor:
         """A row for each pair. `x` has one for each pair too, or for each token."""
+        if isinstance(stack, PackedBlocks):
+            return self._blocks_vector(stack.in_order(x), stack, norm, ending, chosen)
         return self._quantized_vector(x, stack, norm, ending, chosen)
 
     def by_list(self, x: Tensor, stack: Packed, ending: Ending, lists: Lists) -> Tensor:
         """A row for each pair, of those that have been listed."""
         out = ending.result(x, lists.num_pairs, stack.shape[1])
-        if isinstance(stack, PackedFp4):
+        if isinstance(stack, Planar):
             shape = quantized_shapes.fp4_listed_shape(
                 self.launch.card, lists.usual_length, x.itemsize
             )
-            return self._fp4(x, stack, ending, out, shape, lists=lists)
+            x = stack.in_order(x) if isinstance(stack, PackedBlocks) else x
+            return self._planar(x, stack, ending, out, shape, lists)
         x, scales = self._inputs(x, stack, None) if stack.multiplies_bytes else (x, None)
         return self._tiled(x, scales, stack, ending, out, lists)
 
-    def widen(self, weight: PackedQuantized, row_ids: Tensor | None = None) -> Tensor:
+    def widen(
+        self, weight: PackedQuantized | PackedBlocks, row_ids: Tensor | None = None
+    ) -> Tensor:
         """Its columns stay in the order in which they are stored."""
+        if isinstance(weight, PackedBlocks):
+            return planar.widen_rows(self.launch, weight.sections, row_ids, weight.dtype)
         num_rows = len(weight.values if row_ids is None else row_ids)
         out = weight.values.new_empty(num_rows, weight.in_width, dtype=weight.dtype)
         block_rows, block_in = quantized_shapes.widening_shape(weight.group)
@@ -304,43 +324,53 @@ class Products:
             self._finish(sums, ending, out)
         return out
 
-    def _multiply_fp4(self, x: Tensor, weight: PackedFp4, ending: Ending) -> Tensor:
-        sizes = len(x), weight.shape[0]
-        shape = quantized_shapes.fp4_dense_shape(
-            self.launch.card, *sizes, weight.in_width, x.itemsize, not self.invariant
-        )
-        out = ending.result(x, *sizes)
-        if shape.num_splits == 1:
-            return self._fp4(x, weight, ending, out, shape)
-        sums = x.new_empty(shape.num_splits * len(x), sizes[1], dtype=torch.float32)
-        return self._finish(self._fp4(x, weight, Ending(), sums, shape), ending, out)
+    def _multiply_blocks(
+        self, x: Tensor, weight: PackedBlocks, norm: Norm | None, ending: Ending
+    ) -> Tensor:
+        x = weight.in_order(x)
+        if len(x) <= self.max_vector_rows:
+            return self._blocks_vector(x, weight, norm, ending)
+        if not self.invariant and quantized_shapes.suits_widening(len(x), *weight.shape):
+            return self.multiply(x, self.widen(weight), None, ending)
+        return self._multiply_planar(x, weight, ending)
 
-    def _fp4(
+    def _blocks_vector(
         self,
         x: Tensor,
-        weight: PackedFp4,
+        weight: PackedBlocks,
+        norm: Norm | None,
+        ending: Ending,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        if not ending.gated or len(weight.sections) == 1:
+            return multiply_vector(self.launch, x, weight, norm, ending, chosen)
+        unrounded = Ending(ending.bias, dtype=torch.float32)
+        sums = multiply_vector(self.launch, x, weight, norm, unrounded, chosen)
+        return self._finish(sums, ending._replace(bias=None), ending.result(x, *sums.shape))
+
+    def _multiply_planar(self, x: Tensor, weight: Planar, ending: Ending) -> Tensor:
+        shape = quantized_shapes.fp4_dense_shape(
+            self.launch.card, len(x), *weight.shape, x.itemsize, not self.invariant
+        )
+        return self._planar(x, weight, ending, ending.result(x, len(x), weight.shape[0]), shape)
+
+    def _planar(
+        self,
+        x: Tensor,
+        weight: Planar,
         ending: Ending,
         out: Tensor,
         shape: quantized_shapes.Fp4Shape,
         lists: Lists | None = None,
     ) -> Tensor:
-        """`out` has the rows of each split in turn."""
-        num_rows = len(out) // shape.num_splits
-        num_experts, room = lists.pairs.shape if lists else (0, num_rows)
-        block_rows = shape.block_rows
-        num_row_blocks = lists.max_blocks(block_rows) if lists else cdiv(num_rows, block_rows)
-        self.launch(
-            fp4.fp4_product_kernel,
-            (num_row_blocks * cdiv(weight.shape[-2], shape.block_out), shape.num_splits),
-            *(x, *weight[:3], ending.bias, ending.residual, *(lists or (None, None))[:2]),
-            *(out, room, out.shape[1], weight.in_width, weight.group_size, num_experts),
-            *(next_power_of_2(num_experts), num_rows // len(x), ending.gated, ending.activation),
-            *(cdiv(weight.values.shape[-3], shape.num_splits), shape.block_rows, shape.block_out),
-            *(shape.num_warps, shape.num_stages, shape.prefetch, shape.halves),
-            num_warps=shape.num_warps,
-            enable_fp_fusion=not self.invariant,
-        )
-        return out
+        sections, sums, now = weight.sections, out, ending
+        # No one program then has all that an output needs.
+        if shape.num_splits > 1 or (ending.gated and len(sections) > 1):
+            sums = x.new_empty(shape.num_splits * len(out), weight.shape[-2], dtype=torch.float32)
+            now = Ending(ending.bias)
+        for section in planar.by_section(sections, now, sums):
+            planar.multiply(self.launch, x, *section, shape, lists, self.invariant)
+        return out if sums is out else self._finish(sums, ending._replace(bias=None), out)
 
     def _finish(self, sums: Tensor, ending: Ending, out: Tensor) -> Tensor:
         """`sums` is [splits x tokens, weight rows]."""

@@ -7,6 +7,8 @@ from triton import next_power_of_2
 from sapwood.kernels.blocks import Blocks
 from sapwood.kernels.cuda import fp4_packing, junctions, mixture, packing, pointwise
 from sapwood.kernels.cuda.adapters import Rows, add_update, multiply_adapted
+from sapwood.kernels.cuda.coded import packing as coded_packing
+from sapwood.kernels.cuda.coded.packing import PackedBlocks
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Products, Weight
@@ -44,15 +46,20 @@ class TritonOps:
         if isinstance(weight, Tensor):
             return weight
         if isinstance(weight, Blocks):
-            return weight.decode().cuda()
+            return coded_packing.pack(self._launch, weight)
         return (
             fp4_packing.pack(weight) if weight.is_fp4 else packing.pack(weight, self._launch.card)
         )
 
     def overwrite(self, matrix: Weight, weight: Tensor | Quantized | Blocks) -> None:
-        copy_tensors(matrix, self.pack(weight))
+        if isinstance(matrix, PackedBlocks) and isinstance(weight, Blocks):
+            coded_packing.overwrite(self._launch, matrix, weight)
+        else:
+            copy_tensors(matrix, self.pack(weight))
 
-    def unpack(self, matrix: Weight) -> Tensor | Quantized:
+    def unpack(self, matrix: Weight) -> Tensor | Quantized | Blocks:
+        if isinstance(matrix, PackedBlocks):
+            return coded_packing.unpack(self._launch, matrix)
         if isinstance(matrix, PackedFp4):
             return fp4_packing.unpack(matrix)
         return packing.unpack(matrix) if isinstance(matrix, PackedQuantized) else matrix

@@ -225,9 +225,9 @@ class CompiledOps(ReferenceOps):
         torch._dynamo.config.recompile_limit = 64
 
     def pack(self, weight: Weight | Blocks, *, gated: bool = False, exact: bool = False) -> Weight:
-        if not isinstance(weight, Tensor):
+        if isinstance(weight, Quantized):
             raise StartupError("--enable-torch-compile takes no quantised weights: leave it out")
-        return weight
+        return super().pack(weight)
 
 
 def copy_tensors(target: Tensor | tuple[object, ...], source: Tensor | tuple[object, ...]) -> None:

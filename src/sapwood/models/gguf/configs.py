@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.models.config_files import first_line
 from sapwood.models.gguf.architectures import ARCHITECTURES, ENCODERS, Fields
-from sapwood.models.gguf.header import GgufHeader
+from sapwood.models.gguf.header import GgufHeader, TensorInfo
 from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.models.gguf.projectors import TOWER_STARTS, with_tower
 from sapwood.models.nearest import nearest
@@ -137,14 +137,27 @@ def _rope_scaling(file: GgufMetadata) -> Fields:
 
 def _precision(header: GgufHeader) -> Fields:
     """Types are listed by their share of the weights."""
+    own = {name: x for name, x in header.tensors.items() if not name.startswith(TOWER_STARTS)}
     counts: Counter[str] = Counter()
-    for name, info in header.tensors.items():
-        if not name.startswith(TOWER_STARTS):
-            counts[info.type.name] += math.prod(info.shape)
+    for info in own.values():
+        counts[info.type.name] += math.prod(info.shape)
     names = [name for name, _ in counts.most_common()]
     if not (types := [name for name in names if name not in _DTYPES]):
         return {"dtype": _DTYPES[names[0]]}
-    return {"dtype": GGUF, "quantization_config": {"quant_method": GGUF, "types": types}}
+    described = {"quant_method": GGUF, "types": types, "bytes_per_weight": _bytes_per_weight(own)}
+    return {"dtype": GGUF, "quantization_config": described}
+
+
+def _bytes_per_weight(tensors: dict[str, TensorInfo]) -> dict[str, float]:
+    """The mean of the head, of any experts, and of the rest of the layers."""
+    head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+    num_bytes, counts = Counter[str](), Counter[str]()
+    for name, info in tensors.items():
+        if name == head or name.startswith("blk."):
+            kind = "head" if name == head else "experts" if "_exps." in name else "layers"
+            num_bytes[kind] += info.num_bytes
+            counts[kind] += math.prod(info.shape)
+    return {kind: num_bytes[kind] / count for kind, count in counts.items()}
 
 
 def _role(file: GgufMetadata, family: str) -> Fields:

@@ -1,19 +1,21 @@
 """A file's matrices, unread, and what a backend gets for those that are fused into one."""
 
-import logging
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sapwood.kernels.blocks import BlockRows, Blocks
+from sapwood.kernels.interface import Quantized
 from sapwood.models.linear import Linear, Part
-from sapwood.protocol.blocks import KEPT_TYPES
+from sapwood.protocol.blocks import KEPT_TYPES, Q8_0, BlockType
+from sapwood.protocol.errors import StartupError
 
-logger = logging.getLogger(__name__)
+_ANONYMOUS = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)  # which only Linux has
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,15 @@ class FileMatrix:
         plain = self._take_rows(part).decode()
         return part.take_columns(plain if self.order is None else plain[:, self.order.argsort()])
 
-    def take(self, part: Part) -> BlockRows | None:
-        """None if it is plain, or the part's columns are not whole blocks."""
-        type, width, columns = self.stored.type, self.stored.width, part.columns
-        if type.is_plain:
-            return None
-        if columns is None or len(columns) == width:
-            return self._take_rows(part)
-        bounds = columns.start, columns.stop
-        if self.order is not None or any(each % type.num_weights for each in bounds):
-            return None
-        return BlockRows(type, self._take_rows(part).data[:, slice(*map(type.bytes_of, bounds))])
+    def take(self, part: Part, columns: range | Tensor) -> BlockRows:
+        """The part's rows, in those of the stored columns, which are whole blocks."""
+        type, data = self._take_rows(part)
+        if isinstance(columns, range):
+            return BlockRows(
+                type, data[:, type.bytes_of(columns.start) : type.bytes_of(columns.stop)]
+            )
+        blocks = columns[:: type.num_weights] // type.num_weights
+        return BlockRows(type, data.unflatten(1, (-1, type.num_bytes))[:, blocks].flatten(1))
 
     def _take_rows(self, part: Part) -> BlockRows:
         type, data = self.stored
@@ -71,29 +71,94 @@ class FileMatrix:
         return BlockRows(type, own)
 
 
-def fuse_blocks(linear: Linear, sources: Sequence[FileMatrix], dtype: torch.dtype) -> Blocks | None:
+class Fusion(NamedTuple):
+    """How a fused matrix is held in blocks. Planning it reads no weight."""
+
+    types: list[BlockType]  # of each part
+    columns: range | Tensor  # the stored ones that are held
+    order: Tensor | None  # as `Blocks.order`
+
+
+def plan_fusion(linear: Linear, sources: Sequence[object], device: torch.device) -> Fusion | None:
     """None if it has to be plain."""
-    taken = [source.take(part) for part, source in zip(linear.parts, sources, strict=True)]
-    pieces = [each for each in taken if each is not None]
-    if len(pieces) < len(taken):
+    matrices = [each for each in sources if isinstance(each, FileMatrix)]
+    types, count = [each.stored.type for each in matrices], linear.num_stacked
+    if len(matrices) < len(linear.parts) or any(each.is_plain for each in types):
         return None
-    # Gates share panels with what they gate, and a stack's matrices are all alike.
-    is_mixed = len({each.type for each in pieces}) > 1 and (linear.gated or linear.num_stacked)
-    if is_mixed:
-        logger.info("%s is fused with another type, so both take 8 bits", linear.parts[0].name)
-    kept = (x if x.type.name in KEPT_TYPES and not is_mixed else x.widened() for x in pieces)
-    sections = []
-    for type, same in groupby(kept, lambda each: each.type):
-        sections.append(BlockRows(type, _joined([each.data for each in same])))
-    rows, width, count = sum(len(x.data) for x in sections), pieces[0].width, linear.num_stacked
-    shape = (rows, width) if count is None else (count, rows // count, width)
-    return Blocks(tuple(sections), shape, dtype, sources[0].order)
+    unit = max(each.num_weights for each in types)
+    columns, order = _whole_blocks(matrices[0], linear.parts[0].columns, unit)
+    if device.type != "cpu":  # a stack's matrices are all alike
+        is_mixed = bool(count and types != types[: len(types) // count] * count)
+    elif len(columns) > linear.parts[0].held_shape[1]:
+        return None
+    else:  # and gates share panels with what they gate
+        is_mixed = len(set(types)) > 1 and bool(linear.gated or count)
+    kept = [x if x.name in KEPT_TYPES and not is_mixed else Q8_0 for x in types]
+    return Fusion(kept, columns, order)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    """In a mapping of its own: freed on the heap, among a layer's norms, it would stay resident."""
+def _whole_blocks(
+    matrix: FileMatrix, own: range | None, unit: int
+) -> tuple[range | Tensor, Tensor | None]:
+    """The stored columns of each block that has any of a rank's `own`, and their order."""
+    width, order = matrix.stored.width, matrix.order
+    if own is None or len(own) == width:
+        return range(width), order
+    if order is None and not own.start % unit and not own.stop % unit:
+        return own, None
+    inputs = (torch.arange(width) if order is None else order) - own.start
+    is_own = (inputs >= 0) & (inputs < len(own))
+    (columns,) = is_own.view(-1, unit).any(1).repeat_interleave(unit).nonzero().T
+    return columns, inputs.where(is_own, len(own))[columns]
+
+
+def fuse_blocks(
+    linear: Linear,
+    sources: Sequence[object],
+    fusion: Fusion,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Blocks:
+    pieces = []
+    for part, source, type in zip(linear.parts, sources, fusion.types, strict=True):
+        assert isinstance(source, FileMatrix)
+        own = source.take(part, fusion.columns)
+        pieces.append(own if own.type == type else own.widened())
+    sections = tuple(
+        BlockRows(type, _joined([each.data for each in same], device))
+        for type, same in groupby(pieces, lambda each: each.type)
+    )
+    if not all(each.is_finite() for each in sections):
+        raise StartupError(
+            f"the GGUF file is damaged in or beside {linear.parts[0].name}, where a block's scale "
+            "is no number: download it again"
+        )
+    rows, width = sum(len(each.data) for each in sections), linear.parts[0].held_shape[1]
+    shape = (count, rows // count, width) if (count := linear.num_stacked) else (rows, width)
+    return Blocks(sections, shape, dtype, None if fusion.order is None else fusion.order.to(device))
+
+
+def as_4_bit_floats(weight: Blocks) -> Quantized | None:
+    """A stack in MXFP4, as a checkpoint gives it, for which a card has faster kernels."""
+    (type, data), *others = weight.sections
+    if others or type.name != "MXFP4" or len(weight.shape) < 3 or weight.order is not None:
+        return None
+    blocks = data.view(*weight.shape[:2], -1, type.num_bytes)
+    values = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1).flatten(2)
+    scales = (blocks[..., 0].short() << 7).view(torch.bfloat16)
+    ones = scales.new_ones(*weight.shape[:2], 1, dtype=torch.float32)
+    return Quantized(values, scales, weight.dtype, type.num_weights, row_scales=ones)
+
+
+def _joined(pieces: list[Tensor], device: torch.device) -> Tensor:
     if len(pieces) == 1:
-        return pieces[0]
-    memory = mmap.mmap(-1, sum(each.nbytes for each in pieces), flags=mmap.MAP_PRIVATE)
-    out = torch.frombuffer(memory, dtype=torch.uint8).view(-1, pieces[0].shape[1])
-    return torch.cat(pieces, out=out)
+        return pieces[0].to(device)
+    sizes, row_bytes = [len(each) for each in pieces], pieces[0].shape[1]
+    if device.type == "cpu":  # freed on the heap, among a layer's norms, it would stay resident
+        memory = mmap.mmap(-1, sum(sizes) * row_bytes, flags=_ANONYMOUS)
+        out = torch.frombuffer(memory, dtype=torch.uint8).view(-1, row_bytes)
+    else:
+        out = torch.empty(sum(sizes), row_bytes, dtype=torch.uint8, device=device)
+    for own, piece in zip(out.split(sizes), pieces, strict=True):
+        own.copy_(piece)
+    return out

@@ -29,6 +29,11 @@ class _Projector:
 
     def ids(self, **tokens: str) -> Fields:
         vocabulary = self.model.header.metadata["tokenizer.ggml.tokens"]
+        if lacking := [token for token in tokens.values() if token not in vocabulary]:
+            raise StartupError(
+                f"--mmproj: the model's vocabulary lacks {lacking[0]}, so the projector is another "
+                "model's: give its own, or none"
+            )
         return {key: vocabulary.index(token) for key, token in tokens.items()}
 
     def pixels(self, **own: Any) -> Fields:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from msgspec import structs
 
-from sapwood.kernels.backend import Backend, choose_backend, uses_cpu_kernels
+from sapwood.kernels.backend import Backend, choose_backend, keeps_blocks
 from sapwood.kernels.interface import StepLimits
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.checkpoint import Checkpoint
@@ -94,7 +94,7 @@ def start_worker(
         num_parameters=config.num_parameters,
         quantization=quantization_name(config, settings),
         block_types=config.quantization_config["types"] if config.checkpoint_dtype == GGUF else [],
-        keeps_blocks=device.type == "cpu" and uses_cpu_kernels(settings),
+        keeps_blocks=keeps_blocks(settings, device),
         memory_bytes=sizes.fixed_bytes + worker.runner.pool.pages.nbytes,
         draft_head=head.spec.kind if (head := executor.model.draft_head) else None,
         logit_processors=list(worker.head.sampler.processors),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sapwood.kernels.backend import uses_cpu_kernels
+from sapwood.kernels.backend import keeps_blocks
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.config import ModelConfig
 from sapwood.models.draft_head_spec import DraftHeadSpec
@@ -74,8 +74,8 @@ def choose_sizes(
         budget = _gpu_budget(config, memory) if on_gpu else 1024 if config.is_encoder else 512
     budget = min(budget, settings.max_prefill_tokens) if budget > 0 else settings.max_prefill_tokens
 
-    keeps_blocks = not on_gpu and uses_cpu_kernels(settings)
-    weight_bytes, slots_advice = held_bytes(config, settings, dtype, keeps_blocks=keeps_blocks), ""
+    blocks_on, slots_advice = device if keeps_blocks(settings, device) else None, ""
+    weight_bytes = held_bytes(config, settings, dtype, blocks_on)
     weight_bytes += head_bytes(head, dtype) if head else 0
     if settings.has_adapters:
         layout = AdapterLayout.of(settings, config)

@@ -8,12 +8,13 @@ from triton import cdiv
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from sapwood.kernels.cuda.fp4_packing import BLOCK, PackedFp4
+from sapwood.kernels.cuda.fp4_packing import PackedFp4
 from sapwood.kernels.cuda.grouped import fp4, plain
 from sapwood.kernels.cuda.grouped.ring import Tiling
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Products, Weight
 from sapwood.kernels.cuda.operands import Ending, Lists
+from sapwood.kernels.cuda.planar.matrix import BLOCK
 
 _SWIZZLED_HALVES = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 

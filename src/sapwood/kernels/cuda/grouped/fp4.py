@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sapwood.kernels.cuda.fp4_tiles import BLOCK_IN, activate_tile, tile_rows, twice, widen_words
+from sapwood.kernels.cuda.fp4_tiles import activate_tile, tile_rows, twice, widen_words
 from sapwood.kernels.cuda.grouped.ring import (
     ROWS_LAYOUT,
     SWIZZLED,
@@ -30,6 +30,7 @@ from sapwood.kernels.cuda.grouped.ring import (
 )
 from sapwood.kernels.cuda.hopper import async_load
 from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.planar.tiles import BLOCK_IN
 
 STRIP = tl.constexpr(64)
 NUM_CONSUMERS = tl.constexpr(3)

@@ -30,6 +30,16 @@ class PlaneShape:
     member_stride: int
 
 
+@dataclass(frozen=True)
+class PlanarLayout:
+    """What a kernel is compiled for."""
+
+    coding: Hashable
+    planes: tuple[PlaneShape, ...]
+    num_rows: int
+    in_width: int
+
+
 class PlanarMatrix(NamedTuple):
     # Elementwise: (words, r, block, CODING, DTYPE) -> for each n, [rows, j, r, h] of DTYPE.
     widen: Any
@@ -49,3 +59,7 @@ class PlanarMatrix(NamedTuple):
             PlaneShape(x.shape[-1], self.num_blocks // x.shape[-3], x.stride(-3), x.stride(0))
             for x in self.planes
         )
+
+    @property
+    def layout(self) -> PlanarLayout:
+        return PlanarLayout(self.coding, self.plane_shapes, self.num_rows, self.in_width)
