@@ -48,6 +48,7 @@ def test_every_level_under_address_sanitizer(tmp_path):
 @pytest.mark.long
 @needs("cmake", "clang++-16")
 def test_clang_and_its_library_build_it_as_they_would_on_macos(tmp_path):
+    """Debian has that library as libc++-16-dev and libc++abi-16-dev."""
     build(ROOT, tmp_path, "clang++-16", "-O3 -stdlib=libc++", PYTHON)
     (extension,) = tmp_path.glob("_native*.so")
     assert f"[{levels()[-1]}-" in run_tests(extension, [*KERNEL_TESTS, "threads"])

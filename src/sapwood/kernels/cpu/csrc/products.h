@@ -126,7 +126,12 @@ INLINE Ints add_products(Ints sum, Bits x, Bytes w) {
 
 // Every level with VNNI has BF16 too.
 INLINE Floats add_products(Floats sum, Bits x, Words w) {
+#ifdef __clang__  // whose version 16 crashes on the intrinsic
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
+#else
   return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
+#endif
 }
 
 #else
