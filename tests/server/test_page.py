@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 from contextlib import ExitStack, contextmanager
@@ -306,6 +307,22 @@ def test_no_markdown_makes_anything_that_could_run_or_fetch(page):
     }"""
     tags = "p span pre code table thead tbody tr th td s hr blockquote ul li em"
     assert set(page.evaluate(script, texts)) == {*tags.split(), "class", "style"}
+
+
+def test_markdown_that_arrives_in_pieces_is_drawn_as_if_whole(page):
+    pieces = ["a", "1. b", "2", "- c", "  d", "    e", "> f", "|g|h|", "|-|-|", "===", "```", "---"]
+    rng, ends = random.Random(0), ["\n", "\n\n", "\r\n", "\r"]
+    texts = ["".join(rng.choice(pieces) + rng.choice(ends) for _ in range(20)) for _ in range(20)]
+    script = """async texts => {
+        const { drawMarkdown } = await import(new URL("page/markdown.js", location));
+        const growing = document.createElement("div");
+        return texts.flatMap(text => [...text].map((_, end) => text.slice(0, end))).filter(text => {
+            const whole = document.createElement("div");
+            for (const box of [growing, whole]) drawMarkdown(box, text);
+            return !growing.isEqualNode(whole);
+        });
+    }"""
+    assert page.evaluate(script, texts) == []
 
 
 def test_the_keyboard_reaches_everything_and_keeps_its_place(page, keyed, expect):

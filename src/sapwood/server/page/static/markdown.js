@@ -12,6 +12,8 @@ const parser = new MarkdownIt({ html: false }).disable("reference");
 parser.validateLink = () => true;
 parser.normalizeLink = parser.normalizeLinkText = (address) => address;
 
+const settled = new WeakMap(); // by box: the start of its text that no more text can change
+
 const addressOf = (token, name) => html("span", "address", ` (${token.attrGet(name)})`);
 
 function element(token) {
@@ -43,13 +45,22 @@ function within(tokens) {
   return runs.flat();
 }
 
-/** Blocks that have not changed are left alone, so that selected text stays selected. */
+/** Only the end of a growing text is parsed again, and a block that is unchanged keeps its selection. */
 export function drawMarkdown(box, text) {
-  const old = [...box.children];
-  const blocks = within(parser.parse(text, {}).values());
+  const earlier = settled.get(box);
+  const { source, numBlocks } = earlier && text.startsWith(earlier.source) ? earlier : { source: "", numBlocks: 0 };
+  const rest = text.slice(source.length);
+  const tokens = parser.parse(rest, {});
+  const old = [...box.children].slice(numBlocks);
+  const blocks = within(tokens.values());
   blocks.forEach((block, place) => {
     if (!old[place]) box.append(block);
     else if (!old[place].isEqualNode(block)) old[place].replaceWith(block);
   });
   for (const block of old.slice(blocks.length)) block.remove();
+
+  // The last block may yet join the one before it, as "2" does a list once it is "2.".
+  const firstOpen = tokens.filter((token) => token.level === 0 && token.nesting >= 0).at(-2);
+  const lines = rest.split(/(?<=\n|\r(?!\n))/, firstOpen?.map[0] ?? 0);
+  settled.set(box, { source: source + lines.join(""), numBlocks: numBlocks + Math.max(0, blocks.length - 2) });
 }
