@@ -75,7 +75,9 @@ class Shared:
         self.dtype, self.memory, self.places, self.shape = dtype, memory, places, places.shape
 
     @staticmethod
-    def allocate(dtype, shape, layout):
+    def allocate(dtype, shape, layout, numbers=None):
+        if numbers is not None:
+            return SimpleNamespace(load=lambda layout: numbers)
         if dtype == tl.int64:
             barriers = [Barrier() for _ in range(value(shape[0]))]
             return SimpleNamespace(shape=shape, index=lambda i: barriers[value(i)])
@@ -191,6 +193,7 @@ class Language:
     """What is not here is as in Triton."""
 
     BlockedLayout = SliceLayout = DotOperandLayout = num_warps = staticmethod(nothing)
+    NVMMADistributedLayout = SwizzledSharedLayout = staticmethod(nothing)
     allocate_shared_memory = staticmethod(Shared.allocate)
     warp_specialize = staticmethod(WARPS.run)
     arange = staticmethod(lambda start, end, layout: tl.arange(start, int(end)))
@@ -211,12 +214,13 @@ def interpret(*modules):
     stand_ins = dict.fromkeys(idle, nothing) | {
         "gl": Language(),
         "mbarrier": SimpleNamespace(MBarrierLayout=nothing, **barriers),
+        "mma_v2": lambda a, b, sums: tl.dot(a, b, sums),
+        "async_load": copies.start,
         "warpgroup_mma": units.start,
         "warpgroup_mma_wait": units.wait,
         "async_copy": copies,
         "view": Shared.view,
         "_async_load": copies.start,
-        "async_load": copies.start,
         "_bulk_load": bulk_load,
         "_describe": describe,
         "_meet": units.meet,

@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from sapwood.kernels.cuda import staged
 from sapwood.kernels.cuda.coded import integers, staging, tiling, vector
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.relay import consuming, fetching, geometry, kernel, rings
@@ -23,6 +24,7 @@ if not ON_GPU:
     interpreter.mend_scalar_masks()
     interpreter.skip_unread_checks()
     gluon.interpret(consuming, fetching, geometry, kernel, rings, integers, staging, tiling, vector)
+    gluon.interpret(staged)
 
 
 def launcher(capability=90):

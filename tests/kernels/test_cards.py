@@ -15,6 +15,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # Those that only some cards run.
 CARDS_OF = {
     "matrix_product_kernel": {90, 100},
+    "staged_product_kernel": {90, 100},
     "relay_kernel": {90},
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
@@ -29,7 +30,12 @@ LARGE = models.USUAL | {"hidden_size": 4096, "intermediate_size": 4096, "num_att
 ADAPTERS = {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]}
 # A config, its settings, and the kernels that it is here for.
 CASES = {
-    "plain": (LARGE, {}, {*models.KERNELS, "relay_kernel"}),
+    "plain": (LARGE, {}, {*models.KERNELS, "relay_kernel", "staged_product_kernel"}),
+    "small": (
+        models.USUAL | {"hidden_size": 1024, "intermediate_size": 3072},
+        {},
+        {"staged_product_kernel"},
+    ),
     "wide_heads": (models.WIDE_HEADS, {}, {"attention_kernel"}),
     "float32": (models.WIDEST, {}, {"attention_kernel"}),
     "both_ways": (models.BOTH_WAYS, {}, {"packed_attention_kernel", "turn_heads_kernel"}),

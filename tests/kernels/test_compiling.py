@@ -116,7 +116,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
 ):
     names, shared_bytes, features = compile_all(capability, shared_kib, models, tmp_path)
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
-    expected |= {"relay_kernel"} if capability == 90 else set()
+    expected |= {"relay_kernel", "staged_product_kernel"} if capability == 90 else set()
     expected |= {"packed_attention_kernel", "turn_heads_kernel"} if BOTH_WAYS in models else set()
     assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
     assert max(shared_bytes) <= shared_kib * 1024

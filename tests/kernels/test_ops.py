@@ -73,7 +73,11 @@ def test_activations_after_a_layer_norm(num_rows, dtype, gated, activation):
         (1, 42, 2500, HALF, 90),
         (1, 64, 576, HALF, 80),
         (2, 42, 2500, HALF, 90),
+        (2, 42, 2500, HALF, 80),
+        (1, 1101, 1000, HALF, 90),
         (6, 70, 576, HALF, 90),
+        (3, 19, 3080, HALF, 90),
+        (13, 21, 520, HALF, 90),
         (16, 96, 1024, HALF, 80),
         (7, 40, 72, HALF, 90),
         (29, 80, 512, HALF, 90),
@@ -84,7 +88,14 @@ def test_activations_after_a_layer_norm(num_rows, dtype, gated, activation):
         (2200, 130, 64, HALF, 90),
         (5, 40, 64, torch.float32, 90),
         *[pytest.param(n, 4096, 14336, HALF, 90, marks=gpu) for n in (1, 2, 9, 50, 128, 256, 2200)],
-        *[pytest.param(n, 3072, 1024, HALF, 90, marks=gpu) for n in (1, 2, 30, 64, 128, 256, 3000)],
+        *[
+            pytest.param(n, 3072, 1024, HALF, 90, marks=gpu)
+            for n in (1, 2, 5, 16, 30, 64, 100, 128, 160, 256, 3000)
+        ],
+        *[pytest.param(n, 1024, k, HALF, 90, marks=gpu) for n in (1, 8, 9) for k in (2048, 2880)],
+        *[pytest.param(n, 2048, 1024, torch.float16, 90, marks=gpu) for n in (1, 4, 12)],
+        pytest.param(4, 2048, 6144, HALF, 90, marks=gpu),
+        pytest.param(4100, 2112, 2816, HALF, 90, marks=gpu),
         pytest.param(3, 2048, 4096, torch.float16, 90, marks=gpu),
     ],
 )
@@ -100,6 +111,15 @@ def test_linear(num_rows, out_width, in_width, dtype, capability, fused):
     }
     expected = REFERENCE.linear(**{name: widen(value) for name, value in arguments.items()})
     assert_rows_close(TritonOps(launcher(capability)).linear(**arguments), expected)
+
+
+@pytest.mark.parametrize("num_rows", [1, 4])
+def test_a_fused_norm_takes_inputs_that_float16_could_not_weigh_unscaled(num_rows):
+    x = random(num_rows, 512, dtype=torch.float16, scale=8000)
+    weight = random(32, 512, dtype=torch.float16, scale=0.01)
+    norm = Norm(random(512, dtype=torch.float16, scale=10), 1e-5)
+    expected = REFERENCE.linear(x.float(), weight.float(), norm=widen(norm), gated=True)
+    assert_rows_close(TritonOps(launcher()).linear(x, weight, norm=norm, gated=True), expected)
 
 
 @pytest.mark.parametrize("normed", ["", "rms", "layer by head"])
@@ -131,6 +151,20 @@ def test_rope_and_store_touches_only_its_slots(num_query, num_kv, size, rotary, 
     got = TritonOps(launcher()).rope_and_store(qkv, rotation, LayerCache(*pool), slots, *norms)
     assert_rows_close(got, expected)
     assert_rows_close(pool.view(-1, size), expected_pool.view(-1, size))
+
+
+@gpu
+def test_so_it_does_in_a_large_step_with_large_heads():
+    slots = torch.randperm(40 * 64, dtype=torch.int32, device=DEVICE)[:2100]
+    qkv, rotation = random(len(slots), 20 * 256, dtype=HALF), random_rotation(len(slots), 64)
+    norm, pool = make_norm(256, HALF), random(2, 40, 2, 64, 256, dtype=HALF)
+    expected_pool = pool.float()
+    expected = REFERENCE.rope_and_store(
+        qkv.float(), rotation, LayerCache(*expected_pool), slots, widen(norm), widen(norm)
+    )
+    got = TritonOps(launcher()).rope_and_store(qkv, rotation, LayerCache(*pool), slots, norm, norm)
+    assert_rows_close(got, expected)
+    assert_rows_close(pool.view(-1, 256), expected_pool.view(-1, 256))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """Chooses and launches the kernels of a product, by its rows, its matrix and the card.
 
     rows        plain           weights quantised       inputs rounded too
-    1 or 2      vector          quantised vector        quantised vector
+    1 or 2      staged, vector  quantised vector        quantised vector
+    up to 16    staged, matrix  tiled                   matrix; tiled for groups
     more        matrix          tiled                   matrix; tiled for groups
     many        cuBLAS, matrix  widened, then as plain  the same, or cuBLAS
 
-4-bit floats have one kernel for all. The matrix kernel needs a Hopper-class card. `invariant`
-products keep to one kernel for each matrix. The matrix units add in steps of a fixed width, in
-order, so its tiles may still vary.
+4-bit floats have one kernel for all. The staged and the matrix kernel need a Hopper-class card.
+`invariant` products keep to one kernel for each matrix. The matrix units add in steps of a fixed
+width, in order, so its tiles may still vary.
 """
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import pointwise, products, quantized, rounding, tiled
+from sapwood.kernels.cuda import pointwise, products, quantized, rounding, staged, tiled
 from sapwood.kernels.cuda.coded.backend import multiply_vector
 from sapwood.kernels.cuda.coded.packing import PackedBlocks
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
@@ -48,6 +49,8 @@ class Products:
         if isinstance(weight, PackedBlocks):
             return self._multiply_blocks(x, weight, norm, ending)
         (num_rows, in_width), (bias, gated, activation, residual, _) = x.shape, ending
+        if shape := self._staged_shape(num_rows, weight, norm is not None, gated):
+            return staged.multiply_staged(self.launch, x, weight, norm, ending, shape)
         if num_rows <= self.max_vector_rows:
             return self.vector(x, weight, norm, ending)
         card = self.launch.card
@@ -77,6 +80,8 @@ class Products:
             return False
         if isinstance(weight, PackedBlocks) and weight.order is not None:
             return False
+        if self._staged_shape(num_rows, weight, normed=True):
+            return True
         return num_rows <= self.max_vector_rows or (
             isinstance(weight, PackedQuantized)
             and (weight.multiplies_bytes or weight.order is not None)
@@ -211,6 +216,14 @@ class Products:
         )
         return out
 
+    def _staged_shape(
+        self, num_rows: int, weight: Weight, normed: bool, gated: bool = False
+    ) -> shapes.StagedShape | None:
+        if self.invariant or not isinstance(weight, Tensor) or weight.itemsize != 2:
+            return None
+        (num_weight_rows, in_width), card = weight.shape, self.launch.card
+        return shapes.staged_shape(card, num_rows, num_weight_rows, in_width, normed, gated)
+
     def _quantized_vector(
         self,
         x: Tensor,
@@ -259,7 +272,11 @@ class Products:
             TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
             *(weight, x_scales, weight_scales, bias, residual, out, num_rows, out_width, in_width),
             *(gated, activation, shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
-            *(shape.band, shape.persistent, self.invariant or x_scales is not None),
+            *(
+                shape.band,
+                shape.persistent,
+                self.invariant or x_scales is not None or not shape.persistent,
+            ),
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
             enable_fp_fusion=not self.invariant,

@@ -221,7 +221,7 @@ class TritonOps:
         weights, epsilons, _, centered = zip(*norms, strict=True)
         by_head = any(isinstance(weight, Tensor) and weight.ndim == 2 for weight in weights)
         rotary_size = 0 if rotation is None else rotation.shape[1]
-        block_heads = shapes.rope_heads(size)
+        block_heads, num_warps = shapes.rope_shape(num_tokens, size)
         self._launch(
             pointwise.rope_and_store_kernel,
             (num_tokens * -(-(num_query + 2 * num_kv * layout.has_keys) // block_heads),),
@@ -229,6 +229,7 @@ class TritonOps:
             *(layout.has_gates, layout.num_kv_parts, any(centered), by_head),
             *(num_query, num_kv, size, rotary_size, page_size),
             *(cache.page_rows[0], block_heads, next_power_of_2(size // 2)),
+            num_warps=num_warps,
         )
         return queries
 

@@ -185,6 +185,16 @@ def _multiply_tile(
     if OVERLAPS:
         first_row = tl.maximum(0, tl.minimum(first_row, num_rows - BLOCK_ROWS))
     first_output = out_block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    outputs = outputs_of(out_block, GATED, BLOCK_OUT)
+    places = rows.to(tl.int64) * out_width + outputs
+    inside = (rows < num_rows) & (outputs < out_width)
+    if OVERLAPS:
+        inside &= rows >= place[0] * BLOCK_ROWS
+    # A small tile has the registers to load its residual early, and so to wait for it only once.
+    is_small: tl.constexpr = BLOCK_ROWS * BLOCK_OUT <= 128 * 64
+    if residual_ptr is not None and is_small:
+        residual = tl.load(residual_ptr + places, inside)
     # The matrix units want 64 rows on the left, so with fewer the weights go there.
     swapped: tl.constexpr = BLOCK_ROWS < 64
     dtype: tl.constexpr = tl.int32 if x_blocks.dtype == tl.int8 else tl.float32
@@ -200,14 +210,8 @@ def _multiply_tile(
         y = y.to(tl.float32) * tl.load(weight_scales_ptr + weight_rows)[None, :]
         y *= tl.load(x_scales_ptr + tokens)[:, None]
     y = activate_product(y, bias_ptr, weight_rows, GATED, ACTIVATION)
-    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    outputs = outputs_of(out_block, GATED, BLOCK_OUT)
-    places = rows.to(tl.int64) * out_width + outputs
-    inside = (rows < num_rows) & (outputs < out_width)
-    if OVERLAPS:
-        inside &= rows >= place[0] * BLOCK_ROWS
     if residual_ptr is not None:
-        y = add_to_product(y, tl.load(residual_ptr + places, inside))
+        y = add_to_product(y, residual if is_small else tl.load(residual_ptr + places, inside))
     tl.store(out_ptr + places, y, inside)
 
 

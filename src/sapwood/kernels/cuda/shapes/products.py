@@ -29,6 +29,14 @@ class MatrixShape(NamedTuple):
     persistent: bool = False
 
 
+class StagedShape(NamedTuple):
+    block_rows: int
+    block_out: int
+    block_in: int  # of one warp
+    num_warps: int
+    shared: bool = False  # whether the weights wait in shared memory, or else in registers
+
+
 class ListedShape(NamedTuple):
     """Of a product that gathers its rows, such as the pairs on an expert's list."""
 
@@ -43,17 +51,47 @@ class ListedShape(NamedTuple):
 def vector_shape(
     num_rows: int, num_weight_rows: int, in_width: int, normed: bool, gated: bool
 ) -> VectorShape:
+    if in_width <= 1024 and gated:
+        return VectorShape(8, 512, 2)
     if in_width <= 1024:
-        return VectorShape(8, 512, 2) if gated else VectorShape(8, 1024, 4)
+        return VectorShape(8, 1024, 2 if num_rows == 1 and num_weight_rows <= 8192 else 4)
     if num_rows == 2:
         return VectorShape(4, 2048, 4)
     if normed and 2048 < in_width <= 3072 and num_weight_rows <= 8192:  # blocks are part empty
-        return VectorShape(4, 4096, 4)
+        return VectorShape(2, 1024, 1) if num_weight_rows >= 4096 else VectorShape(4, 4096, 4)
     if not normed and in_width == 4096 and 2048 < num_weight_rows < 4096:  # or a wave and a bit
         return VectorShape(2, 2048, 4)
     if normed or in_width < 4096:
         return VectorShape(2, min(4096, next_power_of_2(in_width)), 4)
     return VectorShape(4, 2048, 8)
+
+
+def staged_shape(
+    card: Card, num_rows: int, num_weight_rows: int, in_width: int, normed: bool, gated: bool
+) -> StagedShape | None:
+    """None where the weights would mostly have to stream, which other kernels do better.
+
+    A layer's products take registers and shared memory in turn, so that most of them fit at once.
+    """
+    if not card.is_hopper_class or num_rows > 16 or in_width < 512 or in_width % 8:
+        return None
+    size, is_narrow_gate = num_weight_rows * in_width, gated and in_width <= 1024
+    block_in = 256 if in_width % 2048 == 0 else 128
+    if size > 6 << 20 or in_width > (1024 if normed else 3072):
+        max_width = 2048 if num_rows == 2 else 4096 if normed else 6144
+        pays = 2 <= num_rows <= 8 and size <= 24 << 20 and 1024 < in_width <= max_width
+        return StagedShape(8, 16, block_in, 8, shared=True) if pays else None
+    if num_rows > 8:
+        return StagedShape(16, 32 if is_narrow_gate else 16, block_in, 8)
+    if num_rows > 1:
+        return (
+            StagedShape(8, 16, 256, 4, True) if is_narrow_gate else StagedShape(8, 16, block_in, 8)
+        )
+    if size < 2 << 20 or (normed and not gated):
+        return None
+    if is_narrow_gate:
+        return StagedShape(1, 32, 256, 4, shared=True)
+    return StagedShape(8 if in_width == 2048 else 1, 16, block_in, 8)
 
 
 # By area. Each keeps a processor's shared memory full of loads in flight.
@@ -62,12 +100,12 @@ _MATRIX_SHAPES = (
     MatrixShape(64, 32, 256, 4, 4, 512),
     MatrixShape(128, 32, 128, 4, 5, 512),
     MatrixShape(64, 64, 128, 4, 6, 512),
-    MatrixShape(128, 64, 128, 4, 4, 0),
-    MatrixShape(128, 128, 64, 8, 6, 0),
+    MatrixShape(128, 64, 128, 4, 4, 512),
+    MatrixShape(128, 128, 64, 8, 6, 512),
 )
 _LARGEST_MATRIX_SHAPES = {
     64: MatrixShape(64, 128, 128, 4, 4, 512),
-    128: MatrixShape(128, 128, 64, 4, 3, 0),
+    128: MatrixShape(128, 128, 64, 4, 3, 512),
     256: MatrixShape(128, 256, 64, 8, 4, 0),
 }
 _SHORT_SHAPE = MatrixShape(256, 128, 64, 8, 4, 0, band=16, persistent=True)
@@ -77,10 +115,10 @@ _LONG_SHAPE = MatrixShape(128, 256, 64, 8, 3, 0, band=8, persistent=True)
 def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool) -> bool:
     """Whether it is faster than the matrix kernel, even with a separate pass for the gate."""
     rows = next_power_of_2(num_rows)
-    is_large = num_weight_rows * in_width >= 1 << 24
-    if rows > (256 if gated or not is_large else 128):
+    size = num_weight_rows * in_width
+    if rows > (256 if gated or size < 1 << 24 else 128):
         return not (gated and (rows > 2048 or _is_short(num_weight_rows, in_width)))
-    return num_rows > 64 and num_rows != rows  # the copy engine is slow to pad a large tile
+    return size > 1 << 23 and num_rows > 64 and num_rows != rows  # it needs no power of two
 
 
 def suits_fused_gelu(num_rows: int, in_width: int) -> bool:
@@ -118,8 +156,8 @@ def _matrix_shape(
         return MatrixShape(max(16, rows), 64, 256, 4, 4, 1024)
     if rows > 256 and gated and _is_short(num_weight_rows, in_width):
         return _SHORT_SHAPE
-    if rows > 2048:
-        return _LONG_SHAPE
+    if rows > 2048:  # the narrower tile, where the wider would leave each row's last half empty
+        return _SHORT_SHAPE if gated and num_weight_rows % 256 == 128 else _LONG_SHAPE
     # The smallest tile that needs no second wave.
     for shape in _MATRIX_SHAPES:
         num_programs = rows // shape.block_rows * -(-num_weight_rows // shape.block_out)
@@ -161,6 +199,8 @@ def within_group(limit: int, group: int) -> int:
     return math.gcd(limit, group)
 
 
-def rope_heads(size: int) -> int:
-    """To a program, whose threads then hold at most 16 numbers each."""
-    return min(16, max(1, 2048 // next_power_of_2(size)))
+def rope_shape(num_tokens: int, size: int) -> tuple[int, int]:
+    """Heads and warps to a program. In a large step, more heads share the loads of a rotation."""
+    if num_tokens > 2048 and size == 256:
+        return 32, 8
+    return min(16, max(1, 2048 // next_power_of_2(size))), 4
