@@ -16,8 +16,7 @@ def test_a_replayed_sampler_draws_what_the_launched_one_does(tmp_path, overlap):
     settings = {"dtype": "bfloat16", "enable_deterministic_inference": True}
     worker = make_worker(tiny_checkpoint(tmp_path), overlap=overlap, **settings)
     scored = [
-        replace(each, max_new_tokens=2 + 3 * each.id)
-        for each in random_requests(random.Random(0), 20)
+        replace(each, max_new_tokens=2 + each.id) for each in random_requests(random.Random(0), 40)
     ]
     plain_draws = worker.runner.plain_draws
     with patch.object(plain_draws, "draw", wraps=plain_draws.draw) as draw:
@@ -26,5 +25,7 @@ def test_a_replayed_sampler_draws_what_the_launched_one_does(tmp_path, overlap):
         for first_id in 100, 200:
             plain = [replace(each, id=first_id + each.id, logprobs=None) for each in scored]
             assert [joined(events, "token_ids") for events in run(worker, plain)] == expected
+            worker.flush_cache()  # as before any capture, which spoils a page
             torch.inference_mode()(worker.runner.recapture)()
-    assert {len(call.args[0]) for call in draw.call_args_list} >= {1, 2, 3, 5, 9}
+    sizes = {(len(call.args[0]) - 1).bit_length() for call in draw.call_args_list}
+    assert sizes >= set(range(6))

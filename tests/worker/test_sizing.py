@@ -82,6 +82,10 @@ def test_the_token_budget(asked, budget):
     assert sizes_on(79, chunked_prefill_size=asked).token_budget == budget
 
 
+def test_a_small_model_takes_steps_that_outlast_their_launches():
+    assert sizes_on(79, LLAMA_8B.with_name("qwen3-0.6b")).token_budget == 16384
+
+
 def test_a_step_is_smaller_where_the_weights_leave_little():
     config, dtype = read_config(settings := ModelSettings(LLAMA_8B)), torch.bfloat16
     layout, memory = CacheLayout.of(config, 64, dtype, dtype), MemoryInfo(21 * GIB, 80 * GIB)

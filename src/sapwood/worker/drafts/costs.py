@@ -36,7 +36,7 @@ def costs_of(model: Decoder) -> Costs:
     @cache
     def reads(num_tokens: int) -> float:
         """Each token of a mixture brings more experts to read, until all are."""
-        more = config.layer_parameters(num_tokens) - config.layer_parameters(1)
+        more: float = config.layer_parameters(num_tokens) - config.layer_parameters(1)
         return 1 + more * value_bytes / config.num_ranks / times.bytes_per_s / step_s
 
     token, drafting = 1 / times.tokens_per_read, times.verifying_s / step_s

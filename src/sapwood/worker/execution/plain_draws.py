@@ -1,6 +1,6 @@
-"""The head and the sampler as one graph, after a step of a few rows that need nothing more.
+"""The head and the sampler as one graph, after a step whose rows need nothing more.
 
-A small model's step waits for the host, which would spend a quarter of it on those launches.
+A small model's step waits for the host, which would spend half of it on those launches.
 """
 
 from collections.abc import Callable
@@ -13,29 +13,32 @@ from sapwood.kernels.interface import DRAW, upload
 from sapwood.models.decoder import Decoder
 from sapwood.worker.execution.graphs import SideGraphs
 
-MAX_ROWS = 16  # with more, the device takes longer than the host
-
 # Logits, the rows' draws on the device, and where the token ids go.
 DrawInto = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class PlainDraws:
     def __init__(self, model: Decoder, graphs: SideGraphs, spare_row: int) -> None:
-        self.draw_into: DrawInto | None = None  # without it, nothing is captured
         self._model = model
         self._graphs = graphs
-        self._padding = np.zeros(MAX_ROWS, DRAW)
-        self._padding[["row", "top_p"]] = spare_row, 1
+        self._spare_row = spare_row
+        self._padding = np.zeros(0, DRAW)
         self._states: dict[int, Tensor] = {}  # that the steps' graphs leave, by their address
+
+    def enable(self, draw_into: DrawInto, max_rows: int) -> None:
+        """Until then, nothing is captured."""
+        self._draw_into = draw_into
+        self._padding = np.zeros(max_rows, DRAW)
+        self._padding[["row", "top_p"]] = self._spare_row, 1
 
     def capture(self, hidden: Tensor) -> None:
         """Of the final states of a step's graph."""
-        if not self.draw_into or len(hidden) > MAX_ROWS:
+        if len(hidden) > len(self._padding):
             return
         if not self._states:
             self._draws = upload(self._padding.view(np.int32), hidden.device)
             # The kernel writes to the host. A copy would hold up the next step.
-            self._token_ids = torch.empty(MAX_ROWS, dtype=torch.int32, pin_memory=True)
+            self._token_ids = torch.empty(len(self._padding), dtype=torch.int32, pin_memory=True)
         self._states[hidden.data_ptr()] = hidden
         self._graphs.capture(self._draw, hidden.data_ptr())
 
@@ -48,12 +51,11 @@ class PlainDraws:
 
     def draw(self, hidden: Tensor, draws: np.ndarray) -> Tensor:
         """A token id for each row, on the host once the device is done, and until the next call."""
-        padded = self._padding.copy()
+        padded = self._padding[: len(self._states[hidden.data_ptr()])].copy()
         padded[: len(draws)] = draws
         upload(padded.view(np.int32), hidden.device, out=self._draws)
         self._graphs.run(self._draw, hidden.data_ptr())
         return self._token_ids[: len(draws)]
 
     def _draw(self, address: int) -> None:
-        assert self.draw_into is not None
-        self.draw_into(self._model.logits(self._states[address]), self._draws, self._token_ids)
+        self._draw_into(self._model.logits(self._states[address]), self._draws, self._token_ids)

@@ -38,7 +38,7 @@ from sapwood.worker.sampling.processors.registry import load_processors
 from sapwood.worker.sampling.sampler import Sampler
 from sapwood.worker.startup.draft_head import Allotment, allot_with_head
 from sapwood.worker.startup.pacing import pacer_for
-from sapwood.worker.startup.sizing import Sizes, choose_sizes
+from sapwood.worker.startup.sizing import Sizes, choose_sizes, max_plain_rows
 from sapwood.worker.startup.speculation import max_head_draft, speculator_for
 from sapwood.worker.startup.tiers import TierSetup, attach_tiers
 from sapwood.worker.startup.warmup import warm_up
@@ -178,7 +178,7 @@ def _assemble(
     if runner.head:
         runner.head.sampler = sampler
     if num_logits and backend.sample_uploaded and not runner.model.collectives:
-        runner.plain_draws.draw_into = sampler.draw_into
+        runner.plain_draws.enable(sampler.draw_into, max_plain_rows(config, sizes.max_running))
     scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned

@@ -171,6 +171,8 @@ def bound_working_bytes(
     kept = _activation_bytes(config, dtype, step_tokens) - turn + (GIB if on_gpu else 0)
     if config.task == "generate":
         kept += 8 * max_running * config.vocab_size  # each row's penalties and biases
+        if on_gpu and _is_small(config):  # the graphs of `PlainDraws`, which are otherwise tiny
+            kept += 6 * max_running * config.vocab_size
         # For a row's logits, scores and logprobs, and far more where the sampler sorts.
         entry_bytes = 20 if on_gpu and settings.sampling_backend in (None, "triton") else 40
         turn += (entry_bytes * max_running + 12 * SCORED_ROWS) * config.vocab_size
@@ -184,11 +186,22 @@ def bound_working_bytes(
 
 def _gpu_budget(config: ModelConfig, memory: MemoryInfo) -> int:
     """Any step reads every expert, which more tokens repay, if they are cheap enough that
-    streams wait no longer than beside a dense model's prompts."""
+    streams wait no longer than beside a dense model's prompts. A small model's step needs as
+    many to last longer than launching it."""
     if memory.total_bytes <= 25 * GIB:
         return _LEAST_GPU_BUDGET
     is_sparse = config.mixture and config.layer_parameters(1) / config.num_ranks < 4e9
-    return 16384 if is_sparse else 8192
+    return 16384 if is_sparse or _is_small(config) else 8192
+
+
+def _is_small(config: ModelConfig) -> bool:
+    """Whether a GPU can outrun its host even on a full batch."""
+    return config.task == "generate" and config.layer_parameters(1) / config.num_ranks < 1e9
+
+
+def max_plain_rows(config: ModelConfig, max_running: int) -> int:
+    """Of a step that `PlainDraws` may end. With more, the device takes longer than the host."""
+    return max_running if _is_small(config) else min(max_running, 16)
 
 
 def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> int:
