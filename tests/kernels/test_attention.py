@@ -319,6 +319,21 @@ def test_a_large_chunk_deep_in_its_context():
 
 
 @gpu
+@pytest.mark.parametrize(("heads", "window"), [(Heads(16, 8, 128), None), (Heads(64, 8, 64), 128)])
+def test_more_decoding_tiles_than_the_card_holds(heads, window):
+    plan = random_plan(pyrandom.Random(0), 300, 1, [1])
+    cache = fill(make_cache(plan.pages.max() + 1, heads, HALF), plan)
+    queries = random(320, heads.num_query, heads.size, dtype=HALF)
+    own, column = (
+        (paging.as_window_layers_see(plan, window), paging.COLUMN) if window else (plan, 0)
+    )
+    limits = StepLimits(max_tokens=512, max_chunks=300, max_table_pages=64)
+    attention = TritonAttention(launcher(), heads, HALF, DEVICE, limits, window)
+    attend = attention.prepare(own, len(queries), replayed=True)
+    check(attend(queries, cache, 0.11, column=column), plan, queries, cache, window)
+
+
+@gpu
 @pytest.mark.parametrize("num_tokens", [8, 256])
 @pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(16, 1, 576, latent=512)])
 def test_one_graph_replays_any_tree(heads, num_tokens):
@@ -367,6 +382,21 @@ def test_so_they_do_where_a_group_has_more_strips_than_a_round_of_programs(num_p
     narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 3, 64), 1, 100, 2)
     shape = TileShape(128, 64, 4, 2, 2, 256, is_relayed=True)
     check_tiles(plan, None, narrow, tiles.TileKind(shape, 4, num_programs, 2))
+
+
+def test_decoding_is_cut_to_fit_one_wave_unless_that_leaves_long_tiles():
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 2, 4, 64), 1, 528, 8)
+
+    def lengths_of(num_pages):
+        ones, starts = np.ones_like(num_pages), num_pages * PAGE - 1
+        pages = np.arange(num_pages.sum(), dtype=np.int32)
+        plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, offsets_of(num_pages), [], [])
+        packed = tiles.lay_out(plan, plan.keys_seen(None), len(ones), narrow, None).packed
+        records = packed[packed[tiles.TILES_AT] :].reshape(-1, tiles.TILE_INTS)
+        return (records[:, tiles.END] - records[:, tiles.START]) // PAGE
+
+    assert 55 < len(lengths_of(np.arange(12, 36, dtype=np.int32))) <= narrow.num_wanted
+    assert lengths_of(np.array([1600] + [1] * 59, np.int32)).max() < 35
 
 
 def check_tiles(plan, window, narrow, wide):

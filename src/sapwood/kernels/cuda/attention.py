@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from triton import next_power_of_2
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda import paged, tiles
+from sapwood.kernels.cuda import tiles
 from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.paged import kernel as paged
+from sapwood.kernels.cuda.paged.job import AttendJob, Parts
+from sapwood.kernels.cuda.paged.merge import merge
+from sapwood.kernels.cuda.paged.records import shift_kernel
 from sapwood.kernels.cuda.relay import kernel as relay
 from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import (
@@ -61,12 +64,14 @@ class TritonAttention:
         self._num_groups = heads.num_query // self._group
         self._limits = limits
         narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
-        relayed = shapes.relayed_shapes(launch.card, heads, window)
-        if not relayed or dtype.itemsize != 2 or fp8_cache:
-            relayed = wide, wide
-        self._narrow, self._wide, self._deep = map(self._kind, (narrow, *relayed))
+        crowded, relayed = narrow, None
+        if dtype.itemsize == 2 and not (fp8_cache or invariant):
+            crowded = shapes.crowded_shape(launch.card, heads, window, narrow)
+            relayed = shapes.relayed_shapes(launch.card, heads, window)
+        self._narrow, self._crowded = map(self._kind, (narrow, crowded))
+        self._wide, self._deep = map(self._kind, relayed or (wide, wide))
         max_pages = limits.max_chunks * limits.max_table_pages
-        capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._narrow, self._wide])
+        capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._crowded, self._wide])
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._last: tuple[object, tiles.TileLayout] | None = None
 
@@ -77,7 +82,8 @@ class TritonAttention:
         self, plan: Plan, num_tokens: int, replayed: bool, left_out: np.ndarray | None = None
     ) -> Attend:
         """Chunks that are `left_out`, which are in no group, get no results."""
-        narrow = self._narrow
+        is_crowded = next_power_of_2(num_tokens) > self._crowded.num_wanted
+        narrow = self._crowded if is_crowded else self._narrow
         seen = firsts, lasts = plan.keys_seen(self._window)
         is_deep = shapes.is_deep(num_tokens, None if replayed else (lasts - firsts).mean())
         wide = self._deep if is_deep else self._wide
@@ -124,7 +130,7 @@ class TritonAttention:
         """
         window = self._window and min(self._window, 1 << 30)
         self._launch.alone(
-            paged.shift_kernel, (-(-len(shifts) // 128),), self._layout, shifts, len(shifts), window
+            shift_kernel, (-(-len(shifts) // 128),), self._layout, shifts, len(shifts), window
         )
 
     def _kind(self, shape: shapes.TileShape) -> tiles.TileKind:
@@ -149,72 +155,19 @@ class TritonAttention:
         projections: LatentProjections | None = None,
     ) -> Tensor:
         (num_tokens, num_heads, _), size = queries.shape, self._heads.value_size
-        windowed = self._window is not None
-        options = paged.AttendOptions(scale, soft_cap, column, sinks, gates, table_width, windowed)
         out = queries.new_empty(num_tokens, num_heads, size)
-        parts = paged.Parts.new(queries, grids.num_parts, num_heads, size)
-        job = queries, cache, options, out, parts
-        for wide in (1, 0):
-            kind, num_tiles = grids.kinds[wide], grids.num_tiles[wide]
+        parts = Parts.new(queries, grids.num_parts, num_heads, size)
+        options = scale, soft_cap, column, sinks, gates, table_width, self._window is not None
+        job = AttendJob(self._layout, queries, cache, out, parts, *options)
+        for is_wide in True, False:
+            kind, num_tiles = grids.kinds[is_wide], grids.num_tiles[is_wide]
             if num_tiles and kind.shape.is_relayed:
-                relay.attend(self._launch, kind, self._layout, *job)
+                relay.attend(self._launch, kind, job)
             elif num_tiles:
-                self._attend_tiles(kind.shape, wide, num_tiles, *job)
+                if cache.values.itemsize == 1:
+                    shape = shapes.for_fp8_cache(kind.shape, self._heads, is_wide, queries.itemsize)
+                    kind = kind._replace(shape=shape)
+                paged.attend(self._launch, kind, is_wide, num_tiles, job)
         if grids.num_parts:
-            self._merge(self._layout, options, out, parts)
+            merge(self._launch, job)
         return projections.to_values(out.flatten(1)) if projections else out.flatten(1)
-
-    def _attend_tiles(
-        self,
-        shape: shapes.TileShape,
-        wide: int,
-        num_tiles: int,
-        queries: Tensor,
-        cache: LayerCache,
-        options: paged.AttendOptions,
-        out: Tensor,
-        parts: paged.Parts,
-    ) -> None:
-        size = self._heads.value_size
-        rotary_size, block_size = self._heads.size - size, max(16, next_power_of_2(size))
-        if cache.values.itemsize == 1:
-            shape = shapes.for_fp8_cache(shape, self._heads, bool(wide), queries.itemsize)
-        blocks = [
-            TensorDescriptor.from_tensor(_as_rows(x), [shape.block_keys, block_size])
-            if shape.bulk_copies
-            else None
-            for x in cache
-        ]
-        self._launch(
-            paged.attention_kernel,
-            (num_tiles * self._num_groups,),
-            *(self._layout, queries, *cache, *blocks, out, *parts),
-            *(*options.arguments, *options.gate_strides),
-            *(wide, options.windowed, options.table_width, self._num_groups, self._group),
-            *(size, rotary_size, cache.keys.shape[2], *cache.page_rows),
-            *(shape.prefetch_keys, shape.block_rows, shape.block_keys),
-            *(block_size, max(16, next_power_of_2(rotary_size))),
-            num_warps=shape.num_warps,
-            num_stages=shape.num_stages,
-            maxnreg=shape.max_registers,
-        )
-
-    def _merge(
-        self, layout: Tensor, options: paged.AttendOptions, out: Tensor, parts: paged.Parts
-    ) -> None:
-        num_tokens, num_heads, size = out.shape
-        block_parts, block_heads, block_size, num_warps = shapes.merge_shape(num_tokens, size)
-        self._launch(
-            paged.merge_kernel,
-            (num_tokens, -(-num_heads // block_heads), -(-size // block_size)),
-            *(layout, *parts, out, options.sinks, options.gates, *options.gate_strides),
-            *(out.stride(0), num_heads, size, block_parts, block_heads, block_size),
-            num_warps=num_warps,
-        )
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    """Keys or values, and what other layers keep between their pages, as [rows, head size]."""
-    num_pages, num_kv, page_size, size = x.shape
-    num_rows = (num_pages - 1) * x.stride(0) // size + num_kv * page_size
-    return x.as_strided((num_rows, size), (size, 1))

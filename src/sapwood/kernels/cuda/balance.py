@@ -10,14 +10,17 @@ import numpy as np
 
 MAX_CUT_ROUNDS = 4  # that the pieces of strips may take
 _TILE_TIME = 3  # to begin and end one
+_NARROW_TILE_TIME = 2
 _MERGE_TIME = 2
 # A processor streams a narrow tile's page in about the same time. But memory feeds only so many.
 _STREAMING_SHARE = 0.55
 
 
-def num_programs(num_processors: int, wide_pages: int, narrow_pages: int) -> int:
+def num_programs(num_processors: int, wide_lengths: np.ndarray, narrow_lengths: np.ndarray) -> int:
     """Narrow tiles run on the processors that are left, and on these afterwards."""
-    both = max(wide_pages + narrow_pages, narrow_pages / _STREAMING_SHARE, 1)
+    wide_pages, narrow_pages = int(wide_lengths.sum()), int(narrow_lengths.sum())
+    narrow_time = narrow_pages + _NARROW_TILE_TIME * np.count_nonzero(narrow_lengths)
+    both = max(wide_pages + narrow_time, narrow_pages / _STREAMING_SHARE, 1)
     quarters = math.ceil(4 * 1.3 * wide_pages / both)  # with a margin, so that they end first
     return max(1, num_processors * min(4, quarters) // 4)
 

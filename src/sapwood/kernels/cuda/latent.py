@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.cuda import paged, tiles
+from sapwood.kernels.cuda import tiles
 from sapwood.kernels.cuda.attention import TritonAttention
+from sapwood.kernels.cuda.paged.job import AttendJob, Parts
+from sapwood.kernels.cuda.paged.merge import merge
 from sapwood.kernels.cuda.relay import kernel as relay
 from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import Attend, LatentProjections, LayerCache, upload
@@ -54,6 +56,8 @@ class TritonLatentAttention(TritonAttention):
         max_keys = max_values // (self._pass_heads * sum(self._sizes) + self._heads.size)
         lengths = plan.starts + plan.counts
         is_long: np.ndarray = (plan.counts >= MIN_TOKENS) & (lengths <= max_keys)
+        if plan.max_shifts is not None:  # `shift` moves the usual layout alone
+            is_long &= plan.max_shifts == 0
         is_long &= (lengths * is_long).cumsum() <= max_keys
         return is_long
 
@@ -124,8 +128,7 @@ class TritonLatentAttention(TritonAttention):
         latents, matrix = torch.cat(halves, dim=2), self._matrix(projections)
         expanded = out.new_empty(*latents.shape[:2], num_heads, sum(sizes))
         pages = LayerCache(*expanded.transpose(1, 2).split(list(sizes), dim=3))
-        parts = paged.Parts.new(out, long.num_parts, num_heads, sizes[1])
-        options = paged.AttendOptions(scale)
+        parts = Parts.new(out, long.num_parts, num_heads, sizes[1])
         for first in range(0, self._heads.num_query, num_heads):
             own = slice(first, first + num_heads)
             torch.mm(
@@ -134,10 +137,10 @@ class TritonLatentAttention(TritonAttention):
                 out=expanded.view(-1, num_heads * sum(sizes)),
             )
             results = out.unflatten(1, (-1, sizes[1]))[:, own]
-            job = queries[:, own], pages, options, results, parts
-            relay.attend(self._launch, self._expanded, long.layout, *job)
+            job = AttendJob(long.layout, queries[:, own], pages, results, parts, scale)
+            relay.attend(self._launch, self._expanded, job)
             if long.num_parts:
-                self._merge(long.layout, options, results, parts)
+                merge(self._launch, job)
 
     def _matrix(self, projections: LatentProjections) -> Tensor:
         """[heads, key size + value size, latent + rotary size], however the weights are stored."""

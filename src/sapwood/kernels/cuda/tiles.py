@@ -24,9 +24,10 @@ from sapwood.kernels.cuda.shapes.attention import TileShape
 from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
-HEADER_INTS = 5
+NUM_TILES, TILES_AT = range(KIND_INTS := 2)
+NUM_PROGRAMS, HEADER_INTS = 4, 5
 LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO = range(TOKEN_INTS := 5)
-TILE_INTS = 6
+LIST_AT, NUM_LISTED, TABLE_AT, START, END, PART = range(TILE_INTS := 6)
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
 # so its keys leave memory once and reach the others from L2.
@@ -81,12 +82,13 @@ def lay_out(
 
     # Along keys, into nearly equal pieces.
     narrow_lengths, num_programs = lengths[~is_wide], 1
-    num_pieces = -(-lengths // _max_length(narrow_lengths, narrow, plan.page_size))
+    num_pieces = np.ones_like(lengths)
+    num_pieces[~is_wide] = _cut_narrow(narrow_lengths, narrow, plan.page_size)
     if wide and len(narrow_lengths) < len(lengths):
         # A group's tokens must all have the same number of parts from it.
         ties = np.where(own, -1 - np.arange(len(span)), span)[is_wide]
         num_pieces[is_wide], num_programs = _cut_wide(
-            lengths[is_wide], ties, int(narrow_lengths.sum()), wide, plan.page_size
+            lengths[is_wide], ties, narrow_lengths, wide, plan.page_size
         )
     strip, piece = _enumerate(num_pieces)
     cuts = np.add.outer((0, 1), piece) * lengths[strip] // num_pieces[strip]
@@ -155,15 +157,32 @@ def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
+def _cut_narrow(lengths: np.ndarray, kind: TileKind, page_size: int) -> np.ndarray:
+    """Each strip's number of pieces. A few tiles beyond those that fill the card would run last,
+    and too few to keep memory busy, so pieces grow by up to a third if that makes them fit.
+    """
+    limit = _max_length(lengths, kind, page_size)
+    pieces = -(-lengths // limit)
+    if len(lengths) < kind.num_wanted < pieces.sum():
+        for ninths in 10, 11, 12:
+            if (fewer := -(-lengths // -(-limit * ninths // 9))).sum() <= kind.num_wanted:
+                return fewer
+    return pieces
+
+
 def _cut_wide(
-    lengths: np.ndarray, ties: np.ndarray, narrow_pages: int, kind: TileKind, page_size: int
+    lengths: np.ndarray,
+    ties: np.ndarray,
+    narrow_lengths: np.ndarray,
+    kind: TileKind,
+    page_size: int,
 ) -> tuple[np.ndarray, int]:
     """Each strip's number of pieces, and the programs that take them beside the narrow tiles."""
     if not kind.shape.is_relayed:
-        if narrow_pages:  # which get half of each processor
+        if narrow_lengths.any():  # which get half of each processor
             kind = kind._replace(num_programs=-(-kind.num_wanted // 2) * kind.num_kv)
         return -(-lengths // _max_length(lengths, kind, page_size)), kind.num_programs
-    num_programs = balance.num_programs(kind.num_programs, int(lengths.sum()), narrow_pages)
+    num_programs = balance.num_programs(kind.num_programs, lengths, narrow_lengths)
     least = kind.shape.min_split_keys // page_size
     pieces = balance.num_pieces(lengths, ties, num_programs, kind.num_kv, least)
     return pieces * (lengths > 0), num_programs

@@ -5,5 +5,5 @@ and values, into rings of shared memory, and all run ahead into the next tile. A
 for 64 of a tile's rows. Consumers take turns at the matrix units, so that those have work during
 every softmax.
 
-Tiles and results are those of `paged.attention_kernel`.
+Tiles and results are those of `paged`.
 """

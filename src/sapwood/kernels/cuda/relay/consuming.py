@@ -5,26 +5,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from sapwood.kernels.cuda.paged import (
+from sapwood.kernels.cuda.paged.blocks import capped
+from sapwood.kernels.cuda.paged.job import LOG2_E, NO_SCORE, WEIGHT_COPIES
+from sapwood.kernels.cuda.paged.records import (
     FIRST_KEY,
     LAST_KEY,
-    LOG2_E,
-    NO_SCORE,
-    PART_ZERO,
-    WEIGHT_COPIES,
+    PART,
     WHOLE,
-    capped,
-)
-from sapwood.kernels.cuda.relay.geometry import (
-    PAGE,
-    ROWS,
-    bounds_of,
     gate_offsets,
-    num_missing,
+    head_offsets,
+    parts_of,
     records_of,
     rows_of,
-    tile_of,
 )
+from sapwood.kernels.cuda.relay.geometry import PAGE, ROWS, bounds_of, num_missing, tile_of
 from sapwood.kernels.cuda.relay.rings import (
     await_full,
     columns_of,
@@ -220,7 +214,7 @@ def _finish(
     sums, peaks, totals = state
     sinks_ptr, gates_ptr, out_ptr, parts_ptr, part_weights_ptr = outputs[2:]
     of_sums: tl.constexpr = sums.type.layout
-    part, rows = gl.load(tile[1] + 5), gl.arange(0, ROWS, peaks.type.layout) + INDEX * ROWS
+    part, rows = gl.load(tile[1] + PART), gl.arange(0, ROWS, peaks.type.layout) + INDEX * ROWS
     if sinks_ptr is not None:
         sinks = gl.load(sinks_ptr + tile[2] * G.group + rows % G.group) * LOG2_E
         totals += gl.where(part == WHOLE, gl.exp2(sinks - peaks), 0.0)
@@ -230,8 +224,7 @@ def _finish(
         _store_results(tile, sums.to(out_ptr.dtype.element_ty), gates_ptr, out_ptr, INDEX, G)
     else:
         tokens, heads, is_real = rows_of(tile, rows, G)
-        parts = gl.load(records_of(tile, tokens) + PART_ZERO) + part
-        parts = parts * (G.num_kv * G.group) + heads
+        parts = parts_of(tile, tokens, heads, G)
         dims = gl.arange(0, G.value_size, gl.SliceLayout(0, of_sums))[None, :]
         places = _by_row(parts, sums).to(gl.int64) * G.value_size
         gl.store(parts_ptr + places + dims, sums, _by_row(is_real, sums))
@@ -261,7 +254,7 @@ def _store_results(
     if gates_ptr is not None:
         roots = gl.rsqrt(1 + gl.exp2(gates.to(gl.float32) * -LOG2_E))  # which takes no division
         mixed = (mixed * (roots * roots)).to(mixed.dtype)
-    places = (tokens * G.row_heads + heads).to(gl.int64) * G.value_size
+    places = head_offsets(tokens, heads, G) * G.value_size
     gl.store(out_ptr + places + dims, mixed, is_real)
 
 

@@ -10,23 +10,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
+from sapwood.kernels.cuda.hopper import async_load, barrier, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs_for_both, prefetch
-from sapwood.kernels.cuda.relay.geometry import (
-    PAGE,
-    ROWS,
-    SLAB,
-    bounds_of,
+from sapwood.kernels.cuda.paged.records import (
     gate_offsets,
-    num_missing,
+    head_offsets,
     records_of,
     rows_of,
-    tile_of,
+    table_of,
 )
-from sapwood.kernels.cuda.relay.rings import await_free, barrier, view
-
-# Triton renamed these after 3.6.
-_bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from sapwood.kernels.cuda.relay.geometry import PAGE, ROWS, SLAB, bounds_of, num_missing, tile_of
+from sapwood.kernels.cuda.relay.rings import await_free, view
 
 
 @gluon.jit
@@ -40,10 +34,7 @@ def fetch_pages(
     for index in range(work[0]):
         tile = tile_of(work, index, G)
         start, end = bounds_of(tile, G)[:2]
-        table_ptr = tile[0] + gl.load(tile[1] + 2)
-        if column is not None:
-            table_ptr += column
-        table = table_ptr, 0 if G.latent else tile[2], end
+        table = table_of(tile, column), 0 if G.latent else tile[2], end
         if index == 0:
             await_inputs_for_both(DEPENDENT)
         _request(keys, num_done, key_pages, table, start, G)
@@ -84,7 +75,7 @@ def _request(
         row = -num_missing(first + i * PAGE, end)
         for slab in gl.static_range(num_slabs):
             box = boxes.index((slot * num_slabs + slab) * num_pages + i)
-            _bulk_load(pages, [ids[i], kv_head, row, slab * SLAB], full, box)
+            bulk_load(pages, [ids[i], kv_head, row, slab * SLAB], full, box)
 
 
 @gluon.jit
@@ -104,10 +95,10 @@ def fetch_queries(
         slot = await_free(ring, index)
         for consumer in range(G.num_consumers):
             tokens, heads, is_real = rows_of(tile, rows + consumer * ROWS, G)
-            pointers = queries_ptr + (tokens * G.row_heads + heads).to(gl.int64) * G.key_size + dims
+            pointers = queries_ptr + head_offsets(tokens, heads, G) * G.key_size + dims
             for slab in gl.static_range(num_slabs):
                 target = ring[0].index((slot * G.num_consumers + consumer) * num_slabs + slab)
-                _async_load(target, pointers + slab * SLAB, is_real, cache_modifier=".cg")
+                async_load(target, pointers + slab * SLAB, is_real, cache_modifier=".cg")
         async_copy.commit_group()
         async_copy.wait_group(0)
         fence_async_shared()
@@ -123,7 +114,7 @@ def _warm(tile: tl.tuple, inputs: tl.tuple, G: tl.constexpr, DEPENDENT: tl.const
     for consumer in gl.static_range(G.num_consumers):
         tokens, heads, _ = rows_of(tile, rows + consumer * ROWS, G)
         _touch(records_of(tile, tokens))
-        places = (tokens * G.row_heads + heads).to(gl.int64) * G.key_size
+        places = head_offsets(tokens, heads, G) * G.key_size
         for slab in gl.static_range(G.key_size // SLAB):
             if G.query_buffers == 1:
                 prefetch(queries_ptr + places + slab * SLAB, DEPENDENT)

@@ -6,7 +6,20 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sapwood.kernels.cuda.paged import FIRST_KEY, HEADER_INTS, LAST_KEY, TILE_INTS, TOKEN_INTS
+from sapwood.kernels.cuda.paged.job import JobGeometry
+from sapwood.kernels.cuda.paged.records import (
+    END,
+    FIRST_KEY,
+    KIND_INTS,
+    LAST_KEY,
+    NUM_PROGRAMS,
+    NUM_TILES,
+    START,
+    TILES_AT,
+    records_of,
+    rows_of,
+    tile_at,
+)
 
 ROWS = tl.constexpr(64)  # of a consumer
 PAGE = tl.constexpr(64)  # keys
@@ -14,34 +27,21 @@ SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such str
 
 
 @dataclass(frozen=True)
-class RelayGeometry:
-    """Its fields become `constexpr`, since Triton takes no plain number inside a tuple."""
-
+class RelayGeometry(JobGeometry):
     num_consumers: int
     block_keys: int
     num_buffers: int  # for keys, and as many for values
     query_buffers: int
     lags: bool  # whether values are a block behind keys
-    num_kv: int
-    group: int
-    key_size: int
-    value_size: int
-    row_heads: int  # from one token's queries, or results, to the next one's
-    latent: bool  # whether a key begins with its value. The cache then has one head.
-    table_width: int
-    windowed: bool
-    gates_token_stride: int
-    gates_head_stride: int
-
-    def __post_init__(self) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
 
 @gluon.jit
 def share_of_work(layout_ptr: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """This program's number of tiles, counting one for each KV head, and where to find them."""
-    num_all, num_programs = gl.load(layout_ptr + 2) * G.num_kv, gl.load(layout_ptr + 4)
-    tiles_ptr, num_rounds = layout_ptr + gl.load(layout_ptr + 3), num_all // num_programs
+    num_all = gl.load(layout_ptr + KIND_INTS + NUM_TILES) * G.num_kv
+    tiles_ptr = layout_ptr + gl.load(layout_ptr + KIND_INTS + TILES_AT)
+    num_programs = gl.load(layout_ptr + NUM_PROGRAMS)
+    num_rounds = num_all // num_programs
     num_tiles = num_rounds + (_dealt(num_rounds, num_programs) < num_all).to(gl.int32)
     return (
         gl.where(gl.program_id(0) < num_programs, num_tiles, 0),
@@ -60,24 +60,9 @@ def _dealt(index: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def tile_of(work: tl.tuple, index: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """This program's tile of that number: the layout, its record there, and its KV head."""
+    """This program's tile of that number."""
     _, layout_ptr, tiles_ptr, num_programs = work
-    dealt = _dealt(index, num_programs)
-    return layout_ptr, tiles_ptr + dealt // G.num_kv * TILE_INTS, dealt % G.num_kv
-
-
-@gluon.jit
-def rows_of(tile: tl.tuple, rows: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """Each row's token and query head, and whether it is real: the rest repeat the last token."""
-    layout_ptr, tile_ptr, kv_head = tile
-    members, num_members = rows // G.group, gl.load(tile_ptr + 1)
-    tokens = gl.load(layout_ptr + gl.load(tile_ptr) + gl.minimum(members, num_members - 1))
-    return tokens, kv_head * G.group + rows % G.group, members < num_members
-
-
-@gluon.jit
-def records_of(tile: tl.tuple, tokens: tl.tensor) -> tl.tensor:
-    return tile[0] + HEADER_INTS + TOKEN_INTS * tokens
+    return tile_at(layout_ptr, tiles_ptr, _dealt(index, num_programs), G)
 
 
 @gluon.jit
@@ -88,7 +73,8 @@ def bounds_of(tile: tl.tuple, G: tl.constexpr) -> tl.tuple:
     members = gl.arange(0, count, _in_each_warp(gl.num_warps()))
     records = records_of(tile, rows_of(tile, members * G.group, G)[0])
     lasts = gl.load(records + LAST_KEY)
-    start, end = gl.load(tile_ptr + 3), gl.minimum(gl.load(tile_ptr + 4), gl.max(lasts, 0) + 1)
+    start = gl.load(tile_ptr + START)
+    end = gl.minimum(gl.load(tile_ptr + END), gl.max(lasts, 0) + 1)
     clear = 0
     if G.windowed:
         firsts = gl.load(records + FIRST_KEY)
@@ -102,11 +88,6 @@ def num_missing(page_start: tl.tensor, end: tl.tensor) -> tl.tensor:
     this many rows before its start, where the copy engine gives zeros.
     """
     return gl.minimum(gl.maximum(page_start + PAGE - end, 0), PAGE)
-
-
-@gluon.jit
-def gate_offsets(tokens: tl.tensor, heads: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    return tokens.to(gl.int64) * G.gates_token_stride + heads * G.gates_head_stride
 
 
 @gluon.constexpr_function

@@ -8,49 +8,29 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sapwood.kernels.cuda.launch import Launcher, await_inputs
-from sapwood.kernels.cuda.paged import AttendOptions, Parts
+from sapwood.kernels.cuda.paged.job import AttendJob
 from sapwood.kernels.cuda.relay.consuming import consume
 from sapwood.kernels.cuda.relay.fetching import fetch_pages, fetch_queries
 from sapwood.kernels.cuda.relay.geometry import PAGE, ROWS, SLAB, RelayGeometry, share_of_work
 from sapwood.kernels.cuda.relay.rings import new_ring, swizzled
 from sapwood.kernels.cuda.tiles import TileKind
-from sapwood.kernels.interface import LayerCache
 
 
-def attend(
-    launch: Launcher,
-    kind: TileKind,
-    layout: Tensor,
-    queries: Tensor,
-    cache: LayerCache,
-    options: AttendOptions,
-    out: Tensor,
-    parts: Parts,
-) -> None:
-    """`queries` and `out` may be some heads of wider tensors."""
-    (_, num_heads, key_size), shape = queries.shape, kind.shape
+def attend(launch: Launcher, kind: TileKind, job: AttendJob) -> None:
+    shape = kind.shape
     num_consumers = shape.block_rows // ROWS.value
     geometry = RelayGeometry(
+        **job.geometry(kind.num_kv),
         num_consumers=num_consumers,
         block_keys=shape.block_keys,
         num_buffers=shape.num_stages,
         query_buffers=shape.query_stages,
         lags=shape.lags,
-        num_kv=kind.num_kv,
-        group=num_heads // kind.num_kv,
-        key_size=key_size,
-        value_size=out.shape[2],
-        row_heads=queries.stride(0) // key_size,
-        latent=cache.keys.shape[3] < key_size,
-        table_width=options.table_width,
-        windowed=options.windowed,
-        gates_token_stride=options.gate_strides[0],
-        gates_head_stride=options.gate_strides[1],
     )
     launch(
         relay_kernel,
         (kind.num_programs,),
-        *(layout, queries, *map(_describe, cache), out, *parts, *options.arguments, geometry),
+        *(job.layout, job.queries, *map(_describe, job.cache), *job.arguments, geometry),
         num_warps=shape.num_warps,
         maxnreg=128 if num_consumers == 3 else 168,  # all that there are, which the warps reshare
     )

@@ -9,10 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from sapwood.kernels.cuda.hopper import barrier
 from sapwood.kernels.cuda.relay.geometry import SLAB
 
-# Triton renamed these after 3.6.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+# Triton renamed this after 3.6.
 _Shared = gl.shared_memory_descriptor
 view = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
 

@@ -19,7 +19,7 @@ class TileShape(NamedTuple):
     min_split_keys: int
     bulk_copies: bool = False  # blocks that need no mask go through the copy engine
     max_registers: int | None = None  # of a thread, so that more programs fit a processor
-    prefetch_keys: int = 0  # that a program asks for before its queries are ready
+    prefetches: bool = False  # its first keys, before its queries are ready
     is_relayed: bool = False  # whether `relay` runs it, rather than `paged`
     query_stages: int = 1  # of a relayed one
     lags: bool = False  # whether its values are multiplied during the next block's softmax
@@ -59,7 +59,7 @@ def attention_shapes(
         if not card.is_hopper_class:
             narrow = TileShape(min_rows, 32, 8, 2, 1, 64)
             return narrow, TileShape(max(32, min_rows), 16, 8, 2, 1, 256)
-        narrow = TileShape(min_rows, 32, 4, 2, 2, 64, prefetch_keys=64)
+        narrow = TileShape(min_rows, 32, 4, 2, 2, 64, prefetches=True)
         return narrow, TileShape(max(64, min_rows), 32, 8, 2, 1, 256)
     head_bytes = next_power_of_2(heads.size) * item_bytes
     if item_bytes == 4 or (head_bytes > 256 and not card.is_hopper_class):
@@ -68,13 +68,31 @@ def attention_shapes(
         return narrow, TileShape(max(32, min_rows), block_keys, 4, 2, 2, 256)
     bulk_copies = card.is_hopper_class and heads.size * item_bytes % 16 == 0
     if head_bytes > 256:
-        narrow = TileShape(min_rows, 64, 4, 2, 2, 64, prefetch_keys=64)
+        narrow = TileShape(min_rows, 64, 4, 2, 2, 64, prefetches=True)
         return narrow, TileShape(128, 64, 8, 2, 1, 256, bulk_copies)
-    narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=128 if min_rows == 16 else None)
+    max_registers = 128 if min_rows == 16 else None
+    narrow = TileShape(min_rows, 64, 4, 2, 4, 64, max_registers=max_registers, prefetches=True)
     if head_bytes <= 128:  # two blocks are in flight, as in `for_fp8_cache`
-        narrow = narrow._replace(num_stages=5, prefetch_keys=256 if stays_whole(window) else 64)
+        narrow = narrow._replace(num_stages=5)
     # In a short window nearly every block needs a mask, so one loop had better take them all.
     return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
+
+
+def crowded_shape(card: Card, heads: Heads, window: int | None, narrow: TileShape) -> TileShape:
+    """For narrow tiles of 16 bits that are so many as to fill the card without a cut.
+
+    A short window's tile spends much of its time starting and ending, so twice as many run at once.
+    """
+    if (
+        card.capability == 90
+        and heads.size == 64
+        and narrow.block_rows == 16
+        and stays_whole(window)
+    ):
+        return narrow._replace(
+            num_warps=2, num_stages=2, programs_per_processor=8, prefetches=False
+        )
+    return narrow
 
 
 def relayed_shapes(
@@ -130,8 +148,8 @@ def for_fp8_cache(shape: TileShape, heads: Heads, is_wide: bool, item_bytes: int
 def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int, int]:
     """Parts, heads, columns and warps to a program. Few tokens have many parts each."""
     columns = max(16, next_power_of_2(size))
-    if size > 256:
-        if num_tokens <= 4:
-            return 64, 1, 64, 2
-        return (32, 1, columns, 8) if num_tokens <= 16 else (4, 2, columns, 4)
-    return (16, 1, columns, 4) if num_tokens <= 16 else (4, 4 if size > 128 else 8, columns, 4)
+    if num_tokens <= 4:
+        return (128, 1, 32, 4) if size > 256 else (16, 1, min(32, columns), 1)
+    if num_tokens <= 16:
+        return 8, 1, min(128, columns), 1
+    return 4, 2 if size > 256 else 4 if size > 128 else 8, columns, 4
