@@ -8,10 +8,12 @@ from triton import cdiv
 
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.recurrent import runs, shapes
-from sapwood.kernels.cuda.recurrent.by_block import block_mixing_kernel, block_scan_kernel
+from sapwood.kernels.cuda.recurrent.by_block import block_scan_kernel
 from sapwood.kernels.cuda.recurrent.by_token import token_scan_kernel
 from sapwood.kernels.cuda.recurrent.convolution import convolution_kernel
+from sapwood.kernels.cuda.recurrent.delta_mixing import delta_mixing_kernel
 from sapwood.kernels.cuda.recurrent.gates import gated_norm_kernel
+from sapwood.kernels.cuda.recurrent.ssd_mixing import ssd_mixing_kernel
 from sapwood.kernels.interface import Norm, StepLimits, upload
 from sapwood.kernels.recurrence import Convolution, DeltaRule, LayerState, Recur, Ssd, StatePieces
 from sapwood.protocol.plan import Plan
@@ -176,7 +178,7 @@ class _TritonRecur:
         writes = torch.empty_like(reads)
         shape = shapes.mixing_shape(sizes.num_heads // sizes.num_key_heads, sizes.is_delta)
         self._launch(
-            block_mixing_kernel,
+            delta_mixing_kernel if sizes.is_delta else ssd_mixing_kernel,
             (self._num_runs[runs.BLOCKS] * sizes.num_heads // shape.block_heads,),
             *(self._layout, mixed, *steering, decays, reads, writes, *sizes),
             *(shapes.block_key(sizes.key_size), self._sizes.block, shape.block_heads),

@@ -43,8 +43,9 @@ def run_sizes(card: Card, item_bytes: int) -> RunSizes:
     """The work on a short chunk's tokens hides behind the traffic of its state.
 
     Older cards pass both sides of a product through registers, which 64 tokens would overflow.
+    For sm_100, Triton cannot compile Mamba-2's mixing with that many.
     """
-    block = 16 if item_bytes == 4 else 64 if card.is_hopper_class else 32
+    block = 16 if item_bytes == 4 else 64 if card.capability == 90 else 32
     return RunSizes(tile=16, block=block, max_short=8)
 
 
@@ -73,7 +74,7 @@ def token_scan_shape(key_size: int, value_size: int, item_bytes: int) -> ScanSha
 
 def mixing_shape(heads_per_key: int, is_delta: bool) -> MixingShape:
     """An inversion leaves no registers in which to keep the keys' products for another head."""
-    return MixingShape(1 if is_delta else math.gcd(heads_per_key, 8), 4, 168)
+    return MixingShape(1, 1, None) if is_delta else MixingShape(math.gcd(heads_per_key, 8), 4, 168)
 
 
 def block_scan_shape(card: Card, key_size: int, value_size: int, item_bytes: int) -> ScanShape:
