@@ -39,11 +39,15 @@ CASES = {
     "wide_heads": (models.WIDE_HEADS, {}, {"attention_kernel"}),
     "float32": (models.WIDEST, {}, {"attention_kernel"}),
     "both_ways": (models.BOTH_WAYS, {}, {"packed_attention_kernel", "turn_heads_kernel"}),
-    "encoder": ({"architectures": ["MPNetModel"], "head_dim": 64}, {}, {"post_norm_kernel"}),
+    "encoder": ({"architectures": ["MPNetModel"], "head_dim": 64}, {}, {"norm_kernel"}),
     "latent_mixture": (models.LATENT_MIXTURE, {}, models.LATENT_MIXTURE_KERNELS),
     "gemma4": (models.GEMMA4, {}, {"add_branches_kernel", "multiply_kernel", "soft_cap_kernel"}),
-    "delta": (models.DELTA, {}, {f"{name}_kernel" for name in models.RECURRENT_KERNELS}),
-    "mamba": (models.MAMBA, {}, {"block_scan_kernel", "token_scan_kernel"}),
+    "delta": (
+        models.DELTA,
+        {},
+        {f"{name}_kernel" for name in ("delta_mixing", *models.RECURRENT_KERNELS)},
+    ),
+    "mamba": (models.MAMBA, {}, {"ssd_mixing_kernel", "block_scan_kernel", "token_scan_kernel"}),
     "adapters": (LARGE, ADAPTERS, {"vector_down_kernel", "down_kernel", "up_kernel"}),
     "deterministic": (LARGE, {"enable_deterministic_inference": True}, {"attention_kernel"}),
     "fp8": (

@@ -45,7 +45,7 @@ LATENT_MIXTURE = {
 GPT_OSS = {
     "architectures": ["GptOssForCausalLM"],
     "intermediate_size": 320,
-    "num_local_experts": 8,
+    "num_local_experts": 32,
     "sliding_window": 99,
     "quantization_config": {"quant_method": "mxfp4"},
 }
@@ -160,7 +160,7 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
             {"listed_product_kernel", "down_kernel", "up_kernel"},
         ),
         (100, 227, LATENT_MIXTURE, {}, {"attention_kernel"}),
-        (90, 227, {"architectures": ["MPNetModel"], "head_dim": 64}, {}, {"post_norm_kernel"}),
+        (90, 227, {"architectures": ["MPNetModel"], "head_dim": 64}, {}, {"norm_kernel"}),
         (89, 99, BOTH_WAYS | WIDE_HEADS, {}, {"packed_attention_kernel"}),
         (90, 227, GEMMA4, {}, {"add_branches_kernel", "multiply_kernel", "soft_cap_kernel"}),
     ],
@@ -173,7 +173,7 @@ def test_so_it_does_with_quantisation_adapters_and_deterministic_inference(
     assert max(shared_bytes) <= shared_kib * 1024
 
 
-RECURRENT_KERNELS = "convolution", "block_mixing", "block_scan", "token_scan", "gated_norm"
+RECURRENT_KERNELS = "convolution", "block_scan", "token_scan", "gated_norm"
 DELTA = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "num_hidden_layers": 3,
@@ -197,7 +197,7 @@ MAMBA = {
 )
 def test_recurrent_layers_share_one_variant_of_each_kernel(capability, shared_kib, model, tmp_path):
     names, shared_bytes, _ = compile_all(capability, shared_kib, [model], tmp_path)
-    for kernel in RECURRENT_KERNELS:
+    for kernel in *RECURRENT_KERNELS, "delta_mixing" if model is DELTA else "ssd_mixing":
         assert names.count(f"{kernel}_kernel") == 1
     assert max(shared_bytes) <= shared_kib * 1024
 

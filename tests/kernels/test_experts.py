@@ -74,7 +74,10 @@ def test_each_way_to_route(family, num_tokens):
         (40, 3, 1, 72, 40, 80),
         (70, 2, 2, 72, 136, 90),
         (33, 3, 2, 24, 8, 90),
-        *[pytest.param(n, 128, 8, 2048, 768, 90, marks=gpu) for n in (1, 2, 3, 200, 500, 3000)],
+        *[
+            pytest.param(n, 128, 8, 2048, 768, 90, marks=gpu)
+            for n in (1, 2, 3, 200, 500, 3000, 5000)
+        ],
         *[pytest.param(n, 8, 2, 4096, 14336, 90, marks=gpu) for n in (1, 40, 600)],
         *[pytest.param(n, 60, 4, 2048, 1408, 80, marks=gpu) for n in (2, 9, 1100)],
     ],
@@ -125,10 +128,11 @@ def test_what_sets_each_family_apart(family, kind, num_tokens, sizes):
 @pytest.mark.parametrize(
     ("family", "kind", "dtype", "num_tokens", "sizes"),
     [
-        ("qwen3.5", "plain", torch.bfloat16, 3000, (40, 4, 448, 192)),
+        ("qwen3.5", "plain", torch.bfloat16, 5000, (40, 4, 448, 192)),
         ("gpt-oss", "plain", torch.float16, 700, (9, 3, 192, 64)),
         ("nemotron", "plain", torch.bfloat16, 60, (32, 4, 320, 704)),
         ("gpt-oss", "mxfp4", torch.bfloat16, 250, (32, 4, 448, 320)),
+        ("gpt-oss", "mxfp4", torch.bfloat16, 500, (32, 4, 1088, 896)),
         ("nemotron", "nvfp4", torch.float16, 2500, (24, 3, 320, 192)),
     ],
 )

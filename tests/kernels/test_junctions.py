@@ -46,6 +46,17 @@ def test_add_branches(backend, width, num_branches, is_scaled, num_next):
         assert_rows_close(ours, theirs)
 
 
+@pytest.mark.gpu
+def test_add_branches_in_runs_of_tokens():
+    residual, first, second = (random(1100, 2816, dtype=HALF) for _ in range(3))
+    norm, *norms = (1 + random(2816, dtype=torch.float32, scale=0.3) for _ in range(5))
+    junction = Junction(norm, 0.01, tuple(norms[:2]), None, tuple(norms[2:]))
+    expected = REFERENCE.add_branches(residual.float(), junction, first.float(), second.float())
+    got = TritonOps(launcher()).add_branches(residual, junction, first, second)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_rows_close(ours, theirs)
+
+
 def test_multiply_by_some_columns(backend):
     ops, make = backend
     x, factors = make(3, 24), make(3, 72)[:, 24:48]

@@ -102,7 +102,7 @@ def pair_down_kernel(
     bias_ptr: tl.tensor | None,
     shared_inner_ptr: tl.tensor | None,
     shared_weight_ptr: tl.tensor | None,
-    logits_ptr: tl.tensor | None,
+    shared_shares_ptr: tl.tensor | None,
     chosen_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     residual_ptr: tl.tensor | None,
@@ -110,7 +110,6 @@ def pair_down_kernel(
     WIDTH: tl.constexpr,
     INNER_WIDTH: tl.constexpr,
     SHARED_WIDTH: tl.constexpr,
-    NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -148,7 +147,7 @@ def pair_down_kernel(
         if start < SHARED_WIDTH:
             x = tl.load(shared_inner_ptr + token * SHARED_WIDTH + columns, inside_shared, 0.0)
             products = sum_eights(shared_weights.to(tl.float32) * x.to(tl.float32))
-            sums += products * shared_share(logits_ptr, token, NUM_LOGITS)
+            sums += products * shared_share(shared_shares_ptr, token)
     y = tl.sum(sums, 1, keep_dims=True)
     if bias_ptr is not None:
         for rank in tl.static_range(NUM_CHOSEN):
@@ -160,14 +159,8 @@ def pair_down_kernel(
 
 
 @triton.jit
-def shared_share(
-    logits_ptr: tl.tensor | None, token: tl.tensor, NUM_LOGITS: tl.constexpr
-) -> tl.tensor:
-    """`logits` are given only if their last one weighs the shared expert."""
-    share = 1.0
-    if logits_ptr is not None:
-        share = tl.sigmoid(tl.load(logits_ptr + (token + 1) * NUM_LOGITS - 1))
-    return share
+def shared_share(shares_ptr: tl.tensor | None, token: tl.tensor) -> tl.tensor:
+    return 1.0 if shares_ptr is None else tl.load(shares_ptr + token)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -297,13 +290,12 @@ def sum_pairs_kernel(
     pairs_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     shared_ptr: tl.tensor | None,
-    logits_ptr: tl.tensor | None,
+    shared_shares_ptr: tl.tensor | None,
     slots_ptr: tl.tensor,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     has_slots: tl.tensor,
     WIDTH: tl.constexpr,
-    NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -321,7 +313,7 @@ def sum_pairs_kernel(
         y += share * tl.load(pairs_ptr + pair * WIDTH + columns, inside & is_real, 0.0)
     if shared_ptr is not None:
         shared = tl.load(shared_ptr + token * WIDTH + columns, inside).to(tl.float32)
-        y += tl.where(is_real, shared_share(logits_ptr, token, NUM_LOGITS) * shared, 0.0)
+        y += tl.where(is_real, shared_share(shared_shares_ptr, token) * shared, 0.0)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + token * WIDTH + columns, inside)
     tl.store(out_ptr + token * WIDTH + columns, y, inside)

@@ -30,13 +30,12 @@ def fp4_pair_kernel(
     chosen_ptr: tl.tensor,
     shares_ptr: tl.tensor | None,
     shared_ptr: tl.tensor | None,
-    logits_ptr: tl.tensor | None,
+    shared_shares_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     OUT_WIDTH: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    NUM_LOGITS: tl.constexpr,
     NUM_CHOSEN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -117,7 +116,7 @@ def fp4_pair_kernel(
     y = y * factors + bias
     y = tl.sum(y * shares, 1)[None, :] if is_down else activate_tile(y, GATED, ACTIVATION)
     if shared_ptr is not None:
-        y += shared_share(logits_ptr, row, NUM_LOGITS) * tl.load(shared_ptr + places, is_output)
+        y += shared_share(shared_shares_ptr, row) * tl.load(shared_ptr + places, is_output)
     if residual_ptr is not None:
         y += residual
     tl.store(out_ptr + places, y, is_output)

@@ -6,7 +6,7 @@ import triton.language as tl
 from sapwood.kernels.cuda.launch import await_inputs
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens"])
 def add_branches_kernel(
     residual_ptr: tl.tensor,
     first_ptr: tl.tensor,
@@ -22,14 +22,15 @@ def add_branches_kernel(
     b_ptr: tl.tensor | None,
     c_ptr: tl.tensor | None,
     eps: tl.tensor,
+    num_tokens: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program takes a token. A, b and c are the next norms, which share one sum of squares."""
+    """A, b and c are the next norms, which share one sum of squares."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
     norm = tl.load(norm_ptr + columns, inside, 0.0)
     if second_ptr is not None:
         first_norm = tl.load(first_norm_ptr + columns, inside, 0.0)
@@ -44,48 +45,24 @@ def add_branches_kernel(
         norm_c = tl.load(norm_c_ptr + columns, inside)
     await_inputs(DEPENDENT)
 
-    added = tl.load(first_ptr + places, inside, 0.0)
-    x = tl.load(residual_ptr + places, inside, 0.0)
-    if second_ptr is not None:
-        second = tl.load(second_ptr + places, inside, 0.0)
-        added = _unit(added, eps, WIDTH) * first_norm + _unit(second, eps, WIDTH) * second_norm
-    x += _unit(added, eps, WIDTH) * norm
-    if scale_ptr is not None:
-        x *= scale
-    tl.store(residual_ptr + places, x, inside)
-    if a_ptr is not None:
-        x = _unit(x, eps, WIDTH)
-        tl.store(a_ptr + places, x * norm_a, inside)
-    if b_ptr is not None:
-        tl.store(b_ptr + places, x * norm_b, inside)
-    if c_ptr is not None:
-        tl.store(c_ptr + places, x * norm_c, inside)
-
-
-@triton.jit
-def post_norm_kernel(
-    x_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor | None,
-    eps: tl.tensor,
-    CENTERED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weight = tl.load(weight_ptr + columns, inside)
-    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + columns, inside)
-    await_inputs(DEPENDENT)
-    x = tl.load(x_ptr + places, inside, 0.0).to(tl.float32)
-    x += tl.load(residual_ptr + places, inside, 0.0).to(tl.float32)
-    if CENTERED:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight + bias
-    tl.store(residual_ptr + places, y, inside)
+    for token in tl.range(tl.program_id(0), num_tokens, tl.num_programs(0), num_stages=STAGES):
+        places = tl.cast(token, tl.int64) * WIDTH + columns
+        added = tl.load(first_ptr + places, inside, 0.0)
+        x = tl.load(residual_ptr + places, inside, 0.0).to(tl.float32)
+        if second_ptr is not None:
+            second = _unit(tl.load(second_ptr + places, inside, 0.0), eps, WIDTH)
+            added = _unit(added, eps, WIDTH) * first_norm + second * second_norm
+        x += _unit(added, eps, WIDTH) * norm
+        if scale_ptr is not None:
+            x *= scale
+        tl.store(residual_ptr + places, x, inside)
+        if a_ptr is not None:
+            x = _unit(x, eps, WIDTH)
+            tl.store(a_ptr + places, x * norm_a, inside)
+        if b_ptr is not None:
+            tl.store(b_ptr + places, x * norm_b, inside)
+        if c_ptr is not None:
+            tl.store(c_ptr + places, x * norm_c, inside)
 
 
 @triton.jit

@@ -10,7 +10,12 @@ from sapwood.kernels.cuda import experts as kernels
 from sapwood.kernels.cuda import fp4_pairs, routing
 from sapwood.kernels.cuda.adapters import Rows, add_update, before_update, multiply_adapted
 from sapwood.kernels.cuda.fp4_packing import PackedFp4
-from sapwood.kernels.cuda.grouped.backend import grouped_shape, multiply_grouped
+from sapwood.kernels.cuda.grouped.backend import (
+    GroupedShape,
+    grouped_shape,
+    multiply_grouped,
+    num_tallies,
+)
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.linear import Products, Weight
 from sapwood.kernels.cuda.operands import Ending, Lists
@@ -24,13 +29,10 @@ _UNROUNDED = Ending(dtype=torch.float32)
 class Choices(NamedTuple):
     chosen: Tensor  # each pair's expert
     shares: Tensor  # and weight
-    logits: Tensor | None  # only if their last column weighs a shared expert
-    slots: Tensor | None  # negative for padding
-    lists: Lists | None
-
-    @property
-    def num_logits(self) -> int:
-        return 0 if self.logits is None else self.logits.shape[1]
+    shared_shares: Tensor | None  # each token's, if the shared expert is weighed
+    slots: Tensor | None = None  # negative for padding
+    lists: Lists | None = None
+    tallies: Tensor | None = None  # zeros, for `multiply_grouped`
 
 
 def suits_pairs(experts: Experts, adapters: ExpertAdapters | None) -> bool:
@@ -63,7 +65,7 @@ def choose_by_pair(
         logits = multiply_adapted(products, x, experts.router, norm, _UNROUNDED, rows)
     else:
         logits = products.vector(x, experts.router, norm, _UNROUNDED, normed)
-    return _route(products.launch, logits, experts, None, None)
+    return _route(products.launch, logits[None], experts)
 
 
 def choose_by_expert(
@@ -75,23 +77,28 @@ def choose_by_expert(
 ) -> Choices:
     """Lists each expert's pairs, so that its weights are read once for a block of them."""
     (num_tokens, width), num_logits = x.shape, len(experts.router)
-    logits = x.new_empty(num_tokens, num_logits, dtype=torch.float32)
-    counts = x.new_empty(num_logits, dtype=torch.int32)
-    usual_tokens = 1 if products.invariant else num_tokens
-    shape = shapes.router_shape(products.launch.card, usual_tokens, num_logits, x.itemsize)
-    block_tokens, block_experts, _ = shape
+    num_experts, num_pairs = experts.down.shape[0], num_tokens * experts.routing.num_chosen
+    gap = shapes.counter_gap(num_tokens)
+    counters = x.new_empty(num_experts * gap + num_tallies(num_experts), dtype=torch.int32)
+    counts, tallies = counters[: num_experts * gap : gap], counters[num_experts * gap :]
+    card, usual_tokens = products.launch.card, None if products.invariant else num_tokens
+    shape = shapes.router_shape(card, usual_tokens, num_logits, width, x.itemsize)
+    num_splits = cdiv(width, shape.split_width)
+    logits = x.new_empty(num_splits, num_tokens, num_logits, dtype=torch.float32)
     products.launch(
         routing.router_kernel,
-        (cdiv(num_logits, block_experts), cdiv(num_tokens, block_tokens)),
-        *(x, experts.router, logits, counts, num_tokens, num_logits, width, *shape),
-        num_stages=4,
+        (cdiv(num_logits, shape.block_experts), cdiv(num_tokens, shape.block_tokens), num_splits),
+        *(x, experts.router, logits, counters, num_tokens, len(counters)),
+        *(num_logits, width, *shape[:4]),
+        num_warps=shape.num_warps,
+        num_stages=shape.num_stages,
     )
     if adapters and adapters.router:
         rows = Rows(adapters.router, adapters.slots)
-        add_update(products, x, None, Ending(residual=logits), rows)
-    num_experts, num_pairs = experts.down.shape[0], num_tokens * experts.routing.num_chosen
-    lists = Lists(counts[:num_experts], counts.new_empty(num_experts, num_tokens), num_pairs)
-    return _route(products.launch, logits, experts, slots, lists)
+        add_update(products, x, None, Ending(residual=logits[0]), rows)
+    lists = Lists(counts, counts.new_empty(num_experts, num_tokens), num_pairs)
+    choices = _route(products.launch, logits, experts, slots, lists)
+    return choices._replace(lists=lists._replace(counts=counts.contiguous()), tallies=tallies)
 
 
 def mix_by_pair(
@@ -141,9 +148,9 @@ def mix_by_pair(
     launch(
         kernels.pair_down_kernel,
         (cdiv(width, down.block_out), num_tokens),
-        *(inner, experts.down, experts.down_bias, shared_inner, shared_down, choices.logits),
-        *(chosen, choices.shares, residual, out, width, inner_width, shared_width),
-        *(choices.num_logits, num_chosen, *down[:2]),
+        *(inner, experts.down, experts.down_bias, shared_inner, shared_down),
+        *(choices.shared_shares, chosen, choices.shares, residual, out, width, inner_width),
+        *(shared_width, num_chosen, *down[:2]),
         num_warps=down.num_warps,
     )
     return out
@@ -158,20 +165,31 @@ def mix_by_expert(
     residual: Tensor | None,
     adapters: ExpertAdapters | None,
 ) -> Tensor:
-    lists, up_ending, down_ending = choices.lists, _up_ending(experts), Ending(experts.down_bias)
-    assert lists is not None
+    lists, tallies = choices.lists, choices.tallies
+    assert lists is not None and tallies is not None
+    up_ending, down_ending = _up_ending(experts), Ending(experts.down_bias)
 
-    def multiply(x: Tensor, stack: Weight, ending: Ending) -> Tensor:
-        return _multiply_listed(products, x, stack, ending, lists)
+    stacks = experts.up, experts.down
+
+    def shape_of(is_down: bool, ending: Ending) -> GroupedShape | None:
+        return grouped_shape(products.launch, x.dtype, stacks[is_down], ending, lists)
+
+    def multiply(x: Tensor, is_down: bool, ending: Ending, partner: Weight | None = None) -> Tensor:
+        operands = products, x, stacks[is_down], ending, lists
+        if shape := shape_of(is_down, ending):
+            return multiply_grouped(*operands, shape, tallies, is_down, partner)
+        return _multiply_listed(*operands)
 
     if adapters and adapters.stacks:
         up, down = (Rows(each, adapters.slots, lists) for each in adapters.stacks)
-        y = multiply(x, experts.up, before_update(products, up_ending))
+        y = multiply(x, False, before_update(products, up_ending))
         inner = add_update(products, x, y, up_ending, up)
-        pairs = multiply(inner, experts.down, down_ending)
+        pairs = multiply(inner, True, down_ending)
         add_update(products, inner, None, Ending(residual=pairs), down)
     else:
-        pairs = multiply(multiply(x, experts.up, up_ending), experts.down, down_ending)
+        are_grouped = shape_of(False, up_ending) and shape_of(True, down_ending)
+        inner = multiply(x, False, up_ending, experts.down if are_grouped else None)
+        pairs = multiply(inner, True, down_ending, experts.up if are_grouped else None)
     out = torch.empty_like(x) if residual is None else residual
     return _sum_pairs(products.launch, pairs, choices, shared, residual, out)
 
@@ -184,8 +202,6 @@ def _multiply_listed(
     products: Products, x: Tensor, stack: Weight, ending: Ending, lists: Lists
 ) -> Tensor:
     """A row for each pair. `x` has one for each pair too, or for each token."""
-    if grouped := grouped_shape(products.launch, x, stack, ending, lists):
-        return multiply_grouped(products, x, stack, ending, lists, grouped)
     if not isinstance(stack, Tensor):
         return products.by_list(x, stack, ending, lists)
     (num_experts, num_weight_rows, in_width), num_pairs = stack.shape, lists.num_pairs
@@ -223,8 +239,8 @@ def _multiply_fp4_pairs(
         fp4_pairs.fp4_pair_kernel,
         (cdiv(stack.shape[1], shape.block_out), len(out)),
         *(x, *stack[:3], ending.bias, choices.chosen, choices.shares if is_down else None, shared),
-        *(choices.logits, ending.residual, out, out.shape[1], stack.in_width, stack.group_size),
-        *(choices.num_logits, num_chosen, ending.gated, ending.activation, *shape),
+        *(choices.shared_shares, ending.residual, out, out.shape[1], stack.in_width),
+        *(stack.group_size, num_chosen, ending.gated, ending.activation, *shape),
         num_warps=shape.num_warps,
     )
     return out
@@ -238,34 +254,43 @@ def _sum_pairs(
     residual: Tensor | None,
     out: Tensor,
 ) -> Tensor:
-    (num_tokens, width), block, (chosen, shares, logits, slots, _) = out.shape, 1024, choices
+    (num_tokens, width), block = out.shape, 1024
+    chosen, shares, shared_shares, slots = choices[:4]
     launch(
         kernels.sum_pairs_kernel,
         (num_tokens, cdiv(width, block)),
-        *(pairs, shares, shared, logits, chosen if slots is None else slots, residual, out),
-        *(int(slots is not None), width, choices.num_logits, len(chosen) // num_tokens),
-        block,
+        *(pairs, shares, shared, shared_shares, chosen if slots is None else slots, residual, out),
+        *(int(slots is not None), width, len(chosen) // num_tokens, block),
     )
     return out
 
 
 def _route(
-    launch: Launcher, logits: Tensor, experts: Experts, slots: Tensor | None, lists: Lists | None
+    launch: Launcher,
+    logits: Tensor,
+    experts: Experts,
+    slots: Tensor | None = None,
+    lists: Lists | None = None,
 ) -> Choices:
-    (num_tokens, num_logits), num_experts = logits.shape, experts.down.shape[0]
+    """`logits` are [splits, tokens, experts], with one more column if a shared one is weighed."""
+    (num_splits, num_tokens, num_logits), num_experts = logits.shape, experts.down.shape[0]
     rule = experts.routing
     shares = logits.new_empty(num_tokens * rule.num_chosen)
+    shared_shares = logits.new_empty(num_tokens) if num_logits > num_experts else None
     chosen = torch.empty_like(shares, dtype=torch.int32)
+    counts, pairs = lists[:2] if lists else (None, None)
     launch(
         routing.route_kernel,
         (num_tokens,),
         *(logits, rule.logit_bias, rule.bias, rule.expert_scales),
         # A stand-in for missing slots is never read, and None would be another variant to compile.
-        *(chosen if slots is None else slots, chosen, shares, *(lists or (None, None))[:2]),
-        *(int(slots is not None), float(rule.logit_scale), float(rule.scale), num_logits),
-        *(num_experts, rule.num_chosen, rule.sigmoid, rule.renormalize, rule.num_groups),
-        *(rule.num_chosen_groups, rule.num_group_scores, max(32, next_power_of_2(num_experts))),
+        *(chosen if slots is None else slots, chosen, shares, shared_shares, counts, pairs),
+        *(int(slots is not None), float(rule.logit_scale), float(rule.scale)),
+        *(0 if counts is None else counts.stride(0), num_splits, num_experts, rule.num_chosen),
+        *(rule.sigmoid, rule.renormalize, rule.num_groups, rule.num_chosen_groups),
+        rule.num_group_scores,
+        *(max(32, next_power_of_2(count)) for count in (rule.num_chosen, num_experts)),
         next_power_of_2(rule.num_groups),
         num_warps=1,
     )
-    return Choices(chosen, shares, logits if num_logits > num_experts else None, slots, lists)
+    return Choices(chosen, shares, shared_shares, slots)

@@ -15,6 +15,7 @@ from sapwood.kernels.cuda.linear import Products, Weight
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.shapes import products as shapes
+from sapwood.kernels.cuda.shapes.experts import junction_shape
 from sapwood.kernels.interface import (
     PLAIN_QKV,
     Activation,
@@ -75,29 +76,13 @@ class TritonOps:
         return torch.empty_like(rows).index_copy_(1, weight.order, rows)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        num_tokens, width = x.shape
         if self._products.invariant and x.data_ptr() % 16:
             x = x.clone()  # narrower loads would share out the sum in another way
         out = torch.empty_like(x) if residual is None else residual
-        block = next_power_of_2(width)
-        self._launch(
-            pointwise.norm_kernel,
-            (num_tokens,),
-            *(x, norm.weight, norm.bias, residual, out, norm.eps, norm.centered, width, block),
-            num_warps=min(16, max(1, block // 512)),
-        )
-        return out
+        return self._norm(x, None, norm, residual, out)
 
     def post_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        num_tokens, width = x.shape
-        block = next_power_of_2(width)
-        self._launch(
-            junctions.post_norm_kernel,
-            (num_tokens,),
-            *(x, residual, norm.weight, norm.bias, norm.eps, norm.centered, width, block),
-            num_warps=min(16, max(1, block // 512)),
-        )
-        return residual
+        return self._norm(x, residual, norm, None, residual)
 
     def add_branches(
         self, residual: Tensor, junction: Junction, first: Tensor, second: Tensor | None = None
@@ -105,11 +90,13 @@ class TritonOps:
         (num_tokens, width), (norm, eps, branch_norms, scale, next_norms) = residual.shape, junction
         normed = [torch.empty_like(residual) for _ in next_norms]
         block, unused = next_power_of_2(width), [None] * (3 - len(normed))
+        usual_tokens = None if self._products.invariant else num_tokens
+        run, stages = junction_shape(self._launch.card, usual_tokens, block * residual.itemsize)
         self._launch(
             junctions.add_branches_kernel,
-            (num_tokens,),
+            (-(-num_tokens // run),),
             *(residual, first, second, *(branch_norms or (None, None)), norm, scale),
-            *(*next_norms, *unused, *normed, *unused, eps, width, block),
+            *(*next_norms, *unused, *normed, *unused, eps, num_tokens, width, block, stages),
             num_warps=min(16, max(1, block // 512)),
         )
         return residual, *normed
@@ -261,6 +248,19 @@ class TritonOps:
             ),
             *(cache.keys.shape[2], *cache.page_rows),
             *map(next_power_of_2, (num_heads, latent_size, rotary_size // 2)),
+        )
+        return out
+
+    def _norm(
+        self, x: Tensor, added: Tensor | None, norm: Norm, residual: Tensor | None, out: Tensor
+    ) -> Tensor:
+        (num_tokens, width), (weight, eps, bias, centered) = x.shape, norm
+        block = next_power_of_2(width)
+        self._launch(
+            pointwise.norm_kernel,
+            (num_tokens,),
+            *(x, added, weight, bias, residual, out, eps, centered, width, block),
+            num_warps=min(16, max(1, block // 512)),
         )
         return out
 

@@ -64,6 +64,7 @@ def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def norm_kernel(
     x_ptr: tl.tensor,
+    added_ptr: tl.tensor | None,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
@@ -74,17 +75,22 @@ def norm_kernel(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """norm(x + added) + residual"""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + columns, inside)
     await_inputs(DEPENDENT)
     x = tl.load(x_ptr + places, inside, 0.0).to(tl.float32)
+    if added_ptr is not None:
+        x += tl.load(added_ptr + places, inside, 0.0).to(tl.float32)
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
     if bias_ptr is not None:
-        y += tl.load(bias_ptr + columns, inside).to(tl.float32)
+        y += bias.to(tl.float32)
     if residual_ptr is not None:
         y += tl.load(residual_ptr + places, inside).to(tl.float32)
     tl.store(out_ptr + places, y, inside)

@@ -25,15 +25,15 @@ class GroupedShape(NamedTuple):
 
 
 def grouped_shape(
-    launch: Launcher, x: Tensor, stack: Weight, ending: Ending, lists: Lists
+    launch: Launcher, dtype: torch.dtype, stack: Weight, ending: Ending, lists: Lists
 ) -> GroupedShape | None:
     """None leaves it to Triton's own kernels. Each shape fills shared memory with its stages."""
-    usual_pairs, in_width = lists.usual_length, x.shape[1]
+    usual_pairs, in_width = lists.usual_length, stack.shape[2]
     if launch.card.capability != 90 or not launch.dependent:  # Gluon has no interpreter
         return None
-    if x.itemsize != 2 or ending.dtype == torch.float32 or in_width % 64 or stack.shape[1] % 32:
+    if torch.float32 in (dtype, ending.dtype) or in_width % 64 or stack.shape[1] % 32:
         return None
-    if isinstance(stack, PackedFp4) and usual_pairs > 8:
+    if isinstance(stack, PackedFp4) and usual_pairs >= 2:
         return GroupedShape(64, 6) if usual_pairs <= 64 else GroupedShape(128, 4)
     if not isinstance(stack, Tensor):
         return None
@@ -45,6 +45,11 @@ def grouped_shape(
     return GroupedShape(64, 8) if usual_pairs >= 1 and in_width <= 1024 else None
 
 
+def num_tallies(num_experts: int) -> int:
+    """For `fp4`: the tiles taken by `up` and `down`, then what `up` has stored of each expert."""
+    return 2 + num_experts
+
+
 def multiply_grouped(
     products: Products,
     x: Tensor,
@@ -52,15 +57,34 @@ def multiply_grouped(
     ending: Ending,
     lists: Lists,
     shape: GroupedShape,
+    tallies: Tensor,
+    is_down: bool,
+    partner: Weight | None = None,
 ) -> Tensor:
-    """A row for each pair. `x` has one for each pair too, or for each token."""
+    """A row for each pair. `x` has one for each pair too, or for each token.
+
+    `tallies` are zeros before `up`. `partner` is the other stack, if that is multiplied here too,
+    and nothing comes between the two.
+    """
     (num_experts, num_weight_rows, in_width), halves = stack.shape, 1 + ending.gated
     out = ending.result(x, lists.num_pairs, num_weight_rows)
-    ends = ending.bias, lists.counts, lists.pairs, out, lists.pairs.shape[1]
+    ends = ending.bias, *lists[:2], out, lists.pairs.shape[1]
     arguments: tuple[object, ...]
     if isinstance(stack, PackedFp4):
-        kernel, arguments = fp4.grouped_fp4_kernel, (x, *stack[:3], *ends, stack.group_size)
         block_out, block_in = fp4.STRIP.value * fp4.NUM_CONSUMERS.value, BLOCK
+        num_stored, awaited = None, 0
+        if isinstance(partner, PackedFp4):
+            num_stored, awaited = tallies[2:], is_down * cdiv(partner.shape[1], block_out)
+        arguments = (
+            x,
+            *stack[:3],
+            *ends,
+            tallies[int(is_down) :],
+            num_stored,
+            awaited,
+            stack.group_size,
+        )
+        kernel = fp4.grouped_fp4_kernel
     else:
         assert isinstance(stack, Tensor)
         block_out, block_in = plain.BLOCK_OUT.value, plain.BLOCK_IN.value

@@ -19,15 +19,12 @@ from sapwood.kernels.cuda.grouped.ring import (
     ROWS_LAYOUT,
     SWIZZLED,
     await_room,
-    block_of,
-    first_tile,
-    later_tile,
     make_barriers,
-    pairs_of,
     release,
     store_rows,
     sums_layout,
 )
+from sapwood.kernels.cuda.grouped.strided import block_of, first_tile, later_tile, pairs_of
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
 from sapwood.kernels.cuda.products import activate_product
