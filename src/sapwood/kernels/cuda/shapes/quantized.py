@@ -69,7 +69,8 @@ def fp4_shape(card: Card, rows: int, item_bytes: int) -> Fp4Shape:
 def fp4_listed_shape(card: Card, usual_pairs: float, item_bytes: int) -> Fp4Shape:
     """A block has room for twice an expert's usual pairs, and pays for half if it uses no more."""
     shape = fp4_shape(card, int(2 * usual_pairs), item_bytes)
-    if shape.block_rows == 128 and usual_pairs >= 1024:  # so many that little of it is padding
+    # With so many, little of it is padding. It fits only if the weights pass through registers.
+    if shape.block_rows == 128 and usual_pairs >= 1024 and card.capability == 90:
         shape = Fp4Shape(256, 128, 8, 3)
     elif shape.block_rows == 64 and card.is_hopper_class:
         shape = shape._replace(num_warps=8)
