@@ -23,6 +23,7 @@ from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.cuda.shapes import adapters, attention, products, quantized
 from sapwood.kernels.interface import LayerCache, LoraSlots, Norm, Quantized
+from sapwood.models.quantized.scheme import NVFP4, round_matrix
 
 # The rows of each part, the inputs, and what is fused.
 PRODUCTS = {
@@ -40,7 +41,10 @@ SCHEMES = {
     "int8wo": (torch.int8, 0, False),
     "int4": (torch.uint8, 128, False),
 }
-KINDS = "plain", "deterministic", "adapters", *SCHEMES, "fp8-kv", "ao-fp8", "ao-int8", "ao-int4"
+KINDS = (
+    *("plain", "deterministic", "adapters", *SCHEMES, "nvfp4"),
+    *("fp8-kv", "ao-fp8", "ao-int8", "ao-int4"),
+)
 RULES = {
     "quantized_vector_shape": quantized,
     "matrix_shape": products,
@@ -56,6 +60,8 @@ MIN_SIZES = {"block_rows": 16, "block_out": 2, "block_in": 64, "num_warps": 2}
 
 
 def make_matrix(kind, num_rows, in_width):
+    if kind == "nvfp4":
+        return round_matrix(make_matrix("plain", num_rows, in_width), NVFP4)
     if kind not in SCHEMES:
         return randn(num_rows, in_width) * in_width**-0.5
     dtype, group_size, rounds_inputs = SCHEMES[kind]

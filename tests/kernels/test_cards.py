@@ -19,6 +19,9 @@ CARDS_OF = {
     "relay_kernel": {90},
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
+    "strip_product_kernel": {90},
+    "tiled_product_kernel": set(SHARED_KIB) - {90},
+    "widen_kernel": set(SHARED_KIB) - {90},
 }
 BLOCKS_KERNELS = {
     "move_bits_kernel",
@@ -56,7 +59,11 @@ CASES = {
         {"quantized_vector_kernel"},
     ),
     "int8": (LARGE, {"quantization": "w8a8_int8"}, {"inputs_kernel"}),
-    "int4": (LARGE, {"torchao_config": "int4wo-128"}, {"tiled_product_kernel", "widen_kernel"}),
+    "int4": (
+        LARGE,
+        {"torchao_config": "int4wo-128"},
+        {"strip_product_kernel", "tiled_product_kernel", "widen_kernel"},
+    ),
     "mxfp4": (
         models.GPT_OSS,
         {},

@@ -6,7 +6,8 @@
     more        matrix          tiled                   matrix; tiled for groups
     many        cuBLAS, matrix  widened, then as plain  the same, or cuBLAS
 
-4-bit floats have one kernel for all. The staged and the matrix kernel need a Hopper-class card.
+4-bit floats have one kernel for all. On sm_90, `strips` takes the place of that, of tiled and of
+widening, where inputs are not rounded. The staged and the matrix kernel need a Hopper-class card.
 `invariant` products keep to one kernel for each matrix. The matrix units add in steps of a fixed
 width, in order, so its tiles may still vary.
 """
@@ -27,6 +28,8 @@ from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.planar import backend as planar
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
+from sapwood.kernels.cuda.strips.backend import Strips
+from sapwood.kernels.cuda.strips.matrix import of_planar, of_quantized
 from sapwood.kernels.interface import Norm
 
 Planar = PackedFp4 | PackedBlocks
@@ -38,6 +41,7 @@ class Products:
     def __init__(self, launch: Launcher, invariant: bool) -> None:
         self.launch = launch
         self.invariant = invariant
+        self._strips = Strips(launch, invariant)
         self.max_vector_rows = 0 if invariant else shapes.MAX_VECTOR_ROWS
 
     def multiply(self, x: Tensor, weight: Weight, norm: Norm | None, ending: Ending) -> Tensor:
@@ -132,7 +136,7 @@ class Products:
             rounding.widen_kernel,
             (cdiv(num_rows, block_rows) * cdiv(weight.in_width, block_in),),
             *(*weight[:2], row_ids, out, num_rows, weight.in_width, weight.group),
-            *(weight.has_zeros, block_rows, block_in),
+            *(weight.has_zeros, weight.is_dealt, block_rows, block_in),
         )
         return out
 
@@ -146,6 +150,9 @@ class Products:
             return self._quantized_vector(x, weight, norm, ending)
         if weight.multiplies_bytes:
             return self._multiply_bytes(x, weight, norm, ending)
+        if weight.suits_strips and self._strips.takes(x):
+            out = ending.result(x, num_rows, num_weight_rows)
+            return self._strips.multiply(x, of_quantized(weight), ending, out)
         if not self.invariant and quantized_shapes.suits_widening(
             num_rows, num_weight_rows, in_width
         ):
@@ -242,6 +249,7 @@ class Products:
             (cdiv(num_weight_rows, shape.block_out), num_pairs),
             *(x, *weight[:2], bias, norm and norm.weight, residual, chosen, out),
             *(norm.eps if norm else 0.0, out.shape[1], in_width, weight.group, weight.has_zeros),
+            weight.is_dealt,
             *(num_rows, len(out) // len(x), gated, activation, shape.block_out, shape.block_in),
             num_warps=shape.num_warps,
             maxnreg=shape.max_registers,
@@ -294,10 +302,10 @@ class Products:
     ) -> Tensor:
         """`x` and `out` have a dimension of heads if `weight` is a stack without `lists`."""
         card, (num_weight_rows, in_width) = self.launch.card, weight.shape[-2:]
-        values, scales, group, has_zeros = (
-            (weight.values, weight.scales, weight.group, weight.has_zeros)
+        values, scales, group, has_zeros, is_dealt = (
+            (weight.values, weight.scales, weight.group, weight.has_zeros, weight.is_dealt)
             if isinstance(weight, PackedQuantized)
-            else (weight, None, 0, False)
+            else (weight, None, 0, False, False)
         )
         num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))
         rows = next_power_of_2(num_rows)
@@ -332,7 +340,7 @@ class Products:
                 sums,
             ),
             *(num_rows, *_strides(x), *_strides(sums), sums.shape[-1], in_width, group),
-            *(has_zeros, num_experts, len(out) // len(x), now.gated, now.activation),
+            *(has_zeros, is_dealt, num_experts, len(out) // len(x), now.gated, now.activation),
             *(next_power_of_2(num_experts), *shape[:3], split_width, shape.num_stages),
             num_warps=shape.num_warps,
             enable_fp_fusion=not self.invariant,
@@ -347,7 +355,8 @@ class Products:
         x = weight.in_order(x)
         if len(x) <= self.max_vector_rows:
             return self._blocks_vector(x, weight, norm, ending)
-        if not self.invariant and quantized_shapes.suits_widening(len(x), *weight.shape):
+        widens = not (self.invariant or self._strips.takes(x))
+        if widens and quantized_shapes.suits_widening(len(x), *weight.shape):
             return self.multiply(x, self.widen(weight), None, ending)
         return self._multiply_planar(x, weight, ending)
 
@@ -366,10 +375,15 @@ class Products:
         return self._finish(sums, ending._replace(bias=None), ending.result(x, *sums.shape))
 
     def _multiply_planar(self, x: Tensor, weight: Planar, ending: Ending) -> Tensor:
+        out = ending.result(x, len(x), weight.shape[0])
+        if self._strips.takes(x) and (len(weight.sections) == 1 or not ending.gated):
+            for matrix, *own in planar.by_section(weight.sections, ending, out):
+                self._strips.multiply(x, of_planar(matrix), *own)
+            return out
         shape = quantized_shapes.fp4_dense_shape(
             self.launch.card, len(x), *weight.shape, x.itemsize, not self.invariant
         )
-        return self._planar(x, weight, ending, ending.result(x, len(x), weight.shape[0]), shape)
+        return self._planar(x, weight, ending, out, shape)
 
     def _planar(
         self,

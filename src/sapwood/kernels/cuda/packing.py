@@ -2,6 +2,7 @@
 
 Rows are padded to whole *runs* of 32 columns. With 4 bits a run is four int32 words, and its column
 8 i + 2 j + h is nibble i + 4 h of word j: what one thread gives the matrix units lies in one word.
+Bytes that `strips` widens are *dealt* likewise: column 8 i + 2 j + h of 16 is byte 4 j + 2 h + i.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class PackedQuantized(NamedTuple):
     in_width: int
     group_size: int  # 0 for whole rows
     rounds_inputs: bool
+    is_dealt: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,6 +46,14 @@ class PackedQuantized(NamedTuple):
         return self.group_size if self.group_size < self.in_width else 0
 
     @property
+    def suits_strips(self) -> bool:
+        """Whether its values lie as `strips` takes them, and any zero points are whole."""
+        has_whole_zeros = self.zeros_dtype is not None and not self.zeros_dtype.is_floating_point
+        if self.bits == 4:
+            return has_whole_zeros
+        return self.is_dealt and (has_whole_zeros or not self.has_zeros)
+
+    @property
     def multiplies_bytes(self) -> bool:
         """Whether the matrix units take its values as they are, with rounded inputs."""
         return self.rounds_inputs and self.values.dtype != torch.uint8
@@ -56,6 +66,10 @@ def pack(weight: Quantized, card: Card) -> PackedQuantized:
     padded = values.view(torch.uint8).contiguous()
     if in_width % RUN:
         padded = torch.nn.functional.pad(padded, (0, -in_width % RUN))
+    is_dealt = card.capability == 90 and values.ndim == 2
+    is_dealt &= values.dtype != torch.uint8 and not weight.rounds_inputs
+    if is_dealt:
+        padded = padded.unflatten(-1, (-1, 2, 8)).mT.flatten(-3)
     if values.dtype == torch.uint8:
         # Byte 2 h + i // 2 of a word holds an even i and the next: [i // 2, i % 2, j, h].
         low, high = padded.unflatten(-1, (-1, 2, 2, 4, 2)).unbind(-3)
@@ -72,6 +86,7 @@ def pack(weight: Quantized, card: Card) -> PackedQuantized:
         in_width,
         weight.group_size,
         weight.rounds_inputs,
+        is_dealt,
     )
 
 
@@ -80,6 +95,10 @@ def unpack(matrix: PackedQuantized) -> Quantized:
     if matrix.bits == 4:
         pairs = values.view(torch.uint8).unflatten(-1, (-1, 4, 2, 2)).movedim(-1, -3)
         values = torch.stack([pairs & 15, pairs >> 4], -3).flatten(-5)
+    elif matrix.is_dealt:
+        values = (
+            values.view(torch.uint8).unflatten(-1, (-1, 8, 2)).mT.flatten(-3).view(values.dtype)
+        )
     elif values.dtype == torch.uint8:
         values = values.view(torch.float8_e4m3fn)
     scales, zeros = matrix.scales, None

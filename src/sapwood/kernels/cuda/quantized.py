@@ -40,6 +40,7 @@ def quantized_vector_kernel(
     IN_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
+    DEALT: tl.constexpr,
     NUM_ROWS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
@@ -94,7 +95,8 @@ def quantized_vector_kernel(
                 totals = totals[1:] + (totals[0] + x,)  # noqa: RUF005
                 if has_nibbles:
                     x *= 2.0 ** (_RAISED - height_of(_nibble_of(place)))
-                products = products[1:] + (products[0] + weights[place] * x,)  # noqa: RUF005
+                weight = weights[place % 8 * 2 + place // 8 if DEALT else place]
+                products = products[1:] + (products[0] + weight * x,)  # noqa: RUF005
         for row in tl.static_range(NUM_ROWS):
             y = products[row] * 2.0 ** (149 - _RAISED) if has_nibbles else products[row]
             if ZEROS:

@@ -1,8 +1,8 @@
 """To 8 bits and back: rounds a product's inputs, and widens the matrices that `packing` lays out.
 
-In these kernels GROUP is the columns that share a scale, or 0 for a whole row, and ZEROS says
-whether the scales come with zero points. Weights never pass
-through the instruction that converts an integer, which has an eighth of an addition's rate.
+In these kernels GROUP is the columns that share a scale, or 0 for a whole row, ZEROS says whether
+the scales come with zero points, and DEALT whether bytes are dealt. Weights never pass through the
+instruction that converts an integer, which has an eighth of an addition's rate.
 """
 
 import triton
@@ -70,6 +70,7 @@ def widen_kernel(
     IN_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
+    DEALT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -84,14 +85,18 @@ def widen_kernel(
         rows = tl.load(row_ids_ptr + rows)
     rows = rows.to(tl.int64)
     values = load_values(values_ptr, rows, start, IN_WIDTH, BLOCK_IN, "")
-    plain = widen(values, scales_ptr, scale_places(rows, start, IN_WIDTH, GROUP), ZEROS)
+    plain = widen(values, scales_ptr, scale_places(rows, start, IN_WIDTH, GROUP), ZEROS, DEALT)
     inside = (places < num_rows) & (columns < IN_WIDTH)
     tl.store(out_ptr + places.to(tl.int64) * IN_WIDTH + columns, plain, inside)
 
 
 @triton.jit
 def widen(
-    values: tl.tensor, scales_ptr: tl.tensor, places: tl.tensor, ZEROS: tl.constexpr
+    values: tl.tensor,
+    scales_ptr: tl.tensor,
+    places: tl.tensor,
+    ZEROS: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> tl.tensor:
     """What `load_values` read from one group, in float32. `places` is a column."""
     scales, zeros = load_scales(scales_ptr, places, ZEROS)
@@ -109,6 +114,9 @@ def widen(
         factors *= 2.0**22
     else:
         wide = widen_bytes(values)
+        if DEALT:
+            wide = wide.reshape(wide.shape[0], wide.shape[1] // 16, 8, 2).permute(0, 1, 3, 2)
+            wide = wide.reshape(values.shape)
     return tl.fma(wide, factors, -scales * zeros) if ZEROS else wide * factors
 
 

@@ -38,6 +38,7 @@ def tiled_product_kernel(
     IN_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
+    DEALT: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
@@ -92,7 +93,7 @@ def tiled_product_kernel(
         else:
             weights = load_values(values_ptr, stack_rows, start, IN_WIDTH, BLOCK_IN, "")
             if x_scales_ptr is None:
-                weights = widen(weights, scales_ptr, groups, ZEROS).to(x.dtype)
+                weights = widen(weights, scales_ptr, groups, ZEROS, DEALT).to(x.dtype)
         if x_scales_ptr is not None and GROUP:
             x_groups = scale_places(x_rows, start, IN_WIDTH, GROUP)
             products = tl.dot(weights, x.T).to(tl.float32) * tl.load(scales_ptr + groups)

@@ -34,6 +34,8 @@ def quantized_vector_shape(num_rows: int, in_width: int, bits: int) -> VectorSha
     """A thread has 128 bytes in flight. With 4 bits, many rows share the work on each input."""
     if bits == 4 and num_rows == 1 and 2048 < in_width <= 4096:  # no loop, so twice as many fit
         return VectorShape(16, 4096, 4, 168)
+    if bits == 8 and num_rows == 1 and 12288 < in_width <= 16384:  # no loop either
+        return VectorShape(2, 16384, 8, 128)
     block_in = min(4096, max(4096 // bits, next_power_of_2(in_width)))
     num_threads = min(128, block_in * bits // 128)
     block_out = 1024 * num_threads // (block_in * bits)
