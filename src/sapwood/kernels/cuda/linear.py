@@ -355,7 +355,7 @@ class Products:
         x = weight.in_order(x)
         if len(x) <= self.max_vector_rows:
             return self._blocks_vector(x, weight, norm, ending)
-        widens = not (self.invariant or self._strips.takes(x))
+        widens = not (self.invariant or self._suits_strips(x, weight, ending))
         if widens and quantized_shapes.suits_widening(len(x), *weight.shape):
             return self.multiply(x, self.widen(weight), None, ending)
         return self._multiply_planar(x, weight, ending)
@@ -374,15 +374,18 @@ class Products:
         sums = multiply_vector(self.launch, x, weight, norm, unrounded, chosen)
         return self._finish(sums, ending._replace(bias=None), ending.result(x, *sums.shape))
 
+    def _suits_strips(self, x: Tensor, weight: Planar, ending: Ending) -> bool:
+        """A gate and what it gates must be in one section."""
+        return self._strips.takes(x) and (len(weight.sections) == 1 or not ending.gated)
+
     def _multiply_planar(self, x: Tensor, weight: Planar, ending: Ending) -> Tensor:
         out = ending.result(x, len(x), weight.shape[0])
-        if self._strips.takes(x) and (len(weight.sections) == 1 or not ending.gated):
-            for matrix, *own in planar.by_section(weight.sections, ending, out):
-                self._strips.multiply(x, of_planar(matrix), *own)
+        if self._suits_strips(x, weight, ending):
+            for matrix, own_ending, columns in planar.by_section(weight.sections, ending, out):
+                self._strips.multiply(x, of_planar(matrix), own_ending, columns)
             return out
-        shape = quantized_shapes.fp4_dense_shape(
-            self.launch.card, len(x), *weight.shape, x.itemsize, not self.invariant
-        )
+        sizes = len(x), weight.shape[0], weight.shape[1], x.itemsize
+        shape = quantized_shapes.fp4_dense_shape(self.launch.card, *sizes, not self.invariant)
         return self._planar(x, weight, ending, out, shape)
 
     def _planar(
