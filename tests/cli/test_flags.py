@@ -134,8 +134,12 @@ def test_where_keys_come_from(tmp_path, monkeypatch):
 
     assert keys("m --api-key a b") == keys("m --api-key a --api-key b") == ("a", "b")
     assert keys("--api-key a m") == ("a",)
-    with pytest.raises(StartupError, match="before --api-key"):
-        from_config(tmp_path, b"model: m", "--api-key", "a", "b")
+    assert keys("--api-key a m --api-key b") == keys("--api-key a --api-key b m") == ("a", "b")
+    repeated = ["--api-key", "a", "--api-key", "b"]
+    assert from_config(tmp_path, b"model: m", *repeated).api_key == ("a", "b")
+    for flags in "--api-key a b", "--api-key a b --api-key c":
+        with pytest.raises(StartupError, match="before --api-key"):
+            from_config(tmp_path, b"model: m", *flags.split())
     with pytest.raises(SystemExit):
         keys("m --api-key")  # as under a variable that is not set
     monkeypatch.setenv("SAPWOOD_API_KEY", "c, d\n")

@@ -40,6 +40,8 @@ def test_the_command_line_outranks_an_entry_and_that_the_file(tmp_path):
     [
         (["a", "b", "--served-model-name", "x"], None, "--served-model-name: is about one model"),
         (["--api-key", "acorn", "org/a", "org/b"], None, "--api-key: one of its words"),
+        (["--api-key", "acorn", "org/a:Q8_0", "org/b"], None, "--api-key: one of its words"),
+        (["--api-key", "acorn", __file__, "org/b"], None, "--api-key: one of its words"),
         ([], "models: [{model: a, port: 1}]", "line 1: port is the server's"),
         ([], "models: [{dtype: half}]", "needs `model:`"),
         ([], "models: a", "must be a list"),

@@ -25,10 +25,22 @@ FOR_THE_API = ("served_model_name", "enable_cache_report", "sampling_defaults", 
 _FOR_ANY_MODEL = ("device", "dtype", "quantization", "context_length", "tp_size")
 
 
+class _ExtendNotingTails(argparse.Action):
+    """argparse's `extend`. The last of several words after one flag may be the model instead."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Any, _: Any = None
+    ) -> None:
+        setattr(args, self.dest, every := [*(getattr(args, self.dest) or ()), *words])
+        if len(words) > 1:
+            args.tail_indices = args.tail_indices | {self.dest: len(every) - 1}
+
+
 def add_settings_flags(
     parser: argparse.ArgumentParser, first: Sequence[str] = _FOR_ANY_MODEL, lists_rest: bool = True
 ) -> None:
     """--help leads with the settings named in `first`. The rest work, listed or not."""
+    parser.register("action", "extend", _ExtendNotingTails)
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="A checkpoint folder or a Hugging Face hub id."
     )
@@ -45,7 +57,7 @@ def add_settings_flags(
             if option.name not in first:
                 option.add_flag(group, lists_rest)
     # So that a flag given at its default can still win over the file.
-    parser.set_defaults(**{option.name: None for option in options()})
+    parser.set_defaults(tail_indices={}, **{option.name: None for option in options()})
 
 
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,12 +79,13 @@ def given_on_line(args: argparse.Namespace, file_has_model: bool) -> dict[str, A
         raise StartupError("--model-path: the model is named twice; drop one")
     flags = {option.name: getattr(args, option.name) for option in options()}
     flags["model_path"] = args.model or args.model_path
-    if not flags["model_path"] and len(flags["api_key"] or ()) > 1:  # `--api-key KEY MODEL`
+    if not flags["model_path"] and (tail := args.tail_indices.get("api_key")):  # `KEY MODEL`
         if file_has_model:
             raise StartupError(
                 "--api-key: its last word may be the model: name that before --api-key"
             )
-        *flags["api_key"], flags["model_path"] = flags["api_key"]
+        flags["api_key"] = list(args.api_key)
+        flags["model_path"] = flags["api_key"].pop(tail)
     return {name: value for name, value in flags.items() if value is not None}
 
 

@@ -15,7 +15,7 @@ _OF_ONE = (
     *("json_model_override_args", "lora_paths", "speculative_draft_model_path"),
     *("speculative_config", "tool_call_parser", "reasoning_parser", "mmproj"),
 )
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:.+)?")  # with any GGUF file's tag
 
 
 def models_from_args(args: argparse.Namespace) -> list[ServerArgs]:
@@ -58,5 +58,5 @@ def _entry_for(name: str, entries: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _refuse_models_as_keys(keys: list[str]) -> None:
     """After `--api-key KEY A B`, anyone who knew the name A would have a key."""
-    if any(_HUB_ID.fullmatch(key) or Path(key[:255]).is_dir() for key in keys):
+    if any(_HUB_ID.fullmatch(key) or Path(key[:255]).exists() for key in keys):
         raise StartupError("--api-key: one of its words may be a model: name those before it")
