@@ -118,7 +118,7 @@ def test_weight_updates_beyond_loopback_need_an_administrator(tmp_path):
 def test_an_unknown_architecture(tmp_path):
     config = {"architectures": ["OakForCausalLM"], "model_type": "oak"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert "OakForCausalLM" in refusal(tmp_path, "--skip-tokenizer-init")
+    assert "the nearest that runs" in refusal(tmp_path)  # and not that it has no tokenizer
 
 
 def test_too_little_memory(tmp_path):

@@ -80,7 +80,13 @@ class Core:
                 processes.append(process := WorkerProcess(replica_settings(settings, index)))
                 on_failure.callback(process.channel.connection.close)
                 on_failure.callback(process.stop)
-            self.tokenizer, self.chat_template = load_text(settings)  # while the workers load
+            try:
+                self.tokenizer, self.chat_template = load_text(settings)  # while the workers load
+            except StartupError:
+                from sapwood.models.config import read_config  # which imports PyTorch
+
+                read_config(settings)  # no tokenizer would mend a model that cannot run
+                raise
             self.media = MediaExpander.load(settings, self.tokenizer)
             workers = [(process, process.wait_until_ready()) for process in processes]
             self.supervisor = Supervisor(settings, workers, self.tokenizer, num_tenants)
