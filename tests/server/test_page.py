@@ -294,7 +294,7 @@ def test_no_markdown_makes_anything_that_could_run_or_fetch(page):
         "[a][b] ![c][b] </a> <a@b.c> <javascript:alert(1)>\n\n[b]: /a 'x\" onclick=\"y'",
         "[![a](data:image/png;base64,AA)](/a) &lt;img src=/a&gt;",
         "```x onclick=y\n<iframe src=/a>\n```\n|a|~~b~~|\n|-:|-|\n|![](/a)|<br>|\n***\n> - *a*",
-        *(piece * 3000 for piece in ("[", "![a](", "> ", "*a **b ", "- ", "`a``")),
+        *(piece * 3000 for piece in ("[", "![a](", "> ", "*a **b ", "- ", "`a``", "\\(", "$a ")),
     ]
     script = """async texts => {
         const box = document.body.appendChild(document.createElement("div"));
@@ -307,6 +307,21 @@ def test_no_markdown_makes_anything_that_could_run_or_fetch(page):
     }"""
     tags = "p span pre code table thead tbody tr th td s hr blockquote ul li em"
     assert set(page.evaluate(script, texts)) == {*tags.split(), "class", "style"}
+
+
+def test_latex_is_shown_as_it_was_written(page):
+    formulas = [r"\(a*b*c \{d\}\)", "\\[\na \\\\ _b_\n\\]", r"$$\|a\|$$", r"$a\,*b*$", r"\(a"]
+    others = {"$5 or **$6**": "$5 or $6", "$A/*b*/$C": "$A/b/$C", r"\* $a `b$`": "* $a b$"}
+    script = """async texts => {
+        const { drawMarkdown } = await import(new URL("page/markdown.js", location));
+        return texts.map(text => {
+            const box = document.createElement("div");
+            drawMarkdown(box, text);
+            for (const lineBreak of box.querySelectorAll("br")) lineBreak.replaceWith("\\n");
+            return box.textContent;
+        });
+    }"""
+    assert page.evaluate(script, [*formulas, *others]) == [*formulas, *others.values()]
 
 
 def test_markdown_that_arrives_in_pieces_is_drawn_as_if_whole(page):

@@ -12,6 +12,28 @@ const parser = new MarkdownIt({ html: false }).disable("reference");
 parser.validateLink = () => true;
 parser.normalizeLink = parser.normalizeLinkText = (address) => address;
 
+// LaTeX is shown as it was written. Markdown would take its backslashes, stars and underscores.
+const FORMULA = new RegExp(
+  [
+    /\\\((?:(?!\\\()[^`])*?\\\)/,
+    /\\\[(?:(?!\\\[)[^`])*?\\\]/,
+    /\$\$[^$`]+\$\$/,
+    /\$(?!\s)[^$`]+(?<!\s)\$(?!\w)/, // but not two prices or variables
+    /\\[()[\]]/, // half of one that is still arriving, or that spans several blocks
+  ]
+    .map((form) => form.source)
+    .join("|"),
+  "y",
+);
+parser.inline.ruler.before("escape", "formula", (state, isSilent) => {
+  FORMULA.lastIndex = state.pos;
+  const [formula] = FORMULA.exec(state.src) ?? [];
+  if (!formula || state.pos + formula.length > state.posMax) return false;
+  if (!isSilent) state.pending += formula;
+  state.pos += formula.length;
+  return true;
+});
+
 const settled = new WeakMap(); // by box: the start of its text that no more text can change
 
 const addressOf = (token, name) => html("span", "address", ` (${token.attrGet(name)})`);
