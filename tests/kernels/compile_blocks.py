@@ -28,7 +28,7 @@ def main(capability, shared_kib):
     ops = TritonOps(launch)
 
     def pack(name, *shape):
-        data = torch.empty(*shape[:-1], TYPES[name].bytes_of(WIDTH), dtype=torch.uint8)
+        data = torch.empty(*shape[:-1], TYPES[name].bytes_of(shape[-1]), dtype=torch.uint8)
         return ops.pack(
             Blocks((BlockRows(TYPES[name], data.flatten(0, -2)),), shape, torch.bfloat16)
         )
@@ -40,9 +40,11 @@ def main(capability, shared_kib):
         for name, num_rows in ("Q5_1", 1), ("Q5_K", 20), ("Q8_0", 200):
             x, weight = empty(num_rows, WIDTH), pack(name, WIDTH, WIDTH)
             ops.linear(x, weight, norm=Norm(empty(WIDTH), 1e-5), residual=x)
+        ops.linear(empty(1, 28672), pack("Q8_0", 1024, 28672))
+        ops.linear(empty(1, 4096), pack("Q8_0", 16384, 4096), gated=True)
         ops.embed(weight, torch.zeros(2, dtype=torch.int32))
     for kernel in kernels:
-        assert kernel.metadata.shared <= shared_kib * 1024, kernel.name
+        assert kernel.metadata.shared <= shared_kib * 1024, (kernel.name, kernel.metadata.shared)
         assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
         print(kernel.name)
 

@@ -220,7 +220,6 @@ def interpret(*modules):
         "warpgroup_mma_wait": units.wait,
         "async_copy": copies,
         "view": Shared.view,
-        "async_load": copies.start,
         "bulk_load": bulk_load,
         "_describe": describe,
         "_meet": units.meet,

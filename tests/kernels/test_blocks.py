@@ -1,5 +1,7 @@
 """GGUF's block types on a card, against what the `gguf` package decodes them to."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -16,7 +18,9 @@ from tests.kernels.harness import (
 
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
 from sapwood.kernels.blocks import BlockRows, Blocks
-from sapwood.kernels.cuda.coded import packing
+from sapwood.kernels.cuda.coded import backend, packing
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.shapes.coded import CodedShape
 from sapwood.kernels.interface import Experts, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.protocol.blocks import KEPT_TYPES
@@ -27,8 +31,7 @@ from tests.kernels.test_invariant import NUM_TOKENS, assert_invariant
 
 REFERENCE = ReferenceOps()
 gpu, long = pytest.mark.gpu, pytest.mark.long
-# Between them, every way to hold a code or a scale.
-_USUAL = "Q4_K", "Q6_K", "Q3_K", "Q5_1", "IQ4_XS", "Q8_0"
+_USUAL = "Q4_K", "Q6_K", "Q8_0"
 EVERY_TYPE = [each if each in _USUAL else pytest.param(each, marks=long) for each in KEPT_TYPES]
 
 
@@ -112,13 +115,13 @@ def test_every_type_in_float16(name):
 @pytest.mark.parametrize(
     ("rows", "width", "num_rows", "fused", "capability"),
     [
-        ({"Q4_K": 72}, 256, 2, "norm bias gated", 90),
+        pytest.param({"Q4_K": 72}, 256, 2, "norm bias gated", 90, marks=long),
         ({"Q4_0": 14}, 96, 1, "bias gated residual", 80),
-        ({"Q4_K": 40, "Q8_0": 9, "Q6_K": 24}, 256, 1, "bias residual", 90),
+        pytest.param({"Q4_K": 40, "Q8_0": 9, "Q6_K": 24}, 256, 1, "bias residual", 90, marks=long),
         ({"Q4_K": 40, "Q6_K": 9}, 256, 4, "bias residual", 80),
         ({"Q5_K": 12, "Q2_K": 12}, 256, 1, "norm bias gated", 90),
-        ({"Q5_K": 12, "Q2_K": 12}, 1024, 3, "bias gated", 90),
-        ({"Q4_0": 6}, 8448, 1, "residual", 90),
+        pytest.param({"Q5_K": 12, "Q2_K": 12}, 1024, 3, "bias gated", 90, marks=long),
+        pytest.param({"Q4_0": 6}, 8448, 1, "residual", 90, marks=long),
         pytest.param({"Q4_K": 64, "Q6_K": 64}, 256, 260, "gated", 90, marks=long),
         *[
             pytest.param(rows, width, num_rows, fused, 90, marks=gpu)
@@ -135,6 +138,15 @@ def test_sections_and_neighbours(rows, width, num_rows, fused, capability):
     check_product(TritonOps(launcher(capability)), blocks(rows, width), num_rows, fused)
 
 
+@pytest.mark.parametrize("room_bytes", [1, 24 << 10])
+def test_a_ring_of_one_stage_or_a_few_is_refilled(monkeypatch, room_bytes):
+    monkeypatch.setattr(backend, "coded_shape", lambda *_: CodedShape(4, 1, room_bytes))
+    launch = Launcher(replace(launcher().card, num_processors=1))
+    check_product(
+        TritonOps(launch), blocks({"Q4_K": 24 if room_bytes == 1 else 72}, 256), 1, "gated"
+    )
+
+
 @pytest.mark.parametrize("num_rows", [1, 3])
 def test_columns_in_another_order_and_in_float32(num_rows):
     order = torch.randperm(160, device=DEVICE).clamp(max=100)  # the rest are another rank's
@@ -142,6 +154,7 @@ def test_columns_in_another_order_and_in_float32(num_rows):
     check_product(TritonOps(launcher()), weight, num_rows, "norm")
 
 
+@long
 @pytest.mark.parametrize("name", ["Q5_K", "Q6_K", "IQ4_XS"])
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 def test_no_sum_overflows(name, byte):
@@ -162,6 +175,7 @@ def test_a_fault_in_one_row_shows_there_alone(fault):
     assert not out[0].isfinite().any() and not out[1].any()
 
 
+@long
 @pytest.mark.parametrize("num_tokens", [2, 7])
 @pytest.mark.parametrize("up_rows", [{"Q4_K": 64}, {"Q4_K": 32, "Q5_0": 32}])
 def test_experts(up_rows, num_tokens):
@@ -176,6 +190,7 @@ def test_experts(up_rows, num_tokens):
     check(ops.experts(x, packed), REFERENCE.experts(widen(x), widen(plain)), 2)
 
 
+@long
 @pytest.mark.parametrize("num_rows", [1, 5])
 def test_adapters(num_rows):
     ops, weight = TritonOps(launcher()), blocks({"Q4_K": 32, "Q6_K": 16}, 256)

@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
         from sapwood.cli.check_pooling import check_pooling
 
         return 0 if check_pooling(config, settings, original, prompt, args.tolerance) else 1
-    reference = original and Reference(original)
+    reference = Reference(original) if original else None
     chunk_size = settings.chunked_prefill_size
     if chunk_size is None:
         chunk_size = min(-(-len(prompt) // _NUM_CHUNKS), _MAX_CHUNK_TOKENS)

@@ -1,5 +1,6 @@
 """How much memory a model's weights will take, before any is loaded."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.decoder import EMBEDDING, HEAD
 from sapwood.models.gguf.matrix import plan_fusion
+from sapwood.models.linear import Linear
 from sapwood.models.loader import arrange, outline
 from sapwood.models.quantized.encoded import cut_at
 from sapwood.models.quantizer import ALWAYS_PLAIN, choose_quantizer
@@ -52,24 +54,27 @@ def weight_bytes(
 def _saved_by_blocks(
     config: ModelConfig, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 ) -> int:
-    """Where ranks share blocks, some hold more of them than others."""
     tensors = replace(checkpoint, mmproj="none").tensors(lambda name: "kv_b_proj" not in name)
     stored, saved = arrange(tensors, replace(config, vision=None)), 0.0
     if config.tied_embeddings:
         stored.setdefault(HEAD, stored.get(EMBEDDING))
     for linear in outline(config, Shard(0, config.num_ranks)).weights.linears:
-        sources, (first, *others) = [stored.get(part.name) for part in linear.parts], linear.parts
-        inputs, columns = first.held_shape[1], 0
-        for start in range(0, first.shape[1], inputs):
-            own = replace(
-                linear, parts=[first._replace(columns=range(start, start + inputs)), *others]
-            )
-            if linear.kind in ALWAYS_PLAIN or not (fusion := plan_fusion(own, sources, device)):
-                break
-            columns = max(columns, len(fusion.columns))
-        else:
-            columns += -columns % (1 if device.type == "cpu" else _PACKED_COLUMNS)
-            for part, type in zip(linear.parts, fusion.types, strict=True):
-                row_bytes = type.bytes_of(columns) * _PACKED_GROWTH
-                saved += len(part.rows) * (inputs * dtype.itemsize - row_bytes)
+        sources = [stored.get(part.name) for part in linear.parts]
+        plans = [plan_fusion(each, sources, device) for each in _of_every_rank(linear)]
+        fusions = [each for each in plans if each is not None]
+        if linear.kind in ALWAYS_PLAIN or len(fusions) < len(plans):
+            continue
+        columns = max(len(each.columns) for each in fusions)
+        columns += -columns % (1 if device.type == "cpu" else _PACKED_COLUMNS)
+        for part, type in zip(linear.parts, fusions[0].types, strict=True):
+            rows, inputs = part.held_shape
+            saved += rows * (inputs * dtype.itemsize - type.bytes_of(columns) * _PACKED_GROWTH)
     return int(saved)
+
+
+def _of_every_rank(linear: Linear) -> Iterator[Linear]:
+    """With each one's columns. Where ranks share blocks, some hold more of them than others."""
+    first, *others = linear.parts
+    for start in range(0, first.shape[1], inputs := first.held_shape[1]):
+        own = first._replace(columns=range(start, start + inputs))
+        yield replace(linear, parts=[own, *others])

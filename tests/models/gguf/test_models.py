@@ -110,7 +110,9 @@ def test_a_worker_with_the_cpu_kernels(tmp_path, name):
     assert logprob_errors(file, tmp_path, device="cpu", dtype="auto").mean() < 0.04
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35"])
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in ("qwen3moe", "qwen35"))]
+)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_ranks_hold_their_own_columns_within_the_planned_bytes(tmp_path, name, device):
     """Each rank has one and a half blocks, which it keeps on a card and widens on a CPU."""

@@ -47,7 +47,9 @@ def multiply_words(
     pairs, sums, input_scales = inputs
     held: gl.constexpr = words_layout(T, 4)
     r, blocks = indices(4, 3, 4, held), indices(T.held_blocks, 1, 4, held)
-    quads, total, bases = decoding.quads_of(words, r, C), 0, 0
+    quads = decoding.quads_of(words, r, C)
+    total: tl.tensor = 0
+    bases: tl.tensor = 0
     for group in gl.static_range(len(sums)):
         own = sums[group] if C.zero else 0
         for u in gl.static_range(group, group + C.group // 16):

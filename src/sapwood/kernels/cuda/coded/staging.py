@@ -16,15 +16,11 @@ from sapwood.kernels.cuda.hopper import async_load, barrier
 def open_ring(planes: tl.tuple, first: tl.tensor, S: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     """For a program whose outputs start at `first`, in the section S."""
     ring: tl.tuple = ()
-    if T.room_bytes:
-        for index in gl.static_range(len(planes)):
-            ring += (_allocate(index, S, T),)
-        for step in gl.static_range(count_stages(T, S)):
-            _fetch(ring, planes, first, step, step, S, T)
-            async_copy.commit_group()
-    else:
-        for step in gl.static_range(count_stages(T, S)):
-            ring += (load_step(planes, first, step, S, T),)
+    for index in gl.static_range(len(planes)):
+        ring += (_allocate(index, S, T),)
+    for step in gl.static_range(count_stages(T, S)):
+        _fetch(ring, planes, first, step, step, S, T)
+        async_copy.commit_group()
     return ring
 
 
@@ -45,7 +41,8 @@ def take_step(
     words: tl.tuple = ()
     for index in gl.static_range(len(ring)):
         words += _read(ring[index].index(stage), S.planes[index].num_words, T)
-    if step + num_stages < T.num_steps:
+    # The first test is static: Triton 3.6 fails on a copy in a branch that is never taken.
+    if num_stages < T.num_steps and step + num_stages < T.num_steps:
         barrier()
         _fetch(ring, planes, first, step + num_stages, stage, S, T)
     async_copy.commit_group()
@@ -99,11 +96,8 @@ def _places(
 
 @gluon.jit
 def _read(stage: gl.shared_memory_descriptor, NUM_WORDS: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    return _parts(stage.load(words_layout(T, max(1, NUM_WORDS // 4), NUM_WORDS == 1)), T)
-
-
-@gluon.jit
-def _parts(loaded: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    loaded = stage.load(words_layout(T, max(1, NUM_WORDS // 4), NUM_WORDS == 1))
+    words: tl.tuple
     held: gl.constexpr = words_layout(T, 4)
     if loaded.shape[3] == 2:
         first, second = loaded.split()
@@ -113,15 +107,4 @@ def _parts(loaded: tl.tensor, T: tl.constexpr) -> tl.tuple:
         )
     else:
         words = (gl.convert_layout(loaded, held),)
-    return words
-
-
-@gluon.jit
-def load_step(
-    planes: tl.tuple, first: tl.tensor, step: tl.tensor, S: tl.constexpr, T: tl.constexpr
-) -> tl.tuple:
-    words: tl.tuple = ()
-    for index in gl.static_range(len(planes)):
-        places, _ = _places(first, step, index, S, T)
-        words += _parts(gl.load(planes[index] + places, eviction_policy="evict_first"), T)
     return words

@@ -25,8 +25,8 @@ class VectorTiling:
     activation: str | None
     run_rows: int
     num_warps: int
+    room_bytes: int  # in shared memory, for steps that are on their way
     num_turns: int = 1  # of a program, each with a step of every half
-    room_bytes: int = 0  # in shared memory, for steps that are on their way
 
     @property
     def out_width(self) -> int:
@@ -38,7 +38,7 @@ class VectorTiling:
 
     @property
     def num_blocks(self) -> int:
-        return cdiv(self.in_width, BLOCK)
+        return -(-self.in_width // BLOCK)
 
     @property
     def held_blocks(self) -> int:
@@ -67,15 +67,15 @@ class VectorTiling:
         rows = self.num_steps * self.step_rows
         return sum(cdiv(each.num_rows, rows) for each in self.sections)
 
+    def stage_bytes(self, section: PlanarLayout) -> int:
+        block_bytes = 4 * sum(each.num_words for each in section.planes)
+        return self.step_rows * self.held_blocks * block_bytes
+
 
 @gluon.constexpr_function
 def count_stages(tiling: VectorTiling, section: PlanarLayout) -> int:
     """The steps that are on their way at once."""
-    if not tiling.room_bytes:
-        return min(2, tiling.num_steps)
-    block_bytes = 4 * sum(each.num_words for each in section.planes)
-    stage_bytes = tiling.step_rows * tiling.held_blocks * block_bytes
-    return max(1, min(tiling.num_steps, tiling.room_bytes // stage_bytes))
+    return min(tiling.num_steps, max(1, tiling.room_bytes // tiling.stage_bytes(section)))
 
 
 @gluon.constexpr_function

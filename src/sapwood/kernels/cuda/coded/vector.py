@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sapwood.kernels.cuda.coded.integers import multiply_words, round_inputs
-from sapwood.kernels.cuda.coded.staging import load_step, open_ring, take_step
+from sapwood.kernels.cuda.coded.staging import open_ring, take_step
 from sapwood.kernels.cuda.coded.tiling import VectorTiling, ends_layout, indices, kept_layout
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
 from sapwood.kernels.cuda.planar.tiles import BLOCK_IN, member_planes
@@ -96,23 +96,13 @@ def _multiply(
         x *= norm_weight.to(gl.float32)
     inputs = round_inputs(x, C, T)
     kept = gl.zeros(_kept_shape(T), gl.float32, kept_layout(T))
-    if T.room_bytes:
-        words, stage = take_step(ring, planes, first, 0, gl.to_tensor(0), S, T)
+    words, stage = take_step(ring, planes, first, 0, gl.to_tensor(0), S, T)
+    sums = _by_warp(multiply_words(words, inputs, C, T), T)
+    for step in range(1, T.num_steps):
+        words, stage = take_step(ring, planes, first, step, stage, S, T)
+        kept = _keep(kept, sums, step - 1, T)  # only now, so that arithmetic fills its waits
         sums = _by_warp(multiply_words(words, inputs, C, T), T)
-        for step in range(1, T.num_steps):
-            words, stage = take_step(ring, planes, first, step, stage, S, T)
-            kept = _keep(kept, sums, step - 1, T)  # only now, so that arithmetic fills its waits
-            sums = _by_warp(multiply_words(words, inputs, C, T), T)
-        kept = _keep(kept, sums, T.num_steps - 1, T)
-    else:
-        for start in range(0, T.num_steps, len(ring)):
-            for turn in gl.static_range(len(ring)):
-                words = ring[0]
-                sums = _by_warp(multiply_words(words, inputs, C, T), T)
-                if start + len(ring) < T.num_steps:
-                    words = load_step(planes, first, start + len(ring) + turn, S, T)
-                ring = ring[1:] + (words,)  # noqa: RUF005
-                kept = _keep(kept, sums, start + turn, T)
+    kept = _keep(kept, sums, T.num_steps - 1, T)
 
     kept = kept.reshape(T.step_rows, T.row_warps, T.held_turns, T.halves)
     y = gl.sum(gl.convert_layout(kept, ends_layout(T, T.row_warps)), 1, keep_dims=True)

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from triton import cdiv
 
 BLOCK = 128
 
@@ -51,7 +50,7 @@ class PlanarMatrix(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return cdiv(self.in_width, BLOCK)
+        return -(-self.in_width // BLOCK)
 
     @property
     def plane_shapes(self) -> tuple[PlaneShape, ...]:
