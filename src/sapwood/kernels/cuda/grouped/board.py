@@ -10,8 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, make_barriers
+from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT
 from sapwood.kernels.cuda.hopper import barrier
+from sapwood.kernels.cuda.rings import make_barriers
 
 # More than a loader can be ahead, which is a tile for each stage, and a few.
 _NUM_POSTS = tl.constexpr(16)

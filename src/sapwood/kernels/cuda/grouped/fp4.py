@@ -27,16 +27,11 @@ from sapwood.kernels.cuda.grouped.board import (
     pairs_of,
     post_tile,
 )
-from sapwood.kernels.cuda.grouped.ring import (
-    ROWS_LAYOUT,
-    SWIZZLED,
-    make_barriers,
-    store_rows,
-    sums_layout,
-)
+from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, SWIZZLED, store_rows
 from sapwood.kernels.cuda.hopper import async_load, barrier
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, release_next
 from sapwood.kernels.cuda.planar.tiles import BLOCK_IN
+from sapwood.kernels.cuda.rings import make_barriers, sums_layout
 
 STRIP = tl.constexpr(64)
 NUM_CONSUMERS = tl.constexpr(3)

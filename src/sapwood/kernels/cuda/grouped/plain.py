@@ -15,19 +15,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sapwood.kernels.cuda.grouped.ring import (
-    ROWS_LAYOUT,
-    SWIZZLED,
-    await_room,
-    make_barriers,
-    release,
-    store_rows,
-    sums_layout,
-)
+from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, SWIZZLED, store_rows
 from sapwood.kernels.cuda.grouped.strided import block_of, first_tile, later_tile, pairs_of
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
 from sapwood.kernels.cuda.products import activate_product
+from sapwood.kernels.cuda.rings import await_room, make_barriers, release, sums_layout
 
 BLOCK_OUT = tl.constexpr(128)  # rows of weights
 BLOCK_IN = tl.constexpr(64)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sapwood.kernels.cuda.grouped.ring import release, sums_layout
+from sapwood.kernels.cuda.rings import release, sums_layout
 from sapwood.kernels.cuda.strips.codings import scales_of
 from sapwood.kernels.cuda.strips.ending import end_piece
 from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, Plane, plane_of

@@ -5,8 +5,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from sapwood.kernels.cuda.grouped.ring import make_barriers
 from sapwood.kernels.cuda.launch import release_next
+from sapwood.kernels.cuda.rings import make_barriers
 from sapwood.kernels.cuda.strips.consuming import consume
 from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, Plane, StripTiling, plane_of
 from sapwood.kernels.cuda.strips.loading import LOADER_WARPS, load_inputs, load_weights

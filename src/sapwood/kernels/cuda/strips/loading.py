@@ -5,9 +5,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from sapwood.kernels.cuda.grouped.ring import await_room
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.rings import await_room
 from sapwood.kernels.cuda.strips.geometry import (
     BLOCK,
     STRIP,
