@@ -9,14 +9,9 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.experts import shared_share
-from sapwood.kernels.cuda.fp4_tiles import (
-    activate_tile,
-    load_block,
-    tile_rows,
-    widen_block,
-)
+from sapwood.kernels.cuda.fp4_tiles import load_block, widen_block
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both
-from sapwood.kernels.cuda.planar.tiles import BLOCK_IN, load_order
+from sapwood.kernels.cuda.planar.tiles import BLOCK_IN, activate_tile, load_order, tile_rows
 from sapwood.kernels.cuda.products import outputs_of
 
 

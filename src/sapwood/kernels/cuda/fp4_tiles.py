@@ -4,41 +4,11 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.planar.tiles import in_own_order, joined
-from sapwood.kernels.cuda.pointwise import activate, activate_gate
 
 # In both halves of a word. Under the first, a number is a bfloat16 that is 2^126 times too small.
 _NUMBER = tl.constexpr(0x81C081C0 - (1 << 32))
 _SIGN = tl.constexpr(0x80008000 - (1 << 32))
 _SCALE_BIAS = tl.constexpr((127 + 126 - 31 << 7) * 0x00010001)
-
-
-@triton.jit
-def tile_rows(
-    out_block: tl.tensor,
-    indices: tl.tensor,
-    BLOCK_OUT: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
-) -> tl.tensor:
-    """A thread has the sums of rows 8 apart, so that is where a gate and what it gates go."""
-    first = out_block * BLOCK_OUT
-    if GATED:
-        outputs = first // 2 + indices // 16 * 8 + indices % 8
-        rows = tl.minimum(outputs, OUT_WIDTH - 1) + indices // 8 % 2 * OUT_WIDTH
-    else:
-        rows = tl.minimum(first + indices, OUT_WIDTH - 1)
-    return rows
-
-
-@triton.jit
-def activate_tile(y: tl.tensor, GATED: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """[weight rows, rows] -> [rows, outputs]"""
-    if GATED:
-        gate, up = y.reshape(y.shape[0] // 16, 2, 8, y.shape[1]).permute(0, 2, 3, 1).split()
-        y = activate_gate(gate, up, ACTIVATION).reshape(y.shape[0] // 2, y.shape[1])
-    else:
-        y = activate(y, ACTIVATION)
-    return y.T
 
 
 @triton.jit

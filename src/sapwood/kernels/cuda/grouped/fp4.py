@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sapwood.kernels.cuda.fp4_tiles import activate_tile, tile_rows, twice, widen_words
+from sapwood.kernels.cuda.fp4_tiles import twice, widen_words
 from sapwood.kernels.cuda.grouped.board import (
     await_tile,
     first_tile,
@@ -30,7 +30,7 @@ from sapwood.kernels.cuda.grouped.board import (
 from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, SWIZZLED, store_rows
 from sapwood.kernels.cuda.hopper import async_load, barrier
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, release_next
-from sapwood.kernels.cuda.planar.tiles import BLOCK_IN
+from sapwood.kernels.cuda.planar.tiles import BLOCK_IN, activate_tile, tile_rows
 from sapwood.kernels.cuda.rings import make_barriers, sums_layout
 
 STRIP = tl.constexpr(64)

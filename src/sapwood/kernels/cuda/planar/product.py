@@ -4,15 +4,16 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.experts import locate_block
-from sapwood.kernels.cuda.fp4_tiles import activate_tile, tile_rows
 from sapwood.kernels.cuda.launch import await_inputs
 from sapwood.kernels.cuda.planar.tiles import (
     BLOCK_IN,
+    activate_tile,
     in_own_order,
     load_order,
     load_words,
     member_planes,
     prefetch_blocks,
+    tile_rows,
     widen_tile,
 )
 from sapwood.kernels.cuda.products import outputs_of, place_of
