@@ -118,7 +118,9 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
     expected |= {"relay_kernel", "staged_product_kernel"} if capability == 90 else set()
     expected |= {"packed_attention_kernel", "turn_heads_kernel"} if BOTH_WAYS in models else set()
-    assert set(names) == expected - ({"matrix_product_kernel"} if capability < 90 else set())
+    # With the matrix kernel, so small a gated product never needs a pass of its own.
+    unused = "matrix_product_kernel" if capability < 90 else "activation_kernel"
+    assert set(names) == expected - {unused}
     assert max(shared_bytes) <= shared_kib * 1024
     if capability == 90:
         alone = {x for x, used in zip(names, features, strict=True) if "griddepcontrol" not in used}
