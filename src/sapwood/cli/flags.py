@@ -42,7 +42,7 @@ def add_settings_flags(
     """--help leads with the settings named in `first`. The rest work, listed or not."""
     parser.register("action", "extend", _ExtendNotingTails)
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="A checkpoint folder or a Hugging Face hub id."
+        "model", nargs="?", metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub id."
     )
     leading = parser.add_argument_group("what most people need")
     by_name = {option.name: option for option in options()}
