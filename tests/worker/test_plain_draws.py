@@ -14,10 +14,13 @@ from tests.worker.test_loop import joined, make_worker, random_requests, run
 def test_a_replayed_sampler_draws_what_the_launched_one_does(tmp_path, overlap):
     """Logprobs keep a step from the graph. The requests end one by one, so every size runs."""
     settings = {"dtype": "bfloat16", "enable_deterministic_inference": True}
-    worker = make_worker(tiny_checkpoint(tmp_path), overlap=overlap, **settings)
+    folder = tiny_checkpoint(tmp_path)
+    worker = make_worker(folder, overlap=overlap, max_total_tokens=16384, **settings)
     scored = [
         replace(each, max_new_tokens=2 + each.id) for each in random_requests(random.Random(0), 40)
     ]
+    for i in range(8):  # these end far apart, whenever they are admitted
+        scored[i] = replace(scored[i], max_new_tokens=60 + 8 * i, stop_token_ids=frozenset())
     plain_draws = worker.runner.plain_draws
     with patch.object(plain_draws, "draw", wraps=plain_draws.draw) as draw:
         expected = [joined(events, "token_ids") for events in run(worker, scored)]
