@@ -19,7 +19,7 @@ _STREAMING_SHARE = 0.55
 def num_programs(num_processors: int, wide_lengths: np.ndarray, narrow_lengths: np.ndarray) -> int:
     """Narrow tiles run on the processors that are left, and on these afterwards."""
     wide_pages, narrow_pages = int(wide_lengths.sum()), int(narrow_lengths.sum())
-    narrow_time = narrow_pages + _NARROW_TILE_TIME * np.count_nonzero(narrow_lengths)
+    narrow_time = narrow_pages + _NARROW_TILE_TIME * int(np.count_nonzero(narrow_lengths))
     both = max(wide_pages + narrow_time, narrow_pages / _STREAMING_SHARE, 1)
     quarters = math.ceil(4 * 1.3 * wide_pages / both)  # with a margin, so that they end first
     return max(1, num_processors * min(4, quarters) // 4)

@@ -162,10 +162,11 @@ def _cut_narrow(lengths: np.ndarray, kind: TileKind, page_size: int) -> np.ndarr
     and too few to keep memory busy, so pieces grow by up to a third if that makes them fit.
     """
     limit = _max_length(lengths, kind, page_size)
-    pieces = -(-lengths // limit)
+    pieces: np.ndarray = -(-lengths // limit)
     if len(lengths) < kind.num_wanted < pieces.sum():
         for ninths in 10, 11, 12:
-            if (fewer := -(-lengths // -(-limit * ninths // 9))).sum() <= kind.num_wanted:
+            fewer: np.ndarray = -(-lengths // -(-limit * ninths // 9))
+            if fewer.sum() <= kind.num_wanted:
                 return fewer
     return pieces
 

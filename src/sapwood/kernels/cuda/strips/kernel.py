@@ -39,7 +39,7 @@ def strip_product_kernel(
     inputs = gl.allocate_shared_memory(x_blocks.dtype, inputs_shape, x_blocks.layout)
     box: tl.constexpr = first_plane.block_shape
     first_shape: tl.constexpr = [num_strips, box[0], box[1], box[2], box[3]]
-    buffers = (gl.allocate_shared_memory(gl.int32, first_shape, first_plane.layout),)
+    buffers: tl.tuple = (gl.allocate_shared_memory(gl.int32, first_shape, first_plane.layout),)
     for p in gl.static_range(1, 1 + len(other_planes)):
         buffers += (_allocate(plane_of(T, p), num_strips),)
     filled = make_barriers(T.num_stages, 32 * LOADER_WARPS + 2)  # each thread, and two bulk copies
