@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
             problem = "escapes half of a character" if isinstance(error, UnicodeError) else error
             raise ValueError(f"{_line(node)}: {problem}") from None
         if node.value != text and node.style is None and _NUMBER.fullmatch(node.value):
-            node.tag = self.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+            node.tag = self.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call, unused-ignore]
         return node
 
 
