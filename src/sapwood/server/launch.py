@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import signal
 import socket
 import threading
 import time
@@ -20,6 +19,7 @@ from sapwood.server.banner import show_banner
 from sapwood.server.catalog.catalog import Catalog
 from sapwood.server.http.access_log import configure_logging
 from sapwood.server.http.exposure import is_loopback, is_management_private
+from sapwood.server.interrupts import interrupting
 from sapwood.server.lobby import Lobby
 from sapwood.storage.store import check_folder
 
@@ -41,7 +41,7 @@ def launch_server(server_args: ServerArgs, pipe_finish_writer: Connection | None
 
 def run_server(models: Sequence[ServerArgs], on_ready: Callable[[], None] = lambda: None) -> None:
     """The server's own settings are those of the first."""
-    with suppress(KeyboardInterrupt), _sigterm_as_interrupt():
+    with suppress(KeyboardInterrupt), interrupting():
         halves = [each.split() for each in models]
         _run(halves[0][0], [model for _, model in halves], on_ready)
 
@@ -136,16 +136,3 @@ def _check_folders(settings: ServerSettings, models: list[ModelSettings]) -> Non
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"--profile-dir: cannot make {folder} ({error.strerror})") from None
-
-
-@contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    """Gives both signals one way out, through the `finally` that stops the worker."""
-    if threading.current_thread() is not threading.main_thread():
-        yield  # signals belong to whoever owns the main thread
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
