@@ -63,7 +63,7 @@ def measure(settings, works, adapters, num_runs):
 
 
 def main(settings, names, num_adapters, rank, num_runs):
-    config = read_config(settings)
+    config = read_config(settings.split()[1])
     works = {name: build(name, config.vocab_size) for name in names}
     shapes = AdapterLayout.of(settings, config).shapes
     with tempfile.TemporaryDirectory() as root:

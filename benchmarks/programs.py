@@ -130,7 +130,7 @@ def main():
     args = parser.parse_args()
     with sgl.Engine(args.model) as engine:
         is_bounded = long_batch(engine, args.batch)
-        tokenizer, _ = load_text(sgl.ServerArgs(args.model))
+        tokenizer, _ = load_text(sgl.ServerArgs(args.model).split()[1])
         return 0 if cache_use(engine, tokenizer, args.programs) and is_bounded else 1
 
 

@@ -37,7 +37,10 @@ VARIANTS = {
 
 def measure(settings, names, num_runs):
     """Yields each workload's median, as soon as it is known."""
-    vocab_size, adapters = read_config(settings).vocab_size, settings.lora_paths or [None]
+    vocab_size, adapters = (
+        read_config(settings.split()[1]).vocab_size,
+        settings.lora_paths or [None],
+    )
     start_s = time.perf_counter()
     with sapwood.Engine(server_args=settings) as engine:
         seconds(engine, build("8x4+4", vocab_size), adapters)
@@ -73,7 +76,7 @@ def main(settings, variants, workloads, num_runs):
         changes, targets = VARIANTS[variant]
         with tempfile.TemporaryDirectory() as root:
             if variant == "adapters":
-                shapes = AdapterLayout.of(settings, read_config(settings)).shapes
+                shapes = AdapterLayout.of(settings, read_config(settings.split()[1])).shapes
                 paths = [
                     write_adapter(Path(root, str(i)), shapes, RANK, i) for i in range(NUM_ADAPTERS)
                 ]
@@ -87,7 +90,7 @@ def main(settings, variants, workloads, num_runs):
                 )
     # Last, since this process then keeps some of the GPU.
     if "int4" in variants and choose_device(settings).type == "cuda":
-        size_gb = held_gb(replace(settings, **VARIANTS["int4"][0]))
+        size_gb = held_gb(replace(settings, **VARIANTS["int4"][0]).split()[1])
         print(f"int4 weights: {size_gb:.2f} GB{verdict(size_gb, MAX_INT4_GB)}")
 
 

@@ -65,7 +65,7 @@ def test_each_run_meets_a_cold_cache(engine, settings, monkeypatch):
         return replies[-1]
 
     monkeypatch.setattr(engine, "generate", record)
-    offline.measure(engine, "1x200+2", read_config(settings), CEILINGS, runs=3)
+    offline.measure(engine, "1x200+2", read_config(settings.split()[1]), CEILINGS, runs=3)
     assert [reply["meta_info"]["cached_tokens"] for (reply,) in replies] == [0, 0, 0]
 
 
@@ -77,7 +77,7 @@ def test_the_engine_takes_each_workloads_sampling(engine, name):
 
 
 def test_a_request_larger_than_the_pool_is_skipped(engine, settings):
-    result = offline.measure(engine, "prefill", read_config(settings), CEILINGS)
+    result = offline.measure(engine, "prefill", read_config(settings.split()[1]), CEILINGS)
     assert "the limit is 1,024" in result.skipped
 
 

@@ -174,5 +174,5 @@ def test_merged_streams(engine):
 
 def test_programs_reach_the_hit_rate_that_their_prompts_allow(engine, model):
     benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "programs.py"))
-    tokenizer, _ = load_text(sgl.ServerArgs(model))
+    tokenizer, _ = load_text(sgl.ServerArgs(model).split()[1])
     assert benchmark["cache_use"](engine, tokenizer, num_programs=6)

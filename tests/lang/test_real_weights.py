@@ -55,7 +55,7 @@ def default_backend(runtime):
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm):
-    return load_text(sgl.ServerArgs(smollm))[0]
+    return load_text(sgl.ServerArgs(smollm).split()[1])[0]
 
 
 def example(name):

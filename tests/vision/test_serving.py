@@ -143,7 +143,7 @@ def test_the_launcher_stretches_the_context_for_32_frames(oracle_of):
     def config(overrides):
         flags = ["--model-path", str(oracle_of("original").folder)]
         flags += ["--json-model-override-args", json.dumps(overrides)]
-        return read_config(prepare_server_args(serve_arguments(flags)))
+        return read_config(prepare_server_args(serve_arguments(flags)).split()[1])
 
     plain, long = config({}), config({"num_frames": 32})
     assert plain.architecture == "LlavaVidForCausalLM"

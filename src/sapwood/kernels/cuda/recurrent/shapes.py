@@ -16,7 +16,7 @@ from sapwood.kernels.cuda.recurrent.runs import RunSizes
 MAX_TOKENS_WITHOUT_BLOCKS = 16
 
 
-class StripShape(NamedTuple):
+class ChannelStrips(NamedTuple):
     """Of a kernel that walks along a tile with some strips of channels."""
 
     block_strips: int
@@ -53,11 +53,13 @@ def block_key(key_size: int) -> int:
     return max(16, next_power_of_2(key_size))
 
 
-def strip_shape(strip: int) -> StripShape:
+def strip_shape(strip: int) -> ChannelStrips:
     """A thread takes 8 channels, if the strip allows. A lone warp waits at no barrier."""
     block_strip = next_power_of_2(strip)
     num_warps = min(16, max(1, block_strip // 256))
-    return StripShape(max(1, 256 // block_strip), block_strip, num_warps, 4 if strip <= 4096 else 2)
+    return ChannelStrips(
+        max(1, 256 // block_strip), block_strip, num_warps, 4 if strip <= 4096 else 2
+    )
 
 
 def token_scan_shape(key_size: int, value_size: int, item_bytes: int) -> ScanShape:
