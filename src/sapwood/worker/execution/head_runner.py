@@ -135,11 +135,8 @@ class HeadRunner:
         draws = self.sampler.draws_of(rows) if self.sampler else np.zeros(len(rows), DRAW)
         if (outline := (self._inputs.outline, count, draws.tobytes())) != self._outline:
             inputs, width = self._inputs, aligned(count)
-            every_row, every_draw = (
-                np.full(width, inputs.spare_row, np.int32),
-                np.zeros(width, DRAW),
-            )
-            every_draw["row"], every_draw["top_p"] = inputs.spare_row, 1
+            every_row = np.full(width, inputs.spare_row, np.int32)
+            every_draw = inputs.padding_draws(width)
             every_row[: len(rows)], every_draw[: len(rows)] = rows, draws
             lines = self._pass_lines(plan, chunks, lengths, width, sources, size)
             staged = np.concatenate([every_row, every_draw.view(np.int32), lines], axis=None)

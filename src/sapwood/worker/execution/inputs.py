@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import StepLimits, upload
+from sapwood.kernels.interface import DRAW, StepLimits, upload
 from sapwood.protocol.plan import BY_HEAD, PENDING, CacheShape, DraftTables, Ints, Plan, ranges
 
 # The table's lines. A source is where in the buffer the token's id lies, and `STARTS` is by chunk.
@@ -55,6 +55,12 @@ class StepInputs:
     def kv_slots(self, size: int) -> Tensor:
         """[the every-token layers' and then each column of the window layers', size]"""
         return self.table(size)[KV_SLOTS : self._slots_end]
+
+    def padding_draws(self, count: int) -> np.ndarray:
+        """Greedy, unfiltered, and of no sequence."""
+        draws = np.zeros(count, DRAW)
+        draws[["row", "top_p"]] = self.spare_row, 1
+        return draws
 
     def place_of(self, line: int, tokens: Ints, size: int) -> Ints:
         """In the buffer."""

@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import DRAW, upload
+from sapwood.kernels.interface import upload
 from sapwood.models.decoder import Decoder
 from sapwood.worker.execution.graphs import SideGraphs
+from sapwood.worker.execution.inputs import StepInputs
 
 # Logits, the rows' draws on the device, and where the token ids go.
 DrawInto = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class PlainDraws:
-    def __init__(self, model: Decoder, graphs: SideGraphs, spare_row: int) -> None:
+    def __init__(self, model: Decoder, graphs: SideGraphs, inputs: StepInputs) -> None:
         self._model = model
         self._graphs = graphs
-        self._spare_row = spare_row
-        self._padding = np.zeros(0, DRAW)
+        self._inputs = inputs
+        self._padding = inputs.padding_draws(0)
         self._states: dict[int, Tensor] = {}  # that the steps' graphs leave, by their address
 
     def enable(self, draw_into: DrawInto, max_rows: int) -> None:
         """Until then, nothing is captured."""
         self._draw_into = draw_into
-        self._padding = np.zeros(max_rows, DRAW)
-        self._padding[["row", "top_p"]] = self._spare_row, 1
+        self._padding = self._inputs.padding_draws(max_rows)
 
     def capture(self, hidden: Tensor) -> None:
         """Of the final states of a step's graph."""

@@ -95,7 +95,7 @@ class ModelRunner:
         self._wanted = b"", inputs.buffer[:0]
         self.head = HeadRunner(head, backend, pool, limits, inputs, graphs) if head else None
         self.verifier = Verifier(inputs, limits, graphs, self.head, model.collectives)
-        self.plain_draws = PlainDraws(model, graphs, inputs.spare_row)
+        self.plain_draws = PlainDraws(model, graphs, inputs)
         most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks, limits.max_tokens // 2))
         generates = model.config.task == "generate"
         self._draft_counts = [1 << bits for bits in range(most.bit_length()) if generates]
