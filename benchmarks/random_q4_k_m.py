@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/random_q4_k_m.py CONFIG.json FILE.gguf
 
-It has no tokenizer: `sapwood bench offline FILE.gguf --skip-tokenizer-init` times it.
+It has no tokenizer: `sapwood bench FILE.gguf --skip-tokenizer-init` times it.
 """
 
 import argparse
