@@ -2,8 +2,22 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sapwood.kernels.cuda.launch import INTERPRETED, await_inputs
+from sapwood.kernels.cuda.launch import INTERPRETED, Launcher, await_inputs
+from sapwood.kernels.cuda.operands import Ending
+
+
+def finish_product(launch: Launcher, sums: Tensor, ending: Ending, out: Tensor) -> Tensor:
+    """`sums` is [splits x tokens, weight rows]."""
+    bias, gated, activation, residual, _ = ending
+    (num_tokens, width), block = out.shape, 1024
+    launch(
+        activation_kernel,
+        (num_tokens * -(-width // block),),
+        *(sums, bias, residual, out, gated, activation, len(sums) // num_tokens, width, block),
+    )
+    return out
 
 
 @triton.jit

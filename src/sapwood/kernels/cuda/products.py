@@ -6,9 +6,37 @@ kernel to the next. In a gated product a program takes the same rows of both hal
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sapwood.kernels.cuda.launch import await_inputs, prefetch
+from sapwood.kernels.cuda.launch import Launcher, await_inputs, prefetch
+from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.pointwise import activate, activate_gate
+from sapwood.kernels.cuda.shapes.products import matrix_shape, vector_shape
+from sapwood.kernels.interface import Norm
+
+
+def multiply_vector(
+    launch: Launcher,
+    x: Tensor,
+    weight: Tensor,
+    norm: Norm | None,
+    ending: Ending,
+    normed: Tensor | None = None,
+) -> Tensor:
+    bias, gated, activation, residual, _ = ending
+    num_rows, (num_weight_rows, in_width) = x.shape[0], weight.shape
+    shape = vector_shape(num_rows, num_weight_rows, in_width, norm is not None, gated)
+    out = ending.result(x, num_rows, num_weight_rows)
+    launch(
+        vector_product_kernel,
+        (-(-num_weight_rows // shape.block_out),),
+        *(x, weight, bias, norm and norm.weight, residual, out, normed),
+        *(norm.eps if norm else 0.0, out.shape[1], None),
+        *(num_rows, in_width, gated, activation, *shape[:2]),
+        num_warps=shape.num_warps,
+    )
+    return out
 
 
 @triton.jit
@@ -78,6 +106,38 @@ def vector_product_kernel(
                     normed = scale * tl.load(x_ptr + row * IN_WIDTH + own, own < IN_WIDTH)
                     normed *= tl.load(norm_ptr + own, own < IN_WIDTH)
                     tl.store(normed_ptr + row * IN_WIDTH + own, normed, own < IN_WIDTH)
+
+
+def multiply_matrix(
+    launch: Launcher,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    ending: Ending,
+    out: Tensor,
+    invariant: bool,
+) -> Tensor:
+    bias, gated, activation, residual, _ = ending
+    (num_rows, in_width), card = x.shape, launch.card
+    shape = matrix_shape(card, num_rows, len(weight), in_width, gated, x.itemsize, out.itemsize)
+    halves = weight.view(1 + gated, -1, in_width)
+    out_width, block_width = halves.shape[1], shape.block_out // (1 + gated)
+    num_tiles = -(-num_rows // shape.block_rows) * -(-out_width // block_width)
+    overlaps = invariant or x_scales is not None or not shape.persistent
+    launch(
+        matrix_product_kernel,
+        (min(num_tiles, card.num_processors) if shape.persistent else num_tiles,),
+        TensorDescriptor(x, x.shape, (in_width, 1), [shape.block_rows, shape.block_in]),
+        TensorDescriptor.from_tensor(halves, [1 + gated, block_width, shape.block_in]),
+        *(weight, x_scales, weight_scales, bias, residual, out, num_rows, out_width, in_width),
+        *(gated, activation, shape.block_rows, shape.block_out, shape.block_in, shape.prefetch),
+        *(shape.band, shape.persistent, overlaps),
+        num_warps=shape.num_warps,
+        num_stages=shape.num_stages,
+        enable_fp_fusion=not invariant,
+    )
+    return out
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -7,8 +7,11 @@ into a tensor for each place in the span, so no value ever moves between threads
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.launch import Launcher, await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.operands import Ending
+from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.products import activate_product, outputs_of, weight_rows_of
 from sapwood.kernels.cuda.rounding import (
     RUN,
@@ -19,10 +22,38 @@ from sapwood.kernels.cuda.rounding import (
     subnormal_of,
     widen_bytes,
 )
+from sapwood.kernels.cuda.shapes.quantized import quantized_vector_shape
+from sapwood.kernels.interface import Norm
 
 # Nibbles are read as subnormal floats. Inputs are raised by about this power of two to make up
 # for that, so a weight costs one mask and one multiply-add.
 _RAISED = tl.constexpr(90)
+
+
+def multiply_quantized_vector(
+    launch: Launcher,
+    x: Tensor,
+    weight: PackedQuantized,
+    norm: Norm | None,
+    ending: Ending,
+    chosen: Tensor | None = None,
+) -> Tensor:
+    bias, gated, activation, residual, _ = ending
+    num_weight_rows, in_width = weight.shape[-2:]
+    num_rows, num_pairs = (len(x), 1) if chosen is None else (1, len(chosen))
+    shape = quantized_vector_shape(num_rows, in_width, weight.bits)
+    out = ending.result(x, num_rows * num_pairs, num_weight_rows)
+    launch(
+        quantized_vector_kernel,
+        (triton.cdiv(num_weight_rows, shape.block_out), num_pairs),
+        *(x, *weight[:2], bias, norm and norm.weight, residual, chosen, out),
+        *(norm.eps if norm else 0.0, out.shape[1], in_width, weight.group, weight.has_zeros),
+        weight.is_dealt,
+        *(num_rows, len(out) // len(x), gated, activation, shape.block_out, shape.block_in),
+        num_warps=shape.num_warps,
+        maxnreg=shape.max_registers,
+    )
+    return out
 
 
 @triton.jit

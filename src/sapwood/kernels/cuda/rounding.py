@@ -5,16 +5,59 @@ the scales come with zero points, and DEALT whether bytes are dealt. Weights nev
 instruction that converts an integer, which has an eighth of an addition's rate.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda import packing
-from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.launch import Launcher, await_inputs
+from sapwood.kernels.cuda.shapes.quantized import widening_shape
+from sapwood.kernels.interface import Norm
 
 RUN = tl.constexpr(packing.RUN)
 # Near 1.5 x 2^23 floats are whole numbers, and their bits count along with them.
 _WHOLE = tl.constexpr(12582912.0)
 _WHOLE_BITS = tl.constexpr(0x4B400000)
+
+
+def prepare_inputs(
+    launch: Launcher, x: Tensor, weight: packing.PackedQuantized, norm: Norm | None
+) -> tuple[Tensor, Tensor | None]:
+    """Rounded, with their scales, or else in the matrix's order."""
+    num_rows, width = x.shape
+    if weight.multiplies_bytes:
+        out, group = weight.values.new_empty(num_rows, weight.values.shape[-1]), weight.group
+        scales = x.new_empty(num_rows, weight.scales.shape[-1], dtype=torch.float32)
+    else:
+        out, group, scales = torch.empty_like(x), 0, None
+    block_groups = next_power_of_2(cdiv(width, group or width))
+    block = next_power_of_2(group or out.shape[1])
+    launch(
+        inputs_kernel,
+        (num_rows,),
+        *(x, norm and norm.weight, weight.order, out, scales, norm.eps if norm else 0.0),
+        *(width, out.shape[1], group, block_groups, block),
+        num_warps=min(16, max(1, block_groups * block // 512)),
+    )
+    return out, scales
+
+
+def widen_matrix(
+    launch: Launcher, weight: packing.PackedQuantized, row_ids: Tensor | None = None
+) -> Tensor:
+    """Its columns stay in the order in which they are stored."""
+    num_rows = len(weight.values if row_ids is None else row_ids)
+    out = weight.values.new_empty(num_rows, weight.in_width, dtype=weight.dtype)
+    block_rows, block_in = widening_shape(weight.group)
+    launch(
+        widen_kernel,
+        (cdiv(num_rows, block_rows) * cdiv(weight.in_width, block_in),),
+        *(*weight[:2], row_ids, out, num_rows, weight.in_width, weight.group),
+        *(weight.has_zeros, weight.is_dealt, block_rows, block_in),
+    )
+    return out
 
 
 @triton.jit

@@ -3,11 +3,17 @@
 The weights go on the matrix units' left, where they may come from registers, just widened.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda.experts import listed_pairs, locate_block
-from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.launch import Launcher, await_inputs
+from sapwood.kernels.cuda.operands import Ending, Lists
+from sapwood.kernels.cuda.packing import PackedQuantized
+from sapwood.kernels.cuda.pointwise import finish_product
 from sapwood.kernels.cuda.products import (
     activate_product,
     add_to_product,
@@ -16,6 +22,59 @@ from sapwood.kernels.cuda.products import (
     weight_rows_of,
 )
 from sapwood.kernels.cuda.rounding import load_values, scale_places, widen
+from sapwood.kernels.cuda.shapes import products as shapes
+
+
+def multiply_tiled(
+    launch: Launcher,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Tensor | PackedQuantized,
+    ending: Ending,
+    out: Tensor,
+    invariant: bool,
+    lists: Lists | None = None,
+) -> Tensor:
+    """`x` and `out` have a dimension of heads if `weight` is a stack without `lists`."""
+    card, (num_weight_rows, in_width) = launch.card, weight.shape[-2:]
+    values, scales, group, has_zeros, is_dealt = (
+        (weight.values, weight.scales, weight.group, weight.has_zeros, weight.is_dealt)
+        if isinstance(weight, PackedQuantized)
+        else (weight, None, 0, False, False)
+    )
+    num_experts, num_rows = lists.pairs.shape if lists else (0, len(x))
+    rows = next_power_of_2(num_rows)
+    if lists:  # room for twice an expert's usual pairs, so that few experts are read twice
+        rows = int(2 * lists.usual_length)
+    shape = shapes.tiled_shape(card, rows, group, x.itemsize, values.dtype != x.dtype)
+    block_rows = shape.block_rows
+    num_row_blocks = lists.max_blocks(block_rows) if lists else cdiv(num_rows, block_rows)
+    num_out_blocks = cdiv(num_weight_rows, shape.block_out)
+    split_width = cdiv(in_width, shape.block_in) * shape.block_in
+    if len(weight.shape) == 2 and not invariant:
+        num_tiles = cdiv(rows, shape.block_rows) * num_out_blocks
+        split_width = shapes.split_width(card, num_tiles, in_width, shape)
+    sums, now, num_splits = out, ending, cdiv(in_width, split_width)
+    if num_splits > 1:
+        sums = out.new_empty(num_splits * num_rows, num_weight_rows, dtype=torch.float32)
+        now = Ending()
+    num_heads = x.shape[1] if x.ndim == 3 else 1
+    launch(
+        tiled_product_kernel,
+        (num_row_blocks * num_out_blocks, num_heads, num_splits),
+        *(x, x_scales, values, scales, now.bias, now.residual, *(lists or (None, None))[:2], sums),
+        *(num_rows, *_strides(x), *_strides(sums), sums.shape[-1], in_width, group),
+        *(has_zeros, is_dealt, num_experts, len(out) // len(x), now.gated, now.activation),
+        *(next_power_of_2(num_experts), *shape[:3], split_width, shape.num_stages),
+        num_warps=shape.num_warps,
+        enable_fp_fusion=not invariant,
+    )
+    return finish_product(launch, sums, ending, out) if num_splits > 1 else out
+
+
+def _strides(x: Tensor) -> tuple[int, int]:
+    """Between tokens, and between any heads."""
+    return x.stride(0), x.stride(1) if x.ndim == 3 else 0
 
 
 @triton.jit(do_not_specialize=["num_rows"])
