@@ -25,7 +25,7 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Blocks while the other end is behind. Raises OSError once it has gone."""
-        self.connection.sendall(self._framed(message))
+        self.send_some([message])
 
     def send_some(self, messages: Iterable[object]) -> None:
         """Takes messages until it has `_BATCH_BYTES`, and sends them in one call.
@@ -35,7 +35,9 @@ class Channel:
         """
         batch = bytearray()
         for message in messages:
-            batch += self._framed(message)
+            start = len(batch)
+            self._encoder.encode_into(message, batch, start + _LENGTH.size)
+            _LENGTH.pack_into(batch, start, len(batch) - start - _LENGTH.size)
             if len(batch) >= _BATCH_BYTES:
                 break
         self.connection.sendall(batch)
@@ -47,10 +49,6 @@ class Channel:
 
     def has_message(self) -> bool:
         return bool(self._unread or self._poller.poll(0))
-
-    def _framed(self, message: object) -> bytes:
-        body = self._encoder.encode(message)
-        return _LENGTH.pack(len(body)) + body
 
     def _read(self, num_bytes: int) -> bytearray:
         # Takes all that has arrived: beside a busy thread, each call can cost 5 ms of the GIL.
