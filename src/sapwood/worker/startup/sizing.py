@@ -171,7 +171,7 @@ def bound_working_bytes(
     kept = _activation_bytes(config, dtype, step_tokens) - turn + (GIB if on_gpu else 0)
     if config.task == "generate":
         kept += 8 * max_running * config.vocab_size  # each row's penalties and biases
-        if on_gpu and _is_small(config):  # the graphs of `PlainDraws`, which are otherwise tiny
+        if on_gpu and _is_small(config) and config.num_ranks == 1:  # the graphs of `PlainDraws`
             kept += 6 * max_running * config.vocab_size
         # For a row's logits, scores and logprobs, and far more where the sampler sorts.
         entry_bytes = 20 if on_gpu and settings.sampling_backend in (None, "triton") else 40
