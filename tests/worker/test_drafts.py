@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import Sampling, ThinkingBudget
 from sapwood.protocol.settings import ModelSettings
+from sapwood.worker.drafts.costs import costs_of
 from sapwood.worker.drafts.speculator import Costs, Speculator
 from sapwood.worker.drafts.standalone import ModelDrafter
 from sapwood.worker.startup.build import start_worker
@@ -115,6 +116,12 @@ def test_looks_that_find_nothing_grow_rare_but_never_stop(tiny):
     run(worker, requests)
     assert sum(length <= 150 for length in looked_at) < 25
     assert seer.num_drafted > 30
+
+
+def test_a_cpu_checks_a_short_draft_almost_for_free(tiny):
+    costs = costs_of(make_worker(tiny).runner.model)
+    assert costs.step(4) < 1.15 * costs.step(1)
+    assert costs.step(64) > 1.9 * costs.step(32)
 
 
 def test_a_full_batch_gets_no_drafts(tiny):

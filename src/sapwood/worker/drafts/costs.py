@@ -20,7 +20,7 @@ class _DeviceTimes(NamedTuple):
 
 
 _TIMES = {
-    "cpu": _DeviceTimes(10, 3e10, 0.002, 0.0012, 0.001, 0.008),
+    "cpu": _DeviceTimes(8, 3e10, 0.002, 0.0012, 0.0006, 0.008),
     "cuda": _DeviceTimes(256, 3e12, 0.0005, 0.0001, 0.00005, 0.001),
 }
 # Of a GPU's host: a plain step, what drafts add to it, each of them, and a search for one.
@@ -41,7 +41,7 @@ def costs_of(model: Decoder) -> Costs:
 
     token, drafting = 1 / times.tokens_per_read, times.verifying_s / step_s
     if device.type != "cuda":
-        return Costs(token, drafting, reads=reads)
+        return Costs(token, drafting, reads=reads, overlaps=True)
     idle_s = max(0.0, step_s - 2 * _HOST_STEP_S)  # of the host, with a margin
     return Costs(
         token * max(1.0, 2 / value_bytes),

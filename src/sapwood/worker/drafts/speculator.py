@@ -34,9 +34,11 @@ class Costs(NamedTuple):
     host_token: float = 0.0  # and for each accepted token of one that waits
     looks: float = math.inf  # not a cost: how many sequences the host can search in each step
     reads: Callable[[int], float] = lambda _: 1.0  # the weights that so many tokens need
+    overlaps: bool = False  # whether the first few tokens are multiplied while those are read
 
     def step(self, num_tokens: float) -> float:
-        return self.reads(round(num_tokens)) + num_tokens * self.token
+        times = self.reads(round(num_tokens)), num_tokens * self.token
+        return math.hypot(*times) if self.overlaps else sum(times)
 
 
 @dataclass(slots=True)
