@@ -10,7 +10,8 @@ from sapwood.text.markup import markers_of
 from sapwood.text.parts import Arguments, CallStart, Message
 from sapwood.text.reasoning import REASONING_FORMATS
 from sapwood.text.tools.declared import Tools
-from sapwood.text.tools.formats import HERMES, JSON_ARRAY, TOOL_FORMATS
+from sapwood.text.tools.formats import TOOL_FORMATS
+from sapwood.text.tools.formats.objects import HERMES, JSON_ARRAY
 from sapwood.text.tools.reader import CallReader
 from sapwood.text.tools.values import FENCE
 from tests.text.samples import random_chunks

@@ -1,7 +1,7 @@
 import pytest
 
 from sapwood.text.messages import call_of
-from sapwood.text.tools.formats import HERMES
+from sapwood.text.tools.formats.objects import HERMES
 from sapwood.text.tools.history import with_calls_as_text
 
 

@@ -12,7 +12,8 @@ from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.markup import markers_of
 from sapwood.text.parts import Content, Message, Reasoning
 from sapwood.text.reasoning import REASONING_FORMATS, split_reasoning
-from sapwood.text.tools.formats import HERMES, JSON_ARRAY, TOOL_FORMATS
+from sapwood.text.tools.formats import TOOL_FORMATS
+from sapwood.text.tools.formats.objects import HERMES, JSON_ARRAY
 from sapwood.text.turn import Calling, TurnFormat, TurnReader
 from tests.server.running import environment
 from tests.text import samples

@@ -13,7 +13,9 @@ from sapwood.text.probing import ProbedTemplate
 from sapwood.text.reasoning import REASONING_FORMATS, ReasoningFormat
 from sapwood.text.sandbox import RESERVED_NAMES
 from sapwood.text.tools import history
-from sapwood.text.tools.formats import HERMES, TOOL_FORMATS, ToolFormat
+from sapwood.text.tools.formats import TOOL_FORMATS
+from sapwood.text.tools.formats.base import ToolFormat
+from sapwood.text.tools.formats.objects import HERMES
 
 _ARGUMENTS = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
 

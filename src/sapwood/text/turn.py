@@ -10,7 +10,7 @@ from sapwood.text.parts import Content, Part, Reasoning
 from sapwood.text.reasoning import Phase, ReasoningCounter, ReasoningFormat, ReasoningReader
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.text.tools.drafts import DraftedCalls
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 from sapwood.text.tools.reader import CallReader
 
 

@@ -13,7 +13,7 @@ from sapwood.text.chat import JinjaTemplate
 from sapwood.text.controls import Controls
 from sapwood.text.efforts import Effort
 from sapwood.text.messages import MAX_TURNS, REASONING_KEYS, MediaPart, Turn, text_of
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 from sapwood.text.tools.history import with_results_paired
 
 

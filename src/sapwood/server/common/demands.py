@@ -6,7 +6,8 @@ from typing import Any, Literal
 from sapwood.protocol.errors import RequestError
 from sapwood.server.common.spellings import AskedConstraint
 from sapwood.text.tools.declared import Schema, Tools
-from sapwood.text.tools.formats import HERMES, JSON_ARRAY, ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
+from sapwood.text.tools.formats.objects import HERMES, JSON_ARRAY
 from sapwood.text.tools.strict import structural_tag
 from sapwood.text.turn import Calling
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sapwood.text.markup import MarkupState, Move, Scanner, Trimmer
 from sapwood.text.parts import Content
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 from sapwood.text.tools.reader import CallReader
 
 _MAX_TRIED = 32  # of the last places where a call may begin: each is read to the end

@@ -7,7 +7,7 @@ from itertools import count, groupby
 from typing import Any, Literal
 
 from sapwood.text.messages import INSTRUCTORS, Turn, joined, reasoning_of, text_of, with_reasoning
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 
 
 def with_results_paired(turns: list[Turn]) -> list[Turn]:

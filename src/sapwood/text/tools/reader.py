@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.text.markup import Move, Scanner, Trimmer
 from sapwood.text.parts import Arguments, CallStart, Content
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 from sapwood.text.tools.slips import meant_name, name_and_key, run_on_values
 from sapwood.text.tools.values import listed_keys, literal, members, typed
 

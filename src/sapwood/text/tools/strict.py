@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.protocol.json import Json
 from sapwood.text.tools.declared import Schema, Tools, moved
-from sapwood.text.tools.formats import ToolFormat
+from sapwood.text.tools.formats.base import ToolFormat
 from sapwood.text.tools.values import FENCE, FENCED, bare, referent
 
 _NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
