@@ -109,6 +109,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children are reaped as they end
     # Each grammar comes on a socket of its own, which closes if its child is killed.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        control.sendall(b".")
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:

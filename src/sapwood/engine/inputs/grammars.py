@@ -96,6 +96,7 @@ class Grammars:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     socket.send_fds(self._vetter[1], [b"."], [theirs.fileno()])
+                    self._vetter[1].recv(1)  # macOS may drop one that is closed on its way
             except (EOFError, OSError) as error:
                 raise WorkerError(f"cannot compile grammars just now ({error})") from error
         ours.settimeout(None)
