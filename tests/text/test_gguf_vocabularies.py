@@ -57,6 +57,15 @@ def test_pairs_by_score_fall_back_to_bytes_and_start_anew_after_a_special_token(
     assert ours.decode([9, 7, 3, 4]) == "abé"
 
 
+@pytest.mark.parametrize(
+    ("pre", "ids"), [("granite-embed-multi-311m", [5, 4]), ("mmbert", [3, 0, 4])]
+)
+def test_pairs_of_characters_that_are_listed_as_pairs_of_bytes(tmp_path, pre, ids):
+    tokens, merges = ["▁", "a", "b", "▁a", "<0x21>", "a▁"], ["▁ a", "a ▁"]
+    ours = text_of(tmp_path, model="gpt2", pre=pre, tokens=tokens, merges=merges)
+    assert ours.encode(["a !"]) == [ids]
+
+
 def test_every_way_to_split_words_compiles_and_another_is_refused(tmp_path):
     assert all(Regex(pattern) for split in WORD_SPLITS.values() for pattern in split.patterns)
     with pytest.raises(StartupError, match=r"'novel', is not known.*--tokenizer-path"):

@@ -25,6 +25,9 @@ _USUAL_IDS = {
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
     "t5": {"unknown": 2, "eos": 1},
 }
+# Of the kind gpt2, yet they join characters as Gemma does. The last does so word by word.
+_OF_CHARACTERS = ("gemma4", "granite-embed-multi-311m", "mmbert")
+_MASKS_TAKE_SPACES = ("mmbert", "jina-v2-de", "jina-v2-es", "jina-v2-code")
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other tokens take those that follow
 
 Keys = Mapping[str, Any]  # those under tokenizer.ggml, and the model's `name`
@@ -50,6 +53,7 @@ def from_gguf(keys: Keys) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
                 text,
                 normalized=False,
                 special=type != _USER_DEFINED,
+                lstrip=text == "<mask>" and keys.get("pre") in _MASKS_TAKE_SPACES,
                 rstrip=is_phi3 and text not in _KEEP_SPACES,
             )
             for text, type in zip(texts, types, strict=True)
@@ -67,7 +71,7 @@ def _framing(keys: Keys, ids: dict[str, int], texts: list[str]) -> processors.Te
     if kind == "bert":
         single, pair = "bos_token $A sep_token", "bos_token $A sep_token $B:1 sep_token:1"
     else:
-        usually = kind == "llama" or (kind == "gpt2" and _word_split(keys).adds_bos)
+        usually = kind == "llama" or (_joins_bytes(keys) and _word_split(keys).adds_bos)
         start = "bos_token" * (kind == "gemma4" or keys.get("add_bos_token", usually))
         end = "eos_token" * keys.get("add_eos_token", kind == "t5")
         between = "sep_token" * keys.get("add_sep_token", kind == "t5")
@@ -90,6 +94,10 @@ def _merges(keys: Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
     return [(a, b) for a, b in pairs if a + b in ids and a in ids and b in ids]
 
 
+def _joins_bytes(keys: Keys) -> bool:
+    return keys["model"] == "gpt2" and keys.get("pre") not in _OF_CHARACTERS
+
+
 def _word_split(keys: Keys) -> WordSplit:
     if (name := keys.get("pre") or "default") not in WORD_SPLITS:
         raise ValueError(f"its way to split words, {name!r:.40}, is not known")
@@ -97,6 +105,8 @@ def _word_split(keys: Keys) -> WordSplit:
 
 
 def _byte_pairs(keys: Keys, texts: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    if not _joins_bytes(keys):
+        return _character_pairs(keys, texts, types)
     split, ids = _word_split(keys), _ids_of(texts)
     model = models.BPE(ids, _merges(keys, ids), ignore_merges=split.keeps_words)
     backend = tokenizers.Tokenizer(model)
@@ -109,7 +119,7 @@ def _byte_pairs(keys: Keys, texts: list[str], types: list[int]) -> tokenizers.To
 
 def _character_pairs(keys: Keys, texts: list[str], types: list[int]) -> tokenizers.Tokenizer:
     """SentencePiece's, by scores or, in Gemma 4, by a list of merges."""
-    ids, has_merges = _ids_of(texts), keys["model"] == "gemma4"
+    ids, has_merges = _ids_of(texts), keys["model"] != "llama"
     if has_merges:
         merges = _merges(keys, ids)
     else:
@@ -118,6 +128,8 @@ def _character_pairs(keys: Keys, texts: list[str], types: list[int]) -> tokenize
     unknown = texts[keys["unknown_token_id"]] if "unknown_token_id" in keys else None
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     _set_spacing(backend, [], keys.get("add_space_prefix", not has_merges))
+    if keys.get("pre") == "mmbert":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE)
     return backend
 
 

@@ -17,6 +17,13 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _DIGITS, _TRIPLE = r"\p{N}", r"\p{N}{1,3}", "[0-9][0-9][0-9]"
 _GPT2 = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_EAST_ASIAN = (  # Hangul, punctuation, Bopomofo and the rest
+    "[\uac00-\ud7a3\u3131-\u318e]+"
+    "|[\uff01\uff0c\uff1a\uff1b\u2014\u2018\u2019\u201c\u201d\u2026\u3001-\u303f\ufe30-\ufe4f]+"
+    f"|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
 _HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 
@@ -42,7 +49,7 @@ _DEEPSEEK = (
 )
 _DEEPSEEK_V3 = (
     _DIGITS,
-    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    _HAN_AND_KANA,
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + _SPACES,
 )
@@ -61,9 +68,15 @@ _BY_NAMES = {
     ),
     "dbrx smaug-bpe chatglm-bpe": WordSplit((_by_word(_DIGITS),)),
     "glm4 glm5": WordSplit((_by_word(_DIGITS),), True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan solar-open kormo f2llmv2 grok-2": WordSplit(
-        (_by_word(_DIGIT),)
+    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan solar-open kormo f2llmv2 grok-2 "
+    "domyn-edge": WordSplit((_by_word(_DIGIT),)),
+    "seed-coder": WordSplit(
+        (rf"{_CONTRACTION}|{_BEFORE}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",)
     ),
+    "ufakzeka": WordSplit((_by_word(_DIGIT).removeprefix(f"{_CONTRACTION}|"),)),
+    "poro-chat bloom gpt3-finnish": WordSplit((_BLOOM,)),
+    "viking": WordSplit((_BLOOM, _DIGIT)),
+    "youtu": WordSplit((_EAST_ASIAN, _by_case(_DIGIT, f"{_CONTRACTION}?")), True),
     "qwen35": WordSplit((_by_word(_DIGIT, r"\p{L}\p{M}"),)),
     "minicpm5": WordSplit((_DIGITS, _by_word(r"\p{N}+")), True),
     "tekken pixtral nemotron-3.5-embed": WordSplit((_by_case(_DIGIT),), True, True),
