@@ -8,7 +8,7 @@ from weakref import WeakSet
 from msgspec import Meta, Struct
 
 from sapwood.engine.replicas.supervisor import Supervisor
-from sapwood.models.adapters.config import find_folder, named_paths
+from sapwood.models.adapters.config import find_adapter, named_paths
 from sapwood.protocol.adapters import Adapter
 from sapwood.protocol.errors import RequestError, StartupError, shown
 from sapwood.protocol.messages import Call
@@ -31,7 +31,7 @@ class UnloadAdapter(Struct):
 
 
 class LoadAdapter(UnloadAdapter):
-    lora_path: Annotated[_Name, doc("A PEFT folder on the server, or a hub id.")]
+    lora_path: Annotated[_Name, doc("A PEFT folder or GGUF file on the server, or a hub id.")]
     pinned: Annotated[bool, doc("Once on the device, it is never swapped out.")] = False
 
 
@@ -164,10 +164,10 @@ class AdapterRegistry:
     def _fetch(self, path: str) -> str:
         """Downloads here, where it holds up no step. Other machines must do so for themselves."""
         try:
-            folder = find_folder(path, self._settings)
+            source = find_adapter(path, self._settings)
         except (StartupError, OSError, ValueError, RuntimeError) as error:  # also for an odd path
             raise RequestError("lora_path", f"{error!s:.300}") from None
-        return path if self._settings.nnodes > 1 else str(folder.absolute())
+        return path if self._settings.nnodes > 1 else str(source.absolute())
 
     def _check_room(self, name: str, pinned: bool) -> None:
         settings = self._settings

@@ -140,7 +140,8 @@ class Checkpoint:
         folder = self.fetch(["config.json", "generation_config.json", _MODELOPT_FILE])
         if not (folder / "config.json").is_file():
             raise StartupError(
-                f"{self.name} has no config.json: give a model in the transformers format"
+                f"{self.name} has no config.json: give a model in the transformers format or, for "
+                "GGUF files on the hub, add a tag such as :Q4_K_M"
             )
         written, overrides = read_json(folder / "config.json"), json.loads(self.overrides)
         own, given = written.get("text_config"), overrides.get("text_config")
@@ -181,6 +182,8 @@ class Checkpoint:
         """Those in a subfolder of sentence-transformers', each named after it."""
         from sapwood.models.tensors import open_tensors
 
+        if self.is_gguf:  # which holds them among the others
+            return {}
         names = ["model.safetensors", *["pytorch_model.bin"] * (self.load_format == "pt")]
         for name in (f"{module}/{each}" for each in names):
             if (file := self._fetch_files(name) / name).is_file():

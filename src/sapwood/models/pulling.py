@@ -1,6 +1,6 @@
 """Downloads all that a start will read."""
 
-from sapwood.models.adapters.config import find_folder, named_paths
+from sapwood.models.adapters.config import find_adapter, named_paths
 from sapwood.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sapwood.models.pinning import pin_commits
 from sapwood.protocol.settings import ModelSettings
@@ -21,4 +21,4 @@ def pull(settings: ModelSettings) -> None:
         if checkpoint.load_format != "dummy":
             checkpoint.weight_files()
     for _, path in named_paths(settings):
-        find_folder(path, settings)
+        find_adapter(path, settings)

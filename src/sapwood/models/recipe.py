@@ -138,12 +138,12 @@ def read_recipe(
     pooling = Pooling((role.mode,))
     if task == "embed" and not modules:
         pooling = Pooling(("mean",)) if is_encoder else Pooling(stages=(Normalize(),))
-        if mode := raw.get("gguf_pooling"):
-            pooling = Pooling((mode,), (Normalize(),))
+        if stated := raw.get("gguf_pooling"):
+            pooling = convert(stated, Pooling)
         if (folder / "1_Pooling" / "config.json").is_file():
             pooling = Pooling(_modes(folder, "1_Pooling")[0], (Normalize(),))
     if not (modules or is_encoder):
-        return Recipe(pooling=pooling)
+        return Recipe(pooling=pooling, score_activation=raw.get("gguf_activation", "Identity"))
     first = ["Transformer", *_SECOND_MODULES[task]]
     if modules and (kinds[: len(first)] != first or (task != "embed" and kinds != first)):
         _refuse(f"the modules {', '.join(kinds)}, for a model that is to {task},")

@@ -97,7 +97,7 @@ def test_the_hub_gives_only_the_tags_files_and_then_the_cache_does(parts, tmp_pa
         (repo / "refs").mkdir(exist_ok=True)
         (repo / "refs" / "main").write_text(commit)
         if "mmproj" in file:  # of a kind that is passed over
-            return write(path, {"general.architecture": "clip", "clip.projector_type": "mlp"})
+            return write(path, {"general.architecture": "clip", "clip.projector_type": "ldp"})
         write(path.with_name("Oak-Q4_K_M.gguf"), *parts, split_max_tensors=12)
         return str(path)
 

@@ -1,5 +1,6 @@
 """Models from GGUF files, against transformers on the weights that those stand for."""
 
+import re
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ from sapwood.models.shard import Shard
 from sapwood.models.sizes import weight_bytes
 from sapwood.models.weights import tensors_of
 from sapwood.protocol.blocks import KEPT_TYPES
+from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 from tests.adapters.making import adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
@@ -27,13 +29,15 @@ from tests.kernels.blocks import TYPES, random_rows
 from tests.models.driving import (
     CPU,
     assert_same_logits,
+    edit_json,
     load,
     our_logits,
     random_ids,
+    stored,
     their_logits,
     their_model,
 )
-from tests.models.gguf.writing import TOKENS, converted, write
+from tests.models.gguf.writing import TOKENS, converted, converted_adapter, write
 from tests.models.serving import logprob_errors
 from tests.models.variants import DELTA, DELTA_MOE, GEMMA3_ROPES, QWEN_MOE
 
@@ -47,6 +51,7 @@ if factor := GEMMA3_ROPES["full_attention"].get("factor"):
 # The architecture, and what `tiny_checkpoint` and `converted` take.
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True}, {}),
+    "mistral3": ("mistral", {"sliding_window": None}, {}),
     "gemma3": ("gemma3_text", GEMMA3 | {"num_hidden_layers": 6}, GEMMA3_KEYS),
     "qwen3moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}, {}),
     "qwen35": ("qwen3_5_text", DELTA, {}),
@@ -122,12 +127,12 @@ def test_ranks_hold_their_own_columns_within_the_planned_bytes(tmp_path, name, d
         "qwen35": {"linear_value_head_dim": 64},
     }.get(name, {})
     settings = ModelSettings(family_file(tmp_path, name, Q4_K_M, **fields), tp_size=2, device="cpu")
-    config, stored = read_checkpoint(read_config(settings), settings)
+    config, tensors = read_checkpoint(read_config(settings), settings)
     kind = torch.device(device)
     for rank in range(2):
         num_bytes, num_cut = 0, 0
         for linear in outline(config, Shard(rank, 2)).weights.linears:
-            sources = [stored[part.name] for part in linear.parts]
+            sources = [tensors[part.name] for part in linear.parts]
             plain = torch.cat(
                 [x.decode(part) for x, part in zip(sources, linear.parts, strict=True)]
             )
@@ -156,18 +161,26 @@ def test_a_worker_on_a_gpu(tmp_path, name):
     assert logprob_errors(file, tmp_path, graphs=True, dtype="float16").mean() < 0.01
 
 
-def test_an_mtp_head_is_the_layer_after_the_last(tmp_path):
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_an_mtp_head_is_the_layer_after_the_last(tmp_path, is_apart):
     tiny_checkpoint(tmp_path, "qwen3_5_text", **DELTA)
     metadata, tensors = converted(tmp_path, "qwen35", {"mlp|self_attn|lm_head|embed": "Q5_0"})
+    file = write(tmp_path / "without.gguf", metadata, tensors)
     tensors |= {x.replace("blk.1.", "blk.3."): y for x, y in tensors.items() if "blk.1." in x}
     tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
     for name in "enorm", "hnorm", "shared_head_norm":
         tensors[f"blk.3.nextn.{name}.weight"] = np.full(64, 1.25, np.float32)
     metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
-    settings = ModelSettings(file := write(tmp_path / "m.gguf", metadata, tensors))
+    drafts = {"speculative_algorithm": "nextn"}
+    if is_apart:
+        own = {name: x for name, x in tensors.items() if not re.match(r"blk\.[012]", name)}
+        drafts["speculative_draft_model_path"] = write(tmp_path / "mtp-m.gguf", metadata, own)
+    else:
+        file = write(tmp_path / "m.gguf", metadata, tensors)
+    settings = ModelSettings(file, **drafts)
     head = read_head(find_head(settings, read_config(settings)), settings, CPU, torch.float32)
     assert (head.tensors["model.layers.3.hnorm.weight"] == 0.25).all()
-    errors = logprob_errors(file, tmp_path, num_new=9, device="cpu", speculative_algorithm="nextn")
+    errors = logprob_errors(file, tmp_path, num_new=9, device="cpu", **drafts)
     assert errors.mean() < 0.04
 
 
@@ -184,15 +197,58 @@ def test_an_encoder_pools_as_its_file_says(tmp_path):
     assert (ours - first / first.norm()).norm() < 0.03
 
 
+@torch.no_grad()
+def test_embedding_gemma_attends_both_ways_and_then_projects(tmp_path):
+    fields = GEMMA3 | {"num_hidden_layers": 6, "use_bidirectional_attention": True}
+    tiny_checkpoint(tmp_path, "gemma3_text", **fields)
+    edit_json(tmp_path / "config.json", sliding_window=7)  # which transformers halves as it reads
+    up, down, text = torch.randn(96, 64), torch.randn(32, 96), "oak.elm.and.yew"
+    extra = {"dense_2.weight": up.numpy(), "dense_3.weight": down.numpy()}
+    parts = converted(tmp_path, "gemma-embedding", keys=GEMMA3_KEYS, extra=extra)
+    states = their_model(tmp_path).model(torch.tensor([[254, *map(TOKENS.index, text)]]))[0]
+    theirs = down @ up @ states[0].mean(0)
+    with sapwood.Engine(model_path=write(tmp_path / "m.gguf", *parts), dtype="float32") as engine:
+        ours = torch.tensor(engine.encode(text)["embedding"])
+    assert (ours - theirs / theirs.norm()).norm() < 1e-4
+
+
+def test_a_reranker_gives_the_chance_of_yes_in_the_files_own_prompt(tmp_path):
+    answers = stored(tiny_checkpoint(tmp_path, "qwen3"))["lm_head.weight"][[9, 5]].numpy()
+    keys = {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]}
+    metadata, tensors = converted(
+        tmp_path, "qwen3", keys=keys, extra={"cls.output.weight": answers}
+    )
+    metadata["tokenizer.chat_template.rerank"] = 'Q"{query}{{\\{document}?'
+    del tensors["output.weight"]
+    logits = their_logits(tmp_path, [254, *map(TOKENS.index, 'Q"oak{{\\elm?')])[-1]
+    file = write(tmp_path / "m.gguf", metadata, tensors)
+    with sapwood.Engine(model_path=file, dtype="float32") as engine:
+        (ranked,) = engine.rerank("oak", ["elm"])
+    assert ranked["score"] == pytest.approx(logits[[9, 5]].softmax(0)[0].item(), abs=1e-4)
+
+
+def test_a_classifier_without_its_pooler_is_refused(tmp_path):
+    tiny_checkpoint(tmp_path, "bert", auto=AutoModel, num_key_value_heads=4)
+    parts = converted(tmp_path, "bert", extra={"cls.output.weight": np.ones(64, np.float32)})
+    parts[1].pop("cls.weight", None)
+    with pytest.raises(StartupError, match="left this classifier's pooler out"):
+        read_config(ModelSettings(write(tmp_path / "m.gguf", *parts)))
+
+
+def test_the_tokens_that_a_file_bars(tmp_path):
+    metadata, tensors = converted(tiny_checkpoint(tmp_path), "llama")
+    file = write(tmp_path / "m.gguf", metadata | {"tokenizer.ggml.suppress_tokens": [7]}, tensors)
+    assert read_config(ModelSettings(file)).token_bias == {7: -np.inf}
+
+
 @needs_kernels
 def test_an_engine_with_a_grammar_an_adapter_a_draft_and_an_update(tmp_path):
     file = family_file(tmp_path / "base", "llama", Q4_K_M, **WIDE)
     other = family_file(tmp_path / "other", "llama", {"proj": "Q8_0"}, **WIDE)
     adapter, prompt = make_adapter(tmp_path / "adapter", tmp_path / "base"), random_ids(80)
+    own = write(tmp_path / "a.gguf", *converted_adapter(adapter, tmp_path / "base", "llama"))
     drafts = {"speculative_algorithm": "standalone", "speculative_draft_model_path": other}
-    with sapwood.Engine(
-        model_path=file, lora_paths=[f"a={adapter}"], device="cpu", **drafts
-    ) as engine:
+    with sapwood.Engine(model_path=file, lora_paths=[f"a={own}"], device="cpu", **drafts) as engine:
         reply = engine.generate("ab", {"regex": "(ab){3}[0-9]", "max_new_tokens": 20})
         assert reply["text"][:6] == "ababab" and reply["meta_info"]["prompt_tokens"] == 2
         options = {"return_logprob": True, "lora_path": "a"}

@@ -1,5 +1,7 @@
 """Vision towers from `mmproj` files, against those of the checkpoints that they were made from."""
 
+import re
+
 import gguf
 import pytest
 import torch
@@ -14,6 +16,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.models.driving import loaded_weights, stored
 from tests.models.gguf.writing import TOKENS, converted, write
 from tests.vision.oracles import FAMILIES
+from tests.vision.pictures import as_entry, noise
+from tests.vision.test_families import Ours
 
 MARKS = ["<image>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 COMMON = {"embedding_length": 32, "block_count": 3, "attention.head_count": 2}
@@ -104,3 +108,78 @@ def test_gemma_4s_tower_with_its_clamps_and_without_its_ears(tmp_path):
         name: x for name, x in vision.rename(stored(tmp_path)).items() if name[:6] == "tower."
     }
     torch.testing.assert_close(vision.rename(tower_tensors(header, held.get)), theirs)
+
+
+def test_gemma_4s_unified_patches_have_their_colours_last_again(tmp_path):
+    kind, options = FAMILIES["gemma4-unified"]
+    kind(tmp_path, **options)
+    vision = read_config(ModelSettings(tmp_path)).vision
+    theirs = {x: y for x, y in vision.rename(stored(tmp_path)).items() if x[:6] == "tower."}
+    names = {
+        "patch_ln": "v.patch_norm.",
+        "pos_norm": "v.patch_norm.3",
+        "patch_dense": "v.patch_embd",
+    }
+    held = {
+        "v.position_embd.weight": theirs["tower.pos_embedding"].view(80, 2, 32).transpose(0, 1),
+        "mm.input_projection.weight": theirs["tower.embedding_projection.weight"],
+    }
+    for name, x in theirs.items():
+        if match := re.match(f"tower.({'|'.join(names)})(.*)", name):
+            by_colour = (
+                x.unflatten(-1, (4, 4, 3)).movedim(-1, -3).flatten(-3) if x.shape[-1] == 48 else x
+            )
+            held[names[match[1]] + match[2]] = by_colour
+    header = GgufHeader({"clip.vision.projector_type": "gemma4uv"}, dict.fromkeys(held))
+    torch.testing.assert_close(vision.rename(tower_tensors(header, held.get)), theirs)
+
+
+# As the converter for LLaVA has them, which swaps the MLP's two.
+LLAVA_NAMES = {
+    r"^model\.vision_tower(\.vision_model)?(\.embeddings)?": "v",
+    r"^model\.multi_modal_projector\.linear_1": "mm.0",
+    r"^model\.multi_modal_projector\.linear_2": "mm.2",
+    r"encoder\.layers": "blk",
+    r"self_attn\.(\w+)_proj": r"attn_\1",
+    "layer_norm|layrnorm": "ln",
+    "mlp.fc1": "ffn_down",
+    "mlp.fc2": "ffn_up",
+    "embedding": "embd",
+}
+
+
+@pytest.mark.parametrize("family", ["original-pad", "llava-next", "onevision"])
+def test_llavas_give_transformers_features(tmp_path, family):
+    """The first names no type and has no token for images, as early files do."""
+    kind, options = FAMILIES[family]
+    oracle, tensors = kind(tmp_path, **options), {}
+    config, is_early = oracle.model.config, family == "original-pad"
+    depth = config.vision_feature_layer % 4
+    for name, x in oracle.model.state_dict().items():
+        if not re.search(rf"language_model|lm_head|post_layernorm|layers\.{depth}", name):
+            for old, new in LLAVA_NAMES.items():
+                name = re.sub(old, new, name)
+            tensors[name] = x.numpy()
+    own = COMMON | {"block_count": depth, "image_size": 30, "patch_size": 6}
+    own |= {key: list(getattr(oracle.processor, key)) for key in ("image_mean", "image_std")}
+    own["attention.layer_norm_epsilon"] = config.vision_config.layer_norm_eps
+    keys = {"general.architecture": "clip", "clip.has_llava_projector": True}
+    if not is_early:
+        keys["clip.projector_type"] = "mlp"
+        own["image_grid_pinpoints"] = [
+            x for size in config.image_grid_pinpoints for x in size[::-1]
+        ]
+        own["image_aspect_ratio"] = getattr(config, "vision_aspect_ratio", "anyres")
+    keys |= {f"clip.vision.{key}": x for key, x in own.items()}
+    architecture = "qwen2" if family == "onevision" else "llama"
+    metadata, text = converted(tiny_checkpoint(tmp_path / "text", architecture), architecture)
+    if not is_early:
+        metadata["tokenizer.ggml.tokens"] = ["<image>", *TOKENS[1:]]
+    tower = write(tmp_path / "mmproj.gguf", keys, tensors)
+    ours = Ours(write(tmp_path / "m.gguf", metadata, text), mmproj=tower)
+    for image in noise(97, 41), noise(200, 170):
+        spans = ours.expand("a<image>b", as_entry(image)).spans
+        features = torch.cat([ours.model.tower.encode(span) for span in spans])
+        torch.testing.assert_close(
+            features, oracle.features([image], None)[0], atol=1e-4, rtol=1e-4
+        )

@@ -8,8 +8,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from sapwood.models.adapters.config import CONFIG, WEIGHTS
 from tests.kernels.blocks import TYPES, random_rows
 from tests.models.driving import store, stored
 
@@ -99,10 +101,30 @@ def converted(folder, architecture, types=None, *, keys=None, extra=None):
     return {"general.architecture": architecture} | own | VOCABULARY, tensors | (extra or {})
 
 
+def converted_adapter(folder, base, architecture):
+    """What `write` takes for a PEFT folder."""
+    config, stated = (
+        json.loads(Path(x).read_text()) for x in (f"{base}/config.json", f"{folder}/{CONFIG}")
+    )
+    names, tensors = gguf.TensorNameMap(_ARCHITECTURES[architecture], 9), {}
+    for key, x in load_file(f"{folder}/{WEIGHTS}").items():
+        module, _, half = key.removeprefix("base_model.model.").partition(".lora_")
+        if ("B" in half) != ("out_proj" in module):  # whose columns move, and not its rows
+            rows, columns = _places(architecture, config, module, x)
+            x = x[rows][:, columns]
+        name = f"{names.get_name(module)}.weight.lora_{'b' if 'B' in half else 'a'}"
+        tensors[name] = (x.T if half == "embedding_A" else x).numpy()
+    metadata = {"general.architecture": architecture, "general.type": "adapter"}
+    return metadata | {
+        "adapter.type": "lora",
+        "adapter.lora.alpha": 1.0 * stated["lora_alpha"],
+    }, tensors
+
+
 def _changed(architecture, name, x):
     if name.endswith("A_log"):
         return -x.exp()
-    if name.endswith("norm.weight") and architecture in ("gemma3", "qwen35", "qwen35moe"):
+    if name.endswith("norm.weight") and architecture.startswith(("gemma", "qwen35", "qwen3next")):
         return x if "linear_attn" in name else x + 1
     return x.squeeze()
 
@@ -110,9 +132,9 @@ def _changed(architecture, name, x):
 def _places(architecture, config, name, x):
     """Which of the checkpoint's rows each of the file's is, and likewise its columns."""
     rows, columns = torch.arange(len(x)), torch.arange(x.shape[-1])
-    if architecture == "llama" and re.search("[qk]_proj", name):
+    if architecture in ("llama", "mistral3", "nemotron_h") and re.search("[qk]_proj", name):
         rows = rows.view(-1, 2, config["head_dim"] // 2).mT.flatten()
-    if ".linear_attn." not in name or ".norm." in name:
+    if ".linear_attn." not in name or ".norm." in name or architecture == "qwen3next":
         return rows, columns
     keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
 

@@ -1,4 +1,4 @@
-"""Finds a PEFT folder, and reads its adapter_config.json. Loads no torch."""
+"""Finds a PEFT folder or a GGUF file, and reads its config. Loads no torch."""
 
 import math
 import re
@@ -12,6 +12,8 @@ import regex
 
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import read_json
+from sapwood.models.gguf.configs import adapter_config
+from sapwood.models.gguf.header import read_header
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -55,10 +57,14 @@ class AdapterConfig(msgspec.Struct, dict=True):
     peft_version: str = ""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        if not (folder / CONFIG).is_file():
-            raise StartupError(f"{folder} has no {CONFIG}: give a folder that PEFT saved")
-        raw = {key: value for key, value in read_json(folder / CONFIG).items() if value is not None}
+    def read(cls, source: Path) -> Self:
+        if source.is_file():
+            stated = adapter_config(read_header(source))
+        elif (source / CONFIG).is_file():
+            stated = read_json(source / CONFIG)
+        else:
+            raise StartupError(f"{source} has no {CONFIG}: give a folder that PEFT saved")
+        raw = {key: value for key, value in stated.items() if value is not None}
         for key, value in raw.items():
             if value not in _IMPLEMENTED.get(key, [value]) or (value and _VARIANT.fullmatch(key)):
                 raise StartupError(
@@ -114,14 +120,17 @@ def named_paths(settings: ModelSettings) -> list[tuple[str, str]]:
 
     def split(entry: str) -> tuple[str, str]:
         name, sign, path = entry.partition("=")
-        return (name, path) if sign and not Path(entry).is_dir() else (entry, entry)
+        return (name, path) if sign and not Path(entry).exists() else (entry, entry)
 
     return [*map(split, settings.lora_paths)]
 
 
-def find_folder(path: str, settings: ModelSettings) -> Path:
-    """`path` is a folder, or a hub id."""
-    return Checkpoint(path, download_dir=settings.download_dir).fetch([CONFIG, WEIGHTS])
+def find_adapter(path: str, settings: ModelSettings) -> Path:
+    """A PEFT folder, or else a GGUF file. `path` may be a hub id."""
+    checkpoint = Checkpoint(path, download_dir=settings.download_dir, mmproj="none")
+    if (checkpoint.path / CONFIG).is_file():  # llama.cpp's converter writes its file beside that
+        return checkpoint.path
+    return checkpoint.fetch([CONFIG, WEIGHTS])
 
 
 def _is_among(module: str, modules: Modules) -> bool:

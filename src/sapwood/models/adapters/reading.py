@@ -1,4 +1,4 @@
-"""Reads a PEFT folder's tensors. Each of them is either used, or refused by its name."""
+"""Reads an adapter's tensors. Each of them is either used, or refused by its name."""
 
 import hashlib
 import re
@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sapwood.models.adapters.config import CONFIG, WEIGHTS, AdapterConfig
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.naming import find_target, split
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config_files import first_line
+from sapwood.models.gguf.adapters import adapter_tensors
+from sapwood.models.gguf.header import read_header
 from sapwood.models.linear import Update
 from sapwood.models.quantized.config import HEAD_MODULE
 from sapwood.protocol.errors import StartupError
@@ -35,20 +39,23 @@ class Contents(NamedTuple):
     base_copies: dict[str, Keyed]  # by tensor: PEFT saves an embedding or a head beside its update
 
 
-def digest_of(folder: Path) -> str:
+def digest_of(source: Path) -> str:
     digest = hashlib.sha256()
-    for name in CONFIG, WEIGHTS:
-        with (folder / name).open("rb") as file:
+    for path in [source] if source.is_file() else [source / CONFIG, source / WEIGHTS]:
+        with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def read_adapter(folder: Path, layout: AdapterLayout, dtype: torch.dtype) -> Contents:
+def read_adapter(
+    source: Path, model: Checkpoint, layout: AdapterLayout, dtype: torch.dtype
+) -> Contents:
     """The updates are copies. Raises StartupError."""
-    config, contents = AdapterConfig.read(folder), Contents({}, {})
+    config, contents = AdapterConfig.read(source), Contents({}, {})
+    is_gguf = source.is_file()
     halves: dict[str, dict[str, Keyed]] = defaultdict(dict)
     copied = layout.vocabulary | {HEAD_MODULE}  # which an embedder's adapter may have too
-    for key, x in _open(folder).items():
+    for key, x in (_open_gguf(source, model) if is_gguf else _open(source)).items():
         if ".patch_embed" in key and x.ndim > 2:  # a convolution, which is held as a matrix
             x = x.flatten(1)
         match = _KEY.fullmatch(key.removeprefix(_PREFIX))
@@ -64,10 +71,12 @@ def read_adapter(folder: Path, layout: AdapterLayout, dtype: torch.dtype) -> Con
         else:
             raise StartupError(f"{key} would replace one of the model's own matrices")
     if not halves:
-        raise StartupError(f"{folder / WEIGHTS} holds no LoRA matrices")
+        raise StartupError(f"{source if is_gguf else source / WEIGHTS} holds no LoRA matrices")
     for name, pair in halves.items():
         if len(pair) < 2:
             raise StartupError(f"{pair.popitem()[1][0]} comes without the other matrix of its pair")
+        if is_gguf:  # which states each rank only by its shapes
+            config = replace(config, r=len(pair["A"][1]))
         for module, update in _updates(name, pair, config, layout, dtype):
             if contents.updates.setdefault(module, update) is not update:
                 raise StartupError(f"{pair['A'][0]} is a second update of {module}")
@@ -109,6 +118,14 @@ def _open(folder: Path) -> dict[str, Tensor]:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {folder / WEIGHTS}: {first_line(error)}") from error
+
+
+def _open_gguf(file: Path, model: Checkpoint) -> dict[str, Tensor]:
+    if not model.is_gguf:
+        raise StartupError(
+            "a GGUF adapter needs its model as a GGUF file: give the PEFT folder that it came from"
+        )
+    return adapter_tensors(read_header(file), model.gguf_header())
 
 
 def check_shape(key: str, x: Tensor, *shape: int) -> None:

@@ -5,7 +5,8 @@ Loads no torch. The engine settles this once, so that a replacement worker has t
 
 from safetensors import SafetensorError, safe_open
 
-from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_folder, named_paths
+from sapwood.models.adapters.config import WEIGHTS, AdapterConfig, find_adapter, named_paths
+from sapwood.models.gguf.header import read_header
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.settings import ModelSettings
 
@@ -18,7 +19,7 @@ def max_rank_for(settings: ModelSettings) -> int:
     ranks = [_RANK_FOR_LATER if settings.enable_lora else _LEAST_RANK]
     for name, path in named_paths(settings):
         try:
-            ranks.append(AdapterConfig.read(find_folder(path, settings)).max_rank)
+            ranks.append(AdapterConfig.read(find_adapter(path, settings)).max_rank)
         except StartupError as error:
             raise StartupError(f"--lora-paths {name}: {error}") from None
     return max(ranks)
@@ -34,7 +35,9 @@ def modules_for(settings: ModelSettings) -> tuple[str, ...]:
 
 def _changes_experts(path: str, settings: ModelSettings) -> bool:
     try:
-        with safe_open(find_folder(path, settings) / WEIGHTS, framework="numpy") as file:
+        if (source := find_adapter(path, settings)).is_file():
+            return any("_exps." in name for name in read_header(source).tensors)
+        with safe_open(source / WEIGHTS, framework="numpy") as file:
             return any(".experts." in key for key in file.keys())  # noqa: SIM118
     except (StartupError, SafetensorError, OSError):  # loading it will tell why
         return False

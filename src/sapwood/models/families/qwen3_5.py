@@ -1,14 +1,17 @@
 """Qwen3.5, 3.6 and 3.8: a gated delta rule in most layers, and gated attention in the others."""
 
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from sapwood.kernels.interface import Routing
 from sapwood.models.config_files import Count
-from sapwood.models.families.base import Amount, Family, Implemented
+from sapwood.models.families.base import Amount, Family, Implemented, Stored
 from sapwood.models.families.hybrid import Taps, check_multiple, with_mixers
 from sapwood.models.layer_spec import AttentionSpec, DeltaSpec, LayerSpec
 from sapwood.models.rope import Rope
 from sapwood.models.spec import ArchitectureSpec, Mixture
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Qwen35(Family, kw_only=True):
@@ -53,6 +56,19 @@ class Qwen35(Family, kw_only=True):
 
     def num_mtp_layers(self) -> int:
         return self.mtp_num_hidden_layers
+
+    def arrange(self, stored: Stored) -> Stored:
+        """A GGUF file of Qwen3-Next is read as this family, so what that one fuses is cut here."""
+        arranged, own = super().arrange(stored), self.delta()
+        keys, values = own.num_key_heads * own.key_size, own.num_value_heads * own.value_size
+        fusions = {"qkvz": [keys, keys, values, values], "ba": [own.num_value_heads] * 2}
+        for name in [] if own.interleaved else list(arranged):
+            start, _, fused = name.removesuffix(".weight").rpartition(".in_proj_")
+            if fused in fusions and len(arranged[name]) == sum(fusions[fused]):
+                x, (firsts, last) = arranged.pop(name), _undealt(fusions[fused], own.num_key_heads)
+                arranged[f"{start}.in_proj_{fused[:-1]}.weight"] = x[firsts]
+                arranged[f"{start}.in_proj_{fused[-1]}.weight"] = x[last]
+        return arranged
 
     def spec(self) -> ArchitectureSpec:
         bias, spec = self.attention_bias, super().spec()
@@ -106,3 +122,12 @@ class Qwen35Moe(Qwen35, kw_only=True):
             shared_width=self.shared_expert_intermediate_size,
             shared_gate=True,
         )
+
+
+def _undealt(sizes: list[int], num_heads: int) -> tuple["Tensor", "Tensor"]:
+    """The rows of all sections but the last, and of that, if each head has its share of each."""
+    import torch
+
+    by_head = torch.arange(sum(sizes)).view(num_heads, -1)
+    *firsts, last = (x.flatten() for x in by_head.split([size // num_heads for size in sizes], 1))
+    return torch.cat(firsts), last

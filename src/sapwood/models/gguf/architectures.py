@@ -108,6 +108,10 @@ def _gemma3(file: GgufMetadata) -> Fields:
     return _gemma2(file) | local | {"family": "Gemma3"}
 
 
+def _gemma_embedding(file: GgufMetadata) -> Fields:
+    return _gemma3(file) | {"use_bidirectional_attention": True}
+
+
 def _gemma4(file: GgufMetadata) -> Fields:
     fields, widths = _gemma3(file), file.by_layer("feed_forward_length")
     counts = dict(zip(fields["layer_types"], file.by_layer("attention.head_count_kv"), strict=True))
@@ -270,7 +274,8 @@ def _stablelm(file: GgufMetadata) -> Fields:
 def _bert(file: GgufMetadata) -> Fields:
     """RoBERTa too: the converter cuts off the positions that it skips."""
     positions = {"max_position_embeddings": file.rows("position_embd")}
-    return {"family": "Bert", "type_vocab_size": file.rows("token_types")} | positions
+    types = file.rows("token_types")
+    return {"family": "Bert" if types else "DistilBert", "type_vocab_size": types} | positions
 
 
 def _modernbert(file: GgufMetadata) -> Fields:
@@ -295,6 +300,7 @@ ARCHITECTURES: dict[str, Callable[[GgufMetadata], Fields]] = {
     "bert": _bert,
     "deepseek2": _deepseek,
     "gemma": lambda file: {"family": "Gemma"},
+    "gemma-embedding": _gemma_embedding,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
@@ -310,6 +316,7 @@ ARCHITECTURES: dict[str, Callable[[GgufMetadata], Fields]] = {
     "minicpm": _granite,
     "minicpm3": _minicpm3,
     "minimax-m2": lambda file: {"family": "MiniMaxM2"} | _local_experts(file),
+    "mistral3": _llama,
     "modern-bert": _modernbert,
     "nemotron_h": _nemotron_h,
     "nemotron_h_moe": _nemotron_h,

@@ -1,20 +1,26 @@
 """The JSON files that a checkpoint would have, from a GGUF file's metadata. Loads no torch."""
 
+import json
 import math
+import re
 from collections import Counter
 from typing import Any
+
+from msgspec import to_builtins
 
 from sapwood.models.config_files import first_line
 from sapwood.models.gguf.architectures import ARCHITECTURES, ENCODERS, Fields
 from sapwood.models.gguf.header import GgufHeader, TensorInfo
 from sapwood.models.gguf.metadata import GgufMetadata
+from sapwood.models.gguf.names import DENSE_STAGES
 from sapwood.models.gguf.projectors import TOWER_STARTS, with_tower
 from sapwood.models.nearest import nearest
 from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
+from sapwood.protocol.recipe import Dense, Mode, Normalize, Pooling
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
+_POOLING_MODES: dict[int, Mode] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _UNBUILT = ("attention.max_alibi_bias", "attention.clamp_kqv", "attention.temperature_scale")
 _SAMPLING = {
     "temperature": "temp",
@@ -31,6 +37,7 @@ _STOPS = {
     *("<|user|>", "<|observation|>", "<\uff5cend▁of▁sentence\uff5c>"),
 }
 _NOT_BESIDE = {"<|end|>": "<|return|>", "</s>": "<|tool_response>"}  # no stop where that one is
+_ANSWERS = ["yes", "no"]  # the labels of a generating model that was converted to rerank
 _NORMAL = 1  # as a token's type
 _VOCABULARY = "tokenizer.ggml."
 
@@ -39,6 +46,8 @@ def model_config(header: GgufHeader, *, text_only: bool = False) -> Fields:
     """config.json, with any tower that the header has."""
     metadata = header.metadata
     name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
+    if kind == "adapter":
+        raise StartupError("the GGUF file is an adapter: give it as --lora-paths, with its model")
     if kind != "model" or name == "clip":
         raise StartupError(f"the GGUF file is of the type {kind!s:.40}: give the model's own file")
     if not isinstance(name, str) or name not in ARCHITECTURES:
@@ -66,18 +75,51 @@ def model_config(header: GgufHeader, *, text_only: bool = False) -> Fields:
 
 def generation_config(header: GgufHeader) -> Fields:
     stated = {ours: header.metadata.get(f"general.sampling.{x}") for ours, x in _SAMPLING.items()}
+    stated["suppress_tokens"] = header.metadata.get(f"{_VOCABULARY}suppress_tokens")
     return {key: _decimal(value) for key, value in stated.items() if value is not None}
+
+
+def adapter_config(header: GgufHeader) -> Fields:
+    """adapter_config.json, with the largest of its ranks."""
+    metadata = header.metadata
+    if metadata.get("general.type") != "adapter":
+        raise StartupError("the GGUF file is no adapter: convert_lora_to_gguf.py makes those")
+    rank = max((x.shape[-1] for name, x in header.tensors.items() if ".lora_b" in name), default=1)
+    return {
+        "peft_type": str(metadata.get("adapter.type")).upper(),
+        "r": rank,
+        "lora_alpha": metadata.get("adapter.lora.alpha") or rank,
+        "alora_invocation_tokens": metadata.get("adapter.alora.invocation_tokens"),
+    }
+
+
+def answers_yes_or_no(file: GgufMetadata) -> bool:
+    """Whether its classifier is two rows of the original's head. Their difference is the score."""
+    return file.architecture not in ENCODERS and _labels(file) == _ANSWERS
 
 
 def tokenizer_config(header: GgufHeader) -> Fields:
     """tokenizer_config.json, with the file's own keys of the vocabulary under `gguf`."""
     metadata, key = header.metadata, "tokenizer.chat_template"
     sources = {"default": metadata.get(key), "tool_use": metadata.get(f"{key}.tool_use")}
+    if isinstance(pair := metadata.get(f"{key}.rerank"), str):
+        sources = {"default": _pair_template(pair)}
     own = {k.removeprefix(_VOCABULARY): x for k, x in metadata.items() if k.startswith(_VOCABULARY)}
     return {
         "chat_template": [{"name": name, "template": x} for name, x in sources.items()],
         GGUF: own | {"name": metadata.get("general.name")},
     }
+
+
+def _pair_template(text: str) -> str:
+    """From llama.cpp's, which is plain text with a {query} and a {document}."""
+    pieces = (
+        f"messages | selectattr('role', 'eq', '{piece}') | map(attribute='content') | join"
+        if index % 2
+        else json.dumps(piece, ensure_ascii=False)
+        for index, piece in enumerate(re.split(r"\{(query|document)\}", text))
+    )
+    return "".join(f"{{{{ {piece} }}}}" for piece in pieces)
 
 
 def _sizes(file: GgufMetadata) -> Fields:
@@ -162,13 +204,28 @@ def _bytes_per_weight(tensors: dict[str, TensorInfo]) -> dict[str, float]:
 
 def _role(file: GgufMetadata, family: str) -> Fields:
     if count := file.rows("cls.output"):
-        labels = file.header.metadata.get(f"{file.architecture}.classifier.output_labels", [])
-        named = {"id2label": dict(enumerate(labels)), "num_labels": count}
+        if file.architecture in ENCODERS and not file.rows("cls"):
+            raise StartupError(
+                "the converter left this classifier's pooler out of the GGUF file, so its scores "
+                "would be wrong: give the model's original repository"
+            )
+        named = {"id2label": dict(enumerate(_labels(file))), "num_labels": count}
+        if answers_yes_or_no(file):
+            named = {"id2label": {0: _ANSWERS[0]}, "gguf_activation": "Sigmoid"}
         return {"architectures": [f"{family}ForSequenceClassification"]} | named
     mode = _POOLING_MODES.get(file.get("pooling_type", 0))
-    if mode or file.architecture in ENCODERS:
-        return {"architectures": [f"{family}Model"], "gguf_pooling": mode or "mean"}
-    return {"architectures": [f"{family}ForCausalLM"]}
+    if not mode and file.architecture not in (*ENCODERS, "gemma-embedding"):
+        return {"architectures": [f"{family}ForCausalLM"]}
+    stages, width = [], file.get("embedding_length")
+    for name in filter(file.rows, DENSE_STAGES):  # the weights are checked against these widths
+        has_bias = file.has(f"{name}.bias")
+        stages.append(Dense(name, width, width := file.rows(name), has_bias, "Identity"))
+    pooling = Pooling((mode or "mean",), (*stages, Normalize()))
+    return {"architectures": [f"{family}Model"], "gguf_pooling": to_builtins(pooling)}
+
+
+def _labels(file: GgufMetadata) -> list[str]:
+    return list(file.header.metadata.get(f"{file.architecture}.classifier.output_labels", []))
 
 
 def _stop_ids(metadata: dict[str, Any]) -> list[int]:

@@ -39,7 +39,8 @@ class GgufMetadata:
     def shape(self, name: str) -> tuple[int, ...]:
         """Of that tensor, or of the first layer's that has one so named. Empty if there is none."""
         tensors = self.header.tensors
-        names = (name, *(f"blk.{index}.{name}" for index in range(self.num_layers)))
+        indices = range(self.num_layers + self.num_drafts)  # a file may hold only the latter
+        names = (name, *(f"blk.{index}.{name}" for index in indices))
         return next((tensors[each].shape for each in names if each in tensors), ())
 
     def has(self, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from sapwood.models.gguf.architectures import ENCODERS
 
+DENSE_STAGES = ("dense_2", "dense_3")  # which follow an embedder's pooling
 _OUTER = {
     "token_embd": "model.embed_tokens",
     "token_embd_norm": "model.embed_norm",
@@ -15,6 +16,7 @@ _OUTER = {
     "cls": "score.0",
     "cls.norm": "score.norm",
     "cls.output": "score",
+    **{name: f"{name}.linear" for name in DENSE_STAGES},
 }
 # In a layer. A name with a suffix is matched whole, and `{}` stands for an expert's index.
 _INNER = {
@@ -56,6 +58,8 @@ _DELTA = _recurrent(
     attn_gate="in_proj_z",
     ssm_beta="in_proj_b",
     ssm_alpha="in_proj_a",
+    ssm_in="in_proj_qkvz",
+    ssm_ba="in_proj_ba",
 )
 _GEMMA2 = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 _GEMMA4 = _GEMMA2 | {
@@ -74,7 +78,7 @@ _ENCODER = {"cls.output": "score.2"}
 _LFM2 = {"token_embd_norm": "model.norm"}
 _OWN = {
     **dict.fromkeys(ENCODERS, _ENCODER),
-    **dict.fromkeys(("gemma2", "gemma3"), _GEMMA2),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma-embedding"), _GEMMA2),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _MAMBA | {"attn_norm": "norm"}),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _DELTA),

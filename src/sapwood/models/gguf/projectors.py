@@ -8,7 +8,8 @@ from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.protocol.errors import StartupError
 
-TOWER_STARTS = ("v.", "mm.", "a.")  # of its tensors' names. The last are for sound.
+# Of its tensors' names. The last are for sound.
+TOWER_STARTS = ("v.", "mm.", "model.image_newline", "a.")
 _QWEN_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
@@ -24,21 +25,27 @@ class _Projector:
         self.model = model
         self.get = GgufMetadata(model.header, "clip.vision").get
         self.width: int = self.get("embedding_length")
-        # Early files have the names of the MLP's two matrices swapped, and its width wrong.
-        self.inner = max(model.shape("v.blk.0.ffn_up.weight"))
+        self.vocabulary: list[str] = model.header.metadata["tokenizer.ggml.tokens"]
+
+    @property
+    def inner(self) -> int:
+        """Early files have the names of the MLP's two matrices swapped, and its width wrong."""
+        return max(self.model.shape("v.blk.0.ffn_up.weight"))
+
+    def whole(self, key: str, default: Any = None) -> Any:
+        """Any of the file's keys, and all of a list."""
+        return self.model.header.metadata.get(f"clip.{key}", default)
 
     def ids(self, **tokens: str) -> Fields:
-        vocabulary = self.model.header.metadata["tokenizer.ggml.tokens"]
-        if lacking := [token for token in tokens.values() if token not in vocabulary]:
+        if lacking := [token for token in tokens.values() if token not in self.vocabulary]:
             raise StartupError(
                 f"--mmproj: the model's vocabulary lacks {lacking[0]}, so the projector is another "
                 "model's: give its own, or none"
             )
-        return {key: vocabulary.index(token) for key, token in tokens.items()}
+        return {key: self.vocabulary.index(token) for key, token in tokens.items()}
 
     def pixels(self, **own: Any) -> Fields:
-        stated = self.model.header.metadata
-        return {key: stated[f"clip.vision.{key}"] for key in ("image_mean", "image_std")} | own
+        return {key: self.whole(f"vision.{key}") for key in ("image_mean", "image_std")} | own
 
     def siglip(self) -> Fields:
         return {
@@ -98,6 +105,45 @@ def _gemma4(file: _Projector) -> Fields:
     return {"family": "Gemma4", "vision_config": vit, "text_config": text}
 
 
+def _gemma4_unified(file: _Projector) -> Fields:
+    vit = {
+        "patch_size": file.get("patch_size"),
+        "rms_norm_eps": file.get("attention.layer_norm_epsilon"),
+        "mm_embed_dim": file.width,
+        "mm_posemb_size": file.model.rows("v.position_embd"),
+    }
+    return {"family": "Gemma4Unified", "vision_config": vit}
+
+
+def _llava(file: _Projector) -> Fields:
+    """The file holds only the layers up to those whose features are taken."""
+    model, side = file.model, file.get("image_size")
+    is_clip, sizes = model.has("v.class_embd"), file.whole("vision.image_grid_pinpoints", [])
+    vit = file.siglip() | {"model_type": "clip" if is_clip else "siglip"}
+    aspect = file.get("image_aspect_ratio", "anyres" if sizes else "pad")
+    edges = {"shortest_edge": side} if is_clip else {"height": side, "width": side}
+    fields = {
+        "family": "LlavaNext" if sizes else "Llava",
+        "text_config": {"model_type": model.architecture},
+        "vision_config": vit | ({"hidden_act": "gelu"} if file.whole("use_gelu") else {}),
+        "vision_feature_layer": file.whole("vision.feature_layer", file.get("block_count")),
+        "vision_feature_select_strategy": "default" if is_clip else "full",
+        "multimodal_projector_bias": model.has("mm.0.bias"),
+        "image_grid_pinpoints": list(zip(sizes[1::2], sizes[::2], strict=True)),
+        "image_processor": file.pixels(size=edges, do_pad=aspect == "pad"),
+        "image_token_index": [*file.vocabulary, "<image>"].index("<image>"),
+        "image_text": "<image>",
+    }
+    if is_clip or not sizes or model.architecture != "qwen2":
+        return fields
+    fields["family"] = "LlavaOnevision"
+    if aspect != "anyres":
+        fields["vision_aspect_ratio"] = aspect
+    if "<video>" not in file.vocabulary:
+        return fields
+    return fields | file.ids(video_token_index="<video>") | {"image_text": None}
+
+
 def _idefics3(file: _Projector) -> Fields:
     tile = file.get("image_size")
     edges = {"size": file.get("preproc_image_size", 4 * tile), "max_image_size": tile}
@@ -133,8 +179,10 @@ def _qwen3(file: _Projector) -> Fields:
 # By projector type: how it is read, and the architectures that it goes with.
 _PROJECTORS: dict[str, tuple[Callable[[_Projector], Fields], tuple[str, ...]]] = {
     "gemma3": (_gemma3, ("gemma3",)),
+    "gemma4uv": (_gemma4_unified, ("gemma4",)),
     "gemma4v": (_gemma4, ("gemma4",)),
     "idefics3": (_idefics3, ("llama",)),
+    "mlp": (_llava, ("llama", "qwen2", "qwen3", "gemma", "gemma2", "phi3")),
     "qwen2.5vl_merger": (_qwen2_5, ("qwen2vl",)),
     "qwen3vl_merger": (_qwen3, tuple(_QWEN3)),
 }
@@ -144,6 +192,8 @@ SEEING = {name for _, names in _PROJECTORS.values() for name in names}
 def projector_type(header: GgufHeader) -> str | None:
     stated = header.metadata
     name = stated.get("clip.projector_type") or stated.get("clip.vision.projector_type")
+    if name in (None, "mlp") and stated.get("clip.has_llava_projector"):  # early files name none
+        return "mlp_norm" if "mm.3.weight" in header.tensors else "mlp"
     return None if name is None else f"{name!s:.40}"
 
 

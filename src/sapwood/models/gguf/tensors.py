@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sapwood.kernels.blocks import BlockRows
 from sapwood.models.config_files import first_line
-from sapwood.models.gguf.configs import model_config
+from sapwood.models.gguf.configs import answers_yes_or_no, model_config
 from sapwood.models.gguf.header import GgufHeader
 from sapwood.models.gguf.matrix import FileMatrix
 from sapwood.models.gguf.metadata import GgufMetadata
@@ -29,17 +29,29 @@ _IN_LAYER = re.compile(r"blk\.(?P<index>\d{1,6})\.(?P<name>.+)")
 _ONE_EXPERT = re.compile(r"(ffn_(?:gate|up|down))\.(\d{1,6})\.(\w+)")  # as in early Mixtrals
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _DELTA = ("qwen35", "qwen35moe", "qwen3next")
-_PLUS_ONE = ("gemma", "gemma2", "gemma3", *_DELTA)  # whose norms were stored less 1
-# Those whose rope pairs neighbours in llama.cpp, and the halves of a head here.
-_PAIRED = ("llama", "granite", "granitemoe", "granitehybrid", "minicpm", "xverse")
-_DRAFTS_APART = (*_DELTA, "nemotron_h", "nemotron_h_moe")  # as `mtp`, not as a further layer
+_PLUS_ONE = ("gemma", "gemma2", "gemma3", "gemma-embedding", *_DELTA)  # norms, stored less 1
+_NEMOTRON = ("nemotron_h", "nemotron_h_moe")
+# Those whose queries and keys the converter orders for a rope that pairs neighbours, not halves.
+_PAIRED = (
+    *_NEMOTRON,
+    "llama",
+    "granite",
+    "granitemoe",
+    "granitehybrid",
+    "minicpm",
+    "mistral3",
+    "xverse",
+)
+_TILED = ("qwen35", "qwen35moe")  # whose files have a value head for each key head in turn
+_TILED_INPUTS = (".ssm_out.weight", ".ssm_out.weight.lora_a")
+_DRAFTS_APART = (*_DELTA, *_NEMOTRON)  # as `mtp`, not as a further layer
 _FUSED_MLP = ("phi3", "modern-bert")
 _ONE_ROW = ("shared_expert_gate.weight", "embed_token_types.weight", "score.2.weight")
 
 
 def open_gguf(header: GgufHeader, wanted: Callable[[str], object] = bool) -> dict[str, Any]:
     """Those whose names are `wanted`."""
-    restorer, tensors = _Restorer(header), dict[str, Any]()
+    restorer, tensors = TensorRestorer(header), dict[str, Any]()
     own_names = [name for name in header.tensors if not name.startswith(TOWER_STARTS)]
     if len(own_names) < len(header.tensors) and wanted("tower."):
         tensors |= tower_tensors(header, restorer.read_whole)
@@ -59,7 +71,7 @@ def open_gguf(header: GgufHeader, wanted: Callable[[str], object] = bool) -> dic
     return tensors
 
 
-class _Restorer:
+class TensorRestorer:
     def __init__(self, header: GgufHeader) -> None:
         self._file = GgufMetadata(header)
         self._architecture = self._file.architecture
@@ -69,28 +81,35 @@ class _Restorer:
 
     def restore(self, name: str) -> Iterator[tuple[str, Rows | Callable[[], Tensor]]]:
         """What one tensor becomes. Any that is costly to make comes as a function."""
+        if name.endswith(".attn_k_b.weight") and (match := _IN_LAYER.fullmatch(name)):
+            index = int(match["index"])
+            own = f"{self._prefix(index)}self_attn.kv_b_proj.weight"
+            yield own, lambda: self._latent_heads(index)
+        elif name not in _IN_CONFIG and not name.endswith(".attn_v_b.weight"):
+            for expert, member in self._members(name).items():
+                for own, x in self.place(name, member, expert).items():
+                    yield own, self._as_stored(own, x)
+
+    def place(self, name: str, x: Rows, expert: int) -> _Named:
+        """The rows of a tensor, or of one expert in it, under the decoder's names and in order."""
         if not (match := _IN_LAYER.fullmatch(name)):
-            if name not in _IN_CONFIG:
-                own = decoder_name(self._architecture, name, in_layer=False)
-                yield own, self._as_stored(own, self._read(name))
-            return
+            return {decoder_name(self._architecture, name, in_layer=False): x}
         index, inner = int(match["index"]), match["name"]
-        prefix, draft = f"model.layers.{index}.", index - self._file.num_layers
-        if draft >= 0 and self._architecture in _DRAFTS_APART:
-            prefix = f"mtp.layers.{draft}."
-        if inner in ("attn_k_b.weight", "attn_v_b.weight"):
-            if inner == "attn_k_b.weight":
-                yield f"{prefix}self_attn.kv_b_proj.weight", lambda: self._latent_heads(index)
-            return
         if one := _ONE_EXPERT.fullmatch(inner):
-            inner, members = f"{one[1]}_exps.{one[3]}", {int(one[2]): self._read(name)}
-        else:
-            members = self._members(name)
-        for expert, member in members.items():
-            for piece, x in self._pieces(index, inner, member).items():
-                own = decoder_name(self._architecture, piece, in_layer=True)
-                own = prefix + own.replace("{}", str(expert))
-                yield own, self._as_stored(own, self._in_order(piece, x))
+            inner, expert = f"{one[1]}_exps.{one[3]}", int(one[2])
+        placed = {}
+        for piece, rows in self._pieces(index, inner, x).items():
+            own = decoder_name(self._architecture, piece, in_layer=True).replace("{}", str(expert))
+            placed[self._prefix(index) + own] = self._in_order(piece, rows)
+        return placed
+
+    def _input_order(self, name: str) -> Tensor | None:
+        """Which of a matrix's inputs each of its columns meets, if the converter moved them."""
+        if self._architecture not in _TILED or not name.endswith(_TILED_INPUTS):
+            return None
+        key_heads, value_heads, _, size = self._delta_shape()
+        each = value_heads // key_heads
+        return _dealt(self._infos[name].shape[-1], key_heads, each, size) if each > 1 else None
 
     def read_whole(self, name: str) -> Tensor:
         return _plain(self._read(name)).view(self._infos[name].shape)
@@ -99,8 +118,14 @@ class _Restorer:
         """With all but the last dimension as rows."""
         path, type, shape, start = info = self._infos[name]
         data = self._bytes(path)[start : start + info.num_bytes]
-        matrix = FileMatrix(BlockRows(type, data.view(-1, type.bytes_of(shape[-1]))))
+        stored = BlockRows(type, data.view(-1, type.bytes_of(shape[-1])))
+        matrix = FileMatrix(stored, order=self._input_order(name))
         return matrix.decode()[0] if len(shape) == 1 else matrix
+
+    def _prefix(self, index: int) -> str:
+        draft = index - self._file.num_layers
+        is_apart = draft >= 0 and self._architecture in _DRAFTS_APART
+        return f"mtp.layers.{draft}." if is_apart else f"model.layers.{index}."
 
     def _members(self, name: str) -> dict[int, Rows]:
         """Each expert's share of a stack."""
@@ -145,36 +170,25 @@ class _Restorer:
             return _cut(x, attn_qkv=2 * keys + values, attn_gate=None)
         if stem == "ssm_beta_alpha":
             return _cut(x, ssm_beta=value_heads, ssm_alpha=None)
-        if stem not in ("ssm_ba", "ssm_in"):
-            return {stem: x}
-        # Qwen3-Next's, in which each key head has its share of every section.
-        sizes = [value_heads] * 2 if stem == "ssm_ba" else [keys, keys, values, values]
-        by_head = torch.arange(len(x)).view(key_heads, -1)
-        shares = by_head.split([size // key_heads for size in sizes], 1)
-        *firsts, last = (each.flatten() for each in shares)
-        names = ("ssm_beta", "ssm_alpha") if stem == "ssm_ba" else ("attn_qkv", "attn_gate")
-        return dict(zip(names, (x[torch.cat(firsts)], x[last]), strict=True))
+        return {stem: x}
 
     def _in_order(self, name: str, x: Rows) -> Rows:
         """Undoes the permutations."""
         stem, config = name.removesuffix(".weight").removesuffix(".bias"), self._config
         if self._architecture in _PAIRED and stem in ("attn_q", "attn_k"):
             return x[torch.arange(len(x)).view(-1, config["head_dim"] // 2, 2).mT.flatten()]
-        if self._architecture not in ("qwen35", "qwen35moe"):
+        if self._architecture not in _TILED:
             return x
-        # The value heads of a key head lie together, where a file has one for each key in turn.
         key_heads, value_heads, key_size, value_size = self._delta_shape()
         each = value_heads // key_heads
         size = 1 if stem in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta") else value_size
         first = 2 * key_heads * key_size if stem in ("attn_qkv", "ssm_conv1d") else 0
         if (
             each == 1
-            or stem == "ssm_norm"
+            or stem in ("ssm_norm", "ssm_out")
             or not stem.startswith(("ssm_", "attn_qkv", "attn_gate"))
         ):
             return x
-        if stem == "ssm_out" and isinstance(x, FileMatrix):
-            return FileMatrix(x.stored, order=_dealt(x.shape[1], key_heads, each, size))
         moved = first + _dealt(len(x) - first, each, key_heads, size)
         return x[torch.cat([torch.arange(first), moved])]
 
@@ -189,6 +203,8 @@ class _Restorer:
             return _plain(x).flatten()
         if name.endswith("norm.weight") and self._architecture in _PLUS_ONE:
             return _plain(x).float() - 1
+        if name == "score.weight" and answers_yes_or_no(self._file):
+            return -_plain(x).float().diff(dim=0)
         if name.endswith(_ONE_ROW) and isinstance(x, Tensor):
             return x[None]
         if self._architecture == "stablelm" and name.endswith(("q_norm.weight", "k_norm.weight")):

@@ -11,10 +11,9 @@ from sapwood.models.gguf.projectors import TOWER_STARTS, projector_type
 from sapwood.protocol.errors import StartupError
 
 # For a whole name, or one less its suffix, in which `{}` stands for a layer's index.
-_SIGLIP = {
+_VIT = {
     "v.patch_embd": "vit.embeddings.patch_embedding",
     "v.position_embd": "vit.embeddings.position_embedding",
-    "v.post_ln": "vit.post_layernorm",
     **{f"v.blk.{{}}.ln{x}": f"vit.encoder.layers.{{}}.layer_norm{x}" for x in "12"},
     **{
         f"v.blk.{{}}.attn_{x}": f"vit.encoder.layers.{{}}.self_attn.{x}_proj"
@@ -22,6 +21,16 @@ _SIGLIP = {
     },
     "v.blk.{}.ffn_up": "vit.encoder.layers.{}.mlp.fc1",
     "v.blk.{}.ffn_down": "vit.encoder.layers.{}.mlp.fc2",
+}
+_LLAVA = _VIT | {
+    "v.class_embd": "vit.embeddings.class_embedding",
+    "v.pre_ln": "vit.pre_layrnorm",
+    "mm.0": "projector.linear_1",
+    "mm.2": "projector.linear_2",
+    "model.image_newline": "newline",
+}
+_SIGLIP = _VIT | {
+    "v.post_ln": "vit.post_layernorm",
     "mm.model.fc": "projector",
     "mm.input_projection.weight": "projector.mm_input_projection_weight",
     "mm.soft_emb_norm": "projector.mm_soft_emb_norm",
@@ -52,10 +61,20 @@ _GEMMA4 |= {
     "v.patch_embd": "patch_embedder.input_proj",
     "mm.input_projection": "embedding_projection",
 }
+_GEMMA4_UNIFIED = {
+    "v.patch_norm.1": "patch_ln1",
+    "v.patch_embd": "patch_dense",
+    "v.patch_norm.2": "patch_ln2",
+    "v.position_embd.weight": "pos_embedding",
+    "v.patch_norm.3": "pos_norm",
+    "mm.input_projection": "embedding_projection",
+}
 _NAMES = {
+    "gemma4uv": _GEMMA4_UNIFIED,
     "gemma4v": _GEMMA4,
     "gemma3": _SIGLIP,
     "idefics3": _SIGLIP,
+    "mlp": _LLAVA,
     "qwen2.5vl_merger": _QWEN
     | {f"v.blk.{{}}.ffn_{x}": f"blocks.{{}}.mlp.{x}_proj" for x in ("gate", "up", "down")}
     | {"v.post_ln": "merger.ln_q", "mm.0": "merger.mlp.0", "mm.2": "merger.mlp.2"},
@@ -68,15 +87,16 @@ _NAMES = {
     | {f"v.deepstack.{{}}.fc{x}": f"deepstack_merger_list.{{}}.linear_fc{x}" for x in "12"}
     | {"v.deepstack.{}.norm": "deepstack_merger_list.{}.norm"},
 }
-_SOUND = ("a.", "mm.a.")
+_UNUSED = ("a.", "mm.a.", "v.head.")  # for sound, and for SigLIP's own pooling
 _NUMBERED = re.compile(r"(?P<run>v\.(blk|deepstack))\.(?P<index>\d{1,6})(?P<rest>\..*)")
 _PATCHES, _LATER_PATCHES = "v.patch_embd.weight", "v.patch_embd.weight.1"  # for a pair of frames
+_PLACES = "v.position_embd.weight"
 
 
 def tower_tensors(header: GgufHeader, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
     """`read` gives the plain values of one, in its own shape."""
     kind = projector_type(header) or ""
-    seeing = (x for x in header.tensors if x.startswith(TOWER_STARTS) and not x.startswith(_SOUND))
+    seeing = (x for x in header.tensors if x.startswith(TOWER_STARTS) and not x.startswith(_UNUSED))
     held, names = {name: read(name) for name in seeing}, _NAMES.get(kind, {})
     try:
         held = _in_original_shapes(held, kind)
@@ -97,6 +117,10 @@ def tower_tensors(header: GgufHeader, read: Callable[[str], Tensor]) -> dict[str
 
 
 def _in_original_shapes(held: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
+    if kind == "gemma4uv":  # whose patches have their colours last, and their table its two axes
+        for name in _PATCHES, "v.patch_norm.1.weight", "v.patch_norm.1.bias":
+            held[name] = held[name].unflatten(-1, (3, -1)).mT.flatten(-2)
+        return held | {_PLACES: held[_PLACES].transpose(0, 1)}
     if kind == "gemma4v":  # whose patches have their colours last
         held[_PATCHES] = held[_PATCHES].permute(0, 2, 3, 1)
     if _LATER_PATCHES in held:

@@ -23,7 +23,7 @@ from sapwood.models.draft_head import (
 )
 from sapwood.models.draft_head_spec import DraftHeadSpec
 from sapwood.models.heads.eagle3 import arrange_eagle3, eagle3_spec, is_eagle3, read_token_ids
-from sapwood.models.heads.mtp import arrange_mtp, mtp_pattern, mtp_spec
+from sapwood.models.heads.mtp import arrange_mtp, holds_mtp, mtp_pattern, mtp_spec
 from sapwood.models.heads.rounding import WEIGHT_ONLY, fastest_scheme, is_rounded, rounded_copy
 from sapwood.models.linear import Linear
 from sapwood.models.loader import check_stored, random_source, stored_source
@@ -73,8 +73,7 @@ def find_head(settings: ModelSettings, target: ModelConfig) -> DraftHeadSpec | N
         raw, _ = checkpoint.configs()
         if is_eagle3(raw):
             return eagle3_spec(target, checkpoint, raw)
-        is_kin = raw.get("model_type") in (target.model_type, family.model_type)
-        if is_kin and family.num_mtp_layers():
+        if holds_mtp(target, checkpoint, raw):
             quantization = raw.get("quantization_config") or {}
             return mtp_spec(replace(target, quantization_config=quantization), checkpoint)
         raise StartupError(f"{path} {_NO_HEAD}")

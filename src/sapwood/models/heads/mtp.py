@@ -9,6 +9,7 @@ from typing import Any
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import ModelConfig
 from sapwood.models.draft_head_spec import DraftHeadSpec, with_one_more
+from sapwood.models.families import FAMILIES
 from sapwood.models.families.base import rename
 from sapwood.models.layer_spec import LayerSpec
 from sapwood.models.loader import by_expert
@@ -20,6 +21,19 @@ _QWEN = {
     "norm": "shared_head.norm",
 }
 _COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own
+
+
+def holds_mtp(target: ModelConfig, checkpoint: Checkpoint, raw: dict[str, Any]) -> bool:
+    """Whether another checkpoint, with that config.json, may have a head for this model."""
+    family = target.family
+    if not checkpoint.is_gguf:
+        is_kin = raw.get("model_type") in (target.model_type, family.model_type)
+        return is_kin and bool(family.num_mtp_layers())
+    # The model's own file then says that it has none.
+    schema = FAMILIES.get(str(raw["architectures"][0]).removesuffix("ForCausalLM"))
+    if schema is None or not isinstance(family, schema):
+        return False
+    return bool(raw.get("mtp_num_hidden_layers") or raw.get("num_nextn_predict_layers"))
 
 
 def mtp_spec(target: ModelConfig, checkpoint: Checkpoint) -> DraftHeadSpec:

@@ -57,7 +57,7 @@ class Vision(ABC):
     text_config: dict[str, Any]  # the language model's own config.json
     placeholders: dict[str, int]  # the token for an "image", and for a "video" if there is one
     # The image placeholder's text, where a checkpoint's tokenizer may lack it.
-    image_text: ClassVar[str | None] = None
+    image_text: str | None = None
     tower_checkpoint: Checkpoint | None = None  # pinned, if the config names one apart
     num_video_frames = 16  # taken from a video file
     # The tokens on either side of a placeholder that go with it, when a video takes its place.

@@ -21,6 +21,7 @@ class _LlavaConfig(Struct, kw_only=True):
     vision_config: dict[str, Any]
     image_token_index: TokenId = 32000
     image_token_id: TokenId | None = None  # another spelling
+    image_text: str | None = None  # given for a GGUF file, whose vocabulary may lack that token
     video_token_index: TokenId = 151647
     video_token_id: TokenId | None = None
     projector_hidden_act: Activation = "gelu"
@@ -56,6 +57,7 @@ class Llava(Tiled):
         text, (text_type, vit_type) = nested_text_config(raw, settings), self.default_types
         self.text_config = language_model(text, str(text.get("model_type", text_type)))
         self.placeholders = {"image": config.image_token_id or config.image_token_index}
+        self.image_text = config.image_text
         vit, states = read_vit(config.vision_config, vit_type), config.vision_feature_layer
         preprocessor = read_preprocessor(raw, settings)
         self.recipe = LlavaRecipe(
@@ -96,7 +98,8 @@ class LlavaOnevision(LlavaNext):
 
     def __init__(self, raw: dict[str, Any], settings: ModelSettings) -> None:
         super().__init__(raw, settings)
-        self.placeholders["video"] = self.config.video_token_id or self.config.video_token_index
+        if not self.image_text:  # which then stands for a video too
+            self.placeholders["video"] = self.config.video_token_id or self.config.video_token_index
         if (max_tiles := max_tiles_of(self.config.vision_aspect_ratio)) is None:
             raise StartupError("the model's vision_aspect_ratio must be like anyres_max_9")
         self.recipe = replace(self.recipe, max_tiles=max_tiles)

@@ -52,7 +52,7 @@ class _VideoConfig(Struct, kw_only=True):
 class LlavaLlama(Tiled):
     model_type: ClassVar = "llama"
     default_image_token: ClassVar = 32000
-    image_text: ClassVar = "<image>"
+    image_text = "<image>"
     renames: ClassVar = {
         "model.vision_tower.vision_tower.vision_model.": _VIT,
         "model.vision_tower.vision_tower.": _VIT,

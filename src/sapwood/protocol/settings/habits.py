@@ -28,7 +28,7 @@ _SAME = {
     "--pp-size": "-pp",
     "--random-seed": "--seed",
     "--json-model-override-args": "--hf-overrides",
-    "--lora-paths": "--lora-modules",
+    "--lora-paths": "--lora-modules --lora",
     "--max-loras-per-batch": "--max-loras",
     "--max-loaded-loras": "--max-cpu-loras",
     "--is-embedding": "--embedding --embeddings",

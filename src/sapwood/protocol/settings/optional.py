@@ -67,7 +67,9 @@ class AdapterFlags:
     """LoRA adapters"""
 
     lora_paths: tuple[str, ...] = setting(
-        (), "PEFT folders or hub ids to load at start-up, as `path` or `name=path`.", unset="none"
+        (),
+        "PEFT folders, GGUF files or hub ids to load, as `path` or `name=path`.",
+        unset="none",
     )
     enable_lora: bool = setting(False, "Make room for adapters that are loaded later.")
     max_loras_per_batch: int = setting(

@@ -9,8 +9,8 @@ from sapwood.server.http.exposure import is_management_private
 
 
 def permitted_path(settings: ServerSettings, field: str, text: str) -> str:
-    """A folder within --load-dirs. Without that flag, any path or hub id, if only an administrator
-    or this machine can ask."""
+    """A folder or GGUF file within --load-dirs. Without that flag, any path or hub id, if only an
+    administrator or this machine can ask."""
     if not settings.load_dirs:
         if is_management_private(settings):
             return text
@@ -20,7 +20,8 @@ def permitted_path(settings: ServerSettings, field: str, text: str) -> str:
     roots = [Path(each).expanduser().resolve() for each in settings.load_dirs]
     for root in roots:
         with suppress(OSError, ValueError, RuntimeError):
-            folder = (root / text).resolve()
-            if any(map(folder.is_relative_to, roots)) and folder.is_dir():
-                return str(folder)
-    raise RequestError(field, "is not a folder within --load-dirs")
+            path = (root / text).resolve()
+            is_inside = any(map(path.is_relative_to, roots))
+            if is_inside and (path.is_dir() or (path.suffix == ".gguf" and path.is_file())):
+                return str(path)
+    raise RequestError(field, "is not a folder or GGUF file within --load-dirs")

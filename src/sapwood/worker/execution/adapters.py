@@ -10,10 +10,11 @@ from torch import Tensor
 
 from sapwood.kernels.interface import upload
 from sapwood.models.adapters.base_copies import check_base_copies
-from sapwood.models.adapters.config import find_folder
+from sapwood.models.adapters.config import find_adapter
 from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.reading import digest_of, read_adapter
 from sapwood.models.adapters.slots import AdapterPool, AdapterWeights
+from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.decoder import Decoder
 from sapwood.models.linear import Update
 from sapwood.protocol.adapters import Adapter
@@ -51,12 +52,13 @@ class AdapterManager:
 
     def load(self, adapter_id: int, path: str, *, is_new: bool = True) -> str:
         """Returns the digest of its files. Raises StartupError, or OSError."""
-        folder, weights = find_folder(path, self._settings), self._model.weights
-        updates, base_copies = read_adapter(folder, self._layout, self._dtype)
+        source, weights = find_adapter(path, self._settings), self._model.weights
+        model = Checkpoint.of(self._settings)
+        updates, base_copies = read_adapter(source, model, self._layout, self._dtype)
         are_random = self._settings.load_format == "dummy" and not weights.are_updated
         if is_new and not are_random:  # one that was accepted outlives any update of the weights
             check_base_copies(base_copies, weights)
-        digest = digest_of(folder)
+        digest = digest_of(source)
         self._weights[adapter_id] = self._slots.prepare(updates)
         self.digests[adapter_id] = digest
         return digest
