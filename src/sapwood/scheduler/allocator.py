@@ -41,8 +41,8 @@ class Allocator:
 
     def num_needed(self, sequence: Sequence, hit: CacheHit, max_chunk_tokens: int) -> int:
         """Of the available pages. All of its tokens count, so that it cannot stall halfway."""
-        path = sequence.path[: hit.position // self.cache.page_size]
-        return self.pages_for(len(sequence.tokens)) - sum(node.num_holders > 0 for node in path)
+        num_held = min(sequence.num_held_pages(), hit.position // self.cache.page_size)
+        return self.pages_for(len(sequence.tokens)) - num_held
 
     def num_spare(self, num_growing: float) -> int:
         """The pages to leave, so that this many sequences can each go on into another."""

@@ -8,7 +8,7 @@ priority   a higher one always goes first
 
 import heapq
 import math
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -182,7 +182,7 @@ class Queue:
             patience_s = PATIENCE * num_uncached * token_s
             own_s = call.arrived_s + patience_s * MAX_PATIENCE_S / (patience_s + MAX_PATIENCE_S)
             if is_crowded:
-                num_held = bisect_left(first.path, True, key=lambda node: not node.num_holders)
+                num_held = first.num_held_pages()
                 num_at_risk = len(first.tokens) - num_uncached - num_held * cache.page_size
                 own_s -= min(MAX_RESCUE_S, RESCUE * max(0, num_at_risk) * token_s)
             due_s[call] = latest_s if call.has_had_turn else own_s  # which then passes nobody

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 
+import numpy as np
+
 from sapwood.protocol.plan import CacheShape
 from sapwood.scheduler.leftovers import Leftovers
 
@@ -84,6 +86,10 @@ class BlockTable:
     def key(self, start: int, end: int) -> bytes:
         return self.namespace + self.tokens[start:end].tobytes()
 
+    def num_held_pages(self) -> int:
+        """Of its path, by anyone. Whoever holds a node holds its ancestors."""
+        return bisect_left(self.path, True, key=lambda node: not node.num_holders)
+
 
 class PartialMatch(NamedTuple):
     """How far a match goes into the page after its last full one."""
@@ -115,6 +121,7 @@ class RadixCache:
         self.on_flush: list[Callable[[], None]] = []
         self.is_flushing = False
         self.shares = share
+        self._matched: tuple[array[int], list[Node]] = array("i"), []  # the latest, and its path
 
     @property
     def num_available(self) -> int:
@@ -123,6 +130,8 @@ class RadixCache:
     def match(self, table: BlockTable, max_tokens: int) -> int:
         """Updates a waiting table's `path`, and returns its length in tokens."""
         path, size = table.path, self.page_size
+        if not path:
+            self._follow_latest(table)
         while path and (path[-1].parent is None or len(path) * size > max_tokens):
             path.pop()
         node = path[-1] if path else self.root
@@ -131,6 +140,8 @@ class RadixCache:
             if child is None:
                 break
             path.append(node := child)
+        if path:
+            self._matched = table.tokens, path
         return len(path) * size
 
     def match_partial(
@@ -189,9 +200,11 @@ class RadixCache:
 
     def acquire(self, table: BlockTable, source: Node | None, num_pages: int) -> None:
         """Takes the matched path, and new pages up to `num_pages`."""
+        for node in table.path[table.num_held_pages() :]:
+            del self.evictable[node]
         for node in table.path:
-            self._hold(node)
-            table.pages.append(node.page)
+            node.num_holders += 1
+        table.pages.fromlist([node.page for node in table.path])
         if source is not None and source in self.evictable:
             self.evictable[source] = self.leftovers.clock
             self.evictable.move_to_end(source)
@@ -275,6 +288,15 @@ class RadixCache:
             self._evict()
         self.is_flushing = False
         self.free_pages.sort(reverse=True)
+
+    def _follow_latest(self, table: BlockTable) -> None:
+        """Requests come in runs with one prefix, and comparing it is far quicker than walking."""
+        tokens, path = self._matched
+        if path and path[0].key == table.key(0, self.page_size):
+            length = min(len(path) * self.page_size, len(table.tokens))
+            own = np.frombuffer(table.tokens, np.int32, length)
+            same = own == np.frombuffer(tokens, np.int32, length)
+            table.path += path[: (length if same.all() else same.argmin()) // self.page_size]
 
     def _hold(self, node: Node) -> Node:
         if not node.num_holders:

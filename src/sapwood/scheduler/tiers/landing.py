@@ -51,7 +51,7 @@ class Landing:
     def num_pages(self) -> int:
         """That it takes of the available ones."""
         shape = self._cache.shape
-        num_pages = self._num_pages - sum(node.num_holders > 0 for node in self.table.path)
+        num_pages = self._num_pages - self.table.num_held_pages()
         return num_pages + len(self._blocks) * shape.window_pages + shape.state_pages
 
     @property
