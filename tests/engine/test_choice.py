@@ -59,7 +59,7 @@ def expected_reply(ids, finish, params):
 def test_any_chunking_gives_the_same_reply():
     rng = random.Random(0)
     for _ in range(1500):
-        ids = ids_of(random_text(rng, 10))
+        ids = ids_of(random_text(rng, rng.choice([10, 10, 40])))
         ids.insert(rng.randrange(len(ids)), rng.choice([BOS, 200, 399]))  # may split a character
         ids = ids[: rng.randint(1, len(ids))]
         finish = rng.choice(["stop", "length"])
@@ -80,7 +80,8 @@ def test_any_chunking_gives_the_same_reply():
 
         chunks = random_chunks(rng, ids[:-1])
         chunks[-1] = [*chunks[-1], ids[-1]]
-        assert len(deltas_of(chunks, finish, params, logprobs=logprobs)) == 1
+        (only,) = deltas_of(chunks, finish, params, logprobs=logprobs)
+        assert joined([only]) == whole
         stream = deltas_of(
             chunks, finish, params, stream=True, logprobs=logprobs, takes=lambda: rng.random() < 0.7
         )

@@ -13,13 +13,15 @@ from sapwood.text.detokenizer import Detokenizer
 from sapwood.text.stops import StopScanner
 from sapwood.text.tokenizer import Tokenizer
 
+_TOKENS_PER_DECODING = 16  # so that replies which end together have little left to do
+
 
 class Choice:
     """Events go in through `add`, and deltas come out through `take`.
 
     It has the last word on where the output ends: the worker may run on past a stop string.
-    Only a choice with stops or logprobs is decoded token by token. Any other is decoded when
-    taken, which for a job that does not stream is once.
+    Only a choice with stops or logprobs is decoded token by token. Any other is decoded in runs,
+    and when taken.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Choice:
 
         # Not yet taken:
         self._token_ids: list[int] = []
+        self._num_decoded = 0  # of those, in runs
         self._text_pieces: list[str] = []
         self._text_offsets: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
@@ -94,6 +97,8 @@ class Choice:
             self._token_ids += event.token_ids
             if event.logprobs:
                 self._logprobs += event.logprobs
+            if len(self._token_ids) - self._num_decoded >= _TOKENS_PER_DECODING:
+                self._decode_run()
         if event.num_jumped or event.is_drafted:
             num_cut = num_before + len(event.token_ids) - len(self._token_ids)  # by a stop string
             self._num_jumped += max(0, event.num_jumped - num_cut)
@@ -145,22 +150,26 @@ class Choice:
             drafted_tokens=self._num_drafted,
         )
         self._states.clear()
-        self._token_ids, self._text_offsets = [], []
+        self._token_ids, self._text_offsets, self._num_decoded = [], [], 0
         self._logprobs, self._prompt_logprobs = [], []
         return delta
 
     def _take_text(self) -> str:
         if self._detokenizer is None:
             return ""
-        if self._decodes_each_token:
-            text = "".join(self._text_pieces)
-            self._text_pieces.clear()
-        else:
-            token_ids = self._token_ids
-            text = self._detokenizer.add(token_ids[:-1] if self._hides_last_token else token_ids)
+        if not self._decodes_each_token:
+            self._decode_run()
+        text = "".join(self._text_pieces)
+        self._text_pieces.clear()
         if self.finish is None or self._was_cut:
             return text
         return text + (self._scanner.held if self._scanner else "") + self._detokenizer.flush()
+
+    def _decode_run(self) -> None:
+        run, self._num_decoded = self._token_ids[self._num_decoded :], len(self._token_ids)
+        if self._detokenizer:
+            shown = run[:-1] if self._hides_last_token else run
+            self._text_pieces.append(self._detokenizer.add(shown))
 
     def _add_each_token(self, event: Event) -> None:
         for place, token_id in enumerate(event.token_ids):
