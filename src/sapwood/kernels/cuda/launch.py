@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from sapwood.kernels.cuda.compilers import ForkedCompileMode
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -75,7 +77,7 @@ class Launcher:
         queued: list[Any] = []
         self._compiling = queued
         try:
-            with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            with ForkedCompileMode():
                 yield kernels
         finally:
             self._compiling = None
