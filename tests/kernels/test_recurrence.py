@@ -149,9 +149,11 @@ def test_so_do_random_padded_steps_of_other_shapes(make, options, capability, dt
         check_step(mixer, plan, capability=capability, num_padded=size)
 
 
+@pytest.mark.parametrize("seed", range(8) if ON_GPU else [2, 4])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=long)])
-def test_blocks_stay_accurate_where_keys_are_alike_and_written_in_full(dtype):
+def test_blocks_stay_accurate_where_keys_are_alike_and_written_in_full(dtype, seed):
     """Not in bfloat16, where the reference itself is up to 1.3% off float32 on such keys."""
+    torch.manual_seed(seed)
     mixer = delta(dtype)
     inputs = mixer.inputs(64)
     inputs[:, :48] = inputs[0, :48] + 0.1 * inputs[:, :48]  # queries and keys

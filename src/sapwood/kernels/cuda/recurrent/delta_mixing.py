@@ -47,9 +47,10 @@ def delta_mixing_kernel(
     num_groups: tl.constexpr = HEADS // BLOCK_HEADS
     scale: tl.constexpr = KEY_SIZE**-0.5
     is_wide: tl.constexpr = mixed_ptr.dtype.element_ty == tl.float32
-    # Keys have a length of 1, so no entry of these factors is above 1. Then float16
-    # holds them as well as the matrix units' tf32 would, at twice its speed.
-    dtype: tl.constexpr = tl.float32 if is_wide else tl.float16
+    # Where keys are alike, products of triangles nearly cancel, so they need a few more bits than
+    # the inputs have. Keys have a length of 1, so no entry is above 1 and float16 has the range.
+    dtype: tl.constexpr = tl.float16 if mixed_ptr.dtype.element_ty == tl.bfloat16 else tl.float32
+    splits: tl.constexpr = mixed_ptr.dtype.element_ty == tl.float16
     size: tl.constexpr = BLOCK // _SIDE
     depth: tl.constexpr = min(32, BLOCK_KEY)
     num_blocks, blocks_ptr = find_runs(layout_ptr, BLOCKS)
@@ -105,11 +106,11 @@ def delta_mixing_kernel(
                     between += (tl.exp2(gaps),)
                 seen = _times(scores[i], between, dtype)
                 lower = _times(overlaps[i], between, dtype)
-                inverse += (_next_row(inverse, lower, strengths[i]),)
+                inverse += (_next_row(inverse, lower, strengths[i], splits),)
                 reads: tl.tuple = ()
                 writes: tl.tuple = ()
                 for j in tl.static_range(i + 1):
-                    reads += (_row_by_column(seen, inverse, j) * scale,)
+                    reads += (_row_by_column(seen, inverse, j, splits) * scale,)
                     writes += (inverse[i][j].to(tl.float32),)
                 remaining = tl.exp2((total - sums[i]).to(tl.float32))[:, None]  # to the block's end
                 places = at * BLOCK + ((i * _SIDE + rows) * (HEADS * BLOCK) + tokens[None, :])
@@ -148,25 +149,45 @@ def _times(row: tl.tuple, factors: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _row_by_column(row: tl.tuple, triangle: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
-    sums = tl.zeros((_SIDE, _SIDE), tl.float32)
-    for k in tl.static_range(COLUMN, len(triangle)):
-        sums = dot(row[k], triangle[k][COLUMN], sums)
+def _product(
+    left: tl.tensor, right: tl.tensor, sums: tl.tensor | None, SPLITS: tl.constexpr
+) -> tl.tensor:
+    """If it SPLITS, each side is a float16 and what that rounds away, which keeps 22 bits."""
+    if SPLITS:
+        left_high, right_high = left.to(tl.float16), right.to(tl.float16)
+        sums = dot((left - left_high).to(tl.float16), right_high, sums)
+        sums = dot(left_high, (right - right_high).to(tl.float16), sums)
+        sums = dot(left_high, right_high, sums)
+    else:
+        sums = dot(left, right, sums)
     return sums
 
 
 @triton.jit
-def _next_row(inverse: tl.tuple, lower: tl.tuple, strengths: tl.tensor) -> tl.tuple:
+def _row_by_column(
+    row: tl.tuple, triangle: tl.tuple, COLUMN: tl.constexpr, SPLITS: tl.constexpr
+) -> tl.tensor:
+    sums = tl.zeros((_SIDE, _SIDE), tl.float32)
+    for k in tl.static_range(COLUMN, len(triangle)):
+        sums = _product(row[k], triangle[k][COLUMN], sums, SPLITS)
+    return sums
+
+
+@triton.jit
+def _next_row(
+    inverse: tl.tuple, lower: tl.tuple, strengths: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tuple:
     """Of the inverse of diag(1 / `strengths`) + `lower`, given the rows above it."""
-    corner = _invert(strengths, -lower[len(inverse)])
+    corner = _invert(strengths, -lower[len(inverse)], SPLITS)
     row: tl.tuple = ()
     for j in tl.static_range(len(inverse)):
-        row += (-dot(corner, _row_by_column(lower, inverse, j).to(corner.dtype)).to(corner.dtype),)
+        sums = _row_by_column(lower, inverse, j, SPLITS).to(corner.dtype)
+        row += (-_product(corner, sums, None, SPLITS).to(corner.dtype),)
     return row + (corner,)  # noqa: RUF005
 
 
 @triton.jit
-def _invert(strengths: tl.tensor, lower: tl.tensor) -> tl.tensor:
+def _invert(strengths: tl.tensor, lower: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     """Inverts diag(1 / `strengths`) - `lower`, of which only what is below the diagonal counts.
 
     It substitutes in squares along the diagonal, which double in size. A series in powers of
@@ -174,11 +195,12 @@ def _invert(strengths: tl.tensor, lower: tl.tensor) -> tl.tensor:
     """
     dtype: tl.constexpr = lower.dtype
     rows, columns = tl.arange(0, _SIDE)[:, None], tl.arange(0, _SIDE)[None, :]
-    corners = tl.where(rows ^ 1 == columns, lower * strengths[None, :], 0.0)
-    inverse = (strengths[:, None] * tl.where(rows == columns, 1.0, corners)).to(dtype)
+    pairs = tl.where(rows ^ 1 == columns, lower * strengths[None, :], 0.0)
+    inverse = (strengths[:, None] * tl.where(rows == columns, 1.0, pairs)).to(dtype)
     for level in tl.static_range(1, 4):
         is_corner = tl.where((rows >> level) ^ 1 == columns >> level, 1.0, 0.0).to(dtype)
-        inverse += dot(dot(inverse, lower).to(dtype) * is_corner, inverse).to(dtype)
+        corners = _product(inverse, lower, None, SPLITS).to(dtype) * is_corner
+        inverse += _product(corners, inverse, None, SPLITS).to(dtype)
     return inverse
 
 
