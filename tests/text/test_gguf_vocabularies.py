@@ -49,6 +49,19 @@ def test_word_pieces(tmp_path):
     assert ours.encode(["Óaks! s"]) == [[1, 3, 4, 5, 0, 2]]
 
 
+def test_tokens_that_the_file_does_not_name_are_found_by_their_text(tmp_path):
+    """XLM-RoBERTa has its </s> where T5 has its <unk>."""
+    keys = {"tokens": ["<s>", "<pad>", "</s>", "<unk>", "a"], "token_type": [3, 3, 3, 2, 1]}
+    assert text_of(tmp_path, model="t5", scores=[-1.0] * 5, **keys).encode(["a?"]) == [[4, 3, 2]]
+
+
+def test_deepseek_takes_no_space_before_the_letters_that_it_does_not_list(tmp_path):
+    keys = {"tokens": ["Ġ", "ĠĠ"], "merges": ["Ġ Ġ"]}  # so only the spaces get ids
+    ours = text_of(tmp_path, model="gpt2", pre="deepseek-llm", **keys)
+    assert ours.encode(["  é", "  ж"]) == [[0, 0]] * 2
+    assert ours.encode(["  \u0565", "  \u10d4", "  \U0001d465"]) == [[1]] * 3
+
+
 def test_pairs_by_score_fall_back_to_bytes_and_start_anew_after_a_special_token(tmp_path):
     tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "ab", "▁a"]
     keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 6, 6, 1, 1, 1, 1, 1]}

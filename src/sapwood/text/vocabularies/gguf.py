@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from sapwood.text.vocabularies.character_map import character_map_steps
 from sapwood.text.vocabularies.pieces import merges_of
 from sapwood.text.vocabularies.word_splits import WORD_SPLITS, WordSplit
 
@@ -19,11 +20,11 @@ _NAMED = {
     "sep_token": "seperator",  # as the format spells it
     "mask_token": "mask",
 }
-# The ids of a file that does not give them, by the kind of its vocabulary.
-_USUAL_IDS = {
-    "llama": {"unknown": 0, "bos": 1, "eos": 2},
-    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
-    "t5": {"unknown": 2, "eos": 1},
+# For a file that does not name them, by the kind of its vocabulary: the usual text, or else id.
+_USUAL = {
+    "llama": {"unknown": ("<unk>", 0), "bos": ("<s>", 1), "eos": ("</s>", 2)},
+    "bert": {"unknown": ("[UNK]", 100), "bos": ("[CLS]", 101), "seperator": ("[SEP]", 102)},
+    "t5": {"unknown": ("<unk>", 2), "eos": ("</s>", 1)},
 }
 # Of the kind gpt2, yet they join characters as Gemma does. The last does so word by word.
 _OF_CHARACTERS = ("gemma4", "granite-embed-multi-311m", "mmbert")
@@ -38,12 +39,13 @@ def from_gguf(keys: Keys) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     kind = keys.get("model")
     if kind not in _KINDS or not keys.get("tokens"):
         raise ValueError(f"only GGUF vocabularies of the kinds {', '.join(_KINDS)} are read")
-    keys = {**{f"{name}_token_id": id_ for name, id_ in _USUAL_IDS.get(kind, {}).items()}, **keys}
     texts, types = keys["tokens"], keys.get("token_type") or [_NORMAL] * len(keys["tokens"])
     if len(types) != len(texts):
         raise ValueError("its tokens and their types differ in number")
     if kind == "bert":
         texts = list(map(_word_piece, texts, types))
+    for name, (text, id_) in _USUAL.get(kind, {}).items():
+        keys = {f"{name}_token_id": texts.index(text) if text in texts else id_, **keys}
     backend = _KINDS[kind](keys, texts, types)
 
     is_phi3 = any(mark in str(keys.get("name")).lower() for mark in ("phi-3", "phi3"))
@@ -138,7 +140,7 @@ def _unigram(keys: Keys, texts: list[str], types: list[int]) -> tokenizers.Token
     backend = tokenizers.Tokenizer(models.Unigram(scored, keys["unknown_token_id"], False))
     steps: list[Any] = []
     if character_map := keys.get("precompiled_charsmap"):
-        steps.append(normalizers.Precompiled(bytes(each & 255 for each in character_map)))
+        steps += character_map_steps(bytes(each & 255 for each in character_map))
     if keys.get("remove_extra_whitespaces"):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     _set_spacing(backend, steps, keys.get("add_space_prefix", False))

@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from sapwood.text.vocabularies.character_map import character_map_steps
 from sapwood.text.vocabularies.pieces import merges_of
 
 _SPACE = "▁"
@@ -76,7 +77,7 @@ def _set_spacing(
     splits: list[Any] = []
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if character_map := normalizer.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(character_map))
+        steps += character_map_steps(character_map)
     if normalizer.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if normalizer.add_dummy_prefix:

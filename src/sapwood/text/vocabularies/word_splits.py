@@ -37,8 +37,13 @@ def _by_case(number: str, end: str = "") -> str:
     return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# The letters of scripts that have cases, but for the few that have only one.
-_CASED = r"[\p{Lu}\p{Ll}\p{Lt}]"
+# DeepSeek lists the letters that have a case, but not Armenian's and Georgian's small ones, those
+# of mathematics, or some that are rare.
+_UNLISTED = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
+    "\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff"
+)
+_CASED = rf"[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]"
 _DEEPSEEK = (
     r"[\r\n]",
     rf"\s?{_CASED}+",
