@@ -11,7 +11,7 @@ from sapwood.models.adapters.layout import AdapterLayout
 from sapwood.models.adapters.reading import read_adapter
 from sapwood.models.checkpoint import Checkpoint
 from sapwood.models.config import read_config
-from sapwood.protocol.errors import StartupError
+from sapwood.protocol.errors import RequestError, StartupError
 from sapwood.protocol.settings import ModelSettings, ServerSettings
 from sapwood.server.admin.folders import permitted_path
 from tests.adapters.making import EVERYTHING, make_adapter
@@ -51,7 +51,25 @@ def test_a_file_gives_the_updates_of_the_folder_that_it_lies_in(llama):
     file, theirs = write(Path(peft, "a.gguf"), *parts), changes(Path(model).parent / "base", peft)
     assert len(theirs) == 16
     torch.testing.assert_close(changes(model, file), theirs)
-    assert permitted_path(ServerSettings(load_dirs=(peft,)), "lora_path", "a.gguf") == file
+
+
+def test_a_request_may_name_a_link_to_a_blob_but_none_that_leads_out(llama, tmp_path):
+    model, _, parts = llama
+    settings, blob = ServerSettings(load_dirs=(str(tmp_path),)), write(tmp_path / "blob", *parts)
+    (tmp_path / "a.gguf").symlink_to(blob)  # as in the hub's cache
+    (tmp_path / "out.gguf").symlink_to(model)
+    assert permitted_path(settings, "lora_path", "a.gguf") == blob
+    with pytest.raises(RequestError, match="within --load-dirs"):
+        permitted_path(settings, "lora_path", "out.gguf")
+
+
+def test_a_file_without_an_alpha_is_unscaled_at_every_rank(llama, tmp_path):
+    model, _, (metadata, tensors) = llama
+    write(tmp_path / "a.gguf", metadata | {"adapter.lora.alpha": 0.0}, tensors)
+    (tmp_path / "adapter_config.json").write_text("{}")  # left over, without its weights
+    down, up = (torch.tensor(tensors[f"blk.0.attn_v.weight.lora_{x}"]) for x in "ab")
+    ours = changes(model, tmp_path)["model.layers.0.self_attn.v_proj.weight"]
+    torch.testing.assert_close(ours, up @ down)
 
 
 def test_the_delta_rules_heads_are_put_back(tmp_path):
@@ -100,6 +118,8 @@ ONES = np.ones((4, 64), np.float32)
     [
         ({"general.type": "model"}, {}, "is no adapter"),
         ({"general.architecture": "qwen3"}, {}, "for the architecture qwen3, and not for llama"),
+        ({"split.count": 2}, {}, "is in several files"),
+        ({}, {f"blk.0.ffn_up_exps.weight.lora_{x}": ONES[None] for x in "ab"}, "number of experts"),
         ({"adapter.alora.invocation_tokens": [1]}, {}, "alora_invocation_tokens"),
         ({}, {"blk.0.attn_norm.weight": ONES[0]}, "attn_norm.weight is not one of a whole pair"),
         ({}, {"blk.0.attn_q.weight.lora_b": ONES.T[:7]}, "attn_q.weight does not fit the model"),

@@ -89,6 +89,9 @@ def test_another_models_tower_is_refused(tmp_path):
     model = write(tmp_path / "m.gguf", *converted(tmp_path / "text", "llama"))
     with pytest.raises(StartupError, match="the projector is another model's"):
         read_config(ModelSettings(model, mmproj=tower))
+    wider = converted(tiny_checkpoint(tmp_path / "wider", hidden_size=96), "llama")
+    with pytest.raises(StartupError, match="the model is 96 wide, so it is another model's"):
+        read_config(ModelSettings(write(tmp_path / "wider.gguf", *wider), mmproj=tower))
 
 
 def test_gemma_4s_tower_with_its_clamps_and_without_its_ears(tmp_path):

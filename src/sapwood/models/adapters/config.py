@@ -74,7 +74,7 @@ class AdapterConfig(msgspec.Struct, dict=True):
         try:
             return msgspec.convert(raw, cls, strict=False)
         except msgspec.ValidationError as error:
-            raise StartupError(f"the adapter's {CONFIG} cannot be used: {error}") from None
+            raise StartupError(f"the adapter's config cannot be used: {error}") from None
 
     @property
     def max_rank(self) -> int:
@@ -128,7 +128,7 @@ def named_paths(settings: ModelSettings) -> list[tuple[str, str]]:
 def find_adapter(path: str, settings: ModelSettings) -> Path:
     """A PEFT folder, or else a GGUF file. `path` may be a hub id."""
     checkpoint = Checkpoint(path, download_dir=settings.download_dir, mmproj="none")
-    if (checkpoint.path / CONFIG).is_file():  # llama.cpp's converter writes its file beside that
+    if (checkpoint.path / WEIGHTS).is_file():  # llama.cpp's converter writes its file beside that
         return checkpoint.path
     return checkpoint.fetch([CONFIG, WEIGHTS])
 

@@ -75,8 +75,9 @@ def read_adapter(
     for name, pair in halves.items():
         if len(pair) < 2:
             raise StartupError(f"{pair.popitem()[1][0]} comes without the other matrix of its pair")
-        if is_gguf:  # which states each rank only by its shapes
-            config = replace(config, r=len(pair["A"][1]))
+        if is_gguf:  # which states each rank only by its shapes, and is unscaled without an alpha
+            rank = len(pair["A"][1])
+            config = replace(config, r=rank, lora_alpha=config.lora_alpha or rank)
         for module, update in _updates(name, pair, config, layout, dtype):
             if contents.updates.setdefault(module, update) is not update:
                 raise StartupError(f"{pair['A'][0]} is a second update of {module}")

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from sapwood.models.config_files import first_line
 from sapwood.models.gguf.header import GgufHeader
+from sapwood.models.gguf.metadata import GgufMetadata
 from sapwood.models.gguf.tensors import TensorRestorer
 from sapwood.protocol.errors import StartupError
 
@@ -24,7 +25,7 @@ def adapter_tensors(adapter: GgufHeader, model: GgufHeader) -> dict[str, Tensor]
         try:
             halves = restorer.read_whole(name + _DOWN), restorer.read_whole(name + _UP)
             downs, ups = (x if "_exps." in name else x[None] for x in halves)
-            if len(downs) != (model.tensors[name].shape[0] if "_exps." in name else 1):
+            if "_exps." in name and len(downs) != GgufMetadata(model).get("expert_count", 0):
                 raise ValueError("the number of experts differs")
             for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
                 for placed, rows in restorer.place(name, up, expert).items():

@@ -84,11 +84,13 @@ def adapter_config(header: GgufHeader) -> Fields:
     metadata = header.metadata
     if metadata.get("general.type") != "adapter":
         raise StartupError("the GGUF file is no adapter: convert_lora_to_gguf.py makes those")
+    if metadata.get("split.count") not in (None, 0, 1):
+        raise StartupError("the adapter is in several files: merge them with llama-gguf-split")
     rank = max((x.shape[-1] for name, x in header.tensors.items() if ".lora_b" in name), default=1)
     return {
         "peft_type": str(metadata.get("adapter.type")).upper(),
         "r": rank,
-        "lora_alpha": metadata.get("adapter.lora.alpha") or rank,
+        "lora_alpha": metadata.get("adapter.lora.alpha", 0),
         "alora_invocation_tokens": metadata.get("adapter.alora.invocation_tokens"),
     }
 

@@ -10,6 +10,7 @@ from sapwood.protocol.errors import StartupError
 
 # Of its tensors' names. The last are for sound.
 TOWER_STARTS = ("v.", "mm.", "model.image_newline", "a.")
+_LAST_MATRICES = ("mm.2.weight", "mm.model.fc.weight", "mm.input_projection.weight")
 _QWEN_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
@@ -209,6 +210,12 @@ def with_tower(text: Fields, file: GgufMetadata) -> Fields:
         raise StartupError(
             f"--mmproj: a projector of the type {name} is not supported with {file.architecture}: "
             f"Sapwood reads {', '.join(_PROJECTORS)}, each with the model that it was made for"
+        )
+    width, last = text["hidden_size"], next(filter(None, map(file.shape, _LAST_MATRICES)), None)
+    if last and width not in last:
+        raise StartupError(
+            f"--mmproj: the projector ends in a matrix of {list(last)}, and the model is {width} "
+            "wide, so it is another model's: give its own, or none"
         )
     fields = _PROJECTORS[name][0](_Projector(file))
     if sections := file.header.metadata.get(f"{file.architecture}.rope.dimension_sections"):

@@ -9,7 +9,7 @@ from sapwood.server.http.exposure import is_management_private
 
 
 def permitted_path(settings: ServerSettings, field: str, text: str) -> str:
-    """A folder or GGUF file within --load-dirs. Without that flag, any path or hub id, if only an
+    """A folder or file within --load-dirs. Without that flag, any path or hub id, if only an
     administrator or this machine can ask."""
     if not settings.load_dirs:
         if is_management_private(settings):
@@ -21,7 +21,6 @@ def permitted_path(settings: ServerSettings, field: str, text: str) -> str:
     for root in roots:
         with suppress(OSError, ValueError, RuntimeError):
             path = (root / text).resolve()
-            is_inside = any(map(path.is_relative_to, roots))
-            if is_inside and (path.is_dir() or (path.suffix == ".gguf" and path.is_file())):
+            if any(map(path.is_relative_to, roots)) and (path.is_dir() or path.is_file()):
                 return str(path)
-    raise RequestError(field, "is not a folder or GGUF file within --load-dirs")
+    raise RequestError(field, "is not a folder or file within --load-dirs")
