@@ -10,7 +10,7 @@ from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import Ints, Plan
 
 # Enough tokens to repay fetching a block of keys, and few enough that their state stays in cache.
-_MAX_READERS = 48
+_MAX_READERS = 96
 # Cutting finer costs more in merging than it saves in waiting for the last thread.
 _MIN_SPAN_POSITIONS = 256
 

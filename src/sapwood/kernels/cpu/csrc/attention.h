@@ -27,9 +27,9 @@ class Block {
   using ValueDot = HeadPages<T>::ValueDot;
   static constexpr int kTileRows = ValueDot::kTileRows;
 
-  // `table` starts at position `begin`.
-  Block(const HeadPages<T>& pages, PageList table, int begin, int end)
-      : pages_(pages), table_(table), begin_(begin), num_keys_(end - begin) {}
+  // `own` starts at position `begin`. `next` is what the thread will probably read next.
+  Block(const BlockPages<T>& own, const BlockPages<T>& next, int begin, int end)
+      : pages_(own.head), own_(own), next_(next), begin_(begin), num_keys_(end - begin) {}
 
   void attend(const Row* rows, int num_rows, const Attention& step, const WordBlock& words) {
     with_rows<kTileRows>(num_rows,
@@ -61,16 +61,15 @@ class Block {
 
  private:
   float* score_at(int row, int key) { return input_at<ValueDot>(scores_ + row, key); }
-  int page_of(int key) const { return table_[key / kPageSize]; }
 
   template <int Rows>
   [[gnu::noinline]] void score() {
     const int size = pages_.key_size;
     for (int key = 0; key < num_keys_; key += kPanelWidth) {
       const int offset = key % kPageSize * size;
-      Prefetch prefetch{pages_.keys(page_of(key + kPageSize)) + offset};
+      Prefetch prefetch{own_.values(key) + key % kPageSize * pages_.value_size};
       Floats sums[Rows][2] = {};
-      multiply<KeyDot>(sums, queries_, size / KeyDot::kDepth, pages_.keys(page_of(key)) + offset,
+      multiply<KeyDot>(sums, queries_, size / KeyDot::kDepth, own_.keys(key) + offset,
                        KeyDot::kStepWeights, prefetch);
       for_each_sum<Rows>(
           [&](int row, int half) { store(score_at(row, key + half * kLanes), sums[row][half]); });
@@ -84,8 +83,8 @@ class Block {
     const int size = pages_.latent;
     for (int key = 0; key < num_keys_; key += 2) {
       const int offset = key % kPageSize * size;
-      const T* latents = pages_.values(page_of(key)) + offset;
-      Prefetch prefetch{pages_.values(page_of(key + kPageSize)) + offset, kLanes * sizeof(T) * 2};
+      const T* latents = own_.values(key) + offset;
+      Prefetch prefetch{own_.values(key + kPageSize) + offset, kLanes * sizeof(T) * 2};
       Floats sums[Rows][2] = {};
       for (int column = 0; column < pages_.whole_columns; column += kPanelWidth) {
 #pragma GCC unroll 2
@@ -184,9 +183,10 @@ class Block {
         sums[row][half] = load<Floats>(mix_at(row, half)) * shrink_[row];
       });
       for (int key = 0; key < num_keys_; key += kPageSize) {
-        // Each pass over the columns fetches its share of the next block's values.
-        Prefetch prefetch{pages_.values(page_of(key + kBlockKeys)) + column * kPageSize};
-        const T* values = pages_.values(page_of(key)) + column;
+        // Each pass over the columns fetches its share of what will be scored next.
+        Prefetch prefetch{(pages_.latent ? next_.values(key) : next_.keys(key)) +
+                          column * kPageSize};
+        const T* values = own_.values(key) + column;
         const int count = min(kPageSize, num_keys_ - key);
         if constexpr (InPairs) {
           mix_pairs(sums, rounded + key / kPageSize * kTileRows, count, values, prefetch);
@@ -224,7 +224,7 @@ class Block {
     for (int column = pages_.whole_columns; column < size; column += kLanes) {
       Floats sum = load_floats(row.part.mix + column, size - column) * shrink_[index];
       for (int key = 0; key < num_keys_; ++key) {
-        const T* value = pages_.values(page_of(key)) + key % kPageSize * size;
+        const T* value = own_.values(key) + key % kPageSize * size;
         sum += *score_at(index, key) * load_floats(value + column, size - column);
       }
       store_floats(row.part.mix + column, sum, size - column);
@@ -232,7 +232,8 @@ class Block {
   }
 
   const HeadPages<T>& pages_;
-  PageList table_;
+  const BlockPages<T>& own_;
+  const BlockPages<T>& next_;
   int begin_, num_keys_;
   Line queries_[kMaxHeadSize / kLineSteps * kTileRows];
   Line scores_[kBlockKeys / kLineSteps * kTileRows];
@@ -262,10 +263,22 @@ HeadPages<Half> widen_block(const HeadPages<T>& pages, Cache cache, PageList tab
   return wide;
 }
 
+// Tasks go head by head, so that a thread's next span of a prompt finds most of its keys in cache.
 template <class T>
-void attend_span(const Cache& cache, const Attention& step, const Span& span, int kv_head) {
+BlockPages<T> pages_of(const Cache& cache, const Attention& step, int task, int begin = 0) {
+  const Span& span = step.spans[task % step.num_spans];
+  begin = max(begin, span.begin);
+  const int entry = span.table_offset + begin / kPageSize * step.table_width;
+  return {
+      HeadPages<T>(cache, task / step.num_spans % cache.num_kv_heads),
+      {step.pages + entry + step.column, step.table_width, ceil_div(span.end - begin, kPageSize)}};
+}
+
+template <class T>
+void attend_span(const Cache& cache, const Attention& step, int task) {
   constexpr int kTileRows = FloatDot<float>::kTileRows;
-  const HeadPages<T> pages(cache, kv_head);
+  const Span& span = step.spans[task % step.num_spans];
+  const int kv_head = task / step.num_spans;
   const int group = cache.num_query_heads / cache.num_kv_heads, num_rows = span.num_readers * group;
   const auto row_at = [&](int index) {
     const Reader& reader = step.readers[span.first_reader + index / group];
@@ -279,14 +292,15 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
   for (int index = 0; index < num_rows; ++index) {
     const Row row = row_at(index);
     *row.part.peak = kNoPeak, *row.part.total = 0;
-    std::memset(row.part.mix, 0, pages.value_size * sizeof(float));
+    std::memset(row.part.mix, 0, cache.value_size * sizeof(float));
   }
-  const auto attend_block = [&]<class Read>(const HeadPages<Read>& read, PageList table, int begin,
+  const auto attend_block = [&]<class Read>(const BlockPages<Read>& own,
+                                            const BlockPages<Read>& next, int begin,
                                             int block_end) {
     std::optional<WordBlock> words;
     if constexpr (WordBlock::kReads<Read>) {
       if (step.in_words && WordBlock::suits(cache, num_rows)) {
-        words.emplace(read, table, block_end - begin);
+        words.emplace(own.head, own.table, block_end - begin);
       }
     }
     for (int first = 0; first < num_rows; first += kTileRows) {
@@ -295,7 +309,7 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
       for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
       const int end = min(block_end, rows[count - 1].end);
       if (end <= begin) continue;
-      Block<Read> block(read, table, begin, end);
+      Block<Read> block(own, next, begin, end);
       if constexpr (WordBlock::kReads<Read>) {
         if (words) {
           block.attend(rows, count, step, *words);
@@ -308,16 +322,16 @@ void attend_span(const Cache& cache, const Attention& step, const Span& span, in
   // Blocks end at the same positions wherever a span begins, so a row's sums keep their order.
   for (int begin = span.begin, end; begin < span.end; begin = end) {
     end = min(span.end, (begin / kBlockKeys + 1) * kBlockKeys);
-    const int entry = span.table_offset + begin / kPageSize * step.table_width;
-    const PageList table{step.pages + entry + step.column, step.table_width,
-                         ceil_div(span.end - begin, kPageSize)};
+    const BlockPages<T> own = pages_of<T>(cache, step, task, begin);
     if constexpr (Fp8<T>) {
       static constexpr int32_t kInOrder[kBlockPages] = {0, 1, 2, 3, 4, 5, 6, 7};
       const int num_pages = ceil_div(end - begin, kPageSize);
-      attend_block(widen_block(pages, cache, table, num_pages), {kInOrder, 1, num_pages}, begin,
-                   end);
+      const BlockPages<Half> wide{widen_block(own.head, cache, own.table, num_pages),
+                                  {kInOrder, 1, num_pages}};
+      attend_block(wide, wide, begin, end);
     } else {
-      attend_block(pages, table, begin, end);
+      const bool is_last = end == span.end;
+      attend_block(own, pages_of<T>(cache, step, task + is_last, is_last ? 0 : end), begin, end);
     }
   }
 }
@@ -352,10 +366,8 @@ void attend(Pool& pool, const Cache& cache, const Attention& given) {
   Attention step = given;
   step.scale *= unit;
   with_cache_type(cache.type, [&]<class T>(T) {
-    // Head by head, so that a thread's next span of a prompt finds most of its keys in cache.
-    pool.run(cache.num_kv_heads * step.num_spans, [&](int task) {
-      attend_span<T>(cache, step, step.spans[task % step.num_spans], task / step.num_spans);
-    });
+    pool.run(cache.num_kv_heads * step.num_spans,
+             [&](int task) { attend_span<T>(cache, step, task); });
   });
   pool.run(ceil_div(step.tokens, kMergeTaskTokens), [&](int task) {
     const int first = task * kMergeTaskTokens, end = min(step.tokens, first + kMergeTaskTokens);

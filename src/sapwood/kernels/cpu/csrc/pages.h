@@ -1,7 +1,7 @@
 // How one KV head's keys and values lie in a page: as the weights of attention's two products.
 #pragma once
 
-#include "dots.h"
+#include "tile.h"
 
 namespace sapwood {
 namespace {
@@ -29,6 +29,11 @@ struct HeadPages {
   void store_key(int slot, const T* key) const {
     const int place = slot % kPageSize, column = place % kPanelWidth;
     T* panel = keys(slot / kPageSize) + (place - column) * key_size;
+    // A key has a little of each line of its panel, and writes would wait for them one by one.
+    constexpr int kStep = max<int>(1, kLineBytes / (kPanelWidth * sizeof(T)));
+    for (int i = 0; i < key_size; i += kStep) {
+      __builtin_prefetch(panel + KeyDot::place(i, column), 1);
+    }
     for (int i = 0; i < key_size; ++i) panel[KeyDot::place(i, column)] = key[i];
   }
 

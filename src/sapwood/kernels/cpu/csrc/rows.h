@@ -36,5 +36,15 @@ struct PageList {
   int stride, count;
 };
 
+// One head's pages, from the start of a block on.
+template <class T>
+struct BlockPages {
+  T* keys(int key) const { return head.keys(table[key / kPageSize]); }
+  T* values(int key) const { return head.values(table[key / kPageSize]); }
+
+  HeadPages<T> head;
+  PageList table;
+};
+
 }  // namespace
 }  // namespace sapwood

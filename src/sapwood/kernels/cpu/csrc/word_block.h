@@ -125,7 +125,8 @@ class WordBlock {
       const auto at = [&](int i, int half) {
         return FloatDot<T>::load(panel + i * kPanelWidth, half);
       };
-      Prefetch next{pages.keys(table[key / kPageSize + 1]) + offset, kPanelWidth * sizeof(T)};
+      // Two streams arrive faster than one.
+      Prefetch next{pages.values(table[key / kPageSize]) + offset, kPanelWidth * sizeof(T)};
       Floats squares[2][2] = {}, factors[2];
       for (int first = 0; first < size_; first += 2) {
         next.next(), next.next();
@@ -137,9 +138,10 @@ class WordBlock {
         factors[half] =
             1 / (key_scales_[key / kLanes + half] = scales_of(squares[0][half] + squares[1][half]));
       }
-      for (int i = 0; i < size_; i += 2) {
+      int16_t* to = keys_ + key * size_;
+      for (int i = 0, size = size_; i < size; i += 2, to += D::kStepWeights) {
         for_each_sum<1>([&](int, int half) {
-          store(keys_ + key * size_ + D::place(i, half * kLanes),
+          store(to + D::place(0, half * kLanes),
                 pair_of(at(i, half), at(i + 1, half), factors[half]));
         });
       }
@@ -149,34 +151,39 @@ class WordBlock {
   // They become [panels of columns][kBlockKeys][kPanelWidth], with a key for each input.
   template <class T>
   void take_values(const HeadPages<T>& pages, PageList table, int num_keys) {
-    const auto row_of = [&](unsigned key) {
-      return pages.values(table[key / kPageSize]) + key % kPageSize * size_;
+    // A last key without a partner is taken twice, and its second weight is 0.
+    const auto for_each_pair = [&, size = size_](auto visit) __attribute__((always_inline)) {
+      for (int first = 0; first < num_keys; first += kPageSize) {
+        const T* row = pages.values(table[first / kPageSize]);
+        for (int key = first; key < min(num_keys, first + kPageSize); key += 2, row += 2 * size) {
+          visit(key, row, key + 1 < num_keys ? row + size : row);
+        }
+      }
     };
-    const auto for_each_vector = [&](auto visit) {
-      for (unsigned column = 0; column < unsigned(size_); column += kPanelWidth)
-        visit(column, 0), visit(column, 1);
-    };
-    Floats squares[kMaxHeadSize / kLanes], factors[kMaxHeadSize / kLanes];
-    std::memset(squares, 0, size_ * sizeof(float));
-    for (int key = 0; key < num_keys; ++key) {
-      const T* row = row_of(key);
-      Prefetch next{row_of(key + kPageSize), kPanelWidth * sizeof(T)};
-      for_each_vector([&](unsigned column, int half) {
-        if (!half) next.next();
-        const Floats value = FloatDot<T>::load(row + column, half);
-        squares[column / kLanes + half] += value * value;
+    // So many columns go together, whose sums and factors then stay in registers.
+    constexpr int kColumns = kLineInputs<D>, kVectors = kColumns / kLanes;
+    for (int column = 0; column < size_; column += kColumns) {
+      const auto at = [&](const T* row, int i) {
+        return FloatDot<T>::load(row + column + i / 2 * kPanelWidth, i % 2);
+      };
+      Floats squares[2][kVectors] = {}, factors[kVectors];
+      for_each_pair([&](int, const T* first, const T* second) {
+        for_each_sum<kVectors>([&](int i, int late) {
+          const Floats value = at(late ? second : first, i);
+          squares[late][i] += value * value;
+        });
       });
-    }
-    for (int i = 0; i < size_ / kLanes; ++i)
-      factors[i] = 1 / (value_scales_[i] = scales_of(squares[i]));
-    for (int key = 0; key < num_keys; key += 2) {
-      // A last key without a partner is taken twice, and its second weight is 0.
-      const T *first = row_of(key), *second = row_of(min(key + 1, num_keys - 1));
-      int16_t* to = values_ + key * kPanelWidth;
-      for_each_vector([&](unsigned column, int half) {
-        store(to + column * kBlockKeys + D::place(0, half * kLanes),
-              pair_of(FloatDot<T>::load(first + column, half),
-                      FloatDot<T>::load(second + column, half), factors[column / kLanes + half]));
+      for (int i = 0; i < kVectors; ++i) {
+        factors[i] =
+            1 / (value_scales_[column / kLanes + i] = scales_of(squares[0][i] + squares[1][i]));
+      }
+      int16_t* to = values_ + column * kBlockKeys;
+      for_each_pair([&](int key, const T* first, const T* second) {
+        for_each_sum<kVectors / 2>([&](int panel, int half) {
+          const int i = 2 * panel + half;
+          store(to + (panel * kBlockKeys + key) * kPanelWidth + D::place(0, half * kLanes),
+                pair_of(at(first, i), at(second, i), factors[i]));
+        });
       });
     }
   }
