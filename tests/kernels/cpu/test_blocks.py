@@ -57,13 +57,24 @@ def test_packing_loses_no_bit_and_hardly_grows(ops, name):
 
 @pytest.mark.parametrize("name", KEPT_TYPES)
 def test_a_product_errs_no_more_than_rounding_inputs_to_q8_0(ops, name):
-    """On inputs with heavy tails, as a model's have. Each row has the same bits alone."""
-    weight = blocks(name, 75, width := width_of(name))
-    x, packed = torch.randn(37, width) * torch.randn(37, width), ops.pack(weight)
+    """On inputs with heavy tails, as a model's have, and enough to even out the luck of
+    rounding. Each row has the same bits alone."""
+    weight = blocks(name, 21, width := width_of(name))
+    x, packed = torch.randn(603, width) * torch.randn(603, width), ops.pack(weight)
     ours, plain = ops.linear(x, packed), weight.decode()
     allowed = ((rounded_as_llama_cpp_does(x) - x) @ plain.T).norm()
     assert (ours - x @ plain.T).norm() < 1.05 * allowed
     assert torch.equal(ops.linear(x[20:21], packed), ours[20:21])
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q5_0", "Q8_0"])
+def test_a_huge_input_costs_the_others_no_more_than_in_q8_0(ops, name):
+    """Scales are multiples of one that many inputs share. The rows fill more than one tile."""
+    weight, x = blocks(name, 20, 512), torch.randn(63, 512)
+    x[:, 70] = torch.logspace(1, 4, 63)
+    errors = ops.linear(x, ops.pack(weight)) - x @ weight.decode().T
+    allowed = (rounded_as_llama_cpp_does(x) - x) @ weight.decode().T
+    assert (errors.norm(dim=1) / allowed.norm(dim=1)).mean() < 1.1
 
 
 @pytest.mark.parametrize("name", KEPT_TYPES)
@@ -74,7 +85,7 @@ def test_no_sum_overflows(ops, name, byte):
     type, data = weight.sections[0]
     ends = {"Q2_K": (0, 80), "Q3_K": (0, 108), "Q6_K": (0, 208)}.get(name, (4, None))
     data.view(-1, type.num_bytes)[:, slice(*ends)] = byte
-    patterns = [[1.0], [-1.0], [1, 1, 0, 0, *[0] * 12], [1, -1], [1, *[0] * 31]]
+    patterns = [[1.0], [-1.0], [1, 1, 0, 0, *[0] * 12], [1, -1], [1, *[0] * 31], [1, 0]]
     x = torch.stack([torch.tensor(each).float().repeat(width // len(each)) for each in patterns])
     error = ops.linear(x, ops.pack(weight)) - x @ weight.decode().T
     assert (error.abs() <= 0.02 * (x.abs() @ weight.decode().abs().T) + 1e-6).all()

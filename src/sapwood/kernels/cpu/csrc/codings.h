@@ -17,7 +17,26 @@
 namespace sapwood {
 namespace {
 
-constexpr int kCodedInputs = 32;  // that are unpacked together
+constexpr int kCodedInputs = 32;  // whose codes lie together
+constexpr int kSpanInputs = 256;  // of the types that have groups
+
+// Where sums are in sets, a K-quant's groups go two by two, and take turns to give a step two
+// bytes. So each has a set to itself. This copies bytes into that order, or back.
+template <int Group, int Count, bool Forward>
+INLINE void interleave(const void* from, void* to) {
+  uint16_t given[Count / 2], moved[Count / 2];
+  std::memcpy(given, from, Count);
+  for (int first = 0; first < Count / 2; first += Group) {
+    for (int i = 0; i < Group / 2; ++i) {
+#pragma GCC unroll 2
+      for (int second = 0; second < 2; ++second) {
+        const int apart = first + second * Group / 2 + i, mixed = first + 2 * i + second;
+        moved[Forward ? mixed : apart] = given[Forward ? apart : mixed];
+      }
+    }
+  }
+  std::memcpy(to, kSumsInSets ? moved : given, Count);
+}
 
 enum class Table { none, nonlinear, fp4 };  // in which a code is looked up
 
@@ -39,6 +58,7 @@ struct Coding {
   constexpr int bytes() const { return codes_at() + span * bits / 8; }
   constexpr int low_bits() const { return std::bit_floor(unsigned(bits)); }
   constexpr bool is_wide() const { return bits == 8 || table == Table::nonlinear; }
+  constexpr bool is_k_quant() const { return groups() && !is_wide(); }
   constexpr bool is_signed() const { return is_wide() && kSignedBytes; }  // in a strip
 };
 
@@ -68,7 +88,6 @@ constexpr uint8_t kTables[][16] = {
     {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4},  // twice each number
 };
 
-constexpr bool is_coded(Format format) { return format >= kCodings[0].format; }
 constexpr Coding coding_of(Format format) {
   return kCodings[int(format) - int(kCodings[0].format)];
 }
@@ -137,6 +156,12 @@ struct CodedSpan {
         }
       }
     }
+  }
+
+  // From the file's order of codes to a strip's, or back.
+  template <bool Forward>
+  INLINE void reorder() {
+    if constexpr (C.is_k_quant()) interleave<C.group, C.span, Forward>(steps, steps);
   }
 
   template <bool Reads>

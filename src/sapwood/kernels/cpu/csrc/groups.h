@@ -25,6 +25,14 @@ INLINE float scale_for(int count, int limit, auto vector_at) {
   return std::isfinite(size) ? max(size / limit, 0x1p-126f) : NAN;
 }
 
+// How many units each of some scales must be: at least one, and rounded up. The slack keeps what is
+// whole but for rounding as it is, so that the number that set the unit loses nothing.
+INLINE Ints whole_multiples(Floats needs, float unit) {
+  const Floats least = max(needs * (0.999999f / unit), splat(1));
+  const Ints near = nearest(least);
+  return near - (floats_of(near) < least);
+}
+
 // Rounds 16 numbers to multiples of `scale`, and returns what `round_quad` does.
 INLINE Bits round_inputs(const Floats* x, float scale, int8_t* to) {
   return round_quad(x, splat(1 / scale), to);
@@ -108,8 +116,7 @@ inline void round_group(const Floats* x, int count, Line* row, GroupScale<Int8Do
   });
   Bits total{};
   for (int quad = 0; quad < quads; ++quad) {
-    const Floats least = max(needs[quad] * (1 / scale), splat(1));
-    const Ints near = nearest(least), whole = near - (floats_of(near) < least);  // rounded up
+    const Ints whole = whole_multiples(needs[quad], scale);
     group.multiples[quad] = word_of(Bits(whole));
     total += Bits(whole) * round_quad(x + quad * kQuadVectors, 1 / (floats_of(whole) * scale),
                                       input_at<Int8Dot>(row, quad * kQuadInputs));

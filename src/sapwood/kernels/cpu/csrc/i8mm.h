@@ -25,12 +25,14 @@ class CrossedSums {
     });
   }
 
-  INLINE void add_quad(const Line* x, size_t at, auto weights_of) {
-#pragma GCC unroll 2
-    for (int part = 0; part < 2; ++part) {
+  template <int Steps>
+  INLINE void add(const Line* x, size_t first, auto weights_of) {
+#pragma GCC unroll 4
+    for (int part = 0; part < Steps / 2; ++part) {
+      const size_t at = first + part / 2 * kQuadInputs;
       for_each_sum<kEvenRows>([&](int row, int half) {
         const auto inputs = join(load<int8x16_t>(x[row & ~1].bytes + at),
-                                 load<int8x16_t>(x[partner(row)].bytes + at), part);
+                                 load<int8x16_t>(x[partner(row)].bytes + at), part % 2);
         const auto weights = int8x16_t(weights_of(2 * part + row % 2, half));
         sums_[row][half] = vmmlaq_s32(sums_[row][half], inputs, weights);
       });
@@ -72,8 +74,9 @@ INLINE void multiply_group(Ints (&sums)[Rows][2], const Line* x, const GroupScal
 #pragma GCC unroll 1
   for (unsigned quad = 0; quad < 4u * lines; ++quad, w += 4 * D::kStepWeights) {
     prefetch.next(), prefetch.next();
-    crossed.add_quad(x + quad / 4 * D::kTileRows, quad % 4 * kQuadInputs,
-                     [&](int step, int half) { return D::load(w + step * D::kStepWeights, half); });
+    crossed.template add<4>(
+        x + quad / 4 * D::kTileRows, quad % 4 * kQuadInputs,
+        [&](int step, int half) { return D::load(w + step * D::kStepWeights, half); });
   }
   for_each_sum<Rows>([&](int row, int half) { sums[row][half] += crossed.at(row, half); });
 }

@@ -45,6 +45,11 @@ enum class Format {
   iq4_xs,
 };
 
+constexpr bool is_coded(Format format) { return format >= Format::q4_0; }
+
+// A product reads this many equal parts of a matrix side by side, each from its start to its end.
+constexpr int num_streams(Format format) { return is_coded(format) ? 2 : 1; }
+
 enum class Activation { none, silu, gelu, gelu_tanh, relu2, clamped_silu };
 
 // Numbers in the model's own type. `data` is null if there are none.
@@ -70,8 +75,7 @@ struct Matrix {
   int count;   // in the stack
   void* data;  // `Level::matrix_bytes` for each, which keeps them aligned to 64
   // The matrix that was packed next, which a model also tends to use next. It may be gone.
-  const void* next_data = nullptr;
-  size_t next_bytes = 0;
+  Pool::Memory next = {};
   const Matrix* rest = nullptr;  // the outputs that follow, if they have another format
 };
 

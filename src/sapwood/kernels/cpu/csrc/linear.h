@@ -19,14 +19,16 @@ constexpr int kBlockBytes = 256 << 10;
 constexpr int kMinBlockTiles = 4;
 constexpr int kMaxBlockTiles = 32;
 // How far ahead a single tile asks for weights: about the latency of memory times its rate.
-constexpr int kStreamAheadBytes = 4096;
+constexpr int kStreamAheadBytes = 2048;
 
 // The scratch space: | tile 0 | tile 1 | ... | [tiles][groups][D::kTileRows] of GroupScale |
 template <class D>
 struct Tiles {
+  static constexpr int kStep = D::kScales == Scales::coded ? kRowsTogether : 1;  // of a tile's rows
+
   Tiles(const Panels<D>& panels, int rows, void* scratch)
       : count(ceil_div(rows, D::kTileRows)),
-        rows_each(ceil_div(rows, max(count, 1))),
+        rows_each(ceil_div(rows, max(count, 1) * kStep) * kStep),
         lines_each(panels.inputs / kLineInputs<D> * D::kTileRows),
         scales_each(D::kGroup ? ceil_div(panels.inputs, max(D::kGroup, 1)) * D::kTileRows : 0),
         start(static_cast<Line*>(scratch)) {}
@@ -52,16 +54,14 @@ size_t scratch_bytes(const Matrix& matrix, int rows) {
 }
 
 template <class D>
-void convert_row(const NormedRow& x, int inputs, Line* row, GroupScale<D>* scales) {
+void convert_row(const Floats* x, int inputs, Line* row, GroupScale<D>* scales) {
   if constexpr (D::kGroup) {
     for (int first = 0; first < inputs; first += D::kGroup, scales += D::kTileRows) {
-      const int count = min(D::kGroup, inputs - first);
-      Floats group[D::kGroup / kLanes];
-      for (int i = 0; i < count; i += kLanes) group[i / kLanes] = x.at(first + i);
-      round_group(group, count, row + first / kLineInputs<D> * D::kTileRows, *scales);
+      round_group(x + first / kLanes, min(D::kGroup, inputs - first),
+                  row + first / kLineInputs<D> * D::kTileRows, *scales);
     }
   } else {
-    for (int i = 0; i < inputs; i += kLanes) D::store_inputs(input_at<D>(row, i), x.at(i));
+    for (int i = 0; i < inputs; i += kLanes) D::store_inputs(input_at<D>(row, i), x[i / kLanes]);
   }
 }
 
@@ -123,10 +123,29 @@ class Finish {
 
   // One copy serves every format.
   [[gnu::noinline]] void write_tile(int first_row, int rows, const Floats (*sums)[2]) const {
+    const bool is_usual = !product_.update && first_ + (gated_ ? 1 : 2) * kLanes <= width_ &&
+                          product_.activation == (gated_ ? Activation::silu : Activation::none);
+    if (is_usual && gated_) return write_usual<true>(first_row, rows, sums);
+    if (is_usual) return write_usual<false>(first_row, rows, sums);
     for (int row = 0; row < rows; ++row) write(first_row + row, sums[row]);
   }
 
  private:
+  // What `write` does for most panels, in a loop so short that many rows are on their way at once.
+  template <bool Gated>
+  INLINE void write_usual(size_t first_row, int rows, const Floats (*sums)[2]) const {
+    const size_t stride = product_.out_stride;
+    const bool adds = product_.adds;
+    float* out = product_.out + first_row * stride + first_;
+    for (int row = 0; row < rows; ++row, out += stride) {
+      Floats y[] = {sums[row][0] * scale_[0] + bias_[0], sums[row][1] * scale_[1] + bias_[1]};
+      if (Gated) y[0] = activate(Activation::silu, y[0], y[1]);
+      for (int i = 0; i < (Gated ? 1 : 2); ++i) {
+        store(out + i * kLanes, adds ? y[i] + load_floats(out + i * kLanes) : y[i]);
+      }
+    }
+  }
+
   INLINE void write(size_t row, const Floats (&sums)[2]) const {
     Floats a = sums[0] * scale_[0] + bias_[0], b = sums[1] * scale_[1] + bias_[1];
     if (product_.update) [[unlikely]]
@@ -175,8 +194,12 @@ class Linear {
     const size_t source = product_.x_rows ? product_.x_rows[row] : row;
     const NormedRow x(product_.x + source * product_.x_stride, product_.matrix.inputs,
                       product_.norm);
+    thread_local std::vector<Line> space;
+    space.resize(max<size_t>(space.size(), panels_.inputs / kLineSteps));
+    Floats* normed = reinterpret_cast<Floats*>(space.data());
+    x.write(normed, panels_.inputs);
     const int tile = row / tiles_.rows_each, place = row % tiles_.rows_each;
-    convert_row<D>(x, panels_.inputs, tiles_.lines(tile) + place, tiles_.scales(tile) + place);
+    convert_row(normed, panels_.inputs, tiles_.lines(tile) + place, tiles_.scales(tile) + place);
   }
 
   void multiply(int task) const {
@@ -187,7 +210,7 @@ class Linear {
     // Several tiles each fetch a share of the next panel, so that memory is busy all the time.
     const int stride = ceil_div(kLineBytes, end - first);
     const auto* ahead = reinterpret_cast<const std::byte*>(w);
-    ahead += end - first == 1 ? kStreamAheadBytes : panels_.bytes_each();
+    ahead += end - first == 1 ? kStreamAheadBytes / panels_.kStreams : panels_.bytes_each();
     const Finish finish(panels_, panel, product_);
     for (int tile = first; tile < end; ++tile) {
       const int rows = min(tiles_.rows_each, product_.rows - tile * tiles_.rows_each);
@@ -200,8 +223,9 @@ class Linear {
         multiply_fp4(rows, sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.scales(panel),
                      panels_.inputs, panels_.group, {ahead, stride});
       } else if constexpr (D::kScales == Scales::coded) {
-        multiply_coded(D{}, product_.matrix.format, rows, +sums, tiles_.lines(tile),
-                       tiles_.scales(tile), w, product_.matrix.inputs, Prefetch{ahead, stride});
+        multiply_coded<D>(product_.matrix.format, rows, +sums, tiles_.lines(tile),
+                          tiles_.scales(tile), panels_.strips(panel), product_.matrix.inputs,
+                          Prefetch{ahead, stride});
       } else {
         multiply_tile(D{}, rows, +sums, tiles_.lines(tile), tiles_.scales(tile), w, panels_.inputs,
                       Prefetch{ahead, stride});

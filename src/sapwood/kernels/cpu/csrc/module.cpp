@@ -152,10 +152,8 @@ class Kernels {
   // `previous` is the matrix that is used before this one.
   void place(Matrix& matrix, Address storage, Matrix* previous) {
     matrix.data = At{storage};
-    if (previous) {
-      previous->next_data = matrix.data;
-      previous->next_bytes = level.matrix_bytes(matrix);
-    }
+    if (!previous) return;
+    previous->next = {storage, level.matrix_bytes(matrix), num_streams(matrix.format)};
   }
 
   void pack(const Matrix& stack, int index, Address values, Address scales) {
@@ -382,7 +380,7 @@ class Kernels {
     if (scratch_.size() < lines) scratch_ = std::vector<CacheLine>(lines);
     CacheLine* next = scratch_.data();
     for (Product& product : products) product.scratch = next, next += lines_of(product);
-    pool.expect(products[0].matrix.next_data, products[0].matrix.next_bytes);
+    pool.expect(products[0].matrix.next);
     level.linear(pool, products.data(), products.size());
   }
 

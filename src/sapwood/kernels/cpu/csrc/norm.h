@@ -33,6 +33,24 @@ class NormedRow {
     return norm_.bias.data ? y + load_floats(norm_.bias, i, width_ - i) : y;
   }
 
+  // Every vector below `count`. The usual norms get loops that decide nothing.
+  void write(Floats* out, int count) const {
+    int i = 0;
+    if (!norm_.centered && !norm_.bias.data) {
+      const int whole = width_ / kLanes, first = first_weight_;
+      const float *const x = x_, factor = factor_;
+      with_type(norm_.weight.type, [&]<class T>(T) {
+        const T* weight = static_cast<const T*>(norm_.weight.data);
+        for (; !weight && i < whole; ++i) out[i] = load_floats(x + i * kLanes);
+        for (; i < whole; ++i) {
+          const Floats own = load_floats(weight + first + i * kLanes);
+          out[i] = load_floats(x + i * kLanes) * factor * own;
+        }
+      });
+    }
+    for (; i < count / kLanes; ++i) out[i] = at(i * kLanes);
+  }
+
  private:
   INLINE Floats deviations(int i) const {
     const Floats v = load_floats(x_ + i, width_ - i);

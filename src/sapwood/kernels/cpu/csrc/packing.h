@@ -22,7 +22,10 @@ INLINE auto with_dot(Format format, auto use) {
   if (format == Format::fp8_groups) return use(Fp8Dot{});
   if (format == Format::fp4_groups) return use(Fp4Dot{});
   if (is_coded(format)) {
-    return coding_of(format).is_wide() ? use(CodedDot<true>{}) : use(CodedDot<false>{});
+    const Coding coding = coding_of(format);
+    if (coding.is_wide()) return use(ScaledDot<true>{});
+    if (!coding.is_k_quant()) return use(ScaledDot<false>{});
+    return coding.group == 16 ? use(KQuantDot<16>{}) : use(KQuantDot<32>{});
   }
 #ifdef SAPWOOD_AMX
   if (format == Format::int8_dynamic) return use(Amx<Int8Dot>{});
@@ -39,9 +42,11 @@ INLINE auto with_dot(Format format, auto use) {
 // | panel 0 | panel 1 | ... | [panels][groups][kPanelWidth] of scales, if there are any |
 //
 // Both dimensions are padded with zeros. A gated panel holds a vector of gates and then the
-// vector that they gate.
+// vector that they gate. GGUF's types keep each half of the panels apart: see `CodedPanel`.
 template <class D>
 struct Panels {
+  static constexpr int kStreams = D::kScales == Scales::coded ? num_streams(Format::q4_0) : 1;
+
   explicit Panels(const Matrix& matrix)
       : matrix(matrix),
         outputs_each(matrix.gated ? kLanes : kPanelWidth),
@@ -63,12 +68,14 @@ struct Panels {
     return D::kScales == Scales::by_output;
   }
 
-  size_t bytes_each() const { return size_t(depth) * kPanelWidth * sizeof(typename D::Weight); }
-  size_t bytes() const { return count * (bytes_each() + 4 * groups * kPanelWidth); }
+  // Of one panel, in each stream.
+  size_t bytes_each() const { return depth * sizeof(typename D::Weight) * kPanelWidth / kStreams; }
+  size_t bytes() const { return count * (kStreams * bytes_each() + 4 * groups * kPanelWidth); }
 
   D::Weight* weights(size_t panel) const {
-    return static_cast<D::Weight*>(matrix.data) + panel * depth * kPanelWidth;
+    return static_cast<D::Weight*>(matrix.data) + panel * depth * kPanelWidth / kStreams;
   }
+  CodedPanel strips(size_t panel) const { return {weights(panel), count * bytes_each()}; }
   uint32_t* scales(size_t panel) const {
     return reinterpret_cast<uint32_t*>(weights(count)) + panel * groups * kPanelWidth;
   }
@@ -141,14 +148,17 @@ void transfer(Pool& pool, const Matrix& matrix, Unpacked plain) {
     const Panels<D> panels(matrix);
     pool.run(panels.count, [&](int panel) {
       if (Packs) {  // for the padding
-        std::memset(panels.weights(panel), D::kWeightOffset, panels.bytes_each());
+        for (int stream = 0; stream < panels.kStreams; ++stream) {
+          std::memset(panels.weights(stream * panels.count + panel), D::kWeightOffset,
+                      panels.bytes_each());
+        }
         std::memset(panels.scales(panel), 0, 4 * panels.groups * kPanelWidth);
       }
       if constexpr (D::kScales == Scales::coded) {
         for (int column = 0; column < kPanelWidth; ++column) {
           const int row = panels.source_row(panel, column);
           if (row < 0) continue;
-          transfer_coded<Packs>(matrix, panels.weights(panel), column, plain.values, row);
+          transfer_coded<Packs>(matrix, panels.strips(panel), column, plain.values, row);
         }
       } else {
         transfer_panel<Packs>(panels, panel, plain);
@@ -191,7 +201,7 @@ void embed(Pool& pool, const Matrix& matrix, const int32_t* ids, int count, floa
     pool.run(count, [&](size_t token) {
       const int panel = ids[token] / kPanelWidth, column = ids[token] % kPanelWidth;
       if constexpr (D::kScales == Scales::coded) {
-        read_coded(matrix, panels.weights(panel), column, out + token * matrix.inputs);
+        read_coded(matrix, panels.strips(panel), column, out + token * matrix.inputs);
       } else {
         for (int i = 0; i < matrix.inputs; i += kLanes) {
           const Floats values = read_column(panels, panel, column, i);

@@ -15,8 +15,9 @@ constexpr auto kHelperSpin = 1ms;
 // A task that takes longer has probably lost its core, and the caller's may as well be free for it.
 constexpr auto kCallerSpin = 200us;
 
-// Half of a small second-level cache.
-constexpr size_t kMaxFetchedBytes = 256 << 10;
+// About what memory delivers while Python prepares a product. The last-level cache takes the
+// excess.
+constexpr size_t kMaxFetchedBytes = 1 << 20;
 
 void relax() {
 #if defined(__x86_64__)
@@ -85,17 +86,21 @@ void Pool::help(int thread) {
   }
 }
 
-void Pool::expect(const void* memory, size_t num_bytes) {
-  expected_address_.store(reinterpret_cast<uintptr_t>(memory), std::memory_order_relaxed);
-  expected_bytes_.store(num_bytes, std::memory_order_relaxed);
+void Pool::expect(Memory memory) {
+  expected_address_.store(memory.address, std::memory_order_relaxed);
+  expected_bytes_.store(memory.num_bytes, std::memory_order_relaxed);
+  expected_streams_.store(std::max(memory.num_streams, 1), std::memory_order_relaxed);
 }
 
 void Pool::fetch_expected(int thread, int job) const {
-  const size_t share = expected_bytes_ / num_threads();
+  const int streams = expected_streams_;
+  const size_t gap = expected_bytes_ / streams, share = gap / num_threads();
   const uintptr_t begin = expected_address_ + thread * share;
-  const uintptr_t end = begin + std::min(share, kMaxFetchedBytes);
+  const uintptr_t end = begin + std::min(share, kMaxFetchedBytes / streams);
   for (uintptr_t line = begin; line < end && num_jobs_ == job; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    for (int i = 0; i < streams; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line + i * gap), 0, 2);
+    }
   }
 }
 

@@ -13,6 +13,13 @@ namespace sapwood {
 // tasks rather than for threads: a helper that sleeps or has lost its core is simply not needed.
 class Pool {
  public:
+  // What a job's tasks read in order, as so many equal streams side by side.
+  struct Memory {
+    uintptr_t address;
+    size_t num_bytes;
+    int num_streams;
+  };
+
   explicit Pool(int num_threads);
   ~Pool();
 
@@ -24,9 +31,9 @@ class Pool {
     dispatch(count, &task, [](const void* t, int index) { (*static_cast<const Task*>(t))(index); });
   }
 
-  // Says which memory a coming job's tasks will read in order. While the caller is busy with other
+  // Says which memory a coming job's tasks will read. While the caller is busy with other
   // things, each helper fetches the start of its share.
-  void expect(const void* memory, size_t num_bytes);
+  void expect(Memory memory);
 
  private:
   using Call = void (*)(const void* task, int index);
@@ -50,6 +57,7 @@ class Pool {
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> num_jobs_{0};
   std::atomic<uintptr_t> expected_address_{0}, expected_bytes_{0};  // only ever a hint
+  std::atomic<int> expected_streams_{1};
   alignas(64) std::atomic<int> num_unfinished_{0};
 };
 

@@ -16,6 +16,19 @@ namespace {
 using Words = Vector<int16_t, 2 * kLanes>;
 using Sets = Vector<uint16_t, 2 * kLanes>;
 
+// Not where tests emulate the wider registers.
+#if SAPWOOD_VECTOR_BITS == 256 || defined(__AVX512F__)
+#define SAPWOOD_X86_ASM
+#endif
+
+// Without this the compiler regroups a run of additions, and runs out of registers.
+INLINE auto in_order(auto sum) {
+#ifdef SAPWOOD_X86_ASM
+  asm volatile("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 #if defined(SAPWOOD_NEON)
 
 constexpr bool kSignedBytes = true, kSumsInSets = false;
@@ -68,19 +81,6 @@ constexpr bool kSumsInSets = false;
 #else
 constexpr bool kSumsInSets = true;
 #endif
-
-// Not where tests emulate the wider registers.
-#if SAPWOOD_VECTOR_BITS == 256 || defined(__AVX512F__)
-#define SAPWOOD_X86_ASM
-#endif
-
-// Without this the compiler regroups a run of additions, and runs out of registers.
-INLINE auto in_order(auto sum) {
-#ifdef SAPWOOD_X86_ASM
-  asm volatile("" : "+v"(sum));
-#endif
-  return sum;
-}
 
 INLINE Floats add_products(Floats sum, Bits x, Floats w) {
 #ifdef SAPWOOD_X86_ASM
@@ -164,6 +164,16 @@ constexpr Bits kOnce = Bits{} + 0x10001;  // as factors
 
 // Whole sums have no sets, and so take no factors.
 INLINE Ints widen_sums(Ints sums, Bits) { return sums; }
+
+// total + sums x scales x multiples, where the sums and the last two's product fit 16 bits. With
+// sets, the last two hold a number for each.
+INLINE Ints add_scaled(Ints total, ByteSum sums, Ints scales, Bits multiples) {
+#ifdef SAPWOOD_NEON
+  return Ints(Bits(total) + Bits(sums) * (Bits(scales) * multiples));
+#else
+  return add_products(total, Bits(sums), Words(Sets(scales) * Sets(multiples)));
+#endif
+}
 
 INLINE Floats multiply_add(Floats sum, Floats x, Floats w) {
 #ifdef SAPWOOD_NEON

@@ -36,7 +36,10 @@ INLINE auto set_sums(auto x) {
 }
 
 // The two sets' numbers as one word.
-INLINE uint32_t word_of(Bits sets) { return (sets[0] & 0xFFFF) | sets[2] << 16; }
+INLINE uint32_t word_of(Bits sets) {
+  const Sets halves = Sets(sets);
+  return std::bit_cast<uint32_t>(Vector<uint16_t, 2>{halves[0], halves[4]});
+}
 
 // Returns the sum of its vectors as rounded: unsigned, since what NaN became may be any number.
 INLINE Bits round_quad(const Floats* x, Floats factors, void* to) {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "level.h"
 
@@ -77,6 +78,22 @@ INLINE auto reduce(V v, Combine combine) {
     Vector<Lane, half> halves[2];
     std::memcpy(halves, &v, sizeof v);
     return reduce(combine(halves[0], halves[1]), combine);
+  }
+}
+
+// Lane i of the result combines the lanes of `vector_of(i)`, for a few shuffles a vector.
+template <int Count = kLanes>
+INLINE auto reduce_each(auto combine, auto vector_of, int first = 0) {
+  if constexpr (Count == 1) {
+    return vector_of(first);
+  } else {
+    constexpr int kBit = Count / 2;  // of a lane's number: says which of these two it will serve
+    const auto a = reduce_each<kBit>(combine, vector_of, first);
+    const auto b = reduce_each<kBit>(combine, vector_of, first + kBit);
+    return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+      using V = decltype(a);
+      return combine(V{(I & kBit ? b : a)[I & ~kBit]...}, V{(I & kBit ? b : a)[I | kBit]...});
+    }(std::make_integer_sequence<int, kLanes>{});
   }
 }
 
