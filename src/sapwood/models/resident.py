@@ -1,4 +1,4 @@
-"""Keeps a mapped checkpoint from staying in memory beside the weights that are copied out of it."""
+"""What stays in the host's memory: a step's tensors do, and a checkpoint once copied does not."""
 
 import ctypes
 import mmap
@@ -11,7 +11,11 @@ from torch import Tensor
 
 _UNPOOLED_BYTES = 32 << 20  # from here on, malloc maps new pages for each block
 
-_madvise = ctypes.CDLL(None).madvise
+_KEPT_BYTES = 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
@@ -19,6 +23,13 @@ def prefer_huge_pages(x: Tensor) -> None:
     """For a new tensor that is about to be filled. Small pages take longer to fault than that."""
     if sys.platform == "linux" and x.is_cpu and x.nbytes >= _UNPOOLED_BYTES:
         _madvise(x.data_ptr() - x.data_ptr() % mmap.PAGESIZE, x.nbytes, mmap.MADV_HUGEPAGE)
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc gives back what each layer frees, and the next layer faults it in again."""
+    if sys.platform == "linux":
+        _libc.mallopt(_M_MMAP_THRESHOLD, _UNPOOLED_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 class MappedFiles:

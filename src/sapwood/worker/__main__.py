@@ -72,6 +72,7 @@ class _Process:
             if settings.tp_size > 1:
                 settings = self._meet(settings)
             from sapwood.models.config import read_config
+            from sapwood.models.resident import keep_freed_memory
             from sapwood.worker.serve import rank_calls, serve
             from sapwood.worker.startup.build import start_executor, start_worker
 
@@ -79,8 +80,10 @@ class _Process:
             logging.getLogger("sapwood").setLevel(logging.ERROR)  # rank 0 has the same to say
             executor, _ = start_executor(settings, read_config(settings), None, self._group)
             calls = rank_calls(executor.runner, settings)
+            keep_freed_memory()
             executor.follow(calls, on_joined=lambda: self._channel.send(Joined()))
         worker, info = start_worker(settings, group=self._group)
+        keep_freed_memory()
         calls = worker.executor.on_every_rank(rank_calls(worker.runner, settings))
         if self._group:
             self._group.send(Joined())

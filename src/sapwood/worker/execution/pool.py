@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sapwood.kernels.interface import LayerCache, upload
 from sapwood.kernels.recurrence import LayerState, StatePieces
+from sapwood.models.resident import prefer_huge_pages
 from sapwood.worker.execution.cache_layout import CacheLayout, KvPlace, PiecesPlace
 
 _COPY_BYTES = 128 << 20  # bounds the temporary
@@ -17,6 +18,7 @@ class CachePool:
     def __init__(self, layout: CacheLayout, num_pages: int, device: torch.device) -> None:
         self.layout = layout
         self.pages = torch.empty(num_pages, layout.page_bytes, dtype=torch.uint8, device=device)
+        prefer_huge_pages(self.pages)
         self.caches = {index: self._cache(place) for index, place in layout.kv_places.items()}
         kinds = layout.histories, layout.matrices, layout.terms
         self.states = {
