@@ -59,6 +59,20 @@ class Launcher:
             kernel, grid, *args, DEPENDENT=self.dependent, launch_pdl=self.dependent, **options
         )
 
+    def in_clusters(
+        self, kernel: Any, num_clusters: int, size: int, *args: Any, **options: Any
+    ) -> None:
+        """Neighbouring programs run at once, and can reach each other's shared memory.
+
+        Triton's `num_ctas` would also spread each tensor over them, so only the launch is told.
+        """
+        if size > 1 and self._compiling is None:
+            dependent = {"DEPENDENT": True, "launch_pdl": True, "enable_fp_fusion": True}
+            compiled = kernel.run(*args, grid=None, warmup=True, **dependent, **options)
+            num_warps, _, shared_bytes = compiled.packed_metadata
+            compiled.packed_metadata = num_warps, size, shared_bytes
+        self(kernel, (num_clusters,), *args, **options)
+
     def alone(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Beside no other kernel, so that later ones may read what it writes as if uploaded."""
         options.setdefault("enable_fp_fusion", True)  # Triton's default, but only until 3.10

@@ -8,6 +8,8 @@ from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.pointwise import finish_product
 from sapwood.kernels.cuda.products import multiply_matrix, multiply_vector
 from sapwood.kernels.cuda.shapes import products as shapes
+from sapwood.kernels.cuda.shapes.slabs import slab_shape
+from sapwood.kernels.cuda.slabs.backend import multiply_slabs
 from sapwood.kernels.cuda.staged import multiply_staged
 from sapwood.kernels.cuda.tiled import multiply_tiled
 from sapwood.kernels.interface import Norm
@@ -33,6 +35,9 @@ class PlainProducts:
     def _multiply_many(self, x: Tensor, weight: Tensor, ending: Ending) -> Tensor:
         launch, invariant, (num_rows, in_width) = self.launch, self.invariant, x.shape
         fits_matrix = launch.card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
+        has_slabs = fits_matrix and launch.card.capability == 90 and launch.dependent
+        if has_slabs and not invariant and (shape := slab_shape(launch.card, num_rows, *weight.shape, ending.gated)):
+            return multiply_slabs(launch, x, weight, ending, shape)
         if invariant or (
             fits_matrix and not shapes.suits_cublas(num_rows, *weight.shape, ending.gated)
         ):

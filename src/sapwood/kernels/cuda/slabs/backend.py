@@ -1,0 +1,76 @@
+"""Lays out a program's shared memory and registers, and launches it."""
+
+import functools
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from sapwood.kernels.cuda.launch import Launcher
+from sapwood.kernels.cuda.operands import Ending
+from sapwood.kernels.cuda.shapes.slabs import SlabShape
+from sapwood.kernels.cuda.slabs.geometry import (
+    BARRIER_BYTES,
+    BLOCK,
+    ROW_BYTES,
+    STRIP,
+    SlabRing,
+    SlabTiling,
+)
+from sapwood.kernels.cuda.slabs.kernel import LOADER_REGISTERS, slab_product_kernel
+
+_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_SWIZZLED = {rank: gl.NVMMASharedLayout(ROW_BYTES.value, 16, rank=rank) for rank in (2, 3)}
+_MAX_STAGES = 24
+
+
+def multiply_slabs(
+    launch: Launcher, x: Tensor, weight: Tensor, ending: Ending, shape: SlabShape
+) -> Tensor:
+    (num_rows, in_width), out = x.shape, ending.result(x, len(x), len(weight))
+    halves, num_splits = weight.view(1 + ending.gated, -1, in_width), shape.num_splits
+    num_row_blocks = cdiv(num_rows, shape.block_rows)
+    tiling, registers = _tiling(shape, x.dtype, len(halves), ending.activation, num_row_blocks)
+    num_tiles = num_row_blocks * cdiv(len(weight), shape.block_out)
+    depth = max(shape.input_depth, shape.weight_depth)
+    num_blocks = cdiv(in_width, num_splits * depth * BLOCK.value) * depth
+    num_turns = 1 if num_splits == 2 else cdiv(num_tiles, launch.card.num_processors)
+    weight_box = [len(halves), tiling.weight_box, BLOCK.value]
+    launch.in_clusters(
+        slab_product_kernel,
+        cdiv(num_tiles, num_turns * num_row_blocks) * num_row_blocks,
+        num_splits,
+        TensorDescriptor.from_tensor(x, [tiling.input_box, BLOCK.value], _SWIZZLED[2]),
+        TensorDescriptor.from_tensor(halves, weight_box, _SWIZZLED[3]),
+        *(ending.bias, ending.residual, out, *out.shape, num_tiles, num_blocks, tiling),
+        num_warps=tiling.num_warps,
+        maxnreg=registers,
+    )
+    return out
+
+
+@functools.cache
+def _tiling(
+    shape: SlabShape, dtype: torch.dtype, halves: int, activation: str | None, num_row_blocks: int
+) -> tuple[SlabTiling, int]:
+    """With the registers that each thread starts with. The weights get what inputs leave."""
+    inputs = SlabRing(
+        BARRIER_BYTES.value, 16, shape.block_rows, shape.input_depth, shape.input_stages
+    )
+    stage_bytes = shape.weight_depth * shape.block_out * ROW_BYTES.value
+    num_stages = min(_MAX_STAGES, (1024 * shape.room_kib - inputs.end) // stage_bytes)
+    assert num_stages >= 2
+    barriers = inputs.barriers + 16 * inputs.num_stages
+    weights = SlabRing(inputs.end, barriers, shape.block_out, shape.weight_depth, num_stages)
+    num_groups = shape.num_groups
+    num_sums = cdiv(shape.block_rows, STRIP.value * num_groups) * shape.block_out // 2
+    num_warps, registers, raised = (8, 128, 0) if num_groups == 1 else (16, shape.registers, 0)
+    if num_groups > 1 and num_sums > registers - 48:
+        raised = min(232, (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8)
+    tiling = SlabTiling(
+        *(inputs, weights, _ELEMENTS[dtype], halves, activation, num_row_blocks),
+        *(shape.num_splits, num_groups, num_warps, raised, shape.evict),
+    )
+    return tiling, registers

@@ -1,0 +1,122 @@
+"""Turns a tile's sums into results. Each program of a pair does so for half of the outputs."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from sapwood.kernels.cuda.pointwise import activate, activate_gate
+from sapwood.kernels.cuda.slabs import ptx
+from sapwood.kernels.cuda.slabs.geometry import (
+    BARRIER_BYTES,
+    STRIP,
+    SlabTiling,
+    corner_of,
+    own_tiles,
+    shared_base,
+)
+
+_SEND = tl.constexpr(
+    "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$4], {$12, $13, $14, $15}, [$8];"
+)
+_RECEIVE = tl.constexpr("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];")
+
+
+@gluon.constexpr_function
+def patch_layout(tiling: SlabTiling) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 2, 2], [32, 1, 1], [tiling.num_warps, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def end_tile(
+    sums: tl.tuple, tile: tl.tensor, sizes: tl.tuple, ends: tl.tuple, T: tl.constexpr
+) -> None:
+    num_rows, out_width, _, _ = sizes
+    bias_ptr, residual_ptr, out_ptr = ends
+    share: tl.constexpr = T.num_outputs // T.num_splits
+    activation: tl.constexpr = T.activation
+    first_row, first_output = corner_of(tile, T)
+    split = own_tiles(T)[2]
+    threads, lower, right = _patch_indices(T)
+    rows = threads // 128 * (T.num_strips * STRIP) + threads // 32 % 4 * 16 + threads % 32 // 4
+    rows += first_row + 8 * lower
+    outputs = first_output + split * share + threads % 4 * 2 + right
+    end_row = gl.minimum(num_rows, first_row + T.inputs.num_rows)
+
+    patches: tl.tuple = ()
+    for strip in gl.static_range(tl.constexpr(T.num_strips)):
+        places = (rows + strip * STRIP) * out_width + outputs
+        for start in gl.static_range(0, share, 8):
+            inside = (rows + strip * STRIP < end_row) & (outputs + start < out_width)
+            patches += ((outputs + start, places + start, inside),)
+    if residual_ptr is not None:
+        residuals = [gl.load(residual_ptr + patch[1], patch[2]) for patch in patches]
+    own = _share_of(sums, 0, T)
+    if T.num_splits == 2:
+        own = _exchange(own, _share_of(sums, share, T), threads + 0 * (lower + right), split, T)
+
+    for i in gl.static_range(len(patches)):
+        columns, places, inside = patches[i]
+        y = _with_bias(own[i * T.halves], bias_ptr, columns, columns < out_width)
+        if T.halves == 2:
+            up = _with_bias(own[2 * i + 1], bias_ptr, out_width + columns, columns < out_width)
+            y = activate_gate(y, up, activation)
+        else:
+            y = activate(y, activation)
+        if residual_ptr is not None:
+            y += residuals[i].to(gl.float32)
+        gl.store(out_ptr + places, y, inside)
+
+
+@gluon.jit
+def _patch_indices(T: tl.constexpr) -> tl.tuple:
+    layout: tl.constexpr = patch_layout(T)
+    return (
+        gl.arange(0, 32 * T.num_warps, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None],
+        gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None],
+        gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :],
+    )
+
+
+@gluon.jit
+def _with_bias(
+    y: tl.tensor, bias_ptr: tl.tensor | None, rows: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    if bias_ptr is not None:
+        y += gl.load(bias_ptr + rows, inside).to(gl.float32)
+    return y
+
+
+@gluon.jit
+def _share_of(sums: tl.tuple, FIRST: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """The patches of one program's outputs: by strip, by output and by half."""
+    box: tl.constexpr = T.weight_box
+    patches: tl.tuple = ()
+    for strip in gl.static_range(tl.constexpr(T.num_strips)):
+        for output in gl.static_range(FIRST, FIRST + T.num_outputs // T.num_splits, 8):
+            for half in gl.static_range(tl.constexpr(T.halves)):
+                patches += (sums[(strip * T.weights.num_rows + (output // box * T.halves + half) * box + output % box) // 8],)
+    return patches
+
+
+@gluon.jit
+def _exchange(
+    firsts: tl.tuple, seconds: tl.tuple, threads: tl.tensor, split: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    """Each program puts the other's share into that one's rings, once both are done with them."""
+    stride: tl.constexpr = 16 * 128 * T.num_groups
+    barrier, slots = shared_base(), shared_base() + BARRIER_BYTES
+    if ptx.do("mov.u32 $0, %tid.x;") == 0:
+        ptx.expect(barrier, len(firsts) * stride)
+    their_barrier, their_slots = ptx.in_program(barrier, 1 - split), ptx.in_program(slots, 1 - split)
+    ptx.do("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+    for i in gl.static_range(len(firsts)):
+        theirs = gl.where(split == 0, seconds[i], firsts[i])
+        operands = their_slots + i * stride + 16 * threads, their_barrier, theirs
+        gl.inline_asm_elementwise(_SEND, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,f,f,f,f", operands, gl.int32, False, 4)
+    ptx.wait(barrier, 0)
+    totals: tl.tuple = ()
+    for i in gl.static_range(len(firsts)):
+        places = (slots + i * stride + 16 * threads,)
+        given = gl.inline_asm_elementwise(_RECEIVE, "=f,=f,=f,=f,r,r,r,r", places, gl.float32, False, 4)
+        totals += (given + gl.where(split == 0, firsts[i], seconds[i]),)
+    return totals
