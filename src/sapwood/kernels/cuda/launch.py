@@ -66,12 +66,13 @@ class Launcher:
 
         Triton's `num_ctas` would also spread each tensor over them, so only the launch is told.
         """
-        if size > 1 and self._compiling is None:
-            dependent = {"DEPENDENT": True, "launch_pdl": True, "enable_fp_fusion": True}
-            compiled = kernel.run(*args, grid=None, warmup=True, **dependent, **options)
-            num_warps, _, shared_bytes = compiled.packed_metadata
-            compiled.packed_metadata = num_warps, size, shared_bytes
-        self(kernel, (num_clusters,), *args, **options)
+        options |= {"DEPENDENT": True, "launch_pdl": True, "enable_fp_fusion": True}
+        if self._compiling is not None:
+            return self.alone(kernel, (num_clusters,), *args, **options)
+        compiled = kernel.run(*args, grid=None, warmup=True, **options)
+        num_warps, _, shared_bytes = compiled.packed_metadata
+        compiled.packed_metadata = num_warps, size, shared_bytes
+        compiled[num_clusters, 1, 1](*args, True)
 
     def alone(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Beside no other kernel, so that later ones may read what it writes as if uploaded."""

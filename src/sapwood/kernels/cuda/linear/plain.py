@@ -36,7 +36,11 @@ class PlainProducts:
         launch, invariant, (num_rows, in_width) = self.launch, self.invariant, x.shape
         fits_matrix = launch.card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
         has_slabs = fits_matrix and launch.card.capability == 90 and launch.dependent
-        if has_slabs and not invariant and (shape := slab_shape(launch.card, num_rows, *weight.shape, ending.gated)):
+        if (
+            has_slabs
+            and not invariant
+            and (shape := slab_shape(launch.card, num_rows, *weight.shape, ending.gated))
+        ):
             return multiply_slabs(launch, x, weight, ending, shape)
         if invariant or (
             fits_matrix and not shapes.suits_cublas(num_rows, *weight.shape, ending.gated)

@@ -7,6 +7,12 @@ from triton import cdiv, next_power_of_2
 
 from sapwood.kernels.cuda.launch import Card
 
+# What one processor does in a nanosecond, while all are busy.
+_L2_BYTES = 90
+_MEMORY_BYTES = 45  # at most, if others leave it the bandwidth
+_MULTIPLY_ADDS = 3200
+_ENDING_NS = 500
+
 
 class SlabShape(NamedTuple):
     block_rows: int
@@ -18,13 +24,43 @@ class SlabShape(NamedTuple):
     weight_depth: int
     room_kib: int = 220
     registers: int = 96
-    evict: bool = True
 
 
 def shape_for(block_rows: int, block_out: int, num_splits: int) -> SlabShape:
     num_groups = 2 if block_rows == 256 else cdiv(block_rows, 64)
-    input_stages = {256: 4, 192: 4, 128: 6}.get(block_rows, 8)
-    return SlabShape(block_rows, block_out, num_splits, num_groups, input_stages, 1, 2)
+    stages, depth = {256: (4, 1), 192: (4, 1), 128: (3, 2), 64: (5, 2)}.get(block_rows, (8, 2))
+    return SlabShape(block_rows, block_out, num_splits, num_groups, stages, depth, 2)
+
+
+def ranked(
+    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool
+) -> list[SlabShape]:
+    rows = max(16, next_power_of_2(num_rows)) if num_rows <= 128 else cdiv(num_rows, 64) * 64
+
+    def busy_ns(shape: SlabShape) -> float:
+        block_rows, block_out, num_splits = shape[:3]
+        num_tiles = cdiv(rows, block_rows) * cdiv(num_weight_rows, block_out)
+        num_turns = cdiv(num_tiles * num_splits, card.num_processors)
+        if num_splits > 1 and (num_turns > 1 or block_out % (16 << gated)):
+            return float("inf")
+        column_ns = max(
+            2 * (block_rows + block_out) / _L2_BYTES,
+            2 * block_out * block_rows / rows / _MEMORY_BYTES,
+            max(64, block_rows) * block_out / _MULTIPLY_ADDS,
+        )
+        column_ns = column_ns * (1 if block_rows == rows else 1.3) + 0.5
+        return num_turns * (in_width / num_splits * column_ns + num_splits * _ENDING_NS)
+
+    heights = [h for h in (16, 32, 64, 128, 192, 256) if h == rows or (h >= 64 and 2 * h == rows)]
+    return sorted(
+        (
+            shape_for(h, n, s)
+            for h in heights
+            for n in range(16, 113 if h == 256 else 129, 16)
+            for s in (1, 2)
+        ),
+        key=busy_ns,
+    )
 
 
 @functools.cache
@@ -33,11 +69,6 @@ def slab_shape(
 ) -> SlabShape | None:
     if num_rows > 256 or num_weight_rows * in_width < 1 << 23:
         return None
-    block_rows = max(16, next_power_of_2(num_rows)) if num_rows <= 128 else cdiv(num_rows, 64) * 64
-    if gated:
-        return shape_for(block_rows, 112, 1)
-    if num_weight_rows == 6144:
-        return shape_for(block_rows, 48, 1) if block_rows <= 128 else shape_for(block_rows, 96, 2)
-    if num_weight_rows == 4096:
-        return shape_for(block_rows, 64, 2) if block_rows < 256 else shape_for(128, 128, 2)
-    return shape_for(block_rows, 112, 1)
+    if num_weight_rows > 1 << 16 and num_rows > 64:
+        return None
+    return ranked(card, num_rows, num_weight_rows, in_width, gated)[0]

@@ -68,9 +68,11 @@ def _tiling(
     num_sums = cdiv(shape.block_rows, STRIP.value * num_groups) * shape.block_out // 2
     num_warps, registers, raised = (8, 128, 0) if num_groups == 1 else (16, shape.registers, 0)
     if num_groups > 1 and num_sums > registers - 48:
-        raised = min(232, (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8)
+        raised = min(
+            232, (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8
+        )
     tiling = SlabTiling(
         *(inputs, weights, _ELEMENTS[dtype], halves, activation, num_row_blocks),
-        *(shape.num_splits, num_groups, num_warps, raised, shape.evict),
+        *(shape.num_splits, num_groups, num_warps, raised),
     )
     return tiling, registers

@@ -3,6 +3,8 @@
 Sums are a *patch* for each strip and each 8 rows of weights: [threads, 2 rows, 2 columns].
 """
 
+import itertools
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,16 +19,20 @@ from sapwood.kernels.cuda.slabs.geometry import ROW_BYTES, STRIP, SlabTiling, ow
 def consume(
     thread: tl.tensor, warp: tl.tensor, sizes: tl.tuple, ends: tl.tuple, T: tl.constexpr
 ) -> None:
-    """A block's products run on while the next one's are started."""
+    """A *step* takes a stage of inputs. Its products run on while the next one's are started."""
     _, _, num_tiles, num_blocks = sizes
     first_tile, stride, _ = own_tiles(T)
     own_strips = warp // 4 * (T.num_strips * STRIP * ROW_BYTES)
     lane, count = thread & 31, gl.to_tensor(0).to(gl.uint32)
     zeros = gl.zeros((32 * T.num_warps, 2, 2), gl.float32, patch_layout(T))
     gdc_wait()
-    for tile in range(first_tile, num_tiles if T.num_splits == 1 else first_tile + 1, stride if T.num_splits == 1 else 1):
+    for tile in range(
+        first_tile,
+        num_tiles if T.num_splits == 1 else first_tile + 1,
+        stride if T.num_splits == 1 else 1,
+    ):
         sums, emptied = (zeros,) * (T.num_strips * T.weights.num_rows // 8), count
-        for block in range(num_blocks):
+        for block in range(0, num_blocks, T.inputs.depth):
             weights, weights_filled, weights_phase = stage_of(count, tl.constexpr(T.weights))
             inputs, inputs_filled, inputs_phase = stage_of(count, tl.constexpr(T.inputs))
             ptx.wait(weights_filled, weights_phase)
@@ -35,7 +41,7 @@ def consume(
             sums = _update(sums, _product_text(T), operands)
             ptx.arrive(emptied, (lane < 2) & (block > 0))
             emptied = gl.where(lane == 0, weights_filled, inputs_filled) + 8
-            count += 1
+            count += T.inputs.depth
         sums = _update(sums, "wgmma.wait_group.sync.aligned 0;", ())
         ptx.arrive(emptied, lane < 2)
         end_tile(sums, tile, sizes, ends, T)
@@ -67,19 +73,21 @@ def _floats(count: int) -> tuple[tl.dtype, ...]:
 
 @gluon.constexpr_function
 def _product_text(tiling: SlabTiling) -> str:
-    """Starts a block's products, and waits for those of the one before."""
+    """Starts a step's products, and waits for those of the one before."""
     height, element = tiling.weights.num_rows, tiling.element
     first_operand = tiling.num_strips * height
     upper_word = 1 << 30 | 8 * ROW_BYTES.value // 16  # the swizzle, and the stride of 8 rows
     lines = ["{ .reg .b32 lower; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
-    for start in range(0, ROW_BYTES.value, 32):
-        for strip in range(tiling.num_strips):
-            offsets = strip * STRIP.value * ROW_BYTES.value + start, start
-            for name, operand, offset in zip("ab", (0, 4), offsets, strict=True):
-                lines.append(f"add.u32 lower, ${first_operand + operand}, {offset // 16};")
-                lines.append(f"mov.b64 {name}, {{lower, {upper_word}}};")
-            sums = ", ".join(f"${strip * height // 2 + i}" for i in range(height // 2))
-            product = f"wgmma.mma_async.sync.aligned.m64n{height}k16.f32.{element}.{element}"
-            lines.append(f"{product} {{{sums}}}, a, b, 1, 1, 1, 0, 0;")
+    for block, start, strip in itertools.product(
+        range(tiling.inputs.depth), range(0, ROW_BYTES.value, 32), range(tiling.num_strips)
+    ):
+        in_inputs = block * tiling.inputs.block_bytes + strip * STRIP.value * ROW_BYTES.value
+        offsets = in_inputs + start, block * tiling.weights.block_bytes + start
+        for name, operand, offset in zip("ab", (0, 4), offsets, strict=True):
+            lines.append(f"add.u32 lower, ${first_operand + operand}, {offset // 16};")
+            lines.append(f"mov.b64 {name}, {{lower, {upper_word}}};")
+        sums = ", ".join(f"${strip * height // 2 + i}" for i in range(height // 2))
+        product = f"wgmma.mma_async.sync.aligned.m64n{height}k16.f32.{element}.{element}"
+        lines.append(f"{product} {{{sums}}}, a, b, 1, 1, 1, 0, 0;")
     lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }")
     return "\n".join(lines)

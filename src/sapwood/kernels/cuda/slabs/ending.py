@@ -94,7 +94,16 @@ def _share_of(sums: tl.tuple, FIRST: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     for strip in gl.static_range(tl.constexpr(T.num_strips)):
         for output in gl.static_range(FIRST, FIRST + T.num_outputs // T.num_splits, 8):
             for half in gl.static_range(tl.constexpr(T.halves)):
-                patches += (sums[(strip * T.weights.num_rows + (output // box * T.halves + half) * box + output % box) // 8],)
+                patches += (
+                    sums[
+                        (
+                            strip * T.weights.num_rows
+                            + (output // box * T.halves + half) * box
+                            + output % box
+                        )
+                        // 8
+                    ],
+                )
     return patches
 
 
@@ -107,16 +116,23 @@ def _exchange(
     barrier, slots = shared_base(), shared_base() + BARRIER_BYTES
     if ptx.do("mov.u32 $0, %tid.x;") == 0:
         ptx.expect(barrier, len(firsts) * stride)
-    their_barrier, their_slots = ptx.in_program(barrier, 1 - split), ptx.in_program(slots, 1 - split)
+    their_barrier, their_slots = (
+        ptx.in_program(barrier, 1 - split),
+        ptx.in_program(slots, 1 - split),
+    )
     ptx.do("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
     for i in gl.static_range(len(firsts)):
         theirs = gl.where(split == 0, seconds[i], firsts[i])
         operands = their_slots + i * stride + 16 * threads, their_barrier, theirs
-        gl.inline_asm_elementwise(_SEND, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,f,f,f,f", operands, gl.int32, False, 4)
+        gl.inline_asm_elementwise(
+            _SEND, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,f,f,f,f", operands, gl.int32, False, 4
+        )
     ptx.wait(barrier, 0)
     totals: tl.tuple = ()
     for i in gl.static_range(len(firsts)):
         places = (slots + i * stride + 16 * threads,)
-        given = gl.inline_asm_elementwise(_RECEIVE, "=f,=f,=f,=f,r,r,r,r", places, gl.float32, False, 4)
+        given = gl.inline_asm_elementwise(
+            _RECEIVE, "=f,=f,=f,=f,r,r,r,r", places, gl.float32, False, 4
+        )
         totals += (given + gl.where(split == 0, firsts[i], seconds[i]),)
     return totals

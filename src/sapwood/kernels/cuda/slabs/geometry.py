@@ -46,7 +46,6 @@ class SlabTiling:
     num_groups: int
     num_warps: int
     registers: int  # of a consumer's thread, or 0 for as many as it starts with
-    evict: bool
 
     @property
     def num_strips(self) -> int:

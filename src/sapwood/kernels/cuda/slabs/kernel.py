@@ -42,7 +42,9 @@ def slab_product_kernel(
     memory = gl.allocate_shared_memory(gl.int64, [T.weights.end // 8, 1], mbarrier.MBarrierLayout())
     mbarrier.init(memory.index(0), count=1)
     _make_barriers(thread, tl.constexpr(T.inputs), num_consumers)
-    _make_barriers(thread, tl.constexpr(T.weights), num_consumers)
+    _make_barriers(
+        thread, tl.constexpr(T.weights), num_consumers * T.weights.depth // T.inputs.depth
+    )
     ptx.do("fence.mbarrier_init.release.cluster; bar.sync 0;")
 
     sizes = num_rows, out_width, num_tiles, num_blocks
@@ -53,19 +55,19 @@ def slab_product_kernel(
     else:
         if T.registers:
             ptx.do(ptx.filled_in("setmaxnreg.dec.sync.aligned.u32 %d;", LOADER_REGISTERS))
-        if T.num_splits == 2:
-            ptx.do("barrier.cluster.arrive.relaxed.aligned;")
         if warp == num_consumers:
             if ptx.is_elected():
                 load_weights(weight_map, sizes, T)
         elif warp == num_consumers + 1:  # noqa: SIM102
             if ptx.is_elected():
                 load_inputs(x_map, sizes, T)
+        if T.num_splits == 2:  # not sooner, since no lane could then exit until all had arrived
+            ptx.do("bar.warp.sync -1; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 @gluon.jit
-def _make_barriers(thread: tl.tensor, R: tl.constexpr, NUM_CONSUMERS: tl.constexpr) -> None:
-    """Each warp of consumers releases each block."""
+def _make_barriers(thread: tl.tensor, R: tl.constexpr, NUM_RELEASES: tl.constexpr) -> None:
+    """Each warp of consumers releases its stages after every step."""
     if thread < 2 * R.num_stages:
-        num_arrivals = gl.where(thread % 2 == 0, 1, NUM_CONSUMERS * R.depth)
+        num_arrivals = gl.where(thread % 2 == 0, 1, NUM_RELEASES)
         ptx.make_barrier(shared_base() + R.barriers + 8 * thread, num_arrivals)

@@ -11,6 +11,7 @@ from sapwood.kernels.cuda.slabs.geometry import BLOCK, ROW_BYTES, corner_of, own
 _COPY = "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes"
 _COPY_INPUTS = tl.constexpr(_COPY % 2 + " [$1], [$2, {$3, $4}], [$5];")
 _COPY_WEIGHTS = tl.constexpr(_COPY % 3 + ".L2::cache_hint [$1], [$2, {$3, $4, 0}], [$5], $6;")
+_EVICT_FIRST = tl.constexpr("createpolicy.fractional.L2::evict_first.b64 $0;")
 
 
 @gluon.jit
@@ -19,8 +20,7 @@ def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
     _, _, num_tiles, num_blocks = sizes
     first_tile, stride, split = own_tiles(T)
     ring: tl.constexpr = T.weights
-    text: tl.constexpr = ptx.filled_in("createpolicy.fractional.L2::evict_%s.b64 $0;", "first" if T.evict else "normal")
-    leaves_first = gl.inline_asm_elementwise(text, "=l", (), gl.int64, True, 1)
+    leaves_first = gl.inline_asm_elementwise(_EVICT_FIRST, "=l", (), gl.int64, True, 1)
     count = gl.to_tensor(0).to(gl.uint32)
     for tile in range(first_tile, num_tiles, stride):
         first_output = corner_of(tile, T)[1]
@@ -29,7 +29,14 @@ def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
             for row in gl.static_range(0, tl.constexpr(T.num_outputs), tl.constexpr(T.weight_box)):
                 for i in gl.static_range(tl.constexpr(ring.depth)):
                     to = stage + (i * ring.block_bytes + row * T.halves * ROW_BYTES)
-                    operands = to, blocks, (block + i) * BLOCK, first_output + row, filled, leaves_first
+                    operands = (
+                        to,
+                        blocks,
+                        (block + i) * BLOCK,
+                        first_output + row,
+                        filled,
+                        leaves_first,
+                    )
                     ptx.run(_COPY_WEIGHTS, ",r,l,r,r,r,l", operands)
             count += ring.depth
 

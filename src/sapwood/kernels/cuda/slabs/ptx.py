@@ -48,11 +48,15 @@ def arrive(barrier: tl.tensor, does: tl.tensor) -> None:
 
 @gluon.jit
 def wait(barrier: tl.tensor, phase: tl.tensor) -> None:
-    run("""{ .reg .pred p; .reg .b32 a, b;
-    mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE; mov.u32 a, %globaltimer_hi;
+    run(
+        """{ .reg .pred p; .reg .b32 a, b;
+    mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE; mov.u32 a, %globaltimer_lo;
     AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE;
-    mov.u32 b, %globaltimer_hi; sub.u32 b, b, a; setp.lt.u32 p, b, 2; @p bra.uni AGAIN;
-    trap; DONE: }""", ",r,r", (barrier, phase))
+    mov.u32 b, %globaltimer_lo; sub.u32 b, b, a; setp.lt.u32 p, b, 1500000000; @p bra.uni AGAIN;
+    trap; DONE: }""",
+        ",r,r",
+        (barrier, phase),
+    )
 
 
 @gluon.jit
