@@ -65,10 +65,12 @@ class Launcher:
         """Neighbouring programs run at once, and can reach each other's shared memory.
 
         Triton's `num_ctas` would also spread each tensor over them, so only the launch is told.
+        A variant must always have the same `size`, and DEPENDENT must be its last parameter.
         """
         options |= {"DEPENDENT": True, "launch_pdl": True, "enable_fp_fusion": True}
         if self._compiling is not None:
-            return self.alone(kernel, (num_clusters,), *args, **options)
+            self.alone(kernel, (num_clusters,), *args, **options)
+            return
         compiled = kernel.run(*args, grid=None, warmup=True, **options)
         num_warps, _, shared_bytes = compiled.packed_metadata
         compiled.packed_metadata = num_warps, size, shared_bytes

@@ -9,7 +9,7 @@ from sapwood.kernels.cuda.pointwise import finish_product
 from sapwood.kernels.cuda.products import multiply_matrix, multiply_vector
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes.slabs import slab_shape
-from sapwood.kernels.cuda.slabs.backend import multiply_slabs
+from sapwood.kernels.cuda.slabs.backend import has_slabs, multiply_slabs
 from sapwood.kernels.cuda.staged import multiply_staged
 from sapwood.kernels.cuda.tiled import multiply_tiled
 from sapwood.kernels.interface import Norm
@@ -26,30 +26,33 @@ class PlainProducts:
             return multiply_staged(self.launch, x, weight, norm, ending, shape)
         if len(x) <= self.max_vector_rows:
             return multiply_vector(self.launch, x, weight, norm, ending)
-        return self._multiply_many(x, weight, ending)
+        fits_slabs = has_slabs(self.launch) and x.itemsize == 2 and x.shape[1] % 8 == 0
+        if fits_slabs and not self.invariant:
+            slabs = slab_shape(self.launch.card, len(x), len(weight), x.shape[1], ending.gated)
+            if slabs:
+                return multiply_slabs(self.launch, x, weight, ending, slabs)
+        return self.multiply_many(x, weight, ending)
 
     def fuses_norm(self, num_rows: int, weight: Tensor) -> bool:
         is_staged = self._staged_shape(num_rows, weight, normed=True) is not None
         return is_staged or num_rows <= self.max_vector_rows
 
-    def _multiply_many(self, x: Tensor, weight: Tensor, ending: Ending) -> Tensor:
+    def multiply_many(self, x: Tensor, weight: Tensor, ending: Ending) -> Tensor:
+        """Unlike `multiply`, it may take a matrix that the kernel before it writes."""
         launch, invariant, (num_rows, in_width) = self.launch, self.invariant, x.shape
         fits_matrix = launch.card.is_hopper_class and x.itemsize == 2 and in_width % 8 == 0
-        has_slabs = fits_matrix and launch.card.capability == 90 and launch.dependent
-        if (
-            has_slabs
-            and not invariant
-            and (shape := slab_shape(launch.card, num_rows, *weight.shape, ending.gated))
-        ):
-            return multiply_slabs(launch, x, weight, ending, shape)
         if invariant or (
-            fits_matrix and not shapes.suits_cublas(num_rows, *weight.shape, ending.gated)
+            fits_matrix and not shapes.suits_cublas(num_rows, len(weight), in_width, ending.gated)
         ):
             out = ending.result(x, num_rows, len(weight))
             if fits_matrix:
                 return multiply_matrix(launch, x, None, weight, None, ending, out, invariant)
             return multiply_tiled(launch, x, None, weight, ending, out, invariant)
-        if fits_matrix and ending.activation == "gelu" and shapes.suits_fused_gelu(*x.shape):
+        if (
+            fits_matrix
+            and ending.activation == "gelu"
+            and shapes.suits_fused_gelu(num_rows, in_width)
+        ):
             out = ending.result(x, num_rows, len(weight))
             fitted = ending._replace(activation="gelu_fitted")
             return multiply_matrix(launch, x, None, weight, None, fitted, out, invariant)

@@ -45,7 +45,7 @@ class PlanarProducts:
         widens = not (self._invariant or self._suits_strips(x, weight, ending))
         if widens and shapes.suits_widening(len(x), *weight.shape):
             wide = planar.widen_rows(self._launch, weight.sections, None, weight.dtype)
-            return self._plain.multiply(x, wide, None, ending)
+            return self._plain.multiply_many(x, wide, ending)
         return self.multiply(x, weight, ending)
 
     def fuses_norm(self, num_rows: int, weight: Planar) -> bool:

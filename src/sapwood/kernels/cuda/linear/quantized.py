@@ -37,7 +37,7 @@ class QuantizedProducts:
             out = ending.result(x, num_rows, num_weight_rows)
             return self._strips.multiply(x, of_quantized(weight), ending, out)
         if not self._invariant and shapes.suits_widening(num_rows, num_weight_rows, in_width):
-            return self._plain.multiply(x, widen_matrix(launch, weight), None, ending)
+            return self._plain.multiply_many(x, widen_matrix(launch, weight), ending)
         out = ending.result(x, num_rows, num_weight_rows)
         return multiply_tiled(launch, x, None, weight, ending, out, self._invariant)
 

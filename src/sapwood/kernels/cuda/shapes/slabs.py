@@ -1,16 +1,21 @@
-"""Of products of up to a few hundred rows with 16-bit matrices on sm_90."""
+"""Of products of up to a few hundred rows with plain matrices on sm_90."""
 
 import functools
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from sapwood.kernels.cuda.launch import Card
 
+_ROWS = 16, 32, 64, 128, 192, 256, 384  # steps between two of these share their kernels
+_MIN_SIZE = 8 << 20  # a smaller matrix takes less time than this kernel's start and end
+# The inputs' stages and the blocks in each, by a tile's rows. Fewer stages would leave it waiting.
+_INPUT_RINGS = {16: (8, 2), 32: (8, 2), 64: (5, 2), 128: (3, 2), 192: (4, 1), 256: (4, 1)}
 # What one processor does in a nanosecond, while all are busy.
 _L2_BYTES = 90
 _MEMORY_BYTES = 45  # at most, if others leave it the bandwidth
 _MULTIPLY_ADDS = 3200
+_COLUMN_NS = 0.5
 _ENDING_NS = 500
 
 
@@ -18,57 +23,41 @@ class SlabShape(NamedTuple):
     block_rows: int
     block_out: int  # rows of weights
     num_splits: int
-    num_groups: int
     input_stages: int
-    input_depth: int
+    input_depth: int  # blocks to a stage
     weight_depth: int
-    room_kib: int = 220
-    registers: int = 96
 
 
 def shape_for(block_rows: int, block_out: int, num_splits: int) -> SlabShape:
-    num_groups = 2 if block_rows == 256 else cdiv(block_rows, 64)
-    stages, depth = {256: (4, 1), 192: (4, 1), 128: (3, 2), 64: (5, 2)}.get(block_rows, (8, 2))
-    return SlabShape(block_rows, block_out, num_splits, num_groups, stages, depth, 2)
-
-
-def ranked(
-    card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool
-) -> list[SlabShape]:
-    rows = max(16, next_power_of_2(num_rows)) if num_rows <= 128 else cdiv(num_rows, 64) * 64
-
-    def busy_ns(shape: SlabShape) -> float:
-        block_rows, block_out, num_splits = shape[:3]
-        num_tiles = cdiv(rows, block_rows) * cdiv(num_weight_rows, block_out)
-        num_turns = cdiv(num_tiles * num_splits, card.num_processors)
-        if num_splits > 1 and (num_turns > 1 or block_out % (16 << gated)):
-            return float("inf")
-        column_ns = max(
-            2 * (block_rows + block_out) / _L2_BYTES,
-            2 * block_out * block_rows / rows / _MEMORY_BYTES,
-            max(64, block_rows) * block_out / _MULTIPLY_ADDS,
-        )
-        column_ns = column_ns * (1 if block_rows == rows else 1.3) + 0.5
-        return num_turns * (in_width / num_splits * column_ns + num_splits * _ENDING_NS)
-
-    heights = [h for h in (16, 32, 64, 128, 192, 256) if h == rows or (h >= 64 and 2 * h == rows)]
-    return sorted(
-        (
-            shape_for(h, n, s)
-            for h in heights
-            for n in range(16, 113 if h == 256 else 129, 16)
-            for s in (1, 2)
-        ),
-        key=busy_ns,
-    )
+    return SlabShape(block_rows, block_out, num_splits, *_INPUT_RINGS[block_rows], 2)
 
 
 @functools.cache
 def slab_shape(
     card: Card, num_rows: int, num_weight_rows: int, in_width: int, gated: bool
 ) -> SlabShape | None:
-    if num_rows > 256 or num_weight_rows * in_width < 1 << 23:
+    """The one that keeps a processor least busy. None where other kernels are faster."""
+    is_head = num_weight_rows > 1 << 16  # whose many tiles would each wait for an ending
+    if num_rows > (64 if is_head else _ROWS[-1]) or num_weight_rows * in_width < _MIN_SIZE:
         return None
-    if num_weight_rows > 1 << 16 and num_rows > 64:
-        return None
-    return ranked(card, num_rows, num_weight_rows, in_width, gated)[0]
+    rows = next(each for each in _ROWS if each >= num_rows)
+    times_ns = {}
+    for height in [h for h in _INPUT_RINGS if h == rows or 2 * h == rows >= 128]:
+        for block_out in range(16, 113 if height == 256 else 129, 16):
+            num_tiles = rows // height * cdiv(num_weight_rows, block_out)
+            tile_ns = in_width * _column_ns(height, block_out, rows)
+            num_turns = cdiv(num_tiles, card.num_processors)
+            times_ns[height, block_out, 1] = num_turns * (tile_ns + _ENDING_NS)
+            if 2 * num_tiles <= card.num_processors and block_out % (16 << gated) == 0:
+                times_ns[height, block_out, 2] = tile_ns / 2 + 2 * _ENDING_NS
+    return shape_for(*min(times_ns, key=times_ns.__getitem__))
+
+
+def _column_ns(block_rows: int, block_out: int, num_rows: int) -> float:
+    bound_ns = max(
+        2 * (block_rows + block_out) / _L2_BYTES,
+        2 * block_out * block_rows / num_rows / _MEMORY_BYTES,
+        max(64, block_rows) * block_out / _MULTIPLY_ADDS,
+    )
+    # Programs that share a slab measure slower than their bounds.
+    return bound_ns * (1 if block_rows == num_rows else 1.3) + _COLUMN_NS

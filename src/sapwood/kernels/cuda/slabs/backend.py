@@ -21,21 +21,35 @@ from sapwood.kernels.cuda.slabs.geometry import (
 )
 from sapwood.kernels.cuda.slabs.kernel import LOADER_REGISTERS, slab_product_kernel
 
-_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _SWIZZLED = {rank: gl.NVMMASharedLayout(ROW_BYTES.value, 16, rank=rank) for rank in (2, 3)}
 _MAX_STAGES = 24
+# Some is left, as some registers are, for a norm to wait beside it.
+_ROOM_BYTES = 220 * 1024
+
+
+def has_slabs(launch: Launcher) -> bool:
+    return launch.card.capability == 90 and launch.dependent  # no interpreter
 
 
 def multiply_slabs(
-    launch: Launcher, x: Tensor, weight: Tensor, ending: Ending, shape: SlabShape
+    launch: Launcher,
+    x: Tensor,
+    weight: Tensor,
+    ending: Ending,
+    shape: SlabShape,
+    scales: tuple[Tensor, ...] = (),
 ) -> Tensor:
+    """Operands in fp8 come with the `scales` of both, and are copied as pairs of bytes."""
+    dtype = x.dtype
+    if scales:
+        x, weight = x.view(torch.float16), weight.view(torch.float16)
     (num_rows, in_width), out = x.shape, ending.result(x, len(x), len(weight))
     halves, num_splits = weight.view(1 + ending.gated, -1, in_width), shape.num_splits
     num_row_blocks = cdiv(num_rows, shape.block_rows)
-    tiling, registers = _tiling(shape, x.dtype, len(halves), ending.activation, num_row_blocks)
+    tiling, registers = _tiling(shape, dtype, len(halves), ending.activation, num_row_blocks)
     num_tiles = num_row_blocks * cdiv(len(weight), shape.block_out)
-    depth = max(shape.input_depth, shape.weight_depth)
-    num_blocks = cdiv(in_width, num_splits * depth * BLOCK.value) * depth
+    num_blocks = cdiv(in_width, num_splits * shape.weight_depth * BLOCK.value) * shape.weight_depth
     num_turns = 1 if num_splits == 2 else cdiv(num_tiles, launch.card.num_processors)
     weight_box = [len(halves), tiling.weight_box, BLOCK.value]
     launch.in_clusters(
@@ -44,6 +58,7 @@ def multiply_slabs(
         num_splits,
         TensorDescriptor.from_tensor(x, [tiling.input_box, BLOCK.value], _SWIZZLED[2]),
         TensorDescriptor.from_tensor(halves, weight_box, _SWIZZLED[3]),
+        scales,
         *(ending.bias, ending.residual, out, *out.shape, num_tiles, num_blocks, tiling),
         num_warps=tiling.num_warps,
         maxnreg=registers,
@@ -60,17 +75,16 @@ def _tiling(
         BARRIER_BYTES.value, 16, shape.block_rows, shape.input_depth, shape.input_stages
     )
     stage_bytes = shape.weight_depth * shape.block_out * ROW_BYTES.value
-    num_stages = min(_MAX_STAGES, (1024 * shape.room_kib - inputs.end) // stage_bytes)
-    assert num_stages >= 2
+    num_stages = min(_MAX_STAGES, (_ROOM_BYTES - inputs.end) // stage_bytes)
+    assert num_stages >= 2, "a stage is released only once the next is in use"
     barriers = inputs.barriers + 16 * inputs.num_stages
     weights = SlabRing(inputs.end, barriers, shape.block_out, shape.weight_depth, num_stages)
-    num_groups = shape.num_groups
+    num_groups = 2 if shape.block_rows == 256 else cdiv(shape.block_rows, STRIP.value)
     num_sums = cdiv(shape.block_rows, STRIP.value * num_groups) * shape.block_out // 2
-    num_warps, registers, raised = (8, 128, 0) if num_groups == 1 else (16, shape.registers, 0)
-    if num_groups > 1 and num_sums > registers - 48:
-        raised = min(
-            232, (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8
-        )
+    # Warps come in powers of two. Those that only load, or do nothing, can give up registers.
+    num_warps, registers, raised = (8, 128, 0) if num_groups == 1 else (16, 96, 0)
+    if num_groups > 1 and 2 * num_sums > registers:
+        raised = (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8
     tiling = SlabTiling(
         *(inputs, weights, _ELEMENTS[dtype], halves, activation, num_row_blocks),
         *(shape.num_splits, num_groups, num_warps, raised),

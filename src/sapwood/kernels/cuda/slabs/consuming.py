@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 from sapwood.kernels.cuda.slabs import ptx
 from sapwood.kernels.cuda.slabs.ending import end_tile, patch_layout
 from sapwood.kernels.cuda.slabs.geometry import ROW_BYTES, STRIP, SlabTiling, own_tiles, stage_of
+from sapwood.kernels.cuda.slabs.scaling import prefetch_scales
 
 
 @gluon.jit
@@ -26,12 +27,12 @@ def consume(
     lane, count = thread & 31, gl.to_tensor(0).to(gl.uint32)
     zeros = gl.zeros((32 * T.num_warps, 2, 2), gl.float32, patch_layout(T))
     gdc_wait()
-    for tile in range(
-        first_tile,
-        num_tiles if T.num_splits == 1 else first_tile + 1,
-        stride if T.num_splits == 1 else 1,
-    ):
+    if T.num_splits == 2:  # so that the compiler sees that there is no loop
+        num_tiles, stride = first_tile + 1, 1
+    for tile in range(first_tile, num_tiles, stride):
         sums, emptied = (zeros,) * (T.num_strips * T.weights.num_rows // 8), count
+        if len(ends[0]) > 0:
+            prefetch_scales(ends[0], thread, tile, sizes, T)
         for block in range(0, num_blocks, T.inputs.depth):
             weights, weights_filled, weights_phase = stage_of(count, tl.constexpr(T.weights))
             inputs, inputs_filled, inputs_phase = stage_of(count, tl.constexpr(T.inputs))
@@ -75,6 +76,7 @@ def _floats(count: int) -> tuple[tl.dtype, ...]:
 def _product_text(tiling: SlabTiling) -> str:
     """Starts a step's products, and waits for those of the one before."""
     height, element = tiling.weights.num_rows, tiling.element
+    depth, transposes = (32, "") if element == "e4m3" else (16, ", 0, 0")
     first_operand = tiling.num_strips * height
     upper_word = 1 << 30 | 8 * ROW_BYTES.value // 16  # the swizzle, and the stride of 8 rows
     lines = ["{ .reg .b32 lower; .reg .b64 a, b; wgmma.fence.sync.aligned;"]
@@ -87,7 +89,7 @@ def _product_text(tiling: SlabTiling) -> str:
             lines.append(f"add.u32 lower, ${first_operand + operand}, {offset // 16};")
             lines.append(f"mov.b64 {name}, {{lower, {upper_word}}};")
         sums = ", ".join(f"${strip * height // 2 + i}" for i in range(height // 2))
-        product = f"wgmma.mma_async.sync.aligned.m64n{height}k16.f32.{element}.{element}"
-        lines.append(f"{product} {{{sums}}}, a, b, 1, 1, 1, 0, 0;")
+        product = f"wgmma.mma_async.sync.aligned.m64n{height}k{depth}.f32.{element}.{element}"
+        lines.append(f"{product} {{{sums}}}, a, b, 1, 1, 1{transposes};")
     lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }")
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from sapwood.kernels.cuda.slabs.geometry import (
     own_tiles,
     shared_base,
 )
+from sapwood.kernels.cuda.slabs.scaling import scaled
 
 _SEND = tl.constexpr(
     "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$4], {$12, $13, $14, $15}, [$8];"
@@ -31,7 +32,7 @@ def end_tile(
     sums: tl.tuple, tile: tl.tensor, sizes: tl.tuple, ends: tl.tuple, T: tl.constexpr
 ) -> None:
     num_rows, out_width, _, _ = sizes
-    bias_ptr, residual_ptr, out_ptr = ends
+    scales, bias_ptr, residual_ptr, out_ptr = ends
     share: tl.constexpr = T.num_outputs // T.num_splits
     activation: tl.constexpr = T.activation
     first_row, first_output = corner_of(tile, T)
@@ -52,7 +53,10 @@ def end_tile(
         residuals = [gl.load(residual_ptr + patch[1], patch[2]) for patch in patches]
     own = _share_of(sums, 0, T)
     if T.num_splits == 2:
-        own = _exchange(own, _share_of(sums, share, T), threads + 0 * (lower + right), split, T)
+        by_value = threads.broadcast_to(32 * T.num_warps, 2, 2)
+        own = _exchange(own, _share_of(sums, share, T), by_value, split, T)
+    if len(scales) > 0:
+        own = scaled(own, scales, rows, outputs, sizes, T)
 
     for i in gl.static_range(len(patches)):
         columns, places, inside = patches[i]
@@ -89,22 +93,19 @@ def _with_bias(
 @gluon.jit
 def _share_of(sums: tl.tuple, FIRST: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     """The patches of one program's outputs: by strip, by output and by half."""
-    box: tl.constexpr = T.weight_box
     patches: tl.tuple = ()
     for strip in gl.static_range(tl.constexpr(T.num_strips)):
         for output in gl.static_range(FIRST, FIRST + T.num_outputs // T.num_splits, 8):
             for half in gl.static_range(tl.constexpr(T.halves)):
-                patches += (
-                    sums[
-                        (
-                            strip * T.weights.num_rows
-                            + (output // box * T.halves + half) * box
-                            + output % box
-                        )
-                        // 8
-                    ],
-                )
+                patches += (sums[_patch_of(strip, output, half, T)],)
     return patches
+
+
+@gluon.constexpr_function
+def _patch_of(strip: int, output: int, half: int, tiling: SlabTiling) -> int:
+    box, within = divmod(output, tiling.weight_box)
+    row = (box * tiling.halves + half) * tiling.weight_box + within
+    return (strip * tiling.weights.num_rows + row) // 8
 
 
 @gluon.jit

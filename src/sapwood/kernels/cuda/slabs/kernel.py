@@ -18,6 +18,7 @@ LOADER_REGISTERS = tl.constexpr(32)
 def slab_product_kernel(
     x_blocks: tma.tensor_descriptor,
     weight_blocks: tma.tensor_descriptor,
+    scales: tl.tuple,
     bias_ptr: tl.tensor | None,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
@@ -51,7 +52,7 @@ def slab_product_kernel(
     if warp < num_consumers:
         if T.registers:
             ptx.do(ptx.filled_in("setmaxnreg.inc.sync.aligned.u32 %d;", tl.constexpr(T.registers)))
-        consume(thread, warp, sizes, (bias_ptr, residual_ptr, out_ptr), T)
+        consume(thread, warp, sizes, (scales, bias_ptr, residual_ptr, out_ptr), T)
     else:
         if T.registers:
             ptx.do(ptx.filled_in("setmaxnreg.dec.sync.aligned.u32 %d;", LOADER_REGISTERS))

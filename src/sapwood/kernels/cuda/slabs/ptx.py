@@ -4,6 +4,16 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+# The clock's upper word counts units of 4 s. After a minute, an error is better than a hang.
+_WAIT = tl.constexpr("""{ .reg .pred p; .reg .b32 start, waited;
+    mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE;
+    mov.u32 start, %globaltimer_hi;
+    AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE;
+    mov.u32 waited, %globaltimer_hi; sub.u32 waited, waited, start;
+    setp.lt.u32 p, waited, 15; @p bra.uni AGAIN;
+    trap;
+    DONE: }""")
+
 
 @gluon.constexpr_function
 def filled_in(text: str, *values: object) -> str:
@@ -48,15 +58,7 @@ def arrive(barrier: tl.tensor, does: tl.tensor) -> None:
 
 @gluon.jit
 def wait(barrier: tl.tensor, phase: tl.tensor) -> None:
-    run(
-        """{ .reg .pred p; .reg .b32 a, b;
-    mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE; mov.u32 a, %globaltimer_lo;
-    AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @p bra.uni DONE;
-    mov.u32 b, %globaltimer_lo; sub.u32 b, b, a; setp.lt.u32 p, b, 1500000000; @p bra.uni AGAIN;
-    trap; DONE: }""",
-        ",r,r",
-        (barrier, phase),
-    )
+    run(_WAIT, ",r,r", (barrier, phase))
 
 
 @gluon.jit
