@@ -20,6 +20,7 @@ CARDS_OF = {
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
     "strip_product_kernel": {90},
+    "slab_product_kernel": {90},
     "tiled_product_kernel": set(SHARED_KIB) - {90},
     "widen_kernel": set(SHARED_KIB) - {90},
 }
@@ -33,7 +34,11 @@ LARGE = models.USUAL | {"hidden_size": 4096, "intermediate_size": 4096, "num_att
 ADAPTERS = {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]}
 # A config, its settings, and the kernels that it is here for.
 CASES = {
-    "plain": (LARGE, {}, {*models.KERNELS, "relay_kernel", "staged_product_kernel"}),
+    "plain": (
+        LARGE,
+        {},
+        {*models.KERNELS, "relay_kernel", "staged_product_kernel", "slab_product_kernel"},
+    ),
     "small": (
         models.USUAL | {"hidden_size": 1024, "intermediate_size": 3072},
         {},

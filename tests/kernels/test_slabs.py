@@ -1,8 +1,11 @@
 """The kernel is PTX, which only a card runs. `test_cards.py` compiles it without one."""
 
+import itertools
+
 import pytest
 import torch
 
+from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.shapes.slabs import shape_for, slab_shape
 from sapwood.kernels.cuda.slabs.backend import multiply_slabs
@@ -11,6 +14,33 @@ from tests.kernels.harness import ON_GPU, assert_rows_close, launcher, random, w
 
 REFERENCE = ReferenceOps()
 on_sm_90 = pytest.mark.skipif(ON_GPU and launcher(100).card.capability != 90, reason="needs sm_90")
+
+
+class Recorder(Launcher):
+    def in_clusters(self, kernel, num_clusters, size, *args, **options):
+        self.launched = num_clusters, size, *args[-3:], options["maxnreg"]
+
+
+@pytest.mark.parametrize("num_processors", [78, 114, 132])
+def test_each_chosen_shape_covers_its_product_in_one_wave(num_processors):
+    launch = Recorder(Card(90, num_processors, 227 * 1024))
+    sizes = (2050, 4104), (2880, 4096), (4096, 14336), (19456, 2560), (57344, 8192), (1024, 8200)
+    row_counts = 3, 17, 33, 65, 129, 193, 256, 257, 384
+    for num_rows, (height, width), gated in itertools.product(row_counts, sizes, (False, True)):
+        x, weight = (
+            torch.empty(n, width, dtype=torch.half, device="meta") for n in (num_rows, height)
+        )
+        shape = slab_shape(launch.card, num_rows, height, width, gated)
+        multiply_slabs(launch, x, weight, Ending(gated=gated), shape)
+        num_clusters, size, num_tiles, num_blocks, tiling, registers = launch.launched
+        assert num_clusters * size <= num_processors
+        assert size == 1 or num_clusters == num_tiles
+        assert tiling.num_row_blocks * tiling.inputs.num_rows >= num_rows
+        assert num_tiles // tiling.num_row_blocks * tiling.weights.num_rows >= height
+        assert size * num_blocks * 64 >= width
+        assert tiling.weights.end <= launch.card.shared_bytes
+        num_sums = tiling.num_strips * tiling.weights.num_rows // 2
+        assert num_sums + 48 <= (tiling.registers or registers)
 
 
 @pytest.mark.gpu
