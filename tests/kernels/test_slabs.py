@@ -5,12 +5,13 @@ import itertools
 import pytest
 import torch
 
-from sapwood.kernels.cuda.launch import Card, Launcher
+from tests.kernels.harness import ON_GPU, assert_rows_close, launcher, random, widen
+
+from sapwood.kernels.cuda.launch import Card, Launcher  # isort: skip
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.shapes.slabs import shape_for, slab_shape
 from sapwood.kernels.cuda.slabs.backend import multiply_slabs
 from sapwood.kernels.reference.ops import ReferenceOps
-from tests.kernels.harness import ON_GPU, assert_rows_close, launcher, random, widen
 
 REFERENCE = ReferenceOps()
 on_sm_90 = pytest.mark.skipif(ON_GPU and launcher(100).card.capability != 90, reason="needs sm_90")

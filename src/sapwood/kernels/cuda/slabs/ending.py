@@ -117,10 +117,8 @@ def _exchange(
     barrier, slots = shared_base(), shared_base() + BARRIER_BYTES
     if ptx.do("mov.u32 $0, %tid.x;") == 0:
         ptx.expect(barrier, len(firsts) * stride)
-    their_barrier, their_slots = (
-        ptx.in_program(barrier, 1 - split),
-        ptx.in_program(slots, 1 - split),
-    )
+    their_barrier = ptx.in_program(barrier, 1 - split)
+    their_slots = ptx.in_program(slots, 1 - split)
     ptx.do("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
     for i in gl.static_range(len(firsts)):
         theirs = gl.where(split == 0, seconds[i], firsts[i])

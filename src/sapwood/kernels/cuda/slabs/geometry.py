@@ -25,7 +25,7 @@ class SlabRing:
 
     @property
     def block_bytes(self) -> int:
-        return self.num_rows * ROW_BYTES.value
+        return self.num_rows * int(ROW_BYTES.value)
 
     @property
     def end(self) -> int:
@@ -50,7 +50,7 @@ class SlabTiling:
     @property
     def num_strips(self) -> int:
         """Of each group."""
-        return math.ceil(self.inputs.num_rows / STRIP.value / self.num_groups)
+        return math.ceil(self.inputs.num_rows / int(STRIP.value) / self.num_groups)
 
     @property
     def num_outputs(self) -> int:
