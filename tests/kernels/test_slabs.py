@@ -26,7 +26,7 @@ class Recorder(Launcher):
 def test_each_chosen_shape_covers_its_product_in_one_wave(num_processors):
     launch = Recorder(Card(90, num_processors, 227 * 1024))
     sizes = (2050, 4104), (2880, 4096), (4096, 14336), (19456, 2560), (57344, 8192), (1024, 8200)
-    row_counts = 3, 17, 33, 65, 129, 193, 256, 257, 384
+    row_counts = 3, 17, 33, 65, 129, 193, 256
     for num_rows, (height, width), gated in itertools.product(row_counts, sizes, (False, True)):
         x, weight = (
             torch.empty(n, width, dtype=torch.half, device="meta") for n in (num_rows, height)

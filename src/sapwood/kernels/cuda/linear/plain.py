@@ -8,7 +8,7 @@ from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.pointwise import finish_product
 from sapwood.kernels.cuda.products import multiply_matrix, multiply_vector
 from sapwood.kernels.cuda.shapes import products as shapes
-from sapwood.kernels.cuda.shapes.slabs import slab_shape
+from sapwood.kernels.cuda.shapes.slabs import SlabShape, slab_shape, suits_slabs
 from sapwood.kernels.cuda.slabs.backend import has_slabs, multiply_slabs
 from sapwood.kernels.cuda.staged import multiply_staged
 from sapwood.kernels.cuda.tiled import multiply_tiled
@@ -26,11 +26,8 @@ class PlainProducts:
             return multiply_staged(self.launch, x, weight, norm, ending, shape)
         if len(x) <= self.max_vector_rows:
             return multiply_vector(self.launch, x, weight, norm, ending)
-        fits_slabs = has_slabs(self.launch) and x.itemsize == 2 and x.shape[1] % 8 == 0
-        if fits_slabs and not self.invariant:
-            slabs = slab_shape(self.launch.card, len(x), len(weight), x.shape[1], ending.gated)
-            if slabs:
-                return multiply_slabs(self.launch, x, weight, ending, slabs)
+        if slabs := self._slab_shape(len(x), weight, ending.gated):
+            return multiply_slabs(self.launch, x, weight, ending, slabs)
         return self.multiply_many(x, weight, ending)
 
     def fuses_norm(self, num_rows: int, weight: Tensor) -> bool:
@@ -75,3 +72,10 @@ class PlainProducts:
             return None
         (num_weight_rows, in_width), card = weight.shape, self.launch.card
         return shapes.staged_shape(card, num_rows, num_weight_rows, in_width, normed, gated)
+
+    def _slab_shape(self, num_rows: int, weight: Tensor, gated: bool) -> SlabShape | None:
+        sizes = num_rows, len(weight), weight.shape[1]
+        fits = has_slabs(self.launch) and weight.itemsize == 2 and weight.shape[1] % 8 == 0
+        if self.invariant or not (fits and suits_slabs(*sizes)):
+            return None
+        return slab_shape(self.launch.card, *sizes, gated)

@@ -1,4 +1,4 @@
-"""Of products of up to a few hundred rows with plain matrices on sm_90."""
+"""Of products of up to 256 rows with plain matrices on sm_90."""
 
 import functools
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from triton import cdiv
 
 from sapwood.kernels.cuda.launch import Card
 
-_ROWS = 16, 32, 64, 128, 192, 256, 384  # steps between two of these share their kernels
 _MIN_SIZE = 8 << 20  # a smaller matrix takes less time than this kernel's start and end
 # The inputs' stages and the blocks in each, by a tile's rows. Fewer stages would leave it waiting.
+# Steps between two of these sizes share their kernels.
 _INPUT_RINGS = {16: (8, 2), 32: (8, 2), 64: (5, 2), 128: (3, 2), 192: (4, 1), 256: (4, 1)}
 # What one processor does in a nanosecond, while all are busy.
 _L2_BYTES = 90
@@ -25,11 +25,15 @@ class SlabShape(NamedTuple):
     num_splits: int
     input_stages: int
     input_depth: int  # blocks to a stage
-    weight_depth: int
 
 
 def shape_for(block_rows: int, block_out: int, num_splits: int) -> SlabShape:
-    return SlabShape(block_rows, block_out, num_splits, *_INPUT_RINGS[block_rows], 2)
+    return SlabShape(block_rows, block_out, num_splits, *_INPUT_RINGS[block_rows])
+
+
+def suits_slabs(num_rows: int, num_weight_rows: int, in_width: int) -> bool:
+    """In 16 bits, the matrix kernel is as fast for many rows of a narrow model."""
+    return num_rows <= 64 or min(num_weight_rows, in_width) > 2048
 
 
 @functools.cache
@@ -38,9 +42,9 @@ def slab_shape(
 ) -> SlabShape | None:
     """The one that keeps a processor least busy. None where other kernels are faster."""
     is_head = num_weight_rows > 1 << 16  # whose many tiles would each wait for an ending
-    if num_rows > (64 if is_head else _ROWS[-1]) or num_weight_rows * in_width < _MIN_SIZE:
+    if num_rows > (64 if is_head else max(_INPUT_RINGS)) or num_weight_rows * in_width < _MIN_SIZE:
         return None
-    rows = next(each for each in _ROWS if each >= num_rows)
+    rows = next(each for each in _INPUT_RINGS if each >= num_rows)
     times_ns = {}
     for height in [h for h in _INPUT_RINGS if h == rows or 2 * h == rows >= 128]:
         for block_out in range(16, 113 if height == 256 else 129, 16):

@@ -23,6 +23,7 @@ from sapwood.kernels.cuda.slabs.kernel import LOADER_REGISTERS, slab_product_ker
 
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _SWIZZLED = {rank: gl.NVMMASharedLayout(ROW_BYTES.value, 16, rank=rank) for rank in (2, 3)}
+_WEIGHT_DEPTH = 2  # blocks to a stage, and a multiple of the inputs'
 _MAX_STAGES = 24
 # Some is left, as some registers are, for a norm to wait beside it.
 _ROOM_BYTES = 220 * 1024
@@ -49,7 +50,7 @@ def multiply_slabs(
     num_row_blocks = cdiv(num_rows, shape.block_rows)
     tiling, registers = _tiling(shape, dtype, len(halves), ending.activation, num_row_blocks)
     num_tiles = num_row_blocks * cdiv(len(weight), shape.block_out)
-    num_blocks = cdiv(in_width, num_splits * shape.weight_depth * BLOCK.value) * shape.weight_depth
+    num_blocks = cdiv(in_width, num_splits * _WEIGHT_DEPTH * BLOCK.value) * _WEIGHT_DEPTH
     num_turns = 1 if num_splits == 2 else cdiv(num_tiles, launch.card.num_processors)
     weight_box = [len(halves), tiling.weight_box, BLOCK.value]
     launch.in_clusters(
@@ -74,11 +75,11 @@ def _tiling(
     inputs = SlabRing(
         BARRIER_BYTES.value, 16, shape.block_rows, shape.input_depth, shape.input_stages
     )
-    stage_bytes = shape.weight_depth * shape.block_out * ROW_BYTES.value
+    stage_bytes = _WEIGHT_DEPTH * shape.block_out * ROW_BYTES.value
     num_stages = min(_MAX_STAGES, (_ROOM_BYTES - inputs.end) // stage_bytes)
     assert num_stages >= 2, "a stage is released only once the next is in use"
     barriers = inputs.barriers + 16 * inputs.num_stages
-    weights = SlabRing(inputs.end, barriers, shape.block_out, shape.weight_depth, num_stages)
+    weights = SlabRing(inputs.end, barriers, shape.block_out, _WEIGHT_DEPTH, num_stages)
     num_groups = 2 if shape.block_rows == 256 else cdiv(shape.block_rows, STRIP.value)
     num_sums = cdiv(shape.block_rows, STRIP.value * num_groups) * shape.block_out // 2
     # Warps come in powers of two. Those that only load, or do nothing, can give up registers.
