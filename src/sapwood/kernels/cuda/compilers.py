@@ -9,7 +9,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -19,34 +19,36 @@ from triton.runtime.cache import get_cache_manager
 
 _MAX_PROCESSES = 16  # each takes a few hundred MB
 
-_Job = Callable[[], Any]
+
+@dataclass
+class _LazyFuture:
+    """Whoever wants its result does the job."""
+
+    job: Callable[[], Any]
+
+    def result(self) -> Any:
+        return self.job()
 
 
-class ForkedCompileMode(triton.AsyncCompileMode):
+class ForkedCompileMode(triton.AsyncCompileMode):  # type: ignore[misc]
     """What Triton is asked to warm up inside, it compiles at the end."""
 
     def __init__(self) -> None:
-        super().__init__(SimpleNamespace(submit=lambda job: Future()))
-        self._jobs: dict[str, tuple[_Job, Future[Any]]] = {}
+        super().__init__(SimpleNamespace(submit=_LazyFuture))
+        self._kernels: dict[str, Any] = {}
 
-    def submit(self, key: str, job: _Job, remember: Callable[[Any], None], *others: Any) -> Any:
-        kernel = super().submit(key, job, remember, *others)
-        self._jobs[key] = job, kernel.future
+    def submit(self, key: str, job: Any, remember: Callable[[Any], None], *others: Any) -> Any:
+        kernel = self._kernels[key] = super().submit(key, job, remember, *others)
         remember(kernel)  # or Triton 3.6 would work out the key again for every layer
         return kernel
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        try:
-            if error is None:
-                _run_forked([job for key, (job, _) in self._jobs.items() if not _is_cached(key)])
-                for job, future in self._jobs.values():  # one that failed there fails here too
-                    future.set_result(job())
-        finally:
-            for _, future in self._jobs.values():
-                if future.cancel():
-                    future.set_running_or_notify_cancel()
-            self.ignore_errors = True
-            super().__exit__(kind, error, traceback)
+        self.raw_futures.clear()  # for which Triton would wait
+        super().__exit__(kind, error, traceback)
+        if error is None:
+            _run_forked([x.result for key, x in self._kernels.items() if not _is_cached(key)])
+            for kernel in self._kernels.values():  # one that failed there fails here too
+                kernel.result()
 
 
 def _is_cached(key: str) -> bool:
@@ -54,7 +56,7 @@ def _is_cached(key: str) -> bool:
     return any(Path(folder).glob("__grp__*"))
 
 
-def _run_forked(jobs: list[_Job]) -> None:
+def _run_forked(jobs: list[Callable[[], Any]]) -> None:
     """Their numbers wait in a closed pipe, so no process ever waits for another."""
     numbers, writer = os.pipe()
     os.write(writer, array("H", range(len(jobs))))
@@ -66,7 +68,7 @@ def _run_forked(jobs: list[_Job]) -> None:
         os.waitpid(child, 0)
 
 
-def _work(jobs: list[_Job], numbers: int, parent: int) -> NoReturn:
+def _work(jobs: list[Callable[[], Any]], numbers: int, parent: int) -> NoReturn:
     try:
         gc.freeze()  # the parent's garbage may hold the card's memory
         while os.getppid() == parent and (number := os.read(numbers, 2)):
