@@ -210,7 +210,10 @@ def interpret(*modules):
     units, copies = MatrixUnits(), Copies()
     barriers = {x: getattr(Barrier, x) for x in ("init", "arrive", "expect", "wait")}
     idle = "_product_layout", "_in_each_warp", "swizzled", "barrier", "fence_async_shared", "_touch"
-    idle += *(f"{x}_layout" for x in ("words", "stage", "pairs", "kept", "ends")), "along"
+    idle += (
+        *(f"{x}_layout" for x in ("words", "lanes", "copied", "inputs", "kept", "ends")),
+        "along",
+    )
     stand_ins = dict.fromkeys(idle, nothing) | {
         "gl": Language(),
         "mbarrier": SimpleNamespace(MBarrierLayout=nothing, **barriers),

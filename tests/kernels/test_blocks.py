@@ -1,7 +1,5 @@
 """GGUF's block types on a card, against what the `gguf` package decodes them to."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -19,7 +17,6 @@ from tests.kernels.harness import (
 from sapwood.kernels.cuda.ops import TritonOps  # isort: skip
 from sapwood.kernels.blocks import BlockRows, Blocks
 from sapwood.kernels.cuda.coded import backend, packing
-from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.shapes.coded import CodedShape
 from sapwood.kernels.interface import Experts, Routing
 from sapwood.kernels.reference.ops import ReferenceOps
@@ -55,7 +52,7 @@ def width_of(name):
 
 
 def check(got, expected, num_products=1):
-    """A row or two are rounded to 13 bits, whatever their dtype."""
+    """A row or two are rounded to 14 bits, whatever their dtype."""
     errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < num_products * max(TOLERANCES[got.dtype], 2**-11)
 
@@ -130,7 +127,7 @@ def test_every_type_in_float16(name):
                 ({"Q4_K": 4096}, 4096, "norm gated"),
                 ({"Q6_K": 1024}, 14336, "residual"),
             ]
-            for num_rows in (1, 40, 300)
+            for num_rows in (1, 2, 40, 300)
         ],
     ],
 )
@@ -138,13 +135,17 @@ def test_sections_and_neighbours(rows, width, num_rows, fused, capability):
     check_product(TritonOps(launcher(capability)), blocks(rows, width), num_rows, fused)
 
 
-@pytest.mark.parametrize("room_bytes", [1, 24 << 10])
-def test_a_ring_of_one_stage_or_a_few_is_refilled(monkeypatch, room_bytes):
-    monkeypatch.setattr(backend, "coded_shape", lambda *_: CodedShape(4, 1, room_bytes))
-    launch = Launcher(replace(launcher().card, num_processors=1))
-    check_product(
-        TritonOps(launch), blocks({"Q4_K": 24 if room_bytes == 1 else 72}, 256), 1, "gated"
-    )
+@pytest.mark.parametrize(
+    ("shape", "rows", "width"),
+    [
+        (CodedShape(1, 1, 1), 24, 512),
+        pytest.param(CodedShape(1, 1, 2), 72, 768, marks=long),
+        pytest.param(CodedShape(2, 14 << 10, 1), 72, 768, marks=long),
+    ],
+)
+def test_a_ring_is_refilled_across_chunks(monkeypatch, shape, rows, width):
+    monkeypatch.setattr(backend, "coded_shape", lambda *_: shape)
+    check_product(TritonOps(launcher()), blocks({"Q4_K": rows}, width), 1, "norm gated")
 
 
 @pytest.mark.parametrize("num_rows", [1, 3])
@@ -155,13 +156,15 @@ def test_columns_in_another_order_and_in_float32(num_rows):
 
 
 @long
-@pytest.mark.parametrize("name", ["Q5_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 def test_no_sum_overflows(name, byte):
     """With every code at one end of its range, and inputs that all pull one way."""
     ops, weight = TritonOps(launcher()), blocks({name: 4}, 256, dtype=torch.float32)
     codes = slice(0, 192) if name == "Q6_K" else slice(16, None)
     weight.sections[0].data[:, codes] = byte
+    if name == "Q6_K":  # whose groups' scales can be the largest
+        weight.sections[0].data[:, 192:208] = 0x80
     x = torch.tensor([[1.0], [-1.0]], device=DEVICE).repeat(1, 256)
     check(ops.linear(x, ops.pack(weight)), x @ weight.decode().T)
 

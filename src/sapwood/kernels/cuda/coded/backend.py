@@ -1,17 +1,14 @@
 """Launches the product of a row or two with GGUF's blocks."""
 
-import math
-from dataclasses import replace
-
 from torch import Tensor
 from triton import cdiv
 
-from sapwood.kernels.cuda.coded.packing import ROW_MULTIPLE, PackedBlocks
-from sapwood.kernels.cuda.coded.tiling import MAX_STEPS, VectorTiling
+from sapwood.kernels.cuda.coded.packing import PackedBlocks
+from sapwood.kernels.cuda.coded.tiling import STRIP, VectorTiling
 from sapwood.kernels.cuda.coded.vector import coded_vector_kernel
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.operands import Ending
-from sapwood.kernels.cuda.shapes.coded import coded_shape
+from sapwood.kernels.cuda.shapes.coded import MAX_REGISTERS, coded_shape, share_strips
 from sapwood.kernels.interface import Norm
 
 
@@ -24,25 +21,19 @@ def multiply_vector(
     chosen: Tensor | None,
 ) -> Tensor:
     """With `chosen`, a row for each pair. `x` then has one for each pair too, or for each token."""
-    num_weight_rows, in_width, halves = weight.shape[-2], x.shape[1], 1 + ending.gated
-    out = ending.result(x, len(x if chosen is None else chosen), num_weight_rows)
-    shape = coded_shape(launch.card, len(out) * num_weight_rows * in_width, in_width)
-    # No run may straddle the halves.
-    run_rows = math.gcd(ROW_MULTIPLE, out.shape[1]) if ending.gated else ROW_MULTIPLE
-    sections = tuple(each.layout for each in weight.sections)
-    tiling = VectorTiling(
-        sections, halves, ending.activation, run_rows, shape.num_warps, shape.room_bytes
-    )
-    while tiling.run_rows > 1 and 2 * max(map(tiling.stage_bytes, sections)) > shape.room_bytes:
-        tiling = replace(tiling, run_rows=tiling.run_rows // 2)
-    num_programs = shape.programs_per_processor * launch.card.num_processors
-    num_turns = cdiv(len(out) * tiling.num_programs, num_programs)
-    tiling = replace(tiling, num_turns=min(num_turns, MAX_STEPS // halves))
+    halves, sections = 1 + ending.gated, tuple(each.layout for each in weight.sections)
+    out = ending.result(x, len(x if chosen is None else chosen), weight.shape[-2])
+    # A second row has programs of its own, beside those that fetch the same weights.
+    shape = coded_shape(launch.card, x.shape[1], 1 if chosen is None else len(chosen))
+    strips = [cdiv(each.num_rows, halves * STRIP.value) for each in sections]
+    programs, num_turns = share_strips(strips, halves, shape.num_programs)
+    tiling = VectorTiling(sections, halves, ending.activation, *shape[:2], programs, num_turns)
     launch(
         coded_vector_kernel,
-        (len(out), tiling.num_programs),
+        (len(out), sum(programs)),
         *(x, tuple(each.planes for each in weight.sections), ending.bias, norm and norm.weight),
         *(ending.residual, chosen, out, norm.eps if norm else 0.0, len(out) // len(x), tiling),
         num_warps=shape.num_warps,
+        maxnreg=MAX_REGISTERS,
     )
     return out

@@ -144,7 +144,7 @@ def byte_of(words: tl.tensor, index: tl.tensor, IS_SIGNED: tl.constexpr) -> tl.t
     if INTERPRETED:
         byte = (words >> 8 * index & 255 ^ 128 * IS_SIGNED) - 128 * IS_SIGNED
     else:  # a selector's top bit spreads that byte's sign
-        byte = _permute(words, 0, index * 0x1111 + 0x8880 if IS_SIGNED else index + 0x4440)
+        byte = permute(words, 0, index * 0x1111 + 0x8880 if IS_SIGNED else index + 0x4440)
     return byte
 
 
@@ -162,8 +162,8 @@ def _half_among(first: tl.tensor, second: tl.tensor, r: tl.tensor) -> tl.tensor:
 def _look_up(words: tl.tensor, U: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Each nibble of that half picks one of eight entries twice, and then between them."""
     places, tops = (words & 0x77777777) >> 16 * U, (words >> 1 & 0x44444444 | 0x32103210) >> 16 * U
-    first = _permute(_entries(C, 0), _entries(C, 4), places)
-    return _permute(first, _permute(_entries(C, 8), _entries(C, 12), places), tops)
+    first = permute(_entries(C, 0), _entries(C, 4), places)
+    return permute(first, permute(_entries(C, 8), _entries(C, 12), places), tops)
 
 
 @triton.constexpr_function
@@ -173,7 +173,7 @@ def _entries(coding: Coding, first: int) -> int:
 
 
 @triton.jit
-def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+def permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
     """Each of four nibbles picks one of the two words' eight bytes."""
     if INTERPRETED:
         picked = selectors & 0

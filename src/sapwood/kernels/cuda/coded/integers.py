@@ -1,7 +1,9 @@
-"""The vector kernel's arithmetic: about two instructions for each weight.
+"""The vector kernel's arithmetic: the matrix units multiply the codes as they are, as bytes.
 
-Inputs are rounded to 13 bits, with a scale for each block. One instruction then multiplies two of
-them by their codes, and adds.
+Inputs are rounded to 14 bits, with a scale for each unit, and cut into a high and a low byte. The
+matrix units take 8 columns of inputs, where there is only one. So column 2 r holds the high bytes
+that meet a block's words r, column 2 r + 1 the low ones, and the rest is zeros. Thread j of a row
+then receives the whole sum of words r = j, and alone has to scale it.
 """
 
 import triton.language as tl
@@ -9,89 +11,179 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sapwood.kernels.cuda.coded import decoding
-from sapwood.kernels.cuda.coded.tiling import indices, pairs_layout, words_layout
+from sapwood.kernels.cuda.coded.tiling import STRIP, UNIT, indices, inputs_layout, words_layout
 from sapwood.kernels.cuda.launch import INTERPRETED
 
-_WHOLE = gl.constexpr(1.5 * 2**23)  # near it floats are whole, and their low bits count along
-_LARGEST_INPUT = gl.constexpr(4095.0)  # so that the sum of a thread's eight still has 16 bits
+# Near it floats are whole, and their low bits count along. The 128 lets both bytes have a sign.
+_WHOLE = gl.constexpr(1.5 * 2**23 + 128)
+_LARGEST_INPUT = gl.constexpr(8191.0)  # so that a unit's sums, with their groups' scales, fit
+
+
+@gluon.jit
+def load_pairs(x_ptr: tl.tensor, chunk: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """[units, (r, block, j), n]. Two inputs are one integer, so that they wait in one register."""
+    layout: gl.constexpr = inputs_layout(T)
+    both: gl.constexpr = gl.int64 if x_ptr.dtype.element_ty == gl.float32 else gl.int32
+    lanes = indices(32, 1, 3, layout)
+    units = chunk * T.num_units + indices(T.num_units, 0, 3, layout)
+    firsts = units * (UNIT // 2) + lanes // 8 * 16 + lanes // 4 % 2 * 64 + lanes % 4
+    pointers = x_ptr.to(gl.pointer_type(both)) + firsts + 4 * indices(4, 2, 3, layout)
+    return gl.load(pointers, firsts < T.in_width // 2, 0)
+
+
+@gluon.jit
+def widen_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[units, (r, block, j), (n, h)]"""
+    one: gl.constexpr = gl.int32 if gl.float32 == DTYPE else gl.int16
+    halves = gl.join(pairs, pairs >> one.primitive_bitwidth)
+    return halves.to(one).to(DTYPE, bitcast=True).to(gl.float32).reshape(pairs.shape[0], 32, 8)
 
 
 @gluon.jit
 def round_inputs(x: tl.tensor, C: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    """[blocks, 16, 8] -> the pairs of each n, each group's sum times any -zero, and the scales."""
-    held: gl.constexpr = words_layout(T, 4)
+    """The columns for each u and r, each group's sum, and the scales."""
+    held: gl.constexpr = words_layout(T)
     # Compared as integers, NaN is the largest, and so spoils the results as it should.
     sizes = x.to(gl.int32, bitcast=True) & 0x7FFFFFFF
     peaks = gl.max(gl.max(sizes, 2, keep_dims=True), 1, keep_dims=True)
     scales = peaks.to(gl.float32, bitcast=True) * (1 / _LARGEST_INPUT) + 1e-30
     whole = (x * (1 / scales) + _WHOLE).to(gl.int32, bitcast=True)
-    low, high = whole.reshape(T.held_blocks, 16, 4, 2).split()
-    joined = (low & 0xFFFF | high << 16).reshape(1, T.held_blocks, 4, 2, 2, 4)
-    by_u = gl.convert_layout(joined.permute(0, 1, 5, 2, 4, 3), pairs_layout(T)).split()
-    pairs: tl.tuple = ()
-    sums: tl.tuple = ()
-    for u in gl.static_range(2):
-        first, second = by_u[u].split()
-        first, second = gl.convert_layout(first, held), gl.convert_layout(second, held)
-        pairs += (first, second)
-        sums += (_dot(first, second, _in_each_byte(-C.zero if C.zero else 1), 0, True),)
-    scales = gl.convert_layout(scales.reshape(1, T.held_blocks, 1, 1), held)
-    return pairs, sums if C.group == 16 else (sums[0] + sums[1],), scales
+    even, odd = whole.reshape(T.num_units, 4, 2, 4, 2, 2, 2).split()
+    first, second = decoding.permute(even, odd, 0x5140).split()
+    high = decoding.permute(first, second, 0x7632)
+    low = decoding.permute(first, second, 0x5410) ^ 0x80808080 - (1 << 32)
+    # From [units, r, block, j, u, byte]
+    both = gl.join(high, low).permute(0, 2, 1, 5, 3, 4).reshape(T.num_units, 2, 8, 4, 2)
+    by_u = _unbind(gl.convert_layout(both, held), T)
+    own_r = indices(8, 2, 5, held) // 2
+    columns: tl.tuple = ()
+    for i in gl.static_range(8):
+        columns += (gl.where(own_r == i % 4, by_u[i // 4], 0),)
+    ones = gl.full(columns[0].shape, 0x01010101, gl.int32, held)
+    sums = _sum_groups((ones,) * 16, columns, C.group, True, T)
+    return columns, sums, gl.convert_layout(scales.reshape(T.num_units, 1, 1, 1, 1), held)
 
 
 @gluon.jit
 def multiply_words(
     words: tl.tuple, inputs: tl.tuple, C: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
-    """Each thread's share of each row's sum: [rows, blocks, j, 1]."""
-    pairs, sums, input_scales = inputs
-    held: gl.constexpr = words_layout(T, 4)
-    r, blocks = indices(4, 3, 4, held), indices(T.held_blocks, 1, 4, held)
-    quads = decoding.quads_of(words, r, C)
+    """Each thread's share of each row's sum: [units, 1, rows, j, 1]."""
+    columns, input_sums, input_scales = inputs
+    held: gl.constexpr = words_layout(T)
+    blocks, j = indices(2, 1, 5, held), indices(4, 3, 5, held)
+    if C.bits == 4 and not C.is_signed:
+        sums = (_sum_nibbles(words[0], columns, T),)
+    else:
+        quads = decoding.quads_of(words, indices(4, 4, 5, held), C)
+        sums = _sum_groups(_take_apart(quads, T), columns, C.group, C.is_signed, T)
     total: tl.tensor = 0
     bases: tl.tensor = 0
     for group in gl.static_range(len(sums)):
-        own = sums[group] if C.zero else 0
-        for u in gl.static_range(group, group + C.group // 16):
-            own = _dot(pairs[2 * u], pairs[2 * u + 1], quads[u], own, C.is_signed)
-        total += own * decoding.group_scale_of(words, r, group, C) if C.is_nested else own
-        if (
-            C.is_nested and C.has_minimum
-        ):  # four groups' sums are to their minima as inputs to codes
-            halves = (sums[group] & 0xFFFF) << (r & 1) * 16
-            low = gl.sum(gl.where(r < 2, halves, 0), 3, keep_dims=True)
-            high = gl.sum(gl.where(r < 2, 0, halves), 3, keep_dims=True)
-            bases = _dot(low, high, decoding.group_minima_of(words, blocks, group, C), bases, False)
+        own, base = sums[group] - C.zero * input_sums[group], input_sums[group]
+        if C.is_nested:
+            own *= decoding.group_scale_of(words, j, group, C)
+            if C.has_minimum:
+                minima = decoding.group_minima_of(words, blocks, group, C)
+                base *= decoding.byte_of(minima, j, False)
+        total, bases = total + own, bases + base
     if C.is_nested:
-        total = gl.sum(total, 3, keep_dims=True)
-    y = total.to(gl.float32) * decoding.scale_of(words, r, C)
+        total, bases = gl.sum(total, 1, keep_dims=True), gl.sum(bases, 1, keep_dims=True)
+    y = total.to(gl.float32) * decoding.scale_of(words, j, C)
     if C.has_minimum:
-        y += (bases if C.is_nested else sums[0]).to(gl.float32) * decoding.minimum_of(words, r, C)
-    return gl.sum(y, 3, keep_dims=True) * input_scales
+        y += bases.to(gl.float32) * decoding.minimum_of(words, j, C)
+    return gl.sum(y, 1, keep_dims=True) * input_scales
 
 
 @gluon.jit
-def _dot(
-    first: tl.tensor, second: tl.tensor, quad: tl.tensor, total: tl.tensor, IS_SIGNED: tl.constexpr
-) -> tl.tensor:
-    """Adds the products of four 16-bit integers, two in each word, with a quad's four bytes."""
+def _sum_nibbles(words: tl.tensor, columns: tl.tuple, T: tl.constexpr) -> tl.tensor:
+    """The upper ones stay where they are, and their sum is shifted instead."""
+    lower = words & 0x0F0F0F0F
     if INTERPRETED:
-        for i in gl.static_range(4):
-            half = ((first if i < 2 else second) >> i % 2 * 16).to(gl.int16)
-            total += half.to(gl.int32) * decoding.byte_of(quad, i, IS_SIGNED)
-    else:
-        total = gl.inline_asm_elementwise(
-            _dotting(IS_SIGNED), "=r,r,r,r,r", [first, second, quad, total], gl.int32, True, 1
+        upper = words - lower
+    else:  # LLVM would make it a mask, but the units that apply those are the busiest
+        upper = gl.inline_asm_elementwise(
+            "sub.s32 $0, $1, $2;", "=r,r,r", [words, lower], gl.int32, True, 1
         )
-    return total
+    halves = _sum_groups(_take_apart((lower, upper), T), columns, 16, False, T)
+    return halves[0] + (halves[1] >> 4)
+
+
+@gluon.jit
+def _sum_groups(
+    quads: tl.tuple,
+    columns: tl.tuple,
+    GROUP: tl.constexpr,
+    IS_SIGNED: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """[units, blocks, rows, r, 1] for each of the groups in 32 columns."""
+    held: gl.constexpr = words_layout(T)
+    groups: tl.tuple = ()
+    for first in gl.static_range(0, 8, GROUP // 4):
+        sums = (gl.full(columns[0].shape, 0, gl.int32, held),) * 4
+        for i in gl.static_range(first, first + GROUP // 4, 2):
+            sums = _multiply_bytes(quads[2 * i : 2 * i + 4], columns[i : i + 2], sums, IS_SIGNED)
+        both = gl.join(256 * sums[0] + sums[1], 256 * sums[2] + sums[3]).permute(0, 1, 5, 2, 3, 4)
+        groups += (gl.convert_layout(both.reshape(T.num_units, 2, STRIP, 4, 1), held),)
+    return groups
+
+
+@gluon.jit
+def _take_apart(quads: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    """For each u and r, a thread's first row and its second."""
+    registers: tl.tuple = ()
+    for u in gl.static_range(2):
+        by_row = quads[u].reshape(T.num_units, 2, 2, 8, 4, 4).permute(0, 1, 3, 4, 5, 2)
+        registers += _unbind(by_row.reshape(T.num_units, 2, 8, 4, 8), T)
+    return registers
+
+
+@gluon.jit
+def _unbind(x: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """Into a tensor for each place in its last dimension."""
+    size: gl.constexpr = x.shape[4] // 2
+    if size == 0:
+        places = (gl.convert_layout(x, words_layout(T)),)
+    else:
+        first, second = x.reshape(T.num_units, 2, 8, 4, 2, size).permute(0, 1, 2, 3, 5, 4).split()
+        places = _unbind(first, T) + _unbind(second, T)
+    return places
+
+
+@gluon.jit
+def _multiply_bytes(
+    left: tl.tuple, right: tl.tuple, sums: tl.tuple, IS_SIGNED: tl.constexpr
+) -> tl.tuple:
+    """16 rows by 32 by 8 columns. Each tensor is one register: [units, blocks, 8, j, 1].
+
+    `left` has the two rows of each of `right`'s, and `sums` columns 2 j and 2 j + 1 of each row.
+    """
+    if INTERPRETED:
+        results: tl.tuple = ()
+        for i in gl.static_range(4):
+            total = sums[i]
+            for k in gl.static_range(2):
+                column = right[k].reshape(right[k].shape[0], 2, 1, 4, 2, 4)
+                column = column.permute(0, 1, 2, 5, 3, 4).split()[i % 2]
+                for byte in gl.static_range(4):
+                    own = decoding.byte_of(left[2 * k + i // 2], byte, IS_SIGNED)
+                    own *= decoding.byte_of(column, byte, True)
+                    total += gl.sum(own, 3).reshape(total.shape)
+            results += (total,)
+    else:
+        results = gl.inline_asm_elementwise(
+            _instruction(IS_SIGNED),
+            "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r",
+            left + right + sums,
+            (gl.int32, gl.int32, gl.int32, gl.int32),
+            is_pure=True,
+            pack=1,
+        )
+    return results
 
 
 @gluon.constexpr_function
-def _dotting(is_signed: bool) -> str:
-    kinds = "s32.s32" if is_signed else "s32.u32"
-    return f"{{ .reg .b32 y; dp2a.lo.{kinds} y, $1, $3, $4; dp2a.hi.{kinds} $0, $2, $3, y; }}"
-
-
-@gluon.constexpr_function
-def _in_each_byte(number: int) -> int:
-    return int.from_bytes(number.to_bytes(1, "little", signed=True) * 4, "little", signed=True)
+def _instruction(is_signed: bool) -> str:
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k32.row.col.s32.{'s8' if is_signed else 'u8'}.s8.s32 {operands};"

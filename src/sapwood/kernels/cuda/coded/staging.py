@@ -1,6 +1,7 @@
 """Brings the vector kernel's weights through a ring of *stages* in shared memory, a step in each.
 
 The ring is full before the inputs exist, so memory stays busy from one kernel to the next.
+`strips` is a program's first output, and the distance to that of its next turn.
 """
 
 import triton.language as tl
@@ -8,18 +9,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from sapwood.kernels.cuda.coded.tiling import count_stages, indices, stage_layout, words_layout
+from sapwood.kernels.cuda.coded.tiling import (
+    STRIP,
+    copied_layout,
+    count_stages,
+    indices,
+    lanes_layout,
+    words_layout,
+)
 from sapwood.kernels.cuda.hopper import async_load, barrier
 
 
 @gluon.jit
-def open_ring(planes: tl.tuple, first: tl.tensor, S: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    """For a program whose outputs start at `first`, in the section S."""
+def open_ring(planes: tl.tuple, strips: tl.tuple, S: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """For a program in the section S."""
     ring: tl.tuple = ()
     for index in gl.static_range(len(planes)):
         ring += (_allocate(index, S, T),)
-    for step in gl.static_range(count_stages(T, S)):
-        _fetch(ring, planes, first, step, step, S, T)
+    for step in range(count_stages(T, S)):
+        _fetch(ring, planes, strips, step, step, S, T)
         async_copy.commit_group()
     return ring
 
@@ -28,7 +36,7 @@ def open_ring(planes: tl.tuple, first: tl.tensor, S: tl.constexpr, T: tl.constex
 def take_step(
     ring: tl.tuple,
     planes: tl.tuple,
-    first: tl.tensor,
+    strips: tl.tuple,
     step: tl.tensor,
     stage: tl.tensor,
     S: tl.constexpr,
@@ -44,67 +52,70 @@ def take_step(
     # The first test is static: Triton 3.6 fails on a copy in a branch that is never taken.
     if num_stages < T.num_steps and step + num_stages < T.num_steps:
         barrier()
-        _fetch(ring, planes, first, step + num_stages, stage, S, T)
+        _fetch(ring, planes, strips, step + num_stages, stage, S, T)
     async_copy.commit_group()
     return words, gl.where(stage + 1 < num_stages, stage + 1, 0)
 
 
 @gluon.jit
 def _allocate(INDEX: tl.constexpr, S: tl.constexpr, T: tl.constexpr) -> gl.shared_memory_descriptor:
-    words: gl.constexpr = S.planes[INDEX].num_words
-    rows: gl.constexpr = T.step_rows
-    blocks: gl.constexpr = T.held_blocks
-    shape: gl.constexpr = (count_stages(T, S), rows, blocks, min(4, words), max(1, words // 4))
-    return gl.allocate_shared_memory(gl.int32, shape, stage_layout(words == 1))
+    entries: gl.constexpr = 2 * T.num_units // S.planes[INDEX].num_blocks
+    shape: gl.constexpr = (count_stages(T, S), entries, STRIP * S.planes[INDEX].num_words)
+    return gl.allocate_shared_memory(gl.int32, shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
 def _fetch(
     ring: tl.tuple,
     planes: tl.tuple,
-    first: tl.tensor,
+    strips: tl.tuple,
     step: tl.tensor,
     stage: tl.tensor,
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    step = gl.to_tensor(step).to(gl.uint32)  # which divides faster
+    chunk, strip = (step // T.num_strips).to(gl.int32), (step % T.num_strips).to(gl.int32)
+    output = strips[0] + (strip >> T.halves - 1) * strips[1]
+    rows = output + (strip & T.halves - 1) * T.out_width, S.num_rows // T.halves - output
     for index in gl.static_range(len(ring)):
-        places, inside = _places(first, step, index, S, T)
-        async_load(ring[index].index(stage), planes[index] + places, inside)
+        _copy(ring[index].index(stage), planes[index], chunk, rows, index, S, T)
 
 
 @gluon.jit
-def _places(
-    first: tl.tensor, step: tl.tensor, INDEX: tl.constexpr, S: tl.constexpr, T: tl.constexpr
-) -> tl.tuple:
-    """Of a step's words in one plane, and whether they exist."""
+def _copy(
+    stage: gl.shared_memory_descriptor,
+    plane: tl.tensor,
+    chunk: tl.tensor,
+    rows: tl.tuple,
+    INDEX: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """`rows` is the first, and how many there are from it on. Zeros pad them."""
     P: gl.constexpr = S.planes[INDEX]
-    size: gl.constexpr = max(1, P.num_words // 4)
-    layout: gl.constexpr = words_layout(T, size, P.num_words == 1)
-    rows, blocks = indices(T.step_rows, 0, 4, layout), indices(T.held_blocks, 1, 4, layout)
-    num_outputs: gl.constexpr = S.num_rows // T.halves
-    runs = (first + step // T.halves * T.step_rows) // T.run_rows + rows // T.run_rows
-    if num_outputs % (T.num_turns * T.step_rows):  # those past the end repeat the last
-        runs = gl.minimum(runs, (num_outputs - 1) // T.run_rows)
-    runs += step % T.halves * (num_outputs // T.run_rows)
-    places = gl.minimum(blocks, T.num_blocks - 1) // P.num_blocks * P.entry_stride
-    places += runs * (T.run_rows * P.num_words) + rows % T.run_rows * P.num_words
-    if P.num_words > 1:
-        places += indices(4, 2, 4, layout) * size + indices(size, 3, 4, layout)
-    return places, blocks < T.num_blocks
+    layout: gl.constexpr = copied_layout(T, P.num_words)
+    entries, words = indices(stage.shape[0], 0, 2, layout), indices(stage.shape[1], 1, 2, layout)
+    first = chunk * stage.shape[0]
+    inside = words < rows[1] * P.num_words
+    if T.num_blocks % (2 * T.num_units):
+        inside &= entries < T.num_blocks // P.num_blocks - first
+    plane += first * P.entry_stride + rows[0] * P.num_words
+    async_load(stage, plane + entries * P.entry_stride + words, inside)
 
 
 @gluon.jit
 def _read(stage: gl.shared_memory_descriptor, NUM_WORDS: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    loaded = stage.load(words_layout(T, max(1, NUM_WORDS // 4), NUM_WORDS == 1))
+    held: gl.constexpr = words_layout(T)
+    per_unit: gl.constexpr = stage.shape[0] // T.num_units
+    loaded = stage.load(lanes_layout(T, per_unit, NUM_WORDS))
     words: tl.tuple
-    held: gl.constexpr = words_layout(T, 4)
-    if loaded.shape[3] == 2:
-        first, second = loaded.split()
-        words = (
-            gl.convert_layout(first.reshape(T.step_rows, T.held_blocks, 4, 1), held),
-            gl.convert_layout(second.reshape(T.step_rows, T.held_blocks, 4, 1), held),
-        )
+    if NUM_WORDS == 8:
+        first, second = loaded.reshape(T.num_units, 2, STRIP, 4, 1, 2).split()
+        words = (gl.convert_layout(first, held), gl.convert_layout(second, held))
     else:
+        loaded = loaded.reshape(
+            T.num_units, per_unit, STRIP, min(4, NUM_WORDS), max(1, NUM_WORDS // 4)
+        )
         words = (gl.convert_layout(loaded, held),)
     return words

@@ -1,19 +1,21 @@
 """Which thread of the vector kernel holds what.
 
-Tensors are [rows, blocks, j, r]. A thread has one j of one block, or of a few, and at each *step* a
-run of neighbouring rows. Warps that a row leaves over take further runs.
+A *step* takes a *strip* of 16 rows, in a *chunk* of their columns. Each warp has one *unit* of
+those, which is two blocks. Tensors are [units, blocks, rows, j, r], and a thread has one j of two
+rows that are 8 apart, as the matrix units want them.
 """
 
 from dataclasses import dataclass
 
 import triton.language as tl
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sapwood.kernels.cuda.planar.matrix import BLOCK, PlanarLayout
 
-MAX_STEPS = 32  # each of a warp's threads keeps the sums of one
+STRIP = gl.constexpr(16)
+UNIT = gl.constexpr(2 * BLOCK)
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,10 @@ class VectorTiling:
     sections: tuple[PlanarLayout, ...]
     halves: int  # of the weights: 2 if they are gated, and steps then take them in turn
     activation: str | None
-    run_rows: int
-    num_warps: int
+    num_units: int  # of a chunk, and so of warps
     room_bytes: int  # in shared memory, for steps that are on their way
-    num_turns: int = 1  # of a program, each with a step of every half
+    programs: tuple[int, ...]  # of each section, for one row of inputs
+    num_turns: int  # of a program, each with a strip of every half
 
     @property
     def out_width(self) -> int:
@@ -41,76 +43,76 @@ class VectorTiling:
         return -(-self.in_width // BLOCK)
 
     @property
-    def held_blocks(self) -> int:
-        return max(8, next_power_of_2(self.num_blocks))
+    def num_chunks(self) -> int:
+        return -(-self.num_blocks // (2 * self.num_units))
 
     @property
-    def row_warps(self) -> int:
-        """That share a row."""
-        return min(self.num_warps, self.held_blocks // 8)
-
-    @property
-    def step_rows(self) -> int:
-        return self.num_warps // self.row_warps * self.run_rows
+    def num_strips(self) -> int:
+        return self.num_turns * self.halves
 
     @property
     def num_steps(self) -> int:
-        return self.num_turns * self.halves
+        return self.num_chunks * self.num_strips
 
     @property
     def held_turns(self) -> int:
         return int(next_power_of_2(self.num_turns))
 
-    @property
-    def num_programs(self) -> int:
-        """For one row of inputs."""
-        rows = self.num_steps * self.step_rows
-        return sum(cdiv(each.num_rows, rows) for each in self.sections)
-
     def stage_bytes(self, section: PlanarLayout) -> int:
-        block_bytes = 4 * sum(each.num_words for each in section.planes)
-        return self.step_rows * self.held_blocks * block_bytes
+        unit_words = sum(2 * each.num_words // each.num_blocks for each in section.planes)
+        return int(4 * STRIP.value * self.num_units * unit_words)
 
 
 @gluon.constexpr_function
 def count_stages(tiling: VectorTiling, section: PlanarLayout) -> int:
     """The steps that are on their way at once."""
-    return min(tiling.num_steps, max(1, tiling.room_bytes // tiling.stage_bytes(section)))
+    return min(tiling.num_steps, max(2, tiling.room_bytes // tiling.stage_bytes(section)))
 
 
 @gluon.constexpr_function
-def words_layout(tiling: VectorTiling, size: int, along_rows: bool = False) -> gl.BlockedLayout:
-    """Where a thread has so many words of a block. Its loads go along those, or along its rows."""
-    warps = [tiling.num_warps // tiling.row_warps, tiling.row_warps, 1, 1]
-    order = [0, 3, 2, 1] if along_rows else [3, 2, 0, 1]
-    return gl.BlockedLayout([tiling.run_rows, 1, 1, size], [1, 8, 4, 1], warps, order)
+def words_layout(tiling: VectorTiling) -> gl.BlockedLayout:
+    warps = [tiling.num_units, 1, 1, 1, 1]
+    return gl.BlockedLayout([1] * 5, [1, 1, 8, 4, 1], warps, [4, 3, 2, 1, 0])
 
 
 @gluon.constexpr_function
-def stage_layout(along_rows: bool) -> gl.SwizzledSharedLayout:
-    return gl.SwizzledSharedLayout(1, 1, 1, [0, 3, 2, 1] if along_rows else [3, 2, 1, 0])
+def lanes_layout(
+    tiling: VectorTiling, num_entries: int, num_words: int
+) -> gl.DistributedLinearLayout:
+    """The same, as a stage has them: [entries, rows x words], with so many entries to a unit."""
+    size = num_words // 4
+    own = [[0, x] for x in (1, 2) if x < size] + [[0, 8 * num_words]] + [[1, 0]] * (num_entries - 1)
+    lanes = [[0, x] for x in (size, 2 * size, num_words, 2 * num_words, 4 * num_words)]
+    warps = [[num_entries << bit, 0] for bit in range(tiling.num_units.bit_length() - 1)]
+    shape = [num_entries * tiling.num_units, STRIP.value * num_words]
+    return gl.DistributedLinearLayout(own, lanes, warps, [], shape)
 
 
 @gluon.constexpr_function
-def pairs_layout(tiling: VectorTiling) -> gl.BlockedLayout:
-    """Of the inputs, two to a word: [1, blocks, j, r, v, u], where n is 2 u + v."""
-    warps = [tiling.num_warps // tiling.row_warps, tiling.row_warps, 1, 1, 1, 1]
-    return gl.BlockedLayout([1, 1, 1, 4, 2, 2], [1, 8, 4, 1, 1, 1], warps, [5, 4, 3, 2, 0, 1])
+def copied_layout(tiling: VectorTiling, num_words: int) -> gl.BlockedLayout:
+    """Of a stage as it is filled, 16 bytes by each thread."""
+    along_words = min(32, STRIP.value * num_words // 4)
+    threads = [32 // along_words, along_words]
+    return gl.BlockedLayout([1, 4], threads, [tiling.num_units, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def inputs_layout(tiling: VectorTiling) -> gl.BlockedLayout:
+    """Of [units, lanes, a lane's own]."""
+    return gl.BlockedLayout([1, 1, 1], [1, 32, 1], [tiling.num_units, 1, 1], [2, 1, 0])
 
 
 @gluon.constexpr_function
 def kept_layout(tiling: VectorTiling) -> gl.BlockedLayout:
-    """Of sums: [rows, a row's warps, steps]."""
-    warps = [tiling.num_warps // tiling.row_warps, tiling.row_warps, 1]
-    return gl.BlockedLayout([tiling.run_rows, 1, 1], [1, 1, 32], warps, [2, 0, 1])
+    """Of sums: [units, rows, strips]."""
+    return gl.BlockedLayout([1, 1, 1], [1, 8, 4], [tiling.num_units, 1, 1], [2, 1, 0])
 
 
 @gluon.constexpr_function
 def ends_layout(tiling: VectorTiling, num_parts: int) -> gl.BlockedLayout:
-    """Of [rows, parts, turns, halves], where a thread has all that an output needs."""
-    rows = min(32, tiling.step_rows)
-    threads, warps = [rows, 1, 32 // rows, 1], [1, 1, tiling.num_warps, 1]
-    return gl.BlockedLayout([1, num_parts, 1, tiling.halves], threads, warps, [3, 1, 0, 2])
+    """Of [parts, rows, turns, halves], where a thread has all that an output needs."""
+    warps = [1, 1, tiling.num_units, 1]
+    return gl.BlockedLayout([num_parts, 1, 1, tiling.halves], [1, 16, 2, 1], warps, [3, 0, 1, 2])
 
 
 @gluon.constexpr_function

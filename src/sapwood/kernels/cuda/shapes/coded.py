@@ -2,20 +2,35 @@
 
 from typing import NamedTuple
 
+from triton import cdiv, next_power_of_2
+
 from sapwood.kernels.cuda.launch import Card
 
-_EXCHANGE_BYTES = 32 << 10  # of shared memory, in which threads hand each other the inputs
+MAX_REGISTERS = 128
+_PROCESSOR_WARPS = 16  # that fit with as many. With half of them, arithmetic would be the bound.
+_MAX_STRIPS = 16  # of a program, whose sums wait in registers
 
 
 class CodedShape(NamedTuple):
     num_warps: int
-    programs_per_processor: int
     room_bytes: int  # for its ring
+    num_programs: int  # that the card holds at once, for each matrix
 
 
-def coded_shape(card: Card, num_weights: int, in_width: int) -> CodedShape:
-    """Programs stay for the whole product, so that each rounds the inputs only once."""
-    if num_weights <= 1 << 25 and in_width <= 8192:
-        return CodedShape(8, 2, 60 << 10)
-    room_bytes = (200 if in_width > 8192 else 120) << 10
-    return CodedShape(16, 1, min(room_bytes, card.shared_bytes - _EXCHANGE_BYTES))
+def coded_shape(card: Card, in_width: int, num_matrices: int) -> CodedShape:
+    """Two programs or more share a processor, so as one ends, the next kernel's starts fetching."""
+    num_warps = min(_PROCESSOR_WARPS // 2, next_power_of_2(cdiv(in_width, 256)))
+    neighbours = _PROCESSOR_WARPS // num_warps
+    num_programs = max(1, neighbours * card.num_processors // num_matrices)
+    return CodedShape(num_warps, card.shared_bytes // 2 // neighbours, num_programs)
+
+
+def share_strips(strips: list[int], halves: int, num_programs: int) -> tuple[tuple[int, ...], int]:
+    """The programs of sections with so many strips in each half, and the turns that each takes.
+
+    They stay for the whole product, so that each rounds the inputs only once. Any place that is
+    left gets one too, so that all processors have the same work.
+    """
+    num_turns = min(cdiv(sum(strips), num_programs), _MAX_STRIPS // halves)
+    *others, last = (cdiv(each, num_turns) for each in strips)
+    return (*others, min(strips[-1], max(last, num_programs - sum(others)))), num_turns
