@@ -5,8 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from sapwood.kernels.cuda import staged
+from sapwood.kernels.cuda import diagonal, staged
 from sapwood.kernels.cuda.coded import integers, staging, tiling, vector
+from sapwood.kernels.cuda.fused import geometry as fused_geometry
+from sapwood.kernels.cuda.fused import heads, joining, tile
+from sapwood.kernels.cuda.fused import kernel as fused_kernel
 from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.relay import consuming, fetching, geometry, kernel, rings
 from sapwood.kernels.interface import Norm
@@ -24,7 +27,7 @@ if not ON_GPU:
     interpreter.mend_scalar_masks()
     interpreter.skip_unread_checks()
     gluon.interpret(consuming, fetching, geometry, kernel, rings, integers, staging, tiling, vector)
-    gluon.interpret(staged)
+    gluon.interpret(diagonal, staged, fused_geometry, heads, joining, fused_kernel, tile)
 
 
 def launcher(capability=90):

@@ -16,6 +16,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 CARDS_OF = {
     "matrix_product_kernel": {90, 100},
     "staged_product_kernel": {90, 100},
+    "diagonal_product_kernel": {90, 100},
     "relay_kernel": {90},
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
@@ -42,7 +43,7 @@ CASES = {
     "small": (
         models.USUAL | {"hidden_size": 1024, "intermediate_size": 3072},
         {},
-        {"staged_product_kernel"},
+        {"staged_product_kernel", "diagonal_product_kernel"},
     ),
     "wide_heads": (models.WIDE_HEADS, {}, {"attention_kernel"}),
     "float32": (models.WIDEST, {}, {"attention_kernel"}),

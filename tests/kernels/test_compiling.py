@@ -71,7 +71,8 @@ GEMMA4 = {
 KERNELS = {
     *("norm_kernel", "activation_kernel", "rope_and_store_kernel"),
     *("vector_product_kernel", "matrix_product_kernel"),
-    *("attention_kernel", "merge_kernel", "shift_kernel", "_score_kernel", "_pick_kernel"),
+    *("attention_kernel", "merge_kernel", "fused_attention_kernel", "shift_kernel"),
+    *("_score_kernel", "_pick_kernel"),
 }
 LATENT_MIXTURE_KERNELS = {
     *("store_latent_kernel", "router_kernel", "route_kernel", "sum_pairs_kernel"),

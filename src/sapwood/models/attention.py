@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import Heads, LatentProjections, Norm
+from sapwood.kernels.interface import FusedAttend, Heads, LatentProjections, Norm, Projected
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
 from sapwood.models.layer_spec import AttentionSpec
@@ -141,24 +141,33 @@ class Attention:
         self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch
     ) -> tuple[Tensor, Tensor]:
         """The first half of `mix`. Returns the queries, and all that was projected."""
-        scaling, (cache, slots, _) = self.scaling, batch.paged[self.index]
+        qkv, rotation, slots, norms, layout = self._project(x, rotations, batch)
+        cache = batch.paged[self.index].cache
+        return self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, layout), qkv
+
+    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
+        scaling, (cache, _, attend) = self.scaling, batch.paged[self.index]
+        if isinstance(attend, FusedAttend):
+            projected = self._project(x, rotations, batch)
+            mixed = attend.store_and_attend(projected, cache, *self.scores, sinks=self.sinks)
+        else:
+            queries, qkv = self.store(x, rotations, batch)
+            gates = None
+            if self.layout.has_gates:
+                _, num_heads, size = queries.shape
+                gates = qkv.unflatten(1, (-1, size))[:, 1 : 2 * num_heads : 2]
+            mixed = attend(queries, cache, *self.scores, sinks=self.sinks, gates=gates)
+        return mixed.mul_(scaling.results) if scaling else mixed
+
+    def _project(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Projected:
+        scaling = self.scaling
         rotation = None if self.rope is None else rotations[self.rope]
         # First, since a kernel may read these before the one just ahead of it has ended.
         norms = scaling.norms(self.head_norms) if scaling else self.head_norms
         qkv = self.qkv.apply(x, batch.adapter_slots, self.norm)
         if scaling:
             qkv.mul_(scaling.qkv)
-        return self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, self.layout), qkv
-
-    def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
-        scaling, (cache, _, attend) = self.scaling, batch.paged[self.index]
-        queries, qkv = self.store(x, rotations, batch)
-        gates = None
-        if self.layout.has_gates:
-            _, num_heads, size = queries.shape
-            gates = qkv.unflatten(1, (-1, size))[:, 1 : 2 * num_heads : 2]
-        mixed = attend(queries, cache, *self.scores, sinks=self.sinks, gates=gates)
-        return mixed.mul_(scaling.results) if scaling else mixed
+        return Projected(qkv, rotation, batch.paged[self.index].kv_slots, norms, self.layout)
 
 
 class LatentAttention:

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from sapwood.kernels.cuda import tiles
+from sapwood.kernels.cuda.fused.kernel import FusedAttention, fresh_tokens
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.paged import kernel as paged
 from sapwood.kernels.cuda.paged.job import AttendJob, Parts
@@ -19,6 +20,7 @@ from sapwood.kernels.cuda.relay import kernel as relay
 from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import (
     Attend,
+    FusedAttend,
     Heads,
     LatentProjections,
     LayerCache,
@@ -73,6 +75,9 @@ class TritonAttention:
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._crowded, self._wide])
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._fused = None
+        if dtype.itemsize == 2 and not (fp8_cache or invariant) and FusedAttention.suits(heads):
+            self._fused = FusedAttention(launch, heads, narrow, self._layout)
         self._last: tuple[object, tiles.TileLayout] | None = None
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
@@ -84,10 +89,13 @@ class TritonAttention:
         """Chunks that are `left_out`, which are in no group, get no results."""
         is_crowded = next_power_of_2(num_tokens) > self._crowded.num_wanted
         narrow = self._crowded if is_crowded else self._narrow
+        fused = self._fused if self._fused and self._fused.takes(plan, num_tokens) else None
+        narrow = fused.kind if fused else narrow
         seen = firsts, lasts = plan.keys_seen(self._window)
         is_deep = shapes.is_deep(num_tokens, None if replayed else (lasts - firsts).mean())
         wide = self._deep if is_deep else self._wide
-        has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE and not self._invariant
+        has_wide = num_tokens * self._group > _MAX_ROWS_WITHOUT_WIDE
+        has_wide &= not (self._invariant or fused)
         if has_wide and self._heads.latent and wide.shape.is_relayed:  # it streams them faster too
             narrow = narrow._replace(max_tokens=0)
         if self._is_whole and plan.prefix_groups:
@@ -100,6 +108,7 @@ class TritonAttention:
         outline = (
             num_tokens,
             is_deep,
+            fused,
             plan.prefix_groups,
             plan.pages.tobytes(),
             plan.table_offsets.tobytes(),
@@ -113,15 +122,23 @@ class TritonAttention:
             self._last = outline, layout
         layout = self._last[1]
         layout.tokens[:, tiles.FIRST_KEY], layout.tokens[:, tiles.LAST_KEY] = seen
+        if fused:
+            layout.tokens[:, tiles.FRESH] = fresh_tokens(plan)
         upload(layout.packed, self._layout.device, out=self._layout)
         grids = _Grids([narrow, wide], layout.num_tiles, layout.num_parts)
         if replayed:  # room for any plan's parts, and a program for each tile of a usual one
-            num_parts = 0 if self._is_whole else tiles.max_parts(num_tokens, grids.kinds)
+            num_parts = (
+                0 if self._is_whole and not fused else tiles.max_parts(num_tokens, grids.kinds)
+            )
             num_narrow = min(num_tokens, self._limits.max_chunks) + narrow.num_wanted
+            num_narrow = fused.max_tiles(num_tokens) if fused else num_narrow
             num_wide = max(num_tokens // wide.max_tokens + 2, wide.num_wanted)
             num_tiles = [num_narrow * (narrow.max_tokens > 0), num_wide * has_wide]
             grids = _Grids(grids.kinds, num_tiles, num_parts)
-        return partial(self._attend, grids, plan.table_width)
+        attend = partial(self._attend, grids, plan.table_width)
+        if fused:
+            return FusedAttend(attend, partial(fused.attend, grids.num_tiles[0], plan.table_width))
+        return attend
 
     def shift(self, shifts: Tensor) -> None:
         """Moves each token of the prepared step on by that many positions, on the device.

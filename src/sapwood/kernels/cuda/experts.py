@@ -14,6 +14,7 @@ from sapwood.kernels.cuda.products import (
     vector_product_kernel,
     weight_rows_of,
 )
+from sapwood.kernels.cuda.stagger import await_turn
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -60,6 +61,8 @@ def pair_up_kernel(
                 eps=eps,
                 out_width=SHARED_WIDTH,
                 out_block=tl.program_id(0) % num_shared_blocks,
+                gap_cycles=None,
+                num_staggered=None,
                 NUM_ROWS=1,
                 IN_WIDTH=WIDTH,
                 GATED=GATED,
@@ -85,6 +88,8 @@ def pair_up_kernel(
         eps=eps,
         out_width=INNER_WIDTH,
         out_block=program % num_blocks,
+        gap_cycles=None,
+        num_staggered=None,
         NUM_ROWS=1,
         IN_WIDTH=WIDTH,
         GATED=GATED,
@@ -95,7 +100,7 @@ def pair_up_kernel(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["gap_cycles", "num_staggered"])
 def pair_down_kernel(
     inner_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -107,6 +112,8 @@ def pair_down_kernel(
     shares_ptr: tl.tensor,
     residual_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
+    gap_cycles: tl.tensor,
+    num_staggered: tl.tensor,
     WIDTH: tl.constexpr,
     INNER_WIDTH: tl.constexpr,
     SHARED_WIDTH: tl.constexpr,
@@ -116,6 +123,7 @@ def pair_down_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A program sums a few of a token's outputs over all of its experts, a shared one too."""
+    await_turn(gap_cycles, num_staggered, DEPENDENT)
     token, first_pair = tl.program_id(1), tl.program_id(1) * NUM_CHOSEN
     weight_rows = weight_rows_of(tl.program_id(0), WIDTH, False, BLOCK_OUT)[:, None]
     rows: tl.tuple = ()

@@ -21,6 +21,7 @@ from sapwood.kernels.cuda.linear import Products, Weight
 from sapwood.kernels.cuda.operands import Ending, Lists
 from sapwood.kernels.cuda.shapes import experts as shapes
 from sapwood.kernels.cuda.shapes import quantized as quantized_shapes
+from sapwood.kernels.cuda.stagger import Stagger
 from sapwood.kernels.interface import ExpertAdapters, Experts, Norm
 
 _UNROUNDED = Ending(dtype=torch.float32)
@@ -149,8 +150,9 @@ def mix_by_pair(
         kernels.pair_down_kernel,
         (cdiv(width, down.block_out), num_tokens),
         *(inner, experts.down, experts.down_bias, shared_inner, shared_down),
-        *(choices.shared_shares, chosen, choices.shares, residual, out, width, inner_width),
-        *(shared_width, num_chosen, *down[:2]),
+        *(choices.shared_shares, chosen, choices.shares, residual, out),
+        *Stagger.of(launch.card, down.block_out * num_chosen * inner_width * x.itemsize),
+        *(width, inner_width, shared_width, num_chosen, *down[:2]),
         num_warps=down.num_warps,
     )
     return out

@@ -13,6 +13,7 @@ from sapwood.kernels.cuda.launch import Launcher, await_inputs, prefetch
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.pointwise import activate, activate_gate
 from sapwood.kernels.cuda.shapes.products import matrix_shape, vector_shape
+from sapwood.kernels.cuda.stagger import Stagger, await_turn
 from sapwood.kernels.interface import Norm
 
 
@@ -33,13 +34,14 @@ def multiply_vector(
         (-(-num_weight_rows // shape.block_out),),
         *(x, weight, bias, norm and norm.weight, residual, out, normed),
         *(norm.eps if norm else 0.0, out.shape[1], None),
+        *Stagger.of(launch.card, shape.block_out * in_width * weight.itemsize),
         *(num_rows, in_width, gated, activation, *shape[:2]),
         num_warps=shape.num_warps,
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["gap_cycles", "num_staggered"])
 def vector_product_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -51,6 +53,8 @@ def vector_product_kernel(
     eps: tl.tensor,
     out_width: tl.tensor,
     out_block: tl.tensor | None,
+    gap_cycles: tl.tensor | None,
+    num_staggered: tl.tensor | None,
     NUM_ROWS: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -61,8 +65,10 @@ def vector_product_kernel(
 ) -> None:
     """One or two rows, without the matrix units. A norm's scale is applied to the sums.
 
-    Only a kernel that calls it gives an `out_block`.
+    Only a kernel that calls it gives an `out_block`, and it is not staggered.
     """
+    if out_block is None:
+        await_turn(gap_cycles, num_staggered, DEPENDENT)
     block = tl.program_id(0) if out_block is None else out_block
     weight_rows = weight_rows_of(block, out_width, GATED, BLOCK_OUT)
     weight_ptrs = weight_ptr + weight_rows[:, None].to(tl.int64) * IN_WIDTH

@@ -67,27 +67,20 @@ def staged_product_kernel(
     """In each step along the inputs, a warp takes BLOCK_IN of them."""
     release_next(DEPENDENT)
     dtype: tl.constexpr = x_ptr.dtype.element_ty
-    padded_rows: tl.constexpr = max(8, BLOCK_ROWS)
     share: tl.constexpr = BLOCK_OUT // HALVES
     stride: tl.constexpr = WARPS * BLOCK_IN
     sums_layout: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     left: tl.constexpr = gl.DotOperandLayout(0, sums_layout, 8)
     right: tl.constexpr = gl.DotOperandLayout(1, sums_layout, 8)
-    # In the units' own layout, one row would be loaded and normed eight times over.
-    by_lane: tl.constexpr = gl.BlockedLayout(
-        [1, BLOCK_IN // 32, 1], [1, 32, 1], [WARPS, 1, 1], [1, 2, 0]
-    )
     out_layout: tl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [WARPS, 1], [1, 0])
 
     weights = _stage(
         weight_ptr, out_width, IN_WIDTH, HALVES, BLOCK_OUT, BLOCK_IN, WARPS, SHARED, left
     )
-    warps, columns, rows = _indices(
-        WARPS, BLOCK_IN, BLOCK_ROWS, right if BLOCK_ROWS > 1 else by_lane
-    )
+    warps, columns, rows = indices_of(WARPS, BLOCK_IN, BLOCK_ROWS, right)
     columns += warps * BLOCK_IN
     outputs = gl.program_id(0) * share + gl.arange(0, share, gl.SliceLayout(1, out_layout))[:, None]
-    out_rows = gl.arange(0, padded_rows, gl.SliceLayout(0, out_layout))[None, :]
+    out_rows = gl.arange(0, BLOCK_ROWS, gl.SliceLayout(0, out_layout))[None, :]
     places = out_rows * out_width + outputs
     is_output = (out_rows < num_rows) & (outputs < out_width)
     norms: tl.tuple = ()
@@ -115,13 +108,12 @@ def staged_product_kernel(
         scale = gl.rsqrt(gl.sum(squares, 0, True) / IN_WIDTH + eps)
     if SHARED:
         async_copy.wait_group(0)
-    zeros = gl.full([WARPS, BLOCK_OUT, padded_rows], 0, gl.float32, sums_layout)
+    zeros = gl.full([WARPS, BLOCK_OUT, BLOCK_ROWS], 0, gl.float32, sums_layout)
     sums = zeros
     for step in gl.static_range(len(inputs)):
         x = inputs[step]
         if norm_ptr is not None:
             x = ((x * scale if scales_first else x) * norms[step]).to(dtype)
-        x = gl.convert_layout(x, right).broadcast_to(WARPS, BLOCK_IN, padded_rows)
         # From zeros, so that no step waits for the one before.
         sums += mma_v2(weights[step].load(left) if SHARED else weights[step], x, zeros)
 
@@ -156,7 +148,7 @@ def _stage(
     by_line: tl.constexpr = gl.BlockedLayout(
         [1, 1, 8], [1, 256 // BLOCK_IN, BLOCK_IN // 8], [WARPS, 1, 1], [2, 1, 0]
     )
-    warps, indices, columns = _indices(WARPS, BLOCK_OUT, BLOCK_IN, by_line if SHARED else LAYOUT)
+    warps, indices, columns = indices_of(WARPS, BLOCK_OUT, BLOCK_IN, by_line if SHARED else LAYOUT)
     columns += warps * BLOCK_IN
     rows = gl.minimum(gl.program_id(0) * share + indices % share, out_width - 1)
     pointers = weight_ptr + (rows + indices // share * out_width).to(gl.int64) * IN_WIDTH + columns
@@ -213,7 +205,7 @@ def _join_warps(
 
 
 @gluon.jit
-def _indices(
+def indices_of(
     WARPS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tuple:
     return (

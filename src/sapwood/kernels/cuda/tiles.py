@@ -8,7 +8,7 @@ The packed array, in which every offset counts from the array's start:
     header     for narrow, then wide tiles: how many, and their offset. Then how many programs
                share the wide ones, if those are dealt out.
     tokens     for each token: the last and the first key that it sees, its first part, its number
-               of parts, and the part that a tile's number counts from
+               of parts, the part that a tile's number counts from, and any `fused.fresh_tokens`
     lists      token indices; a tile's tokens are a run of these
     pages      the page tables
     tiles      for each: list offset, tokens, table offset, first key and end key (both at page
@@ -26,7 +26,7 @@ from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Ints, Plan, offsets_of
 
 NUM_TILES, TILES_AT = range(KIND_INTS := 2)
 NUM_PROGRAMS, HEADER_INTS = 4, 5
-LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO = range(TOKEN_INTS := 5)
+LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO, FRESH = range(TOKEN_INTS := 6)
 LIST_AT, NUM_LISTED, TABLE_AT, START, END, PART = range(TILE_INTS := 6)
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
@@ -115,7 +115,7 @@ def lay_out(
     stored_parts = token_parts * (token_parts > 1)
     first_parts = offsets_of(stored_parts)
     part_zeros = first_parts - missed.repeat(sizes[own])
-    tokens[:num_real].T[:] = last_keys, first_keys, first_parts, token_parts, part_zeros
+    tokens[:num_real].T[:FRESH] = last_keys, first_keys, first_parts, token_parts, part_zeros
     lists_at = HEADER_INTS + tokens.size
     pages_at = lists_at + len(lists)
     tiles_at = pages_at + len(plan.pages)

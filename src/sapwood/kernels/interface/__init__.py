@@ -4,11 +4,14 @@ from sapwood.kernels.interface.attention import (
     PLAIN_QKV,
     Attend,
     AttentionBackend,
+    FusedAttend,
     Heads,
     LatentProjections,
     LayerCache,
+    Projected,
     QkvLayout,
     StepLimits,
+    at_column,
 )
 from sapwood.kernels.interface.ops import Ops
 from sapwood.kernels.interface.sampling import DRAW, NO_TOKEN, Sample, SamplerState, SampleUploaded
@@ -36,6 +39,7 @@ __all__ = [
     "AttentionBackend",
     "ExpertAdapters",
     "Experts",
+    "FusedAttend",
     "Heads",
     "Junction",
     "LatentProjections",
@@ -44,6 +48,7 @@ __all__ = [
     "Matrix",
     "Norm",
     "Ops",
+    "Projected",
     "QkvLayout",
     "Quantized",
     "Routing",
@@ -52,6 +57,7 @@ __all__ = [
     "SamplerState",
     "SharedExpert",
     "StepLimits",
+    "at_column",
     "by_rows",
     "upload",
 ]

@@ -1,10 +1,12 @@
 """Attention: its heads, its cache, and the backends that compute it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from sapwood.kernels.interface.weights import Norm
 from sapwood.protocol.plan import Plan
 
 
@@ -114,6 +116,36 @@ class Attend(Protocol):
         `projections` come with no cap, sinks or gates, and in every call or in none. The result has
         then been through their `to_values`.
         """
+
+
+class Projected(NamedTuple):
+    """What `Ops.rope_and_store` takes, but for the cache."""
+
+    qkv: Tensor
+    rotation: Tensor | None
+    slots: Tensor
+    norms: tuple[Norm | None, Norm | None, Norm | None]  # of queries, keys and values
+    layout: QkvLayout = PLAIN_QKV
+
+
+class FusedAttend(NamedTuple):
+    """An `Attend` of a step for which the backend has a shorter way too.
+
+    `store_and_attend` takes `Projected` in place of the queries, and finds any gates there. The
+    result of a token with a negative slot may be anything.
+    """
+
+    attend: Attend
+    store_and_attend: Callable[..., Tensor]
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        return self.attend(*args, **options)
+
+
+def at_column(attend: Attend, column: int) -> Attend:
+    if isinstance(attend, FusedAttend):
+        return FusedAttend(*(partial(each, column=column) for each in attend))
+    return partial(attend, column=column)
 
 
 class AttentionBackend(Protocol):

@@ -6,7 +6,6 @@ tokens is then k passes of one row for each sequence, at the very positions and 
 is about to compute.
 """
 
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -173,7 +172,7 @@ class HeadRunner:
         draws = draws.view(width, _DRAW_INTS)[:count]
         torch.add(starts, 1 + index, out=draws[:, _DRAW_POSITION])
         self.attention.shift(steps)
-        paged = {head.spec.index: PagedLayer(self._cache, slots, partial(self._attend, column=0))}
+        paged = {head.spec.index: PagedLayer(self._cache, slots, self._attend)}
         states = self._states[:count]
         features = states if index else self._features.index_select(0, rows[:count])
         result = head.forward(features, Batch(token_ids, positions, prompt_lens, slots, paged, {}))

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.kernels.backend import Backend
-from sapwood.kernels.interface import Attend, StepLimits, upload
+from sapwood.kernels.interface import Attend, StepLimits, at_column, upload
 from sapwood.kernels.packed import AttendPacked
 from sapwood.kernels.recurrence import Recur
 from sapwood.kernels.shifting import shifting
@@ -250,7 +249,7 @@ class ModelRunner:
             index: PagedLayer(
                 pool.caches[index],
                 kv_slots[group.is_windowed + column],
-                partial(attends.get(group, _unused), column=column),
+                at_column(attends.get(group, _unused), column),
             )
             for index, (group, column, _) in pool.layout.kv_places.items()
         }

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from sapwood.kernels.cuda.diagonal import multiply_diagonal
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.pointwise import finish_product
@@ -22,7 +23,11 @@ class PlainProducts:
         self.max_vector_rows = 0 if invariant else shapes.MAX_VECTOR_ROWS
 
     def multiply(self, x: Tensor, weight: Tensor, norm: Norm | None, ending: Ending) -> Tensor:
-        if shape := self._staged_shape(len(x), weight, norm is not None, ending.gated):
+        normed, card = norm is not None, self.launch.card
+        diagonal = shapes.diagonal_shape(card, len(weight), x.shape[1], normed, ending.gated)
+        if diagonal and len(x) == 1 and weight.itemsize == 2 and not self.invariant:
+            return multiply_diagonal(self.launch, x, weight, norm, ending, diagonal)
+        if shape := self._staged_shape(len(x), weight, normed, ending.gated):
             return multiply_staged(self.launch, x, weight, norm, ending, shape)
         if len(x) <= self.max_vector_rows:
             return multiply_vector(self.launch, x, weight, norm, ending)

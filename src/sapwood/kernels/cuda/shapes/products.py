@@ -29,6 +29,11 @@ class MatrixShape(NamedTuple):
     persistent: bool = False
 
 
+class DiagonalShape(NamedTuple):
+    warp_rows: int  # of weights
+    num_warps: int
+
+
 class StagedShape(NamedTuple):
     block_rows: int
     block_out: int
@@ -66,6 +71,20 @@ def vector_shape(
     return VectorShape(4, 2048, 8)
 
 
+def diagonal_shape(
+    card: Card, num_weight_rows: int, in_width: int, normed: bool, gated: bool
+) -> DiagonalShape | None:
+    """For one row of 16 bits. None where the weights would mostly have to stream."""
+    fits = 512 <= in_width <= (2048 if normed else 3072) and num_weight_rows * in_width <= 12 << 20
+    if not (card.is_hopper_class and fits) or in_width % 8:
+        return None
+    if in_width <= 1024:
+        return DiagonalShape(8, 2) if gated else DiagonalShape(4, 4)
+    if in_width <= 2048:
+        return DiagonalShape(4 if normed else 2, 4)
+    return DiagonalShape(2, 2)
+
+
 def staged_shape(
     card: Card, num_rows: int, num_weight_rows: int, in_width: int, normed: bool, gated: bool
 ) -> StagedShape | None:
@@ -73,25 +92,17 @@ def staged_shape(
 
     A layer's products take registers and shared memory in turn, so that most of them fit at once.
     """
-    if not card.is_hopper_class or num_rows > 16 or in_width < 512 or in_width % 8:
+    if not card.is_hopper_class or not 2 <= num_rows <= 16 or in_width < 512 or in_width % 8:
         return None
     size, is_narrow_gate = num_weight_rows * in_width, gated and in_width <= 1024
     block_in = 256 if in_width % 2048 == 0 else 128
     if size > 6 << 20 or in_width > (1024 if normed else 3072):
         max_width = 2048 if num_rows == 2 else 4096 if normed else 6144
-        pays = 2 <= num_rows <= 8 and size <= 24 << 20 and 1024 < in_width <= max_width
+        pays = num_rows <= 8 and size <= 24 << 20 and 1024 < in_width <= max_width
         return StagedShape(8, 16, block_in, 8, shared=True) if pays else None
     if num_rows > 8:
         return StagedShape(16, 32 if is_narrow_gate else 16, block_in, 8)
-    if num_rows > 1:
-        return (
-            StagedShape(8, 16, 256, 4, True) if is_narrow_gate else StagedShape(8, 16, block_in, 8)
-        )
-    if size < 2 << 20 or (normed and not gated):
-        return None
-    if is_narrow_gate:
-        return StagedShape(1, 32, 256, 4, shared=True)
-    return StagedShape(8 if in_width == 2048 else 1, 16, block_in, 8)
+    return StagedShape(8, 16, 256, 4, True) if is_narrow_gate else StagedShape(8, 16, block_in, 8)
 
 
 # By area. Each keeps a processor's shared memory full of loads in flight.
