@@ -22,7 +22,7 @@ class Stagger(NamedTuple):
 
     @staticmethod
     def of(card: Card, program_bytes: int) -> "Stagger":
-        """None for a card whose pace has not been measured."""
+        """No program waits on a card whose pace has not been measured."""
         num_programs = _RESIDENT_BYTES // program_bytes if card.capability == 90 else 0
         return Stagger(round(program_bytes / _BYTES_PER_CYCLE), num_programs)
 

@@ -75,14 +75,16 @@ def diagonal_shape(
     card: Card, num_weight_rows: int, in_width: int, normed: bool, gated: bool
 ) -> DiagonalShape | None:
     """For one row of 16 bits. None where the weights would mostly have to stream."""
-    fits = 512 <= in_width <= (2048 if normed else 3072) and num_weight_rows * in_width <= 12 << 20
-    if not (card.is_hopper_class and fits) or in_width % 8:
+    if not card.is_hopper_class or not 512 <= in_width <= (2048 if normed else 4096):
+        return None
+    max_size = 8 << 20 if in_width > 3072 else 24 << 20 if gated else 12 << 20
+    if in_width % 8 or num_weight_rows * in_width > max_size:
         return None
     if in_width <= 1024:
         return DiagonalShape(8, 2) if gated else DiagonalShape(4, 4)
     if in_width <= 2048:
-        return DiagonalShape(4 if normed else 2, 4)
-    return DiagonalShape(2, 2)
+        return DiagonalShape(4, 2) if gated else DiagonalShape(4 if normed else 2, 4)
+    return DiagonalShape(2, 2 if in_width <= 3072 else 4)
 
 
 def staged_shape(
