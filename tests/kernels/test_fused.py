@@ -163,17 +163,20 @@ def test_other_steps_take_the_general_kernels():
         assert not isinstance(attention.prepare(own, 4), FusedAttend)
 
 
+WINDOWED = variants.WINDOWED | {"layer_types": variants.FIRST_SLIDES}
+SHARING = variants.GEMMA4_SMALL | {"global_head_dim": 128}
+
+
+# Gemma does not scale its scores, and in float16 the reference backend itself errs by 0.16.
 @pytest.mark.parametrize(
-    ("family", "fields"),
+    ("family", "fields", "tolerance"),
     [
-        pytest.param(
-            "qwen3", variants.WINDOWED | {"layer_types": variants.FIRST_SLIDES}, marks=slow
-        ),
-        pytest.param("qwen3_5_text", variants.DELTA, marks=gpu),
-        pytest.param("gemma4_text", variants.GEMMA4_SMALL | {"global_head_dim": 128}, marks=gpu),
+        pytest.param("qwen3", WINDOWED, 0.05, marks=slow),
+        pytest.param("qwen3_5_text", variants.DELTA, 0.05, marks=gpu),
+        pytest.param("gemma4_text", SHARING, 0.25, marks=gpu),
     ],
 )
-def test_a_worker_whose_every_step_is_so_small(tmp_path, monkeypatch, family, fields):
+def test_a_worker_whose_every_step_is_so_small(tmp_path, monkeypatch, family, fields, tolerance):
     folder, sizes = tiny_checkpoint(tmp_path, family, **fields | {"head_dim": 64}), set()
     attend = FusedAttention.attend
 
@@ -190,5 +193,5 @@ def test_a_worker_whose_every_step_is_so_small(tmp_path, monkeypatch, family, fi
         dtype="float16",
         chunked_prefill_size=4,
     )
-    assert errors.max() < 0.05
+    assert errors.max() < tolerance
     assert {1, 4} <= sizes

@@ -95,6 +95,7 @@ def test_activations_after_a_layer_norm(num_rows, dtype, gated, activation):
         ],
         *[pytest.param(n, 1024, k, HALF, 90, marks=gpu) for n in (1, 8, 9) for k in (2048, 2880)],
         *[pytest.param(n, 2048, 1024, torch.float16, 90, marks=gpu) for n in (1, 4, 12)],
+        pytest.param(1, 1024, 4096, HALF, 90, marks=gpu),
         pytest.param(4, 2048, 6144, HALF, 90, marks=gpu),
         pytest.param(4100, 2112, 2816, HALF, 90, marks=gpu),
         pytest.param(3, 2048, 4096, torch.float16, 90, marks=gpu),
