@@ -13,7 +13,7 @@ from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.interface import Experts, Norm, Routing
 from tests.kernels.blocks import TYPES
-from tests.kernels.compile_for import TENSOR_MEMORY_COLUMNS, AbsentCard
+from tests.kernels.compile_for import TENSOR_MEMORY_COLUMNS, AbsentCard, shared_bytes
 
 WIDTH = 1024
 
@@ -44,7 +44,7 @@ def main(capability, shared_kib):
         ops.linear(empty(1, 4096), pack("Q8_0", 16384, 4096), gated=True)
         ops.embed(weight, torch.zeros(2, dtype=torch.int32))
     for kernel in kernels:
-        assert kernel.metadata.shared <= shared_kib * 1024, (kernel.name, kernel.metadata.shared)
+        assert shared_bytes(kernel) <= shared_kib * 1024, (kernel.name, shared_bytes(kernel))
         assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
         print(kernel.name)
 

@@ -5,6 +5,7 @@ A folder may hold more settings, in settings.json. A step has 512 tokens, unless
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -41,6 +42,12 @@ class AbsentCard:
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = lambda: 0
         self.get_current_stream = lambda device: 0
+
+
+def shared_bytes(kernel):
+    """Triton does not count what a kernel declares for itself."""
+    declared = re.findall(r"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", kernel.asm["ptx"])
+    return kernel.metadata.shared + sum(map(int, declared))
 
 
 def main(capability, shared_kib, *folders):
@@ -80,7 +87,7 @@ def main(capability, shared_kib, *folders):
             ptx = kernel.asm["ptx"]
             features = [x for x in ("wgmma", "griddepcontrol", "cp.async.bulk") if x in ptx]
             assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
-            print(json.dumps([kernel.name, kernel.metadata.shared, features]))
+            print(json.dumps([kernel.name, shared_bytes(kernel), features]))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ BLOCKS_KERNELS = {
     "widen_rows_kernel",
 }
 LARGE = models.USUAL | {"hidden_size": 4096, "intermediate_size": 4096, "num_attention_heads": 8}
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 ADAPTERS = {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["all"]}
 # A config, its settings, and the kernels that it is here for.
 CASES = {
@@ -70,6 +71,8 @@ CASES = {
         {"torchao_config": "int4wo-128"},
         {"strip_product_kernel", "tiled_product_kernel", "widen_kernel"},
     ),
+    "int8wo": (LARGE, {"torchao_config": "int8wo"}, {"strip_product_kernel"}),
+    "nvfp4": (LARGE | NVFP4, {}, {"strip_product_kernel"}),
     "mxfp4": (
         models.GPT_OSS,
         {},
