@@ -143,6 +143,16 @@ def prefetch(pointers: tl.tensor, DEPENDENT: tl.constexpr) -> None:
         )
 
 
+@triton.jit
+def prefetch_run(pointer: tl.tensor, NUM_BYTES: tl.constexpr) -> None:
+    """The same for adjoining bytes, in multiples of 16, by one instruction of sm_90 and later."""
+    asm: tl.constexpr = (
+        "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
+    )
+    tl.inline_asm_elementwise(asm, "=r,l,r", [pointer, NUM_BYTES], tl.int32, is_pure=False, pack=1)
+
+
 def load(kernels: list[Any]) -> None:
     """Triton 3.6 builds a small C launcher for each kernel, which is slow, so threads do that.
 

@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sapwood.kernels.cuda.launch import Launcher, await_inputs, await_inputs_for_both, prefetch
+from sapwood.kernels.cuda.launch import (
+    Launcher,
+    await_inputs,
+    await_inputs_for_both,
+    prefetch,
+    prefetch_run,
+)
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.products import activate_product, outputs_of, weight_rows_of
@@ -22,7 +28,7 @@ from sapwood.kernels.cuda.rounding import (
     subnormal_of,
     widen_bytes,
 )
-from sapwood.kernels.cuda.shapes.quantized import quantized_vector_shape
+from sapwood.kernels.cuda.shapes.quantized import quantized_vector_shape, vectors_ahead
 from sapwood.kernels.interface import Norm
 
 # Nibbles are read as subnormal floats. Inputs are raised by about this power of two to make up
@@ -43,6 +49,7 @@ def multiply_quantized_vector(
     num_rows, num_pairs = (len(x), 1) if chosen is None else (1, len(chosen))
     shape = quantized_vector_shape(num_rows, in_width, weight.bits)
     out = ending.result(x, num_rows * num_pairs, num_weight_rows)
+    ahead = vectors_ahead(launch.card, shape, weight.values.stride(-2) * weight.values.itemsize)
     launch(
         quantized_vector_kernel,
         (triton.cdiv(num_weight_rows, shape.block_out), num_pairs),
@@ -50,6 +57,7 @@ def multiply_quantized_vector(
         *(norm.eps if norm else 0.0, out.shape[1], in_width, weight.group, weight.has_zeros),
         weight.is_dealt,
         *(num_rows, len(out) // len(x), gated, activation, shape.block_out, shape.block_in),
+        *ahead,
         num_warps=shape.num_warps,
         maxnreg=shape.max_registers,
     )
@@ -78,6 +86,8 @@ def quantized_vector_kernel(
     ACTIVATION: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    WAVE: tl.constexpr,
+    NUM_AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """With `chosen`, the matrix is a stack of experts, and the grid's second axis counts pairs."""
@@ -110,6 +120,9 @@ def quantized_vector_kernel(
             norm_weights = _load_spans(norm_ptr, start, IN_WIDTH, span, BLOCK_IN)
         if start == 0:
             await_inputs(DEPENDENT and chosen_ptr is None)
+            if DEPENDENT and chosen_ptr is None and tl.program_id(0) < NUM_AHEAD:
+                later = tl.program_id(0) + WAVE
+                _prefetch_rows(values_ptr, later, OUT_WIDTH, IN_WIDTH, 1 + GATED, BLOCK_OUT)
         weights = _masked_nibbles(values) if has_nibbles else _take_apart(widen_bytes(values), 4)
         inputs: tl.tuple = ()
         for row in tl.static_range(NUM_ROWS):
@@ -143,6 +156,26 @@ def quantized_vector_kernel(
         if residual_ptr is not None:
             y += residual.to(tl.float32)
         tl.store(out_ptr + row * OUT_WIDTH + outputs, y, outputs < OUT_WIDTH)
+
+
+@triton.jit
+def _prefetch_rows(
+    values_ptr: tl.tensor,
+    out_block: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    IN_WIDTH: tl.constexpr,
+    HALVES: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+) -> None:
+    """Those of a program of the second wave. Memory would be idle while the first multiplies."""
+    share: tl.constexpr = BLOCK_OUT // HALVES
+    per_byte: tl.constexpr = 2 if values_ptr.dtype.element_ty == tl.int32 else 1
+    row_bytes: tl.constexpr = (IN_WIDTH + RUN - 1) // RUN * RUN // per_byte
+    bytes_ptr = values_ptr.to(tl.pointer_type(tl.int8))
+    if (out_block + 1) * share <= OUT_WIDTH:
+        for half in tl.static_range(HALVES):
+            row = (half * OUT_WIDTH + out_block * share).to(tl.int64)
+            prefetch_run(bytes_ptr + row * row_bytes, share * row_bytes)
 
 
 @triton.jit

@@ -42,6 +42,15 @@ def quantized_vector_shape(num_rows: int, in_width: int, bits: int) -> VectorSha
     return VectorShape(block_out, block_in, num_threads // 32, 128 if num_rows == 1 else 168)
 
 
+def vectors_ahead(card: Card, shape: VectorShape, row_bytes: int) -> tuple[int, int]:
+    """The programs in a wave, and how many of the second's weights are fetched during the first.
+
+    More than about 4 MB would hold up the first wave's inputs.
+    """
+    wave = 65536 // (32 * shape.num_warps * (shape.max_registers or 255)) * card.num_processors
+    return wave, min(wave, card.num_processors * (32 << 10) // (shape.block_out * row_bytes))
+
+
 def suits_scaled_cublas(num_rows: int, num_weight_rows: int) -> bool:
     """The same for fp8, where nothing but a bias follows the product."""
     return num_rows > 256 and num_weight_rows % 16 == 0
