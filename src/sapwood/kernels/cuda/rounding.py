@@ -90,9 +90,8 @@ def inputs_kernel(
         x *= tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * norm_weight
     if scales_ptr is not None:
         is_int8: tl.constexpr = out_ptr.dtype.element_ty == tl.int8
-        # A maximum passes over NaN, which must still spoil the token's results.
-        peaks = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
-        scales = tl.div_rn(tl.maximum(peaks, 1e-12), 127.0 if is_int8 else 448.0)
+        peaks = tl.reduce(tl.abs(x), 1, _larger, keep_dims=True)
+        scales = tl.div_rn(_larger(peaks, 1e-12), 127.0 if is_int8 else 448.0)
         num_groups: tl.constexpr = (WIDTH + size - 1) // size
         tl.store(scales_ptr + token * num_groups + groups, scales, groups < num_groups)
         # An exact quotient, by one correction: inputs of 16 bits often lie just between two steps.
@@ -101,6 +100,12 @@ def inputs_kernel(
         if is_int8:
             x = (x + _WHOLE).to(tl.int32, bitcast=True).to(tl.int8)
     tl.store(out_ptr + token * OUT_WIDTH + columns, x, (offsets < size) & (columns < OUT_WIDTH))
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A NaN must spoil the token's results."""
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
