@@ -121,6 +121,9 @@ def test_embedding(kind):
             pytest.param(k, 200, 1024, 4096, "norm gated", 90, marks=gpu)
             for k in ("int8", "fp8 blocks", "int8 weights")
         ],
+        pytest.param("fp8", 150, 4100, 4104, "norm bias gated residual", 90, marks=gpu),
+        pytest.param("fp8", 301, 4097, 4136, "bias", 90, marks=gpu),
+        pytest.param("fp8", 1, 4100, 4104, "norm gated", 90, marks=gpu),
         *[
             pytest.param("fp8", *sizes, fused, 90, marks=gpu)
             for sizes in ((301, 6144, 4096), (2200, 48, 200), (301, 40, 200))

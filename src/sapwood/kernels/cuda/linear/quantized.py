@@ -10,6 +10,8 @@ from sapwood.kernels.cuda.products import multiply_matrix
 from sapwood.kernels.cuda.quantized import multiply_quantized_vector
 from sapwood.kernels.cuda.rounding import prepare_inputs, widen_matrix
 from sapwood.kernels.cuda.shapes import quantized as shapes
+from sapwood.kernels.cuda.shapes.slabs import slab_shape, suits_slabs
+from sapwood.kernels.cuda.slabs.backend import has_slabs, multiply_slabs
 from sapwood.kernels.cuda.strips.backend import Strips
 from sapwood.kernels.cuda.strips.matrix import of_quantized
 from sapwood.kernels.cuda.tiled import multiply_tiled
@@ -58,12 +60,20 @@ class QuantizedProducts:
         if weight.group or not launch.card.is_hopper_class:
             out = ending.result(x, *sizes)
             return multiply_tiled(launch, rounded, scales, weight, ending, out, invariant)
-        is_fp8 = rounded.is_floating_point() and x.dtype == torch.bfloat16
-        is_bare = ending.activation is None and ending.residual is None
-        if is_fp8 and is_bare and not invariant and shapes.suits_scaled_cublas(*sizes):
-            assert scales is not None
-            operands = rounded, weight.values.T, scales, weight.scales.view(1, -1), ending.bias
-            return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
+        assert scales is not None
+        if rounded.is_floating_point() and x.itemsize == 2 and not invariant:
+            # Two bytes cost a slab what one 16-bit number does.
+            slabs = slab_shape(launch.card, *sizes, rounded.shape[1] // 2, ending.gated)
+            if slabs and has_slabs(launch) and suits_slabs(*sizes, x.shape[1]):
+                ending, both = (
+                    ending._replace(dtype=ending.dtype or x.dtype),
+                    (scales, weight.scales),
+                )
+                return multiply_slabs(launch, rounded, weight.values, ending, slabs, both)
+            is_bare = ending.activation is None and ending.residual is None
+            if is_bare and x.dtype == torch.bfloat16 and shapes.suits_scaled_cublas(*sizes):
+                operands = rounded, weight.values.T, scales, weight.scales.view(1, -1), ending.bias
+                return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
         out = ending.result(x, *sizes)
         return multiply_matrix(
             launch, rounded, scales, weight.values, weight.scales, ending, out, invariant

@@ -1,4 +1,4 @@
-"""Products of up to 256 rows with 16-bit matrices on sm_90, at the speed of memory.
+"""Products of up to 256 rows with 16-bit or fp8 matrices on sm_90, at the speed of memory.
 
 A program multiplies all rows of inputs by a *slab* of weights, which is as high as gives every
 processor an equal share. Where slabs would be so thin that fetching the inputs for each took longer
