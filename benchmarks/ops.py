@@ -49,6 +49,7 @@ LAYER_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 ATTENTION_CASES = {
     "1 decoding at 400": ([400], 1, 0),
     "1 decoding at 32,000": ([32_000], 1, 0),
+    "1 decoding at 128,000": ([128_000], 1, 0),
     "256 decoding at 1,024": ([1024] * 256, 1, 0),
     "256 decoding at 100 to 1,600": (random.Random(0).choices(range(100, 1600), k=256), 1, 0),
     "256 decoding at 4,096 shared + 192": ([4288] * 256, 1, 4096),

@@ -334,6 +334,19 @@ def test_more_decoding_tiles_than_the_card_holds(heads, window):
 
 
 @gpu
+def test_one_long_latent_has_more_parts_than_the_merge_takes_at_once():
+    heads, launch, ones = Heads(16, 1, 576, latent=512), launcher(), np.ones(1, np.int32)
+    pages = np.arange(4 * launch.card.num_processors, dtype=np.int32)
+    starts = ones * len(pages) * PAGE - 7
+    plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, ones * 0, [], [])
+    cache, queries = fill(make_cache(len(pages), heads, HALF), plan), random(1, 16, 576, dtype=HALF)
+    attend = TritonAttention(launch, heads, HALF, DEVICE, LIMITS).prepare(plan, 1)
+    results = [attend(queries, cache, 0.11) for _ in range(200)]
+    check(results[0], plan, queries, cache)
+    assert all(torch.equal(results[0], each) for each in results)
+
+
+@gpu
 @pytest.mark.parametrize("num_tokens", [8, 256])
 @pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(16, 1, 576, latent=512)])
 def test_one_graph_replays_any_tree(heads, num_tokens):

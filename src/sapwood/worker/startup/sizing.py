@@ -206,7 +206,7 @@ def max_plain_rows(config: ModelConfig, max_running: int) -> int:
 
 def _activation_bytes(config: ModelConfig, dtype: torch.dtype, budget: int) -> int:
     """A generous bound, on one rank. `dtype` is the activations'."""
-    # Graphs keep memory of their own, and short chunks have float32 parts of attention.
+    # Graphs keep memory of their own, and short chunks have parts of attention.
     few = min(budget, _MAX_SMALL_STEP_TOKENS)
     activations = (budget + few) * _token_values(config) * dtype.itemsize
     activations += few * 5 * _query_width(config) * 4

@@ -12,19 +12,24 @@ from sapwood.kernels.interface import LayerCache
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands for a maximum of no scores: unlike -inf, it can be subtracted from -inf.
 NO_SCORE = tl.constexpr(-1e30)
-# A part's log weight fills 16 bytes, so that a thread loads it just as it loads four values.
+# A part's log weight fills 16 bytes, so that a thread loads it just as it loads its values.
 # Otherwise Triton lays the two out differently, and passes every weight through shared memory.
 WEIGHT_COPIES = tl.constexpr(4)
 
 
 class Parts(NamedTuple):
-    mixed: Tensor  # float32 [parts, heads, value size]
-    log_weights: Tensor
+    """Far more keys pass through L2 before the merge than it holds. So parts are stored to be
+    evicted last, and the merge's loads let them go.
+    """
+
+    mixed: Tensor  # [parts, heads, value size], rounded as results are
+    log_weights: Tensor  # float32
 
     @staticmethod
     def new(like: Tensor, num_parts: int, num_heads: int, size: int) -> "Parts":
-        mixed = like.new_empty(num_parts or 1, num_heads, size, dtype=torch.float32)
-        return Parts(mixed, mixed.new_empty(len(mixed), num_heads, WEIGHT_COPIES.value))
+        mixed = like.new_empty(num_parts or 1, num_heads, size)
+        shape = len(mixed), num_heads, WEIGHT_COPIES.value
+        return Parts(mixed, like.new_empty(shape, dtype=torch.float32))
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def merge_kernel(
             is_part = (first + parts < num_parts) & (heads < NUM_HEADS)
             weight_ptrs = part_weights_ptr + rows * WEIGHT_COPIES + copies
             log_weights = tl.load(weight_ptrs, is_part, -float("inf"))
-            mixed = tl.load(parts_ptr + rows * SIZE + dims, is_part & inside, 0.0)
+            part_ptrs = parts_ptr + rows * SIZE + dims
+            mixed = tl.load(part_ptrs, is_part & inside, 0.0, eviction_policy="evict_first")
             new_peaks = tl.maximum(peaks, tl.max(log_weights, 1, keep_dims=True))
             weights, decay = tl.exp2(log_weights - new_peaks), tl.exp2(peaks - new_peaks)
             sums = sums * decay + tl.sum(weights * mixed, 1, keep_dims=True)

@@ -20,6 +20,15 @@ WHOLE = tl.constexpr(tiles.WHOLE)
 
 
 @triton.jit
+def keep_layout(layout_ptr: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    """Each program has L2 evict one line last, or keys would push out what later tiles look up."""
+    if DEPENDENT:
+        at = tl.minimum(tl.program_id(0) * 32, tl.load(layout_ptr + KIND_INTS + TILES_AT))
+        text: tl.constexpr = "prefetch.global.L2::evict_last [$1]; // $0"
+        tl.inline_asm_elementwise(text, "=r,l", [layout_ptr + at], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def tile_at(
     layout_ptr: tl.tensor, tiles_ptr: tl.tensor, index: tl.tensor, G: tl.constexpr
 ) -> tl.tuple:

@@ -87,11 +87,10 @@ def fetch_queries(
     of_copy: tl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [2, 1], [1, 0])
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, of_copy))[:, None]
     dims = gl.arange(0, SLAB, gl.SliceLayout(0, of_copy))[None, :]
+    await_inputs_for_both(DEPENDENT)  # before any look-up, since narrow tiles start only then
     for index in range(work[0]):
         tile = tile_of(work, index, G)
         _warm(tile, inputs, G, DEPENDENT)
-        if index == 0:
-            await_inputs_for_both(DEPENDENT)
         slot = await_free(ring, index)
         for consumer in range(G.num_consumers):
             tokens, heads, is_real = rows_of(tile, rows + consumer * ROWS, G)

@@ -149,7 +149,7 @@ def merge_shape(num_tokens: int, size: int) -> tuple[int, int, int, int]:
     """Parts, heads, columns and warps to a program. Few tokens have many parts each."""
     columns = max(16, next_power_of_2(size))
     if num_tokens <= 4:
-        return (128, 1, 32, 4) if size > 256 else (16, 1, min(32, columns), 1)
+        return (128, 1, 32, 2) if size > 256 else (16, 1, min(32, columns), 1)
     if num_tokens <= 16:
         return 8, 1, min(128, columns), 1
     return 4, 2 if size > 256 else 4 if size > 128 else 8, columns, 4
