@@ -65,11 +65,9 @@ class QuantizedProducts:
             # Two bytes cost a slab what one 16-bit number does.
             slabs = slab_shape(launch.card, *sizes, rounded.shape[1] // 2, ending.gated)
             if slabs and has_slabs(launch) and suits_slabs(*sizes, x.shape[1]):
-                ending, both = (
-                    ending._replace(dtype=ending.dtype or x.dtype),
-                    (scales, weight.scales),
-                )
-                return multiply_slabs(launch, rounded, weight.values, ending, slabs, both)
+                typed = ending._replace(dtype=ending.dtype or x.dtype)
+                both = scales, weight.scales
+                return multiply_slabs(launch, rounded, weight.values, typed, slabs, both)
             is_bare = ending.activation is None and ending.residual is None
             if is_bare and x.dtype == torch.bfloat16 and shapes.suits_scaled_cublas(*sizes):
                 operands = rounded, weight.values.T, scales, weight.scales.view(1, -1), ending.bias

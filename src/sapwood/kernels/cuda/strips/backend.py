@@ -91,7 +91,9 @@ class Strips:
             *(coding, matrix.planes, out.shape[1], out.stride(0), ending.gated, ending.activation),
             cdiv(out.shape[1] * (1 + ending.gated), STRIP.value * num_consumers),
             cdiv(x.shape[1], depth * BLOCK.value),
-            *(block_rows, num_consumers, depth, *rings, registers, scales_sums),
+            *(block_rows, num_consumers, depth),
+            *rings,
+            *(registers, scales_sums),
         )
 
 
