@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.adapters.making import adapted_model, make_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.kernels import pages as paging
 from tests.kernels.harness import (
@@ -22,6 +23,9 @@ from tests.kernels.test_attention import LIMITS, PAGE, fill, make_cache, random_
 from tests.kernels.test_attention import eager_to_share as eager_to_share
 from tests.kernels.test_ops import random_rotation
 from tests.models import serving, variants
+from tests.worker.test_head_drafts import FEW, Headed, check_drafts
+from tests.worker.test_loop import joined, make_request
+from tests.worker.test_loop import run as run_worker
 
 from sapwood.kernels.cuda.attention import TritonAttention  # isort: skip
 from sapwood.kernels.backend import triton_backend
@@ -30,6 +34,7 @@ from sapwood.kernels.interface import FusedAttend, Heads, Norm, Projected, QkvLa
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.protocol.plan import Plan, offsets_of
+from sapwood.protocol.request import LogprobOptions, Sampling
 
 gpu = pytest.mark.gpu
 slow = () if ON_GPU else pytest.mark.long
@@ -163,6 +168,19 @@ def test_other_steps_take_the_general_kernels():
         assert not isinstance(attention.prepare(own, 4), FusedAttend)
 
 
+@pytest.fixture
+def sizes(monkeypatch):
+    """Of the steps that were fused, in tokens."""
+    found, attend = set(), FusedAttention.attend
+
+    def counted(self, num_tiles, table_width, projected, *args, **options):
+        found.add(len(projected.qkv))
+        return attend(self, num_tiles, table_width, projected, *args, **options)
+
+    monkeypatch.setattr(FusedAttention, "attend", counted)
+    return found
+
+
 WINDOWED = variants.WINDOWED | {"layer_types": variants.FIRST_SLIDES}
 SHARING = variants.GEMMA4_SMALL | {"global_head_dim": 128}
 
@@ -176,15 +194,8 @@ SHARING = variants.GEMMA4_SMALL | {"global_head_dim": 128}
         pytest.param("gemma4_text", SHARING, 0.25, marks=gpu),
     ],
 )
-def test_a_worker_whose_every_step_is_so_small(tmp_path, monkeypatch, family, fields, tolerance):
-    folder, sizes = tiny_checkpoint(tmp_path, family, **fields | {"head_dim": 64}), set()
-    attend = FusedAttention.attend
-
-    def counted(self, num_tiles, table_width, projected, *args, **options):
-        sizes.add(len(projected.qkv))
-        return attend(self, num_tiles, table_width, projected, *args, **options)
-
-    monkeypatch.setattr(FusedAttention, "attend", counted)
+def test_a_worker_whose_every_step_is_so_small(tmp_path, sizes, family, fields, tolerance):
+    folder = tiny_checkpoint(tmp_path, family, **fields | {"head_dim": 64})
     errors = serving.logprob_errors(
         *(folder, folder, serving.PROMPTS if ON_GPU else [serving.PROMPT[:6]], 12 if ON_GPU else 2),
         backend=None if ON_GPU else triton_backend(launcher(), DEVICE, torch.float16),
@@ -194,4 +205,23 @@ def test_a_worker_whose_every_step_is_so_small(tmp_path, monkeypatch, family, fi
         chunked_prefill_size=4,
     )
     assert errors.max() < tolerance
+    assert {1, 4} <= sizes
+
+
+@gpu
+def test_with_a_draft_head_and_an_adapter(tmp_path, sizes):
+    model = Headed(tmp_path, "llama", head_dim=64)
+    adapter = make_adapter(tmp_path / "adapter", model.folder)
+    worker = model.worker(dtype="float16", lora_paths=[adapter], cuda_graph_max_bs=4)
+    worker.runner.adapters.load(1, adapter)
+    prompt = serving.PROMPT[:50]
+    asked = {"sampling": Sampling(0, logit_bias=FEW), "logprobs": LogprobOptions(raw=True)}
+    replies = check_drafts(model, worker, [make_request(0, prompt, 24, **asked)])
+    replies += run_worker(worker, [make_request(1, prompt, 24, adapter=1, **asked)])
+    for events, path in zip(replies, [None, adapter], strict=True):
+        ids = torch.tensor(prompt + joined(events, "token_ids"))
+        logits = adapted_model(model.folder, path)(ids[None]).logits[0, :-1]
+        expected = logits.log_softmax(1).gather(1, ids[1:, None])[-24:, 0].tolist()
+        got = [entry.logprob for entry in joined(events, "logprobs")]
+        assert got == pytest.approx(expected, abs=0.05)
     assert {1, 4} <= sizes

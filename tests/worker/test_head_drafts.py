@@ -26,12 +26,12 @@ WINDOWS = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_atte
 class Headed:
     """A tiny model with a head, whose oracle gives the logits after some tokens' last three."""
 
-    def __init__(self, root, name):
+    def __init__(self, root, name, **sizes):
         if name in ("llama", "gemma3_text"):
             self.folder = tiny_checkpoint(
-                root / "model", name, **WINDOWS if name != "llama" else {}
+                root / "model", name, **(WINDOWS if name != "llama" else {}) | sizes
             )
-            oracle = eagle3_head(root / "head", self.folder, num_logits=250)
+            oracle = eagle3_head(root / "head", self.folder, num_logits=250, **sizes)
             self.settings = {"speculative_draft_model_path": root / "head"}
             self.ids = oracle.token_ids
             self.logits = lambda ids: their_eagle3_drafts(self.folder, oracle, ids, [0, 1, 2])
