@@ -75,7 +75,10 @@ def attention_shapes(
     if head_bytes <= 128:  # two blocks are in flight, as in `for_fp8_cache`
         narrow = narrow._replace(num_stages=5)
     # In a short window nearly every block needs a mask, so one loop had better take them all.
-    return narrow, TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
+    wide = TileShape(128, 64, 4, 2, 2, 256, bulk_copies and not stays_whole(window))
+    if card.capability < 90 and head_bytes == 256:  # operands pass through registers, which spill
+        wide = wide._replace(num_warps=8)
+    return narrow, wide
 
 
 def crowded_shape(card: Card, heads: Heads, window: int | None, narrow: TileShape) -> TileShape:
