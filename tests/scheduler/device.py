@@ -51,6 +51,16 @@ class PretendPool:
         self._store_states(plan, prefixes)
         for view, kind, window in kinds:
             self._attend(view, prefixes, kind, window)
+            self._check_fresh(view, window)
+
+    def _check_fresh(self, plan, window):
+        """Keys that other chunks of the step write are a chunk's latest, and end a page."""
+        size, width, is_fresh = plan.page_size, plan.table_width, np.zeros_like(self.slots, bool)
+        is_fresh.ravel()[plan.kv_slots] = True
+        for offset, start in zip(plan.table_offsets.tolist(), plan.starts.tolist(), strict=True):
+            positions = np.arange(max(0, start - window + 1) if window else 0, start)
+            fresh = is_fresh[plan.pages[offset + positions // size * width], positions % size]
+            assert not fresh.any() or (start % size == 0 and fresh[fresh.argmax() :].all())
 
     def _attend(self, plan, prefixes, kind, window):
         """Reads every key by its chunk's own table, and by that of any group that it is in."""

@@ -243,3 +243,12 @@ def test_two_priorities_do_not_thrash():
     sim.drain()
     assert [*sim.last_events][-1] == low
     assert [event.num_preemptions for event in sim.last_events.values()] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("keeps", [(), (6, 1)], ids=["full", "windows"])
+def test_a_sequence_that_a_draft_took_ahead_trades_for_no_page_still_being_written(keeps):
+    for seed in range(12):
+        rng, sim = random.Random(seed), Simulator(keeps=keeps, forcing=True, num_pages=128)
+        requests = [sim.requests[sim.add([seed % VOCAB] * (1 + seed), 40)] for _ in range(3)]
+        sim.drain(rng)
+        assert all(sim.outputs[each.id] == expected_output(each, True)[0] for each in requests)

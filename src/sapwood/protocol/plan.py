@@ -98,7 +98,8 @@ class Plan:
     """A step computes one chunk of consecutive tokens for each of some sequences.
 
     A chunk may read pages that an earlier chunk of the same step writes, so each layer stores all
-    of the step's keys and values before it attends.
+    of the step's keys and values before it attends. Such pages are the last before the chunk, which
+    then starts a page. So a kernel may fetch all other keys before any of the step's exist.
     """
 
     page_size: int

@@ -72,7 +72,7 @@ class Allocator:
         self, sequence: Sequence, start: int, end: int, waiting: Iterable[Sequence]
     ) -> None:
         """Offers others the chunk that was just planned."""
-        self.cache.publish(sequence, start, end)
+        self.cache.publish(sequence, start, end, is_in_step=True)
 
     def release(self, sequence: Sequence) -> None:
         """Gives up every page. Those that hold computed tokens stay cached."""

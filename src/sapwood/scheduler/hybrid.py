@@ -156,7 +156,9 @@ class HybridAllocator(Allocator):
     def publish(
         self, sequence: Sequence, start: int, end: int, waiting: Iterable[Sequence]
     ) -> None:
-        self._publish(sequence, start, end)
+        super().publish(sequence, start, end, waiting)
+        if self.windows:
+            self.windows.publish(sequence)
         if start < sequence.prompt_len or end > start + self.cache.page_size:
             self._unsettled[sequence] = None
             if self.cache.shares:
@@ -230,14 +232,11 @@ class HybridAllocator(Allocator):
             point.state = self.cache.take(num_pages)
         return point.state is not None
 
-    def _publish(self, sequence: Sequence, num_written: int, num_planned: int) -> None:
-        self.cache.publish(sequence, num_written, num_planned)
-        if self.windows:
-            self.windows.publish(sequence)
-
     def _settle(self, sequence: Sequence) -> int:
         """Puts in the tree all that earlier steps have computed of it, and says how much."""
         position = min(sequence.num_computed, len(sequence.tokens))
-        self._publish(sequence, position, position)
+        self.cache.publish(sequence, position, position)
+        if self.windows:
+            self.windows.publish(sequence)
         self.trails[sequence].settle()
         return position

@@ -233,11 +233,14 @@ class RadixCache:
             self._evict()
         free[:] = free[num_old:][::-1] + free[:num_old]
 
-    def publish(self, table: BlockTable, num_written: int, num_planned: int) -> None:
+    def publish(
+        self, table: BlockTable, num_written: int, num_planned: int, *, is_in_step: bool = False
+    ) -> None:
         """Offers the first `num_planned` tokens to others.
 
         Earlier steps write `num_written` of them, and the step being planned the rest. Full pages
         can be shared within that very step, which is how requests share a prefix in flight.
+        A table that `is_in_step` takes no twin that the step writes: see `Plan`.
         """
         if not self.shares:
             return
@@ -254,12 +257,12 @@ class RadixCache:
                     table.tail = self._link(parent, key, table.pages[index], step)
             elif (twin := parent.children.get(key)) is None:
                 table.path.append(self._link(parent, key, table.pages[index], step))
-            elif end <= num_written:
+            elif end <= num_written and not (is_in_step and twin.written_in_step == self.step):
                 self.free_pages.append(table.pages[index])
                 table.pages[index], table.traded_in_step = twin.page, self.step
                 table.path.append(self._hold(twin))
             else:
-                return  # this step writes our copy, so a later one trades it for the twin
+                return  # this step writes one of the two, so a later one trades ours for the twin
 
     def release(self, table: BlockTable) -> None:
         """Gives up every page. Those that it has published stay cached."""
