@@ -39,4 +39,5 @@ def await_turn(gap_cycles: tl.tensor, num_programs: tl.tensor, DEPENDENT: tl.con
 
 @triton.jit
 def _cycles() -> tl.tensor:
-    return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.int32, False, 1)
+    """Unsigned, so that a wait ends whatever the clock does while its program is preempted."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.uint32, False, 1)
