@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 PROGRAM = """
 import os, pytest, triton, triton.language as tl
+from unittest.mock import Mock
 from sapwood.kernels.cuda.launch import Card, Launcher
 
 class AbsentCard:
@@ -35,6 +36,8 @@ assert len(compile_all(2, 4, 2)) == 2 and forks and hits == [True, True]
 assert len(compile_all(2, 4)) == 2 and not forks
 with pytest.raises(triton.CompilationError, match="power of 2"):
     compile_all(3, 2)
+os.fork = Mock(side_effect=BlockingIOError)
+assert len(compile_all(8)) == 1 and hits == [False]
 """
 
 

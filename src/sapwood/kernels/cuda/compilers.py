@@ -9,6 +9,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,7 +63,10 @@ def _run_forked(jobs: list[Callable[[], Any]]) -> None:
     os.write(writer, array("H", range(len(jobs))))
     os.close(writer)
     parent, count = os.getpid(), min(len(jobs), os.cpu_count() or 1, _MAX_PROCESSES)
-    children = [os.fork() or _work(jobs, numbers, parent) for _ in range(count)]
+    children = []
+    with suppress(OSError):  # no room for more: what no child compiles, the parent will
+        while len(children) < count:
+            children.append(os.fork() or _work(jobs, numbers, parent))
     os.close(numbers)
     for child in children:
         os.waitpid(child, 0)
