@@ -37,7 +37,7 @@ def main(capability, shared_kib):
         stacks = pack("Q8_0", 2, 2 * WIDTH, WIDTH), pack("Q6_K", 2, WIDTH, WIDTH)
         for num_rows in 1, 100, 1100:
             ops.experts(empty(num_rows, WIDTH), Experts(empty(2, WIDTH), *stacks, Routing(2)))
-        for name, num_rows in ("Q5_1", 1), ("Q5_K", 20), ("Q8_0", 200):
+        for name, num_rows in ("Q5_1", 1), ("Q5_K", 20), ("Q4_K", 100), ("Q8_0", 200):
             x, weight = empty(num_rows, WIDTH), pack(name, WIDTH, WIDTH)
             ops.linear(x, weight, norm=Norm(empty(WIDTH), 1e-5), residual=x)
         ops.linear(empty(1, 28672), pack("Q8_0", 1024, 28672))

@@ -78,6 +78,9 @@ class Strips:
         """Rings fill shared memory, and consumers take the registers that loaders leave."""
         block_rows, num_consumers, depth = shape[:3]
         room = self._launch.card.shared_bytes - num_consumers * SCRATCH_BYTES.value - _BARRIER_BYTES
+        # Among three buffers smaller than the scratch, Triton leaves a gap of up to its size.
+        if sum(plane.width <= 4 for plane in matrix.planes) > 2:
+            room -= SCRATCH_BYTES.value
         stage_bytes = depth * block_rows * BLOCK.value * x.itemsize
         slot_bytes = depth * STRIP.value * matrix.block_bytes
         rings = shapes.rings(room, stage_bytes, slot_bytes, num_consumers)
