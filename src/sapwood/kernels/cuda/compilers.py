@@ -63,7 +63,7 @@ def _run_forked(jobs: list[Callable[[], Any]]) -> None:
     os.write(writer, array("H", range(len(jobs))))
     os.close(writer)
     parent, count = os.getpid(), min(len(jobs), os.cpu_count() or 1, _MAX_PROCESSES)
-    children = []
+    children: list[int] = []
     with suppress(OSError):  # no room for more: what no child compiles, the parent will
         while len(children) < count:
             children.append(os.fork() or _work(jobs, numbers, parent))

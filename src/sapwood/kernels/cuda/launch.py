@@ -1,8 +1,8 @@
 """Launches kernels on one card, and compiles them ahead of use.
 
-With dependent launch (sm_90 and later) a kernel starts while earlier ones still run. Until it has
-called `await_inputs`, it may read only weights and what the host uploaded, and may write nothing.
-At least one of its programs must call it, so that its end implies the end of all before it.
+With dependent launch (sm_90 and later) a kernel starts while earlier ones still run. Before
+`await_inputs`, it may read only weights and what was there at the host's last upload, and may write
+nothing. At least one program must call it, so that its end implies the end of all before it.
 """
 
 import os
