@@ -35,6 +35,7 @@ class StripRings(NamedTuple):
     num_slots: int
     num_turns: int
     steps_in_flight: int
+    frees_early: bool
 
 
 class Sharing(NamedTuple):
@@ -63,7 +64,8 @@ def rings(room: int, stage_bytes: int, slot_bytes: int, num_consumers: int) -> S
     num_slots = min(_MAX_STAGES * num_consumers, (room - num_stages * stage_bytes) // slot_bytes)
     num_steps = max(num_stages, cdiv(num_slots, num_consumers))
     in_flight = min(num_steps, max(2, cdiv(_BYTES_IN_FLIGHT, step_bytes)))
-    return StripRings(num_stages, num_slots, num_steps * num_consumers, in_flight)
+    is_short = num_slots < 3 * num_consumers
+    return StripRings(num_stages, num_slots, num_steps * num_consumers, in_flight, is_short)
 
 
 @functools.lru_cache(4096)

@@ -57,8 +57,11 @@ def consume(
             mbarrier.wait(filled.index(turn % T.num_turns), turn // T.num_turns & 1)
             slot = turn % T.num_slots
             lefts, scales = _take(buffers, slot, step % T.num_steps, inputs[0].dtype, WIDEN, T)
-            mark_taken(marks, turn, T)
+            if T.frees_early:
+                mark_taken(marks, turn, T)
             sums = _multiply(lefts, scales, inputs, count % T.num_stages, sums, consumer, T)
+            if not T.frees_early:
+                mark_taken(marks, turn, T)
             count += 1
         if factors_ptr is not None:
             sums = [_by_row(band, factors) for band in sums]

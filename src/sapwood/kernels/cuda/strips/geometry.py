@@ -47,6 +47,7 @@ class StripTiling:
     num_slots: int  # of weights, each for one *turn*: a consumer's part of a step
     num_turns: int  # in the rings of barriers: enough for both, and whole steps
     steps_in_flight: int  # of weights
+    frees_early: bool  # whether a slot is freed before its turn at the matrix units, or after
     registers: int  # of a consumer's thread
     scales_sums: bool  # whether a block's one scale multiplies its sums, rather than its weights
 

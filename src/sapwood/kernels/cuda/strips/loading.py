@@ -1,6 +1,6 @@
 """Fills two rings in shared memory: *stages* of inputs, and *slots* of weights.
 
-A slot is free once it has been widened, so a few keep up with the largest stages. Each turn has a
+A slot may be freed once it is widened, so a few keep up with the largest stages. Each turn has a
 barrier for its slot being filled, and that of a step's first turn stands for the stage too.
 """
 
@@ -46,8 +46,9 @@ def load_inputs(
         for step in range(piece[0], piece[1]):
             stage = count % T.num_stages
             if count >= T.num_stages:
+                first_turn = (count - T.num_stages + T.frees_early) * T.num_consumers
                 for consumer in gl.static_range(tl.constexpr(T.num_consumers)):
-                    await_taken(marks, (count - T.num_stages + 1) * T.num_consumers + consumer, T)
+                    await_taken(marks, first_turn + consumer, T)
             arrival = filled.index(count * T.num_consumers % T.num_turns)
             mbarrier.expect(arrival, T.block_rows * row_bytes)
             for i in gl.static_range(tl.constexpr(T.depth)):

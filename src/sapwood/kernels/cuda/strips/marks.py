@@ -1,8 +1,8 @@
 """The barriers at which consumers mark a turn's weights as *taken*.
 
-That frees those weights' slot, and the consumer's hold on the inputs of the step before. Around
-each arrival at a barrier of its own, Triton makes all four warps meet twice. So these lie in shared
-memory that it does not know of, and each warp arrives by itself.
+That frees those weights' slot, and the consumer's hold on the inputs that it multiplied last.
+Around each arrival at a barrier of its own, Triton makes all four warps meet twice. So these lie in
+shared memory that it does not know of, and each warp arrives by itself.
 """
 
 import triton.language as tl
@@ -19,10 +19,11 @@ _MAKE = tl.constexpr(
 )
 # Without the shuffle, the assembler would work the address out again at each use.
 _FIND = tl.constexpr("mov.u32 $0, marks; shfl.sync.idx.b32 $0, $0, $1, 31, -1;")
+_ONE_ARRIVES = "elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [$1];"
+_ARRIVE = tl.constexpr("{ .reg .pred p; " + _ONE_ARRIVES + " } // $0")
 # It never loops. But the assembler then widens all weights first, and not during the turn.
-_ARRIVE = tl.constexpr(
-    "{ .reg .pred p; again: elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [$1];"
-    "setp.eq.u32 p, $1, 0; @p bra.uni again; } // $0"
+_ARRIVE_EARLY = tl.constexpr(
+    "{ .reg .pred p; again: " + _ONE_ARRIVES + "setp.eq.u32 p, $1, 0; @p bra.uni again; } // $0"
 )
 _WAIT = tl.constexpr(
     "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2;"
@@ -42,8 +43,11 @@ def find_marks() -> tl.tensor:
 
 @gluon.jit
 def mark_taken(marks: tl.tensor, turn: tl.tensor, T: tl.constexpr) -> None:
-    fence_async_shared()  # or the next copy overtakes reads that wait behind the matrix units
-    gl.inline_asm_elementwise(_ARRIVE, "=r,r", [marks + turn % T.num_turns * 8], gl.int32, False, 1)
+    """The next copy can overtake reads that have not been used. A fence stops that, but is slow."""
+    if T.frees_early:
+        fence_async_shared()
+    asm: tl.constexpr = _ARRIVE_EARLY if T.frees_early else _ARRIVE
+    gl.inline_asm_elementwise(asm, "=r,r", [marks + turn % T.num_turns * 8], gl.int32, False, 1)
 
 
 @gluon.jit
