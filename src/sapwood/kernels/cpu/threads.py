@@ -16,11 +16,11 @@ def count_threads(root: Path = Path("/")) -> int:
     """
     with suppress(KeyError, ValueError):  # which is also how ranks and replicas share a machine
         if (limit := int(os.environ["OMP_NUM_THREADS"])) > 0:
-            return min(limit, _count_cores(root))
-    return _count_cores(root)
+            return min(limit, count_cores(root))
+    return count_cores(root)
 
 
-def _count_cores(root: Path) -> int:
+def count_cores(root: Path = Path("/")) -> int:
     if not hasattr(os, "sched_getaffinity"):  # macOS, which has no quotas either
         import psutil
 

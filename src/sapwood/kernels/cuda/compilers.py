@@ -18,6 +18,8 @@ from typing import Any, NoReturn
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from sapwood.kernels.cpu.threads import count_cores
+
 _MAX_PROCESSES = 16  # each takes a few hundred MB
 
 
@@ -62,7 +64,7 @@ def _run_forked(jobs: list[Callable[[], Any]]) -> None:
     numbers, writer = os.pipe()
     os.write(writer, array("H", range(len(jobs))))
     os.close(writer)
-    parent, count = os.getpid(), min(len(jobs), os.cpu_count() or 1, _MAX_PROCESSES)
+    parent, count = os.getpid(), min(len(jobs), count_cores(), _MAX_PROCESSES)
     children: list[int] = []
     with suppress(OSError):  # no room for more: what no child compiles, the parent will
         while len(children) < count:
