@@ -1,7 +1,5 @@
 """The product with quantised matrices on sm_90. Only its schedule runs without such a card."""
 
-from itertools import product
-
 import pytest
 import torch
 
@@ -10,9 +8,7 @@ from tests.kernels.harness import DEVICE, TOLERANCES, launcher, random, widen
 import triton  # isort: skip
 import triton.language as tl
 
-from sapwood.kernels.cuda.launch import Card
 from sapwood.kernels.cuda.ops import TritonOps
-from sapwood.kernels.cuda.shapes import strips as shapes
 from sapwood.kernels.cuda.strips import schedule
 from sapwood.kernels.reference.ops import ReferenceOps
 from sapwood.kernels.reference.rounding import dequantize
@@ -34,7 +30,6 @@ CASES = [
     ("mxfp4", FP16, None, 7, 200, 1096, "bias"),
     ("nvfp4", BF16, None, 1100, 2500, 1096, "bias gated residual"),
 ]
-TALL = shapes.strip_shapes(1000)
 
 
 @triton.jit
@@ -69,19 +64,6 @@ def test_each_step_is_taken_once_and_a_tile_is_ended_by_its_first_taker(
     assert (takers == takers[:, :1])[num_shared_tiles:].all()
 
 
-@pytest.mark.parametrize("num_processors", [7, 114, 132])
-def test_a_plan_has_a_program_for_every_shared_step(num_processors):
-    card, chosen = Card(90, num_processors, 227 * 1024), set()
-    for sizes in product(range(3, 1500, 61), (1, 33, 64, 448), (1, 3, 9, 32, 112)):
-        choices = shapes.strip_shapes(sizes[0])
-        shape, (num_programs, num_shared, share) = shapes.fastest(card, choices, *sizes, False)
-        assert 0 < num_programs <= num_processors and num_shared <= num_programs * share
-        assert num_shared % -(-sizes[2] // shape.depth) == 0
-        assert shapes.fastest(card, choices, *sizes, True)[1].num_shared == 0
-        chosen.add(shape)
-    assert chosen >= set(TALL)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "dtype", "scales_dtype", "num_rows", "width", "in_width", "fused"), CASES
@@ -89,20 +71,6 @@ def test_a_plan_has_a_program_for_every_shared_step(num_processors):
 def test_any_matrix_gives_the_same_right_bits_each_time(
     kind, dtype, scales_dtype, num_rows, width, in_width, fused
 ):
-    check_product(kind, dtype, scales_dtype, num_rows, width, in_width, fused)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", TALL)
-@pytest.mark.parametrize("kind", ["int4", "int8 weights"])
-def test_so_does_each_tall_tile(kind, shape, monkeypatch):
-    """Its weights stay in L2, so a copy that does not wait overtakes a read at once."""
-    monkeypatch.setattr(shapes, "strip_shapes", lambda num_rows: (shape,))
-    for num_rows in 131, 530:
-        check_product(kind, BF16, None, num_rows, 4104, 4096, "gated residual")
-
-
-def check_product(kind, dtype, scales_dtype, num_rows, width, in_width, fused):
     torch.manual_seed(0)
     ops, gated = TritonOps(launcher()), "gated" in fused
     weight = make_matrix(

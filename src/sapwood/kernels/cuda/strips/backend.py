@@ -15,11 +15,10 @@ from sapwood.kernels.cuda.strips.codings import RoundedCoding
 from sapwood.kernels.cuda.strips.ending import SCRATCH_BYTES
 from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, StripTiling
 from sapwood.kernels.cuda.strips.kernel import LOADER_REGISTERS, strip_product_kernel
-from sapwood.kernels.cuda.strips.marks import MARK_BYTES
 from sapwood.kernels.cuda.strips.matrix import StripMatrix
 
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-_BARRIER_BYTES = MARK_BYTES + 512
+_BARRIER_BYTES = 1024
 
 
 class Strips:
@@ -36,54 +35,34 @@ class Strips:
 
     def multiply(self, x: Tensor, matrix: StripMatrix, ending: Ending, out: Tensor) -> Tensor:
         """`out` may be some columns of a wider tensor."""
-        card, num_strips = self._launch.card, cdiv(out.shape[1] * (1 + ending.gated), STRIP.value)
-        sizes = len(x), num_strips, cdiv(x.shape[1], BLOCK.value), self._invariant
-        choices = shapes.strip_shapes(len(x))
-        if self._launch.is_compiling:  # a dummy run's rows stand for others, which choose otherwise
-            plans = [shapes.fastest(card, (shape,), *sizes) for shape in choices]
-        else:
-            plans = [shapes.fastest(card, choices, *sizes)]
-        for shape, sharing in plans:
-            self._run(x, matrix, ending, out, self._tiling(x, matrix, ending, out, shape), sharing)
-        return out
-
-    def _run(
-        self,
-        x: Tensor,
-        matrix: StripMatrix,
-        ending: Ending,
-        out: Tensor,
-        tiling: StripTiling,
-        sharing: shapes.Sharing,
-    ) -> None:
+        card, shape = self._launch.card, shapes.strip_shape(len(x))
         if self._arrivals is None:  # room for each consumer of each program
-            self._arrivals = x.new_zeros(4 * self._launch.card.num_processors, dtype=torch.int32)
-        owners = sharing.num_programs if sharing.num_shared else 1, tiling.num_consumers
-        parts = x.new_empty(*owners, STRIP.value, tiling.block_rows, dtype=torch.float32)
-        heights = [1 << bit for bit in range(8, 3, -1) if tiling.block_rows >> bit & 1]
-        bands = [TensorDescriptor.from_tensor(x, [n, BLOCK.value], _SWIZZLED) for n in heights]
+            self._arrivals = x.new_zeros(4 * card.num_processors, dtype=torch.int32)
+        tiling = self._tiling(x, matrix, ending, out, shape)
+        num_tiles = cdiv(len(x), shape.block_rows) * tiling.num_out_blocks
+        sharing = shapes.sharing(card, num_tiles, tiling.num_steps, self._invariant)
+        slots = sharing.num_programs if sharing.num_shared else 1, shape.num_consumers
+        parts = x.new_empty(*slots, STRIP.value, shape.block_rows, dtype=torch.float32)
         self._launch(
             strip_product_kernel,
             (sharing.num_programs,),
-            *(*bands, None)[:2],
+            TensorDescriptor.from_tensor(x, [shape.block_rows, BLOCK.value], _SWIZZLED),
             *(_describe_first_plane(matrix, tiling), matrix.words[1:], matrix.factors),
             *(ending.bias, ending.residual, out, parts, self._arrivals, len(x), *sharing[1:]),
             *(matrix.widen, tiling),
             enable_fp_fusion=not self._invariant,
         )
+        return out
 
     def _tiling(
         self, x: Tensor, matrix: StripMatrix, ending: Ending, out: Tensor, shape: shapes.StripShape
     ) -> StripTiling:
-        """Rings fill shared memory, and consumers take the registers that loaders leave."""
+        """Stages fill shared memory, and consumers take the registers that loaders leave."""
         block_rows, num_consumers, depth = shape[:3]
+        block_out = STRIP.value * num_consumers
+        block_bytes = block_rows * BLOCK.value * x.itemsize + block_out * matrix.block_bytes
         room = self._launch.card.shared_bytes - num_consumers * SCRATCH_BYTES.value - _BARRIER_BYTES
-        # Among three buffers smaller than the scratch, Triton leaves a gap of up to its size.
-        if sum(plane.width <= 4 for plane in matrix.planes) > 2:
-            room -= SCRATCH_BYTES.value
-        stage_bytes = depth * block_rows * BLOCK.value * x.itemsize
-        slot_bytes = depth * STRIP.value * matrix.block_bytes
-        rings = shapes.rings(room, stage_bytes, slot_bytes, num_consumers)
+        num_stages = min(shapes.MAX_STAGES, room // (depth * block_bytes))
         registers = (512 - LOADER_REGISTERS.value) // num_consumers // 8 * 8
         coding = matrix.coding
         scales_sums = shape.scales_sums and not self._invariant and matrix.has_block_scales
@@ -92,11 +71,9 @@ class Strips:
             coding = dataclasses.replace(coding, scaled=False)
         return StripTiling(
             *(coding, matrix.planes, out.shape[1], out.stride(0), ending.gated, ending.activation),
-            cdiv(out.shape[1] * (1 + ending.gated), STRIP.value * num_consumers),
+            cdiv(out.shape[1] * (1 + ending.gated), block_out),
             cdiv(x.shape[1], depth * BLOCK.value),
-            *(block_rows, num_consumers, depth),
-            *rings,
-            *(registers, scales_sums),
+            *(block_rows, num_consumers, depth, num_stages, registers, scales_sums),
         )
 
 

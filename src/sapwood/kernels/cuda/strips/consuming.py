@@ -1,7 +1,6 @@
 """Widens a consumer's strip, and multiplies it.
 
-Consumers take turns at the matrix units, so that one widens while another multiplies. Each lets the
-next one in half a block before it is done, or the units would stand idle in between.
+Consumers take turns at the matrix units, so that one widens while another multiplies.
 """
 
 import triton.language as tl
@@ -13,18 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sapwood.kernels.cuda.rings import sums_layout
+from sapwood.kernels.cuda.rings import release, sums_layout
 from sapwood.kernels.cuda.strips.codings import scales_of
 from sapwood.kernels.cuda.strips.ending import end_piece
-from sapwood.kernels.cuda.strips.geometry import (
-    BLOCK,
-    STRIP,
-    Plane,
-    place_of_tile,
-    plane_of,
-    weight_rows,
-)
-from sapwood.kernels.cuda.strips.marks import find_marks, mark_taken
+from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, Plane, plane_of
 from sapwood.kernels.cuda.strips.schedule import first_piece, next_piece
 
 # [row, j, word]. It has the same meaning for every size, so planes broadcast. A thread's rows are
@@ -36,136 +27,79 @@ _HELD = gl.constexpr(gl.BlockedLayout([1, 1, 1], [8, 4, 1], [4, 1, 1], [2, 1, 0]
 def consume(
     ring: tl.tuple,
     work: tl.tuple,
-    factors_ptr: tl.tensor | None,
     ends: tl.tuple,
-    consumer: tl.tensor,
+    CONSUMER: tl.constexpr,
     WIDEN: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    inputs, buffers, filled = ring
-    marks = find_marks()
-    if consumer == T.num_consumers - 1:
-        _meet("bar.arrive", gl.to_tensor(0))
+    block_rows: tl.constexpr = T.block_rows
+    if T.num_consumers - 1 == CONSUMER:
+        _meet("bar.arrive", 0)
     piece, count = first_piece(work, T.num_steps), 0
     while piece[0] < work[0] * T.num_steps:
-        sums = [_zero_sums(band) for band in inputs]
-        if factors_ptr is not None:  # now, since they come from memory
-            strip = place_of_tile(piece, work, T)[1] + consumer
-            factors = _load_factors(factors_ptr, strip, sums[0], T)
+        sums = gl.zeros((STRIP, block_rows), gl.float32, sums_layout(block_rows))
         for step in range(piece[0], piece[1]):
-            turn = count * T.num_consumers + consumer
-            mbarrier.wait(filled.index(turn % T.num_turns), turn // T.num_turns & 1)
-            slot = turn % T.num_slots
-            lefts, scales = _take(buffers, slot, step % T.num_steps, inputs[0].dtype, WIDEN, T)
-            if T.frees_early:
-                mark_taken(marks, turn, T)
-            sums = _multiply(lefts, scales, inputs, count % T.num_stages, sums, consumer, T)
-            if not T.frees_early:
-                mark_taken(marks, turn, T)
+            stage = count % T.num_stages
+            mbarrier.wait(ring[2].index(stage), count // T.num_stages & 1)
+            sums = _multiply(ring, stage, step % T.num_steps, sums, CONSUMER, WIDEN, T)
+            # Every read has been used by now. One that had not could be overtaken by the next copy.
+            release(ring[3], count, True, T)
             count += 1
-        if factors_ptr is not None:
-            sums = [_by_row(band, factors) for band in sums]
-        end_piece(sums, piece, work, ends, consumer, T)
+        end_piece(sums, piece, work, ends, CONSUMER, T)
         piece = next_piece(piece, work, T.num_steps)
 
 
 @gluon.jit
-def _zero_sums(band: gl.shared_memory_descriptor) -> tl.tensor:
-    height: tl.constexpr = band.shape[1]
-    return gl.zeros((STRIP, height), gl.float32, sums_layout(height))
-
-
-@gluon.jit
-def _load_factors(
-    factors_ptr: tl.tensor, strip: tl.tensor, sums: tl.tensor, T: tl.constexpr
-) -> tl.tensor:
-    indices = gl.arange(0, STRIP, gl.SliceLayout(1, sums.type.layout))
-    if T.gated:
-        indices = indices // 8 % 2 * 32 + indices // 16 * 8 + indices % 8
-    rows, inside = weight_rows(strip, indices, T)
-    return gl.load(factors_ptr + rows, inside)
-
-
-@gluon.jit
-def _by_row(sums: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    factors = gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), True)
-    return sums * factors.to(gl.float32)[:, None]
-
-
-@gluon.jit
-def _take(
-    buffers: tl.tuple,
-    slot: tl.tensor,
+def _multiply(
+    ring: tl.tuple,
+    stage: tl.tensor,
     step: tl.tensor,
-    DTYPE: tl.constexpr,
+    sums: tl.tensor,
+    CONSUMER: tl.constexpr,
     WIDEN: tl.constexpr,
     T: tl.constexpr,
-) -> tl.tuple:
-    """Each half of a slot's blocks, widened, and any scales for the blocks' sums."""
+) -> tl.tensor:
+    inputs, buffers, _, _ = ring
+    layout: tl.constexpr = sums.type.layout
     r = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _HELD)))[None, :][:, None, :]
     lefts: tl.tuple = ()
     scales: tl.tuple = ()
     for i in gl.static_range(tl.constexpr(T.depth)):
         words: tl.tuple = ()
         for p in gl.static_range(len(buffers)):
-            words += _load_words(buffers[p].index(slot * T.depth + i), plane_of(T, p), T.gated)
-        left = _joined(WIDEN(words, r, step * T.depth + i, tl.constexpr(T.coding), DTYPE))
-        lefts += left.reshape(STRIP, 2, BLOCK // 2).permute(0, 2, 1).split()
+            buffer = buffers[p].index((stage * T.depth + i) * T.num_consumers + CONSUMER)
+            words += _load_words(buffer, plane_of(T, p), T.gated)
+        left = _joined(WIDEN(words, r, step * T.depth + i, tl.constexpr(T.coding), inputs.dtype))
+        lefts += (gl.convert_layout(left, gl.DotOperandLayout(0, layout, 2), True),)
         if T.scales_sums:
-            by_row = scales_of(words[1], tl.constexpr(T.coding)).reshape(2, 4, 8)
-            scales += (by_row.permute(1, 0, 2).reshape(STRIP),)
-    return lefts, scales
-
-
-@gluon.jit
-def _multiply(
-    lefts: tl.tuple,
-    scales: tl.tuple,
-    inputs: tl.tuple,
-    stage: tl.tensor,
-    sums: tl.tuple,
-    consumer: tl.tensor,
-    T: tl.constexpr,
-) -> tl.tuple:
-    """`sums` and `inputs` are by band. Those with `scales` have only one."""
-    _meet("bar.sync", consumer)
-    started: tl.tuple = () if T.scales_sums else sums
+            by_row = scales_of(words[1], tl.constexpr(T.coding)).reshape(2, 4, 8).permute(1, 0, 2)
+            scales += (gl.convert_layout(by_row.reshape(STRIP), gl.SliceLayout(1, layout), True),)
+    _meet("bar.sync", CONSUMER)
+    started: tl.tuple = (sums,)
     for i in gl.static_range(len(lefts)):
-        if i == len(lefts) - 1:
-            _meet("bar.arrive", (consumer + 1) % T.num_consumers)
-        for b in gl.static_range(len(inputs)):
-            left = gl.convert_layout(lefts[i], _left_layout(inputs[b].shape[1]), True)
-            block = inputs[b].index(stage * T.depth + i // 2)
-            right = block.slice(i % 2 * (BLOCK // 2), BLOCK // 2, 1).permute((1, 0))
-            if not T.scales_sums:  # each band is taken from the front, and put back at the end
-                product = warpgroup_mma(left, right, started[0], is_async=True)
-                started = started[1:] + (product,)  # noqa: RUF005
-            elif i % 2 == 0:
-                half = warpgroup_mma(
-                    left, right, gl.zeros_like(sums[0]), use_acc=False, is_async=True
-                )
-            else:
-                started += (warpgroup_mma(left, right, half, is_async=True),)
+        right = inputs.index(stage * T.depth + i).permute((1, 0))
+        if T.scales_sums:
+            started += (
+                warpgroup_mma(lefts[i], right, gl.zeros_like(sums), use_acc=False, is_async=True),
+            )
+        else:
+            started = (warpgroup_mma(lefts[i], right, started[0], is_async=True),)
+    _meet("bar.arrive", (CONSUMER + 1) % T.num_consumers)
     # If a product that reads registers outlived its step, the assembler would serialise all.
-    done = warpgroup_mma_wait(0, deps=started)
     if T.scales_sums:
-        for i in gl.static_range(len(scales)):
-            sums = (sums[0] + _by_row(done[i], scales[i]),)
+        done = warpgroup_mma_wait(0, deps=started[1:])
+        for i in gl.static_range(len(lefts)):
+            sums += done[i] * scales[i].to(gl.float32)[:, None]
     else:
-        sums = done if len(sums) > 1 else (done,)
+        sums = warpgroup_mma_wait(0, deps=started)
     return sums
 
 
-@gluon.constexpr_function
-def _left_layout(num_rows: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, sums_layout(num_rows), 2)
-
-
 @gluon.jit
-def _meet(INSTRUCTION: tl.constexpr, consumer: tl.tensor) -> None:
+def _meet(INSTRUCTION: tl.constexpr, CONSUMER: tl.constexpr) -> None:
     """At that consumer's hardware barrier, which lies above those that Triton uses."""
     asm: tl.constexpr = INSTRUCTION + " $1, 256; // $0"
-    gl.inline_asm_elementwise(asm, "=r,r", [10 + consumer], gl.int32, False, 1)
+    gl.inline_asm_elementwise(asm, "=r,n", [gl.to_tensor(10 + CONSUMER)], gl.int32, False, 1)
 
 
 @gluon.jit

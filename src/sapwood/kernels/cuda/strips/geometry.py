@@ -43,11 +43,7 @@ class StripTiling:
     block_rows: int
     num_consumers: int
     depth: int  # blocks to a step
-    num_stages: int  # of inputs, each for one step
-    num_slots: int  # of weights, each for one *turn*: a consumer's part of a step
-    num_turns: int  # in the rings of barriers: enough for both, and whole steps
-    steps_in_flight: int  # of weights
-    frees_early: bool  # whether a slot is freed before its turn at the matrix units, or after
+    num_stages: int
     registers: int  # of a consumer's thread
     scales_sums: bool  # whether a block's one scale multiplies its sums, rather than its weights
 
@@ -58,17 +54,11 @@ def plane_of(tiling: StripTiling, index: int) -> Plane:
 
 
 @gluon.jit
-def place_of_tile(piece: tl.tuple, work: tl.tuple, T: tl.constexpr) -> tl.tuple:
-    """Its block of rows, and its first strip."""
+def corner_of(piece: tl.tuple, work: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    """Its tile's first row of inputs, and its first strip."""
     tile, num_row_blocks = piece[0] // T.num_steps, work[0] // T.num_out_blocks
     row_block, out_block = place_of(tile, num_row_blocks, T.num_out_blocks, 2048 // T.block_rows)
-    return row_block, out_block * T.num_consumers
-
-
-@gluon.jit
-def first_row_of(row_block: tl.tensor, num_rows: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """The copy engine pads slowly, so the last block moves back over the one before it."""
-    return tl.maximum(0, tl.minimum(row_block * T.block_rows, num_rows - T.block_rows))
+    return row_block * T.block_rows, out_block * T.num_consumers
 
 
 @gluon.jit

@@ -1,8 +1,4 @@
-"""Fills two rings in shared memory: *stages* of inputs, and *slots* of weights.
-
-A slot may be freed once it is widened, so a few keep up with the largest stages. Each turn has a
-barrier for its slot being filled, and that of a step's first turn stands for the stage too.
-"""
+"""Fills a ring of *stages* in shared memory, one for each step, as fast as they are emptied."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -11,16 +7,15 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
+from sapwood.kernels.cuda.rings import await_room
 from sapwood.kernels.cuda.strips.geometry import (
     BLOCK,
     STRIP,
     Plane,
-    first_row_of,
-    place_of_tile,
+    corner_of,
     plane_of,
     weight_rows,
 )
-from sapwood.kernels.cuda.strips.marks import await_taken, find_marks
 from sapwood.kernels.cuda.strips.schedule import first_piece, next_piece
 
 LOADER_WARPS = tl.constexpr(2)  # of weights
@@ -30,32 +25,23 @@ LOADER_WARPS = tl.constexpr(2)  # of weights
 def load_inputs(
     ring: tl.tuple,
     work: tl.tuple,
-    x_bands: tl.tuple,
-    num_rows: tl.tensor,
+    x_blocks: tma.tensor_descriptor,
     T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Nothing is stored until some of these have been multiplied, so only this has to wait."""
-    inputs, _, filled = ring
-    marks = find_marks()
-    row_bytes: tl.constexpr = T.depth * BLOCK * 2
+    inputs, _, filled, emptied = ring
     piece, count = first_piece(work, T.num_steps), 0
     await_inputs(DEPENDENT)
     while piece[0] < work[0] * T.num_steps:
-        first_row = first_row_of(place_of_tile(piece, work, T)[0], num_rows, T)
+        first_row = corner_of(piece, work, T)[0]
         for step in range(piece[0], piece[1]):
             stage = count % T.num_stages
-            if count >= T.num_stages:
-                first_turn = (count - T.num_stages + T.frees_early) * T.num_consumers
-                for consumer in gl.static_range(tl.constexpr(T.num_consumers)):
-                    await_taken(marks, first_turn + consumer, T)
-            arrival = filled.index(count * T.num_consumers % T.num_turns)
-            mbarrier.expect(arrival, T.block_rows * row_bytes)
+            await_room(emptied, count, T)
+            mbarrier.expect(filled.index(stage), T.depth * x_blocks.block_type.nbytes)
             for i in gl.static_range(tl.constexpr(T.depth)):
-                column = (step % T.num_steps * T.depth + i) * BLOCK
-                for b in gl.static_range(len(inputs)):
-                    corner = [first_row + b * inputs[0].shape[1], column]
-                    bulk_load(x_bands[b], corner, arrival, inputs[b].index(stage * T.depth + i))
+                corner = [first_row, (step % T.num_steps * T.depth + i) * BLOCK]
+                bulk_load(x_blocks, corner, filled.index(stage), inputs.index(stage * T.depth + i))
             count += 1
         piece = next_piece(piece, work, T.num_steps)
 
@@ -63,30 +49,23 @@ def load_inputs(
 @gluon.jit
 def load_weights(ring: tl.tuple, work: tl.tuple, planes: tl.tuple, T: tl.constexpr) -> None:
     """The copy engine takes the first plane, and threads the others, which may have any strides."""
-    _, buffers, filled = ring
-    marks = find_marks()
+    _, buffers, filled, emptied = ring
     piece, count = first_piece(work, T.num_steps), 0
     while piece[0] < work[0] * T.num_steps:
-        first_strip = place_of_tile(piece, work, T)[1]
+        first_strip = corner_of(piece, work, T)[1]
         for step in range(piece[0], piece[1]):
-            # Asking for more at once would only hold up other kernels' loads.
-            earlier = count - (T.steps_in_flight - 1) * T.num_consumers - 1
-            if earlier >= 0:
-                mbarrier.wait(filled.index(earlier % T.num_turns), earlier // T.num_turns & 1)
+            await_room(emptied, count, T)
+            arrival = filled.index(count % T.num_stages)
+            mbarrier.expect(arrival, T.depth * T.num_consumers * planes[0].block_type.nbytes)
             for consumer in gl.static_range(tl.constexpr(T.num_consumers)):
-                slot = count % T.num_slots
-                await_taken(marks, count - T.num_slots, T)
-                arrival = filled.index(count % T.num_turns)
-                mbarrier.expect(arrival, T.depth * planes[0].block_type.nbytes)
                 for i in gl.static_range(tl.constexpr(T.depth)):
-                    own = slot * T.depth + i
+                    own = (count % T.num_stages * T.depth + i) * T.num_consumers + consumer
                     place = first_strip + consumer, step % T.num_steps * T.depth + i
                     _copy_in_bulk(buffers[0].index(own), planes[0], place, arrival, plane_of(T, 0))
                     for p in gl.static_range(1, len(planes)):
                         _copy(buffers[p].index(own), planes[p], place, plane_of(T, p), T)
-                if len(planes) > 1:
-                    async_copy.mbarrier_arrive(arrival, increment_count=False)
-                count += 1
+            async_copy.mbarrier_arrive(arrival, increment_count=False)
+            count += 1
         piece = next_piece(piece, work, T.num_steps)
 
 
