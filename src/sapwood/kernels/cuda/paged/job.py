@@ -15,19 +15,22 @@ NO_SCORE = tl.constexpr(-1e30)
 # A part's log weight fills 16 bytes, so that a thread loads it just as it loads its values.
 # Otherwise Triton lays the two out differently, and passes every weight through shared memory.
 WEIGHT_COPIES = tl.constexpr(4)
+# From this size of values on, parts and the layout are *kept* in L2. Heads of 64 lost by it.
+MIN_KEPT_SIZE = tl.constexpr(128)
 
 
 class Parts(NamedTuple):
-    """Far more keys pass through L2 before the merge than it holds. So parts are stored to be
-    evicted last, and the merge's loads let them go.
+    """Far more keys pass through L2 before the merge than it holds. So kept parts are rounded
+    as results are, and stored to be evicted last. The merge's loads let them go.
     """
 
-    mixed: Tensor  # [parts, heads, value size], rounded as results are
+    mixed: Tensor  # [parts, heads, value size]
     log_weights: Tensor  # float32
 
     @staticmethod
     def new(like: Tensor, num_parts: int, num_heads: int, size: int) -> "Parts":
-        mixed = like.new_empty(num_parts or 1, num_heads, size)
+        dtype = like.dtype if size >= MIN_KEPT_SIZE.value else torch.float32
+        mixed = like.new_empty(num_parts or 1, num_heads, size, dtype=dtype)
         shape = len(mixed), num_heads, WEIGHT_COPIES.value
         return Parts(mixed, like.new_empty(shape, dtype=torch.float32))
 
@@ -49,6 +52,7 @@ class JobGeometry:
     windowed: bool
     gates_token_stride: int
     gates_head_stride: int
+    keeps: bool
 
     def __post_init__(self) -> None:
         vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
@@ -96,6 +100,7 @@ class AttendJob(NamedTuple):
             "row_heads": self.queries.stride(0) // key_size,
             "latent": self.cache.keys.shape[3] < key_size,
             "table_width": self.table_width,
+            "keeps": self.out.shape[2] >= MIN_KEPT_SIZE.value,
             "windowed": self.windowed,
             "gates_token_stride": self.gate_strides[0],
             "gates_head_stride": self.gate_strides[1],

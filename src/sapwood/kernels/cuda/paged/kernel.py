@@ -129,7 +129,8 @@ def attention_kernel(
     num_wide_tiles = tl.load(layout_ptr + KIND_INTS + NUM_TILES)
     if not G.is_wide:
         release_next(DEPENDENT)
-        keep_layout(layout_ptr, DEPENDENT)
+        if G.keeps:
+            keep_layout(layout_ptr, DEPENDENT)
     # The loop seldom repeats, and whatever was hoisted out of it would crowd the registers.
     for work in tl.range(
         tl.program_id(0), num_tiles * G.num_kv, tl.num_programs(0), disable_licm=True
@@ -153,7 +154,8 @@ def attention_kernel(
             is_whole = tl.load(tile[1] + PART) == WHOLE
             peaks = tl.where(is_whole, tl.load(sinks_ptr + heads) * LOG2_E, peaks)
             totals = tl.where(is_whole, 1.0, totals)
-        if G.prefetches and num_wide_tiles == 0:  # which would wait behind these requests
+        # Wide tiles would wait behind these requests.
+        if G.prefetches and (num_wide_tiles == 0 if G.keeps else True):
             prefetch_keys(cache, tl.maximum(start, lowest), end, G, DEPENDENT)
         if G.is_wide:
             await_inputs_for_both(DEPENDENT)
@@ -221,11 +223,11 @@ def _finish(
             gates = tl.load(gate_ptrs, dims < G.value_size, 0.0, cache_modifier=".cg")
             mixed *= tl.sigmoid(gates.to(tl.float32))
         out_ptrs = out_ptr + head_offsets(tokens, heads, G)[:, None] * G.value_size
-        # The next product should find narrow tiles' results in L2, whatever keys pass meanwhile.
-        tl.store(out_ptrs + dims, mixed, inside, eviction_policy="" if G.is_wide else "evict_last")
+        tl.store(out_ptrs + dims, mixed, inside)
     else:
+        policy: tl.constexpr = "evict_last" if G.keeps else ""
         part_ptrs = parts_ptr + parts[:, None].to(tl.int64) * G.value_size + dims
-        tl.store(part_ptrs, mixed, inside, eviction_policy="evict_last")
+        tl.store(part_ptrs, mixed, inside, eviction_policy=policy)
         copies = parts[:, None] * WEIGHT_COPIES + tl.arange(0, WEIGHT_COPIES)[None, :]
         weight_ptrs, log_weights = part_weights_ptr + copies, (peaks + tl.log2(totals))[:, None]
-        tl.store(weight_ptrs, log_weights, is_real[:, None], eviction_policy="evict_last")
+        tl.store(weight_ptrs, log_weights, is_real[:, None], eviction_policy=policy)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sapwood.kernels.cuda.launch import Launcher, await_inputs
-from sapwood.kernels.cuda.paged.job import LOG2_E, NO_SCORE, WEIGHT_COPIES, AttendJob
+from sapwood.kernels.cuda.paged.job import LOG2_E, MIN_KEPT_SIZE, NO_SCORE, WEIGHT_COPIES, AttendJob
 from sapwood.kernels.cuda.paged.records import FIRST_PART, HEADER_INTS, NUM_PARTS, TOKEN_INTS
 from sapwood.kernels.cuda.shapes import attention as shapes
 
@@ -40,6 +40,7 @@ def merge_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Takes some heads of one token. Padding has no parts, and is left as it is."""
+    policy: tl.constexpr = "evict_first" if SIZE >= MIN_KEPT_SIZE else ""
     token = tl.program_id(0)
     token_ptr = layout_ptr + HEADER_INTS + token * TOKEN_INTS
     first_part = tl.load(token_ptr + FIRST_PART).to(tl.int64)
@@ -68,7 +69,7 @@ def merge_kernel(
             weight_ptrs = part_weights_ptr + rows * WEIGHT_COPIES + copies
             log_weights = tl.load(weight_ptrs, is_part, -float("inf"))
             part_ptrs = parts_ptr + rows * SIZE + dims
-            mixed = tl.load(part_ptrs, is_part & inside, 0.0, eviction_policy="evict_first")
+            mixed = tl.load(part_ptrs, is_part & inside, 0.0, eviction_policy=policy)
             new_peaks = tl.maximum(peaks, tl.max(log_weights, 1, keep_dims=True))
             weights, decay = tl.exp2(log_weights - new_peaks), tl.exp2(peaks - new_peaks)
             sums = sums * decay + tl.sum(weights * mixed, 1, keep_dims=True)

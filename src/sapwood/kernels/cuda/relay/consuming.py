@@ -227,11 +227,11 @@ def _finish(
         parts = parts_of(tile, tokens, heads, G)
         dims = gl.arange(0, G.value_size, gl.SliceLayout(0, of_sums))[None, :]
         places = _by_row(parts, sums).to(gl.int64) * G.value_size
-        inside = _by_row(is_real, sums)
-        gl.store(parts_ptr + places + dims, sums, inside, eviction_policy="evict_last")
+        policy: tl.constexpr = "evict_last" if G.keeps else ""
+        gl.store(parts_ptr + places + dims, sums, _by_row(is_real, sums), eviction_policy=policy)
         log_weights, weight_ptrs = peaks + gl.log2(totals), part_weights_ptr + parts * WEIGHT_COPIES
         for i in gl.static_range(WEIGHT_COPIES):
-            gl.store(weight_ptrs + i, log_weights, is_real, eviction_policy="evict_last")
+            gl.store(weight_ptrs + i, log_weights, is_real, eviction_policy=policy)
 
 
 @gluon.jit
