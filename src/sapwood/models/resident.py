@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import sys
 from bisect import bisect
 from contextlib import suppress
@@ -27,7 +28,8 @@ def prefer_huge_pages(x: Tensor) -> None:
 
 def keep_freed_memory() -> None:
     """Otherwise glibc gives back what each layer frees, and the next layer faults it in again."""
-    if sys.platform == "linux":
+    is_chosen = os.environ.keys() & {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
+    if sys.platform == "linux" and not is_chosen:
         _libc.mallopt(_M_MMAP_THRESHOLD, _UNPOOLED_BYTES)
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
