@@ -423,7 +423,7 @@ def check_tiles(plan, window, narrow, wide):
         -1, tiles.TILE_INTS
     ):
         for token in packed[list_at : list_at + size]:
-            _, first_key, first_part, num_own, part_zero = tokens[token]
+            _, first_key, first_part, num_own, part_zero, _ = tokens[token]
             assert (part == tiles.WHOLE) == (num_own == 1)
             index = 0 if num_own == 1 else part_zero + part - first_part
             assert index not in seen[token]
