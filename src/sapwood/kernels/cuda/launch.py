@@ -48,6 +48,8 @@ class Launcher:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.dependent = card.capability >= 90 and not INTERPRETED
+        # For the kernels in Gluon that need sm_90's matrix units. Gluon has no interpreter.
+        self.has_wgmma = card.capability == 90 and not INTERPRETED
         self._compiling: list[Any] | None = None
 
     @property

@@ -29,7 +29,7 @@ def grouped_shape(
 ) -> GroupedShape | None:
     """None leaves it to Triton's own kernels. Each shape fills shared memory with its stages."""
     usual_pairs, in_width = lists.usual_length, stack.shape[2]
-    if launch.card.capability != 90 or not launch.dependent:  # Gluon has no interpreter
+    if not launch.has_wgmma:
         return None
     if torch.float32 in (dtype, ending.dtype) or in_width % 64 or stack.shape[1] % 32:
         return None

@@ -10,7 +10,7 @@ from sapwood.kernels.cuda.pointwise import finish_product
 from sapwood.kernels.cuda.products import multiply_matrix, multiply_vector
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes.slabs import SlabShape, slab_shape, suits_slabs
-from sapwood.kernels.cuda.slabs.backend import has_slabs, multiply_slabs
+from sapwood.kernels.cuda.slabs.backend import multiply_slabs
 from sapwood.kernels.cuda.staged import multiply_staged
 from sapwood.kernels.cuda.tiled import multiply_tiled
 from sapwood.kernels.interface import Norm
@@ -80,7 +80,7 @@ class PlainProducts:
 
     def _slab_shape(self, num_rows: int, weight: Tensor, gated: bool) -> SlabShape | None:
         sizes = num_rows, len(weight), weight.shape[1]
-        fits = has_slabs(self.launch) and weight.itemsize == 2 and weight.shape[1] % 8 == 0
+        fits = self.launch.has_wgmma and weight.itemsize == 2 and weight.shape[1] % 8 == 0
         if self.invariant or not (fits and suits_slabs(*sizes)):
             return None
         return slab_shape(self.launch.card, *sizes, gated)

@@ -11,7 +11,7 @@ from sapwood.kernels.cuda.quantized import multiply_quantized_vector
 from sapwood.kernels.cuda.rounding import prepare_inputs, widen_matrix
 from sapwood.kernels.cuda.shapes import quantized as shapes
 from sapwood.kernels.cuda.shapes.slabs import slab_shape, suits_slabs
-from sapwood.kernels.cuda.slabs.backend import has_slabs, multiply_slabs
+from sapwood.kernels.cuda.slabs.backend import multiply_slabs
 from sapwood.kernels.cuda.strips.backend import Strips
 from sapwood.kernels.cuda.strips.matrix import of_quantized
 from sapwood.kernels.cuda.tiled import multiply_tiled
@@ -64,7 +64,7 @@ class QuantizedProducts:
         if rounded.is_floating_point() and x.itemsize == 2 and not invariant:
             # Two bytes cost a slab what one 16-bit number does.
             slabs = slab_shape(launch.card, *sizes, rounded.shape[1] // 2, ending.gated)
-            if slabs and has_slabs(launch) and suits_slabs(*sizes, x.shape[1]):
+            if slabs and launch.has_wgmma and suits_slabs(*sizes, x.shape[1]):
                 typed = ending._replace(dtype=ending.dtype or x.dtype)
                 both = scales, weight.scales
                 return multiply_slabs(launch, rounded, weight.values, typed, slabs, both)

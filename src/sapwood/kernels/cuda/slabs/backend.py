@@ -29,10 +29,6 @@ _MAX_STAGES = 24
 _ROOM_BYTES = 220 * 1024
 
 
-def has_slabs(launch: Launcher) -> bool:
-    return launch.card.capability == 90 and launch.dependent  # no interpreter
-
-
 def multiply_slabs(
     launch: Launcher,
     x: Tensor,

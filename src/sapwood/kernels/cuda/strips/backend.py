@@ -30,8 +30,7 @@ class Strips:
         self._arrivals: Tensor | None = None
 
     def takes(self, x: Tensor) -> bool:
-        has_gluon = self._launch.card.capability == 90 and self._launch.dependent  # no interpreter
-        return has_gluon and x.itemsize == 2 and x.shape[1] % 8 == 0
+        return self._launch.has_wgmma and x.itemsize == 2 and x.shape[1] % 8 == 0
 
     def multiply(self, x: Tensor, matrix: StripMatrix, ending: Ending, out: Tensor) -> Tensor:
         """`out` may be some columns of a wider tensor."""
