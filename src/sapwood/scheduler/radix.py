@@ -200,11 +200,9 @@ class RadixCache:
 
     def acquire(self, table: BlockTable, source: Node | None, num_pages: int) -> None:
         """Takes the matched path, and new pages up to `num_pages`."""
-        for node in table.path[table.num_held_pages() :]:
-            del self.evictable[node]
         for node in table.path:
-            node.num_holders += 1
-        table.pages.fromlist([node.page for node in table.path])
+            self._hold(node)
+            table.pages.append(node.page)
         if source is not None and source in self.evictable:
             self.evictable[source] = self.leftovers.clock
             self.evictable.move_to_end(source)
