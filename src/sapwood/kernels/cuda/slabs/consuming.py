@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
-from sapwood.kernels.cuda.slabs import ptx
+from sapwood.kernels.cuda import ptx
 from sapwood.kernels.cuda.slabs.ending import end_tile, patch_layout
 from sapwood.kernels.cuda.slabs.geometry import ROW_BYTES, STRIP, SlabTiling, own_tiles, stage_of
 from sapwood.kernels.cuda.slabs.scaling import prefetch_scales

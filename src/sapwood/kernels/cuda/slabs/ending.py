@@ -4,15 +4,14 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from sapwood.kernels.cuda import ptx
 from sapwood.kernels.cuda.pointwise import activate, activate_gate
-from sapwood.kernels.cuda.slabs import ptx
 from sapwood.kernels.cuda.slabs.geometry import (
     BARRIER_BYTES,
     STRIP,
     SlabTiling,
     corner_of,
     own_tiles,
-    shared_base,
 )
 from sapwood.kernels.cuda.slabs.scaling import scaled
 
@@ -114,7 +113,7 @@ def _exchange(
 ) -> tl.tuple:
     """Each program puts the other's share into that one's rings, once both are done with them."""
     stride: tl.constexpr = 16 * 128 * T.num_groups
-    barrier, slots = shared_base(), shared_base() + BARRIER_BYTES
+    barrier, slots = ptx.shared_base(), ptx.shared_base() + BARRIER_BYTES
     if ptx.do("mov.u32 $0, %tid.x;") == 0:
         ptx.expect(barrier, len(firsts) * stride)
     their_barrier = ptx.in_program(barrier, 1 - split)

@@ -7,6 +7,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from sapwood.kernels.cuda import ptx
+
 BLOCK = tl.constexpr(64)  # columns
 ROW_BYTES = tl.constexpr(128)  # of a block
 STRIP = tl.constexpr(64)  # rows of inputs that one instruction multiplies
@@ -69,18 +71,12 @@ class SlabTiling:
 
 
 @gluon.jit
-def shared_base() -> tl.tensor:
-    """The address of the program's only allocation."""
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", (), gl.uint32, True, 1)
-
-
-@gluon.jit
 def stage_of(count: tl.tensor, R: tl.constexpr) -> tl.tuple:
     """Where the block after so many others lies, its first barrier, and that one's phase."""
     place = count % (R.num_stages * R.depth)
-    barrier = shared_base() + R.barriers + place // R.depth * 16
+    barrier = ptx.shared_base() + R.barriers + place // R.depth * 16
     phase = count // (R.num_stages * R.depth) & 1
-    return shared_base() + R.start + place * R.block_bytes, barrier, phase
+    return ptx.shared_base() + R.start + place * R.block_bytes, barrier, phase
 
 
 @gluon.jit

@@ -5,10 +5,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from sapwood.kernels.cuda import ptx
 from sapwood.kernels.cuda.launch import release_next
-from sapwood.kernels.cuda.slabs import ptx
 from sapwood.kernels.cuda.slabs.consuming import consume
-from sapwood.kernels.cuda.slabs.geometry import shared_base
 from sapwood.kernels.cuda.slabs.loading import load_inputs, load_weights
 
 LOADER_REGISTERS = tl.constexpr(32)
@@ -71,4 +70,4 @@ def _make_barriers(thread: tl.tensor, R: tl.constexpr, NUM_RELEASES: tl.constexp
     """Each warp of consumers releases its stages after every step."""
     if thread < 2 * R.num_stages:
         num_arrivals = gl.where(thread % 2 == 0, 1, NUM_RELEASES)
-        ptx.make_barrier(shared_base() + R.barriers + 8 * thread, num_arrivals)
+        ptx.make_barrier(ptx.shared_base() + R.barriers + 8 * thread, num_arrivals)

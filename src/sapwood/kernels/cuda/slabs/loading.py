@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
-from sapwood.kernels.cuda.slabs import ptx
+from sapwood.kernels.cuda import ptx
 from sapwood.kernels.cuda.slabs.geometry import BLOCK, ROW_BYTES, corner_of, own_tiles, stage_of
 
 _COPY = "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes"

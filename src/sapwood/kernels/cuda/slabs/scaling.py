@@ -4,7 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sapwood.kernels.cuda.slabs import ptx
+from sapwood.kernels.cuda import ptx
 from sapwood.kernels.cuda.slabs.geometry import STRIP, corner_of
 
 _PREFETCH = tl.constexpr("prefetch.global.L1 [$1];")

@@ -32,6 +32,12 @@ def do(TEXT: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
+def shared_base() -> tl.tensor:
+    """The address of the program's only allocation."""
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", (), gl.uint32, True, 1)
+
+
+@gluon.jit
 def is_elected() -> tl.tensor:
     """True in one thread of a warp."""
     return do("{ .reg .pred p; elect.sync _|p, -1; selp.u32 $0, 1, 0, p; }") != 0
