@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from sapwood.kernels.cuda.hopper import barrier
 
@@ -33,3 +33,9 @@ def release(
 ) -> None:
     barrier()  # one thread then speaks for all four warps
     mbarrier.arrive(emptied.index((step + T.num_stages) % T.num_stages), pred=exists)
+
+
+@gluon.jit
+def await_sums(sums: tl.tuple, NUM_OUTSTANDING: tl.constexpr) -> tl.tuple:
+    done = warpgroup_mma_wait(NUM_OUTSTANDING, deps=sums)
+    return done if len(sums) > 1 else (done,)

@@ -19,15 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sapwood.kernels.cuda.fp4_tiles import twice, widen_words
-from sapwood.kernels.cuda.grouped.board import (
-    await_tile,
-    first_tile,
-    make_board,
-    next_tile,
-    pairs_of,
-    post_tile,
-)
+from sapwood.kernels.cuda.grouped.board import await_tile, make_board, next_tile, post_tile
 from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, SWIZZLED, store_rows
+from sapwood.kernels.cuda.grouped.tiles import first_tile, pairs_of
 from sapwood.kernels.cuda.hopper import async_load, barrier
 from sapwood.kernels.cuda.launch import await_inputs, await_inputs_for_both, release_next
 from sapwood.kernels.cuda.planar.tiles import BLOCK_IN, activate_tile, tile_rows
@@ -109,7 +103,7 @@ def _load(
     AWAITED: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    tile, search = first_tile(lists, T)
+    tile, search = first_tile(lists, gl.program_id(0), T)
     turn = gl.to_tensor(0)
     last_expert, last_size = gl.to_tensor(0), gl.to_tensor(0)
     while tile[3] > 0:
@@ -119,7 +113,7 @@ def _load(
                 await_inputs(True)
         for halving in gl.static_range((T.block_rows // _MIN_ROWS).bit_length()):
             if _takes(tile, T.block_rows >> halving):
-                pairs = pairs_of(lists, tile, T.block_rows >> halving)
+                pairs = pairs_of(lists, tile, 0, T.block_rows >> halving)
                 _load_tile(ring, tile, turn, pairs, sources, T)
         # The consumers have released a step of this tile, and so have stored the one before.
         if num_stored_ptr is not None and not AWAITED and T.num_steps > T.num_stages:
@@ -205,7 +199,7 @@ def _consume(
     while tile[3] > 0:
         for halving in gl.static_range((T.block_rows // _MIN_ROWS).bit_length()):
             if _takes(tile, T.block_rows >> halving):
-                pairs = pairs_of(lists, tile, T.block_rows >> halving)
+                pairs = pairs_of(lists, tile, 0, T.block_rows >> halving)
                 y = _multiply(ring, tile, turn, factors_ptr, bias_ptr, CONSUMER, pairs.shape[0], T)
                 store_rows(out_ptr, y, pairs, _strip_of(tile, CONSUMER) * y.shape[1], T)
         turn += 1

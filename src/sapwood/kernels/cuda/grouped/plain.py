@@ -1,6 +1,7 @@
 """Experts of 16-bit weights.
 
-Two consumers take tiles in turn, so one has the matrix units while the other stores its results.
+A program takes the tiles that are a grid apart. Its two consumers take those in turn, so one has
+the matrix units while the other stores its results.
 A block of a list is up to three *strips* of 64 pairs, and only those that hold any are multiplied.
 """
 
@@ -12,15 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     tma,
     warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from sapwood.kernels.cuda.grouped.ring import ROWS_LAYOUT, SWIZZLED, store_rows
-from sapwood.kernels.cuda.grouped.strided import block_of, first_tile, later_tile, pairs_of
+from sapwood.kernels.cuda.grouped.tiles import first_tile, later_tile, pairs_of
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
 from sapwood.kernels.cuda.products import activate_product
-from sapwood.kernels.cuda.rings import await_room, make_barriers, release, sums_layout
+from sapwood.kernels.cuda.rings import await_room, await_sums, make_barriers, release, sums_layout
 
 BLOCK_OUT = tl.constexpr(128)  # rows of weights
 BLOCK_IN = tl.constexpr(64)
@@ -84,26 +84,28 @@ def _load(
     inputs, weights, _, emptied = ring
     num_strips: tl.constexpr = T.block_rows // STRIP
     columns = gl.arange(0, BLOCK_IN, gl.SliceLayout(0, ROWS_LAYOUT))[None, :]
-    tile, turn = first_tile(lists, gl.program_id(0), T), 0
-    while tile[1] < T.num_experts:
-        block, first_output = block_of(lists, tile, T), _first_output(tile, T)
+    tile, search = first_tile(lists, _number_of(0), T)
+    turn = 0
+    while tile[3] > 0:
+        first_output = tile[1] * (BLOCK_OUT // T.halves)
         pairs: tl.tuple = ()
         for strip in gl.static_range(num_strips):
-            pairs += (pairs_of(block, strip * STRIP, STRIP),)
+            pairs += (pairs_of(lists, tile, strip * STRIP, STRIP),)
         for i in range(T.num_steps):
             step, arrival = turn * T.num_steps + i, _arrival(ring, turn, i, T)[0]
             stage = step % T.num_stages
             await_room(emptied, step, T)
             mbarrier.expect(arrival, weight_blocks.block_type.nbytes)
-            place = [tile[1] * T.halves, first_output, i * BLOCK_IN]
+            place = [tile[0] * T.halves, first_output, i * BLOCK_IN]
             bulk_load(weight_blocks, place, arrival, weights.index(stage))
             for strip in gl.static_range(num_strips):
-                if block[1] > strip * STRIP:
+                if tile[3] > strip * STRIP:
                     rows = (pairs[strip] // T.pairs_per_row).to(gl.int64)
                     sources = x_ptr + i * BLOCK_IN + columns + rows * T.in_width
                     async_load(inputs.index(stage * num_strips + strip), sources, pairs[strip] >= 0)
             async_copy.mbarrier_arrive(arrival, increment_count=False)
-        tile, turn = later_tile(lists, tile, gl.num_programs(0), T), turn + 1
+        turn += 1
+        tile, search = later_tile(lists, search, _number_of(turn), T)
 
 
 @gluon.jit
@@ -118,20 +120,21 @@ def _consume(
     width: tl.constexpr = BLOCK_OUT // T.halves
     activation: tl.constexpr = T.activation
     indices = gl.arange(0, BLOCK_OUT, gl.SliceLayout(0, sums_layout(BLOCK_OUT)))
-    tile = first_tile(lists, gl.program_id(0) + CONSUMER * gl.num_programs(0), T)
+    tile, search = first_tile(lists, _number_of(CONSUMER), T)
     turn = gl.to_tensor(CONSUMER)
-    while tile[1] < T.num_experts:
-        block, first_output = block_of(lists, tile, T), _first_output(tile, T)
+    while tile[3] > 0:
+        first_output = tile[1] * width
         for num_strips in gl.static_range(1, T.block_rows // STRIP + 1):
-            if (block[1] + STRIP - 1) // STRIP == num_strips:
+            if (tile[3] + STRIP - 1) // STRIP == num_strips:
                 sums = _multiply(ring, turn, num_strips, T)
                 weight_rows = gl.minimum(first_output + indices % width, T.out_width - 1)
-                weight_rows += (tile[1] * T.halves + indices // width) * T.out_width
+                weight_rows += (tile[0] * T.halves + indices // width) * T.out_width
                 for i in gl.static_range(num_strips):
-                    pairs = pairs_of(block, i * STRIP, STRIP)
+                    pairs = pairs_of(lists, tile, i * STRIP, STRIP)
                     y = activate_product(sums[i], bias_ptr, weight_rows, T.halves > 1, activation)
                     store_rows(out_ptr, y, pairs, first_output, T)
-        tile, turn = later_tile(lists, tile, 2 * gl.num_programs(0), T), turn + 2
+        turn += 2
+        tile, search = later_tile(lists, search, _number_of(turn), T)
 
 
 @gluon.jit
@@ -149,19 +152,13 @@ def _multiply(
         for strip in gl.static_range(NUM_STRIPS):
             left = inputs.index(step % T.num_stages * (T.block_rows // STRIP) + strip)
             started += (warpgroup_mma(left, right, sums[strip], is_async=True),)
-        sums = _await_sums(started, NUM_STRIPS)
+        sums = await_sums(started, NUM_STRIPS)
         release(emptied, step - 1, i > 0, T)
-    sums = _await_sums(sums, 0)
+    sums = await_sums(sums, 0)
     release(emptied, (turn + 1) * T.num_steps - 1, True, T)
     return sums
 
 
 @gluon.jit
-def _await_sums(sums: tl.tuple, NUM_OUTSTANDING: tl.constexpr) -> tl.tuple:
-    done = warpgroup_mma_wait(NUM_OUTSTANDING, deps=sums)
-    return done if len(sums) > 1 else (done,)
-
-
-@gluon.jit
-def _first_output(tile: tl.tuple, T: tl.constexpr) -> tl.tensor:
-    return tile[0] % T.num_out_blocks * (BLOCK_OUT // T.halves)
+def _number_of(turn: tl.tensor) -> tl.tensor:
+    return gl.program_id(0) + turn * gl.num_programs(0)
