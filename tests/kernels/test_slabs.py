@@ -83,6 +83,27 @@ def test_ragged_sizes_with_every_ending(num_rows, out_width, in_width, sizes, fu
 
 @pytest.mark.gpu
 @on_sm_90
+@pytest.mark.parametrize(
+    ("num_rows", "out_width", "sizes", "gated"),
+    [
+        (250, 1000, (256, 96, 2), False),
+        (100, 1024, (128, 128, 1), True),
+        (9, 37, (16, 32, 1), True),
+    ],
+)
+def test_each_sum_in_fp8_meets_the_scales_of_its_row_and_output(num_rows, out_width, sizes, gated):
+    torch.manual_seed(0)
+    heights = num_rows, out_width << gated
+    x, weight = (random(n, 512, dtype=torch.float8_e4m3fn) for n in heights)
+    scales = tuple(0.05 + 0.3 * torch.rand(n, device=x.device) for n in heights)
+    wide = [widen(each) * own[:, None] for each, own in zip((x, weight), scales, strict=True)]
+    ending = Ending(None, gated, "silu" if gated else None, dtype=torch.bfloat16)
+    got = multiply_slabs(launcher(), x, weight, ending, shape_for(*sizes), scales)
+    assert_rows_close(got, REFERENCE.linear(*wide, gated=gated))
+
+
+@pytest.mark.gpu
+@on_sm_90
 @pytest.mark.parametrize("num_rows", [16, 128, 256])
 def test_a_graph_of_overlapping_products_gives_the_bits_of_separate_ones(num_rows):
     torch.manual_seed(0)

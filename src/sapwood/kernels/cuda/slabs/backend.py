@@ -1,6 +1,7 @@
 """Lays out a program's shared memory and registers, and launches it."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from sapwood.kernels.cuda.slabs.geometry import (
 from sapwood.kernels.cuda.slabs.kernel import LOADER_REGISTERS, slab_product_kernel
 
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
-_SWIZZLED = {rank: gl.NVMMASharedLayout(ROW_BYTES.value, 16, rank=rank) for rank in (2, 3)}
+_SWIZZLED = {rank: gl.NVMMASharedLayout(ROW_BYTES.value, 16, rank=rank) for rank in (2, 5)}
 _WEIGHT_DEPTH = 2  # blocks to a stage, and a multiple of the inputs'
 _MAX_STAGES = 24
 # Some is left, as some registers are, for a norm to wait beside it.
@@ -42,19 +43,23 @@ def multiply_slabs(
     if scales:
         x, weight = x.view(torch.float16), weight.view(torch.float16)
     (num_rows, in_width), out = x.shape, ending.result(x, len(x), len(weight))
-    halves, num_splits = weight.view(1 + ending.gated, -1, in_width), shape.num_splits
+    halves, num_splits = 1 + ending.gated, shape.num_splits
+    neighbours = math.gcd(shape.block_out // (4 * halves * num_splits), out.shape[1], 8)
     num_row_blocks = cdiv(num_rows, shape.block_rows)
-    tiling, registers = _tiling(shape, dtype, len(halves), ending.activation, num_row_blocks)
+    tiling, registers = _tiling(shape, dtype, halves, ending.activation, neighbours, num_row_blocks)
     num_tiles = num_row_blocks * cdiv(len(weight), shape.block_out)
     num_blocks = cdiv(in_width, num_splits * _WEIGHT_DEPTH * BLOCK.value) * _WEIGHT_DEPTH
     num_turns = 1 if num_splits == 2 else cdiv(num_tiles, launch.card.num_processors)
-    weight_box = [len(halves), tiling.weight_box, BLOCK.value]
+    # The matrix units deal outputs out in pairs. Shuffled so, a thread's pairs are neighbours.
+    pair = min(2, neighbours)
+    shuffled = weight.view(halves, -1, neighbours // pair, pair, in_width).transpose(1, 2)
+    weight_box = [halves, neighbours // pair, tiling.weight_box // neighbours, pair, BLOCK.value]
     launch.in_clusters(
         slab_product_kernel,
         cdiv(num_tiles, num_turns * num_row_blocks) * num_row_blocks,
         num_splits,
         TensorDescriptor.from_tensor(x, [tiling.input_box, BLOCK.value], _SWIZZLED[2]),
-        TensorDescriptor.from_tensor(halves, weight_box, _SWIZZLED[3]),
+        TensorDescriptor.from_tensor(shuffled, weight_box, _SWIZZLED[5]),
         scales,
         *(ending.bias, ending.residual, out, *out.shape, num_tiles, num_blocks, tiling),
         num_warps=tiling.num_warps,
@@ -65,7 +70,12 @@ def multiply_slabs(
 
 @functools.cache
 def _tiling(
-    shape: SlabShape, dtype: torch.dtype, halves: int, activation: str | None, num_row_blocks: int
+    shape: SlabShape,
+    dtype: torch.dtype,
+    halves: int,
+    activation: str | None,
+    neighbours: int,
+    num_row_blocks: int,
 ) -> tuple[SlabTiling, int]:
     """With the registers that each thread starts with. The weights get what inputs leave."""
     inputs = SlabRing(
@@ -83,7 +93,7 @@ def _tiling(
     if num_groups > 1 and 2 * num_sums > registers:
         raised = (4 * registers - (4 - num_groups) * LOADER_REGISTERS.value) // num_groups // 8 * 8
     tiling = SlabTiling(
-        *(inputs, weights, _ELEMENTS[dtype], halves, activation, num_row_blocks),
+        *(inputs, weights, _ELEMENTS[dtype], halves, activation, neighbours, num_row_blocks),
         *(shape.num_splits, num_groups, num_warps, raised),
     )
     return tiling, registers

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
 from sapwood.kernels.cuda import ptx
-from sapwood.kernels.cuda.slabs.ending import end_tile, patch_layout
+from sapwood.kernels.cuda.slabs.ending import end_tile, held_layout
 from sapwood.kernels.cuda.slabs.geometry import ROW_BYTES, STRIP, SlabTiling, own_tiles, stage_of
 from sapwood.kernels.cuda.slabs.scaling import prefetch_scales
 
@@ -25,7 +25,7 @@ def consume(
     first_tile, stride, _ = own_tiles(T)
     own_strips = warp // 4 * (T.num_strips * STRIP * ROW_BYTES)
     lane, count = thread & 31, gl.to_tensor(0).to(gl.uint32)
-    zeros = gl.zeros((32 * T.num_warps, 2, 2), gl.float32, patch_layout(T))
+    zeros = gl.zeros((32 * T.num_warps, 2, 2), gl.float32, held_layout(T, 2))
     gdc_wait()
     if T.num_splits == 2:  # so that the compiler sees that there is no loop
         num_tiles, stride = first_tile + 1, 1

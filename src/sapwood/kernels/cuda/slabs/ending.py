@@ -22,8 +22,8 @@ _RECEIVE = tl.constexpr("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];")
 
 
 @gluon.constexpr_function
-def patch_layout(tiling: SlabTiling) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 2, 2], [32, 1, 1], [tiling.num_warps, 1, 1], [2, 1, 0])
+def held_layout(tiling: SlabTiling, num_columns: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 2, num_columns], [32, 1, 1], [tiling.num_warps, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -36,29 +36,32 @@ def end_tile(
     activation: tl.constexpr = T.activation
     first_row, first_output = corner_of(tile, T)
     split = own_tiles(T)[2]
-    threads, lower, right = _patch_indices(T)
+    threads, lower, right = _indices(T, T.weight_box // 4)
     rows = threads // 128 * (T.num_strips * STRIP) + threads // 32 % 4 * 16 + threads % 32 // 4
     rows += first_row + 8 * lower
-    outputs = first_output + split * share + threads % 4 * 2 + right
+    outputs = first_output + split * share + threads % 4 * (T.weight_box // 4) + right
     end_row = gl.minimum(num_rows, first_row + T.inputs.num_rows)
 
-    patches: tl.tuple = ()
+    runs: tl.tuple = ()
     for strip in gl.static_range(tl.constexpr(T.num_strips)):
         places = (rows + strip * STRIP) * out_width + outputs
-        for start in gl.static_range(0, share, 8):
+        for start in gl.static_range(0, share, tl.constexpr(T.weight_box)):
             inside = (rows + strip * STRIP < end_row) & (outputs + start < out_width)
-            patches += ((outputs + start, places + start, inside),)
+            runs += ((outputs + start, places + start, inside),)
     if residual_ptr is not None:
-        residuals = [gl.load(residual_ptr + patch[1], patch[2]) for patch in patches]
+        residuals = [gl.load(residual_ptr + run[1], run[2]) for run in runs]
     own = _share_of(sums, 0, T)
     if T.num_splits == 2:
-        by_value = threads.broadcast_to(32 * T.num_warps, 2, 2)
+        by_value = _indices(T, 2)[0].broadcast_to(32 * T.num_warps, 2, 2)
         own = _exchange(own, _share_of(sums, share, T), by_value, split, T)
+    for doubling in gl.static_range(2):
+        if 16 << doubling <= T.weight_box:
+            own = _joined(own, T)
     if len(scales) > 0:
         own = scaled(own, scales, rows, outputs, sizes, T)
 
-    for i in gl.static_range(len(patches)):
-        columns, places, inside = patches[i]
+    for i in gl.static_range(len(runs)):
+        columns, places, inside = runs[i]
         y = _with_bias(own[i * T.halves], bias_ptr, columns, columns < out_width)
         if T.halves == 2:
             up = _with_bias(own[2 * i + 1], bias_ptr, out_width + columns, columns < out_width)
@@ -71,12 +74,24 @@ def end_tile(
 
 
 @gluon.jit
-def _patch_indices(T: tl.constexpr) -> tl.tuple:
-    layout: tl.constexpr = patch_layout(T)
+def _joined(pieces: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    """Each with the next, side by side."""
+    width: tl.constexpr = 2 * pieces[0].shape[2]
+    joined: tl.tuple = ()
+    for i in gl.static_range(0, len(pieces), 2):
+        both = gl.join(pieces[i], pieces[i + 1]).permute(0, 1, 3, 2)
+        both = both.reshape(32 * T.num_warps, 2, width)
+        joined += (gl.convert_layout(both, held_layout(T, width), True),)
+    return joined
+
+
+@gluon.jit
+def _indices(T: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    layout: tl.constexpr = held_layout(T, WIDTH)
     return (
         gl.arange(0, 32 * T.num_warps, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None],
         gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None],
-        gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :],
+        gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :],
     )
 
 
@@ -91,20 +106,13 @@ def _with_bias(
 
 @gluon.jit
 def _share_of(sums: tl.tuple, FIRST: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    """The patches of one program's outputs: by strip, by output and by half."""
+    """The patches of one program's outputs: by strip, by run and by half."""
+    first: tl.constexpr = FIRST * T.halves // 8
+    per_strip: tl.constexpr = T.weights.num_rows // 8
     patches: tl.tuple = ()
-    for strip in gl.static_range(tl.constexpr(T.num_strips)):
-        for output in gl.static_range(FIRST, FIRST + T.num_outputs // T.num_splits, 8):
-            for half in gl.static_range(tl.constexpr(T.halves)):
-                patches += (sums[_patch_of(strip, output, half, T)],)
+    for start in gl.static_range(first, len(sums), per_strip):
+        patches += sums[start : start + per_strip // T.num_splits]
     return patches
-
-
-@gluon.constexpr_function
-def _patch_of(strip: int, output: int, half: int, tiling: SlabTiling) -> int:
-    box, within = divmod(output, tiling.weight_box)
-    row = (box * tiling.halves + half) * tiling.weight_box + within
-    return (strip * tiling.weights.num_rows + row) // 8
 
 
 @gluon.jit

@@ -43,6 +43,7 @@ class SlabTiling:
     element: str  # as PTX names it
     halves: int  # 2 if gated
     activation: str | None
+    neighbours: int  # outputs that a thread stores in one piece
     num_row_blocks: int
     num_splits: int  # 2 for pairs
     num_groups: int
@@ -66,8 +67,8 @@ class SlabTiling:
 
     @property
     def weight_box(self) -> int:
-        """The same, of each half. So runs of this many gates and what they gate alternate."""
-        return math.gcd(self.num_outputs, 256)
+        """The same, of each half. So *runs* of this many gates and what they gate alternate."""
+        return 4 * max(2, self.neighbours)
 
 
 @gluon.jit

@@ -10,13 +10,13 @@ from sapwood.kernels.cuda.slabs.geometry import BLOCK, ROW_BYTES, corner_of, own
 
 _COPY = "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes"
 _COPY_INPUTS = tl.constexpr(_COPY % 2 + " [$1], [$2, {$3, $4}], [$5];")
-_COPY_WEIGHTS = tl.constexpr(_COPY % 3 + ".L2::cache_hint [$1], [$2, {$3, $4, 0}], [$5], $6;")
+_COPY_WEIGHTS = tl.constexpr(_COPY % 5 + ".L2::cache_hint [$1], [$2, {$3, 0, $4, 0, 0}], [$5], $6;")
 _EVICT_FIRST = tl.constexpr("createpolicy.fractional.L2::evict_first.b64 $0;")
 
 
 @gluon.jit
 def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
-    """`blocks` describes [halves, outputs, inputs]. Memory is faster for longer runs of a row."""
+    """Memory is faster for longer runs of a row."""
     _, _, num_tiles, num_blocks = sizes
     first_tile, stride, split = own_tiles(T)
     ring: tl.constexpr = T.weights
@@ -33,7 +33,7 @@ def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
                         to,
                         blocks,
                         (block + i) * BLOCK,
-                        first_output + row,
+                        (first_output + row) // T.neighbours,
                         filled,
                         leaves_first,
                     )

@@ -36,17 +36,17 @@ def scaled(
     sizes: tl.tuple,
     T: tl.constexpr,
 ) -> tl.tuple:
-    """A program's patches, by strip, by output and by half. The indices are of the first."""
+    """A program's runs, by strip, by output and by half. The indices are of the first."""
     x_scales_ptr, weight_scales_ptr = scales
     num_rows, out_width, _, _ = sizes
     per_strip: tl.constexpr = len(sums) // T.num_strips
     by_output: tl.tuple = ()
     for i in gl.static_range(per_strip):
-        own = outputs + i // T.halves * 8
+        own = outputs + i // T.halves * T.weight_box
         by_output += (gl.load(weight_scales_ptr + i % T.halves * out_width + own, own < out_width),)
-    patches: tl.tuple = ()
+    runs: tl.tuple = ()
     for strip in gl.static_range(tl.constexpr(T.num_strips)):
         by_row = gl.load(x_scales_ptr + gl.minimum(rows + strip * STRIP, num_rows - 1))
         for i in gl.static_range(per_strip):
-            patches += (sums[strip * per_strip + i] * by_output[i] * by_row,)
-    return patches
+            runs += (sums[strip * per_strip + i] * by_output[i] * by_row,)
+    return runs
