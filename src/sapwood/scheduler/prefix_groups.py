@@ -33,7 +33,7 @@ def find_prefix_groups(tables: dict[int, array[int]], page_size: int) -> list[Pr
             if len(members) < 2:
                 continue
             branch = [tables[chunk] for chunk in members]
-            end = _common_length(min(branch), max(branch))
+            end = _common_length(min(branch, key=bytes), max(branch, key=bytes))  # any order does
             run_tokens = (end - covered) * page_size
             if run_tokens < MIN_RUN_TOKENS or run_tokens * (len(members) - 1) < MIN_SAVED_TOKENS:
                 forks.append((members, end, covered, num_groups))  # left to the groups below

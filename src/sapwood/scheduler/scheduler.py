@@ -190,6 +190,11 @@ class Scheduler:
             furthest = end + sequence.num_unverified
             if furthest > sequence.capacity and not self._make_room(sequence, furthest):
                 break
+            if start == num_known:
+                self._decode(step, sequence)
+                if drafts and (draft := drafts.get(sequence)):
+                    self._add_draft(step, sequence, draft)
+                continue
             if start >= sequence.prompt_len and num_known - start <= MAX_DECODED_TOKENS:
                 self._continue(step, sequence, end, drafts)
                 continue
@@ -310,6 +315,13 @@ class Scheduler:
         # A generated token is published when it completes a page, or when its sequence leaves.
         if start < sequence.prompt_len or end > (len(sequence.path) + 1) * self.cache.page_size:
             self.allocator.publish(sequence, start, min(end, num_known), self.waiting)
+
+    def _decode(self, step: Step, sequence: Sequence) -> None:
+        """`_compute`, cut down to the token in flight, since nearly every chunk is one."""
+        start = sequence.num_computed
+        step.add_pending(sequence)
+        if start >= (len(sequence.path) + 1) * self.cache.page_size:
+            self.allocator.publish(sequence, start, start, self.waiting)
 
     def _start_running(self, sequence: Sequence, num_cached: int) -> None:
         if not sequence.num_preemptions:

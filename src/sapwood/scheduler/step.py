@@ -65,16 +65,16 @@ class Step:
             offset = len(self.token_ids) + sequence.next_scored - start
             self.scored.append(ScoredRange(sequence, sequence.next_scored, scored_end, offset))
             sequence.next_scored = scored_end
-        if start == len(sequence.tokens):
-            self.token_ids.append(PENDING)
-            if sequence.num_unverified:
-                self._max_shifts[len(self.sequences)] = sequence.num_unverified
-        else:
-            self.token_ids.extend(sequence.tokens[start:end])
-        self.sequences.append(sequence)
-        self.starts.append(start)
-        self.ends.append(end)
-        sequence.num_computed = end
+        self.token_ids.extend(sequence.tokens[start:end])
+        self._add_chunk(sequence, end)
+
+    def add_pending(self, sequence: Sequence) -> None:
+        """Adds the token that the step in flight is sampling."""
+        self.room -= 1
+        self.token_ids.append(PENDING)
+        if sequence.num_unverified:
+            self._max_shifts[len(self.sequences)] = sequence.num_unverified
+        self._add_chunk(sequence, sequence.num_computed + 1)
 
     def add_draft(self, draft: Draft) -> None:
         """Lengthens the last chunk."""
@@ -154,6 +154,12 @@ class Step:
         if self.complete:
             self.complete(plan, self)
         return plan
+
+    def _add_chunk(self, sequence: Sequence, end: int) -> None:
+        self.sequences.append(sequence)
+        self.starts.append(sequence.num_computed)
+        self.ends.append(end)
+        sequence.num_computed = end
 
     def _shifts(self) -> Ints:
         max_shifts = np.zeros(len(self.sequences), np.int32)
