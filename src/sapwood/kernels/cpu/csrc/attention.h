@@ -6,18 +6,12 @@
 // and a second pass merges each token's parts.
 #pragma once
 
-#include <limits>
-#include <optional>
-
-#include "activation.h"
-#include "word_block.h"
+#include "word_span.h"
 
 namespace sapwood {
 namespace {
 
 constexpr int kMergeTaskTokens = 4;
-// Finite, so that a row which has seen no key yet computes 0 rather than NaN.
-constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
 // A tile of rows against a block of keys.
 template <class T>
@@ -30,14 +24,6 @@ class Block {
   // `own` starts at position `begin`. `next` is what the thread will probably read next.
   Block(const BlockPages<T>& own, const BlockPages<T>& next, int begin, int end)
       : pages_(own.head), own_(own), next_(next), begin_(begin), num_keys_(end - begin) {}
-
-  void attend(const Row* rows, int num_rows, const Attention& step, const WordBlock& words) {
-    with_rows<kTileRows>(num_rows,
-                         [&]<int Rows>() { words.score<Rows>(rows, num_keys_, scores_); });
-    weigh(rows, num_rows, step);
-    with_rows<kTileRows>(num_rows,
-                         [&]<int Rows>() { words.mix<Rows>(rows, num_keys_, scores_, shrink_); });
-  }
 
   void attend(const Row* rows, int num_rows, const Attention& step) {
     for (int row = 0; row < num_rows; ++row) {
@@ -112,12 +98,9 @@ class Block {
     }
   }
 
-  // limit x tanh(score / limit)
   void cap(int num_rows, float limit) {
     for (int row = 0; row < num_rows; ++row) {
-      for_each_score(row, [&](Floats& scores, int) {
-        scores = times_sigmoid(splat(2 * limit), scores * (2 / limit)) - limit;
-      });
+      for_each_score(row, [&](Floats& scores, int) { scores = capped(scores, limit); });
     }
   }
 
@@ -135,7 +118,7 @@ class Block {
 
   // Hides what a row must not see, which includes the slots that nobody has written yet.
   void mask(const Row& row, int index) {
-    const int padded = ceil_div(num_keys_, kLineSteps) * kLineSteps;
+    const int padded = round_up(num_keys_, kLineSteps);
     const int begin = min(row.begin - begin_, padded), end = min(row.end - begin_, num_keys_);
     for (int key = 0; key < begin; ++key) *score_at(index, key) = -INFINITY;
     for (int key = max(end, 0); key < padded; ++key) *score_at(index, key) = -INFINITY;
@@ -274,12 +257,39 @@ BlockPages<T> pages_of(const Cache& cache, const Attention& step, int task, int 
       {step.pages + entry + step.column, step.table_width, ceil_div(span.end - begin, kPageSize)}};
 }
 
+// Calls `visit(own, next, begin, end)`, where the last `next` is the first block of `next_task`.
+// Blocks end at the same positions wherever a span begins, so a row's sums keep their order.
+template <class T>
+void for_each_block(const Cache& cache, const Attention& step, int task, int next_task,
+                    auto visit) {
+  const Span& span = step.spans[task % step.num_spans];
+  for (int begin = span.begin, end; begin < span.end; begin = end) {
+    end = min(span.end, (begin / kBlockKeys + 1) * kBlockKeys);
+    const BlockPages<T> own = pages_of<T>(cache, step, task, begin);
+    if constexpr (Fp8<T>) {
+      static constexpr int32_t kInOrder[kBlockPages] = {0, 1, 2, 3, 4, 5, 6, 7};
+      const int num_pages = ceil_div(end - begin, kPageSize);
+      const BlockPages<Half> wide{widen_block(own.head, cache, own.table, num_pages),
+                                  {kInOrder, 1, num_pages}};
+      visit(wide, wide, begin, end);
+    } else {
+      const bool is_last = end == span.end;
+      visit(own, pages_of<T>(cache, step, is_last ? next_task : task, is_last ? 0 : end), begin,
+            end);
+    }
+  }
+}
+
 template <class T>
 void attend_span(const Cache& cache, const Attention& step, int task) {
   constexpr int kTileRows = FloatDot<float>::kTileRows;
   const Span& span = step.spans[task % step.num_spans];
   const int kv_head = task / step.num_spans;
-  const int group = cache.num_query_heads / cache.num_kv_heads, num_rows = span.num_readers * group;
+  const int group = cache.num_query_heads / cache.num_kv_heads;
+  const auto rows_of = [&](int each) {
+    return step.spans[each % step.num_spans].num_readers * group;
+  };
+  const int num_rows = rows_of(task);
   const auto row_at = [&](int index) {
     const Reader& reader = step.readers[span.first_reader + index / group];
     const int head = kv_head * group + index % group;
@@ -289,51 +299,31 @@ void attend_span(const Cache& cache, const Attention& step, int task) {
                Part(cache, step, reader.part, head)};
   };
 
+  if constexpr (WordSpan::kReads<std::conditional_t<Fp8<T>, Half, T>>) {
+    if (WordSpan::suits(cache, step, num_rows)) {
+      WordSpan words(cache, step, num_rows, row_at);
+      int next = task + 1;  // past those of few rows, which fetch for themselves
+      while (!WordSpan::suits(cache, step, rows_of(next))) ++next;
+      for_each_block<T>(cache, step, task, next,
+                        [&](const auto&... block) { words.attend(block...); });
+      return words.finish();
+    }
+  }
   for (int index = 0; index < num_rows; ++index) {
     const Row row = row_at(index);
     *row.part.peak = kNoPeak, *row.part.total = 0;
     std::memset(row.part.mix, 0, cache.value_size * sizeof(float));
   }
-  const auto attend_block = [&]<class Read>(const BlockPages<Read>& own,
-                                            const BlockPages<Read>& next, int begin,
-                                            int block_end) {
-    std::optional<WordBlock> words;
-    if constexpr (WordBlock::kReads<Read>) {
-      if (step.in_words && WordBlock::suits(cache, num_rows)) {
-        words.emplace(own.head, own.table, block_end - begin);
-      }
-    }
-    for (int first = 0; first < num_rows; first += kTileRows) {
-      const int count = min(kTileRows, num_rows - first);
-      Row rows[kTileRows];
-      for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
-      const int end = min(block_end, rows[count - 1].end);
-      if (end <= begin) continue;
-      Block<Read> block(own, next, begin, end);
-      if constexpr (WordBlock::kReads<Read>) {
-        if (words) {
-          block.attend(rows, count, step, *words);
-          continue;
-        }
-      }
-      block.attend(rows, count, step);
-    }
-  };
-  // Blocks end at the same positions wherever a span begins, so a row's sums keep their order.
-  for (int begin = span.begin, end; begin < span.end; begin = end) {
-    end = min(span.end, (begin / kBlockKeys + 1) * kBlockKeys);
-    const BlockPages<T> own = pages_of<T>(cache, step, task, begin);
-    if constexpr (Fp8<T>) {
-      static constexpr int32_t kInOrder[kBlockPages] = {0, 1, 2, 3, 4, 5, 6, 7};
-      const int num_pages = ceil_div(end - begin, kPageSize);
-      const BlockPages<Half> wide{widen_block(own.head, cache, own.table, num_pages),
-                                  {kInOrder, 1, num_pages}};
-      attend_block(wide, wide, begin, end);
-    } else {
-      const bool is_last = end == span.end;
-      attend_block(own, pages_of<T>(cache, step, task + is_last, is_last ? 0 : end), begin, end);
-    }
-  }
+  for_each_block<T>(cache, step, task, task + 1,
+                    [&](const auto& own, const auto& next, int begin, int end) {
+                      for (int first = 0; first < num_rows; first += kTileRows) {
+                        const int count = min(kTileRows, num_rows - first);
+                        Row rows[kTileRows];
+                        for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
+                        const int seen = min(end, rows[count - 1].end);
+                        if (seen > begin) Block(own, next, begin, seen).attend(rows, count, step);
+                      }
+                    });
 }
 
 void merge_parts(const Cache& cache, const Attention& step, size_t token, int head, float unit) {

@@ -66,7 +66,10 @@ void round_group(const Floats* x, int, Line* row, GroupScale<KQuantDot<Group>>& 
     const Bits multiples = Bits(whole_multiples(needs[v], unit));
     const Floats factors = 1 / (floats_of(Ints(multiples)) * unit);
     Bits lanes[kCount] = {};
-    for (int i = 0, group = v * kLanes; i < kCount; ++i, ++group) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount; ++i) {
+      const int group = v * kLanes + i;
+#pragma GCC unroll 2
       for (int first = 0; first < Group; first += kQuadInputs) {
         lanes[i] += round_quad(x + (group * Group + first) / kLanes, splat(factors[i]),
                                pairs[group] + first / 2);
@@ -122,14 +125,17 @@ class KQuantProduct {
         return C.zero ? broadcast(x_scales[row].starts + group) : Bits{};
       };
       const Sums sums = sum_run<Sums, kLineSteps / kRuns>(run, x, 0, start_of, codes_of);
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
+      Ints terms[Rows][2];  // which are added late where `PlainSums` does that
+      for_each_sum<Rows>([&](int row, int half) {
+        const Ints before = kSumsInSets ? Ints{} : totals_[first + row][half];
         const Bits multiples = broadcast(x_scales[row].multiples + group);
-        for_each_sum<1>([&](int, int half) {
-          Ints& total = totals_[first + row][half];
-          total = add_scaled(total, sums.at(row, half), scales_[run][half], multiples);
-        });
-      }
+        terms[row][half] = add_scaled(before, sums.at(row, half), scales_[run][half], multiples);
+      });
+      for_each_sum<Rows>([&](int row, int half) {
+        Ints& total = totals_[first + row][half];
+        total =
+            kSumsInSets ? in_order(Ints(Bits(total) + Bits(terms[row][half]))) : terms[row][half];
+      });
     }
   }
 

@@ -31,7 +31,7 @@ function(add_levels target)
   endif()
   add_level(${target} portable 128)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    set(avx2 -mavx2 -mfma -mf16c)
+    set(avx2 -mavx2 -mfma -mf16c -mprfchw)
     # Tests set this, to run the wider levels on stand-ins for their instructions.
     if(NOT SAPWOOD_EMULATED)
       set(avx512bw -mavx512bw -mavx512dq -mavx512vl)

@@ -191,15 +191,17 @@ class Linear {
   int num_tasks() const { return num_blocks_ * panels_.count; }
 
   void convert(int row) const {
+    const int tile = row / tiles_.rows_each, place = row % tiles_.rows_each;
+    Line* const lines = tiles_.lines(tile) + place;
+    // Other cores have read these, and each write would otherwise wait for them to let go.
+    for (int i = 0; i < tiles_.lines_each; i += D::kTileRows) __builtin_prefetch(lines + i, 1);
     const size_t source = product_.x_rows ? product_.x_rows[row] : row;
     const NormedRow x(product_.x + source * product_.x_stride, product_.matrix.inputs,
                       product_.norm);
     thread_local std::vector<Line> space;
-    space.resize(max<size_t>(space.size(), panels_.inputs / kLineSteps));
-    Floats* normed = reinterpret_cast<Floats*>(space.data());
+    Floats* normed = make_room(space, panels_.inputs / kLanes);
     x.write(normed, panels_.inputs);
-    const int tile = row / tiles_.rows_each, place = row % tiles_.rows_each;
-    convert_row(normed, panels_.inputs, tiles_.lines(tile) + place, tiles_.scales(tile) + place);
+    convert_row(normed, panels_.inputs, lines, tiles_.scales(tile) + place);
   }
 
   void multiply(int task) const {

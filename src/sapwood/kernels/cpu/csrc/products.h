@@ -114,7 +114,7 @@ INLINE Ints add_products(Ints sum, Bits x, Words w) {
   asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(x), "x"(w));
   return sum;
 #else
-  return in_order(sum + multiply_pairs(x, w));
+  return in_order(Ints(Bits(sum) + Bits(multiply_pairs(x, w))));
 #endif
 }
 
@@ -171,7 +171,9 @@ INLINE Ints add_scaled(Ints total, ByteSum sums, Ints scales, Bits multiples) {
 #ifdef SAPWOOD_NEON
   return Ints(Bits(total) + Bits(sums) * (Bits(scales) * multiples));
 #else
-  return add_products(total, Bits(sums), Words(Sets(scales) * Sets(multiples)));
+  const Words factors = Words(Sets(scales) * Sets(multiples));
+  if (!kSumsInSets) return add_products(total, Bits(sums), factors);
+  return in_order(Ints(Bits(total) + Bits(multiply_pairs(Bits(sums), factors))));
 #endif
 }
 

@@ -1,12 +1,22 @@
 // What attention's products work on: rows of queries, and a block of pages.
 #pragma once
 
+#include <limits>
+
+#include "activation.h"
 #include "pages.h"
 
 namespace sapwood {
 namespace {
 
 constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPageSize;
+// Finite, so that a row which has seen no key yet computes 0 rather than NaN.
+constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
+// limit x tanh(scores / limit)
+INLINE Floats capped(Floats scores, float limit) {
+  return times_sigmoid(splat(2 * limit), scores * (2 / limit)) - limit;
+}
 
 // One query head's progress through a span. Scores are scaled so that weights are powers of 2.
 struct Part {

@@ -48,8 +48,9 @@ INLINE Bits round_quad(const Floats* x, Floats factors, void* to) {
   for (int i = 0; i < kQuadVectors; ++i) sums += Bits(rounded[i] = nearest(x[i] * factors));
 #if SAPWOOD_VECTOR_BITS == 256
   const __m256i pairs = _mm256_packs_epi32(__m256i(rounded[0]), __m256i(rounded[1]));
-  const __m256i words = _mm256_permute4x64_epi64(pairs, 0b11'01'10'00);
-  store(to, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+  const __m128i bytes =
+      _mm_packs_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+  store(to, _mm_shuffle_epi32(bytes, 0b11'01'10'00));
 #elif defined(SAPWOOD_NEON)
   const auto words = [&](int i) { return vuzp1q_s16(Words(rounded[i]), Words(rounded[i + 1])); };
   store(to, vuzp1q_u8(Bytes(words(0)), Bytes(words(2))));

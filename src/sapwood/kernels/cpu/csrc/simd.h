@@ -45,6 +45,7 @@ constexpr T max(T a, T b) {
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // GCC compares, then blends
 #endif
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int unit) { return ceil_div(a, unit) * unit; }
 
 template <class V>
 INLINE V load(const void* from) {
@@ -97,12 +98,36 @@ INLINE auto reduce_each(auto combine, auto vector_of, int first = 0) {
   }
 }
 
+// Calls `use(i, vector)` with lane i of every `vector_of(lane)`.
+INLINE void transpose(auto vector_of, auto use) {
+  Floats all[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) all[i] = vector_of(i);
+  // Swaps a bit of each number's lane with that bit of its vector's index.
+  const auto swap = [&]<int Bit, int... I>(std::integer_sequence<int, I...>)
+                        __attribute__((always_inline)) {
+#pragma GCC unroll 16
+                          for (int i = 0; i < kLanes; ++i) {
+                            if (i & Bit || Bit >= kLanes) continue;
+                            const Floats a = all[i], b = all[i + Bit];
+                            all[i] = Floats{(I & Bit ? b : a)[I & ~Bit]...};
+                            all[i + Bit] = Floats{(I & Bit ? b : a)[(I | Bit) % kLanes]...};
+                          }
+                        };
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  swap.template operator()<1>(kAll), swap.template operator()<2>(kAll);
+  swap.template operator()<4>(kAll), swap.template operator()<8>(kAll);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) use(i, all[i]);
+}
+
 INLINE auto sum_of(auto v) {
   return reduce(v, [](auto a, auto b) { return a + b; });
 }
 INLINE auto max_of(auto v) {
   return reduce(v, [](auto a, auto b) { return max(a, b); });
 }
+INLINE auto min_of(auto v) { return -max_of(-v); }
 INLINE Floats floats_of(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
 
@@ -153,16 +178,23 @@ INLINE Ints nearest(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x within two roundings, for x up to 127. It is 0 from -127 down, and keeps NaN.
+// 2^x for x up to 127, within two roundings or, if `Rough`, 3 parts in a million. It is 0 from -127
+// down, and keeps NaN.
+template <bool Rough = false>
 INLINE Floats exp2(Floats x) {
+  constexpr float kBiased = kRounder + 127;
   x = max(splat(-127), x);
-  const Floats shifted = x + kRounder, f = x - (shifted - kRounder);
+  const Floats shifted = x + kBiased, f = x - (shifted - kBiased);
+  const Floats power = Floats(Bits(shifted) << 23);
+  if (Rough)
+    return power * (1 + f * (0.693124193f +
+                             f * (0.240240986f + f * (5.59064247e-2f + f * 9.58285285e-3f))));
   // The terms are ln(2)^n / n!, in pairs so that few steps wait for one another.
   const Floats square = f * f;
   const Floats high = 9.61812911e-3f + 1.33335581e-3f * f + 1.54035304e-4f * square;
   const Floats series =
       1 + 0.693147181f * f + (0.240226507f + 5.55041087e-2f * f + high * square) * square;
-  return series * Floats((Bits(shifted) + 127) << 23);
+  return series * power;
 }
 
 // The 16-bit floats. Narrowing rounds to the nearest, and ties to even.

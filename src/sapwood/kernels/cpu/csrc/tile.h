@@ -17,6 +17,12 @@ struct alignas(kLineBytes) Line {
   std::byte bytes[kLineBytes];
 };
 
+// For so many vectors, in space that only ever grows.
+inline Floats* make_room(std::vector<Line>& space, size_t vectors) {
+  space.resize(max(space.size(), whole_lines(vectors * sizeof(Floats)) / kLineBytes));
+  return reinterpret_cast<Floats*>(space.data());
+}
+
 template <class D>
 constexpr int kLineInputs = kLineSteps * D::kDepth;
 
