@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sapwood.kernels.interface import Attend, LayerCache
+from sapwood.kernels.interface import Attend, LayerCache, SelectiveAttend
 from sapwood.kernels.packed import AttendPacked
 from sapwood.kernels.recurrence import LayerState, Recur
 
@@ -46,6 +46,15 @@ class Batch:
     attend_packed: AttendPacked | None = None  # an encoder's, which has no `paged`
     token_types: Tensor | None = None  # 1 in a pair's second text
     layer_inputs: Tensor | None = None  # [tokens, layers x width], which the decoder fills in
+
+    def selective_from(self, first_layer: int) -> "Batch":
+        """From that layer on, only the wanted tokens attend, where the backend can do that."""
+        paged = dict(self.paged)
+        for index, (cache, slots, attend) in self.paged.items():
+            if index >= first_layer and isinstance(attend, SelectiveAttend):
+                only = partial(attend.attend_only, self.output_indices)
+                paged[index] = PagedLayer(cache, slots, only)
+        return replace(self, paged=paged)
 
     def of_outputs(self, readers: range) -> "Batch":
         """As the wanted tokens see it from here on. Those layers only read others' keys."""

@@ -94,6 +94,8 @@ class Decoder:
         are_few = wanted is not None and 2 * len(wanted) <= len(x)
         last_whole = self._last_storing if are_few else num_layers - 1
         last_whole = max((last_whole, *taps))
+        if are_few:
+            batch = batch.selective_from(last_whole)
         num_deep = self.config.num_deep_features if batch.features else 0
         for index, layer in enumerate(self.layers):
             if index in taps:

@@ -155,6 +155,44 @@ def test_words_err_less_than_float16_queries_and_results_would(kernels, size, wi
     assert in_words(queries, ours, *options).isnan().any(1).all() == (dtype.itemsize == 2)
 
 
+@pytest.mark.parametrize("size", [32, 256])
+@pytest.mark.parametrize("spread", ["even", "one channel", "one key"])
+def test_words_hold_the_largest_products(kernels, size, spread):
+    """Queries lie along their keys, and weights and values are all alike or all in one place."""
+    heads, plan = Heads(3, 1, size), make_plan([list(range(9))], [250], [19])
+    qkv = torch.ones(269, 5, size) * torch.tensor([1, -1, 1, 1, -3])[:, None]
+    if spread == "one channel":
+        qkv[:, :4, 1:] = 0
+    qkv[::2, 3] *= -1 if spread == "one channel" else 1
+    qkv[1::2, 4, ::2] = 3
+    qkv[7, 3:] *= 4 if spread == "one key" else 1
+    results = []
+    for ops, attention, dtype in [
+        (CpuOps(kernels), CpuAttention(kernels, heads, rounds_weights=True), torch.float16),
+        (ReferenceOps(), ReferenceAttention(torch.device("cpu"), None), torch.float32),
+    ]:
+        cache = empty_cache(9, heads, dtype)
+        queries = ops.rope_and_store(qkv.flatten(1), None, cache, written_slots(plan))
+        results.append(attention.prepare(plan, 19)(queries[250:], cache, 0.5))
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("wanted", [[], [0, 70, 72, 5], [3, 3]])
+def test_only_some_tokens_attend(kernels, wanted, deterministic):
+    heads, plan = Heads(4, 2, 32), random_tree(random.Random(1), [1, 70, 2, 1])
+    cache = LayerCache(
+        *(torch.randn(x.shape) for x in empty_cache(plan.pages.max() + 1, heads, torch.float32))
+    )
+    queries, wanted = torch.randn(74, 4, 32), torch.tensor(wanted, dtype=torch.int32)
+    attend = CpuAttention(kernels, heads, 200, deterministic=deterministic).prepare(plan, 74)
+    got, expected = attend.attend_only(wanted, queries, cache, 0.3), attend(queries, cache, 0.3)
+    assert plan.prefix_groups
+    assert set(lay_out(plan, 4, 200, wanted.numpy()).readers[:, 0]) == set(wanted.tolist())
+    tolerance = 0 if deterministic else 2e-6
+    torch.testing.assert_close(got[wanted], expected[wanted], atol=tolerance, rtol=0)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("window", [None, 1, 40, 300])
 def test_whole_prompts_seen_both_ways(kernels, window, deterministic):

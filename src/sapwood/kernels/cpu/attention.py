@@ -1,13 +1,15 @@
 """Tree attention: lays a step out once, for every layer of its kind to use."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sapwood.kernels.cpu._native import Kernels
 from sapwood.kernels.cpu.arguments import address, cache_of, strided
 from sapwood.kernels.cpu.tiles import TileArrays, lay_out, lay_out_alike
-from sapwood.kernels.interface import Attend, Heads, LatentProjections, LayerCache
-from sapwood.protocol.plan import Plan
+from sapwood.kernels.interface import Attend, Heads, LatentProjections, LayerCache, SelectiveAttend
+from sapwood.protocol.plan import Ints, Plan
 
 _TASKS_PER_THREAD = 4  # so that the threads finish close together
 
@@ -36,20 +38,25 @@ class CpuAttention:
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
         assert num_tokens == len(plan.token_ids), "only graphs pad a step"
-        return _CpuAttend(self, plan)
 
-    def lay_out(self, plan: Plan) -> TileArrays:
+        def attend_only(wanted: Tensor, *args: Any, **options: Any) -> Tensor:
+            return _CpuAttend(self, plan, wanted.numpy())(*args, **options)
+
+        return SelectiveAttend(_CpuAttend(self, plan), attend_only)
+
+    def lay_out(self, plan: Plan, wanted: Ints | None) -> TileArrays:
         if self._deterministic:
-            return lay_out_alike(plan, self._window)
+            return lay_out_alike(plan, self._window, wanted)
         num_spans = -(-_TASKS_PER_THREAD * self.kernels.num_threads // self.heads.num_kv)
-        return lay_out(plan, num_spans, self._window)
+        return lay_out(plan, num_spans, self._window, wanted)
 
 
 class _CpuAttend:
-    def __init__(self, attention: CpuAttention, plan: Plan) -> None:
+    def __init__(self, attention: CpuAttention, plan: Plan, wanted: Ints | None = None) -> None:
         self._attention = attention
         self._num_tokens = len(plan.token_ids)
-        self._layout = layout = attention.lay_out(plan)  # the arguments point into it, and `_parts`
+        # The arguments point into this, and into `_parts`.
+        self._layout = layout = attention.lay_out(plan, wanted)
         shape = len(layout.readers), attention.heads.num_query, attention.heads.value_size + 2
         self._parts = torch.empty(shape, dtype=torch.float32)
         spans, readers, pages, first_parts = (array.ctypes.data for array in layout)

@@ -31,27 +31,32 @@ class TileArrays(NamedTuple):
     first_parts: Ints  # [tokens + 1]
 
 
-def lay_out(plan: Plan, num_wanted: int, window: int | None = None) -> TileArrays:
-    """Cuts long spans further, until there are about `num_wanted` of similar cost."""
+def lay_out(
+    plan: Plan, num_spans: int, window: int | None = None, wanted: Ints | None = None
+) -> TileArrays:
+    """Cuts long spans further, until there are about `num_spans` of similar cost.
+
+    Tokens that are not `wanted` get none.
+    """
     seen = plan.keys_seen(window)
-    whole = _strips(plan, *seen)
-    share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_wanted + 1
+    whole = _strips(plan, *seen, wanted)
+    share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_spans + 1
     pieces = [piece for span in whole for piece in _cut(span, share, plan.page_size)]
     return _as_arrays(pieces, plan, *seen)
 
 
-def lay_out_alike(plan: Plan, window: int | None = None) -> TileArrays:
+def lay_out_alike(plan: Plan, window: int | None = None, wanted: Ints | None = None) -> TileArrays:
     """Gives each token one span, whose blocks of keys end at the same positions in any step.
 
     Keys that a token cannot see add exact zeros, so its result then has the same bits whatever the
     step holds. Nothing is shared between sequences, and no span is cut to occupy more threads.
     """
     seen = plan.keys_seen(window)
-    return _as_arrays(_strips(replace(plan, prefix_groups=[]), *seen), plan, *seen)
+    return _as_arrays(_strips(replace(plan, prefix_groups=[]), *seen, wanted), plan, *seen)
 
 
 def _as_arrays(spans: list[_KeySpan], plan: Plan, firsts: Ints, lasts: Ints) -> TileArrays:
-    tokens = np.array([token for span in spans for token in span.tokens])
+    tokens = np.array([token for span in spans for token in span.tokens], np.int32)
     parts = tokens.argsort(kind="stable").argsort()  # so that each token's lie together
     first_readers = accumulate((len(span.tokens) for span in spans), initial=0)
     table = [(at, len(span.tokens), *span[1:]) for span, at in zip(spans, first_readers)]  # noqa: B905
@@ -59,13 +64,18 @@ def _as_arrays(spans: list[_KeySpan], plan: Plan, firsts: Ints, lasts: Ints) -> 
         np.array(table, np.int32),
         np.stack([tokens, firsts[tokens], lasts[tokens], parts], axis=1, dtype=np.int32),
         np.ascontiguousarray(plan.pages, np.int32),
-        np.concatenate([[0], np.bincount(tokens).cumsum()], dtype=np.int32),
+        np.concatenate([[0], np.bincount(tokens, minlength=len(firsts)).cumsum()], dtype=np.int32),
     )
 
 
-def _strips(plan: Plan, firsts: Ints, lasts: Ints) -> list[_KeySpan]:
+def _strips(plan: Plan, firsts: Ints, lasts: Ints, wanted: Ints | None) -> list[_KeySpan]:
     """Spans, cut across their tokens. Each keeps only the pages that its own tokens see."""
     spans, lists, _ = find_key_spans(plan, firsts)
+    if wanted is not None:
+        kept = np.isin(lists, wanted)
+        places = np.concatenate([[0], kept.cumsum()])
+        spans[:2] = places[spans[0]], places[spans[0] + spans[1]] - places[spans[0]]
+        lists = lists[kept]
     tokens, strips = lists.tolist(), []
     begins, ends = (firsts - firsts % plan.page_size)[lists].tolist(), (lasts[lists] + 1).tolist()
     for first, count, table, begin, end in spans.T.tolist():

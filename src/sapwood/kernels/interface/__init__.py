@@ -10,6 +10,7 @@ from sapwood.kernels.interface.attention import (
     LayerCache,
     Projected,
     QkvLayout,
+    SelectiveAttend,
     StepLimits,
     at_column,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "Sample",
     "SampleUploaded",
     "SamplerState",
+    "SelectiveAttend",
     "SharedExpert",
     "StepLimits",
     "at_column",

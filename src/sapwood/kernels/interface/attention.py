@@ -142,9 +142,22 @@ class FusedAttend(NamedTuple):
         return self.attend(*args, **options)
 
 
+class SelectiveAttend(NamedTuple):
+    """An `Attend` of a step for which the backend can leave tokens out.
+
+    `attend_only` first takes the tokens that are wanted, as int32. Others' results may be anything.
+    """
+
+    attend: Attend
+    attend_only: Callable[..., Tensor]
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        return self.attend(*args, **options)
+
+
 def at_column(attend: Attend, column: int) -> Attend:
-    if isinstance(attend, FusedAttend):
-        return FusedAttend(*(partial(each, column=column) for each in attend))
+    if isinstance(attend, FusedAttend | SelectiveAttend):
+        return type(attend)(*(partial(each, column=column) for each in attend))
     return partial(attend, column=column)
 
 
