@@ -35,58 +35,96 @@ struct GroupScale<KQuantDot<Group>> {
   Lane starts[Group == 16 ? kGroups : 2];  // for a centre of 32
 };
 
+// Rounds a span of activations, in three stages. In its vectors a lane stands for a group, and
+// those beyond the last group repeat the first.
 template <int Group>
-void round_group(const Floats* x, int, Line* row, GroupScale<KQuantDot<Group>>& out) {
+class SpanRounding {
+ public:
   using D = KQuantDot<Group>;
-  // From here on a lane stands for a group. Those beyond the last group repeat the first.
-  constexpr int kEach = Group / kLanes, kVectors = ceil_div(D::kGroups, kLanes);
-  constexpr auto plus = [](auto a, auto b) { return a + b; };
-  Floats needs[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    const auto over_groups = [&](auto of, auto combine) __attribute__((always_inline)) {
-      return reduce_each(combine, [&](int lane) {
-        const Floats* group = x + (v * kLanes + lane) % D::kGroups * kEach;
-        Floats all = of(group[0]);
-        for (int i = 1; i < kEach; ++i) all = combine(all, of(group[i]));
-        return all;
-      });
-    };
-    const auto size = [](Floats a) { return abs(a); };
-    const Floats peaks = over_groups(size, [](Floats a, Floats b) { return max(a, b); });
-    Floats totals = over_groups(size, plus);
-    if (Group == 32) totals = (totals + abs(over_groups([](Floats a) { return a; }, plus))) / 2;
-    // Rounding adds at most a half to each. This is NaN if the total is.
-    needs[v] = max(peaks * (1 / 127.f), totals * (1.f / (D::kMaxTotal - Group / 2)));
-  }
-  const float unit = out.unit =
-      scale_for(kVectors * kLanes, D::kMaxMultiple, [&](int i) { return needs[i / kLanes]; });
-  uint16_t pairs[D::kGroups][Group / 2];  // of bytes
-  for (int v = 0; v < kVectors; ++v) {
-    constexpr int kCount = min(kLanes, D::kGroups);
-    const Bits multiples = Bits(whole_multiples(needs[v], unit));
-    const Floats factors = 1 / (floats_of(Ints(multiples)) * unit);
-    Bits lanes[kCount] = {};
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) {
-      const int group = v * kLanes + i;
-#pragma GCC unroll 2
-      for (int first = 0; first < Group; first += kQuadInputs) {
-        lanes[i] += round_quad(x + (group * Group + first) / kLanes, splat(factors[i]),
-                               pairs[group] + first / 2);
-      }
+
+  INLINE void measure(const Floats* x) {
+    for (int v = 0; v < kVectors; ++v) {
+      const auto over_groups = [&](auto of, auto combine) __attribute__((always_inline)) {
+        asm volatile("" : : : "memory");  // reading them again costs less than spilling them
+        return reduce_each(combine, [&](int lane) {
+          const Floats* group = x + (v * kLanes + lane) % D::kGroups * kEach;
+          Floats all = of(group[0]);
+          for (int i = 1; i < kEach; ++i) all = combine(all, of(group[i]));
+          return all;
+        });
+      };
+      const auto size = [](Floats a) { return abs(a); };
+      const Floats peaks = over_groups(size, [](Floats a, Floats b) { return max(a, b); });
+      Floats totals = over_groups(size, kPlus);
+      if (Group == 32) totals = (totals + abs(over_groups([](Floats a) { return a; }, kPlus))) / 2;
+      // Rounding adds at most a half to each. This is NaN if the total is.
+      needs_[v] = max(peaks * (1 / 127.f), totals * (1.f / (D::kMaxTotal - Group / 2)));
     }
-    const Bits sums = reduce_each(plus, [&](int lane) { return lanes[lane % kCount]; });
-    const auto write = [&]<class T>(T* to, Bits values) {
-      const auto narrow = __builtin_convertvector(values, Vector<T>);
-      std::memcpy(to + v * kLanes, &narrow, kCount * sizeof(T));
-    };
-    write(out.multiples, multiples & 0xFFFF);
-    write(out.totals, Bits(nearest(floats_of(Ints(sums * multiples)) / D::kTotalUnit)));
-    if (Group == 16) write(out.starts, sums * -32u);
   }
-  constexpr int kLineGroups = kLineBytes / Group;
-  for (int line = 0; line < kSpanInputs / kLineBytes; ++line) {
-    interleave<Group, kLineBytes, true>(pairs[line * kLineGroups], row + line * D::kTileRows);
+
+  INLINE void choose_scales() {
+    unit_ = scale_for(kVectors * kLanes, D::kMaxMultiple, [&](int i) { return needs_[i / kLanes]; });
+    for (int v = 0; v < kVectors; ++v) {
+      multiples_[v] = Bits(whole_multiples(needs_[v], unit_));
+      store(factors_ + v * kLanes, 1 / (floats_of(Ints(multiples_[v])) * unit_));
+    }
+  }
+
+  INLINE void write(const Floats* x, Line* row, GroupScale<D>& out) const {
+    uint16_t pairs[D::kGroups][Group / 2];  // of bytes
+    out.unit = unit_;
+    for (int v = 0; v < kVectors; ++v) {
+      constexpr int kCount = min(kLanes, D::kGroups);
+      Bits lanes[kCount];
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) {
+        const int group = v * kLanes + i;
+        const auto quad = [&](int first) {
+          return round_quad(x + (group * Group + first) / kLanes, splat(factors_[group]),
+                            pairs[group] + first / 2);
+        };
+        lanes[i] = in_order(Group == kQuadInputs ? quad(0) : quad(0) + quad(kQuadInputs));
+      }
+      const Bits sums = reduce_each(kPlus, [&](int lane) { return lanes[lane % kCount]; });
+      const auto write = [&]<class T>(T* to, Bits values) {
+        const auto narrow = __builtin_convertvector(values, Vector<T>);
+        std::memcpy(to + v * kLanes, &narrow, kCount * sizeof(T));
+      };
+      write(out.multiples, multiples_[v] & 0xFFFF);
+      write(out.totals, Bits(nearest(floats_of(Ints(sums * multiples_[v])) / D::kTotalUnit)));
+      if (Group == 16) write(out.starts, sums * -32u);
+    }
+    constexpr int kLineGroups = kLineBytes / Group;
+    for (int line = 0; line < kSpanInputs / kLineBytes; ++line) {
+      interleave<Group, kLineBytes, true>(pairs[line * kLineGroups], row + line * D::kTileRows);
+    }
+  }
+
+ private:
+  static constexpr int kEach = Group / kLanes, kVectors = ceil_div(D::kGroups, kLanes);
+  static constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+
+  Floats needs_[kVectors];
+  Bits multiples_[kVectors];
+  float unit_, factors_[kVectors * kLanes];
+};
+
+// Several spans take each stage together, since each alone is a long chain of steps that wait.
+template <int Group>
+[[gnu::noinline]] void convert_row(const Floats* x, int inputs, Line* row, GroupScale<KQuantDot<Group>>* scales) {
+  constexpr int kRows = KQuantDot<Group>::kTileRows, kTogether = 8, kEach = kSpanInputs / kLanes;
+  for (int left = inputs / kSpanInputs; left > 0; left -= kTogether) {
+    SpanRounding<Group> spans[kTogether];
+    const int count = min(left, kTogether);
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) spans[i].measure(x + i * kEach);
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) spans[i].choose_scales();
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i, x += kEach, scales += kRows) {
+      spans[i].write(x, row, *scales);
+      row += kSpanInputs / kLineBytes * kRows;
+    }
   }
 }
 
