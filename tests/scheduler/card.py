@@ -96,7 +96,7 @@ class Card:
 
     def step(self):
         if step := self.scheduler.next_step():
-            plan = step.plan(PAGE_SIZE, tree_attention=True)
+            plan = step.plan(PAGE_SIZE)
             work = self.scheduler.pacer.work_to_time(plan)
             seconds = step_s(plan) * self.slowness * self._random.gauss(1, 0.02)
             self._free_at_s = max(self._free_at_s, self.now_s) + seconds

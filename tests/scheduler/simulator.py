@@ -174,7 +174,7 @@ class Simulator:
 
     def forward(self, step):
         size = self.cache.page_size
-        plan = step.plan(size, tree_attention=True)
+        plan = step.plan(size)
         self.plans.append(plan)
         is_one_span = plan.last_seen is not None and len(plan.rows) == 1
         assert len(plan.token_ids) <= self.scheduler.policy.token_budget or is_one_span

@@ -96,7 +96,7 @@ def test_forced_tokens_never_mix_the_two_rotations(sequence_of, seed):
     is_long, sampled = {}, []  # by slot
     while scheduler.running or scheduler.waiting:
         if step := scheduler.next_step():
-            plan = step.plan(4, tree_attention=False)
+            plan = step.plan(4, max_grouped_tokens=0)
             for source, target in plan.copies:
                 is_long |= {4 * target + i: is_long.get(4 * source + i) for i in range(4)}
             kinds = (plan.prompt_lens > LIMIT).tolist()

@@ -62,6 +62,7 @@ class Backend:
     recurrence: Callable[[StepLimits, int], RecurrentBackend] = lambda *_: ReferenceRecurrence()
     packed: Callable[[StepLimits], PackedBackend] = lambda _: ReferencePacked()
     int16: bool = False  # whether plain matrices and their inputs are rounded to 16-bit integers
+    max_grouped_tokens: int | None = None  # if longer chunks than usual gain from prefix groups
 
 
 def choose_backend(
@@ -192,6 +193,7 @@ def cpu_backend(
     from sapwood.kernels.cpu.packed import CpuPacked
     from sapwood.kernels.cpu.recurrence import CpuRecurrence
     from sapwood.kernels.cpu.sampling import CpuSample
+    from sapwood.kernels.cpu.tiles import MAX_READERS
 
     def attention(heads: Heads, _: StepLimits, window: int | None) -> CpuAttention:
         return CpuAttention(
@@ -209,6 +211,8 @@ def cpu_backend(
         recurrence=lambda *_: CpuRecurrence(kernels),
         packed=lambda _: CpuPacked(kernels),
         int16=int16,
+        # Keys and values are rounded once for all the tokens that read them together.
+        max_grouped_tokens=MAX_READERS // 2 if rounds_weights else None,
     )
 
 

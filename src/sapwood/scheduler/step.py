@@ -109,7 +109,10 @@ class Step:
             drafted.append(ranges(lasts[drafts.chunks] + 1, drafts.lengths))
         return np.concatenate([lasts, *scored, *drafted], dtype=np.int32)
 
-    def plan(self, page_size: int, *, tree_attention: bool, causal: bool = True) -> Plan:
+    def plan(
+        self, page_size: int, *, max_grouped_tokens: int = MAX_CHUNK_TOKENS, causal: bool = True
+    ) -> Plan:
+        """Only chunks of up to `max_grouped_tokens` join prefix groups."""
         sequences = self.sequences
         rows, starts, ends, prompt_lens, table_lens = np.array(
             [
@@ -123,10 +126,10 @@ class Step:
         )
         shared_tables = {
             index: sequence.pages[: self.starts[index] // page_size]
-            for index, sequence in enumerate(sequences if tree_attention else ())
+            for index, sequence in enumerate(sequences if max_grouped_tokens else ())
             if sequence.path
             and sequence.path[0].num_holders > 1
-            and self.ends[index] - self.starts[index] <= MAX_CHUNK_TOKENS
+            and self.ends[index] - self.starts[index] <= max_grouped_tokens
         }
         plan = Plan(
             page_size=page_size,

@@ -49,7 +49,7 @@ class Worker:
         head: Head,
         *,
         overlap: bool,
-        tree_attention: bool,
+        max_grouped_tokens: int,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
@@ -60,7 +60,7 @@ class Worker:
         self.speculator: Speculator | None = None
         self.tiers: LowerTiers | None = None
         self._config = runner.model.config
-        self._tree_attention = tree_attention
+        self._max_grouped_tokens = max_grouped_tokens
         self._aliases = Aliases()
         self._encoder_cache = EncoderCache(runner.model, runner.device, runner.adapters)
         self._compiling: dict[int, tuple[Sequence, Future[CompiledGrammar]]] = {}  # by request id
@@ -141,7 +141,7 @@ class Worker:
         try:
             page_size = self.scheduler.cache.page_size
             plan = step.plan(
-                page_size, tree_attention=self._tree_attention, causal=self._config.causal
+                page_size, max_grouped_tokens=self._max_grouped_tokens, causal=self._config.causal
             )
             spans = self._encoder_cache.of_step(step, plan)
             work = self.scheduler.pacer.work_to_time(plan)

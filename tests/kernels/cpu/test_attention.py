@@ -13,7 +13,7 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 from sapwood.kernels.cpu._native import PAGE_SIZE
 from sapwood.kernels.cpu.attention import CpuAttention
 from sapwood.kernels.cpu.ops import CpuOps
-from sapwood.kernels.cpu.tiles import lay_out
+from sapwood.kernels.cpu.tiles import MAX_READERS, lay_out
 from sapwood.kernels.interface import Heads, LayerCache, Norm, QkvLayout
 from sapwood.kernels.reference.attention import ReferenceAttention
 from sapwood.kernels.reference.ops import ReferenceOps
@@ -35,7 +35,7 @@ def make_plan(tables, starts, counts):
     shared = {
         chunk: array("i", table[: starts[chunk] // PAGE_SIZE])
         for chunk, table in enumerate(tables)
-        if counts[chunk] <= prefix_groups.MAX_CHUNK_TOKENS
+        if counts[chunk] <= MAX_READERS // 2
     }
     starts, counts = np.array([starts, counts], np.int32)
     return Plan(
@@ -93,6 +93,7 @@ def random_rotation(num_tokens, size):
         (Heads(13, 1, 6), 7, [1, 5, 1, 33]),
         (Heads(1, 1, 256), 1, [2, 1]),
         (Heads(4, 2, 38), 100, [1] * 9),
+        (Heads(2, 2, 32), 400, [40, 96, 1, 90]),
     ],
 )
 def test_trees_of_prompts_and_outputs(kernels, heads, window, counts, dtype):

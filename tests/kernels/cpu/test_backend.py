@@ -7,6 +7,7 @@ pytest.importorskip("sapwood.kernels.cpu._native")
 
 from sapwood.kernels.backend import choose_backend, cpu_backend, reference_backend
 from sapwood.kernels.cpu._native import Kernels, levels
+from sapwood.kernels.cpu.attention import CpuAttention
 from sapwood.kernels.interface import Heads
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.request import LogprobOptions
@@ -47,6 +48,34 @@ def test_each_family_equals_the_reference(kernels, tmp_path, family, config):
         atol=1e-4,
         rtol=0,
     )
+
+
+def test_short_prompts_read_their_prefix_together_and_end_with_their_last_tokens(
+    tmp_path, monkeypatch
+):
+    folder = tiny_checkpoint(tmp_path, head_dim=32, max_position_embeddings=1024)
+    shared, layouts, lay_out = random_ids(576), [], CpuAttention.lay_out
+
+    def record(*args):
+        layouts.append(lay_out(*args))
+        return layouts[-1]
+
+    def logprobs(**settings):
+        settings |= {"dtype": "float16", "torchao_config": "int8wo"}
+        worker = make_worker(folder, device="cpu", overlap=False, **settings)
+        run(worker, [make_request(9, shared, 1)])
+        layouts.clear()
+        requests = [
+            make_request(i, shared + [5 + i] * 40, 1, logprobs=LogprobOptions()) for i in range(3)
+        ]
+        return [joined(events, "logprobs")[0].logprob for events in run(worker, requests)]
+
+    monkeypatch.setattr(CpuAttention, "lay_out", record)
+    apart = logprobs(disable_tree_attention=True)
+    assert logprobs() == pytest.approx(apart, abs=2e-3)
+    every, last = layouts
+    assert len(every.readers) > 120 and every.spans[:, 1].max() > 40
+    assert set(last.readers[:, 0]) == {39, 79, 119}
 
 
 @pytest.mark.parametrize("num_tokens", [160, pytest.param(512, marks=pytest.mark.long)])

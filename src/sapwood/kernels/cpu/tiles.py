@@ -10,7 +10,8 @@ from sapwood.kernels.key_spans import find_key_spans
 from sapwood.protocol.plan import Ints, Plan
 
 # Enough tokens to repay fetching a block of keys, and few enough that their state stays in cache.
-_MAX_READERS = 96
+# Spans take half as many, unless the heads alone occupy the threads evenly.
+MAX_READERS = 192
 # Cutting finer costs more in merging than it saves in waiting for the last thread.
 _MIN_SPAN_POSITIONS = 256
 
@@ -39,7 +40,7 @@ def lay_out(
     Tokens that are not `wanted` get none.
     """
     seen = plan.keys_seen(window)
-    whole = _strips(plan, *seen, wanted)
+    whole = _strips(plan, *seen, wanted, MAX_READERS // min(num_spans, 2))
     share = sum(len(span.tokens) * (span.end - span.begin) for span in whole) // num_spans + 1
     pieces = [piece for span in whole for piece in _cut(span, share, plan.page_size)]
     return _as_arrays(pieces, plan, *seen)
@@ -52,7 +53,9 @@ def lay_out_alike(plan: Plan, window: int | None = None, wanted: Ints | None = N
     step holds. Nothing is shared between sequences, and no span is cut to occupy more threads.
     """
     seen = plan.keys_seen(window)
-    return _as_arrays(_strips(replace(plan, prefix_groups=[]), *seen, wanted), plan, *seen)
+    return _as_arrays(
+        _strips(replace(plan, prefix_groups=[]), *seen, wanted, MAX_READERS // 2), plan, *seen
+    )
 
 
 def _as_arrays(spans: list[_KeySpan], plan: Plan, firsts: Ints, lasts: Ints) -> TileArrays:
@@ -68,7 +71,9 @@ def _as_arrays(spans: list[_KeySpan], plan: Plan, firsts: Ints, lasts: Ints) -> 
     )
 
 
-def _strips(plan: Plan, firsts: Ints, lasts: Ints, wanted: Ints | None) -> list[_KeySpan]:
+def _strips(
+    plan: Plan, firsts: Ints, lasts: Ints, wanted: Ints | None, max_readers: int
+) -> list[_KeySpan]:
     """Spans, cut across their tokens. Each keeps only the pages that its own tokens see."""
     spans, lists, _ = find_key_spans(plan, firsts)
     if wanted is not None:
@@ -79,8 +84,8 @@ def _strips(plan: Plan, firsts: Ints, lasts: Ints, wanted: Ints | None) -> list[
     tokens, strips = lists.tolist(), []
     begins, ends = (firsts - firsts % plan.page_size)[lists].tolist(), (lasts[lists] + 1).tolist()
     for first, count, table, begin, end in spans.T.tolist():
-        for at in range(first, first + count, _MAX_READERS):
-            own = slice(at, min(first + count, at + _MAX_READERS))
+        for at in range(first, first + count, max_readers):
+            own = slice(at, min(first + count, at + max_readers))
             keys = max(begin, min(begins[own])), min(end, max(ends[own]))
             if keys[0] < keys[1]:
                 strips.append(_KeySpan(tokens[own], table, *keys))

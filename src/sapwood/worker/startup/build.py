@@ -19,6 +19,7 @@ from sapwood.protocol.blocks import GGUF
 from sapwood.protocol.errors import StartupError
 from sapwood.protocol.messages import WorkerInfo
 from sapwood.protocol.settings import ModelSettings
+from sapwood.scheduler.prefix_groups import MAX_CHUNK_TOKENS
 from sapwood.scheduler.radix import RadixCache
 from sapwood.scheduler.scheduler import Policy, Scheduler
 from sapwood.worker.device import choose_device, choose_dtype, choose_kv_dtype, name_of
@@ -182,13 +183,14 @@ def _assemble(
     scheduler = Scheduler(cache, policy, pacer_for(config, runner.device, sizes.token_budget))
     if runner.adapters:
         scheduler.adapter_slots.pinned = runner.adapters.pinned
+    max_grouped_tokens = backend.max_grouped_tokens or MAX_CHUNK_TOKENS
     return Worker(
         scheduler,
         executor,
         Head(executor, sampler, invariant=settings.enable_deterministic_inference),
         # A CPU computes as it is called, so overlap would only hold each token back a step.
         overlap=runner.device.type == "cuda" and not settings.disable_overlap_schedule,
-        tree_attention=not settings.disable_tree_attention,
+        max_grouped_tokens=0 if settings.disable_tree_attention else max_grouped_tokens,
     )
 
 

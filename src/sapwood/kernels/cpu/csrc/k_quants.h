@@ -63,7 +63,8 @@ class SpanRounding {
   }
 
   INLINE void choose_scales() {
-    unit_ = scale_for(kVectors * kLanes, D::kMaxMultiple, [&](int i) { return needs_[i / kLanes]; });
+    unit_ =
+        scale_for(kVectors * kLanes, D::kMaxMultiple, [&](int i) { return needs_[i / kLanes]; });
     for (int v = 0; v < kVectors; ++v) {
       multiples_[v] = Bits(whole_multiples(needs_[v], unit_));
       store(factors_ + v * kLanes, 1 / (floats_of(Ints(multiples_[v])) * unit_));
@@ -111,7 +112,8 @@ class SpanRounding {
 
 // Several spans take each stage together, since each alone is a long chain of steps that wait.
 template <int Group>
-[[gnu::noinline]] void convert_row(const Floats* x, int inputs, Line* row, GroupScale<KQuantDot<Group>>* scales) {
+[[gnu::noinline]] void convert_row(const Floats* x, int inputs, Line* row,
+                                   GroupScale<KQuantDot<Group>>* scales) {
   constexpr int kRows = KQuantDot<Group>::kTileRows, kTogether = 8, kEach = kSpanInputs / kLanes;
   for (int left = inputs / kSpanInputs; left > 0; left -= kTogether) {
     SpanRounding<Group> spans[kTogether];
