@@ -314,16 +314,16 @@ void attend_span(const Cache& cache, const Attention& step, int task) {
     *row.part.peak = kNoPeak, *row.part.total = 0;
     std::memset(row.part.mix, 0, cache.value_size * sizeof(float));
   }
-  for_each_block<T>(cache, step, task, task + 1,
-                    [&](const auto& own, const auto& next, int begin, int end) {
-                      for (int first = 0; first < num_rows; first += kTileRows) {
-                        const int count = min(kTileRows, num_rows - first);
-                        Row rows[kTileRows];
-                        for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
-                        const int seen = min(end, rows[count - 1].end);
-                        if (seen > begin) Block(own, next, begin, seen).attend(rows, count, step);
-                      }
-                    });
+  const auto attend_block = [&](const auto& own, const auto& next, int begin, int end) {
+    for (int first = 0; first < num_rows; first += kTileRows) {
+      const int count = min(kTileRows, num_rows - first);
+      Row rows[kTileRows];
+      for (int i = 0; i < count; ++i) rows[i] = row_at(first + i);
+      const int seen = min(end, rows[count - 1].end);
+      if (seen > begin) Block(own, next, begin, seen).attend(rows, count, step);
+    }
+  };
+  for_each_block<T>(cache, step, task, task + 1, attend_block);
 }
 
 void merge_parts(const Cache& cache, const Attention& step, size_t token, int head, float unit) {

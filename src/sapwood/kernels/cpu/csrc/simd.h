@@ -98,25 +98,25 @@ INLINE auto reduce_each(auto combine, auto vector_of, int first = 0) {
   }
 }
 
+// Swaps a bit of each number's lane with that bit of its vector's index, and then the higher bits.
+template <int Bit, int... I>
+INLINE void swap_bits(Floats (&all)[kLanes], std::integer_sequence<int, I...> lanes) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Bit) continue;
+    const Floats a = all[i], b = all[i + Bit];
+    all[i] = Floats{(I & Bit ? b : a)[I & ~Bit]...};
+    all[i + Bit] = Floats{(I & Bit ? b : a)[I | Bit]...};
+  }
+  if constexpr (2 * Bit < kLanes) swap_bits<2 * Bit>(all, lanes);
+}
+
 // Calls `use(i, vector)` with lane i of every `vector_of(lane)`.
 INLINE void transpose(auto vector_of, auto use) {
   Floats all[kLanes];
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) all[i] = vector_of(i);
-  // Swaps a bit of each number's lane with that bit of its vector's index.
-  const auto swap = [&]<int Bit, int... I>(std::integer_sequence<int, I...>)
-                        __attribute__((always_inline)) {
-#pragma GCC unroll 16
-                          for (int i = 0; i < kLanes; ++i) {
-                            if (i & Bit || Bit >= kLanes) continue;
-                            const Floats a = all[i], b = all[i + Bit];
-                            all[i] = Floats{(I & Bit ? b : a)[I & ~Bit]...};
-                            all[i + Bit] = Floats{(I & Bit ? b : a)[(I | Bit) % kLanes]...};
-                          }
-                        };
-  constexpr std::make_integer_sequence<int, kLanes> kAll;
-  swap.template operator()<1>(kAll), swap.template operator()<2>(kAll);
-  swap.template operator()<4>(kAll), swap.template operator()<8>(kAll);
+  swap_bits<1>(all, std::make_integer_sequence<int, kLanes>{});
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) use(i, all[i]);
 }
@@ -186,9 +186,10 @@ INLINE Floats exp2(Floats x) {
   x = max(splat(-127), x);
   const Floats shifted = x + kBiased, f = x - (shifted - kBiased);
   const Floats power = Floats(Bits(shifted) << 23);
-  if (Rough)
-    return power * (1 + f * (0.693124193f +
-                             f * (0.240240986f + f * (5.59064247e-2f + f * 9.58285285e-3f))));
+  if constexpr (Rough) {  // the quartic that errs least
+    const Floats high = 0.240240986f + f * (5.59064276e-2f + f * 9.58285345e-3f);
+    return (1 + f * (0.693124193f + f * high)) * power;
+  }
   // The terms are ln(2)^n / n!, in pairs so that few steps wait for one another.
   const Floats square = f * f;
   const Floats high = 9.61812911e-3f + 1.33335581e-3f * f + 1.54035304e-4f * square;

@@ -59,7 +59,7 @@ class WordSpan {
   // Leaves each row's part.
   [[gnu::noinline]] void finish() const {
     for (const Band* band = bands_; band < bands_ + num_bands_; ++band) {
-      for (int column = 0; column < size_; column += kLanes) {
+      for (size_t column = 0; column < size_; column += kLanes) {
         transpose([&](int i) { return band->mix[column + i]; },
                   [&](int lane, Floats mix) { store(band->rows[lane].part.mix + column, mix); });
       }
@@ -83,7 +83,7 @@ class WordSpan {
 
   [[gnu::noinline]] void take_queries(Band& band, const Band& next) const {
     Floats* const room = band.mix;  // which is not in use yet
-    for (int first = 0; first < size_; first += kLanes) {
+    for (size_t first = 0; first < size_; first += kLanes) {
       transpose(
           [&](int lane) {
             __builtin_prefetch(next.rows[lane].query + first);
@@ -147,7 +147,8 @@ class WordSpan {
     const Ints begins = band.begins - begin, ends = min(band.ends - begin, Ints{} + num_keys);
     const auto mask = [&](int from, int to) {
       for (int key = max(from, 0); key < min(to, padded); ++key) {
-        scores[key] = (begins <= key) & (ends > key) ? scores[key] : splat(-INFINITY);
+        const Ints is_seen = (begins <= key) & (ends > key);
+        scores[key] = is_seen ? scores[key] : splat(-INFINITY);
       }
     };
     mask(0, max_of(begins)), mask(min_of(ends), padded);
