@@ -1,6 +1,7 @@
 """Says which products these kernels take, and launches them."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -11,14 +12,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from sapwood.kernels.cuda.launch import Launcher
 from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.shapes import strips as shapes
+from sapwood.kernels.cuda.shapes.strips import NUM_CONSUMERS
 from sapwood.kernels.cuda.strips.codings import RoundedCoding
 from sapwood.kernels.cuda.strips.ending import SCRATCH_BYTES
-from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, StripTiling
-from sapwood.kernels.cuda.strips.kernel import LOADER_REGISTERS, strip_product_kernel
+from sapwood.kernels.cuda.strips.geometry import BLOCK, HALF, STRIP, StripTiling
+from sapwood.kernels.cuda.strips.kernel import strip_product_kernel
+from sapwood.kernels.cuda.strips.marks import MARK_BYTES
 from sapwood.kernels.cuda.strips.matrix import StripMatrix
 
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = MARK_BYTES + 512
 
 
 class Strips:
@@ -34,35 +37,55 @@ class Strips:
 
     def multiply(self, x: Tensor, matrix: StripMatrix, ending: Ending, out: Tensor) -> Tensor:
         """`out` may be some columns of a wider tensor."""
-        card, shape = self._launch.card, shapes.strip_shape(len(x))
-        if self._arrivals is None:  # room for each consumer of each program
-            self._arrivals = x.new_zeros(4 * card.num_processors, dtype=torch.int32)
-        tiling = self._tiling(x, matrix, ending, out, shape)
-        num_tiles = cdiv(len(x), shape.block_rows) * tiling.num_out_blocks
-        sharing = shapes.sharing(card, num_tiles, tiling.num_steps, self._invariant)
-        slots = sharing.num_programs if sharing.num_shared else 1, shape.num_consumers
-        parts = x.new_empty(*slots, STRIP.value, shape.block_rows, dtype=torch.float32)
+        card, num_strips = self._launch.card, cdiv(out.shape[1] * (1 + ending.gated), STRIP.value)
+        sizes = len(x), num_strips, cdiv(x.shape[1], BLOCK.value), self._invariant
+        choices = shapes.strip_shapes(len(x))
+        if self._launch.is_compiling:  # a dummy run's rows stand for others, which choose otherwise
+            plans = [shapes.fastest(card, (shape,), *sizes) for shape in choices]
+        else:
+            plans = [shapes.fastest(card, choices, *sizes)]
+        for shape, *cuts in plans:
+            self._run(x, matrix, ending, out, self._tiling(x, matrix, ending, out, shape), *cuts)
+        return out
+
+    def _run(
+        self,
+        x: Tensor,
+        matrix: StripMatrix,
+        ending: Ending,
+        out: Tensor,
+        tiling: StripTiling,
+        height: int,
+        sharing: shapes.Sharing,
+    ) -> None:
+        if self._arrivals is None:
+            size = self._launch.card.num_processors, NUM_CONSUMERS
+            self._arrivals = x.new_zeros(size, dtype=torch.int32)
+        owners = sharing.num_programs if sharing.num_shared else 1, NUM_CONSUMERS
+        parts = x.new_empty(*owners, STRIP.value, tiling.block_rows, dtype=torch.float32)
+        box = [math.gcd(*tiling.heights), HALF.value]
         self._launch(
             strip_product_kernel,
             (sharing.num_programs,),
-            TensorDescriptor.from_tensor(x, [shape.block_rows, BLOCK.value], _SWIZZLED),
+            TensorDescriptor.from_tensor(x, box, _SWIZZLED),
             *(_describe_first_plane(matrix, tiling), matrix.words[1:], matrix.factors),
-            *(ending.bias, ending.residual, out, parts, self._arrivals, len(x), *sharing[1:]),
-            *(matrix.widen, tiling),
+            *(ending.bias, ending.residual, out, parts, self._arrivals, len(x), height),
+            *(*sharing[1:], matrix.widen, tiling),
             enable_fp_fusion=not self._invariant,
         )
-        return out
 
     def _tiling(
         self, x: Tensor, matrix: StripMatrix, ending: Ending, out: Tensor, shape: shapes.StripShape
     ) -> StripTiling:
-        """Stages fill shared memory, and consumers take the registers that loaders leave."""
-        block_rows, num_consumers, depth = shape[:3]
-        block_out = STRIP.value * num_consumers
-        block_bytes = block_rows * BLOCK.value * x.itemsize + block_out * matrix.block_bytes
-        room = self._launch.card.shared_bytes - num_consumers * SCRATCH_BYTES.value - _BARRIER_BYTES
-        num_stages = min(shapes.MAX_STAGES, room // (depth * block_bytes))
-        registers = (512 - LOADER_REGISTERS.value) // num_consumers // 8 * 8
+        """Rings fill shared memory."""
+        block_rows, depth = shape.heights[-1], shape.depth
+        room = self._launch.card.shared_bytes - NUM_CONSUMERS * SCRATCH_BYTES.value - _BARRIER_BYTES
+        # Among three buffers smaller than the scratch, Triton leaves a gap of up to its size.
+        if sum(plane.width <= 4 for plane in matrix.planes) > 2:
+            room -= SCRATCH_BYTES.value
+        stage_bytes = depth * block_rows * BLOCK.value * x.itemsize
+        slot_bytes = depth * STRIP.value * matrix.block_bytes
+        rings = shapes.rings(room, stage_bytes, slot_bytes)
         coding = matrix.coding
         scales_sums = shape.scales_sums and not self._invariant and matrix.has_block_scales
         if scales_sums:
@@ -70,9 +93,9 @@ class Strips:
             coding = dataclasses.replace(coding, scaled=False)
         return StripTiling(
             *(coding, matrix.planes, out.shape[1], out.stride(0), ending.gated, ending.activation),
-            cdiv(out.shape[1] * (1 + ending.gated), block_out),
+            cdiv(out.shape[1] * (1 + ending.gated), STRIP.value * NUM_CONSUMERS),
             cdiv(x.shape[1], depth * BLOCK.value),
-            *(block_rows, num_consumers, depth, num_stages, registers, scales_sums),
+            *(shape.heights, depth, *rings, scales_sums),
         )
 
 

@@ -1,22 +1,26 @@
-"""Widens a consumer's strip, and multiplies it.
-
-Consumers take turns at the matrix units, so that one widens while another multiplies.
-"""
+"""Widens a consumer's strips, and has each multiplied in its turn."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sapwood.kernels.cuda.rings import release, sums_layout
+from sapwood.kernels.cuda.rings import sums_layout
+from sapwood.kernels.cuda.strips.bands import FOURS, by_thread, in_bands, load_factors, times
 from sapwood.kernels.cuda.strips.codings import scales_of
 from sapwood.kernels.cuda.strips.ending import end_piece
-from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, Plane, plane_of
+from sapwood.kernels.cuda.strips.geometry import (
+    BLOCK,
+    HALF,
+    NUM_CONSUMERS,
+    STRIP,
+    Plane,
+    place_of_tile,
+    plane_of,
+)
+from sapwood.kernels.cuda.strips.marks import find_marks, mark_taken
 from sapwood.kernels.cuda.strips.schedule import first_piece, next_piece
+from sapwood.kernels.cuda.strips.turns import let_next_in, take_tall_turn, take_turn
 
 # [row, j, word]. It has the same meaning for every size, so planes broadcast. A thread's rows are
 # 32 apart in it, and 8 apart for the matrix units.
@@ -27,79 +31,69 @@ _HELD = gl.constexpr(gl.BlockedLayout([1, 1, 1], [8, 4, 1], [4, 1, 1], [2, 1, 0]
 def consume(
     ring: tl.tuple,
     work: tl.tuple,
+    factors_ptr: tl.tensor | None,
     ends: tl.tuple,
     CONSUMER: tl.constexpr,
     WIDEN: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    inputs, buffers, filled = ring
     block_rows: tl.constexpr = T.block_rows
-    if T.num_consumers - 1 == CONSUMER:
-        _meet("bar.arrive", 0)
+    marks, consumer = find_marks(), gl.to_tensor(CONSUMER)
+    if CONSUMER == 1:
+        let_next_in(consumer)
     piece, count = first_piece(work, T.num_steps), 0
     while piece[0] < work[0] * T.num_steps:
-        sums = gl.zeros((STRIP, block_rows), gl.float32, sums_layout(block_rows))
+        if T.is_tall:
+            sums = (gl.zeros((STRIP * STRIP,), gl.float32, FOURS),) * (block_rows // STRIP)
+        else:
+            sums = gl.zeros((STRIP, block_rows), gl.float32, sums_layout(block_rows))
+        if factors_ptr is not None:  # now, since they come from memory
+            factors = load_factors(factors_ptr, place_of_tile(piece, work, T)[1] + consumer, T)
         for step in range(piece[0], piece[1]):
-            stage = count % T.num_stages
-            mbarrier.wait(ring[2].index(stage), count // T.num_stages & 1)
-            sums = _multiply(ring, stage, step % T.num_steps, sums, CONSUMER, WIDEN, T)
-            # Every read has been used by now. One that had not could be overtaken by the next copy.
-            release(ring[3], count, True, T)
+            turn = count * NUM_CONSUMERS + consumer
+            mbarrier.wait(filled.index(turn % T.num_turns), turn // T.num_turns & 1)
+            slot, stage = turn % T.num_slots, count % T.num_stages
+            lefts, scales = _take(buffers, slot, step % T.num_steps, inputs.dtype, WIDEN, T)
+            if T.frees_early:
+                mark_taken(marks, turn, T)
+            if T.is_tall:
+                sums = take_tall_turn(sums, lefts, ends[0][1], stage, consumer, T)
+            else:
+                sums = take_turn(sums, lefts, scales, inputs, stage, consumer, T)
+            if not T.frees_early:
+                mark_taken(marks, turn, T)
             count += 1
-        end_piece(sums, piece, work, ends, CONSUMER, T)
+        bands = in_bands(sums) if T.is_tall else (by_thread(sums),)
+        if factors_ptr is not None:
+            bands = [times(band, factors) for band in bands]
+        end_piece(bands, piece, work, ends, consumer, T)
         piece = next_piece(piece, work, T.num_steps)
 
 
 @gluon.jit
-def _multiply(
-    ring: tl.tuple,
-    stage: tl.tensor,
+def _take(
+    buffers: tl.tuple,
+    slot: tl.tensor,
     step: tl.tensor,
-    sums: tl.tensor,
-    CONSUMER: tl.constexpr,
+    DTYPE: tl.constexpr,
     WIDEN: tl.constexpr,
     T: tl.constexpr,
-) -> tl.tensor:
-    inputs, buffers, _, _ = ring
-    layout: tl.constexpr = sums.type.layout
+) -> tl.tuple:
+    """Each half of a slot's blocks, widened, and any scales for the blocks' sums."""
     r = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _HELD)))[None, :][:, None, :]
     lefts: tl.tuple = ()
     scales: tl.tuple = ()
     for i in gl.static_range(tl.constexpr(T.depth)):
         words: tl.tuple = ()
         for p in gl.static_range(len(buffers)):
-            buffer = buffers[p].index((stage * T.depth + i) * T.num_consumers + CONSUMER)
-            words += _load_words(buffer, plane_of(T, p), T.gated)
-        left = _joined(WIDEN(words, r, step * T.depth + i, tl.constexpr(T.coding), inputs.dtype))
-        lefts += (gl.convert_layout(left, gl.DotOperandLayout(0, layout, 2), True),)
+            words += _load_words(buffers[p].index(slot * T.depth + i), plane_of(T, p), T.gated)
+        left = _joined(WIDEN(words, r, step * T.depth + i, tl.constexpr(T.coding), DTYPE))
+        lefts += left.reshape(STRIP, 2, HALF).permute(0, 2, 1).split()
         if T.scales_sums:
-            by_row = scales_of(words[1], tl.constexpr(T.coding)).reshape(2, 4, 8).permute(1, 0, 2)
-            scales += (gl.convert_layout(by_row.reshape(STRIP), gl.SliceLayout(1, layout), True),)
-    _meet("bar.sync", CONSUMER)
-    started: tl.tuple = (sums,)
-    for i in gl.static_range(len(lefts)):
-        right = inputs.index(stage * T.depth + i).permute((1, 0))
-        if T.scales_sums:
-            started += (
-                warpgroup_mma(lefts[i], right, gl.zeros_like(sums), use_acc=False, is_async=True),
-            )
-        else:
-            started = (warpgroup_mma(lefts[i], right, started[0], is_async=True),)
-    _meet("bar.arrive", (CONSUMER + 1) % T.num_consumers)
-    # If a product that reads registers outlived its step, the assembler would serialise all.
-    if T.scales_sums:
-        done = warpgroup_mma_wait(0, deps=started[1:])
-        for i in gl.static_range(len(lefts)):
-            sums += done[i] * scales[i].to(gl.float32)[:, None]
-    else:
-        sums = warpgroup_mma_wait(0, deps=started)
-    return sums
-
-
-@gluon.jit
-def _meet(INSTRUCTION: tl.constexpr, CONSUMER: tl.constexpr) -> None:
-    """At that consumer's hardware barrier, which lies above those that Triton uses."""
-    asm: tl.constexpr = INSTRUCTION + " $1, 256; // $0"
-    gl.inline_asm_elementwise(asm, "=r,n", [gl.to_tensor(10 + CONSUMER)], gl.int32, False, 1)
+            by_row = scales_of(words[1], tl.constexpr(T.coding)).reshape(2, 4, 8)
+            scales += (by_row.permute(1, 0, 2).reshape(STRIP),)
+    return lefts, scales
 
 
 @gluon.jit

@@ -3,20 +3,25 @@
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from sapwood.kernels.cuda.launch import release_next
-from sapwood.kernels.cuda.rings import make_barriers
 from sapwood.kernels.cuda.strips.consuming import consume
-from sapwood.kernels.cuda.strips.geometry import BLOCK, STRIP, Plane, StripTiling, plane_of
+from sapwood.kernels.cuda.strips.geometry import (
+    HALF,
+    NUM_CONSUMERS,
+    STRIP,
+    Plane,
+    height_of,
+    plane_of,
+)
 from sapwood.kernels.cuda.strips.loading import LOADER_WARPS, load_inputs, load_weights
+from sapwood.kernels.cuda.strips.marks import make_marks
 
-LOADER_REGISTERS = tl.constexpr(56)
 
-
-@gluon.jit(do_not_specialize=["num_rows", "num_shared", "share"])
+@gluon.jit(do_not_specialize=["num_rows", "height", "num_shared", "share"])
 def strip_product_kernel(
-    x_blocks: tma.tensor_descriptor,
+    x_boxes: tma.tensor_descriptor,
     first_plane: tma.tensor_descriptor,
     other_planes: tl.tuple,
     factors_ptr: tl.tensor | None,
@@ -26,61 +31,44 @@ def strip_product_kernel(
     parts_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     num_rows: tl.tensor,
+    height: tl.tensor,
     num_shared: tl.tensor,
     share: tl.tensor,
     WIDEN: tl.constexpr,
     T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """A stage of inputs is [halves of blocks, rows, columns], and is copied in *boxes* of rows."""
     release_next(DEPENDENT)
-    num_blocks: tl.constexpr = T.num_stages * T.depth
-    num_strips: tl.constexpr = num_blocks * T.num_consumers
-    inputs_shape: tl.constexpr = [num_blocks, x_blocks.block_shape[0], BLOCK]
-    inputs = gl.allocate_shared_memory(x_blocks.dtype, inputs_shape, x_blocks.layout)
+    box_rows: tl.constexpr = x_boxes.block_shape[0]
+    num_boxes: tl.constexpr = T.num_stages * T.depth * 2 * T.block_rows // box_rows
+    inputs = gl.allocate_shared_memory(x_boxes.dtype, [num_boxes, box_rows, HALF], x_boxes.layout)
+    num_strips: tl.constexpr = T.num_slots * T.depth
     box: tl.constexpr = first_plane.block_shape
     first_shape: tl.constexpr = [num_strips, box[0], box[1], box[2], box[3]]
     buffers: tl.tuple = (gl.allocate_shared_memory(gl.int32, first_shape, first_plane.layout),)
     for p in gl.static_range(1, 1 + len(other_planes)):
         buffers += (_allocate(plane_of(T, p), num_strips),)
-    filled = make_barriers(T.num_stages, 32 * LOADER_WARPS + 2)  # each thread, and two bulk copies
-    ring = inputs, buffers, filled, make_barriers(T.num_stages, T.num_consumers)
-    work = (num_rows + T.block_rows - 1) // T.block_rows * T.num_out_blocks, num_shared, share
-    ends = num_rows, factors_ptr, bias_ptr, residual_ptr, out_ptr, parts_ptr, arrivals_ptr
-    given = ring, work, x_blocks, (first_plane,) + other_planes, ends  # noqa: RUF005
-    num_jobs: tl.constexpr = T.num_consumers + 2
+    num_copiers: tl.constexpr = 1 + 32 * LOADER_WARPS * (len(other_planes) > 0)
+    filled = gl.allocate_shared_memory(gl.int64, [T.num_turns, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(tl.constexpr(T.num_turns)):
+        mbarrier.init(filled.index(i), count=num_copiers + (i % NUM_CONSUMERS == 0))
+    make_marks(T)
+    rows = num_rows, height
+    work = gl.cdiv(num_rows, height_of(rows, T)) * T.num_out_blocks, num_shared, share
+    ends = rows, bias_ptr, residual_ptr, out_ptr, parts_ptr, arrivals_ptr
+    planes = (first_plane,) + other_planes  # noqa: RUF005
+    ring = inputs, buffers, filled
     gl.warp_specialize(
-        [(_do_job, (given, job, WIDEN, T, DEPENDENT)) for job in (0, 1, 2, 3, 4)[:num_jobs]],
-        _later_warps(T),
-        _later_registers(T),
+        [
+            (consume, (ring, work, factors_ptr, ends, gl.constexpr(0), WIDEN, T)),
+            (consume, (ring, work, factors_ptr, ends, gl.constexpr(1), WIDEN, T)),
+            (load_weights, (ring, work, planes, T)),
+            (load_inputs, (ring, work, x_boxes, rows, T, DEPENDENT)),
+        ],
+        [4, LOADER_WARPS if len(other_planes) > 0 else 1, 1],
+        [224, 56, 56],  # registers of a thread
     )
-
-
-@gluon.jit
-def _do_job(
-    given: tl.tuple,
-    JOB: tl.constexpr,
-    WIDEN: tl.constexpr,
-    T: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    ring, work, x_blocks, planes, ends = given
-    if T.num_consumers > JOB:
-        consume(ring, work, ends, JOB, WIDEN, T)
-    elif T.num_consumers == JOB:
-        load_weights(ring, work, planes, T)
-    else:
-        load_inputs(ring, work, x_blocks, T, DEPENDENT)
-
-
-@gluon.constexpr_function
-def _later_warps(tiling: StripTiling) -> list[int]:
-    """Of each job but the first."""
-    return [4] * (tiling.num_consumers - 1) + [LOADER_WARPS.value, 1]
-
-
-@gluon.constexpr_function
-def _later_registers(tiling: StripTiling) -> list[int]:
-    return [tiling.registers] * (tiling.num_consumers - 1) + [LOADER_REGISTERS.value] * 2
 
 
 @gluon.jit

@@ -1,4 +1,8 @@
-"""Fills a ring of *stages* in shared memory, one for each step, as fast as they are emptied."""
+"""Fills two rings in shared memory: *stages* of inputs, and *slots* of weights.
+
+A slot may be freed once it is widened, so a few keep up with the largest stages. Each turn has a
+barrier for its slot being filled, and that of a step's first turn stands for the stage too.
+"""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -7,15 +11,19 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from sapwood.kernels.cuda.hopper import async_load, bulk_load
 from sapwood.kernels.cuda.launch import await_inputs
-from sapwood.kernels.cuda.rings import await_room
 from sapwood.kernels.cuda.strips.geometry import (
     BLOCK,
+    HALF,
+    NUM_CONSUMERS,
     STRIP,
     Plane,
-    corner_of,
+    first_row_of,
+    height_of,
+    place_of_tile,
     plane_of,
     weight_rows,
 )
+from sapwood.kernels.cuda.strips.marks import await_taken, find_marks
 from sapwood.kernels.cuda.strips.schedule import first_piece, next_piece
 
 LOADER_WARPS = tl.constexpr(2)  # of weights
@@ -25,23 +33,34 @@ LOADER_WARPS = tl.constexpr(2)  # of weights
 def load_inputs(
     ring: tl.tuple,
     work: tl.tuple,
-    x_blocks: tma.tensor_descriptor,
+    x_boxes: tma.tensor_descriptor,
+    rows: tl.tuple,
     T: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Nothing is stored until some of these have been multiplied, so only this has to wait."""
-    inputs, _, filled, emptied = ring
+    inputs, _, filled = ring
+    marks = find_marks()
+    box_rows: tl.constexpr = inputs.shape[1]
+    height = height_of(rows, T)
     piece, count = first_piece(work, T.num_steps), 0
     await_inputs(DEPENDENT)
     while piece[0] < work[0] * T.num_steps:
-        first_row = corner_of(piece, work, T)[0]
+        first_row = first_row_of(place_of_tile(piece, work, T)[0], rows, T)
         for step in range(piece[0], piece[1]):
             stage = count % T.num_stages
-            await_room(emptied, count, T)
-            mbarrier.expect(filled.index(stage), T.depth * x_blocks.block_type.nbytes)
-            for i in gl.static_range(tl.constexpr(T.depth)):
-                corner = [first_row, (step % T.num_steps * T.depth + i) * BLOCK]
-                bulk_load(x_blocks, corner, filled.index(stage), inputs.index(stage * T.depth + i))
+            if count >= T.num_stages:
+                first_turn = (count - T.num_stages + T.frees_early) * NUM_CONSUMERS
+                for consumer in gl.static_range(NUM_CONSUMERS):
+                    await_taken(marks, first_turn + consumer, T)
+            arrival = filled.index(count * NUM_CONSUMERS % T.num_turns)
+            for i in gl.static_range(len(T.heights)):  # Gluon expects only constant sizes
+                mbarrier.expect(arrival, T.heights[i] * T.depth * BLOCK * 2, height == T.heights[i])
+            for box in range(height // box_rows):
+                for i in gl.static_range(2 * T.depth):
+                    column = step % T.num_steps * (T.depth * BLOCK) + i * HALF
+                    own = inputs.index((stage * 2 * T.depth + i) * (T.block_rows // box_rows) + box)
+                    bulk_load(x_boxes, [first_row + box * box_rows, column], arrival, own)
             count += 1
         piece = next_piece(piece, work, T.num_steps)
 
@@ -49,23 +68,30 @@ def load_inputs(
 @gluon.jit
 def load_weights(ring: tl.tuple, work: tl.tuple, planes: tl.tuple, T: tl.constexpr) -> None:
     """The copy engine takes the first plane, and threads the others, which may have any strides."""
-    _, buffers, filled, emptied = ring
+    _, buffers, filled = ring
+    marks = find_marks()
     piece, count = first_piece(work, T.num_steps), 0
     while piece[0] < work[0] * T.num_steps:
-        first_strip = corner_of(piece, work, T)[1]
+        first_strip = place_of_tile(piece, work, T)[1]
         for step in range(piece[0], piece[1]):
-            await_room(emptied, count, T)
-            arrival = filled.index(count % T.num_stages)
-            mbarrier.expect(arrival, T.depth * T.num_consumers * planes[0].block_type.nbytes)
-            for consumer in gl.static_range(tl.constexpr(T.num_consumers)):
+            # Asking for more at once would only hold up other kernels' loads.
+            earlier = count - (T.steps_in_flight - 1) * NUM_CONSUMERS - 1
+            if earlier >= 0:
+                mbarrier.wait(filled.index(earlier % T.num_turns), earlier // T.num_turns & 1)
+            for consumer in gl.static_range(NUM_CONSUMERS):
+                slot = count % T.num_slots
+                await_taken(marks, count - T.num_slots, T)
+                arrival = filled.index(count % T.num_turns)
+                mbarrier.expect(arrival, T.depth * planes[0].block_type.nbytes)
                 for i in gl.static_range(tl.constexpr(T.depth)):
-                    own = (count % T.num_stages * T.depth + i) * T.num_consumers + consumer
+                    own = slot * T.depth + i
                     place = first_strip + consumer, step % T.num_steps * T.depth + i
                     _copy_in_bulk(buffers[0].index(own), planes[0], place, arrival, plane_of(T, 0))
                     for p in gl.static_range(1, len(planes)):
                         _copy(buffers[p].index(own), planes[p], place, plane_of(T, p), T)
-            async_copy.mbarrier_arrive(arrival, increment_count=False)
-            count += 1
+                if len(planes) > 1:
+                    async_copy.mbarrier_arrive(arrival, increment_count=False)
+                count += 1
         piece = next_piece(piece, work, T.num_steps)
 
 

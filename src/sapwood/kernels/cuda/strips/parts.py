@@ -12,9 +12,13 @@ from sapwood.kernels.cuda.hopper import barrier
 
 
 @gluon.jit
-def leave_part(bands: tl.tuple, part_ptrs: tl.tensor, arrivals_ptr: tl.tensor) -> None:
+def leave_part(
+    bands: tl.tuple, has_rows: tl.tuple, part_ptr: tl.tensor, arrivals_ptr: tl.tensor
+) -> None:
     for i in gl.static_range(len(bands)):
-        gl.store(part_ptrs + i * part_ptrs.shape[0], bands[i], cache_modifier=".cg")
+        places = gl.arange(0, bands[i].shape[0], bands[i].type.layout)
+        gl.store(part_ptr + places, bands[i], has_rows[i], cache_modifier=".cg")
+        part_ptr += bands[i].shape[0]
     barrier()
     gl.atomic_add(arrivals_ptr, 1, sem="release")
 
@@ -29,10 +33,11 @@ def await_parts(arrivals_ptr: tl.tensor, count: tl.tensor) -> None:
 
 @gluon.jit
 def add_parts(
-    total: tl.tensor, part_ptrs: tl.tensor, first: tl.tensor, last: tl.tensor, STRIDE: tl.constexpr
+    total: tl.tensor, part_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, STRIDE: tl.constexpr
 ) -> tl.tensor:
     """Those of these programs, in order. It fetches as many at once as registers hold."""
     at_once: tl.constexpr = max(1, 4096 // total.shape[0])
+    part_ptrs = part_ptr + gl.arange(0, total.shape[0], total.type.layout)
     for start in range(first, last + 1, at_once):
         parts: tl.tuple = ()
         for i in gl.static_range(at_once):
