@@ -24,7 +24,8 @@ def multiply_vector(
     halves, sections = 1 + ending.gated, tuple(each.layout for each in weight.sections)
     out = ending.result(x, len(x if chosen is None else chosen), weight.shape[-2])
     # A second row has programs of its own, beside those that fetch the same weights.
-    shape = coded_shape(launch.card, x.shape[1], 1 if chosen is None else len(chosen))
+    num_matrices = 1 if chosen is None else len(chosen)
+    shape = coded_shape(launch.card, x.shape[1], weight.storage.nbytes, num_matrices, ending.gated)
     strips = [cdiv(each.num_rows, halves * STRIP.value) for each in sections]
     programs, num_turns = share_strips(strips, halves, shape.num_programs)
     tiling = VectorTiling(sections, halves, ending.activation, *shape[:2], programs, num_turns)
