@@ -25,6 +25,8 @@ def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
     for tile in range(first_tile, num_tiles, stride):
         first_output = corner_of(tile, T)[1]
         for block in range(split * num_blocks, (split + 1) * num_blocks, ring.depth):
+            if T.element == "e4m3" and T.inputs.num_rows >= 128:
+                _pace(count, ring)
             stage, filled = _take_stage(count, ring)
             for row in gl.static_range(0, tl.constexpr(T.num_outputs), tl.constexpr(T.weight_box)):
                 for i in gl.static_range(tl.constexpr(ring.depth)):
@@ -61,6 +63,13 @@ def load_inputs(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
                     operands = to, blocks, (block + i) * BLOCK, first_row + row, filled
                     ptx.run(_COPY_INPUTS, ",r,l,r,r,r", operands)
             count += ring.depth
+
+
+@gluon.jit
+def _pace(count: tl.tensor, R: tl.constexpr) -> None:
+    """The ring first fills two stages at a time. More would hold up the rounding of many rows."""
+    if count >= 2 * R.depth and count < R.num_stages * R.depth:
+        ptx.wait(stage_of(count - 2 * R.depth, R)[1], 0)
 
 
 @gluon.jit
