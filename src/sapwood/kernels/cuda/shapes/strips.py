@@ -90,7 +90,7 @@ def _time_us(card: Card, height: int, num_tiles: int, num_steps: int, sharing: S
         time_us += 2.2 * cdiv(share, num_steps) + 1.6 * size * max(1, cdiv(num_steps, share) - 1)
         if num_steps % share:  # programs fall out of step, and miss each other's loads in L2
             time_us += 0.12 * share
-    return time_us
+    return float(time_us)
 
 
 def _sharings(card: Card, num_tiles: int, num_steps: int) -> list[Sharing]:

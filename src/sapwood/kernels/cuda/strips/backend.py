@@ -44,8 +44,9 @@ class Strips:
             plans = [shapes.fastest(card, (shape,), *sizes) for shape in choices]
         else:
             plans = [shapes.fastest(card, choices, *sizes)]
-        for shape, *cuts in plans:
-            self._run(x, matrix, ending, out, self._tiling(x, matrix, ending, out, shape), *cuts)
+        for shape, height, sharing in plans:
+            tiling = self._tiling(x, matrix, ending, out, shape)
+            self._run(x, matrix, ending, out, tiling, height, sharing)
         return out
 
     def _run(
@@ -92,10 +93,18 @@ class Strips:
             assert isinstance(coding, RoundedCoding)
             coding = dataclasses.replace(coding, scaled=False)
         return StripTiling(
-            *(coding, matrix.planes, out.shape[1], out.stride(0), ending.gated, ending.activation),
-            cdiv(out.shape[1] * (1 + ending.gated), STRIP.value * NUM_CONSUMERS),
-            cdiv(x.shape[1], depth * BLOCK.value),
-            *(shape.heights, depth, *rings, scales_sums),
+            coding=coding,
+            planes=matrix.planes,
+            out_width=out.shape[1],
+            out_stride=out.stride(0),
+            gated=ending.gated,
+            activation=ending.activation,
+            num_out_blocks=cdiv(out.shape[1] * (1 + ending.gated), STRIP.value * NUM_CONSUMERS),
+            num_steps=cdiv(x.shape[1], depth * BLOCK.value),
+            heights=shape.heights,
+            depth=depth,
+            scales_sums=scales_sums,
+            **rings._asdict(),
         )
 
 

@@ -93,7 +93,7 @@ def _left_layout(num_rows: int) -> gl.DotOperandLayout:
 
 @gluon.constexpr_function
 def _floats(tiling: StripTiling) -> tuple[tl.dtype, ...]:
-    return (gl.float32,) * (tiling.block_rows // STRIP.value)
+    return (gl.float32,) * (tiling.block_rows // int(STRIP.value))
 
 
 @gluon.constexpr_function
