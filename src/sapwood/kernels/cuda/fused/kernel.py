@@ -24,6 +24,7 @@ from sapwood.kernels.interface import Heads, LayerCache, Projected
 from sapwood.protocol.plan import MAX_GROUPS_PER_CHUNK, Plan
 
 _MAX_CUTS = 32  # of the keys, since a head's parts are joined by one program
+_MIN_PROGRAMS = 128  # but fewer than these would not keep memory busy
 
 
 def fresh_tokens(plan: Plan) -> list[int]:
@@ -53,7 +54,8 @@ class FusedAttention:
         self._heads = heads
         self._group = heads.num_query // heads.num_kv
         self._layout = layout
-        num_programs = min(2 * launch.card.num_processors, _MAX_CUTS * heads.num_kv)
+        num_programs = max(_MIN_PROGRAMS, _MAX_CUTS * heads.num_kv)
+        num_programs = min(2 * launch.card.num_processors, num_programs)
         self.kind = TileKind(narrow, narrow.block_rows // self._group, num_programs, heads.num_kv)
         shape = MAX_TOKENS.value, heads.num_query, self.max_tiles(1)
         self._mailbox = layout.new_full((*shape, heads.size + PART_PADDING.value), EMPTY.value)
