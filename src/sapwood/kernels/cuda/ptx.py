@@ -44,6 +44,19 @@ def is_elected() -> tl.tensor:
 
 
 @gluon.jit
+def from_first_thread(x: tl.tensor) -> tl.tensor:
+    """Of the warp. The assembler then knows it to be the same in all, and keeps it only once."""
+    return run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ",r", (x,))
+
+
+@gluon.jit
+def evict_first() -> tl.tensor:
+    """The policy of a copy whose lines are to leave L2 before any others."""
+    text: tl.constexpr = "createpolicy.fractional.L2::evict_first.b64 $0;"
+    return gl.inline_asm_elementwise(text, "=l", (), gl.int64, True, 1)
+
+
+@gluon.jit
 def make_barrier(barrier: tl.tensor, num_arrivals: tl.tensor) -> None:
     run("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (barrier, num_arrivals))
 

@@ -34,8 +34,7 @@ def slab_product_kernel(
     x_map = ptx.parameter_address("slab_product_kernel_param_0")
     weight_map = ptx.parameter_address("slab_product_kernel_param_5")
     thread = ptx.do("mov.u32 $0, %tid.x;")
-    # Through a shuffle, so that the assembler knows it to be the same in a whole warp.
-    warp = ptx.run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ",r", (thread >> 5,))
+    warp = ptx.from_first_thread(thread >> 5)
     num_consumers: tl.constexpr = 4 * T.num_groups
     if warp == num_consumers:
         ptx.run("prefetch.tensormap [$1]; prefetch.tensormap [$2];", ",l,l", (weight_map, x_map))

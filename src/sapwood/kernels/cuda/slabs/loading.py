@@ -11,7 +11,6 @@ from sapwood.kernels.cuda.slabs.geometry import BLOCK, ROW_BYTES, corner_of, own
 _COPY = "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes"
 _COPY_INPUTS = tl.constexpr(_COPY % 2 + " [$1], [$2, {$3, $4}], [$5];")
 _COPY_WEIGHTS = tl.constexpr(_COPY % 5 + ".L2::cache_hint [$1], [$2, {$3, 0, $4, 0, 0}], [$5], $6;")
-_EVICT_FIRST = tl.constexpr("createpolicy.fractional.L2::evict_first.b64 $0;")
 
 
 @gluon.jit
@@ -20,7 +19,7 @@ def load_weights(blocks: tl.tensor, sizes: tl.tuple, T: tl.constexpr) -> None:
     _, _, num_tiles, num_blocks = sizes
     first_tile, stride, split = own_tiles(T)
     ring: tl.constexpr = T.weights
-    leaves_first = gl.inline_asm_elementwise(_EVICT_FIRST, "=l", (), gl.int64, True, 1)
+    leaves_first = ptx.evict_first()
     count = gl.to_tensor(0).to(gl.uint32)
     for tile in range(first_tile, num_tiles, stride):
         first_output = corner_of(tile, T)[1]
