@@ -224,7 +224,7 @@ def interpret(*modules):
         "async_copy": copies,
         "view": Shared.view,
         "bulk_load": bulk_load,
-        "_describe": describe,
+        "describe": describe,
         "_meet": units.meet,
         "_pinned": lambda x: x,
     }

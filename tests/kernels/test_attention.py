@@ -100,6 +100,7 @@ def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gat
         (Heads(4, 1, 128), HALF, None, None, 80),
         (Heads(4, 1, 30, latent=24), HALF, None, None, 90),
         pytest.param(Heads(2, 2, 96), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(28, 4, 128), torch.float16, 300, 1.5, 90, marks=gpu),
         pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 90, marks=long_without_gpu),
         pytest.param(Heads(16, 1, 576, latent=512), HALF, None, None, 80, marks=gpu),
         pytest.param(Heads(16, 1, 576, latent=512), torch.float32, 99, 2.0, 90, marks=gpu),
@@ -134,6 +135,7 @@ def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, ca
         (Heads(2, 1, 264), 150, "", 90),
         (Heads(8, 1, 64), 200, "sinks gates spans", 90),
         (Heads(2, 1, 512), None, "", 90),
+        pytest.param(Heads(16, 1, 128), 700, "sinks gates spans", 90, marks=gpu),
         pytest.param(Heads(16, 4, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 2, 256), None, "gates", 90, marks=gpu),
         pytest.param(Heads(16, 8, 256), 1024, "spans", 90, marks=gpu),
@@ -212,7 +214,14 @@ def test_an_fp8_cache(heads, stored, capability):
     check(attention.prepare(plan, len(queries))(queries, cache, 0.11), plan, queries, cache)
 
 
-@pytest.mark.parametrize(("heads", "window"), [(Heads(4, 1, 64), None), (Heads(8, 1, 64), 70)])
+@pytest.mark.parametrize(
+    ("heads", "window"),
+    [
+        (Heads(4, 1, 64), None),
+        (Heads(8, 1, 64), 70),
+        pytest.param(Heads(4, 2, 128), 130, marks=gpu),
+    ],
+)
 def test_chunks_whose_starts_only_the_device_knows(heads, window):
     """Some stop short of the page that their tiles reach, and some pass into it."""
     counts, reach = np.array([4, 1, 8, 4, 40], np.int32), np.array([9, 9, 9, 9, 0], np.int32)
@@ -334,6 +343,26 @@ def test_more_decoding_tiles_than_the_card_holds(heads, window):
 
 
 @gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_later_keys_may_score_far_higher_and_a_sequence_of_nan_spoils_no_other(dtype):
+    heads, ones = Heads(8, 2, 128), np.ones(300, np.int32)
+    starts = np.random.default_rng(0).integers(1, 4 * PAGE, len(ones), np.int32)
+    pages = np.arange(4 * len(ones), dtype=np.int32)
+    plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, offsets_of(4 * ones), [], [])
+    cache = fill(make_cache(len(pages), heads, dtype), plan)
+    for page in range(4):
+        cache.keys[page::4] *= 3**page
+    queries = random(len(ones), heads.num_query, heads.size, dtype=dtype)
+    limits = StepLimits(max_tokens=512, max_chunks=300, max_table_pages=4)
+    attend = TritonAttention(launcher(), heads, dtype, DEVICE, limits).prepare(plan, len(ones))
+    clean = attend(queries, cache, 0.11)
+    check(clean, plan, queries, cache)
+    for page in range(4):
+        cache.values[page::8] = torch.nan
+    assert torch.equal(attend(queries, cache, 0.11)[1::2], clean[1::2])
+
+
+@gpu
 def test_one_long_latent_has_more_parts_than_the_merge_takes_at_once():
     heads, launch, ones = Heads(16, 1, 576, latent=512), launcher(), np.ones(1, np.int32)
     pages = np.arange(4 * launch.card.num_processors, dtype=np.int32)
@@ -375,7 +404,7 @@ def test_tiles_show_each_token_each_of_its_keys_once_and_fit_a_graphs_buffers(se
     window = rng.choice([None, 70, 1000, 2500])
     plan = paging.as_window_layers_see(plan, window) if window and seed % 3 else plan
     narrow = tiles.TileKind(
-        TileShape(16, 64, 4, 3, 3, 64),
+        TileShape(16, 64, 4, 3, 3, 64, is_queued=seed % 5 < 2),
         rng.choice([0, 1, 4]) or 4 * (seed % 4 == 0),
         rng.choice([1, 100, 800]),
         2,
@@ -399,17 +428,26 @@ def test_so_they_do_where_a_group_has_more_strips_than_a_round_of_programs(num_p
 
 def test_decoding_is_cut_to_fit_one_wave_unless_that_leaves_long_tiles():
     narrow = tiles.TileKind(TileShape(16, 64, 4, 2, 4, 64), 1, 528, 8)
+    assert 55 < len(tile_lengths(np.arange(12, 36, dtype=np.int32), narrow)) <= narrow.num_wanted
+    assert tile_lengths(np.array([1600] + [1] * 59, np.int32), narrow).max() < 35
 
-    def lengths_of(num_pages):
-        ones, starts = np.ones_like(num_pages), num_pages * PAGE - 1
-        pages = np.arange(num_pages.sum(), dtype=np.int32)
-        plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, offsets_of(num_pages), [], [])
-        packed = tiles.lay_out(plan, plan.keys_seen(None), len(ones), narrow, None).packed
-        records = packed[packed[tiles.TILES_AT] :].reshape(-1, tiles.TILE_INTS)
-        return (records[:, tiles.END] - records[:, tiles.START]) // PAGE
 
-    assert 55 < len(lengths_of(np.arange(12, 36, dtype=np.int32))) <= narrow.num_wanted
-    assert lengths_of(np.array([1600] + [1] * 59, np.int32)).max() < 35
+def test_queued_tiles_are_cut_only_where_a_few_would_end_last():
+    narrow = tiles.TileKind(TileShape(16, 64, 4, 3, 1, 384, is_queued=True), 1, 132, 8)
+    many = np.arange(256, dtype=np.int32) % 16 + 4
+    assert sorted(tile_lengths(many, narrow)) == sorted(many)
+    lengths = tile_lengths(np.full(50, 500, np.int32), narrow)
+    assert lengths[0] == 500 and lengths[-16:].max() <= 250
+
+
+def tile_lengths(num_pages, narrow):
+    """In pages, of a step in which sequences of those lengths decode."""
+    ones, starts = np.ones_like(num_pages), num_pages * PAGE - 1
+    pages = np.arange(num_pages.sum(), dtype=np.int32)
+    plan = Plan(PAGE, ones, ones, starts, ones, starts, pages, offsets_of(num_pages), [], [])
+    packed = tiles.lay_out(plan, plan.keys_seen(None), len(ones), narrow, None).packed
+    records = packed[packed[tiles.TILES_AT] :].reshape(-1, tiles.TILE_INTS)
+    return (records[:, tiles.END] - records[:, tiles.START]) // PAGE
 
 
 def check_tiles(plan, window, narrow, wide):

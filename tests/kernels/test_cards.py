@@ -18,6 +18,7 @@ CARDS_OF = {
     "staged_product_kernel": {90, 100},
     "diagonal_product_kernel": {90, 100},
     "relay_kernel": {90},
+    "queued_kernel": {90},
     "grouped_product_kernel": {90},
     "grouped_fp4_kernel": {90},
     "strip_product_kernel": {90},
@@ -44,7 +45,7 @@ CASES = {
     "small": (
         models.USUAL | {"hidden_size": 1024, "intermediate_size": 3072},
         {},
-        {"staged_product_kernel", "diagonal_product_kernel"},
+        {"staged_product_kernel", "diagonal_product_kernel", "queued_kernel"},
     ),
     "wide_heads": (models.WIDE_HEADS, {}, {"attention_kernel"}),
     "float32": (models.WIDEST, {}, {"attention_kernel"}),

@@ -118,7 +118,8 @@ def test_start_up_compiles_every_kernel_and_each_fits_the_card(
     names, shared_bytes, features = compile_all(capability, shared_kib, models, tmp_path)
     expected = KERNELS | (LATENT_MIXTURE_KERNELS if LATENT_MIXTURE in models else set())
     if capability == 90:
-        expected |= {"relay_kernel", "staged_product_kernel", "diagonal_product_kernel"}
+        expected |= {"relay_kernel", "queued_kernel"}
+        expected |= {"staged_product_kernel", "diagonal_product_kernel"}
     expected |= {"packed_attention_kernel", "turn_heads_kernel"} if BOTH_WAYS in models else set()
     # With the matrix kernel, so small a gated product never needs a pass of its own.
     unused = "matrix_product_kernel" if capability < 90 else "activation_kernel"

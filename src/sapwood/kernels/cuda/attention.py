@@ -16,6 +16,7 @@ from sapwood.kernels.cuda.paged import kernel as paged
 from sapwood.kernels.cuda.paged.job import AttendJob, Parts
 from sapwood.kernels.cuda.paged.merge import merge
 from sapwood.kernels.cuda.paged.records import shift_kernel
+from sapwood.kernels.cuda.queued import kernel as queued
 from sapwood.kernels.cuda.relay import kernel as relay
 from sapwood.kernels.cuda.shapes import attention as shapes
 from sapwood.kernels.interface import (
@@ -65,9 +66,11 @@ class TritonAttention:
         self._group = shapes.query_group(launch.card, heads, dtype.itemsize)
         self._num_groups = heads.num_query // self._group
         self._limits = limits
-        narrow, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
-        crowded, relayed = narrow, None
+        general, wide = shapes.attention_shapes(launch.card, heads, dtype.itemsize, window)
+        narrow, crowded, relayed = general, general, None
         if dtype.itemsize == 2 and not (fp8_cache or invariant):
+            if launch.has_wgmma:
+                narrow = shapes.queued_shape(heads, window) or general
             crowded = shapes.crowded_shape(launch.card, heads, window, narrow)
             relayed = shapes.relayed_shapes(launch.card, heads, window)
         self._narrow, self._crowded = map(self._kind, (narrow, crowded))
@@ -75,9 +78,10 @@ class TritonAttention:
         max_pages = limits.max_chunks * limits.max_table_pages
         capacity = tiles.max_packed_ints(limits.max_tokens, max_pages, [self._crowded, self._wide])
         self._layout = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._num_taken = self._layout.new_zeros(1)  # of queued tiles
         self._fused = None
         if dtype.itemsize == 2 and not (fp8_cache or invariant) and FusedAttention.suits(heads):
-            self._fused = FusedAttention(launch, heads, narrow, self._layout)
+            self._fused = FusedAttention(launch, heads, general, self._layout)
         self._last: tuple[object, tiles.TileLayout] | None = None
 
     def prepare(self, plan: Plan, num_tokens: int, *, replayed: bool = False) -> Attend:
@@ -180,6 +184,8 @@ class TritonAttention:
             kind, num_tiles = grids.kinds[is_wide], grids.num_tiles[is_wide]
             if num_tiles and kind.shape.is_relayed:
                 relay.attend(self._launch, kind, job)
+            elif num_tiles and kind.shape.is_queued:
+                queued.attend(self._launch, kind, self._num_taken, job)
             elif num_tiles:
                 if cache.values.itemsize == 1:
                     shape = shapes.for_fp8_cache(kind.shape, self._heads, is_wide, queries.itemsize)

@@ -30,8 +30,9 @@ LAST_KEY, FIRST_KEY, FIRST_PART, NUM_PARTS, PART_ZERO, FRESH = range(TOKEN_INTS 
 LIST_AT, NUM_LISTED, TABLE_AT, START, END, PART = range(TILE_INTS := 6)
 WHOLE = -1  # a tile that sees all of its tokens' keys, and so writes results rather than parts
 # A span this small would leave a wide tile mostly empty. Its narrow ones run at the same time,
-# so its keys leave memory once and reach the others from L2.
+# so its keys leave memory once and reach the others from L2. Queued ones do not.
 MAX_NARROW_STRIPS = 2
+_MAX_QUEUED_ROUNDS = 8  # that the pieces of queued strips may take
 
 
 class TileKind(NamedTuple):
@@ -46,10 +47,17 @@ class TileKind(NamedTuple):
         return max(1, self.num_programs // self.num_kv)
 
     @property
+    def max_strips(self) -> int:
+        """Of a span that stays narrow."""
+        return 1 if self.shape.is_queued else MAX_NARROW_STRIPS
+
+    @property
     def max_cuts(self) -> int:
         """The most tiles that cutting along keys adds."""
         if self.shape.is_relayed:
             return balance.MAX_CUT_ROUNDS * self.num_programs // self.num_kv
+        if self.shape.is_queued:
+            return _MAX_QUEUED_ROUNDS * self.num_programs // self.num_kv
         return self.num_wanted
 
 
@@ -70,7 +78,7 @@ def lay_out(
     firsts, counts, tables, key_starts, key_ends = spans
 
     # Across tokens. In a chunk's own span, each strip keeps only the pages that its tokens see.
-    is_wide = counts > (MAX_NARROW_STRIPS * narrow.max_tokens if wide else num_real)
+    is_wide = counts > (narrow.max_strips * narrow.max_tokens if wide else num_real)
     capacities = np.where(is_wide, (wide or narrow).max_tokens, narrow.max_tokens)
     span, index = _enumerate(-(-counts // capacities))
     num_before = index * capacities[span]
@@ -83,7 +91,10 @@ def lay_out(
     # Along keys, into nearly equal pieces.
     narrow_lengths, num_programs = lengths[~is_wide], 1
     num_pieces = np.ones_like(lengths)
-    num_pieces[~is_wide] = _cut_narrow(narrow_lengths, narrow, plan.page_size)
+    if narrow.shape.is_queued:
+        num_pieces[~is_wide] = _cut_queued(narrow_lengths, own[~is_wide], narrow, plan.page_size)
+    else:
+        num_pieces[~is_wide] = _cut_narrow(narrow_lengths, narrow, plan.page_size)
     if wide and len(narrow_lengths) < len(lengths):
         # A group's tokens must all have the same number of parts from it.
         ties = np.where(own, -1 - np.arange(len(span)), span)[is_wide]
@@ -168,6 +179,20 @@ def _cut_narrow(lengths: np.ndarray, kind: TileKind, page_size: int) -> np.ndarr
             fewer: np.ndarray = -(-lengths // -(-limit * ninths // 9))
             if fewer.sum() <= kind.num_wanted:
                 return fewer
+    return pieces
+
+
+def _cut_queued(
+    lengths: np.ndarray, are_own: np.ndarray, kind: TileKind, page_size: int
+) -> np.ndarray:
+    """Each strip's number of pieces. They shrink as the queue does, so that all end together."""
+    order, per_round = np.argsort(lengths, kind="stable"), kind.num_programs / kind.num_kv
+    left, fair_share = np.empty(len(lengths)), int(lengths.sum()) / per_round
+    left[order] = lengths[order].cumsum() / per_round  # for each program, when its turn comes
+    left[~are_own] = fair_share  # a group's strips must be cut alike
+    least = min(kind.shape.min_split_keys // page_size, max(2, fair_share))
+    limits = np.maximum(left / 2, max(least, fair_share / _MAX_QUEUED_ROUNDS))
+    pieces: np.ndarray = np.maximum(lengths > 0, lengths // limits)
     return pieces
 
 

@@ -29,6 +29,7 @@ SLAB = tl.constexpr(64)  # columns. Shared memory holds a matrix as one such str
 @dataclass(frozen=True)
 class RelayGeometry(JobGeometry):
     num_consumers: int
+    block_rows: int
     block_keys: int
     num_buffers: int  # for keys, and as many for values
     query_buffers: int
@@ -69,7 +70,7 @@ def tile_of(work: tl.tuple, index: tl.tensor, G: tl.constexpr) -> tl.tuple:
 def bounds_of(tile: tl.tuple, G: tl.constexpr) -> tl.tuple:
     """The range of keys that any row sees, which may be empty, and the range that all do."""
     tile_ptr = tile[1]
-    count: tl.constexpr = _power_of_2(G.num_consumers * ROWS // G.group)
+    count: tl.constexpr = _power_of_2(G.block_rows // G.group)
     members = gl.arange(0, count, _in_each_warp(gl.num_warps()))
     records = records_of(tile, rows_of(tile, members * G.group, G)[0])
     lasts = gl.load(records + LAST_KEY)

@@ -22,6 +22,7 @@ def attend(launch: Launcher, kind: TileKind, job: AttendJob) -> None:
     geometry = RelayGeometry(
         **job.geometry(kind.num_kv),
         num_consumers=num_consumers,
+        block_rows=shape.block_rows,
         block_keys=shape.block_keys,
         num_buffers=shape.num_stages,
         query_buffers=shape.query_stages,
@@ -30,14 +31,14 @@ def attend(launch: Launcher, kind: TileKind, job: AttendJob) -> None:
     launch(
         relay_kernel,
         (kind.num_programs,),
-        *(job.layout, job.queries, *map(_describe, job.cache), *job.arguments, geometry),
+        *(job.layout, job.queries, *map(describe, job.cache), *job.arguments, geometry),
         num_warps=shape.num_warps,
         maxnreg=128 if num_consumers == 3 else 168,  # all that there are, which the warps reshare
     )
 
 
-def _describe(pages: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(pages, [1, 1, PAGE.value, SLAB.value], swizzled(4))
+def describe(pages: Tensor, num_rows: int = PAGE.value) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(pages, [1, 1, num_rows, SLAB.value], swizzled(4))
 
 
 @gluon.jit(do_not_specialize=["column"])

@@ -23,6 +23,7 @@ class TileShape(NamedTuple):
     is_relayed: bool = False  # whether `relay` runs it, rather than `paged`
     query_stages: int = 1  # of a relayed one
     lags: bool = False  # whether its values are multiplied during the next block's softmax
+    is_queued: bool = False  # whether `queued` runs it
 
 
 def query_group(card: Card, heads: Heads, item_bytes: int) -> int:
@@ -79,6 +80,13 @@ def attention_shapes(
     if card.capability < 90 and head_bytes == 256:  # operands pass through registers, which spill
         wide = wide._replace(num_warps=8)
     return narrow, wide
+
+
+def queued_shape(heads: Heads, window: int | None) -> TileShape | None:
+    """On sm_90, where `queued` takes narrow tiles of 16 bits."""
+    if heads.size != 128 or heads.latent or heads.num_query > 16 * heads.num_kv:
+        return None
+    return None if stays_whole(window) else TileShape(16, 64, 4, 3, 1, 384, is_queued=True)
 
 
 def crowded_shape(card: Card, heads: Heads, window: int | None, narrow: TileShape) -> TileShape:
