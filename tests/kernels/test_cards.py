@@ -23,6 +23,7 @@ CARDS_OF = {
     "grouped_fp4_kernel": {90},
     "strip_product_kernel": {90},
     "slab_product_kernel": {90},
+    "tall_product_kernel": {90},
     "tiled_product_kernel": set(SHARED_KIB) - {90},
     "widen_kernel": set(SHARED_KIB) - {90},
 }
@@ -45,7 +46,12 @@ CASES = {
     "small": (
         models.USUAL | {"hidden_size": 1024, "intermediate_size": 3072},
         {},
-        {"staged_product_kernel", "diagonal_product_kernel", "queued_kernel"},
+        {
+            "staged_product_kernel",
+            "diagonal_product_kernel",
+            "queued_kernel",
+            "tall_product_kernel",
+        },
     ),
     "wide_heads": (models.WIDE_HEADS, {}, {"attention_kernel"}),
     "float32": (models.WIDEST, {}, {"attention_kernel"}),

@@ -97,7 +97,9 @@ def test_on_a_gpu_in_16_bits(build, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama with heads of 128", "glm4_moe_lite with published heads"])
+@pytest.mark.parametrize(
+    "name", ["llama with heads of 128", "qwen3 of width 512", "glm4_moe_lite with published heads"]
+)
 def test_a_large_step_on_a_gpu(build, name):
     """No graph holds it, so its latents are expanded."""
     prompt = random_ids(2400)

@@ -253,6 +253,7 @@ VARIANTS = FAMILIES | {
     "llama with MLP biases and GELU": shipped("llama", mlp_bias=True, hidden_act="gelu"),
     "llama with wide heads": shipped("llama", head_dim=32, num_key_value_heads=1),
     "llama with heads of 128": shipped("llama", head_dim=128),
+    "qwen3 of width 512": shipped("qwen3", hidden_size=512, head_dim=128),
     "llama tied": shipped("llama", **UNGROUPED, tie_word_embeddings=True, rms_norm_eps=0.1),
     "mistral without a window": shipped("mistral", sliding_window=None),
     "qwen2 with layer types": shipped("qwen2", **WINDOWED, layer_types=FIRST_SLIDES),

@@ -6,7 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sapwood.kernels.interface import FusedAttend, Heads, LatentProjections, Norm, Projected
+from sapwood.kernels.interface import (
+    PLAIN_QKV,
+    FusedAttend,
+    HeadNorms,
+    Heads,
+    LatentProjections,
+    Norm,
+    Projected,
+)
 from sapwood.models.batch import Batch
 from sapwood.models.config import ModelConfig
 from sapwood.models.layer_spec import AttentionSpec
@@ -15,7 +23,6 @@ from sapwood.models.quantized.cache import CacheScales
 from sapwood.models.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever the config's
-_HeadNorms = tuple[Norm | None, Norm | None, Norm | None]  # of queries, keys and values
 
 
 class _Scaling:
@@ -45,7 +52,7 @@ class _Scaling:
         parts = [for_queries, for_keys, for_values][: 1 + spec.qkv_layout.num_kv_parts]
         self.qkv = torch.cat([part.flatten() for part in parts]).to(device)
 
-    def norms(self, norms: _HeadNorms) -> _HeadNorms:
+    def norms(self, norms: HeadNorms) -> HeadNorms:
         """Anew in each step, since their weights may have been updated."""
         query, key, value = (
             norm and norm._replace(weight=norm.weight * factors)
@@ -139,11 +146,17 @@ class Attention:
 
     def store(
         self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        """The first half of `mix`. Returns the queries, and all that was projected."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """The first half of `mix`. Returns the queries, and any gates."""
+        if (queries := self._store_at_once(x, rotations, batch)) is not None:
+            return queries, None
         qkv, rotation, slots, norms, layout = self._project(x, rotations, batch)
         cache = batch.paged[self.index].cache
-        return self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, layout), qkv
+        queries = self.ops.rope_and_store(qkv, rotation, cache, slots, *norms, layout)
+        if not layout.has_gates:
+            return queries, None
+        _, num_heads, size = queries.shape
+        return queries, qkv.unflatten(1, (-1, size))[:, 1 : 2 * num_heads : 2]
 
     def mix(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Tensor:
         scaling, (cache, _, attend) = self.scaling, batch.paged[self.index]
@@ -151,13 +164,22 @@ class Attention:
             projected = self._project(x, rotations, batch)
             mixed = attend.store_and_attend(projected, cache, *self.scores, sinks=self.sinks)
         else:
-            queries, qkv = self.store(x, rotations, batch)
-            gates = None
-            if self.layout.has_gates:
-                _, num_heads, size = queries.shape
-                gates = qkv.unflatten(1, (-1, size))[:, 1 : 2 * num_heads : 2]
+            queries, gates = self.store(x, rotations, batch)
             mixed = attend(queries, cache, *self.scores, sinks=self.sinks, gates=gates)
         return mixed.mul_(scaling.results) if scaling else mixed
+
+    def _store_at_once(
+        self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch
+    ) -> Tensor | None:
+        """The queries, if nothing lies between the product and rope, and the backend gains."""
+        qkv, rotation = self.qkv, None if self.rope is None else rotations[self.rope]
+        is_adapted = batch.adapter_slots is not None and qkv.adapters is not None
+        if rotation is None or is_adapted or qkv.join or self.scaling or self.layout != PLAIN_QKV:
+            return None
+        cache, slots, _ = batch.paged[self.index]
+        return self.ops.project_and_store(
+            x, qkv.matrix, qkv.bias, self.norm, rotation, cache, slots, self.head_norms
+        )
 
     def _project(self, x: Tensor, rotations: Sequence[Tensor | None], batch: Batch) -> Projected:
         scaling = self.scaling
@@ -267,9 +289,7 @@ class LatentAttention:
         return self.values.add_updates(mixed, adapter_slots, values)
 
 
-def _head_norms(
-    config: ModelConfig, spec: AttentionSpec, name: str, weights: Weights
-) -> _HeadNorms:
+def _head_norms(config: ModelConfig, spec: AttentionSpec, name: str, weights: Weights) -> HeadNorms:
     num_query, num_kv, size, _ = spec.heads
     query = key = value = None
     if config.spec.head_norms:

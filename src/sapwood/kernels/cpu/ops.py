@@ -246,6 +246,9 @@ class CpuOps(Matrices):
         )
         return queries
 
+    def project_and_store(self, *args: object, **options: object) -> Tensor | None:
+        return None
+
     def absorb_and_store(
         self,
         queries: Tensor,

@@ -16,11 +16,13 @@ from sapwood.kernels.cuda.operands import Ending
 from sapwood.kernels.cuda.packing import PackedQuantized
 from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes.experts import junction_shape
+from sapwood.kernels.cuda.tall.backend import TallProducts
 from sapwood.kernels.interface import (
     PLAIN_QKV,
     Activation,
     ExpertAdapters,
     Experts,
+    HeadNorms,
     Junction,
     LayerCache,
     LoraSlots,
@@ -40,6 +42,7 @@ class TritonOps:
         """If `invariant`, a token's results have the same bits whatever else the step holds."""
         self._launch = launch
         self._products = Products(launch, invariant)
+        self._tall = TallProducts(launch, invariant)
 
     def pack(
         self, weight: Tensor | Quantized | Blocks, *, gated: bool = False, exact: bool = False
@@ -219,6 +222,24 @@ class TritonOps:
             num_warps=num_warps,
         )
         return queries
+
+    def project_and_store(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        norm: Norm | None,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        head_norms: HeadNorms,
+    ) -> Tensor | None:
+        if not isinstance(weight, Tensor):
+            return None
+        if not (shape := self._tall.storing_shape(weight, rotation, cache, head_norms)):
+            return None
+        x = x if norm is None else self.norm(x, norm)
+        return self._tall.store(x, weight, bias, rotation, cache, slots, head_norms, shape)
 
     def absorb_and_store(
         self,

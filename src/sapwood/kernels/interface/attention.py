@@ -49,6 +49,7 @@ class QkvLayout(NamedTuple):
 
 
 PLAIN_QKV = QkvLayout()
+HeadNorms = tuple[Norm | None, Norm | None, Norm | None]  # of queries, keys and values
 
 
 class StepLimits(NamedTuple):
@@ -124,7 +125,7 @@ class Projected(NamedTuple):
     qkv: Tensor
     rotation: Tensor | None
     slots: Tensor
-    norms: tuple[Norm | None, Norm | None, Norm | None]  # of queries, keys and values
+    norms: HeadNorms
     layout: QkvLayout = PLAIN_QKV
 
 

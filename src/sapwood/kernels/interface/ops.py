@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from sapwood.kernels.blocks import Blocks
-from sapwood.kernels.interface.attention import PLAIN_QKV, LayerCache, QkvLayout
+from sapwood.kernels.interface.attention import PLAIN_QKV, HeadNorms, LayerCache, QkvLayout
 from sapwood.kernels.interface.weights import (
     Activation,
     ExpertAdapters,
@@ -130,6 +130,22 @@ class Ops(Protocol):
         sines, for pairs (i, i + r / 2) of a head's first r numbers. The norms are of one kind, with
         no bias, and all have a weight of [head size] or all of [heads, head size]. A negative slot
         marks padding, and stores nothing. The result is [tokens, query heads, head size].
+        """
+
+    def project_and_store(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        norm: Norm | None,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        head_norms: HeadNorms,
+    ) -> Tensor | None:
+        """`rope_and_store` of `linear`, in the plain layout, where doing both at once is faster.
+
+        Elsewhere it does nothing, and gives None.
         """
 
     def absorb_and_store(

@@ -13,6 +13,7 @@ from sapwood.kernels.interface import (
     Activation,
     ExpertAdapters,
     Experts,
+    HeadNorms,
     Junction,
     LayerCache,
     LoraSlots,
@@ -190,6 +191,20 @@ class ReferenceOps:
                 values = self.norm(values, value_norm)
             _store(cache, slots, rotate(keys, rotation), values)
         return rotate(queries, rotation)
+
+    def project_and_store(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        norm: Norm | None,
+        rotation: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        head_norms: HeadNorms,
+    ) -> Tensor | None:
+        qkv = self.linear(x, weight, bias, norm=norm)
+        return self.rope_and_store(qkv, rotation, cache, slots, *head_norms)
 
     def absorb_and_store(
         self,

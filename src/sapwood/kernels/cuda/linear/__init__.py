@@ -8,8 +8,9 @@
 
 4-bit floats have one kernel for all. On sm_90, `strips` takes the place of that, of tiled and of
 widening, where inputs are not rounded. There `slabs` also takes large plain matrices, for up to
-256 rows, and fp8 ones too. For one row, the diagonal kernel stands in for the staged one. Those two
-and the matrix kernel need a Hopper-class card.
+256 rows, and fp8 ones too, and `tall` takes a narrow model's gates for many. For one row, the
+diagonal kernel stands in for the staged one. Those two and the matrix kernel need a Hopper-class
+card.
 `invariant` products keep to one kernel for each matrix. The matrix units add in steps of a fixed
 width, in order, so its tiles may still vary.
 """

@@ -12,6 +12,7 @@ from sapwood.kernels.cuda.shapes import products as shapes
 from sapwood.kernels.cuda.shapes.slabs import SlabShape, slab_shape, suits_slabs
 from sapwood.kernels.cuda.slabs.backend import multiply_slabs
 from sapwood.kernels.cuda.staged import multiply_staged
+from sapwood.kernels.cuda.tall.backend import TallProducts
 from sapwood.kernels.cuda.tiled import multiply_tiled
 from sapwood.kernels.interface import Norm
 
@@ -20,6 +21,7 @@ class PlainProducts:
     def __init__(self, launch: Launcher, invariant: bool) -> None:
         self.launch = launch
         self.invariant = invariant
+        self._tall = TallProducts(launch, invariant)
         self.max_vector_rows = 0 if invariant else shapes.MAX_VECTOR_ROWS
 
     def multiply(self, x: Tensor, weight: Tensor, norm: Norm | None, ending: Ending) -> Tensor:
@@ -33,6 +35,8 @@ class PlainProducts:
             return multiply_vector(self.launch, x, weight, norm, ending)
         if slabs := self._slab_shape(len(x), weight, ending.gated):
             return multiply_slabs(self.launch, x, weight, ending, slabs)
+        if tall := self._tall.gated_shape(len(x), weight, ending):
+            return self._tall.multiply(x, weight, ending, tall)
         return self.multiply_many(x, weight, ending)
 
     def fuses_norm(self, num_rows: int, weight: Tensor) -> bool:
