@@ -109,3 +109,21 @@ def test_a_large_step_on_a_gpu(build, name):
         *build(name), prompts, device="cuda", graphs=True, dtype="bfloat16", **sizes
     )
     assert errors.median() < 0.06
+
+
+@pytest.mark.gpu
+def test_a_crowd_decodes_on_a_gpu(build):
+    """Behind a shared prefix, and with tails of many lengths, in replays of one graph."""
+    prompt = random_ids(700)
+    prompts = [prompt, *([*prompt[:640], *random_ids(n, seed=n)] for n in range(1, 480, 12))]
+    sizes = {"max_total_tokens": 16384, "chunked_prefill_size": 2048, "cuda_graph_max_bs": 64}
+    errors = logprob_errors(
+        *build("qwen3 of width 512"),
+        prompts,
+        8,
+        device="cuda",
+        graphs=True,
+        dtype="float16",
+        **sizes,
+    )
+    assert errors.max() < 0.05
