@@ -19,6 +19,8 @@ _SEND = tl.constexpr(
     "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$4], {$12, $13, $14, $15}, [$8];"
 )
 _RECEIVE = tl.constexpr("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];")
+_TRADE = tl.constexpr("""{ .reg .pred p; .reg .b32 t; setp.ne.u32 p, $4, 0; selp.b32 t, $2, $3, p;
+    shfl.sync.bfly.b32 t, t, %d, 31, -1; selp.b32 $0, t, $2, p; selp.b32 $1, $3, t, p; }""")
 
 
 @gluon.constexpr_function
@@ -60,6 +62,10 @@ def end_tile(
     if len(scales) > 0:
         own = scaled(own, scales, rows, outputs, sizes, T)
 
+    # A gated slab's outputs may be an odd number of eights. A run is then half a sector.
+    is_narrow: tl.constexpr = T.weight_box == 8 and out_ptr.dtype.element_ty != gl.float32
+    trades: tl.constexpr = T.halves == 2 and is_narrow and share > 32
+    results: tl.tuple = ()
     for i in gl.static_range(len(runs)):
         columns, places, inside = runs[i]
         y = _with_bias(own[i * T.halves], bias_ptr, columns, columns < out_width)
@@ -70,7 +76,45 @@ def end_tile(
             y = activate(y, activation)
         if residual_ptr is not None:
             y += residuals[i].to(gl.float32)
-        gl.store(out_ptr + places, y, inside)
+        if trades:
+            results += (y.to(out_ptr.dtype.element_ty),)
+            if len(results) == 4 or (i + 1) % (share // 8) == 0:
+                start = (i % (share // 8) + 1 - len(results)) * 8 + first_output + split * share
+                place = rows + i // (share // 8) * STRIP, end_row, start, out_width
+                _store_traded(results, out_ptr, place, T)
+                results = ()
+        else:
+            gl.store(out_ptr + places, y, inside)
+
+
+@gluon.jit
+def _store_traded(runs: tl.tuple, out_ptr: tl.tensor, place: tl.tuple, T: tl.constexpr) -> None:
+    """Up to four runs of 8. Four threads trade pairs until each has a whole run to store."""
+    rows, end_row, first_output, out_width = place
+    a, b, c, d = (runs + runs + runs + runs)[:4]
+    a, b = _trade(a, b, 1, T)
+    c, d = _trade(c, d, 1, T)
+    a, c = _trade(a, c, 2, T)
+    b, d = _trade(b, d, 2, T)
+    whole = _joined(_joined((a, b, c, d), T), T)[0]
+    threads, _, right = _indices(T, 8)
+    rows = gl.convert_layout(rows, whole.type.layout, True)
+    outputs = first_output + threads % 4 * 8 + right
+    inside = (rows < end_row) & (outputs < out_width) & (threads % 4 < len(runs))
+    gl.store(out_ptr + rows * out_width + outputs, whole, inside)
+
+
+@gluon.jit
+def _trade(first: tl.tensor, second: tl.tensor, BIT: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """Of two threads that differ in that bit, the lower gives its second for the other's first."""
+    operands = first, second, _indices(T, 2)[0] & BIT
+    text: tl.constexpr = ptx.filled_in(_TRADE, BIT)
+    return gl.inline_asm_elementwise(text, "=r,=r,r,r,r,r", operands, _twice(first.dtype), False, 2)
+
+
+@gluon.constexpr_function
+def _twice(dtype: tl.dtype) -> tuple[tl.dtype, tl.dtype]:
+    return dtype, dtype
 
 
 @gluon.jit
