@@ -92,7 +92,7 @@ def test_a_gate_with_ragged_sizes(num_rows, out_width, in_width, activation, dty
         (2100, (14, 2, 64), 896, "bias", torch.bfloat16),
         (3000, (32, 8, 64), 1600, "", torch.bfloat16),
         (2500, (12, 1, 128), 520, "heads bias", torch.float16),
-        (250, (14, 2, 64), 584, "heads bias", torch.float16),
+        (500, (14, 2, 64), 584, "heads bias", torch.float16),
     ],
 )
 def test_a_product_stores_only_in_its_slots(num_rows, heads, in_width, fused, dtype):

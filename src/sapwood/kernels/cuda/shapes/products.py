@@ -131,7 +131,9 @@ def suits_cublas(num_rows: int, num_weight_rows: int, in_width: int, gated: bool
     size = num_weight_rows * in_width
     if rows > (256 if gated or size < 1 << 24 else 128):
         # With many tiles, the last wave costs less than cuBLAS's poor choices for some sizes do.
-        has_many_tiles = rows > 2048 or num_weight_rows >= 24576
+        # Up to 512 rows, that holds only while each block of rows is one wave.
+        is_large = num_weight_rows >= 24576 and (rows > 512 or num_weight_rows <= 32768)
+        has_many_tiles = rows > 2048 or is_large
         return not (gated and (has_many_tiles or _is_short(num_weight_rows, in_width)))
     return size > 1 << 23 and num_rows > 64 and num_rows != rows  # it needs no power of two
 

@@ -24,7 +24,7 @@ def _shape_for(num_consumers: int, block_out: int, part_rows: int) -> TallShape:
 def storing_shape(
     card: Card, num_rows: int, num_weight_rows: int, in_width: int, num_kv: int, size: int
 ) -> TallShape | None:
-    """None where other kernels are faster, as they are if a second wave would be nearly empty."""
+    """None where other kernels are faster, as they are for a wave or two that are half empty."""
     rows, kv_width = next_power_of_2(num_rows), num_kv * size
     widths = [x for x in (128, 256) if kv_width % x == 0 and num_weight_rows % x == 0]
     if not widths or rows <= 64 or in_width < 512:
@@ -33,7 +33,7 @@ def storing_shape(
         return _shape_for(2, widths[-1], size) if in_width <= 10 * widths[-1] else None
     for num_consumers, block_out in (1, 128), (2, 128), (2, widths[-1]):
         num_tiles = rows // (64 * num_consumers) * num_weight_rows // block_out
-        if in_width <= 1024 and num_tiles <= card.num_processors:
+        if in_width <= 1024 and 64 <= num_tiles <= card.num_processors:
             return _shape_for(num_consumers, block_out, size)
     return None
 
