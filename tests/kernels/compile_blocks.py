@@ -13,7 +13,12 @@ from sapwood.kernels.cuda.launch import Card, Launcher
 from sapwood.kernels.cuda.ops import TritonOps
 from sapwood.kernels.interface import Experts, Norm, Routing
 from tests.kernels.blocks import TYPES
-from tests.kernels.compile_for import TENSOR_MEMORY_COLUMNS, AbsentCard, shared_bytes
+from tests.kernels.compile_for import (
+    TENSOR_MEMORY_COLUMNS,
+    AbsentCard,
+    check_addresses,
+    shared_bytes,
+)
 
 WIDTH = 1024
 
@@ -46,6 +51,7 @@ def main(capability, shared_kib):
     for kernel in kernels:
         assert shared_bytes(kernel) <= shared_kib * 1024, (kernel.name, shared_bytes(kernel))
         assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
+        check_addresses(kernel)
         print(kernel.name)
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch.overrides import TorchFunctionMode
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 
 from sapwood.kernels.backend import triton_backend
@@ -24,6 +25,8 @@ from sapwood.worker.startup.sizing import Sizes
 from sapwood.worker.startup.warmup import run_every_kernel
 
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
+# Which of its buffers a kernel finds at `ptx.shared_base`, if not the first that it allocates.
+BUFFER_AT_BASE = {"tall_product_kernel": 1}
 
 
 class NoProducts(TorchFunctionMode):
@@ -48,6 +51,26 @@ def shared_bytes(kernel):
     """Triton does not count what a kernel declares for itself."""
     declared = re.findall(r"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", kernel.asm["ptx"])
     return kernel.metadata.shared + sum(map(int, declared))
+
+
+def check_addresses(kernel):
+    """Some kernels assume where Triton puts a descriptor or a buffer, which it does not promise."""
+    ptx, source = kernel.asm["ptx"], kernel.asm["ttgir"]
+    for name in re.findall(r"mov\.b64 [^,]+, (\w+); cvta\.param", ptx):
+        assert f".b8 {name}[128]" in ptx, f"{name} is no descriptor"
+    if "mov.u32 $0, global_smem;" not in source:
+        return
+    context = ir.context()
+    ir.load_dialects(context)
+    nvidia.load_dialects(context)
+    module = ir.parse_mlir_module(kernel.metadata_group[f"{kernel.name}.ttgir"], context)
+    steps = ir.pass_manager(context)
+    passes.convert.add_scf_to_cf(steps)
+    passes.gluon.add_inliner(steps)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(steps, 90, 80)
+    steps.run(module, "allocate")
+    offsets = re.findall(r"ttg\.local_alloc.*allocation\.offset = (\d+)", str(module))
+    assert offsets[BUFFER_AT_BASE.get(kernel.name, 0)] == "0", (kernel.name, offsets)
 
 
 def main(capability, shared_kib, *folders):
@@ -87,6 +110,7 @@ def main(capability, shared_kib, *folders):
             ptx = kernel.asm["ptx"]
             features = [x for x in ("wgmma", "griddepcontrol", "cp.async.bulk") if x in ptx]
             assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
+            check_addresses(kernel)
             print(json.dumps([kernel.name, shared_bytes(kernel), features]))
 
 

@@ -33,7 +33,7 @@ def do(TEXT: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def shared_base() -> tl.tensor:
-    """The address of the program's only allocation."""
+    """The address of the program's largest allocation, which Triton puts first."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", (), gl.uint32, True, 1)
 
 
