@@ -107,6 +107,8 @@ def check(got, plan, queries, cache, window=None, soft_cap=None, sinks=None, gat
         pytest.param(Heads(128, 1, 576, latent=512), HALF, None, None, 90, marks=gpu),
         pytest.param(Heads(40, 1, 288, latent=256), HALF, None, None, 90, marks=gpu),
         pytest.param(Heads(20, 1, 576, latent=512), HALF, 300, None, 90, marks=gpu),
+        pytest.param(Heads(5, 5, 128), HALF, None, None, 90, marks=gpu),
+        pytest.param(Heads(12, 1, 128), HALF, None, None, 90, marks=gpu),
     ],
 )
 def test_random_trees_of_decoding_and_prompts(heads, dtype, window, soft_cap, capability, seed):

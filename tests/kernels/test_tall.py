@@ -93,6 +93,9 @@ def test_a_gate_with_ragged_sizes(num_rows, out_width, in_width, activation, dty
         (3000, (32, 8, 64), 1600, "", torch.bfloat16),
         (2500, (12, 1, 128), 520, "heads bias", torch.float16),
         (500, (14, 2, 64), 584, "heads bias", torch.float16),
+        (384, (16, 8, 128), 1024, "heads", torch.bfloat16),
+        (1000, (24, 4, 64), 1024, "heads bias", torch.bfloat16),
+        (2200, (8, 4, 64), 640, "heads", torch.bfloat16),
     ],
 )
 def test_a_product_stores_only_in_its_slots(num_rows, heads, in_width, fused, dtype):
