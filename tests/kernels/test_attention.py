@@ -13,6 +13,7 @@ from tests.kernels.harness import DEVICE, HALF, ON_GPU, assert_rows_close, launc
 
 from sapwood.kernels.cuda import latent, tiles  # isort: skip
 from sapwood.kernels.cuda.attention import TritonAttention
+from sapwood.kernels.cuda.paged import kernel as paged
 from sapwood.kernels.cuda.shapes.attention import TileShape
 from sapwood.kernels.interface import Heads, LatentProjections, LayerCache, StepLimits
 from sapwood.kernels.reference.attention import ReferenceAttention
@@ -397,6 +398,19 @@ def test_one_graph_replays_any_tree(heads, num_tokens):
         out.fill_(torch.nan)
         graph.replay()
         check(out, plan, queries, cache)
+
+
+def test_a_flat_step_leaves_out_the_wide_launch(monkeypatch):
+    heads, launches, attend_tiles = Heads(16, 1, 16), [], paged.attend
+    monkeypatch.setattr(paged, "attend", lambda *x: (launches.append(x[2]), attend_tiles(*x)))
+    plan = replace(random_plan(pyrandom.Random(0), 3, 1, [1]), prefix_groups=[])
+    cache = fill(make_cache(plan.pages.max() + 1, heads, torch.float32), plan)
+    queries = random(8, heads.num_query, heads.size, dtype=torch.float32)
+    attention = TritonAttention(launcher(), heads, torch.float32, DEVICE, LIMITS)
+    for is_flat in False, True:
+        attend = attention.prepare(replace(plan, is_flat=is_flat), 8, replayed=True)
+        check(attend(queries, cache, 0.11), plan, queries, cache)
+    assert launches == [True, False, False]  # whether each was of wide tiles
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -112,10 +112,11 @@ def test_a_large_step_on_a_gpu(build, name):
 
 
 @pytest.mark.gpu
-def test_a_crowd_decodes_on_a_gpu(build):
-    """Behind a shared prefix, and with tails of many lengths, in replays of one graph."""
+@pytest.mark.parametrize("num_shared", [640, 70])
+def test_a_crowd_decodes_on_a_gpu(build, num_shared):
+    """With tails of many lengths. The shorter prefix makes no group, so its steps are flat."""
     prompt = random_ids(700)
-    prompts = [prompt, *([*prompt[:640], *random_ids(n, seed=n)] for n in range(1, 480, 12))]
+    prompts = [prompt, *([*prompt[:num_shared], *random_ids(n, seed=n)] for n in range(1, 480, 12))]
     sizes = {"max_total_tokens": 16384, "chunked_prefill_size": 2048, "cuda_graph_max_bs": 64}
     errors = logprob_errors(
         *build("qwen3 of width 512"),

@@ -176,6 +176,7 @@ class Simulator:
         size = self.cache.page_size
         plan = step.plan(size)
         self.plans.append(plan)
+        assert plan.is_flat == ((plan.counts == 1).all() and not plan.prefix_groups)
         is_one_span = plan.last_seen is not None and len(plan.rows) == 1
         assert len(plan.token_ids) <= self.scheduler.policy.token_budget or is_one_span
         for span in step.scored:

@@ -129,6 +129,8 @@ class Plan:
     drafts: DraftTables | None = None
     admitted: list[int] = field(default_factory=list)  # the chunks that are the first in their rows
     first_key: int = 0  # no window reaches before this position
+    # Promises chunks of one token, and no prefix groups. A graph of such a plan replays no others.
+    is_flat: bool = False
 
     @cached_property
     def windowed(self) -> "Plan":

@@ -131,6 +131,7 @@ class Step:
             and sequence.path[0].num_holders > 1
             and self.ends[index] - self.starts[index] <= max_grouped_tokens
         }
+        groups = find_prefix_groups(shared_tables, page_size)
         plan = Plan(
             page_size=page_size,
             token_ids=np.frombuffer(self.token_ids, dtype=np.int32),
@@ -140,12 +141,13 @@ class Step:
             prompt_lens=prompt_lens,
             pages=np.frombuffer(bytearray().join([s.pages for s in sequences]), dtype=np.int32),
             table_offsets=offsets_of(table_lens),
-            prefix_groups=find_prefix_groups(shared_tables, page_size),
+            prefix_groups=groups,
             copies=self.copies,
             causal=causal,
             max_shifts=self._shifts() if self._max_shifts else None,
             drafts=self._draft_tables() if self.drafts else None,
             admitted=self.admitted,
+            is_flat=len(self.token_ids) == len(sequences) and not groups,
             last_seen=self._last_seen(starts, ends) if self._whole_spans else None,
             adapters=self.adapters,
             adapter_slots=(

@@ -102,6 +102,8 @@ class TritonAttention:
         has_wide &= not (self._invariant or fused)
         if has_wide and self._heads.latent and wide.shape.is_relayed:  # it streams them faster too
             narrow = narrow._replace(max_tokens=0)
+        elif plan.is_flat:
+            has_wide = False
         if self._is_whole and plan.prefix_groups:
             plan = replace(plan, prefix_groups=[])
         if plan.max_shifts is not None:
@@ -112,6 +114,7 @@ class TritonAttention:
         outline = (
             num_tokens,
             is_deep,
+            has_wide,
             fused,
             plan.prefix_groups,
             plan.pages.tobytes(),

@@ -42,6 +42,8 @@ from sapwood.worker.execution.verifier import Verifier
 from sapwood.worker.tiers.lulls import Lulls
 from sapwood.worker.tiers.mover import Mover
 
+_LEAST_FLAT_TOKENS = 16  # a smaller step seldom launches anything that a flat one could leave out
+
 
 class _Staged(NamedTuple):
     """A step that is laid out for each kind of mixer."""
@@ -49,6 +51,14 @@ class _Staged(NamedTuple):
     attends: dict[CacheGroup, Attend]
     recur: Recur | None
     attend_packed: AttendPacked | None = None
+
+
+class _GraphKey(NamedTuple):
+    """Flat steps have graphs of their own, as even a launch without work costs a layer 3 µs."""
+
+    size: int  # in tokens
+    has_adapters: bool = False
+    is_flat: bool = False
 
 
 class _CapturedGraph(NamedTuple):
@@ -84,8 +94,7 @@ class ModelRunner:
         self.adapters: AdapterManager | None = None
         self.mover: Mover | None = None
         self.lulls = Lulls()
-        # By whether the step has adapters, and then like `graph_sizes`.
-        self._graphs: dict[bool, list[_CapturedGraph]] = {False: [], True: []}
+        self._graphs: dict[_GraphKey, _CapturedGraph] = {}
         self._captured_sizes: list[int] = []
         self.pool = pool
         self._side_graphs = graphs = SideGraphs()
@@ -97,6 +106,7 @@ class ModelRunner:
         self.plain_draws = PlainDraws(model, graphs, inputs)
         most = padded_count(min(MAX_DRAFTS_PER_STEP, limits.max_chunks, limits.max_tokens // 2))
         generates = model.config.task == "generate"
+        self._flat_sizes = range(_LEAST_FLAT_TOKENS, 1 + limits.max_chunks * generates)
         self._draft_counts = [1 << bits for bits in range(most.bit_length()) if generates]
 
     @property
@@ -125,20 +135,22 @@ class ModelRunner:
                 axes = upload(positions - positions[0], self.device) + batch.positions
                 batch = replace(batch, positions=axes)
             return self._run(replace(batch, features=features) if features else batch)
+        size = self.graph_sizes[index]
         if plan.adapters:
-            self._stage_adapters(plan, self.graph_sizes[index])
-        self._stage(plan, positions, self.graph_sizes[index], replayed=True)
-        graph, hidden = self._graphs[bool(plan.adapters)][index]
+            self._stage_adapters(plan, size)
+        self._stage(plan, positions, size, replayed=True)
+        key = _GraphKey(size, bool(plan.adapters), plan.is_flat)
+        graph, hidden = self._graphs.get(key) or self._graphs[key._replace(is_flat=False)]
         graph.replay()
         return hidden[:num_tokens] if wanted is None else hidden.index_select(0, wanted)
 
     def dummy_run(self, num_tokens: int) -> Tensor:
         """Launches every kernel that a step of this size might. It spoils page 0."""
         if self.adapters:
-            self._run(self._batch(num_tokens, *self._stage_padding(num_tokens, True)))
+            self._run(self._batch(num_tokens, *self._stage_padding(_GraphKey(num_tokens, True))))
         if num_tokens in self._draft_counts:
             self._dummy_drafts(num_tokens)
-        return self._run(self._batch(num_tokens, *self._stage_padding(num_tokens, False)))
+        return self._run(self._batch(num_tokens, *self._stage_padding(_GraphKey(num_tokens))))
 
     def capture(self, sizes: list[int]) -> None:
         """The current stream must not be the default one."""
@@ -150,15 +162,16 @@ class ModelRunner:
         memory = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in the memory that it leaves.
         for size in sorted(sizes, reverse=True):
-            for has_adapters in (True, False) if self.adapters else (False,):
-                staged, graph = self._stage_padding(size, has_adapters), torch.cuda.CUDAGraph()
+            for key in self._keys_of(size):
+                staged, graph = self._stage_padding(key), torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has threads
                 hidden = self._run(self._batch(size, *staged))
                 graph.capture_end()
                 graph.replay()  # the first replay also uploads the graph
-                self._graphs[has_adapters].insert(0, _CapturedGraph(graph, hidden))
+                self._graphs[key] = _CapturedGraph(graph, hidden)
+                if not key.has_adapters:
+                    self.plain_draws.capture(hidden)
             self.graph_sizes.insert(0, size)
-            self.plain_draws.capture(hidden)  # which is the one without adapters
         for count in reversed(self._draft_counts):
             self._dummy_drafts(count, captures=True)
         for size in sizes if self._draft_counts else ():
@@ -167,7 +180,7 @@ class ModelRunner:
 
     def drop_graphs(self) -> None:
         """They hold addresses. `recapture` makes them again."""
-        self.graph_sizes, self._graphs = [], {False: [], True: []}
+        self.graph_sizes, self._graphs = [], {}
         self._side_graphs.drop()
         self.plain_draws.drop()
 
@@ -175,6 +188,11 @@ class ModelRunner:
         if self._captured_sizes:
             self.drop_graphs()
             self.capture(self._captured_sizes)
+
+    def _keys_of(self, size: int) -> list[_GraphKey]:
+        adapted = [_GraphKey(size, has_adapters=True)] if self.adapters else []
+        flat = [_GraphKey(size, is_flat=True)] if size in self._flat_sizes else []
+        return [*adapted, _GraphKey(size), *flat]
 
     def _upload_wanted(self, output_indices: Ints) -> Tensor:
         """Steps with drafts mostly want the same as the one before."""
@@ -237,10 +255,11 @@ class ModelRunner:
         assert self.adapters is not None
         return self.adapters.stage(plan, size)
 
-    def _stage_padding(self, size: int, has_adapters: bool) -> tuple[_Staged, Tensor | None]:
+    def _stage_padding(self, key: _GraphKey) -> tuple[_Staged, Tensor | None]:
         plan = _one_token(self.pool.layout.shape, self.model.config.causal)
-        adapter_slots = self._stage_adapters(plan, size) if has_adapters else None
-        return self._stage(plan, plan.positions, size, replayed=True), adapter_slots
+        plan.is_flat = key.is_flat
+        adapter_slots = self._stage_adapters(plan, key.size) if key.has_adapters else None
+        return self._stage(plan, plan.positions, key.size, replayed=True), adapter_slots
 
     def _batch(self, size: int, staged: _Staged, adapter_slots: Tensor | None) -> Batch:
         pool, (attends, recur, packed), inputs = self.pool, staged, self._inputs
