@@ -125,6 +125,16 @@ def test_the_engines_process_needs_no_torch(parts, tmp_path):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_large_file_that_is_cut_off_does_not_blame_its_header(parts, tmp_path, monkeypatch):
+    """Nearly any real file is longer than a header may be."""
+    data, path = Path(write(tmp_path / "m.gguf", *parts)).read_bytes(), tmp_path / "cut.gguf"
+    path.write_bytes(data[:-40])
+    for limit, message in (len(data) // 2, "cut off or damaged"), (100, "its header is over"):
+        monkeypatch.setattr("sapwood.models.gguf.header._MAX_BYTES", limit)
+        with pytest.raises(StartupError, match=message):
+            checked(path)
+
+
 def test_a_file_cut_anywhere_says_so(parts, tmp_path):
     data = Path(write(tmp_path / "m.gguf", *parts)).read_bytes()
     for size in [0, 3, *range(4, 6000, 97), len(data) // 2, len(data) - 40]:

@@ -70,12 +70,15 @@ def _read(path: Path, size: int, *_version: int) -> GgufHeader:
             raise ValueError("it does not start as one does. Download it again")
         with mmap.mmap(file.fileno(), min(size, _MAX_BYTES), access=mmap.ACCESS_READ) as data:
             try:
-                return _HeaderReader(data).header(path, size)
+                header = _HeaderReader(data).header(path)
             except (struct.error, EOFError):
                 if size <= _MAX_BYTES:
                     raise
                 limit = f"{_MAX_BYTES >> 20} MiB"
                 raise ValueError(f"it is damaged, or its header is over {limit}") from None
+    if any(each.start + each.num_bytes > size for each in header.tensors.values()):
+        raise EOFError
+    return header
 
 
 class _HeaderReader:
@@ -84,7 +87,7 @@ class _HeaderReader:
         self._at = len(MAGIC)
         self._items_left = _MAX_ITEMS
 
-    def header(self, path: Path, size: int) -> GgufHeader:
+    def header(self, path: Path) -> GgufHeader:
         (version,) = self._numbers("I")
         if version not in (2, 3):
             raise ValueError("only versions 2 and 3, little-endian, are read. Convert it again")
@@ -104,8 +107,7 @@ class _HeaderReader:
         for name, info in sorted(tensors.items(), key=lambda each: each[1].start):
             if info.start < end or info.start % alignment:
                 raise ValueError(f"its tensor {name[:80]!r} is out of place. Download it again")
-            if (end := info.start + info.num_bytes) > size:
-                raise EOFError
+            end = info.start + info.num_bytes
         return GgufHeader(metadata, tensors)
 
     def _tensor(self, path: Path) -> tuple[str, TensorInfo]:
