@@ -60,7 +60,7 @@ def _multiply(
             lefts += (strip.load(layout),)
         for i in gl.static_range(tl.constexpr(T.depth)):
             started: tl.tuple = ()
-            for part in gl.static_range(len(sums)):
+            for part in gl.static_range(tl.constexpr(T.num_parts)):
                 right = weights.index((stage * T.depth + i) * T.num_parts + part)
                 right = right.reshape((part_rows, BLOCK)).permute((1, 0))
                 started += (warpgroup_mma(lefts[i], right, sums[part], is_async=True),)
